@@ -1,0 +1,9 @@
+//! The generated types of the `inference` package: the KServe v2 service and the model config.
+//! No behaviour lives here.
+
+#![allow(clippy::large_enum_variant, reason = "prost chooses the layout")]
+
+include!(concat!(env!("OUT_DIR"), "/inference.rs"));
+
+/// Both files as an encoded `FileDescriptorSet`, for reflection and for parsing configs.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -1,0 +1,115 @@
+//! What a backend implements, from the outside in.
+//!
+//! A [`Backend`] reads a model's files and gives a [`Plan`]; starting the plan gives a
+//! [`Scheduler`], which takes [`Job`]s. Most backends need no scheduler of their own: they hand
+//! their instances to [`crate::scheduler::Pool`].
+
+use std::{path::Path, sync::Arc};
+
+use despina_proto::ModelConfig;
+use despina_tensor::Result;
+
+use crate::{Reply, Request, Signature, config::Draft, scheduler::QueueLimits};
+
+pub trait Backend: Send + Sync {
+    fn info(&self) -> BackendInfo;
+
+    /// Notes on the draft what this backend cannot do, as far as the config alone tells.
+    fn check(&self, draft: &mut Draft);
+
+    /// Checks the config against the files in `version_folder`, completes it where
+    /// [`Draft::may_complete`], and notes each fault on the draft. Runs nothing.
+    ///
+    /// Without `may_download`, a file that would have to be fetched gives `None`.
+    fn plan(&self, draft: &mut Draft, version_folder: &Path, may_download: bool) -> Result<Option<Box<dyn Plan>>>;
+}
+
+#[derive(Clone, Copy)]
+pub struct BackendInfo {
+    /// What `backend` says in a config.
+    pub name: &'static str,
+    /// What `platform` says in a config.
+    pub platform: &'static str,
+    pub default_file: &'static str,
+    pub default_instances: i32,
+}
+
+pub trait Plan {
+    /// Loads and warms the model. It serves as soon as this returns.
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started>;
+}
+
+pub struct Context<'a> {
+    pub config: &'a ModelConfig,
+    pub signature: &'a Arc<Signature>,
+    /// The model's folder, which holds the version folders.
+    pub folder: &'a Path,
+    pub limits: QueueLimits,
+    pub alive: &'a Alive,
+}
+
+impl Context<'_> {
+    pub fn instance_count(&self) -> usize {
+        let active = self.config.instance_group.iter().filter(|group| !group.passive);
+        active.map(|group| group.count.max(0) as usize).sum()
+    }
+}
+
+/// A model counts as unloading, and its uploaded files stay, until every clone of this has gone.
+/// A scheduler keeps one for as long as it holds work or memory.
+#[derive(Clone, Default)]
+pub struct Alive(pub(crate) Arc<Option<Arc<tempfile::TempDir>>>);
+
+pub struct Started {
+    /// What runs the model, for the log.
+    pub engine: String,
+    pub scheduler: Box<dyn Scheduler>,
+}
+
+/// Dropping a scheduler must not block. It finishes the jobs that it has, and then frees the model.
+pub trait Scheduler: Send + Sync {
+    /// Does not wait, and keeps the order of calls.
+    fn submit(&self, job: Job);
+
+    /// Stops waiting for batches to fill, because no more work is coming.
+    fn hurry(&self);
+}
+
+/// A request that fits the model's signature.
+pub struct Job {
+    /// Its inputs are in the config's order and the model's shapes. Its list of outputs has moved
+    /// to [`Reply::outputs`].
+    pub request: Request,
+    /// The size of its batch dimension, or 1 if the model has none.
+    pub rows: usize,
+    pub reply: Reply,
+}
+
+impl Job {
+    /// Checks a request. One that does not fit has been answered by the time this returns.
+    pub(crate) fn admit(signature: &Signature, mut request: Request, mut reply: Reply) -> Option<Self> {
+        let rows = match signature.admit(&mut request) {
+            Ok(rows) => rows,
+            Err(error) => {
+                reply.finish(Err(error));
+                return None;
+            }
+        };
+        let delivery = reply.delivery_mut();
+        delivery.rows = rows;
+        delivery.outputs = std::mem::take(&mut request.outputs);
+        for input in &request.inputs {
+            if let despina_tensor::Buffer::Shared(lease) = input.tensor.buffer() {
+                delivery.sources.push(lease.clone());
+            }
+        }
+        Some(Self { request, rows, reply })
+    }
+}
+
+/// A file with this after its name stands for the model file, and holds the address to get it from.
+pub const REFERENCE_SUFFIX: &str = ".ref";
+
+pub(crate) fn has_model_file(version_folder: &Path, file: &str) -> bool {
+    version_folder.join(file).exists() || version_folder.join(format!("{file}{REFERENCE_SUFFIX}")).exists()
+}

@@ -1,0 +1,185 @@
+//! The path from a model back to its caller: zero or more responses, then exactly one end.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, Waker},
+};
+
+use despina_tensor::{Error, Result};
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::{Response, scheduler::Ticket};
+
+/// A model waits, or turns to other requests, once this much of one stream is unread.
+pub(crate) const MAX_UNREAD_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub enum Event {
+    /// More may follow.
+    Response(Response),
+    /// The request is over, with its last response if that came together with the end.
+    End(Result<Option<Response>>),
+}
+
+/// A queue that gives up a request's place when its caller leaves.
+pub(crate) trait Withdraw: Send + Sync {
+    fn withdraw(&self, ticket: Ticket);
+}
+
+#[derive(Default)]
+pub(crate) struct Channel {
+    state: Mutex<State>,
+    room: Condvar,
+    /// Written under the lock; read without it by models that poll.
+    cancelled: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    unread: VecDeque<Response>,
+    unread_bytes: usize,
+    end: Option<Result<Option<Response>>>,
+    ended: bool,
+    held: bool,
+    reader: Option<Waker>,
+    place: Option<(Weak<dyn Withdraw>, Ticket)>,
+}
+
+impl Channel {
+    pub fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Relaxed)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.state.lock().unread_bytes < MAX_UNREAD_BYTES
+    }
+
+    pub fn send(&self, response: Response) {
+        let mut state = self.state.lock();
+        // A held stream is not read, so waiting for room in it would never end.
+        while state.unread_bytes >= MAX_UNREAD_BYTES && !state.held && !self.is_cancelled() {
+            self.room.wait(&mut state);
+        }
+        if !self.is_cancelled() {
+            state.unread_bytes += response.byte_size();
+            state.unread.push_back(response);
+            wake(state);
+        }
+    }
+
+    pub fn end(&self, end: Result<Option<Response>>) {
+        let mut state = self.state.lock();
+        state.end = Some(end);
+        state.ended = true;
+        wake(state);
+    }
+
+    pub fn set_place(&self, queue: Weak<dyn Withdraw>, ticket: Ticket) {
+        self.state.lock().place = Some((queue, ticket));
+    }
+
+    pub fn hold(self: &Arc<Self>) -> Hold {
+        self.state.lock().held = true;
+        Hold(Arc::clone(self))
+    }
+}
+
+fn wake(mut state: MutexGuard<'_, State>) {
+    let reader = state.reader.take();
+    drop(state);
+    if let Some(reader) = reader {
+        reader.wake();
+    }
+}
+
+/// Keeps a stream from its caller until dropped.
+pub(crate) struct Hold(Arc<Channel>);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        state.held = false;
+        wake(state);
+    }
+}
+
+/// The caller's side of a request. Dropping it cancels the work.
+pub struct Responses(pub(crate) Arc<Channel>);
+
+impl Responses {
+    /// After [`Event::End`], this stays pending.
+    pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
+        let mut state = self.0.state.lock();
+        if !state.held {
+            if let Some(response) = state.unread.pop_front() {
+                state.unread_bytes -= response.byte_size();
+                self.0.room.notify_one();
+                return Poll::Ready(Event::Response(response));
+            }
+            if let Some(end) = state.end.take() {
+                return Poll::Ready(Event::End(end));
+            }
+        }
+        state.reader = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    pub async fn next(&mut self) -> Event {
+        poll_fn(|context| self.poll_event(context)).await
+    }
+
+    /// The one response of a model that is not decoupled.
+    pub async fn single(mut self) -> Result<Response> {
+        match self.next().await {
+            Event::End(Ok(Some(response))) => Ok(response),
+            Event::End(Err(error)) => Err(error),
+            Event::End(Ok(None)) => Err(Error::internal("the model gave no response")),
+            Event::Response(response) => match self.next().await {
+                Event::End(Ok(None)) => Ok(response),
+                Event::End(Err(error)) => Err(error),
+                _ => Err(Error::internal("the model gave more than one response")),
+            },
+        }
+    }
+
+    /// [`Self::next`], for a thread that may block.
+    pub fn wait(&mut self) -> Event {
+        struct Unpark(std::thread::Thread);
+        impl std::task::Wake for Unpark {
+            fn wake(self: Arc<Self>) {
+                self.0.unpark();
+            }
+        }
+        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+        loop {
+            match self.poll_event(&mut Context::from_waker(&waker)) {
+                Poll::Ready(event) => return event,
+                Poll::Pending => std::thread::park(),
+            }
+        }
+    }
+}
+
+impl Drop for Responses {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        if state.ended {
+            return;
+        }
+        self.0.cancelled.store(true, Relaxed);
+        self.0.room.notify_one();
+        let place = state.place.take();
+        // Withdrawing ends the request, which takes this lock again.
+        drop(state);
+        if let Some((queue, ticket)) = place
+            && let Some(queue) = queue.upgrade()
+        {
+            queue.withdraw(ticket);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Picks a config's backend, and fills in what Triton fills in.
+
+use std::{path::Path, sync::Arc};
+
+use despina_proto::{
+    ModelInstanceGroup, ModelVersionPolicy,
+    model_config::SchedulingChoice,
+    model_instance_group::Kind,
+    model_version_policy::{Latest, PolicyChoice},
+};
+
+use super::Draft;
+use crate::{
+    backend::{Backend, BackendInfo},
+    spelling,
+};
+
+/// Triton's backends that we lack: name, platform, model file, and the way forward.
+const ELSEWHERE: [(&str, &str, &str, &str); 8] = [
+    ("tensorrt", "tensorrt_plan", "model.plan", "serve the ONNX file that the plan was built from"),
+    ("pytorch", "pytorch_libtorch", "model.pt", "export the model with torch.onnx.export"),
+    ("pytorch", "torch_aoti", "model.pt2", "export the model with torch.onnx.export"),
+    ("tensorflow", "tensorflow_savedmodel", "model.savedmodel", "convert the model with tf2onnx"),
+    ("tensorflow", "tensorflow_graphdef", "model.graphdef", "convert the model with tf2onnx"),
+    ("openvino", "openvino", "model.xml", "serve the ONNX file that it was converted from"),
+    ("python", "python", "model.py", "keep this model on Triton, or export it to ONNX"),
+    ("ensemble", "ensemble", "", "call the steps from the client, or keep it on Triton"),
+];
+
+/// By `backend`, else `platform`, else the model file, else a name such as `resnet.onnxruntime`.
+pub fn choose_backend(draft: &mut Draft, backends: &[Arc<dyn Backend>], version_folder: Option<&Path>) -> Option<Arc<dyn Backend>> {
+    let ours: Vec<_> = backends.iter().map(|backend| backend.info()).collect();
+    let known: Vec<_> = (ours.iter().map(|info| (info.name, info.platform, info.default_file)))
+        .chain(ELSEWHERE.iter().map(|&(name, platform, file, _)| (name, platform, file)))
+        .collect();
+    let config = &draft.config;
+    let (field, given) = if config.backend.is_empty() { ("platform", &config.platform) } else { ("backend", &config.backend) };
+    let has_file = |file: &str| {
+        let extension = |file| Path::new(file).extension();
+        let is_named = !file.is_empty() && extension(file) == extension(&config.default_model_filename);
+        is_named || (!file.is_empty() && version_folder.is_some_and(|folder| crate::backend::has_model_file(folder, file)))
+    };
+    let found = match (field, given.is_empty()) {
+        ("backend", _) => known.iter().position(|known| known.0 == given),
+        (_, false) => known.iter().position(|known| known.1 == given),
+        (_, true) => (known.iter().position(|known| has_file(known.2)))
+            .or_else(|| known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))),
+    };
+    let supported = spelling::list(ours.iter().map(|info| info.name));
+    let problem = match found {
+        Some(at) if at < ours.len() && (config.platform.is_empty() || config.platform == ours[at].platform) => {
+            return Some(Arc::clone(&backends[at]));
+        }
+        Some(at) if at < ours.len() => {
+            let BackendInfo { name, platform, .. } = ours[at];
+            let problem = format!("backend '{name}' goes with platform '{platform}', not '{}'", config.platform);
+            draft.error("platform", problem);
+            return None;
+        }
+        Some(at) => {
+            let (name, platform, _, advice) = ELSEWHERE[at - ours.len()];
+            let platform = if platform == name { String::new() } else { format!(" (platform '{platform}')") };
+            format!("backend '{name}'{platform} is not supported; {advice}. The backends are {supported}")
+        }
+        None if given.is_empty() => {
+            let files = spelling::list(ours.iter().map(|info| info.default_file));
+            format!("cannot tell the backend: the version folder needs {files}, or the config needs 'backend' and 'default_model_filename'")
+        }
+        None => {
+            let names = ours.iter().map(|info| if field == "backend" { info.name } else { info.platform });
+            let advice = spelling::nearest(given, names).map_or("export the model to ONNX".to_owned(), |name| format!("did you mean '{name}'?"));
+            format!("{field} '{given}' is not supported; {advice} (the backends are {supported})")
+        }
+    };
+    draft.error(field, problem);
+    None
+}
+
+pub fn version_policy(draft: &mut Draft) {
+    let policy = draft.config.version_policy.get_or_insert_with(ModelVersionPolicy::default);
+    policy.policy_choice.get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 }));
+}
+
+/// What depends on the backend but not on the model's files.
+pub fn for_backend(draft: &mut Draft, info: BackendInfo, force_cpu: bool) {
+    let config = &mut draft.config;
+    config.backend = info.name.to_owned();
+    config.platform = info.platform.to_owned();
+    if config.default_model_filename.is_empty() {
+        config.default_model_filename = info.default_file.to_owned();
+    }
+    if config.instance_group.is_empty() {
+        config.instance_group.push(ModelInstanceGroup { name: config.name.clone(), ..Default::default() });
+    }
+    for at in 0..config.instance_group.len() {
+        let group = &mut draft.config.instance_group[at];
+        let wants_gpu = group.kind() == Kind::Gpu;
+        if group.name.is_empty() {
+            group.name = format!("{}_{at}", draft.config.name);
+        }
+        if group.count < 1 {
+            group.count = if wants_gpu { 1 } else { info.default_instances };
+        }
+        if group.kind() != Kind::Model {
+            group.set_kind(Kind::Cpu);
+            group.gpus.clear();
+        }
+        let path = format!("instance_group[{at}].kind");
+        if wants_gpu && force_cpu {
+            draft.warn(&path, "KIND_GPU runs on the CPU, because of --force-cpu");
+        } else if wants_gpu {
+            draft.error(&path, "KIND_GPU needs a GPU, and this server can use none; pass --force-cpu to run the model on the CPU, or write KIND_CPU");
+        }
+    }
+}
+
+/// What depends on `max_batch_size`, which a backend may have completed.
+pub fn batching(draft: &mut Draft) {
+    let config = &mut draft.config;
+    if let Some(SchedulingChoice::DynamicBatching(batching)) = &mut config.scheduling_choice
+        && batching.preferred_batch_size.is_empty()
+        && config.max_batch_size > 0
+    {
+        batching.preferred_batch_size.push(config.max_batch_size);
+    }
+}

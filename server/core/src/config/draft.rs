@@ -1,0 +1,120 @@
+//! A config on its way to being served, with where each field was written and what is wrong.
+
+use std::{
+    collections::HashMap,
+    fmt::{self, Display},
+    path::Path,
+};
+
+use despina_proto::ModelConfig;
+use despina_tensor::{Error, Result};
+
+use super::{json, lexer::Position, read_text, text};
+
+pub struct Draft {
+    pub config: ModelConfig,
+    /// Whether a backend may fill in what the config leaves out.
+    pub may_complete: bool,
+    origin: String,
+    /// By field path, such as `input[0].dims` or `parameters[key]`.
+    positions: HashMap<String, Position>,
+    findings: Vec<Finding>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Finding {
+    pub severity: Severity,
+    /// Begins with the file, and the line and column if the field was written there.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Severity {
+    /// The model cannot load.
+    Error,
+    /// The model loads, and something that it asks for has no effect.
+    Warning,
+}
+
+impl Draft {
+    /// For a model with no config.
+    pub fn empty(origin: impl Display) -> Self {
+        Self::new(origin, ModelConfig::default(), HashMap::new())
+    }
+
+    pub fn from_file(path: &Path) -> Result<Self> {
+        Self::from_text(path.display(), &read_text(path)?)
+    }
+
+    pub fn from_text(origin: impl Display, text: &[u8]) -> Result<Self> {
+        match text::parse(text) {
+            Ok((config, positions)) => Ok(Self::new(origin, config, positions)),
+            Err((position, problem)) => Err(Error::invalid(format!("{origin}:{position}: {problem}"))),
+        }
+    }
+
+    pub fn from_json(origin: impl Display, json: &str) -> Result<Self> {
+        match json::parse(json) {
+            Ok(config) => Ok(Self::new(origin, config, HashMap::new())),
+            Err(problem) => Err(Error::invalid(format!("{origin}: {problem}"))),
+        }
+    }
+
+    fn new(origin: impl Display, config: ModelConfig, positions: HashMap<String, Position>) -> Self {
+        Self { config, may_complete: true, origin: origin.to_string(), positions, findings: Vec::new() }
+    }
+
+    /// Tells a field that was set to its default from one that was left out.
+    pub fn is_written(&self, path: &str) -> bool {
+        self.positions.contains_key(path)
+    }
+
+    pub fn error(&mut self, path: &str, message: impl Display) {
+        self.note(Severity::Error, path, message);
+    }
+
+    pub fn warn(&mut self, path: &str, message: impl Display) {
+        self.note(Severity::Warning, path, message);
+    }
+
+    pub fn has_errors(&self) -> bool {
+        self.findings.iter().any(|finding| finding.severity == Severity::Error)
+    }
+
+    pub(crate) fn take_findings(&mut self) -> Vec<Finding> {
+        std::mem::take(&mut self.findings)
+    }
+
+    /// A copy to complete for one version.
+    pub(crate) fn fork(&self) -> Self {
+        Self { may_complete: self.may_complete, ..Self::new(&self.origin, self.config.clone(), self.positions.clone()) }
+    }
+
+    fn note(&mut self, severity: Severity, mut path: &str, message: impl Display) {
+        // A field that is missing is reported at whatever should have held it.
+        let position = loop {
+            match (self.positions.get(path), path.rfind(['.', '['])) {
+                (None, Some(end)) => path = &path[..end],
+                (position, _) => break position,
+            }
+        };
+        let position = position.map(|position| format!(":{position}")).unwrap_or_default();
+        self.findings.push(Finding { severity, message: format!("{}{position}: {message}", self.origin) });
+    }
+}
+
+impl From<Error> for Finding {
+    fn from(error: Error) -> Self {
+        Self { severity: Severity::Error, message: error.to_string() }
+    }
+}
+
+impl Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let label = match self.severity {
+            Severity::Error => "error",
+            Severity::Warning => "warning",
+        };
+        write!(f, "{label}: {}", self.message)
+    }
+}

@@ -1,0 +1,83 @@
+//! A model's config, from the text that someone wrote to one that is checked and complete.
+
+pub(crate) mod defaults;
+mod draft;
+mod json;
+mod lexer;
+pub(crate) mod support;
+mod text;
+pub(crate) mod validate;
+
+use std::{fs, io, path::Path, sync::LazyLock};
+
+use despina_proto as proto;
+use despina_tensor::{DataType, Error, Result};
+use prost_reflect::{DescriptorPool, MessageDescriptor};
+
+pub use self::{
+    draft::{Draft, Finding, Severity},
+    json::{as_served, as_written},
+};
+
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+const DATA_TYPES: [(proto::DataType, DataType); 14] = {
+    use proto::DataType::*;
+    [
+        (TypeBool, DataType::Bool),
+        (TypeUint8, DataType::Uint8),
+        (TypeUint16, DataType::Uint16),
+        (TypeUint32, DataType::Uint32),
+        (TypeUint64, DataType::Uint64),
+        (TypeInt8, DataType::Int8),
+        (TypeInt16, DataType::Int16),
+        (TypeInt32, DataType::Int32),
+        (TypeInt64, DataType::Int64),
+        (TypeFp16, DataType::Fp16),
+        (TypeBf16, DataType::Bf16),
+        (TypeFp32, DataType::Fp32),
+        (TypeFp64, DataType::Fp64),
+        (TypeString, DataType::Bytes),
+    ]
+};
+
+/// `None` for TYPE_INVALID, which is what an omitted `data_type` reads as.
+pub fn data_type(written: proto::DataType) -> Option<DataType> {
+    DATA_TYPES.iter().find(|pair| pair.0 == written).map(|pair| pair.1)
+}
+
+pub fn written_data_type(data_type: DataType) -> proto::DataType {
+    DATA_TYPES.iter().find(|pair| pair.1 == data_type).expect("every data type is listed").0
+}
+
+fn schema() -> MessageDescriptor {
+    static SCHEMA: LazyLock<MessageDescriptor> = LazyLock::new(|| {
+        let pool = DescriptorPool::decode(proto::DESCRIPTORS).expect("the build made the descriptors");
+        pool.get_message_by_name("inference.ModelConfig").expect("model_config.proto declares it")
+    });
+    SCHEMA.clone()
+}
+
+/// A text file as editors save it: without its byte-order mark, and converted if it is UTF-16.
+pub fn read_text(path: &Path) -> Result<Vec<u8>> {
+    let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
+    if metadata.len() > MAX_TEXT_BYTES || !metadata.is_file() {
+        let path = path.display();
+        return Err(Error::invalid(format!("{path} must be a text file of at most {MAX_TEXT_BYTES} bytes")));
+    }
+    let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units).into_bytes()
+    };
+    Ok(match &bytes[..] {
+        [0xEF, 0xBB, 0xBF, rest @ ..] => rest.to_vec(),
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => bytes,
+    })
+}
+
+pub fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::invalid(format!("cannot read {}: {error}", path.display()))
+}

@@ -1,0 +1,65 @@
+//! Turns what a model computed into what its caller asked for.
+
+use std::sync::Arc;
+
+use despina_tensor::{Buffer, Error, Lease, Result, Tensor};
+
+use crate::{Named, RequestedOutput, Response, Signature, classify::classify};
+
+pub(crate) struct Delivery {
+    pub signature: Arc<Signature>,
+    pub outputs: Vec<RequestedOutput>,
+    pub rows: usize,
+    /// The inputs in shared memory. An answer is only as good as they still are.
+    pub sources: Vec<Lease>,
+}
+
+impl Delivery {
+    pub fn new(signature: Arc<Signature>) -> Self {
+        Self { signature, outputs: Vec::new(), rows: 1, sources: Vec::new() }
+    }
+
+    pub fn verify_sources(&self) -> Result<()> {
+        self.sources.iter().try_for_each(Lease::verify)
+    }
+
+    /// Keeps the requested outputs, in the order requested, each in the form and place requested.
+    pub fn prepare(&self, mut response: Response) -> Result<Response> {
+        self.verify_sources()?;
+        let outputs = &mut response.outputs;
+        let mut kept = 0;
+        for wanted in &self.outputs {
+            if let Some(found) = outputs[kept..].iter().position(|output| output.name == wanted.name) {
+                outputs.swap(kept, kept + found);
+                self.prepare_one(wanted, &mut outputs[kept]).map_err(|error: Error| {
+                    error.context(format_args!("output '{}'", wanted.name))
+                })?;
+                kept += 1;
+            }
+        }
+        outputs.truncate(kept);
+        Ok(response)
+    }
+
+    fn prepare_one(&self, wanted: &RequestedOutput, Named { tensor, .. }: &mut Named) -> Result<()> {
+        let spec = self.signature.output(&wanted.name)?;
+        spec.reshape_for_client(tensor)?;
+        if wanted.classes > 0 {
+            *tensor = classify(tensor, self.signature.is_batched(), wanted.classes, &spec.labels)?;
+        }
+        // Frontends take a shared buffer to mean "already delivered", and send any other.
+        match (&wanted.destination, tensor.buffer()) {
+            (Some(destination), buffer) => {
+                destination.write(buffer)?;
+                tensor.move_to(destination.slice(0..buffer.len()));
+            }
+            (None, Buffer::Shared(source)) => {
+                let bytes = tensor.buffer().to_bytes();
+                source.verify()?;
+                *tensor = Tensor::new(tensor.data_type(), tensor.shape().clone(), bytes)?;
+            }
+            (None, Buffer::Host(_)) => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,31 @@
+//! The waist of the server. Everything that computes is a [`Model`]: named tensors in, a stream of
+//! named tensors out. Frontends find one with [`Models::resolve`] and call [`Model::submit`];
+//! backends implement the traits in [`backend`].
+//!
+//! This crate knows no wire message, HTTP type, async runtime or particular backend. From
+//! `despina-proto` it takes only the schema of a model's config.
+
+pub mod backend;
+mod channel;
+mod classify;
+pub mod config;
+mod delivery;
+mod model;
+mod models;
+mod reply;
+pub mod repository;
+mod request;
+pub mod scheduler;
+pub mod settings;
+mod signature;
+pub mod spelling;
+pub mod statistics;
+#[cfg(test)]
+mod testing;
+
+pub use channel::{Event, Responses};
+pub use model::Model;
+pub use models::{IndexEntry, Models, State};
+pub use reply::Reply;
+pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, Response};
+pub use signature::{Signature, TensorSpec};

@@ -1,0 +1,72 @@
+//! One loaded version of a model. It never changes: a reload makes another.
+
+use std::{sync::Arc, time::Duration};
+
+use despina_proto::ModelConfig;
+
+use crate::{
+    Name, Reply, Request, Responses, Signature,
+    backend::{Alive, Job, Scheduler},
+    delivery::Delivery,
+    statistics::Statistics,
+};
+
+/// Whoever holds one can submit to it, even after it has been unloaded or replaced. That is why a
+/// reload loses no request.
+pub struct Model {
+    pub(crate) version: u64,
+    pub(crate) config: ModelConfig,
+    pub(crate) signature: Arc<Signature>,
+    pub(crate) statistics: Arc<Statistics>,
+    pub(crate) engine: String,
+    pub(crate) load_duration: Duration,
+    pub(crate) scheduler: Box<dyn Scheduler>,
+    pub(crate) alive: Alive,
+}
+
+impl Model {
+    /// Starts a request, without waiting and in the order of calls. Every outcome, a refusal
+    /// included, comes through the result; dropping the result cancels the request.
+    pub fn submit(&self, request: Request) -> Responses {
+        let delivery = Delivery::new(Arc::clone(&self.signature));
+        let (reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
+        if let Some(job) = Job::admit(&self.signature, request, reply) {
+            self.scheduler.submit(job);
+        }
+        responses
+    }
+
+    pub fn name(&self) -> &Name {
+        self.signature.name()
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    /// With every default filled in.
+    pub fn config(&self) -> &ModelConfig {
+        &self.config
+    }
+
+    pub fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    /// Whether a request may get any number of responses, and not exactly one.
+    pub fn is_decoupled(&self) -> bool {
+        self.config.model_transaction_policy.is_some_and(|policy| policy.decoupled)
+    }
+
+    pub fn statistics(&self) -> &Statistics {
+        &self.statistics
+    }
+
+    pub fn engine(&self) -> &str {
+        &self.engine
+    }
+
+    pub fn load_duration(&self) -> Duration {
+        self.load_duration
+    }
+}

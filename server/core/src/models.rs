@@ -1,0 +1,240 @@
+//! The table of models: what can be called now, and what became of the rest.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+};
+
+use despina_tensor::{Error, Quoted, Result};
+use parking_lot::RwLock;
+
+use crate::{Model, Name, spelling};
+
+pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
+
+#[derive(Default)]
+pub struct Models(RwLock<Table>);
+
+#[derive(Default)]
+struct Table {
+    entries: BTreeMap<Name, Entry>,
+    closed: bool,
+}
+
+#[derive(Default)]
+struct Entry {
+    ready: Versions,
+    /// Versions that were served. The latest of each is kept, and any that is still finishing.
+    retired: Vec<Retired>,
+    loading: bool,
+    failure: Option<LoadFailure>,
+}
+
+struct Retired {
+    version: u64,
+    alive: Weak<dyn Send + Sync>,
+}
+
+pub(crate) struct LoadFailure {
+    /// Empty if the load failed before its versions were known.
+    pub versions: Vec<u64>,
+    pub reason: String,
+    pub at_start_up: bool,
+}
+
+/// A line of the repository index.
+pub struct IndexEntry {
+    pub name: Name,
+    pub version: Option<u64>,
+    /// `None` for a model that was never asked for.
+    pub state: Option<State>,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Ready,
+    Loading,
+    Unloading,
+    Unavailable,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "READY",
+            Self::Loading => "LOADING",
+            Self::Unloading => "UNLOADING",
+            Self::Unavailable => "UNAVAILABLE",
+        }
+    }
+}
+
+impl Models {
+    /// The model that serves `version`, or its highest version.
+    pub fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
+        let table = self.0.read();
+        let ready = table.ready(name)?;
+        let model = match version {
+            Some(version) => ready.get(&version),
+            None => ready.values().next_back(),
+        };
+        model.cloned().ok_or_else(|| {
+            Error::not_found(format!(
+                "model '{name}' does not serve version {}; it serves {:?}",
+                version.unwrap_or_default(),
+                ready.keys()
+            ))
+        })
+    }
+
+    /// Every served version of one model, lowest first.
+    pub fn versions(&self, name: &str) -> Result<Vec<Arc<Model>>> {
+        Ok(self.0.read().ready(name)?.values().cloned().collect())
+    }
+
+    pub fn all(&self) -> Vec<Arc<Model>> {
+        self.0.read().entries.values().flat_map(|entry| entry.ready.values().cloned()).collect()
+    }
+
+    /// Whether a model that was to be served from the start is still broken. A load that fails
+    /// later does not count: it must not take a server's other models out of a load balancer.
+    pub fn has_start_up_failure(&self) -> bool {
+        let table = self.0.read();
+        table.entries.values().any(|entry| entry.failure.as_ref().is_some_and(|failure| failure.at_start_up))
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.read().closed
+    }
+
+    /// Refuses all further callers, and lets each model finish what it has.
+    pub fn close(&self) {
+        let mut table = self.0.write();
+        table.closed = true;
+        let retired: Vec<_> = table.entries.values_mut().map(|entry| entry.swap(Versions::new())).collect();
+        drop(table);
+        drop(retired);
+    }
+
+    /// The models that have been taken out of service and still have work.
+    pub fn draining(&self) -> Vec<Name> {
+        let table = self.0.read();
+        let busy = table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
+        busy.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(crate) fn index(&self) -> Vec<IndexEntry> {
+        let table = self.0.read();
+        let mut index = Vec::new();
+        for (name, entry) in &table.entries {
+            index.extend(entry.states().into_iter().map(|(version, (state, reason))| IndexEntry {
+                name: name.clone(),
+                version,
+                state: Some(state),
+                reason: reason.to_owned(),
+            }));
+        }
+        index
+    }
+
+    pub(crate) fn begin_load(&self, name: &Name) {
+        self.0.write().entries.entry(name.clone()).or_default().loading = true;
+    }
+
+    /// Swaps in the versions that loaded, or notes why none did and leaves the old ones serving.
+    pub(crate) fn end_load(&self, name: &Name, outcome: Result<Versions, LoadFailure>) {
+        let mut table = self.0.write();
+        let closed = table.closed;
+        let entry = table.entries.entry(name.clone()).or_default();
+        entry.loading = false;
+        let earlier = entry.failure.take();
+        let retired = match outcome {
+            Ok(versions) if closed => versions,
+            Ok(versions) => entry.swap(versions),
+            Err(mut failure) => {
+                failure.at_start_up |= earlier.is_some_and(|earlier| earlier.at_start_up);
+                entry.failure = Some(failure);
+                Versions::new()
+            }
+        };
+        drop(table);
+        drop(retired);
+    }
+
+    /// Gives whether anything was being served.
+    pub(crate) fn unload(&self, name: &str) -> bool {
+        let mut table = self.0.write();
+        let Some(entry) = table.entries.get_mut(name) else { return false };
+        entry.failure = None;
+        let retired = entry.swap(Versions::new());
+        if entry.retired.is_empty() {
+            table.entries.remove(name);
+        }
+        drop(table);
+        !retired.is_empty()
+    }
+}
+
+impl Table {
+    fn ready(&self, name: &str) -> Result<&Versions> {
+        if self.closed {
+            return Err(Error::unavailable("the server is shutting down; send the request to another"));
+        }
+        let entry = self.entries.get(name);
+        let why = match entry {
+            Some(entry) if !entry.ready.is_empty() => return Ok(&entry.ready),
+            Some(Entry { loading: true, .. }) => "is still loading".to_owned(),
+            Some(Entry { failure: Some(failure), .. }) => format!("failed to load: {}", failure.reason),
+            Some(_) => "has been unloaded".to_owned(),
+            None => {
+                let served = self.entries.iter().filter(|(_, entry)| !entry.ready.is_empty());
+                format!("is not loaded; the loaded models are {}", spelling::list(served.map(|(name, _)| name.as_str())))
+            }
+        };
+        Err(Error::not_found(format!("model {} {why}", Quoted(name))))
+    }
+}
+
+impl Entry {
+    /// Gives the models that left, to be dropped outside the lock.
+    fn swap(&mut self, versions: Versions) -> Versions {
+        let mut old = std::mem::replace(&mut self.ready, versions);
+        old.retain(|version, model| !self.ready.get(version).is_some_and(|new| Arc::ptr_eq(new, model)));
+        self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
+        for (&version, model) in &old {
+            model.scheduler.hurry();
+            self.retired.push(Retired { version, alive: Arc::downgrade(&model.alive.0) as _ });
+        }
+        old
+    }
+
+    /// Each later rule overrides the ones before it.
+    fn states(&self) -> BTreeMap<Option<u64>, (State, &str)> {
+        let mut states = BTreeMap::new();
+        for retired in &self.retired {
+            states.insert(Some(retired.version), (State::Unavailable, "unloaded"));
+        }
+        for retired in self.retired.iter().filter(|retired| retired.is_alive()) {
+            states.insert(Some(retired.version), (State::Unloading, ""));
+        }
+        if let Some(LoadFailure { versions, reason, .. }) = &self.failure {
+            let failed = (State::Unavailable, reason.as_str());
+            states.extend(versions.iter().map(|&version| (Some(version), failed)));
+            if versions.is_empty() && self.ready.is_empty() {
+                states = BTreeMap::from([(None, failed)]);
+            }
+        }
+        if self.loading && self.ready.is_empty() {
+            states = BTreeMap::from([(None, (State::Loading, ""))]);
+        }
+        states.extend(self.ready.keys().map(|&version| (Some(version), (State::Ready, ""))));
+        states
+    }
+}
+
+impl Retired {
+    fn is_alive(&self) -> bool {
+        self.alive.strong_count() > 0
+    }
+}

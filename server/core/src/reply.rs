@@ -1,0 +1,199 @@
+//! The model's side of a request, and the only way back to its caller.
+
+use std::{
+    sync::{Arc, Weak},
+    time::Instant,
+};
+
+use despina_tensor::{Error, ErrorKind, Result};
+
+use crate::{
+    RequestedOutput, Response, Responses,
+    channel::{Channel, Hold, Withdraw},
+    delivery::Delivery,
+    scheduler::Ticket,
+    statistics::{Failure, Phases, Statistics},
+};
+
+/// Carries zero or more responses and exactly one end. Dropping it ends the request with an error.
+pub struct Reply {
+    channel: Arc<Channel>,
+    delivery: Delivery,
+    statistics: Arc<Statistics>,
+    arrived: Instant,
+    phases: Option<Phases>,
+    ended: bool,
+}
+
+impl Reply {
+    pub(crate) fn new(delivery: Delivery, statistics: Arc<Statistics>) -> (Self, Responses) {
+        let channel = Arc::<Channel>::default();
+        let responses = Responses(Arc::clone(&channel));
+        statistics.enter_queue();
+        let arrived = Instant::now();
+        (Self { channel, delivery, statistics, arrived, phases: None, ended: false }, responses)
+    }
+
+    /// The outputs that the caller wants. Any others are dropped from a response.
+    pub fn outputs(&self) -> &[RequestedOutput] {
+        &self.delivery.outputs
+    }
+
+    pub fn arrived(&self) -> Instant {
+        self.arrived
+    }
+
+    pub fn statistics(&self) -> &Statistics {
+        &self.statistics
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.channel.is_cancelled()
+    }
+
+    /// Whether [`Self::send`] would return at once. A model that serves many requests from one
+    /// thread asks first, so that a slow reader slows only its own request.
+    pub fn has_room(&self) -> bool {
+        self.channel.has_room()
+    }
+
+    /// Marks the end of the wait in the queue.
+    pub fn start(&mut self, now: Instant) {
+        self.set_phases(Phases { started: now, inputs_ready: now, computed: None });
+    }
+
+    pub fn set_phases(&mut self, phases: Phases) {
+        if self.phases.replace(phases).is_none() {
+            self.statistics.leave_queue();
+        }
+    }
+
+    /// Sends a response that is not the last, waiting while too much is unread. After an error
+    /// the model should stop, and pass that error to [`Self::finish`].
+    pub fn send(&mut self, response: Response) -> Result<()> {
+        self.channel.send(self.delivery.prepare(response)?);
+        if self.is_cancelled() { Err(cancelled()) } else { Ok(()) }
+    }
+
+    /// Ends the request, with a last response or an error. Never waits.
+    pub fn finish(mut self, end: Result<Option<Response>>) {
+        self.end(end);
+    }
+
+    /// Ends a request whose caller has gone.
+    pub fn abandon(self) {
+        self.finish(Err(cancelled()));
+    }
+
+    pub(crate) fn delivery_mut(&mut self) -> &mut Delivery {
+        &mut self.delivery
+    }
+
+    pub(crate) fn set_place(&self, queue: Weak<dyn Withdraw>, ticket: Ticket) {
+        self.channel.set_place(queue, ticket);
+    }
+
+    pub(crate) fn hold(&self) -> Hold {
+        self.channel.hold()
+    }
+
+    fn end(&mut self, end: Result<Option<Response>>) {
+        self.ended = true;
+        let end = match end {
+            // Above all, this keeps us out of shared memory that the client may have reused.
+            _ if self.is_cancelled() => Err(cancelled()),
+            Ok(last) => last.map(|response| self.delivery.prepare(response)).transpose(),
+            // Memory that went away is the likelier cause of whatever the model ran into.
+            Err(error) => self.delivery.verify_sources().and(Err(error)),
+        };
+        if self.phases.is_none() {
+            self.statistics.leave_queue();
+        }
+        // Counted before it is sent, so that a caller never sees counters trail its response.
+        match &end {
+            Ok(_) => self.statistics.record_success(self.delivery.rows, self.arrived, self.phases),
+            Err(error) => self.statistics.record_failure(self.failure(error), self.arrived),
+        }
+        let model = self.delivery.signature.name();
+        self.channel.end(end.map_err(|error| error.context(format_args!("model '{model}'"))));
+    }
+
+    fn failure(&self, error: &Error) -> Failure {
+        match error.kind() {
+            ErrorKind::Cancelled => Failure::Cancelled,
+            _ if self.phases.is_some() => Failure::Backend,
+            ErrorKind::Unavailable => Failure::Rejected,
+            _ => Failure::Other,
+        }
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the caller has gone")
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.end(Err(Error::internal("the backend dropped the request without answering it")));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{sync::mpsc, thread};
+
+    use super::*;
+    use crate::{
+        Event,
+        channel::MAX_UNREAD_BYTES,
+        testing::{self, response, values},
+    };
+
+    #[test]
+    fn responses_arrive_in_order_and_then_one_end() {
+        let (mut reply, mut responses) = testing::reply();
+        reply.send(response(&[1])).unwrap();
+        reply.send(response(&[2])).unwrap();
+        reply.finish(Ok(Some(response(&[3]))));
+        assert!(matches!(responses.wait(), Event::Response(r) if values(&r) == [1]));
+        assert!(matches!(responses.wait(), Event::Response(r) if values(&r) == [2]));
+        assert!(matches!(responses.wait(), Event::End(Ok(Some(r))) if values(&r) == [3]));
+    }
+
+    #[test]
+    fn a_dropped_reply_ends_the_request_with_an_error() {
+        let (reply, mut responses) = testing::reply();
+        drop(reply);
+        assert!(matches!(responses.wait(), Event::End(Err(e)) if e.kind() == ErrorKind::Internal));
+    }
+
+    #[test]
+    fn a_full_stream_waits_for_its_reader_and_stops_when_the_reader_goes() {
+        let (mut reply, mut responses) = testing::reply();
+        let large = vec![0; MAX_UNREAD_BYTES];
+        let (sent, progress) = mpsc::channel();
+        let model = thread::spawn(move || {
+            while reply.send(response(&large)).is_ok() {
+                sent.send(()).unwrap();
+            }
+            reply.is_cancelled()
+        });
+        progress.recv().unwrap();
+        responses.wait();
+        progress.recv().unwrap();
+        drop(responses);
+        assert!(model.join().unwrap());
+        assert_eq!(progress.iter().count(), 0, "it ran ahead of the reader");
+    }
+
+    #[test]
+    fn room_returns_as_the_reader_reads() {
+        let (mut reply, mut responses) = testing::reply();
+        reply.send(response(&vec![0; MAX_UNREAD_BYTES])).unwrap();
+        assert!(!reply.has_room());
+        responses.wait();
+        assert!(reply.has_room());
+    }
+}

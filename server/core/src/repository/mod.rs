@@ -1,0 +1,230 @@
+//! Model repositories: which models to serve, and loading, reloading and unloading them.
+//!
+//! Every method here may block on files and on a backend, so none belongs on an async worker.
+
+mod folder;
+mod loader;
+mod overrides;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+    sync::Arc,
+    thread,
+};
+
+use despina_tensor::{Error, Quoted, Result};
+use parking_lot::{Condvar, Mutex};
+
+use self::{folder::Fingerprint, loader::Source};
+pub use self::{
+    folder::{is_model_folder, model_folders},
+    loader::Loader,
+    overrides::Overrides,
+};
+use crate::{IndexEntry, Models, Name, State, models::LoadFailure, spelling};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ControlMode {
+    None,
+    Poll,
+    Explicit,
+}
+
+pub struct Repository {
+    roots: Vec<PathBuf>,
+    mode: ControlMode,
+    loader: Loader,
+    models: Arc<Models>,
+    ledger: Mutex<Ledger>,
+    turn_ended: Condvar,
+}
+
+#[derive(Default)]
+struct Ledger {
+    /// Models that are being changed. Changes to one model take turns; others go on meanwhile.
+    busy: BTreeSet<Name>,
+    /// Each model's files as they were at the last attempt, whether or not it succeeded.
+    attempted: BTreeMap<Name, Option<Fingerprint>>,
+    /// The files that each served model came from, unless it was overridden.
+    served: BTreeMap<Name, Fingerprint>,
+}
+
+impl Repository {
+    pub fn open(roots: Vec<PathBuf>, mode: ControlMode, loader: Loader, models: Arc<Models>) -> Result<Self> {
+        let repository = Self { roots, mode, loader, models, ledger: Mutex::default(), turn_ended: Condvar::new() };
+        repository.scan()?;
+        Ok(repository)
+    }
+
+    /// Loads what is to be served from the start, `threads` models at a time. That is every model,
+    /// or in explicit mode those in `names`, where `*` means all.
+    pub fn start(&self, names: &[String], threads: usize) -> Result<()> {
+        let found = self.scan()?;
+        let names: BTreeSet<Name> = if self.mode != ControlMode::Explicit || names.iter().any(|name| name == "*") {
+            found.keys().cloned().collect()
+        } else {
+            names.iter().map(Name::from).collect()
+        };
+        let queue = Mutex::new(names.iter());
+        let next = || queue.lock().next();
+        thread::scope(|scope| {
+            for _ in 0..threads.max(1).min(names.len()) {
+                scope.spawn(|| {
+                    while let Some(name) = next() {
+                        // The failure is in the log and the index.
+                        let _ = self.attempt(name, self.locate(name, &found), true);
+                    }
+                });
+            }
+        });
+        Ok(())
+    }
+
+    /// Loads a model, or reloads it if its files have changed. On failure, what was being served
+    /// goes on being served.
+    pub fn load(&self, name: &str, overrides: Overrides) -> Result<()> {
+        self.require_explicit_mode()?;
+        let failed = |error: Error| error.context(format_args!("cannot load model {}", Quoted(name)));
+        folder::check_name(name).map_err(failed)?;
+        let source = overrides.apply(|| self.locate(name, &self.scan()?)).map_err(failed)?;
+        let name = Name::from(name);
+        let _turn = self.take_turn(&name);
+        self.attempt(&name, Ok(source), false).map_err(failed)
+    }
+
+    /// Returns at once. Requests that were accepted still finish.
+    pub fn unload(&self, name: &str) -> Result<()> {
+        self.require_explicit_mode()?;
+        self.remove(&name.into());
+        Ok(())
+    }
+
+    /// Brings the served models in line with the files.
+    pub fn poll(&self) {
+        // A repository that cannot be read for a moment must not look like an empty one.
+        let found = match self.scan() {
+            Ok(found) => found,
+            Err(error) => return tracing::error!("{error}; the models stay as they are"),
+        };
+        let attempted = self.ledger.lock().attempted.clone();
+        attempted.keys().filter(|name| !found.contains_key(*name)).for_each(|name| self.remove(name));
+        for name in found.keys() {
+            let source = self.locate(name, &found);
+            let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
+            if attempted.get(name) != Some(&fingerprint) {
+                // The failure is in the log and the index, and is not retried until a file changes.
+                let _ = self.attempt(name, source, false);
+            }
+        }
+    }
+
+    /// Every model that is known or on disk, by name and version.
+    pub fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
+        let mut index = self.models.index();
+        if only_ready {
+            index.retain(|entry| entry.state == Some(State::Ready));
+            return Ok(index);
+        }
+        let mut untouched = self.scan()?;
+        for entry in &index {
+            untouched.remove(&entry.name);
+        }
+        index.extend(untouched.into_keys().map(|name| IndexEntry { name, version: None, state: None, reason: String::new() }));
+        index.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(index)
+    }
+
+    fn attempt(&self, name: &Name, source: Result<Source>, at_start_up: bool) -> Result<()> {
+        // Taken before the files are read, so that a change during the load is seen by the next poll.
+        let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
+        let plain = fingerprint.clone().filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
+        let served = self.ledger.lock().served.get(name).cloned();
+        let current = self.models.versions(name).unwrap_or_default();
+        let unchanged = |version| served.as_ref().zip(plain.as_ref()).is_some_and(|(old, new)| old.agrees_on(new, version));
+
+        self.models.begin_load(name);
+        let outcome = match source {
+            Ok(source) => self.loader.load(name, &source, &current, unchanged),
+            Err(error) => Err((Vec::new(), error)),
+        };
+        let mut ledger = self.ledger.lock();
+        ledger.attempted.insert(name.clone(), fingerprint);
+        match (&outcome, plain) {
+            (Ok(_), Some(plain)) => _ = ledger.served.insert(name.clone(), plain),
+            (Ok(_), None) => _ = ledger.served.remove(name),
+            (Err(_), _) => {}
+        }
+        drop(ledger);
+        match outcome {
+            Ok(versions) => {
+                self.models.end_load(name, Ok(versions));
+                Ok(())
+            }
+            Err((versions, error)) => {
+                tracing::error!("cannot load model {}: {error}", Quoted(name));
+                self.models.end_load(name, Err(LoadFailure { versions, reason: error.to_string(), at_start_up }));
+                Err(error)
+            }
+        }
+    }
+
+    fn remove(&self, name: &Name) {
+        let _turn = self.take_turn(name);
+        let mut ledger = self.ledger.lock();
+        ledger.attempted.remove(name);
+        ledger.served.remove(name);
+        drop(ledger);
+        if self.models.unload(name) {
+            tracing::info!("unloading model '{name}'");
+        }
+    }
+
+    fn scan(&self) -> Result<BTreeMap<Name, Vec<PathBuf>>> {
+        let mut found = BTreeMap::<_, Vec<_>>::new();
+        for root in &self.roots {
+            for (name, folder) in model_folders(root)? {
+                found.entry(name).or_default().push(folder);
+            }
+        }
+        Ok(found)
+    }
+
+    fn locate(&self, name: &str, found: &BTreeMap<Name, Vec<PathBuf>>) -> Result<Source> {
+        match found.get(name).map_or(&[][..], Vec::as_slice) {
+            [folder] => Ok(Source { folder: folder.clone(), config: None, uploaded: None }),
+            [] => {
+                let advice = spelling::advice(name, found.keys().map(Name::as_str));
+                Err(Error::invalid(format!("no repository has a folder of that name; {advice}")))
+            }
+            folders => Err(Error::invalid(format!("it is in more than one repository, at {folders:?}; rename all but one"))),
+        }
+    }
+
+    fn require_explicit_mode(&self) -> Result<()> {
+        if self.models.is_closed() {
+            Err(Error::unavailable("the server is shutting down"))
+        } else if self.mode != ControlMode::Explicit {
+            Err(Error::unavailable("clients may load and unload models only with --model-control-mode=explicit"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn take_turn<'a>(&'a self, name: &'a Name) -> Turn<'a> {
+        let mut ledger = self.ledger.lock();
+        while !ledger.busy.insert(name.clone()) {
+            self.turn_ended.wait(&mut ledger);
+        }
+        Turn(self, name)
+    }
+}
+
+struct Turn<'a>(&'a Repository, &'a Name);
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.ledger.lock().busy.remove(self.1);
+        self.0.turn_ended.notify_all();
+    }
+}

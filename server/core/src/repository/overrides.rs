@@ -1,0 +1,48 @@
+//! A config and files that a client sends in place of the repository's.
+
+use std::{fs, io, path::Path, sync::Arc};
+
+use bytes::Bytes;
+use despina_tensor::{Error, Quoted, Result};
+
+use super::loader::Source;
+use crate::config::validate::stays_inside;
+
+const MAX_FILES: usize = 4096;
+
+/// They last until the model is next loaded or unloaded, and the repository is not written to.
+#[derive(Default)]
+pub struct Overrides {
+    /// A ModelConfig in JSON.
+    pub config: Option<String>,
+    /// By path inside the model's folder. If there are any, they are the whole folder.
+    pub files: Vec<(String, Bytes)>,
+}
+
+impl Overrides {
+    pub(super) fn apply(self, locate: impl FnOnce() -> Result<Source>) -> Result<Source> {
+        if self.files.is_empty() {
+            return Ok(Source { config: self.config, ..locate()? });
+        }
+        if self.config.is_none() {
+            return Err(Error::invalid("files need the 'config' parameter too; send {} to have it completed"));
+        }
+        if self.files.len() > MAX_FILES {
+            return Err(Error::invalid(format!("at most {MAX_FILES} files may be sent, not {}", self.files.len())));
+        }
+        let folder = tempfile::Builder::new().prefix("despina-").tempdir();
+        let folder = folder.map_err(|error| Error::internal(format!("cannot make a folder for the files: {error}; set TMPDIR")))?;
+        for (path, content) in &self.files {
+            if !stays_inside(path) {
+                return Err(Error::invalid(format!("file {} leaves the model's folder; use a path such as 1/model.onnx", Quoted(path))));
+            }
+            write(&folder.path().join(path), content).map_err(|error| Error::invalid(format!("cannot store file {}: {error}", Quoted(path))))?;
+        }
+        Ok(Source { folder: folder.path().to_owned(), config: self.config, uploaded: Some(Arc::new(folder)) })
+    }
+}
+
+fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(path, content)
+}

@@ -1,0 +1,233 @@
+//! A model's inputs and outputs as its clients see them, and the check of a request against them.
+
+use std::{collections::BTreeMap, path::Path};
+
+use despina_proto::{ModelConfig, ModelTensorReshape};
+use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
+
+use crate::{Name, Named, Request, RequestedOutput, classify, config, spelling};
+
+pub struct Signature {
+    name: Name,
+    max_batch_size: usize,
+    inputs: Side,
+    outputs: Side,
+}
+
+pub struct TensorSpec {
+    pub name: Name,
+    pub data_type: DataType,
+    /// With the batch dimension, if there is one. -1 is any size.
+    pub dims: Vec<i64>,
+    /// What the model sees instead, with the same wildcards in the same order.
+    reshape: Option<Vec<i64>>,
+    optional: bool,
+    pub(crate) labels: Vec<String>,
+}
+
+struct Side {
+    noun: &'static str,
+    specs: Vec<TensorSpec>,
+    positions: BTreeMap<Name, usize>,
+}
+
+impl Signature {
+    /// From a config that has passed validation. Label files are read from `folder`.
+    pub(crate) fn new(config: &ModelConfig, folder: &Path) -> Result<Self> {
+        let batch = (config.max_batch_size > 0).then_some(-1);
+        let whole = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
+        let spec = |name: &str, data_type, dims, reshape: &Option<ModelTensorReshape>| {
+            Ok::<_, Error>(TensorSpec {
+                name: name.into(),
+                data_type: config::data_type(data_type)
+                    .ok_or_else(|| Error::invalid(format!("'{name}' has no data_type")))?,
+                dims: whole(dims),
+                reshape: reshape.as_ref().map(|reshape| whole(&reshape.shape)),
+                optional: false,
+                labels: Vec::new(),
+            })
+        };
+        let inputs = config.input.iter().map(|input| {
+            let spec = spec(&input.name, input.data_type(), &input.dims, &input.reshape)?;
+            Ok(TensorSpec { optional: input.optional, ..spec })
+        });
+        let outputs = config.output.iter().map(|output| {
+            let spec = spec(&output.name, output.data_type(), &output.dims, &output.reshape)?;
+            Ok(TensorSpec { labels: read_labels(folder, &output.label_filename)?, ..spec })
+        });
+        Ok(Self {
+            name: config.name.as_str().into(),
+            max_batch_size: config.max_batch_size.max(0) as usize,
+            inputs: Side::new("input", inputs.collect::<Result<_>>()?),
+            outputs: Side::new("output", outputs.collect::<Result<_>>()?),
+        })
+    }
+
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    pub fn is_batched(&self) -> bool {
+        self.max_batch_size > 0
+    }
+
+    pub fn inputs(&self) -> &[TensorSpec] {
+        &self.inputs.specs
+    }
+
+    pub fn outputs(&self) -> &[TensorSpec] {
+        &self.outputs.specs
+    }
+
+    pub(crate) fn output(&self, name: &str) -> Result<&TensorSpec> {
+        self.outputs.find(name)
+    }
+
+    /// Checks a request and puts it in the form that backends rely on: inputs in the config's
+    /// order and the model's shapes, and every wanted output listed. Gives its number of rows.
+    pub(crate) fn admit(&self, request: &mut Request) -> Result<usize> {
+        self.order_inputs(&mut request.inputs)?;
+        let mut rows = None;
+        for Named { name, tensor } in &mut request.inputs {
+            let spec = self.inputs.find(name)?;
+            spec.check(tensor, self.is_batched())?;
+            if self.is_batched() {
+                let (first, expected) = *rows.get_or_insert((&spec.name, tensor.shape()[0]));
+                self.check_rows(name, tensor.shape()[0], first, expected)?;
+            }
+            if let Some(reshape) = &spec.reshape {
+                tensor.reshape(carry_wildcards(tensor.shape(), &spec.dims, reshape)?)?;
+            }
+        }
+        self.list_outputs(&mut request.outputs)?;
+        Ok(rows.map_or(1, |(_, rows)| rows))
+    }
+
+    fn order_inputs(&self, inputs: &mut [Named]) -> Result<()> {
+        if inputs.iter().map(|input| &input.name).eq(self.inputs().iter().map(|spec| &spec.name)) {
+            return Ok(());
+        }
+        let given = self.inputs.mark(inputs.iter().map(|input| &input.name))?;
+        let missing: Vec<_> = (self.inputs().iter().zip(given))
+            .filter(|(spec, given)| !given && !spec.optional)
+            .map(|(spec, _)| format!("'{}' ({} {:?})", spec.name, spec.data_type, spec.dims))
+            .collect();
+        if !missing.is_empty() {
+            return Err(Error::invalid(format!("the request lacks input {}", missing.join(" and "))));
+        }
+        inputs.sort_unstable_by_key(|input| self.inputs.positions[&input.name]);
+        Ok(())
+    }
+
+    fn check_rows(&self, name: &str, rows: usize, first: &str, expected: usize) -> Result<()> {
+        if rows != expected {
+            Err(Error::invalid(format!(
+                "input '{name}' has a batch of {rows}, but input '{first}' has {expected}; they must be equal"
+            )))
+        } else if rows == 0 || rows > self.max_batch_size {
+            Err(Error::invalid(format!(
+                "input '{name}' has a batch of {rows}, but the model takes 1 to {} (max_batch_size)",
+                self.max_batch_size
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn list_outputs(&self, outputs: &mut Vec<RequestedOutput>) -> Result<()> {
+        if outputs.is_empty() {
+            let every = self.outputs().iter().map(|spec| spec.name.clone());
+            outputs.extend(every.map(|name| RequestedOutput { name, ..Default::default() }));
+            return Ok(());
+        }
+        self.outputs.mark(outputs.iter().map(|output| &output.name))?;
+        for output in outputs.iter().filter(|output| output.classes > 0) {
+            let TensorSpec { name, data_type, .. } = self.output(&output.name)?;
+            if !classify::supports(*data_type) {
+                return Err(Error::invalid(format!(
+                    "classification needs a numeric output, but '{name}' is {data_type}"
+                )));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Side {
+    fn new(noun: &'static str, specs: Vec<TensorSpec>) -> Self {
+        let positions = specs.iter().enumerate().map(|(at, spec)| (spec.name.clone(), at)).collect();
+        Self { noun, specs, positions }
+    }
+
+    fn find(&self, name: &str) -> Result<&TensorSpec> {
+        self.position(name).map(|at| &self.specs[at])
+    }
+
+    fn position(&self, name: &str) -> Result<usize> {
+        self.positions.get(name).copied().ok_or_else(|| {
+            let known = spelling::list(self.specs.iter().map(|spec| spec.name.as_str()));
+            Error::invalid(format!("there is no {0} {1}; the {0}s are {known}", self.noun, Quoted(name)))
+        })
+    }
+
+    /// Which of the tensors are among `names`, each of which must be known and come once.
+    fn mark<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Result<smallvec::SmallVec<[bool; 16]>> {
+        let mut seen = smallvec::smallvec![false; self.specs.len()];
+        for name in names {
+            if std::mem::replace(&mut seen[self.position(name)?], true) {
+                return Err(Error::invalid(format!("{} '{name}' is named twice", self.noun)));
+            }
+        }
+        Ok(seen)
+    }
+}
+
+impl TensorSpec {
+    fn check(&self, tensor: &Tensor, batched: bool) -> Result<()> {
+        let Self { name, data_type, dims, .. } = self;
+        if tensor.data_type() != *data_type {
+            return Err(Error::invalid(format!(
+                "input '{name}' must be {data_type}, but {} was given",
+                tensor.data_type()
+            )));
+        }
+        if !fits(tensor.shape(), dims) {
+            return Err(Error::invalid(format!(
+                "input '{name}' must have shape {dims:?}{}, but {} was given",
+                if batched { " with the batch first" } else { "" },
+                tensor.shape()
+            )));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn reshape_for_client(&self, tensor: &mut Tensor) -> Result<()> {
+        match &self.reshape {
+            None => Ok(()),
+            Some(reshape) if fits(tensor.shape(), reshape) => {
+                tensor.reshape(carry_wildcards(tensor.shape(), reshape, &self.dims)?)
+            }
+            Some(reshape) => Err(Error::internal(format!(
+                "the model gave shape {}, but the config's reshape expects {reshape:?}",
+                tensor.shape()
+            ))),
+        }
+    }
+}
+
+fn fits(shape: &Shape, pattern: &[i64]) -> bool {
+    shape.len() == pattern.len() && shape.signed().zip(pattern).all(|(dim, &want)| want == -1 || want == dim)
+}
+
+/// The shape that fits `to`, with the sizes that `shape` has at the wildcards of `from`.
+fn carry_wildcards(shape: &Shape, from: &[i64], to: &[i64]) -> Result<Shape> {
+    let mut sizes = shape.iter().zip(from).filter(|(_, dim)| **dim == -1).map(|(size, _)| *size);
+    Shape::new(to.iter().map(|&dim| usize::try_from(dim).ok().or_else(|| sizes.next()).unwrap_or(1)))
+}
+
+fn read_labels(folder: &Path, file: &str) -> Result<Vec<String>> {
+    if file.is_empty() {
+        return Ok(Vec::new());
+    }
+    Ok(String::from_utf8_lossy(&config::read_text(&folder.join(file))?).lines().map(str::to_owned).collect())
+}

@@ -1,0 +1,123 @@
+//! Counts and durations for one version of a model, as Triton defines them.
+
+use std::{
+    collections::BTreeMap,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+
+#[derive(Default)]
+pub struct Statistics {
+    totals: Mutex<Totals>,
+    pending: AtomicU64,
+}
+
+#[derive(Clone, Default)]
+pub struct Totals {
+    pub last_inference: Option<Instant>,
+    /// Rows in the requests that succeeded.
+    pub inference_count: u64,
+    pub execution_count: u64,
+    pub success: Spent,
+    pub fail: Spent,
+    /// By [`Failure`].
+    pub failures: [u64; 4],
+    pub queue: Spent,
+    pub compute: Compute,
+    /// Executions by their number of rows.
+    pub batches: BTreeMap<usize, Compute>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Spent {
+    pub count: u64,
+    pub nanos: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Compute {
+    pub input: Spent,
+    pub infer: Spent,
+    pub output: Spent,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Failure {
+    /// By the scheduler: a full queue or a timeout.
+    Rejected,
+    Cancelled,
+    Backend,
+    Other,
+}
+
+/// When an execution passed each of its stages.
+#[derive(Clone, Copy)]
+pub struct Phases {
+    pub started: Instant,
+    pub inputs_ready: Instant,
+    /// `None` counts everything up to the end as computing.
+    pub computed: Option<Instant>,
+}
+
+impl Statistics {
+    pub fn totals(&self) -> Totals {
+        self.totals.lock().clone()
+    }
+
+    /// Requests that have arrived and not started.
+    pub fn pending(&self) -> u64 {
+        self.pending.load(Relaxed)
+    }
+
+    /// Counts one run of the model, however many requests it served.
+    pub fn record_execution(&self, rows: usize, phases: Phases) {
+        let now = Instant::now();
+        let mut totals = self.totals.lock();
+        totals.execution_count += 1;
+        totals.batches.entry(rows).or_default().add(phases, now);
+    }
+
+    pub(crate) fn enter_queue(&self) {
+        self.pending.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn leave_queue(&self) {
+        self.pending.fetch_sub(1, Relaxed);
+    }
+
+    pub(crate) fn record_success(&self, rows: usize, arrived: Instant, phases: Option<Phases>) {
+        let now = Instant::now();
+        let phases = phases.unwrap_or(Phases { started: arrived, inputs_ready: arrived, computed: None });
+        let mut totals = self.totals.lock();
+        totals.last_inference = Some(now);
+        totals.inference_count += rows as u64;
+        totals.success.add(now - arrived);
+        totals.queue.add(phases.started - arrived);
+        totals.compute.add(phases, now);
+    }
+
+    pub(crate) fn record_failure(&self, failure: Failure, arrived: Instant) {
+        let spent = arrived.elapsed();
+        let mut totals = self.totals.lock();
+        totals.fail.add(spent);
+        totals.failures[failure as usize] += 1;
+    }
+}
+
+impl Spent {
+    fn add(&mut self, duration: Duration) {
+        self.count += 1;
+        self.nanos = self.nanos.wrapping_add(duration.as_nanos() as u64);
+    }
+}
+
+impl Compute {
+    fn add(&mut self, phases: Phases, ended: Instant) {
+        let computed = phases.computed.unwrap_or(ended);
+        self.input.add(phases.inputs_ready - phases.started);
+        self.infer.add(computed - phases.inputs_ready);
+        self.output.add(ended - computed);
+    }
+}

@@ -1,0 +1,64 @@
+//! Small models and requests for this crate's tests. X goes in and Y comes out, both UINT8.
+
+use std::{path::Path, sync::Arc};
+
+use despina_proto::ModelConfig;
+use despina_tensor::{DataType, Result, Shape, Tensor};
+
+use crate::{
+    Event, Model, Named, Reply, Request, RequestedOutput, Response, Responses, Signature,
+    backend::{Alive, Context},
+    config::Draft,
+    delivery::Delivery,
+    scheduler::{Instance, Pool, QueueLimits},
+};
+
+pub fn config(more: &str) -> ModelConfig {
+    let text = format!(
+        r#"name: "m"
+        input {{ name: "X" data_type: TYPE_UINT8 dims: -1 }}
+        output {{ name: "Y" data_type: TYPE_UINT8 dims: -1 }} {more}"#
+    );
+    Draft::from_text("config.pbtxt", text.as_bytes()).unwrap().config
+}
+
+pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
+    let (config, folder, alive) = (config(more), Path::new(""), Alive::default());
+    let signature = Arc::new(Signature::new(&config, folder).unwrap());
+    let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
+    let context = Context { config: &config, signature: &signature, folder, limits, alive: &alive };
+    let scheduler = Box::new(Pool::start(&context, instances).unwrap());
+    let (statistics, engine, load_duration) = Default::default();
+    Model { version: 1, config, signature, statistics, engine, load_duration, scheduler, alive }
+}
+
+pub fn reply() -> (Reply, Responses) {
+    let mut delivery = Delivery::new(Arc::new(Signature::new(&config(""), Path::new("")).unwrap()));
+    delivery.outputs.push(RequestedOutput { name: "Y".into(), ..Default::default() });
+    Reply::new(delivery, Arc::default())
+}
+
+fn row(name: &str, values: &[u8]) -> Vec<Named> {
+    let shape = Shape::new([1, values.len()]).unwrap();
+    vec![Named { name: name.into(), tensor: Tensor::new(DataType::Uint8, shape, values.to_vec()).unwrap() }]
+}
+
+/// One row, for a model that batches.
+pub fn request(values: &[u8]) -> Request {
+    Request { inputs: row("X", values), ..Default::default() }
+}
+
+pub fn response(values: &[u8]) -> Response {
+    Response { outputs: row("Y", values), ..Default::default() }
+}
+
+pub fn values(response: &Response) -> Vec<u8> {
+    response.outputs[0].tensor.buffer().to_bytes().to_vec()
+}
+
+pub fn answer(mut responses: Responses) -> Result<Vec<u8>> {
+    match responses.wait() {
+        Event::End(end) => end.map(|last| values(&last.unwrap())),
+        Event::Response(_) => panic!("the model streamed"),
+    }
+}

@@ -1,0 +1,104 @@
+//! The bytes of a tensor, left where they arrived.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+
+use crate::Lease;
+
+/// Cheap to clone and to slice. It may have any alignment.
+#[derive(Clone, Debug)]
+pub enum Buffer {
+    Host(Bytes),
+    /// A client's memory, which can change at any moment and so is never lent as a slice.
+    Shared(Lease),
+}
+
+impl Buffer {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Host(bytes) => bytes.len(),
+            Self::Shared(lease) => lease.byte_size(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Valid for reads of `len` bytes for as long as the buffer lives.
+    pub fn as_ptr(&self) -> *const u8 {
+        match self {
+            Self::Host(bytes) => bytes.as_ptr(),
+            Self::Shared(lease) => lease.as_ptr(),
+        }
+    }
+
+    pub fn slice(&self, range: Range<usize>) -> Self {
+        match self {
+            Self::Host(bytes) => Self::Host(bytes.slice(range)),
+            Self::Shared(lease) => Self::Shared(lease.slice(range)),
+        }
+    }
+
+    /// The bytes in our own memory. Only shared memory is copied.
+    pub fn to_bytes(&self) -> Bytes {
+        match self {
+            Self::Host(bytes) => bytes.clone(),
+            Self::Shared(_) => self.aligned_copy(),
+        }
+    }
+
+    pub fn aligned_copy(&self) -> Bytes {
+        let mut copy = BufferMut::with_capacity(self.len());
+        copy.append(self);
+        copy.freeze()
+    }
+}
+
+impl From<Bytes> for Buffer {
+    fn from(bytes: Bytes) -> Self {
+        Self::Host(bytes)
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Host(bytes.into())
+    }
+}
+
+/// Builds a buffer. If it stays within its capacity, it is aligned for every element type.
+pub struct BufferMut {
+    bytes: Vec<u8>,
+    padding: usize,
+}
+
+impl BufferMut {
+    const ALIGNMENT: usize = 16;
+
+    pub fn with_capacity(byte_size: usize) -> Self {
+        let mut bytes = Vec::<u8>::with_capacity(byte_size + Self::ALIGNMENT);
+        let padding = bytes.as_ptr().addr().wrapping_neg() % Self::ALIGNMENT;
+        bytes.resize(padding, 0);
+        Self { bytes, padding }
+    }
+
+    #[inline]
+    pub fn extend_from_slice(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    pub fn append(&mut self, buffer: &Buffer) {
+        match buffer {
+            Buffer::Host(bytes) => self.extend_from_slice(bytes),
+            Buffer::Shared(lease) => lease.append_to(&mut self.bytes),
+        }
+    }
+
+    pub fn freeze(self) -> Bytes {
+        let mut bytes = Bytes::from(self.bytes);
+        bytes.advance(self.padding);
+        bytes
+    }
+}
