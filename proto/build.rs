@@ -4,17 +4,33 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
+/// Messages whose fields are also the HTTP routes' JSON, with the messages inside them.
+const ALSO_JSON: [&str; 10] = [
+    "ServerMetadataResponse",
+    "ModelMetadataResponse",
+    "ModelStatisticsResponse",
+    "ModelStatistics",
+    "InferStatistics",
+    "InferBatchStatistics",
+    "InferResponseStatistics",
+    "StatisticDuration",
+    "MemoryUsage",
+    "SystemSharedMemoryStatusResponse",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     let files = ["grpc_service.proto", "model_config.proto"];
     for file in files {
         println!("cargo::rerun-if-changed={file}");
     }
     let mut descriptors = protox::compile(files, ["."])?;
-    tonic_prost_build::configure()
-        .build_transport(false)
-        .bytes(".")
-        .btree_map(".")
-        .compile_fds(descriptors.clone())?;
+    let mut builder =
+        tonic_prost_build::configure().build_transport(false).bytes(".").btree_map(".");
+    for message in ALSO_JSON {
+        builder =
+            builder.type_attribute(format!(".inference.{message}"), "#[derive(serde::Serialize)]");
+    }
+    builder.compile_fds(descriptors.clone())?;
 
     for file in &mut descriptors.file {
         file.source_code_info = None;

@@ -1,0 +1,72 @@
+//! The `despina` command: flags, wiring, start-up and shutdown. Only this crate knows all the others.
+
+mod check;
+mod loading;
+mod logging;
+#[allow(unsafe_code)]
+mod process;
+mod serve;
+
+use std::io::{self, Write};
+
+use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use despina_tensor::Result;
+
+/// An inference server for Triton model repositories and KServe v2 clients
+#[derive(Parser)]
+#[command(name = "despina", version, args_override_self = true, infer_long_args = true)]
+enum Command {
+    /// Serve model repositories over gRPC and HTTP
+    // KServe's Triton runtime passes the program's name as the first argument.
+    #[command(alias = "tritonserver")]
+    Serve(Box<serve::Flags>),
+    /// Validate a repository, a model's folder or a config, without serving it
+    Check(check::Flags),
+    /// Put a library that is found at run time into Despina's cache
+    Install { library: Library },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Library {
+    /// From the official wheel, with pip or uv
+    Onnxruntime,
+}
+
+/// Must be the first thing that the process does.
+pub fn main() -> ! {
+    process::prepare();
+    let matches = Command::command().mut_subcommand("serve", with_environment).get_matches();
+    let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        Command::Serve(flags) => serve::run(*flags),
+        Command::Check(flags) => check::run(&flags),
+        Command::Install { library: Library::Onnxruntime } => install_onnxruntime(),
+    };
+    if let Err(error) = &outcome {
+        let _ = writeln!(io::stderr(), "error: {error}");
+    }
+    process::exit(outcome.is_ok())
+}
+
+/// Lets `DESPINA_HTTP_PORT` stand for `--http-port`, and so on. Semicolons part repeated values.
+fn with_environment(command: clap::Command) -> clap::Command {
+    command.mut_args(|arg| {
+        let name = format!(
+            "DESPINA_{}",
+            arg.get_long().unwrap_or_default().to_uppercase().replace('-', "_")
+        );
+        let repeats = matches!(arg.get_action(), ArgAction::Append);
+        arg.env(name).hide_env(true).value_delimiter(repeats.then_some(';'))
+    })
+}
+
+fn install_onnxruntime() -> Result<()> {
+    say("Fetching the onnxruntime wheel...");
+    let (path, version) = despina_onnx::install()?;
+    say(format_args!("Installed ONNX Runtime {version} at {}", path.display()));
+    Ok(())
+}
+
+/// Like `println!`, but a reader that has gone is no reason to panic.
+fn say(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}

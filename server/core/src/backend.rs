@@ -21,7 +21,12 @@ pub trait Backend: Send + Sync {
     /// [`Draft::may_complete`], and notes each fault on the draft. Runs nothing.
     ///
     /// Without `may_download`, a file that would have to be fetched gives `None`.
-    fn plan(&self, draft: &mut Draft, version_folder: &Path, may_download: bool) -> Result<Option<Box<dyn Plan>>>;
+    fn plan(
+        &self,
+        draft: &mut Draft,
+        version_folder: &Path,
+        may_download: bool,
+    ) -> Result<Option<Box<dyn Plan>>>;
 }
 
 #[derive(Clone, Copy)]
@@ -87,7 +92,11 @@ pub struct Job {
 
 impl Job {
     /// Checks a request. One that does not fit has been answered by the time this returns.
-    pub(crate) fn admit(signature: &Signature, mut request: Request, mut reply: Reply) -> Option<Self> {
+    pub(crate) fn admit(
+        signature: &Signature,
+        mut request: Request,
+        mut reply: Reply,
+    ) -> Option<Self> {
         let rows = match signature.admit(&mut request) {
             Ok(rows) => rows,
             Err(error) => {
@@ -111,5 +120,6 @@ impl Job {
 pub const REFERENCE_SUFFIX: &str = ".ref";
 
 pub(crate) fn has_model_file(version_folder: &Path, file: &str) -> bool {
-    version_folder.join(file).exists() || version_folder.join(format!("{file}{REFERENCE_SUFFIX}")).exists()
+    version_folder.join(file).exists()
+        || version_folder.join(format!("{file}{REFERENCE_SUFFIX}")).exists()
 }

@@ -12,7 +12,12 @@ pub(crate) fn supports(data_type: DataType) -> bool {
     !matches!(data_type, DataType::Bytes | DataType::Bool)
 }
 
-pub(crate) fn classify(tensor: &Tensor, batched: bool, classes: usize, labels: &[String]) -> Result<Tensor> {
+pub(crate) fn classify(
+    tensor: &Tensor,
+    batched: bool,
+    classes: usize,
+    labels: &[String],
+) -> Result<Tensor> {
     let rows = if batched { tensor.shape().first().copied().unwrap_or(1) } else { 1 };
     let width = tensor.shape().element_count() / rows.max(1);
     let classes = classes.min(width);
@@ -60,7 +65,8 @@ impl Top<'_> {
         let mut buffer = BufferMut::with_capacity(0);
         let mut text = String::new();
         for row in self.bytes.as_chunks::<N>().0.chunks(self.width.max(1)) {
-            let by_rank = |&a: &usize, &b: &usize| descending(&read(row[a]), &read(row[b])).then(a.cmp(&b));
+            let by_rank =
+                |&a: &usize, &b: &usize| descending(&read(row[a]), &read(row[b])).then(a.cmp(&b));
             let mut order: Vec<usize> = (0..row.len()).collect();
             if self.classes < order.len() {
                 order.select_nth_unstable_by(self.classes, by_rank);

@@ -29,7 +29,9 @@ impl Delivery {
         let outputs = &mut response.outputs;
         let mut kept = 0;
         for wanted in &self.outputs {
-            if let Some(found) = outputs[kept..].iter().position(|output| output.name == wanted.name) {
+            if let Some(found) =
+                outputs[kept..].iter().position(|output| output.name == wanted.name)
+            {
                 outputs.swap(kept, kept + found);
                 self.prepare_one(wanted, &mut outputs[kept]).map_err(|error: Error| {
                     error.context(format_args!("output '{}'", wanted.name))
@@ -41,7 +43,11 @@ impl Delivery {
         Ok(response)
     }
 
-    fn prepare_one(&self, wanted: &RequestedOutput, Named { tensor, .. }: &mut Named) -> Result<()> {
+    fn prepare_one(
+        &self,
+        wanted: &RequestedOutput,
+        Named { tensor, .. }: &mut Named,
+    ) -> Result<()> {
         let spec = self.signature.output(&wanted.name)?;
         spec.reshape_for_client(tensor)?;
         if wanted.classes > 0 {

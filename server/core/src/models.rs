@@ -101,7 +101,10 @@ impl Models {
     /// later does not count: it must not take a server's other models out of a load balancer.
     pub fn has_start_up_failure(&self) -> bool {
         let table = self.0.read();
-        table.entries.values().any(|entry| entry.failure.as_ref().is_some_and(|failure| failure.at_start_up))
+        table
+            .entries
+            .values()
+            .any(|entry| entry.failure.as_ref().is_some_and(|failure| failure.at_start_up))
     }
 
     pub fn is_closed(&self) -> bool {
@@ -112,7 +115,8 @@ impl Models {
     pub fn close(&self) {
         let mut table = self.0.write();
         table.closed = true;
-        let retired: Vec<_> = table.entries.values_mut().map(|entry| entry.swap(Versions::new())).collect();
+        let retired: Vec<_> =
+            table.entries.values_mut().map(|entry| entry.swap(Versions::new())).collect();
         drop(table);
         drop(retired);
     }
@@ -120,7 +124,8 @@ impl Models {
     /// The models that have been taken out of service and still have work.
     pub fn draining(&self) -> Vec<Name> {
         let table = self.0.read();
-        let busy = table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
+        let busy =
+            table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
         busy.map(|(name, _)| name.clone()).collect()
     }
 
@@ -179,17 +184,24 @@ impl Models {
 impl Table {
     fn ready(&self, name: &str) -> Result<&Versions> {
         if self.closed {
-            return Err(Error::unavailable("the server is shutting down; send the request to another"));
+            return Err(Error::unavailable(
+                "the server is shutting down; send the request to another",
+            ));
         }
         let entry = self.entries.get(name);
         let why = match entry {
             Some(entry) if !entry.ready.is_empty() => return Ok(&entry.ready),
             Some(Entry { loading: true, .. }) => "is still loading".to_owned(),
-            Some(Entry { failure: Some(failure), .. }) => format!("failed to load: {}", failure.reason),
+            Some(Entry { failure: Some(failure), .. }) => {
+                format!("failed to load: {}", failure.reason)
+            }
             Some(_) => "has been unloaded".to_owned(),
             None => {
                 let served = self.entries.iter().filter(|(_, entry)| !entry.ready.is_empty());
-                format!("is not loaded; the loaded models are {}", spelling::list(served.map(|(name, _)| name.as_str())))
+                format!(
+                    "is not loaded; the loaded models are {}",
+                    spelling::list(served.map(|(name, _)| name.as_str()))
+                )
             }
         };
         Err(Error::not_found(format!("model {} {why}", Quoted(name))))
@@ -200,7 +212,9 @@ impl Entry {
     /// Gives the models that left, to be dropped outside the lock.
     fn swap(&mut self, versions: Versions) -> Versions {
         let mut old = std::mem::replace(&mut self.ready, versions);
-        old.retain(|version, model| !self.ready.get(version).is_some_and(|new| Arc::ptr_eq(new, model)));
+        old.retain(|version, model| {
+            !self.ready.get(version).is_some_and(|new| Arc::ptr_eq(new, model))
+        });
         self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
         for (&version, model) in &old {
             model.scheduler.hurry();

@@ -37,7 +37,10 @@ impl LogSettings {
             ("log_warning", Parameter::Bool(options.warning)),
             ("log_error", Parameter::Bool(options.error)),
             ("log_verbose_level", Parameter::Uint(options.verbose_level.into())),
-            ("log_format", Parameter::Text(if options.iso8601 { "ISO8601" } else { "default" }.into())),
+            (
+                "log_format",
+                Parameter::Text(if options.iso8601 { "ISO8601" } else { "default" }.into()),
+            ),
         ]
     }
 
@@ -51,7 +54,9 @@ impl LogSettings {
                 "log_info" => options.info = value.to_bool(key)?,
                 "log_warning" => options.warning = value.to_bool(key)?,
                 "log_error" => options.error = value.to_bool(key)?,
-                "log_verbose_level" => options.verbose_level = value.to_unsigned(key)?.try_into().unwrap_or(u32::MAX),
+                "log_verbose_level" => {
+                    options.verbose_level = value.to_unsigned(key)?.try_into().unwrap_or(u32::MAX)
+                }
                 "log_format" => {
                     options.iso8601 = match value.to_text(key)? {
                         "default" => false,
@@ -90,7 +95,8 @@ pub struct TraceSettings(RwLock<BTreeMap<String, TraceValues>>);
 
 impl TraceSettings {
     pub fn get(&self, model: &str) -> TraceValues {
-        let mut values: TraceValues = TRACE_DEFAULTS.map(|(key, value)| (key.into(), vec![value.into()])).into();
+        let mut values: TraceValues =
+            TRACE_DEFAULTS.map(|(key, value)| (key.into(), vec![value.into()])).into();
         let scopes = self.0.read();
         for scope in ["", model] {
             values.extend(scopes.get(scope).cloned().unwrap_or_default());
@@ -103,7 +109,10 @@ impl TraceSettings {
         for (key, values) in &changes {
             check_trace_setting(key, values)?;
         }
-        if changes.get("trace_level").is_some_and(|levels| levels.iter().any(|level| level != "OFF")) {
+        if changes
+            .get("trace_level")
+            .is_some_and(|levels| levels.iter().any(|level| level != "OFF"))
+        {
             tracing::warn!("trace_level is stored and reported, but this version writes no traces");
         }
         let mut scopes = self.0.write();
@@ -116,12 +125,22 @@ impl TraceSettings {
 
 fn check_trace_setting(key: &str, values: &[String]) -> Result<()> {
     let (expected, accepts): (_, fn(&str) -> bool) = match key {
-        "trace_level" => ("OFF, TIMESTAMPS or TENSORS", |level| ["OFF", "TIMESTAMPS", "TENSORS"].contains(&level)),
-        "trace_rate" | "log_frequency" => ("an integer, 0 or more", |value| value.parse::<u32>().is_ok()),
-        "trace_count" => ("an integer, -1 or more", |value| value.parse::<i32>().is_ok_and(|count| count >= -1)),
+        "trace_level" => ("OFF, TIMESTAMPS or TENSORS", |level| {
+            ["OFF", "TIMESTAMPS", "TENSORS"].contains(&level)
+        }),
+        "trace_rate" | "log_frequency" => {
+            ("an integer, 0 or more", |value| value.parse::<u32>().is_ok())
+        }
+        "trace_count" => {
+            ("an integer, -1 or more", |value| value.parse::<i32>().is_ok_and(|count| count >= -1))
+        }
         "trace_mode" => ("'triton'", |mode| mode == "triton"),
         "trace_file" if values.iter().all(String::is_empty) => return Ok(()),
-        "trace_file" => return Err(Error::unsupported("a client may not choose trace_file, and this version writes no traces")),
+        "trace_file" => {
+            return Err(Error::unsupported(
+                "a client may not choose trace_file, and this version writes no traces",
+            ));
+        }
         _ => return Err(unknown("trace", key, TRACE_DEFAULTS.map(|(key, _)| key))),
     };
     if let Some(value) = values.iter().find(|value| value.len() > 16 || !accepts(value)) {
@@ -130,7 +149,10 @@ fn check_trace_setting(key: &str, values: &[String]) -> Result<()> {
     match values.len() {
         0 | 1 => Ok(()),
         2 if key == "trace_level" && values.iter().all(|level| level != "OFF") => Ok(()),
-        _ => Err(Error::invalid(format!("'{key}' cannot have these {} values at once", values.len()))),
+        _ => Err(Error::invalid(format!(
+            "'{key}' cannot have these {} values at once",
+            values.len()
+        ))),
     }
 }
 
@@ -143,5 +165,9 @@ fn fixed_at_start(key: &str, flag: &str) -> Error {
 }
 
 fn unknown(kind: &str, key: &str, keys: [&str; 6]) -> Error {
-    Error::invalid(format!("unknown {kind} setting {}; {}", Quoted(key), spelling::advice(key, keys)))
+    Error::invalid(format!(
+        "unknown {kind} setting {}; {}",
+        Quoted(key),
+        spelling::advice(key, keys)
+    ))
 }

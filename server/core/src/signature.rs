@@ -113,7 +113,10 @@ impl Signature {
             .map(|(spec, _)| format!("'{}' ({} {:?})", spec.name, spec.data_type, spec.dims))
             .collect();
         if !missing.is_empty() {
-            return Err(Error::invalid(format!("the request lacks input {}", missing.join(" and "))));
+            return Err(Error::invalid(format!(
+                "the request lacks input {}",
+                missing.join(" and ")
+            )));
         }
         inputs.sort_unstable_by_key(|input| self.inputs.positions[&input.name]);
         Ok(())
@@ -155,7 +158,8 @@ impl Signature {
 
 impl Side {
     fn new(noun: &'static str, specs: Vec<TensorSpec>) -> Self {
-        let positions = specs.iter().enumerate().map(|(at, spec)| (spec.name.clone(), at)).collect();
+        let positions =
+            specs.iter().enumerate().map(|(at, spec)| (spec.name.clone(), at)).collect();
         Self { noun, specs, positions }
     }
 
@@ -166,12 +170,19 @@ impl Side {
     fn position(&self, name: &str) -> Result<usize> {
         self.positions.get(name).copied().ok_or_else(|| {
             let known = spelling::list(self.specs.iter().map(|spec| spec.name.as_str()));
-            Error::invalid(format!("there is no {0} {1}; the {0}s are {known}", self.noun, Quoted(name)))
+            Error::invalid(format!(
+                "there is no {0} {1}; the {0}s are {known}",
+                self.noun,
+                Quoted(name)
+            ))
         })
     }
 
     /// Which of the tensors are among `names`, each of which must be known and come once.
-    fn mark<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Result<smallvec::SmallVec<[bool; 16]>> {
+    fn mark<'a>(
+        &self,
+        names: impl Iterator<Item = &'a Name>,
+    ) -> Result<smallvec::SmallVec<[bool; 16]>> {
         let mut seen = smallvec::smallvec![false; self.specs.len()];
         for name in names {
             if std::mem::replace(&mut seen[self.position(name)?], true) {
@@ -216,18 +227,24 @@ impl TensorSpec {
 }
 
 fn fits(shape: &Shape, pattern: &[i64]) -> bool {
-    shape.len() == pattern.len() && shape.signed().zip(pattern).all(|(dim, &want)| want == -1 || want == dim)
+    shape.len() == pattern.len()
+        && shape.signed().zip(pattern).all(|(dim, &want)| want == -1 || want == dim)
 }
 
 /// The shape that fits `to`, with the sizes that `shape` has at the wildcards of `from`.
 fn carry_wildcards(shape: &Shape, from: &[i64], to: &[i64]) -> Result<Shape> {
     let mut sizes = shape.iter().zip(from).filter(|(_, dim)| **dim == -1).map(|(size, _)| *size);
-    Shape::new(to.iter().map(|&dim| usize::try_from(dim).ok().or_else(|| sizes.next()).unwrap_or(1)))
+    Shape::new(
+        to.iter().map(|&dim| usize::try_from(dim).ok().or_else(|| sizes.next()).unwrap_or(1)),
+    )
 }
 
 fn read_labels(folder: &Path, file: &str) -> Result<Vec<String>> {
     if file.is_empty() {
         return Ok(Vec::new());
     }
-    Ok(String::from_utf8_lossy(&config::read_text(&folder.join(file))?).lines().map(str::to_owned).collect())
+    Ok(String::from_utf8_lossy(&config::read_text(&folder.join(file))?)
+        .lines()
+        .map(str::to_owned)
+        .collect())
 }

@@ -2,7 +2,8 @@
 
 /// The candidate that `given` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let fold = |name: &str| name.chars().take(100).collect::<String>().to_lowercase().replace('-', "_");
+    let fold =
+        |name: &str| name.chars().take(100).collect::<String>().to_lowercase().replace('-', "_");
     let given = fold(given);
     let scored = candidates.into_iter().map(|candidate| {
         let folded = fold(candidate);
@@ -11,7 +12,10 @@ pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -
         let likeness = strsim::normalized_damerau_levenshtein(&given, &folded);
         (if is_part { 0.7 + 0.3 * likeness } else { likeness }, candidate)
     });
-    scored.filter(|(score, _)| *score >= 0.55).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, name)| name)
+    scored
+        .filter(|(score, _)| *score >= 0.55)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, name)| name)
 }
 
 /// "did you mean ...?", or else the choices.

@@ -89,7 +89,8 @@ impl Statistics {
 
     pub(crate) fn record_success(&self, rows: usize, arrived: Instant, phases: Option<Phases>) {
         let now = Instant::now();
-        let phases = phases.unwrap_or(Phases { started: arrived, inputs_ready: arrived, computed: None });
+        let phases =
+            phases.unwrap_or(Phases { started: arrived, inputs_ready: arrived, computed: None });
         let mut totals = self.totals.lock();
         totals.last_inference = Some(now);
         totals.inference_count += rows as u64;

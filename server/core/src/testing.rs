@@ -40,7 +40,10 @@ pub fn reply() -> (Reply, Responses) {
 
 fn row(name: &str, values: &[u8]) -> Vec<Named> {
     let shape = Shape::new([1, values.len()]).unwrap();
-    vec![Named { name: name.into(), tensor: Tensor::new(DataType::Uint8, shape, values.to_vec()).unwrap() }]
+    vec![Named {
+        name: name.into(),
+        tensor: Tensor::new(DataType::Uint8, shape, values.to_vec()).unwrap(),
+    }]
 }
 
 /// One row, for a model that batches.

@@ -26,7 +26,10 @@ pub enum DataType {
 impl DataType {
     pub const ALL: [Self; 14] = {
         use DataType::*;
-        [Fp32, Int64, Int32, Bytes, Bool, Uint8, Uint16, Uint32, Uint64, Int8, Int16, Fp16, Bf16, Fp64]
+        [
+            Fp32, Int64, Int32, Bytes, Bool, Uint8, Uint16, Uint32, Uint64, Int8, Int16, Fp16,
+            Bf16, Fp64,
+        ]
     };
 
     pub fn name(self) -> &'static str {

@@ -17,12 +17,17 @@ impl Shape {
     pub fn new(dims: impl IntoIterator<Item = usize>) -> Result<Self> {
         let shape = Self(dims.into_iter().take(Self::MAX_RANK + 1).collect());
         if shape.len() > Self::MAX_RANK {
-            return Err(Error::invalid(format!("a shape may have at most {} dimensions", Self::MAX_RANK)));
+            return Err(Error::invalid(format!(
+                "a shape may have at most {} dimensions",
+                Self::MAX_RANK
+            )));
         }
         // Zeros count as ones: engines multiply any subset of the dimensions to get strides.
         match shape.iter().try_fold(1usize, |product, &dim| product.checked_mul(dim.max(1))) {
             Some(product) if product <= Self::MAX_ELEMENTS => Ok(shape),
-            _ => Err(Error::invalid(format!("shape {shape} has more elements than memory can hold"))),
+            _ => {
+                Err(Error::invalid(format!("shape {shape} has more elements than memory can hold")))
+            }
         }
     }
 

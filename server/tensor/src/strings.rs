@@ -6,7 +6,10 @@ pub const PREFIX_BYTES: usize = 4;
 
 pub fn push(buffer: &mut BufferMut, element: &[u8]) -> Result<()> {
     let length = u32::try_from(element.len()).map_err(|_| {
-        Error::invalid(format!("a BYTES element of {} bytes is over the limit of 4 GiB", element.len()))
+        Error::invalid(format!(
+            "a BYTES element of {} bytes is over the limit of 4 GiB",
+            element.len()
+        ))
     })?;
     buffer.extend_from_slice(&length.to_le_bytes());
     buffer.extend_from_slice(element);
@@ -37,7 +40,9 @@ pub(crate) fn validate(bytes: &[u8], count: usize) -> Result<()> {
         (true, 0) => return Ok(()),
         (true, _) => format!("{left} more bytes follow them"),
         (false, 0) => format!("the data holds {found}"),
-        (false, _) => format!("element {found} runs past the end of the {} bytes given", bytes.len()),
+        (false, _) => {
+            format!("element {found} runs past the end of the {} bytes given", bytes.len())
+        }
     };
     Err(Error::invalid(format!(
         "the shape calls for {count} BYTES elements, but {problem}; \

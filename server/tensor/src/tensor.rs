@@ -64,9 +64,13 @@ impl Tensor {
     /// Copies the elements if they do not start at a multiple of their size, as happens inside a
     /// protobuf message or behind a JSON header.
     pub fn align(&mut self) {
-        if !self.buffer.as_ptr().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1)) {
+        if !self.is_aligned() {
             self.buffer = self.buffer.aligned_copy().into();
         }
+    }
+
+    pub fn is_aligned(&self) -> bool {
+        self.buffer.as_ptr().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1))
     }
 
     /// Joins tensors along their first dimension.
@@ -76,7 +80,8 @@ impl Tensor {
             return Err(Error::internal("tensors of different shapes cannot be joined"));
         }
         let shape = first.shape.with_rows(parts.clone().map(|part| part.shape[0]).sum())?;
-        let mut joined = BufferMut::with_capacity(parts.clone().map(|part| part.buffer.len()).sum());
+        let mut joined =
+            BufferMut::with_capacity(parts.clone().map(|part| part.buffer.len()).sum());
         parts.for_each(|part| joined.append(&part.buffer));
         Ok(Self { data_type: first.data_type, shape, buffer: joined.freeze().into() })
     }
@@ -140,7 +145,10 @@ mod tests {
             (DataType::Int16, &b"ab"[..], &b"cdef"[..]),
             (DataType::Bytes, b"\x03\0\0\0abc", b"\0\0\0\0\x01\0\0\0d"),
         ] {
-            let parts = [tensor(data_type, &[1, 1], one).unwrap(), tensor(data_type, &[2, 1], two).unwrap()];
+            let parts = [
+                tensor(data_type, &[1, 1], one).unwrap(),
+                tensor(data_type, &[2, 1], two).unwrap(),
+            ];
             let mut joined = Tensor::join(parts.iter()).unwrap();
             assert_eq!(**joined.shape(), [3, 1]);
             assert_eq!(joined.split_rows(1).unwrap().buffer().to_bytes(), one);

@@ -1,0 +1,149 @@
+//! The ONNX backend. It runs a model on ONNX Runtime where that library can be found, and
+//! otherwise on the embedded rten, if rten gives the same results. It knows no frontend.
+
+mod completion;
+mod embedded;
+mod graph;
+mod options;
+mod runtime;
+
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use despina_core::{
+    backend::{Backend, BackendInfo, Context, Plan, REFERENCE_SUFFIX, Started},
+    config::{self, Draft},
+    scheduler::{Function, Instance, Joined, Pool},
+};
+use despina_hub::{Hub, HubFile};
+use despina_tensor::{Error, Result};
+
+use self::{
+    embedded::Embedded,
+    graph::Graph,
+    options::SessionOptions,
+    runtime::{Runner, Runtime},
+};
+pub use self::{options::BackendOptions, runtime::install};
+
+const NAME: &str = "onnxruntime";
+
+pub struct OnnxBackend(Arc<Engines>);
+
+struct Engines {
+    options: BackendOptions,
+    embedded: Embedded,
+}
+
+impl OnnxBackend {
+    pub fn new(options: BackendOptions) -> Self {
+        Self(Arc::new(Engines { embedded: Embedded::new(options.threads), options }))
+    }
+}
+
+impl Backend for OnnxBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: NAME,
+            platform: "onnxruntime_onnx",
+            default_file: "model.onnx",
+            // Triton's two, unless the second would take half of the threads from a lone request.
+            default_instances: if self.0.options.threads >= 4 { 2 } else { 1 },
+        }
+    }
+
+    fn check(&self, draft: &mut Draft) {
+        SessionOptions::check(draft);
+        if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
+            draft.error(
+                "model_transaction_policy",
+                "an ONNX model gives one response to a request; remove 'decoupled'",
+            );
+        }
+    }
+
+    fn plan(
+        &self,
+        draft: &mut Draft,
+        version_folder: &Path,
+        may_download: bool,
+    ) -> Result<Option<Box<dyn Plan>>> {
+        let Some(file) = locate(draft, version_folder, may_download)? else { return Ok(None) };
+        let graph = Graph::read(&file)?;
+        completion::reconcile(draft, &graph, self.0.options.default_max_batch_size);
+        Ok(Some(Box::new(OnnxPlan { engines: Arc::clone(&self.0), file, graph })))
+    }
+}
+
+fn locate(draft: &mut Draft, version_folder: &Path, may_download: bool) -> Result<Option<PathBuf>> {
+    let name = &draft.config.default_model_filename;
+    let (file, reference) =
+        (version_folder.join(name), version_folder.join(format!("{name}{REFERENCE_SUFFIX}")));
+    if file.is_dir() {
+        // Triton's layout for a graph whose weights are in files of their own.
+        return Ok(Some(file.join("model.onnx")));
+    }
+    if file.exists() {
+        return Ok(Some(file));
+    }
+    if !reference.exists() {
+        let message = format!(
+            "{} does not exist; put the model there, or name it with default_model_filename",
+            file.display()
+        );
+        return Err(Error::invalid(message));
+    }
+    let address: HubFile = String::from_utf8_lossy(&config::read_text(&reference)?)
+        .trim()
+        .parse()
+        .map_err(|error| Error::invalid(format!("{}: {error}", reference.display())))?;
+    let hub = Hub::from_environment();
+    if may_download {
+        return hub.get(&address).map(Some).map_err(|error| Error::unavailable(error.to_string()));
+    }
+    let cached = hub.cached(&address);
+    if cached.is_none() {
+        draft.warn(
+            "",
+            format_args!(
+                "{address} has not been downloaded, so the config was not checked against it"
+            ),
+        );
+    }
+    Ok(cached)
+}
+
+struct OnnxPlan {
+    engines: Arc<Engines>,
+    file: PathBuf,
+    graph: Graph,
+}
+
+impl Plan for OnnxPlan {
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+        let Engines { options, embedded } = &*self.engines;
+        let count = context.instance_count();
+        let session = SessionOptions::read(context.config, options, count);
+        let (engine, instances) = match Runtime::find(options)? {
+            Some(runtime) => {
+                let runners = Runner::open(runtime, &self.file, &self.graph, &session, count)?;
+                (runtime.name().to_owned(), instances(context, runners))
+            }
+            None => {
+                let runner = embedded.open(&self.file, &self.graph, context.config)?;
+                (Embedded::NAME.to_owned(), instances(context, vec![runner; count]))
+            }
+        };
+        Ok(Started { engine, scheduler: Box::new(Pool::start(context, instances)?) })
+    }
+}
+
+fn instances(
+    context: &Context<'_>,
+    functions: Vec<impl Function + 'static>,
+) -> Vec<Box<dyn Instance>> {
+    let batched = context.signature.is_batched();
+    functions.into_iter().map(|function| Box::new(Joined::new(function, batched)) as _).collect()
+}

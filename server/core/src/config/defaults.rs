@@ -28,47 +28,75 @@ const ELSEWHERE: [(&str, &str, &str, &str); 8] = [
 ];
 
 /// By `backend`, else `platform`, else the model file, else a name such as `resnet.onnxruntime`.
-pub fn choose_backend(draft: &mut Draft, backends: &[Arc<dyn Backend>], version_folder: Option<&Path>) -> Option<Arc<dyn Backend>> {
+pub fn choose_backend(
+    draft: &mut Draft,
+    backends: &[Arc<dyn Backend>],
+    version_folder: Option<&Path>,
+) -> Option<Arc<dyn Backend>> {
     let ours: Vec<_> = backends.iter().map(|backend| backend.info()).collect();
     let known: Vec<_> = (ours.iter().map(|info| (info.name, info.platform, info.default_file)))
         .chain(ELSEWHERE.iter().map(|&(name, platform, file, _)| (name, platform, file)))
         .collect();
     let config = &draft.config;
-    let (field, given) = if config.backend.is_empty() { ("platform", &config.platform) } else { ("backend", &config.backend) };
+    let (field, given) = if config.backend.is_empty() {
+        ("platform", &config.platform)
+    } else {
+        ("backend", &config.backend)
+    };
     let has_file = |file: &str| {
         let extension = |file| Path::new(file).extension();
-        let is_named = !file.is_empty() && extension(file) == extension(&config.default_model_filename);
-        is_named || (!file.is_empty() && version_folder.is_some_and(|folder| crate::backend::has_model_file(folder, file)))
+        let is_named =
+            !file.is_empty() && extension(file) == extension(&config.default_model_filename);
+        is_named
+            || (!file.is_empty()
+                && version_folder
+                    .is_some_and(|folder| crate::backend::has_model_file(folder, file)))
     };
     let found = match (field, given.is_empty()) {
         ("backend", _) => known.iter().position(|known| known.0 == given),
         (_, false) => known.iter().position(|known| known.1 == given),
-        (_, true) => (known.iter().position(|known| has_file(known.2)))
-            .or_else(|| known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))),
+        (_, true) => (known.iter().position(|known| has_file(known.2))).or_else(|| {
+            known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))
+        }),
     };
     let supported = spelling::list(ours.iter().map(|info| info.name));
     let problem = match found {
-        Some(at) if at < ours.len() && (config.platform.is_empty() || config.platform == ours[at].platform) => {
+        Some(at)
+            if at < ours.len()
+                && (config.platform.is_empty() || config.platform == ours[at].platform) =>
+        {
             return Some(Arc::clone(&backends[at]));
         }
         Some(at) if at < ours.len() => {
             let BackendInfo { name, platform, .. } = ours[at];
-            let problem = format!("backend '{name}' goes with platform '{platform}', not '{}'", config.platform);
+            let problem = format!(
+                "backend '{name}' goes with platform '{platform}', not '{}'",
+                config.platform
+            );
             draft.error("platform", problem);
             return None;
         }
         Some(at) => {
             let (name, platform, _, advice) = ELSEWHERE[at - ours.len()];
-            let platform = if platform == name { String::new() } else { format!(" (platform '{platform}')") };
-            format!("backend '{name}'{platform} is not supported; {advice}. The backends are {supported}")
+            let platform =
+                if platform == name { String::new() } else { format!(" (platform '{platform}')") };
+            format!(
+                "backend '{name}'{platform} is not supported; {advice}. The backends are {supported}"
+            )
         }
         None if given.is_empty() => {
             let files = spelling::list(ours.iter().map(|info| info.default_file));
-            format!("cannot tell the backend: the version folder needs {files}, or the config needs 'backend' and 'default_model_filename'")
+            format!(
+                "cannot tell the backend: the version folder needs {files}, or the config needs 'backend' and 'default_model_filename'"
+            )
         }
         None => {
-            let names = ours.iter().map(|info| if field == "backend" { info.name } else { info.platform });
-            let advice = spelling::nearest(given, names).map_or("export the model to ONNX".to_owned(), |name| format!("did you mean '{name}'?"));
+            let names =
+                ours.iter().map(|info| if field == "backend" { info.name } else { info.platform });
+            let advice = spelling::nearest(given, names)
+                .map_or("export the model to ONNX".to_owned(), |name| {
+                    format!("did you mean '{name}'?")
+                });
             format!("{field} '{given}' is not supported; {advice} (the backends are {supported})")
         }
     };
@@ -90,7 +118,9 @@ pub fn for_backend(draft: &mut Draft, info: BackendInfo, force_cpu: bool) {
         config.default_model_filename = info.default_file.to_owned();
     }
     if config.instance_group.is_empty() {
-        config.instance_group.push(ModelInstanceGroup { name: config.name.clone(), ..Default::default() });
+        config
+            .instance_group
+            .push(ModelInstanceGroup { name: config.name.clone(), ..Default::default() });
     }
     for at in 0..config.instance_group.len() {
         let group = &mut draft.config.instance_group[at];

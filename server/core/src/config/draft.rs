@@ -49,7 +49,9 @@ impl Draft {
     pub fn from_text(origin: impl Display, text: &[u8]) -> Result<Self> {
         match text::parse(text) {
             Ok((config, positions)) => Ok(Self::new(origin, config, positions)),
-            Err((position, problem)) => Err(Error::invalid(format!("{origin}:{position}: {problem}"))),
+            Err((position, problem)) => {
+                Err(Error::invalid(format!("{origin}:{position}: {problem}")))
+            }
         }
     }
 
@@ -60,8 +62,18 @@ impl Draft {
         }
     }
 
-    fn new(origin: impl Display, config: ModelConfig, positions: HashMap<String, Position>) -> Self {
-        Self { config, may_complete: true, origin: origin.to_string(), positions, findings: Vec::new() }
+    fn new(
+        origin: impl Display,
+        config: ModelConfig,
+        positions: HashMap<String, Position>,
+    ) -> Self {
+        Self {
+            config,
+            may_complete: true,
+            origin: origin.to_string(),
+            positions,
+            findings: Vec::new(),
+        }
     }
 
     /// Tells a field that was set to its default from one that was left out.
@@ -87,7 +99,10 @@ impl Draft {
 
     /// A copy to complete for one version.
     pub(crate) fn fork(&self) -> Self {
-        Self { may_complete: self.may_complete, ..Self::new(&self.origin, self.config.clone(), self.positions.clone()) }
+        Self {
+            may_complete: self.may_complete,
+            ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
+        }
     }
 
     fn note(&mut self, severity: Severity, mut path: &str, message: impl Display) {
@@ -99,7 +114,8 @@ impl Draft {
             }
         };
         let position = position.map(|position| format!(":{position}")).unwrap_or_default();
-        self.findings.push(Finding { severity, message: format!("{}{position}: {message}", self.origin) });
+        self.findings
+            .push(Finding { severity, message: format!("{}{position}: {message}", self.origin) });
     }
 }
 

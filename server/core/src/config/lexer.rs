@@ -38,12 +38,15 @@ impl<'a> Lexer<'a> {
         let start = self.position;
         let token = match *self.rest {
             [] => Token::End,
-            [quote @ (b'"' | b'\''), ..] => Token::Text(self.text(quote).map_err(|problem| (start, problem))?),
+            [quote @ (b'"' | b'\''), ..] => {
+                Token::Text(self.text(quote).map_err(|problem| (start, problem))?)
+            }
             [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => Token::Word(self.word(true)),
             [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => Token::Word(self.word(false)),
             [byte, ..] if byte.is_ascii_graphic() => Token::Mark(self.take(1)[0].into()),
             _ => {
-                let first = self.rest.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
+                let first =
+                    self.rest.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
                 let first = first.unwrap_or(char::REPLACEMENT_CHARACTER);
                 let problem = format!(
                     "unexpected character {first:?} (U+{:04X}); outside strings and comments, use plain ASCII quotes and spaces",
@@ -96,17 +99,25 @@ impl<'a> Lexer<'a> {
         let mut text = Vec::new();
         self.take(1);
         loop {
-            text.extend(self.take_while(usize::MAX, |byte| !matches!(byte, b'\\' | b'\n') && byte != quote));
+            text.extend(
+                self.take_while(usize::MAX, |byte| !matches!(byte, b'\\' | b'\n') && byte != quote),
+            );
             match self.take(self.rest.len().min(1)) {
                 [b'\\'] => self.escape(&mut text)?,
                 [byte] if *byte == quote => return Ok(text),
-                _ => return Err(format!("this string has no closing {} on its line", char::from(quote))),
+                _ => {
+                    return Err(format!(
+                        "this string has no closing {} on its line",
+                        char::from(quote)
+                    ));
+                }
             }
         }
     }
 
     fn escape(&mut self, text: &mut Vec<u8>) -> Result<(), String> {
-        let malformed = || r"this string holds a malformed escape; write a backslash as \\".to_owned();
+        let malformed =
+            || r"this string holds a malformed escape; write a backslash as \\".to_owned();
         if let Some(code) = self.digits(8, 1, 3) {
             text.push(code as u8);
             return Ok(());
@@ -115,7 +126,8 @@ impl<'a> Lexer<'a> {
         match letter {
             b'x' | b'X' => text.push(self.digits(16, 1, 2).ok_or_else(malformed)? as u8),
             b'u' | b'U' => {
-                let character = self.character(if letter == b'u' { 4 } else { 8 }).ok_or_else(malformed)?;
+                let character =
+                    self.character(if letter == b'u' { 4 } else { 8 }).ok_or_else(malformed)?;
                 text.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
             }
             _ => {
@@ -137,7 +149,9 @@ impl<'a> Lexer<'a> {
 
     fn digits(&mut self, radix: u32, least: usize, most: usize) -> Option<u32> {
         let digits = self.take_while(most, |byte| char::from(byte).is_digit(radix));
-        u32::from_str_radix(str::from_utf8(digits).ok()?, radix).ok().filter(|_| digits.len() >= least)
+        u32::from_str_radix(str::from_utf8(digits).ok()?, radix)
+            .ok()
+            .filter(|_| digits.len() >= least)
     }
 }
 

@@ -52,7 +52,8 @@ pub fn written_data_type(data_type: DataType) -> proto::DataType {
 
 fn schema() -> MessageDescriptor {
     static SCHEMA: LazyLock<MessageDescriptor> = LazyLock::new(|| {
-        let pool = DescriptorPool::decode(proto::DESCRIPTORS).expect("the build made the descriptors");
+        let pool =
+            DescriptorPool::decode(proto::DESCRIPTORS).expect("the build made the descriptors");
         pool.get_message_by_name("inference.ModelConfig").expect("model_config.proto declares it")
     });
     SCHEMA.clone()
@@ -63,7 +64,9 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
     let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
     if metadata.len() > MAX_TEXT_BYTES || !metadata.is_file() {
         let path = path.display();
-        return Err(Error::invalid(format!("{path} must be a text file of at most {MAX_TEXT_BYTES} bytes")));
+        return Err(Error::invalid(format!(
+            "{path} must be a text file of at most {MAX_TEXT_BYTES} bytes"
+        )));
     }
     let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
     let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {

@@ -19,25 +19,44 @@ fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
     const PAD: &str = "pad the inputs to one shape in the client";
     const TENSORRT: &str = "it applies to TensorRT alone, so remove it";
     let mut found = Vec::new();
-    let mut note = |used: bool, path: &str, advice| found.extend(used.then(|| (path.to_owned(), advice)));
+    let mut note =
+        |used: bool, path: &str, advice| found.extend(used.then(|| (path.to_owned(), advice)));
     let scheduling = &config.scheduling_choice;
-    note(matches!(scheduling, Some(SchedulingChoice::SequenceBatching(_))), "sequence_batching", "pass the state in and out as tensors");
-    note(matches!(scheduling, Some(SchedulingChoice::EnsembleScheduling(_))), "ensemble_scheduling", "call the steps from the client");
+    note(
+        matches!(scheduling, Some(SchedulingChoice::SequenceBatching(_))),
+        "sequence_batching",
+        "pass the state in and out as tensors",
+    );
+    note(
+        matches!(scheduling, Some(SchedulingChoice::EnsembleScheduling(_))),
+        "ensemble_scheduling",
+        "call the steps from the client",
+    );
     note(!config.batch_input.is_empty(), "batch_input", PAD);
     note(!config.batch_output.is_empty(), "batch_output", PAD);
     note(!config.runtime.is_empty(), "runtime", "backends are built in, so remove it");
-    let has_agents = config.model_repository_agents.as_ref().is_some_and(|all| !all.agents.is_empty());
+    let has_agents =
+        config.model_repository_agents.as_ref().is_some_and(|all| !all.agents.is_empty());
     note(has_agents, "model_repository_agents", "verify or decrypt the files before serving them");
-    let has_libraries = config.model_operations.as_ref().is_some_and(|all| !all.op_library_filename.is_empty());
+    let has_libraries =
+        config.model_operations.as_ref().is_some_and(|all| !all.op_library_filename.is_empty());
     note(has_libraries, "model_operations", "export the model without custom operators");
     for (at, input) in config.input.iter().enumerate() {
         note(input.allow_ragged_batch, &format!("input[{at}].allow_ragged_batch"), PAD);
         note(input.is_shape_tensor, &format!("input[{at}].is_shape_tensor"), TENSORRT);
-        note(input.is_non_linear_format_io, &format!("input[{at}].is_non_linear_format_io"), TENSORRT);
+        note(
+            input.is_non_linear_format_io,
+            &format!("input[{at}].is_non_linear_format_io"),
+            TENSORRT,
+        );
     }
     for (at, output) in config.output.iter().enumerate() {
         note(output.is_shape_tensor, &format!("output[{at}].is_shape_tensor"), TENSORRT);
-        note(output.is_non_linear_format_io, &format!("output[{at}].is_non_linear_format_io"), TENSORRT);
+        note(
+            output.is_non_linear_format_io,
+            &format!("output[{at}].is_non_linear_format_io"),
+            TENSORRT,
+        );
     }
     found
 }
@@ -52,9 +71,18 @@ fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
         note(optimization.priority != 0, "optimization.priority");
         note(optimization.cuda.is_some(), "optimization.cuda");
         note(optimization.execution_accelerators.is_some(), "optimization.execution_accelerators");
-        note(optimization.input_pinned_memory.is_some_and(|memory| memory.enable), "optimization.input_pinned_memory");
-        note(optimization.output_pinned_memory.is_some_and(|memory| memory.enable), "optimization.output_pinned_memory");
-        note(optimization.gather_kernel_buffer_threshold != 0, "optimization.gather_kernel_buffer_threshold");
+        note(
+            optimization.input_pinned_memory.is_some_and(|memory| memory.enable),
+            "optimization.input_pinned_memory",
+        );
+        note(
+            optimization.output_pinned_memory.is_some_and(|memory| memory.enable),
+            "optimization.output_pinned_memory",
+        );
+        note(
+            optimization.gather_kernel_buffer_threshold != 0,
+            "optimization.gather_kernel_buffer_threshold",
+        );
         note(optimization.eager_batching, "optimization.eager_batching");
     }
     for (at, group) in config.instance_group.iter().enumerate() {

@@ -7,7 +7,9 @@ use std::collections::HashMap;
 
 use despina_proto::ModelConfig;
 use despina_tensor::Quoted;
-use prost_reflect::{DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value};
+use prost_reflect::{
+    DynamicMessage, EnumDescriptor, FieldDescriptor, Kind, MapKey, MessageDescriptor, Value,
+};
 
 use super::{
     lexer::{Fault, Lexer, Position, Token},
@@ -34,7 +36,11 @@ pub fn unknown_value(kind: &EnumDescriptor, field: &str, name: &str) -> String {
     let values: Vec<_> = kind.values().collect();
     // BYTES is the protocol's name for it.
     let meant = if name.ends_with("BYTES") { "TYPE_STRING" } else { name };
-    format!("'{field}' cannot be {}; {}", Quoted(name), spelling::advice(meant, values.iter().map(|value| value.name())))
+    format!(
+        "'{field}' cannot be {}; {}",
+        Quoted(name),
+        spelling::advice(meant, values.iter().map(|value| value.name()))
+    )
 }
 
 struct Parser<'a> {
@@ -60,35 +66,56 @@ impl<'a> Parser<'a> {
     }
 
     /// Up to the mark that closes what was opened at a position, or to the end of the file.
-    fn fields(&mut self, descriptor: MessageDescriptor, path: &str, close: Option<(char, Position)>) -> Result<DynamicMessage, Fault> {
+    fn fields(
+        &mut self,
+        descriptor: MessageDescriptor,
+        path: &str,
+        close: Option<(char, Position)>,
+    ) -> Result<DynamicMessage, Fault> {
         let mut message = DynamicMessage::new(descriptor.clone());
         loop {
             match (&self.token, close) {
                 (Token::End, None) => return Ok(message),
-                (Token::Mark(mark), Some((close, _))) if *mark == close => return self.advance().map(|_| message),
+                (Token::Mark(mark), Some((close, _))) if *mark == close => {
+                    return self.advance().map(|_| message);
+                }
                 (Token::Word(name), _) => {
                     let field = descriptor.get_field_by_name(name);
-                    let field = field.ok_or_else(|| (self.position, unknown_field(&descriptor, name)))?;
+                    let field =
+                        field.ok_or_else(|| (self.position, unknown_field(&descriptor, name)))?;
                     self.field(&mut message, &field, path)?;
                     _ = self.accept(',')? || self.accept(';')?;
                 }
                 (_, None) => return self.expected("a field's name"),
                 (_, Some((close, opened))) => {
-                    return self.expected(format_args!("a field's name, or '{close}' to close what opened at {opened}"));
+                    return self.expected(format_args!(
+                        "a field's name, or '{close}' to close what opened at {opened}"
+                    ));
                 }
             }
         }
     }
 
-    fn field(&mut self, message: &mut DynamicMessage, field: &FieldDescriptor, parent: &str) -> Result<(), Fault> {
+    fn field(
+        &mut self,
+        message: &mut DynamicMessage,
+        field: &FieldDescriptor,
+        parent: &str,
+    ) -> Result<(), Fault> {
         let (name, start) = (field.name(), self.position);
         let path = if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") };
         let repeated = field.is_list() || field.is_map();
         if !repeated && message.has_field(field) {
             return Err((start, format!("'{name}' is given twice; keep one")));
         }
-        if let Some(rival) = field.containing_oneof().and_then(|one| one.fields().find(|rival| message.has_field(rival))) {
-            return Err((start, format!("'{name}' cannot be combined with '{}'; keep one", rival.name())));
+        if let Some(rival) = field
+            .containing_oneof()
+            .and_then(|one| one.fields().find(|rival| message.has_field(rival)))
+        {
+            return Err((
+                start,
+                format!("'{name}' cannot be combined with '{}'; keep one", rival.name()),
+            ));
         }
         self.positions.entry(path.clone()).or_insert(start);
         self.advance()?;
@@ -110,16 +137,28 @@ impl<'a> Parser<'a> {
                 return self.expected(format_args!("',' or ']' in the list of '{name}'"));
             }
             if self.token == Token::Mark(']') {
-                return Err((self.position, format!("the list of '{name}' ends in a comma; remove it")));
+                return Err((
+                    self.position,
+                    format!("the list of '{name}' ends in a comma; remove it"),
+                ));
             }
         }
     }
 
-    fn element(&mut self, message: &mut DynamicMessage, field: &FieldDescriptor, path: &str) -> Result<(), Fault> {
+    fn element(
+        &mut self,
+        message: &mut DynamicMessage,
+        field: &FieldDescriptor,
+        path: &str,
+    ) -> Result<(), Fault> {
         let start = self.position;
         if field.is_map() {
-            let Value::Message(entry) = self.value(field, path)? else { unreachable!("a map entry is a message") };
-            let [key, value] = [1, 2].map(|number| entry.get_field_by_number(number).expect("an entry has both").into_owned());
+            let Value::Message(entry) = self.value(field, path)? else {
+                unreachable!("a map entry is a message")
+            };
+            let [key, value] = [1, 2].map(|number| {
+                entry.get_field_by_number(number).expect("an entry has both").into_owned()
+            });
             let key = key.into_map_key().expect("the schema's keys are scalars");
             let label = match &key {
                 MapKey::String(text) => text.clone(),
@@ -172,7 +211,8 @@ impl<'a> Parser<'a> {
             bytes.extend(part);
             self.advance()?;
         }
-        String::from_utf8(bytes).map_err(|_| (start, format!("'{name}' is not UTF-8; save the file as UTF-8")))
+        String::from_utf8(bytes)
+            .map_err(|_| (start, format!("'{name}' is not UTF-8; save the file as UTF-8")))
     }
 
     fn boolean(&mut self, name: &str) -> Result<bool, Fault> {
@@ -202,13 +242,17 @@ impl<'a> Parser<'a> {
             return self.expected(format_args!("an integer for '{name}'"));
         };
         let kind = std::any::type_name::<T>();
-        let value = T::try_from(value).map_err(|_| (self.position, format!("{value} is out of range for '{name}' ({kind})")))?;
+        let value = T::try_from(value).map_err(|_| {
+            (self.position, format!("{value} is out of range for '{name}' ({kind})"))
+        })?;
         self.advance().map(|_| value)
     }
 
     fn float(&mut self, name: &str) -> Result<f64, Fault> {
         let sign = if self.accept('-')? { -1.0 } else { 1.0 };
-        let read = |word: &str| word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse::<f64>().ok());
+        let read = |word: &str| {
+            word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse::<f64>().ok())
+        };
         let Some(value) = self.word().and_then(read) else {
             return self.expected(format_args!("a number for '{name}'"));
         };
@@ -259,9 +303,14 @@ mod tests {
 
     #[test]
     fn scalars_take_each_of_their_spellings() {
-        check_same("input { dims: [0x1F, 017] optional: True data_type: 9 }", "input { dims: [31, 15] optional: true data_type: TYPE_INT64 }");
+        check_same(
+            "input { dims: [0x1F, 017] optional: True data_type: 9 }",
+            "input { dims: [31, 15] optional: true data_type: TYPE_INT64 }",
+        );
         check_same(r#"name: 'a#' "\t\x21\041\u0142\ud83d\ude42" # note"#, "name: \"a#\t!!ł🙂\"");
-        let utilisation = |value| format!("sequence_batching {{ direct {{ minimum_slot_utilization: {value} }} }}");
+        let utilisation = |value| {
+            format!("sequence_batching {{ direct {{ minimum_slot_utilization: {value} }} }}")
+        };
         check_same(&utilisation("2.5e-1F"), &utilisation(".25"));
     }
 

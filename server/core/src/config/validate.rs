@@ -20,7 +20,10 @@ const MAX_INSTANCES: i64 = 1024;
 pub fn as_written(draft: &mut Draft) {
     let config = draft.config.clone();
     if config.max_batch_size < 0 {
-        draft.error("max_batch_size", format_args!("max_batch_size must be 0 or more, not {}", config.max_batch_size));
+        draft.error(
+            "max_batch_size",
+            format_args!("max_batch_size must be 0 or more, not {}", config.max_batch_size),
+        );
     }
     let inputs = config.input.iter().map(|input| (&input.name, &input.dims, &input.reshape));
     let outputs = config.output.iter().map(|output| (&output.name, &output.dims, &output.reshape));
@@ -31,23 +34,38 @@ pub fn as_written(draft: &mut Draft) {
     for (at, output) in config.output.iter().enumerate() {
         inside_folder(draft, &format!("output[{at}].label_filename"), &output.label_filename);
     }
-    for key in config.metric_tags.keys().filter(|key| !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')) {
-        draft.error(&format!("metric_tags[{key}]"), format_args!("metric tag '{key}' may hold only letters, digits and '_'"));
+    for key in config
+        .metric_tags
+        .keys()
+        .filter(|key| !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
+    {
+        draft.error(
+            &format!("metric_tags[{key}]"),
+            format_args!("metric tag '{key}' may hold only letters, digits and '_'"),
+        );
     }
 }
 
 /// What depends on fields that a backend may complete.
 pub fn completed(draft: &mut Draft) {
     let config = draft.config.clone();
-    let inputs = config.input.iter().map(|input| ("input", &input.name, input.data_type(), &input.dims));
-    let outputs = config.output.iter().map(|output| ("output", &output.name, output.data_type(), &output.dims));
+    let inputs =
+        config.input.iter().map(|input| ("input", &input.name, input.data_type(), &input.dims));
+    let outputs = config
+        .output
+        .iter()
+        .map(|output| ("output", &output.name, output.data_type(), &output.dims));
     for (at, (side, name, data_type, dims)) in inputs.enumerate().chain(outputs.enumerate()) {
         if super::data_type(data_type).is_none() {
-            draft.error(&format!("{side}[{at}]"), format_args!("{side} '{name}' needs a data_type"));
+            draft
+                .error(&format!("{side}[{at}]"), format_args!("{side} '{name}' needs a data_type"));
         }
         if dims.is_empty() {
             let advice = "for a scalar, write dims: [1] and reshape { shape: [] }";
-            draft.error(&format!("{side}[{at}]"), format_args!("{side} '{name}' needs dims; {advice}"));
+            draft.error(
+                &format!("{side}[{at}]"),
+                format_args!("{side} '{name}' needs dims; {advice}"),
+            );
         }
     }
     batching(draft);
@@ -55,12 +73,18 @@ pub fn completed(draft: &mut Draft) {
 }
 
 pub fn batching(draft: &mut Draft) {
-    if let Some(SchedulingChoice::DynamicBatching(batching)) = draft.config.scheduling_choice.clone() {
+    if let Some(SchedulingChoice::DynamicBatching(batching)) =
+        draft.config.scheduling_choice.clone()
+    {
         dynamic_batching(draft, &batching, draft.config.max_batch_size);
     }
 }
 
-fn tensors<'a>(draft: &mut Draft, side: &str, tensors: impl Iterator<Item = (&'a String, &'a Vec<i64>, &'a Option<ModelTensorReshape>)>) {
+fn tensors<'a>(
+    draft: &mut Draft,
+    side: &str,
+    tensors: impl Iterator<Item = (&'a String, &'a Vec<i64>, &'a Option<ModelTensorReshape>)>,
+) {
     let mut seen = HashSet::new();
     for (at, (name, dims, reshape)) in tensors.enumerate() {
         let path = format!("{side}[{at}]");
@@ -70,9 +94,18 @@ fn tensors<'a>(draft: &mut Draft, side: &str, tensors: impl Iterator<Item = (&'a
             draft.error(&path, format_args!("{side} '{name}' is listed twice"));
         }
         let reshape = reshape.as_ref().map(|reshape| &reshape.shape);
-        if let Some(dim) = dims.iter().chain(reshape.into_iter().flatten()).find(|&&dim| dim < 1 && dim != -1) {
-            draft.error(&format!("{path}.dims"), format_args!("{side} '{name}' has a dimension of {dim}; use 1 or more, or -1 for any size"));
-        } else if let Some(reshape) = reshape.filter(|reshape| !dims.is_empty() && runs(dims) != runs(reshape)) {
+        if let Some(dim) =
+            dims.iter().chain(reshape.into_iter().flatten()).find(|&&dim| dim < 1 && dim != -1)
+        {
+            draft.error(
+                &format!("{path}.dims"),
+                format_args!(
+                    "{side} '{name}' has a dimension of {dim}; use 1 or more, or -1 for any size"
+                ),
+            );
+        } else if let Some(reshape) =
+            reshape.filter(|reshape| !dims.is_empty() && runs(dims) != runs(reshape))
+        {
             draft.error(
                 &format!("{path}.reshape"),
                 format_args!("{side} '{name}' cannot be reshaped from {dims:?} to {reshape:?}; both need as many -1s, and as many elements between them"),
@@ -83,22 +116,32 @@ fn tensors<'a>(draft: &mut Draft, side: &str, tensors: impl Iterator<Item = (&'a
 
 /// The number of elements before, between and after the wildcards.
 fn runs(dims: &[i64]) -> Vec<i64> {
-    dims.split(|&dim| dim == -1).map(|run| run.iter().fold(1, |product: i64, &dim| product.saturating_mul(dim))).collect()
+    dims.split(|&dim| dim == -1)
+        .map(|run| run.iter().fold(1, |product: i64, &dim| product.saturating_mul(dim)))
+        .collect()
 }
 
 fn instances(draft: &mut Draft, config: &ModelConfig) {
     let groups = &config.instance_group;
     let total: i64 = groups.iter().map(|group| i64::from(group.count.max(1))).sum();
     if total > MAX_INSTANCES {
-        draft.error("instance_group", format_args!("a model may have at most {MAX_INSTANCES} instances, not {total}"));
+        draft.error(
+            "instance_group",
+            format_args!("a model may have at most {MAX_INSTANCES} instances, not {total}"),
+        );
     }
     if !groups.is_empty() && groups.iter().all(|group| group.passive) {
-        draft.error("instance_group", "every instance is passive, so none would serve; remove 'passive' from one");
+        draft.error(
+            "instance_group",
+            "every instance is passive, so none would serve; remove 'passive' from one",
+        );
     }
 }
 
 fn dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching, max_batch_size: i32) {
-    for size in batching.preferred_batch_size.iter().filter(|size| !(1..=max_batch_size).contains(size)) {
+    for size in
+        batching.preferred_batch_size.iter().filter(|size| !(1..=max_batch_size).contains(size))
+    {
         draft.error(
             "dynamic_batching.preferred_batch_size",
             format_args!("preferred_batch_size {size} must be from 1 to max_batch_size, which is {max_batch_size}"),
@@ -109,16 +152,25 @@ fn dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching, max_batc
     if levels > 0 && out_of_range(&batching.default_priority_level) {
         draft.error(
             "dynamic_batching.default_priority_level",
-            format_args!("default_priority_level {} must be from 1 to priority_levels, which is {levels}", batching.default_priority_level),
+            format_args!(
+                "default_priority_level {} must be from 1 to priority_levels, which is {levels}",
+                batching.default_priority_level
+            ),
         );
     }
     for level in batching.priority_queue_policy.keys().filter(|level| out_of_range(level)) {
         draft.error(
             &format!("dynamic_batching.priority_queue_policy[{level}]"),
-            format_args!("priority_queue_policy {level} must be from 1 to priority_levels, which is {levels}"),
+            format_args!(
+                "priority_queue_policy {level} must be from 1 to priority_levels, which is {levels}"
+            ),
         );
     }
-    let delays = batching.default_queue_policy.iter().chain(batching.priority_queue_policy.values()).any(|policy| policy.timeout_action != 0);
+    let delays = batching
+        .default_queue_policy
+        .iter()
+        .chain(batching.priority_queue_policy.values())
+        .any(|policy| policy.timeout_action != 0);
     if batching.preserve_ordering && (levels > 1 || delays) {
         draft.error("dynamic_batching.preserve_ordering", "preserve_ordering cannot be combined with priority_levels or timeout_action DELAY; remove one");
     }
@@ -129,18 +181,30 @@ fn warm_up(draft: &mut Draft, config: &ModelConfig) {
         let limit = config.max_batch_size.max(1).unsigned_abs();
         if sample.batch_size > limit {
             let size = sample.batch_size;
-            draft.error(&format!("model_warmup[{at}].batch_size"), format_args!("a warm-up's batch_size must be at most {limit}, not {size}"));
+            draft.error(
+                &format!("model_warmup[{at}].batch_size"),
+                format_args!("a warm-up's batch_size must be at most {limit}, not {size}"),
+            );
         }
         for (name, input) in &sample.inputs {
             let path = format!("model_warmup[{at}].inputs[{name}]");
             if !config.input.iter().any(|known| known.name == *name) {
-                let advice = spelling::advice(name, config.input.iter().map(|known| known.name.as_str()));
-                draft.error(&path, format_args!("the warm-up names '{name}', which is not an input; {advice}"));
+                let advice =
+                    spelling::advice(name, config.input.iter().map(|known| known.name.as_str()));
+                draft.error(
+                    &path,
+                    format_args!("the warm-up names '{name}', which is not an input; {advice}"),
+                );
             }
             match &input.input_data_type {
                 Some(InputDataType::InputDataFile(file)) => inside_folder(draft, &path, file),
                 Some(_) => {}
-                None => draft.error(&path, format_args!("warm-up input '{name}' needs zero_data, random_data or input_data_file")),
+                None => draft.error(
+                    &path,
+                    format_args!(
+                        "warm-up input '{name}' needs zero_data, random_data or input_data_file"
+                    ),
+                ),
             }
         }
     }
@@ -154,7 +218,9 @@ fn inside_folder(draft: &mut Draft, path: &str, file: &str) {
 }
 
 pub fn stays_inside(file: &str) -> bool {
-    Path::new(file).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+    Path::new(file)
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 #[cfg(test)]
@@ -166,7 +232,8 @@ mod tests {
         let mut draft = Draft::from_text("c", text.as_bytes()).unwrap();
         as_written(&mut draft);
         completed(&mut draft);
-        let findings: Vec<_> = draft.take_findings().into_iter().map(|finding| finding.message).collect();
+        let findings: Vec<_> =
+            draft.take_findings().into_iter().map(|finding| finding.message).collect();
         assert_eq!(findings.len(), expected.len(), "{findings:?}");
         for (finding, expected) in findings.iter().zip(expected) {
             assert!(finding.starts_with(expected), "{finding}");
@@ -175,7 +242,11 @@ mod tests {
 
     #[test]
     fn a_reshape_keeps_the_elements_around_each_wildcard() {
-        let input = |dims, shape| format!("input {{ name: 'x' data_type: TYPE_FP32 dims: {dims}\nreshape {{ shape: {shape} }} }}");
+        let input = |dims, shape| {
+            format!(
+                "input {{ name: 'x' data_type: TYPE_FP32 dims: {dims}\nreshape {{ shape: {shape} }} }}"
+            )
+        };
         check(&input("[1]", "[]"), &[]);
         check(&input("[2, 3, -1]", "[6, -1, 1]"), &[]);
         check(&input("[2, -1]", "[-1, 2]"), &["c:2:1: input 'x' cannot be reshaped"]);

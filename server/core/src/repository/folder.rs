@@ -20,22 +20,35 @@ pub(super) const CONFIG_FILE: &str = "config.pbtxt";
 
 /// The folders in a repository, other than hidden ones and a volume's `lost+found`.
 pub fn model_folders(root: &Path) -> Result<Vec<(Name, PathBuf)>> {
-    let entries = entries(root).map_err(|error| config::unreadable(root, &error).context("model repository"))?;
-    let is_model = |(name, path): &(String, PathBuf)| !name.starts_with('.') && name != "lost+found" && path.is_dir();
+    let entries = entries(root)
+        .map_err(|error| config::unreadable(root, &error).context("model repository"))?;
+    let is_model = |(name, path): &(String, PathBuf)| {
+        !name.starts_with('.') && name != "lost+found" && path.is_dir()
+    };
     Ok(entries.into_iter().filter(is_model).map(|(name, path)| (name.into(), path)).collect())
 }
 
 /// Tells one model's folder from a repository.
 pub fn is_model_folder(folder: &Path) -> bool {
     // In a repository, a folder with a number for a name is a model.
-    let is_version = |path: &PathBuf| !path.join(CONFIG_FILE).exists() && versions(path).is_empty();
+    let is_version = |path: &PathBuf| !path.join(CONFIG_FILE).exists() && !has_versions(path);
     folder.join(CONFIG_FILE).is_file() || versions(folder).values().any(is_version)
+}
+
+pub fn has_versions(folder: &Path) -> bool {
+    !versions(folder).is_empty()
 }
 
 /// For a name from a client, which may become a folder, a thread's name and a line of the log.
 pub(super) fn check_name(name: &str) -> Result<()> {
-    if name.is_empty() || name.len() > 255 || name.starts_with('.') || name.contains(|c: char| c == '/' || c.is_control()) {
-        return Err(Error::invalid("a model's name is a folder's name: 1 to 255 bytes, with no '/' and no leading '.'"));
+    if name.is_empty()
+        || name.len() > 255
+        || name.starts_with('.')
+        || name.contains(|c: char| c == '/' || c.is_control())
+    {
+        return Err(Error::invalid(
+            "a model's name is a folder's name: 1 to 255 bytes, with no '/' and no leading '.'",
+        ));
     }
     Ok(())
 }
@@ -56,7 +69,13 @@ fn version_number(name: &str, path: &Path) -> Option<u64> {
 pub(super) fn select(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf> {
     let mut versions = versions(folder);
     if versions.is_empty() {
-        draft.error("", format_args!("{} has no version folder; put the model's file in a folder named 1", folder.display()));
+        draft.error(
+            "",
+            format_args!(
+                "{} has no version folder; put the model's file in a folder named 1",
+                folder.display()
+            ),
+        );
         return versions;
     }
     match draft.config.version_policy.clone().and_then(|policy| policy.policy_choice) {
@@ -66,8 +85,13 @@ pub(super) fn select(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf>
             }
         }
         Some(PolicyChoice::Specific(specific)) => {
-            for missing in specific.versions.iter().filter(|&&number| !versions.contains_key(&(number as u64))) {
-                draft.warn("version_policy.specific.versions", format_args!("version {missing} has no folder, so it is not served"));
+            for missing in
+                specific.versions.iter().filter(|&&number| !versions.contains_key(&(number as u64)))
+            {
+                draft.warn(
+                    "version_policy.specific.versions",
+                    format_args!("version {missing} has no folder, so it is not served"),
+                );
             }
             versions.retain(|&number, _| specific.versions.contains(&(number as i64)));
         }
@@ -93,7 +117,8 @@ impl Fingerprint {
     const MAX_DEPTH: usize = 16;
 
     pub fn of(folder: &Path) -> Self {
-        let (mut common, mut versions, mut budget) = (DefaultHasher::new(), BTreeMap::new(), Self::MAX_FILES);
+        let (mut common, mut versions, mut budget) =
+            (DefaultHasher::new(), BTreeMap::new(), Self::MAX_FILES);
         folder.hash(&mut common);
         for (name, path) in entries(folder).unwrap_or_default() {
             if let Some(number) = version_number(&name, &path) {
@@ -119,7 +144,15 @@ fn hash_tree(path: &Path, depth: usize, budget: &mut usize, hasher: &mut Default
     match fs::metadata(path) {
         Ok(file) if !file.is_dir() => {
             // The change time and inode give away a copy that keeps the old modification time.
-            (file.len(), file.ino(), file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()).hash(hasher);
+            (
+                file.len(),
+                file.ino(),
+                file.mtime(),
+                file.mtime_nsec(),
+                file.ctime(),
+                file.ctime_nsec(),
+            )
+                .hash(hasher);
         }
         Ok(_) if depth > 0 && *budget > 0 => {
             for (_, path) in entries(path).unwrap_or_default() {
@@ -132,7 +165,9 @@ fn hash_tree(path: &Path, depth: usize, budget: &mut usize, hasher: &mut Default
 
 /// Sorted by name.
 fn entries(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
-    let entries = fs::read_dir(folder)?.map(|entry| entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path())));
+    let entries = fs::read_dir(folder)?.map(|entry| {
+        entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+    });
     let mut entries = entries.collect::<std::io::Result<Vec<_>>>()?;
     entries.sort_unstable();
     Ok(entries)

@@ -55,9 +55,9 @@ struct Planned {
 
 impl Loader {
     /// Everything that is wrong with a model, short of running it. Downloads nothing.
-    pub fn check_model(&self, name: &str, folder: &Path, config_file: Option<&Path>) -> Vec<Finding> {
+    pub fn check_model(&self, name: &str, folder: &Path) -> Vec<Finding> {
         let source = Source { folder: folder.to_owned(), config: None, uploaded: None };
-        let draft = config_file.map_or_else(|| self.read(&source), Draft::from_file);
+        let draft = self.read(&source);
         let mut findings = Vec::new();
         if let Some(outline) = self.outline(name, folder, draft, &mut findings) {
             for version_folder in outline.versions.values() {
@@ -88,7 +88,13 @@ impl Loader {
 
     /// Loads each version that the policy selects, or none. A version in `current` is kept if it
     /// is `unchanged`. A failure comes with the versions that were to load, if that is known.
-    pub(super) fn load(&self, name: &str, source: &Source, current: &[Arc<Model>], unchanged: impl Fn(u64) -> bool) -> Result<Versions, (Vec<u64>, Error)> {
+    pub(super) fn load(
+        &self,
+        name: &str,
+        source: &Source,
+        current: &[Arc<Model>],
+        unchanged: impl Fn(u64) -> bool,
+    ) -> Result<Versions, (Vec<u64>, Error)> {
         let mut findings = Vec::new();
         let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
         let outline = report(outline, findings).map_err(|error| (Vec::new(), error))?;
@@ -98,27 +104,55 @@ impl Loader {
                 return Ok((version, Arc::clone(model)));
             }
             let attempt = || {
-                let outcome = catch_unwind(AssertUnwindSafe(|| self.load_version(&outline, source, version, folder)));
-                outcome.unwrap_or_else(|_| Err(Error::internal("the backend panicked; the log has the details")))
+                let outcome = catch_unwind(AssertUnwindSafe(|| {
+                    self.load_version(&outline, source, version, folder)
+                }));
+                outcome.unwrap_or_else(|_| {
+                    Err(Error::internal("the backend panicked; the log has the details"))
+                })
             };
-            let mut model = (0..self.retries).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))?;
+            let mut model =
+                (0..self.retries).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))?;
             if let Some(earlier) = earlier {
                 // Counters must not fall back to zero under a scraper.
                 model.statistics = Arc::clone(&earlier.statistics);
             }
-            tracing::info!("loaded model '{name}' version {version} on {} in {:.0?}", model.engine, model.load_duration);
+            tracing::info!(
+                "loaded model '{name}' version {version} on {} in {:.0?}",
+                model.engine,
+                model.load_duration
+            );
             Ok((version, Arc::new(model)))
         };
-        outline.versions.iter().map(load).collect::<Result<_>>().map_err(|error| (outline.versions.keys().copied().collect(), error))
+        outline
+            .versions
+            .iter()
+            .map(load)
+            .collect::<Result<_>>()
+            .map_err(|error| (outline.versions.keys().copied().collect(), error))
     }
 
-    fn load_version(&self, outline: &Outline, source: &Source, version: u64, folder: &Path) -> Result<Model> {
+    fn load_version(
+        &self,
+        outline: &Outline,
+        source: &Source,
+        version: u64,
+        folder: &Path,
+    ) -> Result<Model> {
         let (began, mut findings) = (Instant::now(), Vec::new());
         let planned = plan(outline, &source.folder, folder, true, &mut findings);
         let Planned { config, signature, plan } = report(planned, findings)?;
         let (signature, alive) = (Arc::new(signature), Alive(Arc::new(source.uploaded.clone())));
-        let context = Context { config: &config, signature: &signature, folder: &source.folder, limits: self.limits, alive: &alive };
-        let started = plan.start(&context).map_err(|error| error.context(format_args!("version {version}")))?;
+        let context = Context {
+            config: &config,
+            signature: &signature,
+            folder: &source.folder,
+            limits: self.limits,
+            alive: &alive,
+        };
+        let started = plan
+            .start(&context)
+            .map_err(|error| error.context(format_args!("version {version}")))?;
         Ok(Model {
             version,
             config,
@@ -135,9 +169,13 @@ impl Loader {
         if let Some(json) = &source.config {
             return Draft::from_json("the 'config' parameter", json);
         }
-        let named = self.config_name.iter().map(|name| source.folder.join(format!("configs/{name}.pbtxt")));
+        let named =
+            self.config_name.iter().map(|name| source.folder.join(format!("configs/{name}.pbtxt")));
         // A link to nothing is a config that cannot be read, not an absent one.
-        match named.chain([source.folder.join(CONFIG_FILE)]).find(|file| file.symlink_metadata().is_ok()) {
+        match named
+            .chain([source.folder.join(CONFIG_FILE)])
+            .find(|file| file.symlink_metadata().is_ok())
+        {
             Some(file) => Draft::from_file(&file),
             None if self.auto_complete => Ok(Draft::empty(source.folder.display())),
             None => Err(Error::invalid(format!(
@@ -147,7 +185,13 @@ impl Loader {
         }
     }
 
-    fn outline(&self, name: &str, folder: &Path, draft: Result<Draft>, findings: &mut Vec<Finding>) -> Option<Outline> {
+    fn outline(
+        &self,
+        name: &str,
+        folder: &Path,
+        draft: Result<Draft>,
+        findings: &mut Vec<Finding>,
+    ) -> Option<Outline> {
         let mut draft = draft.map_err(|error| findings.push(error.into())).ok()?;
         draft.may_complete = self.auto_complete;
         let written = std::mem::replace(&mut draft.config.name, name.to_owned());
@@ -158,14 +202,19 @@ impl Loader {
         defaults::version_policy(&mut draft);
         let versions = folder::select(&mut draft, folder);
         let newest = versions.values().next_back().map(PathBuf::as_path);
-        let can_tell = newest.is_some() || !(draft.config.backend.is_empty() && draft.config.platform.is_empty());
+        let can_tell = newest.is_some()
+            || !(draft.config.backend.is_empty() && draft.config.platform.is_empty());
         let backend = can_tell.then(|| self.settle_backend(&mut draft, newest)).flatten();
         let backend = backend.filter(|_| !draft.has_errors());
         findings.extend(draft.take_findings());
         Some(Outline { draft, backend: backend?, versions })
     }
 
-    fn settle_backend(&self, draft: &mut Draft, version_folder: Option<&Path>) -> Option<Arc<dyn Backend>> {
+    fn settle_backend(
+        &self,
+        draft: &mut Draft,
+        version_folder: Option<&Path>,
+    ) -> Option<Arc<dyn Backend>> {
         let backend = defaults::choose_backend(draft, &self.backends, version_folder)?;
         defaults::for_backend(draft, backend.info(), self.force_cpu);
         backend.check(draft);
@@ -178,10 +227,20 @@ fn check_as_written(draft: &mut Draft) {
     support::check(draft);
 }
 
-fn plan(outline: &Outline, folder: &Path, version_folder: &Path, may_download: bool, findings: &mut Vec<Finding>) -> Option<Planned> {
+fn plan(
+    outline: &Outline,
+    folder: &Path,
+    version_folder: &Path,
+    may_download: bool,
+    findings: &mut Vec<Finding>,
+) -> Option<Planned> {
     let mut draft = outline.draft.fork();
     let mut steps = || {
-        let Some(plan) = outline.backend.plan(&mut draft, version_folder, may_download)?.filter(|_| !draft.has_errors()) else {
+        let Some(plan) = outline
+            .backend
+            .plan(&mut draft, version_folder, may_download)?
+            .filter(|_| !draft.has_errors())
+        else {
             return Ok(None);
         };
         validate::completed(&mut draft);
@@ -194,7 +253,9 @@ fn plan(outline: &Outline, folder: &Path, version_folder: &Path, may_download: b
     };
     let planned = steps();
     // Versions mostly share their faults.
-    for finding in draft.take_findings().into_iter().chain(planned.as_ref().err().cloned().map(Finding::from)) {
+    for finding in
+        draft.take_findings().into_iter().chain(planned.as_ref().err().cloned().map(Finding::from))
+    {
         if !findings.contains(&finding) {
             findings.push(finding);
         }

@@ -18,7 +18,7 @@ use parking_lot::{Condvar, Mutex};
 
 use self::{folder::Fingerprint, loader::Source};
 pub use self::{
-    folder::{is_model_folder, model_folders},
+    folder::{has_versions, is_model_folder, model_folders},
     loader::Loader,
     overrides::Overrides,
 };
@@ -51,8 +51,20 @@ struct Ledger {
 }
 
 impl Repository {
-    pub fn open(roots: Vec<PathBuf>, mode: ControlMode, loader: Loader, models: Arc<Models>) -> Result<Self> {
-        let repository = Self { roots, mode, loader, models, ledger: Mutex::default(), turn_ended: Condvar::new() };
+    pub fn open(
+        roots: Vec<PathBuf>,
+        mode: ControlMode,
+        loader: Loader,
+        models: Arc<Models>,
+    ) -> Result<Self> {
+        let repository = Self {
+            roots,
+            mode,
+            loader,
+            models,
+            ledger: Mutex::default(),
+            turn_ended: Condvar::new(),
+        };
         repository.scan()?;
         Ok(repository)
     }
@@ -61,11 +73,12 @@ impl Repository {
     /// or in explicit mode those in `names`, where `*` means all.
     pub fn start(&self, names: &[String], threads: usize) -> Result<()> {
         let found = self.scan()?;
-        let names: BTreeSet<Name> = if self.mode != ControlMode::Explicit || names.iter().any(|name| name == "*") {
-            found.keys().cloned().collect()
-        } else {
-            names.iter().map(Name::from).collect()
-        };
+        let names: BTreeSet<Name> =
+            if self.mode != ControlMode::Explicit || names.iter().any(|name| name == "*") {
+                found.keys().cloned().collect()
+            } else {
+                names.iter().map(Name::from).collect()
+            };
         let queue = Mutex::new(names.iter());
         let next = || queue.lock().next();
         thread::scope(|scope| {
@@ -85,7 +98,8 @@ impl Repository {
     /// goes on being served.
     pub fn load(&self, name: &str, overrides: Overrides) -> Result<()> {
         self.require_explicit_mode()?;
-        let failed = |error: Error| error.context(format_args!("cannot load model {}", Quoted(name)));
+        let failed =
+            |error: Error| error.context(format_args!("cannot load model {}", Quoted(name)));
         folder::check_name(name).map_err(failed)?;
         let source = overrides.apply(|| self.locate(name, &self.scan()?)).map_err(failed)?;
         let name = Name::from(name);
@@ -108,7 +122,10 @@ impl Repository {
             Err(error) => return tracing::error!("{error}; the models stay as they are"),
         };
         let attempted = self.ledger.lock().attempted.clone();
-        attempted.keys().filter(|name| !found.contains_key(*name)).for_each(|name| self.remove(name));
+        attempted
+            .keys()
+            .filter(|name| !found.contains_key(*name))
+            .for_each(|name| self.remove(name));
         for name in found.keys() {
             let source = self.locate(name, &found);
             let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
@@ -130,7 +147,12 @@ impl Repository {
         for entry in &index {
             untouched.remove(&entry.name);
         }
-        index.extend(untouched.into_keys().map(|name| IndexEntry { name, version: None, state: None, reason: String::new() }));
+        index.extend(untouched.into_keys().map(|name| IndexEntry {
+            name,
+            version: None,
+            state: None,
+            reason: String::new(),
+        }));
         index.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(index)
     }
@@ -138,10 +160,17 @@ impl Repository {
     fn attempt(&self, name: &Name, source: Result<Source>, at_start_up: bool) -> Result<()> {
         // Taken before the files are read, so that a change during the load is seen by the next poll.
         let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
-        let plain = fingerprint.clone().filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
+        let plain = fingerprint
+            .clone()
+            .filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
         let served = self.ledger.lock().served.get(name).cloned();
         let current = self.models.versions(name).unwrap_or_default();
-        let unchanged = |version| served.as_ref().zip(plain.as_ref()).is_some_and(|(old, new)| old.agrees_on(new, version));
+        let unchanged = |version| {
+            served
+                .as_ref()
+                .zip(plain.as_ref())
+                .is_some_and(|(old, new)| old.agrees_on(new, version))
+        };
 
         self.models.begin_load(name);
         let outcome = match source {
@@ -163,7 +192,10 @@ impl Repository {
             }
             Err((versions, error)) => {
                 tracing::error!("cannot load model {}: {error}", Quoted(name));
-                self.models.end_load(name, Err(LoadFailure { versions, reason: error.to_string(), at_start_up }));
+                self.models.end_load(
+                    name,
+                    Err(LoadFailure { versions, reason: error.to_string(), at_start_up }),
+                );
                 Err(error)
             }
         }
@@ -197,7 +229,9 @@ impl Repository {
                 let advice = spelling::advice(name, found.keys().map(Name::as_str));
                 Err(Error::invalid(format!("no repository has a folder of that name; {advice}")))
             }
-            folders => Err(Error::invalid(format!("it is in more than one repository, at {folders:?}; rename all but one"))),
+            folders => Err(Error::invalid(format!(
+                "it is in more than one repository, at {folders:?}; rename all but one"
+            ))),
         }
     }
 
@@ -205,7 +239,9 @@ impl Repository {
         if self.models.is_closed() {
             Err(Error::unavailable("the server is shutting down"))
         } else if self.mode != ControlMode::Explicit {
-            Err(Error::unavailable("clients may load and unload models only with --model-control-mode=explicit"))
+            Err(Error::unavailable(
+                "clients may load and unload models only with --model-control-mode=explicit",
+            ))
         } else {
             Ok(())
         }

@@ -25,20 +25,36 @@ impl Overrides {
             return Ok(Source { config: self.config, ..locate()? });
         }
         if self.config.is_none() {
-            return Err(Error::invalid("files need the 'config' parameter too; send {} to have it completed"));
+            return Err(Error::invalid(
+                "files need the 'config' parameter too; send {} to have it completed",
+            ));
         }
         if self.files.len() > MAX_FILES {
-            return Err(Error::invalid(format!("at most {MAX_FILES} files may be sent, not {}", self.files.len())));
+            return Err(Error::invalid(format!(
+                "at most {MAX_FILES} files may be sent, not {}",
+                self.files.len()
+            )));
         }
         let folder = tempfile::Builder::new().prefix("despina-").tempdir();
-        let folder = folder.map_err(|error| Error::internal(format!("cannot make a folder for the files: {error}; set TMPDIR")))?;
+        let folder = folder.map_err(|error| {
+            Error::internal(format!("cannot make a folder for the files: {error}; set TMPDIR"))
+        })?;
         for (path, content) in &self.files {
             if !stays_inside(path) {
-                return Err(Error::invalid(format!("file {} leaves the model's folder; use a path such as 1/model.onnx", Quoted(path))));
+                return Err(Error::invalid(format!(
+                    "file {} leaves the model's folder; use a path such as 1/model.onnx",
+                    Quoted(path)
+                )));
             }
-            write(&folder.path().join(path), content).map_err(|error| Error::invalid(format!("cannot store file {}: {error}", Quoted(path))))?;
+            write(&folder.path().join(path), content).map_err(|error| {
+                Error::invalid(format!("cannot store file {}: {error}", Quoted(path)))
+            })?;
         }
-        Ok(Source { folder: folder.path().to_owned(), config: self.config, uploaded: Some(Arc::new(folder)) })
+        Ok(Source {
+            folder: folder.path().to_owned(),
+            config: self.config,
+            uploaded: Some(Arc::new(folder)),
+        })
     }
 }
 

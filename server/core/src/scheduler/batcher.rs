@@ -55,7 +55,15 @@ struct Waiting<T> {
 impl<T: Work> Batcher<T> {
     pub fn new(policy: Policy) -> Self {
         let (queue, deadlines, requests_by_priority) = Default::default();
-        Self { policy, queue, deadlines, requests_by_priority, byte_size: 0, serial: 0, hurried: false }
+        Self {
+            policy,
+            queue,
+            deadlines,
+            requests_by_priority,
+            byte_size: 0,
+            serial: 0,
+            hurried: false,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -69,7 +77,8 @@ impl<T: Work> Batcher<T> {
 
     /// Whether `work`, pushed now, would be the next batch, alone and at once.
     pub fn would_run_at_once(&self, work: &T) -> bool {
-        self.is_empty() && (self.policy.max_delay.is_zero() || work.rows() >= self.largest_preferred())
+        self.is_empty()
+            && (self.policy.max_delay.is_zero() || work.rows() >= self.largest_preferred())
     }
 
     /// Gives the request's place, or hands it back with the reason that there is none.
@@ -77,23 +86,31 @@ impl<T: Work> Batcher<T> {
         let priority = self.policy.priority(work.priority());
         let byte_size = work.byte_size();
         if let Some(limit) = self.exceeded_limit(priority, byte_size) {
-            let message = format!("the queue is full, at {limit}; retry later, or raise that limit");
+            let message =
+                format!("the queue is full, at {limit}; retry later, or raise that limit");
             return Err((work, Error::unavailable(message)));
         }
         self.serial += 1;
         let ticket = Ticket { priority, late: false, serial: self.serial };
-        let deadline = self.policy.level(priority).timeout(work.timeout()).map(|timeout| now + timeout);
+        let deadline =
+            self.policy.level(priority).timeout(work.timeout()).map(|timeout| now + timeout);
         self.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
         *self.requests_by_priority.entry(priority).or_default() += 1;
         self.byte_size += byte_size;
-        let waiting = self.queue.entry(ticket).or_insert(Waiting { work, arrived: now, deadline, byte_size });
+        let waiting =
+            self.queue.entry(ticket).or_insert(Waiting { work, arrived: now, deadline, byte_size });
         Ok((ticket, &waiting.work))
     }
 
     fn exceeded_limit(&self, priority: u64, byte_size: usize) -> Option<String> {
         let limits = self.policy.limits;
         match self.policy.level(priority).max_requests {
-            Some(limit) if self.requests_by_priority.get(&priority).is_some_and(|&count| count >= limit) => {
+            Some(limit)
+                if self
+                    .requests_by_priority
+                    .get(&priority)
+                    .is_some_and(|&count| count >= limit) =>
+            {
                 Some(format!("{limit} requests (max_queue_size in the model's config)"))
             }
             None if self.queue.len() >= limits.requests => {
@@ -109,7 +126,9 @@ impl<T: Work> Batcher<T> {
 
     /// Takes a request out, if it is still waiting.
     pub fn withdraw(&mut self, ticket: Ticket) -> Option<T> {
-        self.remove(ticket).or_else(|| self.remove(Ticket { late: true, ..ticket })).map(|waiting| waiting.work)
+        self.remove(ticket)
+            .or_else(|| self.remove(Ticket { late: true, ..ticket }))
+            .map(|waiting| waiting.work)
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -119,12 +138,17 @@ impl<T: Work> Batcher<T> {
     /// Applies the timeouts that are due. Gives the requests to refuse, each with its timeout.
     pub fn expire(&mut self, now: Instant) -> Vec<(T, Duration)> {
         let mut refused = Vec::new();
-        while let Some(&(deadline, ticket)) = self.deadlines.first().filter(|(deadline, _)| *deadline <= now) {
+        while let Some(&(deadline, ticket)) =
+            self.deadlines.first().filter(|(deadline, _)| *deadline <= now)
+        {
             self.deadlines.pop_first();
             if !self.policy.level(ticket.priority).delays {
-                refused.extend(self.remove(ticket).map(|waiting| (waiting.work, deadline - waiting.arrived)));
+                refused.extend(
+                    self.remove(ticket).map(|waiting| (waiting.work, deadline - waiting.arrived)),
+                );
             } else if let Some(waiting) = self.queue.remove(&ticket) {
-                self.queue.insert(Ticket { late: true, ..ticket }, Waiting { deadline: None, ..waiting });
+                self.queue
+                    .insert(Ticket { late: true, ..ticket }, Waiting { deadline: None, ..waiting });
             }
         }
         refused
@@ -156,7 +180,9 @@ impl<T: Work> Batcher<T> {
         let overdue = !self.policy.max_delay.is_zero() && now >= due;
         match preferred {
             Some(preferred) if !overdue => Next::Run(preferred),
-            _ if can_grow && rows < self.largest_preferred() && now < due && !self.hurried => Next::WaitUntil(due),
+            _ if can_grow && rows < self.largest_preferred() && now < due && !self.hurried => {
+                Next::WaitUntil(due)
+            }
             _ => Next::Run(count),
         }
     }
@@ -221,7 +247,8 @@ mod tests {
     }
 
     fn batcher(batching: &str) -> Batcher<Fake> {
-        let config = testing::config(&format!("max_batch_size: 8 dynamic_batching {{ {batching} }}"));
+        let config =
+            testing::config(&format!("max_batch_size: 8 dynamic_batching {{ {batching} }}"));
         Batcher::new(Policy::new(&config, QueueLimits { requests: 20, bytes: 1000 }))
     }
 
@@ -272,7 +299,8 @@ mod tests {
 
     #[test]
     fn lower_priority_numbers_go_first_and_unknown_ones_mean_the_default() {
-        let (mut batcher, now) = (batcher("priority_levels: 3 default_priority_level: 2"), Instant::now());
+        let (mut batcher, now) =
+            (batcher("priority_levels: 3 default_priority_level: 2"), Instant::now());
         for (id, priority) in [3, 0, 99, 1].into_iter().enumerate() {
             batcher.push(Fake { priority, ..one(id) }, now).unwrap();
         }
@@ -285,13 +313,19 @@ mod tests {
         let (mut batcher, start) = (batcher(policy), Instant::now());
         batcher.push(Fake { timeout: Some(Duration::MAX), ..one(0) }, start).unwrap();
         batcher.push(Fake { timeout: Some(MS), ..one(1) }, start).unwrap();
-        let mut expired = |at| batcher.expire(start + at * MS).iter().map(|(work, _)| work.id).collect::<Vec<_>>();
-        assert_eq!([expired(0), expired(1), expired(4), expired(5)], [vec![], vec![1], vec![], vec![0]]);
+        let mut expired = |at| {
+            batcher.expire(start + at * MS).iter().map(|(work, _)| work.id).collect::<Vec<_>>()
+        };
+        assert_eq!(
+            [expired(0), expired(1), expired(4), expired(5)],
+            [vec![], vec![1], vec![], vec![0]]
+        );
     }
 
     #[test]
     fn a_delayed_request_goes_behind_and_can_still_be_withdrawn() {
-        let policy = "default_queue_policy { default_timeout_microseconds: 5000 timeout_action: DELAY }";
+        let policy =
+            "default_queue_policy { default_timeout_microseconds: 5000 timeout_action: DELAY }";
         let (mut batcher, start) = (batcher(policy), Instant::now());
         batcher.push(one(0), start).unwrap();
         let (ticket, _) = batcher.push(one(1), start).unwrap();

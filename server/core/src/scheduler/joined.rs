@@ -73,7 +73,10 @@ impl<F: Function> Joined<F> {
             jobs[0].reply.statistics().record_execution(rows, phases);
         }
         for Job { rows, mut reply, .. } in jobs.drain(..) {
-            let share = outputs.as_mut().map_err(|error| error.clone()).and_then(|outputs| take_rows(outputs, rows));
+            let share = outputs
+                .as_mut()
+                .map_err(|error| error.clone())
+                .and_then(|outputs| take_rows(outputs, rows));
             reply.set_phases(phases);
             reply.finish(share.map(|outputs| Some(Response { outputs, ..Default::default() })));
         }
@@ -81,7 +84,10 @@ impl<F: Function> Joined<F> {
     }
 
     fn check_rows(&self, outputs: Vec<Named>, rows: usize) -> Result<Vec<Named>> {
-        match outputs.iter().find(|output| self.batched && output.tensor.shape().first() != Some(&rows)) {
+        match outputs
+            .iter()
+            .find(|output| self.batched && output.tensor.shape().first() != Some(&rows))
+        {
             None => Ok(outputs),
             Some(Named { name, tensor }) => Err(Error::internal(format!(
                 "output '{name}' has shape {} for a batch of {rows}; if its first dimension is not \
@@ -101,13 +107,19 @@ fn join_inputs(jobs: &[Job]) -> Result<Vec<Named>> {
 }
 
 fn wanted_by_any(jobs: &[Job]) -> Vec<RequestedOutput> {
-    let mut names: Vec<_> = jobs.iter().flat_map(|job| job.reply.outputs()).map(|output| &output.name).collect();
+    let mut names: Vec<_> =
+        jobs.iter().flat_map(|job| job.reply.outputs()).map(|output| &output.name).collect();
     names.sort_unstable();
     names.dedup();
-    names.into_iter().map(|name| RequestedOutput { name: name.clone(), ..Default::default() }).collect()
+    names
+        .into_iter()
+        .map(|name| RequestedOutput { name: name.clone(), ..Default::default() })
+        .collect()
 }
 
 fn take_rows(outputs: &mut [Named], rows: usize) -> Result<Vec<Named>> {
-    let take = |output: &mut Named| Ok(Named { name: output.name.clone(), tensor: output.tensor.split_rows(rows)? });
+    let take = |output: &mut Named| {
+        Ok(Named { name: output.name.clone(), tensor: output.tensor.split_rows(rows)? })
+    };
     outputs.iter_mut().map(take).collect()
 }

@@ -15,6 +15,10 @@ pub struct QueueLimits {
     pub bytes: usize,
 }
 
+impl QueueLimits {
+    pub const DEFAULT: Self = Self { requests: 4096, bytes: 512 << 20 };
+}
+
 pub(super) struct Policy {
     /// 1 sends each request alone, whatever its own rows.
     pub max_rows: usize,
@@ -42,10 +46,13 @@ impl Policy {
     pub fn new(config: &ModelConfig, limits: QueueLimits) -> Self {
         let unbatched = ModelDynamicBatching::default();
         let (batching, max_rows) = match &config.scheduling_choice {
-            Some(SchedulingChoice::DynamicBatching(batching)) => (batching, config.max_batch_size.max(1)),
+            Some(SchedulingChoice::DynamicBatching(batching)) => {
+                (batching, config.max_batch_size.max(1))
+            }
             _ => (&unbatched, 1),
         };
-        let mut preferred_rows: Vec<_> = batching.preferred_batch_size.iter().map(|&rows| rows as usize).collect();
+        let mut preferred_rows: Vec<_> =
+            batching.preferred_batch_size.iter().map(|&rows| rows as usize).collect();
         if preferred_rows.is_empty() {
             preferred_rows.push(max_rows as usize);
         }
@@ -59,13 +66,21 @@ impl Policy {
             priority_levels: batching.priority_levels,
             default_priority: batching.default_priority_level,
             default_level: Level::new(&batching.default_queue_policy.unwrap_or_default()),
-            levels: batching.priority_queue_policy.iter().map(|(&at, policy)| (at, Level::new(policy))).collect(),
+            levels: batching
+                .priority_queue_policy
+                .iter()
+                .map(|(&at, policy)| (at, Level::new(policy)))
+                .collect(),
         }
     }
 
     /// As in Triton, a priority that the model lacks means its default.
     pub fn priority(&self, requested: u64) -> u64 {
-        if (1..=self.priority_levels).contains(&requested) { requested } else { self.default_priority }
+        if (1..=self.priority_levels).contains(&requested) {
+            requested
+        } else {
+            self.default_priority
+        }
     }
 
     pub fn level(&self, priority: u64) -> Level {
@@ -83,14 +98,16 @@ impl Level {
         Self {
             max_requests: (policy.max_queue_size > 0).then_some(policy.max_queue_size as usize),
             delays: policy.timeout_action() == TimeoutAction::Delay,
-            timeout: Some(micros(policy.default_timeout_microseconds)).filter(|timeout| !timeout.is_zero()),
+            timeout: Some(micros(policy.default_timeout_microseconds))
+                .filter(|timeout| !timeout.is_zero()),
             allows_override: policy.allow_timeout_override,
         }
     }
 
     /// A request may shorten its wait, and never lengthen it.
     pub fn timeout(&self, requested: Option<Duration>) -> Option<Duration> {
-        let requested = requested.filter(|_| self.allows_override).map(|timeout| timeout.min(FOREVER));
+        let requested =
+            requested.filter(|_| self.allows_override).map(|timeout| timeout.min(FOREVER));
         requested.into_iter().chain(self.timeout).min()
     }
 }

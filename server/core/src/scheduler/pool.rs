@@ -64,11 +64,18 @@ impl Pool {
         let state = State {
             order: (policy.preserve_ordering && count > 1).then(Order::new),
             batcher: Batcher::new(policy),
-            idle: instances.into_iter().map(|instance| Slot { instance, jobs: Vec::new() }).collect(),
+            idle: instances
+                .into_iter()
+                .map(|instance| Slot { instance, jobs: Vec::new() })
+                .collect(),
             quick: Quick::default(),
             closed: false,
         };
-        let pool = Self(Arc::new(Shared { state: Mutex::new(state), work: Condvar::new(), timer: Condvar::new() }));
+        let pool = Self(Arc::new(Shared {
+            state: Mutex::new(state),
+            work: Condvar::new(),
+            timer: Condvar::new(),
+        }));
         for _ in 0..count {
             pool.spawn(context, Shared::serve)?;
         }
@@ -85,7 +92,9 @@ impl Pool {
             body(&shared);
             drop(alive);
         });
-        thread.map(drop).map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
+        thread
+            .map(drop)
+            .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
     }
 }
 
@@ -108,7 +117,9 @@ impl Scheduler for Pool {
 
         let (arrived, deadline) = (job.reply.arrived(), state.batcher.next_deadline());
         match state.batcher.push(job, arrived) {
-            Ok((ticket, job)) => job.reply.set_place(Arc::downgrade(shared) as Weak<dyn Withdraw>, ticket),
+            Ok((ticket, job)) => {
+                job.reply.set_place(Arc::downgrade(shared) as Weak<dyn Withdraw>, ticket)
+            }
             Err((job, error)) => {
                 drop(state);
                 return job.reply.finish(Err(error));
@@ -182,7 +193,10 @@ impl Shared {
 
     /// Executes the slot's jobs with the lock released, and puts the slot back.
     fn run(&self, state: &mut MutexGuard<'_, State>, mut slot: Slot, started: Instant) {
-        let turn = state.order.as_mut().map(|order| (order.start(), slot.jobs.iter().map(|job| job.reply.hold()).collect()));
+        let turn = state
+            .order
+            .as_mut()
+            .map(|order| (order.start(), slot.jobs.iter().map(|job| job.reply.hold()).collect()));
         let timing = MutexGuard::unlocked(state, || slot.execute(started));
         if let Some((dims, took)) = timing {
             state.quick.observe(dims, took);
@@ -215,7 +229,8 @@ impl Shared {
         }
         MutexGuard::unlocked(state, || {
             for (job, timeout) in expired {
-                let message = format!("the request's timeout expired after {timeout:?} in the queue");
+                let message =
+                    format!("the request's timeout expired after {timeout:?} in the queue");
                 job.reply.finish(Err(Error::unavailable(message)));
             }
         });
@@ -273,7 +288,10 @@ impl Work for Job {
         let (ours, theirs) = (&self.request.inputs, &other.request.inputs);
         !ours.is_empty()
             && ours.len() == theirs.len()
-            && ours.iter().zip(theirs).all(|(a, b)| a.name == b.name && a.tensor.can_join(&b.tensor))
+            && ours
+                .iter()
+                .zip(theirs)
+                .all(|(a, b)| a.name == b.name && a.tensor.can_join(&b.tensor))
     }
 }
 
@@ -303,7 +321,10 @@ mod tests {
 
     impl Instance for Gated {
         fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
-            let values: Vec<u8> = jobs.iter().map(|job| job.request.inputs[0].tensor.buffer().to_bytes()[0]).collect();
+            let values: Vec<u8> = jobs
+                .iter()
+                .map(|job| job.request.inputs[0].tensor.buffer().to_bytes()[0])
+                .collect();
             assert!(!values.contains(&255));
             let (_gate, opened) = mpsc::channel();
             let _ = self.0.send(Running { values: values.clone(), _gate });
@@ -318,7 +339,13 @@ mod tests {
     fn gated(batching: &str, count: usize) -> (Model, Receiver<Running>) {
         let (sender, runs) = mpsc::channel();
         let instances = (0..count).map(|_| Box::new(Gated(sender.clone())) as _).collect();
-        (testing::model(&format!("max_batch_size: 4 dynamic_batching {{ {batching} }}"), instances), runs)
+        (
+            testing::model(
+                &format!("max_batch_size: 4 dynamic_batching {{ {batching} }}"),
+                instances,
+            ),
+            runs,
+        )
     }
 
     #[test]
@@ -385,8 +412,12 @@ mod tests {
                 self.0
             }
         }
-        for (cost, learns) in [(Cost::FollowsShapes(Duration::ZERO), true), (Cost::Unknown, false)] {
-            let model = testing::model("max_batch_size: 1", vec![Box::new(Witness(cost, thread::current().id()))]);
+        for (cost, learns) in [(Cost::FollowsShapes(Duration::ZERO), true), (Cost::Unknown, false)]
+        {
+            let model = testing::model(
+                "max_batch_size: 1",
+                vec![Box::new(Witness(cost, thread::current().id()))],
+            );
             let on_caller = |values: &[u8]| {
                 thread::sleep(Duration::from_millis(1));
                 answer(model.submit(request(values))).unwrap() == [1]

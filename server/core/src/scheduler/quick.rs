@@ -65,7 +65,9 @@ mod tests {
     #[test]
     fn slow_runs_in_a_row_undo_the_lesson() {
         let mut quick = Quick::default();
-        for (took, covered) in [(1, true), (2, true), (2, true), (1, true), (2, true), (2, true), (2, false)] {
+        for (took, covered) in
+            [(1, true), (2, true), (2, true), (1, true), (2, true), (2, true), (2, false)]
+        {
             quick.observe(smallvec![4], QUICK * took);
             assert_eq!(quick.covers(&smallvec![4]), covered);
         }

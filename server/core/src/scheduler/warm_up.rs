@@ -20,20 +20,23 @@ const MAX_INPUT_BYTES: usize = 2 << 30;
 
 pub(super) fn warm_up(context: &Context<'_>, instance: &mut dyn Instance) -> Result<()> {
     context.config.model_warmup.iter().try_for_each(|sample| {
-        run(context, sample, instance).map_err(|error| error.context(format_args!("model_warmup '{}'", sample.name)))
+        run(context, sample, instance)
+            .map_err(|error| error.context(format_args!("model_warmup '{}'", sample.name)))
     })
 }
 
 fn run(context: &Context<'_>, sample: &ModelWarmup, instance: &mut dyn Instance) -> Result<()> {
     let rows = context.signature.is_batched().then_some(sample.batch_size.max(1) as usize);
     let inputs = sample.inputs.iter().map(|(name, input)| {
-        let tensor = make_input(context, input, rows).map_err(|error| error.context(format_args!("input '{name}'")))?;
+        let tensor = make_input(context, input, rows)
+            .map_err(|error| error.context(format_args!("input '{name}'")))?;
         Ok(Named { name: name.into(), tensor })
     });
     let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
     for _ in 0..sample.count.max(1) {
         // With statistics of their own, which no one sees.
-        let (reply, mut responses) = Reply::new(Delivery::new(Arc::clone(context.signature)), Arc::default());
+        let (reply, mut responses) =
+            Reply::new(Delivery::new(Arc::clone(context.signature)), Arc::default());
         let request = Request { inputs: inputs.clone(), ..Default::default() };
         if let Some(job) = Job::admit(context.signature, request, reply) {
             instance.execute(&mut vec![job]);
@@ -50,13 +53,16 @@ fn run(context: &Context<'_>, sample: &ModelWarmup, instance: &mut dyn Instance)
 
 /// The config describes one row, which is repeated to fill the batch.
 fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Result<Tensor> {
-    let data_type = config::data_type(input.data_type()).ok_or_else(|| Error::invalid("data_type is missing"))?;
+    let data_type = config::data_type(input.data_type())
+        .ok_or_else(|| Error::invalid("data_type is missing"))?;
     let row_shape = Shape::from_signed(&input.dims)?;
     let shape = Shape::new(rows.into_iter().chain(row_shape.iter().copied()))?;
     // Zeros make empty strings.
     let element_bytes = data_type.byte_size().unwrap_or(strings::PREFIX_BYTES);
     if shape.element_count() * element_bytes > MAX_INPUT_BYTES {
-        return Err(Error::invalid(format!("shape {shape} is over the limit of {MAX_INPUT_BYTES} bytes")));
+        return Err(Error::invalid(format!(
+            "shape {shape} is over the limit of {MAX_INPUT_BYTES} bytes"
+        )));
     }
     let mut row = vec![0; row_shape.element_count() * element_bytes];
     match &input.input_data_type {
@@ -84,8 +90,12 @@ fn randomise(data_type: DataType, bytes: &mut [u8]) {
     for element in bytes.chunks_exact_mut(data_type.byte_size().unwrap_or(1)) {
         match data_type {
             DataType::Bytes => return,
-            DataType::Fp16 => element.copy_from_slice(&half::f16::from_f32(random.f32()).to_le_bytes()),
-            DataType::Bf16 => element.copy_from_slice(&half::bf16::from_f32(random.f32()).to_le_bytes()),
+            DataType::Fp16 => {
+                element.copy_from_slice(&half::f16::from_f32(random.f32()).to_le_bytes())
+            }
+            DataType::Bf16 => {
+                element.copy_from_slice(&half::bf16::from_f32(random.f32()).to_le_bytes())
+            }
             DataType::Fp32 => element.copy_from_slice(&random.f32().to_le_bytes()),
             DataType::Fp64 => element.copy_from_slice(&random.f64().to_le_bytes()),
             _ => element[0] = random.bool().into(),

@@ -1,0 +1,20 @@
+//! The KServe v2 protocol with Triton's extensions, over gRPC and HTTP, and Triton's metrics.
+//!
+//! Each frontend is a function from an HTTP request to a response. This crate knows no backend,
+//! and owns no socket.
+
+mod describe;
+mod grpc;
+mod http;
+mod metrics;
+mod offload;
+mod parameters;
+mod server;
+
+pub use self::{
+    grpc::{Grpc, GrpcOptions},
+    http::{Body, Http},
+    metrics::Metrics,
+    offload::Offload,
+    server::Server,
+};

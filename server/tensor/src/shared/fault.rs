@@ -57,7 +57,9 @@ impl Guard {
     pub fn claim() -> Result<Self> {
         EARLIER_ACTION.get_or_init(install_handler);
         let slot = SLOTS.iter().find(|slot| !slot.claimed.swap(true, SeqCst)).ok_or_else(|| {
-            Error::unavailable(format!("the limit of {MAX_REGIONS} regions is reached; unregister some"))
+            Error::unavailable(format!(
+                "the limit of {MAX_REGIONS} regions is reached; unregister some"
+            ))
         })?;
         slot.poisoned.store(false, SeqCst);
         Ok(Self(slot))

@@ -29,8 +29,10 @@ impl Mapping {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let start = offset - lead as u64;
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let pages = unsafe { mm::mmap(ptr::null_mut(), lead + byte_size, access, MapFlags::SHARED, object, start) }
-            .map_err(|errno| Error::invalid(format!("cannot map {byte_size} bytes: {errno}")))?;
+        let pages = unsafe {
+            mm::mmap(ptr::null_mut(), lead + byte_size, access, MapFlags::SHARED, object, start)
+        }
+        .map_err(|errno| Error::invalid(format!("cannot map {byte_size} bytes: {errno}")))?;
         guard.cover(pages.expose_provenance(), lead + byte_size);
         Ok(Self { pages: pages.cast(), lead, byte_size, guard })
     }

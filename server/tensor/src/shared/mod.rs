@@ -30,8 +30,9 @@ impl Regions {
                 name.len()
             )));
         }
-        let region = Region::open(name, key, offset, byte_size)
-            .map_err(|error| error.context(format_args!("cannot register region {}", Quoted(name))))?;
+        let region = Region::open(name, key, offset, byte_size).map_err(|error| {
+            error.context(format_args!("cannot register region {}", Quoted(name)))
+        })?;
         match self.0.write().entry(name.to_owned()) {
             Entry::Vacant(place) => {
                 place.insert(Arc::new(region));

@@ -69,7 +69,8 @@ impl Region {
     pub fn lease(self: &Arc<Self>, offset: u64, byte_size: u64) -> Result<Lease> {
         match offset.checked_add(byte_size) {
             Some(end) if end <= self.byte_size() => {
-                let lease = Lease { region: Arc::clone(self), range: offset as usize..end as usize };
+                let lease =
+                    Lease { region: Arc::clone(self), range: offset as usize..end as usize };
                 lease.verify()?;
                 Ok(lease)
             }
@@ -108,7 +109,9 @@ impl Lease {
 
     pub fn overlaps(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.range_in_object(), other.range_in_object());
-        self.region.identity == other.region.identity && ours.start < theirs.end && theirs.start < ours.end
+        self.region.identity == other.region.identity
+            && ours.start < theirs.end
+            && theirs.start < ours.end
     }
 
     /// Checks that the client's object still stands behind the whole range.

@@ -1,0 +1,184 @@
+//! Completes a config from the graph, and finds where the two disagree.
+
+use despina_core::{
+    config::{self, Draft},
+    spelling,
+};
+use despina_proto::{ModelInput, ModelOutput, ModelTensorReshape, model_config::SchedulingChoice};
+
+use crate::graph::{Graph, Port};
+
+/// The fields that an input and an output have in common.
+struct Declared<'a> {
+    name: &'a str,
+    data_type: &'a mut i32,
+    dims: &'a mut Vec<i64>,
+    reshape: &'a mut Option<ModelTensorReshape>,
+}
+
+pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
+    if draft.may_complete {
+        if draft.config.input.is_empty() || draft.config.output.is_empty() {
+            choose_batching(draft, graph, default_max_batch_size);
+        }
+        list_missing(draft, graph);
+    }
+    let (mut inputs, mut outputs) =
+        (std::mem::take(&mut draft.config.input), std::mem::take(&mut draft.config.output));
+    for (at, ModelInput { name, data_type, dims, reshape, .. }) in inputs.iter_mut().enumerate() {
+        reconcile_one(
+            draft,
+            "input",
+            at,
+            Declared { name, data_type, dims, reshape },
+            &graph.inputs,
+        );
+    }
+    for (at, ModelOutput { name, data_type, dims, reshape, .. }) in outputs.iter_mut().enumerate() {
+        reconcile_one(
+            draft,
+            "output",
+            at,
+            Declared { name, data_type, dims, reshape },
+            &graph.outputs,
+        );
+    }
+    for port in
+        graph.required_inputs().filter(|port| !inputs.iter().any(|input| input.name == port.name))
+    {
+        draft.error(
+            "input",
+            format_args!(
+                "the graph needs input '{}' ({port}), which the config does not list",
+                port.name
+            ),
+        );
+    }
+    if outputs.is_empty() {
+        draft.error("output", "the model has no output that is a tensor; list one in the config, or export it with one");
+    }
+    (draft.config.input, draft.config.output) = (inputs, outputs);
+}
+
+/// As Triton does: if the first dimension of everything can vary, it is the batch.
+fn choose_batching(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
+    let is_chosen = draft.config.max_batch_size > 0 || draft.is_written("max_batch_size");
+    let config = &mut draft.config;
+    let served = |port: &&Port| {
+        config.output.iter().any(|output| output.name == port.name)
+            || (config.output.is_empty() && port.data_type().is_ok())
+    };
+    let mut ports = graph.required_inputs().chain(graph.outputs.iter().filter(served));
+    let can_batch = graph.required_inputs().next().is_some()
+        && ports.all(|port| port.dims.as_ref().is_some_and(|dims| dims.first() == Some(&-1)));
+
+    // Dims that were written with every dimension of the graph leave none for a batch.
+    let inputs =
+        config.input.iter().map(|input| (&graph.inputs, &input.name, &input.dims, &input.reshape));
+    let outputs = config
+        .output
+        .iter()
+        .map(|output| (&graph.outputs, &output.name, &output.dims, &output.reshape));
+    let spelt_out = inputs.chain(outputs).any(|(ports, name, dims, reshape)| {
+        let rank = reshape.as_ref().map_or(dims, |reshape| &reshape.shape).len();
+        ports.iter().any(|port| {
+            port.name == *name && port.dims.as_ref().is_some_and(|dims| dims.len() == rank)
+        })
+    });
+    if can_batch && !spelt_out && !is_chosen {
+        config.max_batch_size = default_max_batch_size;
+    }
+    if config.max_batch_size > 1 && config.scheduling_choice.is_none() {
+        config.scheduling_choice = Some(SchedulingChoice::DynamicBatching(Default::default()));
+    }
+}
+
+/// Every input that the graph needs is served. Outputs are a choice, unless none is listed.
+fn list_missing(draft: &mut Draft, graph: &Graph) {
+    for port in graph.required_inputs() {
+        if !draft.config.input.iter().any(|input| input.name == port.name) {
+            draft.config.input.push(ModelInput { name: port.name.clone(), ..Default::default() });
+        }
+    }
+    if draft.config.output.is_empty() {
+        for port in &graph.outputs {
+            match port.data_type() {
+                Ok(_) => draft
+                    .config
+                    .output
+                    .push(ModelOutput { name: port.name.clone(), ..Default::default() }),
+                Err(kind) => draft.warn(
+                    "",
+                    format_args!("output '{}' is not served, because it is {kind}", port.name),
+                ),
+            }
+        }
+    }
+}
+
+fn reconcile_one(draft: &mut Draft, side: &str, at: usize, declared: Declared<'_>, ports: &[Port]) {
+    let Declared { name, data_type, dims, reshape } = declared;
+    let path = |field| format!("{side}[{at}].{field}");
+    let Some(port) = ports.iter().find(|port| port.name == name) else {
+        let names = || ports.iter().map(|port| port.name.as_str());
+        let nearest = spelling::nearest(name, names())
+            .map(|name| format!("; did you mean '{name}'?"))
+            .unwrap_or_default();
+        let message = format!(
+            "the config has {side} '{name}', but the graph's {side}s are {}{nearest}",
+            spelling::list(names())
+        );
+        return draft.error(&path("name"), message);
+    };
+    let actual = match port.data_type() {
+        Ok(actual) => config::written_data_type(actual),
+        Err(kind) => return draft.error(&path("name"), format_args!("{side} '{name}' is {kind}, which the v2 protocol cannot carry; export the model with a plain tensor there")),
+    };
+    let written = despina_proto::DataType::try_from(*data_type).unwrap_or_default();
+    if config::data_type(written).is_none() {
+        *data_type = if draft.may_complete { actual.into() } else { *data_type };
+    } else if written != actual {
+        let (written, actual) = (written.as_str_name(), actual.as_str_name());
+        draft.error(
+            &path("data_type"),
+            format_args!(
+                "{side} '{name}' is {written} in the config, but {actual} ({port}) in the graph"
+            ),
+        );
+    }
+
+    // A graph need not state its shapes.
+    let Some(whole) = &port.dims else { return };
+    let batched = draft.config.max_batch_size > 0;
+    if batched && whole.first() != Some(&-1) {
+        let message = format!(
+            "max_batch_size is {} in the config, but {side} '{name}' has shape {whole:?} in the graph; set it to 0, or export the model with a variable first dimension",
+            draft.config.max_batch_size
+        );
+        return draft.error("max_batch_size", message);
+    }
+    let actual = &whole[usize::from(batched)..];
+    if dims.is_empty() && draft.may_complete {
+        *dims = if actual.is_empty() { vec![1] } else { actual.to_vec() };
+    }
+    if actual.is_empty() && *dims == [1] {
+        // The protocol has no scalars, so one element stands for one.
+        reshape.get_or_insert_default();
+    }
+    let written = reshape.as_ref().map_or(&*dims, |reshape| &reshape.shape);
+    // An output may be promised more loosely than the graph gives it. An input may not.
+    let agree = |(&written, &actual): (&i64, &i64)| {
+        actual == -1 || written == actual || (written == -1 && side == "output")
+    };
+    if !dims.is_empty() && (written.len() != actual.len() || !written.iter().zip(actual).all(agree))
+    {
+        let (field, batch) =
+            (if reshape.is_some() { "reshape" } else { "dims" }, batched.then_some(&-1));
+        let note = if batched { " (max_batch_size adds the first dimension)" } else { "" };
+        let shape: Vec<_> = batch.into_iter().chain(written).collect();
+        let message = format!(
+            "{side} '{name}' has shape {shape:?} in the config{note}, but {whole:?} in the graph; change '{field}' from {written:?} to {actual:?}"
+        );
+        draft.error(&path(field), message);
+    }
+}

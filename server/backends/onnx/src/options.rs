@@ -1,0 +1,188 @@
+//! Triton's settings for ONNX Runtime: `--backend-config` for the server, and `parameters` for
+//! one model.
+
+use despina_core::{config::Draft, spelling};
+use despina_proto::ModelConfig;
+use despina_tensor::{Error, Result};
+
+const MAX_THREADS: usize = 1024;
+
+pub struct BackendOptions {
+    /// The server's CPU budget.
+    pub(crate) threads: usize,
+    pub(crate) default_max_batch_size: i32,
+    pub(crate) global_thread_pool: bool,
+    /// 0 leaves the choice to us.
+    pub(crate) intra_threads: usize,
+    pub(crate) inter_threads: usize,
+}
+
+impl BackendOptions {
+    pub const BACKEND: &str = crate::NAME;
+
+    pub fn new(threads: usize) -> Self {
+        Self {
+            threads,
+            default_max_batch_size: 4,
+            global_thread_pool: false,
+            intra_threads: 0,
+            inter_threads: 0,
+        }
+    }
+
+    /// One `KEY=VALUE` of `--backend-config`.
+    pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
+        const KEYS: [&str; 4] = [
+            "default-max-batch-size",
+            "enable-global-threadpool",
+            "intra_op_thread_count",
+            "inter_op_thread_count",
+        ];
+        let outcome = match KEYS.iter().position(|known| *known == key) {
+            Some(0) => count(value, i32::MAX as usize)
+                .map(|size| self.default_max_batch_size = size as i32),
+            Some(1) => switch(value).map(|on| self.global_thread_pool = on),
+            Some(2) => count(value, MAX_THREADS).map(|threads| self.intra_threads = threads),
+            Some(_) => count(value, MAX_THREADS).map(|threads| self.inter_threads = threads),
+            None => {
+                return Err(Error::invalid(format!(
+                    "unknown key '{key}'; {}",
+                    spelling::advice(key, KEYS)
+                )));
+            }
+        };
+        outcome.map_err(|expected| {
+            Error::invalid(format!("'{key}' must be {expected}, not '{value}'"))
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct SessionOptions {
+    pub intra_threads: usize,
+    pub inter_threads: usize,
+    pub parallel: bool,
+    pub no_arena: bool,
+    pub no_memory_pattern: bool,
+    pub arena_shrinkage: Option<String>,
+    pub initializers_outside_arena: bool,
+    pub no_spinning: bool,
+    /// Triton's `optimization.graph.level`.
+    pub level: i32,
+    /// Whether the instances run one session, and so share its weights and threads.
+    pub shared: bool,
+}
+
+/// Applies a value, or says what it should have been.
+type Setter = fn(&mut SessionOptions, &str) -> Result<(), String>;
+
+const PARAMETERS: [(&str, Setter); 8] = [
+    ("intra_op_thread_count", |to, value| {
+        count(value, MAX_THREADS).map(|threads| to.intra_threads = threads)
+    }),
+    ("inter_op_thread_count", |to, value| {
+        count(value, MAX_THREADS).map(|threads| to.inter_threads = threads)
+    }),
+    ("execution_mode", |to, value| count(value, 1).map(|mode| to.parallel = mode == 1)),
+    ("enable_mem_arena", |to, value| switch(value).map(|on| to.no_arena = !on)),
+    ("enable_mem_pattern", |to, value| switch(value).map(|on| to.no_memory_pattern = !on)),
+    ("session.use_device_allocator_for_initializers", |to, value| {
+        switch(value).map(|on| to.initializers_outside_arena = on)
+    }),
+    ("session.intra_op.allow_spinning", |to, value| switch(value).map(|on| to.no_spinning = !on)),
+    ("memory.enable_memory_arena_shrinkage", |to, value| {
+        // The list may also name GPUs, which ONNX Runtime would refuse on every run.
+        to.arena_shrinkage =
+            value.split(';').find(|device| device.starts_with("cpu")).map(|_| "cpu:0".to_owned());
+        Ok(())
+    }),
+];
+
+impl SessionOptions {
+    pub fn check(draft: &mut Draft) {
+        for (key, parameter) in draft.config.parameters.clone() {
+            let (path, value) = (format!("parameters[{key}]"), &parameter.string_value);
+            match PARAMETERS
+                .iter()
+                .find(|(name, _)| *name == key)
+                .map(|(_, set)| set(&mut Self::default(), value))
+            {
+                Some(Ok(())) => {}
+                Some(Err(expected)) => draft.error(
+                    &path,
+                    format_args!("parameter '{key}' must be {expected}, not '{value}'"),
+                ),
+                None => {
+                    let nearest = spelling::nearest(&key, PARAMETERS.map(|(name, _)| name));
+                    let advice =
+                        nearest.map(|name| format!("; did you mean '{name}'?")).unwrap_or_default();
+                    draft.warn(
+                        &path,
+                        format_args!(
+                            "parameter '{key}' has no effect on an ONNX model on the CPU{advice}"
+                        ),
+                    );
+                }
+            }
+        }
+    }
+
+    /// From a config that has passed [`Self::check`].
+    pub fn read(config: &ModelConfig, backend: &BackendOptions, instances: usize) -> Self {
+        let mut options = Self::default();
+        for (name, set) in PARAMETERS {
+            if let Some(parameter) = config.parameters.get(name) {
+                let _ = set(&mut options, &parameter.string_value);
+            }
+        }
+        options.level =
+            config.optimization.as_ref().and_then(|all| all.graph).map_or(0, |graph| graph.level);
+        let first_set = |choices: [usize; 2]| choices.into_iter().find(|&threads| threads > 0);
+        let intra_threads = first_set([options.intra_threads, backend.intra_threads]);
+        // A count that was asked for is for each instance, as in Triton.
+        options.shared = intra_threads.is_none_or(|threads| threads == 1);
+        // Each instance's own thread computes too, so the pool makes up the rest of the budget.
+        options.intra_threads =
+            intra_threads.unwrap_or((backend.threads + 1).saturating_sub(instances).max(1));
+        options.inter_threads =
+            first_set([options.inter_threads, backend.inter_threads]).unwrap_or(backend.threads);
+        options
+    }
+}
+
+fn count(value: &str, most: usize) -> Result<usize, String> {
+    value
+        .trim()
+        .parse()
+        .ok()
+        .filter(|count| *count <= most)
+        .ok_or_else(|| format!("an integer from 0 to {most}"))
+}
+
+fn switch(value: &str) -> Result<bool, String> {
+    match value.trim().to_lowercase().as_str() {
+        "1" | "true" | "on" => Ok(true),
+        "0" | "false" | "off" => Ok(false),
+        _ => Err("0 or 1".to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn instances_and_their_pool_fill_the_budget_unless_a_count_is_given() {
+        let asked = r#"parameters { key: "intra_op_thread_count" value { string_value: "3" } }"#;
+        for (text, budget, instances, expected) in [
+            ("", 8, 1, (8, true)),
+            ("", 8, 2, (7, true)),
+            ("", 2, 4, (1, true)),
+            (asked, 8, 2, (3, false)),
+        ] {
+            let config = Draft::from_text("", text.as_bytes()).unwrap().config;
+            let options = SessionOptions::read(&config, &BackendOptions::new(budget), instances);
+            assert_eq!((options.intra_threads, options.shared), expected);
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! ONNX Runtime, found and loaded when the first model needs it.
+
+mod discovery;
+mod install;
+#[allow(unsafe_code)]
+mod library;
+mod placement;
+mod runner;
+#[allow(unsafe_code)]
+mod session;
+#[allow(unsafe_code)]
+mod value;
+
+use std::{
+    path::Path,
+    sync::{Arc, OnceLock},
+};
+
+use despina_tensor::{Error, ErrorKind, Result};
+use ort::{
+    environment::{Environment, GlobalThreadPoolOptions},
+    logging::LogLevel,
+};
+use parking_lot::Mutex;
+
+pub use self::{install::install, runner::Runner};
+use crate::BackendOptions;
+
+/// A process can hold only one.
+pub struct Runtime {
+    environment: Environment,
+    name: String,
+}
+
+impl Runtime {
+    /// Looks again each time until it is found, so that installing it needs no restart.
+    pub fn find(options: &BackendOptions) -> Result<Option<&'static Self>> {
+        static RUNTIME: OnceLock<Runtime> = OnceLock::new();
+        static SEARCH: Mutex<()> = Mutex::new(());
+        let _alone = SEARCH.lock();
+        if RUNTIME.get().is_none()
+            && let Some((path, version)) = discovery::find()?
+        {
+            let runtime = Self {
+                environment: environment(&path, options)?,
+                name: format!("ONNX Runtime {version}"),
+            };
+            tracing::info!("using {} from {}", runtime.name, path.display());
+            RUNTIME.get_or_init(|| runtime);
+        }
+        Ok(RUNTIME.get())
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+fn environment(path: &Path, options: &BackendOptions) -> Result<Environment> {
+    let builder = ort::init_from(path).map_err(|error| Error::internal(error.to_string()))?;
+    let mut builder = builder.with_name("despina").with_telemetry(false).with_logger(Arc::new(log));
+    if options.global_thread_pool {
+        let or_budget = |threads| if threads > 0 { threads } else { options.threads };
+        let pool = GlobalThreadPoolOptions::default()
+            .with_intra_threads(or_budget(options.intra_threads))
+            .and_then(|pool| pool.with_inter_threads(options.inter_threads.max(1)))
+            // Unlike a session's own, this pool cannot be told to stop spinning when a run ends.
+            .and_then(|pool| pool.with_spin_control(false));
+        builder = builder.with_global_thread_pool(pool.map_err(convert)?);
+    }
+    let environment = builder.build().map_err(convert)?;
+    environment.set_log_level(LogLevel::Warning);
+    Ok(environment)
+}
+
+/// Its errors also come back from the call that met them, and are reported there.
+fn log(level: LogLevel, _category: &str, _id: &str, _location: &str, message: &str) {
+    match level {
+        LogLevel::Warning => tracing::debug!("ONNX Runtime warns: {message}"),
+        LogLevel::Fatal => tracing::error!("ONNX Runtime: {message}"),
+        _ => {}
+    }
+}
+
+fn convert<R>(error: ort::Error<R>) -> Error {
+    let kind = if error.code() == ort::ErrorCode::InvalidArgument {
+        ErrorKind::Invalid
+    } else {
+        ErrorKind::Internal
+    };
+    Error::new(kind, format!("ONNX Runtime: {}", error.message().trim_end()))
+}

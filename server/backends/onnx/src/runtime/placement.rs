@@ -1,0 +1,82 @@
+//! Lets ONNX Runtime compute an output straight into a client's shared memory.
+//!
+//! It must be told the output's shape beforehand. Where the shapes of the inputs settle that, a
+//! run with the same shapes as the last one gives the same again. Any other output is computed in
+//! ONNX Runtime's memory and copied.
+
+use despina_core::{Named, RequestedOutput};
+use despina_tensor::{Buffer, DataType, Lease, Shape, Tensor};
+use smallvec::SmallVec;
+
+#[derive(Default)]
+pub struct Placement {
+    inputs: Vec<Seen>,
+    outputs: Vec<Seen>,
+}
+
+struct Seen {
+    name: despina_core::Name,
+    data_type: DataType,
+    shape: Shape,
+}
+
+impl Placement {
+    pub fn remember(&mut self, inputs: &[Named], outputs: &[Named]) {
+        let seen = |Named { name, tensor }: &Named| Seen {
+            name: name.clone(),
+            data_type: tensor.data_type(),
+            shape: tensor.shape().clone(),
+        };
+        self.inputs.clear();
+        self.inputs.extend(inputs.iter().map(seen));
+        self.outputs.clear();
+        self.outputs.extend(outputs.iter().map(seen));
+    }
+
+    /// For each output, the tensor in its destination to compute it into, if that is safe.
+    pub fn targets(
+        &self,
+        inputs: &[Named],
+        outputs: &[RequestedOutput],
+    ) -> SmallVec<[Option<Tensor>; 2]> {
+        let same = |(seen, input): (&Seen, &Named)| {
+            seen.name == input.name && seen.shape == *input.tensor.shape()
+        };
+        let repeats = self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(same);
+        outputs
+            .iter()
+            .map(|output| self.target(inputs, outputs, output).filter(|_| repeats))
+            .collect()
+    }
+
+    fn target(
+        &self,
+        inputs: &[Named],
+        outputs: &[RequestedOutput],
+        output: &RequestedOutput,
+    ) -> Option<Tensor> {
+        let destination = output.destination.as_ref().filter(|_| output.classes == 0)?;
+        let seen = self.outputs.iter().find(|seen| seen.name == output.name)?;
+        let byte_size = seen.data_type.byte_size()? * seen.shape.element_count();
+        let place = (1..=destination.byte_size())
+            .contains(&byte_size)
+            .then(|| destination.slice(0..byte_size))?;
+
+        // An operator may write an element before it has read all of its input. And an input that
+        // is also an output passes through without being written at all.
+        let clashes = |input: &Named| {
+            input.name == output.name
+                || matches!(input.tensor.buffer(), Buffer::Shared(source) if source.overlaps(&place))
+        };
+        let mut others = outputs
+            .iter()
+            .filter(|other| other.name != output.name)
+            .filter_map(|other| other.destination.as_ref());
+        if inputs.iter().any(clashes) || others.any(|other: &Lease| other.overlaps(&place)) {
+            return None;
+        }
+        Tensor::new(seen.data_type, seen.shape.clone(), Buffer::Shared(place))
+            .ok()
+            .filter(Tensor::is_aligned)
+    }
+}

@@ -1,0 +1,168 @@
+//! A loaded graph, which any number of threads may run at once.
+
+use std::{
+    collections::BTreeMap,
+    ffi::{CString, c_char},
+    path::Path,
+    ptr,
+};
+
+use despina_core::{Name, Named, RequestedOutput};
+use despina_tensor::{Buffer, Error, Result, Tensor};
+use ort::{
+    AsPointer,
+    logging::LogLevel,
+    session::{RunOptions, builder::GraphOptimizationLevel},
+};
+use smallvec::SmallVec;
+
+use super::{
+    Runtime, convert,
+    library::return_free_memory,
+    value::{Value, call},
+};
+use crate::{graph::Graph, options::SessionOptions};
+
+type List<T> = SmallVec<[T; 4]>;
+
+pub struct Session {
+    session: ort::session::Session,
+    run_options: Option<RunOptions>,
+    names: BTreeMap<Name, CString>,
+    /// Last, so that it is dropped after the session.
+    _trim: Trim,
+}
+
+// SAFETY: ONNX Runtime allows concurrent runs of one session on the CPU, and only reads the run's
+// options, which nothing changes after `open`.
+unsafe impl Sync for Session {}
+
+struct Trim;
+
+impl Drop for Trim {
+    fn drop(&mut self) {
+        return_free_memory();
+    }
+}
+
+impl Session {
+    pub fn open(
+        runtime: &Runtime,
+        file: &Path,
+        graph: &Graph,
+        options: &SessionOptions,
+    ) -> Result<Self> {
+        let session = build(runtime, file, options).map_err(convert)?;
+        // Parsing and optimising a graph leaves several times its size behind.
+        return_free_memory();
+        let run_options = options.arena_shrinkage.as_ref().map(|devices| {
+            let mut run_options = RunOptions::new()?;
+            run_options.set("memory.enable_memory_arena_shrinkage", devices).map(|()| run_options)
+        });
+        let names = graph.inputs.iter().chain(&graph.outputs);
+        let names = names
+            .filter_map(|port| Some((port.name.as_str().into(), CString::new(&*port.name).ok()?)));
+        Ok(Self {
+            session,
+            run_options: run_options.transpose().map_err(convert)?,
+            names: names.collect(),
+            _trim: Trim,
+        })
+    }
+
+    /// `targets` has an entry for each output: where in shared memory to compute it, or `None`.
+    pub fn run(
+        &self,
+        inputs: &mut [Named],
+        outputs: &[RequestedOutput],
+        targets: &[Option<Tensor>],
+    ) -> Result<Vec<Named>> {
+        assert_eq!(outputs.len(), targets.len());
+        inputs.iter_mut().for_each(|input| input.tensor.align());
+        let input_names = self.c_names(inputs.iter().map(|input| &input.name))?;
+        let output_names = self.c_names(outputs.iter().map(|output| &output.name))?;
+        let view = |tensor: &Tensor| {
+            assert!(tensor.is_aligned());
+            // SAFETY: the tensor is borrowed for all of this function, and no view leaves it.
+            unsafe { Value::over(tensor) }
+        };
+        let feeds: List<Value> =
+            inputs.iter().map(|input| view(&input.tensor)).collect::<Result<_>>()?;
+        let fetches = targets.iter().map(|target| match target {
+            // Our own buffers are immutable, so only a client's may be written to.
+            Some(target) => {
+                assert!(matches!(target.buffer(), Buffer::Shared(_)));
+                view(target)
+            }
+            None => Ok(Value::NULL),
+        });
+        let mut fetches: List<Value> = fetches.collect::<Result<_>>()?;
+        let run_options = self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr);
+        // SAFETY: each list of names is as long as its list of values, and a `Value` is a pointer
+        // to an `OrtValue`. The run reads the feeds, and writes or allocates the fetches.
+        unsafe {
+            call!(Run(
+                self.session.ptr().cast_mut(),
+                run_options,
+                input_names.as_ptr(),
+                feeds.as_ptr().cast(),
+                feeds.len(),
+                output_names.as_ptr(),
+                fetches.len(),
+                fetches.as_mut_ptr().cast(),
+            ))?;
+        }
+        let results = outputs.iter().zip(targets).zip(fetches).map(|((output, target), value)| {
+            let tensor = match target {
+                Some(target) => target.clone(),
+                None => value.into_tensor(inputs.iter().map(|input| input.tensor.buffer()))?,
+            };
+            Ok(Named { name: output.name.clone(), tensor })
+        });
+        results.collect()
+    }
+
+    fn c_names<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Result<List<*const c_char>> {
+        let find = |name| {
+            self.names
+                .get(name)
+                .ok_or_else(|| Error::internal(format!("the graph has no '{name}'")))
+        };
+        names.map(|name| Ok(find(name)?.as_ptr())).collect()
+    }
+}
+
+fn build(
+    runtime: &Runtime,
+    file: &Path,
+    options: &SessionOptions,
+) -> ort::Result<ort::session::Session> {
+    let level = match options.level {
+        -1 => GraphOptimizationLevel::Level1,
+        1 => GraphOptimizationLevel::Level2,
+        2 => GraphOptimizationLevel::Disable,
+        _ => GraphOptimizationLevel::All,
+    };
+    let flag = |on| if on { "1" } else { "0" };
+    let mut builder = ort::session::Session::builder(&runtime.environment)?
+        .with_log_level(LogLevel::Warning)?
+        .with_optimization_level(level)?
+        .with_intra_threads(options.intra_threads)?
+        .with_inter_threads(options.inter_threads)?
+        .with_parallel_execution(options.parallel)?
+        .with_memory_pattern(!options.no_memory_pattern)?
+        .with_intra_op_spinning(!options.no_spinning)?
+        .with_config_entry(
+            "session.use_device_allocator_for_initializers",
+            flag(options.initializers_outside_arena),
+        )?
+        // Threads may spin between a run's operators, and sleep when it ends.
+        .with_config_entry("session.force_spinning_stop", "1")?;
+    if options.no_arena {
+        // SAFETY: the builder owns these options, and they are live.
+        unsafe {
+            ort::Error::result_from_status((ort::api().DisableCpuMemArena)(builder.ptr_mut()))?
+        };
+    }
+    builder.commit_from_file(file)
+}

@@ -1,0 +1,202 @@
+//! Tensors into and out of ONNX Runtime, without a copy except for strings.
+//!
+//! `ort`'s own values need a Rust slice, which a client's shared memory cannot be, and allocate
+//! several times each. These go through its bindings to the C API.
+
+use std::{ffi::c_void, ptr, slice, sync::OnceLock};
+
+use bytes::Bytes;
+use despina_tensor::{Buffer, BufferMut, DataType, Error, Result, Shape, Tensor, strings};
+use ort::sys::{self, ONNXTensorElementDataType as Element};
+use smallvec::{SmallVec, smallvec};
+
+/// Calls a function of the C API that gives a status.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        ort::Error::result_from_status((ort::api().$function)($($argument),*)).map_err(super::convert)
+    };
+}
+pub(super) use call;
+
+/// Owns an `OrtValue`, or is null for an output that ONNX Runtime is to allocate.
+#[repr(transparent)]
+pub struct Value(*mut sys::OrtValue);
+
+impl Value {
+    pub const NULL: Self = Self(ptr::null_mut());
+
+    /// A view of the tensor's own memory, or a copy if it holds strings.
+    ///
+    /// # Safety
+    /// The tensor must be aligned, and must outlive the value.
+    pub unsafe fn over(tensor: &Tensor) -> Result<Self> {
+        let (buffer, dims): (_, SmallVec<[i64; 8]>) =
+            (tensor.buffer(), tensor.shape().signed().collect());
+        let (element, mut value) = (element(tensor.data_type()), Self::NULL);
+        if tensor.data_type() != DataType::Bytes {
+            let data = buffer.as_ptr().cast_mut().cast();
+            // SAFETY: a tensor's buffer holds exactly what its shape calls for.
+            unsafe {
+                call!(CreateTensorWithDataAsOrtValue(
+                    cpu_memory()?,
+                    data,
+                    buffer.len(),
+                    dims.as_ptr(),
+                    dims.len(),
+                    element,
+                    &mut value.0
+                ))?
+            };
+            return Ok(value);
+        }
+        // SAFETY: a BYTES tensor holds as many elements as its shape says, and each is copied into
+        // room of its own length. This call, unlike FillStringTensor, keeps NUL bytes.
+        unsafe {
+            let mut allocator = ptr::null_mut();
+            call!(GetAllocatorWithDefaultOptions(&mut allocator))?;
+            call!(CreateTensorAsOrtValue(
+                allocator,
+                dims.as_ptr(),
+                dims.len(),
+                element,
+                &mut value.0
+            ))?;
+            for (at, text) in strings::elements(&buffer.to_bytes()).enumerate() {
+                let mut room = ptr::null_mut();
+                call!(GetResizedStringTensorElementBuffer(value.0, at, text.len(), &mut room))?;
+                ptr::copy_nonoverlapping(text.as_ptr(), room.cast(), text.len());
+            }
+        }
+        Ok(value)
+    }
+
+    /// Takes over an output that ONNX Runtime has made. A graph may hand back one of its `inputs`
+    /// as it is, and then the memory is that input's.
+    pub fn into_tensor<'a>(self, mut inputs: impl Iterator<Item = &'a Buffer>) -> Result<Tensor> {
+        let (data_type, shape) = self.describe()?;
+        let count = shape.element_count();
+        let buffer = match data_type.byte_size() {
+            _ if count == 0 => Bytes::new().into(),
+            None => self.strings(count)?.into(),
+            Some(size) => {
+                let mut data = ptr::null_mut();
+                // SAFETY: `describe` has shown that this is a live tensor.
+                unsafe { call!(GetTensorMutableData(self.0, &mut data))? };
+                match inputs.find(|input| input.as_ptr() == data.cast_const().cast()) {
+                    Some(input) => input.clone(),
+                    None => {
+                        Bytes::from_owner(Output { _value: self, data, byte_size: count * size })
+                            .into()
+                    }
+                }
+            }
+        };
+        Tensor::new(data_type, shape, buffer)
+    }
+
+    fn describe(&self) -> Result<(DataType, Shape)> {
+        if self.0.is_null() {
+            return Err(Error::internal("ONNX Runtime left an output empty"));
+        }
+        let (mut info, mut element, mut rank) =
+            (ptr::null_mut(), Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, 0);
+        // SAFETY: the value is live, and one of the model's outputs, whose types were checked at
+        // load. `dims` has the room that the rank asks for, and `info` is released once.
+        let dims = unsafe {
+            call!(GetTensorTypeAndShape(self.0, &mut info))?;
+            let ranked = call!(GetTensorElementType(info, &mut element))
+                .and(call!(GetDimensionsCount(info, &mut rank)));
+            let mut dims: SmallVec<[i64; 8]> = smallvec![0; rank];
+            let read = ranked.and(call!(GetDimensions(info, dims.as_mut_ptr(), rank)));
+            (ort::api().ReleaseTensorTypeAndShapeInfo)(info);
+            read.map(|()| dims)?
+        };
+        let data_type = crate::graph::data_type(element as i32)
+            .ok_or_else(|| Error::internal(format!("an output is {element:?}")))?;
+        Ok((data_type, Shape::from_signed(&dims)?))
+    }
+
+    fn strings(&self, count: usize) -> Result<Bytes> {
+        let (mut byte_size, mut starts) = (0, vec![0; count]);
+        // SAFETY: the value is a live tensor of `count` strings, and `text` has the room asked for.
+        let text = unsafe {
+            call!(GetStringTensorDataLength(self.0, &mut byte_size))?;
+            let mut text = vec![0u8; byte_size];
+            call!(GetStringTensorContent(
+                self.0,
+                text.as_mut_ptr().cast(),
+                byte_size,
+                starts.as_mut_ptr(),
+                count
+            ))?;
+            text
+        };
+        starts.push(byte_size);
+        let mut framed = BufferMut::with_capacity(byte_size + count * strings::PREFIX_BYTES);
+        starts
+            .windows(2)
+            .try_for_each(|bounds| strings::push(&mut framed, &text[bounds[0]..bounds[1]]))?;
+        Ok(framed.freeze())
+    }
+}
+
+impl Drop for Value {
+    fn drop(&mut self) {
+        // SAFETY: we own the value, and releasing null is allowed.
+        unsafe { (ort::api().ReleaseValue)(self.0) }
+    }
+}
+
+/// An output's memory. The value keeps its allocator alive, so it may outlive its session.
+struct Output {
+    _value: Value,
+    data: *mut c_void,
+    byte_size: usize,
+}
+
+// SAFETY: nothing writes to a finished output, and any thread may release it.
+unsafe impl Send for Output {}
+
+impl AsRef<[u8]> for Output {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the value owns that many initialised bytes there, and lives as long as `self`.
+        unsafe { slice::from_raw_parts(self.data.cast(), self.byte_size) }
+    }
+}
+
+/// The description of ordinary memory, made once and never freed.
+fn cpu_memory() -> Result<*const sys::OrtMemoryInfo> {
+    static ADDRESS: OnceLock<Result<usize>> = OnceLock::new();
+    let address = ADDRESS.get_or_init(|| {
+        let mut info = ptr::null_mut();
+        // SAFETY: it only writes the pointer.
+        unsafe {
+            call!(CreateCpuMemoryInfo(
+                sys::OrtAllocatorType::OrtDeviceAllocator,
+                sys::OrtMemType::OrtMemTypeDefault,
+                &mut info
+            ))?
+        };
+        Ok(info.expose_provenance())
+    });
+    address.clone().map(ptr::with_exposed_provenance)
+}
+
+fn element(data_type: DataType) -> Element {
+    match data_type {
+        DataType::Bool => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL,
+        DataType::Uint8 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8,
+        DataType::Uint16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
+        DataType::Uint32 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32,
+        DataType::Uint64 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64,
+        DataType::Int8 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8,
+        DataType::Int16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16,
+        DataType::Int32 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32,
+        DataType::Int64 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64,
+        DataType::Fp16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+        DataType::Bf16 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16,
+        DataType::Fp32 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT,
+        DataType::Fp64 => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
+        DataType::Bytes => Element::ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING,
+    }
+}

@@ -1,0 +1,123 @@
+//! One connection, from its first byte to its close.
+
+use std::{
+    convert::Infallible,
+    future::{poll_fn, ready},
+    pin::{Pin, pin},
+    task::Poll,
+    time::Duration,
+};
+
+use despina_v2::{Grpc, Http, Metrics, Server};
+use hyper::{
+    server::conn::{http1, http2},
+    service::service_fn,
+};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep},
+};
+
+use super::workers::Closing;
+
+/// More than a queue holds by default, so that overload is refused and does not wait unseen.
+const MAX_CALLS: u32 = 8192;
+const STREAM_WINDOW_BYTES: u32 = 4 << 20;
+const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
+/// While the server stops, a connection that is silent for this long is closed.
+const LINGER: Duration = Duration::from_secs(2);
+
+pub enum Frontend {
+    Http(Http),
+    Grpc { grpc: Grpc, ping_after: Duration, ping_timeout: Duration },
+    Metrics(Metrics),
+}
+
+pub async fn serve(
+    stream: std::net::TcpStream,
+    frontend: &Frontend,
+    server: &Server,
+    closing: Closing,
+) {
+    let Ok(io) = TcpStream::from_std(stream).map(TokioIo::new) else { return };
+    let mut http1 = http1::Builder::new();
+    // As Triton writes them, for scripts that match on a header's text.
+    http1.title_case_headers(true).auto_date_header(false);
+    let outcome = match frontend {
+        Frontend::Http(http) => {
+            let service =
+                service_fn(|request| async { Ok::<_, Infallible>(http.handle(request).await) });
+            drive(
+                http1.serve_connection(io, service),
+                http1::Connection::graceful_shutdown,
+                server,
+                closing,
+            )
+            .await
+        }
+        Frontend::Metrics(metrics) => {
+            let service =
+                service_fn(|request| ready(Ok::<_, Infallible>(metrics.handle(&request))));
+            drive(
+                http1.serve_connection(io, service),
+                http1::Connection::graceful_shutdown,
+                server,
+                closing,
+            )
+            .await
+        }
+        Frontend::Grpc { grpc, ping_after, ping_timeout } => {
+            let connection = http2::Builder::new(TokioExecutor::new())
+                .timer(TokioTimer::new())
+                .auto_date_header(false)
+                .keep_alive_interval(*ping_after)
+                .keep_alive_timeout(*ping_timeout)
+                .max_concurrent_streams(MAX_CALLS)
+                // A client whose calls all pass their deadline at once is not attacking us.
+                .max_pending_accept_reset_streams(MAX_CALLS as usize)
+                .max_local_error_reset_streams(None)
+                .initial_stream_window_size(STREAM_WINDOW_BYTES)
+                .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+                .max_frame_size(256 << 10)
+                .serve_connection(io, service_fn(|request| grpc.handle(request)));
+            drive(connection, http2::Connection::graceful_shutdown, server, closing).await
+        }
+    };
+    if let Err(error) = outcome {
+        tracing::debug!("a connection failed: {error}");
+    }
+}
+
+async fn drive<C>(
+    connection: C,
+    wind_down: fn(Pin<&mut C>),
+    server: &Server,
+    mut closing: Closing,
+) -> hyper::Result<()>
+where
+    C: Future<Output = hyper::Result<()>>,
+{
+    let mut connection = pin!(connection);
+    tokio::select! {
+        biased;
+        outcome = &mut connection => return outcome,
+        _ = closing.wait_for(|closing| *closing) => wind_down(connection.as_mut()),
+    }
+    // The models have finished by now. What is left is to send their answers, however slowly the
+    // client reads, without waiting for one that has nothing to read and never hangs up.
+    let mut silence = pin!(sleep(LINGER));
+    poll_fn(|context| {
+        let outcome = connection.as_mut().poll(context);
+        if outcome.is_pending()
+            && silence.as_mut().poll(context).is_ready()
+            && server.offload.is_idle()
+        {
+            return Poll::Ready(Ok(()));
+        }
+        silence.as_mut().reset(Instant::now() + LINGER);
+        _ = silence.as_mut().poll(context);
+        outcome
+    })
+    .await
+}

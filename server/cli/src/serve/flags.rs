@@ -1,0 +1,204 @@
+//! The flags of `despina serve`. Where Triton has one for the purpose, it has Triton's name.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction::Set, Args, ValueEnum, builder::BoolishValueParser as Boolish, value_parser};
+use despina_core::{scheduler::QueueLimits, settings::LogOptions};
+
+use super::unsupported::Unsupported;
+use crate::loading::LoadFlags;
+
+#[derive(Args)]
+#[command(
+    after_help = "Each flag can also be set in the environment: DESPINA_HTTP_PORT stands for --http-port."
+)]
+pub struct Flags {
+    /// A folder of models; may be repeated
+    #[arg(long, alias = "model-store", value_name = "DIR", required = true)]
+    pub model_repository: Vec<PathBuf>,
+
+    /// The CPU budget [default: the cores that the process may use]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub threads: Option<u16>,
+
+    /// The server's name in its metadata
+    #[arg(long, default_value = "despina")]
+    pub id: String,
+
+    /// How long a stopping server waits for its requests
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    pub exit_timeout_secs: u32,
+
+    #[command(flatten)]
+    pub control: ControlFlags,
+    #[command(flatten)]
+    pub loading: LoadFlags,
+    #[command(flatten)]
+    pub network: NetworkFlags,
+    #[command(flatten)]
+    pub limits: LimitFlags,
+    #[command(flatten)]
+    pub log: LogFlags,
+    #[command(flatten)]
+    pub unsupported: Unsupported,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Mode {
+    /// Load every model at the start
+    None,
+    /// Also follow changes to the repositories
+    Poll,
+    /// Load and unload when a client asks
+    Explicit,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Model control")]
+pub struct ControlFlags {
+    /// When models are loaded and unloaded
+    #[arg(long, value_name = "MODE", default_value = "none", ignore_case = true)]
+    pub model_control_mode: Mode,
+
+    /// In explicit mode, a model to load at the start, or * for all; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub load_model: Vec<String>,
+
+    /// In poll mode, the time between looks at the repositories
+    #[arg(long, value_name = "SECONDS", default_value_t = 15)]
+    pub repository_poll_secs: u32,
+
+    /// Exit if a model fails to load at the start
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub exit_on_error: bool,
+
+    /// Report not ready while a model that failed at the start is still broken
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub strict_readiness: bool,
+
+    /// How many models load at once at the start
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=1024))]
+    pub model_load_thread_count: u16,
+
+    /// How often to try again when a version fails to load
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub model_load_retry_count: u32,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Network")]
+pub struct NetworkFlags {
+    /// The address of all three ports; 0.0.0.0 opens them to other machines
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1")]
+    pub host: String,
+
+    /// [default: --host]
+    #[arg(long, value_name = "ADDRESS")]
+    pub http_address: Option<String>,
+    #[arg(long, value_name = "PORT", default_value_t = 8000)]
+    pub http_port: u16,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub allow_http: bool,
+    /// Let several servers share the HTTP port
+    #[arg(long, value_name = "BOOL", default_value = "false", action = Set, value_parser = Boolish::new())]
+    pub reuse_http_port: bool,
+
+    /// [default: --host]
+    #[arg(long, value_name = "ADDRESS")]
+    pub grpc_address: Option<String>,
+    #[arg(long, value_name = "PORT", default_value_t = 8001)]
+    pub grpc_port: u16,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub allow_grpc: bool,
+    /// Let several servers share the gRPC port
+    #[arg(long, value_name = "BOOL", default_value = "false", action = Set, value_parser = Boolish::new())]
+    pub reuse_grpc_port: bool,
+    /// Every level but none compresses alike
+    #[arg(long, value_name = "LEVEL", default_value = "none", ignore_case = true, value_parser = ["none", "low", "medium", "high"])]
+    pub grpc_infer_response_compression_level: String,
+    /// The silence after which a gRPC connection is pinged
+    #[arg(long, value_name = "MS", default_value_t = 7_200_000, value_parser = value_parser!(u32).range(1..))]
+    pub grpc_keepalive_time: u32,
+    /// How long a ping's answer may take before the connection is closed
+    #[arg(long, value_name = "MS", default_value_t = 20_000, value_parser = value_parser!(u32).range(1..))]
+    pub grpc_keepalive_timeout: u32,
+
+    /// [default: the HTTP address]
+    #[arg(long, value_name = "ADDRESS")]
+    pub metrics_address: Option<String>,
+    #[arg(long, value_name = "PORT", default_value_t = 8002)]
+    pub metrics_port: u16,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub allow_metrics: bool,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub allow_cpu_metrics: bool,
+
+    /// Let clients register shared memory
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    pub allow_client_shm: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+pub struct LimitFlags {
+    /// The largest HTTP body, before and after decompression
+    #[arg(long, value_name = "BYTES", default_value_t = 256 << 20, value_parser = at_least_one)]
+    pub http_max_input_size: usize,
+
+    /// The largest gRPC message, before and after decompression
+    #[arg(long, value_name = "BYTES", default_value_t = i32::MAX as usize, value_parser = at_least_one)]
+    pub grpc_max_message_size: usize,
+
+    /// The most requests that wait for one model, unless its config has max_queue_size
+    #[arg(long, value_name = "N", default_value_t = QueueLimits::DEFAULT.requests, value_parser = at_least_one)]
+    pub max_queue_size: usize,
+
+    /// The most bytes that wait for one model
+    #[arg(long, value_name = "BYTES", default_value_t = QueueLimits::DEFAULT.bytes, value_parser = at_least_one)]
+    pub max_queue_bytes: usize,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Log")]
+pub struct LogFlags {
+    /// 1 adds failed requests and ONNX Runtime's warnings; 2 adds the network libraries
+    #[arg(long, value_name = "LEVEL", default_value_t = 0, value_parser = level)]
+    log_verbose: u32,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    log_info: bool,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    log_warning: bool,
+    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
+    log_error: bool,
+    /// How times are written
+    #[arg(long, value_name = "FORMAT", default_value = "default", value_parser = ["default", "ISO8601"])]
+    log_format: String,
+    /// Append to this file, in place of standard error
+    #[arg(long, value_name = "FILE")]
+    log_file: Option<String>,
+}
+
+impl LogFlags {
+    pub fn options(&self) -> LogOptions {
+        LogOptions {
+            file: self.log_file.clone().unwrap_or_default(),
+            info: self.log_info,
+            warning: self.log_warning,
+            error: self.log_error,
+            verbose_level: self.log_verbose,
+            iso8601: self.log_format == "ISO8601",
+        }
+    }
+}
+
+fn at_least_one(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("expected a whole number, 1 or more")
+}
+
+/// Triton also takes true and false.
+fn level(text: &str) -> Result<u32, &'static str> {
+    text.parse()
+        .ok()
+        .or_else(|| text.to_lowercase().parse::<bool>().ok().map(u32::from))
+        .ok_or("expected a whole number")
+}

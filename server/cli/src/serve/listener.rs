@@ -1,0 +1,171 @@
+//! The three ports.
+
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+    sync::Arc,
+    time::Duration,
+};
+
+use despina_tensor::{Error, Result};
+use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::{net::TcpListener, sync::Semaphore};
+
+use super::{
+    Flags,
+    connection::{self, Frontend},
+    workers::Workers,
+};
+
+/// On each port. Further clients wait in the kernel's backlog.
+const MAX_CONNECTIONS: usize = 16_384;
+const BACKLOG: i32 = 4096;
+/// Finds clients that vanished without closing their connection.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
+
+pub struct Port {
+    /// Also the word in its flags.
+    service: &'static str,
+    socket: Socket,
+    address: SocketAddr,
+    frontend: Arc<Frontend>,
+    server: Arc<Server>,
+}
+
+impl Port {
+    pub fn bind_all(
+        Flags { network, limits, .. }: &Flags,
+        server: &Arc<Server>,
+    ) -> Result<Vec<Self>> {
+        let mut ports = Vec::new();
+        let mut bind = |service: &'static str, host: Option<&String>, number, shared, frontend| {
+            let host = host.unwrap_or(&network.host);
+            let (socket, address) = bind(host, number, shared)
+                .map_err(|error| cannot_listen(service, &format!("{host}:{number}"), &error))?;
+            ports.push(Self {
+                service,
+                socket,
+                address,
+                frontend: Arc::new(frontend),
+                server: Arc::clone(server),
+            });
+            Ok::<_, Error>(())
+        };
+        if !network.allow_http && !network.allow_grpc {
+            return Err(Error::invalid(
+                "--allow-http and --allow-grpc are both false, so no client could call; allow one",
+            ));
+        }
+        if network.allow_http {
+            let http = Http::new(Arc::clone(server), limits.http_max_input_size);
+            bind(
+                "HTTP",
+                network.http_address.as_ref(),
+                network.http_port,
+                network.reuse_http_port,
+                Frontend::Http(http),
+            )?;
+        }
+        if network.allow_grpc {
+            let compress_responses =
+                !network.grpc_infer_response_compression_level.eq_ignore_ascii_case("none");
+            let grpc = Grpc::new(
+                Arc::clone(server),
+                &GrpcOptions {
+                    max_message_bytes: limits.grpc_max_message_size,
+                    compress_responses,
+                },
+            );
+            let [ping_after, ping_timeout] =
+                [network.grpc_keepalive_time, network.grpc_keepalive_timeout]
+                    .map(|ms| Duration::from_millis(ms.into()));
+            let frontend = Frontend::Grpc { grpc, ping_after, ping_timeout };
+            bind(
+                "gRPC",
+                network.grpc_address.as_ref(),
+                network.grpc_port,
+                network.reuse_grpc_port,
+                frontend,
+            )?;
+        }
+        if network.allow_metrics {
+            let metrics = Metrics::new(Arc::clone(&server.models), network.allow_cpu_metrics);
+            let host = network.metrics_address.as_ref().or(network.http_address.as_ref());
+            bind("Metrics", host, network.metrics_port, false, Frontend::Metrics(metrics))?;
+        }
+        Ok(ports)
+    }
+
+    /// Starts accepting, and gives the service's name and address.
+    pub fn listen(self, workers: &Arc<Workers>) -> Result<(&'static str, SocketAddr)> {
+        let Self { service, socket, address, frontend, server } = self;
+        let listener = socket.listen(BACKLOG).and_then(|()| TcpListener::from_std(socket.into()));
+        let listener =
+            listener.map_err(|error| cannot_listen(service, &address.to_string(), &error))?;
+        let (workers, mut closing) = (Arc::clone(workers), workers.closing());
+        tokio::spawn(async move {
+            tokio::select! {
+                () = accept(&listener, &workers, &frontend, &server) => {}
+                _ = closing.wait_for(|closing| *closing) => {}
+            }
+        });
+        Ok((service, address))
+    }
+}
+
+fn cannot_listen(service: &str, address: &str, error: &io::Error) -> Error {
+    let flag = service.to_lowercase();
+    Error::unavailable(format!(
+        "cannot listen for {service} on {address}: {error}; change --{flag}-port or --{flag}-address"
+    ))
+}
+
+fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)> {
+    let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs()?;
+    // For a name such as localhost, which clients may resolve either way, IPv4 is the safer guess.
+    let address = addresses
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| io::Error::other("the name has no address"))?;
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    // With this set, two sockets that are not yet listening could be given the same free port.
+    socket.set_reuse_address(port != 0)?;
+    socket.set_reuse_port(shared)?;
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    let bound = socket.local_addr()?.as_socket().unwrap_or(address);
+    Ok((socket, bound))
+}
+
+async fn accept(
+    listener: &TcpListener,
+    workers: &Workers,
+    frontend: &Arc<Frontend>,
+    server: &Arc<Server>,
+) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    loop {
+        let place = Arc::clone(&places).acquire_owned().await;
+        // The stream leaves this runtime, to be registered with its worker's.
+        match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
+            Ok(stream) => {
+                let _ = (
+                    stream.set_nodelay(true),
+                    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE),
+                );
+                let (frontend, server, closing) =
+                    (Arc::clone(frontend), Arc::clone(server), workers.closing());
+                workers.spawn(async move {
+                    connection::serve(stream, &frontend, &server, closing).await;
+                    drop(place);
+                });
+            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+            Err(error) => {
+                // Out of descriptors, most likely, which trying again at once would not mend.
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(200)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! `despina serve`: from flags to a running server, and from a signal to a clean exit.
+
+mod connection;
+mod flags;
+mod listener;
+mod summary;
+mod unsupported;
+mod workers;
+
+use std::{sync::Arc, thread, time::Duration};
+
+use despina_core::{
+    Models,
+    repository::{ControlMode, Repository},
+    scheduler::QueueLimits,
+    settings::LogSettings,
+};
+use despina_tensor::{Error, Regions, Result};
+use despina_v2::{Offload, Server};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    task,
+    time::{Instant, sleep, timeout_at},
+};
+
+pub use self::flags::Flags;
+use self::{flags::Mode, listener::Port, workers::Workers};
+use crate::{loading::available_threads, logging};
+
+pub fn run(flags: Flags) -> Result<()> {
+    let log = logging::start(flags.log.options())?;
+    flags.unsupported.report()?;
+    let threads = flags.threads.map_or_else(available_threads, usize::from);
+    let server = Arc::new(build_server(&flags, log, threads)?);
+    let runtime = workers::runtime()?;
+    let outcome = runtime.block_on(serve(&flags, server, threads));
+    // A load that is still under way must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<Server> {
+    let control = &flags.control;
+    let mode = match control.model_control_mode {
+        Mode::Explicit => ControlMode::Explicit,
+        _ if !control.load_model.is_empty() => {
+            return Err(Error::invalid("--load-model needs --model-control-mode=explicit"));
+        }
+        Mode::Poll if control.repository_poll_secs == 0 => {
+            return Err(Error::invalid("poll mode needs --repository-poll-secs of 1 or more"));
+        }
+        Mode::Poll => ControlMode::Poll,
+        Mode::None => ControlMode::None,
+    };
+    if let Some(url) =
+        flags.model_repository.iter().find(|root| root.to_string_lossy().contains("://"))
+    {
+        return Err(Error::unsupported(format!(
+            "{} is in cloud storage, which is not supported; copy it to a folder, or mount it",
+            url.display()
+        )));
+    }
+    let limits =
+        QueueLimits { requests: flags.limits.max_queue_size, bytes: flags.limits.max_queue_bytes };
+    let loader = flags.loading.loader(threads, limits, control.model_load_retry_count)?;
+    let models = Arc::<Models>::default();
+    Ok(Server {
+        name: flags.id.clone(),
+        repository: Arc::new(Repository::open(
+            flags.model_repository.clone(),
+            mode,
+            loader,
+            Arc::clone(&models),
+        )?),
+        models,
+        regions: flags.network.allow_client_shm.then(Regions::default),
+        log,
+        trace: Default::default(),
+        strict_readiness: control.strict_readiness,
+        offload: Offload::new(threads),
+    })
+}
+
+async fn serve(flags: &Flags, server: Arc<Server>, threads: usize) -> Result<()> {
+    let mut signals = Signals::new()?;
+    // Bound now, so that a port in use is reported before a long load. They listen only after it,
+    // because some platforms take an open port to mean ready.
+    let ports = Port::bind_all(flags, &server)?;
+    tokio::select! {
+        loaded = load_models(flags, &server) => loaded?,
+        () = signals.next() => return Ok(()),
+    }
+    let workers = Arc::new(Workers::start(threads)?);
+    let addresses =
+        ports.into_iter().map(|port| port.listen(&workers)).collect::<Result<Vec<_>>>()?;
+    summary::print_addresses(&addresses);
+    if flags.control.model_control_mode == Mode::Poll {
+        poll(&server, Duration::from_secs(flags.control.repository_poll_secs.into()));
+    }
+
+    signals.next().await;
+    tokio::select! {
+        stopped = stop(&server, &workers, Duration::from_secs(flags.exit_timeout_secs.into())) => stopped,
+        () = signals.next() => Err(Error::unavailable("stopped at once by a second signal")),
+    }
+}
+
+async fn load_models(flags: &Flags, server: &Server) -> Result<()> {
+    let (repository, names) = (Arc::clone(&server.repository), flags.control.load_model.clone());
+    let threads = flags.control.model_load_thread_count.into();
+    let loading = task::spawn_blocking(move || {
+        repository.start(&names, threads).and_then(|()| repository.index(false))
+    });
+    let index = loading.await.map_err(|error| Error::internal(error.to_string()))??;
+    summary::print_models(&index, &server.models);
+    if flags.control.exit_on_error && server.models.has_start_up_failure() {
+        return Err(Error::invalid(
+            "a model failed to load; correct it, or pass --exit-on-error=false to serve the others",
+        ));
+    }
+    Ok(())
+}
+
+fn poll(server: &Arc<Server>, interval: Duration) {
+    let server = Arc::clone(server);
+    thread::spawn(move || {
+        thread::sleep(interval);
+        while !server.models.is_closed() {
+            server.repository.poll();
+            thread::sleep(interval);
+        }
+    });
+}
+
+/// The ports stay open until the models have finished, so that a late caller hears "unavailable".
+async fn stop(server: &Server, workers: &Workers, limit: Duration) -> Result<()> {
+    tracing::info!("stopping; waiting up to {limit:?} for the requests that were accepted");
+    // Even with no time to wait, idle models get a moment to see that they are done.
+    let deadline = Instant::now() + limit.max(Duration::from_millis(200));
+    server.models.close();
+    let drained = async {
+        while !server.models.draining().is_empty() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    if timeout_at(deadline, drained).await.is_err() {
+        let busy = server.models.draining().join("', '");
+        return Err(Error::unavailable(format!(
+            "model '{busy}' was still busy when --exit-timeout-secs ran out"
+        )));
+    }
+    if timeout_at(deadline, workers.close()).await.is_err() {
+        tracing::warn!("closing connections that were still open when --exit-timeout-secs ran out");
+    }
+    Ok(())
+}
+
+struct Signals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl Signals {
+    fn new() -> Result<Self> {
+        let watch = |kind| {
+            signal(kind)
+                .map_err(|error| Error::internal(format!("cannot watch for signals: {error}")))
+        };
+        Ok(Self {
+            terminate: watch(SignalKind::terminate())?,
+            interrupt: watch(SignalKind::interrupt())?,
+        })
+    }
+
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Metadata and statistics, in messages that serve as HTTP's JSON too.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use despina_core::{Model, TensorSpec, statistics::Spent};
+use despina_proto::{
+    InferBatchStatistics, InferStatistics, ModelMetadataResponse, ModelStatistics,
+    ModelStatisticsResponse, ServerMetadataResponse, StatisticDuration,
+    model_metadata_response::TensorMetadata, system_shared_memory_status_response::RegionStatus,
+};
+use despina_tensor::Result;
+
+use crate::Server;
+
+const EXTENSIONS: [&str; 10] = [
+    "classification",
+    "model_repository",
+    "model_repository(unload_dependents)",
+    "schedule_policy",
+    "model_configuration",
+    "binary_tensor_data",
+    "parameters",
+    "statistics",
+    "trace",
+    "logging",
+];
+
+pub fn server(server: &Server) -> ServerMetadataResponse {
+    let shared_memory = server.regions.as_ref().map(|_| "system_shared_memory");
+    ServerMetadataResponse {
+        name: server.name.clone(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        extensions: EXTENSIONS.into_iter().chain(shared_memory).map(str::to_owned).collect(),
+    }
+}
+
+pub fn model(server: &Server, name: &str, version: &str) -> Result<ModelMetadataResponse> {
+    let model = server.model(name, version)?;
+    let tensor = |spec: &TensorSpec| TensorMetadata {
+        name: spec.name.to_string(),
+        datatype: spec.data_type.to_string(),
+        shape: spec.dims.clone(),
+    };
+    Ok(ModelMetadataResponse {
+        name: name.to_owned(),
+        versions: server
+            .select(name, version)?
+            .iter()
+            .map(|model| model.version().to_string())
+            .collect(),
+        platform: model.config().platform.clone(),
+        inputs: model.signature().inputs().iter().map(tensor).collect(),
+        outputs: model.signature().outputs().iter().map(tensor).collect(),
+    })
+}
+
+pub fn statistics(server: &Server, name: &str, version: &str) -> Result<ModelStatisticsResponse> {
+    Ok(ModelStatisticsResponse {
+        model_stats: server
+            .select(name, version)?
+            .iter()
+            .map(|model| model_statistics(model))
+            .collect(),
+    })
+}
+
+fn model_statistics(model: &Model) -> ModelStatistics {
+    let totals = model.statistics().totals();
+    let spent = |Spent { count, nanos }| Some(StatisticDuration { count, ns: nanos });
+    let since_epoch = |last: std::time::Instant| {
+        (SystemTime::now() - last.elapsed()).duration_since(UNIX_EPOCH).ok()
+    };
+    let batches = totals.batches.iter().map(|(&rows, compute)| InferBatchStatistics {
+        batch_size: rows as u64,
+        compute_input: spent(compute.input),
+        compute_infer: spent(compute.infer),
+        compute_output: spent(compute.output),
+    });
+    ModelStatistics {
+        name: model.name().to_string(),
+        version: model.version().to_string(),
+        last_inference: totals
+            .last_inference
+            .and_then(since_epoch)
+            .map_or(0, |time| time.as_millis() as u64),
+        inference_count: totals.inference_count,
+        execution_count: totals.execution_count,
+        inference_stats: Some(InferStatistics {
+            success: spent(totals.success),
+            fail: spent(totals.fail),
+            queue: spent(totals.queue),
+            compute_input: spent(totals.compute.input),
+            compute_infer: spent(totals.compute.infer),
+            compute_output: spent(totals.compute.output),
+            cache_hit: spent(Spent::default()),
+            cache_miss: spent(Spent::default()),
+        }),
+        batch_stats: batches.collect(),
+        ..Default::default()
+    }
+}
+
+/// An empty name means every region.
+pub fn regions(server: &Server, name: &str) -> Result<Vec<RegionStatus>> {
+    let regions = match name {
+        "" => server.regions.as_ref().map(|regions| regions.all()).unwrap_or_default(),
+        _ => vec![server.regions()?.get(name)?],
+    };
+    let status = regions.iter().map(|region| RegionStatus {
+        name: region.name().to_owned(),
+        key: region.key().to_owned(),
+        offset: region.offset(),
+        byte_size: region.byte_size(),
+    });
+    Ok(status.collect())
+}

@@ -1,0 +1,268 @@
+//! Inference messages to requests, and responses back to messages.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use despina_core::{Name, Named, Parameter, Request, Response, Responses};
+use despina_proto::{
+    InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse,
+    infer_parameter::ParameterChoice, model_infer_request::InferInputTensor,
+    model_infer_response::InferOutputTensor,
+};
+use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
+
+use crate::{
+    Server,
+    parameters::{self, TensorParameters, about},
+};
+
+/// What each response to a request repeats.
+#[derive(Clone, Default)]
+pub struct Head {
+    pub model_name: String,
+    pub model_version: String,
+    pub id: String,
+}
+
+/// A request that a model has taken.
+pub struct Submitted {
+    pub responses: Responses,
+    pub decoupled: bool,
+    pub byte_size: usize,
+}
+
+pub fn submit(
+    server: &Server,
+    mut message: ModelInferRequest,
+    streaming: bool,
+) -> (Head, Result<Submitted>) {
+    let take = std::mem::take;
+    let mut head = Head {
+        model_name: take(&mut message.model_name),
+        model_version: take(&mut message.model_version),
+        id: take(&mut message.id),
+    };
+    let submitted = server.model(&head.model_name, &head.model_version).and_then(|model| {
+        let decoupled = model.is_decoupled();
+        if decoupled && !streaming {
+            return Err(Error::unsupported(format!(
+                "model '{}' is decoupled; call it with ModelStreamInfer",
+                model.name()
+            )));
+        }
+        head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
+        let request = decode(server, message, head.id.as_str().into())?;
+        Ok(Submitted {
+            decoupled,
+            byte_size: request.byte_size(),
+            responses: model.submit(request),
+        })
+    });
+    (head, submitted)
+}
+
+fn decode(server: &Server, message: ModelInferRequest, id: Name) -> Result<Request> {
+    parameters::check_count("inputs and outputs", message.inputs.len() + message.outputs.len())?;
+    let mut request =
+        Request { id, inputs: Vec::with_capacity(message.inputs.len()), ..Default::default() };
+    for (key, value) in message.parameters {
+        parameters::apply(&mut request, &key, parameter(&key, value)?)?;
+    }
+    let raw_count = message.raw_input_contents.len();
+    let mut raw = (raw_count > 0).then(|| message.raw_input_contents.into_iter());
+    for mut input in message.inputs {
+        let name = Name::from(std::mem::take(&mut input.name));
+        let tensor = input_tensor(server, input, raw.as_mut()).map_err(about("input", &name))?;
+        request.inputs.push(Named { name, tensor });
+    }
+    // Some clients leave an empty entry for an input that is in shared memory.
+    if let Some(extra) =
+        raw.map(|raw| raw.filter(|entry| !entry.is_empty()).count()).filter(|&extra| extra > 0)
+    {
+        let expected = raw_count - extra;
+        return Err(Error::invalid(format!(
+            "raw_input_contents has {raw_count} entries, but {expected} inputs are not in shared memory"
+        )));
+    }
+    for output in message.outputs {
+        let wanted = tensor_parameters(output.parameters)
+            .and_then(|parameters| parameters.output(output.name.as_str().into(), server));
+        request.outputs.push(wanted.map_err(about("output", &output.name))?);
+    }
+    Ok(request)
+}
+
+fn input_tensor(
+    server: &Server,
+    input: InferInputTensor,
+    raw: Option<&mut impl Iterator<Item = Bytes>>,
+) -> Result<Tensor> {
+    let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
+    let contents = input.contents.unwrap_or_default();
+    let has_contents = element_counts(&contents).iter().any(|(_, count)| *count > 0);
+    let buffer: Buffer = match (tensor_parameters(input.parameters)?.lease(server)?, raw) {
+        (Some(_), _) if has_contents => {
+            return Err(Error::invalid("it has both contents and shared memory; use one"));
+        }
+        (Some(lease), _) => Buffer::Shared(lease),
+        (None, Some(_)) if has_contents => {
+            return Err(Error::invalid(
+                "it has contents, but the request has raw_input_contents; use one for all inputs",
+            ));
+        }
+        (None, Some(raw)) => raw
+            .next()
+            .ok_or_else(|| Error::invalid("raw_input_contents has no entry left for it"))?
+            .into(),
+        (None, None) => typed(data_type, &shape, &contents)?.into(),
+    };
+    Tensor::new(data_type, shape, buffer)
+}
+
+fn element_counts(contents: &InferTensorContents) -> [(&'static str, usize); 8] {
+    [
+        ("bool_contents", contents.bool_contents.len()),
+        ("int_contents", contents.int_contents.len()),
+        ("int64_contents", contents.int64_contents.len()),
+        ("uint_contents", contents.uint_contents.len()),
+        ("uint64_contents", contents.uint64_contents.len()),
+        ("fp32_contents", contents.fp32_contents.len()),
+        ("fp64_contents", contents.fp64_contents.len()),
+        ("bytes_contents", contents.bytes_contents.len()),
+    ]
+}
+
+fn typed(data_type: DataType, shape: &Shape, contents: &InferTensorContents) -> Result<Bytes> {
+    let field = match data_type {
+        DataType::Bool => "bool_contents",
+        DataType::Int8 | DataType::Int16 | DataType::Int32 => "int_contents",
+        DataType::Int64 => "int64_contents",
+        DataType::Uint8 | DataType::Uint16 | DataType::Uint32 => "uint_contents",
+        DataType::Uint64 => "uint64_contents",
+        DataType::Fp32 => "fp32_contents",
+        DataType::Fp64 => "fp64_contents",
+        DataType::Bytes => "bytes_contents",
+        DataType::Fp16 | DataType::Bf16 => "raw_input_contents",
+    };
+    let expected = shape.element_count();
+    let counts = element_counts(contents);
+    if let Some((other, _)) = counts.iter().find(|(name, count)| *name != field && *count > 0) {
+        return Err(Error::invalid(format!("{data_type} goes in {field}, not in {other}")));
+    }
+    let given: usize = counts.iter().map(|(_, count)| count).sum();
+    if given != expected {
+        return Err(Error::invalid(format!(
+            "shape {shape} calls for {expected} elements, but {field} has {given}"
+        )));
+    }
+
+    let text: usize = contents.bytes_contents.iter().map(Bytes::len).sum();
+    let mut buffer = BufferMut::with_capacity(
+        text + expected * data_type.byte_size().unwrap_or(strings::PREFIX_BYTES),
+    );
+    let mut packer = Packer(&mut buffer, data_type);
+    match data_type {
+        DataType::Bool => packer.pack(&contents.bool_contents, u8::to_le_bytes),
+        DataType::Int8 => packer.pack(&contents.int_contents, i8::to_le_bytes),
+        DataType::Int16 => packer.pack(&contents.int_contents, i16::to_le_bytes),
+        DataType::Int32 => packer.pack(&contents.int_contents, i32::to_le_bytes),
+        DataType::Int64 => packer.pack(&contents.int64_contents, i64::to_le_bytes),
+        DataType::Uint8 => packer.pack(&contents.uint_contents, u8::to_le_bytes),
+        DataType::Uint16 => packer.pack(&contents.uint_contents, u16::to_le_bytes),
+        DataType::Uint32 => packer.pack(&contents.uint_contents, u32::to_le_bytes),
+        DataType::Uint64 => packer.pack(&contents.uint64_contents, u64::to_le_bytes),
+        DataType::Fp32 => packer.pack(&contents.fp32_contents, f32::to_le_bytes),
+        DataType::Fp64 => packer.pack(&contents.fp64_contents, f64::to_le_bytes),
+        DataType::Bytes => contents
+            .bytes_contents
+            .iter()
+            .try_for_each(|element| strings::push(&mut buffer, element)),
+        DataType::Fp16 | DataType::Bf16 => Ok(()),
+    }?;
+    Ok(buffer.freeze())
+}
+
+struct Packer<'a>(&'a mut BufferMut, DataType);
+
+impl Packer<'_> {
+    /// Narrow types travel in wide fields, and must not wrap on the way in.
+    fn pack<Wide, Narrow, const N: usize>(
+        &mut self,
+        values: &[Wide],
+        bytes: impl Fn(Narrow) -> [u8; N],
+    ) -> Result<()>
+    where
+        Wide: Copy + std::fmt::Display + TryInto<Narrow>,
+    {
+        for &value in values {
+            let narrow = value
+                .try_into()
+                .map_err(|_| Error::invalid(format!("{value} is out of range for {}", self.1)))?;
+            self.0.extend_from_slice(&bytes(narrow));
+        }
+        Ok(())
+    }
+}
+
+fn tensor_parameters(map: BTreeMap<String, InferParameter>) -> Result<TensorParameters> {
+    let mut parameters = TensorParameters::default();
+    for (key, value) in map {
+        parameters.set(&key, &parameter(&key, value)?)?;
+    }
+    Ok(parameters)
+}
+
+fn parameter(key: &str, value: InferParameter) -> Result<Parameter> {
+    Ok(match value.parameter_choice {
+        Some(ParameterChoice::BoolParam(value)) => Parameter::Bool(value),
+        Some(ParameterChoice::Int64Param(value)) => Parameter::Int(value),
+        Some(ParameterChoice::Uint64Param(value)) => Parameter::Uint(value),
+        Some(ParameterChoice::DoubleParam(value)) => Parameter::Float(value),
+        Some(ParameterChoice::StringParam(value)) => Parameter::Text(value),
+        None => return Err(Error::invalid(format!("parameter {} has no value", Quoted(key)))),
+    })
+}
+
+pub fn wire_parameter(value: Parameter) -> InferParameter {
+    let choice = match value {
+        Parameter::Bool(value) => ParameterChoice::BoolParam(value),
+        Parameter::Int(value) => ParameterChoice::Int64Param(value),
+        Parameter::Uint(value) => ParameterChoice::Uint64Param(value),
+        Parameter::Float(value) => ParameterChoice::DoubleParam(value),
+        Parameter::Text(value) => ParameterChoice::StringParam(value),
+    };
+    InferParameter { parameter_choice: Some(choice) }
+}
+
+pub fn encode(head: Head, response: Response) -> Result<ModelInferResponse> {
+    // Triton's C++ client looks up an entry for every output, even one in shared memory.
+    let raw = response.outputs.iter().map(|output| match output.tensor.buffer() {
+        Buffer::Host(bytes) => bytes.clone(),
+        Buffer::Shared(_) => Bytes::new(),
+    });
+    let raw_output_contents: Vec<_> = raw.collect();
+    let byte_size: usize = raw_output_contents.iter().map(Bytes::len).sum();
+    if byte_size > i32::MAX as usize {
+        return Err(Error::invalid(format!(
+            "the outputs take {byte_size} bytes, over gRPC's limit of 2 GiB; put them in shared memory"
+        )));
+    }
+    let outputs = response.outputs.iter().map(|Named { name, tensor }| InferOutputTensor {
+        name: name.as_str().to_owned(),
+        datatype: tensor.data_type().name().to_owned(),
+        shape: tensor.shape().signed().collect(),
+        ..Default::default()
+    });
+    Ok(ModelInferResponse {
+        model_name: head.model_name,
+        model_version: head.model_version,
+        id: head.id,
+        outputs: outputs.collect(),
+        parameters: response
+            .parameters
+            .into_iter()
+            .map(|(key, value)| (key.into(), wire_parameter(value)))
+            .collect(),
+        raw_output_contents,
+    })
+}

@@ -1,0 +1,101 @@
+//! The gRPC port: `inference.GRPCInferenceService`, health and reflection.
+
+mod health;
+mod infer;
+mod service;
+mod stream;
+
+use std::{convert::Infallible, future::ready, sync::Arc};
+
+use bytes::Bytes;
+use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
+use despina_tensor::{Error, ErrorKind, Quoted};
+use http::{Request, Response};
+use tonic::{
+    Code, Status,
+    codec::CompressionEncoding,
+    codegen::{BoxFuture, Service, StdError},
+};
+use tonic_health::pb::health_server::HealthServer;
+
+use self::{health::Health, service::Inference};
+use crate::Server;
+
+/// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
+const MAX_STATUS_BYTES: usize = 2400;
+
+pub struct GrpcOptions {
+    pub max_message_bytes: usize,
+    pub compress_responses: bool,
+}
+
+pub struct Grpc {
+    inference: GrpcInferenceServiceServer<Inference>,
+    health: HealthServer<Health>,
+}
+
+impl Grpc {
+    pub fn new(server: Arc<Server>, options: &GrpcOptions) -> Self {
+        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::clone(&server)))
+            .max_decoding_message_size(options.max_message_bytes);
+        for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {
+            inference = inference.accept_compressed(encoding);
+            if options.compress_responses {
+                inference = inference.send_compressed(encoding);
+            }
+        }
+        Self { inference, health: HealthServer::new(Health(server)) }
+    }
+
+    pub fn handle<B>(
+        &self,
+        request: Request<B>,
+    ) -> BoxFuture<Response<tonic::body::Body>, Infallible>
+    where
+        B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
+    {
+        // Made for each call, which is rare, so that an idle server does not hold the schema.
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(despina_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        const VALID: &str = "the descriptors were made by the build";
+        // tonic's services are always ready, so none is asked.
+        match request.uri().path().split('/').nth(1).unwrap_or_default() {
+            "inference.GRPCInferenceService" => self.inference.clone().call(request),
+            "grpc.health.v1.Health" => self.health.clone().call(request),
+            "grpc.reflection.v1.ServerReflection" => {
+                reflection().build_v1().expect(VALID).call(request)
+            }
+            "grpc.reflection.v1alpha.ServerReflection" => {
+                reflection().build_v1alpha().expect(VALID).call(request)
+            }
+            other => {
+                let message = format!(
+                    "there is no service {}; use inference.GRPCInferenceService",
+                    Quoted(other)
+                );
+                Box::pin(ready(Ok(Status::unimplemented(message).into_http())))
+            }
+        }
+    }
+}
+
+fn status(error: Error) -> Status {
+    let code = match error.kind() {
+        ErrorKind::Invalid => Code::InvalidArgument,
+        ErrorKind::NotFound => Code::NotFound,
+        ErrorKind::AlreadyExists => Code::AlreadyExists,
+        ErrorKind::Unsupported => Code::Unimplemented,
+        ErrorKind::Unavailable => Code::Unavailable,
+        ErrorKind::Cancelled => Code::Cancelled,
+        ErrorKind::Internal => Code::Internal,
+    };
+    let message = error.message();
+    tracing::debug!("a gRPC call failed: {message}");
+    match message.floor_char_boundary(MAX_STATUS_BYTES) {
+        end if end < message.len() => Status::new(code, format!("{}...", &message[..end])),
+        _ => Status::new(code, message),
+    }
+}

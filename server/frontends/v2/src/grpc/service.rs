@@ -1,0 +1,263 @@
+//! Each call of `inference.GRPCInferenceService`.
+
+use std::{sync::Arc, time::Duration};
+
+use despina_core::{Parameter, State};
+use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
+use despina_tensor::{Error, Quoted};
+use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
+
+use super::{infer, status, stream::InferStream};
+use crate::{
+    Server, describe,
+    server::{LoadParameter, cuda_unsupported, no_cuda_region},
+};
+
+type Reply<T> = Result<Response<T>, Status>;
+
+fn reply<T>(result: Result<T, Error>) -> Reply<T> {
+    result.map(Response::new).map_err(status)
+}
+
+pub struct Inference(pub Arc<Server>);
+
+#[tonic::async_trait]
+impl GrpcInferenceService for Inference {
+    type ModelStreamInferStream = InferStream<Streaming<ModelInferRequest>>;
+
+    async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
+        let timeout = timeout(request.metadata());
+        let (head, submitted) = infer::submit(&self.0, request.into_inner(), false);
+        let response = submitted.map_err(status)?.responses.single();
+        // A client that has lost its connection cannot cancel, so its deadline is ours too.
+        let response = match timeout {
+            Some(timeout) => tokio::time::timeout(timeout, response)
+                .await
+                .map_err(|_| Status::deadline_exceeded("Deadline Exceeded"))?,
+            None => response.await,
+        };
+        reply(response.and_then(|response| infer::encode(head, response)))
+    }
+
+    async fn model_stream_infer(
+        &self,
+        request: Request<Streaming<ModelInferRequest>>,
+    ) -> Reply<Self::ModelStreamInferStream> {
+        let ends_on_error =
+            request.metadata().get("triton_grpc_error").is_some_and(|value| value == "true");
+        reply(Ok(InferStream::new(Arc::clone(&self.0), request.into_inner(), ends_on_error)))
+    }
+
+    async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {
+        reply(Ok(ServerLiveResponse { live: true }))
+    }
+
+    async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Reply<ServerReadyResponse> {
+        reply(Ok(ServerReadyResponse { ready: self.0.is_ready() }))
+    }
+
+    async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {
+        let ModelReadyRequest { name, version } = request.get_ref();
+        reply(Ok(ModelReadyResponse { ready: self.0.model(name, version).is_ok() }))
+    }
+
+    async fn server_metadata(
+        &self,
+        _: Request<ServerMetadataRequest>,
+    ) -> Reply<ServerMetadataResponse> {
+        reply(Ok(describe::server(&self.0)))
+    }
+
+    async fn model_metadata(
+        &self,
+        request: Request<ModelMetadataRequest>,
+    ) -> Reply<ModelMetadataResponse> {
+        reply(describe::model(&self.0, &request.get_ref().name, &request.get_ref().version))
+    }
+
+    async fn model_config(
+        &self,
+        request: Request<ModelConfigRequest>,
+    ) -> Reply<ModelConfigResponse> {
+        let model = self.0.model(&request.get_ref().name, &request.get_ref().version);
+        reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
+    }
+
+    async fn model_statistics(
+        &self,
+        request: Request<ModelStatisticsRequest>,
+    ) -> Reply<ModelStatisticsResponse> {
+        reply(describe::statistics(&self.0, &request.get_ref().name, &request.get_ref().version))
+    }
+
+    async fn repository_index(
+        &self,
+        request: Request<RepositoryIndexRequest>,
+    ) -> Reply<RepositoryIndexResponse> {
+        any_repository(&request.get_ref().repository_name)?;
+        let index = self.0.index(request.get_ref().ready).await.map_err(status)?;
+        let models = index.into_iter().map(|entry| repository_index_response::ModelIndex {
+            name: entry.name.into(),
+            version: entry.version.map(|version| version.to_string()).unwrap_or_default(),
+            state: entry.state.map_or("", State::name).to_owned(),
+            reason: entry.reason,
+        });
+        reply(Ok(RepositoryIndexResponse { models: models.collect() }))
+    }
+
+    async fn repository_model_load(
+        &self,
+        request: Request<RepositoryModelLoadRequest>,
+    ) -> Reply<RepositoryModelLoadResponse> {
+        use model_repository_parameter::ParameterChoice;
+        let request = request.into_inner();
+        any_repository(&request.repository_name)?;
+        let parameters =
+            request.parameters.into_iter().map(|(key, value)| match value.parameter_choice {
+                Some(ParameterChoice::StringParam(text)) => (key, LoadParameter::Text(text)),
+                Some(ParameterChoice::BytesParam(bytes)) => (key, LoadParameter::Bytes(bytes)),
+                _ => (key, LoadParameter::Other),
+            });
+        reply(
+            self.0
+                .load(request.model_name, parameters.collect())
+                .await
+                .map(|()| Default::default()),
+        )
+    }
+
+    async fn repository_model_unload(
+        &self,
+        request: Request<RepositoryModelUnloadRequest>,
+    ) -> Reply<RepositoryModelUnloadResponse> {
+        let request = request.into_inner();
+        any_repository(&request.repository_name)?;
+        reply(
+            self.0
+                .unload(request.model_name, request.parameters.keys())
+                .await
+                .map(|()| Default::default()),
+        )
+    }
+
+    async fn system_shared_memory_status(
+        &self,
+        request: Request<SystemSharedMemoryStatusRequest>,
+    ) -> Reply<SystemSharedMemoryStatusResponse> {
+        let regions = describe::regions(&self.0, &request.get_ref().name).map_err(status)?;
+        let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
+        reply(Ok(SystemSharedMemoryStatusResponse { regions }))
+    }
+
+    async fn system_shared_memory_register(
+        &self,
+        request: Request<SystemSharedMemoryRegisterRequest>,
+    ) -> Reply<SystemSharedMemoryRegisterResponse> {
+        let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } = request.get_ref();
+        reply(
+            self.0
+                .regions()
+                .and_then(|regions| regions.register(name, key, *offset, *byte_size))
+                .map(|()| Default::default()),
+        )
+    }
+
+    async fn system_shared_memory_unregister(
+        &self,
+        request: Request<SystemSharedMemoryUnregisterRequest>,
+    ) -> Reply<SystemSharedMemoryUnregisterResponse> {
+        self.0.unregister(&request.get_ref().name);
+        reply(Ok(Default::default()))
+    }
+
+    async fn cuda_shared_memory_status(
+        &self,
+        request: Request<CudaSharedMemoryStatusRequest>,
+    ) -> Reply<CudaSharedMemoryStatusResponse> {
+        let name = &request.get_ref().name;
+        reply(if name.is_empty() { Ok(Default::default()) } else { Err(no_cuda_region(name)) })
+    }
+
+    async fn cuda_shared_memory_register(
+        &self,
+        request: Request<CudaSharedMemoryRegisterRequest>,
+    ) -> Reply<CudaSharedMemoryRegisterResponse> {
+        reply(Err(cuda_unsupported(&request.get_ref().name)))
+    }
+
+    /// There is never one to unregister, and clients call this to start afresh.
+    async fn cuda_shared_memory_unregister(
+        &self,
+        _: Request<CudaSharedMemoryUnregisterRequest>,
+    ) -> Reply<CudaSharedMemoryUnregisterResponse> {
+        reply(Ok(Default::default()))
+    }
+
+    async fn trace_setting(
+        &self,
+        request: Request<TraceSettingRequest>,
+    ) -> Reply<TraceSettingResponse> {
+        let request = request.into_inner();
+        let changes =
+            request.settings.into_iter().map(|(key, setting)| (key, setting.value)).collect();
+        let settings = self.0.trace_settings(&request.model_name, changes).map_err(status)?;
+        let settings = settings
+            .into_iter()
+            .map(|(key, value)| (key, trace_setting_response::SettingValue { value }));
+        reply(Ok(TraceSettingResponse { settings: settings.collect() }))
+    }
+
+    async fn log_settings(
+        &self,
+        request: Request<LogSettingsRequest>,
+    ) -> Reply<LogSettingsResponse> {
+        use log_settings_request::setting_value::ParameterChoice as Given;
+        use log_settings_response::{SettingValue, setting_value::ParameterChoice as Shown};
+        // tritonclient sends a key with no value to leave it as it is.
+        let changes = request.into_inner().settings.into_iter().filter_map(|(key, setting)| {
+            let value = match setting.parameter_choice? {
+                Given::BoolParam(value) => Parameter::Bool(value),
+                Given::Uint32Param(value) => Parameter::Uint(value.into()),
+                Given::StringParam(value) => Parameter::Text(value),
+            };
+            Some((key.into(), value))
+        });
+        self.0.log.update(&changes.collect()).map_err(status)?;
+        let settings = self.0.log.list().map(|(key, value)| {
+            let parameter_choice = match value {
+                Parameter::Bool(value) => Some(Shown::BoolParam(value)),
+                Parameter::Uint(value) => value.try_into().ok().map(Shown::Uint32Param),
+                Parameter::Text(value) => Some(Shown::StringParam(value)),
+                Parameter::Int(_) | Parameter::Float(_) => None,
+            };
+            (key.to_owned(), SettingValue { parameter_choice })
+        });
+        reply(Ok(LogSettingsResponse { settings: settings.into() }))
+    }
+}
+
+fn any_repository(name: &str) -> Result<(), Status> {
+    if name.is_empty() {
+        return Ok(());
+    }
+    Err(Status::unimplemented(format!(
+        "repository_name {} is not supported; leave it empty to mean all",
+        Quoted(name)
+    )))
+}
+
+/// The `grpc-timeout` header: a number and a letter for its unit.
+fn timeout(metadata: &MetadataMap) -> Option<Duration> {
+    let text = metadata.get("grpc-timeout")?.to_str().ok()?;
+    let (count, unit) = text.split_at(text.len().checked_sub(1)?);
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}

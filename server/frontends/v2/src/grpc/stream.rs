@@ -1,0 +1,196 @@
+//! `ModelStreamInfer`: requests in and responses out, on one call and one task.
+
+use std::{
+    collections::VecDeque,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use despina_core::{Event, Parameter, Response, Responses};
+use despina_proto::{ModelInferRequest, ModelStreamInferResponse};
+use despina_tensor::{Error, Result};
+use futures_util::{Stream, StreamExt, stream::SelectAll};
+use tokio::task::coop;
+use tonic::Status;
+
+use super::{
+    infer::{self, Head},
+    status,
+};
+use crate::{Server, parameters::EMPTY_FINAL};
+
+/// Beyond either of these the stream is not read, and flow control slows the client.
+const MAX_OPEN_REQUESTS: usize = 1024;
+const MAX_OPEN_BYTES: usize = 256 << 20;
+
+pub struct InferStream<I> {
+    server: Arc<Server>,
+    /// `None` once the client has finished sending.
+    inbound: Option<I>,
+    /// As in Triton, requests with one response are answered in the order in which they came.
+    ordered: VecDeque<Call>,
+    /// Requests to decoupled models are answered as their responses come.
+    unordered: SelectAll<Call>,
+    open_bytes: usize,
+    /// The client asked, with `triton_grpc_error`, that a failed request end the call.
+    ends_on_error: bool,
+    /// Why the call will end, after the requests that came before have been answered.
+    fault: Option<Status>,
+}
+
+struct Call {
+    head: Head,
+    state: State,
+    byte_size: usize,
+    wants_empty_final: bool,
+}
+
+enum State {
+    Refused(Error),
+    Running(Responses),
+    Ended,
+}
+
+struct Step {
+    head: Head,
+    /// `Ok(None)` is an end that the client is not told of.
+    outcome: Result<Option<Response>>,
+    /// The request's size, if this is its end.
+    ended: Option<usize>,
+}
+
+impl<I> InferStream<I> {
+    pub fn new(server: Arc<Server>, inbound: I, ends_on_error: bool) -> Self {
+        let (ordered, unordered) = Default::default();
+        Self {
+            server,
+            inbound: Some(inbound),
+            ordered,
+            unordered,
+            open_bytes: 0,
+            ends_on_error,
+            fault: None,
+        }
+    }
+
+    fn start(&mut self, message: ModelInferRequest) {
+        let wants_empty_final = message.parameters.get(EMPTY_FINAL)
+            == Some(&infer::wire_parameter(Parameter::Bool(true)));
+        let (head, submitted) = infer::submit(&self.server, message, true);
+        let (state, byte_size, decoupled) = match submitted {
+            Ok(submitted) => {
+                (State::Running(submitted.responses), submitted.byte_size, submitted.decoupled)
+            }
+            Err(error) => (
+                State::Refused(error),
+                head.id.len() + head.model_name.len() + head.model_version.len(),
+                false,
+            ),
+        };
+        self.open_bytes += byte_size;
+        // Only a decoupled model's end may pass in silence.
+        let call =
+            Call { head, state, byte_size, wants_empty_final: wants_empty_final || !decoupled };
+        if decoupled { self.unordered.push(call) } else { self.ordered.push_back(call) }
+    }
+
+    fn poll_step(&mut self, context: &mut Context<'_>) -> Option<Step> {
+        let step = match self.ordered.front_mut().map(|call| call.poll_next_unpin(context)) {
+            Some(Poll::Ready(Some(step))) => {
+                self.ordered.pop_front_if(|_| step.ended.is_some());
+                step
+            }
+            _ if self.unordered.is_empty() => return None,
+            _ => match self.unordered.poll_next_unpin(context) {
+                Poll::Ready(Some(step)) => step,
+                _ => return None,
+            },
+        };
+        self.open_bytes -= step.ended.unwrap_or(0);
+        Some(step)
+    }
+
+    fn message(
+        &self,
+        Step { head, outcome, ended }: Step,
+    ) -> Option<Result<ModelStreamInferResponse, Status>> {
+        let (infer_response, error_message) =
+            match outcome.transpose()?.and_then(|response| infer::encode(head.clone(), response)) {
+                Ok(response) => (Ok(response), String::new()),
+                Err(error) if self.ends_on_error => return Some(Err(status(error))),
+                Err(error) => (infer::encode(head, Response::default()), error.to_string()),
+            };
+        Some(infer_response.map_err(status).map(|mut response| {
+            let is_final = infer::wire_parameter(Parameter::Bool(ended.is_some()));
+            response.parameters.insert("triton_final_response".to_owned(), is_final);
+            ModelStreamInferResponse { error_message, infer_response: Some(response) }
+        }))
+    }
+}
+
+impl<I: Stream<Item = Result<ModelInferRequest, Status>> + Unpin> Stream for InferStream<I> {
+    type Item = Result<ModelStreamInferResponse, Status>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = &mut *self;
+        loop {
+            // A busy stream must leave time for the thread's other connections.
+            ready!(coop::poll_proceed(context)).made_progress();
+            if let Some(step) = this.poll_step(context) {
+                match this.message(step) {
+                    Some(message) => return Poll::Ready(Some(message)),
+                    None => continue,
+                }
+            }
+            let open = this.ordered.len() + this.unordered.len();
+            match &mut this.inbound {
+                None if open == 0 => return Poll::Ready(this.fault.take().map(Err)),
+                Some(inbound) if open < MAX_OPEN_REQUESTS && this.open_bytes < MAX_OPEN_BYTES => {
+                    match inbound.poll_next_unpin(context) {
+                        Poll::Ready(Some(Ok(message))) => this.start(message),
+                        Poll::Ready(end) => {
+                            (this.inbound, this.fault) = (None, end.and_then(Result::err))
+                        }
+                        // An open stream must not keep a server from stopping.
+                        Poll::Pending if open == 0 && this.server.models.is_closed() => {
+                            (this.inbound, this.fault) =
+                                (None, Some(Status::unavailable("the server is shutting down")));
+                        }
+                        Poll::Pending => return Poll::Pending,
+                    }
+                }
+                _ => return Poll::Pending,
+            }
+        }
+    }
+}
+
+impl Stream for Call {
+    type Item = Step;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Step>> {
+        let outcome = match &mut self.state {
+            State::Ended => return Poll::Ready(None),
+            State::Refused(error) => Err(error.clone()),
+            State::Running(responses) => match ready!(responses.poll_event(context)) {
+                Event::Response(response) => {
+                    return Poll::Ready(Some(Step {
+                        head: self.head.clone(),
+                        outcome: Ok(Some(response)),
+                        ended: None,
+                    }));
+                }
+                Event::End(end) => {
+                    end.map(|last| last.or_else(|| self.wants_empty_final.then(Response::default)))
+                }
+            },
+        };
+        self.state = State::Ended;
+        Poll::Ready(Some(Step {
+            head: std::mem::take(&mut self.head),
+            outcome,
+            ended: Some(self.byte_size),
+        }))
+    }
+}

@@ -1,0 +1,211 @@
+//! Every route but inference.
+
+use base64::Engine;
+use bytes::Bytes;
+use despina_core::{Parameters, config, settings::TraceValues};
+use despina_tensor::{Error, Quoted, Result};
+use http::{Response, StatusCode};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value, json};
+
+use super::{
+    Body, JSON, failure,
+    json::{Reader, write_list},
+    respond,
+    response::write_member,
+};
+use crate::{
+    Server, describe, parameters,
+    server::{LoadParameter, cuda_unsupported, no_cuda_region},
+};
+
+/// For every body here but a load's, which may hold a model.
+const MAX_BODY_BYTES: usize = 64 << 10;
+
+pub enum Admin<'a> {
+    Live,
+    Ready,
+    ServerMetadata,
+    ModelReady { name: &'a str, version: &'a str },
+    ModelMetadata { name: &'a str, version: &'a str },
+    ModelConfig { name: &'a str, version: &'a str },
+    Statistics { name: &'a str, version: &'a str },
+    Index,
+    Load { name: &'a str },
+    Unload { name: &'a str },
+    RegionStatus { name: &'a str, cuda: bool },
+    Register { name: &'a str, cuda: bool },
+    Unregister { name: &'a str, cuda: bool },
+    Log,
+    Trace { name: &'a str },
+}
+
+#[derive(Deserialize)]
+struct IndexBody {
+    ready: Option<bool>,
+}
+
+#[derive(Deserialize)]
+struct ControlBody {
+    parameters: Option<Map<String, Value>>,
+}
+
+impl Admin<'_> {
+    pub async fn answer(self, server: &Server, body: Bytes) -> Result<Response<Body>> {
+        if body.len() > MAX_BODY_BYTES && !matches!(self, Self::Load { .. }) {
+            return Err(Error::invalid(format!(
+                "this route takes at most {MAX_BODY_BYTES} bytes, not {}",
+                body.len()
+            )));
+        }
+        match self {
+            Self::Live => done(),
+            Self::Ready if server.is_ready() => done(),
+            // Triton's status for "no", on both routes.
+            Self::Ready => Ok(failure(
+                StatusCode::BAD_REQUEST,
+                "the server is stopping, or a model failed at start-up; see /v2/repository/index",
+            )),
+            Self::ModelReady { name, version } => server.model(name, version).map_or_else(
+                |error| Ok(failure(StatusCode::BAD_REQUEST, error.message())),
+                |_| done(),
+            ),
+            Self::ServerMetadata => ok(&describe::server(server)),
+            Self::ModelMetadata { name, version } => ok(&describe::model(server, name, version)?),
+            Self::ModelConfig { name, version } => {
+                ok(&config::as_served(server.model(name, version)?.config()))
+            }
+            Self::Statistics { name, version } => ok(&describe::statistics(server, name, version)?),
+            Self::Index => index(server, parse(&body)?).await,
+            Self::Load { name } => {
+                let parameters =
+                    server.offload.run(body.len(), move || load_parameters(parse(&body)?)).await?;
+                server.load(name.to_owned(), parameters).await.and_then(|()| done())
+            }
+            Self::Unload { name } => {
+                let parameters = parse::<ControlBody>(&body)?.parameters.unwrap_or_default();
+                server.unload(name.to_owned(), parameters.keys()).await.and_then(|()| done())
+            }
+            Self::RegionStatus { name, cuda: false } => ok(&describe::regions(server, name)?),
+            Self::RegionStatus { name: "", cuda: true } => ok(&json!([])),
+            Self::RegionStatus { name, cuda: true } => Err(no_cuda_region(name)),
+            Self::Register { name, cuda: false } => {
+                register(server, name, &members(&body)?).and_then(|()| done())
+            }
+            Self::Register { name, cuda: true } => Err(cuda_unsupported(name)),
+            Self::Unregister { name, cuda } => {
+                if !cuda {
+                    server.unregister(name);
+                }
+                done()
+            }
+            Self::Log => log(server, &members(&body)?),
+            Self::Trace { name } => trace(server, name, parse(&body)?),
+        }
+    }
+}
+
+fn done() -> Result<Response<Body>> {
+    Ok(respond(StatusCode::OK, JSON, Vec::new()))
+}
+
+fn ok(value: &impl Serialize) -> Result<Response<Body>> {
+    let json = serde_json::to_vec(value).map_err(|error| Error::internal(error.to_string()))?;
+    Ok(respond(StatusCode::OK, JSON, json))
+}
+
+/// An empty body is an empty object.
+fn object(body: &[u8]) -> &[u8] {
+    match body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body).trim_ascii() {
+        b"" => b"{}",
+        json => json,
+    }
+}
+
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(object(body)).map_err(|error| {
+        Error::invalid(format!("the body is not the JSON object that this route takes: {error}"))
+    })
+}
+
+/// An object of strings, numbers and booleans.
+fn members(body: &[u8]) -> Result<Parameters> {
+    let (mut reader, mut members) = (Reader::new(object(body))?, Parameters::new());
+    reader.object(|reader, key| {
+        reader
+            .parameter()
+            .map(|value| members.push((key.into(), value)))
+            .map_err(|error| error.context(Quoted(key)))
+    })?;
+    reader.finish().map(|()| members)
+}
+
+async fn index(server: &Server, body: IndexBody) -> Result<Response<Body>> {
+    let index = server.index(body.ready.unwrap_or(false)).await?;
+    let entries = index.into_iter().map(|entry| {
+        let fields = [
+            ("name", Some(entry.name.into())),
+            ("version", entry.version.map(|version| version.to_string())),
+            ("state", entry.state.map(|state| state.name().to_owned())),
+            ("reason", Some(entry.reason).filter(|reason| !reason.is_empty())),
+        ];
+        fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect::<Value>()
+    });
+    ok(&entries.collect::<Value>())
+}
+
+fn load_parameters(body: ControlBody) -> Result<Vec<(String, LoadParameter)>> {
+    let all = body.parameters.unwrap_or_default();
+    parameters::check_count("parameters", all.len())?;
+    let parameters = all.into_iter().map(|(key, value)| match value {
+        Value::String(mut text) if key.starts_with("file:") => {
+            // The C++ client breaks its base64 into lines.
+            text.retain(|c| !c.is_ascii_whitespace());
+            let content = base64::engine::general_purpose::STANDARD.decode(text);
+            let content = content.map_err(|error| {
+                Error::invalid(format!("parameter {} must be base64: {error}", Quoted(&key)))
+            })?;
+            Ok((key, LoadParameter::Bytes(content.into())))
+        }
+        Value::String(text) => Ok((key, LoadParameter::Text(text))),
+        _ => Ok((key, LoadParameter::Other)),
+    });
+    parameters.collect()
+}
+
+fn register(server: &Server, name: &str, members: &Parameters) -> Result<()> {
+    let find = |key| members.iter().find(|(name, _)| name == key).map(|(_, value)| value);
+    let need = |key| find(key).ok_or_else(|| Error::invalid(format!("the body needs '{key}'")));
+    let offset = find("offset").map_or(Ok(0), |offset| offset.to_unsigned("offset"))?;
+    server.regions()?.register(
+        name,
+        need("key")?.to_text("key")?,
+        offset,
+        need("byte_size")?.to_unsigned("byte_size")?,
+    )
+}
+
+fn log(server: &Server, changes: &Parameters) -> Result<Response<Body>> {
+    server.log.update(changes)?;
+    let mut json = vec![b'{'];
+    write_list(&mut json, server.log.list(), |json, (key, value)| write_member(json, key, &value));
+    json.push(b'}');
+    Ok(respond(StatusCode::OK, JSON, json))
+}
+
+/// `trace_level` is an array, every other value is a string, and null clears a setting.
+fn trace(server: &Server, model: &str, changes: Map<String, Value>) -> Result<Response<Body>> {
+    let text =
+        |value: Value| if let Value::String(text) = value { text } else { value.to_string() };
+    let changes = changes.into_iter().map(|(key, value)| match value {
+        Value::Null => (key, Vec::new()),
+        Value::Array(values) => (key, values.into_iter().map(text).collect()),
+        value => (key, vec![text(value)]),
+    });
+    let settings = server.trace_settings(model, changes.collect::<TraceValues>())?;
+    let shown = settings.into_iter().map(|(key, values)| {
+        let value = if key == "trace_level" { json!(values) } else { json!(values.concat()) };
+        (key, value)
+    });
+    ok(&shown.collect::<Value>())
+}

@@ -1,0 +1,62 @@
+//! `POST /v2/models/NAME/infer`
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use despina_tensor::{Error, Result};
+use http::{HeaderMap, Response};
+
+use super::{
+    Body, body,
+    coding::Coding,
+    request,
+    response::{self, Head},
+};
+use crate::Server;
+
+pub async fn infer(
+    server: &Arc<Server>,
+    name: &str,
+    version: &str,
+    headers: &HeaderMap,
+    mut body: Bytes,
+) -> Result<Response<Body>> {
+    let model = server.model(name, version)?;
+    if model.is_decoupled() {
+        return Err(Error::unsupported(format!(
+            "model '{name}' is decoupled; call it with gRPC's ModelStreamInfer"
+        )));
+    }
+    let (request, binary) = match body::header_length(headers)? {
+        Some(0) => request::decode_raw(model.signature(), body)?,
+        Some(length) if length > body.len() => {
+            let message = format!(
+                "Inference-Header-Content-Length is {length}, but the whole body has {} bytes",
+                body.len()
+            );
+            return Err(Error::invalid(message));
+        }
+        length => {
+            let (json, shared) = (body.split_to(length.unwrap_or(body.len())), Arc::clone(server));
+            server.offload.run(json.len(), move || request::decode(&shared, &json, body)).await?
+        }
+    };
+    let head = Head {
+        model_name: model.name().clone(),
+        model_version: model.version(),
+        id: request.id.clone(),
+        binary,
+    };
+    let responses = model.submit(request);
+    // A model that has been unloaded stays for as long as someone holds it.
+    drop(model);
+    let response = responses.single().await?;
+    let response = server
+        .offload
+        .run(head.text_bytes(&response), move || response::encode(&head, &response))
+        .await?;
+    match Coding::accepted(headers) {
+        Some(coding) => coding.compress(&server.offload, response).await,
+        None => Ok(response),
+    }
+}

@@ -1,0 +1,286 @@
+//! A JSON reader that goes straight from text to what the caller builds.
+//!
+//! serde_json will not do for tensors: Triton's clients write `NaN` and `Infinity` as bare words,
+//! and `data` can come before the `datatype` that says how to read it.
+
+use std::{borrow::Cow, fmt::Display};
+
+use despina_core::Parameter;
+use despina_tensor::{Error, Quoted, Result};
+
+const MAX_DEPTH: usize = 100;
+
+#[derive(Clone)]
+pub struct Reader<'a> {
+    text: &'a str,
+    at: usize,
+    depth: usize,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(bytes: &'a [u8]) -> Result<Self> {
+        let text = str::from_utf8(bytes).map_err(|error| {
+            let advice =
+                "if tensors follow the JSON as bytes, send Inference-Header-Content-Length";
+            Error::invalid(format!(
+                "the JSON is not UTF-8 at byte {}; {advice}",
+                error.valid_up_to()
+            ))
+        })?;
+        Ok(Self { text, at: text.len() - text.trim_start_matches('\u{FEFF}').len(), depth: 0 })
+    }
+
+    pub fn remaining(&self) -> usize {
+        self.text.len() - self.at
+    }
+
+    /// The first byte of what comes next.
+    pub fn peek(&mut self) -> Option<u8> {
+        loop {
+            match self.text.as_bytes().get(self.at) {
+                Some(b' ' | b'\t' | b'\r' | b'\n') => self.at += 1,
+                next => return next.copied(),
+            }
+        }
+    }
+
+    fn accept(&mut self, mark: u8) -> bool {
+        let found = self.peek() == Some(mark);
+        self.at += usize::from(found);
+        found
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        if self.peek().is_none() { Ok(()) } else { Err(self.expected("the end of the JSON")) }
+    }
+
+    #[cold]
+    pub fn expected(&mut self, what: impl Display) -> Error {
+        let found = match self.peek() {
+            None => "the end of the JSON".to_owned(),
+            Some(b'[') => "an array".to_owned(),
+            Some(b'{') => "an object".to_owned(),
+            Some(b'"') => self
+                .clone()
+                .string()
+                .map_or("a string".to_owned(), |text| format!("the string {}", Quoted(&text))),
+            Some(_) => match self.clone().word() {
+                "" => Quoted(&self.text[self.at..self.text.ceil_char_boundary(self.at + 1)])
+                    .to_string(),
+                word => Quoted(word).to_string(),
+            },
+        };
+        Error::invalid(format!("expected {what}, but found {found} at byte {}", self.at))
+    }
+
+    /// Calls `member` with each key, to read its value. One that is null is as good as absent.
+    pub fn object(&mut self, mut member: impl FnMut(&mut Self, &str) -> Result<()>) -> Result<()> {
+        self.list(b'{', b'}', "an object", |reader| {
+            let key = reader.string()?;
+            if !reader.accept(b':') {
+                return Err(reader.expected("':'"));
+            }
+            if reader.peek() == Some(b'n')
+                && reader.parse(|word| (word == "null").then_some(())).is_some()
+            {
+                return Ok(());
+            }
+            member(reader, &key)
+        })
+    }
+
+    pub fn array(&mut self, item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        self.list(b'[', b']', "an array", item)
+    }
+
+    fn list(
+        &mut self,
+        open: u8,
+        close: u8,
+        what: &str,
+        mut item: impl FnMut(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        if !self.accept(open) {
+            return Err(self.expected(what));
+        }
+        self.depth += 1;
+        if self.depth > MAX_DEPTH {
+            return Err(Error::invalid(format!("the JSON is nested more than {MAX_DEPTH} deep")));
+        }
+        if !self.accept(close) {
+            item(self)?;
+            while self.accept(b',') {
+                item(self)?;
+            }
+            if !self.accept(close) {
+                return Err(self.expected(format_args!("',' or '{}'", char::from(close))));
+            }
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    pub fn string(&mut self) -> Result<Cow<'a, str>> {
+        if !self.accept(b'"') {
+            return Err(self.expected("a string"));
+        }
+        let (bytes, start, mut plain) = (self.text.as_bytes(), self.at, true);
+        let mut end = start;
+        loop {
+            match bytes.get(end) {
+                Some(b'"') => break,
+                Some(b'\\') => (end, plain) = (end + 2, false),
+                Some(&byte) => (end, plain) = (end + 1, plain && byte >= b' '),
+                None => {
+                    return Err(Error::invalid(format!(
+                        "the string at byte {} has no closing quote",
+                        start - 1
+                    )));
+                }
+            }
+        }
+        self.at = end + 1;
+        if plain {
+            return Ok(Cow::Borrowed(&self.text[start..end]));
+        }
+        let unescaped = serde_json::from_str(&self.text[start - 1..=end]);
+        unescaped.map(Cow::Owned).map_err(|error| {
+            Error::invalid(format!("the string at byte {} is malformed: {error}", start - 1))
+        })
+    }
+
+    /// A number, `true`, `false`, `null` or whatever stands where one should.
+    fn word(&mut self) -> &'a str {
+        self.peek();
+        let rest = &self.text[self.at..];
+        let length = rest
+            .bytes()
+            .take_while(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'+' | b'.'))
+            .count();
+        self.at += length;
+        &rest[..length]
+    }
+
+    /// Takes the next word, if `read` makes something of it.
+    #[inline]
+    pub fn parse<T>(&mut self, read: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        let start = self.at;
+        let value = read(self.word());
+        if value.is_none() {
+            self.at = start;
+        }
+        value
+    }
+
+    pub fn parameter(&mut self) -> Result<Parameter> {
+        if self.peek() == Some(b'"') {
+            return Ok(Parameter::Text(self.string()?.into_owned()));
+        }
+        let value = self.parse(|word| {
+            (word.parse().ok().map(Parameter::Bool))
+                .or_else(|| word.parse().ok().map(Parameter::Int))
+                .or_else(|| word.parse().ok().map(Parameter::Uint))
+                .or_else(|| word.parse().ok().map(Parameter::Float))
+        });
+        value.ok_or_else(|| self.expected("a string, a number, true or false"))
+    }
+
+    pub fn skip(&mut self) -> Result<()> {
+        match self.peek() {
+            Some(b'{') => self.object(|reader, _| reader.skip()),
+            Some(b'[') => self.array(Self::skip),
+            Some(b'"') => self.string().map(drop),
+            _ => {
+                let is_value = |word: &str| {
+                    matches!(word, "true" | "false" | "null") || word.parse::<f64>().is_ok()
+                };
+                self.parse(|word| is_value(word).then_some(()))
+                    .ok_or_else(|| self.expected("a value"))
+            }
+        }
+    }
+}
+
+pub fn write_string(json: &mut Vec<u8>, text: &str) {
+    serde_json::to_writer(json, text).expect("a Vec takes any write");
+}
+
+pub fn write_integer(json: &mut Vec<u8>, value: impl itoa::Integer) {
+    json.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
+}
+
+/// What is not finite is written as Triton writes it, and as Python reads it.
+pub fn write_float(json: &mut Vec<u8>, value: f64) {
+    match value {
+        _ if value.is_finite() => {
+            json.extend_from_slice(ryu::Buffer::new().format_finite(value).as_bytes())
+        }
+        f64::INFINITY => json.extend_from_slice(b"Infinity"),
+        f64::NEG_INFINITY => json.extend_from_slice(b"-Infinity"),
+        _ => json.extend_from_slice(b"NaN"),
+    }
+}
+
+/// Writes each item, with commas between.
+pub fn write_list<T>(
+    json: &mut Vec<u8>,
+    items: impl IntoIterator<Item = T>,
+    mut write: impl FnMut(&mut Vec<u8>, T),
+) {
+    for (at, item) in items.into_iter().enumerate() {
+        if at > 0 {
+            json.push(b',');
+        }
+        write(json, item);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    fn accepts(text: &[u8]) -> bool {
+        Reader::new(text)
+            .and_then(|mut reader| reader.skip().and_then(|()| reader.finish()))
+            .is_ok()
+    }
+
+    #[test]
+    fn malformed_text_is_refused() {
+        for text in [
+            "",
+            "[1,]",
+            "[1 2]",
+            "{\"a\"}",
+            "{\"a\":nul}",
+            "\"a",
+            "\"\\",
+            "\"\\é\"",
+            "\"\n\"",
+            "[]]",
+            "é",
+            &"[".repeat(100_000),
+        ] {
+            assert!(!accepts(text.as_bytes()), "{text}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 5000, ..Default::default() })]
+
+        #[test]
+        fn all_that_serde_json_reads_is_read_and_nothing_panics(text in r#"([\[\]{},:"\\ é1e.-]|null|"k":|\\u00e9){0,12}"#) {
+            let is_json = serde_json::from_str::<serde_json::Value>(&text).is_ok();
+            prop_assert!(accepts(text.as_bytes()) || !is_json);
+        }
+
+        #[test]
+        fn strings_survive_the_round_trip(text: String) {
+            let mut json = Vec::new();
+            write_string(&mut json, &text);
+            prop_assert_eq!(Reader::new(&json).unwrap().string().unwrap(), text);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The HTTP port: its routes, and the statuses of errors.
+
+mod admin;
+mod body;
+mod coding;
+mod elements;
+mod infer;
+mod json;
+mod request;
+mod response;
+
+use std::{borrow::Cow, fmt::Display, sync::Arc};
+
+use bytes::Bytes;
+use despina_tensor::{Error, ErrorKind, Quoted, Result};
+use http::{
+    HeaderValue, Method, Request, Response, StatusCode,
+    header::{ALLOW, CONTENT_TYPE},
+    request::Parts,
+};
+use smallvec::SmallVec;
+
+use self::admin::Admin;
+pub use self::body::Body;
+use crate::Server;
+
+/// How much of a body is JSON, where tensors follow it as bytes.
+const HEADER_LENGTH: http::HeaderName =
+    http::HeaderName::from_static("inference-header-content-length");
+
+pub struct Http {
+    server: Arc<Server>,
+    max_body_bytes: usize,
+}
+
+enum Route<'a> {
+    Infer { name: &'a str, version: &'a str },
+    Admin(Admin<'a>),
+}
+
+impl Http {
+    pub fn new(server: Arc<Server>, max_body_bytes: usize) -> Self {
+        Self { server, max_body_bytes }
+    }
+
+    /// Dropping the future cancels the request.
+    pub async fn handle<B>(&self, request: Request<B>) -> Response<Body>
+    where
+        B: http_body::Body<Data = Bytes, Error: Display> + Unpin,
+    {
+        let (head, body) = request.into_parts();
+        // Read before any refusal, or the client would meet a reset while it is still sending.
+        let outcome = match body::read(&head.headers, body, self.max_body_bytes).await {
+            Ok(body) => self.dispatch(&head, body).await,
+            Err(error) => Err(error),
+        };
+        outcome.unwrap_or_else(|error| {
+            tracing::debug!("{} {}: {error}", head.method, head.uri.path());
+            failure(status(error.kind()), error.message())
+        })
+    }
+
+    async fn dispatch(&self, head: &Parts, body: Bytes) -> Result<Response<Body>> {
+        let path = head.uri.path();
+        let segments = path.split('/').filter(|segment| !segment.is_empty()).take(8);
+        let segments: SmallVec<[Cow<'_, str>; 8]> = segments
+            .map(|segment| percent_encoding::percent_decode_str(segment).decode_utf8_lossy())
+            .collect();
+        let segments: SmallVec<[&str; 8]> = segments.iter().map(|segment| &**segment).collect();
+        let (route, methods) = route(&segments).ok_or_else(|| {
+            Error::not_found(format!(
+                "there is no route {}; inference is POST /v2/models/NAME/infer",
+                Quoted(path)
+            ))
+        })?;
+        let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
+        if !methods.split(", ").any(|allowed| allowed == method) {
+            let mut response = failure(
+                StatusCode::METHOD_NOT_ALLOWED,
+                &format!("this route takes {methods}, not {method}"),
+            );
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static(methods));
+            return Ok(response);
+        }
+        let body =
+            coding::decompress(&self.server.offload, &head.headers, body, self.max_body_bytes)
+                .await?;
+        match route {
+            Route::Infer { name, version } => {
+                infer::infer(&self.server, name, version, &head.headers, body).await
+            }
+            // Boxed, so that its size is not added to every inference.
+            Route::Admin(call) => {
+                Box::pin(
+                    call.answer(&self.server, if method == "GET" { Bytes::new() } else { body }),
+                )
+                .await
+            }
+        }
+    }
+}
+
+/// The route, and the methods that it takes.
+fn route<'a>(segments: &[&'a str]) -> Option<(Route<'a>, &'static str)> {
+    const GET: &str = "GET";
+    const POST: &str = "POST";
+    const BOTH: &str = "GET, POST";
+    let ["v2", segments @ ..] = segments else { return None };
+    let (call, methods) = match *segments {
+        ["models", "stats"] => (Admin::Statistics { name: "", version: "" }, GET),
+        ["models", name, ref rest @ ..] => {
+            let (version, rest) = if let ["versions", version, rest @ ..] = rest {
+                (*version, rest)
+            } else {
+                ("", rest)
+            };
+            match rest {
+                ["infer"] => return Some((Route::Infer { name, version }, POST)),
+                [] => (Admin::ModelMetadata { name, version }, GET),
+                ["ready"] => (Admin::ModelReady { name, version }, GET),
+                ["config"] => (Admin::ModelConfig { name, version }, GET),
+                ["stats"] => (Admin::Statistics { name, version }, GET),
+                ["trace", "setting"] => (Admin::Trace { name }, BOTH),
+                _ => return None,
+            }
+        }
+        [] => (Admin::ServerMetadata, GET),
+        ["health", "live"] => (Admin::Live, GET),
+        ["health", "ready"] => (Admin::Ready, GET),
+        ["logging"] => (Admin::Log, BOTH),
+        ["trace", "setting"] => (Admin::Trace { name: "" }, BOTH),
+        ["repository", "index"] => (Admin::Index, POST),
+        ["repository", "models", name, "load"] => (Admin::Load { name }, POST),
+        ["repository", "models", name, "unload"] => (Admin::Unload { name }, POST),
+        [memory @ ("systemsharedmemory" | "cudasharedmemory"), ref rest @ ..] => {
+            let cuda = memory == "cudasharedmemory";
+            let (name, rest) =
+                if let ["region", name, rest @ ..] = rest { (*name, rest) } else { ("", rest) };
+            match rest {
+                ["status"] => (Admin::RegionStatus { name, cuda }, GET),
+                ["register"] => (Admin::Register { name, cuda }, POST),
+                ["unregister"] => (Admin::Unregister { name, cuda }, POST),
+                _ => return None,
+            }
+        }
+        _ => return None,
+    };
+    Some((Route::Admin(call), methods))
+}
+
+fn status(kind: ErrorKind) -> StatusCode {
+    match kind {
+        ErrorKind::Invalid | ErrorKind::AlreadyExists | ErrorKind::Cancelled => {
+            StatusCode::BAD_REQUEST
+        }
+        ErrorKind::NotFound => StatusCode::NOT_FOUND,
+        ErrorKind::Unsupported => StatusCode::NOT_IMPLEMENTED,
+        ErrorKind::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        ErrorKind::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+    }
+}
+
+fn failure(status: StatusCode, message: &str) -> Response<Body> {
+    respond(status, JSON, serde_json::json!({ "error": message }).to_string().into_bytes())
+}
+
+const JSON: &str = "application/json";
+
+pub(crate) fn respond(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Body>,
+) -> Response<Body> {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}

@@ -1,0 +1,122 @@
+//! An inference response's body: JSON, and after it the outputs that were asked for as bytes.
+
+use bytes::Bytes;
+use despina_core::{Name, Named, Parameter, Response};
+use despina_tensor::{Buffer, Result};
+use http::StatusCode;
+use smallvec::SmallVec;
+
+use super::{
+    Body, HEADER_LENGTH, JSON, elements,
+    json::{write_float, write_integer, write_list, write_string},
+    request::Binary,
+    respond,
+};
+use crate::parameters::about;
+
+/// What a response repeats of its request.
+pub struct Head {
+    pub model_name: Name,
+    pub model_version: u64,
+    pub id: Name,
+    pub binary: Binary,
+}
+
+impl Head {
+    /// How many of the outputs' bytes will be spelt out as text.
+    pub fn text_bytes(&self, response: &Response) -> usize {
+        let spelt_out = |output: &&Named| {
+            matches!(output.tensor.buffer(), Buffer::Host(_)) && !self.binary.includes(&output.name)
+        };
+        response.outputs.iter().filter(spelt_out).map(|output| output.tensor.buffer().len()).sum()
+    }
+}
+
+pub fn encode(head: &Head, response: &Response) -> Result<http::Response<Body>> {
+    let mut json = Vec::with_capacity(256 + 4 * head.text_bytes(response));
+    let mut tail = SmallVec::<[Bytes; 2]>::new();
+    json.push(b'{');
+    if !head.id.is_empty() {
+        json.extend_from_slice(br#""id":"#);
+        write_string(&mut json, &head.id);
+        json.push(b',');
+    }
+    json.extend_from_slice(br#""model_name":"#);
+    write_string(&mut json, &head.model_name);
+    json.extend_from_slice(br#","model_version":""#);
+    write_integer(&mut json, head.model_version);
+    json.push(b'"');
+    if !response.parameters.is_empty() {
+        json.extend_from_slice(br#","parameters":{"#);
+        write_list(&mut json, &response.parameters, |json, (key, value)| {
+            write_member(json, key, value)
+        });
+        json.push(b'}');
+    }
+    json.extend_from_slice(br#","outputs":["#);
+    for (at, output) in response.outputs.iter().enumerate() {
+        if at > 0 {
+            json.push(b',');
+        }
+        tail.extend(
+            write_output(&mut json, output, head.binary.includes(&output.name))
+                .map_err(about("output", &output.name))?,
+        );
+    }
+    json.extend_from_slice(b"]}");
+
+    if tail.is_empty() {
+        return Ok(respond(StatusCode::OK, JSON, json));
+    }
+    let length = json.len();
+    let mut response = respond(
+        StatusCode::OK,
+        "application/octet-stream",
+        Body::from_iter([json.into()].into_iter().chain(tail)),
+    );
+    response.headers_mut().insert(HEADER_LENGTH, length.into());
+    Ok(response)
+}
+
+/// Gives the bytes to send after the JSON, if it is one of those.
+fn write_output(
+    json: &mut Vec<u8>,
+    Named { name, tensor }: &Named,
+    binary: bool,
+) -> Result<Option<Bytes>> {
+    json.extend_from_slice(br#"{"name":"#);
+    write_string(json, name);
+    json.extend_from_slice(br#","datatype":""#);
+    json.extend_from_slice(tensor.data_type().name().as_bytes());
+    json.extend_from_slice(br#"","shape":["#);
+    write_list(json, tensor.shape().iter().copied(), write_integer);
+    json.push(b']');
+    let tail = match tensor.buffer() {
+        Buffer::Shared(_) => None,
+        Buffer::Host(bytes) if binary => {
+            json.extend_from_slice(br#","parameters":{"binary_data_size":"#);
+            write_integer(json, bytes.len());
+            json.push(b'}');
+            Some(bytes.clone())
+        }
+        Buffer::Host(_) => {
+            json.extend_from_slice(br#","data":"#);
+            elements::write(json, tensor)?;
+            None
+        }
+    };
+    json.push(b'}');
+    Ok(tail)
+}
+
+pub fn write_member(json: &mut Vec<u8>, key: &str, value: &Parameter) {
+    write_string(json, key);
+    json.push(b':');
+    match value {
+        Parameter::Bool(value) => json.extend_from_slice(if *value { b"true" } else { b"false" }),
+        Parameter::Int(value) => write_integer(json, *value),
+        Parameter::Uint(value) => write_integer(json, *value),
+        Parameter::Float(value) => write_float(json, *value),
+        Parameter::Text(value) => write_string(json, value),
+    }
+}

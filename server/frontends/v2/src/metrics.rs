@@ -1,0 +1,200 @@
+//! Prometheus metrics under Triton's names, written from the models' statistics at each scrape.
+//!
+//! A client library would add `_total` to each counter's name, and count everything a second time.
+
+use std::{
+    fmt::{Display, Write},
+    fs,
+    sync::Arc,
+};
+
+use despina_core::{
+    Model, Models,
+    statistics::{Failure, Totals},
+};
+use http::{Method, Request, Response, StatusCode};
+use parking_lot::Mutex;
+
+use crate::{Body, http::respond};
+
+type Counter = (&'static str, &'static str, fn(&Totals) -> u64);
+
+const COUNTERS: [Counter; 8] = [
+    ("request_success", "Requests that succeeded", |totals| totals.success.count),
+    ("count", "Rows in the requests that succeeded", |totals| totals.inference_count),
+    ("exec_count", "Runs of the model", |totals| totals.execution_count),
+    ("request_duration_us", "Microseconds from arrival to response", |totals| {
+        totals.success.nanos / 1000
+    }),
+    ("queue_duration_us", "Microseconds in the queue", |totals| totals.queue.nanos / 1000),
+    ("compute_input_duration_us", "Microseconds joining inputs", |totals| {
+        totals.compute.input.nanos / 1000
+    }),
+    ("compute_infer_duration_us", "Microseconds in the model", |totals| {
+        totals.compute.infer.nanos / 1000
+    }),
+    ("compute_output_duration_us", "Microseconds delivering outputs", |totals| {
+        totals.compute.output.nanos / 1000
+    }),
+];
+
+const REASONS: [(Failure, &str); 4] = [
+    (Failure::Rejected, "REJECTED"),
+    (Failure::Cancelled, "CANCELED"),
+    (Failure::Backend, "BACKEND"),
+    (Failure::Other, "OTHER"),
+];
+
+pub struct Metrics {
+    models: Arc<Models>,
+    /// The machine's CPU time at the last scrape, unless CPU metrics are off.
+    cpu: Option<Mutex<CpuTicks>>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct CpuTicks {
+    busy: u64,
+    all: u64,
+}
+
+impl Metrics {
+    pub fn new(models: Arc<Models>, with_cpu: bool) -> Self {
+        Self { models, cpu: with_cpu.then(|| Mutex::new(cpu_ticks().unwrap_or_default())) }
+    }
+
+    pub fn handle<B>(&self, request: &Request<B>) -> Response<Body> {
+        let (status, text) = match (request.uri().path(), request.method()) {
+            ("/metrics" | "/metrics/", &Method::GET | &Method::HEAD) => {
+                (StatusCode::OK, self.render())
+            }
+            ("/metrics" | "/metrics/", _) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".to_owned())
+            }
+            _ => (StatusCode::NOT_FOUND, "this port serves /metrics\n".to_owned()),
+        };
+        respond(status, "text/plain; charset=utf-8", text.into_bytes())
+    }
+
+    fn render(&self) -> String {
+        let models = self.models.all();
+        let models: Vec<_> = models
+            .iter()
+            .map(|model| (labels(model), model.statistics().totals(), model))
+            .collect();
+        let mut page = Page(String::new());
+        for (name, help, value) in COUNTERS {
+            page.family(
+                &format!("nv_inference_{name}"),
+                "counter",
+                help,
+                models.iter().map(|(labels, totals, _)| (labels, value(totals))),
+            );
+        }
+        let failures = models.iter().flat_map(|(labels, totals, _)| {
+            // Labels in alphabetical order, as Triton writes them, for scripts that match on text.
+            let (before, version) = labels.rsplit_once(',').unwrap_or_default();
+            REASONS.map(|(failure, reason)| {
+                (
+                    format!("{before},reason=\"{reason}\",{version}"),
+                    totals.failures[failure as usize],
+                )
+            })
+        });
+        page.family("nv_inference_request_failure", "counter", "Requests that failed", failures);
+        let pending =
+            models.iter().map(|(labels, _, model)| (labels, model.statistics().pending()));
+        page.family(
+            "nv_inference_pending_request_count",
+            "gauge",
+            "Requests that have not started",
+            pending,
+        );
+        let loads =
+            models.iter().map(|(labels, _, model)| (labels, model.load_duration().as_secs_f64()));
+        page.family(
+            "nv_model_load_duration_secs",
+            "gauge",
+            "Seconds that the model took to load",
+            loads,
+        );
+        self.render_machine(&mut page);
+        page.0
+    }
+
+    fn render_machine(&self, page: &mut Page) -> Option<()> {
+        let (earlier, now) = (self.cpu.as_ref()?, cpu_ticks()?);
+        let earlier = std::mem::replace(&mut *earlier.lock(), now);
+        let utilization = now.busy.saturating_sub(earlier.busy) as f64
+            / now.all.saturating_sub(earlier.all).max(1) as f64;
+        page.family(
+            "nv_cpu_utilization",
+            "gauge",
+            "The machine's busy share since the last scrape",
+            [("", utilization)],
+        );
+
+        let memory = fs::read_to_string("/proc/meminfo").ok()?;
+        let bytes = |key| {
+            Some(
+                memory
+                    .lines()
+                    .find_map(|line| line.strip_prefix(key))?
+                    .split_whitespace()
+                    .next()?
+                    .parse::<u64>()
+                    .ok()?
+                    * 1024,
+            )
+        };
+        let (total, available) = (bytes("MemTotal:")?, bytes("MemAvailable:")?);
+        page.family("nv_cpu_memory_total_bytes", "gauge", "The machine's memory", [("", total)]);
+        page.family(
+            "nv_cpu_memory_used_bytes",
+            "gauge",
+            "The machine's memory in use",
+            [("", total.saturating_sub(available))],
+        );
+        Some(())
+    }
+}
+
+struct Page(String);
+
+impl Page {
+    fn family(
+        &mut self,
+        name: &str,
+        kind: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (impl AsRef<str>, impl Display)>,
+    ) {
+        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        for (labels, value) in samples {
+            let _ = match labels.as_ref() {
+                "" => writeln!(self.0, "{name} {value}"),
+                labels => writeln!(self.0, "{name}{{{labels}}} {value}"),
+            };
+        }
+    }
+}
+
+/// A config's `metric_tags` come first, each with an underscore before its name.
+fn labels(model: &Model) -> String {
+    let escape = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
+    let tags: String = model
+        .config()
+        .metric_tags
+        .iter()
+        .map(|(key, value)| format!("_{key}=\"{}\",", escape(value)))
+        .collect();
+    format!("{tags}model=\"{}\",version=\"{}\"", escape(model.name()), model.version())
+}
+
+fn cpu_ticks() -> Option<CpuTicks> {
+    let stat = fs::read_to_string("/proc/stat").ok()?;
+    // user, nice, system, idle, iowait, irq, softirq, steal
+    let ticks: Vec<u64> =
+        stat.split_whitespace().skip(1).take(8).map_while(|word| word.parse().ok()).collect();
+    let all = ticks.iter().sum();
+    Some(CpuTicks { busy: all - ticks.get(3..5)?.iter().sum::<u64>(), all })
+}

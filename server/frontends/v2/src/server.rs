@@ -1,0 +1,165 @@
+//! What both protocols act on, and the calls that mean the same in each.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use despina_core::{
+    IndexEntry, Model, Models,
+    repository::{Overrides, Repository},
+    settings::{LogSettings, TraceSettings, TraceValues},
+    spelling,
+};
+use despina_tensor::{Error, Quoted, Regions, Result};
+
+use crate::Offload;
+
+pub struct Server {
+    pub name: String,
+    pub models: Arc<Models>,
+    pub repository: Arc<Repository>,
+    /// `None` if clients may not use shared memory.
+    pub regions: Option<Regions>,
+    pub log: Arc<LogSettings>,
+    pub trace: TraceSettings,
+    /// Whether a model that failed at start-up keeps the server from being ready.
+    pub strict_readiness: bool,
+    pub offload: Offload,
+}
+
+/// The value of a parameter of a load call.
+pub(crate) enum LoadParameter {
+    Text(String),
+    Bytes(Bytes),
+    Other,
+}
+
+impl Server {
+    pub(crate) fn is_ready(&self) -> bool {
+        !(self.models.is_closed() || (self.strict_readiness && self.models.has_start_up_failure()))
+    }
+
+    /// An empty version means the highest.
+    pub(crate) fn model(&self, name: &str, version: &str) -> Result<Arc<Model>> {
+        let number = match version {
+            // Triton's own name for "the highest".
+            "" | "-1" => None,
+            _ => Some(version.parse().map_err(|_| {
+                Error::invalid(format!(
+                    "a model's version must be a number, or empty for the highest, not {}",
+                    Quoted(version)
+                ))
+            })?),
+        };
+        self.models.resolve(name, number)
+    }
+
+    /// An empty name means every model, and an empty version every version.
+    pub(crate) fn select(&self, name: &str, version: &str) -> Result<Vec<Arc<Model>>> {
+        match (name, version) {
+            ("", _) => Ok(self.models.all()),
+            (_, "") => self.models.versions(name),
+            _ => Ok(vec![self.model(name, version)?]),
+        }
+    }
+
+    pub(crate) fn regions(&self) -> Result<&Regions> {
+        self.regions.as_ref().ok_or_else(|| {
+            Error::unsupported(
+                "shared memory is switched off; start the server with --allow-client-shm=true",
+            )
+        })
+    }
+
+    /// An empty name means every region. It is no error if there is none.
+    pub(crate) fn unregister(&self, name: &str) {
+        match (&self.regions, name) {
+            (None, _) => {}
+            (Some(regions), "") => regions.unregister_all(),
+            (Some(regions), _) => regions.unregister(name),
+        }
+    }
+
+    /// An empty name means the server's own settings.
+    pub(crate) fn trace_settings(&self, model: &str, changes: TraceValues) -> Result<TraceValues> {
+        if !model.is_empty() {
+            self.models.resolve(model, None)?;
+        }
+        self.trace.update(model, changes)?;
+        Ok(self.trace.get(model))
+    }
+
+    pub(crate) async fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
+        self.on_repository(move |repository| repository.index(only_ready)).await
+    }
+
+    pub(crate) async fn load(
+        &self,
+        name: String,
+        parameters: Vec<(String, LoadParameter)>,
+    ) -> Result<()> {
+        let mut overrides = Overrides::default();
+        for (key, value) in parameters {
+            match (key.strip_prefix("file:"), value) {
+                (Some(path), LoadParameter::Bytes(content)) => {
+                    overrides.files.push((path.to_owned(), content))
+                }
+                (Some(_), _) => {
+                    return Err(Error::invalid(format!(
+                        "parameter {} must be the file's bytes",
+                        Quoted(&key)
+                    )));
+                }
+                (None, LoadParameter::Text(json)) if key == "config" => {
+                    overrides.config = Some(json).filter(|json| !json.is_empty())
+                }
+                (None, _) if key == "config" => {
+                    return Err(Error::invalid(
+                        "parameter 'config' must be a string that holds JSON",
+                    ));
+                }
+                (None, _) => {
+                    let advice = spelling::advice(&key, ["config", "file:VERSION/NAME"]);
+                    return Err(Error::invalid(format!(
+                        "unknown load parameter {}; {advice}",
+                        Quoted(&key)
+                    )));
+                }
+            }
+        }
+        self.on_repository(move |repository| repository.load(&name, overrides)).await
+    }
+
+    /// No model has dependents, so the value of `unload_dependents` makes no difference.
+    pub(crate) async fn unload(
+        &self,
+        name: String,
+        mut parameters: impl Iterator<Item = &String>,
+    ) -> Result<()> {
+        if let Some(key) = parameters.find(|key| *key != "unload_dependents") {
+            return Err(Error::invalid(format!(
+                "unknown unload parameter {}; the only one is 'unload_dependents'",
+                Quoted(key)
+            )));
+        }
+        self.on_repository(move |repository| repository.unload(&name)).await
+    }
+
+    async fn on_repository<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let repository = Arc::clone(&self.repository);
+        crate::offload::blocking(move || call(&repository)).await
+    }
+}
+
+pub(crate) fn no_cuda_region(name: &str) -> Error {
+    Error::not_found(format!("CUDA shared-memory region {} is not registered", Quoted(name)))
+}
+
+pub(crate) fn cuda_unsupported(name: &str) -> Error {
+    Error::unsupported(format!(
+        "cannot register region {}: CUDA shared memory is not supported; use system shared memory",
+        Quoted(name)
+    ))
+}
