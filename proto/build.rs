@@ -24,8 +24,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed={file}");
     }
     let mut descriptors = protox::compile(files, ["."])?;
-    let mut builder =
-        tonic_prost_build::configure().build_transport(false).bytes(".").btree_map(".");
+    let mut builder = tonic_prost_build::configure()
+        .build_transport(false)
+        .codec_path("crate::codec::Codec")
+        .bytes(".")
+        .btree_map(".");
     for message in ALSO_JSON {
         builder =
             builder.type_attribute(format!(".inference.{message}"), "#[derive(serde::Serialize)]");

@@ -1,7 +1,9 @@
 //! The generated types of the `inference` package: the KServe v2 service and the model config.
-//! No behaviour lives here.
+//! It knows nothing of what they mean.
 
 #![allow(clippy::large_enum_variant, reason = "prost chooses the layout")]
+
+mod codec;
 
 include!(concat!(env!("OUT_DIR"), "/inference.rs"));
 

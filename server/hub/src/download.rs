@@ -12,7 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
 use ureq::{
     Agent, Body,
-    http::{Response, StatusCode},
+    http::{Method, Response, StatusCode},
     tls::{RootCerts, TlsConfig},
 };
 
@@ -34,6 +34,10 @@ pub fn fetch(hub: &Hub, file: &HubFile) -> Result<PathBuf> {
     let url = format!("{}/{}/resolve/{}/{}", hub.endpoint, file.repo, file.revision, file.path);
     let mut client = Client { agent: agent(), hub, url, identity: Identity::default() };
     let response = client.get(0, PATIENCE)?;
+    if client.identity.commit.is_none() || client.identity.etag.is_none() {
+        // A mirror may describe a file only to HEAD, which is how huggingface_hub asks.
+        client.call(Method::HEAD, 0, PATIENCE)?;
+    }
     let (Some(commit), Some(etag)) = (client.identity.commit.clone(), client.identity.etag.clone())
     else {
         return Err(Error::other(
@@ -90,10 +94,20 @@ struct Client<'a> {
 
 impl Client<'_> {
     fn get(&mut self, offset: u64, time_limit: Duration) -> Result<Response<Body>> {
+        self.call(Method::GET, offset, time_limit)
+    }
+
+    fn call(
+        &mut self,
+        method: Method,
+        offset: u64,
+        time_limit: Duration,
+    ) -> Result<Response<Body>> {
         let mut url = self.url.clone();
         for _ in 0..MAX_REDIRECTS {
-            let mut request =
-                self.agent.get(&url).config().timeout_recv_body(Some(time_limit)).build();
+            let request =
+                if method == Method::HEAD { self.agent.head(&url) } else { self.agent.get(&url) };
+            let mut request = request.config().timeout_recv_body(Some(time_limit)).build();
             // The token is for the hub, not for wherever it sends us.
             if let Some(token) =
                 self.hub.token.as_ref().filter(|_| origin(&url) == origin(&self.url))

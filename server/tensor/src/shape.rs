@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::{Error, Result};
 
 /// Dimensions whose product, times the size of any element, is known not to overflow.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub struct Shape(SmallVec<[usize; 4]>);
 
 impl Shape {
@@ -15,7 +15,8 @@ impl Shape {
     const MAX_ELEMENTS: usize = isize::MAX as usize / 8;
 
     pub fn new(dims: impl IntoIterator<Item = usize>) -> Result<Self> {
-        let shape = Self(dims.into_iter().take(Self::MAX_RANK + 1).collect());
+        let mut shape = Self(SmallVec::new());
+        dims.into_iter().take(Self::MAX_RANK + 1).for_each(|dim| shape.0.push(dim));
         if shape.len() > Self::MAX_RANK {
             return Err(Error::invalid(format!(
                 "a shape may have at most {} dimensions",
@@ -52,6 +53,13 @@ impl Shape {
     /// The same shape with another first dimension.
     pub fn with_rows(&self, rows: usize) -> Result<Self> {
         Self::new([rows].into_iter().chain(self.iter().skip(1).copied()))
+    }
+}
+
+impl Clone for Shape {
+    /// SmallVec's own goes element by element, and a request clones several shapes.
+    fn clone(&self) -> Self {
+        Self(SmallVec::from_slice(self))
     }
 }
 

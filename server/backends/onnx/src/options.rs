@@ -63,7 +63,7 @@ pub(crate) struct SessionOptions {
     pub inter_threads: usize,
     pub parallel: bool,
     pub no_arena: bool,
-    pub no_memory_pattern: bool,
+    pub memory_pattern: Option<bool>,
     pub arena_shrinkage: Option<String>,
     pub initializers_outside_arena: bool,
     pub no_spinning: bool,
@@ -85,7 +85,7 @@ const PARAMETERS: [(&str, Setter); 8] = [
     }),
     ("execution_mode", |to, value| count(value, 1).map(|mode| to.parallel = mode == 1)),
     ("enable_mem_arena", |to, value| switch(value).map(|on| to.no_arena = !on)),
-    ("enable_mem_pattern", |to, value| switch(value).map(|on| to.no_memory_pattern = !on)),
+    ("enable_mem_pattern", |to, value| switch(value).map(|on| to.memory_pattern = Some(on))),
     ("session.use_device_allocator_for_initializers", |to, value| {
         switch(value).map(|on| to.initializers_outside_arena = on)
     }),

@@ -30,7 +30,7 @@ const LINGER: Duration = Duration::from_secs(2);
 
 pub enum Frontend {
     Http(Http),
-    Grpc { grpc: Grpc, ping_after: Duration, ping_timeout: Duration },
+    Grpc { grpc: Grpc, ping_after: Option<Duration>, ping_timeout: Duration },
     Metrics(Metrics),
 }
 
@@ -42,8 +42,7 @@ pub async fn serve(
 ) {
     let Ok(io) = TcpStream::from_std(stream).map(TokioIo::new) else { return };
     let mut http1 = http1::Builder::new();
-    // As Triton writes them, for scripts that match on a header's text.
-    http1.title_case_headers(true).auto_date_header(false);
+    http1.auto_date_header(false);
     let outcome = match frontend {
         Frontend::Http(http) => {
             let service =

@@ -116,9 +116,9 @@ pub struct NetworkFlags {
     /// Every level but none compresses alike
     #[arg(long, value_name = "LEVEL", default_value = "none", ignore_case = true, value_parser = ["none", "low", "medium", "high"])]
     pub grpc_infer_response_compression_level: String,
-    /// The silence after which a gRPC connection is pinged
-    #[arg(long, value_name = "MS", default_value_t = 7_200_000, value_parser = value_parser!(u32).range(1..))]
-    pub grpc_keepalive_time: u32,
+    /// The silence after which a gRPC connection is pinged [default: never]
+    #[arg(long, value_name = "MS", value_parser = value_parser!(u32).range(1..))]
+    pub grpc_keepalive_time: Option<u32>,
     /// How long a ping's answer may take before the connection is closed
     #[arg(long, value_name = "MS", default_value_t = 20_000, value_parser = value_parser!(u32).range(1..))]
     pub grpc_keepalive_timeout: u32,

@@ -77,9 +77,9 @@ impl Port {
                     compress_responses,
                 },
             );
-            let [ping_after, ping_timeout] =
-                [network.grpc_keepalive_time, network.grpc_keepalive_timeout]
-                    .map(|ms| Duration::from_millis(ms.into()));
+            let milliseconds = |count: u32| Duration::from_millis(count.into());
+            let ping_after = network.grpc_keepalive_time.map(milliseconds);
+            let ping_timeout = milliseconds(network.grpc_keepalive_timeout);
             let frontend = Frontend::Grpc { grpc, ping_after, ping_timeout };
             bind(
                 "gRPC",

@@ -25,7 +25,7 @@ use tokio::{
 
 pub use self::flags::Flags;
 use self::{flags::Mode, listener::Port, workers::Workers};
-use crate::{loading::available_threads, logging};
+use crate::{loading::available_threads, logging, process};
 
 pub fn run(flags: Flags) -> Result<()> {
     let log = logging::start(flags.log.options())?;
@@ -94,6 +94,7 @@ async fn serve(flags: &Flags, server: Arc<Server>, threads: usize) -> Result<()>
     let addresses =
         ports.into_iter().map(|port| port.listen(&workers)).collect::<Result<Vec<_>>>()?;
     summary::print_addresses(&addresses);
+    process::release_start_up_code();
     if flags.control.model_control_mode == Mode::Poll {
         poll(&server, Duration::from_secs(flags.control.repository_poll_secs.into()));
     }

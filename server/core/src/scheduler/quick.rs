@@ -16,10 +16,12 @@ const QUICK: Duration = Duration::from_micros(50);
 const MAX_STRIKES: u8 = 3;
 
 /// The dimensions of all of a request's inputs, in a row.
-pub(super) type Dims = SmallVec<[usize; 16]>;
+pub(super) type Dims = SmallVec<[usize; 8]>;
 
 pub(super) fn dims(request: &Request) -> Dims {
-    request.inputs.iter().flat_map(|input| input.tensor.shape().iter().copied()).collect()
+    let mut dims = Dims::new();
+    request.inputs.iter().for_each(|input| dims.extend_from_slice(input.tensor.shape()));
+    dims
 }
 
 #[derive(Default)]

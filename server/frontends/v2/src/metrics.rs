@@ -12,7 +12,7 @@ use despina_core::{
     Model, Models,
     statistics::{Failure, Totals},
 };
-use http::{Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
 
 use crate::{Body, http::respond};
@@ -72,7 +72,7 @@ impl Metrics {
             }
             _ => (StatusCode::NOT_FOUND, "this port serves /metrics\n".to_owned()),
         };
-        respond(status, "text/plain; charset=utf-8", text.into_bytes())
+        respond(status, HeaderValue::from_static("text/plain; charset=utf-8"), text.into_bytes())
     }
 
     fn render(&self) -> String {

@@ -32,10 +32,14 @@ impl Offload {
         if byte_size < Self::MIN_BYTES {
             return work();
         }
-        let permit = Arc::clone(&self.permits).acquire_owned().await;
-        blocking(move || {
-            let _permit = permit;
-            work()
+        // Boxed, so that the quick case does not carry its state.
+        Box::pin(async {
+            let permit = Arc::clone(&self.permits).acquire_owned().await;
+            blocking(move || {
+                let _permit = permit;
+                work()
+            })
+            .await
         })
         .await
     }

@@ -20,6 +20,7 @@ const MAX_FILE_BYTES: u64 = 2 << 30;
 pub struct Graph {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    pub node_count: usize,
     /// Whether the shapes of the inputs settle the shapes of the outputs, and the work to be done.
     pub follows_shapes: bool,
     /// Why an engine with only 32-bit numbers might give other results, if it might.
@@ -61,6 +62,7 @@ impl Graph {
         Ok(Self {
             inputs: graph.input.iter().map(|value| Port::new(value, &graph)).collect(),
             outputs: graph.output.iter().map(|value| Port::new(value, &graph)).collect(),
+            node_count: graph.node.len(),
             follows_shapes: flow::follows_shapes(&graph),
             inexact_in_32_bits: exactness::check(&graph).err(),
         })

@@ -9,6 +9,8 @@ mod runner;
 #[allow(unsafe_code)]
 mod session;
 #[allow(unsafe_code)]
+mod stage;
+#[allow(unsafe_code)]
 mod value;
 
 use std::{

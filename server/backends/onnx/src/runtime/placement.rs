@@ -4,7 +4,7 @@
 //! run with the same shapes as the last one gives the same again. Any other output is computed in
 //! ONNX Runtime's memory and copied.
 
-use despina_core::{Named, RequestedOutput};
+use despina_core::{Name, Named, RequestedOutput};
 use despina_tensor::{Buffer, DataType, Lease, Shape, Tensor};
 use smallvec::SmallVec;
 
@@ -14,23 +14,36 @@ pub struct Placement {
     outputs: Vec<Seen>,
 }
 
-struct Seen {
-    name: despina_core::Name,
-    data_type: DataType,
-    shape: Shape,
+/// A tensor without its values.
+pub struct Seen {
+    pub name: Name,
+    pub data_type: DataType,
+    pub shape: Shape,
+}
+
+impl Seen {
+    pub fn new(Named { name, tensor }: &Named) -> Self {
+        Self { name: name.clone(), data_type: tensor.data_type(), shape: tensor.shape().clone() }
+    }
+
+    pub fn matches(&self, Named { name, tensor }: &Named) -> bool {
+        self.name == *name && self.data_type == tensor.data_type() && self.shape == *tensor.shape()
+    }
 }
 
 impl Placement {
     pub fn remember(&mut self, inputs: &[Named], outputs: &[Named]) {
-        let seen = |Named { name, tensor }: &Named| Seen {
-            name: name.clone(),
-            data_type: tensor.data_type(),
-            shape: tensor.shape().clone(),
-        };
         self.inputs.clear();
-        self.inputs.extend(inputs.iter().map(seen));
+        self.inputs.extend(inputs.iter().map(Seen::new));
         self.outputs.clear();
-        self.outputs.extend(outputs.iter().map(seen));
+        self.outputs.extend(outputs.iter().map(Seen::new));
+    }
+
+    /// Whether the inputs are like those that were last remembered.
+    pub fn repeats(&self, inputs: &[Named]) -> bool {
+        !self.outputs.is_empty()
+            && self.inputs.len() == inputs.len()
+            && self.inputs.iter().zip(inputs).all(|(seen, input)| seen.matches(input))
     }
 
     /// For each output, the tensor in its destination to compute it into, if that is safe.
@@ -39,13 +52,10 @@ impl Placement {
         inputs: &[Named],
         outputs: &[RequestedOutput],
     ) -> SmallVec<[Option<Tensor>; 2]> {
-        let same = |(seen, input): (&Seen, &Named)| {
-            seen.name == input.name && seen.shape == *input.tensor.shape()
-        };
-        let repeats = self.inputs.len() == inputs.len() && self.inputs.iter().zip(inputs).all(same);
+        let repeats = self.repeats(inputs);
         outputs
             .iter()
-            .map(|output| self.target(inputs, outputs, output).filter(|_| repeats))
+            .map(|output| repeats.then(|| self.target(inputs, outputs, output))?)
             .collect()
     }
 

@@ -5,13 +5,14 @@ use std::{path::Path, sync::Arc};
 use despina_core::{Named, RequestedOutput, scheduler::Function};
 use despina_tensor::Result;
 
-use super::{Runtime, placement::Placement, session::Session};
+use super::{Runtime, placement::Placement, session::Session, stage::Stage};
 use crate::{graph::Graph, options::SessionOptions};
 
 pub struct Runner {
     session: Arc<Session>,
     follows_shapes: bool,
     placement: Placement,
+    stage: Option<Stage>,
 }
 
 impl Runner {
@@ -32,6 +33,7 @@ impl Runner {
                 session,
                 follows_shapes: graph.follows_shapes,
                 placement: Placement::default(),
+                stage: None,
             });
         }
         Ok(runners)
@@ -40,9 +42,16 @@ impl Runner {
 
 impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+        if let Some(results) = self.stage.as_mut().and_then(|stage| stage.run(inputs, outputs)) {
+            return results;
+        }
         let targets = self.placement.targets(inputs, outputs);
         let results = self.session.run(inputs, outputs, &targets)?;
-        if self.follows_shapes && outputs.iter().any(|output| output.destination.is_some()) {
+        if self.follows_shapes {
+            // Only for shapes that come twice in a row, so that changing ones do not pay for it.
+            if self.placement.repeats(inputs) {
+                self.stage = Stage::new(&self.session, inputs, &results);
+            }
             self.placement.remember(inputs, &results);
         }
         Ok(results)

@@ -23,6 +23,9 @@ use super::{
 };
 use crate::{graph::Graph, options::SessionOptions};
 
+/// A graph this small has too few buffers for a plan of them to repay looking it up on each run.
+const FEW_NODES: usize = 8;
+
 type List<T> = SmallVec<[T; 4]>;
 
 pub struct Session {
@@ -52,7 +55,7 @@ impl Session {
         graph: &Graph,
         options: &SessionOptions,
     ) -> Result<Self> {
-        let session = build(runtime, file, options).map_err(convert)?;
+        let session = build(runtime, file, graph, options).map_err(convert)?;
         // Parsing and optimising a graph leaves several times its size behind.
         return_free_memory();
         let run_options = options.arena_shrinkage.as_ref().map(|devices| {
@@ -79,8 +82,10 @@ impl Session {
     ) -> Result<Vec<Named>> {
         assert_eq!(outputs.len(), targets.len());
         inputs.iter_mut().for_each(|input| input.tensor.align());
-        let input_names = self.c_names(inputs.iter().map(|input| &input.name))?;
-        let output_names = self.c_names(outputs.iter().map(|output| &output.name))?;
+        let input_names: List<_> =
+            inputs.iter().map(|input| self.c_name(&input.name)).collect::<Result<_>>()?;
+        let output_names: List<_> =
+            outputs.iter().map(|output| self.c_name(&output.name)).collect::<Result<_>>()?;
         let view = |tensor: &Tensor| {
             assert!(tensor.is_aligned());
             // SAFETY: the tensor is borrowed for all of this function, and no view leaves it.
@@ -97,21 +102,8 @@ impl Session {
             None => Ok(Value::NULL),
         });
         let mut fetches: List<Value> = fetches.collect::<Result<_>>()?;
-        let run_options = self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr);
-        // SAFETY: each list of names is as long as its list of values, and a `Value` is a pointer
-        // to an `OrtValue`. The run reads the feeds, and writes or allocates the fetches.
-        unsafe {
-            call!(Run(
-                self.session.ptr().cast_mut(),
-                run_options,
-                input_names.as_ptr(),
-                feeds.as_ptr().cast(),
-                feeds.len(),
-                output_names.as_ptr(),
-                fetches.len(),
-                fetches.as_mut_ptr().cast(),
-            ))?;
-        }
+        // SAFETY: the names are ours, and each fetch is null or views a client's memory.
+        unsafe { self.run_values(&input_names, &feeds, &output_names, &mut fetches)? };
         let results = outputs.iter().zip(targets).zip(fetches).map(|((output, target), value)| {
             let tensor = match target {
                 Some(target) => target.clone(),
@@ -122,19 +114,46 @@ impl Session {
         results.collect()
     }
 
-    fn c_names<'a>(&self, names: impl Iterator<Item = &'a Name>) -> Result<List<*const c_char>> {
-        let find = |name| {
-            self.names
-                .get(name)
-                .ok_or_else(|| Error::internal(format!("the graph has no '{name}'")))
-        };
-        names.map(|name| Ok(find(name)?.as_ptr())).collect()
+    /// Lives as long as the session.
+    pub(super) fn c_name(&self, name: &Name) -> Result<*const c_char> {
+        let found = self.names.get(name).map(|name| name.as_ptr());
+        found.ok_or_else(|| Error::internal(format!("the graph has no '{name}'")))
+    }
+
+    /// Writes each fetch that views memory, and allocates each that is null.
+    ///
+    /// # Safety
+    /// The names must come from [`Self::c_name`], and nothing may rely on a fetch's memory staying
+    /// as it is.
+    pub(super) unsafe fn run_values(
+        &self,
+        input_names: &[*const c_char],
+        feeds: &[Value],
+        output_names: &[*const c_char],
+        fetches: &mut [Value],
+    ) -> Result<()> {
+        assert!(input_names.len() == feeds.len() && output_names.len() == fetches.len());
+        let run_options = self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr);
+        // SAFETY: the lengths agree, and a `Value` is a pointer to an `OrtValue`.
+        unsafe {
+            call!(Run(
+                self.session.ptr().cast_mut(),
+                run_options,
+                input_names.as_ptr(),
+                feeds.as_ptr().cast(),
+                feeds.len(),
+                output_names.as_ptr(),
+                fetches.len(),
+                fetches.as_mut_ptr().cast(),
+            ))
+        }
     }
 }
 
 fn build(
     runtime: &Runtime,
     file: &Path,
+    graph: &Graph,
     options: &SessionOptions,
 ) -> ort::Result<ort::session::Session> {
     let level = match options.level {
@@ -150,7 +169,7 @@ fn build(
         .with_intra_threads(options.intra_threads)?
         .with_inter_threads(options.inter_threads)?
         .with_parallel_execution(options.parallel)?
-        .with_memory_pattern(!options.no_memory_pattern)?
+        .with_memory_pattern(options.memory_pattern.unwrap_or(graph.node_count > FEW_NODES))?
         .with_intra_op_spinning(!options.no_spinning)?
         .with_config_entry(
             "session.use_device_allocator_for_initializers",

@@ -30,25 +30,13 @@ impl Value {
     /// # Safety
     /// The tensor must be aligned, and must outlive the value.
     pub unsafe fn over(tensor: &Tensor) -> Result<Self> {
-        let (buffer, dims): (_, SmallVec<[i64; 8]>) =
-            (tensor.buffer(), tensor.shape().signed().collect());
-        let (element, mut value) = (element(tensor.data_type()), Self::NULL);
+        let buffer = tensor.buffer();
         if tensor.data_type() != DataType::Bytes {
-            let data = buffer.as_ptr().cast_mut().cast();
-            // SAFETY: a tensor's buffer holds exactly what its shape calls for.
-            unsafe {
-                call!(CreateTensorWithDataAsOrtValue(
-                    cpu_memory()?,
-                    data,
-                    buffer.len(),
-                    dims.as_ptr(),
-                    dims.len(),
-                    element,
-                    &mut value.0
-                ))?
-            };
-            return Ok(value);
+            // SAFETY: the caller vouches for the tensor's own memory.
+            return unsafe { Self::over_memory(buffer.as_ptr().cast_mut(), tensor) };
         }
+        let dims: SmallVec<[i64; 8]> = tensor.shape().signed().collect();
+        let (element, mut value) = (element(DataType::Bytes), Self::NULL);
         // SAFETY: a BYTES tensor holds as many elements as its shape says, and each is copied into
         // room of its own length. This call, unlike FillStringTensor, keeps NUL bytes.
         unsafe {
@@ -67,6 +55,29 @@ impl Value {
                 ptr::copy_nonoverlapping(text.as_ptr(), room.cast(), text.len());
             }
         }
+        Ok(value)
+    }
+
+    /// A view of `data` with the type, shape and size of `like`, which is not BYTES.
+    ///
+    /// # Safety
+    /// The memory must be aligned and that large, and must outlive the value.
+    pub unsafe fn over_memory(data: *mut u8, like: &Tensor) -> Result<Self> {
+        let dims: SmallVec<[i64; 8]> = like.shape().signed().collect();
+        let (element, byte_size, mut value) =
+            (element(like.data_type()), like.buffer().len(), Self::NULL);
+        // SAFETY: a tensor's size is exactly what its shape calls for.
+        unsafe {
+            call!(CreateTensorWithDataAsOrtValue(
+                cpu_memory()?,
+                data.cast(),
+                byte_size,
+                dims.as_ptr(),
+                dims.len(),
+                element,
+                &mut value.0
+            ))?
+        };
         Ok(value)
     }
 

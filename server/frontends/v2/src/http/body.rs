@@ -70,10 +70,8 @@ where
 }
 
 async fn discard(mut body: impl http_body::Body<Data = Bytes, Error: Display> + Unpin) {
-    let _ = tokio::time::timeout(DISCARD_TIME, async {
-        while let Ok(Some(_)) = next(&mut body).await {}
-    })
-    .await;
+    let to_the_end = async { while let Ok(Some(_)) = next(&mut body).await {} };
+    let _ = Box::pin(tokio::time::timeout(DISCARD_TIME, to_the_end)).await;
 }
 
 pub(super) fn too_large(finding: &str, limit: usize) -> Error {

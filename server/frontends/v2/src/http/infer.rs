@@ -56,7 +56,7 @@ pub async fn infer(
         .run(head.text_bytes(&response), move || response::encode(&head, &response))
         .await?;
     match Coding::accepted(headers) {
-        Some(coding) => coding.compress(&server.offload, response).await,
+        Some(coding) => Box::pin(coding.compress(&server.offload, response)).await,
         None => Ok(response),
     }
 }

@@ -10,6 +10,17 @@ use despina_tensor::{Error, Quoted, Result};
 
 const MAX_DEPTH: usize = 100;
 
+/// By byte: a quote, a backslash or a control character.
+static ENDS_PLAIN_TEXT: [bool; 256] = {
+    let mut table = [false; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        table[byte] = matches!(byte as u8, b'"' | b'\\' | ..b' ');
+        byte += 1;
+    }
+    table
+};
+
 #[derive(Clone)]
 pub struct Reader<'a> {
     text: &'a str,
@@ -120,32 +131,29 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    #[inline]
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
         if !self.accept(b'"') {
             return Err(self.expected("a string"));
         }
-        let (bytes, start, mut plain) = (self.text.as_bytes(), self.at, true);
-        let mut end = start;
-        loop {
-            match bytes.get(end) {
-                Some(b'"') => break,
-                Some(b'\\') => (end, plain) = (end + 2, false),
-                Some(&byte) => (end, plain) = (end + 1, plain && byte >= b' '),
-                None => {
-                    return Err(Error::invalid(format!(
-                        "the string at byte {} has no closing quote",
-                        start - 1
-                    )));
-                }
+        let rest = &self.text[self.at..];
+        match rest.bytes().position(|byte| ENDS_PLAIN_TEXT[usize::from(byte)]) {
+            Some(length) if rest.as_bytes()[length] == b'"' => {
+                self.at += length + 1;
+                Ok(Cow::Borrowed(&rest[..length]))
             }
+            _ => self.escaped_string().map(Cow::Owned),
         }
-        self.at = end + 1;
-        if plain {
-            return Ok(Cow::Borrowed(&self.text[start..end]));
-        }
-        let unescaped = serde_json::from_str(&self.text[start - 1..=end]);
-        unescaped.map(Cow::Owned).map_err(|error| {
-            Error::invalid(format!("the string at byte {} is malformed: {error}", start - 1))
+    }
+
+    /// From just after the opening quote.
+    fn escaped_string(&mut self) -> Result<String> {
+        let start = self.at - 1;
+        let mut strings = serde_json::Deserializer::from_str(&self.text[start..]).into_iter();
+        let text = strings.next().expect("a quote begins a value");
+        self.at = start + strings.byte_offset();
+        text.map_err(|error| {
+            Error::invalid(format!("the string at byte {start} is malformed: {error}"))
         })
     }
 

@@ -9,16 +9,15 @@ mod json;
 mod request;
 mod response;
 
-use std::{borrow::Cow, fmt::Display, sync::Arc};
+use std::{fmt::Display, sync::Arc};
 
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
-    header::{ALLOW, CONTENT_TYPE},
+    header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE},
     request::Parts,
 };
-use smallvec::SmallVec;
 
 use self::admin::Admin;
 pub use self::body::Body;
@@ -50,9 +49,16 @@ impl Http {
     {
         let (head, body) = request.into_parts();
         // Read before any refusal, or the client would meet a reset while it is still sending.
-        let outcome = match body::read(&head.headers, body, self.max_body_bytes).await {
-            Ok(body) => self.dispatch(&head, body).await,
-            Err(error) => Err(error),
+        let outcome = match (
+            body::read(&head.headers, body, self.max_body_bytes).await,
+            plain_inference(&head),
+        ) {
+            (Ok(body), Some(name)) => {
+                infer::infer(&self.server, name, "", &head.headers, body).await
+            }
+            // Boxed, so that its size is not added to every inference.
+            (Ok(body), None) => Box::pin(self.dispatch(&head, body)).await,
+            (Err(error), _) => Err(error),
         };
         outcome.unwrap_or_else(|error| {
             tracing::debug!("{} {}: {error}", head.method, head.uri.path());
@@ -63,10 +69,10 @@ impl Http {
     async fn dispatch(&self, head: &Parts, body: Bytes) -> Result<Response<Body>> {
         let path = head.uri.path();
         let segments = path.split('/').filter(|segment| !segment.is_empty()).take(8);
-        let segments: SmallVec<[Cow<'_, str>; 8]> = segments
+        let segments: Vec<_> = segments
             .map(|segment| percent_encoding::percent_decode_str(segment).decode_utf8_lossy())
             .collect();
-        let segments: SmallVec<[&str; 8]> = segments.iter().map(|segment| &**segment).collect();
+        let segments: Vec<_> = segments.iter().map(|segment| &**segment).collect();
         let (route, methods) = route(&segments).ok_or_else(|| {
             Error::not_found(format!(
                 "there is no route {}; inference is POST /v2/models/NAME/infer",
@@ -89,15 +95,20 @@ impl Http {
             Route::Infer { name, version } => {
                 infer::infer(&self.server, name, version, &head.headers, body).await
             }
-            // Boxed, so that its size is not added to every inference.
             Route::Admin(call) => {
-                Box::pin(
-                    call.answer(&self.server, if method == "GET" { Bytes::new() } else { body }),
-                )
-                .await
+                call.answer(&self.server, if method == "GET" { Bytes::new() } else { body }).await
             }
         }
     }
+}
+
+/// The model's name, for the usual request: one that [`route`] would send to inference with
+/// nothing to decode first.
+fn plain_inference(head: &Parts) -> Option<&str> {
+    let name = head.uri.path().strip_prefix("/v2/models/")?.strip_suffix("/infer")?;
+    let is_plain = !name.is_empty() && !name.bytes().any(|byte| byte == b'/' || byte == b'%');
+    (is_plain && head.method == Method::POST && !head.headers.contains_key(CONTENT_ENCODING))
+        .then_some(name)
 }
 
 /// The route, and the methods that it takes.
@@ -164,15 +175,15 @@ fn failure(status: StatusCode, message: &str) -> Response<Body> {
     respond(status, JSON, serde_json::json!({ "error": message }).to_string().into_bytes())
 }
 
-const JSON: &str = "application/json";
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 pub(crate) fn respond(
     status: StatusCode,
-    content_type: &'static str,
+    content_type: HeaderValue,
     body: impl Into<Body>,
 ) -> Response<Body> {
     let mut response = Response::new(body.into());
     *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
     response
 }

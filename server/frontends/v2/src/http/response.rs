@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use despina_core::{Name, Named, Parameter, Response};
 use despina_tensor::{Buffer, Result};
-use http::StatusCode;
+use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
 
 use super::{
@@ -71,7 +71,7 @@ pub fn encode(head: &Head, response: &Response) -> Result<http::Response<Body>> 
     let length = json.len();
     let mut response = respond(
         StatusCode::OK,
-        "application/octet-stream",
+        const { HeaderValue::from_static("application/octet-stream") },
         Body::from_iter([json.into()].into_iter().chain(tail)),
     );
     response.headers_mut().insert(HEADER_LENGTH, length.into());

@@ -1,0 +1,86 @@
+"""Starts a server for a benchmark, and reads what it costs from /proc."""
+
+import contextlib
+import http.client
+import json
+import os
+import shlex
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+HOST = "127.0.0.1"
+START_SECONDS = 600
+
+
+@dataclass
+class Server:
+    pid: int
+    ports: dict[str, int]
+    seconds_to_ready: float = 0
+
+    def get(self, path: str) -> tuple[int, bytes]:
+        with contextlib.closing(http.client.HTTPConnection(HOST, self.ports["http"], 10)) as link:
+            link.request("GET", path)
+            response = link.getresponse()
+            return response.status, response.read()
+
+    def statistics(self, model: str) -> Any:
+        return json.loads(self.get(f"/v2/models/{model}/stats")[1])["model_stats"][0]
+
+    def cpu_seconds(self) -> float:
+        """User and system time, of all threads."""
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+    def resident_megabytes(self) -> float:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def free_ports() -> dict[str, int]:
+    with contextlib.ExitStack() as stack:
+        return {
+            service: stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1]
+            for service in ("http", "grpc", "metrics")
+        }
+
+
+@contextlib.contextmanager
+def running(command: str, repository: Path) -> Iterator[Server]:
+    """`command` must be the server, or a launcher that ends by exec-ing it."""
+    ports = free_ports()
+    words = [*shlex.split(command), f"--model-repository={repository}"]
+    for service, port in ports.items():
+        words += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
+    log = repository.with_suffix(".log")
+    with log.open("wb") as output:
+        started = time.monotonic()
+        process = subprocess.Popen(words, stdout=output, stderr=output)
+    try:
+        server = Server(process.pid, ports)
+        program = os.readlink(f"/proc/{process.pid}/exe")
+        while not is_ready(server):
+            if process.poll() is not None or time.monotonic() > started + START_SECONDS:
+                raise SystemExit(f"{command} did not become ready:\n{log.read_text()}")
+            # A launcher's own time is not held against the server.
+            with contextlib.suppress(OSError):
+                if (now := os.readlink(f"/proc/{process.pid}/exe")) != program:
+                    program, started = now, time.monotonic()
+            time.sleep(0.001)
+        server.seconds_to_ready = time.monotonic() - started
+        yield server
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def is_ready(server: Server) -> bool:
+    try:
+        return server.get("/v2/health/ready")[0] == 200
+    except OSError:
+        return False

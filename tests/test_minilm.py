@@ -1,0 +1,91 @@
+"""The example repository, with the real MiniLM, against ONNX Runtime's own answers."""
+
+import contextlib
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+from harness import PATIENCE, ROOT, Server, despina, floats
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from tokenizers import Tokenizer
+
+REPO, MODEL, OUTPUT = "Xenova/all-MiniLM-L6-v2", "all-MiniLM-L6-v2", "last_hidden_state"
+TEXTS = [
+    "A cat sleeps on the warm windowsill.",
+    "The kitten is napping in the sun.",
+    "Interest rates rose again in March.",
+    "Żółw idzie powoli.",
+]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("minilm"), ROOT / "model_repository")
+    with contextlib.closing(server):
+        yield server.wait_until_listening()
+
+
+@pytest.fixture(scope="module")
+def tokens():
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
+    ids = np.int64([(list(tokenizer.encode(text).ids) + [0] * 16)[:16] for text in TEXTS])
+    return {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
+
+
+@pytest.fixture(scope="module")
+def expected(server, tokens):
+    """From the file that the server put where huggingface_hub looks for it."""
+    session = onnxruntime.InferenceSession(try_to_load_from_cache(REPO, "onnx/model.onnx"))
+    return session.run([OUTPUT], tokens)[0]
+
+
+def test_embeddings_match_and_mean_something(client, tokens, expected):
+    hidden = client.infer(MODEL, tokens).as_numpy(OUTPUT)
+    np.testing.assert_allclose(hidden, expected, atol=1e-5)
+    pooled = (hidden * tokens["attention_mask"][..., None]).sum(1)
+    cat, kitten, rates, _ = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+    assert cat @ kitten > 0.4 > cat @ rates
+
+
+def test_embeddings_match_through_shared_memory(server, client, tokens, expected):
+    source, target = server.region(4096), server.region(expected.nbytes)
+    inputs = [source.input(client, *item, 1024 * at) for at, item in enumerate(tokens.items())]
+    # The second time, the output's shape is known and it is computed in place.
+    for _ in range(2):
+        target.write(np.zeros_like(expected))
+        client.infer(MODEL, inputs, outputs=[target.output(client, OUTPUT, expected.nbytes)])
+        np.testing.assert_allclose(target.read(expected.size), expected.ravel(), atol=1e-5)
+
+
+def test_concurrent_requests_form_batches_and_keep_their_own_rows(server, tokens, expected):
+    before = server.statistics(MODEL)["execution_count"]
+    rows = [at % len(TEXTS) for at in range(64)]
+    singles = [{name: array[[row]] for name, array in tokens.items()} for row in rows]
+    futures = [server.grpc.submit(MODEL, single) for single in singles]
+    for row, future in zip(rows, futures, strict=True):
+        hidden = future.result(PATIENCE).as_numpy(OUTPUT)
+        np.testing.assert_allclose(hidden, expected[[row]], atol=1e-4)
+    assert server.statistics(MODEL)["execution_count"] - before < len(rows)
+
+
+def test_without_onnxruntime_rten_gives_the_same_embeddings(
+    start, without_onnxruntime, tokens, expected
+):
+    server = start(repository=ROOT / "model_repository", env=without_onnxruntime)
+    assert "READY on rten" in server.log()
+    hidden = server.grpc.infer(MODEL, tokens).as_numpy(OUTPUT)
+    np.testing.assert_allclose(hidden, expected, atol=1e-4)
+
+
+def test_the_tiny_model_needs_no_download(start, repository, tmp_path):
+    shutil.copytree(ROOT / "model_repository/add_sub", repository / "add_sub")
+    server = start(env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "none")})
+    result = server.http.infer("add_sub", {"A": floats([1, 2, 3, 4]), "B": floats([1, 1, 1, 1])})
+    assert result.as_numpy("SUM").tolist() == [[2, 3, 4, 5]]
+    assert result.as_numpy("DIFF").tolist() == [[0, 1, 2, 3]]
+
+
+def test_the_examples_pass_check(server):
+    result = despina("check", ROOT / "model_repository")
+    assert (result.returncode, result.stdout) == (0, f"add_sub: ok\n{MODEL}: ok\n")

@@ -1,0 +1,129 @@
+"""System shared memory, which its owner can change or take away at any moment."""
+
+import numpy as np
+import pytest
+from harness import (
+    GATED,
+    ONE_INSTANCE,
+    PATIENCE,
+    UNBATCHED,
+    eventually,
+    floats,
+    identity,
+    write_model,
+)
+from tritonclient.utils import InferenceServerException
+
+LARGE = 1 << 16
+REVERSE = """(float[n] X) => (float[n] Y) <int64[1] from = {-1}, int64[1] to = {-9999999},
+    int64[1] axis = {0}> { Y = Slice(X, from, to, axis, from) }"""
+
+
+def populate(repository):
+    write_model(repository, "echo", identity(), UNBATCHED + ONE_INSTANCE)
+    write_model(repository, "reverse", REVERSE, UNBATCHED + ONE_INSTANCE)
+    write_model(repository, "gated", GATED, ONE_INSTANCE)
+
+
+def test_a_regions_offset_and_a_tensors_offset_each_apply_once(server, client):
+    region = server.region(8192, register=False)
+    client.register_system_shared_memory(region.name, region.key, 256, offset=4096)
+    x = region.input(client, "X", floats(-1, -1), 64)
+    region.write(floats(1, 2), 4096 + 64)
+    client.infer("echo", [x], outputs=[region.output(client, "Y", 8, 128)])
+    assert region.read(2, 4096 + 128).tolist() == [1, 2]
+
+
+def test_a_key_that_cannot_be_seen_is_named_and_nothing_stays_registered(server, client):
+    with pytest.raises(InferenceServerException, match=r"'/despina_absent'.*No such file.*--ipc"):
+        client.register_system_shared_memory("unseen", "/despina_absent", 64)
+    assert "unseen" not in str(server.http.get_system_shared_memory_status())
+
+
+def test_a_key_cannot_name_a_file_outside_shared_memory(client, tmp_path):
+    (tmp_path / "secret").write_bytes(bytes(64))
+    with pytest.raises(InferenceServerException, match="no slash"):
+        client.register_system_shared_memory("outside", f"/../..{tmp_path}/secret", 64)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(0, 4 * LARGE), (1, 4 * LARGE + 2), (0, 0), (0, 64)],
+    ids=["apart", "misaligned", "same", "overlapping"],
+)
+def test_an_output_is_right_wherever_it_lies(server, client, source, target):
+    region = server.region(8 * LARGE + 8)
+    for turn, count in enumerate([LARGE] * 3 + [LARGE - 5] * 2 + [4] * 4):
+        x = np.arange(count, dtype=np.float32) + turn
+        output = region.output(client, "Y", 4 * LARGE, target)
+        client.infer("reverse", [region.input(client, "X", x, source)], outputs=[output])
+        np.testing.assert_array_equal(region.read(count, target), x[::-1])
+
+
+def test_an_output_that_does_not_fit_states_both_sizes_and_writes_nothing(server, client):
+    region = server.region(64)
+    with pytest.raises(InferenceServerException, match=r"takes 12 bytes.*offers 8"):
+        client.y("echo", floats(1, 2, 3), outputs=[region.output(client, "Y", 8)])
+    assert not region.read(16).any()
+
+
+@pytest.mark.parametrize("size", [0, 16])
+def test_a_region_that_has_shrunk_fails_its_request(server, client, size):
+    region = server.region(64)
+    x = region.input(client, "X", np.ones(16, np.float32))
+    region.truncate(size)
+    with pytest.raises(InferenceServerException, match=f"has shrunk to {size} bytes"):
+        client.infer("echo", [x])
+    with pytest.raises(InferenceServerException, match="has shrunk"):
+        client.y("echo", floats(1), outputs=[region.output(client, "Y", 64)])
+    assert client.y("echo", floats(1)).tolist() == [1]
+
+
+def test_a_region_that_shrinks_under_a_running_model_fails_only_its_request(server):
+    client, busy = server.grpc, server.occupy("gated")
+    source, target, zeros = server.region(LARGE), server.region(LARGE), np.zeros((1, 9000), "f4")
+    futures = [
+        client.submit("gated", [source.input(client, "X", zeros)]),
+        client.submit("gated", {"X": zeros}, outputs=[target.output(client, "Y", LARGE)]),
+        client.submit("gated", {"X": zeros - 1}),
+    ]
+    eventually(lambda: server.pending("gated") == 3)
+    source.truncate(0)
+    target.truncate(0)
+    busy.release()
+    assert all("has shrunk" in str(future.exception(PATIENCE)) for future in futures[:2])
+    np.testing.assert_array_equal(futures[2].result(PATIENCE).as_numpy("Y"), zeros - 1)
+
+
+def test_a_region_can_be_unregistered_the_moment_its_response_arrives(server, client):
+    region, before = server.region(64, register=False), server.resources()["descriptors"]
+    for _ in range(100):
+        client.register_system_shared_memory(region.name, region.key, 64)
+        x, y = region.input(client, "X", floats(1)), region.output(client, "Y", 4, 32)
+        client.infer("echo", [x], outputs=[y])
+        client.unregister_system_shared_memory(region.name)
+    eventually(lambda: server.resources()["descriptors"] <= before + 2)
+
+
+def test_a_request_keeps_its_region_through_an_unregister(server):
+    client, busy, region = server.grpc, server.occupy("gated"), server.region(64)
+    x, y = region.input(client, "X", floats([-7])), region.output(client, "Y", 4, 32)
+    future = client.submit("gated", [x], outputs=[y])
+    eventually(lambda: server.pending("gated") == 1)
+    client.unregister_system_shared_memory()
+    busy.release()
+    future.result(PATIENCE)
+    assert region.read(1, 32).tolist() == [-7]
+
+
+def test_cuda_regions_are_refused_by_name(server):
+    body = {"raw_handle": {"b64": ""}, "device_id": 0, "byte_size": 1}
+    status, answer = server.request("POST", "/v2/cudasharedmemory/region/r/register", body)
+    assert (status, b"CUDA shared memory is not supported" in answer) == (501, True)
+
+
+def test_shared_memory_can_be_switched_off(start):
+    server = start("--allow-client-shm=false")
+    assert "system_shared_memory" not in server.http.get_server_metadata()["extensions"]
+    with pytest.raises(InferenceServerException, match="--allow-client-shm"):
+        server.region(64)
