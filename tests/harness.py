@@ -38,9 +38,9 @@ def despina(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
-def graph(text):
+def graph(text, opset=17):
     """From ONNX's text syntax, starting at the list of inputs."""
-    header = '<ir_version: 8, opset_import: ["" : 17]> main '
+    header = f'<ir_version: 8, opset_import: ["" : {opset}]> main '
     return onnx.parser.parse_model(header + text).SerializeToString()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import UNBATCHED, despina, floats, identity, times, write_model
+from harness import UNBATCHED, despina, floats, graph, identity, times, write_model
 from tritonclient.utils import InferenceServerException
 
 FIX = "despina install onnxruntime"
@@ -34,6 +34,16 @@ def test_rten_refuses_what_it_would_get_wrong(start, repository, without_onnxrun
         "applies Cast": "(float[1] X) => (int64[1] Y) { Y = Cast<to = 7>(X) }",
         "casts FP32 to BOOL": "(float[1] X) => (bool[1] Y) { Y = Cast<to = 9>(X) }",
         "constant, 'k'": "(int64[1] X) => (bool[1] Y) <int64 k = {5000000000}> { Y = Less(X, k) }",
+        "applies Mul to values": "(int64[1] X) => (int64 Y) <int64 k = {99999}> { Y = Mul(k, k) }",
+        "applies Cast to": "(int64[1] X) => (int64 Y) <float k = {1e10}> { Y = Cast<to = 7>(k) }",
+        "ArgMax": "(float[4] X) => (int64[1] Y) { Y = ArgMax(X) }",
+        "Sign": "(float[4] X) => (float[4] Y) { Y = Sign(X) }",
+        "SAME_LOWER": """(float[1, 1, 4] X) => (float[1, 1, 4] Y) {
+            Y = MaxPool<auto_pad = "SAME_LOWER", kernel_shape = [2], strides = [1]>(X) }""",
+        "cubic": """(float[2, 2] X) => (float[4, 4] Y) <float[2] by = {2, 2}> {
+            Y = Resize<mode = "cubic">(X, "", by) }""",
+        "before 13": graph("(float[1, 2, 2] X) => (float[1, 2, 2] Y) { Y = Softmax(X) }", 11),
+        "unsupported": "(uint8[4] X) => (uint8[4] Y) { Y = Add(X, X) }",
         "Det": "(float[1, 2, 2] X) => (float[1] Y) { Y = Det(X) }",
     }
     server = start("--model-control-mode=explicit", env=without_onnxruntime)

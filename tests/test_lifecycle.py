@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import queue
 import socket
 import time
 
@@ -56,12 +57,17 @@ def test_sigterm_waits_for_neither_a_batch_delay_nor_idle_clients(start, reposit
     server = start("--exit-timeout-secs=600")
     waiting = server.grpc.submit("echo", ZERO)
     eventually(lambda: server.pending("echo") == 1)
-    server.client("grpc").start_stream(lambda result, error: None)
+    endings = queue.Queue()
+    streaming = server.client("grpc")
+    streaming.start_stream(lambda result, error: endings.put(error))
+    streaming.async_stream_infer("absent", streaming.tensors(ZERO))
+    assert "absent" in endings.get(timeout=PATIENCE).message()
     for address in server.address.values():
         host, port = address.split(":")
         server.cleanup.enter_context(socket.create_connection((host, port)))
     server.process.terminate()
     assert waiting.exception(PATIENCE) is None
+    assert "shutting down" in endings.get(timeout=PATIENCE).message()
     assert server.process.wait(PATIENCE) == 0
 
 
@@ -71,11 +77,10 @@ def test_sigterm_lets_a_slow_reader_finish_its_response(start, repository):
     with contextlib.closing(server.connect()) as connection:
         headers = {"Inference-Header-Content-Length": 0}
         connection.request("POST", "/v2/models/echo/infer", x, headers)
-        response, body = connection.getresponse(), b""
+        response = connection.getresponse()
         server.process.terminate()
-        while part := response.read(1 << 20):
-            body += part
-            time.sleep(0.1)
+        time.sleep(3)
+        body = response.read()
     assert body.endswith(x)
     assert server.process.wait(PATIENCE) == 0
 

@@ -99,7 +99,7 @@ def test_nan_and_infinity_leave_a_json_response_whole(server):
 def test_json_may_be_written_as_other_tools_write_it(server):
     tensor = {"data": [1, 2], "shape": [2], "parameters": None, "datatype": "FP32", "name": "X"}
     text = json.dumps({"id": None, "inputs": [tensor], "outputs": None}, indent=2)
-    body = b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode()
+    body = b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode() + b"\0"
     assert server.post("two%20words", body)[1]["outputs"][0]["data"] == [1, 2]
 
 
@@ -182,6 +182,18 @@ def test_a_huge_shape_is_refused_before_anything_is_allocated(server, stub, shap
         stub.ModelInfer(request)
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert server.resources()["megabytes"] < before + 20
+
+
+def test_a_small_message_cannot_decode_to_a_huge_one(server):
+    empty_inputs = b"\x2a\x00" * 1_000_000
+    with grpc.insecure_channel(server.address["gRPC"]) as channel:
+        call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        with pytest.raises(grpc.RpcError, match="at most 131072"):
+            call(empty_inputs)
+
+
+def test_an_output_may_be_named_twice(client):
+    assert client.y("FP32", floats(1), outputs=client.wanted("Y", "Y")).tolist() == [1]
 
 
 def test_classification_takes_half_floats_and_labels_saved_on_windows(client):

@@ -112,6 +112,18 @@ def test_a_missing_config_is_completed_as_triton_completes_it(server, load):
     assert (config["input"][0]["data_type"], config["input"][0]["dims"]) == ("TYPE_FP32", [3])
 
 
+def test_a_written_zero_keeps_batching_off_in_a_file_and_in_an_override(server, load):
+    name = load(WIDE, UNBATCHED)
+    assert server.http.get_model_config(name)["max_batch_size"] == 0
+    server.http.load_model(name, config='{"maxBatchSize": 0}')
+    assert server.http.get_model_config(name)["max_batch_size"] == 0
+
+
+def test_an_output_of_unstated_shape_is_served(server, load):
+    name = load("(float[n, 2] X) => (float[] Y) { Y = Neg(X) }")
+    assert server.http.y(name, floats([1, 2])).tolist() == [[-1, -2]]
+
+
 def test_a_scalar_input_loads_and_its_completed_config_is_valid(server, load, tmp_path):
     name = load("(float K, float[2] X) => (float[2] Y, float S) { Y = Mul(X, K) S = Neg(K) }")
     result = server.http.infer(name, {"K": floats(3), "X": floats(1, 2)})

@@ -1,5 +1,9 @@
 """System shared memory, which its owner can change or take away at any moment."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
 import numpy as np
 import pytest
 from harness import (
@@ -10,8 +14,10 @@ from harness import (
     eventually,
     floats,
     identity,
+    message,
     write_model,
 )
+from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 LARGE = 1 << 16
@@ -23,6 +29,9 @@ def populate(repository):
     write_model(repository, "echo", identity(), UNBATCHED + ONE_INSTANCE)
     write_model(repository, "reverse", REVERSE, UNBATCHED + ONE_INSTANCE)
     write_model(repository, "gated", GATED, ONE_INSTANCE)
+    write_model(repository, "sum", "(float[1] A, float[1] B) => (float[1] Y) { Y = Add(A, B) }")
+    lookup = "(int64[n] X) => (float[n] Y) <float[2] t = {10, 20}> { Y = Gather(t, X) }"
+    write_model(repository, "lookup", lookup, UNBATCHED)
 
 
 def test_a_regions_offset_and_a_tensors_offset_each_apply_once(server, client):
@@ -105,15 +114,42 @@ def test_a_region_can_be_unregistered_the_moment_its_response_arrives(server, cl
     eventually(lambda: server.resources()["descriptors"] <= before + 2)
 
 
-def test_a_request_keeps_its_region_through_an_unregister(server):
+def test_unregistering_waits_for_the_requests_that_use_the_region(server):
     client, busy, region = server.grpc, server.occupy("gated"), server.region(64)
     x, y = region.input(client, "X", floats([-7])), region.output(client, "Y", 4, 32)
     future = client.submit("gated", [x], outputs=[y])
     eventually(lambda: server.pending("gated") == 1)
-    client.unregister_system_shared_memory()
-    busy.release()
-    future.result(PATIENCE)
+    with ThreadPoolExecutor() as pool:
+        unregistering = pool.submit(client.unregister_system_shared_memory, region.name)
+        eventually(lambda: region.name not in str(server.http.get_system_shared_memory_status()))
+        assert not unregistering.done()
+        busy.release()
+        unregistering.result()
     assert region.read(1, 32).tolist() == [-7]
+    assert future.exception(PATIENCE) is None
+
+
+def test_indices_that_change_during_a_run_cannot_crash_the_engine(server):
+    client, region, indices = server.grpc, server.region(8 * LARGE), np.zeros(LARGE, np.int64)
+    x = region.input(client, "X", indices)
+    for _ in range(100):
+        future = client.submit("lookup", [x])
+        while not future.done():
+            for index in (1 << 40, 0):
+                region.write(np.int64(index), 8 * (LARGE - 1))
+            time.sleep(0)
+        assert future.exception() is None or "out of data bounds" in str(future.exception())
+
+
+def test_an_input_in_shared_memory_may_have_an_empty_raw_entry(server):
+    region, request = server.region(4), message("sum", {"A": floats(0), "B": floats(2)})
+    region.write(floats(40))
+    request.raw_input_contents[0] = b""
+    request.inputs[0].parameters["shared_memory_region"].string_param = region.name
+    request.inputs[0].parameters["shared_memory_byte_size"].int64_param = 4
+    with grpc.insecure_channel(server.address["gRPC"]) as channel:
+        response = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(request)
+    assert response.raw_output_contents == [floats(42).tobytes()]
 
 
 def test_cuda_regions_are_refused_by_name(server):

@@ -96,7 +96,7 @@ pub struct Response {
 }
 
 impl Response {
-    pub(crate) fn byte_size(&self) -> usize {
+    pub fn byte_size(&self) -> usize {
         let outputs = self.outputs.iter().map(Named::byte_size);
         size_of::<Self>() + outputs.sum::<usize>() + parameter_bytes(&self.parameters)
     }

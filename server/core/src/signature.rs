@@ -1,6 +1,9 @@
 //! A model's inputs and outputs as its clients see them, and the check of a request against them.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use despina_proto::{ModelConfig, ModelTensorReshape};
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
@@ -143,7 +146,16 @@ impl Signature {
             outputs.extend(every.map(|name| RequestedOutput { name, ..Default::default() }));
             return Ok(());
         }
-        self.outputs.mark(outputs.iter().map(|output| &output.name))?;
+        if self.outputs.mark(outputs.iter().map(|output| &output.name)).is_err() {
+            // Triton lets an output be named twice. That is harmless unless the two differ.
+            let mut seen = BTreeSet::new();
+            outputs.retain(|output| {
+                output.classes > 0
+                    || output.destination.is_some()
+                    || seen.insert(output.name.clone())
+            });
+            self.outputs.mark(outputs.iter().map(|output| &output.name))?;
+        }
         for output in outputs.iter().filter(|output| output.classes > 0) {
             let TensorSpec { name, data_type, .. } = self.output(&output.name)?;
             if !classify::supports(*data_type) {

@@ -15,5 +15,5 @@ pub use buffer::{Buffer, BufferMut};
 pub use data_type::DataType;
 pub use error::{Error, ErrorKind, Quoted, Result};
 pub use shape::Shape;
-pub use shared::{Lease, Region, Regions};
+pub use shared::{Lease, Region, Regions, Unregistered};
 pub use tensor::Tensor;

@@ -69,6 +69,11 @@ impl Tensor {
         }
     }
 
+    /// Copies the elements if they are in a client's memory, so that they cannot change.
+    pub fn make_private(&mut self) {
+        self.buffer = self.buffer.to_bytes().into();
+    }
+
     pub fn is_aligned(&self) -> bool {
         self.buffer.as_ptr().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1))
     }

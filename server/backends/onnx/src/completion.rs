@@ -147,8 +147,19 @@ fn reconcile_one(draft: &mut Draft, side: &str, at: usize, declared: Declared<'_
         );
     }
 
-    // A graph need not state its shapes.
-    let Some(whole) = &port.dims else { return };
+    let Some(whole) = &port.dims else {
+        let unstated = format!("the graph states no shape for {side} '{name}'");
+        if dims.is_empty() && side == "output" && draft.may_complete {
+            *dims = vec![-1];
+            draft.warn(
+                &path("dims"),
+                format_args!("{unstated}, so its metadata says [-1]; give it dims in the config"),
+            );
+        } else if dims.is_empty() {
+            draft.error(&path("dims"), format_args!("{unstated}; give it dims in the config"));
+        }
+        return;
+    };
     let batched = draft.config.max_batch_size > 0;
     if batched && whole.first() != Some(&-1) {
         let message = format!(

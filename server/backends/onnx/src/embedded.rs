@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use despina_core::{Named, RequestedOutput, scheduler::Function};
+use despina_core::{
+    Named, RequestedOutput,
+    scheduler::{Function, call_contained},
+};
 use despina_proto::ModelConfig;
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 use rten::{Model, ModelOptions, RunOptions, ThreadPool, Value};
@@ -14,6 +17,7 @@ use rten_tensor::Layout;
 
 use crate::graph::Graph;
 
+const HINT: &str = "; if ONNX Runtime runs this model, ";
 const FIX: &str = "run `despina install onnxruntime`";
 
 pub struct Embedded {
@@ -43,7 +47,7 @@ impl Embedded {
                 "ONNX Runtime was not found, and the built-in rten cannot run this model exactly: {why}; {FIX}"
             ))
         };
-        if let Some(reason) = &graph.inexact_in_32_bits {
+        if let Some(reason) = &graph.inexact_on_rten {
             return Err(refuse(&format_args!("it {reason}")));
         }
         if let Some(input) = config
@@ -79,7 +83,44 @@ impl Embedded {
             .outputs
             .iter()
             .filter_map(|port| Some((port.name.clone(), port.data_type().ok()?)));
-        Ok(Runner { model: Arc::new(pool.run(load)?), pool, output_types: output_types.collect() })
+        let mut runner =
+            Runner { model: Arc::new(pool.run(load)?), pool, output_types: output_types.collect() };
+        // rten finds out only as it runs that an operator lacks a type. Any other failure of the
+        // trial may be the fault of its made-up inputs.
+        match runner.trial(graph, config) {
+            Err(error) if error.message().contains("unsupported") => {
+                Err(refuse(&error.message().split(HINT).next().unwrap_or_default()))
+            }
+            _ => Ok(runner),
+        }
+    }
+}
+
+impl Runner {
+    /// Runs the model on zeros, with every variable dimension at 1.
+    fn trial(&mut self, graph: &Graph, config: &ModelConfig) -> Result<Vec<Named>> {
+        const MAX_ELEMENTS: usize = 1 << 24;
+        let inputs = graph.required_inputs().map(|port| {
+            let data_type = port.data_type().map_err(Error::internal)?;
+            let shape =
+                Shape::new(port.dims.iter().flatten().map(|dim| dim.unsigned_abs() as usize))?;
+            let zeros = vec![
+                0;
+                shape.element_count().min(MAX_ELEMENTS)
+                    * data_type.byte_size().unwrap_or(0)
+            ];
+            Ok(Named {
+                name: port.name.as_str().into(),
+                tensor: Tensor::new(data_type, shape, zeros)?,
+            })
+        });
+        let outputs = config.output.iter().map(|output| RequestedOutput {
+            name: output.name.as_str().into(),
+            ..Default::default()
+        });
+        let (mut inputs, outputs): (Vec<_>, Vec<_>) =
+            (inputs.collect::<Result<_>>()?, outputs.collect());
+        call_contained(self, &mut inputs, &outputs)
     }
 }
 
@@ -114,7 +155,11 @@ impl Function for Runner {
 }
 
 fn failed(error: impl Display) -> Error {
-    Error::internal(format!("rten failed: {error}"))
+    match error.to_string() {
+        // As ONNX Runtime does, blame the request for an index that is out of range.
+        message if message.contains("out of range") => Error::invalid(format!("rten: {message}")),
+        message => Error::internal(format!("rten: {message}{HINT}{FIX}")),
+    }
 }
 
 fn to_value(tensor: &Tensor) -> Result<Value> {

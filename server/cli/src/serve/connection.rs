@@ -2,22 +2,19 @@
 
 use std::{
     convert::Infallible,
-    future::{poll_fn, ready},
+    future::ready,
     pin::{Pin, pin},
-    task::Poll,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
-use despina_v2::{Grpc, Http, Metrics, Server};
+use despina_v2::{Grpc, Http, Metrics};
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep},
-};
+use tokio::{net::TcpStream, time::timeout};
 
 use super::workers::Closing;
 
@@ -25,8 +22,8 @@ use super::workers::Closing;
 const MAX_CALLS: u32 = 8192;
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
-/// While the server stops, a connection that is silent for this long is closed.
-const LINGER: Duration = Duration::from_secs(2);
+/// How long a stopping server waits for a connection that has never sent a request.
+const LINGER: Duration = Duration::from_millis(100);
 
 pub enum Frontend {
     Http(Http),
@@ -34,34 +31,35 @@ pub enum Frontend {
     Metrics(Metrics),
 }
 
-pub async fn serve(
-    stream: std::net::TcpStream,
-    frontend: &Frontend,
-    server: &Server,
-    closing: Closing,
-) {
+pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Closing) {
     let Ok(io) = TcpStream::from_std(stream).map(TokioIo::new) else { return };
+    let used = AtomicBool::new(false);
+    let note = |request| {
+        used.store(true, Relaxed);
+        request
+    };
     let mut http1 = http1::Builder::new();
     http1.auto_date_header(false);
     let outcome = match frontend {
         Frontend::Http(http) => {
-            let service =
-                service_fn(|request| async { Ok::<_, Infallible>(http.handle(request).await) });
+            let service = service_fn(|request| async {
+                Ok::<_, Infallible>(http.handle(note(request)).await)
+            });
             drive(
                 http1.serve_connection(io, service),
                 http1::Connection::graceful_shutdown,
-                server,
+                &used,
                 closing,
             )
             .await
         }
         Frontend::Metrics(metrics) => {
             let service =
-                service_fn(|request| ready(Ok::<_, Infallible>(metrics.handle(&request))));
+                service_fn(|request| ready(Ok::<_, Infallible>(metrics.handle(&note(request)))));
             drive(
                 http1.serve_connection(io, service),
                 http1::Connection::graceful_shutdown,
-                server,
+                &used,
                 closing,
             )
             .await
@@ -79,8 +77,8 @@ pub async fn serve(
                 .initial_stream_window_size(STREAM_WINDOW_BYTES)
                 .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
                 .max_frame_size(256 << 10)
-                .serve_connection(io, service_fn(|request| grpc.handle(request)));
-            drive(connection, http2::Connection::graceful_shutdown, server, closing).await
+                .serve_connection(io, service_fn(|request| grpc.handle(note(request))));
+            drive(connection, http2::Connection::graceful_shutdown, &used, closing).await
         }
     };
     if let Err(error) = outcome {
@@ -88,10 +86,12 @@ pub async fn serve(
     }
 }
 
+/// When the server stops, the models have finished. What is left is to send their answers, however
+/// slowly the client reads.
 async fn drive<C>(
     connection: C,
     wind_down: fn(Pin<&mut C>),
-    server: &Server,
+    used: &AtomicBool,
     mut closing: Closing,
 ) -> hyper::Result<()>
 where
@@ -103,20 +103,9 @@ where
         outcome = &mut connection => return outcome,
         _ = closing.wait_for(|closing| *closing) => wind_down(connection.as_mut()),
     }
-    // The models have finished by now. What is left is to send their answers, however slowly the
-    // client reads, without waiting for one that has nothing to read and never hangs up.
-    let mut silence = pin!(sleep(LINGER));
-    poll_fn(|context| {
-        let outcome = connection.as_mut().poll(context);
-        if outcome.is_pending()
-            && silence.as_mut().poll(context).is_ready()
-            && server.offload.is_idle()
-        {
-            return Poll::Ready(Ok(()));
-        }
-        silence.as_mut().reset(Instant::now() + LINGER);
-        _ = silence.as_mut().poll(context);
-        outcome
-    })
-    .await
+    match timeout(LINGER, &mut connection).await {
+        Ok(outcome) => outcome,
+        Err(_) if used.load(Relaxed) => connection.await,
+        Err(_) => Ok(()),
+    }
 }

@@ -30,7 +30,6 @@ pub struct Port {
     socket: Socket,
     address: SocketAddr,
     frontend: Arc<Frontend>,
-    server: Arc<Server>,
 }
 
 impl Port {
@@ -43,13 +42,7 @@ impl Port {
             let host = host.unwrap_or(&network.host);
             let (socket, address) = bind(host, number, shared)
                 .map_err(|error| cannot_listen(service, &format!("{host}:{number}"), &error))?;
-            ports.push(Self {
-                service,
-                socket,
-                address,
-                frontend: Arc::new(frontend),
-                server: Arc::clone(server),
-            });
+            ports.push(Self { service, socket, address, frontend: Arc::new(frontend) });
             Ok::<_, Error>(())
         };
         if !network.allow_http && !network.allow_grpc {
@@ -99,14 +92,14 @@ impl Port {
 
     /// Starts accepting, and gives the service's name and address.
     pub fn listen(self, workers: &Arc<Workers>) -> Result<(&'static str, SocketAddr)> {
-        let Self { service, socket, address, frontend, server } = self;
+        let Self { service, socket, address, frontend } = self;
         let listener = socket.listen(BACKLOG).and_then(|()| TcpListener::from_std(socket.into()));
         let listener =
             listener.map_err(|error| cannot_listen(service, &address.to_string(), &error))?;
         let (workers, mut closing) = (Arc::clone(workers), workers.closing());
         tokio::spawn(async move {
             tokio::select! {
-                () = accept(&listener, &workers, &frontend, &server) => {}
+                () = accept(&listener, &workers, &frontend) => {}
                 _ = closing.wait_for(|closing| *closing) => {}
             }
         });
@@ -137,12 +130,7 @@ fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)>
     Ok((socket, bound))
 }
 
-async fn accept(
-    listener: &TcpListener,
-    workers: &Workers,
-    frontend: &Arc<Frontend>,
-    server: &Arc<Server>,
-) {
+async fn accept(listener: &TcpListener, workers: &Workers, frontend: &Arc<Frontend>) {
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let place = Arc::clone(&places).acquire_owned().await;
@@ -153,10 +141,9 @@ async fn accept(
                     stream.set_nodelay(true),
                     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE),
                 );
-                let (frontend, server, closing) =
-                    (Arc::clone(frontend), Arc::clone(server), workers.closing());
+                let (frontend, closing) = (Arc::clone(frontend), workers.closing());
                 workers.spawn(async move {
-                    connection::serve(stream, &frontend, &server, closing).await;
+                    connection::serve(stream, &frontend, closing).await;
                     drop(place);
                 });
             }

@@ -78,6 +78,7 @@ fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<
         trace: Default::default(),
         strict_readiness: control.strict_readiness,
         offload: Offload::new(threads),
+        closed: Default::default(),
     })
 }
 
@@ -138,7 +139,7 @@ async fn stop(server: &Server, workers: &Workers, limit: Duration) -> Result<()>
     tracing::info!("stopping; waiting up to {limit:?} for the requests that were accepted");
     // Even with no time to wait, idle models get a moment to see that they are done.
     let deadline = Instant::now() + limit.max(Duration::from_millis(200));
-    server.models.close();
+    server.close();
     let drained = async {
         while !server.models.draining().is_empty() {
             sleep(Duration::from_millis(5)).await;

@@ -18,6 +18,8 @@ pub struct Draft {
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
+    /// JSON has no positions, so its top-level fields are listed here.
+    json_fields: Vec<String>,
     findings: Vec<Finding>,
 }
 
@@ -57,7 +59,10 @@ impl Draft {
 
     pub fn from_json(origin: impl Display, json: &str) -> Result<Self> {
         match json::parse(json) {
-            Ok(config) => Ok(Self::new(origin, config, HashMap::new())),
+            Ok(config) => Ok(Self {
+                json_fields: json::fields(json),
+                ..Self::new(origin, config, HashMap::new())
+            }),
             Err(problem) => Err(Error::invalid(format!("{origin}: {problem}"))),
         }
     }
@@ -72,13 +77,14 @@ impl Draft {
             may_complete: true,
             origin: origin.to_string(),
             positions,
+            json_fields: Vec::new(),
             findings: Vec::new(),
         }
     }
 
-    /// Tells a field that was set to its default from one that was left out.
-    pub fn is_written(&self, path: &str) -> bool {
-        self.positions.contains_key(path)
+    /// Tells a top-level field that was set to its default from one that was left out.
+    pub fn is_written(&self, field: &str) -> bool {
+        self.positions.contains_key(field) || self.json_fields.iter().any(|name| name == field)
     }
 
     pub fn error(&mut self, path: &str, message: impl Display) {
@@ -101,6 +107,7 @@ impl Draft {
     pub(crate) fn fork(&self) -> Self {
         Self {
             may_complete: self.may_complete,
+            json_fields: self.json_fields.clone(),
             ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
         }
     }

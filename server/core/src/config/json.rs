@@ -1,7 +1,7 @@
 //! A config in JSON: as an override comes in, and as it is shown.
 
 use despina_proto::ModelConfig;
-use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, SerializeOptions};
+use prost_reflect::{DynamicMessage, FieldDescriptor, Kind, MessageDescriptor, SerializeOptions};
 use serde_json::Value;
 
 use super::{schema, text};
@@ -46,6 +46,15 @@ pub(super) fn parse(json: &str) -> Result<ModelConfig, String> {
             },
         ),
     }
+}
+
+/// The top-level fields that are given, under their original names.
+pub(super) fn fields(json: &str) -> Vec<String> {
+    let given: Value = serde_json::from_str(json).unwrap_or_default();
+    let is_given = |field: &FieldDescriptor| {
+        given.get(field.name()).or(given.get(field.json_name())).is_some()
+    };
+    schema().fields().filter(is_given).map(|field| field.name().to_owned()).collect()
 }
 
 /// The first unknown field or enum value, with its nearest valid spelling.

@@ -34,7 +34,9 @@ fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
     );
     note(!config.batch_input.is_empty(), "batch_input", PAD);
     note(!config.batch_output.is_empty(), "batch_output", PAD);
-    note(!config.runtime.is_empty(), "runtime", "backends are built in, so remove it");
+    // A library of Triton's own is the backend that `backend` names already.
+    let is_custom = !config.runtime.is_empty() && !config.runtime.starts_with("libtriton_");
+    note(is_custom, "runtime", "backends are built in, so remove it");
     let has_agents =
         config.model_repository_agents.as_ref().is_some_and(|all| !all.agents.is_empty());
     note(has_agents, "model_repository_agents", "verify or decrypt the files before serving them");
@@ -65,6 +67,7 @@ fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
     let mut found = Vec::new();
     let mut note = |used: bool, path: &str| found.extend(used.then(|| path.to_owned()));
     note(config.response_cache.is_some_and(|cache| cache.enable), "response_cache");
+    note(config.runtime.starts_with("libtriton_"), "runtime");
     note(config.model_metrics.is_some(), "model_metrics");
     note(!config.cc_model_filenames.is_empty(), "cc_model_filenames");
     if let Some(optimization) = &config.optimization {

@@ -14,6 +14,7 @@ use despina_tensor::{Error, Result};
 use crate::{
     Name,
     config::{self, Draft},
+    spelling,
 };
 
 pub(super) const CONFIG_FILE: &str = "config.pbtxt";
@@ -69,13 +70,11 @@ fn version_number(name: &str, path: &Path) -> Option<u64> {
 pub(super) fn select(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf> {
     let mut versions = versions(folder);
     if versions.is_empty() {
-        draft.error(
-            "",
-            format_args!(
-                "{} has no version folder; put the model's file in a folder named 1",
-                folder.display()
-            ),
+        let others = entries(folder).unwrap_or_default();
+        let others = spelling::list(
+            others.iter().filter(|(_, path)| path.is_dir()).map(|(name, _)| name.as_str()),
         );
+        draft.error("", format_args!("the model has no version folder (its folders are {others}); put its file in one named 1, or another plain number"));
         return versions;
     }
     match draft.config.version_policy.clone().and_then(|policy| policy.policy_choice) {

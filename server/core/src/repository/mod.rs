@@ -52,11 +52,13 @@ struct Ledger {
 
 impl Repository {
     pub fn open(
-        roots: Vec<PathBuf>,
+        mut roots: Vec<PathBuf>,
         mode: ControlMode,
         loader: Loader,
         models: Arc<Models>,
     ) -> Result<Self> {
+        let mut seen = BTreeSet::new();
+        roots.retain(|root| seen.insert(root.canonicalize().unwrap_or_else(|_| root.clone())));
         let repository = Self {
             roots,
             mode,

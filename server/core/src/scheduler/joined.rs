@@ -1,6 +1,9 @@
 //! Serves batches with a model that maps whole tensors to whole tensors.
 
-use std::time::Instant;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Instant,
+};
 
 use despina_tensor::{Error, Result, Tensor};
 
@@ -14,6 +17,20 @@ pub trait Function: Send {
 
     /// Whether the time that a call takes depends on shapes alone, and grows with them.
     fn cost_follows_shapes(&self) -> bool;
+}
+
+/// Calls the function, and makes an error of a panic.
+pub fn call_contained(
+    function: &mut impl Function,
+    inputs: &mut [Named],
+    outputs: &[RequestedOutput],
+) -> Result<Vec<Named>> {
+    catch_unwind(AssertUnwindSafe(|| function.call(inputs, outputs))).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let cause =
+            text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("the log has the cause");
+        Err(Error::internal(format!("the engine panicked: {cause}")))
+    })
 }
 
 /// Joins the inputs of a batch, calls the function once and splits its outputs. A lone request is
@@ -45,7 +62,7 @@ impl<F: Function> Joined<F> {
             return Cost::Unknown;
         }
         let started = Instant::now();
-        let outputs = self.function.call(&mut request.inputs, reply.outputs());
+        let outputs = call_contained(&mut self.function, &mut request.inputs, reply.outputs());
         let computed = Instant::now();
         let outputs = outputs.and_then(|outputs| self.check_rows(outputs, rows));
         let predicts = outputs.is_ok() && self.function.cost_follows_shapes();
@@ -64,7 +81,9 @@ impl<F: Function> Joined<F> {
         let Ok(mut inputs) = join_inputs(jobs) else { return false };
         let wanted = wanted_by_any(jobs);
         let inputs_ready = Instant::now();
-        let Ok(outputs) = self.function.call(&mut inputs, &wanted) else { return false };
+        let Ok(outputs) = call_contained(&mut self.function, &mut inputs, &wanted) else {
+            return false;
+        };
         let phases = Phases { started, inputs_ready, computed: Some(Instant::now()) };
 
         let rows = jobs.iter().map(|job| job.rows).sum();

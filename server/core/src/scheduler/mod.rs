@@ -11,7 +11,7 @@ mod quick;
 mod warm_up;
 
 pub(crate) use batcher::Ticket;
-pub use joined::{Function, Joined};
+pub use joined::{Function, Joined, call_contained};
 pub use policy::QueueLimits;
 pub use pool::Pool;
 

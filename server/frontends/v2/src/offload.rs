@@ -6,21 +6,14 @@ use despina_tensor::{Error, Result};
 use tokio::sync::Semaphore;
 
 /// Runs parsing, formatting and compression, within the CPU budget.
-pub struct Offload {
-    permits: Arc<Semaphore>,
-    threads: usize,
-}
+pub struct Offload(Arc<Semaphore>);
 
 impl Offload {
     /// Less than this takes well under a millisecond, and is done in place.
     const MIN_BYTES: usize = 32 << 10;
 
     pub fn new(threads: usize) -> Self {
-        Self { permits: Arc::new(Semaphore::new(threads)), threads }
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.permits.available_permits() == self.threads
+        Self(Arc::new(Semaphore::new(threads)))
     }
 
     /// `byte_size` is how much `work` has to go through element by element.
@@ -34,7 +27,7 @@ impl Offload {
         }
         // Boxed, so that the quick case does not carry its state.
         Box::pin(async {
-            let permit = Arc::clone(&self.permits).acquire_owned().await;
+            let permit = Arc::clone(&self.0).acquire_owned().await;
             blocking(move || {
                 let _permit = permit;
                 work()

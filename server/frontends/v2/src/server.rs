@@ -1,6 +1,9 @@
 //! What both protocols act on, and the calls that mean the same in each.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use despina_core::{
@@ -11,7 +14,11 @@ use despina_core::{
 };
 use despina_tensor::{Error, Quoted, Regions, Result};
 
+use tokio::sync::watch;
+
 use crate::Offload;
+
+const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Server {
     pub name: String,
@@ -24,6 +31,8 @@ pub struct Server {
     /// Whether a model that failed at start-up keeps the server from being ready.
     pub strict_readiness: bool,
     pub offload: Offload,
+    /// Set by [`Self::close`].
+    pub closed: watch::Sender<bool>,
 }
 
 /// The value of a parameter of a load call.
@@ -34,6 +43,11 @@ pub(crate) enum LoadParameter {
 }
 
 impl Server {
+    /// Refuses new requests, and ends each stream once it has been answered.
+    pub fn close(&self) {
+        self.models.close();
+        self.closed.send_replace(true);
+    }
     pub(crate) fn is_ready(&self) -> bool {
         !(self.models.is_closed() || (self.strict_readiness && self.models.has_start_up_failure()))
     }
@@ -70,13 +84,24 @@ impl Server {
         })
     }
 
-    /// An empty name means every region. It is no error if there is none.
-    pub(crate) fn unregister(&self, name: &str) {
-        match (&self.regions, name) {
-            (None, _) => {}
+    /// An empty name means every region. It is no error if there is none. Success means that the
+    /// memory will not be touched again, so the client may reuse it.
+    pub(crate) async fn unregister(&self, name: &str) -> Result<()> {
+        let regions = match (&self.regions, name) {
+            (None, _) => return Ok(()),
             (Some(regions), "") => regions.unregister_all(),
             (Some(regions), _) => regions.unregister(name),
+        };
+        let began = Instant::now();
+        while regions.is_leased() {
+            if began.elapsed() > LEASE_PATIENCE {
+                return Err(Error::unavailable(format!(
+                    "the region is unregistered, but a request still uses it after {LEASE_PATIENCE:?}; do not reuse its memory until that has ended"
+                )));
+            }
+            tokio::time::sleep(began.elapsed() / 10).await;
         }
+        Ok(())
     }
 
     /// An empty name means the server's own settings.

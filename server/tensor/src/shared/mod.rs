@@ -8,7 +8,7 @@ mod region;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    sync::Arc,
+    sync::{Arc, Weak},
 };
 
 use parking_lot::RwLock;
@@ -21,6 +21,16 @@ const MAX_NAME_BYTES: usize = 1024;
 /// The registered regions, by name.
 #[derive(Default)]
 pub struct Regions(RwLock<BTreeMap<String, Arc<Region>>>);
+
+/// Regions that no new request can name.
+pub struct Unregistered(Vec<Weak<Region>>);
+
+impl Unregistered {
+    /// Whether a request may yet read or write any of them.
+    pub fn is_leased(&self) -> bool {
+        self.0.iter().any(|region| region.strong_count() > 0)
+    }
+}
 
 impl Regions {
     pub fn register(&self, name: &str, key: &str, offset: u64, byte_size: u64) -> Result<()> {
@@ -46,15 +56,14 @@ impl Regions {
     }
 
     /// Frees the name at once. The memory stays mapped until the last lease on it ends.
-    pub fn unregister(&self, name: &str) {
-        // Bound first, so that the unmapping happens outside the lock.
+    pub fn unregister(&self, name: &str) -> Unregistered {
         let region = self.0.write().remove(name);
-        drop(region);
+        Unregistered(region.iter().map(Arc::downgrade).collect())
     }
 
-    pub fn unregister_all(&self) {
+    pub fn unregister_all(&self) -> Unregistered {
         let regions = std::mem::take(&mut *self.0.write());
-        drop(regions);
+        Unregistered(regions.values().map(Arc::downgrade).collect())
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Region>> {

@@ -1,6 +1,7 @@
-//! Whether the values in a request can change the shapes in a graph, or how much it computes.
+//! What the values in a request can steer: the shapes in a graph, how much it computes, and which
+//! memory it touches.
 //!
-//! An operator that is not listed here is assumed to let them.
+//! An operator that is not listed here is assumed to let them steer everything.
 
 use std::collections::HashSet;
 
@@ -20,8 +21,15 @@ const PLAIN: &str = "Abs Acos Add And ArgMax ArgMin Asin Atan AveragePool BatchN
 const SIZED: &str = "Expand Pad ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin \
     ReduceProd ReduceSum ReduceSumSquare Reshape Resize Slice Split Squeeze Tile TopK Unsqueeze";
 
+/// The inputs of these after the first hold indices or divisors.
+const INDEXED: &str = "CumSum Div Gather GatherElements GatherND Mod ScatterND Trilu";
+
 /// Classical models, whose work for a row is bounded by the model's size.
 const CLASSICAL: &str = "LinearClassifier LinearRegressor Normalizer Scaler TreeEnsembleClassifier TreeEnsembleRegressor";
+
+/// An optimiser may remove one of these, or run it in place, leaving its output a view of its input.
+const MAY_ALIAS: &str = "Add Cast CastLike Concat Div Expand Flatten Identity Mul Pad Reshape Slice \
+    Split Squeeze Sub Tile Transpose Unsqueeze";
 
 pub fn is_among(node: &NodeProto, operators: &str) -> bool {
     operators.split(' ').any(|operator| operator == node.op_type)
@@ -58,13 +66,31 @@ pub fn follows_shapes(graph: &GraphProto) -> bool {
         })
 }
 
+/// The values that an operator may check and then read again, as indices, sizes or keys to sort by.
+/// If one changed in between, the operator could reach outside its memory.
+pub fn must_hold_still<'a>(graph: &'a GraphProto, found: &mut HashSet<&'a str>) {
+    for node in graph.node.iter().rev() {
+        node.subgraphs().for_each(|subgraph| must_hold_still(subgraph, found));
+        let feeds_one = node.output.iter().any(|output| found.contains(output.as_str()));
+        let trusted = match node.domain.as_str() {
+            _ if feeds_one && is_among(node, MAY_ALIAS) => 0,
+            "" | "ai.onnx" if node.op_type == "TopK" => 0,
+            "" | "ai.onnx" if is_among(node, SIZED) || is_among(node, INDEXED) => 1,
+            "" | "ai.onnx" if is_among(node, PLAIN) => usize::MAX,
+            "ai.onnx.ml" if is_among(node, CLASSICAL) => usize::MAX,
+            _ => 0,
+        };
+        found.extend(node.input.iter().skip(trusted).map(String::as_str));
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::graph::schema::{TensorTypeProto, TypeProto, ValueInfoProto};
 
     /// Each node is "output = operator input input ...", and `x` is the graph's input.
-    fn follows(nodes: &[&str]) -> bool {
+    fn graph(nodes: &[&str]) -> GraphProto {
         let node = |text: &&str| {
             let words: Vec<_> = text.split(' ').map(str::to_owned).collect();
             NodeProto {
@@ -76,11 +102,25 @@ mod tests {
         };
         let tensor_type = Some(TensorTypeProto { elem_type: 7, shape: None });
         let x = ValueInfoProto { name: "x".into(), r#type: Some(TypeProto { tensor_type }) };
-        follows_shapes(&GraphProto {
-            node: nodes.iter().map(node).collect(),
-            input: vec![x],
-            ..Default::default()
-        })
+        GraphProto { node: nodes.iter().map(node).collect(), input: vec![x], ..Default::default() }
+    }
+
+    fn follows(nodes: &[&str]) -> bool {
+        follows_shapes(&graph(nodes))
+    }
+
+    #[test]
+    fn an_input_must_hold_still_if_it_may_itself_be_read_as_an_index() {
+        for (nodes, expected) in [
+            (&["flat = Flatten x", "y = Gather table flat"][..], true),
+            (&["y = NonZero x"], true),
+            (&["y = Gather x first"], false),
+            (&["copy = Abs x", "y = Gather table copy"], false),
+        ] {
+            let (graph, mut found) = (graph(nodes), HashSet::new());
+            must_hold_still(&graph, &mut found);
+            assert_eq!(found.contains("x"), expected, "{nodes:?}");
+        }
     }
 
     #[test]

@@ -1,10 +1,11 @@
 //! What an ONNX file says about itself, read without an engine.
 
+mod divergence;
 mod exactness;
 mod flow;
 mod schema;
 
-use std::{fmt, fs, path::Path};
+use std::{collections::HashSet, fmt, fs, path::Path};
 
 use bytes::Bytes;
 use despina_core::config;
@@ -23,8 +24,8 @@ pub struct Graph {
     pub node_count: usize,
     /// Whether the shapes of the inputs settle the shapes of the outputs, and the work to be done.
     pub follows_shapes: bool,
-    /// Why an engine with only 32-bit numbers might give other results, if it might.
-    pub inexact_in_32_bits: Option<String>,
+    /// Why rten might give other results than ONNX Runtime, if it might.
+    pub inexact_on_rten: Option<String>,
 }
 
 /// An input or an output.
@@ -36,6 +37,8 @@ pub struct Port {
     pub dims: Option<Vec<i64>>,
     /// An input with an initializer may be left out.
     has_default: bool,
+    /// It is not safe in memory that a client can change during a run.
+    pub must_hold_still: bool,
 }
 
 impl Graph {
@@ -57,14 +60,21 @@ impl Graph {
         let model = ModelProto::decode(bytes).map_err(|error| {
             not_onnx(&format_args!("{error}; it may be cut off, so copy or export it again"))
         })?;
-        let graph =
-            model.graph.ok_or_else(|| not_onnx(&"it holds no graph; copy or export it again"))?;
+        let graph = model
+            .graph
+            .as_ref()
+            .ok_or_else(|| not_onnx(&"it holds no graph; copy or export it again"))?;
+        let mut steering = HashSet::new();
+        flow::must_hold_still(graph, &mut steering);
+        let port = |value| Port::new(value, graph, &steering);
         Ok(Self {
-            inputs: graph.input.iter().map(|value| Port::new(value, &graph)).collect(),
-            outputs: graph.output.iter().map(|value| Port::new(value, &graph)).collect(),
+            inputs: graph.input.iter().map(port).collect(),
+            outputs: graph.output.iter().map(port).collect(),
             node_count: graph.node.len(),
-            follows_shapes: flow::follows_shapes(&graph),
-            inexact_in_32_bits: exactness::check(&graph).err(),
+            follows_shapes: flow::follows_shapes(graph),
+            inexact_on_rten: divergence::check(&model, graph)
+                .and_then(|()| exactness::check(graph))
+                .err(),
         })
     }
 
@@ -74,7 +84,7 @@ impl Graph {
 }
 
 impl Port {
-    fn new(value: &ValueInfoProto, graph: &GraphProto) -> Self {
+    fn new(value: &ValueInfoProto, graph: &GraphProto, steering: &HashSet<&str>) -> Self {
         let shape = value.tensor().and_then(|tensor| tensor.shape.as_ref());
         let size =
             |dim: &schema::DimensionProto| dim.dim_value.filter(|&size| size > 0).unwrap_or(-1);
@@ -82,13 +92,14 @@ impl Port {
             name: value.name.clone(),
             element_type: value.tensor().map(|tensor| tensor.elem_type),
             dims: shape.map(|shape| shape.dim.iter().map(size).collect()),
+            must_hold_still: steering.contains(value.name.as_str()),
             has_default: graph.initializer.iter().any(|tensor| tensor.name == value.name),
         }
     }
 
     /// Or else what it is instead.
     pub fn data_type(&self) -> Result<DataType, String> {
-        let element_type = self.element_type.ok_or("a sequence or a map")?;
+        let element_type = self.element_type.ok_or("a sequence, a map or an optional")?;
         data_type(element_type).ok_or_else(|| format!("of ONNX element type {element_type}"))
     }
 }

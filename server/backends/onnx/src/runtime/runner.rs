@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use despina_core::{Named, RequestedOutput, scheduler::Function};
+use despina_core::{Name, Named, RequestedOutput, scheduler::Function};
 use despina_tensor::Result;
 
 use super::{Runtime, placement::Placement, session::Session, stage::Stage};
@@ -11,6 +11,8 @@ use crate::{graph::Graph, options::SessionOptions};
 pub struct Runner {
     session: Arc<Session>,
     follows_shapes: bool,
+    /// The tensors that ONNX Runtime must not use where they lie in shared memory.
+    must_hold_still: Vec<Name>,
     placement: Placement,
     stage: Option<Stage>,
 }
@@ -23,6 +25,9 @@ impl Runner {
         options: &SessionOptions,
         count: usize,
     ) -> Result<Vec<Self>> {
+        let ports = graph.inputs.iter().chain(&graph.outputs);
+        let steering: Vec<_> =
+            ports.filter(|port| port.must_hold_still).map(|port| Name::from(&port.name)).collect();
         let mut runners: Vec<Self> = Vec::new();
         for _ in 0..count {
             let session = match runners.first() {
@@ -32,6 +37,7 @@ impl Runner {
             runners.push(Self {
                 session,
                 follows_shapes: graph.follows_shapes,
+                must_hold_still: steering.clone(),
                 placement: Placement::default(),
                 stage: None,
             });
@@ -45,7 +51,13 @@ impl Function for Runner {
         if let Some(results) = self.stage.as_mut().and_then(|stage| stage.run(inputs, outputs)) {
             return results;
         }
-        let targets = self.placement.targets(inputs, outputs);
+        for input in inputs.iter_mut().filter(|input| self.must_hold_still.contains(&input.name)) {
+            input.tensor.make_private();
+        }
+        let mut targets = self.placement.targets(inputs, outputs);
+        for (target, output) in targets.iter_mut().zip(outputs) {
+            target.take_if(|_| self.must_hold_still.contains(&output.name));
+        }
         let results = self.session.run(inputs, outputs, &targets)?;
         if self.follows_shapes {
             // Only for shapes that come twice in a row, so that changing ones do not pay for it.

@@ -70,15 +70,18 @@ fn decode(server: &Server, message: ModelInferRequest, id: Name) -> Result<Reque
     }
     let raw_count = message.raw_input_contents.len();
     let mut raw = (raw_count > 0).then(|| message.raw_input_contents.into_iter());
+    // Some clients leave an empty entry for an input that is in shared memory.
+    let has_placeholders = raw_count == message.inputs.len();
     for mut input in message.inputs {
         let name = Name::from(std::mem::take(&mut input.name));
+        let input_is_shared = input.parameters.contains_key("shared_memory_region");
         let tensor = input_tensor(server, input, raw.as_mut()).map_err(about("input", &name))?;
+        if has_placeholders && input_is_shared {
+            raw.as_mut().and_then(Iterator::next);
+        }
         request.inputs.push(Named { name, tensor });
     }
-    // Some clients leave an empty entry for an input that is in shared memory.
-    if let Some(extra) =
-        raw.map(|raw| raw.filter(|entry| !entry.is_empty()).count()).filter(|&extra| extra > 0)
-    {
+    if let Some(extra @ 1..) = raw.map(Iterator::count) {
         let expected = raw_count - extra;
         return Err(Error::invalid(format!(
             "raw_input_contents has {raw_count} entries, but {expected} inputs are not in shared memory"

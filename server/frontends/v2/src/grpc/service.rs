@@ -166,8 +166,7 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<SystemSharedMemoryUnregisterRequest>,
     ) -> Reply<SystemSharedMemoryUnregisterResponse> {
-        self.0.unregister(&request.get_ref().name);
-        reply(Ok(Default::default()))
+        reply(self.0.unregister(&request.get_ref().name).await.map(|()| Default::default()))
     }
 
     async fn cuda_shared_memory_status(

@@ -10,7 +10,11 @@ use std::{
 use despina_core::{Event, Parameter, Response, Responses};
 use despina_proto::{ModelInferRequest, ModelStreamInferResponse};
 use despina_tensor::{Error, Result};
-use futures_util::{Stream, StreamExt, stream::SelectAll};
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::{BoxFuture, MaybeDone, maybe_done},
+    stream::SelectAll,
+};
 use tokio::task::coop;
 use tonic::Status;
 
@@ -33,6 +37,10 @@ pub struct InferStream<I> {
     /// Requests to decoupled models are answered as their responses come.
     unordered: SelectAll<Call>,
     open_bytes: usize,
+    /// The size of the last response. Each open request is taken to hold one like it.
+    response_bytes: usize,
+    /// Finishes when the server begins to stop.
+    closed: MaybeDone<BoxFuture<'static, ()>>,
     /// The client asked, with `triton_grpc_error`, that a failed request end the call.
     ends_on_error: bool,
     /// Why the call will end, after the requests that came before have been answered.
@@ -63,7 +71,11 @@ struct Step {
 impl<I> InferStream<I> {
     pub fn new(server: Arc<Server>, inbound: I, ends_on_error: bool) -> Self {
         let (ordered, unordered) = Default::default();
+        let mut closed = server.closed.subscribe();
+        let closed = maybe_done(async move { _ = closed.wait_for(|closed| *closed).await }.boxed());
         Self {
+            closed,
+            response_bytes: 0,
             server,
             inbound: Some(inbound),
             ordered,
@@ -108,6 +120,9 @@ impl<I> InferStream<I> {
             },
         };
         self.open_bytes -= step.ended.unwrap_or(0);
+        if let Ok(Some(response)) = &step.outcome {
+            self.response_bytes = response.byte_size();
+        }
         Some(step)
     }
 
@@ -144,16 +159,19 @@ impl<I: Stream<Item = Result<ModelInferRequest, Status>> + Unpin> Stream for Inf
                 }
             }
             let open = this.ordered.len() + this.unordered.len();
+            let open_bytes = this.open_bytes + open * this.response_bytes;
             match &mut this.inbound {
                 None if open == 0 => return Poll::Ready(this.fault.take().map(Err)),
-                Some(inbound) if open < MAX_OPEN_REQUESTS && this.open_bytes < MAX_OPEN_BYTES => {
+                Some(inbound) if open < MAX_OPEN_REQUESTS && open_bytes < MAX_OPEN_BYTES => {
                     match inbound.poll_next_unpin(context) {
                         Poll::Ready(Some(Ok(message))) => this.start(message),
                         Poll::Ready(end) => {
                             (this.inbound, this.fault) = (None, end.and_then(Result::err))
                         }
                         // An open stream must not keep a server from stopping.
-                        Poll::Pending if open == 0 && this.server.models.is_closed() => {
+                        Poll::Pending
+                            if open == 0 && this.closed.poll_unpin(context).is_ready() =>
+                        {
                             (this.inbound, this.fault) =
                                 (None, Some(Status::unavailable("the server is shutting down")));
                         }

@@ -93,12 +93,10 @@ impl Admin<'_> {
                 register(server, name, &members(&body)?).and_then(|()| done())
             }
             Self::Register { name, cuda: true } => Err(cuda_unsupported(name)),
-            Self::Unregister { name, cuda } => {
-                if !cuda {
-                    server.unregister(name);
-                }
-                done()
+            Self::Unregister { name, cuda: false } => {
+                server.unregister(name).await.and_then(|()| done())
             }
+            Self::Unregister { cuda: true, .. } => done(),
             Self::Log => log(server, &members(&body)?),
             Self::Trace { name } => trace(server, name, parse(&body)?),
         }

@@ -14,6 +14,8 @@ use super::{
 };
 use crate::Server;
 
+const SMALL_JSON_BYTES: usize = 4096;
+
 pub async fn infer(
     server: &Arc<Server>,
     name: &str,
@@ -38,6 +40,10 @@ pub async fn infer(
         }
         length => {
             let (json, shared) = (body.split_to(length.unwrap_or(body.len())), Arc::clone(server));
+            if json.len() > body.len().max(SMALL_JSON_BYTES) {
+                // A few queued bytes, which count, must not keep alive a large body, which does not.
+                body = Bytes::copy_from_slice(&body);
+            }
             server.offload.run(json.len(), move || request::decode(&shared, &json, body)).await?
         }
     };

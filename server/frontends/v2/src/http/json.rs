@@ -38,6 +38,8 @@ impl<'a> Reader<'a> {
                 error.valid_up_to()
             ))
         })?;
+        // C clients send the string's terminator too.
+        let text = text.trim_end_matches('\0');
         Ok(Self { text, at: text.len() - text.trim_start_matches('\u{FEFF}').len(), depth: 0 })
     }
 
