@@ -53,7 +53,8 @@ def load(client: str, server: Server, protocol: str, concurrency: int) -> dict[s
 def measure(report: Report, name: str, server: Server, client: str) -> None:
     report.add("Time to ready, ms", name, server.seconds_to_ready * 1000)
     time.sleep(1)
-    report.add("Idle resident memory, MB", name, server.resident_megabytes())
+    report.add("Idle resident memory, MB", name, server.megabytes("VmRSS"))
+    report.add("Of that, not backed by files, MB", name, server.megabytes("RssAnon"))
     for protocol, label in PROTOCOLS.items():
         busy = load(client, server, protocol, 16)
         report.add(f"{label}, concurrency 16: server CPU a request, µs", name, busy["cpu"])

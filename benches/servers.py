@@ -37,9 +37,10 @@ class Server:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
-    def resident_megabytes(self) -> float:
-        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 1e6
+    def megabytes(self, kind: str) -> float:
+        """VmRSS is all that is resident, and RssAnon the part that no file backs."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition(f"{kind}:")[2].split()[0]) * 1024 / 1e6
 
 
 def free_ports() -> dict[str, int]:

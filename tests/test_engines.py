@@ -43,6 +43,8 @@ def test_rten_refuses_what_it_would_get_wrong(start, repository, without_onnxrun
         "cubic": """(float[2, 2] X) => (float[4, 4] Y) <float[2] by = {2, 2}> {
             Y = Resize<mode = "cubic">(X, "", by) }""",
         "before 13": graph("(float[1, 2, 2] X) => (float[1, 2, 2] Y) { Y = Softmax(X) }", 11),
+        "on a vector": "(float[1, 2] X, float[2] V) => (float[1] Y) { Y = MatMul(X, V) }",
+        "strides": "(float[1,1,4] X) => (float[1,1,3] Y) { Y = MaxPool<kernel_shape = [2]>(X) }",
         "unsupported": "(uint8[4] X) => (uint8[4] Y) { Y = Add(X, X) }",
         "Det": "(float[1, 2, 2] X) => (float[1] Y) { Y = Det(X) }",
     }

@@ -32,6 +32,7 @@ def populate(repository):
     write_model(repository, "sum", "(float[1] A, float[1] B) => (float[1] Y) { Y = Add(A, B) }")
     lookup = "(int64[n] X) => (float[n] Y) <float[2] t = {10, 20}> { Y = Gather(t, X) }"
     write_model(repository, "lookup", lookup, UNBATCHED)
+    write_model(repository, "misdeclared", "(float[n] X) => (float[1] Y) { Y = Neg(X) }", UNBATCHED)
 
 
 def test_a_regions_offset_and_a_tensors_offset_each_apply_once(server, client):
@@ -67,6 +68,15 @@ def test_an_output_is_right_wherever_it_lies(server, client, source, target):
         output = region.output(client, "Y", 4 * LARGE, target)
         client.infer("reverse", [region.input(client, "X", x, source)], outputs=[output])
         np.testing.assert_array_equal(region.read(count, target), x[::-1])
+
+
+@pytest.mark.parametrize("count", [3, LARGE])
+def test_a_graph_that_misdeclares_its_output_is_served_every_time(server, count):
+    client, region = server.grpc, server.region(4 * LARGE)
+    for turn in range(5):
+        x = np.full(count, turn + 1, np.float32)
+        client.infer("misdeclared", {"X": x}, outputs=[region.output(client, "Y", 4 * LARGE)])
+        np.testing.assert_array_equal(region.read(count), -x)
 
 
 def test_an_output_that_does_not_fit_states_both_sizes_and_writes_nothing(server, client):

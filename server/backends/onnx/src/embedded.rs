@@ -20,6 +20,18 @@ use crate::graph::Graph;
 const HINT: &str = "; if ONNX Runtime runs this model, ";
 const FIX: &str = "run `despina install onnxruntime`";
 
+/// How rten says that an operator lacks a type, a rank or an attribute's default, which it finds
+/// out only as it runs.
+const GAPS: [&str; 7] = [
+    "unsupported",
+    "conversion error",
+    "must have",
+    "strides len",
+    "stride values",
+    "pad values",
+    "dilation values",
+];
+
 pub struct Embedded {
     threads: usize,
     /// One for all models, started with the first.
@@ -85,10 +97,9 @@ impl Embedded {
             .filter_map(|port| Some((port.name.clone(), port.data_type().ok()?)));
         let mut runner =
             Runner { model: Arc::new(pool.run(load)?), pool, output_types: output_types.collect() };
-        // rten finds out only as it runs that an operator lacks a type. Any other failure of the
-        // trial may be the fault of its made-up inputs.
+        // Any other failure of the trial may be the fault of its made-up inputs.
         match runner.trial(graph, config) {
-            Err(error) if error.message().contains("unsupported") => {
+            Err(error) if GAPS.iter().any(|gap| error.message().contains(gap)) => {
                 Err(refuse(&error.message().split(HINT).next().unwrap_or_default()))
             }
             _ => Ok(runner),

@@ -105,6 +105,8 @@ pub struct AttributeProto {
 
 #[derive(Message)]
 pub struct TensorProto {
+    #[prost(int64, repeated, tag = "1")]
+    pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,
     #[prost(float, repeated, tag = "4")]

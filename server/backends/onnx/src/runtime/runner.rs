@@ -48,8 +48,9 @@ impl Runner {
 
 impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
-        if let Some(results) = self.stage.as_mut().and_then(|stage| stage.run(inputs, outputs)) {
-            return results;
+        if let Some(Ok(results)) = self.stage.as_mut().and_then(|stage| stage.run(inputs, outputs))
+        {
+            return Ok(results);
         }
         for input in inputs.iter_mut().filter(|input| self.must_hold_still.contains(&input.name)) {
             input.tensor.make_private();
@@ -58,7 +59,14 @@ impl Function for Runner {
         for (target, output) in targets.iter_mut().zip(outputs) {
             target.take_if(|_| self.must_hold_still.contains(&output.name));
         }
-        let results = self.session.run(inputs, outputs, &targets)?;
+        // ONNX Runtime refuses an output that it is handed if the graph declares another shape for
+        // it, rightly or not. So after any failure here or on the stage, it makes its own.
+        let results = match self.session.run(inputs, outputs, &targets) {
+            Err(_) if targets.iter().any(Option::is_some) => {
+                self.session.run(inputs, outputs, &vec![None; outputs.len()])
+            }
+            results => results,
+        }?;
         if self.follows_shapes {
             // Only for shapes that come twice in a row, so that changing ones do not pay for it.
             if self.placement.repeats(inputs) {
