@@ -1,6 +1,8 @@
 //! The `despina` command: flags, wiring, start-up and shutdown. Only this crate knows all the others.
 
+mod chat;
 mod check;
+mod llm_flags;
 mod loading;
 mod logging;
 #[allow(unsafe_code)]
@@ -10,13 +12,14 @@ mod serve;
 use std::io::{self, Write};
 
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use despina_openai::Sandbox;
 use despina_tensor::Result;
 
-/// An inference server for Triton model repositories and KServe v2 clients
+/// An inference server for Triton model repositories and language models
 #[derive(Parser)]
 #[command(name = "despina", version, args_override_self = true, infer_long_args = true)]
 enum Command {
-    /// Serve model repositories over gRPC and HTTP
+    /// Serve models over KServe v2 and OpenAI's API
     // KServe's Triton runtime passes the program's name as the first argument.
     #[command(alias = "tritonserver")]
     Serve(Box<serve::Flags>),
@@ -24,6 +27,11 @@ enum Command {
     Check(check::Flags),
     /// Put a library that is found at run time into Despina's cache
     Install { library: Library },
+    /// Talk to a running server's language model
+    Chat(chat::Flags),
+    /// The server runs this for a request's own chat template
+    #[command(hide = true)]
+    RenderTemplate,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -40,6 +48,9 @@ pub fn main() -> ! {
         Command::Serve(flags) => serve::run(*flags),
         Command::Check(flags) => check::run(&flags),
         Command::Install { library: Library::Onnxruntime } => install_onnxruntime(),
+        Command::Chat(flags) => chat::run(&flags),
+        Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
+            .and_then(|()| despina_openai::render_for_parent()),
     };
     if let Err(error) = &outcome {
         let _ = writeln!(io::stderr(), "error: {error}");
@@ -50,11 +61,10 @@ pub fn main() -> ! {
 /// Lets `DESPINA_HTTP_PORT` stand for `--http-port`, and so on. Semicolons part repeated values.
 fn with_environment(command: clap::Command) -> clap::Command {
     command.mut_args(|arg| {
-        let name = format!(
-            "DESPINA_{}",
-            arg.get_long().unwrap_or_default().to_uppercase().replace('-', "_")
-        );
-        let repeats = matches!(arg.get_action(), ArgAction::Append);
+        let Some(flag) = arg.get_long() else { return arg };
+        let name = format!("DESPINA_{}", flag.to_uppercase().replace('-', "_"));
+        // A key that was cut at a semicolon would become two weak ones.
+        let repeats = matches!(arg.get_action(), ArgAction::Append) && flag != "api-key";
         arg.env(name).hide_env(true).value_delimiter(repeats.then_some(';'))
     })
 }

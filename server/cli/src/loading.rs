@@ -7,6 +7,8 @@ use despina_core::{repository::Loader, scheduler::QueueLimits, spelling};
 use despina_onnx::{BackendOptions, OnnxBackend};
 use despina_tensor::{Error, Result};
 
+use crate::llm_flags::LlmFlags;
+
 /// Keys that Triton takes for all backends at once, and that have no meaning here.
 const UNUSED_GLOBAL_KEYS: [&str; 3] =
     ["backend-directory", "min-compute-capability", "auto-complete-config"];
@@ -31,6 +33,9 @@ pub struct LoadFlags {
     /// A setting for a backend; may be repeated
     #[arg(long, value_name = "BACKEND,KEY=VALUE")]
     backend_config: Vec<String>,
+
+    #[command(flatten)]
+    llm: LlmFlags,
 }
 
 impl LoadFlags {
@@ -41,7 +46,7 @@ impl LoadFlags {
                 .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
         }
         Ok(Loader {
-            backends: vec![Arc::new(OnnxBackend::new(onnx))],
+            backends: vec![Arc::new(OnnxBackend::new(onnx)), Arc::new(self.llm.backend(threads))],
             limits,
             force_cpu: self.force_cpu,
             auto_complete: !self.disable_auto_complete_config,
@@ -60,6 +65,11 @@ fn apply(onnx: &mut BackendOptions, setting: &str) -> Result<()> {
         }
         None => onnx.set(name, value)?,
         Some((BackendOptions::BACKEND, key)) => onnx.set(key, value)?,
+        Some(("llm", _)) => {
+            return Err(Error::invalid(
+                "language models have flags of their own; see despina serve --help",
+            ));
+        }
         Some((backend, _)) => match spelling::nearest(backend, [BackendOptions::BACKEND]) {
             Some(meant) => {
                 return Err(Error::invalid(format!(

@@ -3,8 +3,10 @@
 use std::{
     env,
     io::{self, Write},
+    time::Duration,
 };
 
+use despina_tensor::{Error, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// Must run before any thread is started.
@@ -18,6 +20,17 @@ pub fn prepare() {
     // Each connection and each region holds a descriptor, and the usual soft limit is 1,024.
     let maximum = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Ends this process if it takes more memory or CPU time than this, even if its parent has gone.
+pub fn confine(byte_size: u64, time: Duration) -> Result<()> {
+    let limits =
+        [(Resource::Data, byte_size), (Resource::Cpu, time.as_secs() + 1), (Resource::Core, 0)];
+    limits.into_iter().try_for_each(|(resource, limit)| {
+        let limit = Some(getrlimit(resource).maximum.map_or(limit, |maximum| maximum.min(limit)));
+        setrlimit(resource, Rlimit { current: limit, maximum: limit })
+            .map_err(|error| Error::internal(format!("cannot limit the process: {error}")))
+    })
 }
 
 /// Unmaps the pages of code and constants that start-up touched. Most held the parsers and graph

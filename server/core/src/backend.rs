@@ -4,15 +4,20 @@
 //! [`Scheduler`], which takes [`Job`]s. Most backends need no scheduler of their own: they hand
 //! their instances to [`crate::scheduler::Pool`].
 
-use std::{path::Path, sync::Arc};
+use std::{any::Any, path::Path, sync::Arc};
 
 use despina_proto::ModelConfig;
 use despina_tensor::Result;
 
-use crate::{Reply, Request, Signature, config::Draft, scheduler::QueueLimits};
+use crate::{Reply, Request, Signature, config::Draft, metrics::Metric, scheduler::QueueLimits};
 
 pub trait Backend: Send + Sync {
     fn info(&self) -> BackendInfo;
+
+    /// Whether a folder with no default file, for a config that names no backend, is this one's.
+    fn recognises(&self, _version_folder: &Path) -> bool {
+        false
+    }
 
     /// Notes on the draft what this backend cannot do, as far as the config alone tells.
     fn check(&self, draft: &mut Draft);
@@ -37,6 +42,8 @@ pub struct BackendInfo {
     pub platform: &'static str,
     pub default_file: &'static str,
     pub default_instances: i32,
+    /// Whether an input may come with a batch dimension of 1 that the config does not have.
+    pub takes_batch_of_one: bool,
 }
 
 pub trait Plan {
@@ -69,6 +76,8 @@ pub struct Started {
     /// What runs the model, for the log.
     pub engine: String,
     pub scheduler: Box<dyn Scheduler>,
+    /// What a frontend needs in order to speak for the model, such as its tokenizer.
+    pub attachment: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 /// Dropping a scheduler must not block. It finishes the jobs that it has, and then frees the model.
@@ -78,6 +87,10 @@ pub trait Scheduler: Send + Sync {
 
     /// Stops waiting for batches to fill, because no more work is coming.
     fn hurry(&self);
+
+    fn metrics(&self) -> Vec<Metric> {
+        Vec::new()
+    }
 }
 
 /// A request that fits the model's signature.

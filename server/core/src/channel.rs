@@ -26,6 +26,15 @@ pub enum Event {
     End(Result<Option<Response>>),
 }
 
+impl Event {
+    pub fn byte_size(&self) -> usize {
+        match self {
+            Self::Response(response) | Self::End(Ok(Some(response))) => response.byte_size(),
+            Self::End(_) => 0,
+        }
+    }
+}
+
 /// A queue that gives up a request's place when its caller leaves.
 pub(crate) trait Withdraw: Send + Sync {
     fn withdraw(&self, ticket: Ticket);

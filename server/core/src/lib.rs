@@ -10,6 +10,7 @@ mod channel;
 mod classify;
 pub mod config;
 mod delivery;
+pub mod metrics;
 mod model;
 mod models;
 mod reply;

@@ -1,6 +1,6 @@
 //! One loaded version of a model. It never changes: a reload makes another.
 
-use std::{sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc, time::Duration};
 
 use despina_proto::ModelConfig;
 
@@ -8,6 +8,7 @@ use crate::{
     Name, Reply, Request, Responses, Signature,
     backend::{Alive, Job, Scheduler},
     delivery::Delivery,
+    metrics::Metric,
     statistics::Statistics,
 };
 
@@ -21,6 +22,7 @@ pub struct Model {
     pub(crate) engine: String,
     pub(crate) load_duration: Duration,
     pub(crate) scheduler: Box<dyn Scheduler>,
+    pub(crate) attachment: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) alive: Alive,
 }
 
@@ -60,6 +62,15 @@ impl Model {
 
     pub fn statistics(&self) -> &Statistics {
         &self.statistics
+    }
+
+    pub fn metrics(&self) -> Vec<Metric> {
+        self.scheduler.metrics()
+    }
+
+    /// What the backend attached, if it is a `T`. Holding it does not keep the model loaded.
+    pub fn attachment<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.attachment.clone()?.downcast().ok()
     }
 
     pub fn engine(&self) -> &str {

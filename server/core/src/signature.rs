@@ -13,6 +13,7 @@ use crate::{Name, Named, Request, RequestedOutput, classify, config, spelling};
 pub struct Signature {
     name: Name,
     max_batch_size: usize,
+    pub(crate) takes_batch_of_one: bool,
     inputs: Side,
     outputs: Side,
 }
@@ -61,6 +62,7 @@ impl Signature {
         Ok(Self {
             name: config.name.as_str().into(),
             max_batch_size: config.max_batch_size.max(0) as usize,
+            takes_batch_of_one: false,
             inputs: Side::new("input", inputs.collect::<Result<_>>()?),
             outputs: Side::new("output", outputs.collect::<Result<_>>()?),
         })
@@ -93,6 +95,12 @@ impl Signature {
         let mut rows = None;
         for Named { name, tensor } in &mut request.inputs {
             let spec = self.inputs.find(name)?;
+            if self.takes_batch_of_one
+                && let [1, rest @ ..] = &**tensor.shape()
+                && rest.len() == spec.dims.len()
+            {
+                tensor.reshape(Shape::new(rest.iter().copied())?)?;
+            }
             spec.check(tensor, self.is_batched())?;
             if self.is_batched() {
                 let (first, expected) = *rows.get_or_insert((&spec.name, tensor.shape()[0]));

@@ -29,7 +29,17 @@ pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
     let context = Context { config: &config, signature: &signature, folder, limits, alive: &alive };
     let scheduler = Box::new(Pool::start(&context, instances).unwrap());
     let (statistics, engine, load_duration) = Default::default();
-    Model { version: 1, config, signature, statistics, engine, load_duration, scheduler, alive }
+    Model {
+        version: 1,
+        config,
+        signature,
+        statistics,
+        engine,
+        load_duration,
+        scheduler,
+        attachment: None,
+        alive,
+    }
 }
 
 pub fn reply() -> (Reply, Responses) {

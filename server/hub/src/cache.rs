@@ -22,9 +22,39 @@ impl<'a> RepoCache<'a> {
     }
 
     pub fn find(&self) -> Option<PathBuf> {
+        Some(self.snapshot(&self.commit())).filter(|path| path.is_file())
+    }
+
+    /// Of the revision's files, in its top folder and those directly below.
+    pub fn paths(&self) -> Vec<String> {
+        let root = self.folder("snapshots").join(self.commit());
+        let list = |folder: &Path| {
+            Vec::from_iter(
+                fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()),
+            )
+        };
+        let paths = list(&root)
+            .into_iter()
+            .flat_map(|path| if path.is_dir() { list(&path) } else { vec![path] });
+        paths.filter_map(|path| Some(path.strip_prefix(&root).ok()?.to_str()?.to_owned())).collect()
+    }
+
+    pub fn is_known_absent(&self) -> bool {
+        self.absence().exists()
+    }
+
+    pub fn note_absent(&self) -> Result<()> {
+        self.absence().parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(self.absence(), "")
+    }
+
+    fn absence(&self) -> PathBuf {
+        self.folder(".no_exist").join(self.commit()).join(&self.file.path)
+    }
+
+    fn commit(&self) -> String {
         let commit = fs::read_to_string(self.folder("refs").join(&self.file.revision));
-        let path = self.snapshot(commit.as_deref().map_or(&self.file.revision, str::trim));
-        path.is_file().then_some(path)
+        commit.as_deref().map_or(&*self.file.revision, str::trim).to_owned()
     }
 
     pub fn blob(&self, etag: &str) -> PathBuf {

@@ -68,14 +68,26 @@ pub fn fetch(hub: &Hub, file: &HubFile) -> Result<PathBuf> {
     cache.publish(&etag, &commit).map_err(in_cache)
 }
 
-/// Takes its proxy from the environment, and its certificates from the system.
+/// A small answer of the hub's API.
+pub fn read(hub: &Hub, path: &str) -> Result<Vec<u8>> {
+    let url = format!("{}/{path}", hub.endpoint);
+    let mut client = Client { agent: agent(), hub, url, identity: Identity::default() };
+    client.get(0, PATIENCE)?.body_mut().read_to_vec().map_err(Error::other)
+}
+
+/// With the system's certificates.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc can need CMake")]
-fn agent() -> Agent {
-    let tls = TlsConfig::builder()
+pub fn tls() -> TlsConfig {
+    TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        .build()
+}
+
+/// Takes its proxy from the environment.
+fn agent() -> Agent {
     Agent::config_builder()
-        .tls_config(tls.build())
+        .tls_config(tls())
         .user_agent(concat!("despina/", env!("CARGO_PKG_VERSION")))
         .http_status_as_error(false)
         .max_redirects(0)
@@ -148,7 +160,9 @@ impl Client<'_> {
                 (404, _) => "check the name, the revision and the path",
                 _ => "try again later",
             };
-            return Err(Error::other(format!("{}; {advice}", response.status())));
+            let is_absent = response.status() == StatusCode::NOT_FOUND;
+            let kind = if is_absent { io::ErrorKind::NotFound } else { io::ErrorKind::Other };
+            return Err(Error::new(kind, format!("{}; {advice}", response.status())));
         }
         Err(Error::other(format!("more than {MAX_REDIRECTS} redirects")))
     }

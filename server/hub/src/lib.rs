@@ -5,6 +5,7 @@
 
 mod cache;
 mod download;
+mod repo;
 
 use std::{
     env, fmt, fs,
@@ -14,6 +15,7 @@ use std::{
 };
 
 use self::cache::RepoCache;
+pub use self::{download::tls, repo::Repo};
 
 /// `hf://OWNER/NAME[@REVISION]/PATH`
 #[derive(Debug, PartialEq)]
@@ -84,6 +86,11 @@ impl Hub {
         }
     }
 
+    /// As with `HF_HUB_OFFLINE`.
+    pub fn offline(self) -> Self {
+        Self { offline: true, ..self }
+    }
+
     /// Where the file is, if it has been downloaded.
     pub fn cached(&self, file: &HubFile) -> Option<PathBuf> {
         RepoCache::new(&self.cache, file).find()
@@ -102,7 +109,10 @@ impl Hub {
             )));
         }
         download::fetch(self, file).map_err(|error| {
-            Error::other(format!("cannot download {file} from {}: {error}", self.endpoint))
+            Error::new(
+                error.kind(),
+                format!("cannot download {file} from {}: {error}", self.endpoint),
+            )
         })
     }
 }

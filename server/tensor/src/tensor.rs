@@ -35,6 +35,29 @@ impl Tensor {
         Ok(Self { data_type, shape, buffer })
     }
 
+    /// A BYTES tensor of one dimension.
+    pub fn of_strings(elements: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Self> {
+        let (mut buffer, mut count) = (BufferMut::with_capacity(64), 0);
+        for element in elements {
+            strings::push(&mut buffer, element.as_ref())?;
+            count += 1;
+        }
+        Ok(Self {
+            data_type: DataType::Bytes,
+            shape: Shape::new([count])?,
+            buffer: buffer.freeze().into(),
+        })
+    }
+
+    /// A tensor of one dimension, from each element's bytes.
+    pub fn of_elements<const N: usize>(
+        data_type: DataType,
+        elements: impl IntoIterator<Item = [u8; N]>,
+    ) -> Result<Self> {
+        let bytes = Vec::from_iter(elements).into_flattened();
+        Self::new(data_type, Shape::new([bytes.len() / N])?, bytes)
+    }
+
     pub fn data_type(&self) -> DataType {
         self.data_type
     }

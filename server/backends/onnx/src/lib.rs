@@ -51,6 +51,7 @@ impl Backend for OnnxBackend {
             default_file: "model.onnx",
             // Triton's two, unless the second would take half of the threads from a lone request.
             default_instances: if self.0.options.threads >= 4 { 2 } else { 1 },
+            takes_batch_of_one: false,
         }
     }
 
@@ -136,7 +137,11 @@ impl Plan for OnnxPlan {
                 (Embedded::NAME.to_owned(), instances(context, vec![runner; count]))
             }
         };
-        Ok(Started { engine, scheduler: Box::new(Pool::start(context, instances)?) })
+        Ok(Started {
+            engine,
+            scheduler: Box::new(Pool::start(context, instances)?),
+            attachment: None,
+        })
     }
 }
 

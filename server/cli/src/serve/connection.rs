@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use despina_v2::{Grpc, Http, Metrics};
+use despina_v2::{Grpc, Metrics};
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -16,7 +16,7 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::workers::Closing;
+use super::{site::Site, workers::Closing};
 
 /// More than a queue holds by default, so that overload is refused and does not wait unseen.
 const MAX_CALLS: u32 = 8192;
@@ -26,7 +26,7 @@ const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
 const LINGER: Duration = Duration::from_millis(100);
 
 pub enum Frontend {
-    Http(Http),
+    Http(Site),
     Grpc { grpc: Grpc, ping_after: Option<Duration>, ping_timeout: Duration },
     Metrics(Metrics),
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction::Set, Args, ValueEnum, builder::BoolishValueParser as Boolish, value_parser};
 use despina_core::{scheduler::QueueLimits, settings::LogOptions};
 
-use super::unsupported::Unsupported;
+use super::{access::AccessFlags, unsupported::Unsupported};
 use crate::loading::LoadFlags;
 
 #[derive(Args)]
@@ -13,8 +13,12 @@ use crate::loading::LoadFlags;
     after_help = "Each flag can also be set in the environment: DESPINA_HTTP_PORT stands for --http-port."
 )]
 pub struct Flags {
+    /// A language model: a folder, a GGUF file, a hub id, or HUB-ID:Q4_K_M for a GGUF file there
+    #[arg(value_name = "[NAME=]SOURCE", required_unless_present = "model_repository")]
+    pub sources: Vec<String>,
+
     /// A folder of models; may be repeated
-    #[arg(long, alias = "model-store", value_name = "DIR", required = true)]
+    #[arg(long, alias = "model-store", value_name = "DIR")]
     pub model_repository: Vec<PathBuf>,
 
     /// The CPU budget [default: the cores that the process may use]
@@ -35,6 +39,8 @@ pub struct Flags {
     pub loading: LoadFlags,
     #[command(flatten)]
     pub network: NetworkFlags,
+    #[command(flatten)]
+    pub access: AccessFlags,
     #[command(flatten)]
     pub limits: LimitFlags,
     #[command(flatten)]

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use despina_openai::OpenAi;
 use despina_tensor::{Error, Result};
 use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
@@ -15,6 +16,7 @@ use tokio::{net::TcpListener, sync::Semaphore};
 use super::{
     Flags,
     connection::{self, Frontend},
+    site::Site,
     workers::Workers,
 };
 
@@ -34,10 +36,10 @@ pub struct Port {
 
 impl Port {
     pub fn bind_all(
-        Flags { network, limits, .. }: &Flags,
+        Flags { network, limits, access, .. }: &Flags,
         server: &Arc<Server>,
     ) -> Result<Vec<Self>> {
-        let mut ports = Vec::new();
+        let (mut ports, keys) = (Vec::new(), Arc::new(access.keys()?));
         let mut bind = |service: &'static str, host: Option<&String>, number, shared, frontend| {
             let host = host.unwrap_or(&network.host);
             let (socket, address) = bind(host, number, shared)
@@ -51,7 +53,13 @@ impl Port {
             ));
         }
         if network.allow_http {
-            let http = Http::new(Arc::clone(server), limits.http_max_input_size);
+            let (models, offload) = (Arc::clone(&server.models), Arc::clone(&server.offload));
+            let http = Site {
+                v2: Http::new(Arc::clone(server), limits.http_max_input_size),
+                openai: OpenAi::new(models, offload, limits.http_max_input_size, access.sandbox()),
+                keys: Arc::clone(&keys),
+                cors: access.cors()?,
+            };
             bind(
                 "HTTP",
                 network.http_address.as_ref(),
@@ -68,6 +76,7 @@ impl Port {
                 &GrpcOptions {
                     max_message_bytes: limits.grpc_max_message_size,
                     compress_responses,
+                    keys,
                 },
             );
             let milliseconds = |count: u32| Duration::from_millis(count.into());

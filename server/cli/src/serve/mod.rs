@@ -1,22 +1,25 @@
 //! `despina serve`: from flags to a running server, and from a signal to a clean exit.
 
+mod access;
 mod connection;
 mod flags;
 mod listener;
+mod site;
 mod summary;
 mod unsupported;
 mod workers;
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{collections::BTreeMap, path::Path, sync::Arc, thread, time::Duration};
 
 use despina_core::{
-    Models,
+    Models, Name,
     repository::{ControlMode, Repository},
     scheduler::QueueLimits,
     settings::LogSettings,
 };
-use despina_tensor::{Error, Regions, Result};
-use despina_v2::{Offload, Server};
+use despina_tensor::{Error, Quoted, Regions, Result};
+use despina_v2::Server;
+use despina_web::Offload;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
     task,
@@ -68,6 +71,7 @@ fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<
         name: flags.id.clone(),
         repository: Arc::new(Repository::open(
             flags.model_repository.clone(),
+            loose_models(&flags.sources)?,
             mode,
             loader,
             Arc::clone(&models),
@@ -77,9 +81,27 @@ fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<
         log,
         trace: Default::default(),
         strict_readiness: control.strict_readiness,
-        offload: Offload::new(threads),
+        offload: Arc::new(Offload::new(threads)),
         closed: Default::default(),
     })
+}
+
+/// A config for each `[NAME=]SOURCE`.
+fn loose_models(sources: &[String]) -> Result<BTreeMap<Name, String>> {
+    let mut models = BTreeMap::new();
+    for given in sources {
+        let (name, source) = match given.split_once('=') {
+            Some((name, source)) if !Path::new(given).exists() => (name.to_owned(), source),
+            _ => (despina_llm::default_name(given), given.as_str()),
+        };
+        if models.insert(Name::from(&name), despina_llm::config_for(source)).is_some() {
+            return Err(Error::invalid(format!(
+                "two models are named {}; write NAME=SOURCE",
+                Quoted(&name)
+            )));
+        }
+    }
+    Ok(models)
 }
 
 async fn serve(flags: &Flags, server: Arc<Server>, threads: usize) -> Result<()> {

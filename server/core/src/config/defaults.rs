@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// Triton's backends that we lack: name, platform, model file, and the way forward.
-const ELSEWHERE: [(&str, &str, &str, &str); 8] = [
+const ELSEWHERE: [(&str, &str, &str, &str); 9] = [
     ("tensorrt", "tensorrt_plan", "model.plan", "serve the ONNX file that the plan was built from"),
     ("pytorch", "pytorch_libtorch", "model.pt", "export the model with torch.onnx.export"),
     ("pytorch", "torch_aoti", "model.pt2", "export the model with torch.onnx.export"),
@@ -24,6 +24,7 @@ const ELSEWHERE: [(&str, &str, &str, &str); 8] = [
     ("tensorflow", "tensorflow_graphdef", "model.graphdef", "convert the model with tf2onnx"),
     ("openvino", "openvino", "model.xml", "serve the ONNX file that it was converted from"),
     ("python", "python", "model.py", "keep this model on Triton, or export it to ONNX"),
+    ("vllm", "vllm", "", "write backend: \"llm\", which reads the same model.json"),
     ("ensemble", "ensemble", "", "call the steps from the client, or keep it on Triton"),
 ];
 
@@ -55,9 +56,15 @@ pub fn choose_backend(
     let found = match (field, given.is_empty()) {
         ("backend", _) => known.iter().position(|known| known.0 == given),
         (_, false) => known.iter().position(|known| known.1 == given),
-        (_, true) => (known.iter().position(|known| has_file(known.2))).or_else(|| {
-            known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))
-        }),
+        (_, true) => (known.iter().position(|known| has_file(known.2)))
+            .or_else(|| {
+                backends
+                    .iter()
+                    .position(|ours| version_folder.is_some_and(|folder| ours.recognises(folder)))
+            })
+            .or_else(|| {
+                known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))
+            }),
     };
     let supported = spelling::list(ours.iter().map(|info| info.name));
     let problem = match found {

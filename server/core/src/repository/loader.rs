@@ -33,6 +33,7 @@ pub struct Loader {
 }
 
 pub(super) struct Source {
+    /// Empty for a model that is only a config. Its one version is the working directory.
     pub folder: PathBuf,
     /// JSON to use in place of the folder's config.
     pub config: Option<String>,
@@ -161,13 +162,18 @@ impl Loader {
             engine: started.engine,
             load_duration: began.elapsed(),
             scheduler: started.scheduler,
+            attachment: started.attachment,
             alive,
         })
     }
 
     fn read(&self, source: &Source) -> Result<Draft> {
         if let Some(json) = &source.config {
-            return Draft::from_json("the 'config' parameter", json);
+            let is_loose = source.folder.as_os_str().is_empty();
+            return Draft::from_json(
+                if is_loose { "its config" } else { "the 'config' parameter" },
+                json,
+            );
         }
         let named =
             self.config_name.iter().map(|name| source.folder.join(format!("configs/{name}.pbtxt")));
@@ -200,7 +206,10 @@ impl Loader {
         }
         check_as_written(&mut draft);
         defaults::version_policy(&mut draft);
-        let versions = folder::select(&mut draft, folder);
+        let versions = match folder.as_os_str().is_empty() {
+            true => BTreeMap::from([(1, PathBuf::new())]),
+            false => folder::select(&mut draft, folder),
+        };
         let newest = versions.values().next_back().map(PathBuf::as_path);
         let can_tell = newest.is_some()
             || !(draft.config.backend.is_empty() && draft.config.platform.is_empty());
@@ -248,7 +257,8 @@ fn plan(
             return Ok(None);
         }
         defaults::batching(&mut draft);
-        let signature = Signature::new(&draft.config, folder)?;
+        let mut signature = Signature::new(&draft.config, folder)?;
+        signature.takes_batch_of_one = outline.backend.info().takes_batch_of_one;
         Ok::<_, Error>(Some(Planned { config: draft.config.clone(), signature, plan }))
     };
     let planned = steps();

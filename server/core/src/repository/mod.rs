@@ -33,6 +33,8 @@ pub enum ControlMode {
 
 pub struct Repository {
     roots: Vec<PathBuf>,
+    /// Models that have no folder, with their configs in JSON.
+    loose: BTreeMap<Name, String>,
     mode: ControlMode,
     loader: Loader,
     models: Arc<Models>,
@@ -53,14 +55,19 @@ struct Ledger {
 impl Repository {
     pub fn open(
         mut roots: Vec<PathBuf>,
+        loose: BTreeMap<Name, String>,
         mode: ControlMode,
         loader: Loader,
         models: Arc<Models>,
     ) -> Result<Self> {
+        for name in loose.keys() {
+            folder::check_name(name).map_err(|error| error.context(Quoted(name)))?;
+        }
         let mut seen = BTreeSet::new();
         roots.retain(|root| seen.insert(root.canonicalize().unwrap_or_else(|_| root.clone())));
         let repository = Self {
             roots,
+            loose,
             mode,
             loader,
             models,
@@ -72,14 +79,14 @@ impl Repository {
     }
 
     /// Loads what is to be served from the start, `threads` models at a time. That is every model,
-    /// or in explicit mode those in `names`, where `*` means all.
+    /// or in explicit mode those with no folder and those in `names`, where `*` means all.
     pub fn start(&self, names: &[String], threads: usize) -> Result<()> {
         let found = self.scan()?;
         let names: BTreeSet<Name> =
             if self.mode != ControlMode::Explicit || names.iter().any(|name| name == "*") {
                 found.keys().cloned().collect()
             } else {
-                names.iter().map(Name::from).collect()
+                names.iter().map(Name::from).chain(self.loose.keys().cloned()).collect()
             };
         let queue = Mutex::new(names.iter());
         let next = || queue.lock().next();
@@ -215,7 +222,8 @@ impl Repository {
     }
 
     fn scan(&self) -> Result<BTreeMap<Name, Vec<PathBuf>>> {
-        let mut found = BTreeMap::<_, Vec<_>>::new();
+        let loose = self.loose.keys().map(|name| (name.clone(), vec![PathBuf::new()]));
+        let mut found = BTreeMap::from_iter(loose);
         for root in &self.roots {
             for (name, folder) in model_folders(root)? {
                 found.entry(name).or_default().push(folder);
@@ -226,7 +234,14 @@ impl Repository {
 
     fn locate(&self, name: &str, found: &BTreeMap<Name, Vec<PathBuf>>) -> Result<Source> {
         match found.get(name).map_or(&[][..], Vec::as_slice) {
-            [folder] => Ok(Source { folder: folder.clone(), config: None, uploaded: None }),
+            [folder] => {
+                let config = self.loose.get(name).cloned();
+                Ok(Source { folder: folder.clone(), config, uploaded: None })
+            }
+            [.., folder] if self.loose.contains_key(name) => Err(Error::invalid(format!(
+                "{} has that name too; serve this one as NAME=SOURCE",
+                folder.display()
+            ))),
             [] => {
                 let advice = spelling::advice(name, found.keys().map(Name::as_str));
                 Err(Error::invalid(format!("no repository has a folder of that name; {advice}")))

@@ -22,7 +22,8 @@ pub struct Overrides {
 impl Overrides {
     pub(super) fn apply(self, locate: impl FnOnce() -> Result<Source>) -> Result<Source> {
         if self.files.is_empty() {
-            return Ok(Source { config: self.config, ..locate()? });
+            let source = locate()?;
+            return Ok(Source { config: self.config.or(source.config), ..source });
         }
         if self.config.is_none() {
             return Err(Error::invalid(

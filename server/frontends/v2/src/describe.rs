@@ -12,7 +12,8 @@ use despina_tensor::Result;
 
 use crate::Server;
 
-const EXTENSIONS: [&str; 10] = [
+const EXTENSIONS: [&str; 11] = [
+    "generate",
     "classification",
     "model_repository",
     "model_repository(unload_dependents)",

@@ -7,14 +7,12 @@ mod describe;
 mod grpc;
 mod http;
 mod metrics;
-mod offload;
 mod parameters;
 mod server;
 
 pub use self::{
     grpc::{Grpc, GrpcOptions},
-    http::{Body, Http},
+    http::Http,
     metrics::Metrics,
-    offload::Offload,
     server::Server,
 };

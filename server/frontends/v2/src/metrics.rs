@@ -10,12 +10,12 @@ use std::{
 
 use despina_core::{
     Model, Models,
+    metrics::{Metric, Reading},
     statistics::{Failure, Totals},
 };
+use despina_web::{Body, respond};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
-
-use crate::{Body, http::respond};
 
 type Counter = (&'static str, &'static str, fn(&Totals) -> u64);
 
@@ -117,6 +117,10 @@ impl Metrics {
             "Seconds that the model took to load",
             loads,
         );
+        let own = models.iter().flat_map(|(labels, _, model)| {
+            model.metrics().into_iter().map(move |metric| (labels.as_str(), metric))
+        });
+        page.backend_metrics(own.collect());
         self.render_machine(&mut page);
         page.0
     }
@@ -168,13 +172,52 @@ impl Page {
         help: &str,
         samples: impl IntoIterator<Item = (impl AsRef<str>, impl Display)>,
     ) {
-        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
+        self.heading(name, kind, help);
         for (labels, value) in samples {
-            let _ = match labels.as_ref() {
-                "" => writeln!(self.0, "{name} {value}"),
-                labels => writeln!(self.0, "{name}{{{labels}}} {value}"),
-            };
+            self.sample(name, labels.as_ref(), value);
         }
+    }
+
+    fn backend_metrics(&mut self, mut metrics: Vec<(&str, Metric)>) {
+        metrics.sort_by_key(|(_, metric)| metric.name);
+        let mut family = "";
+        for (labels, Metric { name, help, reading }) in metrics {
+            if std::mem::replace(&mut family, name) != name {
+                let kind = match reading {
+                    Reading::Counter(_) => "counter",
+                    Reading::Gauge(_) => "gauge",
+                    Reading::Histogram(_) => "histogram",
+                };
+                self.heading(name, kind, help);
+            }
+            match reading {
+                Reading::Counter(value) => self.sample(name, labels, value),
+                Reading::Gauge(value) => self.sample(name, labels, value),
+                Reading::Histogram(histogram) => {
+                    for (bound, count) in histogram.buckets() {
+                        let bound = bound.to_string().replace("inf", "+Inf");
+                        self.sample(
+                            &format!("{name}_bucket"),
+                            &format!("{labels},le=\"{bound}\""),
+                            count,
+                        );
+                    }
+                    self.sample(&format!("{name}_sum"), labels, histogram.sum());
+                    self.sample(&format!("{name}_count"), labels, histogram.count());
+                }
+            }
+        }
+    }
+
+    fn heading(&mut self, name: &str, kind: &str, help: &str) {
+        let _ = writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}");
+    }
+
+    fn sample(&mut self, name: &str, labels: &str, value: impl Display) {
+        let _ = match labels {
+            "" => writeln!(self.0, "{name} {value}"),
+            labels => writeln!(self.0, "{name}{{{labels}}} {value}"),
+        };
     }
 }
 

@@ -13,10 +13,8 @@ use despina_core::{
     spelling,
 };
 use despina_tensor::{Error, Quoted, Regions, Result};
-
+use despina_web::Offload;
 use tokio::sync::watch;
-
-use crate::Offload;
 
 const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -30,7 +28,7 @@ pub struct Server {
     pub trace: TraceSettings,
     /// Whether a model that failed at start-up keeps the server from being ready.
     pub strict_readiness: bool,
-    pub offload: Offload,
+    pub offload: Arc<Offload>,
     /// Set by [`Self::close`].
     pub closed: watch::Sender<bool>,
 }
@@ -174,7 +172,7 @@ impl Server {
         call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let repository = Arc::clone(&self.repository);
-        crate::offload::blocking(move || call(&repository)).await
+        despina_web::offload::blocking(move || call(&repository)).await
     }
 }
 

@@ -10,6 +10,7 @@ use std::{convert::Infallible, future::ready, sync::Arc};
 use bytes::Bytes;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
 use despina_tensor::{Error, ErrorKind, Quoted};
+use despina_web::Keys;
 use http::{Request, Response};
 use tonic::{
     Code, Status,
@@ -27,11 +28,13 @@ const MAX_STATUS_BYTES: usize = 2400;
 pub struct GrpcOptions {
     pub max_message_bytes: usize,
     pub compress_responses: bool,
+    pub keys: Arc<Keys>,
 }
 
 pub struct Grpc {
     inference: GrpcInferenceServiceServer<Inference>,
     health: HealthServer<Health>,
+    keys: Arc<Keys>,
 }
 
 impl Grpc {
@@ -44,7 +47,11 @@ impl Grpc {
                 inference = inference.send_compressed(encoding);
             }
         }
-        Self { inference, health: HealthServer::new(Health(server)) }
+        Self {
+            inference,
+            health: HealthServer::new(Health(server)),
+            keys: Arc::clone(&options.keys),
+        }
     }
 
     pub fn handle<B>(
@@ -54,6 +61,10 @@ impl Grpc {
     where
         B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
     {
+        if !self.keys.admit(request.headers()) && !is_health(request.uri().path()) {
+            let status = Status::unauthenticated(format!("invalid_api_key: {}", Keys::REFUSAL));
+            return Box::pin(ready(Ok(status.into_http())));
+        }
         // Made for each call, which is rare, so that an idle server does not hold the schema.
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -80,6 +91,12 @@ impl Grpc {
             }
         }
     }
+}
+
+fn is_health(path: &str) -> bool {
+    let method = path.strip_prefix("/inference.GRPCInferenceService/");
+    path.starts_with("/grpc.health.v1.Health/")
+        || matches!(method, Some("ServerLive" | "ServerReady"))
 }
 
 fn status(error: Error) -> Status {

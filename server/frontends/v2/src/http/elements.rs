@@ -10,6 +10,27 @@ use super::json::{Reader, write_float, write_integer, write_list, write_string};
 
 /// Reads an array that is flat, or nested to any depth, into row-major bytes.
 pub fn read(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
+    if reader.peek() != Some(b'[') {
+        return Err(reader.expected("an array"));
+    }
+    read_any(reader, data_type, shape)
+}
+
+/// Reads one element that is not in an array.
+pub fn read_one(reader: &mut Reader<'_>, data_type: DataType) -> Result<Bytes> {
+    read_any(reader, data_type, &Shape::new([1])?)
+}
+
+/// The elements in the next value, which is 1 unless it is an array.
+pub fn count(reader: &mut Reader<'_>) -> Result<usize> {
+    if reader.peek() != Some(b'[') {
+        return reader.skip().map(|()| 1);
+    }
+    let mut total = 0;
+    reader.array(|reader| count(reader).map(|inner| total += inner)).map(|()| total)
+}
+
+fn read_any(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
     let expected = shape.element_count();
     // Each element takes at least two characters, so a huge shape alone gets no memory.
     let room = expected.min(reader.remaining() / 2)
@@ -88,18 +109,24 @@ impl Sink {
         reader: &mut Reader<'_>,
         element: &impl Fn(&mut Reader<'_>, &mut BufferMut) -> Result<()>,
     ) -> Result<()> {
-        reader.array(|reader| {
-            if reader.peek() == Some(b'[') {
-                return self.each(reader, element);
-            }
-            self.count += 1;
-            // Those beyond the shape are only counted, for the message.
-            if self.count <= self.expected {
-                element(reader, &mut self.buffer)
-            } else {
-                reader.skip()
-            }
-        })
+        if reader.peek() == Some(b'[') {
+            return reader.array(|reader| match reader.peek() {
+                Some(b'[') => self.each(reader, element),
+                _ => self.one(reader, element),
+            });
+        }
+        self.one(reader, element)
+    }
+
+    #[inline]
+    fn one(
+        &mut self,
+        reader: &mut Reader<'_>,
+        element: &impl Fn(&mut Reader<'_>, &mut BufferMut) -> Result<()>,
+    ) -> Result<()> {
+        self.count += 1;
+        // Those beyond the shape are only counted, for the message.
+        if self.count <= self.expected { element(reader, &mut self.buffer) } else { reader.skip() }
     }
 }
 

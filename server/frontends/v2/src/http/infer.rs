@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
+use despina_web::{Body, coding::Coding};
 use http::{HeaderMap, Response};
 
 use super::{
-    Body, body,
-    coding::Coding,
-    request,
+    HEADER_LENGTH, request,
     response::{self, Head},
 };
 use crate::Server;
@@ -26,10 +25,10 @@ pub async fn infer(
     let model = server.model(name, version)?;
     if model.is_decoupled() {
         return Err(Error::unsupported(format!(
-            "model '{name}' is decoupled; call it with gRPC's ModelStreamInfer"
+            "model '{name}' is decoupled; call it with /generate_stream, or gRPC's ModelStreamInfer"
         )));
     }
-    let (request, binary) = match body::header_length(headers)? {
+    let (request, binary) = match header_length(headers)? {
         Some(0) => request::decode_raw(model.signature(), body)?,
         Some(length) if length > body.len() => {
             let message = format!(
@@ -65,4 +64,16 @@ pub async fn infer(
         Some(coding) => Box::pin(coding.compress(&server.offload, response)).await,
         None => Ok(response),
     }
+}
+
+pub(super) fn header_length(headers: &HeaderMap) -> Result<Option<usize>> {
+    let parse = |value: &http::HeaderValue| {
+        let length = value.to_str().ok().and_then(|text| text.parse().ok());
+        length.ok_or_else(|| {
+            Error::invalid(format!(
+                "Inference-Header-Content-Length must be a number of bytes, not {value:?}"
+            ))
+        })
+    };
+    headers.get(HEADER_LENGTH).map(parse).transpose()
 }

@@ -1,26 +1,29 @@
 //! The HTTP port: its routes, and the statuses of errors.
 
 mod admin;
-mod body;
-mod coding;
 mod elements;
+mod generate;
 mod infer;
 mod json;
 mod request;
 mod response;
 
-use std::{fmt::Display, sync::Arc};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
+use despina_web::{
+    Body, Incoming, JSON, Keys,
+    body::{self, Limit},
+    coding, respond,
+};
 use http::{
     HeaderValue, Method, Request, Response, StatusCode,
-    header::{ALLOW, CONTENT_ENCODING, CONTENT_TYPE},
+    header::{ALLOW, CONTENT_ENCODING},
     request::Parts,
 };
 
 use self::admin::Admin;
-pub use self::body::Body;
 use crate::Server;
 
 /// How much of a body is JSON, where tensors follow it as bytes.
@@ -29,28 +32,38 @@ const HEADER_LENGTH: http::HeaderName =
 
 pub struct Http {
     server: Arc<Server>,
-    max_body_bytes: usize,
+    limit: Limit,
 }
 
 enum Route<'a> {
     Infer { name: &'a str, version: &'a str },
+    Generate { name: &'a str, version: &'a str, streamed: bool },
     Admin(Admin<'a>),
 }
 
 impl Http {
     pub fn new(server: Arc<Server>, max_body_bytes: usize) -> Self {
-        Self { server, max_body_bytes }
+        let advice = "raise --http-max-input-size, or use shared memory";
+        Self { server, limit: Limit { byte_size: max_body_bytes, advice } }
+    }
+
+    /// Whether a path needs no key.
+    pub fn is_health(path: &str) -> bool {
+        matches!(path.trim_end_matches('/'), "/v2/health/live" | "/v2/health/ready")
+    }
+
+    pub fn unauthorized() -> Response<Body> {
+        failure(StatusCode::UNAUTHORIZED, &format!("invalid_api_key: {}", Keys::REFUSAL))
     }
 
     /// Dropping the future cancels the request.
-    pub async fn handle<B>(&self, request: Request<B>) -> Response<Body>
-    where
-        B: http_body::Body<Data = Bytes, Error: Display> + Unpin,
-    {
+    pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
+        // So that the first tensor after the JSON needs no second copy.
+        let aligned_at = || infer::header_length(&head.headers).ok().flatten().unwrap_or(0);
         // Read before any refusal, or the client would meet a reset while it is still sending.
         let outcome = match (
-            body::read(&head.headers, body, self.max_body_bytes).await,
+            body::read(&head.headers, body, self.limit, aligned_at).await,
             plain_inference(&head),
         ) {
             (Ok(body), Some(name)) => {
@@ -89,11 +102,14 @@ impl Http {
             return Ok(response);
         }
         let body =
-            coding::decompress(&self.server.offload, &head.headers, body, self.max_body_bytes)
-                .await?;
+            coding::decompress(&self.server.offload, &head.headers, body, self.limit).await?;
         match route {
             Route::Infer { name, version } => {
                 infer::infer(&self.server, name, version, &head.headers, body).await
+            }
+            Route::Generate { name, version, streamed } => {
+                let model = self.server.model(name, version)?;
+                generate::generate(&self.server, model, streamed, body).await
             }
             Route::Admin(call) => {
                 call.answer(&self.server, if method == "GET" { Bytes::new() } else { body }).await
@@ -127,6 +143,10 @@ fn route<'a>(segments: &[&'a str]) -> Option<(Route<'a>, &'static str)> {
             };
             match rest {
                 ["infer"] => return Some((Route::Infer { name, version }, POST)),
+                [verb @ ("generate" | "generate_stream")] => {
+                    let streamed = *verb != "generate";
+                    return Some((Route::Generate { name, version, streamed }, POST));
+                }
                 [] => (Admin::ModelMetadata { name, version }, GET),
                 ["ready"] => (Admin::ModelReady { name, version }, GET),
                 ["config"] => (Admin::ModelConfig { name, version }, GET),
@@ -172,18 +192,9 @@ fn status(kind: ErrorKind) -> StatusCode {
 }
 
 fn failure(status: StatusCode, message: &str) -> Response<Body> {
-    respond(status, JSON, serde_json::json!({ "error": message }).to_string().into_bytes())
+    respond(status, JSON, error_json(message))
 }
 
-const JSON: HeaderValue = HeaderValue::from_static("application/json");
-
-pub(crate) fn respond(
-    status: StatusCode,
-    content_type: HeaderValue,
-    body: impl Into<Body>,
-) -> Response<Body> {
-    let mut response = Response::new(body.into());
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, content_type);
-    response
+fn error_json(message: &str) -> Vec<u8> {
+    serde_json::json!({ "error": message }).to_string().into_bytes()
 }

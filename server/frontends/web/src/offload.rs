@@ -17,7 +17,7 @@ impl Offload {
     }
 
     /// `byte_size` is how much `work` has to go through element by element.
-    pub(crate) async fn run<T: Send + 'static>(
+    pub async fn run<T: Send + 'static>(
         &self,
         byte_size: usize,
         work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -38,7 +38,7 @@ impl Offload {
     }
 }
 
-pub(crate) async fn blocking<T: Send + 'static>(
+pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
     tokio::task::spawn_blocking(work)

@@ -10,8 +10,8 @@ use http::{
     header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 
-use super::body::{Body, too_large};
 use crate::Offload;
+use crate::body::{Body, Limit, too_large};
 
 /// The most that deflate can expand.
 const MAX_RATIO: usize = 1032;
@@ -80,8 +80,9 @@ impl Coding {
         Ok(Response::from_parts(head, compressed.await?.into()))
     }
 
-    fn expand(self, body: &[u8], limit: usize) -> Result<Bytes> {
-        let (mut whole, mut rest, most) = (Vec::new(), body, (limit as u64).saturating_add(1));
+    fn expand(self, body: &[u8], limit: Limit) -> Result<Bytes> {
+        let (mut whole, mut rest, most) =
+            (Vec::new(), body, (limit.byte_size as u64).saturating_add(1));
         let read = match self {
             Self::Gzip => {
                 bufread::MultiGzDecoder::new(&mut rest).take(most).read_to_end(&mut whole)
@@ -90,7 +91,7 @@ impl Coding {
                 bufread::ZlibDecoder::new(&mut rest).take(most).read_to_end(&mut whole)
             }
         };
-        if whole.len() > limit {
+        if whole.len() > limit.byte_size {
             return Err(too_large("the body is larger once decompressed", limit));
         }
         match read.and_then(|_| {
@@ -113,7 +114,7 @@ pub async fn decompress(
     offload: &Offload,
     headers: &HeaderMap,
     body: Bytes,
-    limit: usize,
+    limit: Limit,
 ) -> Result<Bytes> {
     let Some(name) =
         headers.get(CONTENT_ENCODING).filter(|name| *name != "identity" && !name.is_empty())

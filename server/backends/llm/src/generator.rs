@@ -1,0 +1,248 @@
+//! One step for all running requests: schedule, compute, sample, and answer.
+
+use std::{collections::BTreeMap, sync::Arc, time::Instant};
+
+use despina_core::{Reply, statistics::Phases};
+use despina_engine::{Engine, Isa};
+use despina_tensor::{Error, Result};
+use despina_text::{Language, Scored, Token};
+use parking_lot::Mutex;
+
+use crate::{
+    choice::Finish,
+    metrics::Metrics,
+    order::Order,
+    sampler::{self, Sampler},
+    scheduler::{Entry, Limits, Scheduler},
+    stream::Stream,
+    worker::Place,
+};
+
+pub struct Generator {
+    pub language: Arc<Language>,
+    pub metrics: Arc<Mutex<Metrics>>,
+    engine: Box<dyn Engine>,
+    isa: Isa,
+    scheduler: Scheduler<Owner>,
+    streams: BTreeMap<u64, Stream>,
+    next_id: u64,
+}
+
+/// Each choice is a sequence. They share their prompt as any sequences would, through the cache.
+pub struct Owner {
+    pub stream: u64,
+    pub choice: usize,
+    pub order: Arc<Order>,
+}
+
+/// What the logits at one position gave.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    PromptScore(Scored),
+    Token(Token, Option<Scored>),
+    /// The prompt is computed, and no token was asked for.
+    Nothing,
+    NotFinite,
+}
+
+impl Generator {
+    pub fn new(engine: Box<dyn Engine>, isa: Isa, language: Arc<Language>, limits: Limits) -> Self {
+        let (scheduler, streams) = (Scheduler::new(limits), BTreeMap::new());
+        Self { language, metrics: Arc::default(), engine, isa, scheduler, streams, next_id: 0 }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.streams.is_empty()
+    }
+
+    pub fn wants_more(&self) -> bool {
+        self.scheduler.wants_more()
+    }
+
+    pub fn add(&mut self, order: Order, salt: Arc<[u8]>, reply: Reply, place: Place) {
+        let order = Arc::new(order);
+        self.next_id += 1;
+        for choice in 0..order.sampling.n {
+            let owner = Owner { stream: self.next_id, choice, order: Arc::clone(&order) };
+            self.scheduler.add(owner.into_entry(Arc::clone(&salt)));
+        }
+        self.streams.insert(self.next_id, Stream::new(order, reply, place));
+    }
+
+    /// Gives whether anything was computed.
+    pub fn step(&mut self) -> bool {
+        self.review();
+        let (started, chunks) = (Instant::now(), self.scheduler.plan(&mut *self.engine));
+        for &at in &chunks {
+            if let Some(stream) = self.streams.get_mut(&self.scheduler.running[at].owner.stream)
+                && stream.place.take().is_some()
+            {
+                stream.reply.start(started);
+            }
+        }
+        let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
+        let outcomes = compute(&mut *self.engine, self.isa, &entries);
+        if let Some(stream) =
+            entries.first().and_then(|entry| self.streams.get(&entry.owner.stream))
+        {
+            let phases = Phases { started, inputs_ready: started, computed: None };
+            stream.reply.statistics().record_execution(chunks.len(), phases);
+        }
+        let mut ended = match outcomes {
+            Ok(outcomes) => {
+                self.apply(outcomes.into_iter().map(|(chunk, outcome)| (chunks[chunk], outcome)))
+            }
+            Err(error) => {
+                let running = self.scheduler.running.iter();
+                let streams = running.filter_map(|entry| self.streams.remove(&entry.owner.stream));
+                streams.map(|stream| (stream, Err(error.clone()))).collect()
+            }
+        };
+        ended.extend(
+            self.streams
+                .extract_if(.., |_, stream| stream.is_finished())
+                .map(|(_, stream)| (stream, Ok(()))),
+        );
+        // Before the answers, so that a caller never sees the metrics trail its own.
+        self.review();
+        self.answer(ended);
+        !chunks.is_empty()
+    }
+
+    /// Frees what has ended or lost its caller, and pauses what its caller is slow to read.
+    fn review(&mut self) {
+        let cancelled = self.streams.extract_if(.., |_, stream| stream.reply.is_cancelled());
+        cancelled.for_each(|(_, stream)| stream.reply.abandon());
+        self.scheduler.review(&mut *self.engine, |entry| {
+            let Some(stream) = self.streams.get(&entry.owner.stream) else { return false };
+            entry.is_paused = stream.order.stream && !stream.reply.has_room();
+            stream.choices[entry.owner.choice].finish.is_none()
+        });
+        let mut running: Vec<_> =
+            self.scheduler.running.iter().map(|entry| entry.owner.stream).collect();
+        running.sort_unstable();
+        running.dedup();
+        let started = self.streams.values().filter(|stream| stream.place.is_none()).count();
+        let mut metrics = self.metrics.lock();
+        (metrics.running, metrics.interrupted) =
+            (running.len(), started.saturating_sub(running.len()));
+        (metrics.kv_usage, metrics.preemptions) = (self.engine.usage(), self.scheduler.preemptions);
+    }
+
+    /// Gives the streams that failed.
+    fn apply(
+        &mut self,
+        outcomes: impl Iterator<Item = (usize, Outcome)>,
+    ) -> Vec<(Stream, Result<()>)> {
+        let (now, mut metrics, mut failed) = (Instant::now(), self.metrics.lock(), Vec::new());
+        for (at, outcome) in outcomes {
+            let entry = &mut self.scheduler.running[at];
+            let Owner { stream: id, choice, ref order } = entry.owner;
+            let Some(stream) = self.streams.get_mut(&id) else { continue };
+            match outcome {
+                Outcome::PromptScore(score) => {
+                    stream.prompt_scores.get_or_insert_default().push(score);
+                    continue;
+                }
+                Outcome::NotFinite => {
+                    let error = Error::internal(
+                        "no token can be chosen: all are ruled out, or the logits are not finite",
+                    );
+                    failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
+                    continue;
+                }
+                Outcome::Nothing => stream.choices[choice].finish = Some(Finish::Length),
+                Outcome::Token(token, score) => {
+                    entry.tokens.push(token);
+                    stream.choices[choice].push(order, &self.language.tokenizer, token, score);
+                    metrics.generated_tokens += 1;
+                }
+            }
+            match stream.last_tokens[choice].replace(now) {
+                Some(last) => metrics.inter_token.record((now - last).as_secs_f64()),
+                None if choice == 0 => {
+                    let cached =
+                        *stream.cached_tokens.insert(entry.reused.min(order.prompt.len() - 1));
+                    metrics.first_token.record((now - stream.reply.arrived()).as_secs_f64());
+                    metrics.prompt_tokens += order.prompt.len() as u64;
+                    metrics.cached_tokens += cached as u64;
+                }
+                None => {}
+            }
+        }
+        failed
+    }
+
+    fn answer(&mut self, ended: Vec<(Stream, Result<()>)>) {
+        let tokenizer = &self.language.tokenizer;
+        for (mut stream, outcome) in ended {
+            let last = outcome.and_then(|()| stream.response(tokenizer));
+            stream.reply.finish(last.map(Some));
+        }
+        let mut failed = Vec::new();
+        for (&id, stream) in &mut self.streams {
+            if stream.has_news() && stream.reply.has_room() {
+                let sent =
+                    stream.response(tokenizer).and_then(|response| stream.reply.send(response));
+                failed.extend(sent.err().map(|error| (id, error)));
+            }
+        }
+        for (id, error) in &failed {
+            self.streams
+                .remove(id)
+                .into_iter()
+                .for_each(|stream| stream.reply.finish(Err(error.clone())));
+        }
+        if !failed.is_empty() {
+            self.review();
+        }
+    }
+}
+
+impl Owner {
+    pub fn into_entry(self, salt: Arc<[u8]>) -> Entry<Self> {
+        let (prompt, is_scored) =
+            (self.order.prompt.clone(), self.order.sampling.prompt_logprobs.is_some());
+        let logits_from = if is_scored && self.choice == 0 { 0 } else { prompt.len() - 1 };
+        Entry::new(self, prompt, logits_from, salt)
+    }
+
+    fn outcome(
+        &self,
+        isa: Isa,
+        tokens: &[Token],
+        position: usize,
+        logits: &mut [f32],
+    ) -> Option<Outcome> {
+        let order = &*self.order;
+        if let Some(&next) = tokens.get(position + 1) {
+            let top = order.sampling.prompt_logprobs.unwrap_or(0);
+            return sampler::score(isa, logits, next, top).map(Outcome::PromptScore);
+        }
+        let sampler = Sampler { isa, order, choice: self.choice };
+        match order.scores() {
+            _ if order.max_tokens == 0 => Some(Outcome::Nothing),
+            None => Some(Outcome::Token(sampler.choose(tokens, logits)?, None)),
+            Some(top) => {
+                let token = sampler.choose(tokens, &mut logits.to_vec())?;
+                Some(Outcome::Token(token, Some(sampler::score(isa, logits, token, top)?)))
+            }
+        }
+    }
+}
+
+/// Runs the enlisted step, whose chunks are those of `entries`. The outcomes are in order.
+pub fn compute(
+    engine: &mut dyn Engine,
+    isa: Isa,
+    entries: &[&Entry<Owner>],
+) -> Result<Vec<(usize, Outcome)>> {
+    let outcomes = Mutex::new(Vec::new());
+    engine.step(&|chunk, position, logits| {
+        let outcome = entries[chunk].owner.outcome(isa, &entries[chunk].tokens, position, logits);
+        outcomes.lock().push((chunk, position, outcome.unwrap_or(Outcome::NotFinite)));
+    })?;
+    let mut outcomes = outcomes.into_inner();
+    outcomes.sort_unstable_by_key(|&(chunk, position, _)| (chunk, position));
+    Ok(outcomes.into_iter().map(|(chunk, _, outcome)| (chunk, outcome)).collect())
+}

@@ -1,0 +1,79 @@
+//! How much KV memory a model gets, and how long a context that allows.
+
+use std::fs;
+
+use despina_core::config::Draft;
+use despina_engine::{PAGE_TOKENS, Shape};
+use despina_tensor::{Error, Result};
+
+use crate::Settings;
+
+/// By default there is room for this many tokens, or for one context if that is more.
+const DEFAULT_TOKENS: usize = 32_768;
+/// The default takes at most one part in so many of the machine's memory.
+const DEFAULT_SHARE: usize = 4;
+
+pub struct Budget {
+    pub pages: usize,
+    /// A lone sequence of this length always fits, so every request can finish.
+    pub context: usize,
+}
+
+impl Budget {
+    pub fn new(shape: &Shape, settings: &Settings, draft: &mut Draft) -> Result<Self> {
+        let wanted = settings.max_model_len.unwrap_or(usize::MAX).min(shape.context);
+        if let Some(asked) = settings.max_model_len.filter(|&asked| asked > wanted) {
+            draft.warn("", format_args!("max_model_len is {asked}, but the model was made for {wanted} tokens, so that is its context"));
+        }
+        let (page_bytes, needed) = (shape.page_bytes(), wanted.div_ceil(PAGE_TOKENS));
+        let pages = match settings.kv_cache_memory_bytes {
+            Some(byte_size) => byte_size / page_bytes,
+            None => needed
+                .max(DEFAULT_TOKENS / PAGE_TOKENS)
+                .min(machine_bytes() / DEFAULT_SHARE / page_bytes),
+        };
+        let pages = pages.min(u32::MAX as usize);
+        if pages >= needed {
+            return Ok(Self { pages, context: wanted });
+        }
+        let finding = format!(
+            "a context of {wanted} tokens takes {} bytes of KV memory, and there is room for {} tokens",
+            needed.saturating_mul(page_bytes),
+            pages * PAGE_TOKENS
+        );
+        let advice = "raise --kv-cache-memory-bytes, or lower --max-model-len";
+        if pages == 0 || settings.max_model_len.is_some() {
+            return Err(Error::invalid(format!("{finding}; {advice}")));
+        }
+        draft.warn("", format_args!("{finding}, so that is the context; {advice}"));
+        Ok(Self { pages, context: pages * PAGE_TOKENS })
+    }
+}
+
+/// The error is what was expected.
+pub fn parse_byte_size(text: &str) -> Result<usize, &'static str> {
+    let digits = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    let shift =
+        match text[digits.len()..].to_lowercase().trim_end_matches('b').trim_end_matches('i') {
+            "" => Some(0),
+            "k" => Some(10),
+            "m" => Some(20),
+            "g" => Some(30),
+            _ => None,
+        };
+    let size = || digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift?);
+    size().ok_or("a whole number of bytes, or of KiB, MiB or GiB, such as 512M")
+}
+
+/// Within the limits of the process's cgroup and those above it.
+fn machine_bytes() -> usize {
+    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
+    let (memory, groups) = (read("/proc/meminfo"), read("/proc/self/cgroup"));
+    let total = memory.split_whitespace().nth(1).and_then(|kibibytes| kibibytes.parse().ok());
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let files = (std::path::Path::new(group).ancestors())
+        .map(|group| format!("/sys/fs/cgroup{}/memory.max", group.display()))
+        .chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".to_owned()]);
+    let limits = files.filter_map(|file| read(&file).trim().parse().ok());
+    limits.fold(total.map_or(8 << 30, |total: usize| total << 10), usize::min)
+}

@@ -1,0 +1,87 @@
+//! What an operator watches of a language model.
+
+use despina_core::metrics::{Histogram, Metric, Reading};
+
+const SECONDS: &[f64] = &[
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0,
+];
+
+pub struct Metrics {
+    pub first_token: Histogram,
+    pub inter_token: Histogram,
+    pub running: usize,
+    /// Requests that started and now wait, for memory or for their reader.
+    pub interrupted: usize,
+    pub kv_usage: f64,
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    pub preemptions: u64,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        Self {
+            first_token: Histogram::new(SECONDS),
+            inter_token: Histogram::new(SECONDS),
+            running: 0,
+            interrupted: 0,
+            kv_usage: 0.0,
+            prompt_tokens: 0,
+            cached_tokens: 0,
+            generated_tokens: 0,
+            preemptions: 0,
+        }
+    }
+}
+
+impl Metrics {
+    /// `queued` requests have not started.
+    pub fn read(&self, queued: usize) -> Vec<Metric> {
+        use Reading::{Counter, Gauge, Histogram};
+        let all = [
+            (
+                "despina_llm_time_to_first_token_seconds",
+                "From a request's arrival to its first token",
+                Histogram(self.first_token.clone()),
+            ),
+            (
+                "despina_llm_inter_token_seconds",
+                "From one token of a choice to the next",
+                Histogram(self.inter_token.clone()),
+            ),
+            (
+                "despina_llm_requests_running",
+                "Requests that hold KV memory",
+                Gauge(self.running as f64),
+            ),
+            (
+                "despina_llm_requests_waiting",
+                "Requests that are queued, pre-empted or paused",
+                Gauge((queued + self.interrupted) as f64),
+            ),
+            (
+                "despina_llm_kv_cache_usage_ratio",
+                "The share of KV memory that requests hold",
+                Gauge(self.kv_usage),
+            ),
+            ("despina_llm_prompt_tokens_total", "Tokens in prompts", Counter(self.prompt_tokens)),
+            (
+                "despina_llm_prefix_cache_hit_tokens_total",
+                "Tokens in prompts that came from the cache",
+                Counter(self.cached_tokens),
+            ),
+            (
+                "despina_llm_generated_tokens_total",
+                "Tokens generated",
+                Counter(self.generated_tokens),
+            ),
+            (
+                "despina_llm_preemptions_total",
+                "Times that a sequence gave up its memory to another",
+                Counter(self.preemptions),
+            ),
+        ];
+        all.map(|(name, help, reading)| Metric { name, help, reading }).into()
+    }
+}

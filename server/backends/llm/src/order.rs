@@ -1,0 +1,224 @@
+//! What one request asks for, read from its tensors and parameters.
+
+use despina_core::{Named, Parameter, Request, spelling};
+use despina_tensor::{DataType, Error, Quoted, Result, strings};
+use despina_text::{Fault, Fields, Language, Sampling, Token, check_logprob_count};
+use serde_json::{Map, Value};
+
+/// vLLM's, for a request that sets no limit.
+const USUAL_MAX_TOKENS: usize = 16;
+/// Of everything but the prompt.
+const MAX_OPTION_BYTES: usize = 8 << 20;
+
+/// TensorRT-LLM's names, and vLLM's.
+const ALIASES: [(&str, &str); 4] = [
+    ("min_length", "min_tokens"),
+    ("stop_words", "stop"),
+    ("random_seed", "seed"),
+    ("num_return_sequences", "n"),
+];
+
+pub struct Order {
+    pub prompt: Vec<Token>,
+    pub sampling: Sampling,
+    pub seed: u64,
+    pub max_tokens: usize,
+    /// The tokens that end a choice.
+    pub end_tokens: Vec<Token>,
+    /// No choice may generate one of these sequences.
+    pub banned: Vec<Vec<Token>>,
+    pub stream: bool,
+    /// What each choice's text begins with.
+    pub echo: String,
+    pub returns: Returns,
+}
+
+/// Which outputs go with the text.
+#[derive(Clone, Copy, Default)]
+pub struct Returns {
+    pub finish_reason: bool,
+    pub cumulative_logprob: bool,
+    pub logprobs: bool,
+    pub num_input_tokens: bool,
+    pub num_output_tokens: bool,
+    pub num_cached_tokens: bool,
+    pub output_ids: bool,
+}
+
+enum Prompt {
+    Text(String),
+    Ids(Vec<Token>),
+}
+
+impl Order {
+    pub fn read(request: Request, language: &Language) -> Result<Self, Fault> {
+        let (prompt, mut fields) = gather(request)?;
+        ALIASES.into_iter().for_each(|(other, name)| fields.alias(other, name));
+        let mut sampling = language.defaults.read(&mut fields, language.vocabulary)?;
+        let mut flag = |name| Ok::<_, Fault>(fields.flag(name)?.unwrap_or(false));
+        let returns = Returns {
+            finish_reason: flag("return_finish_reason")?,
+            cumulative_logprob: flag("return_cumulative_logprob")?,
+            logprobs: flag("return_logprobs")?,
+            num_input_tokens: flag("return_num_input_tokens")?,
+            num_output_tokens: flag("return_num_output_tokens")?,
+            num_cached_tokens: flag("return_num_cached_tokens")?,
+            output_ids: flag("return_output_ids")?,
+        };
+        let stream = flag("stream")?;
+        let echoes = !fields.flag("exclude_input_in_output")?.unwrap_or(stream);
+        if stream && echoes {
+            return Err(Fault::new(
+                "exclude_input_in_output",
+                "cannot be false for a stream; leave it out",
+            ));
+        }
+        let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(true);
+        let mut end_tokens = match fields.integer("end_id", -1..=language.vocabulary as i128 - 1)? {
+            _ if sampling.ignore_eos => Vec::new(),
+            Some(end) => Vec::from_iter(Token::try_from(end)),
+            None => language.end_tokens.clone(),
+        };
+        end_tokens.extend(&sampling.stop_token_ids);
+        // Nothing is ever padded.
+        fields.take("pad_id");
+        if let Some(key) = fields.unknown().next() {
+            let advice = spelling::advice(key, fields.known());
+            return Err(Fault::new(
+                key,
+                format_args!("is no option of a language model; {advice}"),
+            ));
+        }
+        sampling.logprobs = sampling.logprobs.or(returns.logprobs.then_some(0));
+
+        let (field, prompt, text) = match prompt {
+            Prompt::Text(text) => (
+                "text_input",
+                language.encode("text_input", &text, add_special_tokens)?,
+                Some(text),
+            ),
+            Prompt::Ids(ids) => ("input_ids", ids, None),
+        };
+        let max_tokens = language.limit(field, &prompt, &sampling, Some(USUAL_MAX_TOKENS))?;
+        check_logprob_count(sampling.logprob_count(prompt.len(), max_tokens))?;
+        let returns = Returns { output_ids: returns.output_ids || text.is_none(), ..returns };
+        let echo = match text {
+            _ if !echoes => String::new(),
+            Some(text) => text,
+            None => language.tokenizer.decode(&prompt, sampling.skip_special_tokens)?,
+        };
+        let spellings = sampling
+            .bad_words
+            .iter()
+            .flat_map(|word| [word.clone(), format!(" {}", word.trim_start())]);
+        let banned =
+            spellings.map(|word| language.tokenizer.encode(&word, false)).collect::<Result<_>>()?;
+        let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
+        Ok(Self { prompt, sampling, seed, max_tokens, end_tokens, banned, stream, echo, returns })
+    }
+
+    /// How many of the likeliest tokens to list, if the chosen ones are scored at all.
+    pub fn scores(&self) -> Option<usize> {
+        self.sampling.logprobs.or(self.returns.cumulative_logprob.then_some(0))
+    }
+}
+
+/// Puts every option into one object. A tensor wins over `sampling_parameters`, and that over the
+/// request's parameters.
+fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
+    let (mut prompt, mut options) = (None, Map::new());
+    for (key, value) in request.parameters {
+        let value = match value {
+            Parameter::Bool(value) => value.into(),
+            Parameter::Int(value) => value.into(),
+            Parameter::Uint(value) => value.into(),
+            Parameter::Float(value) => number(value),
+            Parameter::Text(text) => small(&key, text.as_bytes()).map(|()| text)?.into(),
+        };
+        options.insert(key.into(), value);
+    }
+    // They come in the config's order, which has `sampling_parameters` before the other options.
+    for Named { name, tensor } in request.inputs {
+        let bytes = tensor.buffer().to_bytes();
+        let first = strings::elements(&bytes).next().unwrap_or_default();
+        match name.as_str() {
+            "text_input" => prompt = Some(Prompt::Text(text(&name, first)?)),
+            "input_ids" if prompt.is_some() => {
+                return Err(Fault::new("input_ids", "cannot go with text_input; send one of them"));
+            }
+            "input_ids" => prompt = Some(Prompt::Ids(ids(&bytes)?)),
+            "sampling_parameters" if first.is_empty() => {}
+            "sampling_parameters" => {
+                small(&name, first)?;
+                options.extend(Fields::parse_object(&Quoted(&name).to_string(), first)?);
+            }
+            _ => _ = options.insert(name.to_string(), option(&name, tensor.data_type(), &bytes)?),
+        }
+    }
+    let prompt = prompt.ok_or_else(|| {
+        Error::invalid("the request lacks input 'text_input', or 'input_ids' in its place")
+    })?;
+    Ok((prompt, Fields::new(options, true)))
+}
+
+fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault> {
+    small(name, bytes)?;
+    let word = bytes.first_chunk().copied().unwrap_or_default();
+    Ok(match data_type {
+        DataType::Bytes => {
+            // TensorRT-LLM's clients send one empty string for no words.
+            let texts = strings::elements(bytes).filter(|element| !element.is_empty());
+            texts.map(|element| text(name, element)).collect::<Result<Vec<_>, _>>()?.into()
+        }
+        DataType::Bool => (bytes != [0]).into(),
+        DataType::Fp32 => number(f32::from_le_bytes(word).into()),
+        DataType::Uint64 => bytes.first_chunk().copied().map(u64::from_le_bytes).into(),
+        _ => i32::from_le_bytes(word).into(),
+    })
+}
+
+fn text(name: &str, bytes: &[u8]) -> Result<String, Fault> {
+    String::from_utf8(bytes.to_vec())
+        .map_err(|error| Fault::new(name, format_args!("must be UTF-8: {error}")))
+}
+
+fn ids(bytes: &[u8]) -> Result<Vec<Token>, Fault> {
+    let id = |&word| {
+        let id = i32::from_le_bytes(word);
+        Token::try_from(id)
+            .map_err(|_| Fault::mismatch("input_ids", "token ids, 0 or more", &id.into()))
+    };
+    bytes.as_chunks().0.iter().map(id).collect()
+}
+
+/// JSON would take what is not finite for null, and so for absent.
+fn number(value: f64) -> Value {
+    if value.is_finite() { value.into() } else { value.to_string().into() }
+}
+
+fn small(name: &str, bytes: &[u8]) -> Result<(), Fault> {
+    match bytes.len() {
+        ..=MAX_OPTION_BYTES => Ok(()),
+        size => Err(Fault::new(
+            name,
+            format_args!("has {size} bytes, over the limit of {MAX_OPTION_BYTES}"),
+        )),
+    }
+}
+
+#[cfg(test)]
+impl Order {
+    pub fn of(prompt: Vec<Token>, sampling: Sampling) -> Self {
+        Self {
+            prompt,
+            seed: sampling.seed.unwrap_or(0),
+            max_tokens: sampling.max_tokens.unwrap_or(0),
+            sampling,
+            end_tokens: Vec::new(),
+            banned: Vec::new(),
+            stream: false,
+            echo: String::new(),
+            returns: Returns::default(),
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! The scheduler, the sampler and the real engine together, on a small model with seeded weights.
+
+use std::{collections::BTreeMap, fs};
+
+use despina_engine::{Checkpoint, Isa, Native, Options};
+use despina_text::Sampling;
+use fastrand::Rng;
+use serde_json::json;
+use tempfile::TempDir;
+
+use super::*;
+use crate::{
+    generator::{Outcome, Owner, compute},
+    order::Order,
+};
+
+const VOCABULARY: usize = 97;
+
+/// No size is a whole number of vectors, and the second layer has a sliding window.
+fn write_model() -> TempDir {
+    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(1));
+    let config = json!({
+        "model_type": "qwen2", "vocab_size": VOCABULARY, "hidden_size": 40, "intermediate_size": 72,
+        "num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20,
+        "tie_word_embeddings": true, "use_sliding_window": true, "sliding_window": 150,
+        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    });
+    let each_layer: [(&str, &[usize]); 10] = [
+        ("input_layernorm.weight", &[40]),
+        ("post_attention_layernorm.weight", &[40]),
+        ("self_attn.q_proj.weight", &[120, 40]),
+        ("self_attn.q_proj.bias", &[120]),
+        ("self_attn.k_proj.weight", &[40, 40]),
+        ("self_attn.v_proj.weight", &[40, 40]),
+        ("self_attn.o_proj.weight", &[40, 120]),
+        ("mlp.gate_proj.weight", &[72, 40]),
+        ("mlp.up_proj.weight", &[72, 40]),
+        ("mlp.down_proj.weight", &[40, 72]),
+    ];
+    let layers =
+        (0..3).flat_map(|at| each_layer.map(|(name, dims)| (format!("layers.{at}.{name}"), dims)));
+    let others = [
+        ("embed_tokens.weight".to_owned(), &[VOCABULARY, 40][..]),
+        ("norm.weight".to_owned(), &[40]),
+    ];
+    let (mut header, mut data) = (json!({}), Vec::new());
+    for (name, dims) in layers.chain(others) {
+        let (start, middle) = (data.len(), if dims.len() == 1 { 1.0 } else { 0.0 });
+        data.extend(
+            (0..dims.iter().product())
+                .flat_map(|_: usize| (middle + rng.f32() - 0.5).to_le_bytes()),
+        );
+        header[format!("model.{name}")] =
+            json!({"dtype": "F32", "shape": dims, "data_offsets": [start, data.len()]});
+    }
+    let header = header.to_string().into_bytes();
+    let file = [&header.len().to_le_bytes()[..], &header, &data].concat();
+    fs::write(folder.path().join("model.safetensors"), file).unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
+struct Rig {
+    isa: Isa,
+    engine: Native,
+    scheduler: Scheduler<Owner>,
+    /// By stream and choice.
+    outcomes: BTreeMap<(u64, usize), Vec<Outcome>>,
+    reused: BTreeMap<(u64, usize), usize>,
+}
+
+impl Rig {
+    fn new(model: &TempDir, options: &Options, limits: Limits) -> Self {
+        let engine = Native::load(Checkpoint::open(model.path()).unwrap(), options).unwrap();
+        let (outcomes, reused) = Default::default();
+        Self { isa: options.isa, engine, scheduler: Scheduler::new(limits), outcomes, reused }
+    }
+
+    fn plain(pages: usize, step_tokens: usize) -> Self {
+        let options = Options { isa: Isa::best(), threads: 1, quantize: false, pages };
+        Self::new(&write_model(), &options, Limits { sequences: 8, step_tokens })
+    }
+
+    fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
+        self.scheduler
+            .add(Owner { stream, choice, order: Arc::clone(order) }.into_entry(salt.into()));
+    }
+
+    /// Gives whether any sequence is left.
+    fn step(&mut self, mut pauses: impl FnMut() -> bool) -> bool {
+        let chunks = self.scheduler.plan(&mut self.engine);
+        let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
+        for (chunk, outcome) in compute(&mut self.engine, self.isa, &entries).unwrap() {
+            let entry = &mut self.scheduler.running[chunks[chunk]];
+            let key = (entry.owner.stream, entry.owner.choice);
+            if let Outcome::Token(token, _) = outcome {
+                entry.tokens.push(token);
+            }
+            self.outcomes.entry(key).or_default().push(outcome);
+            self.reused.insert(key, entry.reused);
+        }
+        self.scheduler.review(&mut self.engine, |entry| {
+            entry.is_paused = pauses();
+            entry.tokens.len() < entry.owner.order.prompt.len() + entry.owner.order.max_tokens
+        });
+        !(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty())
+    }
+
+    fn finish(&mut self) {
+        assert!((0..100_000).any(|_| !self.step(|| false)), "the scheduler is stuck");
+        assert_eq!(self.engine.usage(), 0.0);
+    }
+}
+
+fn order(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Order> {
+    let prompt = prompt.into_iter().map(|token| token % VOCABULARY as Token).collect();
+    Arc::new(Order::of(prompt, Sampling { max_tokens: Some(max_tokens), ..Sampling::default() }))
+}
+
+/// Its prompt begins as one of `stems` does.
+fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
+    let mut prompt = stems[rng.usize(..stems.len())].clone();
+    prompt.truncate(rng.usize(..prompt.len()));
+    prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
+    let sampling = Sampling {
+        n: rng.usize(1..3),
+        max_tokens: Some(rng.usize(1..50)),
+        temperature: [0.0, 1.0, 3.0][rng.usize(..3)],
+        top_p: [1.0, 0.9][rng.usize(..2)],
+        repetition_penalty: [1.0, 1.3][rng.usize(..2)],
+        seed: Some(rng.u64(..)),
+        logprobs: Some(3),
+        prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
+        ..Sampling::default()
+    };
+    Arc::new(Order::of(prompt, sampling))
+}
+
+#[test]
+fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_or_preemption() {
+    let (model, isas) = (write_model(), Vec::from_iter(Isa::available()));
+    let (mut preemptions, mut reused) = (0, 0);
+    for seed in 0..36 {
+        let rng = &mut Rng::with_seed(seed);
+        let stems =
+            [(); 2].map(|()| Vec::from_iter((0..330).map(|_| rng.u32(..VOCABULARY as u32))));
+        let orders = Vec::from_iter((0..rng.usize(2..8)).map(|_| random_order(rng, &stems)));
+        let choices = (0..)
+            .zip(&orders)
+            .flat_map(|(at, order)| (0..order.sampling.n).map(move |choice| (at, order, choice)));
+        let (isa, quantize) = (isas[seed as usize % isas.len()], rng.bool());
+
+        // Each choice alone, on one thread, in one chunk, with nothing to reuse.
+        let options = Options { isa, threads: 1, quantize, pages: 32 };
+        let mut alone = Rig::new(&model, &options, Limits { sequences: 1, step_tokens: 1024 });
+        for (stream, order, choice) in choices.clone() {
+            alone.add(stream, order, choice, &[stream as u8, choice as u8]);
+            alone.finish();
+        }
+
+        let longest =
+            orders.iter().map(|order| order.prompt.len() + order.max_tokens).max().unwrap();
+        let pages = longest.div_ceil(16) + [0, 3, 200][rng.usize(..3)];
+        let options = Options { threads: rng.usize(1..5), pages, ..options };
+        let limits = Limits {
+            sequences: rng.usize(2..12),
+            step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],
+        };
+        let mut mixed = Rig::new(&model, &options, limits);
+        for (stream, order, choice) in choices {
+            mixed.add(stream, order, choice, b"");
+            (0..[0, 0, 3, 40][rng.usize(..4)]).for_each(|_| _ = mixed.step(|| rng.u8(..30) == 0));
+        }
+        mixed.finish();
+
+        // Debug output tells every two floats apart, even the zeros.
+        assert_eq!(format!("{:?}", mixed.outcomes), format!("{:?}", alone.outcomes), "seed {seed}");
+        assert_eq!(alone.reused.values().sum::<usize>(), 0);
+        preemptions += mixed.scheduler.preemptions;
+        reused += mixed.reused.values().sum::<usize>();
+    }
+    assert!(
+        preemptions > 10 && reused > 1000,
+        "too easy: {preemptions} pre-emptions, {reused} reused"
+    );
+}
+
+#[test]
+fn prompts_that_arrive_together_compute_their_common_beginning_once() {
+    let mut rig = Rig::plain(200, 64);
+    (0..4).for_each(|at| rig.add(at.into(), &order((0..320).chain([at]), 1), 0, b""));
+    rig.finish();
+    let computed = 4 * 321 - rig.reused.values().sum::<usize>();
+    assert!(computed < 321 + 120, "{computed}");
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_the_whole_of_a_long_one() {
+    let mut rig = Rig::plain(200, 64);
+    rig.add(0, &order(0..1000, 1), 0, b"");
+    rig.add(1, &order(5..15, 1), 0, b"");
+    rig.step(|| false);
+    assert_eq!(Vec::from_iter(rig.outcomes.keys()), [&(1, 0)]);
+}
+
+#[test]
+fn when_memory_runs_short_the_youngest_waits_and_all_finish() {
+    let mut rig = Rig::plain(6, 64);
+    (0..3).for_each(|at| rig.add(at.into(), &order(at..at + 20, 70), 0, b""));
+    while rig.scheduler.preemptions == 0 {
+        rig.step(|| false);
+    }
+    assert_eq!(rig.scheduler.waiting[0].owner.stream, 2);
+    rig.finish();
+    assert!(rig.outcomes.values().map(Vec::len).eq([70; 3]));
+}

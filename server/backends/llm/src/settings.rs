@@ -1,0 +1,117 @@
+//! How to load a model: from the flags, its `model.json`, and its config's `parameters`, each
+//! overriding the one before. The keys are vLLM's where it has them.
+
+use std::path::Path;
+
+use despina_core::{
+    config::{self, Draft},
+    spelling,
+};
+use despina_tensor::{Quoted, Result};
+use despina_text::{Fault, Fields};
+use serde_json::{Map, Value};
+
+use crate::memory::parse_byte_size;
+
+#[derive(Clone)]
+pub struct Settings {
+    /// A source. Without one, the weights are in the version folder.
+    pub model: Option<String>,
+    pub revision: Option<String>,
+    /// A folder or hub id to take the tokenizer and templates from.
+    pub tokenizer: Option<String>,
+    /// A file.
+    pub chat_template: Option<String>,
+    pub quantize: bool,
+    pub max_model_len: Option<usize>,
+    pub kv_cache_memory_bytes: Option<usize>,
+    pub max_num_seqs: usize,
+    pub max_num_batched_tokens: usize,
+    pub enable_prefix_caching: bool,
+}
+
+impl Settings {
+    pub const DEFAULT: Self = Self {
+        model: None,
+        revision: None,
+        tokenizer: None,
+        chat_template: None,
+        quantize: false,
+        max_model_len: None,
+        kv_cache_memory_bytes: None,
+        max_num_seqs: 128,
+        max_num_batched_tokens: 256,
+        enable_prefix_caching: true,
+    };
+    pub const MAX_SEQUENCES: usize = 1024;
+    pub const MAX_STEP_TOKENS: usize = 16_384;
+
+    pub(crate) fn for_model(&self, draft: &mut Draft, version_folder: &Path) -> Result<Self> {
+        let name = &draft.config.default_model_filename;
+        let (file, mut map) = (version_folder.join(name), Map::new());
+        if !name.ends_with(".json") {
+            map.insert("model".to_owned(), name.as_str().into());
+        } else if !version_folder.as_os_str().is_empty() && file.symlink_metadata().is_ok() {
+            map = Fields::parse_object(&file.display().to_string(), &config::read_text(&file)?)?;
+        }
+        let parameters = draft.config.parameters.iter();
+        map.extend(
+            parameters.map(|(key, value)| (key.clone(), value.string_value.as_str().into())),
+        );
+        let mut fields = Fields::new(map, true);
+        let settings =
+            self.read(&mut fields).map_err(|fault| fault.error.context("its settings"))?;
+        for key in fields.unknown() {
+            let advice = spelling::nearest(key, fields.known());
+            let advice = advice.map(|name| format!("; did you mean '{name}'?")).unwrap_or_default();
+            let problem =
+                format!("setting {} is not supported, and has no effect{advice}", Quoted(key));
+            draft.warn(&format!("parameters[{key}]"), problem);
+        }
+        Ok(settings)
+    }
+
+    fn read(&self, fields: &mut Fields) -> Result<Self, Fault> {
+        let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
+            None => self.quantize,
+            Some("q8_0") => true,
+            Some("none") => false,
+            Some(other) => return Err(Fault::mismatch("quantize", "q8_0 or none", &other.into())),
+        };
+        let kv_bytes = fields.take("kv_cache_memory_bytes").map(|value| {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            parse_byte_size(&text)
+                .map_err(|expected| Fault::mismatch("kv_cache_memory_bytes", expected, &value))
+        });
+        fields.refuse_unless(
+            "enable_lora",
+            |on| *on == Value::Bool(false),
+            "merge the adapter into the weights",
+        )?;
+        fields.refuse_unless(
+            "quantization",
+            |_| false,
+            "set 'quantize' to q8_0, or use a GGUF file",
+        )?;
+        for name in ["hf_overrides", "rope_scaling", "rope_theta"] {
+            fields.refuse_unless(name, |_| false, "change the model's config.json")?;
+        }
+        let own_length = fields.count("max_model_len", 2..=usize::MAX)?;
+        Ok(Self {
+            model: fields.text("model")?,
+            revision: fields.text("revision")?,
+            tokenizer: fields.text("tokenizer")?,
+            chat_template: fields.text("chat_template")?.or(self.chat_template.clone()),
+            quantize,
+            max_model_len: own_length.into_iter().chain(self.max_model_len).min(),
+            kv_cache_memory_bytes: kv_bytes.transpose()?.or(self.kv_cache_memory_bytes),
+            max_num_seqs: (fields.count("max_num_seqs", 1..=Self::MAX_SEQUENCES)?)
+                .unwrap_or(self.max_num_seqs),
+            max_num_batched_tokens: fields
+                .count("max_num_batched_tokens", 1..=Self::MAX_STEP_TOKENS)?
+                .unwrap_or(self.max_num_batched_tokens),
+            enable_prefix_caching: (fields.flag("enable_prefix_caching")?)
+                .unwrap_or(self.enable_prefix_caching),
+        })
+    }
+}

@@ -1,0 +1,204 @@
+//! From a source to files on this machine. A source is a folder, a GGUF file, a hub id, or
+//! `hub-id:TYPE` for a GGUF file there.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use despina_core::spelling;
+use despina_engine::{Shape, shard_names};
+use despina_hub::{Hub, Repo};
+use despina_tensor::{Error, Quoted, Result};
+use serde_json::json;
+
+use crate::Settings;
+
+/// Beside tokenizer.json, any of which a model may lack.
+const TEXT_FILES: [&str; 4] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+];
+
+pub struct Files {
+    /// A folder or a GGUF file.
+    pub weights: PathBuf,
+    /// The folder with the tokenizer, unless that is inside the GGUF file.
+    pub text: Option<PathBuf>,
+    pub chat_template: Option<PathBuf>,
+    pub aliases: Vec<String>,
+}
+
+/// The config, in JSON, of a model that is only a source.
+pub fn config_for(source: &str) -> String {
+    json!({"backend": crate::NAME, "parameters": {"model": {"string_value": source}}}).to_string()
+}
+
+/// The source's last part, without `.gguf` or a revision.
+pub fn default_name(source: &str) -> String {
+    let path = Path::new(source);
+    let whole =
+        path.file_name().map_or_else(|| path.canonicalize().ok(), |_| Some(path.to_owned()));
+    let last = whole.as_deref().and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    match last.split_once('@').filter(|_| !path.exists()) {
+        Some((name, rest)) => format!("{name}{}", rest.find(':').map_or("", |at| &rest[at..])),
+        None => last.strip_suffix(".gguf").unwrap_or(&last).to_owned(),
+    }
+}
+
+pub fn holds_weights(folder: &Path) -> bool {
+    let has = |name| folder.join(name).exists();
+    has("model.safetensors")
+        || has("model.safetensors.index.json")
+        || !gguf_files(folder).is_empty()
+}
+
+/// Gives `None` if something would have to be downloaded, and may not be.
+pub fn locate(
+    settings: &Settings,
+    version_folder: &Path,
+    may_download: bool,
+) -> Result<Option<Files>> {
+    let hub =
+        if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
+    let local = |source: &str| {
+        [version_folder.join(source), source.into()]
+            .into_iter()
+            .find(|path| !source.is_empty() && path.exists())
+    };
+    // Only a download can be unavailable.
+    let unless_remote = |outcome: Result<PathBuf>| match outcome {
+        Err(error) if !may_download && error.kind() == despina_tensor::ErrorKind::Unavailable => {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    };
+    let mut aliases = Vec::from_iter(settings.model.clone());
+    let weights = match settings.model.as_deref().map(|source| (source, local(source))) {
+        None => Some(choose_in(version_folder)?),
+        Some((_, Some(path))) => {
+            aliases.extend(path.file_name().map(|name| name.to_string_lossy().into_owned()));
+            Some(if path.is_dir() { choose_in(&path)? } else { path })
+        }
+        Some((source, None)) => {
+            let (id, kind) =
+                source.split_once(':').map_or((source, None), |(id, kind)| (id, Some(kind)));
+            aliases.extend(id.split('@').next().map(str::to_owned));
+            let id = settings.revision.as_ref().map_or(id.to_owned(), |at| format!("{id}@{at}"));
+            let repo = &mut open(&hub, &id, source)?;
+            let fetched = match kind {
+                Some(kind) => fetch_gguf(repo, kind),
+                None => fetch_folder(repo),
+            };
+            unless_remote(fetched.map_err(|error| {
+                error.context(format_args!(
+                    "{} is no file or folder here, so it was taken for a hub id",
+                    Quoted(source)
+                ))
+            }))?
+        }
+    };
+    let Some(weights) = weights else { return Ok(None) };
+    let text = match settings.tokenizer.as_deref().map(|source| (source, local(source))) {
+        None => Some(weights.clone()).filter(|weights| weights.is_dir()),
+        Some((_, Some(folder))) => Some(folder),
+        Some((source, None)) => {
+            match unless_remote(fetch_text(&mut open(&hub, source, source)?))? {
+                None => return Ok(None),
+                folder => folder,
+            }
+        }
+    };
+    let chat_template =
+        (settings.chat_template.as_deref()).map(|file| local(file).unwrap_or(file.into()));
+    Ok(Some(Files { weights, text, chat_template, aliases }))
+}
+
+fn open<'a>(hub: &'a Hub, id: &str, source: &str) -> Result<Repo<'a>> {
+    Repo::new(hub, id).filter(|_| !id.ends_with(".gguf")).ok_or_else(|| {
+        Error::invalid(format!(
+            "{} does not exist; give a model's folder, a GGUF file, or a hub id such as OWNER/NAME",
+            Quoted(source)
+        ))
+    })
+}
+
+fn choose_in(folder: &Path) -> Result<PathBuf> {
+    let has = |name| folder.join(name).exists();
+    match &gguf_files(folder)[..] {
+        _ if has("model.safetensors") || has("model.safetensors.index.json") => {
+            Ok(folder.to_owned())
+        }
+        [] if has("config.json") => Ok(folder.to_owned()),
+        [only] => Ok(only.clone()),
+        [] => Err(Error::invalid(format!(
+            "{} holds no model: it needs config.json and safetensors, a GGUF file, or as a version \
+             folder a model.json that sets 'model'. For a repository, use --model-repository",
+            folder.display()
+        ))),
+        several => {
+            Err(Error::invalid(format!("there are several GGUF files, {several:?}; name one")))
+        }
+    }
+}
+
+fn gguf_files(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")).collect()
+}
+
+fn fetch_folder(repo: &mut Repo<'_>) -> Result<PathBuf> {
+    let config = repo.get("config.json").map_err(|error| match error.kind() {
+        std::io::ErrorKind::NotFound => {
+            unavailable(format!("{error}. For a GGUF file, add its type, as in OWNER/NAME:Q4_K_M"))
+        }
+        _ => unavailable(error),
+    })?;
+    // A model that we cannot run is refused before its weights are downloaded.
+    Shape::from_config(&fs::read(config).map_err(unavailable)?)?;
+    let folder = fetch_text(repo)?;
+    if repo.get_if_present("model.safetensors").map_err(unavailable)?.is_none() {
+        let index = repo.get("model.safetensors.index.json").map_err(unavailable)?;
+        for shard in shard_names(&fs::read(index).map_err(unavailable)?)? {
+            repo.get(&shard).map_err(unavailable)?;
+        }
+    }
+    Ok(folder)
+}
+
+fn fetch_text(repo: &mut Repo<'_>) -> Result<PathBuf> {
+    let mut folder = repo.get("tokenizer.json").map_err(unavailable)?;
+    for name in TEXT_FILES {
+        repo.get_if_present(name).map_err(unavailable)?;
+    }
+    folder.pop();
+    Ok(folder)
+}
+
+fn fetch_gguf(repo: &mut Repo<'_>, kind: &str) -> Result<PathBuf> {
+    let path = match pick(repo.cached_paths(), kind) {
+        Ok(path) => path,
+        Err(_) => pick(repo.paths().map_err(unavailable)?, kind)?,
+    };
+    repo.get(&path).map_err(unavailable)
+}
+
+/// The file whose name ends in the type, as in `model-Q4_K_M.gguf`.
+fn pick(mut paths: Vec<String>, kind: &str) -> Result<String> {
+    paths.retain(|path| path.ends_with(".gguf") && !path.contains("mmproj"));
+    let ending = format!("{}.gguf", kind.to_lowercase().trim_end_matches(".gguf"));
+    let fits = |path: &&String| {
+        let start = path.to_lowercase().strip_suffix(&ending).map(str::to_owned);
+        start.is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
+    };
+    paths.iter().filter(fits).min_by_key(|path| (path.len(), *path)).cloned().ok_or_else(|| {
+        let files = spelling::list(paths.iter().map(String::as_str));
+        Error::invalid(format!("no GGUF file there ends in {}; they are {files}", Quoted(kind)))
+    })
+}
+
+fn unavailable(error: impl ToString) -> Error {
+    Error::unavailable(error.to_string())
+}

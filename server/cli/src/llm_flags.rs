@@ -1,0 +1,72 @@
+//! The flags for language models. A model's own settings win over them.
+
+use clap::{
+    ArgAction, Args,
+    builder::{BoolishValueParser, RangedU64ValueParser},
+};
+use despina_engine::Isa;
+use despina_llm::{LlmBackend, Settings, parse_byte_size};
+
+#[derive(Args)]
+#[command(next_help_heading = "Language models")]
+pub struct LlmFlags {
+    /// Quantise float weights as they load
+    #[arg(long, value_name = "TYPE", default_value = "none", ignore_case = true, value_parser = ["none", "q8_0"])]
+    quantize: String,
+
+    /// The most tokens in a prompt and its answer [default: the model's]
+    #[arg(long, value_name = "TOKENS", value_parser = between(2, u32::MAX as usize))]
+    max_model_len: Option<usize>,
+
+    /// Each model's KV memory, such as 2G [default: for 32,768 tokens or one context, within a quarter of memory]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| parse_byte_size(text).map_err(|expected| format!("expected {expected}")))]
+    kv_cache_memory_bytes: Option<usize>,
+
+    /// The most choices that a model generates at once
+    #[arg(long, value_name = "N", default_value_t = Settings::DEFAULT.max_num_seqs, value_parser = between(1, Settings::MAX_SEQUENCES))]
+    max_num_seqs: usize,
+
+    /// The tokens in one step; fewer make streams smoother while prompts are read
+    #[arg(long, value_name = "TOKENS", default_value_t = Settings::DEFAULT.max_num_batched_tokens, value_parser = between(1, Settings::MAX_STEP_TOKENS))]
+    max_num_batched_tokens: usize,
+
+    /// Let requests reuse the beginning of each other's prompts
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "true", default_missing_value = "true")]
+    enable_prefix_caching: bool,
+
+    /// A Jinja file to use in place of each model's own template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<String>,
+
+    /// avx512, avx2 or portable [default: the fastest that this CPU has]
+    #[arg(long, value_name = "NAME", value_parser = kernels)]
+    kernels: Option<Isa>,
+}
+
+impl LlmFlags {
+    pub fn backend(&self, threads: usize) -> LlmBackend {
+        let defaults = Settings {
+            quantize: !self.quantize.eq_ignore_ascii_case("none"),
+            max_model_len: self.max_model_len,
+            kv_cache_memory_bytes: self.kv_cache_memory_bytes,
+            max_num_seqs: self.max_num_seqs,
+            max_num_batched_tokens: self.max_num_batched_tokens,
+            enable_prefix_caching: self.enable_prefix_caching,
+            chat_template: self.chat_template.clone(),
+            ..Settings::DEFAULT
+        };
+        LlmBackend { threads, isa: self.kernels.unwrap_or_else(Isa::best), defaults }
+    }
+}
+
+fn between(low: usize, high: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(low as u64..=high as u64)
+}
+
+fn kernels(name: &str) -> Result<Isa, String> {
+    let names = || Vec::from_iter(Isa::available().map(Isa::name)).join(", ");
+    Isa::available()
+        .find(|isa| isa.name() == name)
+        .ok_or_else(|| format!("this CPU has {}", names()))
+}

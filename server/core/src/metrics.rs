@@ -1,0 +1,50 @@
+//! A backend's own metrics, as they stand at a scrape.
+
+pub struct Metric {
+    /// The whole name, as Prometheus is to have it.
+    pub name: &'static str,
+    pub help: &'static str,
+    pub reading: Reading,
+}
+
+pub enum Reading {
+    Counter(u64),
+    Gauge(f64),
+    Histogram(Histogram),
+}
+
+#[derive(Clone)]
+pub struct Histogram {
+    bounds: &'static [f64],
+    /// One for each bound, and one for what is beyond them.
+    counts: Vec<u64>,
+    sum: f64,
+}
+
+impl Histogram {
+    pub fn new(bounds: &'static [f64]) -> Self {
+        Self { bounds, counts: vec![0; bounds.len() + 1], sum: 0.0 }
+    }
+
+    pub fn record(&mut self, value: f64) {
+        self.counts[self.bounds.partition_point(|&bound| bound < value)] += 1;
+        self.sum += value;
+    }
+
+    /// Each bound, ending with infinity, and how many values are no greater.
+    pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
+        let totals = self.counts.iter().scan(0, |total, count| {
+            *total += count;
+            Some(*total)
+        });
+        self.bounds.iter().copied().chain([f64::INFINITY]).zip(totals)
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().sum()
+    }
+
+    pub fn sum(&self) -> f64 {
+        self.sum
+    }
+}

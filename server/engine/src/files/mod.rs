@@ -1,0 +1,140 @@
+//! A model's files: a Hugging Face folder, or one GGUF file.
+//!
+//! They are read, not mapped, so one that shrinks gives an error and not a signal.
+
+mod gguf;
+mod safetensors;
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    fs::File,
+    os::unix::fs::FileExt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use despina_tensor::{Error, Quoted, Result};
+
+pub use self::{gguf::Metadata, safetensors::shard_names};
+use crate::{Shape, weights::Format};
+
+/// A model whose headers have been read and checked.
+pub struct Checkpoint {
+    pub shape: Shape,
+    /// `None` for a folder.
+    pub metadata: Option<Metadata>,
+    pub(crate) tensors: Tensors,
+}
+
+impl Checkpoint {
+    pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let file = path.join("config.json");
+            let shape =
+                Shape::from_config(&std::fs::read(&file).map_err(|error| at(&file, error))?);
+            let shape = shape.map_err(|error| error.context(file.display()))?;
+            return Ok(Self { shape, metadata: None, tensors: safetensors::open(path)? });
+        }
+        let (metadata, tensors) = gguf::open(path)?;
+        let shape = Shape::from_gguf(&metadata, &tensors);
+        let shape = shape.map_err(|error| error.context(path.display()))?;
+        Ok(Self { shape, metadata: Some(metadata), tensors })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Tensors(pub BTreeMap<String, Stored>);
+
+impl Tensors {
+    pub fn get(&self, name: &str, dims: &[usize]) -> Result<&Stored> {
+        match self.0.get(name) {
+            Some(stored) if stored.dims == dims => Ok(stored),
+            Some(stored) => Err(at(
+                &stored.file.path,
+                format!("'{name}' has shape {:?}, but the config calls for {dims:?}", stored.dims),
+            )),
+            None => Err(Error::invalid(format!(
+                "the weights lack '{name}'; check that they are whole, and belong to the config"
+            ))),
+        }
+    }
+
+    /// Checks that the tensor lies inside its file.
+    fn insert(&mut self, name: String, stored: Stored) -> Result<()> {
+        let (unit, unit_bytes) = stored.format.stored_unit();
+        let count = stored.dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim));
+        let end = count
+            .filter(|_| stored.dims.last().is_none_or(|depth| depth % unit == 0))
+            .and_then(|count| (count / unit).checked_mul(unit_bytes))
+            .and_then(|byte_size| stored.offset.checked_add(byte_size as u64));
+        let (file, quoted) = (&stored.file, Quoted(&name));
+        match end {
+            Some(end) if end <= file.byte_size => {}
+            Some(end) => {
+                let byte_size = file.byte_size;
+                return Err(file.damaged(format!(
+                    "it is cut off: {quoted} ends at byte {end}, and the file has {byte_size}"
+                )));
+            }
+            None => return Err(file.damaged(format!("{quoted} has shape {:?}", stored.dims))),
+        }
+        self.0.insert(name, stored);
+        Ok(())
+    }
+}
+
+/// A row-major tensor in a file.
+pub(crate) struct Stored {
+    file: Arc<Source>,
+    offset: u64,
+    pub dims: Vec<usize>,
+    pub format: Format,
+}
+
+impl Stored {
+    pub fn row_bytes(&self) -> usize {
+        let (unit, unit_bytes) = self.format.stored_unit();
+        self.dims.last().map_or(1, |depth| depth / unit) * unit_bytes
+    }
+
+    /// Fills `rows` from row `first` on.
+    pub fn read(&self, first: usize, rows: &mut [u8]) -> Result<()> {
+        let offset = self.offset + (first * self.row_bytes()) as u64;
+        self.file.file.read_exact_at(rows, offset).map_err(|error| self.file.damaged(error))
+    }
+
+    /// The whole of a tensor of one dimension.
+    pub fn vector(&self) -> Result<Vec<f32>> {
+        let (mut bytes, mut values) = (vec![0; self.row_bytes()], vec![0.0; self.dims[0]]);
+        self.read(0, &mut bytes)?;
+        crate::weights::read_floats(self.format, &bytes, &mut values);
+        Ok(values)
+    }
+}
+
+struct Source {
+    path: PathBuf,
+    file: File,
+    byte_size: u64,
+}
+
+impl Source {
+    fn open(path: &Path) -> Result<Arc<Self>> {
+        // Opening a pipe would wait for a writer.
+        let metadata = path.metadata().map_err(|error| at(path, error))?;
+        if !metadata.is_file() {
+            return Err(at(path, "it is not a file"));
+        }
+        let file = File::open(path).map_err(|error| at(path, error))?;
+        Ok(Arc::new(Self { path: path.to_owned(), file, byte_size: metadata.len() }))
+    }
+
+    fn damaged(&self, finding: impl Display) -> Error {
+        at(&self.path, format!("{finding}; the file is damaged, so download or convert it again"))
+    }
+}
+
+fn at(path: &Path, problem: impl Display) -> Error {
+    Error::invalid(format!("{}: {problem}", path.display()))
+}

@@ -1,0 +1,186 @@
+//! What is done to one row at a time, between the products.
+
+use bytemuck::{Pod, Zeroable, cast_slice_mut, must_cast_mut};
+use half::f16;
+
+use super::Outputs;
+use crate::{
+    simd::{Isa, LANES, Simd, dispatch},
+    weights::BLOCK,
+};
+
+/// The form in which a product takes its rows. Both are kept in buffers of `f32`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Input {
+    Floats,
+    Quantized,
+}
+
+/// 32 inputs as signed bytes.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Quantized {
+    pub quads: [i32; 8],
+    pub scale: f32,
+    /// The sum of the bytes times -128: of all, of the first half, and of the second.
+    pub offsets: [i32; 3],
+    /// The sum of what the bytes stand for, negated.
+    pub minus_sum: f32,
+}
+
+impl Input {
+    /// The elements of a buffer that a block takes.
+    pub fn block_length(self) -> usize {
+        match self {
+            Self::Floats => BLOCK,
+            Self::Quantized => size_of::<Quantized>() / size_of::<f32>(),
+        }
+    }
+}
+
+/// Writes whole blocks of `values` in a product's form.
+pub fn prepare(isa: Isa, form: Input, values: &[f32], to: &mut [f32]) {
+    match form {
+        Input::Floats => to.copy_from_slice(values),
+        Input::Quantized => dispatch!(isa, |s| {
+            for (from, to) in values.as_chunks().0.iter().zip(cast_slice_mut(to)) {
+                quantize(s, from, to);
+            }
+        }),
+    }
+}
+
+#[inline(always)]
+fn quantize<S: Simd>(s: S, from: &[f32; BLOCK], to: &mut Quantized) {
+    let (zero, from) = (s.splat(0.0), from.as_chunks().0);
+    let halves = [s.load(&from[0]), s.load(&from[1])];
+    let (high, low) = (s.max(halves[0], halves[1]), s.min(halves[0], halves[1]));
+    let top = s.max_lanes(s.max(high, s.sub(zero, low)));
+    // Under this, the inverse could be infinite.
+    let inverse = s.splat(if top > 1e-30 { 127.0 / top } else { 0.0 });
+    let bytes: &mut [[i8; LANES]; 2] = must_cast_mut(&mut to.quads);
+    let mut sums = [0.0; 2];
+    for half in 0..2 {
+        let rounded = s.round(s.mul(halves[half], inverse));
+        s.store_i8(&mut bytes[half], rounded);
+        sums[half] = s.sum_lanes(s.float(rounded));
+    }
+    let [first, second] = sums;
+    to.scale = top / 127.0;
+    to.offsets = [first + second, first, second].map(|sum| (sum as i32).wrapping_mul(-128));
+    to.minus_sum = -(first + second) * to.scale;
+}
+
+/// RMS normalisation of the first `weights.len()` values.
+pub fn normalize(isa: Isa, values: &mut [f32], weights: &[f32], epsilon: f32) {
+    let values = &mut values[..weights.len()];
+    dispatch!(isa, |s| {
+        let (vectors, rest) = values.as_chunks();
+        let mut squares = s.splat(0.0);
+        for vector in vectors {
+            squares = s.fma(s.load(vector), s.load(vector), squares);
+        }
+        let sum = rest.iter().fold(s.sum_lanes(squares), |sum, value| sum + value * value);
+        let scale = 1.0 / (sum / values.len() as f32 + epsilon).sqrt();
+        for (value, weight) in values.iter_mut().zip(weights) {
+            *value = *value * scale * weight;
+        }
+    });
+}
+
+/// Turns each element of a head's first half with its partner in the second, and scales both.
+/// `angles` holds the cosines and then the sines.
+pub fn rotate(isa: Isa, heads: &mut [f32], angles: &[f32], scale: f32) {
+    let (cosines, sines) = angles.split_at(angles.len() / 2);
+    dispatch!(isa, |_s| {
+        for head in heads.chunks_exact_mut(angles.len()) {
+            let (xs, ys) = head.split_at_mut(cosines.len());
+            for ((x, y), (cos, sin)) in xs.iter_mut().zip(ys).zip(cosines.iter().zip(sines)) {
+                (*x, *y) = ((*x * cos - *y * sin) * scale, (*y * cos + *x * sin) * scale);
+            }
+        }
+    });
+}
+
+/// SwiGLU: each gate becomes `silu(gate) * up`.
+pub fn gate(isa: Isa, gates: &mut [Outputs], ups: &[Outputs]) {
+    let gates = gates.as_flattened_mut().as_chunks_mut().0;
+    dispatch!(isa, |s| {
+        for (cell, up) in gates.iter_mut().zip(ups.as_flattened().as_chunks().0) {
+            let gate = s.load(cell);
+            let below = s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate)));
+            s.store(cell, s.mul(s.div(gate, below), s.load(up)));
+        }
+    });
+}
+
+#[inline(always)]
+pub fn add(to: &mut [f32], from: &[f32]) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to += from);
+}
+
+/// Saturates, since an infinite value would spoil even the rows that give it no weight.
+pub fn to_halves(isa: Isa, from: &[f32], to: &mut [[f16; LANES]]) {
+    let (vectors, rest) = from.as_chunks();
+    let mut last = [0.0; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    dispatch!(isa, |s| {
+        let (low, high) = (s.splat(f16::MIN.to_f32()), s.splat(f16::MAX.to_f32()));
+        for (from, to) in vectors.iter().chain([&last]).zip(to) {
+            s.store_f16(to, s.min(high, s.max(low, s.load(from))));
+        }
+    });
+}
+
+/// The largest value, or NaN if there is one.
+pub fn maximum(isa: Isa, values: &[f32]) -> f32 {
+    let (vectors, rest) = values.as_chunks();
+    let mut last = [f32::NEG_INFINITY; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    dispatch!(isa, |s| {
+        let (zero, mut top) = (s.splat(0.0), s.load(&last));
+        // Only NaN survives both clamps, to spoil this sum.
+        let mut spoilt = s.min(zero, s.max(zero, top));
+        for vector in vectors {
+            top = s.max(top, s.load(vector));
+            spoilt = s.add(spoilt, s.min(zero, s.max(zero, s.load(vector))));
+        }
+        s.max_lanes(top) + s.sum_lanes(spoilt)
+    })
+}
+
+/// Replaces each value by `exp((value - shift) * scale)`, and gives their sum.
+pub fn exponentiate(isa: Isa, values: &mut [f32], shift: f32, scale: f32) -> f32 {
+    let (vectors, rest) = values.as_chunks_mut();
+    let mut last = [f32::NEG_INFINITY; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    let sum = dispatch!(isa, |s| {
+        let mut sum = s.splat(0.0);
+        for vector in vectors.iter_mut().chain([&mut last]) {
+            let power = exp(s, s.mul(s.sub(s.load(vector), s.splat(shift)), s.splat(scale)));
+            s.store(vector, power);
+            sum = s.add(sum, power);
+        }
+        s.sum_lanes(sum)
+    });
+    rest.copy_from_slice(&last[..rest.len()]);
+    sum
+}
+
+/// Within three parts in ten million. Exactly 1 at 0, and exactly 0 from -88 down.
+#[inline(always)]
+pub(super) fn exp<S: Simd>(s: S, x: S::F) -> S::F {
+    // Adding this leaves the nearest whole number, plus the exponent's bias, in the low bits.
+    const ROUNDER: f32 = 12_582_912.0 + 127.0;
+    // ln 2 in two parts, the first with so few bits that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+    let x = s.min(s.splat(88.0), s.max(s.splat(-88.0), x));
+    let rounded = s.fma(x, s.splat(std::f32::consts::LOG2_E), s.splat(ROUNDER));
+    let whole = s.sub(rounded, s.splat(ROUNDER));
+    let rest = s.fma(whole, s.splat(-LN_2[1]), s.fma(whole, s.splat(-LN_2[0]), x));
+    let mut series = s.splat(1.0 / 720.0);
+    for factorial in [120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = s.fma(series, rest, s.splat(1.0 / factorial));
+    }
+    s.mul(series, s.shift_to_exponent(rounded))
+}

@@ -1,0 +1,170 @@
+//! The connector: OpenAI's API over any model that has a [`Language`](despina_text::Language).
+//!
+//! It renders the chat template, tokenises the prompt, and turns the model's stream of tensors into
+//! JSON or events. It knows no backend, and owns no socket.
+
+mod answer;
+mod error;
+mod generation;
+mod logprobs;
+mod messages;
+mod models;
+mod request;
+mod sandbox;
+mod text;
+mod unknown;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use despina_core::Models;
+use despina_tensor::{Error, Quoted};
+use despina_text::{Fault, Fields};
+use despina_web::{
+    Body, Incoming, JSON, Offload,
+    body::{self, Limit},
+    coding, respond,
+};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header::ALLOW, request::Parts};
+use serde_json::Value;
+
+pub use self::{
+    error::unauthorized,
+    sandbox::{Sandbox, render_for_parent},
+};
+use self::{generation::Generation, request::Kind, unknown::Unknown};
+
+/// Parsed JSON takes many times its size.
+const MAX_BODY_BYTES: usize = 16 << 20;
+/// The routes that are not OpenAI's. They are served with and without `/v1`.
+const TEXT_ROUTES: [&str; 3] = ["apply-template", "tokenize", "detokenize"];
+
+pub struct OpenAi {
+    shared: Arc<Shared>,
+    offload: Arc<Offload>,
+    /// One at a time, and apart from other work, since they may use all the time that they get.
+    foreign_templates: Offload,
+    limit: Limit,
+}
+
+struct Shared {
+    models: Arc<Models>,
+    /// `None` if a request may not bring its own template.
+    sandbox: Option<Sandbox>,
+    unknown: Unknown,
+    started: u64,
+}
+
+type Handler = fn(&Shared, &mut Fields) -> Result<Value, Fault>;
+
+enum Route<'a> {
+    Models,
+    Model(&'a str),
+    Generate(Kind),
+    Text(Handler),
+}
+
+impl OpenAi {
+    pub fn new(
+        models: Arc<Models>,
+        offload: Arc<Offload>,
+        max_body_bytes: usize,
+        sandbox: Option<Sandbox>,
+    ) -> Self {
+        let limit = match max_body_bytes < MAX_BODY_BYTES {
+            true => Limit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" },
+            false => Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" },
+        };
+        let shared =
+            Shared { models, sandbox, unknown: Unknown::default(), started: unix_seconds() };
+        Self { shared: Arc::new(shared), offload, foreign_templates: Offload::new(1), limit }
+    }
+
+    pub fn owns(path: &str) -> bool {
+        let first = path.trim_start_matches('/').split('/').next().unwrap_or_default();
+        matches!(first, "v1" | "api") || TEXT_ROUTES.contains(&first)
+    }
+
+    /// Dropping the future, or the response's body, cancels the request.
+    pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
+        let (head, body) = request.into_parts();
+        let outcome = match body::read(&head.headers, body, self.limit, || 0).await {
+            Ok(body) => self.dispatch(&head, body).await,
+            Err(error) => Err(error.into()),
+        };
+        outcome.unwrap_or_else(|fault| {
+            tracing::debug!("{} {}: {}", head.method, head.uri.path(), fault.error);
+            error::failure(&fault)
+        })
+    }
+
+    async fn dispatch(&self, head: &Parts, body: Bytes) -> Result<Response<Body>, Fault> {
+        let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
+        let route = route(&path).ok_or_else(|| {
+            Error::not_found(format!(
+                "there is no route {}; OpenAI's are /v1/models, /v1/chat/completions and /v1/completions",
+                Quoted(&path)
+            ))
+        })?;
+        let allowed = if matches!(route, Route::Models | Route::Model(_)) { "GET" } else { "POST" };
+        let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
+        if method != allowed {
+            let error = Error::invalid(format!("this route takes {allowed}, not {method}"));
+            let mut response = error::failure(&error.into());
+            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+            return Ok(response);
+        }
+        let json = match route {
+            Route::Models => models::list(&self.shared).to_string(),
+            Route::Model(name) => models::retrieve(&self.shared, name)?.to_string(),
+            Route::Text(handler) => {
+                let handler = move |shared: &Shared, fields: &mut Fields| {
+                    Ok(handler(shared, fields)?.to_string())
+                };
+                self.prepare(head, body, handler).await?
+            }
+            Route::Generate(kind) => {
+                let read =
+                    move |shared: &Shared, fields: &mut Fields| request::read(shared, kind, fields);
+                let generation = Generation::start(self.prepare(head, body, read).await?)?;
+                return answer::answer(generation, &self.offload).await;
+            }
+        };
+        Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
+    }
+
+    /// Templates and tokenizers take milliseconds, so they never run on a connection's thread.
+    async fn prepare<T: Send + 'static>(
+        &self,
+        head: &Parts,
+        body: Bytes,
+        work: impl FnOnce(&Shared, &mut Fields) -> Result<T, Fault> + Send + 'static,
+    ) -> Result<T, Fault> {
+        let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
+        let map =
+            self.offload.run(body.len(), move || Fields::parse_object("the body", &body)).await?;
+        let (mut fields, shared) = (Fields::new(map, false), Arc::clone(&self.shared));
+        let is_foreign = fields.peek("chat_template").is_some();
+        let offload = if is_foreign { &self.foreign_templates } else { &self.offload };
+        offload.run(usize::MAX, move || Ok(work(&shared, &mut fields))).await?
+    }
+}
+
+fn route(path: &str) -> Option<Route<'_>> {
+    let path = path.trim_matches('/');
+    let path = path.strip_prefix("api/").unwrap_or(path);
+    Some(match path.strip_prefix("v1/").unwrap_or(path).trim_start_matches('/') {
+        "models" => Route::Models,
+        "chat/completions" => Route::Generate(Kind::Chat),
+        "completions" => Route::Generate(Kind::Completion),
+        "apply-template" => Route::Text(text::apply_template),
+        "tokenize" => Route::Text(text::tokenize),
+        "detokenize" => Route::Text(text::detokenize),
+        other => Route::Model(other.strip_prefix("models/")?),
+    })
+}
+
+fn unix_seconds() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+}

@@ -1,0 +1,110 @@
+//! What a language model and the frontends that speak for it share: its tokenizer, its chat
+//! templates, and the options of a request. This crate knows no engine and no wire protocol.
+
+mod fields;
+mod sampling;
+mod scores;
+pub mod template;
+mod tokenizer;
+
+use despina_tensor::{Error, Result};
+
+pub use self::{
+    fields::{Fault, Fields},
+    sampling::Sampling,
+    scores::Scored,
+    template::Templates,
+    tokenizer::{GgufVocabulary, Tokenizer},
+};
+
+pub type Token = u32;
+
+/// Up to this size, even a prompt that cannot fit is tokenised, to say by how much.
+const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
+/// Bounds the memory of an answer that is not streamed.
+const MAX_LOGPROBS: usize = 1 << 23;
+
+/// The attachment of a model that takes `input_ids` and streams text.
+pub struct Language {
+    pub tokenizer: Tokenizer,
+    pub templates: Templates,
+    /// The most tokens in a prompt and its answer together.
+    pub context: usize,
+    /// The model's own, which may be more or fewer than the tokenizer's.
+    pub vocabulary: usize,
+    pub end_tokens: Vec<Token>,
+    pub defaults: Sampling,
+    /// For a request that sets no limit.
+    pub default_max_tokens: Option<usize>,
+    /// Other names for the model, such as its hub id.
+    pub aliases: Vec<String>,
+}
+
+impl Language {
+    /// `field` is the part of the request that the text came from.
+    pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<Token>, Fault> {
+        let fewest = text.len() / self.tokenizer.longest_piece();
+        if text.len() > ALWAYS_COUNTED_BYTES && fewest > self.context {
+            return Err(self.overflow(field, &format!("the prompt has at least {fewest} tokens")));
+        }
+        Ok(self.tokenizer.encode(text, add_special)?)
+    }
+
+    /// Checks a prompt, and gives the most tokens that may follow it. `usual` is the limit that
+    /// the protocol has for a request with none.
+    pub fn limit(
+        &self,
+        field: &str,
+        prompt: &[Token],
+        sampling: &Sampling,
+        usual: Option<usize>,
+    ) -> Result<usize, Fault> {
+        let (length, &Sampling { min_tokens, max_tokens, .. }) = (prompt.len(), sampling);
+        if prompt.is_empty() {
+            return Err(Fault::new(field, "has no tokens; give at least one"));
+        }
+        if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocabulary) {
+            let last = self.vocabulary - 1;
+            return Err(Fault::new(
+                field,
+                format!("has token {token}, but the model's are 0 to {last}"),
+            ));
+        }
+        let needed = max_tokens.unwrap_or(min_tokens.max(1));
+        if length.saturating_add(needed) > self.context {
+            let finding = match max_tokens {
+                Some(_) => format!(
+                    "{} tokens were asked for: {length} in the prompt and {needed} in the answer",
+                    length.saturating_add(needed)
+                ),
+                None => format!(
+                    "the prompt has {length} tokens, and the answer needs at least {needed}"
+                ),
+            };
+            return Err(self.overflow(field, &finding));
+        }
+        let default = usual.or(self.default_max_tokens).unwrap_or(usize::MAX);
+        Ok(max_tokens.unwrap_or(default.clamp(needed, self.context - length)))
+    }
+
+    fn overflow(&self, field: &str, finding: &str) -> Fault {
+        // Applications look for these first words.
+        let error = Error::invalid(format!(
+            "This model's maximum context length is {} tokens, but {finding}; \
+             shorten the prompt or lower max_tokens",
+            self.context
+        ));
+        Fault { error, field: Some(field.to_owned()), code: Some("context_length_exceeded") }
+    }
+}
+
+/// Takes the sum of [`Sampling::logprob_count`] over a request's prompts.
+pub fn check_logprob_count(count: usize) -> Result<(), Fault> {
+    if count <= MAX_LOGPROBS {
+        return Ok(());
+    }
+    let problem = format!(
+        "could take {count} entries, over the limit of {MAX_LOGPROBS}; lower max_tokens, n or logprobs"
+    );
+    Err(Fault::new("logprobs", problem))
+}

@@ -1,0 +1,234 @@
+//! How a request wants its tokens chosen, under vLLM's names. It serialises to what it reads.
+
+use std::collections::BTreeMap;
+
+use despina_tensor::Quoted;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Fault, Fields, Token};
+
+const MAX_CHOICES: usize = 128;
+const MAX_TEXTS: usize = 64;
+const MAX_TEXT_BYTES: usize = 1024;
+const MAX_STOP_TOKENS: usize = 1024;
+
+/// vLLM's options that would change the answer, and that we lack.
+const UNSUPPORTED: [&str; 15] = [
+    "use_beam_search",
+    "allowed_token_ids",
+    "truncate_prompt_tokens",
+    "logits_processors",
+    "lora_name",
+    "prompt_embeds",
+    "structured_outputs",
+    "guided_decoding",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "grammar",
+    "json_schema",
+    "image",
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Sampling {
+    pub n: usize,
+    pub temperature: f32,
+    pub top_p: f32,
+    /// 0 is off.
+    pub top_k: usize,
+    pub min_p: f32,
+    pub seed: Option<u64>,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: BTreeMap<Token, f32>,
+    /// How many of the likeliest tokens to list beside each chosen one, and each of the prompt.
+    pub logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<Token>,
+    pub include_stop_str_in_output: bool,
+    pub bad_words: Vec<String>,
+    pub min_tokens: usize,
+    pub max_tokens: Option<usize>,
+    pub ignore_eos: bool,
+    pub skip_special_tokens: bool,
+    pub cache_salt: String,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            n: 1,
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: 0,
+            min_p: 0.0,
+            seed: None,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: BTreeMap::new(),
+            logprobs: None,
+            prompt_logprobs: None,
+            stop: Vec::new(),
+            stop_token_ids: Vec::new(),
+            include_stop_str_in_output: false,
+            bad_words: Vec::new(),
+            min_tokens: 0,
+            max_tokens: None,
+            ignore_eos: false,
+            skip_special_tokens: true,
+            cache_salt: String::new(),
+        }
+    }
+}
+
+impl Sampling {
+    pub const MAX_TOP_LOGPROBS: usize = 20;
+
+    /// Takes the options that a model may have its own defaults for. The others stay as they are.
+    pub fn read_distribution(&self, fields: &mut Fields) -> Result<Self, Fault> {
+        let top_k = fields.integer("top_k", -1..=u64::MAX.into())?;
+        Ok(Self {
+            temperature: fields.number("temperature", 0.0..=100.0)?.unwrap_or(self.temperature),
+            top_p: fields.number("top_p", 0.0..=1.0)?.unwrap_or(self.top_p),
+            top_k: top_k.map_or(self.top_k, |count| count.max(0) as usize),
+            min_p: fields.number("min_p", 0.0..=1.0)?.unwrap_or(self.min_p),
+            repetition_penalty: fields
+                .number("repetition_penalty", 0.001..=100.0)?
+                .unwrap_or(self.repetition_penalty),
+            ..self.clone()
+        })
+    }
+
+    /// Takes a request's options, with `self` as the model's defaults.
+    pub fn read(&self, fields: &mut Fields, vocabulary: usize) -> Result<Self, Fault> {
+        let seeds = i64::MIN.into()..=u64::MAX.into();
+        let sampling = Self {
+            n: fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
+            seed: fields.integer("seed", seeds)?.map(|seed| seed as u64),
+            presence_penalty: fields.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            frequency_penalty: fields.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            logit_bias: logit_bias(fields, vocabulary)?,
+            logprobs: fields.count("logprobs", 0..=Self::MAX_TOP_LOGPROBS)?,
+            prompt_logprobs: fields.count("prompt_logprobs", 0..=Self::MAX_TOP_LOGPROBS)?,
+            stop: texts(fields, "stop")?,
+            stop_token_ids: fields.tokens("stop_token_ids", vocabulary)?.unwrap_or_default(),
+            include_stop_str_in_output: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
+            bad_words: texts(fields, "bad_words")?,
+            min_tokens: fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0),
+            max_tokens: fields.count("max_tokens", 0..=usize::MAX)?,
+            ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
+            skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+            cache_salt: fields.text("cache_salt")?.unwrap_or_default(),
+            ..self.read_distribution(fields)?
+        };
+        sampling.check_lengths()?;
+        at_most("stop_token_ids", sampling.stop_token_ids.len(), MAX_STOP_TOKENS, "ids")?;
+        at_most("cache_salt", sampling.cache_salt.len(), MAX_TEXT_BYTES, "bytes")?;
+        fields.refuse_unless("best_of", |count| *count == 1 || *count == sampling.n, "use n")?;
+        for name in ["beam_width", "length_penalty"] {
+            fields.refuse_unless(
+                name,
+                |value| value.as_f64() == Some(1.0),
+                "there is no beam search",
+            )?;
+        }
+        for name in UNSUPPORTED {
+            let is_off =
+                |value: &Value| *value == false || value.as_array().is_some_and(Vec::is_empty);
+            fields.refuse_unless(name, is_off, "leave it out")?;
+        }
+        Ok(sampling)
+    }
+
+    pub fn check_lengths(&self) -> Result<(), Fault> {
+        match self.max_tokens.filter(|&max| max < self.min_tokens) {
+            Some(max) => Err(Fault::new(
+                "min_tokens",
+                format_args!("is {}, but max_tokens is only {max}", self.min_tokens),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The most log-probabilities that the answers to one prompt could hold.
+    pub fn logprob_count(&self, prompt_tokens: usize, max_tokens: usize) -> usize {
+        let count = |tokens: usize, top: Option<usize>| top.map_or(0, |top| tokens * (top + 1));
+        self.n * (count(prompt_tokens, self.prompt_logprobs) + count(max_tokens, self.logprobs))
+    }
+}
+
+fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, f32>, Fault> {
+    const NAME: &str = "logit_bias";
+    let entry = |(key, bias): (String, Value)| {
+        let token = key.parse().ok().filter(|&token: &Token| (token as usize) < vocabulary);
+        let token = token.ok_or_else(|| {
+            let (key, last) = (Quoted(&key), vocabulary - 1);
+            Fault::new(NAME, format_args!("has the key {key}, but token ids are 0 to {last}"))
+        })?;
+        let value = bias.as_f64().filter(|bias| bias.abs() <= 100.0);
+        let value =
+            value.ok_or_else(|| Fault::mismatch(NAME, "numbers from -100 to 100", &bias))?;
+        Ok((token, value as f32))
+    };
+    fields.object(NAME)?.into_iter().flatten().map(entry).collect()
+}
+
+fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>, Fault> {
+    let items = match fields.take(name) {
+        Some(Value::Array(items)) => items,
+        other => Vec::from_iter(other),
+    };
+    at_most(name, items.len(), MAX_TEXTS, "strings")?;
+    let text = |item| match item {
+        Value::String(text) if (1..=MAX_TEXT_BYTES).contains(&text.len()) => Ok(text),
+        other => {
+            let expected = format!("a string of 1 to {MAX_TEXT_BYTES} bytes, or an array of those");
+            Err(Fault::mismatch(name, expected, &other))
+        }
+    };
+    items.into_iter().map(text).collect()
+}
+
+fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), Fault> {
+    match count > limit {
+        true => {
+            Err(Fault::new(name, format_args!("has {count} {unit}, over the limit of {limit}")))
+        }
+        false => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(json: &str, lenient: bool) -> Result<Sampling, Fault> {
+        let mut fields = Fields::new(Fields::parse_object("it", json.as_bytes())?, lenient);
+        let sampling = Sampling { top_k: 20, ..Sampling::default() }.read(&mut fields, 100)?;
+        assert_eq!(fields.unknown().next(), None);
+        Ok(sampling)
+    }
+
+    #[test]
+    fn what_is_written_reads_back_the_same() {
+        let json =
+            r#"{"top_p": 0.1, "top_k": -1, "seed": -2, "logit_bias": {"7": 0.3}, "stop": "a"}"#;
+        let sampling = read(json, false).unwrap();
+        assert_eq!((sampling.top_k, sampling.seed), (0, Some(u64::MAX - 1)));
+        assert_eq!(read(&serde_json::to_string(&sampling).unwrap(), false).unwrap(), sampling);
+    }
+
+    #[test]
+    fn only_a_lenient_reader_takes_numbers_from_strings() {
+        let json = r#"{"max_tokens": "12", "ignore_eos": "True", "top_k": null}"#;
+        let Sampling { max_tokens, ignore_eos, top_k, .. } = read(json, true).unwrap();
+        assert_eq!((max_tokens, ignore_eos, top_k), (Some(12), true, 20));
+        assert_eq!(read(json, false).unwrap_err().field.unwrap(), "max_tokens");
+    }
+}
