@@ -38,7 +38,7 @@ class Server:
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
     def megabytes(self, kind: str) -> float:
-        """VmRSS is all that is resident, and RssAnon the part that no file backs."""
+        """VmRSS is all that is resident, VmHWM its peak, and RssAnon what no file backs."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(status.partition(f"{kind}:")[2].split()[0]) * 1024 / 1e6
 
@@ -51,37 +51,43 @@ def free_ports() -> dict[str, int]:
         }
 
 
-@contextlib.contextmanager
-def running(command: str, repository: Path) -> Iterator[Server]:
-    """`command` must be the server, or a launcher that ends by exec-ing it."""
+def listen_flags(ports: dict[str, int]) -> str:
+    """Triton's, which are ours too."""
+    return " ".join(f"--{name}-address={HOST} --{name}-port={ports[name]}" for name in ports)
+
+
+def running(command: str, repository: Path) -> contextlib.AbstractContextManager[Server]:
     ports = free_ports()
-    words = [*shlex.split(command), f"--model-repository={repository}"]
-    for service, port in ports.items():
-        words += [f"--{service}-address={HOST}", f"--{service}-port={port}"]
-    log = repository.with_suffix(".log")
+    command += f" --model-repository={shlex.quote(str(repository))} {listen_flags(ports)}"
+    return started(command, ports, "/v2/health/ready", repository.with_suffix(".log"))
+
+
+@contextlib.contextmanager
+def started(command: str, ports: dict[str, int], health: str, log: Path) -> Iterator[Server]:
+    """`command` must be the server, or a launcher that ends by exec-ing it."""
     with log.open("wb") as output:
-        started = time.monotonic()
-        process = subprocess.Popen(words, stdout=output, stderr=output)
+        began = time.monotonic()
+        process = subprocess.Popen(shlex.split(command), stdout=output, stderr=output)
     try:
         server = Server(process.pid, ports)
         program = os.readlink(f"/proc/{process.pid}/exe")
-        while not is_ready(server):
-            if process.poll() is not None or time.monotonic() > started + START_SECONDS:
+        while not is_ready(server, health):
+            if process.poll() is not None or time.monotonic() > began + START_SECONDS:
                 raise SystemExit(f"{command} did not become ready:\n{log.read_text()}")
             # A launcher's own time is not held against the server.
             with contextlib.suppress(OSError):
                 if (now := os.readlink(f"/proc/{process.pid}/exe")) != program:
-                    program, started = now, time.monotonic()
+                    program, began = now, time.monotonic()
             time.sleep(0.001)
-        server.seconds_to_ready = time.monotonic() - started
+        server.seconds_to_ready = time.monotonic() - began
         yield server
     finally:
         process.terminate()
         process.wait()
 
 
-def is_ready(server: Server) -> bool:
+def is_ready(server: Server, health: str) -> bool:
     try:
-        return server.get("/v2/health/ready")[0] == 200
+        return server.get(health)[0] == 200
     except OSError:
         return False

@@ -6,6 +6,7 @@ import pytest
 
 # Before ONNX Runtime is imported, here or in a child process.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 import onnxruntime
 from harness import Server

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import queue
 import re
 import subprocess
 import time
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import openai
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.grpc import service_pb2
@@ -104,7 +106,8 @@ class Server:
         ports = [f"--{service}-port=0" for service in ("http", "grpc", "metrics")]
         env = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
         with self.log_path.open("wb") as log:
-            command = [DESPINA, "serve", f"--model-repository={repository}", *ports, *flags]
+            roots = [f"--model-repository={repository}"] if repository else []
+            command = [DESPINA, "serve", *roots, *ports, *map(str, flags)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
 
     def wait_until_listening(self):
@@ -143,6 +146,42 @@ class Server:
     def post(self, model, body, headers=None):
         status, answer = self.request("POST", f"/v2/models/{model}/infer", body, headers)
         return status, json.loads(answer)
+
+    def call(self, path, body, headers=None):
+        status, answer = self.request("POST", path, body, headers)
+        return status, json.loads(answer)
+
+    def events(self, path, body):
+        status, answer = self.request("POST", path, body)
+        assert status == 200, answer
+        data = [event.removeprefix("data: ") for event in answer.decode().split("\n\n")[:-1]]
+        return [text if text == "[DONE]" else json.loads(text) for text in data]
+
+    def openai(self, key="unused", prefix="v1"):
+        url = f"http://{self.address['HTTP']}/{prefix}"
+        return self.cleanup.enter_context(openai.OpenAI(base_url=url, api_key=key, max_retries=0))
+
+    def llm_metric(self, name, model):
+        pattern = rf'^despina_llm_{name}{{model="{model}",version="1"}} (\S+)$'
+        return float(re.search(pattern, self.metrics(), re.MULTILINE)[1])
+
+    def stream(self, model, inputs, **options):
+        """The outputs of each response to one request over ModelStreamInfer."""
+        client, arrivals, responses = self.client("grpc"), queue.Queue(), []
+        client.start_stream(lambda result, error: arrivals.put((result, error)))
+        client.async_stream_infer(model, client.tensors(inputs), **options)
+        while True:
+            result, error = arrivals.get(timeout=PATIENCE)
+            if error:
+                raise error
+            message = result.get_response()
+            responses.append({o.name: result.as_numpy(o.name).tolist() for o in message.outputs})
+            if message.parameters["triton_final_response"].bool_param:
+                return responses
+
+    def cpu_ticks(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return int(fields[11]) + int(fields[12])
 
     def metrics(self):
         return self.request("GET", "/metrics", service="Metrics")[1].decode()

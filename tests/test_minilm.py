@@ -87,5 +87,6 @@ def test_the_tiny_model_needs_no_download(start, repository, tmp_path):
 
 
 def test_the_examples_pass_check(server):
+    names = ["SmolLM2-135M-Instruct", "add_sub", MODEL]
     result = despina("check", ROOT / "model_repository")
-    assert (result.returncode, result.stdout) == (0, f"add_sub: ok\n{MODEL}: ok\n")
+    assert (result.returncode, result.stdout) == (0, "".join(f"{name}: ok\n" for name in names))

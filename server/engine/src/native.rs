@@ -64,16 +64,6 @@ impl Native {
     pub fn describe(&self) -> String {
         format!("{} {:?}", self.decoder.shape.architecture.name, self.decoder.weights.format)
     }
-
-    /// A token's embedding, as the kernels hold it.
-    pub fn embedding(&self, token: Token) -> Vec<f32> {
-        let (Weights { arena, embeddings, .. }, hidden) =
-            (&self.decoder.weights, self.decoder.shape.hidden);
-        let mut values = vec![0.0; hidden.next_multiple_of(weights::BLOCK)];
-        embeddings.column(bytemuck::cast_slice(arena), token as usize, &mut values);
-        values.truncate(hidden);
-        values
-    }
 }
 
 impl Engine for Native {

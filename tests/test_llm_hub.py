@@ -1,0 +1,68 @@
+"""Language models by hub id, against a hub that the test runs on loopback."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from llms import architecture, write_folder, write_gguf
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.path)
+        files = {path.name: path for path in self.server.folder.iterdir()}
+        file = files.get(self.path.rpartition("/")[2])
+        content = file.read_bytes() if file else b""
+        if self.path == "/api/models/owner/name":
+            content = json.dumps({"siblings": [{"rfilename": name} for name in files]}).encode()
+        self.send_response(200 if content else 404)
+        self.send_header("X-Repo-Commit", "c" * 40)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.seen, hub.folder = [], write_folder(tmp_path / "hub", *architecture("llama"), shards=2)
+        hub.env = dict.fromkeys(["HF_HUB_CACHE", "HF_HUB_OFFLINE"]) | {
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        }
+        threading.Thread(target=hub.serve_forever, args=[0.01]).start()
+        yield hub
+        hub.shutdown()
+
+
+def failure(start, hub, source):
+    server = start(source, env=hub.env, wait=False)
+    assert server.process.wait(60) == 1
+    return server.log()
+
+
+@pytest.mark.parametrize("source", ["owner/name", "owner/name:f16"])
+def test_a_model_is_downloaded_once_and_answers_to_its_id(start, hub, source):
+    write_gguf(hub.folder / "m-F16.gguf", *architecture("llama"))
+    (hub.folder / "m-BF16.gguf").write_text("another")
+    for _ in range(2):
+        hub.seen.clear()
+        client = start(source, env=hub.env).openai()
+        assert [model.id for model in client.models.list()] == [source.removeprefix("owner/")]
+        assert client.completions.create(model="owner/name", prompt="a").usage.prompt_tokens
+    assert hub.seen == []
+
+
+def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(start, hub):
+    (hub.folder / "m-Q8_0.gguf").write_text("unused")
+    (hub.folder / "config.json").write_text('{"model_type": "mamba"}')
+    assert "'mamba' is not supported" in failure(start, hub, "owner/name")
+    assert "they are 'm-Q8_0.gguf'" in failure(start, hub, "owner/name:Q4_K_M")
+    assert "does not exist; give a model's folder" in failure(start, hub, "models/absent.gguf")
+    assert len(hub.seen) == 2

@@ -1,0 +1,151 @@
+"""Architectures against transformers, GGUF types against the gguf package, and bad files."""
+
+import json
+import random
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from harness import despina
+from llms import (
+    ARCHITECTURES,
+    SMALL,
+    architecture,
+    prompt_logprobs,
+    seeded,
+    user,
+    write_folder,
+    write_gguf,
+)
+
+GOLDENS = json.loads(Path(__file__).with_name("goldens.json").read_text())
+TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+# GGUF has no place for a window.
+IN_GGUF = [name for name in ARCHITECTURES if name not in ("mistral", "qwen2-sliding")]
+WIDE = SMALL | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
+WIDE |= {"num_attention_heads": 4, "num_hidden_layers": 2}
+
+
+def version_folder(repository, name):
+    (repository / name / "1").mkdir(parents=True)
+    return repository / name / "1"
+
+
+def populate(repository):
+    for at, name in enumerate(ARCHITECTURES):
+        write_folder(repository / name / "1", *architecture(name), shards=1 + at % 3)
+    for name in IN_GGUF:
+        write_gguf(version_folder(repository, f"{name}-gguf") / "any.gguf", *architecture(name))
+
+
+@pytest.mark.parametrize("name", [*ARCHITECTURES, *(f"{name}-gguf" for name in IN_GGUF)])
+def test_logits_match_transformers(server, name):
+    errors = abs(prompt_logprobs(server, name) - GOLDENS[name.removesuffix("-gguf")])
+    # Keys and values are kept in F16.
+    assert errors.max() < 0.02
+    assert errors.mean() < 0.002
+
+
+def test_every_kernel_set_agrees_and_quantising_stays_close(server, start):
+    flags = Path("/proc/cpuinfo").read_text().split()
+    for kernels in ["portable", *({"avx2"} & set(flags))]:
+        other = start(f"--kernels={kernels}", "--quantize=q8_0", repository=server.repository)
+        assert f"qwen3 Q8_0 {kernels} kernels" in other.log()
+        errors = abs(prompt_logprobs(other, "qwen3") - GOLDENS["qwen3"])
+        assert 0.002 < errors.mean() < 0.06
+
+
+def stored(name, weight, rng):
+    """The gguf package cannot make K-quants, so those are random bytes with small scales."""
+    kind = gguf.GGMLQuantizationType[name]
+    if not name.endswith("_K"):
+        return kind, gguf.quantize(weight, kind)
+    size, byte_size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.randint(0, 256, (weight.size // size, byte_size), np.uint8)
+    scales = {"Q4_K": [2e-4, 1.5e-3], "Q5_K": [1e-4, 1.5e-3], "Q6_K": [5e-5]}[name]
+    halves = (rng.uniform(0.9, 1.1, (len(blocks), 1)) * scales).astype(np.float16).view(np.uint8)
+    blocks[:, slice(208, 210) if name == "Q6_K" else slice(0, 4)] = halves
+    return kind, blocks.reshape(len(weight), -1)
+
+
+@pytest.mark.parametrize("name", [*TYPES, "mixed"])
+def test_a_gguf_type_is_read_as_the_gguf_package_reads_it(start, tmp_path, name):
+    rng, weights = np.random.RandomState(2), seeded(WIDE)
+    packed = {
+        key: stored(TYPES[at % len(TYPES)] if name == "mixed" else name, weight, rng)
+        for at, (key, weight) in enumerate(weights.items())
+        if weight.ndim == 2
+    }
+    floats = weights | {key: gguf.dequantize(data, kind) for key, (kind, data) in packed.items()}
+    table = "model.embed_tokens.weight"
+    models = {"floats": floats, "table": floats | {table: packed[table]}, "all": floats | packed}
+    files = [write_gguf(tmp_path / f"{key}.gguf", WIDE, value) for key, value in models.items()]
+    server = start(*files, repository=None)
+    expected = prompt_logprobs(server, "floats")
+    # An embedding is only dequantised, so it must be exact. A product quantises its input too.
+    np.testing.assert_array_equal(prompt_logprobs(server, "table"), expected)
+    assert abs(prompt_logprobs(server, "all") - expected).mean() < 0.03 * expected.std()
+
+
+def test_quantising_at_load_gives_the_weights_of_a_q8_0_file(start, tmp_path):
+    weights = seeded(WIDE)
+    packed = {key: stored("Q8_0", value, None) for key, value in weights.items() if value.ndim == 2}
+    folder = write_folder(tmp_path / "folder", WIDE, weights)
+    file = write_gguf(tmp_path / "file.gguf", WIDE, weights | packed)
+    server = start(folder, file, "--quantize", "q8_0", repository=None)
+    assert (prompt_logprobs(server, "folder") == prompt_logprobs(server, "file.gguf")).all()
+
+
+def test_a_bad_model_fails_alone_and_says_why(start, repository):
+    config, weights = architecture("llama")
+    norm, extra = "model.norm.weight", "model.layers.0.self_attn.sinks"
+    gpt2 = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+    cases = {
+        "good": (config, weights, ""),
+        "gpt2": (gpt2, weights, "'gpt2' ('GPT2LMHeadModel') is not supported; those that work"),
+        "awq": (config | {"quantization_config": {"quant_method": "awq"}}, weights, "'awq'"),
+        "rope": (config | {"rope_scaling": {"type": "longrope"}}, weights, "'longrope'"),
+        "wider": (config | {"intermediate_size": 8}, weights, "the config calls for [8, 72]"),
+        "deeper": (config | {"num_hidden_layers": 4}, weights, "lack 'model.layers.3"),
+        "headless": (config | {"num_attention_heads": 0}, weights, "num_attention_heads is 0"),
+        "extra": (config, weights | {extra: weights[norm]}, f"hold '{extra}'"),
+        "nan": (config, weights | {norm: weights[norm] * np.nan}, "logits are not finite"),
+        "short": (config, weights, "model.safetensors: it is cut off"),
+    }
+    for name, (own_config, own_weights, _) in cases.items():
+        write_folder(repository / name / "1", own_config, own_weights)
+    short = repository / "short/1/model.safetensors"
+    short.write_bytes(short.read_bytes()[:-1])
+    q2 = gguf.GGMLQuantizationType.Q2_K, np.zeros((270, 84), np.uint8)
+    write_gguf(version_folder(repository, "q2") / "m.gguf", WIDE, {"lm_head.weight": q2})
+    cases["q2"] = (None, None, "is Q2_K; the types that work are F32")
+
+    server = start("--exit-on-error=false")
+    reasons = {e["name"]: e.get("reason", "") for e in server.http.get_model_repository_index()}
+    for name, (_, _, reason) in cases.items():
+        assert reason in reasons[name]
+    assert [model.id for model in server.openai().models.list()] == ["good"]
+    status, answer = server.call("/v1/chat/completions", {"model": "short", "messages": user("a")})
+    assert (status, "cut off" in answer["error"]["message"]) == (404, True)
+    assert "short: failed" in despina("check", repository).stdout
+
+
+def test_a_damaged_header_never_does_more_than_fail_its_model(start, repository, tmp_path):
+    config, weights = architecture("qwen3")
+    folder = write_folder(repository / "folder/1", config, weights)
+    file = write_gguf(version_folder(repository, "file") / "m.gguf", config, weights)
+    server, rng, failures = start("--model-control-mode=explicit"), random.Random(3), 0
+    for name, path in [("folder", folder / "model.safetensors"), ("file", file)]:
+        whole = path.read_bytes()
+        for turn in range(150):
+            damaged = bytearray(whole[: rng.randrange(9000)] if turn % 5 == 0 else whole)
+            if damaged:
+                at = rng.randrange(min(len(damaged), rng.choice([40, 600, 9000])))
+                damaged[at] = rng.choice([0, 57, 127, 255])
+            path.write_bytes(damaged)
+            status, answer = server.request("POST", f"/v2/repository/models/{name}/load")
+            assert status in (200, 400, 501), answer
+            failures += status != 200
+    assert failures > 150
+    assert "panicked" not in server.log()
