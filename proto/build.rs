@@ -5,7 +5,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 /// Messages whose fields are also the HTTP routes' JSON, with the messages inside them.
-const ALSO_JSON: [&str; 10] = [
+const ALSO_JSON: [&str; 11] = [
     "ServerMetadataResponse",
     "ModelMetadataResponse",
     "ModelStatisticsResponse",
@@ -16,10 +16,11 @@ const ALSO_JSON: [&str; 10] = [
     "StatisticDuration",
     "MemoryUsage",
     "SystemSharedMemoryStatusResponse",
+    "CudaSharedMemoryStatusResponse",
 ];
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let files = ["grpc_service.proto", "model_config.proto"];
+    let files = ["grpc_service.proto", "model_config.proto", "data_plane.proto"];
     for file in files {
         println!("cargo::rerun-if-changed={file}");
     }

@@ -23,6 +23,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 ROOT = Path(__file__).parent.parent
 DESPINA = os.environ.get("DESPINA", str(ROOT / "target/debug/despina"))
+EXAMPLES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
 PATIENCE = 60
 ONE_INSTANCE = "instance_group { count: 1 }\n"
 

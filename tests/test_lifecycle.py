@@ -149,7 +149,9 @@ def test_a_port_in_use_names_its_flag(start, repository):
 def test_the_thread_budget_and_thread_parameters_size_the_pools(start, repository):
     def threads(config, *flags):
         write_model(repository, "m", identity(), ONE_INSTANCE + config)
-        return start(*flags).resources()["threads"]
+        server = start(*flags)
+        # The loader's thread may still be on its way out.
+        return min(time.sleep(0.05) or server.resources()["threads"] for _ in range(6))
 
     one = threads("", "--threads=1")
     five = 'parameters { key: "intra_op_thread_count" value { string_value: "5" } }'

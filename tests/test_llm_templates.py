@@ -90,7 +90,9 @@ def test_the_template_is_chosen_and_a_last_message_can_be_left_open(server):
     assert apply(server, user("a"), model="named", tools=TOOLS) == "tools"
     assert "--chat-template FILE" in apply(server, user("a"), model="bare")[1]
     closing = {"chat_template": "[{{ messages[0].content }}]", "continue_final_message": True}
-    assert apply(server, user("so"), **closing) == "[so"
+    for text in ["so", "]", "so "]:
+        assert apply(server, user(text), **closing) == f"[{text}"
+    assert apply(server, user("so "), continue_final_message=True) == "<s>so"
 
 
 DOUBLING = "{% set ns = namespace(s='x') %}{% for i in range(60) %}{% set ns.s = ns.s ~ ns.s %}"

@@ -89,6 +89,21 @@ def test_generate(server):
     assert server.call("/v2/models/m/generate_stream", body | {"top_p": 2})[0] == 400
 
 
+def test_options_may_come_in_any_of_their_forms(server):
+    for options in [
+        {"stop": ["z", "b"]},
+        {"parameters": {"max_tokens": "1"}},
+        {"sampling_parameters": json.dumps({"stop": '["z", "b"]'})},
+        {"sampling_parameters": '{"min_length": 9, "max_tokens": 1}', "min_tokens": 0},
+    ]:
+        answer = server.call("/v2/models/m/generate", {"text_input": "1"} | options)[1]
+        assert answer["text_output"] == "1a"
+    named = server.stream(
+        "m", {"text_input": text("1")}, outputs=server.grpc.wanted("finish_reason")
+    )
+    assert named == [{"finish_reason": [b"stop"]}]
+
+
 def test_generate_on_other_models(server):
     assert server.call("/v2/models/rows/generate", {"X": [1, 2, 3, 4]})[1]["Y"] == [1, 2, 3, 4]
     (event,) = server.events("/v2/models/word/generate_stream", {"X": "é"})
@@ -96,7 +111,6 @@ def test_generate_on_other_models(server):
     for body, words in [
         ({"X": [1, 2, 3]}, "3 elements do not fit shape [-1, 2]"),
         ({"X": [1, "2"]}, "expected an integer"),
-        ({"x": [1, 2]}, "'x' is no input of the model"),
         ({}, "lacks input 'X'"),
     ]:
         status, answer = server.call("/v2/models/rows/generate", body)

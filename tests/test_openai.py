@@ -141,6 +141,18 @@ def test_bad_input_is_refused_by_name_before_any_stream(server, fields, param, w
     assert words in answer["error"]["message"]
 
 
+def test_options_that_would_be_read_for_too_many_prompts_are_refused(server):
+    body = {"model": "m", "prompt": ["a"] * 100, "bad_words": ["b" * 1000] * 20}
+    status, answer = server.call("/v1/completions", body)
+    assert (status, "send fewer at once" in answer["error"]["message"]) == (400, True)
+
+
+def test_offsets_count_only_what_is_in_the_text(server):
+    body = {"model": "m", "prompt": "é3", "echo": True, "logprobs": 0}
+    (choice,) = server.call("/v1/completions", body)[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("é3xy", [0, 0, 1, 1, 2, 3])
+
+
 def test_routes_and_models(server):
     for prefix in ("v1", "api", "api/v1"):
         client = server.openai(prefix=prefix)

@@ -162,12 +162,6 @@ def test_an_input_in_shared_memory_may_have_an_empty_raw_entry(server):
     assert response.raw_output_contents == [floats(42).tobytes()]
 
 
-def test_cuda_regions_are_refused_by_name(server):
-    body = {"raw_handle": {"b64": ""}, "device_id": 0, "byte_size": 1}
-    status, answer = server.request("POST", "/v2/cudasharedmemory/region/r/register", body)
-    assert (status, b"CUDA shared memory is not supported" in answer) == (501, True)
-
-
 def test_shared_memory_can_be_switched_off(start):
     server = start("--allow-client-shm=false")
     assert "system_shared_memory" not in server.http.get_server_metadata()["extensions"]

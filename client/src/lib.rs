@@ -1,80 +1,57 @@
-//! Health checks against any KServe v2 server, over gRPC. This crate knows nothing of the server.
+//! A client for any KServe v2 server, such as Despina or Triton, over gRPC. It needs a tokio runtime.
 //!
 //! ```no_run
-//! # async fn example() -> Result<(), despina_client::Error> {
-//! let client = despina_client::Client::connect("http://127.0.0.1:8001").await?;
-//! if client.is_model_ready("add_sub", None).await? {
-//!     println!("ready");
-//! }
+//! use despina_client::{Client, Request, ndarray::array};
+//!
+//! # async fn example() -> despina_client::Result<()> {
+//! let client = Client::connect("http://127.0.0.1:8001").await?;
+//! let request = Request::new("add_sub")
+//!     .input("A", array![[1f32, 2.0, 3.0, 4.0]])
+//!     .input("B", array![[1f32, 1.0, 1.0, 1.0]]);
+//! let sum = client.infer(request).await?.take("SUM").await?;
+//! assert_eq!(sum.view::<f32>()?, array![[2.0, 3.0, 4.0, 5.0]].into_dyn());
+//! client.close().await;
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! Dropping a call's future or stream cancels it. A large tensor need not cross the socket: see
+//! [`Region`] for shared and CUDA memory, and [`Reference`] for tensors that are taken lazily.
 
-use std::{error::Error as StdError, fmt};
+mod builder;
+mod client;
+mod error;
+mod exporter;
+mod metadata;
+mod reference;
+mod region;
+mod request;
+mod response;
+mod tensor;
+#[allow(unsafe_code)]
+mod zero_copy;
 
-use despina_proto::{ModelReadyRequest, grpc_inference_service_client::GrpcInferenceServiceClient};
-use tonic::transport::{Channel, Endpoint};
+pub use bytes::Bytes;
+pub use despina_plane::Route;
+pub use despina_tensor::DataType;
+pub use half;
+pub use ndarray;
+pub use serde_json::{Value, json};
 
-/// A connection to a server. Clones share it.
-#[derive(Clone, Debug)]
-pub struct Client(GrpcInferenceServiceClient<Channel>);
+pub use self::{
+    builder::Builder,
+    client::Client,
+    error::{Error, ErrorKind, Result},
+    exporter::Exporter,
+    metadata::{ModelEntry, ModelMetadata, ServerMetadata, TensorMetadata},
+    reference::Reference,
+    region::Region,
+    request::Request,
+    response::{Response, Responses},
+    tensor::{Element, Tensor},
+};
 
-impl Client {
-    /// Connects to a server's gRPC port, given as `http://HOST:PORT`.
-    pub async fn connect(url: &str) -> Result<Self, Error> {
-        let connect = async { Endpoint::from_shared(url.to_owned())?.connect().await };
-        let channel =
-            connect.await.map_err(|cause| Error::new(format!("cannot connect to {url}"), cause))?;
-        Ok(Self(GrpcInferenceServiceClient::new(channel)))
-    }
-
-    /// Whether the server is running.
-    pub async fn is_live(&self) -> Result<bool, Error> {
-        Ok(answer(self.0.clone().server_live(despina_proto::ServerLiveRequest {}).await)?.live)
-    }
-
-    /// Whether the server should be sent requests.
-    pub async fn is_ready(&self) -> Result<bool, Error> {
-        Ok(answer(self.0.clone().server_ready(despina_proto::ServerReadyRequest {}).await)?.ready)
-    }
-
-    /// Whether the server serves that version of a model, or with `None`, any version.
-    pub async fn is_model_ready(&self, name: &str, version: Option<u64>) -> Result<bool, Error> {
-        let version = version.map(|version| version.to_string()).unwrap_or_default();
-        Ok(answer(
-            self.0.clone().model_ready(ModelReadyRequest { name: name.to_owned(), version }).await,
-        )?
-        .ready)
-    }
-}
-
-fn answer<T>(outcome: Result<tonic::Response<T>, tonic::Status>) -> Result<T, Error> {
-    outcome
-        .map(tonic::Response::into_inner)
-        .map_err(|status| Error::new(format!("the call failed: {}", status.message()), status))
-}
-
-/// A connection or a call that failed.
-#[derive(Debug)]
-pub struct Error {
-    message: String,
-    cause: Box<dyn StdError + Send + Sync>,
-}
-
-impl Error {
-    fn new(message: String, cause: impl StdError + Send + Sync + 'static) -> Self {
-        Self { message, cause: Box::new(cause) }
-    }
-}
-
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
-    }
-}
-
-impl StdError for Error {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&*self.cause)
-    }
+/// The wrappers that [`Tensor::to_dlpack`] and [`Tensor::from_dlpack`] take.
+pub mod dlpack {
+    pub use despina_tensor::dlpack::{Managed, Unversioned, Versioned};
 }

@@ -1,5 +1,6 @@
 //! The `despina` command: flags, wiring, start-up and shutdown. Only this crate knows all the others.
 
+mod call;
 mod chat;
 mod check;
 mod llm_flags;
@@ -27,6 +28,10 @@ enum Command {
     Check(check::Flags),
     /// Put a library that is found at run time into Despina's cache
     Install { library: Library },
+    /// List a running v2 server's models, or show one
+    Models(call::ModelsFlags),
+    /// Call a running v2 server's model, with JSON or .npy files
+    Infer(call::InferFlags),
     /// Talk to a running server's language model
     Chat(chat::Flags),
     /// The server runs this for a request's own chat template
@@ -38,6 +43,8 @@ enum Command {
 enum Library {
     /// From the official wheel, with pip or uv
     Onnxruntime,
+    /// The same with the CUDA and TensorRT providers
+    OnnxruntimeGpu,
 }
 
 /// Must be the first thing that the process does.
@@ -47,7 +54,10 @@ pub fn main() -> ! {
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
         Command::Check(flags) => check::run(&flags),
-        Command::Install { library: Library::Onnxruntime } => install_onnxruntime(),
+        Command::Install { library: Library::Onnxruntime } => install("onnxruntime"),
+        Command::Install { library: Library::OnnxruntimeGpu } => install("onnxruntime-gpu"),
+        Command::Models(flags) => call::models(&flags),
+        Command::Infer(flags) => call::infer(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
@@ -69,9 +79,9 @@ fn with_environment(command: clap::Command) -> clap::Command {
     })
 }
 
-fn install_onnxruntime() -> Result<()> {
-    say("Fetching the onnxruntime wheel...");
-    let (path, version) = despina_onnx::install()?;
+fn install(wheel: &str) -> Result<()> {
+    say(format_args!("Fetching the {wheel} wheel..."));
+    let (path, version) = despina_onnx::install(wheel)?;
     say(format_args!("Installed ONNX Runtime {version} at {}", path.display()));
     Ok(())
 }

@@ -16,7 +16,7 @@ const UNUSED_GLOBAL_KEYS: [&str; 3] =
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub struct LoadFlags {
-    /// Run KIND_GPU instances on the CPU
+    /// Use no GPU, even for KIND_GPU instances
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
     force_cpu: bool,
@@ -46,7 +46,11 @@ impl LoadFlags {
                 .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
         }
         Ok(Loader {
-            backends: vec![Arc::new(OnnxBackend::new(onnx)), Arc::new(self.llm.backend(threads))],
+            backends: vec![
+                Arc::new(OnnxBackend::new(onnx)),
+                Arc::new(self.llm.backend(threads)),
+                Arc::new(despina_remote::RemoteBackend::default()),
+            ],
             limits,
             force_cpu: self.force_cpu,
             auto_complete: !self.disable_auto_complete_config,

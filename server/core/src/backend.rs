@@ -6,8 +6,8 @@
 
 use std::{any::Any, path::Path, sync::Arc};
 
-use despina_proto::ModelConfig;
-use despina_tensor::Result;
+use despina_proto::{ModelConfig, ModelInstanceGroup};
+use despina_tensor::{Error, Result};
 
 use crate::{Reply, Request, Signature, config::Draft, metrics::Metric, scheduler::QueueLimits};
 
@@ -17,6 +17,11 @@ pub trait Backend: Send + Sync {
     /// Whether a folder with no default file, for a config that names no backend, is this one's.
     fn recognises(&self, _version_folder: &Path) -> bool {
         false
+    }
+
+    /// How many GPUs its instances can use, which is at least one, or why they can use none.
+    fn gpus(&self) -> Result<u32> {
+        Err(Error::unsupported(format!("backend '{}' has no instances on a GPU", self.info().name)))
     }
 
     /// Notes on the draft what this backend cannot do, as far as the config alone tells.
@@ -61,9 +66,14 @@ pub struct Context<'a> {
 }
 
 impl Context<'_> {
-    pub fn instance_count(&self) -> usize {
-        let active = self.config.instance_group.iter().filter(|group| !group.passive);
-        active.map(|group| group.count.max(0) as usize).sum()
+    /// For each instance, its GPU if it has one.
+    pub fn instances(&self) -> Vec<Option<u32>> {
+        let places = |group: &ModelInstanceGroup| {
+            let gpus = group.gpus.iter().map(|gpu| Some(gpu.unsigned_abs()));
+            let places = gpus.chain(group.gpus.is_empty().then_some(None));
+            Vec::from_iter(places.flat_map(|place| vec![place; group.count.max(0) as usize]))
+        };
+        self.config.instance_group.iter().filter(|group| !group.passive).flat_map(places).collect()
     }
 }
 
@@ -120,12 +130,26 @@ impl Job {
         let delivery = reply.delivery_mut();
         delivery.rows = rows;
         delivery.outputs = std::mem::take(&mut request.outputs);
+        if let Some(outbox) = request.outbox.take() {
+            let unplaced =
+                delivery.outputs.iter_mut().filter(|output| output.destination.is_none());
+            unplaced.for_each(|output| output.outbox = Some(Arc::clone(&outbox)));
+        }
         for input in &request.inputs {
             if let despina_tensor::Buffer::Shared(lease) = input.tensor.buffer() {
                 delivery.sources.push(lease.clone());
             }
         }
         Some(Self { request, rows, reply })
+    }
+
+    /// The size of its inputs and destinations that are on a GPU.
+    pub fn device_bytes(&self) -> usize {
+        let inputs = self.request.inputs.iter().map(|input| input.tensor.buffer());
+        let outputs = self.reply.outputs().iter().filter_map(|output| output.destination.as_ref());
+        (inputs.filter_map(|buffer| buffer.device().map(|_| buffer.len())))
+            .chain(outputs.filter_map(|lease| lease.device().map(|_| lease.byte_size())))
+            .sum()
     }
 }
 

@@ -56,6 +56,8 @@ struct State {
     ended: bool,
     held: bool,
     reader: Option<Waker>,
+    /// A model that waits without a thread, for room or for the caller to go.
+    writer: Option<Waker>,
     place: Option<(Weak<dyn Withdraw>, Ticket)>,
 }
 
@@ -66,6 +68,16 @@ impl Channel {
 
     pub fn has_room(&self) -> bool {
         self.state.lock().unread_bytes < MAX_UNREAD_BYTES
+    }
+
+    /// Ready once the caller has gone, or with `or_room`, once there is room.
+    pub fn poll_change(&self, context: &Context<'_>, or_room: bool) -> Poll<()> {
+        let mut state = self.state.lock();
+        if self.is_cancelled() || (or_room && state.unread_bytes < MAX_UNREAD_BYTES) {
+            return Poll::Ready(());
+        }
+        state.writer = Some(context.waker().clone());
+        Poll::Pending
     }
 
     pub fn send(&self, response: Response) {
@@ -128,6 +140,7 @@ impl Responses {
             if let Some(response) = state.unread.pop_front() {
                 state.unread_bytes -= response.byte_size();
                 self.0.room.notify_one();
+                state.writer.take().into_iter().for_each(Waker::wake);
                 return Poll::Ready(Event::Response(response));
             }
             if let Some(end) = state.end.take() {
@@ -182,6 +195,7 @@ impl Drop for Responses {
         }
         self.0.cancelled.store(true, Relaxed);
         self.0.room.notify_one();
+        state.writer.take().into_iter().for_each(Waker::wake);
         let place = state.place.take();
         // Withdrawing ends the request, which takes this lock again.
         drop(state);

@@ -28,6 +28,7 @@ pub(crate) fn classify(
         )));
     }
     let bytes = tensor.buffer().to_bytes();
+    tensor.buffer().verify()?;
     let top = Top { bytes: &bytes, width, classes, labels };
     let text = match tensor.data_type() {
         DataType::Uint8 => top.write(u8::from_le_bytes),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use despina_tensor::{Buffer, Error, Lease, Result, Tensor};
+use despina_tensor::{Buffer, Error, Lease, Result};
 
 use crate::{Named, RequestedOutput, Response, Signature, classify::classify};
 
@@ -53,16 +53,22 @@ impl Delivery {
         if wanted.classes > 0 {
             *tensor = classify(tensor, self.signature.is_batched(), wanted.classes, &spec.labels)?;
         }
-        // Frontends take a shared buffer to mean "already delivered", and send any other.
-        match (&wanted.destination, tensor.buffer()) {
-            (Some(destination), buffer) => {
+        // Frontends take a shared buffer to mean "already in its place", and send any other.
+        let buffer = tensor.buffer();
+        let destination = match (&wanted.destination, &wanted.outbox, buffer) {
+            (None, Some(outbox), Buffer::Shared(lease)) if outbox.holds(lease) => return Ok(()),
+            (None, Some(outbox), _) => outbox.allocate(buffer.len(), buffer.device())?,
+            (destination, ..) => destination.clone(),
+        };
+        match (destination, buffer) {
+            (Some(destination), _) => {
                 destination.write(buffer)?;
                 tensor.move_to(destination.slice(0..buffer.len()));
             }
             (None, Buffer::Shared(source)) => {
-                let bytes = tensor.buffer().to_bytes();
+                let source = source.clone();
+                tensor.make_private();
                 source.verify()?;
-                *tensor = Tensor::new(tensor.data_type(), tensor.shape().clone(), bytes)?;
             }
             (None, Buffer::Host(_)) => {}
         }

@@ -1,6 +1,7 @@
 //! The model's side of a request, and the only way back to its caller.
 
 use std::{
+    future::poll_fn,
     sync::{Arc, Weak},
     time::Instant,
 };
@@ -55,6 +56,16 @@ impl Reply {
     /// thread asks first, so that a slow reader slows only its own request.
     pub fn has_room(&self) -> bool {
         self.channel.has_room()
+    }
+
+    /// Finishes once [`Self::send`] would return at once.
+    pub async fn room(&self) {
+        poll_fn(|context| self.channel.poll_change(context, true)).await
+    }
+
+    /// Finishes once the caller has gone.
+    pub async fn cancelled(&self) {
+        poll_fn(|context| self.channel.poll_change(context, false)).await
     }
 
     /// Marks the end of the wait in the queue.

@@ -1,8 +1,8 @@
 //! What a caller asks of a model, and what it gets back.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use despina_tensor::{Error, Lease, Quoted, Result, Tensor};
+use despina_tensor::{Error, Lease, Outbox, Quoted, Result, Tensor};
 
 /// The name of a model, tensor or parameter. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;
@@ -16,9 +16,45 @@ pub enum Parameter {
     Uint(u64),
     Float(f64),
     Text(String),
+    /// An object, an array or null.
+    Json(Box<serde_json::Value>),
 }
 
 impl Parameter {
+    const JSON_PREFIX: &str = "JSON:";
+    /// Parsed, it takes many times this.
+    const MAX_JSON_BYTES: usize = 1 << 20;
+
+    /// The protocol has no structured values, so one travels as `JSON:` and then its JSON.
+    pub fn decoded(self, key: &str) -> Result<Self> {
+        let json = match &self {
+            Self::Text(text) => text.strip_prefix(Self::JSON_PREFIX),
+            _ => None,
+        };
+        let problem = match json {
+            None => return Ok(self),
+            Some(json) if json.len() > Self::MAX_JSON_BYTES => {
+                format!("has {} bytes, over the limit of {}", json.len(), Self::MAX_JSON_BYTES)
+            }
+            Some(json) => match serde_json::from_str::<serde_json::Value>(json) {
+                Ok(value) => return Ok(value.into()),
+                Err(error) => format!("is not JSON: {error}"),
+            },
+        };
+        Err(Error::invalid(format!("what follows 'JSON:' in parameter {} {problem}", Quoted(key))))
+    }
+
+    /// Undoes [`Self::decoded`], and so is never [`Self::Json`].
+    pub fn encoded(self) -> Self {
+        match self {
+            Self::Text(ref text) if !text.starts_with(Self::JSON_PREFIX) => self,
+            Self::Text(_) | Self::Json(_) => {
+                Self::Text(format!("{}{}", Self::JSON_PREFIX, serde_json::Value::from(self)))
+            }
+            plain => plain,
+        }
+    }
+
     pub fn to_bool(&self, key: &str) -> Result<bool> {
         match self {
             Self::Bool(value) => Ok(*value),
@@ -48,8 +84,37 @@ impl Parameter {
             Self::Uint(value) => value.to_string(),
             Self::Float(value) => format!("{value:?}"),
             Self::Text(value) => format!("the string {}", Quoted(value)),
+            Self::Json(_) => "a structure".to_owned(),
         };
         Error::invalid(format!("{} must be {expected}, not {given}", Quoted(key)))
+    }
+}
+
+impl From<serde_json::Value> for Parameter {
+    fn from(value: serde_json::Value) -> Self {
+        match value {
+            serde_json::Value::Bool(value) => Self::Bool(value),
+            serde_json::Value::String(text) => Self::Text(text),
+            other => (other.as_i64().map(Self::Int))
+                .or(other.as_u64().map(Self::Uint))
+                .or(other.as_f64().map(Self::Float))
+                .unwrap_or_else(|| Self::Json(Box::new(other))),
+        }
+    }
+}
+
+impl From<Parameter> for serde_json::Value {
+    /// A float that is not finite becomes its name, since null would mean that it is absent.
+    fn from(parameter: Parameter) -> Self {
+        match parameter {
+            Parameter::Bool(value) => value.into(),
+            Parameter::Int(value) => value.into(),
+            Parameter::Uint(value) => value.into(),
+            Parameter::Float(value) if value.is_finite() => value.into(),
+            Parameter::Float(value) => value.to_string().into(),
+            Parameter::Text(text) => text.into(),
+            Parameter::Json(value) => *value,
+        }
     }
 }
 
@@ -70,6 +135,8 @@ pub struct Request {
     pub priority: u64,
     /// How long the request may wait in the queue, where the model's policy lets it choose.
     pub timeout: Option<Duration>,
+    /// For the outputs that have no destination, if the caller takes them by reference.
+    pub outbox: Option<Arc<dyn Outbox>>,
 }
 
 impl Request {
@@ -87,6 +154,8 @@ pub struct RequestedOutput {
     pub classes: usize,
     /// Where to write the output, in place of sending it.
     pub destination: Option<Lease>,
+    /// Without a destination, where to get one once the output's size is known.
+    pub outbox: Option<Arc<dyn Outbox>>,
 }
 
 #[derive(Debug, Default)]
@@ -112,6 +181,22 @@ impl Named {
 }
 
 fn parameter_bytes(parameters: &Parameters) -> usize {
-    let text = |value: &Parameter| if let Parameter::Text(text) = value { text.len() } else { 0 };
+    let text = |value: &Parameter| match value {
+        Parameter::Text(text) => text.len(),
+        Parameter::Json(value) => json_bytes(value),
+        _ => 0,
+    };
     parameters.iter().map(|entry| size_of_val(entry) + entry.0.len() + text(&entry.1)).sum()
+}
+
+fn json_bytes(value: &serde_json::Value) -> usize {
+    size_of_val(value)
+        + match value {
+            serde_json::Value::String(text) => text.len(),
+            serde_json::Value::Array(items) => items.iter().map(json_bytes).sum(),
+            serde_json::Value::Object(map) => {
+                map.iter().map(|(key, item)| key.len() + json_bytes(item)).sum()
+            }
+            _ => 0,
+        }
 }

@@ -25,7 +25,7 @@ pub struct TensorSpec {
     pub dims: Vec<i64>,
     /// What the model sees instead, with the same wildcards in the same order.
     reshape: Option<Vec<i64>>,
-    optional: bool,
+    pub optional: bool,
     pub(crate) labels: Vec<String>,
 }
 

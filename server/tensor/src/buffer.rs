@@ -4,13 +4,14 @@ use std::ops::Range;
 
 use bytes::{Buf, Bytes};
 
-use crate::Lease;
+use crate::{Device, Error, Lease, Result};
 
 /// Cheap to clone and to slice. It may have any alignment.
 #[derive(Clone, Debug)]
 pub enum Buffer {
     Host(Bytes),
-    /// A client's memory, which can change at any moment and so is never lent as a slice.
+    /// Another process's memory, which can change at any moment, or a GPU's. It is never lent as
+    /// a slice.
     Shared(Lease),
 }
 
@@ -26,12 +27,27 @@ impl Buffer {
         self.len() == 0
     }
 
-    /// Valid for reads of `len` bytes for as long as the buffer lives.
+    pub fn device(&self) -> Option<Device> {
+        if let Self::Shared(lease) = self { lease.device() } else { None }
+    }
+
+    /// Valid for reads of `len` bytes for as long as the buffer lives. It must not be on a GPU.
     pub fn as_ptr(&self) -> *const u8 {
+        assert!(self.device().is_none(), "a GPU's memory must be copied first");
+        self.address()
+    }
+
+    /// Where it begins, on the host or on [`Self::device`].
+    pub fn address(&self) -> *const u8 {
         match self {
             Self::Host(bytes) => bytes.as_ptr(),
-            Self::Shared(lease) => lease.as_ptr(),
+            Self::Shared(lease) => lease.address(),
         }
+    }
+
+    /// Whether what has been read from it so far can be trusted.
+    pub fn verify(&self) -> Result<()> {
+        if let Self::Shared(lease) = self { lease.verify() } else { Ok(()) }
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
@@ -41,7 +57,7 @@ impl Buffer {
         }
     }
 
-    /// The bytes in our own memory. Only shared memory is copied.
+    /// The bytes in our own memory. Only shared memory is copied, so [`Self::verify`] it afterwards.
     pub fn to_bytes(&self) -> Bytes {
         match self {
             Self::Host(bytes) => bytes.clone(),
@@ -78,7 +94,18 @@ impl BufferMut {
     const ALIGNMENT: usize = 16;
 
     pub fn with_capacity(byte_size: usize) -> Self {
-        let mut bytes = Vec::<u8>::with_capacity(byte_size + Self::ALIGNMENT);
+        Self::aligned(Vec::with_capacity(byte_size + Self::ALIGNMENT))
+    }
+
+    /// For a size that another process claims.
+    pub fn try_with_capacity(byte_size: usize) -> Result<Self> {
+        let mut bytes = Vec::new();
+        let reserved = bytes.try_reserve_exact(byte_size.saturating_add(Self::ALIGNMENT));
+        reserved.map_err(|_| Error::unavailable(format!("cannot allocate {byte_size} bytes")))?;
+        Ok(Self::aligned(bytes))
+    }
+
+    fn aligned(mut bytes: Vec<u8>) -> Self {
         let padding = bytes.as_ptr().addr().wrapping_neg() % Self::ALIGNMENT;
         bytes.resize(padding, 0);
         Self { bytes, padding }

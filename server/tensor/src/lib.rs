@@ -4,7 +4,10 @@
 //! knows no model, protocol or runtime.
 
 mod buffer;
+mod cuda;
 mod data_type;
+#[allow(unsafe_code)]
+pub mod dlpack;
 mod error;
 mod shape;
 mod shared;
@@ -12,8 +15,9 @@ pub mod strings;
 mod tensor;
 
 pub use buffer::{Buffer, BufferMut};
+pub use cuda::{Device, DeviceMemory, HANDLE_BYTES};
 pub use data_type::DataType;
 pub use error::{Error, ErrorKind, Quoted, Result};
 pub use shape::Shape;
-pub use shared::{Lease, Region, Regions, Unregistered};
+pub use shared::{Lease, Memory, Object, Outbox, Region, Regions, Segment, Unregistered};
 pub use tensor::Tensor;

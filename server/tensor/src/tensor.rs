@@ -25,9 +25,7 @@ impl Tensor {
             None => {
                 // A client could rewrite the lengths in its shared memory after we checked them.
                 let bytes = buffer.to_bytes();
-                if let Buffer::Shared(lease) = &buffer {
-                    lease.verify()?;
-                }
+                buffer.verify()?;
                 strings::validate(&bytes, shape.element_count())?;
                 buffer = bytes.into();
             }
@@ -92,13 +90,13 @@ impl Tensor {
         }
     }
 
-    /// Copies the elements if they are in a client's memory, so that they cannot change.
+    /// Copies the elements if they are in a client's memory or on a GPU, so that they cannot change.
     pub fn make_private(&mut self) {
         self.buffer = self.buffer.to_bytes().into();
     }
 
     pub fn is_aligned(&self) -> bool {
-        self.buffer.as_ptr().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1))
+        self.buffer.address().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1))
     }
 
     /// Joins tensors along their first dimension.

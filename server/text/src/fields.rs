@@ -194,7 +194,7 @@ impl Fields {
         self.take(name).map(|value| self.unquote(&value).unwrap_or(value))
     }
 
-    fn unquote(&self, value: &Value) -> Option<Value> {
+    pub(crate) fn unquote(&self, value: &Value) -> Option<Value> {
         match value.as_str().filter(|_| self.lenient)? {
             "True" => Some(true.into()),
             "False" => Some(false.into()),

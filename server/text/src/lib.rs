@@ -2,6 +2,7 @@
 //! templates, and the options of a request. This crate knows no engine and no wire protocol.
 
 mod fields;
+mod files;
 mod sampling;
 mod scores;
 pub mod template;
@@ -11,6 +12,7 @@ use despina_tensor::{Error, Result};
 
 pub use self::{
     fields::{Fault, Fields},
+    files::{Parts, stated_sizes},
     sampling::Sampling,
     scores::Scored,
     template::Templates,
@@ -43,9 +45,18 @@ pub struct Language {
 impl Language {
     /// `field` is the part of the request that the text came from.
     pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<Token>, Fault> {
-        let fewest = text.len() / self.tokenizer.longest_piece();
-        if text.len() > ALWAYS_COUNTED_BYTES && fewest > self.context {
-            return Err(self.overflow(field, &format!("the prompt has at least {fewest} tokens")));
+        // Tokenising takes hundreds of times the text's size, so a long one is first counted in
+        // slices. A cut adds a few tokens at most.
+        let (mut rest, mut fewest) = (text, 0);
+        while text.len() > ALWAYS_COUNTED_BYTES && !rest.is_empty() {
+            let slice;
+            (slice, rest) = rest.split_at(rest.floor_char_boundary(ALWAYS_COUNTED_BYTES / 4));
+            fewest += self.tokenizer.encode(slice, false)?.len().saturating_sub(16);
+            if fewest > self.context {
+                return Err(
+                    self.overflow(field, &format!("the prompt has at least {fewest} tokens"))
+                );
+            }
         }
         Ok(self.tokenizer.encode(text, add_special)?)
     }

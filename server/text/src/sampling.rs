@@ -180,7 +180,15 @@ fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, 
 }
 
 fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>, Fault> {
-    let items = match fields.take(name) {
+    let is_list = |value: &Value| {
+        value
+            .as_array()
+            .is_some_and(|items| !items.is_empty() && items.iter().all(Value::is_string))
+    };
+    let items = match fields
+        .take(name)
+        .map(|value| fields.unquote(&value).filter(is_list).unwrap_or(value))
+    {
         Some(Value::Array(items)) => items,
         other => Vec::from_iter(other),
     };

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
-use despina_core::{Reply, statistics::Phases};
+use despina_core::{Reply, scheduler::Place, statistics::Phases};
 use despina_engine::{Engine, Isa};
 use despina_tensor::{Error, Result};
 use despina_text::{Language, Scored, Token};
@@ -15,7 +15,6 @@ use crate::{
     sampler::{self, Sampler},
     scheduler::{Entry, Limits, Scheduler},
     stream::Stream,
-    worker::Place,
 };
 
 pub struct Generator {

@@ -1,6 +1,6 @@
 //! What one request asks for, read from its tensors and parameters.
 
-use despina_core::{Named, Parameter, Request, spelling};
+use despina_core::{Named, Parameter, Request, RequestedOutput, spelling};
 use despina_tensor::{DataType, Error, Quoted, Result, strings};
 use despina_text::{Fault, Fields, Language, Sampling, Token, check_logprob_count};
 use serde_json::{Map, Value};
@@ -51,11 +51,19 @@ enum Prompt {
 }
 
 impl Order {
-    pub fn read(request: Request, language: &Language) -> Result<Self, Fault> {
+    pub fn read(
+        request: Request,
+        outputs: &[RequestedOutput],
+        language: &Language,
+    ) -> Result<Self, Fault> {
         let (prompt, mut fields) = gather(request)?;
-        ALIASES.into_iter().for_each(|(other, name)| fields.alias(other, name));
         let mut sampling = language.defaults.read(&mut fields, language.vocabulary)?;
-        let mut flag = |name| Ok::<_, Fault>(fields.flag(name)?.unwrap_or(false));
+        // A request that names no outputs has them all listed, and one that names some means them.
+        let is_named = |flag: &str| {
+            outputs.len() < crate::tensors::OUTPUTS.len()
+                && outputs.iter().any(|output| flag.strip_prefix("return_") == Some(&output.name))
+        };
+        let mut flag = |name| Ok::<_, Fault>(fields.flag(name)?.unwrap_or(is_named(name)));
         let returns = Returns {
             finish_reason: flag("return_finish_reason")?,
             cumulative_logprob: flag("return_cumulative_logprob")?,
@@ -127,15 +135,15 @@ impl Order {
 /// request's parameters.
 fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
     let (mut prompt, mut options) = (None, Map::new());
+    let mut set = |key: &str, value: Value| {
+        let alias = ALIASES.iter().find(|alias| alias.0 == key);
+        options.insert(alias.map_or(key, |alias| alias.1).to_owned(), value);
+    };
     for (key, value) in request.parameters {
-        let value = match value {
-            Parameter::Bool(value) => value.into(),
-            Parameter::Int(value) => value.into(),
-            Parameter::Uint(value) => value.into(),
-            Parameter::Float(value) => number(value),
-            Parameter::Text(text) => small(&key, text.as_bytes()).map(|()| text)?.into(),
-        };
-        options.insert(key.into(), value);
+        if let Parameter::Text(text) = &value {
+            small(&key, text.as_bytes())?;
+        }
+        set(&key, value.into());
     }
     // They come in the config's order, which has `sampling_parameters` before the other options.
     for Named { name, tensor } in request.inputs {
@@ -150,9 +158,10 @@ fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
             "sampling_parameters" if first.is_empty() => {}
             "sampling_parameters" => {
                 small(&name, first)?;
-                options.extend(Fields::parse_object(&Quoted(&name).to_string(), first)?);
+                let given = Fields::parse_object(&Quoted(&name).to_string(), first)?;
+                given.into_iter().for_each(|(key, value)| set(&key, value));
             }
-            _ => _ = options.insert(name.to_string(), option(&name, tensor.data_type(), &bytes)?),
+            _ => set(&name, option(&name, tensor.data_type(), &bytes)?),
         }
     }
     let prompt = prompt.ok_or_else(|| {
@@ -171,7 +180,7 @@ fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault>
             texts.map(|element| text(name, element)).collect::<Result<Vec<_>, _>>()?.into()
         }
         DataType::Bool => (bytes != [0]).into(),
-        DataType::Fp32 => number(f32::from_le_bytes(word).into()),
+        DataType::Fp32 => Parameter::Float(f32::from_le_bytes(word).into()).into(),
         DataType::Uint64 => bytes.first_chunk().copied().map(u64::from_le_bytes).into(),
         _ => i32::from_le_bytes(word).into(),
     })
@@ -189,11 +198,6 @@ fn ids(bytes: &[u8]) -> Result<Vec<Token>, Fault> {
             .map_err(|_| Fault::mismatch("input_ids", "token ids, 0 or more", &id.into()))
     };
     bytes.as_chunks().0.iter().map(id).collect()
-}
-
-/// JSON would take what is not finite for null, and so for absent.
-fn number(value: f64) -> Value {
-    if value.is_finite() { value.into() } else { value.to_string().into() }
 }
 
 fn small(name: &str, bytes: &[u8]) -> Result<(), Fault> {

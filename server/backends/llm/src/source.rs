@@ -15,11 +15,12 @@ use serde_json::json;
 use crate::Settings;
 
 /// Beside tokenizer.json, any of which a model may lack.
-const TEXT_FILES: [&str; 4] = [
+const TEXT_FILES: [&str; 5] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ];
 
 pub struct Files {

@@ -2,14 +2,13 @@
 
 use std::{sync::Arc, time::Instant};
 
-use despina_core::{Named, Reply, Response};
+use despina_core::{Named, Reply, Response, scheduler::Place};
 use despina_tensor::{DataType, Result, Shape, Tensor};
 use despina_text::{Scored, Tokenizer};
 
 use crate::{
     choice::{Choice, Finish, Unsent},
     order::Order,
-    worker::Place,
 };
 
 pub struct Stream {

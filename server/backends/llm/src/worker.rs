@@ -3,11 +3,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-        mpsc,
-    },
+    sync::{Arc, mpsc},
     thread,
     time::Duration,
 };
@@ -16,7 +12,7 @@ use despina_core::{
     Reply,
     backend::{Context, Job, Scheduler},
     metrics::Metric,
-    scheduler::QueueLimits,
+    scheduler::{Backlog, Place},
 };
 use despina_tensor::{Error, Result};
 use despina_text::Language;
@@ -29,29 +25,9 @@ const READER_POLL: Duration = Duration::from_millis(10);
 
 pub struct Worker {
     jobs: mpsc::Sender<(Job, Place)>,
-    queue: Arc<Queue>,
-    limits: QueueLimits,
+    /// The requests that have not started, wherever they are. This is what bounds both channels.
+    backlog: Backlog,
     metrics: Arc<Mutex<Metrics>>,
-}
-
-/// The requests that have not started, wherever they are. This is what bounds both channels.
-#[derive(Default)]
-struct Queue {
-    requests: AtomicUsize,
-    bytes: AtomicUsize,
-}
-
-/// A request's part of the queue's limits.
-pub struct Place {
-    queue: Arc<Queue>,
-    bytes: usize,
-}
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.queue.requests.fetch_sub(1, Relaxed);
-        self.queue.bytes.fetch_sub(self.bytes, Relaxed);
-    }
 }
 
 struct Ready {
@@ -83,32 +59,24 @@ impl Worker {
             drop(alive);
         };
         spawn(name.to_string(), Box::new(generate))?;
-        Ok(Self { jobs, queue: Arc::default(), limits: context.limits, metrics })
+        Ok(Self { jobs, backlog: Backlog::new(context.limits), metrics })
     }
 }
 
 impl Scheduler for Worker {
     fn submit(&self, job: Job) {
-        let place = Place { queue: Arc::clone(&self.queue), bytes: job.request.byte_size() };
-        let requests = self.queue.requests.fetch_add(1, Relaxed);
-        let bytes = self.queue.bytes.fetch_add(place.bytes, Relaxed);
-        let full = if requests >= self.limits.requests {
-            format!("{requests} requests; try again later, or raise --max-queue-size")
-        } else if requests > 0 && bytes + place.bytes > self.limits.bytes {
-            format!("{bytes} bytes; try again later, or raise --max-queue-bytes")
-        } else {
+        match self.backlog.enter(job.request.byte_size()) {
             // If the threads have gone, dropping the job answers it.
-            return drop(self.jobs.send((job, place)));
-        };
-        drop(place);
-        job.reply.finish(Err(Error::unavailable(format!("the queue is full, with {full}"))));
+            Ok(place) => drop(self.jobs.send((job, place))),
+            Err(full) => job.reply.finish(Err(full)),
+        }
     }
 
     /// Nothing ever waits for a batch to fill.
     fn hurry(&self) {}
 
     fn metrics(&self) -> Vec<Metric> {
-        self.metrics.lock().read(self.queue.requests.load(Relaxed))
+        self.metrics.lock().read(self.backlog.requests())
     }
 }
 
@@ -123,7 +91,7 @@ fn read(
             reply.abandon();
             continue;
         }
-        match Order::read(request, language) {
+        match Order::read(request, reply.outputs(), language) {
             Ok(order) => {
                 // A salt of its own still lets a request's choices share, and lets it resume.
                 let salt = match shares_prefixes {

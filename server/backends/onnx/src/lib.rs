@@ -1,6 +1,7 @@
 //! The ONNX backend. It runs a model on ONNX Runtime where that library can be found, and
 //! otherwise on the embedded rten, if rten gives the same results. It knows no frontend.
 
+mod accelerators;
 mod completion;
 mod embedded;
 mod graph;
@@ -18,7 +19,7 @@ use despina_core::{
     scheduler::{Function, Instance, Joined, Pool},
 };
 use despina_hub::{Hub, HubFile};
-use despina_tensor::{Error, Result};
+use despina_tensor::{Device, Error, Result};
 
 use self::{
     embedded::Embedded,
@@ -55,7 +56,19 @@ impl Backend for OnnxBackend {
         }
     }
 
+    fn gpus(&self) -> Result<u32> {
+        let count = Device::count()?;
+        match Runtime::find(&self.0.options)? {
+            _ if count == 0 => Err(Error::unsupported("the CUDA driver sees no GPU")),
+            Some(runtime) if runtime.has_cuda() => Ok(count),
+            _ => Err(Error::unsupported(
+                "ONNX Runtime's CUDA build is not in use; run `despina install onnxruntime-gpu`, or set ORT_DYLIB_PATH, and restart",
+            )),
+        }
+    }
+
     fn check(&self, draft: &mut Draft) {
+        accelerators::check(draft);
         SessionOptions::check(draft);
         if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
             draft.error(
@@ -125,12 +138,17 @@ struct OnnxPlan {
 impl Plan for OnnxPlan {
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Engines { options, embedded } = &*self.engines;
-        let count = context.instance_count();
+        let places = context.instances();
+        let count = places.len();
         let session = SessionOptions::read(context.config, options, count);
         let (engine, instances) = match Runtime::find(options)? {
             Some(runtime) => {
-                let runners = Runner::open(runtime, &self.file, &self.graph, &session, count)?;
-                (runtime.name().to_owned(), instances(context, runners))
+                let runners = Runner::open(runtime, &self.file, &self.graph, &session, &places)?;
+                let mut gpus = Vec::from_iter(places.iter().flatten());
+                gpus.dedup();
+                let on_gpus =
+                    if gpus.is_empty() { String::new() } else { format!(", CUDA {gpus:?}") };
+                (format!("{}{on_gpus}", runtime.name()), instances(context, runners))
             }
             None => {
                 let runner = embedded.open(&self.file, &self.graph, context.config)?;

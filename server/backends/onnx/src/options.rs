@@ -5,6 +5,8 @@ use despina_core::{config::Draft, spelling};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
+use crate::accelerators::{self, Accelerator};
+
 const MAX_THREADS: usize = 1024;
 
 pub struct BackendOptions {
@@ -71,6 +73,8 @@ pub(crate) struct SessionOptions {
     pub level: i32,
     /// Whether the instances run one session, and so share its weights and threads.
     pub shared: bool,
+    /// For an instance on a GPU, in order of preference.
+    pub accelerators: Vec<Accelerator>,
 }
 
 /// Applies a value, or says what it should have been.
@@ -108,6 +112,8 @@ impl SessionOptions {
                 .map(|(_, set)| set(&mut Self::default(), value))
             {
                 Some(Ok(())) => {}
+                None if accelerators::has_gpu(&draft.config)
+                    && accelerators::is_parameter(&key) => {}
                 Some(Err(expected)) => draft.error(
                     &path,
                     format_args!("parameter '{key}' must be {expected}, not '{value}'"),
@@ -118,9 +124,7 @@ impl SessionOptions {
                         nearest.map(|name| format!("; did you mean '{name}'?")).unwrap_or_default();
                     draft.warn(
                         &path,
-                        format_args!(
-                            "parameter '{key}' has no effect on an ONNX model on the CPU{advice}"
-                        ),
+                        format_args!("parameter '{key}' has no effect on this ONNX model{advice}"),
                     );
                 }
             }
@@ -129,7 +133,7 @@ impl SessionOptions {
 
     /// From a config that has passed [`Self::check`].
     pub fn read(config: &ModelConfig, backend: &BackendOptions, instances: usize) -> Self {
-        let mut options = Self::default();
+        let mut options = Self { accelerators: accelerators::read(config), ..Self::default() };
         for (name, set) in PARAMETERS {
             if let Some(parameter) = config.parameters.get(name) {
                 let _ = set(&mut options, &parameter.string_value);

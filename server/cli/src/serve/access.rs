@@ -23,6 +23,10 @@ pub struct AccessFlags {
     #[arg(long, value_name = "ORIGIN")]
     cors_origin: Vec<String>,
 
+    /// An address whose tensors the server may take by reference; may be repeated
+    #[arg(long, value_name = "HOST[:PORT]|ADDRESS/BITS")]
+    pub allow_reference_from: Vec<despina_v2::Source>,
+
     /// Let a chat request bring its own chat_template
     #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
     #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]

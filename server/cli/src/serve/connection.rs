@@ -4,11 +4,15 @@ use std::{
     convert::Infallible,
     future::ready,
     pin::{Pin, pin},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use despina_v2::{Grpc, Metrics};
+use despina_v2::{Grpc, GrpcOptions, Metrics, Server};
+use despina_web::Peer;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -27,11 +31,18 @@ const LINGER: Duration = Duration::from_millis(100);
 
 pub enum Frontend {
     Http(Site),
-    Grpc { grpc: Grpc, ping_after: Option<Duration>, ping_timeout: Duration },
+    Grpc {
+        server: Arc<Server>,
+        options: GrpcOptions,
+        ping_after: Option<Duration>,
+        ping_timeout: Duration,
+    },
     Metrics(Metrics),
 }
 
 pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Closing) {
+    let (Ok(local), Ok(remote)) = (stream.local_addr(), stream.peer_addr()) else { return };
+    let peer = Arc::new(Peer::new(local, remote));
     let Ok(io) = TcpStream::from_std(stream).map(TokioIo::new) else { return };
     let used = AtomicBool::new(false);
     let note = |request| {
@@ -43,7 +54,7 @@ pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Cl
     let outcome = match frontend {
         Frontend::Http(http) => {
             let service = service_fn(|request| async {
-                Ok::<_, Infallible>(http.handle(note(request)).await)
+                Ok::<_, Infallible>(http.handle(note(request), &peer).await)
             });
             drive(
                 http1.serve_connection(io, service),
@@ -64,7 +75,8 @@ pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Cl
             )
             .await
         }
-        Frontend::Grpc { grpc, ping_after, ping_timeout } => {
+        Frontend::Grpc { server, options, ping_after, ping_timeout } => {
+            let grpc = Grpc::new(Arc::clone(server), options, peer);
             let connection = http2::Builder::new(TokioExecutor::new())
                 .timer(TokioTimer::new())
                 .auto_date_header(false)

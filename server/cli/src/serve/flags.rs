@@ -162,6 +162,14 @@ pub struct LimitFlags {
     /// The most bytes that wait for one model
     #[arg(long, value_name = "BYTES", default_value_t = QueueLimits::DEFAULT.bytes, value_parser = at_least_one)]
     pub max_queue_bytes: usize,
+
+    /// The most bytes on offer by reference, and the most that are fetched by reference at once
+    #[arg(long, value_name = "BYTES", default_value_t = despina_plane::Limits::DEFAULT.bytes, value_parser = at_least_one)]
+    pub max_reference_bytes: usize,
+
+    /// How long an output that is offered by reference waits to be taken
+    #[arg(long, value_name = "SECONDS", default_value_t = despina_plane::Limits::DEFAULT.lifetime.as_secs(), value_parser = value_parser!(u64).range(1..=86_400))]
+    pub reference_lifetime_secs: u64,
 }
 
 #[derive(Args)]

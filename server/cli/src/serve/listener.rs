@@ -9,7 +9,7 @@ use std::{
 
 use despina_openai::OpenAi;
 use despina_tensor::{Error, Result};
-use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
+use despina_v2::{GrpcOptions, Http, Metrics, Server};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{net::TcpListener, sync::Semaphore};
 
@@ -71,18 +71,16 @@ impl Port {
         if network.allow_grpc {
             let compress_responses =
                 !network.grpc_infer_response_compression_level.eq_ignore_ascii_case("none");
-            let grpc = Grpc::new(
-                Arc::clone(server),
-                &GrpcOptions {
-                    max_message_bytes: limits.grpc_max_message_size,
-                    compress_responses,
-                    keys,
-                },
-            );
+            let options = GrpcOptions {
+                max_message_bytes: limits.grpc_max_message_size,
+                compress_responses,
+                keys,
+            };
             let milliseconds = |count: u32| Duration::from_millis(count.into());
             let ping_after = network.grpc_keepalive_time.map(milliseconds);
             let ping_timeout = milliseconds(network.grpc_keepalive_timeout);
-            let frontend = Frontend::Grpc { grpc, ping_after, ping_timeout };
+            let frontend =
+                Frontend::Grpc { server: Arc::clone(server), options, ping_after, ping_timeout };
             bind(
                 "gRPC",
                 network.grpc_address.as_ref(),
@@ -92,7 +90,7 @@ impl Port {
             )?;
         }
         if network.allow_metrics {
-            let metrics = Metrics::new(Arc::clone(&server.models), network.allow_cpu_metrics);
+            let metrics = Metrics::new(Arc::clone(server), network.allow_cpu_metrics);
             let host = network.metrics_address.as_ref().or(network.http_address.as_ref());
             bind("Metrics", host, network.metrics_port, false, Frontend::Metrics(metrics))?;
         }

@@ -18,7 +18,7 @@ use despina_core::{
     settings::LogSettings,
 };
 use despina_tensor::{Error, Quoted, Regions, Result};
-use despina_v2::Server;
+use despina_v2::{References, Server};
 use despina_web::Offload;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -30,13 +30,17 @@ pub use self::flags::Flags;
 use self::{flags::Mode, listener::Port, workers::Workers};
 use crate::{loading::available_threads, logging, process};
 
+/// How long a stopping server waits for its references to be taken.
+const REFERENCE_GRACE: Duration = Duration::from_secs(5);
+
 pub fn run(flags: Flags) -> Result<()> {
     let log = logging::start(flags.log.options())?;
     flags.unsupported.report()?;
     let threads = flags.threads.map_or_else(available_threads, usize::from);
-    let server = Arc::new(build_server(&flags, log, threads)?);
     let runtime = workers::runtime()?;
-    let outcome = runtime.block_on(serve(&flags, server, threads));
+    let outcome = runtime.block_on(async {
+        serve(&flags, Arc::new(build_server(&flags, log, threads)?), threads).await
+    });
     // A load that is still under way must not hold up the exit.
     runtime.shutdown_background();
     outcome
@@ -78,6 +82,14 @@ fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<
         )?),
         models,
         regions: flags.network.allow_client_shm.then(Regions::default),
+        exporters: Default::default(),
+        references: References::start(
+            despina_plane::Limits {
+                bytes: flags.limits.max_reference_bytes,
+                lifetime: Duration::from_secs(flags.limits.reference_lifetime_secs),
+            },
+            flags.access.allow_reference_from.clone(),
+        ),
         log,
         trace: Default::default(),
         strict_readiness: control.strict_readiness,
@@ -173,6 +185,14 @@ async fn stop(server: &Server, workers: &Workers, limit: Duration) -> Result<()>
             "model '{busy}' was still busy when --exit-timeout-secs ran out"
         )));
     }
+    // A response that names a tensor is not whole until that has been taken.
+    let taken = async {
+        while server.has_untaken_references() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    let _ = timeout_at(deadline.min(Instant::now() + REFERENCE_GRACE), taken).await;
+    server.close_references();
     if timeout_at(deadline, workers.close()).await.is_err() {
         tracing::warn!("closing connections that were still open when --exit-timeout-secs ran out");
     }

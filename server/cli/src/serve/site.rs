@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use despina_openai::OpenAi;
 use despina_v2::Http;
-use despina_web::{Body, Cors, Incoming, Keys, body};
+use despina_web::{Body, Cors, Incoming, Keys, Peer, body};
 use hyper::{
     Request, Response, StatusCode,
     header::{HeaderValue, WWW_AUTHENTICATE},
@@ -18,7 +18,11 @@ pub struct Site {
 }
 
 impl Site {
-    pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
+    pub async fn handle(
+        &self,
+        request: Request<impl Incoming>,
+        peer: &Arc<Peer>,
+    ) -> Response<Body> {
         let (path, cors) = (request.uri().path(), self.cors.headers(&request));
         let is_openai = !path.starts_with("/v2/") && OpenAi::owns(path);
         // The rarer ones are boxed, so that their size is not added to every inference.
@@ -32,7 +36,7 @@ impl Site {
         } else if is_openai {
             Box::pin(self.openai.handle(request)).await
         } else {
-            self.v2.handle(request).await
+            self.v2.handle(request, peer).await
         };
         if let Some(cors) = cors {
             response.headers_mut().extend(*cors);

@@ -23,7 +23,12 @@ const ELSEWHERE: [(&str, &str, &str, &str); 9] = [
     ("tensorflow", "tensorflow_savedmodel", "model.savedmodel", "convert the model with tf2onnx"),
     ("tensorflow", "tensorflow_graphdef", "model.graphdef", "convert the model with tf2onnx"),
     ("openvino", "openvino", "model.xml", "serve the ONNX file that it was converted from"),
-    ("python", "python", "model.py", "keep this model on Triton, or export it to ONNX"),
+    (
+        "python",
+        "python",
+        "model.py",
+        "export it to ONNX, or keep it on Triton and reach it with backend \"remote\"",
+    ),
     ("vllm", "vllm", "", "write backend: \"llm\", which reads the same model.json"),
     ("ensemble", "ensemble", "", "call the steps from the client, or keep it on Triton"),
 ];
@@ -92,7 +97,9 @@ pub fn choose_backend(
             )
         }
         None if given.is_empty() => {
-            let files = spelling::list(ours.iter().map(|info| info.default_file));
+            let files = spelling::list(
+                ours.iter().map(|info| info.default_file).filter(|file| !file.is_empty()),
+            );
             format!(
                 "cannot tell the backend: the version folder needs {files}, or the config needs 'backend' and 'default_model_filename'"
             )
@@ -117,8 +124,8 @@ pub fn version_policy(draft: &mut Draft) {
 }
 
 /// What depends on the backend but not on the model's files.
-pub fn for_backend(draft: &mut Draft, info: BackendInfo, force_cpu: bool) {
-    let config = &mut draft.config;
+pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
+    let (config, info) = (&mut draft.config, backend.info());
     config.backend = info.name.to_owned();
     config.platform = info.platform.to_owned();
     if config.default_model_filename.is_empty() {
@@ -130,24 +137,51 @@ pub fn for_backend(draft: &mut Draft, info: BackendInfo, force_cpu: bool) {
             .push(ModelInstanceGroup { name: config.name.clone(), ..Default::default() });
     }
     for at in 0..config.instance_group.len() {
-        let group = &mut draft.config.instance_group[at];
-        let wants_gpu = group.kind() == Kind::Gpu;
-        if group.name.is_empty() {
-            group.name = format!("{}_{at}", draft.config.name);
+        place(draft, at, backend, force_cpu);
+    }
+}
+
+/// As in Triton, KIND_AUTO takes the GPUs if it can, and `count` is for each GPU.
+fn place(draft: &mut Draft, at: usize, backend: &dyn Backend, force_cpu: bool) {
+    let group = &mut draft.config.instance_group[at];
+    let wants_gpu = group.kind() == Kind::Gpu;
+    let gpus = match group.kind() {
+        Kind::Gpu | Kind::Auto if !force_cpu => backend.gpus().map_err(|why| why.to_string()),
+        _ => Err(String::new()),
+    };
+    let gpus = gpus.and_then(|count| {
+        match group.gpus.iter().find(|&&gpu| !(0..count as i32).contains(&gpu)) {
+            Some(gpu) => {
+                Err(format!("'gpus' names {gpu}, and the server's are 0 to {}", count - 1))
+            }
+            None => Ok(count as i32),
         }
-        if group.count < 1 {
-            group.count = if wants_gpu { 1 } else { info.default_instances };
+    });
+    if group.name.is_empty() {
+        group.name = format!("{}_{at}", draft.config.name);
+    }
+    if group.count < 1 {
+        group.count = if wants_gpu || gpus.is_ok() { 1 } else { backend.info().default_instances };
+    }
+    let why_not = match gpus {
+        Ok(count) => {
+            group.set_kind(Kind::Gpu);
+            group.gpus = (0..count)
+                .filter(|gpu| group.gpus.is_empty() || group.gpus.contains(gpu))
+                .collect();
+            return;
         }
-        if group.kind() != Kind::Model {
-            group.set_kind(Kind::Cpu);
-            group.gpus.clear();
-        }
-        let path = format!("instance_group[{at}].kind");
-        if wants_gpu && force_cpu {
-            draft.warn(&path, "KIND_GPU runs on the CPU, because of --force-cpu");
-        } else if wants_gpu {
-            draft.error(&path, "KIND_GPU needs a GPU, and this server can use none; pass --force-cpu to run the model on the CPU, or write KIND_CPU");
-        }
+        Err(why_not) => why_not,
+    };
+    if group.kind() != Kind::Model {
+        group.set_kind(Kind::Cpu);
+    }
+    group.gpus.clear();
+    let path = format!("instance_group[{at}].kind");
+    if wants_gpu && force_cpu {
+        draft.warn(&path, "KIND_GPU runs on the CPU, because of --force-cpu");
+    } else if wants_gpu {
+        draft.error(&path, format_args!("KIND_GPU needs a GPU, but {why_not}. To run the model on the CPU, pass --force-cpu or write KIND_CPU"));
     }
 }
 

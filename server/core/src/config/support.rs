@@ -73,7 +73,13 @@ fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
     if let Some(optimization) = &config.optimization {
         note(optimization.priority != 0, "optimization.priority");
         note(optimization.cuda.is_some(), "optimization.cuda");
-        note(optimization.execution_accelerators.is_some(), "optimization.execution_accelerators");
+        // The ONNX backend says which of them it can use.
+        let is_onnx = config.backend.starts_with("onnx") || config.platform.starts_with("onnx");
+        let may_be_onnx = is_onnx || (config.backend.is_empty() && config.platform.is_empty());
+        note(
+            optimization.execution_accelerators.is_some() && !may_be_onnx,
+            "optimization.execution_accelerators",
+        );
         note(
             optimization.input_pinned_memory.is_some_and(|memory| memory.enable),
             "optimization.input_pinned_memory",

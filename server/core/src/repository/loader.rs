@@ -225,7 +225,7 @@ impl Loader {
         version_folder: Option<&Path>,
     ) -> Option<Arc<dyn Backend>> {
         let backend = defaults::choose_backend(draft, &self.backends, version_folder)?;
-        defaults::for_backend(draft, backend.info(), self.force_cpu);
+        defaults::for_backend(draft, &*backend, self.force_cpu);
         backend.check(draft);
         Some(backend)
     }

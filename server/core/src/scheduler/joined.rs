@@ -10,6 +10,10 @@ use despina_tensor::{Error, Result, Tensor};
 use super::{Cost, Instance};
 use crate::{Named, RequestedOutput, Response, backend::Job, statistics::Phases};
 
+/// A batch is joined in host memory. From this size on, that costs a request whose tensors are on
+/// the GPU more than batching saves.
+const UNJOINED_DEVICE_BYTES: usize = 1 << 20;
+
 pub trait Function: Send {
     /// Gives at least the outputs named, in any order. It may write one straight to its
     /// destination, and give a tensor that points there.
@@ -17,6 +21,10 @@ pub trait Function: Send {
 
     /// Whether the time that a call takes depends on shapes alone, and grows with them.
     fn cost_follows_shapes(&self) -> bool;
+
+    fn is_on_gpu(&self) -> bool {
+        false
+    }
 }
 
 /// Calls the function, and makes an error of a panic.
@@ -42,6 +50,11 @@ pub struct Joined<F> {
 
 impl<F: Function> Instance for Joined<F> {
     fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+        if self.function.is_on_gpu() {
+            for job in jobs.extract_if(.., |job| job.device_bytes() >= UNJOINED_DEVICE_BYTES) {
+                self.run_alone(job);
+            }
+        }
         if jobs.len() > 1 && self.run_together(jobs) {
             return Cost::Unknown;
         }

@@ -2,6 +2,7 @@
 //!
 //! [`batcher`] and [`quick`] decide, given the time. [`pool`] owns the threads and the lock.
 
+mod backlog;
 mod batcher;
 mod joined;
 mod order;
@@ -10,6 +11,7 @@ mod pool;
 mod quick;
 mod warm_up;
 
+pub use backlog::{Backlog, Place};
 pub(crate) use batcher::Ticket;
 pub use joined::{Function, Joined, call_contained};
 pub use policy::QueueLimits;

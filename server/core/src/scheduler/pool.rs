@@ -104,6 +104,9 @@ impl Scheduler for Pool {
         let mut state = shared.state.lock();
         if state.batcher.would_run_at_once(&job)
             && state.quick.covers(&quick::dims(&job.request))
+            // A copy to or from a GPU can wait for whatever else runs there, and a new segment for the kernel.
+            && job.device_bytes() == 0
+            && job.reply.outputs().iter().all(|output| output.outbox.is_none())
             && let Some(mut slot) = state.take_slot()
         {
             let now = job.reply.arrived();

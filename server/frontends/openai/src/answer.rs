@@ -1,6 +1,9 @@
 //! Writes a generation as one JSON body, or as server-sent events.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
+use despina_core::Event;
 use despina_text::Fault;
 use despina_web::{Body, EVENT_STREAM, JSON, Offload, respond};
 use futures_util::{StreamExt, stream};
@@ -19,37 +22,53 @@ struct Answer {
     id: String,
     created: u64,
     /// By choice: the characters in the tokens that have been listed.
-    offsets: Vec<usize>,
+    offsets: Vec<isize>,
 }
 
-pub async fn answer(generation: Generation, offload: &Offload) -> Result<Response<Body>, Fault> {
+pub async fn answer(
+    generation: Generation,
+    offload: &Arc<Offload>,
+) -> Result<Response<Body>, Fault> {
     let prefix = if generation.kind == Kind::Chat { "chatcmpl" } else { "cmpl" };
     let (id, offsets) =
         (format!("{prefix}-{:032x}", fastrand::u128(..)), vec![0; generation.choices]);
     let mut answer = Answer { generation, id, created: crate::unix_seconds(), offsets };
     if answer.generation.stream {
         let opening = answer.opening();
-        let rest = stream::unfold(Some(answer), |answer| async { Some(answer?.events().await) });
+        let rest =
+            stream::unfold((Some(answer), Arc::clone(offload)), async |(answer, offload)| {
+                let (events, answer) = answer?.events(&offload).await;
+                Some((events, (answer, offload)))
+            });
         return Ok(respond(
             StatusCode::OK,
             EVENT_STREAM,
             Body::stream(stream::iter([opening]).chain(rest)),
         ));
     }
-    // Kept as text, which takes a small part of the memory of a tree.
-    let mut choices = vec![String::new(); answer.generation.choices];
+    let mut choices = Vec::from_iter(
+        (0..answer.generation.choices).map(|index| Delta { index, ..Delta::default() }),
+    );
+    let mut byte_size = 0;
     while let Some(event) = answer.generation.next().await {
-        let byte_size = event.byte_size();
-        let write = move || {
-            for delta in answer.generation.read(event)? {
-                choices[delta.index] = answer.choice(&delta).to_string();
-            }
+        let weight = answer.weigh(&event);
+        let read = move || {
+            answer
+                .generation
+                .read(event)?
+                .into_iter()
+                .for_each(|delta| choices[delta.index].append(delta));
             Ok((answer, choices))
         };
-        (answer, choices) = offload.run(byte_size, write).await?;
+        ((answer, choices), byte_size) = (offload.run(weight, read).await?, byte_size + weight);
     }
-    let json = answer.wrap(&choices.join(","), Some(usage(&answer.generation.usage)));
-    Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
+    let write = move || {
+        // Each becomes text at once, which takes a small part of the memory of a tree.
+        let choices =
+            Vec::from_iter(choices.into_iter().map(|delta| answer.choice(&delta).to_string()));
+        Ok(answer.wrap(&choices.join(","), Some(usage(&answer.generation.usage))))
+    };
+    Ok(respond(StatusCode::OK, JSON, offload.run(byte_size, write).await?.into_bytes()))
 }
 
 impl Answer {
@@ -65,19 +84,34 @@ impl Answer {
     }
 
     /// Gives the next events, and itself unless they are the last.
-    async fn events(mut self) -> (Bytes, Option<Self>) {
-        let last = match self.generation.next().await.map(|event| self.generation.read(event)) {
-            Some(Ok(deltas)) => {
-                let events: String = deltas.into_iter().map(|delta| self.news(delta)).collect();
-                return (events.into(), Some(self));
+    async fn events(mut self, offload: &Offload) -> (Bytes, Option<Self>) {
+        let last = match self.generation.next().await {
+            Some(next) => {
+                let weight = self.weigh(&next);
+                let write = move || {
+                    let deltas = self.generation.read(next)?;
+                    Ok((
+                        String::from_iter(deltas.into_iter().map(|delta| self.news(delta))).into(),
+                        Some(self),
+                    ))
+                };
+                match offload.run(weight, write).await {
+                    Ok(events) => return events,
+                    Err(error) => event(error::envelope(&error.into())),
+                }
             }
-            Some(Err(error)) => event(error::envelope(&error.into())),
             None if self.generation.include_usage => {
                 event(self.wrap("", Some(usage(&self.generation.usage))))
             }
             None => String::new(),
         };
         ((last + &event("[DONE]")).into(), None)
+    }
+
+    /// About how many bytes an event becomes. A prompt's scores are repeated for each choice.
+    fn weigh(&self, event: &Event) -> usize {
+        let sampling = &self.generation.sampling;
+        event.byte_size() * if sampling.prompt_logprobs.is_some() { sampling.n } else { 1 }
     }
 
     fn news(&mut self, mut delta: Delta) -> String {

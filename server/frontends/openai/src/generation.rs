@@ -1,4 +1,4 @@
-//! Sends each prompt to the model as tensors, and reads its responses back as news of each choice.
+//! Submits a request's prompts, and reads the model's responses back as news of each choice.
 
 use std::{
     collections::VecDeque,
@@ -7,11 +7,14 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use despina_core::{Event, Named, Request, Response, Responses};
-use despina_tensor::{DataType, Error, Result, Tensor, strings};
+use despina_core::{Event, Response, Responses};
+use despina_tensor::{Error, Result, strings};
 use despina_text::{Language, Sampling, Scored};
 
-use crate::request::{Asked, Kind, Prompt};
+use crate::{
+    dialect::Dialect,
+    request::{Asked, Kind, Prompt},
+};
 
 /// It does not hold the model, so a stream keeps none from being unloaded once it has ended.
 pub struct Generation {
@@ -41,6 +44,8 @@ pub struct Delta {
     pub text: String,
     /// An echoed prompt's first token, which has no score.
     pub unscored: Option<despina_text::Token>,
+    /// The characters that an echoed prompt's tokens have and its text lacks, such as a first token's.
+    pub unseen: usize,
     pub scores: Vec<Scored>,
     pub finish_reason: Option<&'static str>,
 }
@@ -48,29 +53,64 @@ pub struct Delta {
 struct Call {
     first_index: usize,
     /// Until its first response.
-    prompt: Option<Prompt>,
+    prompt: Option<Arc<Prompt>>,
+    /// For a model that may not say how many tokens it made, or why it stopped.
+    transcript: Option<Transcript>,
     finished: Vec<bool>,
     responses: Responses,
     early: Option<Event>,
 }
 
+#[derive(Default)]
+struct Transcript {
+    text: String,
+    counted: Option<usize>,
+    max_tokens: usize,
+}
+
+impl Delta {
+    pub fn append(&mut self, next: Self) {
+        self.text += &next.text;
+        self.scores.extend(next.scores);
+        (self.unscored, self.unseen) = (self.unscored.or(next.unscored), self.unseen + next.unseen);
+        self.finish_reason = next.finish_reason;
+    }
+}
+
 impl Generation {
     /// Fails if the model refuses a prompt at once, as it does when its queue is full.
     pub fn start(
-        Asked { kind, speaker, prompts, sampling, stream, include_usage }: Asked,
+        Asked { kind, speaker, prompts, requests, sampling, stream, include_usage }: Asked,
     ) -> Result<Self> {
         let (mut calls, choices) = (VecDeque::new(), prompts.len() * sampling.n);
-        for (at, prompt) in prompts.into_iter().enumerate() {
-            let mut responses = speaker.model.submit(request(&prompt, &sampling, stream)?);
+        let (prompts, is_ours) =
+            (Vec::from_iter(prompts.into_iter().map(Arc::new)), Dialect::is_ours(&speaker.model));
+        let each = choices / requests.len();
+        for (first_index, request) in (0..).step_by(each).zip(requests) {
+            let mut responses = speaker.model.submit(request);
             let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(Event::End(Err(error))) => return Err(error),
                 Poll::Ready(event) => Some(event),
                 Poll::Pending => None,
             };
-            let (first_index, finished) = (at * sampling.n, vec![false; sampling.n]);
-            calls.push_back(Call { first_index, prompt: Some(prompt), finished, responses, early });
+            let (prompt, finished) =
+                (Arc::clone(&prompts[first_index / sampling.n]), vec![false; each]);
+            let transcript = (!is_ours)
+                .then(|| Transcript { max_tokens: prompt.max_tokens, ..Transcript::default() });
+            calls.push_back(Call {
+                first_index,
+                prompt: Some(prompt),
+                transcript,
+                finished,
+                responses,
+                early,
+            });
         }
-        let (model_name, language, usage) = (speaker.name, speaker.language, Usage::default());
+        let usage = Usage {
+            prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
+            ..Usage::default()
+        };
+        let (model_name, language) = (speaker.name, speaker.language);
         Ok(Self {
             kind,
             model_name,
@@ -109,11 +149,30 @@ impl Generation {
             Event::Response(response) => (Some(response), false),
             Event::End(end) => (end?, true),
         };
-        let deltas = response.map_or(Ok(Vec::new()), |response| self.deltas(&response))?;
-        if is_last && self.calls.pop_front().is_some_and(|call| call.finished.contains(&false)) {
-            return Err(Error::internal(
-                "the model ended its stream before each choice had finished",
-            ));
+        let mut deltas = response.map_or(Ok(Vec::new()), |response| self.deltas(&response))?;
+        let Some(call) = self.calls.pop_front_if(|_| is_last) else { return Ok(deltas) };
+        match call.transcript {
+            Some(Transcript { text, counted, max_tokens }) => {
+                let count = counted.map_or_else(
+                    || self.language.tokenizer.encode(&text, false).map(|ids| ids.len()),
+                    Ok,
+                )?;
+                self.usage.completion_tokens += if counted.is_none() { count } else { 0 };
+                let finish_reason = Some(if count >= max_tokens { "length" } else { "stop" });
+                let text = call.prompt.map(|prompt| prompt.echo.clone()).unwrap_or_default();
+                deltas.extend((!call.finished[0]).then(|| Delta {
+                    index: call.first_index,
+                    text,
+                    finish_reason,
+                    ..Delta::default()
+                }));
+            }
+            None if call.finished.contains(&false) => {
+                return Err(Error::internal(
+                    "the model ended its stream before each choice had finished",
+                ));
+            }
+            None => {}
         }
         Ok(deltas)
     }
@@ -134,10 +193,17 @@ impl Generation {
         let (call, top) = (&mut self.calls[0], self.sampling.logprobs);
         let mut opening = Delta::default();
         if let Some(prompt) = call.prompt.take() {
-            self.usage.prompt_tokens += prompt.tokens.len();
             self.usage.cached_tokens += total("num_cached_tokens");
-            opening.text = prompt.echo;
+            opening.text.clone_from(&prompt.echo);
             if let Some(json) = strings::elements(&output("prompt_logprobs")).next() {
+                let width =
+                    |&token| crate::logprobs::characters(self.language.tokenizer.piece(token));
+                opening.unseen = prompt
+                    .tokens
+                    .iter()
+                    .map(width)
+                    .sum::<usize>()
+                    .saturating_sub(prompt.echo.chars().count());
                 opening.unscored = prompt.tokens.first().copied();
                 opening.scores = Scored::read_all(json, top.unwrap_or(0))?;
             }
@@ -146,8 +212,15 @@ impl Generation {
         let (texts, reasons, scores) =
             (output("text_output"), output("finish_reason"), output("logprobs"));
         let (mut scores, mut deltas) = (strings::elements(&scores), Vec::new());
-        let choices =
-            strings::elements(&texts).zip(strings::elements(&reasons)).zip(&mut call.finished);
+        if let Some(transcript) = &mut call.transcript {
+            transcript.text.extend(strings::elements(&texts).take(1).map(String::from_utf8_lossy));
+            if !output("num_output_tokens").is_empty() {
+                *transcript.counted.get_or_insert(0) += total("num_output_tokens");
+            }
+        }
+        let reasons = strings::elements(&reasons).chain(std::iter::repeat(&[][..]));
+        let texts = strings::elements(&texts).chain(std::iter::repeat(&[][..]));
+        let choices = texts.zip(reasons).zip(&mut call.finished);
         for (index, ((text, reason), finished)) in (call.first_index..).zip(choices) {
             let mut scores = scores
                 .next()
@@ -170,40 +243,9 @@ impl Generation {
                 || finish_reason.is_some()
                 || opening.unscored.is_some()
             {
-                deltas.push(Delta {
-                    index,
-                    text,
-                    unscored: opening.unscored,
-                    scores,
-                    finish_reason,
-                });
+                deltas.push(Delta { index, text, scores, finish_reason, ..opening });
             }
         }
         Ok(deltas)
     }
-}
-
-fn request(prompt: &Prompt, sampling: &Sampling, stream: bool) -> Result<Request> {
-    let options = Sampling { max_tokens: Some(prompt.max_tokens), ..sampling.clone() };
-    let options = serde_json::to_string(&options).expect("integers serve as keys");
-    let ids = prompt.tokens.iter().map(|token| token.to_le_bytes());
-    let mut inputs = vec![
-        Named { name: "input_ids".into(), tensor: Tensor::of_elements(DataType::Int32, ids)? },
-        Named { name: "sampling_parameters".into(), tensor: Tensor::of_strings([options])? },
-    ];
-    let flags = [
-        ("stream", stream),
-        ("exclude_input_in_output", true),
-        ("return_finish_reason", true),
-        ("return_logprobs", sampling.logprobs.is_some()),
-        ("return_num_output_tokens", true),
-        ("return_num_cached_tokens", true),
-    ];
-    for (name, value) in flags {
-        inputs.push(Named {
-            name: name.into(),
-            tensor: Tensor::of_elements(DataType::Bool, [[value.into()]])?,
-        });
-    }
-    Ok(Request { inputs, ..Request::default() })
 }

@@ -4,6 +4,7 @@
 //! JSON or events. It knows no backend, and owns no socket.
 
 mod answer;
+mod dialect;
 mod error;
 mod generation;
 mod logprobs;

@@ -19,7 +19,8 @@ pub fn for_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Value {
 }
 
 /// `offset` is how many characters the choice's earlier tokens had.
-pub fn for_completion(tokenizer: &Tokenizer, delta: &Delta, offset: &mut usize) -> Value {
+pub fn for_completion(tokenizer: &Tokenizer, delta: &Delta, offset: &mut isize) -> Value {
+    *offset -= delta.unseen as isize;
     let name = |token| spell(tokenizer.piece(token), "bytes:");
     let (mut tokens, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
     let scored = delta.scores.iter().map(|scored| (scored.token, Some(scored)));
@@ -33,10 +34,15 @@ pub fn for_completion(tokenizer: &Tokenizer, delta: &Delta, offset: &mut usize) 
             }
             top
         }));
-        offsets.push(*offset);
-        *offset += tokenizer.piece(token).iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        offsets.push(0.max(*offset));
+        *offset += characters(tokenizer.piece(token)) as isize;
     }
     json!({"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
+}
+
+/// Those that begin in the piece.
+pub fn characters(piece: &[u8]) -> usize {
+    piece.iter().filter(|&&byte| byte & 0xc0 != 0x80).count()
 }
 
 /// A token that is not whole characters is spelt in escapes, after `prefix`.

@@ -36,15 +36,19 @@ pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result
         .into_iter()
         .enumerate()
         .map(|(at, message)| normalize(&format!("messages[{at}]"), message, knows_developer));
-    let messages = messages.collect::<Result<Vec<_>, _>>()?;
+    let mut messages = messages.collect::<Result<Vec<_>, _>>()?;
 
     let continues = fields.flag("continue_final_message")?.unwrap_or(false);
     let opens_turn = fields.flag("add_generation_prompt")?.unwrap_or(!continues);
     if continues && opens_turn {
         return Err(Fault::new("continue_final_message", "cannot go with 'add_generation_prompt'"));
     }
-    let last =
-        messages.last().and_then(|last| last["content"].as_str()).unwrap_or_default().to_owned();
+    // The text itself could also occur in what the template puts after it. The space shows whether
+    // the template trims.
+    let mark = continues.then(|| format!("END{:x}", fastrand::u128(..)));
+    if let Some((mark, last)) = mark.as_ref().zip(messages.last_mut()) {
+        last["content"] = format!("{}{mark} ", last["content"].as_str().unwrap_or_default()).into();
+    }
     let mut variables = templates.special_tokens.clone();
     variables.insert("tools".to_owned(), tools.into());
     variables.insert("documents".to_owned(), objects(fields, "documents")?.into());
@@ -70,17 +74,14 @@ pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result
             field: Some(if sandbox.is_some() { "chat_template" } else { "messages" }.to_owned()),
             code: None,
         })?;
-    if continues {
-        let found = [last.as_str(), last.trim()]
-            .into_iter()
-            .find_map(|text| Some(prompt.rfind(text)? + text.len()));
-        let end = found.filter(|_| !last.trim().is_empty());
-        prompt.truncate(end.ok_or_else(|| {
+    if let Some(mark) = mark {
+        let (kept, rest) = prompt.rsplit_once(&mark).ok_or_else(|| {
             Fault::new(
                 "continue_final_message",
                 "needs a last message whose text the template keeps",
             )
-        })?);
+        })?;
+        prompt.truncate(if rest.starts_with(' ') { kept } else { kept.trim_end() }.len());
     }
     Ok(prompt)
 }

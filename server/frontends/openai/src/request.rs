@@ -1,10 +1,13 @@
 //! From the body of a chat or completion request to prompts that are known to fit.
 
+use despina_core::Request;
 use despina_text::{Fault, Fields, Language, Sampling, Token, check_logprob_count};
 use serde_json::Value;
 
 use crate::{
-    Shared, messages,
+    Shared,
+    dialect::Dialect,
+    messages,
     models::{self, Speaker},
 };
 
@@ -23,12 +26,16 @@ pub struct Asked {
     pub kind: Kind,
     pub speaker: Speaker,
     pub prompts: Vec<Prompt>,
+    pub requests: Vec<Request>,
     pub sampling: Sampling,
     pub stream: bool,
     pub include_usage: bool,
 }
 
+#[derive(Clone)]
 pub struct Prompt {
+    /// Unless it came as tokens.
+    pub text: Option<String>,
     pub tokens: Vec<Token>,
     pub max_tokens: usize,
     /// What each of its choices begins with.
@@ -77,19 +84,21 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
             other => return Err(Fault::mismatch(field, PROMPT_FORMS, &other)),
         };
         let max_tokens = language.limit(field, &tokens, &sampling, usual)?;
-        let echo = match text {
+        let echo = match &text {
             _ if !echoes => String::new(),
-            Some(text) => text,
+            Some(text) => text.clone(),
             None => language.tokenizer.decode(&tokens, false)?,
         };
-        Ok(Prompt { tokens, max_tokens, echo })
+        Ok(Prompt { text, tokens, max_tokens, echo })
     };
     let prompts = given.into_iter().map(prompt).collect::<Result<Vec<_>, Fault>>()?;
     check_logprob_count(
         prompts.iter().map(|one| sampling.logprob_count(one.tokens.len(), one.max_tokens)).sum(),
     )?;
     shared.unknown.report(fields);
-    Ok(Asked { kind, speaker, prompts, sampling, stream, include_usage })
+    let dialect = Dialect { model: &speaker.model, language, sampling: &sampling, stream };
+    let requests = dialect.requests(&prompts, &shared.unknown)?;
+    Ok(Asked { kind, speaker, prompts, requests, sampling, stream, include_usage })
 }
 
 const PROMPT_FORMS: &str = "a string, an array of token ids, or an array of either";

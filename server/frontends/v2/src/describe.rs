@@ -1,18 +1,23 @@
 //! Metadata and statistics, in messages that serve as HTTP's JSON too.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    sync::Arc,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use despina_core::{Model, TensorSpec, statistics::Spent};
 use despina_proto::{
     InferBatchStatistics, InferStatistics, ModelMetadataResponse, ModelStatistics,
     ModelStatisticsResponse, ServerMetadataResponse, StatisticDuration,
+    cuda_shared_memory_status_response::RegionStatus as CudaStatus,
     model_metadata_response::TensorMetadata, system_shared_memory_status_response::RegionStatus,
 };
-use despina_tensor::Result;
+use despina_tensor::{Memory, Object, Region, Result};
 
 use crate::Server;
 
-const EXTENSIONS: [&str; 11] = [
+const EXTENSIONS: [&str; 12] = [
+    "despina_reference",
     "generate",
     "classification",
     "model_repository",
@@ -27,7 +32,8 @@ const EXTENSIONS: [&str; 11] = [
 ];
 
 pub fn server(server: &Server) -> ServerMetadataResponse {
-    let shared_memory = server.regions.as_ref().map(|_| "system_shared_memory");
+    let shared_memory =
+        server.regions.iter().flat_map(|_| ["system_shared_memory", "cuda_shared_memory"]);
     ServerMetadataResponse {
         name: server.name.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -103,15 +109,18 @@ fn model_statistics(model: &Model) -> ModelStatistics {
 
 /// An empty name means every region.
 pub fn regions(server: &Server, name: &str) -> Result<Vec<RegionStatus>> {
-    let regions = match name {
-        "" => server.regions.as_ref().map(|regions| regions.all()).unwrap_or_default(),
-        _ => vec![server.regions()?.get(name)?],
+    let status = |region: Arc<Region>| {
+        let Memory::Object(Object { key, offset, .. }) = region.memory() else { return None };
+        let (name, byte_size) = (region.name().to_owned(), region.byte_size());
+        Some(RegionStatus { name, key: key.clone(), offset: *offset, byte_size })
     };
-    let status = regions.iter().map(|region| RegionStatus {
-        name: region.name().to_owned(),
-        key: region.key().to_owned(),
-        offset: region.offset(),
-        byte_size: region.byte_size(),
-    });
-    Ok(status.collect())
+    Ok(server.find_regions(name, false)?.into_iter().filter_map(status).collect())
+}
+
+pub fn cuda_regions(server: &Server, name: &str) -> Result<Vec<CudaStatus>> {
+    let status = |region: Arc<Region>| {
+        let (name, byte_size) = (region.name().to_owned(), region.byte_size());
+        Some(CudaStatus { name, device_id: region.device()?.ordinal().into(), byte_size })
+    };
+    Ok(server.find_regions(name, true)?.into_iter().filter_map(status).collect())
 }

@@ -8,11 +8,14 @@ mod grpc;
 mod http;
 mod metrics;
 mod parameters;
+mod references;
+mod regions;
 mod server;
 
 pub use self::{
     grpc::{Grpc, GrpcOptions},
-    http::Http,
+    http::{Http, tensor_from_json, tensor_to_json},
     metrics::Metrics,
+    references::{References, Source},
     server::Server,
 };

@@ -9,13 +9,15 @@ use std::{
 };
 
 use despina_core::{
-    Model, Models,
+    Model,
     metrics::{Metric, Reading},
     statistics::{Failure, Totals},
 };
 use despina_web::{Body, respond};
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use parking_lot::Mutex;
+
+use crate::Server;
 
 type Counter = (&'static str, &'static str, fn(&Totals) -> u64);
 
@@ -46,7 +48,7 @@ const REASONS: [(Failure, &str); 4] = [
 ];
 
 pub struct Metrics {
-    models: Arc<Models>,
+    server: Arc<Server>,
     /// The machine's CPU time at the last scrape, unless CPU metrics are off.
     cpu: Option<Mutex<CpuTicks>>,
 }
@@ -58,8 +60,8 @@ struct CpuTicks {
 }
 
 impl Metrics {
-    pub fn new(models: Arc<Models>, with_cpu: bool) -> Self {
-        Self { models, cpu: with_cpu.then(|| Mutex::new(cpu_ticks().unwrap_or_default())) }
+    pub fn new(server: Arc<Server>, with_cpu: bool) -> Self {
+        Self { server, cpu: with_cpu.then(|| Mutex::new(cpu_ticks().unwrap_or_default())) }
     }
 
     pub fn handle<B>(&self, request: &Request<B>) -> Response<Body> {
@@ -76,7 +78,7 @@ impl Metrics {
     }
 
     fn render(&self) -> String {
-        let models = self.models.all();
+        let models = self.server.models.all();
         let models: Vec<_> = models
             .iter()
             .map(|model| (labels(model), model.statistics().totals(), model))
@@ -121,6 +123,19 @@ impl Metrics {
             model.metrics().into_iter().map(move |metric| (labels.as_str(), metric))
         });
         page.backend_metrics(own.collect());
+        let (tensors, bytes) = self.server.references.owner.usage();
+        page.family(
+            "despina_reference_tensors",
+            "gauge",
+            "Tensors on offer by reference, or mapped by their receiver",
+            [("", tensors)],
+        );
+        page.family(
+            "despina_reference_bytes",
+            "gauge",
+            "Memory that is held for references",
+            [("", bytes)],
+        );
         self.render_machine(&mut page);
         page.0
     }

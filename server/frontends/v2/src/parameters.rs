@@ -21,6 +21,9 @@ pub fn apply(request: &mut Request, key: &str, value: Parameter) -> Result<()> {
                 .filter(|timeout| !timeout.is_zero())
         }
         EMPTY_FINAL => _ = value.to_bool(key)?,
+        despina_plane::THRESHOLD => {
+            return Err(Error::unsupported("tensors travel by reference only over gRPC"));
+        }
         _ if key.starts_with("triton_") => {
             return Err(Error::invalid(format!(
                 "parameter {} is reserved, as are all that start with 'triton_'; rename it",
@@ -29,7 +32,7 @@ pub fn apply(request: &mut Request, key: &str, value: Parameter) -> Result<()> {
         }
         _ => {
             check_count("parameters", request.parameters.len() + 1)?;
-            request.parameters.push((key.into(), value));
+            request.parameters.push((key.into(), value.decoded(key)?));
         }
     }
     Ok(())
@@ -84,7 +87,7 @@ impl TensorParameters {
 
     pub fn output(&self, name: Name, server: &Server) -> Result<RequestedOutput> {
         let classes = usize::try_from(self.classes).unwrap_or(usize::MAX);
-        Ok(RequestedOutput { name, classes, destination: self.lease(server)? })
+        Ok(RequestedOutput { name, classes, destination: self.lease(server)?, outbox: None })
     }
 }
 

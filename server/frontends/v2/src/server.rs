@@ -1,9 +1,6 @@
 //! What both protocols act on, and the calls that mean the same in each.
 
-use std::{
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_core::{
@@ -16,7 +13,7 @@ use despina_tensor::{Error, Quoted, Regions, Result};
 use despina_web::Offload;
 use tokio::sync::watch;
 
-const LEASE_PATIENCE: Duration = Duration::from_secs(30);
+use crate::{References, regions::Exporters};
 
 pub struct Server {
     pub name: String,
@@ -24,6 +21,8 @@ pub struct Server {
     pub repository: Arc<Repository>,
     /// `None` if clients may not use shared memory.
     pub regions: Option<Regions>,
+    pub exporters: Exporters,
+    pub references: References,
     pub log: Arc<LogSettings>,
     pub trace: TraceSettings,
     /// Whether a model that failed at start-up keeps the server from being ready.
@@ -46,6 +45,17 @@ impl Server {
         self.models.close();
         self.closed.send_replace(true);
     }
+
+    /// Whether a response has named a tensor that its receiver has not taken yet.
+    pub fn has_untaken_references(&self) -> bool {
+        self.references.owner.has_untaken()
+    }
+
+    /// Ends the calls that only hold tensors.
+    pub fn close_references(&self) {
+        self.references.owner.close();
+    }
+
     pub(crate) fn is_ready(&self) -> bool {
         !(self.models.is_closed() || (self.strict_readiness && self.models.has_start_up_failure()))
     }
@@ -72,34 +82,6 @@ impl Server {
             (_, "") => self.models.versions(name),
             _ => Ok(vec![self.model(name, version)?]),
         }
-    }
-
-    pub(crate) fn regions(&self) -> Result<&Regions> {
-        self.regions.as_ref().ok_or_else(|| {
-            Error::unsupported(
-                "shared memory is switched off; start the server with --allow-client-shm=true",
-            )
-        })
-    }
-
-    /// An empty name means every region. It is no error if there is none. Success means that the
-    /// memory will not be touched again, so the client may reuse it.
-    pub(crate) async fn unregister(&self, name: &str) -> Result<()> {
-        let regions = match (&self.regions, name) {
-            (None, _) => return Ok(()),
-            (Some(regions), "") => regions.unregister_all(),
-            (Some(regions), _) => regions.unregister(name),
-        };
-        let began = Instant::now();
-        while regions.is_leased() {
-            if began.elapsed() > LEASE_PATIENCE {
-                return Err(Error::unavailable(format!(
-                    "the region is unregistered, but a request still uses it after {LEASE_PATIENCE:?}; do not reuse its memory until that has ended"
-                )));
-            }
-            tokio::time::sleep(began.elapsed() / 10).await;
-        }
-        Ok(())
     }
 
     /// An empty name means the server's own settings.
@@ -174,15 +156,4 @@ impl Server {
         let repository = Arc::clone(&self.repository);
         despina_web::offload::blocking(move || call(&repository)).await
     }
-}
-
-pub(crate) fn no_cuda_region(name: &str) -> Error {
-    Error::not_found(format!("CUDA shared-memory region {} is not registered", Quoted(name)))
-}
-
-pub(crate) fn cuda_unsupported(name: &str) -> Error {
-    Error::unsupported(format!(
-        "cannot register region {}: CUDA shared memory is not supported; use system shared memory",
-        Quoted(name)
-    ))
 }

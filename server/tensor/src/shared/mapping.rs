@@ -2,7 +2,7 @@
 //!
 //! No reference into it is ever made: bytes go in and out through raw copies.
 
-use std::{fs::File, ops::Range, ptr};
+use std::{fs::File, ops::Range, ptr, sync::atomic::AtomicU64};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
@@ -14,7 +14,8 @@ pub struct Mapping {
     /// From the start of the first page to the first byte that was asked for.
     lead: usize,
     byte_size: usize,
-    guard: Guard,
+    /// For memory that can shrink.
+    guard: Option<Guard>,
 }
 
 // SAFETY: the mapping belongs to no thread, and is reached only through raw pointers.
@@ -23,8 +24,7 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(object: &File, offset: u64, byte_size: usize) -> Result<Self> {
-        let guard = Guard::claim()?;
+    pub fn new(object: &File, offset: u64, byte_size: usize, guard: Option<Guard>) -> Result<Self> {
         let lead = (offset % rustix::param::page_size() as u64) as usize;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let start = offset - lead as u64;
@@ -33,7 +33,7 @@ impl Mapping {
             mm::mmap(ptr::null_mut(), lead + byte_size, access, MapFlags::SHARED, object, start)
         }
         .map_err(|errno| Error::invalid(format!("cannot map {byte_size} bytes: {errno}")))?;
-        guard.cover(pages.expose_provenance(), lead + byte_size);
+        guard.iter().for_each(|guard| guard.cover(pages.expose_provenance(), lead + byte_size));
         Ok(Self { pages: pages.cast(), lead, byte_size, guard })
     }
 
@@ -42,7 +42,7 @@ impl Mapping {
     }
 
     pub fn is_poisoned(&self) -> bool {
-        self.guard.is_poisoned()
+        self.guard.as_ref().is_some_and(Guard::is_poisoned)
     }
 
     pub fn pointer_to(&self, range: &Range<usize>) -> *mut u8 {
@@ -64,15 +64,28 @@ impl Mapping {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let target = self.pointer_to(&(offset..offset + bytes.len()));
         // SAFETY: `pointer_to` checked the target, and the guard keeps it writable. No slice
-        // points into a mapping, so the two cannot overlap.
+        // points into a mapping that we write, so the two cannot overlap.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) }
+    }
+
+    pub fn write_from(&self, offset: usize, source: &Self, range: &Range<usize>) {
+        let target = self.pointer_to(&(offset..offset + range.len()));
+        // SAFETY: `pointer_to` checked both, and this copy allows them to overlap.
+        unsafe { ptr::copy(source.pointer_to(range), target, range.len()) }
+    }
+
+    pub fn first_word(&self) -> &AtomicU64 {
+        let word = self.pointer_to(&(0..8)).cast::<u64>();
+        assert!(word.is_aligned());
+        // SAFETY: it is inside the mapping and aligned, and an atomic may change at any moment.
+        unsafe { AtomicU64::from_ptr(word) }
     }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
         // First, or a fault in whatever is mapped here next would be taken for ours.
-        self.guard.cover(0, 0);
+        self.guard.iter().for_each(|guard| guard.cover(0, 0));
         // SAFETY: these are the pages that `new` mapped, and every pointer into them came with a
         // lease that kept `self` alive.
         let _ = unsafe { mm::munmap(self.pages.cast(), self.lead + self.byte_size) };

@@ -1,10 +1,12 @@
-//! System shared memory: ranges of POSIX objects that clients own and lend to us.
+//! Memory that other processes lend to us or we to them, on the host or on a GPU.
 
 #[allow(unsafe_code)]
 mod fault;
 #[allow(unsafe_code)]
 mod mapping;
+mod object;
 mod region;
+mod segment;
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
@@ -13,57 +15,106 @@ use std::{
 
 use parking_lot::RwLock;
 
-pub use self::region::{Lease, Region};
-use crate::{Error, ErrorKind, Quoted, Result};
+pub use self::{
+    object::Object,
+    region::{Lease, Memory, Region},
+    segment::Segment,
+};
+use crate::{Device, DeviceMemory, Error, ErrorKind, Quoted, Result};
 
 const MAX_NAME_BYTES: usize = 1024;
+const MAX_REGIONS: usize = 4096;
 
-/// The registered regions, by name.
+/// Gives room to the outputs that a caller takes by reference.
+pub trait Outbox: Send + Sync + std::fmt::Debug {
+    /// `None` if a tensor of that size is to be sent as usual.
+    fn allocate(&self, byte_size: usize, device: Option<Device>) -> Result<Option<Lease>>;
+
+    /// Whether [`Self::allocate`] gave this.
+    fn holds(&self, lease: &Lease) -> bool;
+}
+
+/// The registered regions. As in Triton, system and CUDA regions share one set of names.
 #[derive(Default)]
 pub struct Regions(RwLock<BTreeMap<String, Arc<Region>>>);
 
 /// Regions that no new request can name.
-pub struct Unregistered(Vec<Weak<Region>>);
+pub struct Unregistered(Vec<Arc<Region>>);
 
 impl Unregistered {
-    /// Whether a request may yet read or write any of them.
+    /// Whether a request may yet read or write any of them. If not, dropping this closes them.
     pub fn is_leased(&self) -> bool {
-        self.0.iter().any(|region| region.strong_count() > 0)
+        self.0.iter().any(|region| Arc::strong_count(region) > 1)
     }
 }
 
 impl Regions {
     pub fn register(&self, name: &str, key: &str, offset: u64, byte_size: u64) -> Result<()> {
+        self.insert(name, || Object::open(key, offset, byte_size).map(Memory::Object)).map(drop)
+    }
+
+    /// May take a second, for the first region on a GPU.
+    pub fn register_cuda(
+        &self,
+        name: &str,
+        handle: &[u8],
+        device_id: i64,
+        byte_size: u64,
+    ) -> Result<Weak<Region>> {
+        let open = || {
+            let handle = handle.try_into().map_err(|_| {
+                Error::invalid(format!(
+                    "raw_handle must have {} bytes, not {}",
+                    crate::HANDLE_BYTES,
+                    handle.len()
+                ))
+            })?;
+            if byte_size == 0 {
+                return Err(Error::invalid("byte_size must be at least 1"));
+            }
+            DeviceMemory::import(Device::open(device_id)?, handle, byte_size).map(Memory::Device)
+        };
+        self.insert(name, || {
+            open().map_err(|error| error.context(format_args!("CUDA device {device_id}")))
+        })
+    }
+
+    fn insert(&self, name: &str, open: impl FnOnce() -> Result<Memory>) -> Result<Weak<Region>> {
         if name.is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(Error::invalid(format!(
                 "a region's name must have 1 to {MAX_NAME_BYTES} bytes, not {}",
                 name.len()
             )));
         }
-        let region = Region::open(name, key, offset, byte_size).map_err(|error| {
+        let memory = open().map_err(|error| {
             error.context(format_args!("cannot register region {}", Quoted(name)))
         })?;
-        match self.0.write().entry(name.to_owned()) {
-            Entry::Vacant(place) => {
-                place.insert(Arc::new(region));
-                Ok(())
-            }
+        let (region, mut regions) = (Arc::new(Region::new(name, memory)), self.0.write());
+        let is_full = regions.len() >= MAX_REGIONS;
+        let outcome = match regions.entry(name.to_owned()) {
             Entry::Occupied(_) => Err(Error::new(
                 ErrorKind::AlreadyExists,
                 format!("region {} is already registered; unregister it first", Quoted(name)),
             )),
-        }
+            Entry::Vacant(_) if is_full => Err(Error::unavailable(format!(
+                "cannot register region {}: there are {MAX_REGIONS} already; unregister some",
+                Quoted(name)
+            ))),
+            Entry::Vacant(place) => Ok(Arc::downgrade(place.insert(Arc::clone(&region)))),
+        };
+        drop(regions);
+        outcome
     }
 
-    /// Frees the name at once. The memory stays mapped until the last lease on it ends.
-    pub fn unregister(&self, name: &str) -> Unregistered {
-        let region = self.0.write().remove(name);
-        Unregistered(region.iter().map(Arc::downgrade).collect())
-    }
-
-    pub fn unregister_all(&self) -> Unregistered {
-        let regions = std::mem::take(&mut *self.0.write());
-        Unregistered(regions.values().map(Arc::downgrade).collect())
+    /// Frees the names at once. The memory stays mapped until the last lease on it ends.
+    pub fn unregister(&self, mut is_chosen: impl FnMut(&Arc<Region>) -> bool) -> Unregistered {
+        let mut regions = self.0.write();
+        Unregistered(
+            regions
+                .extract_if(.., |_, region| is_chosen(region))
+                .map(|(_, region)| region)
+                .collect(),
+        )
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Region>> {
@@ -101,7 +152,8 @@ mod tests {
         }
 
         fn region(&self, offset: u64, byte_size: u64) -> Arc<Region> {
-            Arc::new(Region::open("r", &self.key, offset, byte_size).unwrap())
+            let object = super::Object::open(&self.key, offset, byte_size).unwrap();
+            Arc::new(Region::new("r", Memory::Object(object)))
         }
     }
 
@@ -149,6 +201,24 @@ mod tests {
         let lease = object.region(0, 64).lease(0, 64).unwrap();
         object.file.set_len(16).unwrap();
         assert!(lease.verify().is_err());
+    }
+
+    #[test]
+    fn a_segment_goes_to_one_receiver_and_is_reused_only_once_that_is_done() {
+        let owner = Segment::create(10).unwrap();
+        let receiver =
+            Segment::adopt(std::os::fd::AsFd::as_fd(&owner).try_clone_to_owned().unwrap()).unwrap();
+        owner.offer(1);
+        assert!(!receiver.claim(2) && receiver.claim(1) && !receiver.claim(1) && owner.is_out(1));
+        receiver.release(1);
+        assert!(!owner.is_out(1) && owner.withdraw());
+        owner.offer(2);
+        assert!(owner.withdraw() && !receiver.claim(2));
+        owner.offer(3);
+        assert!(receiver.claim(3) && !owner.withdraw());
+        assert!(
+            Segment::adopt(Object::new("unsealed", 8192).file.try_clone().unwrap().into()).is_err()
+        );
     }
 
     #[test]

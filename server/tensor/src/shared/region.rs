@@ -1,69 +1,68 @@
-//! A registered range of a shared-memory object, and the leases that requests hold on it.
+//! Memory that is not ours alone, and the leases that tensors hold on it.
 
-use std::{fmt, fs::File, ops::Range, os::unix::fs::MetadataExt, sync::Arc};
+use std::{
+    any::Any,
+    fmt,
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
-use rustix::{fs::Mode, io::Errno, shm};
+use super::{
+    mapping::Mapping,
+    object::Object,
+    segment::{HEADER_BYTES, Segment},
+};
+use crate::{Buffer, Device, DeviceMemory, Error, Quoted, Result};
 
-use super::mapping::Mapping;
-use crate::{Buffer, Error, Quoted, Result};
+pub enum Memory {
+    Object(Object),
+    Segment(Arc<Segment>),
+    Device(DeviceMemory),
+}
 
 pub struct Region {
     name: String,
-    key: String,
-    offset: u64,
-    /// Kept open to ask for the object's size, which its owner can change.
-    object: File,
-    /// Device and inode: two keys or two regions can mean one object.
-    identity: (u64, u64),
-    mapping: Mapping,
+    memory: Memory,
+    /// Why a copy from the GPU failed. Its bytes were zeros, so no lease verifies after that.
+    failure: OnceLock<Error>,
+    /// After `memory`, so that it is dropped after it.
+    keeper: Option<Box<dyn Any + Send + Sync>>,
+}
+
+enum Place<'a> {
+    /// With the offset of the region's first byte.
+    Host(&'a Mapping, usize),
+    Device(&'a DeviceMemory),
 }
 
 impl Region {
-    pub(super) fn open(name: &str, key: &str, offset: u64, byte_size: u64) -> Result<Self> {
-        let object = shm::open(key, shm::OFlags::RDWR, Mode::empty()).map(File::from).map_err(|errno| {
-            let advice = match errno {
-                Errno::NOENT => "; create it first, and share /dev/shm between containers (docker --ipc=host)",
-                Errno::ACCESS => "; the server's user needs to read and write it",
-                Errno::INVAL => "; a key is a slash and then a name with no slash, such as /input",
-                _ => "",
-            };
-            Error::invalid(format!("cannot open shared-memory key {}: {errno}{advice}", Quoted(key)))
-        })?;
-        let metadata = object.metadata().map_err(|error| Error::internal(error.to_string()))?;
-        if byte_size == 0 {
-            return Err(Error::invalid("byte_size must be at least 1"));
-        }
-        if offset.checked_add(byte_size).is_none_or(|end| end > metadata.len()) {
-            return Err(Error::invalid(format!(
-                "key {} holds {} bytes, too few for {byte_size} at offset {offset}",
-                Quoted(key),
-                metadata.len(),
-            )));
-        }
-        Ok(Self {
-            name: name.to_owned(),
-            key: key.to_owned(),
-            offset,
-            identity: (metadata.dev(), metadata.ino()),
-            mapping: Mapping::new(&object, offset, byte_size as usize)?,
-            object,
-        })
+    pub fn new(name: &str, memory: Memory) -> Self {
+        Self { name: name.to_owned(), memory, failure: OnceLock::new(), keeper: None }
+    }
+
+    /// A lease on all of it. `keeper` is dropped when the last lease has ended.
+    pub fn kept_by(self, keeper: impl Any + Send + Sync) -> Lease {
+        let region = Arc::new(Self { keeper: Some(Box::new(keeper)), ..self });
+        Lease { range: 0..region.byte_size() as usize, region }
     }
 
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    pub fn key(&self) -> &str {
-        &self.key
+    pub fn memory(&self) -> &Memory {
+        &self.memory
     }
 
-    pub fn offset(&self) -> u64 {
-        self.offset
+    pub fn device(&self) -> Option<Device> {
+        if let Memory::Device(memory) = &self.memory { Some(memory.device()) } else { None }
     }
 
     pub fn byte_size(&self) -> u64 {
-        self.mapping.byte_size() as u64
+        match self.place() {
+            Place::Host(mapping, start) => (mapping.byte_size() - start) as u64,
+            Place::Device(memory) => memory.byte_size() as u64,
+        }
     }
 
     pub fn lease(self: &Arc<Self>, offset: u64, byte_size: u64) -> Result<Lease> {
@@ -81,6 +80,18 @@ impl Region {
             ))),
         }
     }
+
+    fn place(&self) -> Place<'_> {
+        match &self.memory {
+            Memory::Object(object) => Place::Host(&object.mapping, 0),
+            Memory::Segment(segment) => Place::Host(&segment.mapping, HEADER_BYTES),
+            Memory::Device(memory) => Place::Device(memory),
+        }
+    }
+
+    fn about(&self, error: Error) -> Error {
+        error.context(format_args!("region {}", Quoted(&self.name)))
+    }
 }
 
 /// A range of a region, which stays mapped while the lease lives.
@@ -91,14 +102,35 @@ pub struct Lease {
 }
 
 impl Lease {
+    pub fn region(&self) -> &Arc<Region> {
+        &self.region
+    }
+
+    pub fn keeper<T: Any>(&self) -> Option<&T> {
+        self.region.keeper.as_ref()?.downcast_ref()
+    }
+
+    pub fn offset(&self) -> usize {
+        self.range.start
+    }
+
     pub fn byte_size(&self) -> usize {
         self.range.len()
     }
 
-    /// Valid for reads and writes of `byte_size` bytes. Whatever was read or written through it
-    /// counts only if [`Self::verify`] passes afterwards.
-    pub fn as_ptr(&self) -> *mut u8 {
-        self.region.mapping.pointer_to(&self.range)
+    pub fn device(&self) -> Option<Device> {
+        self.region.device()
+    }
+
+    /// On [`Self::device`], if there is one, and else valid for reads and writes of `byte_size`
+    /// bytes. What was read or written through it counts only if [`Self::verify`] passes afterwards.
+    pub fn address(&self) -> *mut u8 {
+        match self.region.place() {
+            Place::Host(mapping, start) => mapping.pointer_to(&self.shifted(start)),
+            Place::Device(memory) => {
+                std::ptr::without_provenance_mut(memory.address_of(&self.range) as usize)
+            }
+        }
     }
 
     pub fn slice(&self, range: Range<usize>) -> Self {
@@ -108,29 +140,35 @@ impl Lease {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let (ours, theirs) = (self.range_in_object(), other.range_in_object());
-        self.region.identity == other.region.identity
-            && ours.start < theirs.end
-            && theirs.start < ours.end
+        // A handle that is opened twice gives one address, and an object that is mapped twice two.
+        let span = |lease: &Self| match &lease.region.memory {
+            Memory::Object(object) => {
+                (Some(object.identity), lease.shifted(object.offset as usize))
+            }
+            _ => (None, lease.address().addr()..lease.address().addr() + lease.byte_size()),
+        };
+        let ((our_object, ours), (their_object, theirs)) = (span(self), span(other));
+        our_object == their_object && ours.start < theirs.end && theirs.start < ours.end
     }
 
-    /// Checks that the client's object still stands behind the whole range.
+    /// Checks that the memory still stands behind the whole range.
     pub fn verify(&self) -> Result<()> {
         let region = &self.region;
-        // A cut inside the last page raises no fault, so the size has to be asked for as well.
-        let size = rustix::fs::fstat(&region.object).map_or(0, |stat| stat.st_size as u64);
-        let problem = if size < self.range_in_object().end {
-            format!("has shrunk to {size} bytes")
-        } else if region.mapping.is_poisoned() {
-            "shrank while in use, or its file system is full".to_owned()
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(format!(
-            "the object {} behind region {} {problem}; unregister the region and register it again",
-            Quoted(&region.key),
-            Quoted(&region.name),
-        )))
+        if let Memory::Object(object) = &region.memory
+            && let Some(problem) = object.damage(self.range.end)
+        {
+            return Err(Error::invalid(format!(
+                "the object {} behind region {} {problem}; unregister the region and register it again",
+                Quoted(&object.key),
+                Quoted(&region.name),
+            )));
+        }
+        region.failure.get().map_or(Ok(()), |failure| {
+            Err(region.about(Error::new(
+                failure.kind(),
+                format!("{failure}; unregister it and register it again"),
+            )))
+        })
     }
 
     /// Puts `buffer` at the start of the range, unless it is there already.
@@ -143,18 +181,46 @@ impl Lease {
                 Quoted(&self.region.name),
             )));
         }
-        if buffer.as_ptr() != self.as_ptr() {
-            self.region.mapping.write(self.range.start, &buffer.to_bytes());
-        }
-        self.verify()
+        let at = self.range.start;
+        let source = if let Buffer::Shared(source) = buffer { Some(source) } else { None };
+        let written =
+            match (self.region.place(), source.map(|source| (source, source.region.place()))) {
+                _ if buffer.address() == self.address() => Ok(()),
+                (Place::Host(to, start), Some((source, Place::Host(from, lead))))
+                    if !source.overlaps(self) =>
+                {
+                    to.write_from(start + at, from, &source.shifted(lead));
+                    Ok(())
+                }
+                (Place::Device(to), Some((source, Place::Device(from))))
+                    if to.device() == from.device() && !source.overlaps(self) =>
+                {
+                    to.write_from(at, from, &source.range)
+                }
+                (Place::Host(to, start), _) => {
+                    to.write(start + at, &buffer.to_bytes());
+                    Ok(())
+                }
+                (Place::Device(to), _) => to.write(at, &buffer.to_bytes()),
+            };
+        written.map_err(|error| self.region.about(error))?;
+        buffer.verify().and_then(|()| self.verify())
     }
 
     pub(crate) fn append_to(&self, bytes: &mut Vec<u8>) {
-        self.region.mapping.append_to(&self.range, bytes);
+        match self.region.place() {
+            Place::Host(mapping, start) => mapping.append_to(&self.shifted(start), bytes),
+            Place::Device(memory) => {
+                if let Err(error) = memory.append_to(&self.range, bytes) {
+                    self.region.failure.get_or_init(|| error);
+                    bytes.resize(bytes.len() + self.byte_size(), 0);
+                }
+            }
+        }
     }
 
-    fn range_in_object(&self) -> Range<u64> {
-        self.region.offset + self.range.start as u64..self.region.offset + self.range.end as u64
+    fn shifted(&self, by: usize) -> Range<usize> {
+        by + self.range.start..by + self.range.end
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
 const INSTALLERS: [&[&str]; 3] = [&["python3", "-m", "pip"], &["uv", "pip"], &["pip"]];
 
 /// Gives the library's path and version. What was there before is replaced only on success.
-pub fn install() -> Result<(PathBuf, String)> {
+pub fn install(wheel: &str) -> Result<(PathBuf, String)> {
     let target = cache_folder();
     let cache = target.parent().unwrap_or(&target);
     let unwritable = |error: io::Error| {
@@ -25,7 +25,7 @@ pub fn install() -> Result<(PathBuf, String)> {
     };
     fs::create_dir_all(cache).map_err(unwritable)?;
     let scratch = tempfile::tempdir_in(cache).map_err(unwritable)?;
-    let package = download(scratch.path())?.join("onnxruntime");
+    let package = download(wheel, scratch.path())?.join("onnxruntime");
 
     let library = library_in(&package.join("capi")).ok_or_else(|| {
         Error::unsupported("the wheel for this Python has no shared library; use Python 3.10 or later, or set ORT_DYLIB_PATH")
@@ -36,8 +36,11 @@ pub fn install() -> Result<(PathBuf, String)> {
     fs::create_dir(&staged)
         .and_then(|()| fs::rename(&library, staged.join(name)))
         .map_err(unwritable)?;
-    for extra in ["capi/libonnxruntime_providers_shared.so", "LICENSE", "ThirdPartyNotices.txt"]
-        .map(|file| package.join(file))
+    let providers = ["shared", "cuda", "tensorrt"]
+        .map(|name| package.join(format!("capi/libonnxruntime_providers_{name}.so")));
+    for extra in providers
+        .into_iter()
+        .chain(["LICENSE", "ThirdPartyNotices.txt"].map(|file| package.join(file)))
     {
         // Which of these a wheel has depends on its platform.
         let _ = fs::rename(&extra, staged.join(extra.file_name().unwrap_or_default()));
@@ -50,7 +53,7 @@ pub fn install() -> Result<(PathBuf, String)> {
 }
 
 /// Gives the folder that the wheel was unpacked into.
-fn download(scratch: &Path) -> Result<PathBuf> {
+fn download(wheel: &str, scratch: &Path) -> Result<PathBuf> {
     let mut failures = Vec::new();
     for (attempt, words) in INSTALLERS.iter().enumerate() {
         let folder = scratch.join(attempt.to_string());
@@ -59,7 +62,7 @@ fn download(scratch: &Path) -> Result<PathBuf> {
             .args(&words[1..])
             .args(["install", "--no-deps", "--only-binary", ":all:", "--target"])
             .arg(&folder);
-        let why = match command.arg("onnxruntime").stdin(Stdio::null()).output() {
+        let why = match command.arg(wheel).stdin(Stdio::null()).output() {
             Ok(output) if output.status.success() => return Ok(folder),
             Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
             Err(error) => error.to_string(),
@@ -67,7 +70,7 @@ fn download(scratch: &Path) -> Result<PathBuf> {
         failures.push(format!("  {}: {why}", words.join(" ")));
     }
     Err(Error::unavailable(format!(
-        "cannot fetch the onnxruntime wheel; install pip or uv, or set ORT_DYLIB_PATH to a library that you have\n{}",
+        "cannot fetch the {wheel} wheel; install pip or uv, or set ORT_DYLIB_PATH to a library that you have\n{}",
         failures.join("\n")
     )))
 }

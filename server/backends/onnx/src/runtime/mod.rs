@@ -1,6 +1,8 @@
 //! ONNX Runtime, found and loaded when the first model needs it.
 
 mod discovery;
+#[allow(unsafe_code)]
+mod gpu;
 mod install;
 #[allow(unsafe_code)]
 mod library;
@@ -51,6 +53,10 @@ impl Runtime {
             RUNTIME.get_or_init(|| runtime);
         }
         Ok(RUNTIME.get())
+    }
+
+    pub fn has_cuda(&self) -> bool {
+        gpu::has_provider("CUDAExecutionProvider")
     }
 
     pub fn name(&self) -> &str {

@@ -1,11 +1,11 @@
-//! Lets ONNX Runtime compute an output straight into a client's shared memory.
+//! Lets ONNX Runtime compute an output straight into a client's region, or an outbox.
 //!
 //! It must be told the output's shape beforehand. Where the shapes of the inputs settle that, a
 //! run with the same shapes as the last one gives the same again. Any other output is computed in
 //! ONNX Runtime's memory and copied.
 
 use despina_core::{Name, Named, RequestedOutput};
-use despina_tensor::{Buffer, DataType, Lease, Shape, Tensor};
+use despina_tensor::{Buffer, DataType, Device, Lease, Shape, Tensor};
 use smallvec::SmallVec;
 
 #[derive(Default)]
@@ -51,11 +51,12 @@ impl Placement {
         &self,
         inputs: &[Named],
         outputs: &[RequestedOutput],
+        device: Option<Device>,
     ) -> SmallVec<[Option<Tensor>; 2]> {
         let repeats = self.repeats(inputs);
         outputs
             .iter()
-            .map(|output| repeats.then(|| self.target(inputs, outputs, output))?)
+            .map(|output| repeats.then(|| self.target(inputs, outputs, output, device))?)
             .collect()
     }
 
@@ -64,10 +65,14 @@ impl Placement {
         inputs: &[Named],
         outputs: &[RequestedOutput],
         output: &RequestedOutput,
+        device: Option<Device>,
     ) -> Option<Tensor> {
-        let destination = output.destination.as_ref().filter(|_| output.classes == 0)?;
-        let seen = self.outputs.iter().find(|seen| seen.name == output.name)?;
+        let seen =
+            self.outputs.iter().find(|seen| seen.name == output.name && output.classes == 0)?;
         let byte_size = seen.data_type.byte_size()? * seen.shape.element_count();
+        // If the outbox has no room, delivery asks again and reports it.
+        let allocate = || output.outbox.as_ref()?.allocate(byte_size, device).ok()?;
+        let destination = output.destination.clone().or_else(allocate)?;
         let place = (1..=destination.byte_size())
             .contains(&byte_size)
             .then(|| destination.slice(0..byte_size))?;

@@ -3,9 +3,9 @@
 use std::{path::Path, sync::Arc};
 
 use despina_core::{Name, Named, RequestedOutput, scheduler::Function};
-use despina_tensor::Result;
+use despina_tensor::{Buffer, Result, Tensor};
 
-use super::{Runtime, placement::Placement, session::Session, stage::Stage};
+use super::{Runtime, gpu::Gpu, placement::Placement, session::Session, stage::Stage};
 use crate::{graph::Graph, options::SessionOptions};
 
 pub struct Runner {
@@ -15,6 +15,7 @@ pub struct Runner {
     must_hold_still: Vec<Name>,
     placement: Placement,
     stage: Option<Stage>,
+    gpu: Option<Gpu>,
 }
 
 impl Runner {
@@ -23,16 +24,18 @@ impl Runner {
         file: &Path,
         graph: &Graph,
         options: &SessionOptions,
-        count: usize,
+        places: &[Option<u32>],
     ) -> Result<Vec<Self>> {
         let ports = graph.inputs.iter().chain(&graph.outputs);
         let steering: Vec<_> =
             ports.filter(|port| port.must_hold_still).map(|port| Name::from(&port.name)).collect();
         let mut runners: Vec<Self> = Vec::new();
-        for _ in 0..count {
-            let session = match runners.first() {
-                Some(first) if options.shared => Arc::clone(&first.session),
-                _ => Arc::new(Session::open(runtime, file, graph, options)?),
+        for place in places {
+            let gpu = place.map(|ordinal| Gpu::open(ordinal, graph)).transpose()?;
+            // On a GPU each has a session of its own, for the sake of its own stream.
+            let session = match runners.iter().find(|runner| runner.gpu.is_none()) {
+                Some(first) if options.shared && gpu.is_none() => Arc::clone(&first.session),
+                _ => Arc::new(Session::open(runtime, file, graph, options, *place)?),
             };
             runners.push(Self {
                 session,
@@ -40,6 +43,7 @@ impl Runner {
                 must_hold_still: steering.clone(),
                 placement: Placement::default(),
                 stage: None,
+                gpu,
             });
         }
         Ok(runners)
@@ -48,28 +52,43 @@ impl Runner {
 
 impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+        let device = self.gpu.as_ref().map(|gpu| gpu.device);
+        let is_usable = |buffer: &Buffer| buffer.device() == device && Gpu::is_aligned(buffer);
+        for input in inputs.iter_mut() {
+            if input.tensor.buffer().device().is_some() && !is_usable(input.tensor.buffer()) {
+                input.tensor.make_private();
+            }
+        }
         if let Some(Ok(results)) = self.stage.as_mut().and_then(|stage| stage.run(inputs, outputs))
         {
             return Ok(results);
         }
+        // What steers a run on a GPU is either checked where it is used, or copied to the host first.
         for input in inputs.iter_mut().filter(|input| self.must_hold_still.contains(&input.name)) {
-            input.tensor.make_private();
+            if input.tensor.buffer().device().is_none() {
+                input.tensor.make_private();
+            }
         }
-        let mut targets = self.placement.targets(inputs, outputs);
+        let mut targets = self.placement.targets(inputs, outputs, device);
         for (target, output) in targets.iter_mut().zip(outputs) {
-            target.take_if(|_| self.must_hold_still.contains(&output.name));
+            target.take_if(|target| match target.buffer().device().or(device) {
+                Some(_) => !is_usable(target.buffer()),
+                None => self.must_hold_still.contains(&output.name),
+            });
         }
+        let mut run = |targets: &[Option<Tensor>]| match &self.gpu {
+            Some(gpu) => gpu.run(&self.session, inputs, outputs, targets),
+            None => self.session.run(inputs, outputs, targets),
+        };
         // ONNX Runtime refuses an output that it is handed if the graph declares another shape for
         // it, rightly or not. So after any failure here or on the stage, it makes its own.
-        let results = match self.session.run(inputs, outputs, &targets) {
-            Err(_) if targets.iter().any(Option::is_some) => {
-                self.session.run(inputs, outputs, &vec![None; outputs.len()])
-            }
+        let results = match run(&targets) {
+            Err(_) if targets.iter().any(Option::is_some) => run(&vec![None; outputs.len()]),
             results => results,
         }?;
         if self.follows_shapes {
             // Only for shapes that come twice in a row, so that changing ones do not pay for it.
-            if self.placement.repeats(inputs) {
+            if self.gpu.is_none() && self.placement.repeats(inputs) {
                 self.stage = Stage::new(&self.session, inputs, &results);
             }
             self.placement.remember(inputs, &results);
@@ -78,6 +97,10 @@ impl Function for Runner {
     }
 
     fn cost_follows_shapes(&self) -> bool {
-        self.follows_shapes
+        self.follows_shapes && self.gpu.is_none()
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.gpu.is_some()
     }
 }

@@ -12,7 +12,10 @@ use despina_tensor::{Buffer, Error, Result, Tensor};
 use ort::{
     AsPointer,
     logging::LogLevel,
-    session::{RunOptions, builder::GraphOptimizationLevel},
+    session::{
+        RunOptions,
+        builder::{GraphOptimizationLevel, SessionBuilder},
+    },
 };
 use smallvec::SmallVec;
 
@@ -54,8 +57,16 @@ impl Session {
         file: &Path,
         graph: &Graph,
         options: &SessionOptions,
+        gpu: Option<u32>,
     ) -> Result<Self> {
-        let session = build(runtime, file, graph, options).map_err(convert)?;
+        let mut builder = builder(runtime, graph, options).map_err(convert)?;
+        if let Some(ordinal) = gpu {
+            options
+                .accelerators
+                .iter()
+                .try_for_each(|one| super::gpu::append(&mut builder, one, ordinal))?;
+        }
+        let session = builder.commit_from_file(file).map_err(convert)?;
         // Parsing and optimising a graph leaves several times its size behind.
         return_free_memory();
         let run_options = options.arena_shrinkage.as_ref().map(|devices| {
@@ -114,6 +125,14 @@ impl Session {
         results.collect()
     }
 
+    /// The session and the options of its runs, which may be null.
+    pub(super) fn pointers(&self) -> (*mut ort::sys::OrtSession, *const ort::sys::OrtRunOptions) {
+        (
+            self.session.ptr().cast_mut(),
+            self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr),
+        )
+    }
+
     /// Lives as long as the session.
     pub(super) fn c_name(&self, name: &Name) -> Result<*const c_char> {
         let found = self.names.get(name).map(|name| name.as_ptr());
@@ -133,11 +152,11 @@ impl Session {
         fetches: &mut [Value],
     ) -> Result<()> {
         assert!(input_names.len() == feeds.len() && output_names.len() == fetches.len());
-        let run_options = self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr);
+        let (session, run_options) = self.pointers();
         // SAFETY: the lengths agree, and a `Value` is a pointer to an `OrtValue`.
         unsafe {
             call!(Run(
-                self.session.ptr().cast_mut(),
+                session,
                 run_options,
                 input_names.as_ptr(),
                 feeds.as_ptr().cast(),
@@ -150,12 +169,11 @@ impl Session {
     }
 }
 
-fn build(
+fn builder(
     runtime: &Runtime,
-    file: &Path,
     graph: &Graph,
     options: &SessionOptions,
-) -> ort::Result<ort::session::Session> {
+) -> ort::Result<SessionBuilder> {
     let level = match options.level {
         -1 => GraphOptimizationLevel::Level1,
         1 => GraphOptimizationLevel::Level2,
@@ -183,5 +201,5 @@ fn build(
             ort::Error::result_from_status((ort::api().DisableCpuMemArena)(builder.ptr_mut()))?
         };
     }
-    builder.commit_from_file(file)
+    Ok(builder)
 }

@@ -20,7 +20,7 @@ pub(super) use call;
 
 /// Owns an `OrtValue`, or is null for an output that ONNX Runtime is to allocate.
 #[repr(transparent)]
-pub struct Value(*mut sys::OrtValue);
+pub struct Value(pub *mut sys::OrtValue);
 
 impl Value {
     pub const NULL: Self = Self(ptr::null_mut());
@@ -63,13 +63,24 @@ impl Value {
     /// # Safety
     /// The memory must be aligned and that large, and must outlive the value.
     pub unsafe fn over_memory(data: *mut u8, like: &Tensor) -> Result<Self> {
+        // SAFETY: the caller vouches for the memory, which is the host's.
+        unsafe { Self::over_memory_in(cpu_memory()?, data, like) }
+    }
+
+    /// # Safety
+    /// As for [`Self::over_memory`], and `place` must describe where the memory is.
+    pub unsafe fn over_memory_in(
+        place: *const sys::OrtMemoryInfo,
+        data: *mut u8,
+        like: &Tensor,
+    ) -> Result<Self> {
         let dims: SmallVec<[i64; 8]> = like.shape().signed().collect();
         let (element, byte_size, mut value) =
             (element(like.data_type()), like.buffer().len(), Self::NULL);
         // SAFETY: a tensor's size is exactly what its shape calls for.
         unsafe {
             call!(CreateTensorWithDataAsOrtValue(
-                cpu_memory()?,
+                place,
                 data.cast(),
                 byte_size,
                 dims.as_ptr(),
@@ -90,10 +101,8 @@ impl Value {
             _ if count == 0 => Bytes::new().into(),
             None => self.strings(count)?.into(),
             Some(size) => {
-                let mut data = ptr::null_mut();
-                // SAFETY: `describe` has shown that this is a live tensor.
-                unsafe { call!(GetTensorMutableData(self.0, &mut data))? };
-                match inputs.find(|input| input.as_ptr() == data.cast_const().cast()) {
+                let data = self.data()?;
+                match inputs.find(|input| input.address() == data.cast_const().cast()) {
                     Some(input) => input.clone(),
                     None => {
                         Bytes::from_owner(Output { _value: self, data, byte_size: count * size })
@@ -105,7 +114,14 @@ impl Value {
         Tensor::new(data_type, shape, buffer)
     }
 
-    fn describe(&self) -> Result<(DataType, Shape)> {
+    /// For a value that [`Self::describe`] has shown to be a tensor.
+    pub fn data(&self) -> Result<*mut c_void> {
+        let mut data = ptr::null_mut();
+        // SAFETY: the value is live, and this only writes the pointer.
+        unsafe { call!(GetTensorMutableData(self.0, &mut data)) }.map(|()| data)
+    }
+
+    pub fn describe(&self) -> Result<(DataType, Shape)> {
         if self.0.is_null() {
             return Err(Error::internal("ONNX Runtime left an output empty"));
         }
@@ -176,7 +192,7 @@ impl AsRef<[u8]> for Output {
 }
 
 /// The description of ordinary memory, made once and never freed.
-fn cpu_memory() -> Result<*const sys::OrtMemoryInfo> {
+pub fn cpu_memory() -> Result<*const sys::OrtMemoryInfo> {
     static ADDRESS: OnceLock<Result<usize>> = OnceLock::new();
     let address = ADDRESS.get_or_init(|| {
         let mut info = ptr::null_mut();

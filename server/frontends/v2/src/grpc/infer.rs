@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use despina_core::{Name, Named, Parameter, Request, Response, Responses};
+use despina_plane::{REFERENCE, THRESHOLD};
 use despina_proto::{
     InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse,
     infer_parameter::ParameterChoice, model_infer_request::InferInputTensor,
@@ -11,6 +12,7 @@ use despina_proto::{
 };
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
 
+use super::caller::{Caller, Taken};
 use crate::{
     Server,
     parameters::{self, TensorParameters, about},
@@ -32,8 +34,9 @@ pub struct Submitted {
 }
 
 pub fn submit(
-    server: &Server,
+    caller: &Caller,
     mut message: ModelInferRequest,
+    taken: Result<Taken>,
     streaming: bool,
 ) -> (Head, Result<Submitted>) {
     let take = std::mem::take;
@@ -42,7 +45,7 @@ pub fn submit(
         model_version: take(&mut message.model_version),
         id: take(&mut message.id),
     };
-    let submitted = server.model(&head.model_name, &head.model_version).and_then(|model| {
+    let submitted = caller.server.model(&head.model_name, &head.model_version).and_then(|model| {
         let decoupled = model.is_decoupled();
         if decoupled && !streaming {
             return Err(Error::unsupported(format!(
@@ -51,7 +54,7 @@ pub fn submit(
             )));
         }
         head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
-        let request = decode(server, message, head.id.as_str().into())?;
+        let request = decode(caller, message, taken?, head.id.as_str().into())?;
         Ok(Submitted {
             decoupled,
             byte_size: request.byte_size(),
@@ -61,12 +64,16 @@ pub fn submit(
     (head, submitted)
 }
 
-fn decode(server: &Server, message: ModelInferRequest, id: Name) -> Result<Request> {
+fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -> Result<Request> {
+    let (server, mut taken) = (&*caller.server, taken.into_iter());
     parameters::check_count("inputs and outputs", message.inputs.len() + message.outputs.len())?;
     let mut request =
         Request { id, inputs: Vec::with_capacity(message.inputs.len()), ..Default::default() };
     for (key, value) in message.parameters {
-        parameters::apply(&mut request, &key, parameter(&key, value)?)?;
+        match key.as_str() {
+            THRESHOLD => request.outbox = Some(caller.outbox(value)?),
+            _ => parameters::apply(&mut request, &key, parameter(&key, value)?)?,
+        }
     }
     let raw_count = message.raw_input_contents.len();
     let mut raw = (raw_count > 0).then(|| message.raw_input_contents.into_iter());
@@ -74,8 +81,11 @@ fn decode(server: &Server, message: ModelInferRequest, id: Name) -> Result<Reque
     let has_placeholders = raw_count == message.inputs.len();
     for mut input in message.inputs {
         let name = Name::from(std::mem::take(&mut input.name));
-        let input_is_shared = input.parameters.contains_key("shared_memory_region");
-        let tensor = input_tensor(server, input, raw.as_mut()).map_err(about("input", &name))?;
+        let taken = if input.parameters.contains_key(REFERENCE) { taken.next() } else { None };
+        let input_is_shared =
+            taken.is_some() || input.parameters.contains_key("shared_memory_region");
+        let tensor =
+            input_tensor(server, input, taken, raw.as_mut()).map_err(about("input", &name))?;
         if has_placeholders && input_is_shared {
             raw.as_mut().and_then(Iterator::next);
         }
@@ -98,16 +108,23 @@ fn decode(server: &Server, message: ModelInferRequest, id: Name) -> Result<Reque
 fn input_tensor(
     server: &Server,
     input: InferInputTensor,
+    taken: Option<Buffer>,
     raw: Option<&mut impl Iterator<Item = Bytes>>,
 ) -> Result<Tensor> {
     let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
     let contents = input.contents.unwrap_or_default();
     let has_contents = element_counts(&contents).iter().any(|(_, count)| *count > 0);
-    let buffer: Buffer = match (tensor_parameters(input.parameters)?.lease(server)?, raw) {
+    let placed = match (tensor_parameters(input.parameters)?.lease(server)?, taken) {
+        (Some(_), Some(_)) => {
+            return Err(Error::invalid("it has both a reference and shared memory; use one"));
+        }
+        (lease, taken) => lease.map(Buffer::Shared).or(taken),
+    };
+    let buffer: Buffer = match (placed, raw) {
         (Some(_), _) if has_contents => {
             return Err(Error::invalid("it has both contents and shared memory; use one"));
         }
-        (Some(lease), _) => Buffer::Shared(lease),
+        (Some(buffer), _) => buffer,
         (None, Some(_)) if has_contents => {
             return Err(Error::invalid(
                 "it has contents, but the request has raw_input_contents; use one for all inputs",
@@ -215,7 +232,7 @@ fn tensor_parameters(map: BTreeMap<String, InferParameter>) -> Result<TensorPara
     Ok(parameters)
 }
 
-fn parameter(key: &str, value: InferParameter) -> Result<Parameter> {
+pub fn parameter(key: &str, value: InferParameter) -> Result<Parameter> {
     Ok(match value.parameter_choice {
         Some(ParameterChoice::BoolParam(value)) => Parameter::Bool(value),
         Some(ParameterChoice::Int64Param(value)) => Parameter::Int(value),
@@ -227,7 +244,8 @@ fn parameter(key: &str, value: InferParameter) -> Result<Parameter> {
 }
 
 pub fn wire_parameter(value: Parameter) -> InferParameter {
-    let choice = match value {
+    let choice = match value.encoded() {
+        structure @ Parameter::Json(_) => return wire_parameter(structure),
         Parameter::Bool(value) => ParameterChoice::BoolParam(value),
         Parameter::Int(value) => ParameterChoice::Int64Param(value),
         Parameter::Uint(value) => ParameterChoice::Uint64Param(value),
@@ -237,7 +255,7 @@ pub fn wire_parameter(value: Parameter) -> InferParameter {
     InferParameter { parameter_choice: Some(choice) }
 }
 
-pub fn encode(head: Head, response: Response) -> Result<ModelInferResponse> {
+pub fn encode(caller: &Caller, head: Head, response: Response) -> Result<ModelInferResponse> {
     // Triton's C++ client looks up an entry for every output, even one in shared memory.
     let raw = response.outputs.iter().map(|output| match output.tensor.buffer() {
         Buffer::Host(bytes) => bytes.clone(),
@@ -247,13 +265,17 @@ pub fn encode(head: Head, response: Response) -> Result<ModelInferResponse> {
     let byte_size: usize = raw_output_contents.iter().map(Bytes::len).sum();
     if byte_size > i32::MAX as usize {
         return Err(Error::invalid(format!(
-            "the outputs take {byte_size} bytes, over gRPC's limit of 2 GiB; put them in shared memory"
+            "the outputs take {byte_size} bytes, over gRPC's limit of 2 GiB; put them in shared memory, or take them by reference"
         )));
     }
     let outputs = response.outputs.iter().map(|Named { name, tensor }| InferOutputTensor {
         name: name.as_str().to_owned(),
         datatype: tensor.data_type().name().to_owned(),
         shape: tensor.shape().signed().collect(),
+        parameters: match tensor.buffer() {
+            Buffer::Shared(lease) => caller.offer(lease).into_iter().collect(),
+            Buffer::Host(_) => BTreeMap::new(),
+        },
         ..Default::default()
     });
     Ok(ModelInferResponse {

@@ -1,5 +1,6 @@
-//! The gRPC port: `inference.GRPCInferenceService`, health and reflection.
+//! The gRPC port: `inference.GRPCInferenceService`, the data plane, health and reflection.
 
+mod caller;
 mod health;
 mod infer;
 mod service;
@@ -8,18 +9,19 @@ mod stream;
 use std::{convert::Infallible, future::ready, sync::Arc};
 
 use bytes::Bytes;
+use despina_plane::Service as Plane;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
-use despina_tensor::{Error, ErrorKind, Quoted};
-use despina_web::Keys;
+use despina_tensor::{Error, Quoted};
+use despina_web::{Keys, Peer};
 use http::{Request, Response};
 use tonic::{
-    Code, Status,
+    Status,
     codec::CompressionEncoding,
     codegen::{BoxFuture, Service, StdError},
 };
 use tonic_health::pb::health_server::HealthServer;
 
-use self::{health::Health, service::Inference};
+use self::{caller::Caller, health::Health, service::Inference};
 use crate::Server;
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
@@ -31,15 +33,18 @@ pub struct GrpcOptions {
     pub keys: Arc<Keys>,
 }
 
+/// For one connection.
 pub struct Grpc {
+    server: Arc<Server>,
     inference: GrpcInferenceServiceServer<Inference>,
     health: HealthServer<Health>,
     keys: Arc<Keys>,
 }
 
 impl Grpc {
-    pub fn new(server: Arc<Server>, options: &GrpcOptions) -> Self {
-        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::clone(&server)))
+    pub fn new(server: Arc<Server>, options: &GrpcOptions, peer: Arc<Peer>) -> Self {
+        let caller = Caller { server: Arc::clone(&server), peer, outlet: Default::default() };
+        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::new(caller)))
             .max_decoding_message_size(options.max_message_bytes);
         for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {
             inference = inference.accept_compressed(encoding);
@@ -49,7 +54,8 @@ impl Grpc {
         }
         Self {
             inference,
-            health: HealthServer::new(Health(server)),
+            health: HealthServer::new(Health(Arc::clone(&server))),
+            server,
             keys: Arc::clone(&options.keys),
         }
     }
@@ -61,7 +67,10 @@ impl Grpc {
     where
         B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
     {
-        if !self.keys.admit(request.headers()) && !is_health(request.uri().path()) {
+        let (path, owner) = (request.uri().path(), &self.server.references.owner);
+        let service = path.split('/').nth(1).unwrap_or_default();
+        let is_receiver = || service == Plane::NAME && Plane::admits(owner, request.headers());
+        if !(self.keys.admit(request.headers()) || is_health(path) || is_receiver()) {
             let status = Status::unauthenticated(format!("invalid_api_key: {}", Keys::REFUSAL));
             return Box::pin(ready(Ok(status.into_http())));
         }
@@ -73,7 +82,8 @@ impl Grpc {
         };
         const VALID: &str = "the descriptors were made by the build";
         // tonic's services are always ready, so none is asked.
-        match request.uri().path().split('/').nth(1).unwrap_or_default() {
+        match service {
+            Plane::NAME => Plane::server(Arc::clone(owner)).call(request),
             "inference.GRPCInferenceService" => self.inference.clone().call(request),
             "grpc.health.v1.Health" => self.health.clone().call(request),
             "grpc.reflection.v1.ServerReflection" => {
@@ -100,15 +110,7 @@ fn is_health(path: &str) -> bool {
 }
 
 fn status(error: Error) -> Status {
-    let code = match error.kind() {
-        ErrorKind::Invalid => Code::InvalidArgument,
-        ErrorKind::NotFound => Code::NotFound,
-        ErrorKind::AlreadyExists => Code::AlreadyExists,
-        ErrorKind::Unsupported => Code::Unimplemented,
-        ErrorKind::Unavailable => Code::Unavailable,
-        ErrorKind::Cancelled => Code::Cancelled,
-        ErrorKind::Internal => Code::Internal,
-    };
+    let code = despina_plane::code_of(error.kind());
     let message = error.message();
     tracing::debug!("a gRPC call failed: {message}");
     match message.floor_char_boundary(MAX_STATUS_BYTES) {

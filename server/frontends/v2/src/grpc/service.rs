@@ -7,11 +7,8 @@ use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 
-use super::{infer, status, stream::InferStream};
-use crate::{
-    Server, describe,
-    server::{LoadParameter, cuda_unsupported, no_cuda_region},
-};
+use super::{caller::Caller, infer, status, stream::InferStream};
+use crate::{describe, server::LoadParameter};
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -19,24 +16,29 @@ fn reply<T>(result: Result<T, Error>) -> Reply<T> {
     result.map(Response::new).map_err(status)
 }
 
-pub struct Inference(pub Arc<Server>);
+pub struct Inference(pub Arc<Caller>);
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Inference {
     type ModelStreamInferStream = InferStream<Streaming<ModelInferRequest>>;
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let timeout = timeout(request.metadata());
-        let (head, submitted) = infer::submit(&self.0, request.into_inner(), false);
-        let response = submitted.map_err(status)?.responses.single();
+        let (timeout, message) = (timeout(request.metadata()), request.into_inner());
+        let response = async {
+            let taken = match Caller::has_references(&message) {
+                true => Box::pin(self.0.take(&message)).await,
+                false => Ok(Vec::new()),
+            };
+            let (head, submitted) = infer::submit(&self.0, message, taken, false);
+            infer::encode(&self.0, head, submitted?.responses.single().await?)
+        };
         // A client that has lost its connection cannot cancel, so its deadline is ours too.
-        let response = match timeout {
+        reply(match timeout {
             Some(timeout) => tokio::time::timeout(timeout, response)
                 .await
                 .map_err(|_| Status::deadline_exceeded("Deadline Exceeded"))?,
             None => response.await,
-        };
-        reply(response.and_then(|response| infer::encode(head, response)))
+        })
     }
 
     async fn model_stream_infer(
@@ -53,33 +55,33 @@ impl GrpcInferenceService for Inference {
     }
 
     async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Reply<ServerReadyResponse> {
-        reply(Ok(ServerReadyResponse { ready: self.0.is_ready() }))
+        reply(Ok(ServerReadyResponse { ready: self.0.server.is_ready() }))
     }
 
     async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {
         let ModelReadyRequest { name, version } = request.get_ref();
-        reply(Ok(ModelReadyResponse { ready: self.0.model(name, version).is_ok() }))
+        reply(Ok(ModelReadyResponse { ready: self.0.server.model(name, version).is_ok() }))
     }
 
     async fn server_metadata(
         &self,
         _: Request<ServerMetadataRequest>,
     ) -> Reply<ServerMetadataResponse> {
-        reply(Ok(describe::server(&self.0)))
+        reply(Ok(describe::server(&self.0.server)))
     }
 
     async fn model_metadata(
         &self,
         request: Request<ModelMetadataRequest>,
     ) -> Reply<ModelMetadataResponse> {
-        reply(describe::model(&self.0, &request.get_ref().name, &request.get_ref().version))
+        reply(describe::model(&self.0.server, &request.get_ref().name, &request.get_ref().version))
     }
 
     async fn model_config(
         &self,
         request: Request<ModelConfigRequest>,
     ) -> Reply<ModelConfigResponse> {
-        let model = self.0.model(&request.get_ref().name, &request.get_ref().version);
+        let model = self.0.server.model(&request.get_ref().name, &request.get_ref().version);
         reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
     }
 
@@ -87,7 +89,11 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelStatisticsRequest>,
     ) -> Reply<ModelStatisticsResponse> {
-        reply(describe::statistics(&self.0, &request.get_ref().name, &request.get_ref().version))
+        reply(describe::statistics(
+            &self.0.server,
+            &request.get_ref().name,
+            &request.get_ref().version,
+        ))
     }
 
     async fn repository_index(
@@ -95,7 +101,7 @@ impl GrpcInferenceService for Inference {
         request: Request<RepositoryIndexRequest>,
     ) -> Reply<RepositoryIndexResponse> {
         any_repository(&request.get_ref().repository_name)?;
-        let index = self.0.index(request.get_ref().ready).await.map_err(status)?;
+        let index = self.0.server.index(request.get_ref().ready).await.map_err(status)?;
         let models = index.into_iter().map(|entry| repository_index_response::ModelIndex {
             name: entry.name.into(),
             version: entry.version.map(|version| version.to_string()).unwrap_or_default(),
@@ -120,6 +126,7 @@ impl GrpcInferenceService for Inference {
             });
         reply(
             self.0
+                .server
                 .load(request.model_name, parameters.collect())
                 .await
                 .map(|()| Default::default()),
@@ -134,6 +141,7 @@ impl GrpcInferenceService for Inference {
         any_repository(&request.repository_name)?;
         reply(
             self.0
+                .server
                 .unload(request.model_name, request.parameters.keys())
                 .await
                 .map(|()| Default::default()),
@@ -144,7 +152,7 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<SystemSharedMemoryStatusRequest>,
     ) -> Reply<SystemSharedMemoryStatusResponse> {
-        let regions = describe::regions(&self.0, &request.get_ref().name).map_err(status)?;
+        let regions = describe::regions(&self.0.server, &request.get_ref().name).map_err(status)?;
         let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
         reply(Ok(SystemSharedMemoryStatusResponse { regions }))
     }
@@ -156,6 +164,7 @@ impl GrpcInferenceService for Inference {
         let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } = request.get_ref();
         reply(
             self.0
+                .server
                 .regions()
                 .and_then(|regions| regions.register(name, key, *offset, *byte_size))
                 .map(|()| Default::default()),
@@ -166,30 +175,51 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<SystemSharedMemoryUnregisterRequest>,
     ) -> Reply<SystemSharedMemoryUnregisterResponse> {
-        reply(self.0.unregister(&request.get_ref().name).await.map(|()| Default::default()))
+        reply(
+            self.0
+                .server
+                .unregister(&request.get_ref().name, false)
+                .await
+                .map(|()| Default::default()),
+        )
     }
 
     async fn cuda_shared_memory_status(
         &self,
         request: Request<CudaSharedMemoryStatusRequest>,
     ) -> Reply<CudaSharedMemoryStatusResponse> {
-        let name = &request.get_ref().name;
-        reply(if name.is_empty() { Ok(Default::default()) } else { Err(no_cuda_region(name)) })
+        let regions =
+            describe::cuda_regions(&self.0.server, &request.get_ref().name).map_err(status)?;
+        let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
+        reply(Ok(CudaSharedMemoryStatusResponse { regions }))
     }
 
     async fn cuda_shared_memory_register(
         &self,
         request: Request<CudaSharedMemoryRegisterRequest>,
     ) -> Reply<CudaSharedMemoryRegisterResponse> {
-        reply(Err(cuda_unsupported(&request.get_ref().name)))
+        let CudaSharedMemoryRegisterRequest { name, raw_handle, device_id, byte_size } =
+            request.into_inner();
+        let registered = self.0.server.register_cuda(
+            &self.0.peer,
+            name,
+            raw_handle.into(),
+            (device_id, byte_size),
+        );
+        reply(registered.await.map(|()| Default::default()))
     }
 
-    /// There is never one to unregister, and clients call this to start afresh.
     async fn cuda_shared_memory_unregister(
         &self,
-        _: Request<CudaSharedMemoryUnregisterRequest>,
+        request: Request<CudaSharedMemoryUnregisterRequest>,
     ) -> Reply<CudaSharedMemoryUnregisterResponse> {
-        reply(Ok(Default::default()))
+        reply(
+            self.0
+                .server
+                .unregister(&request.get_ref().name, true)
+                .await
+                .map(|()| Default::default()),
+        )
     }
 
     async fn trace_setting(
@@ -199,7 +229,8 @@ impl GrpcInferenceService for Inference {
         let request = request.into_inner();
         let changes =
             request.settings.into_iter().map(|(key, setting)| (key, setting.value)).collect();
-        let settings = self.0.trace_settings(&request.model_name, changes).map_err(status)?;
+        let settings =
+            self.0.server.trace_settings(&request.model_name, changes).map_err(status)?;
         let settings = settings
             .into_iter()
             .map(|(key, value)| (key, trace_setting_response::SettingValue { value }));
@@ -221,13 +252,13 @@ impl GrpcInferenceService for Inference {
             };
             Some((key.into(), value))
         });
-        self.0.log.update(&changes.collect()).map_err(status)?;
-        let settings = self.0.log.list().map(|(key, value)| {
+        self.0.server.log.update(&changes.collect()).map_err(status)?;
+        let settings = self.0.server.log.list().map(|(key, value)| {
             let parameter_choice = match value {
                 Parameter::Bool(value) => Some(Shown::BoolParam(value)),
                 Parameter::Uint(value) => value.try_into().ok().map(Shown::Uint32Param),
                 Parameter::Text(value) => Some(Shown::StringParam(value)),
-                Parameter::Int(_) | Parameter::Float(_) => None,
+                Parameter::Int(_) | Parameter::Float(_) | Parameter::Json(_) => None,
             };
             (key.to_owned(), SettingValue { parameter_choice })
         });

@@ -19,17 +19,20 @@ use tokio::task::coop;
 use tonic::Status;
 
 use super::{
+    caller::{Caller, Taken},
     infer::{self, Head},
     status,
 };
-use crate::{Server, parameters::EMPTY_FINAL};
+use crate::parameters::EMPTY_FINAL;
 
 /// Beyond either of these the stream is not read, and flow control slows the client.
 const MAX_OPEN_REQUESTS: usize = 1024;
 const MAX_OPEN_BYTES: usize = 256 << 20;
 
 pub struct InferStream<I> {
-    server: Arc<Server>,
+    caller: Arc<Caller>,
+    /// A request whose references are being taken. The next waits for it, to keep their order.
+    taking: Option<BoxFuture<'static, (ModelInferRequest, Result<Taken>)>>,
     /// `None` once the client has finished sending.
     inbound: Option<I>,
     /// As in Triton, requests with one response are answered in the order in which they came.
@@ -69,14 +72,15 @@ struct Step {
 }
 
 impl<I> InferStream<I> {
-    pub fn new(server: Arc<Server>, inbound: I, ends_on_error: bool) -> Self {
+    pub fn new(caller: Arc<Caller>, inbound: I, ends_on_error: bool) -> Self {
         let (ordered, unordered) = Default::default();
-        let mut closed = server.closed.subscribe();
+        let mut closed = caller.server.closed.subscribe();
         let closed = maybe_done(async move { _ = closed.wait_for(|closed| *closed).await }.boxed());
         Self {
             closed,
             response_bytes: 0,
-            server,
+            caller,
+            taking: None,
             inbound: Some(inbound),
             ordered,
             unordered,
@@ -86,10 +90,21 @@ impl<I> InferStream<I> {
         }
     }
 
-    fn start(&mut self, message: ModelInferRequest) {
+    fn receive(&mut self, message: ModelInferRequest) {
+        if !Caller::has_references(&message) {
+            return self.start(message, Ok(Vec::new()));
+        }
+        let caller = Arc::clone(&self.caller);
+        self.taking = Some(Box::pin(async move {
+            let taken = caller.take(&message).await;
+            (message, taken)
+        }));
+    }
+
+    fn start(&mut self, message: ModelInferRequest, taken: Result<Taken>) {
         let wants_empty_final = message.parameters.get(EMPTY_FINAL)
             == Some(&infer::wire_parameter(Parameter::Bool(true)));
-        let (head, submitted) = infer::submit(&self.server, message, true);
+        let (head, submitted) = infer::submit(&self.caller, message, taken, true);
         let (state, byte_size, decoupled) = match submitted {
             Ok(submitted) => {
                 (State::Running(submitted.responses), submitted.byte_size, submitted.decoupled)
@@ -130,12 +145,16 @@ impl<I> InferStream<I> {
         &self,
         Step { head, outcome, ended }: Step,
     ) -> Option<Result<ModelStreamInferResponse, Status>> {
-        let (infer_response, error_message) =
-            match outcome.transpose()?.and_then(|response| infer::encode(head.clone(), response)) {
-                Ok(response) => (Ok(response), String::new()),
-                Err(error) if self.ends_on_error => return Some(Err(status(error))),
-                Err(error) => (infer::encode(head, Response::default()), error.to_string()),
-            };
+        let (infer_response, error_message) = match outcome
+            .transpose()?
+            .and_then(|response| infer::encode(&self.caller, head.clone(), response))
+        {
+            Ok(response) => (Ok(response), String::new()),
+            Err(error) if self.ends_on_error => return Some(Err(status(error))),
+            Err(error) => {
+                (infer::encode(&self.caller, head, Response::default()), error.to_string())
+            }
+        };
         Some(infer_response.map_err(status).map(|mut response| {
             let is_final = infer::wire_parameter(Parameter::Bool(ended.is_some()));
             response.parameters.insert("triton_final_response".to_owned(), is_final);
@@ -158,13 +177,19 @@ impl<I: Stream<Item = Result<ModelInferRequest, Status>> + Unpin> Stream for Inf
                     None => continue,
                 }
             }
+            if let Some(taking) = &mut this.taking {
+                let (message, taken) = ready!(taking.poll_unpin(context));
+                this.taking = None;
+                this.start(message, taken);
+                continue;
+            }
             let open = this.ordered.len() + this.unordered.len();
             let open_bytes = this.open_bytes + open * this.response_bytes;
             match &mut this.inbound {
                 None if open == 0 => return Poll::Ready(this.fault.take().map(Err)),
                 Some(inbound) if open < MAX_OPEN_REQUESTS && open_bytes < MAX_OPEN_BYTES => {
                     match inbound.poll_next_unpin(context) {
-                        Poll::Ready(Some(Ok(message))) => this.start(message),
+                        Poll::Ready(Some(Ok(message))) => this.receive(message),
                         Poll::Ready(end) => {
                             (this.inbound, this.fault) = (None, end.and_then(Result::err))
                         }

@@ -1,9 +1,12 @@
 //! Every route but inference.
 
+use std::sync::Arc;
+
 use base64::Engine;
 use bytes::Bytes;
 use despina_core::{Parameters, config, settings::TraceValues};
 use despina_tensor::{Error, Quoted, Result};
+use despina_web::Peer;
 use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
@@ -14,10 +17,7 @@ use super::{
     respond,
     response::write_member,
 };
-use crate::{
-    Server, describe, parameters,
-    server::{LoadParameter, cuda_unsupported, no_cuda_region},
-};
+use crate::{Server, describe, parameters, server::LoadParameter};
 
 /// For every body here but a load's, which may hold a model.
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -50,8 +50,25 @@ struct ControlBody {
     parameters: Option<Map<String, Value>>,
 }
 
+#[derive(Deserialize)]
+struct CudaBody {
+    raw_handle: RawHandle,
+    device_id: i64,
+    byte_size: u64,
+}
+
+#[derive(Deserialize)]
+struct RawHandle {
+    b64: String,
+}
+
 impl Admin<'_> {
-    pub async fn answer(self, server: &Server, body: Bytes) -> Result<Response<Body>> {
+    pub async fn answer(
+        self,
+        server: &Arc<Server>,
+        peer: &Arc<Peer>,
+        body: Bytes,
+    ) -> Result<Response<Body>> {
         if body.len() > MAX_BODY_BYTES && !matches!(self, Self::Load { .. }) {
             return Err(Error::invalid(format!(
                 "this route takes at most {MAX_BODY_BYTES} bytes, not {}",
@@ -87,16 +104,24 @@ impl Admin<'_> {
                 server.unload(name.to_owned(), parameters.keys()).await.and_then(|()| done())
             }
             Self::RegionStatus { name, cuda: false } => ok(&describe::regions(server, name)?),
-            Self::RegionStatus { name: "", cuda: true } => ok(&json!([])),
-            Self::RegionStatus { name, cuda: true } => Err(no_cuda_region(name)),
+            Self::RegionStatus { name, cuda: true } => ok(&describe::cuda_regions(server, name)?),
             Self::Register { name, cuda: false } => {
                 register(server, name, &members(&body)?).and_then(|()| done())
             }
-            Self::Register { name, cuda: true } => Err(cuda_unsupported(name)),
-            Self::Unregister { name, cuda: false } => {
-                server.unregister(name).await.and_then(|()| done())
+            Self::Register { name, cuda: true } => {
+                let about = |error: Error| {
+                    error.context(format_args!("cannot register region {}", Quoted(name)))
+                };
+                let CudaBody { raw_handle, device_id, byte_size } = parse(&body).map_err(about)?;
+                let handle = from_base64("raw_handle.b64", raw_handle.b64).map_err(about)?;
+                server
+                    .register_cuda(peer, name.to_owned(), handle, (device_id, byte_size))
+                    .await
+                    .and_then(|()| done())
             }
-            Self::Unregister { cuda: true, .. } => done(),
+            Self::Unregister { name, cuda } => {
+                server.unregister(name, cuda).await.and_then(|()| done())
+            }
             Self::Log => log(server, &members(&body)?),
             Self::Trace { name } => trace(server, name, parse(&body)?),
         }
@@ -156,19 +181,21 @@ fn load_parameters(body: ControlBody) -> Result<Vec<(String, LoadParameter)>> {
     let all = body.parameters.unwrap_or_default();
     parameters::check_count("parameters", all.len())?;
     let parameters = all.into_iter().map(|(key, value)| match value {
-        Value::String(mut text) if key.starts_with("file:") => {
-            // The C++ client breaks its base64 into lines.
-            text.retain(|c| !c.is_ascii_whitespace());
-            let content = base64::engine::general_purpose::STANDARD.decode(text);
-            let content = content.map_err(|error| {
-                Error::invalid(format!("parameter {} must be base64: {error}", Quoted(&key)))
-            })?;
+        Value::String(text) if key.starts_with("file:") => {
+            let content = from_base64(&key, text)?;
             Ok((key, LoadParameter::Bytes(content.into())))
         }
         Value::String(text) => Ok((key, LoadParameter::Text(text))),
         _ => Ok((key, LoadParameter::Other)),
     });
     parameters.collect()
+}
+
+fn from_base64(name: &str, mut text: String) -> Result<Vec<u8>> {
+    // The C++ client breaks its base64 into lines.
+    text.retain(|c| !c.is_ascii_whitespace());
+    let content = base64::engine::general_purpose::STANDARD.decode(text);
+    content.map_err(|error| Error::invalid(format!("{} must be base64: {error}", Quoted(name))))
 }
 
 fn register(server: &Server, name: &str, members: &Parameters) -> Result<()> {

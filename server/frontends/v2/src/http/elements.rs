@@ -16,6 +16,18 @@ pub fn read(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Resu
     read_any(reader, data_type, shape)
 }
 
+/// For a whole text that is a tensor's `data`.
+pub fn tensor_from_json(json: &[u8], data_type: DataType, shape: &Shape) -> Result<Bytes> {
+    let mut reader = Reader::new(json)?;
+    let bytes = read_any(&mut reader, data_type, shape)?;
+    reader.finish().map(|()| bytes)
+}
+
+pub fn tensor_to_json(tensor: &Tensor) -> Result<Vec<u8>> {
+    let mut json = Vec::new();
+    write(&mut json, tensor).map(|()| json)
+}
+
 /// Reads one element that is not in an array.
 pub fn read_one(reader: &mut Reader<'_>, data_type: DataType) -> Result<Bytes> {
     read_any(reader, data_type, &Shape::new([1])?)

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use despina_core::{Event, Model, Name, Named, Request, Response, Responses, TensorSpec};
+use despina_core::{
+    Event, Model, Name, Named, Parameter, Request, Response, Responses, TensorSpec,
+};
 use despina_tensor::{Error, Quoted, Result, Shape, Tensor};
 use despina_web::{Body, EVENT_STREAM, JSON, respond};
 use futures_util::{StreamExt, stream};
@@ -80,7 +82,16 @@ fn decode(model: &Model, json: &[u8]) -> Result<Request> {
     let (mut request, mut reader) = (Request::default(), Reader::new(json)?);
     reader.object(|reader, key| match key {
         "parameters" if spec(model, key).is_none() => {
-            reader.object(|reader, key| member(model, &mut request, reader, key))
+            reader.object(|reader, key| {
+                let start = reader.clone();
+                member(model, &mut request, reader, key).or_else(|error| {
+                    // What does not fit an input of that name may be meant as it is written.
+                    *reader = start;
+                    let is_optional = spec(model, key).is_some_and(|spec| spec.optional);
+                    let value = reader.parameter().ok().filter(|_| is_optional).ok_or(error)?;
+                    parameters::apply(&mut request, key, value)
+                })
+            })
         }
         "id" if spec(model, key).is_none() => reader.string().map(|id| request.id = id.into()),
         _ => member(model, &mut request, reader, key),
@@ -95,12 +106,10 @@ fn spec<'a>(model: &'a Model, name: &str) -> Option<&'a TensorSpec> {
 /// A key is an input if the model has one of that name, and otherwise a parameter.
 fn member(model: &Model, request: &mut Request, reader: &mut Reader<'_>, key: &str) -> Result<()> {
     let Some(spec) = spec(model, key) else {
-        let value = reader.parameter().map_err(|error| {
-            error.context(format_args!(
-                "{} is no input of the model, so it is a parameter",
-                Quoted(key)
-            ))
-        })?;
+        let value = match reader.peek() {
+            Some(b'[' | b'{') => Parameter::Text(format!("JSON:{}", reader.verbatim()?)),
+            _ => reader.parameter().map_err(|error| error.context(Quoted(key)))?,
+        };
         return parameters::apply(request, key, value);
     };
     parameters::check_count("inputs", request.inputs.len() + 1)?;

@@ -195,6 +195,12 @@ impl<'a> Reader<'a> {
         value.ok_or_else(|| self.expected("a string, a number, true or false"))
     }
 
+    /// The text of the next value.
+    pub fn verbatim(&mut self) -> Result<&'a str> {
+        let start = self.at;
+        self.skip().map(|()| &self.text[start..self.at])
+    }
+
     pub fn skip(&mut self) -> Result<()> {
         match self.peek() {
             Some(b'{') => self.object(|reader, _| reader.skip()),

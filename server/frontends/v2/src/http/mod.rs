@@ -13,7 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_web::{
-    Body, Incoming, JSON, Keys,
+    Body, Incoming, JSON, Keys, Peer,
     body::{self, Limit},
     coding, respond,
 };
@@ -24,6 +24,7 @@ use http::{
 };
 
 use self::admin::Admin;
+pub use self::elements::{tensor_from_json, tensor_to_json};
 use crate::Server;
 
 /// How much of a body is JSON, where tensors follow it as bytes.
@@ -57,7 +58,11 @@ impl Http {
     }
 
     /// Dropping the future cancels the request.
-    pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
+    pub async fn handle(
+        &self,
+        request: Request<impl Incoming>,
+        peer: &Arc<Peer>,
+    ) -> Response<Body> {
         let (head, body) = request.into_parts();
         // So that the first tensor after the JSON needs no second copy.
         let aligned_at = || infer::header_length(&head.headers).ok().flatten().unwrap_or(0);
@@ -70,7 +75,7 @@ impl Http {
                 infer::infer(&self.server, name, "", &head.headers, body).await
             }
             // Boxed, so that its size is not added to every inference.
-            (Ok(body), None) => Box::pin(self.dispatch(&head, body)).await,
+            (Ok(body), None) => Box::pin(self.dispatch(&head, peer, body)).await,
             (Err(error), _) => Err(error),
         };
         outcome.unwrap_or_else(|error| {
@@ -79,7 +84,12 @@ impl Http {
         })
     }
 
-    async fn dispatch(&self, head: &Parts, body: Bytes) -> Result<Response<Body>> {
+    async fn dispatch(
+        &self,
+        head: &Parts,
+        peer: &Arc<Peer>,
+        body: Bytes,
+    ) -> Result<Response<Body>> {
         let path = head.uri.path();
         let segments = path.split('/').filter(|segment| !segment.is_empty()).take(8);
         let segments: Vec<_> = segments
@@ -112,7 +122,8 @@ impl Http {
                 generate::generate(&self.server, model, streamed, body).await
             }
             Route::Admin(call) => {
-                call.answer(&self.server, if method == "GET" { Bytes::new() } else { body }).await
+                call.answer(&self.server, peer, if method == "GET" { Bytes::new() } else { body })
+                    .await
             }
         }
     }

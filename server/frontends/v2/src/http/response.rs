@@ -112,7 +112,12 @@ fn write_output(
 pub fn write_member(json: &mut Vec<u8>, key: &str, value: &Parameter) {
     write_string(json, key);
     json.push(b':');
-    match value {
+    write_value(json, value.clone().encoded());
+}
+
+fn write_value(json: &mut Vec<u8>, value: Parameter) {
+    match &value {
+        Parameter::Json(_) => write_value(json, value.encoded()),
         Parameter::Bool(value) => json.extend_from_slice(if *value { b"true" } else { b"false" }),
         Parameter::Int(value) => write_integer(json, *value),
         Parameter::Uint(value) => write_integer(json, *value),

@@ -1,0 +1,159 @@
+//! Sends each request on, and its responses back.
+
+use std::{sync::Arc, time::Instant};
+
+use despina_client::Client;
+use despina_core::{
+    Named, Reply, Request, Response,
+    backend::{Alive, Context, Job, Scheduler},
+    scheduler::Backlog,
+    statistics::Phases,
+};
+use despina_tensor::{Result, Shape, Tensor};
+use tokio::runtime::Handle;
+
+use crate::{convert, target::Target};
+
+pub struct Forwarder {
+    runtime: Handle,
+    /// The requests that are under way. The queue itself is the other server's.
+    backlog: Backlog,
+    link: Arc<Link>,
+}
+
+struct Link {
+    client: Client,
+    target: Target,
+    is_decoupled: bool,
+    outputs: usize,
+    _alive: Alive,
+}
+
+impl Forwarder {
+    pub fn new(context: &Context<'_>, runtime: Handle, client: Client, target: Target) -> Self {
+        let is_decoupled =
+            context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
+        let link = Link {
+            client,
+            target,
+            is_decoupled,
+            outputs: context.config.output.len(),
+            _alive: context.alive.clone(),
+        };
+        Self { runtime, backlog: Backlog::new(context.limits), link: Arc::new(link) }
+    }
+}
+
+impl Scheduler for Forwarder {
+    fn submit(&self, Job { request, rows, mut reply }: Job) {
+        let place = match self.backlog.enter(request.byte_size()) {
+            Ok(place) => place,
+            Err(full) => return reply.finish(Err(full)),
+        };
+        let link = Arc::clone(&self.link);
+        self.runtime.spawn(async move {
+            let started = Instant::now();
+            reply.start(started);
+            let end = link.forward(request, &mut reply).await;
+            if end.is_ok() {
+                reply.statistics().record_execution(
+                    rows,
+                    Phases { started, inputs_ready: started, computed: None },
+                );
+            }
+            drop(place);
+            reply.finish(end.map_err(|error| error.context(&link.target.url)));
+        });
+    }
+
+    /// Nothing waits here.
+    fn hurry(&self) {}
+}
+
+impl Link {
+    /// Returning drops the call, which is how the other server hears that our caller has gone.
+    async fn forward(&self, request: Request, reply: &mut Reply) -> Result<Option<Response>> {
+        let request = self.translate(request, reply)?;
+        if !self.is_decoupled {
+            let Some(response) = unless_cancelled(reply, self.client.infer(request)).await else {
+                return Ok(None);
+            };
+            return read(response?).await.map(Some);
+        }
+        let Some(responses) = unless_cancelled(reply, self.client.stream(request)).await else {
+            return Ok(None);
+        };
+        let mut responses = responses?;
+        while let Some(response) =
+            unless_cancelled(reply, responses.next()).await.transpose()?.flatten()
+        {
+            let (is_final, response) = (response.is_final, read(response).await?);
+            if is_final {
+                return Ok(Some(response)
+                    .filter(|last| !last.outputs.is_empty() || !last.parameters.is_empty()));
+            }
+            reply.room().await;
+            reply.send(response)?;
+        }
+        Ok(None)
+    }
+
+    fn translate(
+        &self,
+        Request { id, inputs, parameters, priority, timeout, .. }: Request,
+        reply: &Reply,
+    ) -> Result<despina_client::Request> {
+        let mut request = despina_client::Request::new(&self.target.model).id(id.as_str());
+        request = self.target.version.into_iter().fold(request, despina_client::Request::version);
+        for Named { name, tensor } in inputs {
+            let bytes = tensor.buffer().to_bytes();
+            tensor.buffer().verify()?;
+            let tensor =
+                despina_client::Tensor::from_bytes(tensor.data_type(), tensor.shape(), bytes);
+            request = request.input(name.as_str(), tensor.map_err(convert)?);
+        }
+        if reply.outputs().len() < self.outputs {
+            request = reply
+                .outputs()
+                .iter()
+                .fold(request, |request, output| request.output(output.name.as_str()));
+        }
+        let scheduling = [
+            ("priority", priority),
+            ("timeout", timeout.map_or(0, |timeout| timeout.as_micros() as u64)),
+        ];
+        let scheduling = scheduling.into_iter().filter(|(_, value)| *value > 0);
+        let request =
+            scheduling.fold(request, |request, (key, value)| request.parameter(key, value));
+        Ok(parameters
+            .into_iter()
+            .fold(request, |request, (key, value)| request.parameter(key.as_str(), value)))
+    }
+}
+
+/// `None` if the caller has gone, even before the call began.
+async fn unless_cancelled<T>(
+    reply: &Reply,
+    call: impl Future<Output = despina_client::Result<T>>,
+) -> Option<Result<T>> {
+    tokio::select! {
+        biased;
+        () = reply.cancelled() => None,
+        outcome = call => Some(outcome.map_err(convert)),
+    }
+}
+
+async fn read(mut response: despina_client::Response) -> Result<Response> {
+    let mut outputs = Vec::new();
+    for name in Vec::from_iter(response.names().map(str::to_owned)) {
+        let tensor = response.take(&name).await.map_err(convert)?;
+        let (shape, bytes) =
+            (Shape::new(tensor.shape().iter().copied())?, tensor.to_bytes().map_err(convert)?);
+        outputs.push(Named {
+            name: name.into(),
+            tensor: Tensor::new(tensor.data_type(), shape, bytes)?,
+        });
+    }
+    let parameters = response.parameters.into_iter().map(|(key, value)| (key.into(), value.into()));
+    Ok(Response { outputs, parameters: parameters.collect() })
+}

@@ -1,0 +1,114 @@
+//! The inputs of `despina infer`.
+
+use std::{fs, io, path::Path};
+
+use despina_client::{ModelMetadata, Request, Tensor};
+use despina_core::spelling;
+use despina_tensor::{Error, Quoted, Result, Shape};
+use despina_text::Fields;
+use serde_json::Value;
+
+use super::{failed, npy};
+
+pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Request> {
+    let unreadable = |path: &str, error: io::Error| {
+        Error::invalid(format!("cannot read {}: {error}", Quoted(path)))
+    };
+    let Some((name, value)) = argument.split_once('=').filter(|_| !Path::new(argument).exists())
+    else {
+        let json = if argument == "-" {
+            io::read_to_string(io::stdin()).map(String::into_bytes)
+        } else {
+            fs::read(argument)
+        };
+        let object =
+            Fields::parse_object(argument, &json.map_err(|error| unreadable(argument, error))?)?;
+        return add_object(request, object.into(), model);
+    };
+    let tensor = match value.ends_with(".npy") {
+        true => fs::read(value).map_err(|error| unreadable(value, error)).and_then(npy::read),
+        false => from_json(name, &json_or_text(value), &Value::Null, model),
+    };
+    Ok(request.input(
+        name,
+        tensor.map_err(|error| error.context(format_args!("input {}", Quoted(name))))?,
+    ))
+}
+
+pub fn json_or_text(text: &str) -> Value {
+    serde_json::from_str(text).unwrap_or_else(|_| text.into())
+}
+
+fn add_object(mut request: Request, object: Value, model: &ModelMetadata) -> Result<Request> {
+    let is_v2 = object["inputs"][0]["name"].is_string();
+    let members = |value: &Value| value.as_object().cloned().unwrap_or_default();
+    let list = |key: &str| object[key].as_array().cloned().unwrap_or_default();
+    let inputs: Vec<(String, Value, Value)> = match is_v2 {
+        true => Vec::from_iter(list("inputs").into_iter().map(|it| {
+            (it["name"].as_str().unwrap_or_default().to_owned(), it["data"].clone(), it)
+        })),
+        false => {
+            members(&object).into_iter().map(|(name, data)| (name, data, Value::Null)).collect()
+        }
+    };
+    for (name, data, head) in inputs {
+        let tensor = from_json(&name, &data, &head, model)
+            .map_err(|error| error.context(format_args!("input {}", Quoted(&name))))?;
+        request = request.input(name, tensor);
+    }
+    if is_v2 {
+        request = list("outputs")
+            .iter()
+            .filter_map(|it| it["name"].as_str())
+            .fold(request, Request::output);
+        request = members(&object["parameters"])
+            .into_iter()
+            .fold(request, |request, (key, value)| request.parameter(key, value));
+        request = object["id"].as_str().into_iter().fold(request, Request::id);
+    }
+    Ok(request)
+}
+
+/// `head` may have the `datatype` and the `shape`. Otherwise the type is the model's, and the shape
+/// is that of the nesting, with ones in front to make up the model's rank.
+fn from_json(name: &str, data: &Value, head: &Value, model: &ModelMetadata) -> Result<Tensor> {
+    let spec = model.inputs.iter().find(|spec| spec.name == name).ok_or_else(|| {
+        Error::invalid(format!(
+            "the model has no such input; {}",
+            spelling::advice(name, model.inputs.iter().map(|spec| spec.name.as_str()))
+        ))
+    })?;
+    let data_type = head["datatype"].as_str().map_or(Ok(spec.data_type), str::parse)?;
+    let shape = match &head["shape"] {
+        Value::Null => {
+            let nesting = nesting(data)?;
+            Shape::new(
+                std::iter::repeat_n(1, spec.shape.len().saturating_sub(nesting.len()))
+                    .chain(nesting),
+            )?
+        }
+        given => Shape::from_signed(
+            &serde_json::from_value::<Vec<i64>>(given.clone())
+                .map_err(|_| Error::invalid("'shape' must be an array of integers"))?,
+        )?,
+    };
+    // `NAME=12` may well mean the text.
+    let is_text = data_type.byte_size().is_none()
+        && (data.is_number() || data.is_boolean() || data.is_object());
+    let json = if is_text { Value::from(data.to_string()) } else { data.clone() }.to_string();
+    Tensor::from_bytes(
+        data_type,
+        &shape,
+        despina_v2::tensor_from_json(json.as_bytes(), data_type, &shape)?,
+    )
+    .map_err(failed)
+}
+
+fn nesting(data: &Value) -> Result<Vec<usize>> {
+    let Some(items) = data.as_array() else { return Ok(Vec::new()) };
+    let inner = items.first().map_or(Ok(Vec::new()), nesting)?;
+    match items.iter().all(|item| nesting(item).is_ok_and(|own| own == inner)) {
+        true => Ok([items.len()].into_iter().chain(inner).collect()),
+        false => Err(Error::invalid("its rows differ in length; pad them to one")),
+    }
+}

@@ -1,0 +1,84 @@
+//! One gRPC connection's view of the server, and the references in its requests and responses.
+
+use std::sync::{Arc, OnceLock};
+
+use despina_core::Parameter;
+use despina_plane::{Descriptor, Outlet, REFERENCE, THRESHOLD};
+use despina_proto::{InferParameter, ModelInferRequest};
+use despina_tensor::{Buffer, DataType, Error, Lease, Outbox, Result, Shape};
+use despina_web::Peer;
+
+use super::infer::{parameter, wire_parameter};
+use crate::{Server, parameters::about};
+
+pub struct Caller {
+    pub server: Arc<Server>,
+    pub peer: Arc<Peer>,
+    /// Its outlet's id, and the address at which it reached us.
+    pub outlet: OnceLock<(u128, String)>,
+}
+
+/// The inputs that came by reference, in order.
+pub type Taken = Vec<Buffer>;
+
+impl Caller {
+    pub fn has_references(message: &ModelInferRequest) -> bool {
+        message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
+    }
+
+    /// Takes nothing unless the model is there and every reference has its tensor's size.
+    pub async fn take(&self, message: &ModelInferRequest) -> Result<Taken> {
+        let inputs = self
+            .server
+            .model(&message.model_name, &message.model_version)?
+            .signature()
+            .inputs()
+            .len();
+        let mut descriptors = Vec::new();
+        for input in &message.inputs {
+            let Some(reference) = input.parameters.get(REFERENCE) else { continue };
+            let read = || {
+                let descriptor: Descriptor =
+                    parameter(REFERENCE, reference.clone())?.to_text(REFERENCE)?.parse()?;
+                let (data_type, shape): (DataType, _) =
+                    (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
+                match data_type.byte_size().map(|size| size * shape.element_count()) {
+                    Some(expected) if expected != descriptor.byte_size => {
+                        Err(Error::invalid(format!(
+                            "{data_type} of shape {shape} takes {expected} bytes, but the reference has {}",
+                            descriptor.byte_size
+                        )))
+                    }
+                    _ if descriptors.len() == inputs => {
+                        Err(Error::invalid(format!("the model has only {inputs} inputs")))
+                    }
+                    _ => Ok(descriptor),
+                }
+            };
+            descriptors.push((&input.name, read().map_err(about("input", &input.name))?));
+        }
+        let takes = descriptors.iter().map(async |(name, descriptor)| {
+            self.server.references.take(descriptor).await.map_err(about("input", name))
+        });
+        futures_util::future::try_join_all(Vec::from_iter(takes)).await
+    }
+
+    pub fn outbox(&self, threshold: InferParameter) -> Result<Arc<dyn Outbox>> {
+        let threshold = parameter(THRESHOLD, threshold)?.to_unsigned(THRESHOLD)? as usize;
+        let owner = Arc::clone(&self.server.references.owner);
+        Ok(Arc::new(Outlet { owner, id: self.outlet().0, threshold }))
+    }
+
+    /// The parameter that stands for an output, if the output is in our outbox.
+    pub fn offer(&self, lease: &Lease) -> Option<(String, InferParameter)> {
+        let descriptor = self.server.references.owner.offer(lease, &self.outlet.get()?.1)?;
+        Some((REFERENCE.to_owned(), wire_parameter(Parameter::Text(descriptor.to_string()))))
+    }
+
+    fn outlet(&self) -> &(u128, String) {
+        let address = || {
+            std::net::SocketAddr::new(self.peer.local.ip().to_canonical(), self.peer.local.port())
+        };
+        self.outlet.get_or_init(|| (despina_plane::random_id(), address().to_string()))
+    }
+}

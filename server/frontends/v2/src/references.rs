@@ -1,0 +1,118 @@
+//! Tensors by reference: the server's offers, and whose offers it may take.
+
+use std::{net::IpAddr, str::FromStr, sync::Arc};
+
+use despina_plane::{Descriptor, Limits, Owner, Receiver};
+use despina_tensor::{Buffer, Error, Result};
+
+pub struct References {
+    pub(crate) owner: Arc<Owner>,
+    receiver: Arc<Receiver>,
+    sources: Vec<Source>,
+}
+
+/// `HOST`, `HOST:PORT` or `ADDRESS/BITS`. A name matches only itself, and is not looked up.
+#[derive(Clone, Debug)]
+pub enum Source {
+    Host(String, Option<u16>),
+    Network(IpAddr, u32),
+}
+
+impl References {
+    /// Needs a tokio runtime, which it goes on using.
+    pub fn start(limits: Limits, sources: Vec<Source>) -> Self {
+        Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes), sources }
+    }
+
+    pub(crate) async fn take(&self, descriptor: &Descriptor) -> Result<Buffer> {
+        let address = &descriptor.address;
+        if self.owner.made(descriptor) {
+            return self.owner.take(descriptor).map(Buffer::Shared);
+        } else if !self.sources.iter().any(|source| source.allows(address)) {
+            return Err(Error::invalid(format!(
+                "the server takes no references from {address}; start it with --allow-reference-from, or send the bytes"
+            )));
+        }
+        Ok(self.receiver.take(descriptor, &self.receiver.connect(address)?, true).await?.0)
+    }
+}
+
+impl Source {
+    fn allows(&self, address: &str) -> bool {
+        let Ok(Self::Host(host, port @ Some(_))) = address.parse() else { return false };
+        match self {
+            Self::Host(ours, our_port) => {
+                *ours == host && (our_port.is_none() || *our_port == port)
+            }
+            Self::Network(network, bits) => host.parse().is_ok_and(|ip: IpAddr| {
+                let prefix = |ip: IpAddr| match ip {
+                    IpAddr::V4(ip) => u128::from(ip.to_bits()).checked_shr(32 - bits),
+                    IpAddr::V6(ip) => ip.to_bits().checked_shr(128 - bits),
+                };
+                ip.is_ipv4() == network.is_ipv4() && prefix(ip) == prefix(*network)
+            }),
+        }
+    }
+}
+
+impl FromStr for Source {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let host =
+            |host: &str| match host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>()
+            {
+                Ok(ip) => Some(ip.to_canonical().to_string()),
+                Err(_) => {
+                    let is_name = !host.is_empty()
+                        && host
+                            .bytes()
+                            .all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
+                    is_name.then(|| host.to_ascii_lowercase())
+                }
+            };
+        let network = || {
+            let (ip, bits) = text.split_once('/')?;
+            let (ip, bits): (IpAddr, u32) = (ip.parse().ok()?, bits.parse().ok()?);
+            (bits <= if ip.is_ipv4() { 32 } else { 128 }).then_some(Self::Network(ip, bits))
+        };
+        let with_port = || {
+            text.rsplit_once(':')
+                .and_then(|(name, port)| Some(Self::Host(host(name)?, Some(port.parse().ok()?))))
+        };
+        (network().or_else(|| Some(Self::Host(host(text)?, None))).or_else(with_port))
+            .ok_or("expected HOST, HOST:PORT or ADDRESS/BITS")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_source_allows_only_its_own_addresses() {
+        for (source, address, expected) in [
+            ("127.0.0.1", "127.0.0.1:9", true),
+            ("127.0.0.1", "127.0.0.10:9", false),
+            ("127.0.0.1", "127.0.0.1", false),
+            ("127.0.0.1:8", "127.0.0.1:9", false),
+            ("::1", "[::1]:9", true),
+            ("Worker-1:9", "worker-1:9", true),
+            ("worker", "worker.example:9", false),
+            ("10.1.0.0/16", "10.1.200.3:9", true),
+            ("10.1.0.0/16", "10.2.0.3:9", false),
+            ("10.1.0.0/16", "[::ffff:10.1.0.1]:9", true),
+            ("0.0.0.0/0", "[::2]:9", false),
+            ("0.0.0.0/0", "name:9", false),
+        ] {
+            assert_eq!(
+                source.parse::<Source>().unwrap().allows(address),
+                expected,
+                "{source} {address}"
+            );
+        }
+        assert!(
+            ["*", "", "10.0.0.0/33", "a:b"].iter().all(|source| source.parse::<Source>().is_err())
+        );
+    }
+}

@@ -1,0 +1,66 @@
+//! The two ends of a connection, and the process at the far one.
+
+use std::{fs, net::SocketAddr, sync::OnceLock};
+
+pub struct Peer {
+    pub local: SocketAddr,
+    remote: SocketAddr,
+    holder: OnceLock<Option<u32>>,
+}
+
+impl Peer {
+    pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
+        Self { local, remote, holder: OnceLock::new() }
+    }
+
+    /// The client's process, if it is on this host, we may look into it, and it has the CUDA
+    /// driver loaded. This reads much of /proc, so it must not run on a connection's thread.
+    pub fn cuda_process(&self) -> Option<u32> {
+        let pid = (*self.holder.get_or_init(|| only_holder(&self.far_socket()?)))?;
+        fs::read_to_string(format!("/proc/{pid}/maps")).ok()?.contains("/libcuda.so").then_some(pid)
+    }
+
+    /// The inode of the client's end.
+    fn far_socket(&self) -> Option<String> {
+        // The kernel writes each 32 bits of an address as a number in the machine's byte order.
+        let spell = |address: SocketAddr, is_v6: bool| {
+            let bytes = match address.ip().to_canonical() {
+                std::net::IpAddr::V4(ip) if is_v6 => ip.to_ipv6_mapped().octets().to_vec(),
+                std::net::IpAddr::V4(ip) => ip.octets().to_vec(),
+                std::net::IpAddr::V6(ip) => ip.octets().to_vec(),
+            };
+            let words =
+                bytes.as_chunks().0.iter().map(|&word| format!("{:08X}", u32::from_ne_bytes(word)));
+            format!("{}:{:04X}", words.collect::<String>(), address.port())
+        };
+        [("tcp", false), ("tcp6", true)].into_iter().find_map(|(table, is_v6)| {
+            let ends = format!(" {} {} ", spell(self.remote, is_v6), spell(self.local, is_v6));
+            let table = fs::read_to_string(format!("/proc/net/{table}")).ok()?;
+            Some(
+                table
+                    .lines()
+                    .find(|line| line.contains(&ends))?
+                    .split_whitespace()
+                    .nth(9)?
+                    .to_owned(),
+            )
+        })
+    }
+}
+
+/// After a fork there are several, and no telling which one matters.
+fn only_holder(inode: &str) -> Option<u32> {
+    let socket = format!("socket:[{inode}]");
+    let holds = |pid: &u32| {
+        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        files.any(|file| {
+            fs::read_link(file.path()).is_ok_and(|target| target.as_os_str() == &*socket)
+        })
+    };
+    let pids = fs::read_dir("/proc")
+        .ok()?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let mut holders = pids.filter(holds);
+    holders.next().filter(|_| holders.next().is_none())
+}

@@ -1,0 +1,11 @@
+//! Memory on NVIDIA GPUs, through a driver that is found at run time and may be absent.
+
+#[allow(unsafe_code)]
+mod driver;
+#[allow(unsafe_code)]
+mod memory;
+
+pub use self::{
+    driver::Device,
+    memory::{DeviceMemory, HANDLE_BYTES},
+};
