@@ -32,6 +32,10 @@ enum Command {
     /// The server runs this for a request's own chat template
     #[command(hide = true)]
     RenderTemplate,
+    /// The server runs this before it gives a file to llama.cpp
+    #[cfg(feature = "llama-cpp")]
+    #[command(name = despina_llm::REHEARSE, hide = true)]
+    Rehearse { file: std::path::PathBuf },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -51,6 +55,9 @@ pub fn main() -> ! {
         Command::Chat(flags) => chat::run(&flags),
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
+        #[cfg(feature = "llama-cpp")]
+        Command::Rehearse { file } => process::confine(u64::MAX, despina_llm::REHEARSAL_TIME)
+            .and_then(|()| despina_llm::rehearse(&file)),
     };
     if let Err(error) = &outcome {
         let _ = writeln!(io::stderr(), "error: {error}");

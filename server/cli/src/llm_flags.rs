@@ -5,11 +5,15 @@ use clap::{
     builder::{BoolishValueParser, RangedU64ValueParser},
 };
 use despina_engine::Isa;
-use despina_llm::{LlmBackend, Settings, parse_byte_size};
+use despina_llm::{EngineChoice, LlmBackend, Settings, parse_byte_size};
 
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
 pub struct LlmFlags {
+    /// auto, native or llama-cpp; auto takes llama.cpp for a GPU, or for what the native engine lacks
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = |name: &str| EngineChoice::parse(name).map_err(|expected| format!("expected {expected}")))]
+    engine: EngineChoice,
+
     /// Quantise float weights as they load
     #[arg(long, value_name = "TYPE", default_value = "none", ignore_case = true, value_parser = ["none", "q8_0"])]
     quantize: String,
@@ -47,6 +51,7 @@ pub struct LlmFlags {
 impl LlmFlags {
     pub fn backend(&self, threads: usize) -> LlmBackend {
         let defaults = Settings {
+            engine: self.engine,
             quantize: !self.quantize.eq_ignore_ascii_case("none"),
             max_model_len: self.max_model_len,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes,
@@ -56,7 +61,7 @@ impl LlmFlags {
             chat_template: self.chat_template.clone(),
             ..Settings::DEFAULT
         };
-        LlmBackend { threads, isa: self.kernels.unwrap_or_else(Isa::best), defaults }
+        LlmBackend { threads, kernels: self.kernels, defaults }
     }
 }
 

@@ -14,7 +14,7 @@ pub use self::{
     sampling::Sampling,
     scores::Scored,
     template::Templates,
-    tokenizer::{GgufVocabulary, Tokenizer},
+    tokenizer::{GgufVocabulary, Lexicon, Tokenizer},
 };
 
 pub type Token = u32;

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use despina_core::config::{Draft, read_text};
-use despina_engine::{Checkpoint, Metadata};
-use despina_tensor::{Error, Result};
+use despina_engine::Metadata;
+use despina_tensor::{Error, ErrorKind, Result};
 use despina_text::{
-    Fields, GgufVocabulary, Language, Sampling, Templates, Token, Tokenizer, template,
+    Fields, GgufVocabulary, Language, Lexicon, Sampling, Templates, Token, Tokenizer, template,
 };
 use serde_json::{Map, Value};
 
@@ -27,7 +27,7 @@ const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("mask_token", "mask"),
 ];
 
-struct Parts {
+pub struct Parts {
     tokenizer: Tokenizer,
     templates: Templates,
     end_tokens: Vec<Token>,
@@ -35,54 +35,64 @@ struct Parts {
     generation: Map<String, Value>,
 }
 
-pub fn read(
-    files: &Files,
-    checkpoint: &Checkpoint,
-    context: usize,
-    draft: &mut Draft,
-) -> Result<Language> {
-    let Parts { tokenizer, mut templates, mut end_tokens, generation } =
-        match (&files.text, &checkpoint.metadata) {
+impl Parts {
+    /// An engine's own `lexicon` knows its end tokens, and stands in for rules that we lack.
+    pub fn read(
+        files: &Files,
+        metadata: Option<&Metadata>,
+        lexicon: Option<Box<dyn Lexicon>>,
+    ) -> Result<Self> {
+        match (&files.text, metadata) {
             (None, Some(metadata)) => {
-                from_gguf(metadata).map_err(|error| error.context(files.weights.display()))?
+                from_gguf(metadata, lexicon).map_err(|error| error.context(files.weights.display()))
             }
-            (text, _) => from_folder(text.as_ref().unwrap_or(&files.weights), &files.weights)?,
-        };
-    if let Some(file) = &files.chat_template {
-        let source = String::from_utf8_lossy(&read_text(file)?).into_owned();
-        template::check(&source).map_err(|error| error.context(file.display()))?;
-        templates.sources = [("default".to_owned(), source)].into();
-    } else if let Err(error) =
-        templates.sources.values().try_for_each(|source| template::check(source))
-    {
-        draft.warn(
-            "",
-            format_args!("{error}; chat will not work until 'chat_template' names another"),
-        );
-    }
-    let vocabulary = checkpoint.shape.vocabulary;
-    end_tokens.retain(|&token| (token as usize) < vocabulary);
-    let mut fields = Fields::new(generation, false);
-    let mut read_defaults = || {
-        let mut defaults = Sampling::default().read_distribution(&mut fields)?;
-        if fields.flag("do_sample")? == Some(false) {
-            defaults.temperature = 0.0;
+            (text, _) => from_folder(text.as_ref().unwrap_or(&files.weights), &files.weights),
         }
-        Ok((defaults, fields.count("max_new_tokens", 1..=usize::MAX)?))
-    };
-    let (defaults, default_max_tokens) = read_defaults()
-        .map_err(|fault: despina_text::Fault| fault.error.context("generation_config.json"))?;
-    let aliases = files.aliases.clone();
-    Ok(Language {
-        tokenizer,
-        templates,
-        context,
-        vocabulary,
-        end_tokens,
-        defaults,
-        default_max_tokens,
-        aliases,
-    })
+    }
+
+    pub fn finish(
+        self,
+        files: &Files,
+        vocabulary: usize,
+        context: usize,
+        draft: &mut Draft,
+    ) -> Result<Language> {
+        let Self { tokenizer, mut templates, mut end_tokens, generation } = self;
+        if let Some(file) = &files.chat_template {
+            let source = String::from_utf8_lossy(&read_text(file)?).into_owned();
+            template::check(&source).map_err(|error| error.context(file.display()))?;
+            templates.sources = [("default".to_owned(), source)].into();
+        } else if let Err(error) =
+            templates.sources.values().try_for_each(|source| template::check(source))
+        {
+            draft.warn(
+                "",
+                format_args!("{error}; chat will not work until 'chat_template' names another"),
+            );
+        }
+        end_tokens.retain(|&token| (token as usize) < vocabulary);
+        let mut fields = Fields::new(generation, false);
+        let mut read_defaults = || {
+            let mut defaults = Sampling::default().read_distribution(&mut fields)?;
+            if fields.flag("do_sample")? == Some(false) {
+                defaults.temperature = 0.0;
+            }
+            Ok((defaults, fields.count("max_new_tokens", 1..=usize::MAX)?))
+        };
+        let (defaults, default_max_tokens) = read_defaults()
+            .map_err(|fault: despina_text::Fault| fault.error.context("generation_config.json"))?;
+        let aliases = files.aliases.clone();
+        Ok(Language {
+            tokenizer,
+            templates,
+            context,
+            vocabulary,
+            end_tokens,
+            defaults,
+            default_max_tokens,
+            aliases,
+        })
+    }
 }
 
 fn from_folder(folder: &Path, weights: &Path) -> Result<Parts> {
@@ -142,7 +152,7 @@ fn object(folder: &Path, name: &str) -> Result<Map<String, Value>> {
     }
 }
 
-fn from_gguf(metadata: &Metadata) -> Result<Parts> {
+fn from_gguf(metadata: &Metadata, lexicon: Option<Box<dyn Lexicon>>) -> Result<Parts> {
     let key = |name: &str| format!("tokenizer.ggml.{name}");
     let id = |name: &str| metadata.get::<Token>(&key(&format!("{name}_token_id")));
     let model: String = metadata.require(&key("model"))?;
@@ -163,7 +173,14 @@ fn from_gguf(metadata: &Metadata) -> Result<Parts> {
         model,
         pre,
     };
-    let (tokenizer, mut templates) = (Tokenizer::from_gguf(&vocabulary)?, Templates::default());
+    let known_ends = lexicon.as_ref().map(|lexicon| lexicon.end_tokens());
+    let tokenizer = match (Tokenizer::from_gguf(&vocabulary), lexicon) {
+        (Err(error), Some(lexicon)) if error.kind() == ErrorKind::Unsupported => {
+            Tokenizer::from_lexicon(lexicon)
+        }
+        (rebuilt, _) => rebuilt?,
+    };
+    let mut templates = Templates::default();
     for (name, own) in SPECIAL_TOKENS {
         let token = id(own)?.and_then(|id| vocabulary.tokens.get(id as usize));
         templates
@@ -175,8 +192,10 @@ fn from_gguf(metadata: &Metadata) -> Result<Parts> {
     {
         templates.sources.extend(metadata.get(key)?.map(|source| (name.to_owned(), source)));
     }
-    let named = END_TOKENS.into_iter().filter_map(|name| tokenizer.find(name));
-    let named = named.filter(|&token| tokenizer.is_special(token));
+    let named = known_ends.unwrap_or_else(|| {
+        let found = END_TOKENS.into_iter().filter_map(|name| tokenizer.find(name));
+        found.filter(|&token| tokenizer.is_special(token)).collect()
+    });
     let end_tokens =
         [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
     let mut generation = Map::new();

@@ -4,6 +4,7 @@
 //! text, and [`worker`] owns the threads. This crate knows no frontend, and renders no template.
 
 mod choice;
+mod engines;
 mod generator;
 mod language;
 mod memory;
@@ -23,24 +24,39 @@ use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, Started},
     config::Draft,
 };
-use despina_engine::{Checkpoint, Engine, Isa, Native, Options, PAGE_TOKENS};
+use despina_engine::{Engine, Isa, PAGE_TOKENS};
+#[cfg(feature = "llama-cpp")]
+pub use despina_llama::{REHEARSAL_TIME, REHEARSE, rehearse};
 use despina_tensor::{Error, Result};
 use despina_text::Language;
 
-use self::{generator::Generator, memory::Budget, scheduler::Limits, worker::Worker};
 pub use self::{
+    engines::EngineChoice,
     memory::parse_byte_size,
     settings::Settings,
     source::{config_for, default_name},
+};
+use self::{
+    engines::{Candidate, Loaded, Prepared},
+    generator::Generator,
+    scheduler::Limits,
+    worker::Worker,
 };
 
 const NAME: &str = "llm";
 
 pub struct LlmBackend {
     pub threads: usize,
-    pub isa: Isa,
+    /// Without any, the fastest that the CPU has.
+    pub kernels: Option<Isa>,
     /// For what a model does not set itself.
     pub defaults: Settings,
+}
+
+impl LlmBackend {
+    fn isa(&self) -> Isa {
+        self.kernels.unwrap_or_else(Isa::best)
+    }
 }
 
 impl Backend for LlmBackend {
@@ -75,47 +91,35 @@ impl Backend for LlmBackend {
             draft.warn("", "the model has not been downloaded, so its files were not checked");
             return Ok(None);
         };
-        let checkpoint = Checkpoint::open(&files.weights)?;
-        let budget = Budget::new(&checkpoint.shape, &settings, draft)?;
-        let language = language::read(&files, &checkpoint, budget.context, draft)?;
-        let options = Options {
-            isa: self.isa,
-            threads: self.threads,
-            quantize: settings.quantize,
-            pages: budget.pages,
-        };
-        Ok(Some(Box::new(LlmPlan { checkpoint, language, settings, options })))
+        let candidate = Candidate { backend: self, settings: &settings, files: &files };
+        let prepared = engines::prepare(&candidate, draft)?;
+        Ok(Some(Box::new(LlmPlan { prepared, settings, isa: self.isa() })))
     }
 }
 
 struct LlmPlan {
-    checkpoint: Checkpoint,
-    language: Language,
+    prepared: Prepared,
     settings: Settings,
-    options: Options,
+    /// For sampling.
+    isa: Isa,
 }
 
 impl Plan for LlmPlan {
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { checkpoint, language, settings, options } = *self;
-        let kv_bytes = options.pages * checkpoint.shape.page_bytes();
-        let mut engine = Native::load(checkpoint, &options)?;
-        warm_up(&mut engine, options.isa, &language)?;
+        let Self { prepared: Prepared { language, load, reason }, settings, isa } = *self;
+        if let Some(reason) = reason {
+            tracing::info!("model '{}' takes {reason}", context.signature.name());
+        }
+        let Loaded { mut engine, description, kv_bytes, kv_tokens, sequences } = load()?;
+        warm_up(&mut *engine, isa, &language)?;
         let description = format!(
-            "{} {} kernels, with a context of {} and {} MiB of KV memory for {} tokens",
-            engine.describe(),
-            options.isa.name(),
+            "{description}, with a context of {} and {} MiB of KV memory for {kv_tokens} tokens",
             language.context,
             kv_bytes.div_ceil(1 << 20),
-            options.pages * PAGE_TOKENS
         );
-        let limits = Limits {
-            sequences: settings.max_num_seqs,
-            step_tokens: settings.max_num_batched_tokens,
-        };
+        let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
         let language = Arc::new(language);
-        let generator =
-            Generator::new(Box::new(engine), options.isa, Arc::clone(&language), limits);
+        let generator = Generator::new(engine, isa, Arc::clone(&language), limits);
         let worker = Worker::start(context, generator, settings.enable_prefix_caching)?;
         Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })
     }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use despina_core::config::Draft;
-use despina_engine::{PAGE_TOKENS, Shape};
+use despina_engine::PAGE_TOKENS;
 use despina_tensor::{Error, Result};
 
 use crate::Settings;
@@ -13,6 +13,13 @@ const DEFAULT_TOKENS: usize = 32_768;
 /// The default takes at most one part in so many of the machine's memory.
 const DEFAULT_SHARE: usize = 4;
 
+#[derive(Clone, Copy)]
+pub struct Demand {
+    /// The most tokens that the model was made for.
+    pub context: usize,
+    pub page_bytes: usize,
+}
+
 pub struct Budget {
     pub pages: usize,
     /// A lone sequence of this length always fits, so every request can finish.
@@ -20,17 +27,21 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(shape: &Shape, settings: &Settings, draft: &mut Draft) -> Result<Self> {
-        let wanted = settings.max_model_len.unwrap_or(usize::MAX).min(shape.context);
+    /// The default takes at most `share` bytes.
+    pub fn new(
+        demand: Demand,
+        share: usize,
+        settings: &Settings,
+        draft: &mut Draft,
+    ) -> Result<Self> {
+        let wanted = settings.max_model_len.unwrap_or(usize::MAX).min(demand.context);
         if let Some(asked) = settings.max_model_len.filter(|&asked| asked > wanted) {
             draft.warn("", format_args!("max_model_len is {asked}, but the model was made for {wanted} tokens, so that is its context"));
         }
-        let (page_bytes, needed) = (shape.page_bytes(), wanted.div_ceil(PAGE_TOKENS));
+        let (page_bytes, needed) = (demand.page_bytes, wanted.div_ceil(PAGE_TOKENS));
         let pages = match settings.kv_cache_memory_bytes {
             Some(byte_size) => byte_size / page_bytes,
-            None => needed
-                .max(DEFAULT_TOKENS / PAGE_TOKENS)
-                .min(machine_bytes() / DEFAULT_SHARE / page_bytes),
+            None => needed.max(DEFAULT_TOKENS / PAGE_TOKENS).min(share / page_bytes),
         };
         let pages = pages.min(u32::MAX as usize);
         if pages >= needed {
@@ -63,6 +74,11 @@ pub fn parse_byte_size(text: &str) -> Result<usize, &'static str> {
         };
     let size = || digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift?);
     size().ok_or("a whole number of bytes, or of KiB, MiB or GiB, such as 512M")
+}
+
+/// The most of the machine's memory that a model's KV memory takes by default.
+pub fn host_share() -> usize {
+    machine_bytes() / DEFAULT_SHARE
 }
 
 /// Within the limits of the process's cgroup and those above it.

@@ -11,7 +11,7 @@ use despina_tensor::{Quoted, Result};
 use despina_text::{Fault, Fields};
 use serde_json::{Map, Value};
 
-use crate::memory::parse_byte_size;
+use crate::{EngineChoice, memory::parse_byte_size};
 
 #[derive(Clone)]
 pub struct Settings {
@@ -22,6 +22,7 @@ pub struct Settings {
     pub tokenizer: Option<String>,
     /// A file.
     pub chat_template: Option<String>,
+    pub engine: EngineChoice,
     pub quantize: bool,
     pub max_model_len: Option<usize>,
     pub kv_cache_memory_bytes: Option<usize>,
@@ -36,6 +37,7 @@ impl Settings {
         revision: None,
         tokenizer: None,
         chat_template: None,
+        engine: EngineChoice::Auto,
         quantize: false,
         max_model_len: None,
         kv_cache_memory_bytes: None,
@@ -78,6 +80,10 @@ impl Settings {
             Some("none") => false,
             Some(other) => return Err(Fault::mismatch("quantize", "q8_0 or none", &other.into())),
         };
+        let engine = fields.text("engine")?.map(|name| {
+            EngineChoice::parse(&name)
+                .map_err(|expected| Fault::mismatch("engine", expected, &name.into()))
+        });
         let kv_bytes = fields.take("kv_cache_memory_bytes").map(|value| {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
             parse_byte_size(&text)
@@ -102,6 +108,7 @@ impl Settings {
             revision: fields.text("revision")?,
             tokenizer: fields.text("tokenizer")?,
             chat_template: fields.text("chat_template")?.or(self.chat_template.clone()),
+            engine: engine.transpose()?.unwrap_or(self.engine),
             quantize,
             max_model_len: own_length.into_iter().chain(self.max_model_len).min(),
             kv_cache_memory_bytes: kv_bytes.transpose()?.or(self.kv_cache_memory_bytes),

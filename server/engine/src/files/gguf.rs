@@ -40,6 +40,11 @@ const UNSUPPORTED: [(u32, &str); 14] = [
 pub struct Metadata(BTreeMap<String, Value>);
 
 impl Metadata {
+    /// Of any GGUF file, whether or not this engine can run it.
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(header(&*Source::open(path)?)?.0)
+    }
+
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.0.get(key).map(T::deserialize).transpose();
         value.map_err(|error| Error::invalid(format!("'{key}' is not valid: {error}")))
@@ -59,8 +64,9 @@ struct Entry {
     offset: u64,
 }
 
-pub fn open(path: &Path) -> Result<(Metadata, Tensors)> {
-    let source = Source::open(path)?;
+/// Also gives where it ends.
+fn header(source: &Source) -> Result<(Metadata, Vec<Entry>, u64)> {
+    let path = &source.path;
     let input = BufReader::new(&source.file).take(MAX_HEADER_BYTES);
     let mut reader = Reader { input, elements_left: MAX_ELEMENTS };
     match (reader.bytes().as_ref(), reader.bytes().map(u32::from_le_bytes)) {
@@ -74,14 +80,21 @@ pub fn open(path: &Path) -> Result<(Metadata, Tensors)> {
         io::ErrorKind::UnexpectedEof => source.damaged("it is cut off inside its header"),
         _ => source.damaged(error),
     })?;
+    Ok((metadata, entries, MAX_HEADER_BYTES - reader.input.limit()))
+}
+
+pub fn open(path: &Path) -> Result<(Metadata, Tensors)> {
+    let source = Source::open(path)?;
+    let (metadata, entries, end) = header(&source)?;
     let in_file = |error: Error| error.context(path.display());
     // Before the formats, since an architecture that we lack is the more useful thing to hear.
     crate::architectures::of_gguf(&metadata).map_err(in_file)?;
     if metadata.get::<u64>("split.count").map_err(in_file)?.is_some_and(|count| count > 1) {
-        return Err(at(path, "it is one part of a model; join them with llama-gguf-split --merge"));
+        let problem = "it is one part of a model; join them with llama-gguf-split --merge";
+        return Err(in_file(Error::unsupported(problem)));
     }
     let alignment = metadata.get::<u32>("general.alignment").map_err(in_file)?.unwrap_or(32);
-    let start = (MAX_HEADER_BYTES - reader.input.limit()).next_multiple_of(alignment.max(1).into());
+    let start = end.next_multiple_of(alignment.max(1).into());
     let mut tensors = Tensors::default();
     for Entry { name, dims, format, offset } in entries {
         let Some(&(_, format)) = Format::ALL.iter().find(|known| known.0 == format) else {
@@ -89,10 +102,8 @@ pub fn open(path: &Path) -> Result<(Metadata, Tensors)> {
             let format = known.map_or(format!("of type {format}"), |known| known.1.to_owned());
             let supported = Format::ALL.map(|(_, format)| format!("{format:?}")).join(", ");
             let name = Quoted(&name);
-            return Err(at(
-                path,
-                format!("{name} is {format}; the types that work are {supported}"),
-            ));
+            let problem = format!("{name} is {format}; the types that work are {supported}");
+            return Err(in_file(Error::unsupported(problem)));
         };
         let offset = start.saturating_add(offset);
         tensors.insert(name, Stored { file: Arc::clone(&source), offset, dims, format })?;

@@ -1,19 +1,25 @@
 //! Text to tokens, and each token's bytes.
 
 mod gguf;
+mod lexicon;
 mod pieces;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use despina_tensor::{Error, Result};
 
-pub use self::gguf::GgufVocabulary;
 use self::pieces::Pieces;
+pub use self::{gguf::GgufVocabulary, lexicon::Lexicon};
 use crate::Token;
 
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    rules: Rules,
     pieces: Pieces,
+}
+
+enum Rules {
+    Json(Box<tokenizers::Tokenizer>),
+    Lexicon(Box<dyn Lexicon>),
 }
 
 impl Tokenizer {
@@ -21,16 +27,27 @@ impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let mut inner = contain(|| tokenizers::Tokenizer::from_bytes(json))?;
         contain(|| inner.with_padding(None).with_truncation(None).map(drop))?;
-        Ok(Self { pieces: Pieces::of(&inner)?, inner })
+        Ok(Self { pieces: Pieces::of(&inner)?, rules: Rules::Json(Box::new(inner)) })
     }
 
     pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
         Self::from_json(&vocabulary.to_json()?)
     }
 
+    pub fn from_lexicon(lexicon: Box<dyn Lexicon>) -> Self {
+        Self { pieces: Pieces::listed(lexicon.pieces()), rules: Rules::Lexicon(lexicon) }
+    }
+
     /// A text that already begins as the tokenizer would begin it does not get that token twice.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        let encoding = contain(|| self.inner.encode_fast(text, add_special_tokens))?;
+        let inner = match &self.rules {
+            Rules::Json(inner) => inner,
+            Rules::Lexicon(rules) if add_special_tokens => {
+                return lexicon::encode_framed(&**rules, text);
+            }
+            Rules::Lexicon(rules) => return rules.encode(text),
+        };
+        let encoding = contain(|| inner.encode_fast(text, add_special_tokens))?;
         let is_doubled = matches!(
             (encoding.get_ids(), encoding.get_special_tokens_mask()),
             ([first, second, ..], [1, 0, ..]) if first == second
@@ -39,7 +56,13 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> Result<String> {
-        contain(|| self.inner.decode(tokens, skip_special_tokens))
+        if let Rules::Json(inner) = &self.rules {
+            return contain(|| inner.decode(tokens, skip_special_tokens));
+        }
+        let shown =
+            tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_special(token)));
+        let bytes = Vec::from_iter(shown.flat_map(|&token| self.piece(token)).copied());
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// What a token adds to a text that has begun. It may be a part of a character.
@@ -52,7 +75,12 @@ impl Tokenizer {
     }
 
     pub fn find(&self, token: &str) -> Option<Token> {
-        self.inner.token_to_id(token)
+        match &self.rules {
+            Rules::Json(inner) => inner.token_to_id(token),
+            Rules::Lexicon(_) => {
+                (0..self.size() as Token).find(|&id| self.piece(id) == token.as_bytes())
+            }
+        }
     }
 
     /// One more than the highest id.

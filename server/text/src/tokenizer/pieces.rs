@@ -30,7 +30,7 @@ impl Pieces {
         let is_byte_level = steps.iter().any(|step| matches!(step, DecoderWrapper::ByteLevel(_)));
         let has_fallback = steps.iter().any(|step| matches!(step, DecoderWrapper::ByteFallback(_)));
         let (added, alphabet) = (tokenizer.get_added_tokens_decoder(), alphabet());
-        let mut pieces = Self { bytes: vec![], starts: vec![0], special: vec![], longest: 1 };
+        let mut pieces = Vec::with_capacity(count);
         for id in 0..count as Token {
             let name = tokenizer.id_to_token(id).unwrap_or_default();
             let is_special = added.get(&id).is_some_and(|token| token.special);
@@ -44,13 +44,21 @@ impl Pieces {
                 } else {
                     as_follower(tokenizer, id)
                 };
-            let piece = piece.unwrap_or_else(|| name.into_bytes());
+            pieces.push((piece.unwrap_or_else(|| name.into_bytes()), is_special));
+        }
+        Ok(Self::listed(pieces))
+    }
+
+    /// From each token's bytes, and whether it is special.
+    pub fn listed(list: Vec<(Vec<u8>, bool)>) -> Self {
+        let mut pieces = Self { bytes: vec![], starts: vec![0], special: vec![], longest: 1 };
+        for (piece, is_special) in list {
             pieces.longest = pieces.longest.max(piece.len());
             pieces.bytes.extend(piece);
             pieces.starts.push(pieces.bytes.len());
             pieces.special.push(is_special);
         }
-        Ok(pieces)
+        pieces
     }
 
     pub fn count(&self) -> usize {

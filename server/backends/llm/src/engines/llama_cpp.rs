@@ -1,0 +1,153 @@
+//! A model on llama.cpp, and the device for it.
+
+use std::sync::Arc;
+
+use despina_core::config::Draft;
+use despina_engine::{Metadata, PAGE_TOKENS};
+use despina_llama::{Footprint, Gpu, LlamaCpp, MAX_SEQUENCES, Options, Outline};
+use despina_proto::model_instance_group::Kind;
+use despina_tensor::{Error, Result};
+use despina_text::{Lexicon, Token};
+
+use super::{Candidate, Loaded, Prepared};
+use crate::{
+    language::Parts,
+    memory::{self, Budget, Demand},
+};
+
+/// What a GPU needs beyond the weights, for working memory and a little KV memory.
+const GPU_MARGIN_BYTES: usize = 1 << 30;
+/// For the states of a recurrent model's sequences, unless `kv_cache_memory_bytes` is set.
+const DEFAULT_STATE_BYTES: usize = 1 << 30;
+
+pub struct Opened<'a> {
+    model: &'a Candidate<'a>,
+    metadata: Metadata,
+    outline: Arc<Outline>,
+    /// Or why it runs on the CPU.
+    gpus: Result<Vec<Gpu>, String>,
+}
+
+/// The error is why there is none for this model.
+pub fn gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
+    // A kind that is left out is completed as KIND_CPU.
+    let wants_cpu = draft.config.instance_group.iter().enumerate().any(|(at, group)| {
+        group.kind() == Kind::Cpu && draft.is_written(&format!("instance_group[{at}].kind"))
+    });
+    if wants_cpu {
+        return Err("its instance group is KIND_CPU");
+    }
+    Some(despina_llama::gpus()).filter(|gpus| !gpus.is_empty()).ok_or("no GPU was found")
+}
+
+fn free_bytes(gpus: &[Gpu]) -> usize {
+    gpus.iter().map(|gpu| gpu.free_bytes).sum()
+}
+
+impl<'a> Opened<'a> {
+    pub fn new(model: &'a Candidate<'a>, draft: &Draft) -> Result<Self> {
+        let path = &model.files.weights;
+        let metadata = Metadata::read(path)?;
+        let outline = Outline::read(path).map_err(|error| error.context(path.display()))?;
+        let needed = outline.weight_bytes() + GPU_MARGIN_BYTES;
+        let gpus = gpus(draft).map_err(str::to_owned).and_then(|gpus| match free_bytes(&gpus) {
+            free if free >= needed => Ok(gpus),
+            free => {
+                Err(format!("it needs {} MiB on a GPU, and {} are free", needed >> 20, free >> 20))
+            }
+        });
+        Ok(Self { model, metadata, outline: Arc::new(outline), gpus })
+    }
+
+    pub fn why_no_gpu(&self) -> Option<&str> {
+        self.gpus.as_ref().err().map(String::as_str)
+    }
+
+    /// `why` is the reason for this engine.
+    pub fn prepare(self, draft: &mut Draft, why: &str) -> Result<Prepared> {
+        let (Candidate { backend, settings, files }, outline) = (*self.model, &self.outline);
+        self.warn_of_unused_options(draft);
+        let lexicon = Box::new(Vocabulary(Arc::clone(outline)));
+        let parts = Parts::read(files, Some(&self.metadata), Some(lexicon))?;
+        let footprint = Footprint::of(&self.metadata)?;
+        let (share, device, reason) = match &self.gpus {
+            Ok(gpus) => (
+                // The other half is for working memory, and for other models.
+                (free_bytes(gpus) - outline.weight_bytes()) / 2,
+                Vec::from_iter(gpus.iter().map(|gpu| gpu.name.as_str())).join(" and "),
+                why.to_owned(),
+            ),
+            Err(no_gpu) => (memory::host_share(), "the CPU".into(), format!("{why} and {no_gpu}")),
+        };
+        let page_bytes = (footprint.token_bytes * PAGE_TOKENS).max(1);
+        let demand = Demand { context: outline.context(), page_bytes };
+        let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
+        let state_bytes = settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(share));
+        let options = Options {
+            on_gpu: self.gpus.is_ok(),
+            threads: backend.threads,
+            cells: (pages * PAGE_TOKENS).min(1 << 30),
+            sequences: settings.max_num_seqs,
+            max_slots: state_bytes / footprint.sequence_bytes.max(1),
+            step_tokens: settings.max_num_batched_tokens,
+        };
+        let description = format!("llama.cpp, {} on {device}", outline.description());
+        let path = files.weights.clone();
+        let load = move || {
+            let engine = LlamaCpp::load(&path, &options);
+            let engine = engine.map_err(|error: Error| error.context(path.display()))?;
+            let (room, kv_tokens) = (engine.sequences(), options.cells);
+            Ok(Loaded {
+                engine: Box::new(engine),
+                description: match room < options.sequences {
+                    true => format!("{description}, {room} sequences at a time"),
+                    false => description,
+                },
+                kv_bytes: kv_tokens * footprint.token_bytes + (room + 1) * footprint.sequence_bytes,
+                kv_tokens,
+                sequences: room.min(options.sequences),
+            })
+        };
+        Ok(Prepared {
+            language: parts.finish(files, outline.vocabulary(), context, draft)?,
+            load: Box::new(load),
+            reason: Some(format!("llama.cpp on {device}, because {reason}")),
+        })
+    }
+
+    fn warn_of_unused_options(&self, draft: &mut Draft) {
+        let Candidate { backend, settings, .. } = self.model;
+        if settings.quantize {
+            let problem =
+                "'quantize' (--quantize) has no effect on llama.cpp; use a quantised file";
+            draft.warn("parameters[quantize]", problem);
+        }
+        if backend.kernels.is_some() {
+            draft.warn("", "--kernels has no effect on llama.cpp, whose kernels are built in");
+        }
+        if settings.max_num_seqs > MAX_SEQUENCES {
+            let problem = format!("'max_num_seqs' is at most {MAX_SEQUENCES} on llama.cpp");
+            draft.warn("parameters[max_num_seqs]", problem);
+        }
+    }
+}
+
+struct Vocabulary(Arc<Outline>);
+
+impl Lexicon for Vocabulary {
+    fn encode(&self, text: &str) -> Result<Vec<Token>> {
+        self.0.encode(text)
+    }
+
+    fn pieces(&self) -> Vec<(Vec<u8>, bool)> {
+        self.0.pieces().collect()
+    }
+
+    fn frame(&self) -> [Option<Token>; 2] {
+        self.0.frame()
+    }
+
+    fn end_tokens(&self) -> Vec<Token> {
+        self.0.end_tokens()
+    }
+}

@@ -1,0 +1,39 @@
+//! A model on our own engine.
+
+use despina_core::config::Draft;
+use despina_engine::{Checkpoint, Native, Options, PAGE_TOKENS};
+use despina_tensor::Result;
+
+use super::{Candidate, Loaded, Prepared};
+use crate::{
+    language::Parts,
+    memory::{self, Budget, Demand},
+};
+
+pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
+    let Candidate { backend, settings, files } = *model;
+    let checkpoint = Checkpoint::open(&files.weights)?;
+    let parts = Parts::read(files, checkpoint.metadata.as_ref(), None)?;
+    let (shape, page_bytes) = (&checkpoint.shape, checkpoint.shape.page_bytes());
+    let demand = Demand { context: shape.context, page_bytes };
+    let Budget { pages, context } = Budget::new(demand, memory::host_share(), settings, draft)?;
+    let language = parts.finish(files, shape.vocabulary, context, draft)?;
+    let options = Options {
+        isa: backend.isa(),
+        threads: backend.threads,
+        quantize: settings.quantize,
+        pages,
+    };
+    let sequences = settings.max_num_seqs;
+    let load = move || {
+        let engine = Native::load(checkpoint, &options)?;
+        Ok(Loaded {
+            description: format!("{} {} kernels", engine.describe(), options.isa.name()),
+            engine: Box::new(engine),
+            kv_bytes: pages * page_bytes,
+            kv_tokens: pages * PAGE_TOKENS,
+            sequences,
+        })
+    };
+    Ok(Prepared { language, load: Box::new(load), reason: None })
+}

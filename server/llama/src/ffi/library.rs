@@ -1,0 +1,86 @@
+//! What llama.cpp has once in a process: its start, its log and its devices.
+
+use std::{
+    cell::RefCell,
+    ffi::{CStr, c_char, c_void},
+    sync::OnceLock,
+};
+
+use despina_tensor::{Error, Result};
+use llama_cpp_2::{LlamaBackendDeviceType, llama_backend::LlamaBackend};
+use llama_cpp_sys_2 as sys;
+
+thread_local! {
+    /// llama.cpp gives the cause of a failure only in its log, where the first error is the root.
+    static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+pub struct Gpu {
+    pub name: String,
+    pub free_bytes: usize,
+}
+
+/// Those that a model is spread over: the discrete ones, or else an integrated one.
+pub fn gpus() -> Vec<Gpu> {
+    if start().is_err() {
+        return Vec::new();
+    }
+    let devices = llama_cpp_2::list_llama_ggml_backend_devices();
+    let of_kind = |kind| {
+        let found = devices.iter().filter(|device| device.device_type == kind);
+        Vec::from_iter(found.map(|gpu| Gpu {
+            name: format!("{} ({})", gpu.name, gpu.description),
+            free_bytes: gpu.memory_free,
+        }))
+    };
+    match of_kind(LlamaBackendDeviceType::Gpu) {
+        none if none.is_empty() => of_kind(LlamaBackendDeviceType::IntegratedGpu),
+        discrete => discrete,
+    }
+}
+
+pub fn start() -> Result<()> {
+    static BACKEND: OnceLock<Result<LlamaBackend>> = OnceLock::new();
+    let started = BACKEND.get_or_init(|| {
+        check_cpu()?;
+        // SAFETY: `log` has the callback's type and uses no data. No other thread is in llama.cpp.
+        unsafe { sys::llama_log_set(Some(log), std::ptr::null_mut()) };
+        LlamaBackend::init().map_err(|error| Error::internal(format!("llama.cpp: {error}")))
+    });
+    started.as_ref().map(drop).map_err(Error::clone)
+}
+
+/// Gives what `call` gives, and the cause to quote if that means a failure.
+pub fn with_cause<T>(call: impl FnOnce() -> T) -> (T, String) {
+    FIRST_ERROR.take();
+    (call(), FIRST_ERROR.take().unwrap_or_default())
+}
+
+/// llama.cpp's kernels are chosen when it is built.
+fn check_cpu() -> Result<()> {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: It returns a constant.
+    if unsafe { sys::ggml_cpu_has_avx2() } != 0 && !is_x86_feature_detected!("avx2") {
+        return Err(Error::unsupported(
+            "llama.cpp was built for AVX2, which this CPU lacks; build on this machine with \
+             RUSTFLAGS='-C target-cpu=native'",
+        ));
+    }
+    Ok(())
+}
+
+unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
+    // SAFETY: llama.cpp passes a C string that lasts for the call.
+    let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
+    // Progress comes as single dots.
+    let line = text.trim().trim_start_matches('.');
+    if line.is_empty() {
+        return;
+    }
+    tracing::debug!("llama.cpp: {line}");
+    if level == sys::GGML_LOG_LEVEL_ERROR {
+        // Each line begins with the name of a function.
+        let cause = line.split_once(": ").map_or(line, |(_, cause)| cause);
+        FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| cause.to_owned()));
+    }
+}

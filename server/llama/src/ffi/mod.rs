@@ -1,0 +1,17 @@
+//! The calls into llama.cpp. Most go to its C interface, because `llama-cpp-2` does not show a
+//! model's window, ties a context to a borrowed model, and cannot say why a load failed.
+
+mod context;
+mod library;
+mod model;
+mod outline;
+
+pub use self::{
+    context::Context,
+    library::{Gpu, gpus},
+    outline::Outline,
+};
+pub(crate) use self::{
+    context::{MAX_SLOTS, Sizes},
+    model::{Loading, Model},
+};
