@@ -1,4 +1,4 @@
-"""The llama.cpp engine. It needs a build with that feature, so only tests/llama-cpp runs this file."""
+"""The llama.cpp engine. It needs a build with that feature, so only tests/llama-cpp runs this."""
 
 import json
 import random
@@ -38,7 +38,7 @@ def populate(repository):
 
 def complete(server, model, prompt, salt, **options):
     """Gives each choice's tokens with their log-probabilities, and the count of cached tokens."""
-    options = {"max_tokens": 6, "temperature": 1, "ignore_eos": True, "logprobs": 0} | options
+    options = {"max_tokens": 6, "temperature": 8, "ignore_eos": True, "logprobs": 0} | options
     inputs = {
         "input_ids": np.int32(prompt),
         "sampling_parameters": np.array([json.dumps(options | {"cache_salt": salt})], object),
@@ -72,7 +72,8 @@ def test_the_log_says_what_was_chosen_and_why(server):
     for line in [
         "'asked' takes llama.cpp on the CPU, because 'engine' is llama-cpp and no GPU was found",
         "'auto' takes the native engine on the CPU, because no GPU was found",
-        "'hybrid' takes llama.cpp on the CPU, because the native engine refused it (architecture 'lfm2'",
+        "'hybrid' takes llama.cpp on the CPU, because the native engine refused it",
+        "(architecture 'lfm2' is not supported)",
         "READY on llama.cpp, mamba",
     ]:
         assert line in server.log()
@@ -100,13 +101,12 @@ def test_a_prefix_is_reused_where_the_model_allows_it(server, model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_choices_share_their_prompt(server, model):
-    model, prompt = f"{model}-small", PROMPT[:150]
     before = server.statistics(model)["execution_count"]
-    choices, _ = complete(server, model, prompt, uuid.uuid4().hex, n=6, max_tokens=5)
-    # The prompt takes 4 steps and the answers 4 more. Alone, the prompts would take 23.
-    assert server.statistics(model)["execution_count"] - before <= 12
-    assert len({tuple(tokens) for tokens, _ in choices}) == 6
-    check_against_a_fresh_run(server, model, prompt, choices)
+    choices, _ = complete(server, model, PROMPT, uuid.uuid4().hex, n=12, max_tokens=5)
+    # The prompt takes 2 steps and the answers 4 more. Twelve prompts would take 15.
+    assert server.statistics(model)["execution_count"] - before <= 8
+    assert len({tuple(tokens) for tokens, _ in choices}) == 12
+    check_against_a_fresh_run(server, model, PROMPT, choices)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -143,7 +143,10 @@ def test_auto_takes_a_type_and_a_split_file_that_the_native_engine_lacks(start, 
         for name, head in heads.items()
     ]
     write_model(tmp_path / "part.gguf", "full", split_max_tensors=20)
-    files += [f"split={tmp_path}/part-00001-of-00002.gguf", write_model(tmp_path / "a.gguf", "full")]
+    files += [
+        f"split={tmp_path}/part-00001-of-00002.gguf",
+        write_model(tmp_path / "a.gguf", "full"),
+    ]
     server = start(*files, repository=None)
     assert "refused it ('output.weight' is TQ2_0)" in server.log()
     expected = prompt_logprobs(server, "floats")

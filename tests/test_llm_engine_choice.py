@@ -1,4 +1,4 @@
-"""What a build without llama.cpp says to a model that needs it. llama_cpp_engine.py has the rest."""
+"""What a build without llama.cpp says to a model that needs it."""
 
 from ggufs import write_model
 from harness import despina

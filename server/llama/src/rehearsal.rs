@@ -23,7 +23,7 @@ pub const REHEARSAL_TIME: Duration = Duration::from_secs(1800);
 pub fn rehearse(path: &Path) -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let sizes = Sizes { cells: 256, slots: 2, step_tokens: 16, threads };
-    Context::new(Model::load(path, Loading::Mapped)?, sizes, false).map(drop)
+    Context::new(Model::load(path, Loading::Mapped)?, sizes).map(drop)
 }
 
 pub(crate) fn arrange(path: &Path) -> Result<()> {

@@ -15,7 +15,7 @@ use self::agenda::Agenda;
 pub(crate) use self::memory::{Edit, Memory, Rewind, Row};
 use crate::{
     cells::{Cell, Cells},
-    ffi::{Context, Loading, MAX_SLOTS, Model, Sizes},
+    ffi::{Context, Gpu, Loading, MAX_SLOTS, Model, Sizes},
 };
 
 /// One slot is always left, so that a new sequence need not evict the one that it copies.
@@ -26,7 +26,8 @@ const SPARE_SLOTS: usize = 16;
 const MIN_REUSE: usize = 16;
 
 pub struct Options {
-    pub on_gpu: bool,
+    /// With none, it runs on the CPU.
+    pub gpus: Vec<Gpu>,
     pub threads: usize,
     /// The tokens that KV memory holds.
     pub cells: usize,
@@ -67,10 +68,10 @@ struct Prefix {
 impl LlamaCpp {
     /// For a file that has an [`Outline`](crate::Outline), since others may end the process.
     pub fn load(path: &Path, options: &Options) -> Result<Self> {
-        let Options { on_gpu, threads, cells, step_tokens, .. } = *options;
+        let Options { threads, cells, step_tokens, .. } = *options;
         let slots = (options.sequences + SPARE_SLOTS).min(options.max_slots).clamp(2, MAX_SLOTS);
-        let model = Model::load(path, if on_gpu { Loading::Gpu } else { Loading::Cpu })?;
-        let context = Context::new(model, Sizes { cells, slots, step_tokens, threads }, on_gpu)?;
+        let model = Model::load(path, Loading::On(&options.gpus))?;
+        let context = Context::new(model, Sizes { cells, slots, step_tokens, threads })?;
         Ok(Self::new(context, cells, slots))
     }
 }

@@ -36,7 +36,7 @@ pub struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
-    pub(crate) fn new(model: Model, sizes: Sizes, on_gpu: bool) -> Result<Self> {
+    pub(crate) fn new(model: Model, sizes: Sizes) -> Result<Self> {
         // llama.cpp asserts that a batch holds a token of each slot, and that the cells hold a batch.
         let batch = sizes.step_tokens.clamp(sizes.slots, MAX_BATCH);
         // SAFETY: It returns a plain value.
@@ -46,7 +46,7 @@ impl Context {
         parameters.n_seq_max = sizes.slots as u32;
         parameters.n_threads = sizes.threads.min(MAX_THREADS) as i32;
         parameters.n_threads_batch = parameters.n_threads;
-        (parameters.offload_kqv, parameters.op_offload) = (on_gpu, on_gpu);
+        (parameters.offload_kqv, parameters.op_offload) = (model.is_on_gpu(), model.is_on_gpu());
         // One pool in which copies share cells, and as many cells for sliding layers as for others.
         (parameters.kv_unified, parameters.swa_full) = (true, true);
         // SAFETY: The model is live, and `Self` keeps it for as long as the context.

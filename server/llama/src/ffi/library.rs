@@ -15,12 +15,22 @@ thread_local! {
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
+#[derive(Clone)]
 pub struct Gpu {
     pub name: String,
     pub free_bytes: usize,
+    /// Among all of ggml's devices.
+    index: usize,
 }
 
-/// Those that a model is spread over: the discrete ones, or else an integrated one.
+impl Gpu {
+    pub(super) fn handle(&self) -> sys::ggml_backend_dev_t {
+        // SAFETY: The index is from ggml's list of devices, which never shrinks.
+        unsafe { sys::ggml_backend_dev_get(self.index) }
+    }
+}
+
+/// The discrete ones, or else an integrated one.
 pub fn gpus() -> Vec<Gpu> {
     if start().is_err() {
         return Vec::new();
@@ -31,6 +41,7 @@ pub fn gpus() -> Vec<Gpu> {
         Vec::from_iter(found.map(|gpu| Gpu {
             name: format!("{} ({})", gpu.name, gpu.description),
             free_bytes: gpu.memory_free,
+            index: gpu.index,
         }))
     };
     match of_kind(LlamaBackendDeviceType::Gpu) {

@@ -1,14 +1,21 @@
 //! A loaded model.
 
-use std::{ffi::CString, os::unix::ffi::OsStrExt, path::Path, ptr::NonNull};
+use std::{
+    ffi::CString,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    ptr::{self, NonNull},
+};
 
 use despina_tensor::{Error, Result};
 use llama_cpp_sys_2 as sys;
 
-use super::library;
+use super::{Gpu, library};
 
 pub struct Model {
     raw: NonNull<sys::llama_model>,
+    /// The GPUs, and then null.
+    devices: Vec<sys::ggml_backend_dev_t>,
     /// The architecture, the size and the type of most weights.
     pub description: String,
     pub vocabulary: usize,
@@ -24,57 +31,56 @@ unsafe impl Send for Model {}
 // SAFETY: As above.
 unsafe impl Sync for Model {}
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Loading {
+#[derive(Clone, Copy)]
+pub enum Loading<'a> {
     /// Everything but the weights.
     Outline,
     /// On the CPU, with no copy. If the file shrinks, the process gets a signal.
     Mapped,
-    Cpu,
-    Gpu,
+    /// Spread over these GPUs, or with none on the CPU.
+    On(&'a [Gpu]),
 }
 
 impl Model {
-    pub fn load(path: &Path, loading: Loading) -> Result<Self> {
+    pub fn load(path: &Path, loading: Loading<'_>) -> Result<Self> {
         library::start()?;
         let name = CString::new(path.as_os_str().as_bytes())
             .map_err(|_| Error::invalid(format!("{path:?} is not a valid path")))?;
         // SAFETY: It returns a plain value.
         let mut parameters = unsafe { sys::llama_model_default_params() };
-        parameters.no_alloc = loading == Loading::Outline;
-        parameters.use_extra_bufts = matches!(loading, Loading::Cpu | Loading::Gpu);
+        parameters.no_alloc = matches!(loading, Loading::Outline);
+        parameters.use_extra_bufts = matches!(loading, Loading::On(_));
         parameters.lazy_mode = sys::LLAMA_LAZY_MODE_OFF;
         parameters.load_mode = match loading {
             Loading::Mapped => sys::LLAMA_LOAD_MODE_MMAP,
             _ => sys::LLAMA_LOAD_MODE_NONE,
         };
-        // The model keeps its parameters, so the empty list must outlive it.
-        static NO_DEVICES: [usize; 1] = [0];
-        if loading != Loading::Gpu {
-            parameters.devices = NO_DEVICES.as_ptr().cast_mut().cast();
-            parameters.n_gpu_layers = 0;
-        }
-        // SAFETY: `name` is a C string. `devices` is null, or a list that ends in null and is only read.
+        let gpus = if let Loading::On(gpus) = loading { gpus } else { &[] };
+        let mut devices = Vec::from_iter(gpus.iter().map(Gpu::handle).chain([ptr::null_mut()]));
+        parameters.devices = devices.as_mut_ptr();
+        parameters.n_gpu_layers = if gpus.is_empty() { 0 } else { -1 };
+        // SAFETY: `name` is a C string. `devices` ends in null, and is kept as long as the model.
         let load = || unsafe { sys::llama_model_load_from_file(name.as_ptr(), parameters) };
         let (raw, cause) = library::with_cause(load);
         let raw = NonNull::new(raw).ok_or_else(|| {
             let advice = match loading {
                 Loading::Outline | Loading::Mapped => "check that it is whole, or convert it again",
-                Loading::Cpu => "use a smaller type of weights",
-                Loading::Gpu => "use a smaller type of weights, or write KIND_CPU",
+                Loading::On([]) => "use a smaller type of weights",
+                Loading::On(_) => "use a smaller type of weights, or write KIND_CPU",
             };
             Error::invalid(format!("llama.cpp cannot load it: {cause}; {advice}"))
         })?;
-        Self::own(raw)
+        Self::own(raw, devices)
     }
 
-    fn own(raw: NonNull<sys::llama_model>) -> Result<Self> {
+    fn own(raw: NonNull<sys::llama_model>, devices: Vec<sys::ggml_backend_dev_t>) -> Result<Self> {
         let (model, mut name) = (raw.as_ptr(), [0u8; 128]);
         // SAFETY: The model is live, each call only reads it, and `name` has the length given.
         let (owner, generates) = unsafe {
             sys::llama_model_desc(model, name.as_mut_ptr().cast(), name.len());
             let owner = Self {
                 raw,
+                devices,
                 // A size that llama.cpp has no name for is "?B".
                 description: (String::from_utf8_lossy(&name).trim_end_matches('\0'))
                     .replace(" ?B", ""),
@@ -98,6 +104,10 @@ impl Model {
             "'{}' does not generate text a token at a time; use a decoder-only language model",
             self.description
         ))
+    }
+
+    pub(super) fn is_on_gpu(&self) -> bool {
+        self.devices.len() > 1
     }
 
     pub(super) fn as_ptr(&self) -> *mut sys::llama_model {

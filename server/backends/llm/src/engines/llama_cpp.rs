@@ -37,7 +37,11 @@ pub fn gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
     if wants_cpu {
         return Err("its instance group is KIND_CPU");
     }
-    Some(despina_llama::gpus()).filter(|gpus| !gpus.is_empty()).ok_or("no GPU was found")
+    let named = Vec::from_iter(draft.config.instance_group.iter().flat_map(|group| &group.gpus));
+    let all = (0..).zip(despina_llama::gpus());
+    let chosen = all.filter(|(number, _)| named.is_empty() || named.contains(&number));
+    let gpus = Vec::from_iter(chosen.map(|(_, gpu)| gpu));
+    if gpus.is_empty() { Err("no GPU was found") } else { Ok(gpus) }
 }
 
 fn free_bytes(gpus: &[Gpu]) -> usize {
@@ -84,7 +88,7 @@ impl<'a> Opened<'a> {
         let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
         let state_bytes = settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(share));
         let options = Options {
-            on_gpu: self.gpus.is_ok(),
+            gpus: self.gpus.clone().unwrap_or_default(),
             threads: backend.threads,
             cells: (pages * PAGE_TOKENS).min(1 << 30),
             sequences: settings.max_num_seqs,
