@@ -72,7 +72,8 @@ def test_byte_level(start, tmp_path, pre):
     assert marked == original.encode("a<|im_end|> b").ids
 
 
-def test_sentencepiece(start, tmp_path):
+@pytest.mark.parametrize("scored", [True, False])
+def test_sentencepiece(start, tmp_path, scored):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(texts()),
@@ -93,7 +94,7 @@ def test_sentencepiece(start, tmp_path):
         kinds = {2: original.is_unknown, 3: original.is_control, 6: original.is_byte}
         writer.add_tokenizer_model("llama")
         writer.add_token_list([original.id_to_piece(at) for at in ids])
-        writer.add_token_scores([original.get_score(at) for at in ids])
+        writer.add_token_scores([original.get_score(at) if scored else -1e3 for at in ids])
         writer.add_token_types([next((k for k in kinds if kinds[k](at)), 1) for at in ids])
         writer.add_bos_token_id(original.bos_id())
 

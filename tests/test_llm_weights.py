@@ -21,6 +21,7 @@ from llms import (
 
 GOLDENS = json.loads(Path(__file__).with_name("goldens.json").read_text())
 TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+TABLES = ["model.embed_tokens.weight", "lm_head.weight"]
 # GGUF has no place for a window.
 IN_GGUF = [name for name in ARCHITECTURES if name not in ("mistral", "qwen2-sliding")]
 WIDE = SMALL | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
@@ -95,6 +96,19 @@ def test_quantising_at_load_gives_the_weights_of_a_q8_0_file(start, tmp_path):
     file = write_gguf(tmp_path / "file.gguf", WIDE, weights | packed)
     server = start(folder, file, "--quantize", "q8_0", repository=None)
     assert (prompt_logprobs(server, "folder") == prompt_logprobs(server, "file.gguf")).all()
+
+
+def test_tied_tables_stand_for_each_other_unless_they_differ(start, tmp_path):
+    config, weights = architecture("llama")
+    tied, (table, head) = config | {"tie_word_embeddings": True}, TABLES
+    alike = weights | {head: weights[table]}
+    cases = {"differ": weights, "alike": alike}
+    cases |= {f"no{at}": {k: alike[k] for k in alike if k != TABLES[at]} for at in (0, 1)}
+    folders = [write_folder(tmp_path / name, tied, own) for name, own in cases.items()]
+    server = start(*folders, repository=None)
+    differ, *others = (prompt_logprobs(server, name) for name in cases)
+    assert abs(differ - GOLDENS["llama"]).max() < 0.02 < abs(differ - others[0]).max()
+    assert all((other == others[0]).all() for other in others)
 
 
 def test_a_bad_model_fails_alone_and_says_why(start, repository):

@@ -199,7 +199,8 @@ def test_tls_and_keys(start, repository, other, tmp_path):
         ca_certificate=other.certificate,
         api_key_file=tmp_path / "key",
     )
-    assert len(start().stream("bare", {"text_input": np.array(["a"], object)})) == 3
+    prompt = {"text_input": np.array(["a"], object)}
+    assert len(start().stream("bare", prompt, enable_empty_final_response=True)) == 3
     assert other.key == "Bearer secret"
     trusting = despina("models", "--url", other.secure_url, "--ca-certificate", other.certificate)
     assert "bare   -        READY" in trusting.stdout

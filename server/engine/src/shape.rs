@@ -50,6 +50,8 @@ pub(crate) struct Config {
     rope_scaling: Option<Scaling>,
     rope_parameters: Option<Scaling>,
     partial_rotary_factor: Option<f32>,
+    /// Left out, it is as in transformers; null means none.
+    #[serde(default = "default_window")]
     pub sliding_window: Option<usize>,
     pub use_sliding_window: Option<bool>,
     pub max_window_layers: Option<usize>,
@@ -190,6 +192,10 @@ impl Shape {
         use crate::kernels::attention::{Halves, page_length};
         self.windows.len() * self.kv_heads * page_length(self.head_size) * size_of::<Halves>()
     }
+}
+
+fn default_window() -> Option<usize> {
+    Some(4096)
 }
 
 fn partly_rotated() -> Error {

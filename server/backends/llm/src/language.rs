@@ -1,14 +1,12 @@
 //! A model's tokenizer, templates, end tokens and sampling defaults, from its folder or its GGUF file.
 
-use std::path::Path;
-
 use despina_core::config::{Draft, read_text};
-use despina_engine::{Checkpoint, Metadata};
-use despina_tensor::{Error, Result};
+use despina_engine::Metadata;
+use despina_tensor::{ErrorKind, Result};
 use despina_text::{
-    Fields, GgufVocabulary, Language, Sampling, Templates, Token, Tokenizer, template,
+    GgufVocabulary, Language, Lexicon, Parts, Templates, Token, Tokenizer, template,
 };
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use crate::source::Files;
 
@@ -27,122 +25,44 @@ const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("mask_token", "mask"),
 ];
 
-struct Parts {
-    tokenizer: Tokenizer,
-    templates: Templates,
-    end_tokens: Vec<Token>,
-    /// As in generation_config.json.
-    generation: Map<String, Value>,
-}
-
+/// An engine's own `lexicon` knows its end tokens, and stands in for rules that we lack.
 pub fn read(
     files: &Files,
-    checkpoint: &Checkpoint,
-    context: usize,
-    draft: &mut Draft,
-) -> Result<Language> {
-    let Parts { tokenizer, mut templates, mut end_tokens, generation } =
-        match (&files.text, &checkpoint.metadata) {
-            (None, Some(metadata)) => {
-                from_gguf(metadata).map_err(|error| error.context(files.weights.display()))?
-            }
-            (text, _) => from_folder(text.as_ref().unwrap_or(&files.weights), &files.weights)?,
-        };
+    metadata: Option<&Metadata>,
+    lexicon: Option<Box<dyn Lexicon>>,
+) -> Result<Parts> {
+    let mut parts = match (&files.text, metadata) {
+        (None, Some(metadata)) => {
+            from_gguf(metadata, lexicon).map_err(|error| error.context(files.weights.display()))?
+        }
+        (text, _) => {
+            let folder = text.as_ref().unwrap_or(&files.weights);
+            Parts::from_folder(
+                folder,
+                if files.weights.is_dir() { &files.weights } else { folder },
+            )?
+        }
+    };
     if let Some(file) = &files.chat_template {
         let source = String::from_utf8_lossy(&read_text(file)?).into_owned();
         template::check(&source).map_err(|error| error.context(file.display()))?;
-        templates.sources = [("default".to_owned(), source)].into();
-    } else if let Err(error) =
-        templates.sources.values().try_for_each(|source| template::check(source))
-    {
-        draft.warn(
-            "",
-            format_args!("{error}; chat will not work until 'chat_template' names another"),
-        );
+        parts.templates.sources = [("default".to_owned(), source)].into();
     }
-    let vocabulary = checkpoint.shape.vocabulary;
-    end_tokens.retain(|&token| (token as usize) < vocabulary);
-    let mut fields = Fields::new(generation, false);
-    let mut read_defaults = || {
-        let mut defaults = Sampling::default().read_distribution(&mut fields)?;
-        if fields.flag("do_sample")? == Some(false) {
-            defaults.temperature = 0.0;
-        }
-        Ok((defaults, fields.count("max_new_tokens", 1..=usize::MAX)?))
-    };
-    let (defaults, default_max_tokens) = read_defaults()
-        .map_err(|fault: despina_text::Fault| fault.error.context("generation_config.json"))?;
-    let aliases = files.aliases.clone();
-    Ok(Language {
-        tokenizer,
-        templates,
-        context,
-        vocabulary,
-        end_tokens,
-        defaults,
-        default_max_tokens,
-        aliases,
-    })
+    Ok(parts)
 }
 
-fn from_folder(folder: &Path, weights: &Path) -> Result<Parts> {
-    let file = folder.join("tokenizer.json");
-    if !file.exists() {
-        return Err(Error::invalid(format!(
-            "{} does not exist; write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)",
-            file.display()
-        )));
-    }
-    let tokenizer =
-        Tokenizer::from_json(&read_text(&file)?).map_err(|error| error.context(file.display()))?;
-    let (settings, older) =
-        (object(folder, "tokenizer_config.json")?, object(folder, "special_tokens_map.json")?);
-    let mut templates = Templates::default();
-    for (name, _) in SPECIAL_TOKENS {
-        let token = settings.get(name).or(older.get(name));
-        let token = token.and_then(|token| token.as_str().or(token["content"].as_str()));
-        templates.special_tokens.extend(token.map(|token| (name.to_owned(), token.into())));
-    }
-    match settings.get("chat_template") {
-        Some(Value::Array(named)) => templates.sources.extend(named.iter().filter_map(|entry| {
-            Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
-        })),
-        other => templates.sources.extend(
-            other.and_then(Value::as_str).map(|source| ("default".to_owned(), source.to_owned())),
-        ),
-    }
-    for (name, file) in [
-        ("default", "chat_template.jinja"),
-        ("tool_use", "additional_chat_templates/tool_use.jinja"),
-    ] {
-        if folder.join(file).exists() {
-            let source = String::from_utf8_lossy(&read_text(&folder.join(file))?).into_owned();
-            templates.sources.insert(name.to_owned(), source);
-        }
-    }
-    let home = if weights.is_dir() { weights } else { folder };
-    let (generation, config) =
-        (object(home, "generation_config.json")?, object(home, "config.json")?);
-    let listed = [&generation, &config].into_iter().filter_map(|file| file.get("eos_token_id"));
-    let listed =
-        listed.flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice));
-    let named =
-        templates.special_tokens.get("eos_token").and_then(|name| tokenizer.find(name.as_str()?));
-    let end_tokens = listed.filter_map(|id| id.as_u64()?.try_into().ok()).chain(named).collect();
-    Ok(Parts { tokenizer, templates, end_tokens, generation })
+pub fn finish(
+    parts: Parts,
+    files: &Files,
+    vocabulary: usize,
+    context: usize,
+    draft: &mut Draft,
+) -> Result<Language> {
+    let language = parts.finish(vocabulary, context, |warning| draft.warn("", warning))?;
+    Ok(Language { aliases: files.aliases.clone(), ..language })
 }
 
-/// A file that is not there is an empty object.
-fn object(folder: &Path, name: &str) -> Result<Map<String, Value>> {
-    match folder.join(name) {
-        file if file.exists() => {
-            Fields::parse_object(&file.display().to_string(), &read_text(&file)?)
-        }
-        _ => Ok(Map::new()),
-    }
-}
-
-fn from_gguf(metadata: &Metadata) -> Result<Parts> {
+fn from_gguf(metadata: &Metadata, lexicon: Option<Box<dyn Lexicon>>) -> Result<Parts> {
     let key = |name: &str| format!("tokenizer.ggml.{name}");
     let id = |name: &str| metadata.get::<Token>(&key(&format!("{name}_token_id")));
     let model: String = metadata.require(&key("model"))?;
@@ -163,7 +83,14 @@ fn from_gguf(metadata: &Metadata) -> Result<Parts> {
         model,
         pre,
     };
-    let (tokenizer, mut templates) = (Tokenizer::from_gguf(&vocabulary)?, Templates::default());
+    let known_ends = lexicon.as_ref().map(|lexicon| lexicon.end_tokens());
+    let tokenizer = match (Tokenizer::from_gguf(&vocabulary), lexicon) {
+        (Err(error), Some(lexicon)) if error.kind() == ErrorKind::Unsupported => {
+            Tokenizer::from_lexicon(lexicon)
+        }
+        (rebuilt, _) => rebuilt?,
+    };
+    let mut templates = Templates::default();
     for (name, own) in SPECIAL_TOKENS {
         let token = id(own)?.and_then(|id| vocabulary.tokens.get(id as usize));
         templates
@@ -175,8 +102,10 @@ fn from_gguf(metadata: &Metadata) -> Result<Parts> {
     {
         templates.sources.extend(metadata.get(key)?.map(|source| (name.to_owned(), source)));
     }
-    let named = END_TOKENS.into_iter().filter_map(|name| tokenizer.find(name));
-    let named = named.filter(|&token| tokenizer.is_special(token));
+    let named = known_ends.unwrap_or_else(|| {
+        let found = END_TOKENS.into_iter().filter_map(|name| tokenizer.find(name));
+        found.filter(|&token| tokenizer.is_special(token)).collect()
+    });
     let end_tokens =
         [id("eos")?, id("eot")?, id("eom")?].into_iter().flatten().chain(named).collect();
     let mut generation = Map::new();

@@ -133,6 +133,8 @@ fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)>
     socket.set_reuse_port(shared)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
+    // Its connections inherit this, so that a later server can have the port while they linger.
+    socket.set_reuse_address(true)?;
     let bound = socket.local_addr()?.as_socket().unwrap_or(address);
     Ok((socket, bound))
 }

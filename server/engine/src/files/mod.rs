@@ -104,6 +104,22 @@ impl Stored {
         self.file.file.read_exact_at(rows, offset).map_err(|error| self.file.damaged(error))
     }
 
+    /// Whether two matrices hold the same bytes.
+    pub fn equals(&self, other: &Self) -> Result<bool> {
+        let &[rows, _] = &self.dims[..] else { return Ok(false) };
+        if (&self.dims, self.format) != (&other.dims, other.format) || self.row_bytes() == 0 {
+            return Ok(false);
+        }
+        let (mut ours, mut theirs) = (vec![0; self.row_bytes()], vec![0; self.row_bytes()]);
+        for row in 0..rows {
+            self.read(row, &mut ours).and_then(|()| other.read(row, &mut theirs))?;
+            if ours != theirs {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// The whole of a tensor of one dimension.
     pub fn vector(&self) -> Result<Vec<f32>> {
         let (mut bytes, mut values) = (vec![0; self.row_bytes()], vec![0.0; self.dims[0]]);

@@ -42,6 +42,10 @@ impl<'a> Layout<'a> {
         Self { layer: None, checkpoint, quantize, used: BTreeSet::new(), orders: Vec::new() }
     }
 
+    pub fn find(&self, name: Name) -> Option<&'a Stored> {
+        self.checkpoint.tensors.0.get(&self.spell(name, "weight"))
+    }
+
     pub fn vector(&mut self, name: Name, length: usize) -> Result<Vec<f32>> {
         self.take(self.spell(name, "weight"), &[length])?.vector()
     }
@@ -153,7 +157,8 @@ impl<'a> Layout<'a> {
     /// A weight that we would leave out means a model that we would get wrong.
     fn refuse_unused(&self) -> Result<()> {
         let is_spare = |name: &str| {
-            ["lm_head.weight", "rope_freqs.weight"].contains(&name) || name.ends_with(".inv_freq")
+            ["lm_head.weight", "output.weight", "rope_freqs.weight"].contains(&name)
+                || name.ends_with(".inv_freq")
         };
         let mut names = self.checkpoint.tensors.0.keys();
         match names.find(|name| !self.used.contains(*name) && !is_spare(name)) {

@@ -71,14 +71,21 @@ impl Weights {
             layers.push(Layer::plan(&mut layout, checkpoint)?);
         }
         layout.layer = None;
+        let [embeddings, head] = [EMBEDDINGS, HEAD].map(|name| layout.find(name));
+        // As in transformers, either of two tied tables stands for the other, unless they differ.
+        let (first, is_shared) = match (embeddings, head) {
+            (Some(embeddings), Some(head)) => {
+                (EMBEDDINGS, shape.is_tied && embeddings.equals(head)?)
+            }
+            (None, Some(_)) if shape.is_tied => (HEAD, true),
+            _ => (EMBEDDINGS, shape.is_tied),
+        };
         let mut table = |name| {
             let matrix = layout.matrix(name, shape.vocabulary, shape.hidden)?;
             Ok::<_, Error>(layout.join(vec![matrix]))
         };
-        let embeddings = table(EMBEDDINGS)?;
-        // As in transformers, tied weights win over a copy; in GGUF, tied means that there is none.
-        let has_own = checkpoint.tensors.0.contains_key("output.weight");
-        let head = if shape.is_tied && !has_own { embeddings.clone() } else { table(HEAD)? };
+        let embeddings = table(first)?;
+        let head = if is_shared { embeddings.clone() } else { table(HEAD)? };
         let norm = layout.vector(FINAL_NORM, shape.hidden)?;
         let (arena, format) = layout.fill(threads)?;
         Ok(Self { arena, embeddings, layers, norm, head, format })

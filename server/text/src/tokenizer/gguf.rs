@@ -105,15 +105,17 @@ impl GgufVocabulary {
     /// SentencePiece joins the neighbours that make the piece with the highest score.
     fn sentence_piece(&self, ids: &HashMap<&str, Token>) -> Value {
         let mut merges = Vec::new();
-        for ((token, score), _) in (self.tokens.iter().zip(&self.scores).zip(0..))
+        // A file that was converted from tokenizer.json has no scores, and its ids follow the merges.
+        let is_unscored = self.scores.windows(2).all(|pair| pair[0] == pair[1]);
+        for ((token, &score), id) in (self.tokens.iter().zip(&self.scores).zip(0..))
             .filter(|&(_, id)| self.types.get(id).is_none_or(|&kind| kind == 1))
         {
             let cuts = token.char_indices().skip(1).take(256).map(|(at, _)| token.split_at(at));
             let known =
                 cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
-            merges.extend(known.map(|pair| (score, pair)));
+            merges.extend(known.map(|pair| (if is_unscored { -(id as f32) } else { score }, pair)));
         }
-        merges.sort_by(|a, b| b.0.total_cmp(a.0).then(b.1.0.len().cmp(&a.1.0.len())));
+        merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.0.len().cmp(&a.1.0.len())));
         let swap =
             |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![swap(" ", "▁")];
