@@ -8,38 +8,20 @@ import tempfile
 import time
 from pathlib import Path
 
-import onnx
+from echo import add_contender_flags, perf_analyzer, write_repository
 from report import Report
-from servers import HOST, Server, running
+from servers import Server, running
 
-CONFIG = """
-backend: "{backend}"
-input {{ name: "X" data_type: TYPE_FP32 dims: [16] }}
-output {{ name: "Y" data_type: TYPE_FP32 dims: [16] }}
-instance_group {{ count: 1 kind: KIND_CPU }}
-"""
-GRAPH = """
-<ir_version: 8, opset_import: ["" : 17]>
-echo (float[16] X) => (float[16] Y) { Y = Identity(X) }
-"""
 PROTOCOLS = {"grpc": "gRPC", "http": "HTTP"}
 
 
-def write_repository(repository: Path, backend: str) -> Path:
-    (repository / "echo/1").mkdir(parents=True)
-    (repository / "echo/config.pbtxt").write_text(CONFIG.format(backend=backend))
-    onnx.save(onnx.parser.parse_model(GRAPH), repository / "echo/1/model.onnx")
-    return repository
-
-
 def load(client: str, server: Server, protocol: str, concurrency: int) -> dict[str, float]:
-    """Runs perf_analyzer for three windows of a second, and adds the server's CPU time."""
+    """Runs perf_analyzer, and adds the server's CPU time."""
     requests = server.statistics("echo")["inference_count"]
     cpu = server.cpu_seconds()
     with tempfile.NamedTemporaryFile("r", suffix=".csv") as table:
-        flags = f"-m echo -i {protocol} -u {HOST}:{server.ports[protocol]} -p 1000 -r 3 -s 999"
-        flags += f" --concurrency-range {concurrency} -f {table.name}"
-        subprocess.run(shlex.split(f"{client} {flags}"), check=True, stdout=subprocess.DEVNULL)
+        command = f"{perf_analyzer(client, server, protocol, concurrency)} -f {table.name}"
+        subprocess.run(shlex.split(command), check=True, stdout=subprocess.DEVNULL)
         row = next(csv.DictReader(table))
     cpu = server.cpu_seconds() - cpu
     requests = server.statistics("echo")["inference_count"] - requests
@@ -65,22 +47,14 @@ def measure(report: Report, name: str, server: Server, client: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--despina", default="target/release/despina serve", metavar="COMMAND")
-    parser.add_argument(
-        "--triton",
-        required=True,
-        metavar="COMMAND",
-        help="starts a Triton with a C backend named 'identity', which copies its input to Y",
-    )
-    parser.add_argument("--perf-analyzer", required=True, metavar="COMMAND")
-    parser.add_argument("--rounds", type=int, default=5)
+    add_contender_flags(parser)
     options = parser.parse_args()
 
     report = Report("Despina", "Triton")
     with tempfile.TemporaryDirectory() as folder:
         contenders = [
-            ("Despina", options.despina, write_repository(Path(folder, "ours"), "onnxruntime")),
-            ("Triton", options.triton, write_repository(Path(folder, "peer"), "identity")),
+            ("Despina", options.despina, write_repository(Path(folder, "ours"), "onnxruntime", 16)),
+            ("Triton", options.triton, write_repository(Path(folder, "peer"), "identity", 16)),
         ]
         for _ in range(options.rounds):
             for name, command, repository in contenders:

@@ -216,10 +216,8 @@ def test_a_tensor_on_a_gpu_goes_by_handle_or_else_by_stream(start, repository, e
         command = [EXAMPLES / "offer_from_gpu", server.address["gRPC"]]
         output = subprocess.check_output(command, env=os.environ | env, text=True, timeout=PATIENCE)
         assert output == "[2, 4]\n"
-        # The server loads the driver only to use the handle.
-        assert ("libcuda.so" in Path(f"/proc/{server.process.pid}/maps").read_text()) >= bool(
-            own_env
-        )
+        has_opened = Path(env["STAND_IN_CUDA"], f"opener-{server.process.pid}-0").exists()
+        assert has_opened == (own_env is env)
         eventually(lambda server=server: opened(server) == 0)
 
 
