@@ -68,6 +68,13 @@ def opened(server):
 
 if __name__ == "__main__":
     client, memory = Client(*sys.argv[1:]), Allocation(os.environ, 64)
+    if sys.argv[1] == "http":
+        # A child that shares the connection, as a data loader's would.
+        parent, _ = os.getpid(), client.is_server_live()
+        if os.fork() == 0:
+            while os.getppid() == parent:
+                time.sleep(0.05)
+            os._exit(0)
     memory.register(client, "orphan")
     print("registered", flush=True)
     tensor = client.module.InferInput("X", [16], "FP32").set_shared_memory("orphan", 64)

@@ -1,5 +1,6 @@
 """Tensors by reference, as they are on the wire. tests/client.rs has the receiver's side."""
 
+import time
 from pathlib import Path
 
 import grpc
@@ -97,6 +98,37 @@ def test_another_server_takes_it_only_from_an_allowed_address(server, start, is_
     assert infer(other, reference) == [4, 8]
     eventually(lambda: gauge(owner, "tensors") == 0, 5)
     assert "taken already" in refusal(other, reference)
+
+
+def test_a_refusal_costs_nobody_a_tensor(start, repository):
+    populate(repository)
+    pair = "(float[n] X) => (float[n] Y, float[n] Z) { Y = Neg(X) Z = Abs(X) }"
+    write_model(repository, "pair", pair, UNBATCHED)
+    server = start(*FLAGS)
+    reference = infer(server, floats(1, 2), 0)
+    too_large, misspelt = request(np.ones(15, np.float32), 0), request(reference)
+    too_large.model_name, misspelt.inputs[0].name = "pair", "x"
+    for one, words in [(too_large, "--max-reference-bytes"), (misspelt, "it has 'X'")]:
+        with pytest.raises(grpc.RpcError, match=words):
+            service_pb2_grpc.GRPCInferenceServiceStub(connect(server)).ModelInfer(one, timeout=60)
+    assert infer(server, reference) == [4, 8]
+
+
+def test_a_stream_has_its_tensor_alone_and_for_as_long_as_it_moves(start, server):
+    brief, size = start("--reference-lifetime-secs=1", repository=server.repository), 64 << 20
+    reference = infer(brief, np.ones(size // 4, np.float32), 0)
+    name = b"\x0a\x10" + int(reference.partition(" id=")[2].split()[0], 16).to_bytes(16)
+    options = [("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(brief.address["gRPC"], options) as channel:
+        fetch = channel.unary_stream("/despina.DataPlane/Fetch")
+        chunks = fetch(name, timeout=60)
+        received = len(next(chunks))
+        with pytest.raises(grpc.RpcError, match="taken already"):
+            next(fetch(name, timeout=60))
+        for chunk in chunks:
+            received += len(chunk)
+            time.sleep(0.008)
+    assert received > size
 
 
 def test_http_says_that_it_has_none(server):

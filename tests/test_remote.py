@@ -133,8 +133,12 @@ def test_a_config_that_cannot_work_says_why(start, repository, server):
     remote(repository, "absent", url)
     remote(repository, "typed", url, listed, model="add_sub")
     remote(repository, "misspelt", url, modle="add_sub")
+    remote(
+        repository, "shaped", url, listed.replace("INT8 dims: 4", "FP32 dims: 5"), model="add_sub"
+    )
     log = start("--exit-on-error=false").log()
     for words in [
+        "has shape [-1, 4] there, not [-1, 5]",
         "'absent' is not loaded",
         "TYPE_FP32 there, not TYPE_INT8",
         "did you mean 'model'",
@@ -251,6 +255,8 @@ def test_the_models_and_infer_commands(server, tmp_path):
     np.save(tmp_path / "words.npy", np.array(["é", "abc"]))
     run("infer", "words", f"X={tmp_path}/words.npy", "--output-dir", tmp_path)
     assert np.load(tmp_path / "Y.npy").tolist() == ["é".encode(), b"abc"]
+    (echoed,) = run("infer", "recite", "text_input=1.50", "--parameter=max_tokens=1")
+    assert echoed["outputs"][0]["data"] == ["1.500"]
     lines = run("infer", "recite", "text_input=1", "stream=true", "--parameter=max_tokens=2")
     assert [line["outputs"][0]["data"] for line in lines] == [["a"], ["b"]]
 

@@ -1,7 +1,7 @@
 """System shared memory, which its owner can change or take away at any moment."""
 
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
 import numpy as np
@@ -132,11 +132,22 @@ def test_unregistering_waits_for_the_requests_that_use_the_region(server):
     with ThreadPoolExecutor() as pool:
         unregistering = pool.submit(client.unregister_system_shared_memory, region.name)
         eventually(lambda: region.name not in str(server.http.get_system_shared_memory_status()))
-        assert not unregistering.done()
+        repeated = pool.submit(client.unregister_system_shared_memory, region.name)
+        assert not wait([unregistering, repeated], 0.2).done
         busy.release()
-        unregistering.result()
+        unregistering.result(), repeated.result()
     assert region.read(1, 32).tolist() == [-7]
     assert future.exception(PATIENCE) is None
+
+
+def test_an_input_that_is_passed_on_survives_an_output_that_overwrites_it(start, repository):
+    both = "(float[n] X) => (float[n] Y, float[n] X) { Y = Neg(X) }"
+    write_model(repository, "both", both, "max_batch_size: 0")
+    server = start()
+    client, region = server.grpc, server.region(8)
+    outputs = [region.output(client, "Y", 8), *client.wanted("X")]
+    result = client.infer("both", [region.input(client, "X", floats(1, 2))], outputs=outputs)
+    assert (result.as_numpy("X").tolist(), region.read(2).tolist()) == ([1, 2], [-1, -2])
 
 
 def test_indices_that_change_during_a_run_cannot_crash_the_engine(server):

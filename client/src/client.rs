@@ -201,7 +201,7 @@ impl Client {
         self.call_within(self.0.timeout, message, method).await
     }
 
-    async fn call_within<M, T, F>(
+    pub(crate) async fn call_within<M, T, F>(
         &self,
         timeout: Option<Duration>,
         message: M,

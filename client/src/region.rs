@@ -1,6 +1,9 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    mem::ManuallyDrop,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use despina_proto as wire;
@@ -11,7 +14,7 @@ use crate::{Client, DataType, Error, Result, Tensor};
 /// Shared or CUDA memory that a server on this machine reads and writes in place.
 ///
 /// It is unregistered once it and every tensor in it have been dropped. That happens in the
-/// background, so call [`Client::close`] before the program ends.
+/// background, so drop it and then call [`Client::close`] before the program ends.
 ///
 /// ```no_run
 /// # use despina_client::{Client, Request, ndarray::Array1};
@@ -147,28 +150,34 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let (client, name, allocation) =
-            (self.client.clone(), self.name.clone(), self.allocation.take());
         if self.is_registered.load(Relaxed) {
+            // Freeing what the server has open is undefined, so without its word the memory stays.
+            let (client, name) = (self.client.clone(), self.name.clone());
+            let allocation = ManuallyDrop::new(self.allocation.take());
             self.client.later(async move {
-                _ = unregister(&client, name, allocation.is_some()).await;
-                drop(allocation)
+                let outcome = unregister(&client, name, allocation.is_some()).await;
+                if outcome.is_ok() {
+                    drop(ManuallyDrop::into_inner(allocation));
+                }
             });
         }
     }
 }
 
+/// With no deadline, since the server waits for the requests that use the region.
 async fn unregister(client: &Client, name: String, cuda: bool) -> Result<()> {
     if cuda {
         let request = wire::CudaSharedMemoryUnregisterRequest { name };
         return client
-            .call(request, async |mut to, it| to.cuda_shared_memory_unregister(it).await)
+            .call_within(None, request, async |mut to, it| {
+                to.cuda_shared_memory_unregister(it).await
+            })
             .await
             .map(drop);
     }
     let request = wire::SystemSharedMemoryUnregisterRequest { name };
     client
-        .call(request, async |mut to, it| to.system_shared_memory_unregister(it).await)
+        .call_within(None, request, async |mut to, it| to.system_shared_memory_unregister(it).await)
         .await
         .map(drop)
 }

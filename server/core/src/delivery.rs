@@ -27,6 +27,7 @@ impl Delivery {
     pub fn prepare(&self, mut response: Response) -> Result<Response> {
         self.verify_sources()?;
         let outputs = &mut response.outputs;
+        self.move_out_of_the_way(outputs)?;
         let mut kept = 0;
         for wanted in &self.outputs {
             if let Some(found) =
@@ -41,6 +42,20 @@ impl Delivery {
         }
         outputs.truncate(kept);
         Ok(response)
+    }
+
+    /// An output that is still an input's memory must not be where another output is written.
+    fn move_out_of_the_way(&self, outputs: &mut [Named]) -> Result<()> {
+        for Named { name, tensor } in outputs {
+            let Buffer::Shared(source) = tensor.buffer() else { continue };
+            let others = self.outputs.iter().filter(|other| other.name != *name);
+            if others.filter_map(|other| other.destination.as_ref()).any(|to| to.overlaps(source)) {
+                let source = source.clone();
+                tensor.make_private();
+                source.verify()?;
+            }
+        }
+        Ok(())
     }
 
     fn prepare_one(

@@ -57,7 +57,9 @@ struct State {
 
 struct Offer {
     lease: Lease,
+    /// Or when its stream last moved.
     made: Instant,
+    is_streaming: bool,
 }
 
 /// Whoever has mapped a segment can read whatever it holds later. So it serves one outlet alone.
@@ -130,7 +132,10 @@ impl Owner {
                 .map_or(Home::Unknown, Home::Device),
         };
         let id = random_id();
-        self.state.lock().offers.insert(id, Offer { lease: lease.clone(), made: Instant::now() });
+        self.state
+            .lock()
+            .offers
+            .insert(id, Offer { lease: lease.clone(), made: Instant::now(), is_streaming: false });
         Some(Descriptor {
             address: address.to_owned(),
             byte_size: lease.byte_size(),
@@ -161,7 +166,7 @@ impl Owner {
 
     /// Whether a receiver has yet to take a tensor.
     pub fn has_untaken(&self) -> bool {
-        self.state.lock().offers.values().any(Offer::is_offered)
+        self.state.lock().offers.values().any(|offer| offer.is_offered() || offer.is_streaming)
     }
 
     /// Whether the id is that of an offer.
@@ -192,6 +197,25 @@ impl Owner {
         offer.map(|offer| offer.lease.clone()).ok_or_else(crate::gone)
     }
 
+    /// Gives an offer to one stream, and to nobody else. Gives its size.
+    pub(crate) fn begin_stream(&self, id: u128) -> Result<usize> {
+        let mut state = self.state.lock();
+        let offer = state.offers.get_mut(&id).filter(|offer| offer.is_offered());
+        let offer = offer.filter(|it| it.pooled().is_none_or(|it| it.segment.claim(it.turn)));
+        let offer = offer.ok_or_else(crate::gone)?;
+        offer.pooled().iter().for_each(|it| it.segment.release(it.turn));
+        offer.is_streaming = true;
+        Ok(offer.lease.byte_size())
+    }
+
+    /// A stream that moves does not expire.
+    pub(crate) fn continue_stream(&self, id: u128) -> Result<Lease> {
+        let mut state = self.state.lock();
+        let offer = state.offers.get_mut(&id).ok_or_else(crate::gone)?;
+        offer.made = Instant::now();
+        Ok(offer.lease.clone())
+    }
+
     pub(crate) fn withdraw(&self, id: u128) {
         // Dropped after the lock, as is every offer, because its slot takes the lock.
         let offer = self.state.lock().offers.remove(&id);
@@ -220,7 +244,8 @@ impl Owner {
         is_busy
     }
 
-    /// Counts `capacity` into the budget, at the cost of idle segments and then of the oldest offers.
+    /// Counts `capacity` into the budget, at the cost of idle segments and then, if that makes
+    /// enough room, of the oldest offers.
     fn reserve(self: &Arc<Self>, capacity: usize) -> Result<Slot> {
         let Limits { bytes: budget, .. } = self.limits;
         loop {
@@ -239,12 +264,14 @@ impl Owner {
                 drop(state);
             } else if let Some((&oldest, _)) =
                 state.offers.iter().min_by_key(|(_, offer)| offer.made)
+                && state.bytes + capacity
+                    <= budget + state.offers.values().map(Offer::capacity).sum::<usize>()
             {
                 drop(state);
                 self.withdraw(oldest);
             } else {
                 return Err(Error::unavailable(format!(
-                    "tensors that are in use take up the limit for references, of {budget} bytes or {MAX_TENSORS} tensors; try again later"
+                    "tensors that are in use take up the limit for references, of {budget} bytes or {MAX_TENSORS} tensors; try again later, or raise --max-reference-bytes"
                 )));
             }
         }
@@ -263,11 +290,16 @@ impl Offer {
     }
 
     fn is_offered(&self) -> bool {
-        self.pooled().is_none_or(|pooled| pooled.segment.is_offered(pooled.turn))
+        !self.is_streaming
+            && self.pooled().is_none_or(|pooled| pooled.segment.is_offered(pooled.turn))
     }
 
     fn is_out(&self) -> bool {
-        self.pooled().is_none_or(|pooled| pooled.segment.is_out(pooled.turn))
+        self.is_streaming || self.pooled().is_none_or(|pooled| pooled.segment.is_out(pooled.turn))
+    }
+
+    fn capacity(&self) -> usize {
+        self.lease.keeper::<Slot>().map_or(0, |slot| slot.capacity)
     }
 }
 
@@ -298,7 +330,7 @@ impl Outlet {
         Some(Slot {
             owner,
             capacity,
-            pooled: Some(Pooled { turn: pooled.turn + 1, ..pooled }),
+            pooled: Some(Pooled { turn: random_turn(), ..pooled }),
             is_taken: false.into(),
         })
     }
@@ -307,16 +339,18 @@ impl Outlet {
 impl Outbox for Outlet {
     fn allocate(&self, byte_size: usize, device: Option<Device>) -> Result<Option<Lease>> {
         let budget = self.owner.limits.bytes;
+        let capacity =
+            if device.is_some() { DeviceMemory::footprint(byte_size) } else { byte_size };
         if byte_size < self.threshold.max(1) {
             return Ok(None);
-        } else if byte_size > budget {
+        } else if capacity > budget {
             return Err(Error::invalid(format!(
-                "it takes {byte_size} bytes, over the limit of {budget} for references; raise --max-reference-bytes"
+                "it takes {capacity} bytes, over the limit of {budget} for references; raise --max-reference-bytes"
             )));
         }
         self.owner.sweep(Instant::now());
         let recycled = if device.is_none() { self.recycle(byte_size) } else { None };
-        let mut slot = recycled.map_or_else(|| self.owner.reserve(byte_size), Ok)?;
+        let mut slot = recycled.map_or_else(|| self.owner.reserve(capacity), Ok)?;
         let memory = match (device, &slot.pooled) {
             (Some(device), _) => Memory::Device(DeviceMemory::allocate(device, byte_size)?),
             (None, Some(pooled)) => Memory::Segment(Arc::clone(&pooled.segment)),
@@ -325,7 +359,7 @@ impl Outbox for Outlet {
                 slot.pooled = Some(Pooled {
                     outlet: self.id,
                     serial: random_id(),
-                    turn: 1,
+                    turn: random_turn(),
                     segment: Arc::clone(&segment),
                 });
                 Memory::Segment(segment)
@@ -337,6 +371,11 @@ impl Outbox for Outlet {
     fn holds(&self, lease: &Lease) -> bool {
         self.owner.slot(lease).is_some_and(|slot| !slot.is_taken.load(Relaxed))
     }
+}
+
+/// A receiver that has the segment mapped needs nothing else to take a tensor.
+fn random_turn() -> u64 {
+    (random_id() as u64 >> 2).max(1)
 }
 
 impl fmt::Debug for Outlet {

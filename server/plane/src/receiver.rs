@@ -174,7 +174,7 @@ impl Receiver {
         })?;
         let permit = Arc::clone(&self.budget).try_acquire_many_owned(pages).map_err(|_| {
             Error::unavailable(format!(
-                "other tensors take up the limit of {limit} bytes for references; try again later"
+                "other tensors take up the limit of {limit} bytes for references; try again later, or raise --max-reference-bytes"
             ))
         })?;
         let mut chunks =
@@ -229,6 +229,9 @@ impl Connection {
         endpoint
             .connect_timeout(Duration::from_secs(10))
             .tcp_keepalive(Some(Duration::from_secs(60)))
+            // This ends the calls to a frozen server. gRPC's own hang up on pings under 5 minutes apart.
+            .http2_keep_alive_interval(Duration::from_secs(310))
+            .keep_alive_timeout(Duration::from_secs(50))
             .initial_stream_window_size(4 << 20)
             .initial_connection_window_size(1 << 30)
             .max_frame_size(256 << 10)

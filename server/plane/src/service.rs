@@ -39,6 +39,15 @@ fn id(request: &Request<TensorId>) -> Result<u128, Status> {
     id.map(u128::from_be_bytes).map_err(|_| Status::invalid_argument("a tensor's id has 16 bytes"))
 }
 
+/// Ends an offer with its stream, however that ends.
+struct Withdraw(Arc<Owner>, u128);
+
+impl Drop for Withdraw {
+    fn drop(&mut self) {
+        self.0.withdraw(self.1);
+    }
+}
+
 type Streamed<T> = Result<Response<BoxStream<'static, Result<T, Status>>>, Status>;
 
 #[tonic::async_trait]
@@ -47,16 +56,15 @@ impl DataPlane for Service {
     type HoldStream = BoxStream<'static, Result<DeviceHandle, Status>>;
 
     async fn fetch(&self, request: Request<TensorId>) -> Streamed<Chunk> {
-        let (id, owner) = (id(&request)?, Arc::clone(&self.0));
-        let byte_size = owner.claim(id).map_err(status)?.byte_size();
+        let id = id(&request)?;
+        let byte_size = self.0.begin_stream(id).map_err(status)?;
+        let streamed = Withdraw(Arc::clone(&self.0), id);
         // Looked up for each chunk, so that a receiver that stalls holds nothing past the expiry.
         let chunk = move |start: usize| {
+            let Withdraw(owner, id) = &streamed;
             let end = byte_size.min(start + CHUNK_BYTES);
-            let part = Buffer::Shared(owner.claim(id)?.slice(start..end));
+            let part = Buffer::Shared(owner.continue_stream(*id)?.slice(start..end));
             let data = part.to_bytes();
-            if end == byte_size {
-                owner.withdraw(id);
-            }
             part.verify().map(|()| Chunk { data })
         };
         let starts = stream::iter((0..byte_size).step_by(CHUNK_BYTES));

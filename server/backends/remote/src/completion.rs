@@ -55,14 +55,28 @@ pub fn reconcile(draft: &mut Draft, theirs: ModelConfig) {
     });
     let (inputs, outputs) = (Vec::from_iter(inputs), Vec::from_iter(outputs));
     let ours = draft.config.clone();
-    let input = |input: &ModelInput| (input.name.clone(), input.data_type());
-    let output = |output: &ModelOutput| (output.name.clone(), output.data_type());
-    compare(draft, "input", ours.input.iter().map(input), inputs.iter().map(input).collect());
-    compare(draft, "output", ours.output.iter().map(output), outputs.iter().map(output).collect());
+    let is_whole = !ours.input.is_empty() && !ours.output.is_empty();
+    let own_batch = if is_whole { ours.max_batch_size } else { theirs.max_batch_size };
+    let shape = |batch: i32, dims: &[i64]| [&[-1][..usize::from(batch > 0)], dims].concat();
+    let input =
+        |batch| move |it: &ModelInput| (it.name.clone(), it.data_type(), shape(batch, &it.dims));
+    let output =
+        |batch| move |it: &ModelOutput| (it.name.clone(), it.data_type(), shape(batch, &it.dims));
+    let their_batch = theirs.max_batch_size;
+    compare(
+        draft,
+        "input",
+        ours.input.iter().map(input(own_batch)),
+        inputs.iter().map(input(their_batch)).collect(),
+    );
+    compare(
+        draft,
+        "output",
+        ours.output.iter().map(output(own_batch)),
+        outputs.iter().map(output(their_batch)).collect(),
+    );
     let config = &mut draft.config;
-    if ours.input.is_empty() || ours.output.is_empty() {
-        config.max_batch_size = theirs.max_batch_size;
-    }
+    config.max_batch_size = own_batch;
     if ours.input.is_empty() {
         config.input = inputs;
     }
@@ -77,15 +91,21 @@ pub fn reconcile(draft: &mut Draft, theirs: ModelConfig) {
 fn compare(
     draft: &mut Draft,
     side: &str,
-    ours: impl Iterator<Item = (String, DataType)>,
-    theirs: Vec<(String, DataType)>,
+    ours: impl Iterator<Item = (String, DataType, Vec<i64>)>,
+    theirs: Vec<(String, DataType, Vec<i64>)>,
 ) {
-    for (at, (name, data_type)) in ours.enumerate() {
+    let fits = |(own, other): (&i64, &i64)| own == other || *own == -1 || *other == -1;
+    for (at, (name, data_type, shape)) in ours.enumerate() {
         let problem = match theirs.iter().find(|their| their.0 == name) {
-            Some((_, their_type)) if *their_type == data_type => continue,
-            Some((_, their_type)) => {
+            Some((_, their_type, _)) if *their_type != data_type => {
                 format!("is {} there, not {}", their_type.as_str_name(), data_type.as_str_name())
             }
+            Some((.., other))
+                if other.len() == shape.len() && shape.iter().zip(other).all(fits) =>
+            {
+                continue;
+            }
+            Some((.., other)) => format!("has shape {other:?} there, not {shape:?}"),
             None => format!(
                 "is not there; {}",
                 spelling::advice(&name, theirs.iter().map(|their| their.0.as_str()))

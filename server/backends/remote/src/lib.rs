@@ -100,7 +100,9 @@ impl Backend for RemoteBackend {
             Ok(theirs) => completion::reconcile(draft, theirs),
             // Servers start in any order, so a config that stands alone does not need the other yet.
             Err(error)
-                if error.kind() == ErrorKind::Unavailable && !draft.config.output.is_empty() =>
+                if error.kind() == ErrorKind::Unavailable
+                    && !draft.config.input.is_empty()
+                    && !draft.config.output.is_empty() =>
             {
                 draft.warn(
                     "",

@@ -27,7 +27,14 @@ pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Re
     };
     let tensor = match value.ends_with(".npy") {
         true => fs::read(value).map_err(|error| unreadable(value, error)).and_then(npy::read),
-        false => from_json(name, &json_or_text(value), &Value::Null, model),
+        false => {
+            let spec = model.inputs.iter().find(|spec| spec.name == name);
+            let is_text = spec.is_some_and(|spec| spec.data_type.byte_size().is_none());
+            // For BYTES, `NAME=1.50` means just that text.
+            let data =
+                Some(json_or_text(value)).filter(|data| !is_text || holds_only_strings(data));
+            from_json(name, &data.unwrap_or(value.into()), &Value::Null, model)
+        }
     };
     Ok(request.input(
         name,
@@ -37,6 +44,10 @@ pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Re
 
 pub fn json_or_text(text: &str) -> Value {
     serde_json::from_str(text).unwrap_or_else(|_| text.into())
+}
+
+fn holds_only_strings(data: &Value) -> bool {
+    data.as_array().map_or(data.is_string(), |items| items.iter().all(holds_only_strings))
 }
 
 fn add_object(mut request: Request, object: Value, model: &ModelMetadata) -> Result<Request> {
@@ -57,6 +68,13 @@ fn add_object(mut request: Request, object: Value, model: &ModelMetadata) -> Res
         request = request.input(name, tensor);
     }
     if is_v2 {
+        let tensors = [list("inputs"), list("outputs")].concat();
+        let mut keys = tensors.iter().flat_map(|it| members(&it["parameters"])).map(|(key, _)| key);
+        if let Some(key) = keys.find(|key| key != "binary_data") {
+            let problem =
+                format!("a tensor's parameter {} is not supported here; remove it", Quoted(&key));
+            return Err(Error::unsupported(problem));
+        }
         request = list("outputs")
             .iter()
             .filter_map(|it| it["name"].as_str())
@@ -92,9 +110,8 @@ fn from_json(name: &str, data: &Value, head: &Value, model: &ModelMetadata) -> R
                 .map_err(|_| Error::invalid("'shape' must be an array of integers"))?,
         )?,
     };
-    // `NAME=12` may well mean the text.
-    let is_text = data_type.byte_size().is_none()
-        && (data.is_number() || data.is_boolean() || data.is_object());
+    // An object is the text of its JSON, as for `sampling_parameters`.
+    let is_text = data_type.byte_size().is_none() && data.is_object();
     let json = if is_text { Value::from(data.to_string()) } else { data.clone() }.to_string();
     Tensor::from_bytes(
         data_type,

@@ -16,7 +16,7 @@ impl Peer {
     /// The client's process, if it is on this host, we may look into it, and it has the CUDA
     /// driver loaded. This reads much of /proc, so it must not run on a connection's thread.
     pub fn cuda_process(&self) -> Option<u32> {
-        let pid = (*self.holder.get_or_init(|| only_holder(&self.far_socket()?)))?;
+        let pid = (*self.holder.get_or_init(|| first_holder(&self.far_socket()?)))?;
         fs::read_to_string(format!("/proc/{pid}/maps")).ok()?.contains("/libcuda.so").then_some(pid)
     }
 
@@ -48,8 +48,8 @@ impl Peer {
     }
 }
 
-/// After a fork there are several, and no telling which one matters.
-fn only_holder(inode: &str) -> Option<u32> {
+/// After a fork there are several. A child cannot use its parent's CUDA memory, so the parent counts.
+fn first_holder(inode: &str) -> Option<u32> {
     let socket = format!("socket:[{inode}]");
     let holds = |pid: &u32| {
         let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
@@ -61,6 +61,12 @@ fn only_holder(inode: &str) -> Option<u32> {
         .ok()?
         .flatten()
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let mut holders = pids.filter(holds);
-    holders.next().filter(|_| holders.next().is_none())
+    let holders = Vec::from_iter(pids.filter(holds));
+    let parent = |pid: &u32| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
+    };
+    let mut roots =
+        holders.iter().filter(|pid| parent(pid).is_some_and(|it| !holders.contains(&it)));
+    roots.next().filter(|_| roots.next().is_none()).copied()
 }

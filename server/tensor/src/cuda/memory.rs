@@ -25,12 +25,16 @@ enum Origin {
 }
 
 impl DeviceMemory {
+    /// What [`Self::allocate`] takes from the GPU.
+    pub fn footprint(byte_size: usize) -> usize {
+        byte_size.max(1).checked_next_multiple_of(EXPORT_BYTES).unwrap_or(usize::MAX)
+    }
+
     /// Memory that can be exported.
     pub fn allocate(device: Device, byte_size: usize) -> Result<Self> {
-        let (mut address, whole) = (0, byte_size.max(1).checked_next_multiple_of(EXPORT_BYTES));
+        let (mut address, whole) = (0, Self::footprint(byte_size));
         // SAFETY: it only writes the address.
-        let allocate =
-            || unsafe { call!(cuMemAlloc_v2(&mut address, whole.unwrap_or(usize::MAX))) };
+        let allocate = || unsafe { call!(cuMemAlloc_v2(&mut address, whole)) };
         device.enter(allocate)?;
         Ok(Self { device, address, byte_size, origin: Origin::Allocated })
     }

@@ -13,7 +13,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 pub use self::{
     object::Object,
@@ -36,15 +36,24 @@ pub trait Outbox: Send + Sync + std::fmt::Debug {
 
 /// The registered regions. As in Triton, system and CUDA regions share one set of names.
 #[derive(Default)]
-pub struct Regions(RwLock<BTreeMap<String, Arc<Region>>>);
+pub struct Regions {
+    named: RwLock<BTreeMap<String, Arc<Region>>>,
+    /// Unregistered, and perhaps still in use.
+    draining: Mutex<Vec<Weak<Region>>>,
+}
 
 /// Regions that no new request can name.
-pub struct Unregistered(Vec<Arc<Region>>);
+pub struct Unregistered {
+    own: Vec<Arc<Region>>,
+    /// From a call that did not wait to the end, and is now repeated.
+    earlier: Vec<Weak<Region>>,
+}
 
 impl Unregistered {
     /// Whether a request may yet read or write any of them. If not, dropping this closes them.
     pub fn is_leased(&self) -> bool {
-        self.0.iter().any(|region| Arc::strong_count(region) > 1)
+        self.own.iter().any(|region| Arc::strong_count(region) > 1)
+            || self.earlier.iter().any(|region| region.strong_count() > 0)
     }
 }
 
@@ -89,7 +98,7 @@ impl Regions {
         let memory = open().map_err(|error| {
             error.context(format_args!("cannot register region {}", Quoted(name)))
         })?;
-        let (region, mut regions) = (Arc::new(Region::new(name, memory)), self.0.write());
+        let (region, mut regions) = (Arc::new(Region::new(name, memory)), self.named.write());
         let is_full = regions.len() >= MAX_REGIONS;
         let outcome = match regions.entry(name.to_owned()) {
             Entry::Occupied(_) => Err(Error::new(
@@ -108,23 +117,24 @@ impl Regions {
 
     /// Frees the names at once. The memory stays mapped until the last lease on it ends.
     pub fn unregister(&self, mut is_chosen: impl FnMut(&Arc<Region>) -> bool) -> Unregistered {
-        let mut regions = self.0.write();
-        Unregistered(
-            regions
-                .extract_if(.., |_, region| is_chosen(region))
-                .map(|(_, region)| region)
-                .collect(),
-        )
+        let mut draining = self.draining.lock();
+        draining.retain(|region| region.strong_count() > 0);
+        let mut earlier = draining.clone();
+        earlier.retain(|region| region.upgrade().is_some_and(|region| is_chosen(&region)));
+        let mut named = self.named.write();
+        let own = Vec::from_iter(named.extract_if(.., |_, it| is_chosen(it)).map(|(_, it)| it));
+        draining.extend(own.iter().map(Arc::downgrade));
+        Unregistered { own, earlier }
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Region>> {
-        self.0.read().get(name).cloned().ok_or_else(|| {
+        self.named.read().get(name).cloned().ok_or_else(|| {
             Error::not_found(format!("shared-memory region {} is not registered", Quoted(name)))
         })
     }
 
     pub fn all(&self) -> Vec<Arc<Region>> {
-        self.0.read().values().cloned().collect()
+        self.named.read().values().cloned().collect()
     }
 }
 

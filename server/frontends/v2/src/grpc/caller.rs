@@ -26,14 +26,15 @@ impl Caller {
         message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
     }
 
-    /// Takes nothing unless the model is there and every reference has its tensor's size.
+    /// Takes nothing unless the model has each such input, and each reference its tensor's size.
     pub async fn take(&self, message: &ModelInferRequest) -> Result<Taken> {
-        let inputs = self
-            .server
-            .model(&message.model_name, &message.model_version)?
-            .signature()
-            .inputs()
-            .len();
+        let model = self.server.model(&message.model_name, &message.model_version)?;
+        let specs = Vec::from_iter(
+            model.signature().inputs().iter().map(|spec| (spec.name.clone(), spec.data_type)),
+        );
+        // A slow owner must not keep the model from being unloaded.
+        drop(model);
+        let inputs = specs.len();
         let mut descriptors = Vec::new();
         for input in &message.inputs {
             let Some(reference) = input.parameters.get(REFERENCE) else { continue };
@@ -42,6 +43,14 @@ impl Caller {
                     parameter(REFERENCE, reference.clone())?.to_text(REFERENCE)?.parse()?;
                 let (data_type, shape): (DataType, _) =
                     (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
+                if !specs.iter().any(|spec| (spec.0.as_str(), spec.1) == (&input.name, data_type)) {
+                    let known =
+                        specs.iter().map(|(name, data_type)| format!("'{name}' ({data_type})"));
+                    let known = Vec::from_iter(known).join(", ");
+                    return Err(Error::invalid(format!(
+                        "the model has no such input of type {data_type}; it has {known}"
+                    )));
+                }
                 match data_type.byte_size().map(|size| size * shape.element_count()) {
                     Some(expected) if expected != descriptor.byte_size => {
                         Err(Error::invalid(format!(
