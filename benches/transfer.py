@@ -1,13 +1,14 @@
 """What a large tensor costs the server: in-band beside Triton, and shared beside one memcpy."""
 
-import argparse
 import ctypes
+import itertools
 import mmap
 import os
 import shlex
 import subprocess
 import tempfile
 import time
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from echo import add_contender_flags, perf_analyzer, write_repository
@@ -16,19 +17,24 @@ from servers import HOST, Server, running
 
 SIZES = {"4 MB": 4_000_000, "64 MB": 64_000_000}
 IN_BAND = {"gRPC": "grpc", "HTTP": "http"}
+# With one caller, the server sleeps between requests, and so wakes to colder caches.
+CONCURRENCIES = [1, 4]
 SECONDS = 3
 
 
-def memcpy_microseconds(byte_size: int) -> float:
+def memcpy_microseconds(byte_size: int, pauses: bool) -> float:
     """The C library's, again and again between the same two shared mappings."""
     with mmap.mmap(-1, byte_size) as source, mmap.mmap(-1, byte_size) as target:
         source.write(os.urandom(byte_size))
         to, origin = (ctypes.addressof(ctypes.c_char.from_buffer(one)) for one in (target, source))
         ctypes.memmove(to, origin, byte_size)
-        began, copies = time.process_time(), 0
-        while (spent := time.process_time() - began) < 1:
+        spent, copies = 0.0, 0
+        while spent < 0.7:
+            if pauses:
+                time.sleep(0.0001)
+            began = time.thread_time()
             ctypes.memmove(to, origin, byte_size)
-            copies += 1
+            spent, copies = spent + time.thread_time() - began, copies + 1
     return spent / copies * 1e6
 
 
@@ -40,8 +46,32 @@ def cost(server: Server, command: str) -> float:
     return float(cpu / (server.statistics("echo")["inference_count"] - requests) * 1e6)
 
 
+def in_band(report: Report, name: str, server: Server, label: str, options: Namespace) -> None:
+    for title, protocol in IN_BAND.items():
+        load = perf_analyzer(options.perf_analyzer, server, protocol, 1)
+        # A window of a second could pass with no answer at all.
+        load += " -p 2000" if label == "64 MB" else ""
+        report.add(f"{label} in-band, {title}", name, cost(server, load))
+    load = perf_analyzer(options.perf_analyzer, server, "grpc", 1)
+    report.add(f"{label} in shared memory", name, cost(server, f"{load} --shared-memory system"))
+
+
+def in_place(report: Report, server: Server, label: str, options: Namespace) -> None:
+    for callers in CONCURRENCIES:
+        regions = perf_analyzer(options.perf_analyzer, server, "grpc", callers)
+        references = f"{HOST}:{server.ports['grpc']} {SIZES[label] // 4} {callers} {SECONDS}"
+        loads = {
+            "in shared memory": f"{regions} --shared-memory system",
+            "by reference": f"{options.by_reference} {references}",
+        }
+        for way, load in loads.items():
+            measure = f"{label} {way}, concurrency {callers}"
+            report.add(measure, "Despina", cost(server, load))
+            report.add(measure, "One memcpy", memcpy_microseconds(SIZES[label], callers == 1))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = ArgumentParser(description=__doc__)
     add_contender_flags(parser)
     parser.add_argument(
         "--by-reference", default="target/release/examples/by_reference", metavar="COMMAND"
@@ -53,29 +83,15 @@ def main() -> None:
         ("Despina", f"{options.despina} --allow-reference-from={HOST}", "onnxruntime"),
         ("Triton", options.triton, "identity"),
     ]
-    for label, byte_size in [*SIZES.items()] * options.rounds:
-        for name, command, backend in contenders:
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                running(
-                    command, write_repository(Path(folder, "m"), backend, byte_size // 4)
-                ) as it,
-            ):
-                for title, protocol in IN_BAND.items():
-                    load = perf_analyzer(options.perf_analyzer, it, protocol, 1)
-                    triton.add(f"{label} in-band, {title}", name, cost(it, load))
-                load = perf_analyzer(options.perf_analyzer, it, "grpc", 1)
-                shared = cost(it, f"{load} --shared-memory system")
-                triton.add(f"{label} in shared memory", name, shared)
-                if name == "Despina":
-                    baseline, address = memcpy_microseconds(byte_size), f"{HOST}:{it.ports['grpc']}"
-                    load = f"{options.by_reference} {address} {byte_size // 4} {SECONDS}"
-                    costs = {"in shared memory": shared, "by reference": cost(it, load)}
-                    for way, microseconds in costs.items():
-                        memcpy.add(f"{label} {way}", name, microseconds)
-                        memcpy.add(f"{label} {way}", "One memcpy", baseline)
-        if label == [*SIZES][-1]:
-            contenders.reverse()
+    for _ in range(options.rounds):
+        for label, (name, command, backend) in itertools.product(SIZES, contenders):
+            with tempfile.TemporaryDirectory() as folder:
+                repository = write_repository(Path(folder, "models"), backend, SIZES[label] // 4)
+                with running(command, repository) as server:
+                    in_band(triton, name, server, label, options)
+                    if name == "Despina":
+                        in_place(memcpy, server, label, options)
+        contenders.reverse()
     print("The server's CPU time a request, in µs")
     triton.print()
     memcpy.print()

@@ -36,6 +36,7 @@ struct Shared {
     work: Condvar,
     /// The earliest deadline has changed.
     timer: Condvar,
+    has_one_instance: bool,
 }
 
 struct State {
@@ -75,6 +76,7 @@ impl Pool {
             state: Mutex::new(state),
             work: Condvar::new(),
             timer: Condvar::new(),
+            has_one_instance: count == 1,
         }));
         for _ in 0..count {
             pool.spawn(context, Shared::serve)?;
@@ -103,10 +105,9 @@ impl Scheduler for Pool {
         let shared = &self.0;
         let mut state = shared.state.lock();
         if state.batcher.would_run_at_once(&job)
-            && state.quick.covers(&quick::dims(&job.request))
-            // A copy to or from a GPU can wait for whatever else runs there, and a new segment for the kernel.
+            && state.quick.admits(&job.request)
+            // A copy to or from a GPU can wait for whatever else runs there.
             && job.device_bytes() == 0
-            && job.reply.outputs().iter().all(|output| output.outbox.is_none())
             && let Some(mut slot) = state.take_slot()
         {
             let now = job.reply.arrived();
@@ -200,9 +201,11 @@ impl Shared {
             .order
             .as_mut()
             .map(|order| (order.start(), slot.jobs.iter().map(|job| job.reply.hold()).collect()));
+        let first = slot.jobs.first().filter(|_| self.has_one_instance);
+        let allowance = first.map_or(Duration::ZERO, |job| quick::allowance(&job.request));
         let timing = MutexGuard::unlocked(state, || slot.execute(started));
         if let Some((dims, took)) = timing {
-            state.quick.observe(dims, took);
+            state.quick.observe(dims, took, allowance);
         }
         if let (Some(order), Some((turn, holds))) = (&mut state.order, turn) {
             order.finish(turn, holds);
