@@ -54,6 +54,8 @@ enum Library {
 /// Must be the first thing that the process does.
 pub fn main() -> ! {
     process::prepare();
+    #[cfg(feature = "llama-cpp")]
+    despina_llm::allow_rehearsals();
     let matches = Command::command().mut_subcommand("serve", with_environment).get_matches();
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),

@@ -61,7 +61,7 @@ impl LlmFlags {
             chat_template: self.chat_template.clone(),
             ..Settings::DEFAULT
         };
-        LlmBackend { threads, kernels: self.kernels, defaults }
+        LlmBackend { threads, kernels: self.kernels, defaults, started: Default::default() }
     }
 }
 

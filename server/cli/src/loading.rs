@@ -45,10 +45,15 @@ impl LoadFlags {
             apply(&mut onnx, setting)
                 .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
         }
+        let (onnx, llm) = (OnnxBackend::new(onnx), self.llm.backend(threads));
+        let encoder =
+            despina_encoder::EncoderBackend { threads, isa: llm.isa(), onnx: onnx.clone() };
         Ok(Loader {
+            // Where a config names none, the first that recognises the files is taken.
             backends: vec![
-                Arc::new(OnnxBackend::new(onnx)),
-                Arc::new(self.llm.backend(threads)),
+                Arc::new(onnx),
+                Arc::new(encoder),
+                Arc::new(llm),
                 Arc::new(despina_remote::RemoteBackend::default()),
             ],
             limits,

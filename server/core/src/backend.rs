@@ -15,7 +15,7 @@ pub trait Backend: Send + Sync {
     fn info(&self) -> BackendInfo;
 
     /// Whether a folder with no default file, for a config that names no backend, is this one's.
-    fn recognises(&self, _version_folder: &Path) -> bool {
+    fn recognises(&self, _config: &ModelConfig, _version_folder: &Path) -> bool {
         false
     }
 
@@ -153,10 +153,22 @@ impl Job {
     }
 }
 
+/// The config, in JSON, of a model that has no folder and is only a source, such as a hub id.
+pub fn config_for(source: &str) -> String {
+    serde_json::json!({"parameters": {"model": {"string_value": source}}}).to_string()
+}
+
+/// Undoes [`config_for`].
+pub fn source_of<'a>(config: &'a ModelConfig, version_folder: &Path) -> Option<&'a str> {
+    let source = config.parameters.get("model").filter(|_| version_folder.as_os_str().is_empty());
+    source.map(|source| source.string_value.as_str())
+}
+
 /// A file with this after its name stands for the model file, and holds the address to get it from.
 pub const REFERENCE_SUFFIX: &str = ".ref";
 
 pub(crate) fn has_model_file(version_folder: &Path, file: &str) -> bool {
-    version_folder.join(file).exists()
-        || version_folder.join(format!("{file}{REFERENCE_SUFFIX}")).exists()
+    let has =
+        |name: &str| !version_folder.as_os_str().is_empty() && version_folder.join(name).exists();
+    has(file) || has(&format!("{file}{REFERENCE_SUFFIX}"))
 }

@@ -4,7 +4,8 @@ use half::f16;
 
 use crate::{
     Shape,
-    forward::{Local, Row},
+    crew::Local,
+    forward::Row,
     kernels::{
         self,
         attention::{self, Floats, Halves, Query, SPAN_PAGES, SPAN_TOKENS},

@@ -5,8 +5,9 @@ use bytemuck::cast_slice;
 use crate::{
     Shape, Token,
     attention::{Attention, Offsets},
+    crew::{Crew, Product, first},
     kernels::{
-        self, Outputs,
+        self,
         attention::{Floats, Halves},
     },
     pages::Page,
@@ -14,9 +15,6 @@ use crate::{
     threads::Threads,
     weights::{BLOCK, Layer, Linear, STRIP, Weights},
 };
-
-/// Work on fewer rows than this takes less time than handing it over.
-const ROWS_A_TASK: usize = 4;
 
 /// One token of a step.
 #[derive(Clone, Copy)]
@@ -30,23 +28,6 @@ pub struct Decoder {
     pub weights: Weights,
     crew: Crew,
     buffers: Buffers,
-}
-
-struct Crew {
-    isa: Isa,
-    threads: Threads,
-    locals: Vec<Local>,
-}
-
-/// One thread's scratch memory.
-#[derive(Default)]
-#[repr(align(128))]
-pub struct Local {
-    thread: usize,
-    outputs: Vec<Outputs>,
-    row: Vec<f32>,
-    pub key: Vec<Halves>,
-    pub partials: Vec<Floats>,
 }
 
 /// Each has a row for each token, and keeps the size of the largest step.
@@ -64,9 +45,7 @@ struct Buffers {
 
 impl Decoder {
     pub fn new(shape: Shape, weights: Weights, isa: Isa, threads: Threads) -> Self {
-        let locals = (0..threads.count()).map(|thread| Local { thread, ..Local::default() });
-        let crew = Crew { isa, locals: locals.collect(), threads };
-        Self { shape, weights, crew, buffers: Buffers::default() }
+        Self { shape, weights, crew: Crew::new(isa, threads), buffers: Buffers::default() }
     }
 
     /// Stores each row's keys and values, and gives the logits of the `wanted` rows, by their
@@ -208,80 +187,6 @@ impl Pass<'_> {
     }
 }
 
-struct Product<'a> {
-    arena: &'a [Line],
-    linear: &'a Linear,
-    input: &'a [f32],
-    /// The product after this one, whose first weights are fetched meanwhile.
-    next: &'a Linear,
-}
-
-impl Crew {
-    fn rows(
-        &mut self,
-        buffer: &mut [f32],
-        length: usize,
-        work: impl Fn(&mut Local, usize, &mut [f32]) + Sync,
-    ) {
-        self.threads.chunks(&mut self.locals, buffer, ROWS_A_TASK * length, |local, task, rows| {
-            for (at, row) in (task * ROWS_A_TASK..).zip(rows.chunks_exact_mut(length)) {
-                work(local, at, row);
-            }
-        });
-    }
-
-    /// Writes the input of `linear`. `fill` puts each row's values into the local's zeroed row.
-    fn prepare(
-        &mut self,
-        linear: &Linear,
-        rows: usize,
-        input: &mut Vec<f32>,
-        fill: impl Fn(&mut Local, usize) + Sync,
-    ) {
-        let (isa, length) = (self.isa, linear.row_length());
-        self.rows(first(input, rows * length), length, |local, at, to| {
-            local.row.clear();
-            local.row.resize(linear.blocks * BLOCK, 0.0);
-            fill(local, at);
-            kernels::prepare(isa, linear.input, &local.row, to);
-        });
-    }
-
-    /// `deliver` takes a task's outputs for one row to their `width` elements of `target`. Where a
-    /// task has two strips, the first gates the second.
-    fn multiply(
-        &mut self,
-        Product { arena, linear, input, next }: Product<'_>,
-        target: &mut [f32],
-        width: usize,
-        deliver: impl Fn(&[f32], &mut [f32]) + Sync,
-    ) {
-        let (isa, threads, tasks) = (self.isa, self.threads.count(), linear.tasks());
-        let (length, locals) = (tasks * width, &mut self.locals);
-        let rows = target.len() / length;
-        self.threads.columns(locals, target, length, 0..tasks, width, |local, task, mut part| {
-            let outputs = first(&mut local.outputs, rows * linear.task_strips);
-            for (strip, outputs) in (task * linear.task_strips..).zip(outputs.chunks_mut(rows)) {
-                let ahead = linear.after(strip, next, local.thread, threads);
-                linear.apply(isa, arena, strip, input, outputs, ahead);
-            }
-            let (outputs, gated) = outputs.split_at_mut(rows);
-            if !gated.is_empty() {
-                kernels::gate(isa, outputs, gated);
-            }
-            outputs.iter().enumerate().for_each(|(row, from)| deliver(from, part.row(row)));
-        });
-    }
-}
-
 fn accumulate(from: &[f32], to: &mut [f32]) {
     kernels::add(to, from);
-}
-
-/// The first `length` elements of a buffer, which grows to have them.
-fn first<T: Copy + Default>(buffer: &mut Vec<T>, length: usize) -> &mut [T] {
-    if buffer.len() < length {
-        buffer.resize(length, T::default());
-    }
-    &mut buffer[..length]
 }

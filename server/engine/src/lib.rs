@@ -1,5 +1,5 @@
-//! Computes a language model's logits, and owns its KV memory. It knows no text, no request and no
-//! async runtime.
+//! Computes a language model's logits, and owns its KV memory; or computes an encoder's states. It
+//! knows no text, no request and no async runtime.
 //!
 //! # Batch invariance
 //!
@@ -10,6 +10,8 @@
 
 mod architectures;
 mod attention;
+mod crew;
+mod encoder;
 mod files;
 mod forward;
 mod kernels;
@@ -26,6 +28,7 @@ mod weights;
 use despina_tensor::Result;
 
 pub use self::{
+    encoder::{Dense, Encoder, EncoderCheckpoint, EncoderShape, Text},
     files::{Checkpoint, Metadata, shard_names},
     kernels::{exponentiate, maximum},
     native::{Native, Options},

@@ -22,6 +22,11 @@ impl<'a> Repo<'a> {
         (probe.path == "x").then_some(Self { hub, probe })
     }
 
+    /// With the commit, once a file has been found.
+    pub fn id(&self) -> String {
+        format!("{}@{}", self.probe.repo, self.probe.revision)
+    }
+
     pub fn get(&mut self, path: &str) -> Result<PathBuf> {
         let found = self.hub.get(&self.file(path)?)?;
         let commit = found.ancestors().nth(path.split('/').count()).and_then(Path::file_name);

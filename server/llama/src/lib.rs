@@ -16,5 +16,5 @@ pub use self::{
     engine::{LlamaCpp, MAX_SEQUENCES, Options},
     ffi::{Gpu, Outline, gpus},
     footprint::Footprint,
-    rehearsal::{REHEARSAL_TIME, REHEARSE, rehearse},
+    rehearsal::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse},
 };

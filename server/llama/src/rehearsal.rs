@@ -6,6 +6,7 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     process::{Command, Stdio},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
@@ -26,7 +27,17 @@ pub fn rehearse(path: &Path) -> Result<()> {
     Context::new(Model::load(path, Loading::Mapped)?, sizes).map(drop)
 }
 
+static IS_ALLOWED: AtomicBool = AtomicBool::new(false);
+
+/// Says that this program answers to [`REHEARSE`]. One that only has us as a library does not.
+pub fn allow_rehearsals() {
+    IS_ALLOWED.store(true, Relaxed);
+}
+
 pub(crate) fn arrange(path: &Path) -> Result<()> {
+    if !IS_ALLOWED.load(Relaxed) {
+        return Ok(());
+    }
     let run = || {
         let mut command = Command::new(own_program()?);
         // llama.cpp would otherwise start a debugger to print a trace.

@@ -81,6 +81,12 @@ impl Fields {
         self.map.swap_remove(name)
     }
 
+    pub fn set(&mut self, name: &str, value: Value) {
+        if !value.is_null() {
+            self.map.insert(name.to_owned(), value);
+        }
+    }
+
     /// Lets `other` stand for `name`, and win over it.
     pub fn alias(&mut self, other: &'static str, name: &str) {
         if let Some(value) = self.take(other) {

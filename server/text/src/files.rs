@@ -46,8 +46,7 @@ impl Parts {
         }
         let (settings, older) =
             (object(folder, "tokenizer_config.json")?, object(folder, "special_tokens_map.json")?);
-        let tokenizer = Tokenizer::from_json(&amended(read_text(&file)?, &settings))
-            .map_err(|error| error.context(file.display()))?;
+        let tokenizer = tokenizer_in(&file, &settings.clone().into())?;
         let mut templates =
             Templates { sources: sources(folder, &settings)?, ..Templates::default() };
         for name in SPECIAL_TOKENS {
@@ -110,8 +109,15 @@ impl Parts {
             defaults,
             default_max_tokens,
             aliases: Vec::new(),
+            grammars: Default::default(),
         })
     }
+}
+
+/// From a tokenizer.json, with the content of the tokenizer_config.json beside it.
+pub fn tokenizer_in(file: &Path, settings: &Value) -> Result<Tokenizer> {
+    Tokenizer::from_json(&amended(read_text(file)?, settings))
+        .map_err(|error| error.context(file.display()))
 }
 
 /// The context and the vocabulary that a folder with no weights states, where it does.
@@ -128,7 +134,7 @@ pub fn stated_sizes(folder: &Path) -> Result<(Option<usize>, Option<usize>)> {
 }
 
 /// Applies what `transformers` takes from tokenizer_config.json over tokenizer.json.
-fn amended(json: Vec<u8>, settings: &Map<String, Value>) -> Vec<u8> {
+fn amended(json: Vec<u8>, settings: &Value) -> Vec<u8> {
     let listed = settings.get("added_tokens_decoder").and_then(Value::as_object);
     let is_modern = settings.get("legacy") == Some(&Value::Bool(false));
     let parsed =

@@ -1,20 +1,28 @@
-//! What a language model and the frontends that speak for it share: its tokenizer, its chat
-//! templates, and the options of a request. This crate knows no engine and no wire protocol.
+//! What a language model or an encoder and the frontends that speak for it share: its tokenizer, chat
+//! templates and grammars, and the options of a request. This crate knows no engine and no wire protocol.
 
+pub mod constraint;
+pub mod encoding;
 mod fields;
 mod files;
+mod grammar;
 mod sampling;
 mod scores;
+mod settings;
 pub mod template;
 mod tokenizer;
 
 use despina_tensor::{Error, Result};
 
 pub use self::{
+    constraint::Constraint,
+    encoding::Encoding,
     fields::{Fault, Fields},
-    files::{Parts, stated_sizes},
+    files::{Parts, stated_sizes, tokenizer_in},
+    grammar::{Grammars, Guide},
     sampling::Sampling,
     scores::Scored,
+    settings::read_settings,
     template::Templates,
     tokenizer::{GgufVocabulary, Lexicon, Tokenizer},
 };
@@ -40,6 +48,7 @@ pub struct Language {
     pub default_max_tokens: Option<usize>,
     /// Other names for the model, such as its hub id.
     pub aliases: Vec<String>,
+    pub grammars: Grammars,
 }
 
 impl Language {

@@ -6,7 +6,7 @@ use despina_tensor::Quoted;
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{Fault, Fields, Token};
+use crate::{Constraint, Fault, Fields, Token};
 
 const MAX_CHOICES: usize = 128;
 const MAX_TEXTS: usize = 64;
@@ -14,21 +14,13 @@ const MAX_TEXT_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 
 /// vLLM's options that would change the answer, and that we lack.
-const UNSUPPORTED: [&str; 15] = [
+const UNSUPPORTED: [&str; 7] = [
     "use_beam_search",
     "allowed_token_ids",
     "truncate_prompt_tokens",
     "logits_processors",
     "lora_name",
     "prompt_embeds",
-    "structured_outputs",
-    "guided_decoding",
-    "guided_json",
-    "guided_regex",
-    "guided_choice",
-    "guided_grammar",
-    "grammar",
-    "json_schema",
     "image",
 ];
 
@@ -57,6 +49,8 @@ pub struct Sampling {
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
     pub cache_salt: String,
+    #[serde(rename = "structured_outputs")]
+    pub constraint: Option<Constraint>,
 }
 
 impl Default for Sampling {
@@ -83,6 +77,7 @@ impl Default for Sampling {
             ignore_eos: false,
             skip_special_tokens: true,
             cache_salt: String::new(),
+            constraint: None,
         }
     }
 }
@@ -125,6 +120,7 @@ impl Sampling {
             ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
             skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
             cache_salt: fields.text("cache_salt")?.unwrap_or_default(),
+            constraint: Constraint::read(fields)?.map(|(_, constraint)| constraint),
             ..self.read_distribution(fields)?
         };
         sampling.check_lengths()?;
@@ -225,8 +221,7 @@ mod tests {
 
     #[test]
     fn what_is_written_reads_back_the_same() {
-        let json =
-            r#"{"top_p": 0.1, "top_k": -1, "seed": -2, "logit_bias": {"7": 0.3}, "stop": "a"}"#;
+        let json = r#"{"top_p": 0.1, "top_k": -1, "seed": -2, "logit_bias": {"7": 0.3}, "stop": "a", "guided_choice": ["b"]}"#;
         let sampling = read(json, false).unwrap();
         assert_eq!((sampling.top_k, sampling.seed), (0, Some(u64::MAX - 1)));
         assert_eq!(read(&serde_json::to_string(&sampling).unwrap(), false).unwrap(), sampling);

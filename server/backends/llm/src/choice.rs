@@ -36,6 +36,7 @@ impl Choice {
         tokenizer: &Tokenizer,
         token: Token,
         score: Option<Scored>,
+        is_last: bool,
     ) {
         let sampling = &order.sampling;
         self.generated += 1;
@@ -48,8 +49,9 @@ impl Choice {
         let stops = if self.generated >= sampling.min_tokens { &sampling.stop[..] } else { &[] };
         let piece = if is_hidden { &[] } else { tokenizer.piece(token) };
         let is_stopped = self.append(piece, stops, sampling.include_stop_str_in_output);
-        if is_stopped || is_end || self.generated >= order.max_tokens {
-            self.finish = Some(if is_stopped || is_end { Finish::Stop } else { Finish::Length });
+        let is_over = is_stopped || is_end || is_last;
+        if is_over || self.generated >= order.max_tokens {
+            self.finish = Some(if is_over { Finish::Stop } else { Finish::Length });
             self.release(&[]);
         } else {
             self.release(&sampling.stop);

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 use despina_core::{Reply, scheduler::Place, statistics::Phases};
 use despina_engine::{Engine, Isa};
 use despina_tensor::{Error, Result};
-use despina_text::{Language, Scored, Token};
+use despina_text::{Guide, Language, Scored, Token};
 use parking_lot::Mutex;
 
 use crate::{
@@ -32,16 +32,18 @@ pub struct Owner {
     pub stream: u64,
     pub choice: usize,
     pub order: Arc<Order>,
+    guide: Option<Mutex<Guide>>,
 }
 
 /// What the logits at one position gave.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     PromptScore(Scored),
-    Token(Token, Option<Scored>),
+    /// With whether its constraint lets nothing follow it.
+    Token(Token, Option<Scored>, bool),
     /// The prompt is computed, and no token was asked for.
     Nothing,
-    NotFinite,
+    Failure(Error),
 }
 
 impl Generator {
@@ -62,7 +64,7 @@ impl Generator {
         let order = Arc::new(order);
         self.next_id += 1;
         for choice in 0..order.sampling.n {
-            let owner = Owner { stream: self.next_id, choice, order: Arc::clone(&order) };
+            let owner = Owner::new(self.next_id, choice, Arc::clone(&order));
             self.scheduler.add(owner.into_entry(Arc::clone(&salt)));
         }
         self.streams.insert(self.next_id, Stream::new(order, reply, place));
@@ -136,24 +138,27 @@ impl Generator {
         let (now, mut metrics, mut failed) = (Instant::now(), self.metrics.lock(), Vec::new());
         for (at, outcome) in outcomes {
             let entry = &mut self.scheduler.running[at];
-            let Owner { stream: id, choice, ref order } = entry.owner;
+            let Owner { stream: id, choice, ref order, .. } = entry.owner;
             let Some(stream) = self.streams.get_mut(&id) else { continue };
             match outcome {
                 Outcome::PromptScore(score) => {
                     stream.prompt_scores.get_or_insert_default().push(score);
                     continue;
                 }
-                Outcome::NotFinite => {
-                    let error = Error::internal(
-                        "no token can be chosen: all are ruled out, or the logits are not finite",
-                    );
+                Outcome::Failure(error) => {
                     failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
                     continue;
                 }
                 Outcome::Nothing => stream.choices[choice].finish = Some(Finish::Length),
-                Outcome::Token(token, score) => {
+                Outcome::Token(token, score, is_last) => {
                     entry.tokens.push(token);
-                    stream.choices[choice].push(order, &self.language.tokenizer, token, score);
+                    stream.choices[choice].push(
+                        order,
+                        &self.language.tokenizer,
+                        token,
+                        score,
+                        is_last,
+                    );
                     metrics.generated_tokens += 1;
                 }
             }
@@ -199,6 +204,10 @@ impl Generator {
 }
 
 impl Owner {
+    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Self {
+        Self { stream, choice, guide: order.guide.clone().map(Mutex::new), order }
+    }
+
     pub fn into_entry(self, salt: Arc<[u8]>) -> Entry<Self> {
         let (prompt, is_scored) =
             (self.order.prompt.clone(), self.order.sampling.prompt_logprobs.is_some());
@@ -212,21 +221,35 @@ impl Owner {
         tokens: &[Token],
         position: usize,
         logits: &mut [f32],
-    ) -> Option<Outcome> {
+    ) -> Result<Outcome> {
         let order = &*self.order;
+        let no_token = || {
+            Error::internal(
+                "no token can be chosen: all are ruled out, or the logits are not finite",
+            )
+        };
         if let Some(&next) = tokens.get(position + 1) {
             let top = order.sampling.prompt_logprobs.unwrap_or(0);
-            return sampler::score(isa, logits, next, top).map(Outcome::PromptScore);
+            return sampler::score(isa, logits, next, top)
+                .map(Outcome::PromptScore)
+                .ok_or_else(no_token);
+        } else if order.max_tokens == 0 {
+            return Ok(Outcome::Nothing);
         }
+        let mut own_logits = order.scores().map(|top| (logits.to_vec(), top));
+        let mut guide = self.guide.as_ref().map(Mutex::lock);
+        guide.iter_mut().try_for_each(|guide| guide.restrict(logits, &order.end_tokens))?;
         let sampler = Sampler { isa, order, choice: self.choice };
-        match order.scores() {
-            _ if order.max_tokens == 0 => Some(Outcome::Nothing),
-            None => Some(Outcome::Token(sampler.choose(tokens, logits)?, None)),
-            Some(top) => {
-                let token = sampler.choose(tokens, &mut logits.to_vec())?;
-                Some(Outcome::Token(token, Some(sampler::score(isa, logits, token, top)?)))
-            }
-        }
+        let token = sampler.choose(tokens, logits).ok_or_else(no_token)?;
+        let score = own_logits
+            .as_mut()
+            .map(|(own, top)| sampler::score(isa, own, token, *top).ok_or_else(no_token));
+        let guide = guide.as_mut().filter(|_| !order.end_tokens.contains(&token));
+        Ok(Outcome::Token(
+            token,
+            score.transpose()?,
+            guide.map_or(Ok(false), |it| it.advance(token))?,
+        ))
     }
 }
 
@@ -239,7 +262,7 @@ pub fn compute(
     let outcomes = Mutex::new(Vec::new());
     engine.step(&|chunk, position, logits| {
         let outcome = entries[chunk].owner.outcome(isa, &entries[chunk].tokens, position, logits);
-        outcomes.lock().push((chunk, position, outcome.unwrap_or(Outcome::NotFinite)));
+        outcomes.lock().push((chunk, position, outcome.unwrap_or_else(Outcome::Failure)));
     })?;
     let mut outcomes = outcomes.into_inner();
     outcomes.sort_unstable_by_key(|&(chunk, position, _)| (chunk, position));

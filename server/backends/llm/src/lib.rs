@@ -21,20 +21,19 @@ mod worker;
 use std::{path::Path, sync::Arc};
 
 use despina_core::{
-    backend::{Backend, BackendInfo, Context, Plan, Started},
+    backend::{Backend, BackendInfo, Context, Plan, Started, source_of},
     config::Draft,
 };
 use despina_engine::{Engine, Isa, PAGE_TOKENS};
 #[cfg(feature = "llama-cpp")]
-pub use despina_llama::{REHEARSAL_TIME, REHEARSE, rehearse};
+pub use despina_llama::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse};
+use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 use despina_text::Language;
 
 pub use self::{
-    engines::EngineChoice,
-    memory::parse_byte_size,
-    settings::Settings,
-    source::{config_for, default_name},
+    engines::EngineChoice, memory::parse_byte_size, settings::Settings, source::default_name,
+    worker::Threads,
 };
 use self::{
     engines::{Candidate, Loaded, Prepared},
@@ -51,10 +50,11 @@ pub struct LlmBackend {
     pub kernels: Option<Isa>,
     /// For what a model does not set itself.
     pub defaults: Settings,
+    pub started: Threads,
 }
 
 impl LlmBackend {
-    fn isa(&self) -> Isa {
+    pub fn isa(&self) -> Isa {
         self.kernels.unwrap_or_else(Isa::best)
     }
 }
@@ -71,8 +71,8 @@ impl Backend for LlmBackend {
         }
     }
 
-    fn recognises(&self, version_folder: &Path) -> bool {
-        source::holds_weights(version_folder)
+    fn recognises(&self, config: &ModelConfig, version_folder: &Path) -> bool {
+        source_of(config, version_folder).is_some() || source::holds_weights(version_folder)
     }
 
     fn gpus(&self) -> Result<u32> {
@@ -104,7 +104,12 @@ impl Backend for LlmBackend {
         let candidate = Candidate { backend: self, settings: &settings, files: &files };
         let prepared = engines::prepare(&candidate, draft)?;
         prepared.correct_placement(draft);
-        Ok(Some(Box::new(LlmPlan { prepared, settings, isa: self.isa() })))
+        Ok(Some(Box::new(LlmPlan {
+            prepared,
+            settings,
+            isa: self.isa(),
+            threads: self.started.clone(),
+        })))
     }
 }
 
@@ -113,11 +118,13 @@ struct LlmPlan {
     settings: Settings,
     /// For sampling.
     isa: Isa,
+    threads: Threads,
 }
 
 impl Plan for LlmPlan {
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { prepared: Prepared { language, load, reason, .. }, settings, isa } = *self;
+        let Self { prepared: Prepared { language, load, reason, .. }, settings, isa, threads } =
+            *self;
         if let Some(reason) = reason {
             tracing::info!("model '{}' takes {reason}", context.signature.name());
         }
@@ -131,7 +138,7 @@ impl Plan for LlmPlan {
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
         let language = Arc::new(language);
         let generator = Generator::new(engine, isa, Arc::clone(&language), limits);
-        let worker = Worker::start(context, generator, settings.enable_prefix_caching)?;
+        let worker = Worker::start(context, generator, settings.enable_prefix_caching, &threads)?;
         Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })
     }
 }

@@ -2,7 +2,7 @@
 
 use despina_core::{Named, Parameter, Request, RequestedOutput, spelling};
 use despina_tensor::{DataType, Error, Quoted, Result, strings};
-use despina_text::{Fault, Fields, Language, Sampling, Token, check_logprob_count};
+use despina_text::{Fault, Fields, Guide, Language, Sampling, Token, check_logprob_count};
 use serde_json::{Map, Value};
 
 /// vLLM's, for a request that sets no limit.
@@ -31,6 +31,8 @@ pub struct Order {
     /// What each choice's text begins with.
     pub echo: String,
     pub returns: Returns,
+    /// At the start of its constraint, once that is compiled.
+    pub guide: Option<Guide>,
 }
 
 /// Which outputs go with the text.
@@ -122,7 +124,18 @@ impl Order {
         let banned =
             spellings.map(|word| language.tokenizer.encode(&word, false)).collect::<Result<_>>()?;
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
-        Ok(Self { prompt, sampling, seed, max_tokens, end_tokens, banned, stream, echo, returns })
+        Ok(Self {
+            prompt,
+            sampling,
+            seed,
+            max_tokens,
+            end_tokens,
+            banned,
+            stream,
+            echo,
+            returns,
+            guide: None,
+        })
     }
 
     /// How many of the likeliest tokens to list, if the chosen ones are scored at all.
@@ -223,6 +236,7 @@ impl Order {
             stream: false,
             echo: String::new(),
             returns: Returns::default(),
+            guide: None,
         }
     }
 }

@@ -3,13 +3,10 @@
 
 use std::path::Path;
 
-use despina_core::{
-    config::{self, Draft},
-    spelling,
-};
-use despina_tensor::{Quoted, Result};
-use despina_text::{Fault, Fields};
-use serde_json::{Map, Value};
+use despina_core::config::Draft;
+use despina_tensor::Result;
+use despina_text::{Fault, Fields, read_settings};
+use serde_json::Value;
 
 use crate::{EngineChoice, memory::parse_byte_size};
 
@@ -49,31 +46,15 @@ impl Settings {
     pub const MAX_STEP_TOKENS: usize = 16_384;
 
     pub(crate) fn for_model(&self, draft: &mut Draft, version_folder: &Path) -> Result<Self> {
-        let name = &draft.config.default_model_filename;
-        let (file, mut map) = (version_folder.join(name), Map::new());
-        if !name.ends_with(".json") {
-            map.insert("model".to_owned(), name.as_str().into());
-        } else if !version_folder.as_os_str().is_empty() && file.symlink_metadata().is_ok() {
-            map = Fields::parse_object(&file.display().to_string(), &config::read_text(&file)?)?;
-        }
-        let parameters = draft.config.parameters.iter();
-        map.extend(
-            parameters.map(|(key, value)| (key.clone(), value.string_value.as_str().into())),
-        );
-        let mut fields = Fields::new(map, true);
-        let settings =
-            self.read(&mut fields).map_err(|fault| fault.error.context("its settings"))?;
-        for key in fields.unknown() {
-            let advice = spelling::nearest(key, fields.known());
-            let advice = advice.map(|name| format!("; did you mean '{name}'?")).unwrap_or_default();
-            let problem =
-                format!("setting {} is not supported, and has no effect{advice}", Quoted(key));
-            draft.warn(&format!("parameters[{key}]"), problem);
-        }
-        Ok(settings)
+        let name = draft.config.default_model_filename.clone();
+        let (file, weights) =
+            if name.ends_with(".json") { (&*name, None) } else { ("", Some(name.clone())) };
+        let settings = read_settings(draft, version_folder, file, |fields| self.read(fields))?;
+        Ok(Self { model: settings.model.or(weights), ..settings })
     }
 
-    fn read(&self, fields: &mut Fields) -> Result<Self, Fault> {
+    /// Takes the keys that it knows, with `self` for the rest.
+    pub fn read(&self, fields: &mut Fields) -> Result<Self, Fault> {
         let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
             None => self.quantize,
             Some("q8_0") => true,

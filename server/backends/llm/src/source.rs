@@ -10,7 +10,6 @@ use despina_core::spelling;
 use despina_engine::{Shape, shard_names};
 use despina_hub::{Hub, Repo};
 use despina_tensor::{Error, Quoted, Result};
-use serde_json::json;
 
 use crate::Settings;
 
@@ -30,11 +29,6 @@ pub struct Files {
     pub text: Option<PathBuf>,
     pub chat_template: Option<PathBuf>,
     pub aliases: Vec<String>,
-}
-
-/// The config, in JSON, of a model that is only a source.
-pub fn config_for(source: &str) -> String {
-    json!({"backend": crate::NAME, "parameters": {"model": {"string_value": source}}}).to_string()
 }
 
 /// The source's last part, without `.gguf` or a revision.

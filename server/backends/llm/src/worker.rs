@@ -1,10 +1,10 @@
-//! A model's queue and its two threads: one reads and tokenises requests, so that a long prompt
-//! stalls no stream, and one runs the engine.
+//! A model's queue and its threads. One reads and tokenises requests, one compiles their constraints,
+//! and one runs the engine, so that neither a long prompt nor a large grammar stalls a stream.
 
 use std::{
     collections::VecDeque,
     sync::{Arc, mpsc},
-    thread,
+    thread::{self, JoinHandle},
     time::Duration,
 };
 
@@ -23,9 +23,35 @@ use crate::{generator::Generator, metrics::Metrics, order::Order};
 /// How often to look again when every running request waits for its reader.
 const READER_POLL: Duration = Duration::from_millis(10);
 
+/// Compiled grammars are large, so only this many may wait for the engine.
+const MAX_COMPILED: usize = 64;
+
+/// The threads of a backend's models, for a host that must see them end.
+#[derive(Clone, Default)]
+pub struct Threads(Arc<Mutex<Vec<JoinHandle<()>>>>);
+
+impl Threads {
+    /// Waits until every model has been dropped and has ended its requests.
+    pub fn join(&self) {
+        let threads = std::mem::take(&mut *self.0.lock());
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+
+    fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+        let mut threads = self.0.lock();
+        threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| _ = thread.join());
+        let started = thread::Builder::new().name(name.to_owned()).spawn(work);
+        threads.push(
+            started
+                .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?,
+        );
+        Ok(())
+    }
+}
+
 pub struct Worker {
     jobs: mpsc::Sender<(Job, Place)>,
-    /// The requests that have not started, wherever they are. This is what bounds both channels.
+    /// The requests that have not started, wherever they are. This is what bounds the channels.
     backlog: Backlog,
     metrics: Arc<Mutex<Metrics>>,
 }
@@ -35,6 +61,8 @@ struct Ready {
     salt: Arc<[u8]>,
     reply: Reply,
     place: Place,
+    /// Counts it among the compiled ones.
+    compiled: Option<Arc<()>>,
 }
 
 impl Worker {
@@ -42,23 +70,21 @@ impl Worker {
         context: &Context<'_>,
         generator: Generator,
         shares_prefixes: bool,
+        threads: &Threads,
     ) -> Result<Self> {
         let ((jobs, unread), (ready, arrivals)) = (mpsc::channel(), mpsc::channel());
         let (language, metrics) = (Arc::clone(&generator.language), Arc::clone(&generator.metrics));
         let (name, alive) = (context.signature.name(), context.alive.clone());
-        let spawn = |name: String, work: Box<dyn FnOnce() + Send>| {
-            let started = thread::Builder::new().name(name).spawn(work);
-            started.map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
-        };
-        spawn(
-            "tokenizer".to_owned(),
-            Box::new(move || read(&unread, &ready, &language, shares_prefixes)),
-        )?;
-        let generate = move || {
+        let ((constrained, uncompiled), own) =
+            (mpsc::channel(), (ready.clone(), Arc::clone(&language)));
+        threads.spawn("grammar", move || compile(&uncompiled, &own.0, &own.1))?;
+        threads.spawn("tokenizer", move || {
+            read(&unread, [&ready, &constrained], &language, shares_prefixes)
+        })?;
+        threads.spawn(name, move || {
             generate(generator, &arrivals);
             drop(alive);
-        };
-        spawn(name.to_string(), Box::new(generate))?;
+        })?;
         Ok(Self { jobs, backlog: Backlog::new(context.limits), metrics })
     }
 }
@@ -82,7 +108,7 @@ impl Scheduler for Worker {
 
 fn read(
     jobs: &mpsc::Receiver<(Job, Place)>,
-    ready: &mpsc::Sender<Ready>,
+    [ready, constrained]: [&mpsc::Sender<Ready>; 2],
     language: &Language,
     shares_prefixes: bool,
 ) {
@@ -98,12 +124,35 @@ fn read(
                     true => order.sampling.cache_salt.as_bytes().into(),
                     false => number.to_le_bytes().into(),
                 };
-                let _ = ready.send(Ready { order, salt, reply, place });
+                let next = if order.sampling.constraint.is_some() { constrained } else { ready };
+                let _ = next.send(Ready { order, salt, reply, place, compiled: None });
             }
             Err(fault) => {
                 drop(place);
                 reply.finish(Err(fault.into()));
             }
+        }
+    }
+}
+
+fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Ready>, language: &Language) {
+    let compiled = Arc::new(());
+    for mut next in uncompiled {
+        while Arc::strong_count(&compiled) > MAX_COMPILED && !next.reply.is_cancelled() {
+            thread::sleep(READER_POLL);
+        }
+        let constraint =
+            next.order.sampling.constraint.as_ref().filter(|_| !next.reply.is_cancelled());
+        match constraint.map(|constraint| language.guide(constraint)) {
+            Some(Ok(guide)) => {
+                (next.order.guide, next.compiled) = (Some(guide), Some(Arc::clone(&compiled)));
+                let _ = ready.send(next);
+            }
+            Some(Err(error)) => {
+                drop(next.place);
+                next.reply.finish(Err(error.context("the constraint cannot be used")));
+            }
+            None => next.reply.abandon(),
         }
     }
 }
@@ -123,7 +172,7 @@ fn generate(mut generator: Generator, arrivals: &mpsc::Receiver<Ready>) {
             VecDeque::into_iter(gone).for_each(|ready| ready.reply.abandon());
         }
         while generator.wants_more()
-            && let Some(Ready { order, salt, reply, place }) = queued.pop_front()
+            && let Some(Ready { order, salt, reply, place, .. }) = queued.pop_front()
         {
             generator.add(order, salt, reply, place);
         }

@@ -4,6 +4,7 @@
 mod accelerators;
 mod completion;
 mod embedded;
+mod export;
 mod graph;
 mod options;
 mod runtime;
@@ -27,10 +28,11 @@ use self::{
     options::SessionOptions,
     runtime::{Runner, Runtime},
 };
-pub use self::{options::BackendOptions, runtime::install};
+pub use self::{export::Export, options::BackendOptions, runtime::install};
 
 const NAME: &str = "onnxruntime";
 
+#[derive(Clone)]
 pub struct OnnxBackend(Arc<Engines>);
 
 struct Engines {

@@ -106,7 +106,7 @@ fn loose_models(sources: &[String]) -> Result<BTreeMap<Name, String>> {
             Some((name, source)) if !Path::new(given).exists() => (name.to_owned(), source),
             _ => (despina_llm::default_name(given), given.as_str()),
         };
-        if models.insert(Name::from(&name), despina_llm::config_for(source)).is_some() {
+        if models.insert(Name::from(&name), despina_core::backend::config_for(source)).is_some() {
             return Err(Error::invalid(format!(
                 "two models are named {}; write NAME=SOURCE",
                 Quoted(&name)

@@ -61,15 +61,17 @@ pub fn choose_backend(
     let found = match (field, given.is_empty()) {
         ("backend", _) => known.iter().position(|known| known.0 == given),
         (_, false) => known.iter().position(|known| known.1 == given),
-        (_, true) => (known.iter().position(|known| has_file(known.2)))
-            .or_else(|| {
-                backends
-                    .iter()
-                    .position(|ours| version_folder.is_some_and(|folder| ours.recognises(folder)))
-            })
-            .or_else(|| {
+        (_, true) => {
+            // One of ours that knows the files comes before a later one that only has a file's name.
+            let by_name = known.iter().position(|known| has_file(known.2));
+            let rivals = backends.get(..by_name.unwrap_or(backends.len())).unwrap_or_default();
+            let recognises = |ours: &Arc<dyn Backend>| {
+                version_folder.is_some_and(|folder| ours.recognises(config, folder))
+            };
+            rivals.iter().position(recognises).or(by_name).or_else(|| {
                 known.iter().position(|known| config.name.ends_with(&format!(".{}", known.0)))
-            }),
+            })
+        }
     };
     let supported = spelling::list(ours.iter().map(|info| info.name));
     let problem = match found {

@@ -29,7 +29,7 @@ pub trait Function: Send {
 
 /// Calls the function, and makes an error of a panic.
 pub fn call_contained(
-    function: &mut impl Function,
+    function: &mut (impl Function + ?Sized),
     inputs: &mut [Named],
     outputs: &[RequestedOutput],
 ) -> Result<Vec<Named>> {

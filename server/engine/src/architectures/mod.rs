@@ -29,6 +29,12 @@ pub struct Architecture {
 }
 
 pub fn of_config(model_type: &str, classes: &[String]) -> Result<&'static Architecture> {
+    if crate::EncoderShape::knows(model_type) {
+        return Err(Error::unsupported(format!(
+            "{} is an encoder, which generates no text; it needs backend \"encoder\"",
+            Quoted(model_type)
+        )));
+    }
     let fits = |known: &&Architecture| match classes.first() {
         Some(class) => known.class.eq_ignore_ascii_case(class),
         None => known.name == model_type,

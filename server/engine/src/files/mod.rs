@@ -3,7 +3,7 @@
 //! They are read, not mapped, so one that shrinks gives an error and not a signal.
 
 mod gguf;
-mod safetensors;
+pub(crate) mod safetensors;
 
 use std::{
     collections::BTreeMap,

@@ -74,7 +74,10 @@ fn read_header(source: &Arc<Source>, tensors: &mut Tensors) -> Result<()> {
     let unreadable = |error| source.damaged(format!("its header is not valid: {error}"));
     let mut entries: BTreeMap<String, serde_json::Value> =
         serde_json::from_slice(&header).map_err(unreadable)?;
-    entries.remove("__metadata__");
+    // Older encoders saved these counters, which are no weights.
+    let is_counter =
+        |name: &str| name.ends_with(".position_ids") || name.ends_with(".token_type_ids");
+    entries.retain(|name, _| name != "__metadata__" && !is_counter(name));
     for (name, entry) in entries {
         let Entry { dtype, shape, data_offsets: [start, end] } =
             Entry::deserialize(entry).map_err(unreadable)?;

@@ -88,6 +88,66 @@ pub fn normalize(isa: Isa, values: &mut [f32], weights: &[f32], epsilon: f32) {
     });
 }
 
+/// Layer normalisation of the first `scales.len()` values.
+pub fn standardize(isa: Isa, values: &mut [f32], scales: &[f32], shifts: &[f32], epsilon: f32) {
+    let values = &mut values[..scales.len()];
+    dispatch!(isa, |s| {
+        let ((vectors, rest), mut sums) = (values.as_chunks(), s.splat(0.0));
+        for vector in vectors {
+            sums = s.add(sums, s.load(vector));
+        }
+        let mean = (s.sum_lanes(sums) + rest.iter().sum::<f32>()) / values.len() as f32;
+        values.iter_mut().for_each(|value| *value -= mean);
+    });
+    normalize(isa, values, scales, epsilon);
+    dispatch!(isa, |_s| add(values, shifts));
+}
+
+#[derive(Clone, Copy)]
+pub enum Activation {
+    Gelu,
+    TanhGelu,
+    Relu,
+}
+
+/// Writes one block, after an activation, in a product's form.
+pub fn activate(isa: Isa, activation: Activation, form: Input, from: &[f32], to: &mut [f32]) {
+    dispatch!(isa, |s| {
+        let (zero, one, mut block) = (s.splat(0.0), s.splat(1.0), [0.0; BLOCK]);
+        for (from, to) in from.as_chunks().0.iter().zip(block.as_chunks_mut().0) {
+            let x = s.load(from);
+            let y = match activation {
+                Activation::Relu => s.max(zero, x),
+                Activation::Gelu => gelu(s, x),
+                Activation::TanhGelu => {
+                    // The tangent's argument is doubled, to make a logistic function of it.
+                    let slope = s.fma(s.mul(x, x), s.splat(-0.071_354_82), s.splat(-1.595_769));
+                    s.div(x, s.add(one, exp(s, s.mul(x, slope))))
+                }
+            };
+            s.store(to, y);
+        }
+        match form {
+            Input::Floats => to.copy_from_slice(&block),
+            Input::Quantized => quantize(s, &block, &mut cast_slice_mut(to)[0]),
+        }
+    });
+}
+
+/// With the normal distribution's tail from Abramowitz and Stegun's 26.2.17, which is within 1e-7.
+#[inline(always)]
+fn gelu<S: Simd>(s: S, x: S::F) -> S::F {
+    let (zero, one) = (s.splat(0.0), s.splat(1.0));
+    let size = s.max(x, s.sub(zero, x));
+    let t = s.div(one, s.fma(size, s.splat(0.231_641_9), one));
+    let mut series = s.splat(1.330_274_4);
+    for coefficient in [-1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_53] {
+        series = s.fma(series, t, s.splat(coefficient));
+    }
+    let density = s.mul(s.splat(0.398_942_3), exp(s, s.mul(s.mul(x, x), s.splat(-0.5))));
+    s.sub(s.max(zero, x), s.mul(s.mul(size, density), s.mul(series, t)))
+}
+
 /// Turns each element of a head's first half with its partner in the second, and scales both.
 /// `angles` holds the cosines and then the sines.
 pub fn rotate(isa: Isa, heads: &mut [f32], angles: &[f32], scale: f32) {

@@ -13,7 +13,8 @@ mod tests;
 use std::slice::Chunks;
 
 pub use self::elements::{
-    Input, add, exponentiate, gate, maximum, normalize, prepare, rotate, to_halves,
+    Activation, Input, activate, add, exponentiate, gate, maximum, normalize, prepare, rotate,
+    standardize, to_halves,
 };
 use crate::{
     simd::{Isa, Line, Simd},

@@ -3,19 +3,19 @@
 use std::collections::BTreeSet;
 
 use bytemuck::cast_slice_mut;
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::{Error, Result};
 use memmap2::MmapMut;
 
 use super::{BLOCK, Format, Linear, STRIP, linear::Strip, pack::pack};
-use crate::{Checkpoint, files::Stored, kernels::Input, simd::Line, threads::Threads};
-
-/// In a Hugging Face folder, and in GGUF.
-pub type Name = [&'static str; 2];
+use crate::{
+    files::{Stored, Tensors},
+    kernels::Input,
+    simd::Line,
+    threads::Threads,
+};
 
 pub struct Layout<'a> {
-    /// The layer that names are looked up in.
-    pub layer: Option<usize>,
-    checkpoint: &'a Checkpoint,
+    tensors: &'a Tensors,
     quantize: bool,
     used: BTreeSet<String>,
     /// In the arena's order.
@@ -38,22 +38,19 @@ struct Order<'a> {
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, quantize: bool) -> Self {
-        Self { layer: None, checkpoint, quantize, used: BTreeSet::new(), orders: Vec::new() }
+    pub fn new(tensors: &'a Tensors, quantize: bool) -> Self {
+        Self { tensors, quantize, used: BTreeSet::new(), orders: Vec::new() }
     }
 
-    pub fn find(&self, name: Name) -> Option<&'a Stored> {
-        self.checkpoint.tensors.0.get(&self.spell(name, "weight"))
+    /// A `stem` is a name without its `.weight`.
+    pub fn vector(&mut self, stem: &str, length: usize) -> Result<Vec<f32>> {
+        self.take(format!("{stem}.weight"), &[length])?.vector()
     }
 
-    pub fn vector(&mut self, name: Name, length: usize) -> Result<Vec<f32>> {
-        self.take(self.spell(name, "weight"), &[length])?.vector()
-    }
-
-    pub fn matrix(&mut self, name: Name, outputs: usize, inputs: usize) -> Result<Matrix<'a>> {
-        let stored = self.take(self.spell(name, "weight"), &[outputs, inputs])?;
-        let bias = Some(self.spell(name, "bias"))
-            .filter(|name| self.checkpoint.tensors.0.contains_key(name))
+    pub fn matrix(&mut self, stem: &str, outputs: usize, inputs: usize) -> Result<Matrix<'a>> {
+        let stored = self.take(format!("{stem}.weight"), &[outputs, inputs])?;
+        let bias = Some(format!("{stem}.bias"))
+            .filter(|name| self.tensors.0.contains_key(name))
             .map(|name| self.take(name, &[outputs])?.vector());
         Ok(Matrix { stored, bias: bias.transpose()?, interleaved_head: None })
     }
@@ -74,7 +71,6 @@ impl<'a> Layout<'a> {
 
     /// Reads and packs every matrix. Gives the arena, and the format of most of its strips.
     pub fn fill(self, threads: &mut Threads) -> Result<(MmapMut, Format)> {
-        self.refuse_unused()?;
         let byte_size = self.end() * size_of::<Line>();
         let mut arena = super::reserve(byte_size).map_err(|error| {
             Error::unavailable(format!(
@@ -138,38 +134,15 @@ impl<'a> Layout<'a> {
         self.orders.last().map_or(0, |order| order.strip.lines.end)
     }
 
-    fn spell(&self, [folder, gguf]: Name, kind: &str) -> String {
-        match (self.checkpoint.metadata.is_some(), self.layer) {
-            (true, Some(layer)) => format!("blk.{layer}.{gguf}.{kind}"),
-            (true, None) => format!("{gguf}.{kind}"),
-            (false, Some(layer)) => format!("model.layers.{layer}.{folder}.{kind}"),
-            (false, None) if folder == "lm_head" => format!("{folder}.{kind}"),
-            (false, None) => format!("model.{folder}.{kind}"),
-        }
-    }
-
     fn take(&mut self, name: String, dims: &[usize]) -> Result<&'a Stored> {
-        let stored = self.checkpoint.tensors.get(&name, dims);
+        let stored = self.tensors.get(&name, dims);
         self.used.insert(name);
         stored
     }
 
-    /// A weight that we would leave out means a model that we would get wrong.
-    fn refuse_unused(&self) -> Result<()> {
-        let is_spare = |name: &str| {
-            ["lm_head.weight", "output.weight", "rope_freqs.weight"].contains(&name)
-                || name.ends_with(".inv_freq")
-        };
-        let mut names = self.checkpoint.tensors.0.keys();
-        match names.find(|name| !self.used.contains(*name) && !is_spare(name)) {
-            Some(name) => Err(Error::invalid(format!(
-                "the weights hold {}, which has no place in a {} model of {} layers",
-                Quoted(name),
-                self.checkpoint.shape.architecture.name,
-                self.checkpoint.shape.windows.len()
-            ))),
-            None => Ok(()),
-        }
+    /// The names of the tensors that nothing has asked for.
+    pub fn unused(&self) -> impl Iterator<Item = &str> {
+        self.tensors.0.keys().filter(|name| !self.used.contains(*name)).map(String::as_str)
     }
 }
 

@@ -8,18 +8,21 @@ mod pack;
 
 use std::io;
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Error, Quoted, Result};
 use memmap2::MmapMut;
 
-use self::layout::{Layout, Name};
 #[cfg(test)]
 pub use self::pack::{pack, unpack};
 pub use self::{
     blocks::read_floats,
     format::{BLOCK, Format, Integers, STRIP, SUPER_BLOCK},
+    layout::Layout,
     linear::Linear,
 };
 use crate::{Checkpoint, threads::Threads};
+
+/// In a Hugging Face folder, and in GGUF.
+type Name = [&'static str; 2];
 
 const EMBEDDINGS: Name = ["embed_tokens", "token_embd"];
 const FINAL_NORM: Name = ["norm", "output_norm"];
@@ -64,14 +67,13 @@ pub struct Layer {
 impl Weights {
     /// With `quantize`, float matrices become Q8_0.
     pub fn load(checkpoint: &Checkpoint, quantize: bool, threads: &mut Threads) -> Result<Self> {
-        let (shape, mut layout) = (&checkpoint.shape, Layout::new(checkpoint, quantize));
-        let mut layers = Vec::new();
-        for number in 0..shape.windows.len() {
-            layout.layer = Some(number);
-            layers.push(Layer::plan(&mut layout, checkpoint)?);
-        }
-        layout.layer = None;
-        let [embeddings, head] = [EMBEDDINGS, HEAD].map(|name| layout.find(name));
+        let (shape, mut layout) = (&checkpoint.shape, Layout::new(&checkpoint.tensors, quantize));
+        let layers =
+            (0..shape.windows.len()).map(|number| Layer::plan(&mut layout, checkpoint, number));
+        let layers = layers.collect::<Result<_>>()?;
+        let spell = |name| spell(checkpoint, name, None);
+        let [embeddings, head] = [EMBEDDINGS, HEAD]
+            .map(|name| checkpoint.tensors.0.get(&format!("{}.weight", spell(name))));
         // As in transformers, either of two tied tables stands for the other, unless they differ.
         let (first, is_shared) = match (embeddings, head) {
             (Some(embeddings), Some(head)) => {
@@ -81,45 +83,79 @@ impl Weights {
             _ => (EMBEDDINGS, shape.is_tied),
         };
         let mut table = |name| {
-            let matrix = layout.matrix(name, shape.vocabulary, shape.hidden)?;
+            let matrix = layout.matrix(&spell(name), shape.vocabulary, shape.hidden)?;
             Ok::<_, Error>(layout.join(vec![matrix]))
         };
         let embeddings = table(first)?;
         let head = if is_shared { embeddings.clone() } else { table(HEAD)? };
-        let norm = layout.vector(FINAL_NORM, shape.hidden)?;
+        let norm = layout.vector(&spell(FINAL_NORM), shape.hidden)?;
+        refuse_unused(&layout, checkpoint)?;
         let (arena, format) = layout.fill(threads)?;
         Ok(Self { arena, embeddings, layers, norm, head, format })
     }
 }
 
 impl Layer {
-    fn plan(layout: &mut Layout<'_>, checkpoint: &Checkpoint) -> Result<Self> {
-        let shape = &checkpoint.shape;
+    fn plan(layout: &mut Layout<'_>, checkpoint: &Checkpoint, number: usize) -> Result<Self> {
+        let (shape, spell) = (&checkpoint.shape, |name| spell(checkpoint, name, Some(number)));
         let (hidden, wide, size) = (shape.hidden, shape.intermediate, shape.head_size);
         let (queries, keys) = (shape.heads * size, shape.kv_heads * size);
         let mut qkv = vec![
-            layout.matrix(QUERY, queries, hidden)?,
-            layout.matrix(KEY, keys, hidden)?,
-            layout.matrix(VALUE, keys, hidden)?,
+            layout.matrix(&spell(QUERY), queries, hidden)?,
+            layout.matrix(&spell(KEY), keys, hidden)?,
+            layout.matrix(&spell(VALUE), keys, hidden)?,
         ];
         if checkpoint.metadata.is_some() && shape.architecture.gguf_interleaves {
             qkv[..2].iter_mut().for_each(|matrix| matrix.interleaved_head = Some(size));
         }
-        let output = layout.matrix(OUTPUT, hidden, queries)?;
-        let gate_up = vec![layout.matrix(GATE, wide, hidden)?, layout.matrix(UP, wide, hidden)?];
-        let down = layout.matrix(DOWN, hidden, wide)?;
+        let output = layout.matrix(&spell(OUTPUT), hidden, queries)?;
+        let gate_up = vec![
+            layout.matrix(&spell(GATE), wide, hidden)?,
+            layout.matrix(&spell(UP), wide, hidden)?,
+        ];
+        let down = layout.matrix(&spell(DOWN), hidden, wide)?;
         Ok(Self {
-            attention_norm: layout.vector(ATTENTION_NORM, hidden)?,
+            attention_norm: layout.vector(&spell(ATTENTION_NORM), hidden)?,
             qkv: layout.join(qkv),
             head_norms: match shape.architecture.normalizes_heads {
-                true => Some([layout.vector(QUERY_NORM, size)?, layout.vector(KEY_NORM, size)?]),
+                true => Some([
+                    layout.vector(&spell(QUERY_NORM), size)?,
+                    layout.vector(&spell(KEY_NORM), size)?,
+                ]),
                 false => None,
             },
             output: layout.join(vec![output]),
-            feed_norm: layout.vector(FEED_NORM, hidden)?,
+            feed_norm: layout.vector(&spell(FEED_NORM), hidden)?,
             gate_up: layout.alternate(gate_up),
             down: layout.join(vec![down]),
         })
+    }
+}
+
+fn spell(checkpoint: &Checkpoint, [folder, gguf]: Name, layer: Option<usize>) -> String {
+    match (checkpoint.metadata.is_some(), layer) {
+        (true, Some(layer)) => format!("blk.{layer}.{gguf}"),
+        (true, None) => gguf.to_owned(),
+        (false, Some(layer)) => format!("model.layers.{layer}.{folder}"),
+        (false, None) if folder == HEAD[0] => folder.to_owned(),
+        (false, None) => format!("model.{folder}"),
+    }
+}
+
+/// A weight that we would leave out means a model that we would get wrong.
+fn refuse_unused(layout: &Layout<'_>, Checkpoint { shape, .. }: &Checkpoint) -> Result<()> {
+    let is_spare = |name: &str| {
+        ["lm_head.weight", "output.weight", "rope_freqs.weight"].contains(&name)
+            || name.ends_with(".inv_freq")
+    };
+    match layout.unused().find(|name| !is_spare(name)) {
+        Some(name) => Err(Error::invalid(format!(
+            "the weights hold {}, which has no place in a {} model of {} layers",
+            Quoted(name),
+            shape.architecture.name,
+            shape.windows.len()
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -13,6 +13,7 @@ use despina_text::{Language, Sampling, Scored};
 
 use crate::{
     dialect::Dialect,
+    parser::{self, Parser, Piece},
     request::{Asked, Kind, Prompt},
 };
 
@@ -28,6 +29,8 @@ pub struct Generation {
     pub usage: Usage,
     /// The prompts that have not ended.
     calls: VecDeque<Call>,
+    /// One for each choice, or none if all is prose.
+    parsers: Vec<Parser>,
 }
 
 #[derive(Default)]
@@ -41,7 +44,9 @@ pub struct Usage {
 #[derive(Default)]
 pub struct Delta {
     pub index: usize,
+    /// As the model wrote it. By the time that a caller has this, it has become `pieces`.
     pub text: String,
+    pub pieces: Vec<Piece>,
     /// An echoed prompt's first token, which has no score.
     pub unscored: Option<despina_text::Token>,
     /// The characters that an echoed prompt's tokens have and its text lacks, such as a first token's.
@@ -70,7 +75,7 @@ struct Transcript {
 
 impl Delta {
     pub fn append(&mut self, next: Self) {
-        self.text += &next.text;
+        next.pieces.into_iter().for_each(|piece| parser::append(&mut self.pieces, piece));
         self.scores.extend(next.scores);
         (self.unscored, self.unseen) = (self.unscored.or(next.unscored), self.unseen + next.unseen);
         self.finish_reason = next.finish_reason;
@@ -80,7 +85,9 @@ impl Delta {
 impl Generation {
     /// Fails if the model refuses a prompt at once, as it does when its queue is full.
     pub fn start(
-        Asked { kind, speaker, prompts, requests, sampling, stream, include_usage }: Asked,
+        Asked {
+            kind, speaker, prompts, requests, sampling, stream, include_usage, outline, ..
+        }: Asked,
     ) -> Result<Self> {
         let (mut calls, choices) = (VecDeque::new(), prompts.len() * sampling.n);
         let (prompts, is_ours) =
@@ -121,30 +128,55 @@ impl Generation {
             choices,
             usage,
             calls,
+            parsers: outline
+                .iter()
+                .flat_map(|it| (0..choices).map(|_| Parser::new(Arc::clone(it))))
+                .collect(),
         })
     }
 
     /// The next response of any prompt, to be given to [`Self::read`]. `None` once all have ended.
     pub async fn next(&mut self) -> Option<Event> {
-        poll_fn(|context| {
-            // The prompt that answered last is at the front, and now goes last.
-            for _ in 0..self.calls.len() {
-                self.calls.rotate_left(1);
-                let call = &mut self.calls[0];
-                let event = call
-                    .early
-                    .take()
-                    .map_or_else(|| call.responses.poll_event(context), Poll::Ready);
-                if event.is_ready() {
-                    return event.map(Some);
-                }
+        poll_fn(|context| self.poll_next(context)).await
+    }
+
+    pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        // The prompt that answered last is at the front, and now goes last.
+        for _ in 0..self.calls.len() {
+            self.calls.rotate_left(1);
+            let call = &mut self.calls[0];
+            let event =
+                call.early.take().map_or_else(|| call.responses.poll_event(context), Poll::Ready);
+            if event.is_ready() {
+                return event.map(Some);
             }
-            if self.calls.is_empty() { Poll::Ready(None) } else { Poll::Pending }
-        })
-        .await
+        }
+        if self.calls.is_empty() { Poll::Ready(None) } else { Poll::Pending }
     }
 
     pub fn read(&mut self, event: Event) -> Result<Vec<Delta>> {
+        let mut deltas = self.read_text(event)?;
+        for Delta { index, text, pieces, finish_reason, .. } in &mut deltas {
+            let Some(parser) = self.parsers.get_mut(*index) else {
+                parser::append(pieces, Piece::Text(std::mem::take(text)));
+                continue;
+            };
+            *pieces = parser.read(&std::mem::take(text), finish_reason.is_some());
+            if parser.has_called() && *finish_reason == Some("stop") {
+                *finish_reason = Some("tool_calls");
+            }
+        }
+        let is_news = |it: &Delta| {
+            !it.pieces.is_empty()
+                || !it.scores.is_empty()
+                || it.finish_reason.is_some()
+                || it.unscored.is_some()
+        };
+        deltas.retain(is_news);
+        Ok(deltas)
+    }
+
+    fn read_text(&mut self, event: Event) -> Result<Vec<Delta>> {
         let (response, is_last) = match event {
             Event::Response(response) => (Some(response), false),
             Event::End(end) => (end?, true),
@@ -238,13 +270,14 @@ impl Generation {
             scores.pop_if(|last| is_hidden && ends.clone().any(|&end| end == last.token));
             let text = format!("{}{}", opening.text, String::from_utf8_lossy(text));
             let scores = [opening.scores.clone(), scores].concat();
-            if !text.is_empty()
-                || !scores.is_empty()
-                || finish_reason.is_some()
-                || opening.unscored.is_some()
-            {
-                deltas.push(Delta { index, text, scores, finish_reason, ..opening });
-            }
+            deltas.push(Delta {
+                index,
+                text,
+                scores,
+                finish_reason,
+                pieces: Vec::new(),
+                ..opening
+            });
         }
         Ok(deltas)
     }

@@ -1,19 +1,26 @@
-//! The connector: OpenAI's API over any model that has a [`Language`](despina_text::Language).
+//! The connector: OpenAI's API over any model that has a [`Language`](despina_text::Language) or an
+//! [`Encoding`](despina_text::Encoding).
 //!
 //! It renders the chat template, tokenises the prompt, and turns the model's stream of tensors into
 //! JSON or events. It knows no backend, and owns no socket.
 
 mod answer;
+mod chunks;
 mod dialect;
+mod embedded;
 mod error;
 mod generation;
 mod logprobs;
 mod messages;
 mod models;
+mod parser;
 mod request;
+mod responses;
 mod sandbox;
 mod text;
+mod tools;
 mod unknown;
+mod vectors;
 
 use std::sync::Arc;
 
@@ -30,10 +37,15 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header::ALLOW, re
 use serde_json::Value;
 
 pub use self::{
+    embedded::{Chat, Connector},
     error::unauthorized,
     sandbox::{Sandbox, render_for_parent},
 };
-use self::{generation::Generation, request::Kind, unknown::Unknown};
+use self::{
+    generation::Generation,
+    request::{Asked, Kind},
+    unknown::Unknown,
+};
 
 /// Parsed JSON takes many times its size.
 const MAX_BODY_BYTES: usize = 16 << 20;
@@ -45,6 +57,8 @@ pub struct OpenAi {
     offload: Arc<Offload>,
     /// One at a time, and apart from other work, since they may use all the time that they get.
     foreign_templates: Offload,
+    /// Apart as well, so that no request without one waits for a compiler.
+    grammars: Offload,
     limit: Limit,
 }
 
@@ -56,12 +70,20 @@ struct Shared {
     started: u64,
 }
 
+impl Shared {
+    fn new(models: Arc<Models>, sandbox: Option<Sandbox>) -> Self {
+        Self { models, sandbox, unknown: Unknown::default(), started: unix_seconds() }
+    }
+}
+
 type Handler = fn(&Shared, &mut Fields) -> Result<Value, Fault>;
 
 enum Route<'a> {
     Models,
     Model(&'a str),
     Generate(Kind),
+    Respond,
+    Vectors(vectors::Kind),
     Text(Handler),
 }
 
@@ -76,9 +98,14 @@ impl OpenAi {
             true => Limit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" },
             false => Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" },
         };
-        let shared =
-            Shared { models, sandbox, unknown: Unknown::default(), started: unix_seconds() };
-        Self { shared: Arc::new(shared), offload, foreign_templates: Offload::new(1), limit }
+        let shared = Arc::new(Shared::new(models, sandbox));
+        Self {
+            shared,
+            offload,
+            foreign_templates: Offload::new(1),
+            grammars: Offload::new(2),
+            limit,
+        }
     }
 
     pub fn owns(path: &str) -> bool {
@@ -103,7 +130,7 @@ impl OpenAi {
         let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
         let route = route(&path).ok_or_else(|| {
             Error::not_found(format!(
-                "there is no route {}; OpenAI's are /v1/models, /v1/chat/completions and /v1/completions",
+                "there is no route {}; OpenAI's are /v1/models, /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings and /v1/rerank",
                 Quoted(&path)
             ))
         })?;
@@ -128,11 +155,30 @@ impl OpenAi {
             Route::Generate(kind) => {
                 let read =
                     move |shared: &Shared, fields: &mut Fields| request::read(shared, kind, fields);
-                let generation = Generation::start(self.prepare(head, body, read).await?)?;
+                let generation = self.start(self.prepare(head, body, read).await?).await?;
                 return answer::answer(generation, &self.offload).await;
+            }
+            Route::Respond => {
+                let (asked, settings) = self.prepare(head, body, responses::read).await?;
+                return responses::answer(self.start(asked).await?, settings, &self.offload).await;
+            }
+            Route::Vectors(kind) => {
+                let start = move |shared: &Shared, fields: &mut Fields| {
+                    vectors::start(shared, kind, fields)
+                };
+                let (pending, responses) = self.prepare(head, body, start).await?;
+                let response = responses.single().await?;
+                self.offload.run(response.byte_size(), move || pending.finish(&response)).await?
             }
         };
         Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
+    }
+
+    async fn start(&self, mut asked: Asked) -> Result<Generation, Fault> {
+        if asked.constrained_by.is_some() {
+            asked = self.grammars.run(usize::MAX, move || Ok(asked.compiled())).await??;
+        }
+        Ok(Generation::start(asked)?)
     }
 
     /// Templates and tokenizers take milliseconds, so they never run on a connection's thread.
@@ -159,6 +205,10 @@ fn route(path: &str) -> Option<Route<'_>> {
         "models" => Route::Models,
         "chat/completions" => Route::Generate(Kind::Chat),
         "completions" => Route::Generate(Kind::Completion),
+        "responses" => Route::Respond,
+        "embeddings" => Route::Vectors(vectors::Kind::Embeddings),
+        "rerank" => Route::Vectors(vectors::Kind::Rerank),
+        "beta/relevance" => Route::Vectors(vectors::Kind::Relevance),
         "apply-template" => Route::Text(text::apply_template),
         "tokenize" => Route::Text(text::tokenize),
         "detokenize" => Route::Text(text::detokenize),

@@ -4,11 +4,23 @@ use despina_tensor::{Error, Quoted};
 use despina_text::{Fault, Fields, template};
 use serde_json::{Map, Value, json};
 
-use crate::{Shared, models::Speaker};
+use crate::{
+    Shared,
+    models::Speaker,
+    parser::THINK,
+    tools::{Format, Reasoning},
+};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
 
-pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result<String, Fault> {
+/// With what the template shows of the answer.
+pub struct Rendered {
+    pub prompt: String,
+    pub format: Option<Format>,
+    pub reasoning: Reasoning,
+}
+
+pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result<Rendered, Fault> {
     let templates = &speaker.language.templates;
     let tools = objects(fields, "tools")?.filter(|tools| !tools.is_empty());
     let foreign = fields.text("chat_template")?;
@@ -68,7 +80,13 @@ pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result
         None => template::render(source, variables),
     };
     let mut prompt = render(&variables)
-        .or_else(|first| if simplify(&mut variables) { render(&variables) } else { Err(first) })
+        .or_else(|first| {
+            if simplify(&mut variables, source.contains("tool_calls")) {
+                render(&variables)
+            } else {
+                Err(first)
+            }
+        })
         .map_err(|error| Fault {
             error,
             field: Some(if sandbox.is_some() { "chat_template" } else { "messages" }.to_owned()),
@@ -83,7 +101,11 @@ pub fn render(shared: &Shared, speaker: &Speaker, fields: &mut Fields) -> Result
         })?;
         prompt.truncate(if rest.starts_with(' ') { kept } else { kept.trim_end() }.len());
     }
-    Ok(prompt)
+    let can_reason = THINK
+        .iter()
+        .any(|marker| source.contains(marker) || speaker.language.tokenizer.has_added(marker));
+    let reasoning = Reasoning::after(&prompt, can_reason);
+    Ok(Rendered { prompt, format: Format::of_template(source), reasoning })
 }
 
 fn objects(fields: &mut Fields, name: &'static str) -> Result<Option<Vec<Value>>, Fault> {
@@ -177,11 +199,15 @@ fn parse_arguments(path: &str, call: &mut Value) -> Result<(), Fault> {
 }
 
 /// Replaces what the API allows and many templates fail on. Gives whether there was any.
-fn simplify(variables: &mut Map<String, Value>) -> bool {
+fn simplify(variables: &mut Map<String, Value>, shows_calls: bool) -> bool {
     let mut changed = false;
     for message in variables["messages"].as_array_mut().into_iter().flatten() {
         if message["content"].is_null() {
-            (message["content"], changed) = ("".into(), true);
+            // A model that sees an empty turn of its own goes on to give another.
+            let calls =
+                message["tool_calls"].as_array().filter(|_| !shows_calls).into_iter().flatten();
+            let text = Vec::from_iter(calls.map(|call| call["function"].to_string())).join("\n");
+            (message["content"], changed) = (text.into(), true);
         }
         let calls =
             message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();

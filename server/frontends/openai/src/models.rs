@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use despina_core::{Model, spelling};
 use despina_tensor::{Error, ErrorKind, Quoted};
-use despina_text::{Fault, Fields, Language};
+use despina_text::{Encoding, Fault, Fields, Language, encoding::Purpose};
 use serde_json::{Value, json};
 
 use crate::Shared;
@@ -16,67 +16,123 @@ pub struct Speaker {
     pub name: String,
 }
 
+pub struct Encoder {
+    pub model: Arc<Model>,
+    pub encoding: Arc<Encoding>,
+    pub name: String,
+}
+
+/// What a route needs of a model.
+#[derive(Clone, Copy)]
+enum Skill {
+    Generate,
+    Embed,
+    Score,
+}
+
+impl Skill {
+    fn is_had_by(self, model: &Model) -> bool {
+        match (self, model.attachment::<Encoding>()) {
+            (Self::Generate, _) => model.attachment::<Language>().is_some(),
+            (Self::Embed, encoding) => encoding.is_some_and(|it| it.purpose == Purpose::Embeds),
+            (Self::Score, encoding) => encoding.is_some(),
+        }
+    }
+
+    /// The verb, and the models that have it.
+    fn words(self) -> [&'static str; 2] {
+        match self {
+            Self::Generate => ["generate text", "language models"],
+            Self::Embed => ["make embeddings", "embedding models"],
+            Self::Score => ["score documents", "cross-encoders and embedding models"],
+        }
+    }
+
+    fn choices(self, shared: &Shared) -> String {
+        let able = Vec::from_iter(all(shared).into_iter().filter(|model| self.is_had_by(model)));
+        format!(
+            "the {} are {}",
+            self.words()[1],
+            spelling::list(able.iter().map(|model| model.name().as_str()))
+        )
+    }
+}
+
 pub fn list(shared: &Shared) -> Value {
-    json!({"object": "list", "data": Vec::from_iter(all(shared).iter().map(|one| describe(shared, one)))})
+    let all = all(shared);
+    json!({"object": "list", "data": Vec::from_iter(all.iter().filter_map(|one| describe(shared, one, one.name())))})
 }
 
 pub fn retrieve(shared: &Shared, name: &str) -> Result<Value, Fault> {
-    Ok(describe(shared, &find(shared, name)?))
+    describe(shared, &*resolve(shared, name)?, name)
+        .ok_or_else(|| lacks(shared, name, Skill::Generate))
 }
 
 pub fn named(shared: &Shared, fields: &mut Fields) -> Result<Speaker, Fault> {
-    match fields.text("model")? {
-        Some(name) => find(shared, &name),
-        None => Err(Fault::new("model", format_args!("is required; {}", choices(shared)))),
-    }
+    let (model, name) = find(shared, fields, Skill::Generate)?;
+    Ok(Speaker { language: model.attachment().expect("it has the skill"), model, name })
 }
 
 /// For the routes on which a server's only language model need not be named.
 pub fn named_or_only(shared: &Shared, fields: &mut Fields) -> Result<Speaker, Fault> {
-    match <[Speaker; 1]>::try_from(all(shared)) {
-        Ok([only]) if fields.peek("model").is_none() => Ok(only),
-        _ => named(shared, fields),
+    let able =
+        Vec::from_iter(all(shared).into_iter().filter(|model| Skill::Generate.is_had_by(model)));
+    if let ([only], None) = (&able[..], fields.peek("model")) {
+        fields.set("model", only.name().as_str().into());
+    }
+    named(shared, fields)
+}
+
+pub fn encoder(shared: &Shared, fields: &mut Fields, must_embed: bool) -> Result<Encoder, Fault> {
+    let (model, name) = find(shared, fields, if must_embed { Skill::Embed } else { Skill::Score })?;
+    Ok(Encoder { encoding: model.attachment().expect("it has the skill"), model, name })
+}
+
+fn find(shared: &Shared, fields: &mut Fields, skill: Skill) -> Result<(Arc<Model>, String), Fault> {
+    let missing = || Fault::new("model", format_args!("is required; {}", skill.choices(shared)));
+    let name = fields.text("model")?.ok_or_else(missing)?;
+    let model = resolve(shared, &name)?;
+    if skill.is_had_by(&model) { Ok((model, name)) } else { Err(lacks(shared, &name, skill)) }
+}
+
+fn lacks(shared: &Shared, name: &str, skill: Skill) -> Fault {
+    let problem =
+        format!("model {} does not {}; {}", Quoted(name), skill.words()[0], skill.choices(shared));
+    Fault { error: Error::invalid(problem), field: Some("model".to_owned()), code: None }
+}
+
+fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>, Fault> {
+    let has_alias = |model: &Arc<Model>| {
+        facts(model).is_some_and(|(_, aliases)| aliases.iter().any(|alias| alias == name))
+    };
+    match shared.models.resolve(name, None) {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let fault =
+                Fault { error, field: Some("model".to_owned()), code: Some("model_not_found") };
+            all(shared).into_iter().find(has_alias).ok_or(fault)
+        }
+        outcome => Ok(outcome?),
     }
 }
 
-fn find(shared: &Shared, name: &str) -> Result<Speaker, Fault> {
-    let fault = |error, code| Fault { error, field: Some("model".to_owned()), code };
-    let has_alias = |one: &Speaker| one.language.aliases.iter().any(|alias| alias == name);
-    let model = match shared.models.resolve(name, None) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let found = all(shared).into_iter().find(has_alias);
-            found.ok_or_else(|| fault(error, Some("model_not_found")))?.model
-        }
-        outcome => outcome?,
-    };
-    let language = model.attachment().ok_or_else(|| {
-        let problem = format!("model {} does not generate text; {}", Quoted(name), choices(shared));
-        fault(Error::invalid(problem), None)
-    })?;
-    Ok(Speaker { model, language, name: name.to_owned() })
-}
-
-/// The highest version of each language model.
-fn all(shared: &Shared) -> Vec<Speaker> {
+/// The highest version of each model.
+fn all(shared: &Shared) -> Vec<Arc<Model>> {
     let mut models = shared.models.all();
     models.reverse();
     models.dedup_by(|lower, higher| lower.name() == higher.name());
-    let speaker = |model: Arc<Model>| {
-        Some(Speaker { language: model.attachment()?, name: model.name().to_string(), model })
-    };
-    models.into_iter().rev().filter_map(speaker).collect()
+    models.reverse();
+    models
 }
 
-fn choices(shared: &Shared) -> String {
-    format!(
-        "the language models are {}",
-        spelling::list(all(shared).iter().map(|one| one.name.as_str()))
-    )
+/// The context and the other names of a model that this API can speak for.
+fn facts(model: &Model) -> Option<(usize, Vec<String>)> {
+    let language = model.attachment::<Language>().map(|it| (it.context, it.aliases.clone()));
+    language.or_else(|| model.attachment::<Encoding>().map(|it| (it.context, it.aliases.clone())))
 }
 
-fn describe(shared: &Shared, one: &Speaker) -> Value {
-    json!({
-        "id": one.name, "object": "model", "created": shared.started, "owned_by": "despina",
-        "max_model_len": one.language.context,
-    })
+fn describe(shared: &Shared, model: &Model, name: &str) -> Option<Value> {
+    Some(json!({
+        "id": name, "object": "model", "created": shared.started, "owned_by": "despina",
+        "max_model_len": facts(model)?.0,
+    }))
 }

@@ -1,7 +1,10 @@
 //! From the body of a chat or completion request to prompts that are known to fit.
 
+use std::sync::Arc;
+
 use despina_core::Request;
-use despina_text::{Fault, Fields, Language, Sampling, Token, check_logprob_count};
+use despina_tensor::Quoted;
+use despina_text::{Constraint, Fault, Fields, Language, Sampling, Token, check_logprob_count};
 use serde_json::Value;
 
 use crate::{
@@ -9,6 +12,8 @@ use crate::{
     dialect::Dialect,
     messages,
     models::{self, Speaker},
+    parser::THINK,
+    tools::{self, Format, Outline, Reasoning, Tools},
 };
 
 /// For a completion with no `max_tokens`.
@@ -30,6 +35,27 @@ pub struct Asked {
     pub sampling: Sampling,
     pub stream: bool,
     pub include_usage: bool,
+    /// `None` if the answer is only prose.
+    pub outline: Option<Arc<Outline>>,
+    /// The field that the sampling's constraint came from.
+    pub constrained_by: Option<String>,
+}
+
+impl Asked {
+    /// Compiles its constraint, so that a fault in that comes before the stream. The model then
+    /// finds it in the cache.
+    pub fn compiled(self) -> Result<Self, Fault> {
+        if let Some((constraint, field)) =
+            self.sampling.constraint.as_ref().zip(self.constrained_by.as_ref())
+        {
+            self.speaker.language.guide(constraint).map_err(|error| Fault {
+                error: error.context(format_args!("{} cannot be used", Quoted(field))),
+                field: Some(field.clone()),
+                code: None,
+            })?;
+        }
+        Ok(self)
+    }
 }
 
 #[derive(Clone)]
@@ -51,24 +77,28 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     );
     let include_usage = include_usage(shared, fields, stream)?;
     refuse_what_we_lack(fields)?;
-    let sampling = sampling(kind, fields, language, echoes)?;
+    let (mut constraint, mut outline) = (tools::read_constraint(fields)?, None);
+    let mut sampling = sampling(kind, fields, language, echoes)?;
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(kind == Kind::Completion);
     let (field, usual, given) = match kind {
         Kind::Chat => {
-            let has_tools = fields
-                .peek("tools")
-                .and_then(Value::as_array)
-                .is_some_and(|tools| !tools.is_empty());
-            if has_tools && fields.peek("tool_choice").is_none_or(|choice| choice != "none") {
-                let warning = "a request's 'tools' reach its template, but calls come back as text, not as 'tool_calls'";
-                shared.unknown.warn(warning.to_owned());
-            }
-            let is_free = |choice: &Value| choice == "auto" || choice == "none";
-            fields.refuse_unless("tool_choice", is_free, "only 'auto' and 'none' are")?;
-            ("messages", None, vec![messages::render(shared, &speaker, fields)?.into()])
+            let prompt;
+            (prompt, outline) = chat(shared, &speaker, fields, &mut constraint)?;
+            ("messages", None, vec![prompt.into()])
         }
         Kind::Completion => ("prompt", Some(USUAL_MAX_TOKENS), split_prompts(fields)?),
     };
+    if let Some((field, _)) = constraint.as_ref().filter(|_| !Dialect::is_ours(&speaker.model)) {
+        let fault = Fault::new(
+            field,
+            "cannot be enforced for a model on another kind of server; leave it out",
+        );
+        return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+    }
+    let constrained_by;
+    (constrained_by, sampling.constraint) = constraint.unzip();
+    sampling.skip_special_tokens &=
+        !outline.as_ref().is_some_and(|it| has_special_markers(it, language));
     if given.len() * sampling.n > MAX_CHOICES {
         let problem = format!(
             "has {} prompts of {} choices, over the limit of {MAX_CHOICES} choices",
@@ -98,7 +128,55 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     shared.unknown.report(fields);
     let dialect = Dialect { model: &speaker.model, language, sampling: &sampling, stream };
     let requests = dialect.requests(&prompts, &shared.unknown)?;
-    Ok(Asked { kind, speaker, prompts, requests, sampling, stream, include_usage })
+    Ok(Asked {
+        kind,
+        speaker,
+        prompts,
+        requests,
+        sampling,
+        stream,
+        include_usage,
+        outline: outline.map(Arc::new),
+        constrained_by,
+    })
+}
+
+/// Gives the prompt, and makes `constraint` one for the whole answer.
+fn chat(
+    shared: &Shared,
+    speaker: &Speaker,
+    fields: &mut Fields,
+    constraint: &mut Option<(String, Constraint)>,
+) -> Result<(String, Option<Outline>), Fault> {
+    let mut tools = Tools::read(fields)?;
+    let messages::Rendered { prompt, format, reasoning } =
+        messages::render(shared, speaker, fields)?;
+    let format =
+        format.or(tools.is_forced.then_some(Format::Plain)).filter(|_| !tools.functions.is_empty());
+    let warn = |finding| shared.unknown.warn(format!("model '{}' {finding}", speaker.model.name()));
+    if format.is_none() && !tools.functions.is_empty() {
+        warn(
+            "has no format for calls that we know, so it calls a tool only where 'tool_choice' forces it",
+        );
+    } else if !Dialect::is_ours(&speaker.model)
+        && tools.functions.iter().any(|function| function.is_strict)
+    {
+        warn("is on another kind of server, so a tool's 'strict' has no effect");
+        tools.functions.iter_mut().for_each(|function| function.is_strict = false);
+    }
+    let names = tools.functions.iter().map(|function| function.name.clone()).collect();
+    let outline = Outline { format, names, is_single: tools.is_single, reasoning };
+    *constraint =
+        tools::constrain(constraint.take(), &tools, &outline, &speaker.language.tokenizer)?;
+    Ok((prompt, (format.is_some() || reasoning != Reasoning::None).then_some(outline)))
+}
+
+/// The parser must see those, so they cannot be skipped.
+fn has_special_markers(outline: &Outline, Language { tokenizer, .. }: &Language) -> bool {
+    let opener = outline.format.filter(|format| !format.is_bare()).map(Format::opener);
+    let mut markers =
+        opener.into_iter().chain((outline.reasoning != Reasoning::None).then_some(THINK[1]));
+    markers.any(|marker| tokenizer.find(marker).is_some_and(|token| tokenizer.is_special(token)))
 }
 
 const PROMPT_FORMS: &str = "a string, an array of token ids, or an array of either";
@@ -158,11 +236,6 @@ fn include_usage(shared: &Shared, fields: &mut Fields, stream: bool) -> Result<b
 fn refuse_what_we_lack(fields: &mut Fields) -> Result<(), Fault> {
     const OUT: &str = "leave it out";
     let is_empty = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty);
-    fields.refuse_unless(
-        "response_format",
-        |format| format["type"] == "text",
-        "only type 'text' is",
-    )?;
     fields.refuse_unless(
         "modalities",
         |all| *all == serde_json::json!(["text"]),

@@ -11,7 +11,7 @@ const MAX_TEXT_BYTES: usize = 2 << 20;
 /// It takes a whole chat request, so the fields that are about sampling go unremarked.
 pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
     let speaker = models::named_or_only(shared, fields)?;
-    Ok(json!({"prompt": messages::render(shared, &speaker, fields)?}))
+    Ok(json!({"prompt": messages::render(shared, &speaker, fields)?.prompt}))
 }
 
 /// Takes vLLM's names, and llama-server's.
@@ -22,7 +22,7 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
     fields.alias("add_special", "add_special_tokens");
     let is_chat = fields.peek("messages").is_some();
     let text = match is_chat {
-        true => messages::render(shared, &speaker, fields)?,
+        true => messages::render(shared, &speaker, fields)?.prompt,
         false => fields
             .text("prompt")?
             .ok_or_else(|| Fault::new("prompt", "is required, or 'messages' in its place"))?,

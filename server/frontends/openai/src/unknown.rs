@@ -11,13 +11,12 @@ use parking_lot::Mutex;
 const MAX_WARNINGS: usize = 256;
 
 /// These label a request, or ask for what is always so, and no answer could depend on them.
-const HARMLESS: [&str; 7] = [
+const HARMLESS: [&str; 6] = [
     "user",
     "metadata",
     "safety_identifier",
     "service_tier",
     "prompt_cache_key",
-    "parallel_tool_calls",
     "include_obfuscation",
 ];
 

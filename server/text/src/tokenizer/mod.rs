@@ -1,20 +1,26 @@
 //! Text to tokens, and each token's bytes.
 
+mod frame;
 mod gguf;
 mod lexicon;
 mod pieces;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use despina_tensor::{Error, Result};
 
+pub(crate) use self::frame::Frame;
 use self::pieces::Pieces;
 pub use self::{gguf::GgufVocabulary, lexicon::Lexicon};
 use crate::Token;
 
+#[derive(Clone)]
 pub struct Tokenizer {
-    rules: Rules,
-    pieces: Pieces,
+    rules: Arc<Rules>,
+    pieces: Arc<Pieces>,
 }
 
 enum Rules {
@@ -27,7 +33,7 @@ impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let mut inner = contain(|| tokenizers::Tokenizer::from_bytes(json))?;
         contain(|| inner.with_padding(None).with_truncation(None).map(drop))?;
-        Ok(Self { pieces: Pieces::of(&inner)?, rules: Rules::Json(Box::new(inner)) })
+        Ok(Self { pieces: Pieces::of(&inner)?.into(), rules: Rules::Json(Box::new(inner)).into() })
     }
 
     pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
@@ -35,12 +41,15 @@ impl Tokenizer {
     }
 
     pub fn from_lexicon(lexicon: Box<dyn Lexicon>) -> Self {
-        Self { pieces: Pieces::listed(lexicon.pieces()), rules: Rules::Lexicon(lexicon) }
+        Self {
+            pieces: Pieces::listed(lexicon.pieces()).into(),
+            rules: Rules::Lexicon(lexicon).into(),
+        }
     }
 
     /// A text that already begins as the tokenizer would begin it does not get that token twice.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        let inner = match &self.rules {
+        let inner = match &*self.rules {
             Rules::Json(inner) => inner,
             Rules::Lexicon(rules) if add_special_tokens => {
                 return lexicon::encode_framed(&**rules, text);
@@ -56,7 +65,7 @@ impl Tokenizer {
     }
 
     pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> Result<String> {
-        if let Rules::Json(inner) = &self.rules {
+        if let Rules::Json(inner) = &*self.rules {
             return contain(|| inner.decode(tokens, skip_special_tokens));
         }
         let shown =
@@ -75,12 +84,17 @@ impl Tokenizer {
     }
 
     pub fn find(&self, token: &str) -> Option<Token> {
-        match &self.rules {
+        match &*self.rules {
             Rules::Json(inner) => inner.token_to_id(token),
             Rules::Lexicon(_) => {
                 (0..self.size() as Token).find(|&id| self.piece(id) == token.as_bytes())
             }
         }
+    }
+
+    /// Whether a text is a token of its own, as far as that is quick to tell.
+    pub fn has_added(&self, token: &str) -> bool {
+        matches!(&*self.rules, Rules::Json(inner) if inner.token_to_id(token).is_some())
     }
 
     /// One more than the highest id.

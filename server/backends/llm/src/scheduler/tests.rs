@@ -82,8 +82,7 @@ impl Rig {
     }
 
     fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
-        self.scheduler
-            .add(Owner { stream, choice, order: Arc::clone(order) }.into_entry(salt.into()));
+        self.scheduler.add(Owner::new(stream, choice, Arc::clone(order)).into_entry(salt.into()));
     }
 
     /// Gives whether any sequence is left.
@@ -93,7 +92,7 @@ impl Rig {
         for (chunk, outcome) in compute(&mut self.engine, self.isa, &entries).unwrap() {
             let entry = &mut self.scheduler.running[chunks[chunk]];
             let key = (entry.owner.stream, entry.owner.choice);
-            if let Outcome::Token(token, _) = outcome {
+            if let Outcome::Token(token, ..) = outcome {
                 entry.tokens.push(token);
             }
             self.outcomes.entry(key).or_default().push(outcome);

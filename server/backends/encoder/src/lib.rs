@@ -1,0 +1,113 @@
+//! The `encoder` backend: a model that gives one vector for each text, or scores for each pair.
+//!
+//! [`recipe`] reads what the model's files say, [`network`] computes, [`packer`] decides which texts
+//! share a step, and [`worker`] owns the threads. This crate knows no frontend.
+
+mod network;
+mod order;
+mod packer;
+mod pooling;
+mod recipe;
+mod settings;
+mod source;
+mod tensors;
+mod worker;
+
+use std::{path::Path, sync::Arc};
+
+use despina_core::{
+    backend::{Backend, BackendInfo, Context, Plan, Started, source_of},
+    config::Draft,
+};
+use despina_engine::Isa;
+use despina_onnx::OnnxBackend;
+use despina_proto::ModelConfig;
+use despina_tensor::{ErrorKind, Result};
+use despina_text::encoding::Input;
+
+use self::{network::Network, recipe::Recipe, settings::Settings, source::Source, worker::Worker};
+
+const NAME: &str = "encoder";
+
+#[derive(Clone)]
+pub struct EncoderBackend {
+    pub threads: usize,
+    pub isa: Isa,
+    pub onnx: OnnxBackend,
+}
+
+impl Backend for EncoderBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: NAME,
+            platform: NAME,
+            default_file: "",
+            default_instances: 1,
+            takes_batch_of_one: true,
+        }
+    }
+
+    fn recognises(&self, config: &ModelConfig, version_folder: &Path) -> bool {
+        let source = Source::find(source_of(config, version_folder), None, version_folder, true);
+        source.is_ok_and(|mut source| recipe::is_encoder(&mut source).unwrap_or(false))
+    }
+
+    fn check(&self, draft: &mut Draft) {
+        tensors::check(draft);
+    }
+
+    fn plan(
+        &self,
+        draft: &mut Draft,
+        version_folder: &Path,
+        may_download: bool,
+    ) -> Result<Option<Box<dyn Plan>>> {
+        let settings = Settings::for_model(draft, version_folder)?;
+        let (model, revision) = (settings.model.as_deref(), settings.revision.as_deref());
+        let mut source = Source::find(model, revision, version_folder, may_download)?;
+        let recipe = match Recipe::read(&mut source, &settings, &self.onnx) {
+            Err(error) if !may_download && error.kind() == ErrorKind::Unavailable => {
+                draft.warn("", "the model has not been downloaded, so its files were not checked");
+                return Ok(None);
+            }
+            outcome => outcome?,
+        };
+        if settings.quantize && recipe.blueprint.is_onnx() {
+            draft.warn("parameters[quantize]", "'quantize' has no effect on an ONNX export");
+        }
+        tensors::complete(draft, &recipe.encoding);
+        Ok(Some(Box::new(EncoderPlan { backend: self.clone(), settings, recipe })))
+    }
+}
+
+struct EncoderPlan {
+    backend: EncoderBackend,
+    settings: Settings,
+    recipe: Recipe,
+}
+
+impl Plan for EncoderPlan {
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+        let Self { backend, settings, recipe: Recipe { encoding, blueprint, head } } = *self;
+        let (engine, mut network) = Network::start(blueprint, head, &backend, settings.quantize)?;
+        // This reads every weight of the layers, and shows whether any is not a number.
+        let trial = Input { tokens: vec![0; 2], types: vec![0; 2] };
+        network
+            .run(&[&trial])?
+            .into_iter()
+            .try_for_each(|vector| worker::check(&vector, &encoding))?;
+        let step_tokens =
+            settings.max_num_batched_tokens.unwrap_or(packer::usual_budget(backend.threads));
+        let encoding = Arc::new(encoding);
+        Ok(Started {
+            engine: format!("{engine}, with a context of {}", encoding.context),
+            scheduler: Box::new(Worker::start(
+                context,
+                network,
+                Arc::clone(&encoding),
+                step_tokens,
+            )?),
+            attachment: Some(encoding),
+        })
+    }
+}

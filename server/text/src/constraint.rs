@@ -1,0 +1,131 @@
+//! What an answer must look like, under vLLM's names. It serialises to what it reads.
+
+use despina_tensor::Quoted;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{Fault, Fields};
+
+pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
+
+const KINDS: [&str; 5] = ["json", "json_object", "regex", "choice", "grammar"];
+/// Older names of vLLM's and llama-server's, each with its kind.
+const FLAT: [(&str, &str); 6] = [
+    ("guided_json", "json"),
+    ("guided_regex", "regex"),
+    ("guided_choice", "choice"),
+    ("guided_grammar", "grammar"),
+    ("json_schema", "json"),
+    ("grammar", "grammar"),
+];
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Constraint {
+    /// A JSON schema.
+    Json(Value),
+    Regex(String),
+    Choice(Vec<String>),
+    /// In llguidance's form of Lark.
+    Grammar(String),
+}
+
+impl Constraint {
+    pub fn any_object() -> Self {
+        Self::Json(json!({"type": "object"}))
+    }
+
+    /// Takes the one that a request has, with the name of its field.
+    pub fn read(fields: &mut Fields) -> Result<Option<(String, Self)>, Fault> {
+        let mut given = Vec::new();
+        for name in ["structured_outputs", "guided_decoding"] {
+            let members = fields.object(name)?.into_iter().flatten();
+            given.extend(members.map(|(kind, value)| (format!("{name}.{kind}"), kind, value)));
+        }
+        for (name, kind) in FLAT {
+            given.extend(fields.take(name).map(|value| (name.to_owned(), kind.to_owned(), value)));
+        }
+        given.retain(|(.., value)| !(value.is_null() || *value == false));
+        if let Some((field, ..)) = given.iter().find(|given| !KINDS.contains(&&*given.1)) {
+            let problem = format_args!("is not supported; the kinds are {}", KINDS.join(", "));
+            return Err(Fault {
+                code: Some("unsupported_parameter"),
+                ..Fault::new(field, problem)
+            });
+        }
+        if let [(first, ..), (second, ..), ..] = &given[..] {
+            return Err(Fault::new(
+                second,
+                format_args!("cannot go with {}; send one", Quoted(first)),
+            ));
+        }
+        let Some((field, kind, value)) = given.pop() else { return Ok(None) };
+        let text = || value.as_str().map(str::to_owned);
+        let (constraint, expected) = match kind.as_str() {
+            "json" => (Self::schema(value.clone()), "a JSON schema"),
+            "json_object" => ((value == true).then(Self::any_object), "true"),
+            "regex" => (text().map(Self::Regex), "a string"),
+            "grammar" => (text().map(Self::Grammar), "a string"),
+            _ => {
+                let choices =
+                    serde_json::from_value(fields.unquote(&value).unwrap_or(value.clone()));
+                let choices = choices.ok().filter(|choices: &Vec<_>| !choices.is_empty());
+                (choices.map(Self::Choice), "an array of one string or more")
+            }
+        };
+        let constraint = constraint.ok_or_else(|| Fault::mismatch(&field, expected, &value))?;
+        Ok(Some((field, constraint)))
+    }
+
+    /// From a schema, or the text of one.
+    pub fn schema(value: Value) -> Option<Self> {
+        match value {
+            Value::String(text) => serde_json::from_str(&text).ok().filter(Value::is_object),
+            Value::Bool(true) => Some(json!({})),
+            other => Some(other).filter(Value::is_object),
+        }
+        .map(Self::Json)
+    }
+
+    /// As the right side of a rule in Lark, unless it is a whole grammar itself.
+    pub fn expression(&self) -> Option<String> {
+        Some(match self {
+            Self::Json(schema) => {
+                let mut schema = schema.clone();
+                // A model that may write any whitespace can go on writing it.
+                let spacing = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
+                schema.as_object_mut()?.entry("x-guidance").or_insert(spacing);
+                format!("%json {schema}")
+            }
+            Self::Regex(pattern) => {
+                format!("/{}/", llguidance::regex_to_lark(unanchored(pattern), "dw"))
+            }
+            Self::Choice(choices) => {
+                Vec::from_iter(choices.iter().map(|one| literal(one))).join(" | ")
+            }
+            Self::Grammar(_) => return None,
+        })
+    }
+
+    pub(crate) fn to_lark(&self) -> String {
+        match self {
+            Self::Grammar(grammar) => grammar.clone(),
+            other => format!("start: {}", other.expression().unwrap_or_default()),
+        }
+    }
+}
+
+/// A text, as Lark writes it.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// A pattern must match the whole answer anyway.
+fn unanchored(pattern: &str) -> &str {
+    let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
+    let is_plain = |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
+    match pattern.strip_suffix('$').filter(is_plain).unwrap_or(pattern) {
+        "" => "()",
+        pattern => pattern,
+    }
+}

@@ -1,0 +1,126 @@
+"""Structured output, on a model whose seeded weights would write anything."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import numpy as np
+import pytest
+from llms import EOS, architecture, user, write_folder
+from schemas import schema
+from tritonclient.utils import InferenceServerException
+
+FLAGS = ["--kv-cache-memory-bytes=1M"]
+# Some span the end of one part of a document and the start of the next.
+WORDS = ['":', '",', '"}', "true", "null", "]}", '{"', "12", " \n"]
+
+
+def populate(repository):
+    write_folder(repository / "m/1", *architecture("llama"), words=WORDS)
+
+
+def as_format(own):
+    return {"type": "json_schema", "json_schema": {"name": "n", "schema": own}}
+
+
+def call(server, **body):
+    return server.call("/v1/chat/completions", {"model": "m", "messages": user("a"), **body})
+
+
+def choices(server, **body):
+    status, answer = call(server, **{"seed": 1, "max_tokens": 300} | body)
+    assert status == 200, (answer, body)
+    return [(one["message"]["content"], one["finish_reason"]) for one in answer["choices"]]
+
+
+def test_whatever_stops_fits_its_random_schema(server):
+    def check(seed):
+        answers = choices(server, response_format=as_format(schema(seed)), n=2, seed=seed)
+        whole = [text for text, reason in answers if reason == "stop"]
+        for text in whole:
+            jsonschema.validate(json.loads(text), schema(seed))
+        return len(whole)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sum(pool.map(check, range(220))) > 400
+
+
+def test_a_choice_keeps_its_place_in_the_grammar_through_pre_emption(server):
+    body = {"guided_regex": "([a-f]{9}-){20}", "n": 12}
+    before, answers = server.llm_metric("preemptions_total", "m"), choices(server, **body)
+    assert server.llm_metric("preemptions_total", "m") > before
+    assert all(re.fullmatch(body["guided_regex"], text) for text, _ in answers)
+    assert answers[0] == choices(server, **body | {"n": 1})[0] != answers[1]
+
+
+@pytest.mark.parametrize(
+    ("body", "pattern"),
+    [
+        ({"guided_regex": r"^\d{2}/é$"}, "[0-9]{2}/é"),
+        ({"guided_regex": r"a\/b\$"}, r"a/b\$"),
+        ({"guided_regex": ""}, ""),
+        ({"guided_choice": ["yes", "yes, 🦀", 'a"\n', ""]}, 'yes|yes, 🦀|a"\n|'),
+        ({"structured_outputs": {"regex": "a{1,3}", "json": None}}, "a{1,3}"),
+        ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, r"\(+\)+"),
+        ({"guided_json": '{"enum": [7]}', "ignore_eos": True, "logprobs": True}, "7"),
+        ({"guided_regex": "abc", "max_tokens": 3, "logit_bias": {EOS: 100}}, "abc"),
+        ({"guided_regex": "a+", "min_tokens": 4, "logit_bias": {EOS: 100}}, "aaaa"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {125: 50, 123: 20}}, r"\{\}"),
+    ],
+)
+def test_each_kind_of_constraint(server, body, pattern):
+    for text, reason in choices(server, n=4, **body):
+        assert (reason, bool(re.fullmatch(pattern, text))) == ("stop", True), text
+
+
+def test_completions_and_tensors_take_constraints_too(server):
+    body = {"model": "m", "prompt": "a", "guided_choice": ["xy"]}
+    assert server.call("/v1/completions", body)[1]["choices"][0]["text"] == "xy"
+    prompt = {"text_input": np.array(["a"], object)}
+    assert server.stream("m", prompt, parameters={"guided_regex": "xy"}) == [
+        {"text_output": [b"axy"]}
+    ]
+    with pytest.raises(InferenceServerException, match="constraint cannot be used"):
+        server.stream("m", prompt, parameters={"guided_regex": "("})
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"response_format": as_format({"type": "array", "uniqueItems": True})}, "uniqueItems"),
+        ({"response_format": as_format({"properties": {"a": {"not": {}}}})}, '"not"'),
+        ({"response_format": as_format({"type": "string", "format": "tea"})}, "format: tea"),
+        ({"response_format": as_format({"oneOf": [{}, {"type": "null"}]})}, "oneOf"),
+        ({"response_format": as_format({"$ref": "#/$defs/absent"})}, "absent"),
+        (
+            {"response_format": as_format({"type": "integer", "minimum": 2, "maximum": 1})},
+            "minimum",
+        ),
+        ({"response_format": as_format(None)}, "must be a JSON schema"),
+        ({"response_format": {"type": "yaml"}}, "text, json_object or json_schema"),
+        ({"guided_regex": "(?=a)"}, "look-around"),
+        ({"guided_regex": "a" * (2 << 20)}, "over the limit"),
+        ({"guided_regex": "(" * 50_000 + ")" * 50_000}, "'guided_regex' cannot be used"),
+        ({"guided_grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "cannot be used"),
+        ({"guided_choice": []}, "one string or more"),
+        ({"guided_choice": ["a"], "guided_regex": "a"}, "send one"),
+        ({"structured_outputs": {"structural_tag": "a"}}, "the kinds are json"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "",
+)
+def test_what_cannot_be_enforced_is_refused_by_name_before_any_stream(server, body, words):
+    status, answer = call(server, stream=True, **body)
+    assert (status, words in answer["error"]["message"]) == (400, True), answer
+    assert answer["error"]["param"].startswith(tuple(body))
+    assert len(answer["error"]["message"]) < 800
+
+
+def test_others_are_answered_while_a_grammar_compiles(server):
+    names = [f"name {at}" for at in range(6000)]
+    large = {"properties": {name: {"enum": [name, 1]} for name in names}, "required": names}
+    with ThreadPoolExecutor() as pool:
+        slow, served = pool.submit(call, server, guided_json=large, max_tokens=1), 0
+        while not slow.done():
+            served += len(choices(server, max_tokens=2))
+    assert (slow.result()[0], served > 5) == (200, True), (slow.result(), served)
