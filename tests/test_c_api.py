@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 import threading
@@ -202,7 +201,9 @@ def test_the_examples(model, tmp_path):
     flags = ["-Wall", "-Werror", f"-I{BUILD}", f"-L{BUILD}", "-ldespina", "-pthread"]
     subprocess.run(["cc", SOURCES / "chat.c", *flags, "-o", tmp_path / "chat"], check=True)
     checker = ["valgrind", "-q", "--leak-check=full", "--error-exitcode=9", "--fair-sched=yes"]
-    command = [*checker * bool(shutil.which("valgrind")), tmp_path / "chat", json.dumps(model)]
+    # What libraries keep in statics for the life of the process is "possibly lost" to valgrind.
+    checker += [f"--{it}-leak-kinds=definite,indirect" for it in ("show", "errors-for")]
+    command = [*checker, tmp_path / "chat", json.dumps(model)]
     env = os.environ | {"LD_LIBRARY_PATH": str(BUILD)}
     lines = subprocess.check_output(command, env=env, timeout=200).splitlines()
     usage = {it["id"]: it["usage"] for line in lines for it in json.loads(line) if "usage" in it}

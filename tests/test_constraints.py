@@ -14,6 +14,12 @@ from tritonclient.utils import InferenceServerException
 FLAGS = ["--kv-cache-memory-bytes=1M"]
 # Some span the end of one part of a document and the start of the next.
 WORDS = ['":', '",', '"}', "true", "null", "]}", '{"', "12", " \n"]
+CLOSED = {"additionalProperties": False}
+NESTED = "start: A0\nA999: /y/" + "".join(f'\nA{at}: (A{at + 1} "x")*' for at in range(999))
+
+
+def optional(count):
+    return {f"{at}": {"const": 1} for at in range(count)}
 
 
 def populate(repository):
@@ -60,6 +66,8 @@ def test_a_choice_keeps_its_place_in_the_grammar_through_pre_emption(server):
         ({"guided_regex": r"^\d{2}/é$"}, "[0-9]{2}/é"),
         ({"guided_regex": r"a\/b\$"}, r"a/b\$"),
         ({"guided_regex": ""}, ""),
+        ({"guided_choice": ["\x7f"]}, "\x7f"),
+        ({"guided_json": {"properties": optional(1000), "type": "object"} | CLOSED}, r"\{.*\}"),
         ({"guided_choice": ["yes", "yes, 🦀", 'a"\n', ""]}, 'yes|yes, 🦀|a"\n|'),
         ({"structured_outputs": {"regex": "a{1,3}", "json": None}}, "a{1,3}"),
         ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, r"\(+\)+"),
@@ -99,6 +107,10 @@ def test_completions_and_tensors_take_constraints_too(server):
         ),
         ({"response_format": as_format(None)}, "must be a JSON schema"),
         ({"response_format": {"type": "yaml"}}, "text, json_object or json_schema"),
+        ({"response_format": as_format({"properties": optional(1001)})}, "1001 optional"),
+        ({"response_format": as_format({"items": {"minProperties": 2}})}, "minProperties"),
+        ({"response_format": as_format({"enum": [[2**53 + 1]]})}, "use a string"),
+        ({"guided_grammar": NESTED}, "nested over 64"),
         ({"guided_regex": "(?=a)"}, "look-around"),
         ({"guided_regex": "a" * (2 << 20)}, "over the limit"),
         ({"guided_regex": "(" * 50_000 + ")" * 50_000}, "'guided_regex' cannot be used"),
@@ -124,3 +136,8 @@ def test_others_are_answered_while_a_grammar_compiles(server):
         while not slow.done():
             served += len(choices(server, max_tokens=2))
     assert (slow.result()[0], served > 5) == (200, True), (slow.result(), served)
+
+
+def test_options_that_rule_out_all_that_a_constraint_allows_are_the_callers_fault(server):
+    status, answer = call(server, guided_choice=["a"], bad_words=["a"])
+    assert (status, "bad_words" in answer["error"]["message"]) == (400, True), answer

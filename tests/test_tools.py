@@ -45,6 +45,18 @@ def populate(repository):
     for name, ending in [("recite", ""), ("begun", "<think>")]:
         options = {"words": SCRIPT + MISTAKE, "template": template("hermes", ending)}
         write_reciter(repository / name / "1", *scripts, **options)
+    words = ["<think>", "<tool_call>?", "</think>", "No."]
+    write_reciter(
+        repository / "muser/1", f"1{''.join(words)}</s>", words=words, template=template("hermes")
+    )
+    words = [
+        '{"type": "function", "name":"go',
+        '", "parameters": {"city": "',
+        'Rome"}}',
+        '{"name": "Ada"}',
+    ]
+    scripts = [f"1{''.join(words[:3])}</s>", f"2{words[3]}</s>"]
+    write_reciter(repository / "typed/1", *scripts, words=words, template=template("llama"))
     items = "{% for m in messages %}{% for c in m.tool_calls %}"
     items += (
         "{% for k, v in c.function.arguments.items() %}{{ v }}{% endfor %}{% endfor %}{% endfor %}"
@@ -97,6 +109,29 @@ def test_a_strict_tool_is_held_to_its_schema_once_the_model_calls_it(server):
         assert chat(server, name, tools=strict, max_tokens=9).message.content
 
 
+def test_a_strict_tool_leaves_reasoning_free_and_holds_however_a_call_opens(server):
+    strict = [{"type": "function", "function": FUNCTIONS[0] | {"strict": True}}]
+    assert summary(chat(server, "muser", "1", tools=strict)) == ("<tool_call>?", "No.", [], "stop")
+    (call,) = summary(chat(server, "typed", "1", tools=strict))[2]
+    jsonschema.validate(json.loads(call[1]), CITY)
+    assert summary(chat(server, "typed", "2", tools=strict))[1] == '{"name": "Ada"}'
+
+
+def test_only_allowed_tools_are_called(server):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    # The reciter would go on with "go", and once it is kept from that it may say anything.
+    options = {"tools": TOOLS, "tool_choice": choice, "max_tokens": 40}
+    assert summary(chat(server, "recite", "2", tools=TOOLS))[2][0][0] == "go"
+    assert "go" not in [name for name, _ in summary(chat(server, "recite", "2", **options))[2]]
+
+
+def test_a_tool_that_is_not_strict_may_have_keywords_that_are_not_enforced(server):
+    parameters = {"properties": {"a": {"const": [], "uniqueItems": True}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    (call,) = summary(chat(server, "plain", tools=tools, tool_choice="required"))[2]
+    assert json.loads(call[1]) == {"a": []}
+
+
 @pytest.mark.parametrize("name", MARKS)
 def test_a_forced_call_fits_its_schema_in_every_format(server, name):
     # Against a "t" after the "<" that could begin reasoning or a call.
@@ -124,6 +159,7 @@ def test_a_constraint_comes_after_reasoning_and_beside_calls(server):
             "stop",
         )
     assert summary(chat(server, "begun", extra_body={"guided_choice": ["no"]}))[:2] == ("Hm.", "no")
+    assert summary(chat(server, "begun", extra_body={"grammar": 'start: "no"'}))[:2] == (None, "no")
     both = {"response_format": answer, "tools": TOOLS, "parallel_tool_calls": False}
     assert summary(chat(server, "recite", "2", **both))[2] == [("go", '{"city": "Rome"}')]
 
@@ -147,7 +183,7 @@ def test_a_history_with_cut_off_arguments_is_served(server):
         ({"tools": [{"type": "function"}]}, "'tools[0].function.name'"),
         (
             {
-                "tools": [{"function": {"name": "f", "parameters": {"if": {}}}}],
+                "tools": [{"function": {"name": "f", "parameters": {"if": {}}, "strict": True}}],
                 "tool_choice": "required",
             },
             '"if"',

@@ -4,7 +4,7 @@ use despina_tensor::Quoted;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Fault, Fields};
+use crate::{Fault, Fields, screening};
 
 pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
 
@@ -87,14 +87,31 @@ impl Constraint {
         .map(Self::Json)
     }
 
+    /// Finds, without compiling it, what could not be followed.
+    pub fn screen(&self) -> despina_tensor::Result<()> {
+        match self {
+            Self::Json(schema) => screening::schema(schema),
+            Self::Grammar(grammar) => screening::lark(grammar),
+            Self::Regex(_) | Self::Choice(_) => Ok(()),
+        }
+    }
+
+    /// Lets a schema's keywords go unenforced where they are not supported.
+    pub fn lenient(mut self) -> Self {
+        if let Self::Json(Value::Object(schema)) = &mut self {
+            let mut options = spacing();
+            (options["lenient"], options["coerce_one_of"]) = (true.into(), true.into());
+            schema.entry("x-guidance").or_insert(options);
+        }
+        self
+    }
+
     /// As the right side of a rule in Lark, unless it is a whole grammar itself.
     pub fn expression(&self) -> Option<String> {
         Some(match self {
             Self::Json(schema) => {
                 let mut schema = schema.clone();
-                // A model that may write any whitespace can go on writing it.
-                let spacing = json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"});
-                schema.as_object_mut()?.entry("x-guidance").or_insert(spacing);
+                schema.as_object_mut()?.entry("x-guidance").or_insert(spacing());
                 format!("%json {schema}")
             }
             Self::Regex(pattern) => {
@@ -115,9 +132,14 @@ impl Constraint {
     }
 }
 
+/// A model that may write any whitespace can go on writing it.
+fn spacing() -> Value {
+    json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"})
+}
+
 /// A text, as Lark writes it.
 pub fn literal(text: &str) -> String {
-    Value::from(text).to_string()
+    Value::from(text).to_string().replace('\u{7f}', r"\u007f")
 }
 
 /// A pattern must match the whole answer anyway.

@@ -7,6 +7,8 @@ use crate::{Fault, Fields, Token, Tokenizer, tokenizer::Frame};
 /// Tokenising takes hundreds of times a text's size, so only this much of one is read.
 const MAX_TEXT_BYTES: usize = 256 << 10;
 
+pub const OWN_IDS: &str = "send text, or ids from the model's own tokenizer; LangChain sends text with check_embedding_ctx_length=False";
+
 /// The attachment of a model that gives one vector for a text.
 pub struct Encoding {
     pub tokenizer: Tokenizer,
@@ -80,11 +82,19 @@ impl Reader<'_> {
     /// `field` is where the text came from. The first text of an input gets the model's prompt.
     pub fn words(&self, field: &str, text: &str, is_first: bool) -> Result<Words, Fault> {
         let Encoding { tokenizer, context, lowercases, prompt, .. } = self.encoding;
-        let part = &text[..text.floor_char_boundary(MAX_TEXT_BYTES)];
-        let whole = format!("{}{part}", if is_first { prompt } else { "" });
-        let tokens =
-            tokenizer.encode(&if *lowercases { whole.to_lowercase() } else { whole }, false)?;
-        let is_whole = part.len() == text.len();
+        // What would be cut off anyway is not read. The margin is for a word that is cut in two.
+        let enough = context + 128;
+        let mut size = if self.truncation.is_some() { 8 * enough } else { MAX_TEXT_BYTES };
+        let (tokens, is_whole) = loop {
+            let part = &text[..text.floor_char_boundary(size.min(MAX_TEXT_BYTES))];
+            let whole = format!("{}{part}", if is_first { prompt } else { "" });
+            let whole = if *lowercases { whole.to_lowercase() } else { whole };
+            let tokens = tokenizer.encode(&whole, false)?;
+            if tokens.len() > enough || size >= text.len().min(MAX_TEXT_BYTES) {
+                break (tokens, part.len() == text.len());
+            }
+            size *= 4;
+        };
         if !is_whole && tokens.len() <= *context {
             let size = text.len();
             return Err(Fault::new(
@@ -132,6 +142,12 @@ impl Reader<'_> {
         self.checked(field, input)
     }
 
+    /// Whether ids begin and end as the model's tokenizer would have them.
+    pub fn is_framed(&self, tokens: &[Token]) -> bool {
+        let marks = Vec::from_iter(self.frames[0].around(&[&[]]).map(|(token, _)| token));
+        marks.iter().all(|mark| [tokens.first(), tokens.last()].contains(&Some(mark)))
+    }
+
     fn checked(&self, field: &str, input: Input) -> Result<Input, Fault> {
         let last = self.encoding.vocabulary - 1;
         match input.tokens.iter().find(|&&token| token as usize > last) {
@@ -140,9 +156,7 @@ impl Reader<'_> {
             }
             Some(token) => Err(Fault::new(
                 field,
-                format_args!(
-                    "has token {token}, but the model's are 0 to {last}; send text, or ids from its own tokenizer"
-                ),
+                format_args!("has token {token}, but the model's are 0 to {last}; {OWN_IDS}"),
             )),
             None => Ok(input),
         }

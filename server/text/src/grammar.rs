@@ -14,7 +14,10 @@ use llguidance::{
 };
 use parking_lot::Mutex;
 
-use crate::{Constraint, Language, Token, Tokenizer, constraint::MAX_CONSTRAINT_BYTES};
+use crate::{
+    Constraint, Language, Token, Tokenizer, constraint::MAX_CONSTRAINT_BYTES,
+    screening::MAX_OPTIONAL_PROPERTIES,
+};
 
 const CACHED_GRAMMARS: usize = 32;
 /// The compiler recurses on what a request nests. Only the part that it touches takes memory.
@@ -49,6 +52,7 @@ impl Language {
         let matcher = match known {
             Some((_, matcher)) => matcher,
             None => {
+                constraint.screen()?;
                 let matcher = Arc::new(Mutex::new(self.compile(&lark)?));
                 let mut cache = latest.lock();
                 cache.push_back((lark, Arc::clone(&matcher)));
@@ -96,7 +100,8 @@ impl Language {
         let mut factory = ParserFactory::new_simple(&vocabulary).map_err(|error| {
             Error::unsupported(format!("this tokenizer cannot follow a grammar: {error}"))
         })?;
-        factory.quiet().limits_mut().verbose_errors = false;
+        let limits = factory.quiet().limits_mut();
+        (limits.verbose_errors, limits.max_items_in_row) = (false, 8 * MAX_OPTIONAL_PROPERTIES);
         Ok(factory)
     }
 }

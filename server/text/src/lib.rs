@@ -8,6 +8,7 @@ mod files;
 mod grammar;
 mod sampling;
 mod scores;
+mod screening;
 mod settings;
 pub mod template;
 mod tokenizer;

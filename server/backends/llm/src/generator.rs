@@ -223,11 +223,7 @@ impl Owner {
         logits: &mut [f32],
     ) -> Result<Outcome> {
         let order = &*self.order;
-        let no_token = || {
-            Error::internal(
-                "no token can be chosen: all are ruled out, or the logits are not finite",
-            )
-        };
+        let no_token = || Error::internal("no token can be chosen: the logits are not finite");
         if let Some(&next) = tokens.get(position + 1) {
             let top = order.sampling.prompt_logprobs.unwrap_or(0);
             return sampler::score(isa, logits, next, top)
@@ -240,7 +236,12 @@ impl Owner {
         let mut guide = self.guide.as_ref().map(Mutex::lock);
         guide.iter_mut().try_for_each(|guide| guide.restrict(logits, &order.end_tokens))?;
         let sampler = Sampler { isa, order, choice: self.choice };
-        let token = sampler.choose(tokens, logits).ok_or_else(no_token)?;
+        let token = sampler.choose(tokens, logits).ok_or_else(|| match guide.is_some() {
+            true => Error::invalid(
+                "each token that the constraint allows is ruled out by min_tokens, bad_words or logit_bias; drop one of them",
+            ),
+            false => no_token(),
+        })?;
         let score = own_logits
             .as_mut()
             .map(|(own, top)| sampler::score(isa, own, token, *top).ok_or_else(no_token));

@@ -49,6 +49,8 @@ use self::{
 
 /// Parsed JSON takes many times its size.
 const MAX_BODY_BYTES: usize = 16 << 20;
+const BULKY_BODY_BYTES: usize = 256 << 10;
+const BULKY_GRAMMAR_BYTES: usize = 32 << 10;
 /// The routes that are not OpenAI's. They are served with and without `/v1`.
 const TEXT_ROUTES: [&str; 3] = ["apply-template", "tokenize", "detokenize"];
 
@@ -59,6 +61,8 @@ pub struct OpenAi {
     foreign_templates: Offload,
     /// Apart as well, so that no request without one waits for a compiler.
     grammars: Offload,
+    /// For large bodies and large grammars, so that they hold up none of the usual size.
+    bulky: Offload,
     limit: Limit,
 }
 
@@ -104,6 +108,7 @@ impl OpenAi {
             offload,
             foreign_templates: Offload::new(1),
             grammars: Offload::new(2),
+            bulky: Offload::new(2),
             limit,
         }
     }
@@ -176,7 +181,11 @@ impl OpenAi {
 
     async fn start(&self, mut asked: Asked) -> Result<Generation, Fault> {
         if asked.constrained_by.is_some() {
-            asked = self.grammars.run(usize::MAX, move || Ok(asked.compiled())).await??;
+            let inputs = asked.requests.iter().take(1).flat_map(|request| &request.inputs);
+            let mut options = inputs.filter(|input| input.name == "sampling_parameters");
+            let is_bulky = options.any(|it| it.tensor.buffer().len() > BULKY_GRAMMAR_BYTES);
+            let lane = if is_bulky { &self.bulky } else { &self.grammars };
+            asked = lane.run(usize::MAX, move || Ok(asked.compiled())).await??;
         }
         Ok(Generation::start(asked)?)
     }
@@ -189,11 +198,12 @@ impl OpenAi {
         work: impl FnOnce(&Shared, &mut Fields) -> Result<T, Fault> + Send + 'static,
     ) -> Result<T, Fault> {
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
+        let usual = if body.len() > BULKY_BODY_BYTES { &self.bulky } else { &*self.offload };
         let map =
             self.offload.run(body.len(), move || Fields::parse_object("the body", &body)).await?;
         let (mut fields, shared) = (Fields::new(map, false), Arc::clone(&self.shared));
         let is_foreign = fields.peek("chat_template").is_some();
-        let offload = if is_foreign { &self.foreign_templates } else { &self.offload };
+        let offload = if is_foreign { &self.foreign_templates } else { usual };
         offload.run(usize::MAX, move || Ok(work(&shared, &mut fields))).await?
     }
 }

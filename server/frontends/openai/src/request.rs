@@ -164,11 +164,13 @@ fn chat(
         warn("is on another kind of server, so a tool's 'strict' has no effect");
         tools.functions.iter_mut().for_each(|function| function.is_strict = false);
     }
+    tools.is_narrowed &= Dialect::is_ours(&speaker.model);
     let names = tools.functions.iter().map(|function| function.name.clone()).collect();
-    let outline = Outline { format, names, is_single: tools.is_single, reasoning };
+    let is_single = tools.is_single;
+    let mut outline = Outline { format, names, is_single, is_either: false, reasoning };
     *constraint =
-        tools::constrain(constraint.take(), &tools, &outline, &speaker.language.tokenizer)?;
-    Ok((prompt, (format.is_some() || reasoning != Reasoning::None).then_some(outline)))
+        tools::constrain(constraint.take(), &tools, &mut outline, &speaker.language.tokenizer)?;
+    Ok((prompt, (format.is_some() || outline.reasoning != Reasoning::None).then_some(outline)))
 }
 
 /// The parser must see those, so they cannot be skipped.

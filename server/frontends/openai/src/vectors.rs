@@ -7,7 +7,7 @@ use despina_core::{Named, Request, Response, Responses};
 use despina_tensor::{DataType, Error, Quoted, Result, Tensor};
 use despina_text::{
     Encoding, Fault, Fields, Token,
-    encoding::{Input, Purpose, Reader, normalize, truncation},
+    encoding::{Input, OWN_IDS, Purpose, Reader, normalize, truncation},
 };
 use serde_json::{Value, json};
 
@@ -55,7 +55,7 @@ pub fn start(
         models::encoder(shared, fields, kind == Kind::Embeddings)?;
     let reader = encoding.reader(truncation(fields)?)?;
     let (inputs, form) = match kind {
-        Kind::Embeddings => embeddings(fields, &encoding, &reader)?,
+        Kind::Embeddings => embeddings(shared, fields, &encoding, &reader)?,
         _ if encoding.purpose == Purpose::Scores && encoding.dimensions != 1 => {
             let problem = format!(
                 "model {} gives {} scores for a pair, and this route needs one; call it over v2",
@@ -90,6 +90,7 @@ pub fn start(
 }
 
 fn embeddings(
+    shared: &Shared,
     fields: &mut Fields,
     encoding: &Encoding,
     reader: &Reader<'_>,
@@ -117,6 +118,11 @@ fn embeddings(
             Value::String(text) => reader.text(field, text),
             Value::Array(ids) => {
                 let tokens = Fields::read_tokens(field, ids, Token::MAX as usize)?;
+                if !reader.is_framed(&tokens) {
+                    shared.unknown.warn(format!(
+                        "ids to embed lack the model's special tokens, so they may be another tokenizer's; {OWN_IDS}"
+                    ));
+                }
                 reader.ids(field, Input { types: vec![0; tokens.len()], tokens })
             }
             other => Err(Fault::mismatch(field, INPUT_FORMS, other)),
@@ -140,10 +146,12 @@ fn ranking(
     let given = fields
         .array("documents")?
         .ok_or_else(|| Fault::new("documents", "is required: an array of strings"))?;
-    Encoding::check_count(
-        "documents",
-        given.len() + usize::from(purpose == Purpose::Embeds && !given.is_empty()),
-    )?;
+    Encoding::check_count("documents", given.len())?;
+    if purpose == Purpose::Embeds && given.len() == Encoding::MAX_TEXTS {
+        let most = Encoding::MAX_TEXTS - 1;
+        let problem = format_args!("may have {most} texts for an embedding model; send fewer");
+        return Err(Fault::new("documents", problem));
+    }
     let (query, mut inputs, mut documents) =
         (reader.words("query", &query, true)?, Vec::new(), Vec::new());
     for (at, document) in given.iter().enumerate() {

@@ -127,7 +127,9 @@ impl Parser {
             State::Answer if self.held == "{" && format.is_some_and(Format::is_bare) => {
                 self.begin_call(Call::default())
             }
-            State::Prose if format.is_none_or(Format::is_bare) => self.release(),
+            State::Prose if format.is_none_or(Format::is_bare) || self.outline.is_either => {
+                self.release()
+            }
             State::Answer | State::Prose | State::AfterCall if self.held == opener => {
                 self.state = State::Marked(opener.len())
             }
@@ -162,7 +164,7 @@ impl Parser {
             '{' => self.begin_call(Call::named(header.split('[').next().unwrap_or_default())),
             _ if since.len() > MAX_HEADER_BYTES => self.give_up(),
             _ if letter.is_whitespace() && header.is_empty() => {}
-            _ if is_mistral && (letter.is_alphanumeric() || "_-.[]".contains(letter)) => {}
+            _ if is_mistral && (letter.is_alphanumeric() || "_-.:/[]".contains(letter)) => {}
             _ => self.give_up(),
         }
     }

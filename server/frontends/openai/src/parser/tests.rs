@@ -5,7 +5,13 @@ use crate::tools::{
 };
 
 fn outline(format: Option<Format>, reasoning: Reasoning) -> Arc<Outline> {
-    Arc::new(Outline { format, reasoning, names: vec!["f".into(), "g".into()], is_single: false })
+    Arc::new(Outline {
+        format,
+        reasoning,
+        names: vec!["f".into(), "g".into()],
+        is_single: false,
+        is_either: false,
+    })
 }
 
 /// Reasoning in «», and each call as name(arguments).
@@ -119,6 +125,7 @@ fn without_parallel_calls_only_the_first_is_kept() {
         reasoning: Reasoning::None,
         names: vec!["f".into()],
         is_single: true,
+        is_either: false,
     };
     assert_eq!(
         parse(&Arc::new(outline), &[r#"{"name": "f"}; {"name": "f", "parameters": {"a": 1}}"#]),
@@ -136,8 +143,19 @@ fn no_cut_of_any_mixture_changes_the_result() {
             String::from_iter((0..random.usize(1..9)).map(|_| parts[random.usize(..parts.len())]));
         let format = [Hermes, Llama, Mistral][turn % 3];
         let text = format!("{}{text}", ["", format.opener()][turn % 2]);
+        let text =
+            if turn % 5 == 0 { format!(r#"{}{{"name": "f"{text}"#, format.opener()) } else { text };
         calls +=
             usize::from(parse_every_way(&outline(Some(format), Possible), &text).contains('#'));
     }
     assert!(calls > 15, "{calls}");
+}
+
+#[test]
+fn a_marker_inside_a_json_answer_is_no_call() {
+    let mut outline = Arc::into_inner(outline(Some(Hermes), Possible)).unwrap();
+    outline.is_either = true;
+    let (outline, call) = (Arc::new(outline), r#"<tool_call>{"name": "f"}"#);
+    assert_eq!(parse_every_way(&outline, &format!("[\"{call}")), format!("[\"{call}"));
+    assert_eq!(parse_every_way(&outline, call), "#0 f({})");
 }

@@ -1,5 +1,6 @@
 //! One grammar for all of a chat's answer: its reasoning, and then its calls or its content.
 
+use despina_tensor::Quoted;
 use despina_text::{Constraint, Fault, Tokenizer, constraint::literal};
 
 use super::{Format, Outline, Reasoning, Tools};
@@ -13,12 +14,23 @@ type Named = Option<(String, Constraint)>;
 pub fn constrain(
     content: Named,
     tools: &Tools,
-    outline: &Outline,
+    outline: &mut Outline,
     tokenizer: &Tokenizer,
 ) -> Result<Named, Fault> {
     let mut grammar = Grammar { tokenizer, rules: vec![TEXT.to_owned()] };
     let is_strict = tools.functions.iter().any(|function| function.is_strict);
-    let mut reasoning = outline.reasoning;
+    let reasoning = outline.reasoning;
+    // They are past finding once they are parts of a grammar.
+    let held = tools.functions.iter().filter(|function| tools.is_forced || function.is_strict);
+    let held = held.map(|it| ("tools", format!("tool {}", Quoted(&it.name)), it.schema()));
+    let own = content.iter().map(|(field, it)| (&**field, Quoted(field).to_string(), it.clone()));
+    for (field, name, constraint) in own.chain(held) {
+        constraint.screen().map_err(|error| Fault {
+            error: error.context(format_args!("{name} cannot be used")),
+            field: Some(field.to_owned()),
+            code: None,
+        })?;
+    }
     let (field, answer) = match (&content, outline.format) {
         (
             Some((field, Constraint::Regex(_) | Constraint::Choice(_) | Constraint::Grammar(_))),
@@ -31,6 +43,7 @@ pub fn constrain(
             ("tools", format!("{opener} calls"))
         }
         (Some((field, json @ Constraint::Json(_))), format) => {
+            outline.is_either = true;
             grammar.rule("content", &json.expression().unwrap_or_default());
             let calls = format.map(|format| format!(" | {} calls", grammar.calls(format, tools)));
             (field.as_str(), format!("content{}", calls.unwrap_or_default()))
@@ -40,17 +53,16 @@ pub fn constrain(
             Some(expression) if reasoning == Reasoning::Begun && !expression.contains("think>") => {
                 (field.as_str(), expression)
             }
-            _ => return Ok(content),
-        },
-        (None, Some(format)) if is_strict => {
-            if grammar.special(THINK[0]).is_none()
-                && reasoning == Reasoning::Possible
-                && !format.is_bare()
-            {
-                // Prose takes it in.
-                reasoning = Reasoning::None;
+            _ => {
+                if !matches!(other, Constraint::Regex(text) | Constraint::Grammar(text) if text.contains("think>") || text.contains("<["))
+                {
+                    outline.reasoning = Reasoning::None;
+                }
+                return Ok(content);
             }
-            ("tools", grammar.prose_or_calls(format, tools))
+        },
+        (None, Some(format)) if is_strict || tools.is_narrowed => {
+            ("tools", grammar.prose_or_calls(format, tools, reasoning))
         }
         (None, _) => return Ok(None),
     };
@@ -80,18 +92,18 @@ impl Grammar<'_> {
         self.special(marker).unwrap_or_else(|| literal(marker))
     }
 
-    /// Adds a rule for any text, up to and with the first `marker`.
-    fn until(&mut self, name: &str, marker: &str) {
+    /// Adds a rule for `text`, up to and with the first `marker`.
+    fn until(&mut self, name: &str, text: &str, marker: &str) {
         match self.special(marker) {
-            Some(token) => self.rule(name, &format!("TEXT {token}")),
-            None => self.rule(&format!("{name}[lazy]"), &format!("TEXT {}", literal(marker))),
+            Some(token) => self.rule(name, &format!("{text} {token}")),
+            None => self.rule(&format!("{name}[lazy]"), &format!("{text} {}", literal(marker))),
         }
     }
 
     /// Gives what comes before the answer.
     fn reasoning(&mut self, reasoning: Reasoning) -> String {
         if reasoning != Reasoning::None {
-            self.until("thought", THINK[1]);
+            self.until("thought", "TEXT", THINK[1]);
         }
         match reasoning {
             Reasoning::None => String::new(),
@@ -107,14 +119,24 @@ impl Grammar<'_> {
             let schema = if is_held { function.schema() } else { Constraint::any_object() };
             self.rule(&format!("arguments{at}"), &schema.expression().unwrap_or_default());
             let key = if format == Format::Llama { "parameters" } else { "arguments" };
-            let head = format!(r#"{{"name": {}, "{key}": "#, literal(&function.name));
+            let name = literal(&function.name);
+            let head = match format.is_bare() && !tools.is_forced {
+                // It has begun the call in its own way before we know of it. One terminal, since the
+                // lexer would go on with prose past the end of a shorter one.
+                true => {
+                    let key = r#"/, ?"(parameters|arguments)": ?/"#;
+                    self.rule(&format!("HEAD{at}"), &format!("HEAD {} {key}", literal(&name)));
+                    format!("HEAD{at}")
+                }
+                false => literal(&format!(r#"{{"name": {name}, "{key}": "#)),
+            };
             let body = match format {
                 Format::MistralArgs => format!(
                     "{} {} arguments{at}",
                     literal(&function.name),
                     self.marker(Format::ARGS)
                 ),
-                _ => format!(r#"{} arguments{at} "}}""#, literal(&head)),
+                _ => format!(r#"{head} arguments{at} "}}""#),
             };
             self.rule(&format!("call{at}"), &body);
         }
@@ -122,6 +144,7 @@ impl Grammar<'_> {
             "call",
             &Vec::from_iter((0..tools.functions.len()).map(|at| format!("call{at}"))).join(" | "),
         );
+        self.rule("HEAD", r#"/\{\s{0,8}("type": ?"function", ?)?"name": ?/"#);
         let opener = self.marker(format.opener());
         let more =
             |others: String| if tools.is_single { String::new() } else { format!("({others})*") };
@@ -143,13 +166,25 @@ impl Grammar<'_> {
     }
 
     /// The model is free until it begins a call.
-    fn prose_or_calls(&mut self, format: Format, tools: &Tools) -> String {
-        let opener = self.calls(format, tools);
+    fn prose_or_calls(&mut self, format: Format, tools: &Tools, reasoning: Reasoning) -> String {
+        let (opener, mut others) = (self.calls(format, tools), Vec::new());
+        if reasoning == Reasoning::Possible {
+            others.push(format!(r"/\s*/ {}", literal(THINK[0])));
+        }
         if format.is_bare() {
-            self.rule("PROSE", r#"TEXT & ~/\s*\{\s*"name"(?s:.*)/"#);
+            // Each opening that the parser takes for a call.
+            let start = r#"/\s*\{\s*("(type|id)"\s*:[^,]*,\s*)*/"#;
+            let names =
+                Vec::from_iter(tools.functions.iter().map(|it| literal(&literal(&it.name))));
+            others.push(format!(r#"{start} /"name"\s*:\s*/ ({})"#, names.join(" | ")));
+            others.push(format!(r#"{start} /"(parameters|arguments)"/"#));
+        }
+        let others = String::from_iter(others.iter().map(|start| format!(" & ~({start} TEXT)")));
+        self.rule("PROSE", &format!("TEXT{others}"));
+        if format.is_bare() {
             return format!("PROSE | {opener} calls");
         }
-        self.until("preamble", format.opener());
-        "TEXT | preamble calls".to_owned()
+        self.until("preamble", "PROSE", format.opener());
+        "PROSE | preamble calls".to_owned()
     }
 }

@@ -19,6 +19,8 @@ pub struct Outline {
     pub format: Option<Format>,
     pub names: Vec<String>,
     pub is_single: bool,
+    /// The answer is JSON or calls, so a marker inside the JSON begins none.
+    pub is_either: bool,
     pub reasoning: Reasoning,
 }
 
@@ -44,6 +46,8 @@ pub struct Tools {
     /// Those that may be called.
     pub functions: Vec<Function>,
     pub is_forced: bool,
+    /// The model sees more tools than it may call.
+    pub is_narrowed: bool,
     pub is_single: bool,
 }
 
@@ -78,6 +82,7 @@ impl Tools {
             }
             _ => (&choice, None),
         };
+        let seen = functions.len();
         if let Some(chosen) = chosen {
             // The Responses API has the name one level up.
             let name = |one: &Value| {
@@ -110,7 +115,8 @@ impl Tools {
                 ));
             }
         }
-        Ok(Self { functions, is_forced: mode == "required", is_single })
+        let is_narrowed = functions.len() < seen;
+        Ok(Self { functions, is_forced: mode == "required", is_narrowed, is_single })
     }
 }
 
@@ -149,7 +155,8 @@ impl Function {
                 ));
             }
         };
-        Ok(Self { name: name.clone(), parameters, is_strict: tool["function"]["strict"] == true })
+        let is_strict = tool["function"]["strict"] == true;
+        Ok(Self { name: name.clone(), parameters, is_strict })
     }
 
     /// Arguments are an object, and have no names but those that the schema gives.
@@ -175,7 +182,7 @@ impl Function {
         if schema["type"].is_null() {
             schema["type"] = "object".into();
         }
-        Constraint::Json(schema)
+        if self.is_strict { Constraint::Json(schema) } else { Constraint::Json(schema).lenient() }
     }
 }
 
