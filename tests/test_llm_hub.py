@@ -65,4 +65,4 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(start, 
     assert "'mamba' is not supported" in failure(start, hub, "owner/name")
     assert "they are 'm-Q8_0.gguf'" in failure(start, hub, "owner/name:Q4_K_M")
     assert "does not exist; give a model's folder" in failure(start, hub, "models/absent.gguf")
-    assert len(hub.seen) == 2
+    assert not [path for path in hub.seen if path.endswith((".gguf", ".safetensors"))]

@@ -80,7 +80,8 @@ def test_messages_take_the_form_that_templates_are_written_for(server):
 
 def test_a_null_content_and_cut_off_arguments_do_not_ruin_a_conversation(server):
     messages = conversation('{"to": "Kra')
-    assert apply(server, messages) == "<s>Be brief.é <think>a</think> b,c,ddone"
+    call = json.dumps(messages[2]["tool_calls"][0]["function"], separators=(",", ":"))
+    assert apply(server, messages) == f"<s>Be brief.é <think>a</think> b,c,d{call}done"
     listing = CALL + "{% for key, value in call.arguments | items %}{{ value }}{% endfor %}"
     assert apply(server, messages, chat_template=listing) == '{"to": "Kra'
 
