@@ -24,12 +24,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     for file in files {
         println!("cargo::rerun-if-changed={file}");
     }
+    // Apart, since it is internal and reflection must not list it.
+    println!("cargo::rerun-if-changed=cluster.proto");
+    configure().compile_fds(protox::compile(["cluster.proto"], ["."])?)?;
+
     let mut descriptors = protox::compile(files, ["."])?;
-    let mut builder = tonic_prost_build::configure()
-        .build_transport(false)
-        .codec_path("crate::codec::Codec")
-        .bytes(".")
-        .btree_map(".");
+    let mut builder = configure();
     for message in ALSO_JSON {
         builder =
             builder.type_attribute(format!(".inference.{message}"), "#[derive(serde::Serialize)]");
@@ -42,4 +42,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
     Ok(())
+}
+
+fn configure() -> tonic_prost_build::Builder {
+    tonic_prost_build::configure()
+        .build_transport(false)
+        .codec_path("crate::codec::Codec")
+        .bytes(".")
+        .btree_map(".")
 }

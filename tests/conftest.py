@@ -9,6 +9,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 import onnxruntime
+from clusters import Cluster
 from harness import Server
 
 # The server runs the same library that gives the expected answers.
@@ -62,3 +63,10 @@ def without_onnxruntime(tmp_path):
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
         "PATH": str(tmp_path / "empty"),
     }
+
+
+@pytest.fixture
+def cluster(tmp_path, repository):
+    """NATS, and whichever members the test starts on it. Workers serve the test's repository."""
+    with contextlib.closing(Cluster(tmp_path, repository)) as cluster:
+        yield cluster

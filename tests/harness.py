@@ -100,7 +100,7 @@ def json_body(data, datatype="FP32", shape=None, **fields):
 class Server:
     """`despina serve` on ports of its own choosing."""
 
-    def __init__(self, folder, repository, flags=(), env=None):
+    def __init__(self, folder, repository, flags=(), env=None, launcher=()):
         self.repository = repository
         self.log_path = folder / f"{uuid.uuid4().hex}.log"
         self.cleanup = contextlib.ExitStack()
@@ -108,13 +108,15 @@ class Server:
         env = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
         with self.log_path.open("wb") as log:
             roots = [f"--model-repository={repository}"] if repository else []
-            command = [DESPINA, "serve", *roots, *ports, *map(str, flags)]
+            command = [*launcher, DESPINA, "serve", *roots, *ports, *map(str, flags)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, env=env)
 
     def wait_until_listening(self):
         eventually(lambda: "\nMetrics " in self.log() or self.process.poll() is not None, 600)
         assert self.process.poll() is None, self.log()
-        self.address = dict(re.findall(r"^(HTTP|gRPC|Metrics) +(\S+)$", self.log(), re.MULTILINE))
+        self.address = dict(
+            re.findall(r"^(HTTP|gRPC|Metrics|Data plane) +(\S+)$", self.log(), re.MULTILINE)
+        )
         self.grpc, self.http = self.client("grpc"), self.client("http")
         return self
 

@@ -69,6 +69,18 @@ def test_concurrent_requests_form_batches_and_keep_their_own_rows(server, tokens
     assert server.statistics(MODEL)["execution_count"] - before < len(rows)
 
 
+def test_embeddings_match_through_a_gateway_and_over_nats(cluster, tmp_path, tokens, expected):
+    shutil.copytree(ROOT / "model_repository" / MODEL, cluster.repository / MODEL)
+    cluster.worker("a")
+    gateway = cluster.gateway()
+    for client in (gateway.grpc, gateway.http):
+        hidden = client.infer(MODEL, tokens).as_numpy(OUTPUT)
+        np.testing.assert_allclose(hidden, expected, atol=1e-5)
+    inputs = [f"{name}={array.tolist()}" for name, array in tokens.items()]
+    despina("infer", f"--url={cluster.nats.url}", MODEL, *inputs, f"--output-dir={tmp_path}")
+    np.testing.assert_allclose(np.load(tmp_path / f"{OUTPUT}.npy"), expected, atol=1e-5)
+
+
 def test_without_onnxruntime_rten_gives_the_same_embeddings(
     start, without_onnxruntime, tokens, expected
 ):

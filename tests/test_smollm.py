@@ -40,6 +40,16 @@ def test_it_answers_and_streams_the_same_text_over_grpc(server):
     assert b"".join(response["text_output"][0] for response in responses).decode() == text
 
 
+def test_split_across_workers_it_gives_the_same_tokens(server, cluster):
+    workers = [cluster.worker(role, REPO, role=role) for role in ("prefill", "decode")]
+    chat = {"model": MODEL, "messages": user("Go on: " + "one two three " * 60), "seed": 1}
+    chat |= {"max_tokens": 20, "logprobs": True}
+    ours, theirs = (it.call("/v1/chat/completions", chat)[1] for it in (cluster.gateway(), server))
+    assert ours["choices"] == theirs["choices"]
+    imported = workers[1].llm_metric("kv_imported_tokens_total", MODEL)
+    assert 0 <= ours["usage"]["prompt_tokens"] - imported < 16
+
+
 def test_cold_warm_and_uncached_answers_are_identical(server, start):
     rng = random.Random(5)
     prompts = ["".join(rng.choices(string.ascii_letters + " ", k=512)) for _ in range(16)]

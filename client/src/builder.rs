@@ -1,9 +1,10 @@
-use std::time::Duration;
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use despina_bus::{DEFAULT_NAMESPACE, Directory, Options};
 use despina_plane::Connection;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-use crate::{Client, Error, ErrorKind, Result};
+use crate::{Client, Error, ErrorKind, Result, cluster::Cluster, transport::Transport};
 
 /// A connection's settings.
 ///
@@ -24,8 +25,11 @@ pub struct Builder {
     url: String,
     api_key: Option<String>,
     timeout: Option<Duration>,
-    ca_certificate: Option<Certificate>,
-    identity: Option<Identity>,
+    ca_certificate: Option<Vec<u8>>,
+    identity: Option<(Vec<u8>, Vec<u8>)>,
+    namespace: Option<String>,
+    nats_credentials: Option<String>,
+    data_plane: Option<SocketAddr>,
 }
 
 impl Builder {
@@ -46,17 +50,37 @@ impl Builder {
 
     /// Trusts these certificates, in PEM, in place of the system's.
     pub fn ca_certificate(self, pem: impl AsRef<[u8]>) -> Self {
-        Self { ca_certificate: Some(Certificate::from_pem(pem)), ..self }
+        Self { ca_certificate: Some(pem.as_ref().to_vec()), ..self }
     }
 
     /// The certificate and key, in PEM, to show to a server that asks for one.
     pub fn identity(self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self { identity: Some(Identity::from_pem(certificate, key)), ..self }
+        Self { identity: Some((certificate.as_ref().to_vec(), key.as_ref().to_vec())), ..self }
+    }
+
+    /// Over NATS, which of its clusters to call. By default it is the one named `default`.
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        Self { namespace: Some(namespace.into()), ..self }
+    }
+
+    /// The content of a NATS `.creds` file, or an NKey's seed. A password or a token goes in the URL.
+    pub fn nats_credentials(self, credentials: impl Into<String>) -> Self {
+        Self { nats_credentials: Some(credentials.into()), ..self }
+    }
+
+    /// Over NATS, where this process offers its large inputs. By default that is its address on the
+    /// way to NATS, with any free port.
+    pub fn data_plane(self, address: SocketAddr) -> Self {
+        Self { data_plane: Some(address), ..self }
     }
 
     /// Fails if the server cannot be reached in 10 seconds. A connection that breaks later is made
     /// again by the next call.
     pub async fn connect(self) -> Result<Client> {
+        if let Some(cluster) = self.cluster()? {
+            cluster.directory.bus().await.map_err(Error::of)?;
+            return Client::over(Transport::Nats(cluster), self.api_key, self.timeout);
+        }
         let message = format!("cannot connect to {}", self.url);
         let endpoint = self.endpoint()?;
         let connected = tokio::time::timeout(Duration::from_secs(10), endpoint.connect()).await;
@@ -65,12 +89,41 @@ impl Builder {
         })?;
         let channel = channel
             .map_err(|error| Error::caused(ErrorKind::Unavailable, &message, Some(&error)))?;
-        Client::over(channel, self.api_key, self.timeout)
+        Client::over(Transport::Direct(channel), self.api_key, self.timeout)
     }
 
     /// Leaves connecting to the first call.
     pub fn connect_lazily(self) -> Result<Client> {
-        Client::over(self.endpoint()?.connect_lazy(), self.api_key, self.timeout)
+        let transport = match self.cluster()? {
+            Some(cluster) => Transport::Nats(cluster),
+            None => Transport::Direct(self.endpoint()?.connect_lazy()),
+        };
+        Client::over(transport, self.api_key, self.timeout)
+    }
+
+    /// `None` if the URL is a server's.
+    fn cluster(&self) -> Result<Option<Arc<Cluster>>> {
+        let Self {
+            url,
+            ca_certificate,
+            identity,
+            namespace,
+            nats_credentials: credentials,
+            data_plane,
+            ..
+        } = self.clone();
+        if !Options::is_nats(&url) {
+            return match namespace.or(credentials).is_some() || data_plane.is_some() {
+                true => Err(Error::invalid(format!(
+                    "a namespace, NATS credentials and a data plane need nats://, not {url}"
+                ))),
+                false => Ok(None),
+            };
+        }
+        let namespace = namespace.unwrap_or(DEFAULT_NAMESPACE.to_owned());
+        let directory =
+            Directory::new(Options { url, namespace, credentials, ca_certificate, identity });
+        Ok(Some(Arc::new(Cluster::new(directory.map_err(Error::of)?, data_plane))))
     }
 
     fn endpoint(&self) -> Result<Endpoint> {
@@ -96,17 +149,19 @@ impl Builder {
             }
             _ => {
                 return Err(Error::invalid(format!(
-                    "{} must begin with http:// or https://",
+                    "{} must begin with http://, https://, nats:// or tls://",
                     self.url
                 )));
             }
         }
         let mut tls = match self.ca_certificate.clone() {
-            Some(certificate) => ClientTlsConfig::new().ca_certificate(certificate),
+            Some(certificate) => {
+                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(certificate))
+            }
             None => ClientTlsConfig::new().with_native_roots(),
         };
-        if let Some(identity) = self.identity.clone() {
-            tls = tls.identity(identity);
+        if let Some((certificate, key)) = self.identity.clone() {
+            tls = tls.identity(Identity::from_pem(certificate, key));
         }
         endpoint.tls_config(tls).map_err(|error| invalid("a certificate", &error))
     }

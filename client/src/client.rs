@@ -1,21 +1,22 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use despina_plane::Receiver;
+use despina_plane::{Connection, Descriptor, Receiver};
 use despina_proto as wire;
 use despina_proto::grpc_inference_service_client::GrpcInferenceServiceClient;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinSet, time::Instant};
-use tonic::{Code, Status, metadata::AsciiMetadataValue, transport::Channel};
+use tonic::{Code, Status, metadata::AsciiMetadataValue};
 
 use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
     ServerMetadata,
+    transport::{Subject, Transport},
 };
 
 /// For what is done in the background after a drop.
 pub(crate) const CLEAN_UP_TIME: Duration = Duration::from_secs(40);
 
-type Service = GrpcInferenceServiceClient<Channel>;
+type Service = GrpcInferenceServiceClient<Transport>;
 
 /// A connection to a server. Clones share it, and any number of calls may be under way at once.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ pub struct Client(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     /// `None` once it is closed.
-    channel: Mutex<Option<Channel>>,
+    transport: Mutex<Option<Transport>>,
     authorization: Option<AsciiMetadataValue>,
     timeout: Option<Duration>,
     pub receiver: Arc<Receiver>,
@@ -32,7 +33,8 @@ pub(crate) struct Shared {
 }
 
 impl Client {
-    /// Connects to a server's gRPC port, given as `http://HOST:PORT`, `https://HOST:PORT` or `HOST:PORT`.
+    /// Connects to a server's gRPC port, given as `http://HOST:PORT`, `https://HOST:PORT` or `HOST:PORT`;
+    /// or to a Despina cluster's NATS, given as `nats://HOST:PORT` or `tls://HOST:PORT`.
     pub async fn connect(url: &str) -> Result<Self> {
         Self::builder(url).connect().await
     }
@@ -43,7 +45,7 @@ impl Client {
     }
 
     pub(crate) fn over(
-        channel: Channel,
+        transport: Transport,
         key: Option<String>,
         timeout: Option<Duration>,
     ) -> Result<Self> {
@@ -52,7 +54,7 @@ impl Client {
             authorization.map_err(|_| Error::invalid("an API key must be visible ASCII"))?;
         authorization.iter_mut().for_each(|value| value.set_sensitive(true));
         Ok(Self(Arc::new(Shared {
-            channel: Mutex::new(Some(channel)),
+            transport: Mutex::new(Some(transport)),
             authorization,
             timeout,
             receiver: Receiver::new(usize::MAX),
@@ -66,7 +68,7 @@ impl Client {
     pub async fn close(self) {
         let mut chores = std::mem::take(&mut *self.0.chores.lock());
         while chores.join_next().await.is_some() {}
-        self.0.channel.lock().take();
+        self.0.transport.lock().take();
     }
 
     /// Whether the server is running.
@@ -88,7 +90,10 @@ impl Client {
     /// Whether the server serves that version of a model, or with `None`, any version.
     pub async fn is_model_ready(&self, name: &str, version: Option<u64>) -> Result<bool> {
         let request = wire::ModelReadyRequest { name: name.to_owned(), version: spell(version) };
-        match self.call(request, async |mut to, it| to.model_ready(it).await).await {
+        match self
+            .call(request, async |mut to, it| to.model_ready(about(it, name, version)).await)
+            .await
+        {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
             answer => Ok(answer?.ready),
         }
@@ -109,7 +114,10 @@ impl Client {
     pub async fn model_metadata(&self, name: &str, version: Option<u64>) -> Result<ModelMetadata> {
         let request = wire::ModelMetadataRequest { name: name.to_owned(), version: spell(version) };
         ModelMetadata::read(
-            self.call(request, async |mut to, it| to.model_metadata(it).await).await?,
+            self.call(request, async |mut to, it| {
+                to.model_metadata(about(it, name, version)).await
+            })
+            .await?,
         )
     }
 
@@ -122,7 +130,7 @@ impl Client {
     ) -> Result<wire::ModelConfig> {
         let request = wire::ModelConfigRequest { name: name.to_owned(), version: spell(version) };
         Ok(self
-            .call(request, async |mut to, it| to.model_config(it).await)
+            .call(request, async |mut to, it| to.model_config(about(it, name, version)).await)
             .await?
             .config
             .unwrap_or_default())
@@ -130,6 +138,9 @@ impl Client {
 
     /// Every version of every model that the server knows, loaded or not.
     pub async fn models(&self) -> Result<Vec<ModelEntry>> {
+        if let Transport::Nats(cluster) = self.transport()? {
+            return cluster.models().await;
+        }
         let answer = self.call(wire::RepositoryIndexRequest::default(), async |mut to, it| {
             to.repository_index(it).await
         });
@@ -138,12 +149,14 @@ impl Client {
 
     /// Loads or reloads a model, and waits for that. The server must be in explicit mode.
     pub async fn load(&self, name: &str) -> Result<()> {
+        self.require_one_server("loading")?;
         let request =
             wire::RepositoryModelLoadRequest { model_name: name.to_owned(), ..Default::default() };
         self.call(request, async |mut to, it| to.repository_model_load(it).await).await.map(drop)
     }
 
     pub async fn unload(&self, name: &str) -> Result<()> {
+        self.require_one_server("unloading")?;
         let request = wire::RepositoryModelUnloadRequest {
             model_name: name.to_owned(),
             ..Default::default()
@@ -154,9 +167,13 @@ impl Client {
     /// For a model that gives exactly one response.
     pub async fn infer(&self, request: Request) -> Result<Response> {
         let timeout = request.timeout.or(self.0.timeout);
-        let (message, mut held) = request.encode(self)?;
-        let answer =
-            self.call_within(timeout, message, async |mut to, it| to.model_infer(it).await).await?;
+        let (name, version) = (request.model.clone(), request.version);
+        let (message, mut held) = self.lighten(request).await?.encode(self)?;
+        let answer = self
+            .call_within(timeout, message, async |mut to, it| {
+                to.model_infer(about(it, &name, version)).await
+            })
+            .await?;
         Response::read(self, answer, &mut held, true)
     }
 
@@ -180,9 +197,14 @@ impl Client {
     pub async fn stream(&self, request: Request) -> Result<Responses> {
         let timeout = request.timeout.or(self.0.timeout);
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (message, held) =
-            request.parameter("triton_enable_empty_final_response", true).encode(self)?;
-        let mut request = self.wrap(futures_util::stream::iter([message]), timeout);
+        let (name, version) = (request.model.clone(), request.version);
+        let (message, held) = self
+            .lighten(request)
+            .await?
+            .parameter("triton_enable_empty_final_response", true)
+            .encode(self)?;
+        let mut request =
+            about(self.wrap(futures_util::stream::iter([message]), timeout), &name, version);
         // So that a failure has a status code, and not only a text.
         request.metadata_mut().insert("triton_grpc_error", AsciiMetadataValue::from_static("true"));
         let mut service = self.service()?;
@@ -216,8 +238,38 @@ impl Client {
             .into_inner())
     }
 
-    pub(crate) fn channel(&self) -> Result<Channel> {
-        self.0.channel.lock().clone().ok_or_else(|| Error::invalid("the client has been closed"))
+    fn transport(&self) -> Result<Transport> {
+        self.0.transport.lock().clone().ok_or_else(|| Error::invalid("the client has been closed"))
+    }
+
+    pub(crate) fn owner_of(&self, descriptor: &Descriptor) -> Result<Connection> {
+        match self.transport()? {
+            Transport::Direct(channel) => Ok(Connection(channel)),
+            Transport::Nats(_) => {
+                let _runtime = self.0.runtime.enter();
+                self.0.receiver.connect(&descriptor.address).map_err(Error::of)
+            }
+        }
+    }
+
+    /// Over NATS, each call may reach another member.
+    pub(crate) fn require_one_server(&self, what: &str) -> Result<()> {
+        match self.transport()? {
+            Transport::Direct(_) => Ok(()),
+            Transport::Nats(_) => Err(Error::new(
+                ErrorKind::Unsupported,
+                format!(
+                    "{what} is for one server, and not for a cluster; connect to its gRPC port"
+                ),
+            )),
+        }
+    }
+
+    async fn lighten(&self, request: Request) -> Result<Request> {
+        match self.transport()? {
+            Transport::Direct(_) => Ok(request),
+            Transport::Nats(cluster) => cluster.lighten(request).await,
+        }
     }
 
     /// Runs in the background, for a drop. [`Self::close`] waits for it.
@@ -231,7 +283,7 @@ impl Client {
     }
 
     fn service(&self) -> Result<Service> {
-        Ok(Service::new(self.channel()?).max_decoding_message_size(i32::MAX as usize))
+        Ok(Service::new(self.transport()?).max_decoding_message_size(i32::MAX as usize))
     }
 
     fn wrap<M>(&self, message: M, timeout: Option<Duration>) -> tonic::Request<M> {
@@ -256,6 +308,15 @@ impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
     }
+}
+
+fn about<M>(
+    mut request: tonic::Request<M>,
+    model: &str,
+    version: Option<u64>,
+) -> tonic::Request<M> {
+    request.extensions_mut().insert(Subject(model.to_owned(), version));
+    request
 }
 
 async fn until<T>(

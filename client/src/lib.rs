@@ -1,4 +1,5 @@
-//! A client for any KServe v2 server, such as Despina or Triton, over gRPC. It needs a tokio runtime.
+//! A client for any KServe v2 server, such as Despina or Triton, over gRPC, or for a Despina
+//! cluster over NATS. It needs a tokio runtime.
 //!
 //! ```no_run
 //! use despina_client::{Client, Request, ndarray::array};
@@ -20,6 +21,7 @@
 
 mod builder;
 mod client;
+mod cluster;
 mod error;
 mod exporter;
 mod metadata;
@@ -28,6 +30,7 @@ mod region;
 mod request;
 mod response;
 mod tensor;
+mod transport;
 #[allow(unsafe_code)]
 mod zero_copy;
 

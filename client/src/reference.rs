@@ -1,6 +1,6 @@
 use std::{fmt, sync::Arc};
 
-use despina_plane::{Connection, Descriptor, Owner};
+use despina_plane::{Descriptor, Owner};
 use despina_tensor::Buffer;
 
 use crate::{Client, DataType, Error, Result, Route, Tensor};
@@ -28,7 +28,7 @@ pub struct Reference {
 
 #[derive(Clone)]
 pub(crate) enum Holder {
-    /// It is reached over the client's own connection, which is known to work.
+    /// It is reached over the client's own connection, if that is to one server.
     Server(Client),
     Local(Arc<Owner>),
 }
@@ -62,7 +62,7 @@ impl Reference {
                 client
                     .0
                     .receiver
-                    .take(&self.descriptor, &Connection(client.channel()?), may_share)
+                    .take(&self.descriptor, &client.owner_of(&self.descriptor)?, may_share)
                     .await
             }
             Holder::Local(owner) => {
@@ -85,10 +85,8 @@ impl Drop for Reference {
             Some(Holder::Server(client)) => {
                 let (receiver, descriptor) =
                     (Arc::clone(&client.0.receiver), self.descriptor.clone());
-                if let Ok(channel) = client.channel() {
-                    client.later(async move {
-                        receiver.release(&descriptor, &Connection(channel)).await
-                    });
+                if let Ok(owner) = client.owner_of(&descriptor) {
+                    client.later(async move { receiver.release(&descriptor, &owner).await });
                 }
             }
             None => {}

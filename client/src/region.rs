@@ -59,6 +59,7 @@ impl Client {
             offset: 0,
             byte_size,
         };
+        self.require_one_server("a region")?;
         self.call(request, async |mut to, it| to.system_shared_memory_register(it).await)
             .await
             .map(|_| region)
@@ -80,6 +81,7 @@ impl Client {
             (handle.to_vec().into(), device.into(), byte_size as u64);
         let request =
             wire::CudaSharedMemoryRegisterRequest { name, raw_handle, device_id, byte_size };
+        self.require_one_server("a region")?;
         self.call(request, async |mut to, it| to.cuda_shared_memory_register(it).await)
             .await
             .map(|_| region)

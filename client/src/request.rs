@@ -18,17 +18,17 @@ pub(crate) const JSON_PREFIX: &str = "JSON:";
 #[derive(Debug, Default)]
 #[must_use]
 pub struct Request {
-    model: String,
-    version: Option<u64>,
+    pub(crate) model: String,
+    pub(crate) version: Option<u64>,
     id: String,
-    inputs: Vec<(String, Input)>,
+    pub(crate) inputs: Vec<(String, Input)>,
     outputs: Vec<(String, Option<Destination>)>,
-    parameters: BTreeMap<String, Value>,
+    pub(crate) parameters: BTreeMap<String, Value>,
     pub(crate) timeout: Option<Duration>,
 }
 
 #[derive(Debug)]
-enum Input {
+pub(crate) enum Input {
     Tensor(Tensor),
     Reference(Reference),
 }

@@ -12,5 +12,9 @@ pub mod plane {
     include!(concat!(env!("OUT_DIR"), "/despina.rs"));
 }
 
-/// All the files as an encoded `FileDescriptorSet`, for reflection and for parsing configs.
+pub mod cluster {
+    include!(concat!(env!("OUT_DIR"), "/despina.cluster.rs"));
+}
+
+/// The public files as an encoded `FileDescriptorSet`, for reflection and for parsing configs.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

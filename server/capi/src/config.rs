@@ -47,6 +47,7 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         kernels: None,
         defaults: Settings::DEFAULT,
         started: started.clone(),
+        on_change: None,
     };
     let loader = Loader {
         backends: vec![Arc::new(backend)],

@@ -61,7 +61,13 @@ impl LlmFlags {
             chat_template: self.chat_template.clone(),
             ..Settings::DEFAULT
         };
-        LlmBackend { threads, kernels: self.kernels, defaults, started: Default::default() }
+        LlmBackend {
+            threads,
+            kernels: self.kernels,
+            defaults,
+            started: Default::default(),
+            on_change: None,
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, thread};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use despina_core::{repository::Loader, scheduler::QueueLimits, spelling};
+use despina_llm::{LlmBackend, OnChange};
 use despina_onnx::{BackendOptions, OnnxBackend};
 use despina_tensor::{Error, Result};
 
@@ -39,13 +40,20 @@ pub struct LoadFlags {
 }
 
 impl LoadFlags {
-    pub fn loader(&self, threads: usize, limits: QueueLimits, retries: u32) -> Result<Loader> {
+    pub fn loader(
+        &self,
+        threads: usize,
+        limits: QueueLimits,
+        retries: u32,
+        on_change: Option<OnChange>,
+    ) -> Result<Loader> {
         let mut onnx = BackendOptions::new(threads);
         for setting in &self.backend_config {
             apply(&mut onnx, setting)
                 .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
         }
-        let (onnx, llm) = (OnnxBackend::new(onnx), self.llm.backend(threads));
+        let (onnx, llm) =
+            (OnnxBackend::new(onnx), LlmBackend { on_change, ..self.llm.backend(threads) });
         let encoder =
             despina_encoder::EncoderBackend { threads, isa: llm.isa(), onnx: onnx.clone() };
         Ok(Loader {

@@ -91,7 +91,7 @@ pub struct Started {
 }
 
 /// Dropping a scheduler must not block. It finishes the jobs that it has, and then frees the model.
-pub trait Scheduler: Send + Sync {
+pub trait Scheduler: Any + Send + Sync {
     /// Does not wait, and keeps the order of calls.
     fn submit(&self, job: Job);
 

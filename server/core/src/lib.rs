@@ -20,6 +20,7 @@ pub mod scheduler;
 pub mod settings;
 mod signature;
 pub mod spelling;
+mod stand_in;
 pub mod statistics;
 #[cfg(test)]
 mod testing;
@@ -30,3 +31,4 @@ pub use models::{IndexEntry, Models, State};
 pub use reply::Reply;
 pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, Response};
 pub use signature::{Signature, TensorSpec};
+pub use stand_in::Interface;

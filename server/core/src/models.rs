@@ -28,6 +28,8 @@ struct Entry {
     retired: Vec<Retired>,
     loading: bool,
     failure: Option<LoadFailure>,
+    /// Why it has no stand-in, if it had one.
+    absence: Option<Error>,
 }
 
 struct Retired {
@@ -167,6 +169,13 @@ impl Models {
         drop(retired);
     }
 
+    /// Makes these stand-ins a model's versions. Without any, callers are told that it `absence`.
+    pub fn install(&self, name: &str, models: Vec<Arc<Model>>, absence: Error) {
+        let versions = models.into_iter().map(|model| (model.version, model)).collect();
+        self.0.write().entries.entry(name.into()).or_default().absence = Some(absence);
+        self.end_load(&name.into(), Ok(versions));
+    }
+
     /// Gives whether anything was being served.
     pub(crate) fn unload(&self, name: &str) -> bool {
         let mut table = self.0.write();
@@ -191,6 +200,9 @@ impl Table {
         let entry = self.entries.get(name);
         let why = match entry {
             Some(entry) if !entry.ready.is_empty() => return Ok(&entry.ready),
+            Some(Entry { absence: Some(why), .. }) => {
+                return Err(Error::new(why.kind(), format!("model {} {why}", Quoted(name))));
+            }
             Some(Entry { loading: true, .. }) => "is still loading".to_owned(),
             Some(Entry { failure: Some(failure), .. }) => {
                 format!("failed to load: {}", failure.reason)
@@ -227,7 +239,8 @@ impl Entry {
     fn states(&self) -> BTreeMap<Option<u64>, (State, &str)> {
         let mut states = BTreeMap::new();
         for retired in &self.retired {
-            states.insert(Some(retired.version), (State::Unavailable, "unloaded"));
+            let reason = self.absence.as_ref().map_or("unloaded", Error::message);
+            states.insert(Some(retired.version), (State::Unavailable, reason));
         }
         for retired in self.retired.iter().filter(|retired| retired.is_alive()) {
             states.insert(Some(retired.version), (State::Unloading, ""));

@@ -137,6 +137,8 @@ pub struct Request {
     pub timeout: Option<Duration>,
     /// For the outputs that have no destination, if the caller takes them by reference.
     pub outbox: Option<Arc<dyn Outbox>>,
+    /// It is a gateway's, in a form that only the backend knows. No frontend sets this.
+    pub is_relayed: bool,
 }
 
 impl Request {

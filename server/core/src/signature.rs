@@ -38,6 +38,14 @@ struct Side {
 impl Signature {
     /// From a config that has passed validation. Label files are read from `folder`.
     pub(crate) fn new(config: &ModelConfig, folder: &Path) -> Result<Self> {
+        Self::with_labels(config, |file| read_labels(folder, file))
+    }
+
+    /// `labels` is given each output's `label_filename` in turn.
+    pub(crate) fn with_labels(
+        config: &ModelConfig,
+        mut labels: impl FnMut(&str) -> Result<Vec<String>>,
+    ) -> Result<Self> {
         let batch = (config.max_batch_size > 0).then_some(-1);
         let whole = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
         let spec = |name: &str, data_type, dims, reshape: &Option<ModelTensorReshape>| {
@@ -57,7 +65,7 @@ impl Signature {
         });
         let outputs = config.output.iter().map(|output| {
             let spec = spec(&output.name, output.data_type(), &output.dims, &output.reshape)?;
-            Ok(TensorSpec { labels: read_labels(folder, &output.label_filename)?, ..spec })
+            Ok(TensorSpec { labels: labels(&output.label_filename)?, ..spec })
         });
         Ok(Self {
             name: config.name.as_str().into(),

@@ -10,6 +10,7 @@
 
 mod architectures;
 mod attention;
+mod cache;
 mod crew;
 mod encoder;
 mod files;
@@ -28,11 +29,12 @@ mod weights;
 use despina_tensor::Result;
 
 pub use self::{
+    cache::{Cache, Prefix},
     encoder::{Dense, Encoder, EncoderCheckpoint, EncoderShape, Text},
     files::{Checkpoint, Metadata, shard_names},
     kernels::{exponentiate, maximum},
     native::{Native, Options},
-    pages::PAGE_TOKENS,
+    pages::{PAGE_TOKENS, Pages, Table},
     shape::Shape,
     simd::Isa,
 };
@@ -72,4 +74,9 @@ pub trait Engine: Send {
 
     /// The share of KV memory that sequences hold, from 0 to 1.
     fn usage(&self) -> f64;
+
+    /// `None` if its memory is not in pages that can be named.
+    fn cache(&mut self) -> Option<&mut dyn Cache> {
+        None
+    }
 }

@@ -7,7 +7,7 @@ use despina_tensor::{Error, Result};
 use memmap2::MmapMut;
 
 use crate::{
-    Checkpoint, Engine, Isa, OnLogits, Sequence, Token,
+    Cache, Checkpoint, Engine, Isa, OnLogits, Prefix, Sequence, Token,
     forward::{Decoder, Row},
     pages::{Pages, Table},
     threads::Threads,
@@ -132,5 +132,36 @@ impl Engine for Native {
 
     fn usage(&self) -> f64 {
         self.pages.held() as f64 / self.pages.capacity() as f64
+    }
+
+    fn cache(&mut self) -> Option<&mut dyn Cache> {
+        Some(self)
+    }
+}
+
+impl Cache for Native {
+    fn changes(&mut self) -> Vec<(Prefix, bool)> {
+        self.pages.changes()
+    }
+
+    fn count(&self, chain: &[Prefix]) -> usize {
+        self.pages.lookup(chain).count()
+    }
+
+    fn export(&self, chain: &[Prefix]) -> Vec<u8> {
+        let size = self.decoder.shape.page_bytes();
+        let pages =
+            self.pages.lookup(chain).map(|page| &self.memory[page as usize * size..][..size]);
+        Vec::from_iter(pages).concat()
+    }
+
+    fn import(&mut self, chain: &[Prefix], first: usize, pages: &[u8]) -> usize {
+        let size = self.decoder.shape.page_bytes();
+        let given = &chain[..chain.len().min(first + pages.len() / size)];
+        self.pages.import(given, first, |at, page| {
+            let bytes = &pages[(at - first) * size..][..size];
+            self.memory[page as usize * size..][..size].copy_from_slice(bytes);
+        });
+        self.count(chain)
     }
 }

@@ -1,30 +1,12 @@
 //! Who holds which page of KV memory, and which pages can be found again by what they hold.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 
-use sha2::{Digest, Sha256};
-
-use crate::Token;
+use crate::{Prefix, Token};
 
 pub const PAGE_TOKENS: usize = 16;
 
 pub type Page = u32;
-
-/// Stands for a salt and every token up to the end of a page. It is a cryptographic hash, so that
-/// no prompt can be made to find another's pages.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Prefix([u8; 16]);
-
-impl Prefix {
-    fn of(parts: [&[u8]; 2]) -> Self {
-        let digest = Sha256::new().chain_update(parts[0]).chain_update(parts[1]).finalize();
-        Self(std::array::from_fn(|at| digest[at]))
-    }
-
-    fn extend(self, tokens: &[Token]) -> Self {
-        Self::of([&self.0, bytemuck::cast_slice(tokens)])
-    }
-}
 
 /// One sequence's pages. Only a full page is ever shared, so none is copied.
 pub struct Table {
@@ -43,6 +25,8 @@ pub struct Pages {
     idle: BTreeMap<u64, Page>,
     by_prefix: HashMap<Prefix, Page>,
     releases: u64,
+    /// Kept once someone has asked for them.
+    changes: Option<Vec<(Prefix, bool)>>,
 }
 
 #[derive(Default)]
@@ -55,7 +39,15 @@ struct State {
 impl Pages {
     pub fn new(capacity: usize) -> Self {
         let (idle, by_prefix) = Default::default();
-        Self { capacity, states: Vec::new(), blank: Vec::new(), idle, by_prefix, releases: 0 }
+        Self {
+            capacity,
+            states: Vec::new(),
+            blank: Vec::new(),
+            idle,
+            by_prefix,
+            releases: 0,
+            changes: None,
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -68,9 +60,7 @@ impl Pages {
 
     /// Changes nothing if there are too few pages.
     pub fn admit(&mut self, tokens: &[Token], reusable: usize, salt: &[u8]) -> Option<Table> {
-        // The label is longer than a page's input, so that no salt can pass for a prefix.
-        let prefix = Prefix::of([&[b's'; 96], salt]);
-        let mut table = Table { pages: Vec::new(), computed: 0, prefix };
+        let mut table = Table { pages: Vec::new(), computed: 0, prefix: Prefix::root(salt) };
         let found = self.find(&table, &tokens[..reusable]);
         let shared = found.iter().filter(|(page, _)| self.states[*page as usize].holders > 0);
         if tokens.len().div_ceil(PAGE_TOKENS) - shared.count() > self.capacity - self.held() {
@@ -100,9 +90,7 @@ impl Pages {
         let pages = table.pages.iter().zip(tokens.chunks_exact(PAGE_TOKENS));
         for (&page, tokens) in pages.skip(table.computed / PAGE_TOKENS) {
             table.prefix = table.prefix.extend(tokens);
-            if *self.by_prefix.entry(table.prefix).or_insert(page) == page {
-                self.states[page as usize].prefix = Some(table.prefix);
-            }
+            self.name(page, table.prefix);
         }
         table.computed = tokens.len();
     }
@@ -114,9 +102,52 @@ impl Pages {
 
     /// For when pages may not hold what they were announced with.
     pub fn forget(&mut self) {
-        self.by_prefix.clear();
+        let lost = self.by_prefix.drain().map(|(prefix, _)| (prefix, false));
+        match &mut self.changes {
+            Some(changes) => changes.extend(lost),
+            None => drop(lost),
+        }
         self.states.iter_mut().for_each(|state| state.prefix = None);
         self.blank.extend(std::mem::take(&mut self.idle).into_values());
+    }
+
+    /// As [`crate::Cache::changes`].
+    pub fn changes(&mut self) -> Vec<(Prefix, bool)> {
+        self.changes.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// A chain's pages, up to the first that is missing.
+    pub fn lookup(&self, chain: &[Prefix]) -> impl Iterator<Item = Page> {
+        chain.iter().map_while(|prefix| self.by_prefix.get(prefix).copied())
+    }
+
+    /// Stores a chain as if a sequence had computed it and ended, as far as there is room. `fill` is
+    /// given each missing page with its place in the chain. None before `first` can be filled.
+    pub fn import(&mut self, chain: &[Prefix], first: usize, mut fill: impl FnMut(usize, Page)) {
+        let mut table = Table { pages: Vec::new(), computed: 0, prefix: Prefix::root(b"") };
+        for (at, &prefix) in chain.iter().enumerate() {
+            let page = match self.by_prefix.get(&prefix).copied() {
+                Some(page) => page,
+                None if at >= first && self.grow(&mut table, (at + 1) * PAGE_TOKENS) => {
+                    fill(at, table.pages[at]);
+                    self.name(table.pages[at], prefix);
+                    table.computed += PAGE_TOKENS;
+                    continue;
+                }
+                None => break,
+            };
+            self.adopt(&mut table, vec![(page, prefix)]);
+        }
+        self.free(table);
+    }
+
+    /// Lets a page be found, unless another holds the same.
+    fn name(&mut self, page: Page, prefix: Prefix) {
+        if let Entry::Vacant(place) = self.by_prefix.entry(prefix) {
+            place.insert(page);
+            self.states[page as usize].prefix = Some(prefix);
+            self.changes.iter_mut().for_each(|changes| changes.push((prefix, true)));
+        }
     }
 
     /// The pages that carry on from what the table has computed.
@@ -157,6 +188,7 @@ impl Pages {
         let state = &mut self.states[page as usize];
         if let Some(prefix) = state.prefix.take() {
             self.by_prefix.remove(&prefix);
+            self.changes.iter_mut().for_each(|changes| changes.push((prefix, false)));
         }
         state.holders = 1;
         page
@@ -209,6 +241,23 @@ mod tests {
         serve(pages, 100..132, "");
         serve(pages, 200..232, "");
         assert_eq!(serve(pages, 0..49, ""), 32);
+    }
+
+    #[test]
+    fn an_import_fills_only_what_is_missing_and_takes_nothing_from_a_sequence() {
+        let (pages, chain) = (&mut Pages::new(5), Prefix::chain(b"", &Vec::from_iter(0..96)));
+        let mut filled = Vec::new();
+        pages.changes();
+        pages.import(&chain, 1, |at, _| filled.push(at));
+        serve(pages, 0..17, "");
+        let other = pages.admit(&[7; 16], 0, b"").unwrap();
+        pages.import(&chain, 1, |at, _| filled.push(at));
+        assert_eq!((filled, pages.held(), pages.lookup(&chain).count()), (vec![1, 2, 3], 1, 4));
+        pages.free(other);
+        serve(pages, 100..132, "");
+        let changes = pages.changes();
+        assert_eq!(changes[..4], Vec::from_iter(chain[..4].iter().map(|&it| (it, true))));
+        assert_eq!((changes[4], changes.len()), ((chain[3], false), 7));
     }
 
     #[test]

@@ -25,6 +25,7 @@ pub struct Scaling {
     pub truncate: Option<bool>,
 }
 
+#[derive(Debug)]
 pub struct Rope {
     /// Radians a token, for each pair of a head's dimensions.
     pub frequencies: Vec<f32>,

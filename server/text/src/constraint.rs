@@ -1,7 +1,7 @@
 //! What an answer must look like, under vLLM's names. It serialises to what it reads.
 
 use despina_tensor::Quoted;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{Fault, Fields, screening};
@@ -19,7 +19,7 @@ const FLAT: [(&str, &str); 6] = [
     ("grammar", "grammar"),
 ];
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Constraint {
     /// A JSON schema.

@@ -27,7 +27,7 @@ pub struct Encoding {
     pub aliases: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Purpose {
     Embeds,
     /// A cross-encoder, or any other classifier.

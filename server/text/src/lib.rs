@@ -6,6 +6,7 @@ pub mod encoding;
 mod fields;
 mod files;
 mod grammar;
+pub mod portable;
 mod sampling;
 mod scores;
 mod screening;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use despina_tensor::Quoted;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Constraint, Fault, Fields, Token};
@@ -24,7 +24,7 @@ const UNSUPPORTED: [&str; 7] = [
     "image",
 ];
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     pub n: usize,
     pub temperature: f32,

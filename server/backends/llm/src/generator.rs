@@ -3,13 +3,13 @@
 use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use despina_core::{Reply, scheduler::Place, statistics::Phases};
-use despina_engine::{Engine, Isa};
+use despina_engine::{Cache, Engine, Isa};
 use despina_tensor::{Error, Result};
 use despina_text::{Guide, Language, Scored, Token};
 use parking_lot::Mutex;
 
 use crate::{
-    choice::Finish,
+    ledger::Ledger,
     metrics::Metrics,
     order::Order,
     sampler::{self, Sampler},
@@ -20,6 +20,8 @@ use crate::{
 pub struct Generator {
     pub language: Arc<Language>,
     pub metrics: Arc<Mutex<Metrics>>,
+    /// In a cluster.
+    pub ledger: Option<Arc<Ledger>>,
     engine: Box<dyn Engine>,
     isa: Isa,
     scheduler: Scheduler<Owner>,
@@ -49,7 +51,16 @@ pub enum Outcome {
 impl Generator {
     pub fn new(engine: Box<dyn Engine>, isa: Isa, language: Arc<Language>, limits: Limits) -> Self {
         let (scheduler, streams) = (Scheduler::new(limits), BTreeMap::new());
-        Self { language, metrics: Arc::default(), engine, isa, scheduler, streams, next_id: 0 }
+        Self {
+            language,
+            metrics: Arc::default(),
+            ledger: None,
+            engine,
+            isa,
+            scheduler,
+            streams,
+            next_id: 0,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -63,11 +74,31 @@ impl Generator {
     pub fn add(&mut self, order: Order, salt: Arc<[u8]>, reply: Reply, place: Place) {
         let order = Arc::new(order);
         self.next_id += 1;
-        for choice in 0..order.sampling.n {
-            let owner = Owner::new(self.next_id, choice, Arc::clone(&order));
-            self.scheduler.add(owner.into_entry(Arc::clone(&salt)));
+        let stream = Stream::new(Arc::clone(&order), reply, place, &self.language.tokenizer);
+        let open = (0..order.sampling.n).filter(|&at| stream.answer.choices[at].finish.is_none());
+        let owners = open.map(|choice| Owner::new(self.next_id, choice, Arc::clone(&order)));
+        match owners.collect::<Result<Vec<_>>>() {
+            Ok(owners) => {
+                for owner in owners {
+                    self.scheduler.add(owner.into_entry(Arc::clone(&salt)));
+                }
+                self.streams.insert(self.next_id, stream);
+            }
+            Err(error) => stream.reply.finish(Err(error)),
         }
-        self.streams.insert(self.next_id, Stream::new(order, reply, place));
+    }
+
+    /// Does nothing if the engine has no such cache.
+    pub fn with_cache(&mut self, errand: impl FnOnce(&mut dyn Cache)) {
+        self.engine.cache().map(errand);
+        self.publish();
+    }
+
+    /// The ledger's first news starts the engine's record.
+    pub fn publish(&mut self) {
+        if let Some((ledger, cache)) = self.ledger.as_ref().zip(self.engine.cache()) {
+            ledger.record(&cache.changes());
+        }
     }
 
     /// Gives whether anything was computed.
@@ -81,8 +112,12 @@ impl Generator {
                 stream.reply.start(started);
             }
         }
+        // Before the step, since what is routed here from now on will find those pages.
+        self.publish();
         let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
+        self.ledger.iter().for_each(|ledger| ledger.set_stepping(true));
         let outcomes = compute(&mut *self.engine, self.isa, &entries);
+        self.ledger.iter().for_each(|ledger| ledger.set_stepping(false));
         if let Some(stream) =
             entries.first().and_then(|entry| self.streams.get(&entry.owner.stream))
         {
@@ -101,7 +136,7 @@ impl Generator {
         };
         ended.extend(
             self.streams
-                .extract_if(.., |_, stream| stream.is_finished())
+                .extract_if(.., |_, stream| stream.answer.is_finished())
                 .map(|(_, stream)| (stream, Ok(()))),
         );
         // Before the answers, so that a caller never sees the metrics trail its own.
@@ -116,8 +151,8 @@ impl Generator {
         cancelled.for_each(|(_, stream)| stream.reply.abandon());
         self.scheduler.review(&mut *self.engine, |entry| {
             let Some(stream) = self.streams.get(&entry.owner.stream) else { return false };
-            entry.is_paused = stream.order.stream && !stream.reply.has_room();
-            stream.choices[entry.owner.choice].finish.is_none()
+            entry.is_paused = stream.answer.order.stream && !stream.reply.has_room();
+            stream.answer.choices[entry.owner.choice].finish.is_none()
         });
         let mut running: Vec<_> =
             self.scheduler.running.iter().map(|entry| entry.owner.stream).collect();
@@ -136,37 +171,34 @@ impl Generator {
         outcomes: impl Iterator<Item = (usize, Outcome)>,
     ) -> Vec<(Stream, Result<()>)> {
         let (now, mut metrics, mut failed) = (Instant::now(), self.metrics.lock(), Vec::new());
+        let tokenizer = &self.language.tokenizer;
         for (at, outcome) in outcomes {
             let entry = &mut self.scheduler.running[at];
             let Owner { stream: id, choice, ref order, .. } = entry.owner;
             let Some(stream) = self.streams.get_mut(&id) else { continue };
             match outcome {
                 Outcome::PromptScore(score) => {
-                    stream.prompt_scores.get_or_insert_default().push(score);
+                    stream.answer.prompt_scores.get_or_insert_default().push(score);
                     continue;
                 }
                 Outcome::Failure(error) => {
                     failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
                     continue;
                 }
-                Outcome::Nothing => stream.choices[choice].finish = Some(Finish::Length),
+                Outcome::Nothing => stream.push(choice, None, None, true, tokenizer),
                 Outcome::Token(token, score, is_last) => {
                     entry.tokens.push(token);
-                    stream.choices[choice].push(
-                        order,
-                        &self.language.tokenizer,
-                        token,
-                        score,
-                        is_last,
-                    );
+                    stream.push(choice, Some(token), score, is_last, tokenizer);
                     metrics.generated_tokens += 1;
                 }
             }
             match stream.last_tokens[choice].replace(now) {
                 Some(last) => metrics.inter_token.record((now - last).as_secs_f64()),
-                None if choice == 0 => {
-                    let cached =
-                        *stream.cached_tokens.insert(entry.reused.min(order.prompt.len() - 1));
+                None if choice == stream.lead => {
+                    // The last token that it came with has had to be computed.
+                    let before =
+                        order.prompt.len() - usize::from(order.earlier(choice) == Some(&[]));
+                    let cached = *stream.answer.cached_tokens.insert(entry.reused.min(before));
                     metrics.first_token.record((now - stream.reply.arrived()).as_secs_f64());
                     metrics.prompt_tokens += order.prompt.len() as u64;
                     metrics.cached_tokens += cached as u64;
@@ -185,7 +217,7 @@ impl Generator {
         }
         let mut failed = Vec::new();
         for (&id, stream) in &mut self.streams {
-            if stream.has_news() && stream.reply.has_room() {
+            if stream.answer.has_news() && stream.reply.has_room() {
                 let sent =
                     stream.response(tokenizer).and_then(|response| stream.reply.send(response));
                 failed.extend(sent.err().map(|error| (id, error)));
@@ -204,15 +236,20 @@ impl Generator {
 }
 
 impl Owner {
-    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Self {
-        Self { stream, choice, guide: order.guide.clone().map(Mutex::new), order }
+    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Result<Self> {
+        let (mut guide, earlier) = (order.guide.clone(), order.earlier(choice).unwrap_or_default());
+        if let Some(guide) = &mut guide {
+            earlier.iter().try_for_each(|&token| guide.advance(token).map(drop))?;
+        }
+        Ok(Self { stream, choice, guide: guide.map(Mutex::new), order })
     }
 
     pub fn into_entry(self, salt: Arc<[u8]>) -> Entry<Self> {
-        let (prompt, is_scored) =
-            (self.order.prompt.clone(), self.order.sampling.prompt_logprobs.is_some());
-        let logits_from = if is_scored && self.choice == 0 { 0 } else { prompt.len() - 1 };
-        Entry::new(self, prompt, logits_from, salt)
+        let order = &*self.order;
+        let tokens = [&order.prompt, order.earlier(self.choice).unwrap_or_default()].concat();
+        let is_scored = order.sampling.prompt_logprobs.is_some() && self.choice == 0;
+        let logits_from = if is_scored { 0 } else { tokens.len() - 1 };
+        Entry::new(self, tokens, logits_from, salt)
     }
 
     fn outcome(

@@ -3,15 +3,18 @@
 //! [`scheduler`] decides what each step computes, [`sampler`] and [`choice`] turn logits into
 //! text, and [`worker`] owns the threads. This crate knows no frontend, and renders no template.
 
+mod answer;
 mod choice;
 mod engines;
 mod generator;
 mod language;
+mod ledger;
 mod memory;
 mod metrics;
 mod order;
+mod relay;
 mod sampler;
-mod scheduler;
+pub mod scheduler;
 mod settings;
 mod source;
 mod stream;
@@ -32,14 +35,18 @@ use despina_tensor::{Error, Result};
 use despina_text::Language;
 
 pub use self::{
-    engines::EngineChoice, memory::parse_byte_size, settings::Settings, source::default_name,
-    worker::Threads,
+    engines::EngineChoice,
+    ledger::{Ledger, OnChange},
+    memory::parse_byte_size,
+    relay::Relay,
+    settings::Settings,
+    source::default_name,
+    worker::{Threads, Worker},
 };
 use self::{
     engines::{Candidate, Loaded, Prepared},
     generator::Generator,
     scheduler::Limits,
-    worker::Worker,
 };
 
 const NAME: &str = "llm";
@@ -51,6 +58,8 @@ pub struct LlmBackend {
     /// For what a model does not set itself.
     pub defaults: Settings,
     pub started: Threads,
+    /// Set in a cluster, whose models keep a [`Ledger`].
+    pub on_change: Option<OnChange>,
 }
 
 impl LlmBackend {
@@ -109,6 +118,7 @@ impl Backend for LlmBackend {
             settings,
             isa: self.isa(),
             threads: self.started.clone(),
+            on_change: self.on_change.clone(),
         })))
     }
 }
@@ -119,16 +129,23 @@ struct LlmPlan {
     /// For sampling.
     isa: Isa,
     threads: Threads,
+    on_change: Option<OnChange>,
 }
 
 impl Plan for LlmPlan {
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { prepared: Prepared { language, load, reason, .. }, settings, isa, threads } =
-            *self;
+        let Self {
+            prepared: Prepared { language, load, reason, .. },
+            settings,
+            isa,
+            threads,
+            on_change,
+        } = *self;
         if let Some(reason) = reason {
             tracing::info!("model '{}' takes {reason}", context.signature.name());
         }
-        let Loaded { mut engine, description, kv_bytes, kv_tokens, sequences } = load()?;
+        let Loaded { mut engine, description, kv_bytes, kv_tokens, sequences, fingerprint } =
+            load()?;
         warm_up(&mut *engine, isa, &language)?;
         let description = format!(
             "{description}, with a context of {} and {} MiB of KV memory for {kv_tokens} tokens",
@@ -137,7 +154,10 @@ impl Plan for LlmPlan {
         );
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
         let language = Arc::new(language);
-        let generator = Generator::new(engine, isa, Arc::clone(&language), limits);
+        let mut generator = Generator::new(engine, isa, Arc::clone(&language), limits);
+        let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
+        generator.ledger = on_change.map(|it| Arc::new(Ledger::new(fingerprint, page_bytes, it)));
+        generator.publish();
         let worker = Worker::start(context, generator, settings.enable_prefix_caching, &threads)?;
         Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })
     }

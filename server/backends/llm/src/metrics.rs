@@ -17,6 +17,9 @@ pub struct Metrics {
     pub cached_tokens: u64,
     pub generated_tokens: u64,
     pub preemptions: u64,
+    pub imported_tokens: u64,
+    pub streamed_bytes: u64,
+    pub failed_transfers: u64,
 }
 
 impl Default for Metrics {
@@ -31,6 +34,9 @@ impl Default for Metrics {
             cached_tokens: 0,
             generated_tokens: 0,
             preemptions: 0,
+            imported_tokens: 0,
+            streamed_bytes: 0,
+            failed_transfers: 0,
         }
     }
 }
@@ -80,6 +86,21 @@ impl Metrics {
                 "despina_llm_preemptions_total",
                 "Times that a sequence gave up its memory to another",
                 Counter(self.preemptions),
+            ),
+            (
+                "despina_llm_kv_imported_tokens_total",
+                "Tokens whose pages came from a prefill worker",
+                Counter(self.imported_tokens),
+            ),
+            (
+                "despina_llm_kv_streamed_bytes_total",
+                "Bytes of those that crossed the network, and were not mapped",
+                Counter(self.streamed_bytes),
+            ),
+            (
+                "despina_llm_kv_transfer_failures_total",
+                "Prompts that were computed here after all",
+                Counter(self.failed_transfers),
             ),
         ];
         all.map(|(name, help, reading)| Metric { name, help, reading }).into()

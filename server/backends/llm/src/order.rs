@@ -5,6 +5,8 @@ use despina_tensor::{DataType, Error, Quoted, Result, strings};
 use despina_text::{Fault, Fields, Guide, Language, Sampling, Token, check_logprob_count};
 use serde_json::{Map, Value};
 
+use crate::relay::Leg;
+
 /// vLLM's, for a request that sets no limit.
 const USUAL_MAX_TOKENS: usize = 16;
 /// Of everything but the prompt.
@@ -33,6 +35,8 @@ pub struct Order {
     pub returns: Returns,
     /// At the start of its constraint, once that is compiled.
     pub guide: Option<Guide>,
+    /// Our part, if it is a gateway's.
+    pub leg: Option<Leg>,
 }
 
 /// Which outputs go with the text.
@@ -135,7 +139,13 @@ impl Order {
             echo,
             returns,
             guide: None,
+            leg: None,
         })
+    }
+
+    /// What a choice has generated elsewhere. `None` if it has finished there.
+    pub fn earlier(&self, choice: usize) -> Option<&[Token]> {
+        self.leg.as_ref().map_or(Some(&[]), |leg| leg.earlier[choice].as_deref())
     }
 
     /// How many of the likeliest tokens to list, if the chosen ones are scored at all.
@@ -204,7 +214,7 @@ fn text(name: &str, bytes: &[u8]) -> Result<String, Fault> {
         .map_err(|error| Fault::new(name, format_args!("must be UTF-8: {error}")))
 }
 
-fn ids(bytes: &[u8]) -> Result<Vec<Token>, Fault> {
+pub fn ids(bytes: &[u8]) -> Result<Vec<Token>, Fault> {
     let id = |&word| {
         let id = i32::from_le_bytes(word);
         Token::try_from(id)
@@ -237,6 +247,7 @@ impl Order {
             echo: String::new(),
             returns: Returns::default(),
             guide: None,
+            leg: None,
         }
     }
 }

@@ -1,114 +1,75 @@
-//! One request while it runs: its choices, and the responses that they make.
+//! One request while it runs on this engine.
 
 use std::{sync::Arc, time::Instant};
 
-use despina_core::{Named, Reply, Response, scheduler::Place};
-use despina_tensor::{DataType, Result, Shape, Tensor};
-use despina_text::{Scored, Tokenizer};
+use despina_core::{Reply, Response, scheduler::Place};
+use despina_proto::cluster::Step;
+use despina_tensor::Result;
+use despina_text::{Scored, Token, Tokenizer};
 
-use crate::{
-    choice::{Choice, Finish, Unsent},
-    order::Order,
-};
+use crate::{answer::Answer, choice::Finish, order::Order, relay};
 
 pub struct Stream {
-    pub order: Arc<Order>,
+    pub answer: Answer,
     pub reply: Reply,
     /// Held until it starts.
     pub place: Option<Place>,
-    pub choices: Vec<Choice>,
     /// When each choice last got a token.
     pub last_tokens: Vec<Option<Instant>>,
-    /// From the prompt's second token on. They go with the first response after they are whole.
-    pub prompt_scores: Option<Vec<Scored>>,
-    /// How many of the prompt's tokens came from the cache, once the first choice has them all.
-    pub cached_tokens: Option<usize>,
+    /// The first choice that runs here, which speaks for the prompt.
+    pub lead: usize,
+    /// What a gateway has not been sent.
+    steps: Vec<Step>,
 }
 
 impl Stream {
-    pub fn new(order: Arc<Order>, reply: Reply, place: Place) -> Self {
-        let mut choices = Vec::from_iter((0..order.sampling.n).map(|_| Choice::default()));
-        choices.iter_mut().for_each(|choice| choice.unsent.text.clone_from(&order.echo));
+    /// Catches up with what other workers have generated.
+    pub fn new(order: Arc<Order>, reply: Reply, place: Place, tokenizer: &Tokenizer) -> Self {
+        let mut answer = Answer::new(Arc::clone(&order));
+        for (at, choice) in answer.choices.iter_mut().enumerate() {
+            let earlier = order.earlier(at);
+            for &token in earlier.unwrap_or_default() {
+                choice.push(&order, tokenizer, token, None, false);
+            }
+            choice.finish = choice.finish.or(earlier.is_none().then_some(Finish::Stop));
+        }
         Self {
-            last_tokens: vec![None; choices.len()],
-            prompt_scores: order.sampling.prompt_logprobs.map(|_| Vec::new()),
-            order,
+            last_tokens: vec![None; order.sampling.n],
+            lead: answer.choices.iter().position(|it| it.finish.is_none()).unwrap_or(0),
+            answer,
             reply,
             place: Some(place),
-            choices,
-            cached_tokens: None,
+            steps: Vec::new(),
         }
     }
 
-    pub fn is_finished(&self) -> bool {
-        self.choices.iter().all(|choice| choice.finish.is_some())
+    /// `None` ends a choice that asked for no token.
+    pub fn push(
+        &mut self,
+        at: usize,
+        token: Option<Token>,
+        score: Option<Scored>,
+        is_last: bool,
+        tokenizer: &Tokenizer,
+    ) {
+        let Answer { order, choices, .. } = &mut self.answer;
+        if order.leg.is_some() {
+            let score = score.as_ref().map(relay::pack);
+            self.steps.push(Step { choice: at as u32, token, score, is_last });
+        }
+        if let Some(token) = token {
+            choices[at].push(order, tokenizer, token, score, is_last);
+        }
+        if token.is_none() || order.leg.as_ref().is_some_and(|leg| leg.is_prefill) {
+            choices[at].finish.get_or_insert(Finish::Length);
+        }
     }
 
-    /// Whether a response is due before the end. None is until the first choice has begun.
-    pub fn has_news(&self) -> bool {
-        let has_tokens = self.choices.iter().any(|choice| !choice.unsent.tokens.is_empty());
-        self.order.stream && self.cached_tokens.is_some() && has_tokens
-    }
-
-    /// Takes what has not been sent. Each output has an element, or a row, for each choice.
+    /// Takes what has not been sent.
     pub fn response(&mut self, tokenizer: &Tokenizer) -> Result<Response> {
-        let unsent: Vec<_> =
-            self.choices.iter_mut().map(|choice| std::mem::take(&mut choice.unsent)).collect();
-        let (choices, returns, mut outputs) = (self.choices.iter(), self.order.returns, Vec::new());
-        let mut add = |is_wanted: bool, name: &'static str, tensor: &dyn Fn() -> Result<Tensor>| {
-            if is_wanted {
-                outputs.push(Named { name: name.into(), tensor: tensor()? });
-            }
-            Ok(()) as Result<()>
-        };
-        add(true, "text_output", &|| Tensor::of_strings(unsent.iter().map(|unsent| &unsent.text)))?;
-        add(returns.finish_reason, "finish_reason", &|| {
-            Tensor::of_strings(choices.clone().map(|choice| match choice.finish {
-                Some(Finish::Stop) => "stop",
-                Some(Finish::Length) => "length",
-                // As Python spells it, for the clients of Triton's vLLM backend.
-                None => "None",
-            }))
-        })?;
-        add(returns.cumulative_logprob, "cumulative_logprob", &|| {
-            let sums = choices.clone().map(|choice| choice.cumulative_logprob.to_le_bytes());
-            Tensor::of_elements(DataType::Fp32, sums)
-        })?;
-        add(returns.logprobs, "logprobs", &|| {
-            Tensor::of_strings(
-                unsent.iter().map(|unsent| Scored::write_all(&unsent.scores, tokenizer)),
-            )
-        })?;
-        add(returns.num_input_tokens, "num_input_tokens", &|| counts([self.order.prompt.len()]))?;
-        add(returns.num_output_tokens, "num_output_tokens", &|| {
-            counts(unsent.iter().map(|unsent| unsent.tokens.len()))
-        })?;
-        add(returns.output_ids, "output_ids", &|| ids(&unsent))?;
-        add(returns.num_cached_tokens, "num_cached_tokens", &|| {
-            counts([self.cached_tokens.unwrap_or(0)])
-        })?;
-        if let Some(scores) = self.prompt_scores.take() {
-            add(true, "prompt_logprobs", &|| {
-                Tensor::of_strings([Scored::write_all(&scores, tokenizer)])
-            })?;
+        match self.answer.order.leg {
+            Some(_) => relay::progress(std::mem::take(&mut self.steps), &mut self.answer),
+            None => self.answer.response(tokenizer),
         }
-        Ok(Response { outputs, ..Response::default() })
     }
-}
-
-fn counts(counts: impl IntoIterator<Item = usize>) -> Result<Tensor> {
-    Tensor::of_elements(
-        DataType::Uint32,
-        counts.into_iter().map(|count| (count as u32).to_le_bytes()),
-    )
-}
-
-/// The shorter rows end in -1.
-fn ids(unsent: &[Unsent]) -> Result<Tensor> {
-    let width = unsent.iter().map(|unsent| unsent.tokens.len()).max().unwrap_or(0);
-    let rows = unsent.iter().flat_map(|unsent| {
-        (0..width).map(|at| unsent.tokens.get(at).map_or(-1, |&token| token as i32).to_le_bytes())
-    });
-    let mut tensor = Tensor::of_elements(DataType::Int32, rows)?;
-    tensor.reshape(Shape::new([unsent.len(), width])?).map(|()| tensor)
 }

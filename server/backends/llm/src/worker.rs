@@ -14,11 +14,12 @@ use despina_core::{
     metrics::Metric,
     scheduler::{Backlog, Place},
 };
+use despina_engine::{Cache, PAGE_TOKENS};
 use despina_tensor::{Error, Result};
 use despina_text::Language;
 use parking_lot::Mutex;
 
-use crate::{generator::Generator, metrics::Metrics, order::Order};
+use crate::{generator::Generator, ledger::Ledger, metrics::Metrics, order::Order, relay};
 
 /// How often to look again when every running request waits for its reader.
 const READER_POLL: Duration = Duration::from_millis(10);
@@ -54,6 +55,15 @@ pub struct Worker {
     /// The requests that have not started, wherever they are. This is what bounds the channels.
     backlog: Backlog,
     metrics: Arc<Mutex<Metrics>>,
+    engine: mpsc::Sender<Arrival>,
+    ledger: Option<Arc<Ledger>>,
+}
+
+pub type Errand = Box<dyn FnOnce(&mut dyn Cache) + Send>;
+
+enum Arrival {
+    Request(Box<Ready>),
+    Errand(Errand),
 }
 
 struct Ready {
@@ -66,7 +76,7 @@ struct Ready {
 }
 
 impl Worker {
-    pub fn start(
+    pub(crate) fn start(
         context: &Context<'_>,
         generator: Generator,
         shares_prefixes: bool,
@@ -77,15 +87,39 @@ impl Worker {
         let (name, alive) = (context.signature.name(), context.alive.clone());
         let ((constrained, uncompiled), own) =
             (mpsc::channel(), (ready.clone(), Arc::clone(&language)));
+        let (engine, ledger) = (ready.clone(), generator.ledger.clone());
         threads.spawn("grammar", move || compile(&uncompiled, &own.0, &own.1))?;
         threads.spawn("tokenizer", move || {
-            read(&unread, [&ready, &constrained], &language, shares_prefixes)
+            read(&unread, &ready, &constrained, &language, shares_prefixes)
         })?;
         threads.spawn(name, move || {
             generate(generator, &arrivals);
             drop(alive);
         })?;
-        Ok(Self { jobs, backlog: Backlog::new(context.limits), metrics })
+        Ok(Self { jobs, backlog: Backlog::new(context.limits), metrics, engine, ledger })
+    }
+
+    /// `None` outside a cluster.
+    pub fn ledger(&self) -> Option<Arc<Ledger>> {
+        self.ledger.clone()
+    }
+
+    /// Runs on the engine's thread, or is dropped if it cannot. The caller bounds their number.
+    pub fn between_steps(&self, errand: Errand) {
+        let _ = self.engine.send(Arrival::Errand(errand));
+    }
+
+    pub fn count_transfer(&self, pages: usize, streamed_bytes: usize) {
+        let mut metrics = self.metrics.lock();
+        metrics.imported_tokens += (pages * PAGE_TOKENS) as u64;
+        metrics.streamed_bytes += streamed_bytes as u64;
+    }
+
+    /// Gives how many there have been.
+    pub fn count_failed_transfer(&self) -> u64 {
+        let mut metrics = self.metrics.lock();
+        metrics.failed_transfers += 1;
+        metrics.failed_transfers
     }
 }
 
@@ -108,7 +142,8 @@ impl Scheduler for Worker {
 
 fn read(
     jobs: &mpsc::Receiver<(Job, Place)>,
-    [ready, constrained]: [&mpsc::Sender<Ready>; 2],
+    ready: &mpsc::Sender<Arrival>,
+    constrained: &mpsc::Sender<Ready>,
     language: &Language,
     shares_prefixes: bool,
 ) {
@@ -117,25 +152,32 @@ fn read(
             reply.abandon();
             continue;
         }
-        match Order::read(request, reply.outputs(), language) {
+        let order = match request.is_relayed {
+            true => relay::order(&request, language),
+            false => Order::read(request, reply.outputs(), language).map_err(Error::from),
+        };
+        match order {
             Ok(order) => {
                 // A salt of its own still lets a request's choices share, and lets it resume.
                 let salt = match shares_prefixes {
                     true => order.sampling.cache_salt.as_bytes().into(),
                     false => number.to_le_bytes().into(),
                 };
-                let next = if order.sampling.constraint.is_some() { constrained } else { ready };
-                let _ = next.send(Ready { order, salt, reply, place, compiled: None });
+                let next = Ready { order, salt, reply, place, compiled: None };
+                match next.order.sampling.constraint {
+                    Some(_) => drop(constrained.send(next)),
+                    None => drop(ready.send(Arrival::Request(Box::new(next)))),
+                }
             }
-            Err(fault) => {
+            Err(error) => {
                 drop(place);
-                reply.finish(Err(fault.into()));
+                reply.finish(Err(error));
             }
         }
     }
 }
 
-fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Ready>, language: &Language) {
+fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Arrival>, language: &Language) {
     let compiled = Arc::new(());
     for mut next in uncompiled {
         while Arc::strong_count(&compiled) > MAX_COMPILED && !next.reply.is_cancelled() {
@@ -146,7 +188,7 @@ fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Ready>, lang
         match constraint.map(|constraint| language.guide(constraint)) {
             Some(Ok(guide)) => {
                 (next.order.guide, next.compiled) = (Some(guide), Some(Arc::clone(&compiled)));
-                let _ = ready.send(next);
+                let _ = ready.send(Arrival::Request(Box::new(next)));
             }
             Some(Err(error)) => {
                 drop(next.place);
@@ -158,14 +200,17 @@ fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Ready>, lang
 }
 
 /// Runs until the model has been dropped and its last request has ended.
-fn generate(mut generator: Generator, arrivals: &mpsc::Receiver<Ready>) {
+fn generate(mut generator: Generator, arrivals: &mpsc::Receiver<Arrival>) {
     let mut queued = VecDeque::new();
     loop {
-        if generator.is_idle() && queued.is_empty() {
-            let Ok(first) = arrivals.recv() else { return };
-            queued.push_back(first);
+        let is_idle = generator.is_idle() && queued.is_empty();
+        let Ok(first) = is_idle.then(|| arrivals.recv()).transpose() else { return };
+        for arrival in Vec::from_iter(first.into_iter().chain(arrivals.try_iter())) {
+            match arrival {
+                Arrival::Request(ready) => queued.push_back(*ready),
+                Arrival::Errand(errand) => generator.with_cache(errand),
+            }
         }
-        queued.extend(arrivals.try_iter());
         if queued.iter().any(|ready| ready.reply.is_cancelled()) {
             let (gone, staying) = queued.drain(..).partition(|ready| ready.reply.is_cancelled());
             queued = staying;

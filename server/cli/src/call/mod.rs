@@ -19,7 +19,7 @@ use crate::say;
 
 #[derive(Args)]
 pub struct Connection {
-    /// The server's gRPC address; https:// for TLS
+    /// The server's gRPC address, with https:// for TLS; or a cluster's nats:// or tls://
     #[arg(long, env = "DESPINA_GRPC_URL", default_value = "127.0.0.1:8001")]
     url: String,
 
@@ -29,6 +29,14 @@ pub struct Connection {
     /// Certificates to trust, in PEM [default: the system's]
     #[arg(long, value_name = "FILE")]
     ca_certificate: Option<PathBuf>,
+
+    /// Which of the clusters on that NATS [default: default]
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
+
+    /// A .creds file, or one with an NKey's seed
+    #[arg(long, value_name = "FILE")]
+    nats_credentials: Option<PathBuf>,
 
     /// The deadline of each call [default: none]
     #[arg(long, value_name = "SECONDS")]
@@ -155,6 +163,10 @@ impl Connection {
         if let Some(file) = &self.ca_certificate {
             builder = builder.ca_certificate(read_text(file)?);
         }
+        builder = self.namespace.iter().fold(builder, |builder, name| builder.namespace(name));
+        if let Some(file) = &self.nats_credentials {
+            builder = builder.nats_credentials(String::from_utf8_lossy(&read_text(file)?));
+        }
         if let Some(seconds) = self.timeout {
             builder = builder.timeout(
                 Duration::try_from_secs_f64(seconds)
@@ -164,7 +176,7 @@ impl Connection {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.map_err(|error| Error::internal(error.to_string()))?.block_on(async {
             let client = builder.connect().await.map_err(|error| {
-                failed(format!("{error}; pass the server's gRPC port as --url"))
+                failed(format!("{error}; --url takes a server's gRPC port, or a cluster's NATS"))
             })?;
             work(&client).await
         })

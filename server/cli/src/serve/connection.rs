@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use despina_cluster::Member;
 use despina_v2::{Grpc, GrpcOptions, Metrics, Server};
 use despina_web::Peer;
 use hyper::{
@@ -20,12 +21,14 @@ use hyper::{
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{net::TcpStream, time::timeout};
 
-use super::{site::Site, workers::Closing};
+use super::{cluster, site::Site, workers::Closing};
 
 /// More than a queue holds by default, so that overload is refused and does not wait unseen.
 const MAX_CALLS: u32 = 8192;
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 const CONNECTION_WINDOW_BYTES: u32 = 64 << 20;
+/// A gateway or a worker that is silent for twice this has its requests cancelled.
+const MEMBER_PING: Duration = Duration::from_secs(10);
 /// How long a stopping server waits for a connection that has never sent a request.
 const LINGER: Duration = Duration::from_millis(100);
 
@@ -34,10 +37,12 @@ pub enum Frontend {
     Grpc {
         server: Arc<Server>,
         options: GrpcOptions,
+        is_gateway: bool,
         ping_after: Option<Duration>,
         ping_timeout: Duration,
     },
     Metrics(Metrics),
+    Plane(Arc<Member>),
 }
 
 pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Closing) {
@@ -75,27 +80,38 @@ pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Cl
             )
             .await
         }
-        Frontend::Grpc { server, options, ping_after, ping_timeout } => {
+        Frontend::Grpc { server, options, is_gateway, ping_after, ping_timeout } => {
             let grpc = Grpc::new(Arc::clone(server), options, peer);
-            let connection = http2::Builder::new(TokioExecutor::new())
-                .timer(TokioTimer::new())
-                .auto_date_header(false)
-                .keep_alive_interval(*ping_after)
-                .keep_alive_timeout(*ping_timeout)
-                .max_concurrent_streams(MAX_CALLS)
-                // A client whose calls all pass their deadline at once is not attacking us.
-                .max_pending_accept_reset_streams(MAX_CALLS as usize)
-                .max_local_error_reset_streams(None)
-                .initial_stream_window_size(STREAM_WINDOW_BYTES)
-                .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
-                .max_frame_size(256 << 10)
-                .serve_connection(io, service_fn(|request| grpc.handle(note(request))));
+            let service = service_fn(|request| cluster::call(&grpc, note(request), *is_gateway));
+            let connection = http2(*ping_after, *ping_timeout).serve_connection(io, service);
+            drive(connection, http2::Connection::graceful_shutdown, &used, closing).await
+        }
+        Frontend::Plane(member) => {
+            let service = service_fn(|request| member.handle(note(request)));
+            let connection = http2(Some(MEMBER_PING), MEMBER_PING).serve_connection(io, service);
             drive(connection, http2::Connection::graceful_shutdown, &used, closing).await
         }
     };
     if let Err(error) = outcome {
         tracing::debug!("a connection failed: {error}");
     }
+}
+
+fn http2(ping_after: Option<Duration>, ping_timeout: Duration) -> http2::Builder<TokioExecutor> {
+    let mut builder = http2::Builder::new(TokioExecutor::new());
+    builder
+        .timer(TokioTimer::new())
+        .auto_date_header(false)
+        .keep_alive_interval(ping_after)
+        .keep_alive_timeout(ping_timeout)
+        .max_concurrent_streams(MAX_CALLS)
+        // A client whose calls all pass their deadline at once is not attacking us.
+        .max_pending_accept_reset_streams(MAX_CALLS as usize)
+        .max_local_error_reset_streams(None)
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(CONNECTION_WINDOW_BYTES)
+        .max_frame_size(256 << 10);
+    builder
 }
 
 /// When the server stops, the models have finished. What is left is to send their answers, however

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgAction::Set, Args, ValueEnum, builder::BoolishValueParser as Boolish, value_parser};
 use despina_core::{scheduler::QueueLimits, settings::LogOptions};
 
-use super::{access::AccessFlags, unsupported::Unsupported};
+use super::{access::AccessFlags, cluster::ClusterFlags, unsupported::Unsupported};
 use crate::loading::LoadFlags;
 
 #[derive(Args)]
@@ -14,7 +14,7 @@ use crate::loading::LoadFlags;
 )]
 pub struct Flags {
     /// A language model: a folder, a GGUF file, a hub id, or HUB-ID:Q4_K_M for a GGUF file there
-    #[arg(value_name = "[NAME=]SOURCE", required_unless_present = "model_repository")]
+    #[arg(value_name = "[NAME=]SOURCE", required_unless_present_any = ["model_repository", "role"])]
     pub sources: Vec<String>,
 
     /// A folder of models; may be repeated
@@ -41,6 +41,8 @@ pub struct Flags {
     pub network: NetworkFlags,
     #[command(flatten)]
     pub access: AccessFlags,
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
     #[command(flatten)]
     pub limits: LimitFlags,
     #[command(flatten)]
@@ -190,6 +192,12 @@ pub struct LogFlags {
     /// Append to this file, in place of standard error
     #[arg(long, value_name = "FILE")]
     log_file: Option<String>,
+}
+
+impl LimitFlags {
+    pub fn queue(&self) -> QueueLimits {
+        QueueLimits { requests: self.max_queue_size, bytes: self.max_queue_bytes }
+    }
 }
 
 impl LogFlags {

@@ -1,4 +1,4 @@
-//! The three ports.
+//! The ports.
 
 use std::{
     io,
@@ -26,25 +26,46 @@ const BACKLOG: i32 = 4096;
 /// Finds clients that vanished without closing their connection.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
 
-pub struct Port {
+pub struct Bound {
     /// Also the word in its flags.
     service: &'static str,
     socket: Socket,
-    address: SocketAddr,
-    frontend: Arc<Frontend>,
+    pub address: SocketAddr,
+}
+
+pub struct Port(Bound, Arc<Frontend>);
+
+impl Bound {
+    pub fn new(service: &'static str, host: &str, number: u16, shared: bool) -> Result<Self> {
+        let (socket, address) = bind(host, number, shared)
+            .map_err(|error| cannot_listen(service, &format!("{host}:{number}"), &error))?;
+        Ok(Self { service, socket, address })
+    }
+
+    pub fn serving(self, frontend: Frontend) -> Port {
+        Port(self, Arc::new(frontend))
+    }
+}
+
+pub fn grpc_options(Flags { network, limits, access, .. }: &Flags) -> Result<GrpcOptions> {
+    Ok(GrpcOptions {
+        max_message_bytes: limits.grpc_max_message_size,
+        compress_responses: !network
+            .grpc_infer_response_compression_level
+            .eq_ignore_ascii_case("none"),
+        keys: Arc::new(access.keys()?),
+    })
 }
 
 impl Port {
     pub fn bind_all(
-        Flags { network, limits, access, .. }: &Flags,
+        flags @ Flags { network, limits, access, cluster, .. }: &Flags,
         server: &Arc<Server>,
     ) -> Result<Vec<Self>> {
-        let (mut ports, keys) = (Vec::new(), Arc::new(access.keys()?));
+        let mut ports = Vec::new();
         let mut bind = |service: &'static str, host: Option<&String>, number, shared, frontend| {
             let host = host.unwrap_or(&network.host);
-            let (socket, address) = bind(host, number, shared)
-                .map_err(|error| cannot_listen(service, &format!("{host}:{number}"), &error))?;
-            ports.push(Self { service, socket, address, frontend: Arc::new(frontend) });
+            ports.push(Bound::new(service, host, number, shared)?.serving(frontend));
             Ok::<_, Error>(())
         };
         if !network.allow_http && !network.allow_grpc {
@@ -57,8 +78,9 @@ impl Port {
             let http = Site {
                 v2: Http::new(Arc::clone(server), limits.http_max_input_size),
                 openai: OpenAi::new(models, offload, limits.http_max_input_size, access.sandbox()),
-                keys: Arc::clone(&keys),
+                keys: Arc::new(access.keys()?),
                 cors: access.cors()?,
+                is_gateway: cluster.is_gateway(),
             };
             bind(
                 "HTTP",
@@ -69,18 +91,17 @@ impl Port {
             )?;
         }
         if network.allow_grpc {
-            let compress_responses =
-                !network.grpc_infer_response_compression_level.eq_ignore_ascii_case("none");
-            let options = GrpcOptions {
-                max_message_bytes: limits.grpc_max_message_size,
-                compress_responses,
-                keys,
-            };
+            let (options, is_gateway) = (grpc_options(flags)?, cluster.is_gateway());
             let milliseconds = |count: u32| Duration::from_millis(count.into());
             let ping_after = network.grpc_keepalive_time.map(milliseconds);
             let ping_timeout = milliseconds(network.grpc_keepalive_timeout);
-            let frontend =
-                Frontend::Grpc { server: Arc::clone(server), options, ping_after, ping_timeout };
+            let frontend = Frontend::Grpc {
+                server: Arc::clone(server),
+                options,
+                is_gateway,
+                ping_after,
+                ping_timeout,
+            };
             bind(
                 "gRPC",
                 network.grpc_address.as_ref(),
@@ -99,7 +120,7 @@ impl Port {
 
     /// Starts accepting, and gives the service's name and address.
     pub fn listen(self, workers: &Arc<Workers>) -> Result<(&'static str, SocketAddr)> {
-        let Self { service, socket, address, frontend } = self;
+        let Self(Bound { service, socket, address }, frontend) = self;
         let listener = socket.listen(BACKLOG).and_then(|()| TcpListener::from_std(socket.into()));
         let listener =
             listener.map_err(|error| cannot_listen(service, &address.to_string(), &error))?;
@@ -115,9 +136,10 @@ impl Port {
 }
 
 fn cannot_listen(service: &str, address: &str, error: &io::Error) -> Error {
-    let flag = service.to_lowercase();
+    let flag = service.to_lowercase().replace(' ', "-");
+    let place = if service == super::cluster::PLANE { "host" } else { "address" };
     Error::unavailable(format!(
-        "cannot listen for {service} on {address}: {error}; change --{flag}-port or --{flag}-address"
+        "cannot listen for {service} on {address}: {error}; change --{flag}-port or --{flag}-{place}"
     ))
 }
 

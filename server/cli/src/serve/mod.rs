@@ -1,6 +1,7 @@
 //! `despina serve`: from flags to a running server, and from a signal to a clean exit.
 
 mod access;
+mod cluster;
 mod connection;
 mod flags;
 mod listener;
@@ -11,10 +12,10 @@ mod workers;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, thread, time::Duration};
 
+use despina_cluster::{Changes, Member};
 use despina_core::{
     Models, Name,
     repository::{ControlMode, Repository},
-    scheduler::QueueLimits,
     settings::LogSettings,
 };
 use despina_tensor::{Error, Quoted, Regions, Result};
@@ -39,14 +40,21 @@ pub fn run(flags: Flags) -> Result<()> {
     let threads = flags.threads.map_or_else(available_threads, usize::from);
     let runtime = workers::runtime()?;
     let outcome = runtime.block_on(async {
-        serve(&flags, Arc::new(build_server(&flags, log, threads)?), threads).await
+        let changes = Changes::default();
+        let server = Arc::new(build_server(&flags, log, threads, &changes)?);
+        serve(&flags, server, threads, changes).await
     });
     // A load that is still under way must not hold up the exit.
     runtime.shutdown_background();
     outcome
 }
 
-fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<Server> {
+fn build_server(
+    flags: &Flags,
+    log: Arc<LogSettings>,
+    threads: usize,
+    changes: &Changes,
+) -> Result<Server> {
     let control = &flags.control;
     let mode = match control.model_control_mode {
         Mode::Explicit => ControlMode::Explicit,
@@ -67,9 +75,13 @@ fn build_server(flags: &Flags, log: Arc<LogSettings>, threads: usize) -> Result<
             url.display()
         )));
     }
-    let limits =
-        QueueLimits { requests: flags.limits.max_queue_size, bytes: flags.limits.max_queue_bytes };
-    let loader = flags.loading.loader(threads, limits, control.model_load_retry_count)?;
+    let on_change = flags.cluster.is_on().then(|| changes.notifier());
+    let loader = flags.loading.loader(
+        threads,
+        flags.limits.queue(),
+        control.model_load_retry_count,
+        on_change,
+    )?;
     let models = Arc::<Models>::default();
     Ok(Server {
         name: flags.id.clone(),
@@ -116,18 +128,31 @@ fn loose_models(sources: &[String]) -> Result<BTreeMap<Name, String>> {
     Ok(models)
 }
 
-async fn serve(flags: &Flags, server: Arc<Server>, threads: usize) -> Result<()> {
-    let mut signals = Signals::new()?;
+async fn serve(flags: &Flags, server: Arc<Server>, threads: usize, changes: Changes) -> Result<()> {
+    let (mut signals, plan) = (Signals::new()?, cluster::Plan::read(flags, threads)?);
     // Bound now, so that a port in use is reported before a long load. They listen only after it,
     // because some platforms take an open port to mean ready.
-    let ports = Port::bind_all(flags, &server)?;
-    tokio::select! {
-        loaded = load_models(flags, &server) => loaded?,
+    let mut ports = Port::bind_all(flags, &server)?;
+    let starting = async {
+        let Some(plan) = plan else { return load_models(flags, &server).await.map(|()| None) };
+        let connected = plan.connect(flags).await?;
+        if !flags.cluster.is_gateway() {
+            load_models(flags, &server).await?;
+        }
+        connected.start(&server, changes).await.map(Some)
+    };
+    let (member, plane) = tokio::select! {
+        started = starting => started?.unzip(),
         () = signals.next() => return Ok(()),
-    }
-    let workers = Arc::new(Workers::start(threads)?);
+    };
+    let (workers, address) =
+        (Arc::new(Workers::start(threads)?), plane.as_ref().map(|it| it.1.clone()));
+    ports.splice(..0, plane.map(|it| it.0));
     let addresses =
         ports.into_iter().map(|port| port.listen(&workers)).collect::<Result<Vec<_>>>()?;
+    if let Some((member, address)) = member.as_ref().zip(address) {
+        cluster::announce(flags, &server, member, address).await?;
+    }
     summary::print_addresses(&addresses);
     process::release_start_up_code();
     if flags.control.model_control_mode == Mode::Poll {
@@ -136,7 +161,7 @@ async fn serve(flags: &Flags, server: Arc<Server>, threads: usize) -> Result<()>
 
     signals.next().await;
     tokio::select! {
-        stopped = stop(&server, &workers, Duration::from_secs(flags.exit_timeout_secs.into())) => stopped,
+        stopped = stop(&server, &workers, member.as_deref(), Duration::from_secs(flags.exit_timeout_secs.into())) => stopped,
         () = signals.next() => Err(Error::unavailable("stopped at once by a second signal")),
     }
 }
@@ -169,11 +194,19 @@ fn poll(server: &Arc<Server>, interval: Duration) {
 }
 
 /// The ports stay open until the models have finished, so that a late caller hears "unavailable".
-async fn stop(server: &Server, workers: &Workers, limit: Duration) -> Result<()> {
+async fn stop(
+    server: &Server,
+    workers: &Workers,
+    member: Option<&Member>,
+    limit: Duration,
+) -> Result<()> {
     tracing::info!("stopping; waiting up to {limit:?} for the requests that were accepted");
+    server.close();
+    if let Some(member) = member {
+        member.leave().await;
+    }
     // Even with no time to wait, idle models get a moment to see that they are done.
     let deadline = Instant::now() + limit.max(Duration::from_millis(200));
-    server.close();
     let drained = async {
         while !server.models.draining().is_empty() {
             sleep(Duration::from_millis(5)).await;
@@ -184,6 +217,9 @@ async fn stop(server: &Server, workers: &Workers, limit: Duration) -> Result<()>
         return Err(Error::unavailable(format!(
             "model '{busy}' was still busy when --exit-timeout-secs ran out"
         )));
+    }
+    if let Some(member) = member {
+        member.finish().await;
     }
     // A response that names a tensor is not whole until that has been taken.
     let taken = async {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use despina_cluster::Routing;
 use despina_openai::OpenAi;
 use despina_v2::Http;
 use despina_web::{Body, Cors, Incoming, Keys, Peer, body};
@@ -15,6 +16,7 @@ pub struct Site {
     pub openai: OpenAi,
     pub keys: Arc<Keys>,
     pub cors: Cors,
+    pub is_gateway: bool,
 }
 
 impl Site {
@@ -33,6 +35,8 @@ impl Site {
             response
         } else if !self.keys.admit(request.headers()) && !Http::is_health(path) {
             Box::pin(refuse(request, is_openai)).await
+        } else if self.is_gateway {
+            Box::pin(self.route(request, peer, is_openai)).await
         } else if is_openai {
             Box::pin(self.openai.handle(request)).await
         } else {
@@ -42,6 +46,28 @@ impl Site {
             response.headers_mut().extend(*cors);
         }
         response
+    }
+
+    async fn route(
+        &self,
+        request: Request<impl Incoming>,
+        peer: &Arc<Peer>,
+        is_openai: bool,
+    ) -> Response<Body> {
+        let routing = Routing::new(request.headers());
+        let mut response = match is_openai {
+            true => routing.scope(self.openai.handle(request)).await,
+            false => routing.scope(self.v2.handle(request, peer)).await,
+        };
+        if !response.status().is_success() {
+            routing.name_worker(response.headers_mut());
+            return response;
+        }
+        match routing.sign(response.headers_mut()).await {
+            // A stream has not begun yet, so it can still have the error's own status.
+            Err(error) if is_openai => despina_openai::failure(&error.into()),
+            _ => response,
+        }
     }
 }
 

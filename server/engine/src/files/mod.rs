@@ -15,6 +15,7 @@ use std::{
 };
 
 use despina_tensor::{Error, Quoted, Result};
+use sha2::{Digest, Sha256};
 
 pub use self::{gguf::Metadata, safetensors::shard_names};
 use crate::{Shape, weights::Format};
@@ -40,6 +41,31 @@ impl Checkpoint {
         let shape = Shape::from_gguf(&metadata, &tensors);
         let shape = shape.map_err(|error| error.context(path.display()))?;
         Ok(Self { shape, metadata: Some(metadata), tensors })
+    }
+
+    /// A hash of all that decides what a page of KV memory holds. It reads every weight.
+    pub fn fingerprint(&self, quantize: bool) -> Result<[u8; 32]> {
+        /// Raise it when a page's bytes change their order or meaning.
+        const LAYOUT: u32 = 1;
+        let Shape { architecture, heads, kv_heads, head_size, windows, epsilon, rope, .. } =
+            &self.shape;
+        let layout = (LAYOUT, crate::PAGE_TOKENS, self.shape.page_bytes(), quantize);
+        let shape = (architecture.name, heads, kv_heads, head_size, windows, epsilon, rope);
+        let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
+        hash.update(format!("{layout:?} {shape:?}"));
+        for (name, stored @ Stored { file, offset, dims, format }) in &self.tensors.0 {
+            hash.update(format!("{name} {dims:?} {format:?}"));
+            let byte_size = stored.row_bytes() * dims.iter().rev().skip(1).product::<usize>();
+            for start in (0..byte_size).step_by(buffer.len()) {
+                let length = buffer.len().min(byte_size - start);
+                let part = &mut buffer[..length];
+                file.file
+                    .read_exact_at(part, offset + start as u64)
+                    .map_err(|it| file.damaged(it))?;
+                hash.update(part);
+            }
+        }
+        Ok(hash.finalize().into())
     }
 }
 

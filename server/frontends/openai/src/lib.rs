@@ -38,7 +38,7 @@ use serde_json::Value;
 
 pub use self::{
     embedded::{Chat, Connector},
-    error::unauthorized,
+    error::{failure, unauthorized},
     sandbox::{Sandbox, render_for_parent},
 };
 use self::{
@@ -168,10 +168,11 @@ impl OpenAi {
                 return responses::answer(self.start(asked).await?, settings, &self.offload).await;
             }
             Route::Vectors(kind) => {
-                let start = move |shared: &Shared, fields: &mut Fields| {
-                    vectors::start(shared, kind, fields)
-                };
-                let (pending, responses) = self.prepare(head, body, start).await?;
+                let read =
+                    move |shared: &Shared, fields: &mut Fields| vectors::read(shared, kind, fields);
+                let (pending, model, request) = self.prepare(head, body, read).await?;
+                let responses = model.submit(request);
+                drop(model);
                 let response = responses.single().await?;
                 self.offload.run(response.byte_size(), move || pending.finish(&response)).await?
             }

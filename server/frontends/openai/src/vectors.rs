@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use despina_core::{Named, Request, Response, Responses};
+use despina_core::{Model, Named, Request, Response};
 use despina_tensor::{DataType, Error, Quoted, Result, Tensor};
 use despina_text::{
     Encoding, Fault, Fields, Token,
@@ -25,7 +25,7 @@ pub enum Kind {
     Relevance,
 }
 
-/// A request that the model has been given.
+/// What is needed to answer a request, once the model has.
 pub struct Pending {
     model_name: String,
     encoding: Arc<Encoding>,
@@ -46,11 +46,11 @@ enum Form {
     Scores,
 }
 
-pub fn start(
+pub fn read(
     shared: &Shared,
     kind: Kind,
     fields: &mut Fields,
-) -> Result<(Pending, Responses), Fault> {
+) -> Result<(Pending, Arc<Model>, Request), Fault> {
     let Encoder { model, encoding, name } =
         models::encoder(shared, fields, kind == Kind::Embeddings)?;
     let reader = encoding.reader(truncation(fields)?)?;
@@ -81,12 +81,14 @@ pub fn start(
             &mut inputs.iter().flat_map(|input| &input.types).map(|&kind| kind.into()),
         ),
     ];
-    let responses = model.submit(Request {
-        inputs: tensors.into_iter().collect::<Result<_>>()?,
-        ..Request::default()
-    });
+    let request =
+        Request { inputs: tensors.into_iter().collect::<Result<_>>()?, ..Request::default() };
     let tokens = inputs.iter().map(|input| input.tokens.len()).sum();
-    Ok((Pending { model_name: name, encoding: Arc::clone(&encoding), tokens, form }, responses))
+    Ok((
+        Pending { model_name: name, encoding: Arc::clone(&encoding), tokens, form },
+        model,
+        request,
+    ))
 }
 
 fn embeddings(

@@ -24,11 +24,20 @@ impl References {
         Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes), sources }
     }
 
-    pub(crate) async fn take(&self, descriptor: &Descriptor) -> Result<Buffer> {
+    pub fn ends(&self) -> (Arc<Owner>, Arc<Receiver>) {
+        (Arc::clone(&self.owner), Arc::clone(&self.receiver))
+    }
+
+    /// `extra` is a source that this caller alone may name.
+    pub(crate) async fn take(
+        &self,
+        descriptor: &Descriptor,
+        extra: Option<&Source>,
+    ) -> Result<Buffer> {
         let address = &descriptor.address;
         if self.owner.made(descriptor) {
             return self.owner.take(descriptor).map(Buffer::Shared);
-        } else if !self.sources.iter().any(|source| source.allows(address)) {
+        } else if !self.sources.iter().chain(extra).any(|source| source.allows(address)) {
             return Err(Error::invalid(format!(
                 "the server takes no references from {address}; start it with --allow-reference-from, or send the bytes"
             )));

@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 const FUEL: u64 = 5_000_000;
 pub const MAX_PROMPT_BYTES: usize = 32 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Templates {
     /// By name: `default`, and perhaps `tool_use`.
     pub sources: BTreeMap<String, String>,

@@ -47,6 +47,15 @@ impl Tokenizer {
         }
     }
 
+    pub fn to_json(&self) -> Result<Vec<u8>> {
+        match &*self.rules {
+            Rules::Json(inner) => contain(|| inner.to_string(false)).map(String::into_bytes),
+            Rules::Lexicon(_) => Err(Error::unsupported(
+                "only llama.cpp has its tokenizer's rules; put a tokenizer.json beside the file",
+            )),
+        }
+    }
+
     /// A text that already begins as the tokenizer would begin it does not get that token twice.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
         let inner = match &*self.rules {

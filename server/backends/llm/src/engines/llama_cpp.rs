@@ -100,6 +100,7 @@ impl<'a> Opened<'a> {
             let engine = engine.map_err(|error: Error| error.context(path.display()))?;
             let (room, kv_tokens) = (engine.sequences(), options.cells);
             Ok(Loaded {
+                fingerprint: None,
                 engine: Box::new(engine),
                 description: match room < options.sequences {
                     true => format!("{description}, {room} sequences at a time"),

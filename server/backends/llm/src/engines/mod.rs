@@ -72,6 +72,8 @@ pub struct Loaded {
     pub kv_tokens: usize,
     /// The most that can run at once.
     pub sequences: usize,
+    /// Only if its pages are to be shared with other processes.
+    pub fingerprint: Option<[u8; 32]>,
 }
 
 impl Candidate<'_> {

@@ -25,7 +25,10 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
         pages,
     };
     let sequences = settings.max_num_seqs;
+    let shares_pages = backend.on_change.is_some() && settings.enable_prefix_caching;
     let load = move || {
+        let fingerprint =
+            shares_pages.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
         let engine = Native::load(checkpoint, &options)?;
         Ok(Loaded {
             description: format!("{} {} kernels", engine.describe(), options.isa.name()),
@@ -33,6 +36,7 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
             kv_bytes: pages * page_bytes,
             kv_tokens: pages * PAGE_TOKENS,
             sequences,
+            fingerprint,
         })
     };
     Ok(Prepared { language, load: Box::new(load), reason: None, is_on_gpu: false })

@@ -82,7 +82,8 @@ impl Rig {
     }
 
     fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
-        self.scheduler.add(Owner::new(stream, choice, Arc::clone(order)).into_entry(salt.into()));
+        self.scheduler
+            .add(Owner::new(stream, choice, Arc::clone(order)).unwrap().into_entry(salt.into()));
     }
 
     /// Gives whether any sequence is left.

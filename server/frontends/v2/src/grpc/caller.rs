@@ -9,13 +9,14 @@ use despina_tensor::{Buffer, DataType, Error, Lease, Outbox, Result, Shape};
 use despina_web::Peer;
 
 use super::infer::{parameter, wire_parameter};
-use crate::{Server, parameters::about};
+use crate::{Server, Source, parameters::about};
 
 pub struct Caller {
     pub server: Arc<Server>,
     pub peer: Arc<Peer>,
     /// Its outlet's id, and the address at which it reached us.
     pub outlet: OnceLock<(u128, String)>,
+    pub source: Option<Source>,
 }
 
 /// The inputs that came by reference, in order.
@@ -67,7 +68,11 @@ impl Caller {
             descriptors.push((&input.name, read().map_err(about("input", &input.name))?));
         }
         let takes = descriptors.iter().map(async |(name, descriptor)| {
-            self.server.references.take(descriptor).await.map_err(about("input", name))
+            self.server
+                .references
+                .take(descriptor, self.source.as_ref())
+                .await
+                .map_err(about("input", name))
         });
         futures_util::future::try_join_all(Vec::from_iter(takes)).await
     }

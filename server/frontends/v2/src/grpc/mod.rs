@@ -43,7 +43,23 @@ pub struct Grpc {
 
 impl Grpc {
     pub fn new(server: Arc<Server>, options: &GrpcOptions, peer: Arc<Peer>) -> Self {
-        let caller = Caller { server: Arc::clone(&server), peer, outlet: Default::default() };
+        Self::of(Caller { server, peer, outlet: Default::default(), source: None }, options)
+    }
+
+    /// For a call that came with no connection. Its references are offered at `address`, and it may
+    /// offer its own from that host.
+    pub fn detached(server: Arc<Server>, options: &GrpcOptions, address: &str) -> Self {
+        let nowhere = ([0; 4], 0).into();
+        let (peer, outlet) = (
+            Peer::new(nowhere, nowhere).into(),
+            (despina_plane::random_id(), address.to_owned()).into(),
+        );
+        let source = address.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
+        Self::of(Caller { server, peer, outlet, source }, options)
+    }
+
+    fn of(caller: Caller, options: &GrpcOptions) -> Self {
+        let server = Arc::clone(&caller.server);
         let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::new(caller)))
             .max_decoding_message_size(options.max_message_bytes);
         for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {

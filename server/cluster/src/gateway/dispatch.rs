@@ -1,0 +1,314 @@
+//! Takes one request to its end, over as many workers as that needs.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use despina_core::{Reply, Request, Response, backend::Job, scheduler::Place, statistics::Phases};
+use despina_llm::Relay;
+use despina_proto::cluster::{Pull, Task};
+use despina_tensor::{Error, ErrorKind, Result};
+use tokio::{task::spawn_blocking, time::timeout};
+
+use super::{
+    fleet::{Ticket, Wish},
+    routing::Notice,
+    stand_in::Desk,
+};
+use crate::{link::cause, router::Prompt, wire};
+
+/// How long a request waits when no worker takes it.
+const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY: Duration = Duration::from_millis(250);
+/// The most workers that may die under a request that makes no progress, since it may be the cause.
+const MAX_LOSSES: usize = 6;
+/// A request with less than this is read in place.
+const SMALL_BYTES: usize = 16 << 10;
+
+pub async fn run(
+    desk: Arc<Desk>,
+    Job { request, rows, reply }: Job,
+    notice: Option<Notice>,
+    place: Place,
+) {
+    let mut dispatch = Dispatch {
+        desk,
+        reply,
+        notice,
+        started: None,
+        stranded: None,
+        avoid: Vec::new(),
+        weights: None,
+        losses: 0,
+    };
+    let end = dispatch.run(request).await;
+    let Dispatch { desk, reply, mut notice, started, .. } = dispatch;
+    match (&end, started) {
+        (Ok(_), Some(started)) => {
+            let phases = Phases { started, inputs_ready: started, computed: None };
+            reply.statistics().record_execution(rows, phases);
+        }
+        (Err(error), _) => {
+            let error = error.clone().context(format_args!("model '{}'", desk.fleet.key.name));
+            notice.iter_mut().for_each(|notice| notice.ended_with(&error));
+        }
+        _ => {}
+    }
+    drop(place);
+    reply.finish(end);
+}
+
+struct Dispatch {
+    desk: Arc<Desk>,
+    reply: Reply,
+    notice: Option<Notice>,
+    /// When a worker first accepted it.
+    started: Option<Instant>,
+    /// Since when no worker has.
+    stranded: Option<Instant>,
+    avoid: Vec<u64>,
+    weights: Option<Bytes>,
+    losses: usize,
+}
+
+enum Work {
+    Generation(Box<Generation>),
+    /// It can start again until its caller has had a response.
+    Tensors {
+        task: Box<Task>,
+        has_answered: bool,
+    },
+}
+
+struct Generation {
+    relay: Relay,
+    /// Its prompt's blocks, as the router and as a transfer name them.
+    blocks: Vec<u64>,
+    chain: Bytes,
+}
+
+/// How one worker's part ended, unless with the request's own error.
+enum Outcome {
+    Finished(Option<Response>),
+    Prefilled,
+    /// The worker is sound, but its queue is full or it is stopping.
+    Refused(Error),
+    Lost(Error),
+}
+
+impl Dispatch {
+    async fn run(&mut self, request: Request) -> Result<Option<Response>> {
+        let mut work = self.prepare(request).await?;
+        // A new request that every worker refuses is not kept waiting.
+        let (mut waits, mut refusal, mut may_split) = (false, None, true);
+        loop {
+            let (desk, mut pull) = (Arc::clone(&self.desk), None);
+            let Some((mut ticket, prefill)) = desk.fleet.choose(&self.wish(&work, may_split))
+            else {
+                if let Some(refusal) = refusal.take_if(|_| !waits) {
+                    return Err(refusal);
+                } else if self.stranded.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                    let why = refusal.map(|error| format!(" ({error})")).unwrap_or_default();
+                    return Err(Error::unavailable(format!(
+                        "no worker took the request in {PATIENCE:?}{why}; start one"
+                    )));
+                }
+                let _ =
+                    self.unless_cancelled(timeout(RETRY, desk.fleet.arrivals.notified())).await?;
+                self.avoid.clear();
+                continue;
+            };
+            let name = ticket.member.peer.name.clone();
+            let mut outcome = Outcome::Prefilled;
+            if let (Some(mut prefill), Work::Generation(generation)) = (prefill, &work) {
+                let link = &prefill.member.peer.link;
+                let (address, token) = (link.address.clone(), link.token.clone());
+                pull = Some(Pull { address, token, chain: generation.chain.clone() });
+                outcome = self.leg(&mut work, &mut prefill, &name, true, None).await?;
+                // Where the prefill workers are full, a decode worker's own turn may come sooner.
+                may_split = !matches!(outcome, Outcome::Refused(_));
+                if matches!(outcome, Outcome::Prefilled | Outcome::Finished(_)) {
+                    desk.counters.splits.fetch_add(1, Relaxed);
+                }
+            }
+            if matches!(outcome, Outcome::Prefilled) {
+                outcome = self.leg(&mut work, &mut ticket, &name, false, pull).await?;
+            }
+            waits |= self.started.is_some();
+            refusal = match outcome {
+                Outcome::Finished(last) => return Ok(last),
+                Outcome::Prefilled => {
+                    return Err(Error::internal("the worker ended before each choice had"));
+                }
+                Outcome::Refused(error) => Some(error),
+                Outcome::Lost(error)
+                    if matches!(work, Work::Tensors { has_answered: true, .. }) =>
+                {
+                    return Err(error.context("its worker was lost in mid-stream"));
+                }
+                Outcome::Lost(error) if self.losses >= MAX_LOSSES => {
+                    return Err(error.context(format_args!(
+                        "{MAX_LOSSES} workers were lost while they had the request"
+                    )));
+                }
+                Outcome::Lost(error) => {
+                    waits = true;
+                    Some(error)
+                }
+            };
+        }
+    }
+
+    async fn prepare(&self, request: Request) -> Result<Work> {
+        let (language, outputs) = (self.desk.language.clone(), self.reply.outputs().to_vec());
+        let byte_size: usize = request.inputs.iter().map(|input| input.tensor.buffer().len()).sum();
+        let is_quick = language.is_none() && byte_size < SMALL_BYTES;
+        let read = move || {
+            let Some(language) = language else {
+                let outputs = outputs.iter().map(|output| output.name.to_string()).collect();
+                let task = Box::new(Task { outputs, ..task(request)? });
+                return Ok(Work::Tensors { task, has_answered: false });
+            };
+            let relay = Relay::read(request, &outputs, language)?;
+            let chain = relay.chain();
+            let blocks = chain.iter().map(|prefix| prefix.short()).collect();
+            let chain = bytemuck::cast_slice(&chain).to_vec().into();
+            Ok(Work::Generation(Box::new(Generation { relay, blocks, chain })))
+        };
+        if is_quick {
+            return read();
+        }
+        let _thread = self.unless_cancelled(self.desk.gateway.threads.acquire()).await?;
+        spawn_blocking(read).await.map_err(|error| Error::internal(error.to_string()))?
+    }
+
+    fn wish<'a>(&'a self, work: &'a Work, may_split: bool) -> Wish<'a> {
+        let pin = self.notice.as_ref().and_then(Notice::pin);
+        let wish =
+            Wish { pin, avoid: &self.avoid, weights: self.weights.as_ref(), ..Wish::default() };
+        let Work::Generation(generation) = work else { return wish };
+        let Generation { relay, blocks, .. } = &**generation;
+        let chain = if relay.scores_prompt() { &[] } else { &blocks[..] };
+        let threshold =
+            (may_split && !relay.has_begun()).then_some(self.desk.gateway.prefill_threshold);
+        Wish { prompt: Prompt { tokens: relay.prompt_tokens(), chain }, threshold, ..wish }
+    }
+
+    /// Returning drops the call, which is how the worker hears that it may stop. `name` is the
+    /// worker that the caller is told of.
+    async fn leg(
+        &mut self,
+        work: &mut Work,
+        ticket: &mut Ticket,
+        name: &str,
+        is_prefill: bool,
+        pull: Option<Pull>,
+    ) -> Result<Outcome> {
+        let task = match work {
+            Work::Generation(generation) => task(generation.relay.request(is_prefill)?)?,
+            Work::Tensors { task, .. } => Task::clone(task),
+        };
+        let (key, gateway) = (Some(self.desk.fleet.key.clone()), self.desk.gateway.id);
+        let task = Task { key, gateway, load: Some(ticket.load()), pull, ..task };
+        let peer = Arc::clone(&ticket.member.peer);
+        let lost =
+            |error: Error| Outcome::Lost(error.context(format_args!("worker '{}'", peer.name)));
+        self.avoid.push(peer.id);
+        let mut events =
+            match self.unless_cancelled(peer.link.client().call(peer.link.request(task))).await? {
+                Ok(events) => events.into_inner(),
+                Err(status) => return Ok(lost(cause(status))),
+            };
+        let mut is_accepted = false;
+        loop {
+            let event = match self.unless_cancelled(events.message()).await? {
+                Ok(Some(event)) => event,
+                broken => {
+                    self.losses += 1;
+                    self.desk.counters.migrations.fetch_add(1, Relaxed);
+                    return Ok(lost(broken.err().map_or(Error::unavailable("it hung up"), cause)));
+                }
+            };
+            let is_end = event.is_end;
+            let response = match wire::unpack_event(event) {
+                Err(error) if error.kind() == ErrorKind::Unavailable && !is_accepted => {
+                    return Ok(Outcome::Refused(error));
+                }
+                response => response,
+            };
+            if !std::mem::replace(&mut is_accepted, true) && (response.is_ok() || !is_end) {
+                self.accepted_by(name);
+            }
+            let Some(response) = response? else {
+                if is_end { return Ok(work.end()) } else { continue }
+            };
+            ticket.begin();
+            self.losses = 0;
+            self.weights.get_or_insert_with(|| ticket.member.weights.clone());
+            let (response, is_last) = work.advance(response, is_end)?;
+            if is_last {
+                return Ok(Outcome::Finished(response));
+            } else if let Some(response) = response {
+                self.reply.room().await;
+                self.reply.send(response)?;
+            }
+            if is_end {
+                self.avoid.pop();
+                return Ok(work.end());
+            }
+        }
+    }
+
+    fn accepted_by(&mut self, name: &str) {
+        self.notice.iter_mut().for_each(|notice| notice.accepted_by(name));
+        self.stranded = None;
+        self.reply.start(*self.started.get_or_insert_with(Instant::now));
+    }
+
+    async fn unless_cancelled<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.reply.cancelled() => Err(Error::new(ErrorKind::Cancelled, "the caller has gone")),
+            outcome = work => Ok(outcome),
+        }
+    }
+}
+
+impl Work {
+    /// Gives what the caller is due for a worker's response, and whether that is all.
+    fn advance(&mut self, response: Response, is_end: bool) -> Result<(Option<Response>, bool)> {
+        match self {
+            Self::Generation(generation) => {
+                generation.relay.advance(&response)?;
+                Ok((generation.relay.response()?, generation.relay.is_finished()))
+            }
+            Self::Tensors { has_answered, .. } => {
+                *has_answered = true;
+                Ok((Some(response), is_end))
+            }
+        }
+    }
+
+    /// A worker has ended with no error, and with nothing more to send.
+    fn end(&self) -> Outcome {
+        match self {
+            Self::Generation(_) => Outcome::Prefilled,
+            Self::Tensors { .. } => Outcome::Finished(None),
+        }
+    }
+}
+
+fn task(
+    Request { id, inputs, parameters, priority, timeout, is_relayed, .. }: Request,
+) -> Result<Task> {
+    Ok(Task {
+        id: id.into(),
+        content: Some(wire::pack(&inputs, parameters)?),
+        priority,
+        timeout_micros: timeout.map(|timeout| timeout.as_micros() as u64),
+        is_relayed,
+        ..Task::default()
+    })
+}

@@ -1,0 +1,257 @@
+//! The workers that serve one model alike, and the choice among them.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use despina_bus::Role;
+use despina_core::{Interface, spelling};
+use despina_engine::PAGE_TOKENS;
+use despina_proto::cluster::{Listing, Load, ModelKey};
+use despina_tensor::{Error, Result};
+use despina_text::portable::Unpacked;
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::sync::Notify;
+
+use crate::{
+    link::{Link, cause},
+    router::{Booking, Policy, Prompt, Router, Seat},
+};
+
+pub struct Peer {
+    pub id: u64,
+    pub name: String,
+    pub role: Role,
+    pub link: Link,
+}
+
+pub struct Fleet {
+    pub key: ModelKey,
+    pub interface: Interface,
+    pub text: Option<Unpacked>,
+    pub is_generator: bool,
+    /// Wakes the requests that have no worker.
+    pub arrivals: Notify,
+    roster: Mutex<Roster>,
+}
+
+struct Roster {
+    router: Router,
+    /// By seat.
+    members: Vec<Option<Member>>,
+    has_warned_of_weights: bool,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub peer: Arc<Peer>,
+    /// Empty if its pages cannot be shared.
+    pub weights: Bytes,
+    context: usize,
+}
+
+/// A worker's place in a fleet, until it is dropped.
+pub struct Post(Arc<Fleet>, Seat);
+
+/// A request's claim on a worker, until it is dropped.
+pub struct Ticket {
+    pub member: Member,
+    fleet: Arc<Fleet>,
+    booking: Booking,
+}
+
+#[derive(Default)]
+pub struct Wish<'a> {
+    pub prompt: Prompt<'a>,
+    /// A worker's name.
+    pub pin: Option<&'a str>,
+    /// The ids of workers that have failed or refused it.
+    pub avoid: &'a [u64],
+    /// Those that it began on, which alone give the same answer.
+    pub weights: Option<&'a Bytes>,
+    /// The fewest uncached tokens for which it is split, if it may be.
+    pub threshold: Option<usize>,
+}
+
+impl Fleet {
+    pub async fn describe(key: ModelKey, link: &Link, policy: Policy) -> Result<Arc<Self>> {
+        let description = link.client().describe(link.request(key.clone())).await;
+        let description = description.map_err(cause)?.into_inner();
+        let read = move || {
+            let config = Message::decode(description.config)
+                .map_err(|error| Error::invalid(format!("its config cannot be read: {error}")))?;
+            let labels = description.labels.into_iter().map(|it| it.labels).collect();
+            let (tokenizer, traits) = (description.tokenizer, description.traits);
+            let router = Router::new(policy, PAGE_TOKENS, fastrand::u64(..));
+            Ok(Arc::new(Self {
+                key,
+                interface: Interface {
+                    config,
+                    labels,
+                    takes_batch_of_one: description.takes_batch_of_one,
+                },
+                text: (!traits.is_empty())
+                    .then(|| Unpacked::read(&tokenizer, &traits))
+                    .transpose()?,
+                is_generator: description.is_generator,
+                arrivals: Notify::new(),
+                roster: Mutex::new(Roster {
+                    router,
+                    members: Vec::new(),
+                    has_warned_of_weights: false,
+                }),
+            }))
+        };
+        tokio::task::spawn_blocking(read)
+            .await
+            .map_err(|error| Error::internal(error.to_string()))?
+    }
+
+    /// It gets requests from its first [`Post::update`] on.
+    pub fn join(self: Arc<Self>, peer: Arc<Peer>) -> Option<Post> {
+        let mut roster = self.roster.lock();
+        let seat = roster.router.join()?;
+        let length = roster.members.len().max(seat.number() + 1);
+        roster.members.resize(length, None);
+        roster.members[seat.number()] =
+            Some(Member { peer, weights: Bytes::new(), context: usize::MAX });
+        drop(roster);
+        Some(Post(self, seat))
+    }
+
+    pub fn size(&self) -> usize {
+        self.roster.lock().members().count()
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.roster.lock().router.blocks()
+    }
+
+    /// What every worker can take.
+    pub fn context(&self) -> usize {
+        self.roster.lock().members().map(|it| it.context).min().unwrap_or(0)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.roster.lock().members().any(|it| it.peer.name == name)
+    }
+
+    pub fn names(&self) -> String {
+        spelling::list(self.roster.lock().members().map(|it| it.peer.name.as_str()))
+    }
+
+    /// Gives the worker that is to answer, and one that is to compute the prompt first if that pays.
+    pub fn choose(self: &Arc<Self>, wish: &Wish<'_>) -> Option<(Ticket, Option<Ticket>)> {
+        let roster = &mut *self.roster.lock();
+        let is_pinned = |it: &Member| wish.pin == Some(&it.peer.name);
+        let is_alike = |it: &Member| wish.weights.is_none_or(|weights| *weights == it.weights);
+        let decodes = |it: &Member| !self.is_generator || it.peer.role != Role::Prefill;
+        let uncached = roster.router.uncached(wish.prompt);
+        // A prefill worker, or other weights, are better than a stream that is lost.
+        let wishes: [&dyn Fn(&Member) -> bool; 5] =
+            [&is_pinned, &|it| decodes(it) && is_alike(it), &is_alike, &decodes, &|_| true];
+        let (seat, member) =
+            wishes.into_iter().find_map(|it| roster.choose(&uncached, wish, it))?;
+        let own = uncached[seat.number()];
+        let is_long = wish.threshold.is_some_and(|threshold| own >= threshold);
+        let prefill =
+            is_long.then(|| roster.prefill_for(&member, &uncached, wish, &self.key.name)).flatten();
+        let mut ticket = |seat: Seat, member, prefill_tokens| {
+            let booking =
+                roster.router.book(seat, wish.prompt, uncached[seat.number()], prefill_tokens);
+            Ticket { member, fleet: Arc::clone(self), booking }
+        };
+        let prefill = prefill.map(|(seat, member)| ticket(seat, member, uncached[seat.number()]));
+        Some((ticket(seat, member, if prefill.is_some() { 0 } else { own }), prefill))
+    }
+}
+
+impl Roster {
+    fn members(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.iter().flatten()
+    }
+
+    fn choose(
+        &mut self,
+        uncached: &[usize],
+        wish: &Wish<'_>,
+        fits: &dyn Fn(&Member) -> bool,
+    ) -> Option<(Seat, Member)> {
+        let member = |seat: Seat| self.members[seat.number()].as_ref();
+        let may_take = |it: &Member| fits(it) && !wish.avoid.contains(&it.peer.id);
+        let seat = self.router.choose(uncached, |seat| member(seat).is_some_and(may_take))?;
+        Some((seat, member(seat)?.clone()))
+    }
+
+    fn prefill_for(
+        &mut self,
+        decoder: &Member,
+        uncached: &[usize],
+        wish: &Wish<'_>,
+        model: &str,
+    ) -> Option<(Seat, Member)> {
+        let has = |role| self.members().any(|it| it.peer.role == role);
+        let is_served = match decoder.peer.role {
+            Role::Decode => true,
+            Role::Worker => !has(Role::Decode),
+            _ => false,
+        };
+        if !is_served || !has(Role::Prefill) {
+            return None;
+        }
+        let fits = |it: &Member| it.peer.role == Role::Prefill && it.weights == decoder.weights;
+        if decoder.weights.is_empty() || !self.members().any(fits) {
+            if !std::mem::replace(&mut self.has_warned_of_weights, true) {
+                tracing::warn!(
+                    "worker '{}' computes its own prompts for model '{model}': no prefill worker has the same weights and KV layout, on the native engine with prefix caching",
+                    decoder.peer.name
+                );
+            }
+            return None;
+        }
+        self.choose(uncached, wish, &fits)
+    }
+}
+
+impl Post {
+    pub fn update(&self, listing: &Listing) {
+        let (Self(fleet, seat), mut roster) = (self, self.0.roster.lock());
+        if listing.is_snapshot {
+            roster.router.reset(*seat, !listing.weights.is_empty());
+            if let Some(member) = &mut roster.members[seat.number()] {
+                // A copy, since a part of a snapshot would keep all of it.
+                member.weights = Bytes::copy_from_slice(&listing.weights);
+                member.context = listing.context as usize;
+            }
+            fleet.arrivals.notify_waiters();
+        }
+        roster.router.update(*seat, listing.load.unwrap_or_default(), &listing.blocks);
+    }
+}
+
+impl Drop for Post {
+    fn drop(&mut self) {
+        let mut roster = self.0.roster.lock();
+        roster.router.leave(self.1);
+        roster.members[self.1.number()] = None;
+    }
+}
+
+impl Ticket {
+    pub fn load(&self) -> Load {
+        self.booking.load
+    }
+
+    /// Its prompt has been computed.
+    pub fn begin(&mut self) {
+        if self.booking.load.prefill_tokens > 0 {
+            self.fleet.roster.lock().router.begin(&mut self.booking);
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.fleet.roster.lock().router.release(&mut self.booking);
+    }
+}

@@ -1,0 +1,90 @@
+//! Follows one worker. It gets requests for as long as its reports come.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use despina_proto::cluster::{ModelKey, Watcher};
+use despina_tensor::{ErrorKind, Result};
+use tokio::sync::mpsc;
+
+use super::{
+    Gateway,
+    fleet::{Peer, Post},
+};
+use crate::link::cause;
+
+const RETRY: Duration = Duration::from_millis(250);
+
+/// `None` for a model that this gateway cannot serve.
+type Posts = HashMap<ModelKey, Option<Post>>;
+
+pub async fn follow(gateway: Arc<Gateway>, peer: Arc<Peer>, mut asking: Option<mpsc::Sender<()>>) {
+    let (name, address, mut has_warned) = (&peer.name, &peer.link.address, false);
+    loop {
+        let mut posts = Posts::new();
+        let outcome = watch(&gateway, &peer, &mut posts, &mut asking).await;
+        (asking, has_warned) = (None, has_warned && posts.is_empty());
+        for (key, post) in posts {
+            drop(post);
+            gateway.reconcile(&key.name, outcome.is_err());
+        }
+        match outcome {
+            Ok(()) => break tracing::info!("worker '{name}' has left"),
+            Err(error) if !std::mem::replace(&mut has_warned, true) => {
+                tracing::warn!(
+                    "worker '{name}' at {address} gets no requests until it answers: {error}"
+                );
+            }
+            Err(_) if !gateway.expects(peer.id) => break,
+            Err(_) => {}
+        }
+        tokio::time::sleep(RETRY).await;
+    }
+    gateway.membership.lock().heard.remove(&peer.id);
+}
+
+/// Ends without an error if the worker leaves. Each call begins with a snapshot of its blocks.
+async fn watch(
+    gateway: &Arc<Gateway>,
+    peer: &Arc<Peer>,
+    posts: &mut Posts,
+    asking: &mut Option<mpsc::Sender<()>>,
+) -> Result<()> {
+    let request = peer.link.request(Watcher { gateway: gateway.id });
+    let mut reports = peer.link.client().watch(request).await.map_err(cause)?.into_inner();
+    while let Some(report) = reports.message().await.map_err(cause)? {
+        let mut changed = Vec::new();
+        for listing in &report.listings {
+            let Some(key) = &listing.key else { continue };
+            if !posts.contains_key(key) {
+                let (name, worker) = (&key.name, &peer.name);
+                let post = match gateway.fleet(key, peer).await {
+                    Ok(fleet) => fleet.join(Arc::clone(peer)),
+                    Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+                    Err(error) => {
+                        tracing::warn!(
+                            "model '{name}' of worker '{worker}' is not served: {error}"
+                        );
+                        None
+                    }
+                };
+                if post.is_some() {
+                    tracing::info!(
+                        "worker '{worker}' serves model '{name}' version {}",
+                        key.version
+                    );
+                }
+                posts.insert(key.clone(), post);
+            }
+            if let Some(post) = &posts[key] {
+                post.update(listing);
+                changed.extend(listing.is_snapshot.then(|| key.name.clone()));
+            }
+        }
+        let is_listed =
+            |key: &ModelKey| report.listings.iter().any(|it| it.key.as_ref() == Some(key));
+        changed.extend(posts.extract_if(|key, _| !is_listed(key)).map(|(key, _)| key.name));
+        changed.iter().for_each(|name| gateway.reconcile(name, false));
+        *asking = None;
+    }
+    Ok(())
+}

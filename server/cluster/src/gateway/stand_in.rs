@@ -1,0 +1,115 @@
+//! What takes a gateway's requests for one model.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use despina_core::{
+    Model,
+    backend::{Alive, Job, Scheduler, Started},
+    metrics::{Metric, Reading},
+    scheduler::Backlog,
+    statistics::Statistics,
+};
+use despina_tensor::{Error, Quoted, Result};
+use despina_text::Language;
+
+use super::{Gateway, WORKER_HEADER, dispatch, fleet::Fleet, routing::Notice};
+
+pub struct StandIn {
+    pub context: usize,
+    /// The requests that are under way. The queues themselves are the workers'.
+    backlog: Backlog,
+    desk: Arc<Desk>,
+}
+
+/// What each request needs.
+pub struct Desk {
+    pub gateway: Arc<Gateway>,
+    pub fleet: Arc<Fleet>,
+    /// For a model whose generations can move between workers.
+    pub language: Option<Arc<Language>>,
+    pub counters: Arc<Counters>,
+    _alive: Alive,
+}
+
+#[derive(Default)]
+pub struct Counters {
+    pub migrations: AtomicU64,
+    pub splits: AtomicU64,
+}
+
+impl StandIn {
+    pub fn model(
+        gateway: &Arc<Gateway>,
+        fleet: &Arc<Fleet>,
+        (statistics, counters): (Arc<Statistics>, Arc<Counters>),
+    ) -> Result<Model> {
+        let context = fleet.context();
+        let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
+        let language =
+            attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
+        Model::stand_in(fleet.interface.clone(), fleet.key.version, statistics, |alive| {
+            let (backlog, gateway, fleet) =
+                (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
+            let desk = Arc::new(Desk { gateway, fleet, language, counters, _alive: alive });
+            let scheduler = Box::new(Self { context, backlog, desk });
+            Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
+        })
+    }
+
+    pub fn serves(&self, fleet: &Arc<Fleet>) -> bool {
+        Arc::ptr_eq(&self.desk.fleet, fleet)
+    }
+}
+
+impl Scheduler for StandIn {
+    fn submit(&self, job: Job) {
+        let (notice, fleet) = (Notice::current(), &self.desk.fleet);
+        if let Some(pin) = notice.as_ref().and_then(Notice::pin).filter(|pin| !fleet.has(pin)) {
+            let (pin, names) = (Quoted(pin), fleet.names());
+            let problem = format!("{WORKER_HEADER} is {pin}, but its workers are {names}");
+            return job.reply.finish(Err(Error::not_found(problem)));
+        }
+        match self.backlog.enter(job.request.byte_size()) {
+            Ok(place) => {
+                let work = dispatch::run(Arc::clone(&self.desk), job, notice, place);
+                self.desk.gateway.runtime.spawn(work);
+            }
+            Err(full) => job.reply.finish(Err(full)),
+        }
+    }
+
+    /// Nothing waits for a batch here.
+    fn hurry(&self) {}
+
+    fn metrics(&self) -> Vec<Metric> {
+        use Reading::{Counter, Gauge};
+        let Desk { fleet, counters, .. } = &*self.desk;
+        let all = [
+            ("despina_cluster_workers", "Healthy workers", Gauge(fleet.size() as f64)),
+            (
+                "despina_cluster_requests",
+                "Requests under way",
+                Gauge(self.backlog.requests() as f64),
+            ),
+            (
+                "despina_cluster_indexed_blocks",
+                "Different KV blocks that the workers hold",
+                Gauge(fleet.blocks() as f64),
+            ),
+            (
+                "despina_cluster_migrations_total",
+                "Times that a request lost its worker",
+                Counter(counters.migrations.load(Relaxed)),
+            ),
+            (
+                "despina_cluster_splits_total",
+                "Prompts that a prefill worker computed",
+                Counter(counters.splits.load(Relaxed)),
+            ),
+        ];
+        all.map(|(name, help, reading)| Metric { name, help, reading }).into()
+    }
+}

@@ -1,0 +1,56 @@
+//! A connection to one worker, which fails soon if the worker freezes.
+
+use std::time::Duration;
+
+use despina_plane::Connection;
+use despina_proto::cluster::worker_client::WorkerClient;
+use despina_tensor::{Error, Result};
+use tonic::{
+    Request, Status,
+    transport::{Channel, Endpoint},
+};
+
+pub const TOKEN_HEADER: &str = "despina-token";
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone)]
+pub struct Link {
+    pub address: String,
+    pub token: String,
+    pub channel: Channel,
+}
+
+impl Link {
+    /// It connects when it is used, and again after a failure.
+    pub fn new(address: &str, token: String) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(format!("http://{address}"))
+            .map_err(|_| Error::invalid(format!("{address} is not HOST:PORT")))?;
+        let endpoint = Connection::tune(endpoint)
+            .connect_timeout(PING_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIMEOUT)
+            // So that thousands of streams that are not read leave room for the others.
+            .initial_stream_window_size(256 << 10)
+            .initial_connection_window_size(i32::MAX as u32);
+        Ok(Self { address: address.to_owned(), token, channel: endpoint.connect_lazy() })
+    }
+
+    pub fn client(&self) -> WorkerClient<Channel> {
+        WorkerClient::new(self.channel.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    pub fn request<M>(&self, message: M) -> Request<M> {
+        let mut request = Request::new(message);
+        if let Ok(token) = self.token.parse() {
+            request.metadata_mut().insert(TOKEN_HEADER, token);
+        }
+        request
+    }
+}
+
+/// tonic's own message, such as "transport error", leaves the cause to its sources.
+pub fn cause(status: Status) -> Error {
+    let root = std::iter::successors(std::error::Error::source(&status), |it| it.source()).last();
+    Error::unavailable(root.map_or_else(|| status.message().to_owned(), ToString::to_string))
+}

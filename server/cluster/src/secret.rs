@@ -1,0 +1,89 @@
+//! What members know and others do not. It never crosses the data plane itself.
+
+use std::collections::VecDeque;
+
+use despina_bus::Card;
+use hmac::{Hmac, Mac};
+use parking_lot::RwLock;
+use sha2::Sha256;
+
+/// A NATS that has lost its store may be given a new secret, which members learn at different times.
+const MAX_KNOWN: usize = 4;
+
+/// The latest first.
+pub struct Secret(RwLock<VecDeque<Vec<u8>>>);
+
+impl Secret {
+    pub fn new(secret: &[u8]) -> Self {
+        Self(RwLock::new([secret.to_vec()].into()))
+    }
+
+    pub fn latest(&self) -> Vec<u8> {
+        self.0.read()[0].clone()
+    }
+
+    pub fn adopt(&self, secret: &[u8]) {
+        let mut known = self.0.write();
+        known.retain(|known| known != secret);
+        known.push_front(secret.to_vec());
+        known.truncate(MAX_KNOWN);
+    }
+
+    pub fn sign(&self, card: &mut Card) {
+        card.signature = hex(mac(&self.latest(), &signed(card)));
+    }
+
+    /// If a card is a member's, gives the token that opens that one member's calls.
+    pub fn token_for(&self, card: &Card) -> Option<String> {
+        self.find(&signed(card), &card.signature).map(|key| hex(mac(&key, &called(card.id))))
+    }
+
+    pub fn admits(&self, id: u64, token: &str) -> bool {
+        self.find(&called(id), token).is_some()
+    }
+
+    /// The secret that makes `text` give `tag`.
+    fn find(&self, text: &str, tag: &str) -> Option<Vec<u8>> {
+        let tag = u128::from_str_radix(tag, 16).ok()?.to_be_bytes();
+        let known = self.0.read();
+        known.iter().find(|key| mac(key, text).verify_truncated_left(&tag).is_ok()).cloned()
+    }
+}
+
+fn signed(Card { id, name, role, address, .. }: &Card) -> String {
+    format!("card {}", serde_json::json!([id, name, role, address]))
+}
+
+fn called(id: u64) -> String {
+    format!("call {id}")
+}
+
+fn mac(key: &[u8], text: &str) -> Hmac<Sha256> {
+    Hmac::new_from_slice(key).expect("a key may have any length").chain_update(text)
+}
+
+fn hex(mac: Hmac<Sha256>) -> String {
+    mac.finalize().into_bytes()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use despina_bus::Role;
+
+    use super::*;
+
+    #[test]
+    fn a_token_opens_one_member_and_comes_only_from_its_own_card() {
+        let (ours, other) = (Secret::new(b"a"), Secret::new(b"b"));
+        let (name, address, signature, models) = Default::default();
+        let mut card = Card { id: 1, name, role: Role::Worker, address, signature, models };
+        ours.sign(&mut card);
+        let token = ours.token_for(&card).unwrap();
+        assert!(ours.admits(1, &token) && !ours.admits(2, &token) && !other.admits(1, &token));
+        assert!(!ours.admits(1, &card.signature));
+        assert_eq!(other.token_for(&card), None);
+        assert_eq!(ours.token_for(&Card { address: "elsewhere:1".into(), ..card }), None);
+        ours.adopt(b"b");
+        assert!(ours.admits(1, &token));
+    }
+}

@@ -1,0 +1,85 @@
+//! Tensors, parameters and ends, to messages and back.
+
+use despina_core::{Event, Named, Parameter, Parameters, Response};
+use despina_proto::cluster::{self as wire, Content, parameter::Value};
+use despina_tensor::{Error, ErrorKind, Result, Shape, Tensor};
+
+/// Protobuf has no larger message.
+const MAX_BYTES: usize = i32::MAX as usize - (64 << 20);
+
+/// Copies what is in shared memory or on a GPU.
+pub fn pack(tensors: &[Named], parameters: Parameters) -> Result<Content> {
+    let byte_size: usize = tensors.iter().map(|it| it.tensor.buffer().len()).sum();
+    if byte_size > MAX_BYTES {
+        return Err(Error::invalid(format!(
+            "the tensors take {byte_size} bytes, over a gateway's limit of {MAX_BYTES}; call a worker itself"
+        )));
+    }
+    let tensor = |Named { name, tensor }: &Named| {
+        let (data, shape) = (tensor.buffer().to_bytes(), tensor.shape().signed().collect());
+        let (name, data_type) = (name.to_string(), tensor.data_type().name().to_owned());
+        tensor.buffer().verify().map(|()| wire::Tensor { name, data_type, shape, data })
+    };
+    let parameters = parameters.into_iter().map(|(key, value)| {
+        let value = match value {
+            Parameter::Bool(value) => Value::Flag(value),
+            Parameter::Int(value) => Value::Signed(value),
+            Parameter::Uint(value) => Value::Unsigned(value),
+            Parameter::Float(value) => Value::Float(value),
+            Parameter::Text(value) => Value::Text(value),
+            Parameter::Json(value) => Value::Json(value.to_string()),
+        };
+        wire::Parameter { key: key.into(), value: Some(value) }
+    });
+    let tensors = tensors.iter().map(tensor).collect::<Result<_>>()?;
+    Ok(Content { tensors, parameters: parameters.collect() })
+}
+
+pub fn unpack(Content { tensors, parameters }: Content) -> Result<(Vec<Named>, Parameters)> {
+    let tensor = |wire::Tensor { name, data_type, shape, data }| {
+        let tensor = Tensor::new(data_type.parse()?, Shape::from_signed(&shape)?, data)?;
+        Ok(Named { name: name.into(), tensor })
+    };
+    let parameters = parameters.into_iter().filter_map(|wire::Parameter { key, value }| {
+        let value = match value? {
+            Value::Flag(value) => Parameter::Bool(value),
+            Value::Signed(value) => Parameter::Int(value),
+            Value::Unsigned(value) => Parameter::Uint(value),
+            Value::Float(value) => Parameter::Float(value),
+            Value::Text(value) => Parameter::Text(value),
+            Value::Json(value) => Parameter::Json(serde_json::from_str(&value).ok()?),
+        };
+        Some((key.into(), value))
+    });
+    Ok((tensors.into_iter().map(tensor).collect::<Result<_>>()?, parameters.collect()))
+}
+
+/// The gateway's own reply names `model`, so an error need not.
+pub fn pack_event(event: Event, model: &str) -> wire::Event {
+    let (response, is_end) = match event {
+        Event::Response(response) => (Ok(Some(response)), false),
+        Event::End(end) => (end, true),
+    };
+    match response.and_then(|it| it.map(|it| pack(&it.outputs, it.parameters)).transpose()) {
+        Ok(response) => wire::Event { response, is_end, ..Default::default() },
+        Err(error) => {
+            let (message, subject) = (error.message(), format!("model '{model}': "));
+            wire::Event {
+                response: None,
+                is_end: true,
+                code: despina_plane::code_of(error.kind()).into(),
+                error: message.strip_prefix(&subject).unwrap_or(message).to_owned(),
+            }
+        }
+    }
+}
+
+/// Gives its response, if it has one.
+pub fn unpack_event(event: wire::Event) -> Result<Option<Response>> {
+    if event.code != 0 {
+        let kind = despina_plane::kind_of(event.code.into()).unwrap_or(ErrorKind::Internal);
+        return Err(Error::new(kind, event.error));
+    }
+    let content = event.response.map(unpack).transpose()?;
+    Ok(content.map(|(outputs, parameters)| Response { outputs, parameters }))
+}

@@ -1,0 +1,107 @@
+//! The models that a worker offers, each with what a gateway must know of it.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use despina_core::{Interface, Model, Models};
+use despina_llm::Ledger;
+use despina_proto::cluster::{Description, Labels, ModelKey};
+use despina_tensor::{Error, Result};
+use despina_text::portable;
+use parking_lot::Mutex;
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+/// A model that has been replaced still takes requests for this long, until its gateways have heard.
+pub const LINGER: Duration = Duration::from_millis(300);
+
+pub struct Entry {
+    pub model: Arc<Model>,
+    /// Differs between two loads of a model.
+    pub serial: u64,
+    pub key: ModelKey,
+    pub context: usize,
+    pub description: Description,
+    pub ledger: Option<Arc<Ledger>>,
+}
+
+#[derive(Default)]
+pub struct Catalogue(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    loaded: Vec<Arc<Entry>>,
+    /// Those of them that are healthy.
+    listed: Vec<Arc<Entry>>,
+    lingering: Vec<(Instant, Arc<Entry>)>,
+}
+
+impl Catalogue {
+    pub fn listed(&self) -> Vec<Arc<Entry>> {
+        self.0.lock().listed.clone()
+    }
+
+    pub fn find(&self, key: &ModelKey) -> Result<Arc<Entry>> {
+        let state = self.0.lock();
+        let mut all = state.listed.iter().chain(state.lingering.iter().map(|it| &it.1));
+        let found = all.find(|entry| entry.key == *key).cloned();
+        found.ok_or_else(|| Error::unavailable("the worker no longer serves it; try again"))
+    }
+
+    /// Gives whether the list has changed. Calls must not overlap.
+    pub async fn refresh(&self, models: &Models) -> bool {
+        let (known, mut loaded) = (self.0.lock().loaded.clone(), Vec::new());
+        for model in models.all() {
+            match known.iter().find(|entry| Arc::ptr_eq(&entry.model, &model)) {
+                Some(entry) => loaded.push(Arc::clone(entry)),
+                None => loaded.extend(tokio::task::spawn_blocking(|| describe(model)).await),
+            }
+        }
+        let is_healthy = |it: &&Arc<Entry>| !it.ledger.as_ref().is_some_and(|it| it.is_stalled());
+        let listed = Vec::from_iter(loaded.iter().filter(is_healthy).cloned());
+        let gone =
+            known.into_iter().filter(|old| loaded.iter().all(|new| new.serial != old.serial));
+        let mut state = self.0.lock();
+        state.lingering.retain(|(since, _)| since.elapsed() < LINGER);
+        state.lingering.extend(gone.map(|entry| (Instant::now(), entry)));
+        let has_changed =
+            !state.listed.iter().map(|it| it.serial).eq(listed.iter().map(|it| it.serial));
+        (state.loaded, state.listed) = (loaded, listed);
+        has_changed
+    }
+}
+
+fn describe(model: Arc<Model>) -> Arc<Entry> {
+    let text = portable::pack(&model).unwrap_or_else(|error| {
+        tracing::warn!("gateways serve model '{}' over v2 only: {error}", model.name());
+        None
+    });
+    let ledger = model.scheduler::<despina_llm::Worker>().and_then(|worker| worker.ledger());
+    let is_generator = ledger.is_some() && text.is_some();
+    let (text, Interface { config, labels, takes_batch_of_one }) =
+        (text.unwrap_or_default(), model.interface());
+    // Workers may differ in all else, such as their paths, instances and batching.
+    let tensors = despina_proto::ModelConfig {
+        max_batch_size: config.max_batch_size,
+        input: config.input.clone(),
+        output: config.output.clone(),
+        model_transaction_policy: config.model_transaction_policy,
+        ..Default::default()
+    };
+    let mut description = Description {
+        config: tensors.encode_to_vec().into(),
+        labels: labels.into_iter().map(|labels| Labels { labels }).collect(),
+        takes_batch_of_one,
+        tokenizer: text.tokenizer.into(),
+        traits: text.rules.into(),
+        is_generator,
+    };
+    let digest = Sha256::digest(description.encode_to_vec());
+    (description.config, description.traits) = (config.encode_to_vec().into(), text.traits.into());
+    let interface = u64::from_le_bytes(std::array::from_fn(|at| digest[at]));
+    let key = ModelKey { name: model.name().to_string(), version: model.version(), interface };
+    let serial = despina_plane::random_id() as u64;
+    Arc::new(Entry { model, serial, key, context: text.context, description, ledger })
+}

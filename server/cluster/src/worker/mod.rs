@@ -1,0 +1,199 @@
+//! A worker's side of `despina.cluster.Worker`.
+
+mod catalogue;
+mod loads;
+mod transfer;
+mod watch;
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use despina_core::{Event, Models, Request, RequestedOutput, Responses};
+use despina_plane::{Owner, Receiver};
+use despina_proto::cluster::{
+    self as message, Description, ModelKey, Offered, Report, Task, Wanted, Watcher, worker_server,
+};
+use despina_tensor::{Error, Result};
+use futures_util::{StreamExt, stream, stream::BoxStream};
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+
+use self::{
+    catalogue::{Catalogue, LINGER},
+    loads::{Loads, Share},
+    transfer::Transfers,
+};
+use crate::{Changes, wire};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+pub struct Worker {
+    catalogue: Catalogue,
+    loads: Arc<Loads>,
+    transfers: Transfers,
+    changes: Changes,
+    has_left: tokio::sync::watch::Sender<bool>,
+}
+
+impl Worker {
+    pub fn new(
+        address: String,
+        owner: Arc<Owner>,
+        receiver: Arc<Receiver>,
+        changes: Changes,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            catalogue: Catalogue::default(),
+            loads: Loads::new(changes.clone()),
+            transfers: Transfers::new(address, owner, receiver),
+            changes,
+            has_left: Default::default(),
+        })
+    }
+
+    /// Follows what is loaded, from now on.
+    pub async fn start(self: &Arc<Self>, models: Arc<Models>) {
+        self.catalogue.refresh(&models).await;
+        let worker = Arc::clone(self);
+        tokio::spawn(async move {
+            loop {
+                sleep(CHECK_INTERVAL).await;
+                if worker.catalogue.refresh(&models).await {
+                    worker.changes.notify();
+                }
+            }
+        });
+    }
+
+    /// Tells the gateways, and still takes what they had sent by then.
+    pub async fn leave(&self) {
+        self.has_left.send_replace(true);
+        self.changes.notify();
+        sleep(LINGER + 2 * CHECK_INTERVAL).await;
+    }
+
+    async fn accept(&self, task: Task) -> Result<Running> {
+        let Task {
+            key,
+            gateway,
+            load,
+            id,
+            content,
+            outputs,
+            priority,
+            timeout_micros,
+            is_relayed,
+            pull,
+        } = task;
+        let key = key.unwrap_or_default();
+        let (entry, share) = (self.catalogue.find(&key)?, self.loads.add(&key, gateway, load));
+        if let Some(pull) = pull {
+            self.transfers.pull(&entry, pull).await;
+        }
+        let (inputs, parameters) = wire::unpack(content.unwrap_or_default())?;
+        let outputs =
+            outputs.iter().map(|name| RequestedOutput { name: name.into(), ..Default::default() });
+        let responses = entry.model.submit(Request {
+            id: id.into(),
+            inputs,
+            outputs: outputs.collect(),
+            parameters,
+            priority,
+            timeout: timeout_micros.map(Duration::from_micros),
+            outbox: None,
+            is_relayed,
+        });
+        Ok(Running { name: key.name, responses, share, ledger: entry.ledger.clone() })
+    }
+}
+
+/// It does not hold the model, which can so be unloaded.
+struct Running {
+    name: String,
+    responses: Responses,
+    share: Share,
+    ledger: Option<Arc<despina_llm::Ledger>>,
+}
+
+impl Running {
+    /// Gives itself too, unless that is the end.
+    fn tell(mut self, event: Event) -> (message::Event, Option<Self>) {
+        self.share.begin();
+        let event = wire::pack_event(event, &self.name);
+        let rest = (!event.is_end).then_some(self);
+        (event, rest)
+    }
+
+    async fn next(mut self) -> Result<(message::Event, Option<Self>), Status> {
+        loop {
+            match timeout(Duration::from_secs(5), self.responses.next()).await {
+                Ok(event) => return Ok(self.tell(event)),
+                Err(_) if self.ledger.as_ref().is_some_and(|ledger| ledger.is_stalled()) => {
+                    return Err(Status::unavailable("its engine has stalled"));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+type Streamed<T> = Result<tonic::Response<BoxStream<'static, Result<T, Status>>>, Status>;
+
+fn status(error: Error) -> Status {
+    Status::new(despina_plane::code_of(error.kind()), error.message())
+}
+
+pub struct Service(pub Arc<Worker>);
+
+#[tonic::async_trait]
+impl worker_server::Worker for Service {
+    type WatchStream = BoxStream<'static, Result<Report, Status>>;
+    type CallStream = BoxStream<'static, Result<message::Event, Status>>;
+    type ExportStream = BoxStream<'static, Result<Offered, Status>>;
+
+    async fn watch(&self, request: tonic::Request<Watcher>) -> Streamed<Report> {
+        Ok(watch::reports(Arc::clone(&self.0), request.get_ref().gateway).map(Ok).boxed().into())
+    }
+
+    async fn describe(
+        &self,
+        request: tonic::Request<ModelKey>,
+    ) -> Result<tonic::Response<Description>, Status> {
+        Ok(self.0.catalogue.find(request.get_ref()).map_err(status)?.description.clone().into())
+    }
+
+    async fn call(&self, request: tonic::Request<Task>) -> Streamed<message::Event> {
+        let (first, rest) = match self.0.accept(request.into_inner()).await {
+            Err(error) => (wire::pack_event(Event::End(Err(error)), ""), None),
+            Ok(mut running) => {
+                // A full queue says so at once, and the gateway can then try another worker.
+                match running.responses.poll_event(&mut Context::from_waker(Waker::noop())) {
+                    Poll::Ready(event) => running.tell(event),
+                    Poll::Pending => (message::Event::default(), Some(running)),
+                }
+            }
+        };
+        let rest = stream::try_unfold(rest, async |rest| match rest {
+            Some(running) => running.next().await.map(Some),
+            None => Ok(None),
+        });
+        Ok(stream::iter([Ok(first)]).chain(rest).boxed().into())
+    }
+
+    async fn export(&self, request: tonic::Request<Wanted>) -> Streamed<Offered> {
+        let wanted = request.into_inner();
+        let entry =
+            self.0.catalogue.find(&wanted.key.clone().unwrap_or_default()).map_err(status)?;
+        let offer = self.0.transfers.offer(&entry, wanted).await.map_err(status)?;
+        let offered = Offered { reference: offer.reference() };
+        let holding = stream::once(async move {
+            let _offer = offer;
+            sleep(transfer::PATIENCE).await;
+            Err(Status::deadline_exceeded("the pages were not taken in time"))
+        });
+        Ok(stream::iter([Ok(offered)]).chain(holding).boxed().into())
+    }
+}

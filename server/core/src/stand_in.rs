@@ -1,0 +1,66 @@
+//! A model that runs in other processes, and has no files here.
+
+use std::{any::Any, sync::Arc, time::Duration};
+
+use despina_proto::ModelConfig;
+use despina_tensor::Result;
+
+use crate::{
+    Model, Signature,
+    backend::{Alive, Started},
+    statistics::Statistics,
+};
+
+/// All that a caller can see of a model's tensors.
+#[derive(Clone)]
+pub struct Interface {
+    pub config: ModelConfig,
+    /// For each output.
+    pub labels: Vec<Vec<String>>,
+    pub takes_batch_of_one: bool,
+}
+
+impl Model {
+    pub fn interface(&self) -> Interface {
+        Interface {
+            config: self.config.clone(),
+            labels: self.signature.outputs().iter().map(|spec| spec.labels.clone()).collect(),
+            takes_batch_of_one: self.signature.takes_batch_of_one,
+        }
+    }
+
+    /// Its jobs keep their callers' shapes, since the real model reshapes them.
+    pub fn stand_in(
+        Interface { config, labels, takes_batch_of_one }: Interface,
+        version: u64,
+        statistics: Arc<Statistics>,
+        start: impl FnOnce(Alive) -> Started,
+    ) -> Result<Self> {
+        let mut plain = config.clone();
+        plain.input.iter_mut().for_each(|input| input.reshape = None);
+        plain.output.iter_mut().for_each(|output| output.reshape = None);
+        let mut labels = labels.into_iter();
+        let mut signature =
+            Signature::with_labels(&plain, |_| Ok(labels.next().unwrap_or_default()))?;
+        signature.takes_batch_of_one = takes_batch_of_one;
+        let (signature, alive) = (Arc::new(signature), Alive::default());
+        let Started { engine, scheduler, attachment } = start(alive.clone());
+        let load_duration = Duration::ZERO;
+        Ok(Self {
+            version,
+            config,
+            signature,
+            statistics,
+            engine,
+            load_duration,
+            scheduler,
+            attachment,
+            alive,
+        })
+    }
+
+    /// What takes its jobs, if that is a `T`.
+    pub fn scheduler<T: Any>(&self) -> Option<&T> {
+        (&*self.scheduler as &dyn Any).downcast_ref()
+    }
+}

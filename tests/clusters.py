@@ -1,0 +1,126 @@
+"""A real NATS and members on it."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import uuid
+
+from harness import Server, eventually
+from llms import architecture, write_folder
+
+PATH = os.environ["PATH"] + ":/usr/sbin"
+HEADER = "x-despina-worker"
+
+
+def write_llm(repository, name="m", context=2048, scale=1):
+    config, weights = architecture("llama")
+    weights["model.norm.weight"] = weights["model.norm.weight"] * scale
+    config |= {"max_position_embeddings": context}
+    # Some tokens are half of a character, since each is a byte.
+    return write_folder(repository / name / "1", config, weights)
+
+
+class Nats:
+    def __init__(self, folder, *flags, host="127.0.0.1", jetstream=True, launcher=()):
+        self.store, self.log = folder / uuid.uuid4().hex, folder / f"{uuid.uuid4().hex}.log"
+        self.command = [*launcher, shutil.which("nats-server", path=PATH), "-a", host, *flags]
+        self.command += ["-js", "-sd", self.store] * jetstream
+        self.host, self.port = host, -1
+        self.start()
+
+    def start(self):
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen([*self.command, "-p", str(self.port)], stderr=log)
+        eventually(lambda: "Server is ready" in self.log.read_text())
+        self.port = int(re.search(r"client connections on \S+:(\d+)", self.log.read_text())[1])
+        self.url = f"nats://{self.host}:{self.port}"
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Cluster:
+    def __init__(self, folder, repository):
+        self.folder, self.repository, self.members = folder, repository, []
+        self.cleanup = contextlib.ExitStack()
+        self.nats = self.other_nats()
+
+    def other_nats(self, *flags, **options):
+        return self.cleanup.enter_context(contextlib.closing(Nats(self.folder, *flags, **options)))
+
+    def start(self, *flags, repository=None, url=None, wait=True, launcher=()):
+        flags = [f"--nats-url={url or self.nats.url}", "--threads=1", *flags]
+        member = Server(self.folder, repository, flags, launcher=launcher)
+        self.members.append(self.cleanup.enter_context(contextlib.closing(member)))
+        return member.wait_until_listening() if wait else member
+
+    def worker(self, name, *flags, role="worker", repository=None, **options):
+        flags = [f"--worker-name={name}", f"--role={role}", *flags]
+        return self.start(*flags, repository=repository or self.repository, **options)
+
+    def gateway(self, *flags, **options):
+        return self.start("--role=gateway", *flags, **options)
+
+    def close(self):
+        self.cleanup.close()
+        assert not [member.log() for member in self.members if "panicked" in member.log()]
+
+
+@contextlib.contextmanager
+def frozen(member):
+    member.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        member.process.send_signal(signal.SIGCONT)
+
+
+def metric(member, name, model="m"):
+    found = re.search(rf'^despina_{name}({{model="{model}".*}})? (\S+)$', member.metrics(), re.M)
+    return float(found[2]) if found else 0
+
+
+def await_workers(gateway, count, model="m"):
+    eventually(lambda: metric(gateway, "cluster_workers", model) == count)
+
+
+def post(member, path, body, pin=None):
+    """The status, the worker that is named, and the response, which has not been read."""
+    connection = member.connect()
+    member.cleanup.callback(connection.close)
+    connection.request("POST", path, json.dumps(body), {HEADER: pin} if pin else {})
+    response = connection.getresponse()
+    response.hang_up = connection.close
+    return response.status, response.getheader(HEADER), response
+
+
+def complete(member, prompt, pin=None, **options):
+    """The worker, and the answer."""
+    body = {"model": "m", "prompt": prompt, "max_tokens": 1} | options
+    status, worker, response = post(member, "/v1/completions", body, pin)
+    answer = json.load(response)
+    response.hang_up()
+    assert status == 200, answer
+    return worker, answer
+
+
+def read_stream(lines):
+    """Each choice's text, tokens with their scores, and finish reasons; and the usage."""
+    events = [line[6:].strip() for line in lines if line.startswith(b"data: ")]
+    assert events.pop() == b"[DONE]"
+    choices, usage = {}, None
+    for event in map(json.loads, events):
+        assert "error" not in event, event
+        usage = event.get("usage") or usage
+        for choice in event["choices"]:
+            text, scores, reasons = choices.get(choice["index"], ("", [], []))
+            own = choice.get("logprobs") or {"tokens": [], "token_logprobs": []}
+            scores += zip(own["tokens"], own["token_logprobs"], strict=True)
+            reasons += filter(None, [choice["finish_reason"]])
+            choices[choice["index"]] = (text + choice["text"], scores, reasons)
+    return choices, usage and (usage["prompt_tokens"], usage["completion_tokens"])

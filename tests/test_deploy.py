@@ -1,0 +1,86 @@
+"""The files in deploy/ fit their schemas, and their command lines make a cluster."""
+
+import contextlib
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from clusters import await_workers, complete, metric, write_llm
+from harness import DESPINA, ROOT, UNBATCHED, Server, eventually, floats, times, write_model
+
+DEPLOY = ROOT / "deploy"
+
+
+def documents(*names):
+    return [it for name in names for it in yaml.safe_load_all((DEPLOY / name).read_text())]
+
+
+def manifests(kind=None):
+    names = documents("kubernetes/kustomization.yaml")[0]["resources"]
+    everything = documents(*(f"kubernetes/{name}" for name in names))
+    return [it for it in everything if kind in (None, it["kind"])]
+
+
+def validate(document):
+    kubernetes_validate.validate(document, "1.33", strict=True)
+
+
+def test_the_files_fit_their_schemas():
+    (runtime,) = documents("kserve-runtime.yaml")
+    pod = {"apiVersion": "v1", "kind": "Pod", "spec": {"containers": runtime["spec"]["containers"]}}
+    for document in [*manifests(), pod]:
+        validate(document)
+    pod["spec"]["containers"][0]["readinessProb"] = {}
+    with pytest.raises(kubernetes_validate.ValidationError):
+        validate(pod)
+    check = ["check-jsonschema", "--builtin-schema=vendor.compose-spec", DEPLOY / "compose.yaml"]
+    subprocess.run(check, check=True)
+
+
+def test_the_pods_form_a_cluster_and_have_what_is_probed_and_scaled_on(cluster, repository):
+    model, members = write_llm(repository), {}
+    for deployment in manifests("Deployment"):
+        (container,) = deployment["spec"]["template"]["spec"]["containers"]
+        name = deployment["metadata"]["name"]
+        fields = {"metadata.name": name, "status.podIP": "127.0.0.1"}
+        own = {e["name"]: fields[e["valueFrom"]["fieldRef"]["fieldPath"]] for e in container["env"]}
+        local = {"DESPINA_NATS_URL": cluster.nats.url, "DESPINA_DATA_PLANE_PORT": "0"}
+        assert {*local, "MODEL"} == {*manifests("ConfigMap")[0]["data"]}
+        flags = [it.replace("$(MODEL)", f"m={model}") for it in container["args"][1:]]
+        member = Server(cluster.folder, None, flags, own | local)
+        members[name] = cluster.cleanup.enter_context(contextlib.closing(member))
+        member.wait_until_listening()
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            assert member.request("GET", container[probe]["httpGet"]["path"])[0] == 200
+    gateway = members["despina-gateway"]
+    await_workers(gateway, 2)
+    assert complete(gateway, "a" * 300, max_tokens=2)[0] == "despina-decode"
+    assert metric(gateway, "cluster_splits_total") == 1
+    for scaler in manifests("HorizontalPodAutoscaler"):
+        page = members[scaler["spec"]["scaleTargetRef"]["name"]].metrics()
+        assert all(
+            f"\n{it['pods']['metric']['name']}{{" in page for it in scaler["spec"]["metrics"]
+        )
+
+
+def test_the_script_starts_a_cluster_and_leaves_no_process(repository, tmp_path):
+    write_model(repository, "m", times(2), UNBATCHED)
+    ports = {f"DESPINA_{it}_PORT": "0" for it in ("HTTP", "GRPC", "METRICS")}
+    server = Server.__new__(Server)
+    server.log_path, server.cleanup = tmp_path / "log", contextlib.ExitStack()
+    with server.log_path.open("wb") as log, server.cleanup:
+        command = [DEPLOY / "local-cluster", f"--model-repository={repository}"]
+        env = os.environ | ports | {"DESPINA": DESPINA}
+        with subprocess.Popen(command, env=env, stdout=log, stderr=log) as server.process:
+            try:
+                await_workers(server.wait_until_listening(), 2)
+                assert server.grpc.y("m", floats(3)).tolist() == [6]
+            finally:
+                server.process.terminate()
+    workers = re.findall(r"as process (\d+)", server.log())
+    assert len(workers) == 2
+    eventually(lambda: not any(Path("/proc", pid).exists() for pid in workers))
