@@ -33,9 +33,14 @@ class Server:
         return json.loads(self.get(f"/v2/models/{model}/stats")[1])["model_stats"][0]
 
     def cpu_seconds(self) -> float:
-        """User and system time, of all threads."""
-        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """User and system time, of all its threads and of its worker processes."""
+        ticks = 0
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                fields = stat.read_text().rpartition(")")[2].split()
+                if str(self.pid) in (stat.parent.name, fields[1]):
+                    ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
 
     def megabytes(self, kind: str) -> float:
         """VmRSS is all that is resident, VmHWM its peak, and RssAnon what no file backs."""

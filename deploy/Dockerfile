@@ -4,6 +4,7 @@ WORKDIR /source
 COPY . .
 RUN cargo build --release --locked
 
+# ONNX Runtime brings NumPy, so Python models run too. Add the packages that yours need.
 FROM python:3.12-slim-bookworm
 RUN pip install --no-cache-dir onnxruntime==1.32.0 \
     && useradd --uid 1000 --create-home despina \

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ from harness import Server
 # The server runs the same library that gives the expected answers.
 LIBRARY = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.*"))
 os.environ["ORT_DYLIB_PATH"] = str(LIBRARY)
+# And Python models run in this environment.
+os.environ["VIRTUAL_ENV"] = sys.prefix
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ def test_a_repository_is_reported_model_by_model(repository):
     assert (result.returncode, result.stderr) == (1, "error: 3 of 4 would not load\n")
     for expected in [
         "fine: ok\n  warning: ",
-        "fine/config.pbtxt:1:1: 'response_cache' is not supported, and has no effect",
+        "fine/config.pbtxt:1:1: 'response_cache' has no effect without --cache-config",
         "misspelt/config.pbtxt:2:24: 'kind' cannot be 'KIND_CUP'; did you mean 'KIND_CPU'?",
         "mismatched/config.pbtxt:3:9: the config has input 'Z', but the graph's inputs are 'X'",
         "backend 'tensorrt' (platform 'tensorrt_plan') is not supported",
@@ -54,10 +54,17 @@ def test_a_model_may_be_named_by_its_folder_or_its_config(repository):
 
 def test_a_lone_config_hears_of_every_unsupported_feature(tmp_path):
     file = tmp_path / "draft.pbtxt"
-    file.write_text('backend: "python"\nsequence_batching { }\noptimization { cuda { } }')
+    file.write_text(
+        'backend: "tensorrt"\nmodel_operations { op_library_filename: "a" }\n'
+        "optimization { cuda { } }"
+    )
     result = despina("check", file)
     assert result.returncode == 1
-    for expected in [":1:1: backend 'python'", ":2:1: 'sequence_batching'", ":3:16: 'optimization"]:
+    for expected in [
+        ":1:1: backend 'tensorrt'",
+        ":2:1: 'model_operations'",
+        ":3:16: 'optimization",
+    ]:
         assert expected in result.stdout
 
 

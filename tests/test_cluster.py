@@ -187,6 +187,11 @@ def test_a_stream_that_every_worker_refuses_gets_a_status(cluster, repository):
     outcomes = [post(gateway, "/v1/completions", body | {"stream": True}) for _ in range(3)]
     assert (outcomes[0][0], outcomes[2][0]) == (200, 503)
     assert b"queue is full" in outcomes[2][2].read()
+    cluster.worker("b")
+    await_workers(gateway, 2)
+    assert [
+        post(gateway, "/v1/completions", body | {"stream": True}, it)[0] for it in ("a", None)
+    ] == [503, 200]
 
 
 def test_reloads_and_a_stopping_worker_lose_no_request(cluster, repository):

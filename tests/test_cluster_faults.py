@@ -8,7 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from clusters import await_workers, complete, frozen, metric, post, read_stream, write_llm
-from harness import eventually
+from harness import eventually, json_body
+from pythons import write_python
 
 STREAMS = 500
 KINDS = [{}, {"n": 2}, {"guided_regex": "(é[a-f]{3}-)+"}, {"stop": ["abc", "\x01\x02"]}]
@@ -114,6 +115,32 @@ def test_a_stream_waits_for_a_worker_and_gives_up_after_30_seconds(cluster, repo
     assert b"no worker took the request in 30s" in lines[-4]
     text = read_stream(lines[:-4] + lines[-2:])[0][0][0]
     assert {(part[0], len(part)) for part in text.split("-")[:-1]} == {("é", 4)}
+
+
+def test_a_stream_moves_only_to_a_worker_with_room_for_it(cluster, repository):
+    write_llm(repository, context=8192)
+    first, gateway = cluster.worker("a"), cluster.gateway()
+    response = post(gateway, "/v1/completions", body(0, 8000 - 200))[2]
+    with frozen(first):
+        cluster.worker("small", "--max-model-len=4096")
+        await_workers(gateway, 2)
+        first.close()
+    last = cluster.worker("b")
+    assert read_stream(response)[1][1] == 7800
+    assert metric(last, "llm_generated_tokens_total")
+
+
+def test_a_model_whose_last_worker_has_left_or_is_down_is_unavailable(cluster, repository):
+    code = """
+    def is_ready(self): return not os.path.exists(pb.get_model_dir() + "/off")
+    def answer(self, request): return respond(Y=read(request))
+    """
+    off = write_python(repository, "m", code) / "1/off"
+    worker, gateway = cluster.worker("a"), cluster.gateway()
+    for change, status in [(off.touch, 503), (off.unlink, 200), (worker.process.terminate, 503)]:
+        change()
+        eventually(lambda status=status: gateway.grpc.is_model_ready("m") == (status == 200))
+        assert gateway.post("m", json_body([1]))[0] == status
 
 
 def test_traffic_goes_on_without_nats_and_members_meet_again_on_an_empty_one(cluster, repository):

@@ -119,6 +119,28 @@ def test_each_side_of_a_call_notices_when_the_other_has_gone(cluster):
     assert all(infer(cluster.nats.url, *STREAM) for _ in range(4))
 
 
+def test_members_join_and_are_found_whichever_of_three_nats_servers_is_lost(cluster):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    with contextlib.ExitStack() as stack:
+        ports = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in range(3)
+        ]
+    routes = [f"nats://127.0.0.1:{port}" for port in ports]
+    flags = ["--cluster_name", "c", "--routes", ",".join(routes), "--cluster"]
+    nodes = [
+        cluster.other_nats("--name", f"n{at}", *flags, route) for at, route in enumerate(routes)
+    ]
+    url = ",".join(node.url for node in nodes)
+    cluster.worker("a", url=url)
+    for node in nodes:
+        node.close()
+        await_workers(cluster.gateway(url=url), 1)
+        eventually(lambda: despina("infer", f"--url={url}", "m", "X=[1]").returncode == 0)
+        node.start()
+        eventually(lambda node=node: "leader" in node.log.read_text())
+
+
 def certificate(folder, name, *flags):
     command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
     command += ["-nodes", "-subj", f"/CN={name}", "-out", name, "-keyout", f"{name}.key", *flags]

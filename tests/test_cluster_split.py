@@ -6,6 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clusters import PATH, await_workers, complete, frozen, metric, post, read_stream, write_llm
@@ -74,6 +75,16 @@ def test_only_what_is_lacking_is_pulled_and_short_prompts_are_not_split(cluster,
         *[(1, 400 - 96)] * 3,
         (2, 400 - 96 + 992 - 496),
     ]
+
+
+def test_prompts_that_arrive_together_are_computed_and_pulled_once(cluster, repository):
+    write_llm(repository, context=8192)
+    prefill, decode = (cluster.worker(role[0], role=role) for role in ("prefill", "decode"))
+    gateway, prompts = cluster.gateway(), [prompt(0, 6400) + prompt(at, 9) for at in range(1, 5)]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda it: complete(gateway, it, max_tokens=3, ignore_eos=True), prompts))
+    assert (computed(decode), metric(decode, "llm_kv_imported_tokens_total")) == (4 * 9, 6400)
+    assert computed(prefill) < 2 * 6400
 
 
 @pytest.mark.parametrize("flags", [[], ["--quantize=q8_0"]], ids=["weights", "precision"])

@@ -69,6 +69,19 @@ def test_concurrent_requests_form_batches_and_keep_their_own_rows(server, tokens
     assert server.statistics(MODEL)["execution_count"] - before < len(rows)
 
 
+def test_the_pipeline_takes_raw_text(server, client, tokens, expected):
+    pooled = (expected * tokens["attention_mask"][..., None]).sum(1)
+    result = client.infer("text_embedding", {"text": np.array(TEXTS, object)[:, None]})
+    unit = pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+    np.testing.assert_allclose(result.as_numpy("embedding"), unit, atol=1e-5)
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPO, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(256)
+    for text in ["", "Don't\tun-İ\x00t $5 你好 🙂 ﬁx…", "x" * 101, "antidisestablishment " * 99]:
+        ids = client.infer("tokenizer", {"text": np.array([[text]], object)}).as_numpy("input_ids")
+        assert ids.tolist() == [tokenizer.encode(text).ids]
+
+
 def test_embeddings_match_through_a_gateway_and_over_nats(cluster, tmp_path, tokens, expected):
     shutil.copytree(ROOT / "model_repository" / MODEL, cluster.repository / MODEL)
     cluster.worker("a")
@@ -86,6 +99,12 @@ def test_without_onnxruntime_rten_gives_the_same_embeddings(
 ):
     server = start(repository=ROOT / "model_repository", env=without_onnxruntime)
     assert "READY on rten" in server.log()
+    # There is no Python either, which costs only the pipeline.
+    assert "no python3 on the PATH" in server.log()
+    assert (server.http.is_server_ready(), server.http.is_model_ready("text_embedding")) == (
+        True,
+        False,
+    )
     hidden = server.grpc.infer(MODEL, tokens).as_numpy(OUTPUT)
     np.testing.assert_allclose(hidden, expected, atol=1e-4)
 
@@ -99,6 +118,6 @@ def test_the_tiny_model_needs_no_download(start, repository, tmp_path):
 
 
 def test_the_examples_pass_check(server):
-    names = ["SmolLM2-135M-Instruct", "add_sub", MODEL]
+    names = ["SmolLM2-135M-Instruct", "add_sub", MODEL, "pooling", "text_embedding", "tokenizer"]
     result = despina("check", ROOT / "model_repository")
     assert (result.returncode, result.stdout) == (0, "".join(f"{name}: ok\n" for name in names))

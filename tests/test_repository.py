@@ -160,7 +160,7 @@ def test_a_partial_config_keeps_what_it_says(server, load, config, max_batch_siz
         (identity(dims="2"), "max_batch_size: 4", r"is 4 in the config.*\[2\] in the graph"),
         (WIDE, 'platform: "tensorrt_plan"', r"'tensorrt_plan'\) is not supported; serve the ONNX"),
         (WIDE, "instance_group { kind: KIND_GPU }", "--force-cpu"),
-        (WIDE, "sequence_batching { }", "'sequence_batching' is not supported"),
+        (WIDE, 'runtime: "a.so"', "'runtime' is not supported"),
         (WIDE, 'default_model_filename: "../../x"', "leaves the model's folder"),
         (WIDE, 'output { name: "Y" label_filename: "absent" }', "absent: No such file"),
         (b"version https://git-lfs.github.com/spec/v1", None, "git lfs pull"),

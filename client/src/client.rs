@@ -10,7 +10,7 @@ use tonic::{Code, Status, metadata::AsciiMetadataValue};
 use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
     ServerMetadata,
-    transport::{Subject, Transport},
+    transport::{Affinity, Subject, Transport},
 };
 
 /// For what is done in the background after a drop.
@@ -167,12 +167,10 @@ impl Client {
     /// For a model that gives exactly one response.
     pub async fn infer(&self, request: Request) -> Result<Response> {
         let timeout = request.timeout.or(self.0.timeout);
-        let (name, version) = (request.model.clone(), request.version);
+        let route = Route::of(&request);
         let (message, mut held) = self.lighten(request).await?.encode(self)?;
         let answer = self
-            .call_within(timeout, message, async |mut to, it| {
-                to.model_infer(about(it, &name, version)).await
-            })
+            .call_within(timeout, message, async |mut to, it| to.model_infer(route.mark(it)).await)
             .await?;
         Response::read(self, answer, &mut held, true)
     }
@@ -197,14 +195,13 @@ impl Client {
     pub async fn stream(&self, request: Request) -> Result<Responses> {
         let timeout = request.timeout.or(self.0.timeout);
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let (name, version) = (request.model.clone(), request.version);
+        let route = Route::of(&request);
         let (message, held) = self
             .lighten(request)
             .await?
             .parameter("triton_enable_empty_final_response", true)
             .encode(self)?;
-        let mut request =
-            about(self.wrap(futures_util::stream::iter([message]), timeout), &name, version);
+        let mut request = route.mark(self.wrap(futures_util::stream::iter([message]), timeout));
         // So that a failure has a status code, and not only a text.
         request.metadata_mut().insert("triton_grpc_error", AsciiMetadataValue::from_static("true"));
         let mut service = self.service()?;
@@ -307,6 +304,22 @@ impl Drop for Shared {
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
+    }
+}
+
+/// What decides the member that takes an inference over NATS.
+struct Route(Subject, Option<Affinity>);
+
+impl Route {
+    fn of(request: &Request) -> Self {
+        let sequence = request.parameters.get("sequence_id").map(|id| Affinity(id.to_string()));
+        Self(Subject(request.model.clone(), request.version), sequence)
+    }
+
+    fn mark<M>(&self, request: tonic::Request<M>) -> tonic::Request<M> {
+        let mut request = about(request, &self.0.0, self.0.1);
+        self.1.iter().for_each(|it| _ = request.extensions_mut().insert(it.clone()));
+        request
     }
 }
 

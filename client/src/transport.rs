@@ -25,6 +25,10 @@ pub(crate) enum Transport {
 #[derive(Clone)]
 pub(crate) struct Subject(pub String, pub Option<u64>);
 
+/// A request's extension: its `sequence_id`.
+#[derive(Clone)]
+pub(crate) struct Affinity(pub String);
+
 impl Service<http::Request<Body>> for Transport {
     type Response = http::Response<Body>;
     type Error = StdError;
@@ -50,7 +54,8 @@ impl Service<http::Request<Body>> for Transport {
             let (head, body) = request.into_parts();
             let body = body.collect().await?.to_bytes();
             let model = head.extensions.get().map(|Subject(name, version)| (&**name, *version));
-            let response = cluster.directory.call(model, &head, body).await;
+            let affinity = head.extensions.get().map(|Affinity(id)| id.as_str());
+            let response = cluster.directory.call(model, affinity, &head, body).await;
             Ok(response
                 .map_err(|it| Status::new(despina_plane::code_of(it.kind()), it.message()))?)
         })

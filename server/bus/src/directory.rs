@@ -1,6 +1,10 @@
 //! A client's view of a cluster: which member to call for a model.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
@@ -46,9 +50,11 @@ impl Directory {
     }
 
     /// Calls a member that has the model, if one is named. One that does not answer is passed over.
+    /// Calls with the same `affinity` go to the same member while the members stay the same.
     pub async fn call(
         &self,
         model: Option<(&str, Option<u64>)>,
+        affinity: Option<&str>,
         head: &Parts,
         body: Bytes,
     ) -> Result<Response<tonic::body::Body>> {
@@ -57,15 +63,19 @@ impl Directory {
         loop {
             let members = self.members(since).await?;
             let answering = members.iter().filter(|card| !silent.contains(&card.id));
-            // The highest version, then a gateway, and then any. One without the model says why.
+            // A gateway, then the highest version, and then any. One without the model says why.
             let rank = |card: &&Card| {
                 let versions = card.models.iter().filter(|(name, version)| {
                     model.is_some_and(|it| it.0 == name && it.1.is_none_or(|it| it == *version))
                 });
-                (versions.map(|it| it.1).max(), card.role == Role::Gateway, fastrand::u32(..))
+                let (version, hasher) =
+                    (versions.map(|it| it.1).max(), BuildHasherDefault::<DefaultHasher>::default());
+                let luck =
+                    affinity.map_or_else(|| fastrand::u64(..), |it| hasher.hash_one((it, card.id)));
+                (version.is_some(), card.role == Role::Gateway, version, luck)
             };
             let best = answering.max_by_key(rank);
-            if best.is_none_or(|card| model.is_some() && rank(&card).0.is_none()) && since < began {
+            if best.is_none_or(|card| model.is_some() && !rank(&card).0) && since < began {
                 since = began;
                 continue;
             }
@@ -77,6 +87,12 @@ impl Directory {
                 )));
             };
             match tunnel::call(self.bus().await?, member.id, head, body.clone()).await {
+                Ok(response)
+                    if response.headers().contains_key(tunnel::TURNED_AWAY)
+                        && silent.len() + 1 < members.len() =>
+                {
+                    silent.push(member.id)
+                }
                 Ok(response) => return Ok(response),
                 Err(Failure::Absent) => silent.push(member.id),
                 Err(Failure::Other(error)) => return Err(error),

@@ -114,7 +114,16 @@ impl Bus {
             deny_delete: true,
             ..config
         };
-        ask(jetstream::new(self.client.clone()).create_stream(config)).await?;
+        let (jetstream, is_clustered) =
+            (jetstream::new(self.client.clone()), self.client.server_info().cluster.is_some());
+        // So that it outlasts a server, where there are enough.
+        if !is_clustered
+            || ask(jetstream.create_stream(Config { num_replicas: 3, ..config.clone() }))
+                .await
+                .is_err()
+        {
+            ask(jetstream.create_stream(config)).await?;
+        }
         ask(self.open(name)).await
     }
 

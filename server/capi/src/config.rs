@@ -56,6 +56,8 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         auto_complete: true,
         config_name: None,
         retries: 0,
+        cache: None,
+        limiter: None,
     };
     let name = Some(despina_llm::default_name(&source))
         .filter(|name| !name.is_empty() && !name.starts_with('.'));

@@ -35,7 +35,13 @@ pub fn run(flags: &Flags) -> Result<()> {
         return Ok(());
     }
     logging::start(logging::defaults())?;
-    let loader = flags.loading.loader(available_threads(), QueueLimits::DEFAULT, 0, None)?;
+    let loader = flags.loading.loader(
+        available_threads(),
+        QueueLimits::DEFAULT,
+        0,
+        None,
+        Default::default(),
+    )?;
     let reports = if !path.is_dir() {
         vec![(path.display().to_string(), check_file(&loader, path))]
     } else if is_model_folder(path) {

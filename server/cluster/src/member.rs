@@ -142,10 +142,11 @@ impl Member {
         tasks.spawn(repeat(move || {
             let member = Arc::clone(&member);
             async move {
+                let enrolled = member.bus.enrol(&member.card()).await;
                 if member.shares_secret {
                     member.secret.adopt(&member.bus.share_secret(&member.secret.latest()).await?);
                 }
-                member.bus.enrol(&member.card()).await
+                enrolled
             }
         }));
         Ok(())
@@ -153,6 +154,7 @@ impl Member {
 
     /// Once its models have been closed. Requests that were accepted go on.
     pub async fn leave(&self) {
+        self.listener.get().into_iter().for_each(Listener::turn_away);
         self.tasks.lock().abort_all();
         let resigning = tokio::time::timeout(Card::INTERVAL, self.bus.resign(self.card.id));
         match &self.part {

@@ -2,14 +2,19 @@
 //!
 //! A [`Backend`] reads a model's files and gives a [`Plan`]; starting the plan gives a
 //! [`Scheduler`], which takes [`Job`]s. Most backends need no scheduler of their own: they hand
-//! their instances to [`crate::scheduler::Pool`].
+//! their instances to [`crate::scheduler::start`].
 
 use std::{any::Any, path::Path, sync::Arc};
 
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::{Error, Result};
 
-use crate::{Reply, Request, Signature, config::Draft, metrics::Metric, scheduler::QueueLimits};
+use crate::{
+    Reply, Request, Signature,
+    config::Draft,
+    metrics::Metric,
+    scheduler::{Limiter, QueueLimits},
+};
 
 pub trait Backend: Send + Sync {
     fn info(&self) -> BackendInfo;
@@ -24,13 +29,25 @@ pub trait Backend: Send + Sync {
         Err(Error::unsupported(format!("backend '{}' has no instances on a GPU", self.info().name)))
     }
 
+    /// Whether it hands its instances to [`crate::scheduler::start`], and so has sequences, ragged
+    /// batches and rate limits.
+    fn has_instances(&self) -> bool {
+        false
+    }
+
+    /// Whether outputs that differ from the config pass, with a warning.
+    fn has_loose_outputs(&self) -> bool {
+        false
+    }
+
     /// Notes on the draft what this backend cannot do, as far as the config alone tells.
     fn check(&self, draft: &mut Draft);
 
     /// Checks the config against the files in `version_folder`, completes it where
-    /// [`Draft::may_complete`], and notes each fault on the draft. Runs nothing.
+    /// [`Draft::may_complete`], and notes each fault on the draft.
     ///
-    /// Without `may_download`, a file that would have to be fetched gives `None`.
+    /// Without `may_download`, it fetches nothing and runs none of the model, and gives `None` if it
+    /// would have to.
     fn plan(
         &self,
         draft: &mut Draft,
@@ -43,7 +60,7 @@ pub trait Backend: Send + Sync {
 pub struct BackendInfo {
     /// What `backend` says in a config.
     pub name: &'static str,
-    /// What `platform` says in a config.
+    /// What `platform` says in a config. If empty, it may say anything.
     pub platform: &'static str,
     pub default_file: &'static str,
     pub default_instances: i32,
@@ -61,20 +78,27 @@ pub struct Context<'a> {
     pub signature: &'a Arc<Signature>,
     /// The model's folder, which holds the version folders.
     pub folder: &'a Path,
+    pub version: u64,
     pub limits: QueueLimits,
+    pub limiter: Option<&'a Arc<Limiter>>,
     pub alive: &'a Alive,
 }
 
 impl Context<'_> {
     /// For each instance, its GPU if it has one.
     pub fn instances(&self) -> Vec<Option<u32>> {
-        let places = |group: &ModelInstanceGroup| {
-            let gpus = group.gpus.iter().map(|gpu| Some(gpu.unsigned_abs()));
-            let places = gpus.chain(group.gpus.is_empty().then_some(None));
-            Vec::from_iter(places.flat_map(|place| vec![place; group.count.max(0) as usize]))
-        };
-        self.config.instance_group.iter().filter(|group| !group.passive).flat_map(places).collect()
+        places(self.config).into_iter().map(|(_, gpu)| gpu).collect()
     }
+}
+
+/// For each instance, its group, and its GPU if it has one.
+pub fn places(config: &ModelConfig) -> Vec<(&ModelInstanceGroup, Option<u32>)> {
+    let groups = config.instance_group.iter().filter(|group| !group.passive);
+    Vec::from_iter(groups.flat_map(|group| {
+        let gpus = group.gpus.iter().map(|gpu| Some(gpu.unsigned_abs()));
+        let gpus = gpus.chain(group.gpus.is_empty().then_some(None));
+        gpus.flat_map(move |gpu| vec![(group, gpu); group.count.max(0) as usize])
+    }))
 }
 
 /// A model counts as unloading, and its uploaded files stay, until every clone of this has gone.
@@ -100,6 +124,44 @@ pub trait Scheduler: Any + Send + Sync {
 
     fn metrics(&self) -> Vec<Metric> {
         Vec::new()
+    }
+
+    fn health(&self) -> Health {
+        Health::Ready
+    }
+
+    /// Whether its requests may look up other models, which a stopping server then keeps for them.
+    fn may_call_models(&self) -> bool {
+        false
+    }
+}
+
+/// From best to worst, each with its reason.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    Ready,
+    /// It is not ready, but some of its instances serve.
+    Weakened(String),
+    Down(String),
+}
+
+impl Health {
+    pub fn is_down(&self) -> bool {
+        matches!(self, Self::Down(_))
+    }
+
+    pub fn problem(self) -> Option<String> {
+        match self {
+            Self::Ready => None,
+            Self::Weakened(why) | Self::Down(why) => Some(why),
+        }
+    }
+
+    pub fn about(mut self, model: &str) -> Self {
+        if let Self::Weakened(why) | Self::Down(why) = &mut self {
+            *why = format!("model '{model}' is not ready: {why}");
+        }
+        self
     }
 }
 

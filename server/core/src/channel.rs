@@ -66,24 +66,29 @@ impl Channel {
         self.cancelled.load(Relaxed)
     }
 
-    pub fn has_room(&self) -> bool {
-        self.state.lock().unread_bytes < MAX_UNREAD_BYTES
+    pub fn unread_bytes(&self) -> usize {
+        self.state.lock().unread_bytes
     }
 
     /// Ready once the caller has gone, or with `or_room`, once there is room.
     pub fn poll_change(&self, context: &Context<'_>, or_room: bool) -> Poll<()> {
         let mut state = self.state.lock();
-        if self.is_cancelled() || (or_room && state.unread_bytes < MAX_UNREAD_BYTES) {
+        if self.is_cancelled() || (or_room && (state.unread_bytes < MAX_UNREAD_BYTES || state.held))
+        {
             return Poll::Ready(());
         }
         state.writer = Some(context.waker().clone());
         Poll::Pending
     }
 
-    pub fn send(&self, response: Response) {
+    pub fn send(&self, response: Response, may_wait: bool) {
         let mut state = self.state.lock();
         // A held stream is not read, so waiting for room in it would never end.
-        while state.unread_bytes >= MAX_UNREAD_BYTES && !state.held && !self.is_cancelled() {
+        while may_wait
+            && state.unread_bytes >= MAX_UNREAD_BYTES
+            && !state.held
+            && !self.is_cancelled()
+        {
             self.room.wait(&mut state);
         }
         if !self.is_cancelled() {
@@ -138,9 +143,11 @@ impl Responses {
         let mut state = self.0.state.lock();
         if !state.held {
             if let Some(response) = state.unread.pop_front() {
+                if state.unread_bytes >= MAX_UNREAD_BYTES {
+                    self.0.room.notify_one();
+                    state.writer.take().into_iter().for_each(Waker::wake);
+                }
                 state.unread_bytes -= response.byte_size();
-                self.0.room.notify_one();
-                state.writer.take().into_iter().for_each(Waker::wake);
                 return Poll::Ready(Event::Response(response));
             }
             if let Some(end) = state.end.take() {

@@ -64,7 +64,7 @@ impl Delivery {
         Named { tensor, .. }: &mut Named,
     ) -> Result<()> {
         let spec = self.signature.output(&wanted.name)?;
-        spec.reshape_for_client(tensor)?;
+        spec.reshape_for_client(tensor, self.signature.has_loose_outputs)?;
         if wanted.classes > 0 {
             *tensor = classify(tensor, self.signature.is_batched(), wanted.classes, &spec.labels)?;
         }

@@ -6,10 +6,12 @@
 //! `despina-proto` it takes only the schema of a model's config.
 
 pub mod backend;
+mod cache;
 mod channel;
 mod classify;
 pub mod config;
 mod delivery;
+mod ensemble;
 pub mod metrics;
 mod model;
 mod models;
@@ -17,18 +19,23 @@ mod reply;
 pub mod repository;
 mod request;
 pub mod scheduler;
+mod sequence;
 pub mod settings;
 mod signature;
 pub mod spelling;
 mod stand_in;
 pub mod statistics;
+pub mod tasks;
 #[cfg(test)]
 mod testing;
 
+pub use cache::Cache;
 pub use channel::{Event, Responses};
+pub use ensemble::EnsembleBackend;
 pub use model::Model;
 pub use models::{IndexEntry, Models, State};
 pub use reply::Reply;
 pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, Response};
+pub use sequence::{Sequence, SequenceId};
 pub use signature::{Signature, TensorSpec};
 pub use stand_in::Interface;

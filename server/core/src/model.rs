@@ -6,7 +6,8 @@ use despina_proto::ModelConfig;
 
 use crate::{
     Name, Reply, Request, Responses, Signature,
-    backend::{Alive, Job, Scheduler},
+    backend::{Alive, Health, Job, Scheduler},
+    cache::Shelf,
     delivery::Delivery,
     metrics::Metric,
     statistics::Statistics,
@@ -24,6 +25,7 @@ pub struct Model {
     pub(crate) scheduler: Box<dyn Scheduler>,
     pub(crate) attachment: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) alive: Alive,
+    pub(crate) cache: Option<Arc<Shelf>>,
 }
 
 impl Model {
@@ -32,7 +34,11 @@ impl Model {
     pub fn submit(&self, request: Request) -> Responses {
         let delivery = Delivery::new(Arc::clone(&self.signature));
         let (reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
-        if let Some(job) = Job::admit(&self.signature, request, reply) {
+        let job = Job::admit(&self.signature, request, reply);
+        if let Some(job) = match &self.cache {
+            Some(cache) => job.and_then(|job| cache.consult(job)),
+            None => job,
+        } {
             self.scheduler.submit(job);
         }
         responses
@@ -66,6 +72,14 @@ impl Model {
 
     pub fn metrics(&self) -> Vec<Metric> {
         self.scheduler.metrics()
+    }
+
+    pub fn health(&self) -> Health {
+        self.scheduler.health()
+    }
+
+    pub fn is_cached(&self) -> bool {
+        self.cache.is_some()
     }
 
     /// What the backend attached, if it is a `T`. Holding it does not keep the model loaded.

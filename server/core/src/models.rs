@@ -8,12 +8,12 @@ use std::{
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
 
-use crate::{Model, Name, spelling};
+use crate::{Model, Name, metrics::custom::Registry, spelling};
 
 pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
 
 #[derive(Default)]
-pub struct Models(RwLock<Table>);
+pub struct Models(RwLock<Table>, Registry);
 
 #[derive(Default)]
 struct Table {
@@ -76,27 +76,28 @@ impl Models {
     /// The model that serves `version`, or its highest version.
     pub fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
         let table = self.0.read();
-        let ready = table.ready(name)?;
-        let model = match version {
-            Some(version) => ready.get(&version),
-            None => ready.values().next_back(),
-        };
-        model.cloned().ok_or_else(|| {
-            Error::not_found(format!(
-                "model '{name}' does not serve version {}; it serves {:?}",
-                version.unwrap_or_default(),
-                ready.keys()
-            ))
-        })
+        table.check_open().and_then(|()| table.resolve(name, version))
+    }
+
+    /// [`Self::resolve`] for a request that has been accepted, which may go on while the server stops.
+    pub fn resolve_for_model(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
+        self.0.read().resolve(name, version)
+    }
+
+    pub fn custom_metrics(&self) -> &Registry {
+        &self.1
     }
 
     /// Every served version of one model, lowest first.
     pub fn versions(&self, name: &str) -> Result<Vec<Arc<Model>>> {
-        Ok(self.0.read().ready(name)?.values().cloned().collect())
+        let table = self.0.read();
+        table.check_open()?;
+        Ok(table.ready(name)?.values().cloned().collect())
     }
 
     pub fn all(&self) -> Vec<Arc<Model>> {
-        self.0.read().entries.values().flat_map(|entry| entry.ready.values().cloned()).collect()
+        let table = self.0.read();
+        table.models().filter(|_| !table.closed).cloned().collect()
     }
 
     /// Whether a model that was to be served from the start is still broken. A load that fails
@@ -115,20 +116,31 @@ impl Models {
 
     /// Refuses all further callers, and lets each model finish what it has.
     pub fn close(&self) {
-        let mut table = self.0.write();
-        table.closed = true;
-        let retired: Vec<_> =
-            table.entries.values_mut().map(|entry| entry.swap(Versions::new())).collect();
-        drop(table);
-        drop(retired);
+        self.0.write().closed = true;
+        self.0.read().models().for_each(|model| model.scheduler.hurry());
+        self.draining();
     }
 
-    /// The models that have been taken out of service and still have work.
+    /// The models that have been taken out of service and still have work. After [`Self::close`], it
+    /// lets go of the models once no request can call one.
     pub fn draining(&self) -> Vec<Name> {
+        let mut table = self.0.write();
+        let is_calling =
+            |it: &&Arc<Model>| it.scheduler.may_call_models() && it.statistics.is_busy();
+        let mut busy = Vec::from_iter(
+            table.models().filter(is_calling).filter(|_| table.closed).map(|it| it.name().clone()),
+        );
+        let mut retired = Vec::new();
+        if table.closed && busy.is_empty() {
+            retired.extend(table.entries.values_mut().map(|entry| entry.swap(Versions::new())));
+        }
+        drop(table);
+        drop(retired);
         let table = self.0.read();
-        let busy =
+        let entries =
             table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
-        busy.map(|(name, _)| name.clone()).collect()
+        busy.extend(entries.map(|(name, _)| name.clone()));
+        busy
     }
 
     pub(crate) fn index(&self) -> Vec<IndexEntry> {
@@ -139,7 +151,7 @@ impl Models {
                 name: name.clone(),
                 version,
                 state: Some(state),
-                reason: reason.to_owned(),
+                reason,
             }));
         }
         index
@@ -191,12 +203,31 @@ impl Models {
 }
 
 impl Table {
+    fn models(&self) -> impl Iterator<Item = &Arc<Model>> {
+        self.entries.values().flat_map(|entry| entry.ready.values())
+    }
+
+    fn check_open(&self) -> Result<()> {
+        let problem = "the server is shutting down; send the request to another";
+        if self.closed { Err(Error::unavailable(problem)) } else { Ok(()) }
+    }
+
+    fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
+        let ready = self.ready(name)?;
+        let model = match version {
+            Some(version) => ready.get(&version),
+            None => ready.values().next_back(),
+        };
+        model.cloned().ok_or_else(|| {
+            Error::not_found(format!(
+                "model '{name}' does not serve version {}; it serves {:?}",
+                version.unwrap_or_default(),
+                ready.keys()
+            ))
+        })
+    }
+
     fn ready(&self, name: &str) -> Result<&Versions> {
-        if self.closed {
-            return Err(Error::unavailable(
-                "the server is shutting down; send the request to another",
-            ));
-        }
         let entry = self.entries.get(name);
         let why = match entry {
             Some(entry) if !entry.ready.is_empty() => return Ok(&entry.ready),
@@ -236,7 +267,7 @@ impl Entry {
     }
 
     /// Each later rule overrides the ones before it.
-    fn states(&self) -> BTreeMap<Option<u64>, (State, &str)> {
+    fn states(&self) -> BTreeMap<Option<u64>, (State, String)> {
         let mut states = BTreeMap::new();
         for retired in &self.retired {
             let reason = self.absence.as_ref().map_or("unloaded", Error::message);
@@ -255,8 +286,16 @@ impl Entry {
         if self.loading && self.ready.is_empty() {
             states = BTreeMap::from([(None, (State::Loading, ""))]);
         }
-        states.extend(self.ready.keys().map(|&version| (Some(version), (State::Ready, ""))));
-        states
+        let earlier =
+            states.into_iter().map(|(version, (state, why))| (version, (state, why.to_owned())));
+        let served = self.ready.iter().map(|(&version, model)| {
+            let problem = model.health().problem();
+            (
+                Some(version),
+                problem.map_or((State::Ready, String::new()), |why| (State::Unavailable, why)),
+            )
+        });
+        earlier.chain(served).collect()
     }
 }
 

@@ -3,14 +3,15 @@
 use std::{
     future::poll_fn,
     sync::{Arc, Weak},
+    task::{Context, Poll},
     time::Instant,
 };
 
 use despina_tensor::{Error, ErrorKind, Result};
 
 use crate::{
-    RequestedOutput, Response, Responses,
-    channel::{Channel, Hold, Withdraw},
+    RequestedOutput, Response, Responses, Signature,
+    channel::{Channel, Hold, MAX_UNREAD_BYTES, Withdraw},
     delivery::Delivery,
     scheduler::Ticket,
     statistics::{Failure, Phases, Statistics},
@@ -24,6 +25,25 @@ pub struct Reply {
     arrived: Instant,
     phases: Option<Phases>,
     ended: bool,
+    /// With the outputs that the model is asked for, in place of the caller's.
+    tap: Option<(Vec<RequestedOutput>, Box<dyn Tap>)>,
+    origin: Origin,
+}
+
+/// Sees each response as the model gave it.
+pub(crate) trait Tap: Send + Sync {
+    fn see(&mut self, wanted: &[RequestedOutput], response: &Response);
+
+    /// The request has ended, and its caller had gone by then.
+    fn cancelled(&mut self) {}
+}
+
+#[derive(PartialEq)]
+enum Origin {
+    Model,
+    Cache,
+    /// It has no caller, and is not counted.
+    Filler,
 }
 
 impl Reply {
@@ -32,19 +52,35 @@ impl Reply {
         let responses = Responses(Arc::clone(&channel));
         statistics.enter_queue();
         let arrived = Instant::now();
-        (Self { channel, delivery, statistics, arrived, phases: None, ended: false }, responses)
+        let (phases, ended, tap, origin) = (None, false, None, Origin::Model);
+        (Self { channel, delivery, statistics, arrived, phases, ended, tap, origin }, responses)
+    }
+
+    /// For a row that only fills a place in this request's batch.
+    pub(crate) fn filler(&self) -> (Self, Responses) {
+        let delivery = Delivery::new(Arc::clone(&self.delivery.signature));
+        let (mut reply, responses) = Self::new(delivery, Arc::clone(&self.statistics));
+        let outputs = self.outputs().iter().map(|it| RequestedOutput::named(it.name.clone()));
+        reply.set_tap(outputs.collect(), Box::new(()));
+        reply.origin = Origin::Filler;
+        reply.start(reply.arrived);
+        (reply, responses)
+    }
+
+    pub fn signature(&self) -> &Signature {
+        &self.delivery.signature
     }
 
     /// The outputs that the caller wants. Any others are dropped from a response.
     pub fn outputs(&self) -> &[RequestedOutput] {
-        &self.delivery.outputs
+        self.tap.as_ref().map_or(&self.delivery.outputs, |tap| &tap.0)
     }
 
     pub fn arrived(&self) -> Instant {
         self.arrived
     }
 
-    pub fn statistics(&self) -> &Statistics {
+    pub fn statistics(&self) -> &Arc<Statistics> {
         &self.statistics
     }
 
@@ -55,7 +91,16 @@ impl Reply {
     /// Whether [`Self::send`] would return at once. A model that serves many requests from one
     /// thread asks first, so that a slow reader slows only its own request.
     pub fn has_room(&self) -> bool {
-        self.channel.has_room()
+        self.unread_bytes() < MAX_UNREAD_BYTES
+    }
+
+    pub fn unread_bytes(&self) -> usize {
+        self.channel.unread_bytes()
+    }
+
+    /// Ready once the caller has gone, or with `or_room`, once there is room.
+    pub fn poll_change(&self, context: &Context<'_>, or_room: bool) -> Poll<()> {
+        self.channel.poll_change(context, or_room)
     }
 
     /// Finishes once [`Self::send`] would return at once.
@@ -82,7 +127,19 @@ impl Reply {
     /// Sends a response that is not the last, waiting while too much is unread. After an error
     /// the model should stop, and pass that error to [`Self::finish`].
     pub fn send(&mut self, response: Response) -> Result<()> {
-        self.channel.send(self.delivery.prepare(response)?);
+        self.pass(response, true)
+    }
+
+    /// [`Self::send`] that never waits, for a model that bounds [`Self::unread_bytes`] itself.
+    pub fn push(&mut self, response: Response) -> Result<()> {
+        self.pass(response, false)
+    }
+
+    fn pass(&mut self, response: Response, may_wait: bool) -> Result<()> {
+        self.show(&response);
+        if !self.is_cancelled() {
+            self.channel.send(self.delivery.prepare(response)?, may_wait);
+        }
         if self.is_cancelled() { Err(cancelled()) } else { Ok(()) }
     }
 
@@ -94,6 +151,22 @@ impl Reply {
     /// Ends a request whose caller has gone.
     pub fn abandon(self) {
         self.finish(Err(cancelled()));
+    }
+
+    pub(crate) fn finish_from_cache(mut self, response: Response) {
+        self.origin = Origin::Cache;
+        self.finish(Ok(Some(response)));
+    }
+
+    pub(crate) fn set_tap(&mut self, outputs: Vec<RequestedOutput>, tap: Box<dyn Tap>) {
+        self.tap = Some((outputs, tap));
+    }
+
+    fn show(&mut self, response: &Response) {
+        if self.origin == Origin::Model {
+            self.delivery.signature.review(&self.delivery.outputs, response);
+        }
+        self.tap.iter_mut().for_each(|(outputs, tap)| tap.see(outputs, response));
     }
 
     pub(crate) fn delivery_mut(&mut self) -> &mut Delivery {
@@ -110,6 +183,10 @@ impl Reply {
 
     fn end(&mut self, end: Result<Option<Response>>) {
         self.ended = true;
+        end.iter().flatten().for_each(|response| self.show(response));
+        if let Some((_, mut tap)) = self.tap.take().filter(|_| self.is_cancelled()) {
+            tap.cancelled();
+        }
         let end = match end {
             // Above all, this keeps us out of shared memory that the client may have reused.
             _ if self.is_cancelled() => Err(cancelled()),
@@ -122,9 +199,12 @@ impl Reply {
         }
         // Counted before it is sent, so that a caller never sees counters trail its response.
         match &end {
+            _ if self.origin == Origin::Filler => {}
+            Ok(_) if self.origin == Origin::Cache => self.statistics.record_hit(self.arrived),
             Ok(_) => self.statistics.record_success(self.delivery.rows, self.arrived, self.phases),
             Err(error) => self.statistics.record_failure(self.failure(error), self.arrived),
         }
+        self.statistics.close_request();
         let model = self.delivery.signature.name();
         self.channel.end(end.map_err(|error| error.context(format_args!("model '{model}'"))));
     }
@@ -139,7 +219,11 @@ impl Reply {
     }
 }
 
-fn cancelled() -> Error {
+impl Tap for () {
+    fn see(&mut self, _: &[RequestedOutput], _: &Response) {}
+}
+
+pub(crate) fn cancelled() -> Error {
     Error::new(ErrorKind::Cancelled, "the caller has gone")
 }
 
@@ -158,7 +242,6 @@ mod tests {
     use super::*;
     use crate::{
         Event,
-        channel::MAX_UNREAD_BYTES,
         testing::{self, response, values},
     };
 

@@ -160,7 +160,13 @@ pub struct RequestedOutput {
     pub outbox: Option<Arc<dyn Outbox>>,
 }
 
-#[derive(Debug, Default)]
+impl RequestedOutput {
+    pub fn named(name: Name) -> Self {
+        Self { name, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
 pub struct Response {
     pub outputs: Vec<Named>,
     pub parameters: Parameters,

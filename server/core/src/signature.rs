@@ -3,17 +3,21 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     path::Path,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use despina_proto::{ModelConfig, ModelTensorReshape};
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 
-use crate::{Name, Named, Request, RequestedOutput, classify, config, spelling};
+use crate::{Name, Named, Request, RequestedOutput, Response, classify, config, spelling};
 
 pub struct Signature {
     name: Name,
     max_batch_size: usize,
     pub(crate) takes_batch_of_one: bool,
+    /// Outputs that differ from the config pass, with a warning.
+    pub(crate) has_loose_outputs: bool,
+    is_decoupled: bool,
     inputs: Side,
     outputs: Side,
 }
@@ -26,7 +30,9 @@ pub struct TensorSpec {
     /// What the model sees instead, with the same wildcards in the same order.
     reshape: Option<Vec<i64>>,
     pub optional: bool,
+    pub(crate) is_ragged: bool,
     pub(crate) labels: Vec<String>,
+    has_warned: AtomicBool,
 }
 
 struct Side {
@@ -56,7 +62,9 @@ impl Signature {
                 dims: whole(dims),
                 reshape: reshape.as_ref().map(|reshape| whole(&reshape.shape)),
                 optional: false,
+                is_ragged: config::is_ragged(config, name),
                 labels: Vec::new(),
+                has_warned: AtomicBool::new(false),
             })
         };
         let inputs = config.input.iter().map(|input| {
@@ -71,6 +79,8 @@ impl Signature {
             name: config.name.as_str().into(),
             max_batch_size: config.max_batch_size.max(0) as usize,
             takes_batch_of_one: false,
+            has_loose_outputs: false,
+            is_decoupled: config.model_transaction_policy.is_some_and(|policy| policy.decoupled),
             inputs: Side::new("input", inputs.collect::<Result<_>>()?),
             outputs: Side::new("output", outputs.collect::<Result<_>>()?),
         })
@@ -94,6 +104,36 @@ impl Signature {
 
     pub(crate) fn output(&self, name: &str) -> Result<&TensorSpec> {
         self.outputs.find(name)
+    }
+
+    pub(crate) fn input(&self, name: &str) -> Result<&TensorSpec> {
+        self.inputs.find(name)
+    }
+
+    /// Warns, once for each, of a loose output that is missing or differs from the config.
+    pub(crate) fn review(&self, wanted: &[RequestedOutput], response: &Response) {
+        let wanted = wanted.iter().filter(|_| self.has_loose_outputs);
+        for spec in wanted
+            .filter_map(|it| self.output(&it.name).ok())
+            .filter(|it| !it.has_warned.load(Relaxed))
+        {
+            let (name, data_type, dims) = (&spec.name, spec.data_type, spec.own_dims());
+            let problem =
+                match response.outputs.iter().find(|it| it.name == *name).map(|it| &it.tensor) {
+                    Some(it) if it.data_type() == data_type && fits(it.shape(), dims) => continue,
+                    None if self.is_decoupled => continue,
+                    Some(it) => {
+                        format!("is {} {}, and is passed on so", it.data_type(), it.shape())
+                    }
+                    None => "was left out".to_owned(),
+                };
+            if !spec.has_warned.swap(true, Relaxed) {
+                tracing::warn!(
+                    "model '{}': output '{name}' {problem}, though the config has {data_type} {dims:?}",
+                    self.name
+                );
+            }
+        }
     }
 
     /// Checks a request and puts it in the form that backends rely on: inputs in the config's
@@ -240,12 +280,18 @@ impl TensorSpec {
         Ok(())
     }
 
-    pub(crate) fn reshape_for_client(&self, tensor: &mut Tensor) -> Result<()> {
+    /// As the model sees it.
+    pub(crate) fn own_dims(&self) -> &[i64] {
+        self.reshape.as_ref().unwrap_or(&self.dims)
+    }
+
+    pub(crate) fn reshape_for_client(&self, tensor: &mut Tensor, is_loose: bool) -> Result<()> {
         match &self.reshape {
             None => Ok(()),
             Some(reshape) if fits(tensor.shape(), reshape) => {
                 tensor.reshape(carry_wildcards(tensor.shape(), reshape, &self.dims)?)
             }
+            Some(_) if is_loose => Ok(()),
             Some(reshape) => Err(Error::internal(format!(
                 "the model gave shape {}, but the config's reshape expects {reshape:?}",
                 tensor.shape()
@@ -254,7 +300,7 @@ impl TensorSpec {
     }
 }
 
-fn fits(shape: &Shape, pattern: &[i64]) -> bool {
+pub(crate) fn fits(shape: &Shape, pattern: &[i64]) -> bool {
     shape.len() == pattern.len()
         && shape.signed().zip(pattern).all(|(dim, &want)| want == -1 || want == dim)
 }

@@ -56,6 +56,7 @@ impl Model {
             scheduler,
             attachment,
             alive,
+            cache: None,
         })
     }
 

@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 pub struct Statistics {
     totals: Mutex<Totals>,
     pending: AtomicU64,
+    open: AtomicU64,
 }
 
 #[derive(Clone, Default)]
 pub struct Totals {
     pub last_inference: Option<Instant>,
-    /// Rows in the requests that succeeded.
+    /// Rows in the requests that succeeded, other than from the cache.
     pub inference_count: u64,
     pub execution_count: u64,
     pub success: Spent,
@@ -26,6 +27,8 @@ pub struct Totals {
     pub failures: [u64; 4],
     pub queue: Spent,
     pub compute: Compute,
+    pub cache_hit: Spent,
+    pub cache_miss: Spent,
     /// Executions by their number of rows.
     pub batches: BTreeMap<usize, Compute>,
 }
@@ -79,7 +82,29 @@ impl Statistics {
         totals.batches.entry(rows).or_default().add(phases, now);
     }
 
+    /// Whether a request has arrived and not ended.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.open.load(Relaxed) > 0
+    }
+
+    pub(crate) fn close_request(&self) {
+        self.open.fetch_sub(1, Relaxed);
+    }
+
+    pub(crate) fn record_lookup(&self, is_hit: bool, took: Duration) {
+        let totals = &mut *self.totals.lock();
+        if is_hit { &mut totals.cache_hit } else { &mut totals.cache_miss }.add(took);
+    }
+
+    pub(crate) fn record_hit(&self, arrived: Instant) {
+        let (now, mut totals) = (Instant::now(), self.totals.lock());
+        totals.last_inference = Some(now);
+        totals.success.add(now - arrived);
+        totals.queue.add(Duration::ZERO);
+    }
+
     pub(crate) fn enter_queue(&self) {
+        self.open.fetch_add(1, Relaxed);
         self.pending.fetch_add(1, Relaxed);
     }
 

@@ -10,7 +10,7 @@ use crate::{
     backend::{Alive, Context},
     config::Draft,
     delivery::Delivery,
-    scheduler::{Instance, Pool, QueueLimits},
+    scheduler::{self, Instance, QueueLimits},
 };
 
 pub fn config(more: &str) -> ModelConfig {
@@ -26,8 +26,16 @@ pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
     let (config, folder, alive) = (config(more), Path::new(""), Alive::default());
     let signature = Arc::new(Signature::new(&config, folder).unwrap());
     let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
-    let context = Context { config: &config, signature: &signature, folder, limits, alive: &alive };
-    let scheduler = Box::new(Pool::start(&context, instances).unwrap());
+    let context = Context {
+        config: &config,
+        signature: &signature,
+        folder,
+        version: 1,
+        limits,
+        limiter: None,
+        alive: &alive,
+    };
+    let scheduler = scheduler::start(&context, instances).unwrap();
     let (statistics, engine, load_duration) = Default::default();
     Model {
         version: 1,
@@ -39,6 +47,7 @@ pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
         scheduler,
         attachment: None,
         alive,
+        cache: None,
     }
 }
 

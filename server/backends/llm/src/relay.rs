@@ -64,6 +64,11 @@ impl Relay {
         self.answer.order.prompt.len()
     }
 
+    /// The context that it may fill.
+    pub fn length(&self) -> usize {
+        self.prompt_tokens() + self.answer.order.max_tokens
+    }
+
     /// The prompt's pages, as far as the next leg could take them from a cache.
     pub fn chain(&self) -> Vec<Prefix> {
         let Order { prompt, sampling, .. } = &*self.answer.order;

@@ -1,7 +1,7 @@
 //! Completes a config from the graph, and finds where the two disagree.
 
 use despina_core::{
-    config::{self, Draft},
+    config::{self, Draft, Implicit},
     spelling,
 };
 use despina_proto::{ModelInput, ModelOutput, ModelTensorReshape, model_config::SchedulingChoice};
@@ -14,6 +14,7 @@ struct Declared<'a> {
     data_type: &'a mut i32,
     dims: &'a mut Vec<i64>,
     reshape: &'a mut Option<ModelTensorReshape>,
+    is_ragged: bool,
 }
 
 pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
@@ -23,6 +24,17 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
         }
         list_missing(draft, graph);
     }
+    let implicit = config::implicit_inputs(&draft.config);
+    check_implicit(draft, "input", &implicit, &graph.inputs);
+    check_implicit(draft, "output", &config::implicit_outputs(&draft.config), &graph.outputs);
+    let names = draft
+        .config
+        .input
+        .iter()
+        .map(|it| &it.name)
+        .chain(draft.config.output.iter().map(|it| &it.name));
+    let ragged =
+        Vec::from_iter(names.filter(|name| config::is_ragged(&draft.config, name)).cloned());
     let (mut inputs, mut outputs) =
         (std::mem::take(&mut draft.config.input), std::mem::take(&mut draft.config.output));
     for (at, ModelInput { name, data_type, dims, reshape, .. }) in inputs.iter_mut().enumerate() {
@@ -30,7 +42,7 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
             draft,
             "input",
             at,
-            Declared { name, data_type, dims, reshape },
+            Declared { is_ragged: ragged.contains(name), name, data_type, dims, reshape },
             &graph.inputs,
         );
     }
@@ -39,13 +51,13 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
             draft,
             "output",
             at,
-            Declared { name, data_type, dims, reshape },
+            Declared { is_ragged: ragged.contains(name), name, data_type, dims, reshape },
             &graph.outputs,
         );
     }
-    for port in
-        graph.required_inputs().filter(|port| !inputs.iter().any(|input| input.name == port.name))
-    {
+    let given =
+        Vec::from_iter(inputs.iter().map(|it| &it.name).chain(implicit.iter().map(|it| &it.name)));
+    for port in graph.required_inputs().filter(|port| !given.contains(&&port.name)) {
         draft.error(
             "input",
             format_args!(
@@ -58,6 +70,22 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
         draft.error("output", "the model has no output that is a tensor; list one in the config, or export it with one");
     }
     (draft.config.input, draft.config.output) = (inputs, outputs);
+}
+
+fn check_implicit(draft: &mut Draft, side: &str, implicit: &[Implicit], ports: &[Port]) {
+    for Implicit { name, data_type, path } in implicit {
+        let problem = match ports.iter().find(|port| port.name == *name) {
+            Some(port) if port.data_type().ok() == config::data_type(*data_type) => continue,
+            Some(port) => {
+                format!("is {} in the config, but {port} in the graph", data_type.as_str_name())
+            }
+            None => format!(
+                "is not in the graph; {}",
+                spelling::advice(name, ports.iter().map(|port| port.name.as_str()))
+            ),
+        };
+        draft.error(path, format_args!("{side} '{name}' {problem}"));
+    }
 }
 
 /// As Triton does: if the first dimension of everything can vary, it is the batch.
@@ -95,13 +123,18 @@ fn choose_batching(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32
 
 /// Every input that the graph needs is served. Outputs are a choice, unless none is listed.
 fn list_missing(draft: &mut Draft, graph: &Graph) {
-    for port in graph.required_inputs() {
+    let (supplied, states) =
+        (config::implicit_inputs(&draft.config), config::implicit_outputs(&draft.config));
+    for port in
+        graph.required_inputs().filter(|port| supplied.iter().all(|it| it.name != port.name))
+    {
         if !draft.config.input.iter().any(|input| input.name == port.name) {
             draft.config.input.push(ModelInput { name: port.name.clone(), ..Default::default() });
         }
     }
     if draft.config.output.is_empty() {
-        for port in &graph.outputs {
+        for port in graph.outputs.iter().filter(|port| states.iter().all(|it| it.name != port.name))
+        {
             match port.data_type() {
                 Ok(_) => draft
                     .config
@@ -117,7 +150,7 @@ fn list_missing(draft: &mut Draft, graph: &Graph) {
 }
 
 fn reconcile_one(draft: &mut Draft, side: &str, at: usize, declared: Declared<'_>, ports: &[Port]) {
-    let Declared { name, data_type, dims, reshape } = declared;
+    let Declared { name, data_type, dims, reshape, is_ragged } = declared;
     let path = |field| format!("{side}[{at}].{field}");
     let Some(port) = ports.iter().find(|port| port.name == name) else {
         let names = || ports.iter().map(|port| port.name.as_str());
@@ -147,6 +180,12 @@ fn reconcile_one(draft: &mut Draft, side: &str, at: usize, declared: Declared<'_
         );
     }
 
+    if is_ragged {
+        if side == "input" && port.dims.as_ref().is_some_and(|dims| dims != &[-1]) {
+            draft.error(&path("name"), format_args!("a ragged batch comes as one dimension of any size, but input '{name}' is {port} in the graph"));
+        }
+        return;
+    }
     let Some(whole) = &port.dims else {
         let unstated = format!("the graph states no shape for {side} '{name}'");
         if dims.is_empty() && side == "output" && draft.may_complete {

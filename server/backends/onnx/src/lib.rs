@@ -17,7 +17,7 @@ use std::{
 use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, REFERENCE_SUFFIX, Started},
     config::{self, Draft},
-    scheduler::{Function, Instance, Joined, Pool},
+    scheduler::{self, Function, Instance, Joined},
 };
 use despina_hub::{Hub, HubFile};
 use despina_tensor::{Device, Error, Result};
@@ -67,6 +67,10 @@ impl Backend for OnnxBackend {
                 "ONNX Runtime's CUDA build is not in use; run `despina install onnxruntime-gpu`, or set ORT_DYLIB_PATH, and restart",
             )),
         }
+    }
+
+    fn has_instances(&self) -> bool {
+        true
     }
 
     fn check(&self, draft: &mut Draft) {
@@ -157,11 +161,7 @@ impl Plan for OnnxPlan {
                 (Embedded::NAME.to_owned(), instances(context, vec![runner; count]))
             }
         };
-        Ok(Started {
-            engine,
-            scheduler: Box::new(Pool::start(context, instances)?),
-            attachment: None,
-        })
+        Ok(Started { engine, scheduler: scheduler::start(context, instances)?, attachment: None })
     }
 }
 
@@ -169,6 +169,8 @@ fn instances(
     context: &Context<'_>,
     functions: Vec<impl Function + 'static>,
 ) -> Vec<Box<dyn Instance>> {
-    let batched = context.signature.is_batched();
-    functions.into_iter().map(|function| Box::new(Joined::new(function, batched)) as _).collect()
+    functions
+        .into_iter()
+        .map(|function| Box::new(Joined::new(function, context.config)) as _)
+        .collect()
 }

@@ -16,6 +16,8 @@ pub(crate) use self::caller::{Failure, call};
 pub use self::server::Listener;
 use crate::Bus;
 
+/// A header on the answer to a call that the member did not take.
+pub(crate) const TURNED_AWAY: &str = "despina-turned-away";
 const BEAT: Duration = Duration::from_secs(1);
 /// After this, the other side is taken to have gone.
 const SILENCE: Duration = Duration::from_secs(6);

@@ -1,6 +1,13 @@
 //! The member's side of each call.
 
-use std::{collections::HashMap, pin::pin, sync::Arc};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use async_nats::Client;
 use bytes::Bytes;
@@ -17,7 +24,7 @@ use tokio::{
 };
 use tonic::{Status, body::Body};
 
-use super::{BEAT, SILENCE, WINDOW_BYTES, pack, subject, unpack, weight};
+use super::{BEAT, SILENCE, TURNED_AWAY, WINDOW_BYTES, pack, subject, unpack, weight};
 use crate::{Bus, connection::ask};
 
 const MAX_CALLS: usize = 8192;
@@ -26,7 +33,8 @@ const MAX_PIECE_BYTES: usize = 128 << 10;
 /// Each open call by its reply subject, with what its client has read and when it said so.
 type Calls = Mutex<HashMap<String, watch::Sender<(u64, Instant)>>>;
 
-pub struct Listener(Arc<Calls>);
+/// With whether it still takes calls.
+pub struct Listener(Arc<Calls>, Arc<AtomicBool>);
 
 impl Listener {
     /// Serves for as long as the runtime lasts.
@@ -37,7 +45,8 @@ impl Listener {
     ) -> Result<Self> {
         let mut messages = ask(bus.client.subscribe(subject(bus, member))).await?;
         let (client, calls) = (bus.client.clone(), Arc::<Calls>::default());
-        let listener = Self(Arc::clone(&calls));
+        let is_open = Arc::new(AtomicBool::new(true));
+        let listener = Self(Arc::clone(&calls), Arc::clone(&is_open));
         tokio::spawn(async move {
             while let Some(message) = messages.next().await {
                 let (Some(inbox), Ok(parcel)) =
@@ -54,7 +63,8 @@ impl Listener {
                     Request::post(&parcel.path).body(Full::new(parcel.body))
                 {
                     *request.headers_mut() = unpack(parcel.headers);
-                    let response = (open.len() < MAX_CALLS).then(|| handle(request));
+                    let response =
+                        (is_open.load(Relaxed) && open.len() < MAX_CALLS).then(|| handle(request));
                     let (sender, read) = watch::channel((0, Instant::now()));
                     open.insert(inbox.clone(), sender);
                     let mut call = Call { client: client.clone(), inbox, number: 0, sent: 0, read };
@@ -69,6 +79,11 @@ impl Listener {
             }
         });
         Ok(listener)
+    }
+
+    /// New callers go to another member.
+    pub fn turn_away(&self) {
+        self.1.store(false, Relaxed);
     }
 
     pub fn is_idle(&self) -> bool {
@@ -89,10 +104,16 @@ impl Call {
         &mut self,
         response: Option<impl Future<Output = Response<Body>>>,
     ) -> Result<()> {
-        let full = || format!("the member has {MAX_CALLS} calls over NATS; try again later");
+        let full = || {
+            format!("the member is stopping, or has {MAX_CALLS} calls over NATS; try again later")
+        };
         let (head, mut body) = match response {
             Some(response) => self.keep_alive(response).await?.into_parts(),
-            None => Status::unavailable(full()).into_http().into_parts(),
+            None => {
+                let mut refusal = Status::unavailable(full()).into_http();
+                refusal.headers_mut().insert(TURNED_AWAY, 1.into());
+                refusal.into_parts()
+            }
         };
         self.send(Piece { headers: pack(&head.headers), ..Piece::default() }).await?;
         let most = MAX_PIECE_BYTES.min(self.client.max_payload() / 2).max(1);

@@ -76,22 +76,21 @@ fn build_server(
         )));
     }
     let on_change = flags.cluster.is_on().then(|| changes.notifier());
+    let host = despina_python::Host::default();
     let loader = flags.loading.loader(
         threads,
         flags.limits.queue(),
         control.model_load_retry_count,
         on_change,
+        host.clone(),
     )?;
     let models = Arc::<Models>::default();
+    let (roots, loose) = (flags.model_repository.clone(), loose_models(&flags.sources)?);
+    let repository = Arc::new(Repository::open(roots, loose, mode, loader, Arc::clone(&models))?);
+    host.attach(&repository);
     Ok(Server {
         name: flags.id.clone(),
-        repository: Arc::new(Repository::open(
-            flags.model_repository.clone(),
-            loose_models(&flags.sources)?,
-            mode,
-            loader,
-            Arc::clone(&models),
-        )?),
+        repository,
         models,
         regions: flags.network.allow_client_shm.then(Regions::default),
         exporters: Default::default(),

@@ -17,18 +17,19 @@ const REFUSED: [(&str, &str); 7] = [
     ("model-namespacing", "give each model a name of its own"),
 ];
 
-const IGNORED: &str = "allow-gpu-metrics backend-directory buffer-manager-thread-count cache-config \
-    cache-directory cuda-memory-pool-byte-size cuda-virtual-address-size enable-peer-access \
-    grpc-header-forward-pattern grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data \
+const IGNORED: &str = "\
+    allow-gpu-metrics buffer-manager-thread-count cache-directory cuda-memory-pool-byte-size \
+    cuda-virtual-address-size enable-peer-access grpc-header-forward-pattern \
+    grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data \
     grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size \
     grpc-infer-thread-count grpc-keepalive-permit-without-calls grpc-max-connection-age \
     grpc-max-connection-age-grace grpc-max-response-pool-size grpc-root-cert grpc-server-cert \
     grpc-server-key host-policy http-header-forward-pattern http-thread-count metrics-config \
     metrics-interval-ms min-supported-compute-capability model-load-gpu-limit \
-    pinned-memory-pool-byte-size rate-limit rate-limit-resource repoagent-directory \
-    response-cache-byte-size sagemaker-port sagemaker-safe-port-range sagemaker-thread-count \
-    trace-config trace-count trace-file trace-level trace-log-frequency trace-rate \
-    vertex-ai-default-model vertex-ai-port vertex-ai-thread-count";
+    pinned-memory-pool-byte-size repoagent-directory response-cache-byte-size sagemaker-port \
+    sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count trace-file \
+    trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port \
+    vertex-ai-thread-count";
 
 fn names() -> impl Iterator<Item = &'static str> {
     REFUSED.iter().map(|(name, _)| *name).chain(IGNORED.split(' '))

@@ -6,7 +6,9 @@ use std::{
 };
 
 use bytes::Bytes;
-use despina_core::{Reply, Request, Response, backend::Job, scheduler::Place, statistics::Phases};
+use despina_core::{
+    Reply, Request, Response, Sequence, backend::Job, scheduler::Place, statistics::Phases,
+};
 use despina_llm::Relay;
 use despina_proto::cluster::{Pull, Task};
 use despina_tensor::{Error, ErrorKind, Result};
@@ -14,6 +16,7 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     fleet::{Ticket, Wish},
+    order::Turn,
     routing::Notice,
     stand_in::Desk,
 };
@@ -31,12 +34,18 @@ pub async fn run(
     desk: Arc<Desk>,
     Job { request, rows, reply }: Job,
     notice: Option<Notice>,
+    (sequence, mut turn): (Sequence, Option<Turn>),
     place: Place,
 ) {
+    if let Some(turn) = &mut turn {
+        turn.wait().await;
+    }
     let mut dispatch = Dispatch {
         desk,
         reply,
         notice,
+        sequence,
+        turn,
         started: None,
         stranded: None,
         avoid: Vec::new(),
@@ -64,6 +73,9 @@ struct Dispatch {
     desk: Arc<Desk>,
     reply: Reply,
     notice: Option<Notice>,
+    sequence: Sequence,
+    /// Until a worker has accepted it.
+    turn: Option<Turn>,
     /// When a worker first accepted it.
     started: Option<Instant>,
     /// Since when no worker has.
@@ -96,6 +108,8 @@ enum Outcome {
     /// The worker is sound, but its queue is full or it is stopping.
     Refused(Error),
     Lost(Error),
+    /// Its sequence is not on that worker.
+    Elsewhere(Error),
 }
 
 impl Dispatch {
@@ -103,11 +117,13 @@ impl Dispatch {
         let mut work = self.prepare(request).await?;
         // A new request that every worker refuses is not kept waiting.
         let (mut waits, mut refusal, mut may_split) = (false, None, true);
+        // Only the worker that has its sequence can take it, so no other is waited for.
+        let is_bound = self.sequence.id.is_some() && !self.sequence.starts;
         loop {
             let (desk, mut pull) = (Arc::clone(&self.desk), None);
             let Some((mut ticket, prefill)) = desk.fleet.choose(&self.wish(&work, may_split))
             else {
-                if let Some(refusal) = refusal.take_if(|_| !waits) {
+                if let Some(refusal) = refusal.take_if(|_| !waits || is_bound) {
                     return Err(refusal);
                 } else if self.stranded.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                     let why = refusal.map(|error| format!(" ({error})")).unwrap_or_default();
@@ -121,7 +137,7 @@ impl Dispatch {
                 continue;
             };
             let name = ticket.member.peer.name.clone();
-            let mut outcome = Outcome::Prefilled;
+            let (mut outcome, could_split) = (Outcome::Prefilled, may_split);
             if let (Some(mut prefill), Work::Generation(generation)) = (prefill, &work) {
                 let link = &prefill.member.peer.link;
                 let (address, token) = (link.address.clone(), link.token.clone());
@@ -142,7 +158,13 @@ impl Dispatch {
                 Outcome::Prefilled => {
                     return Err(Error::internal("the worker ended before each choice had"));
                 }
+                Outcome::Refused(error)
+                    if !waits && self.pin() == Some(&name) && may_split == could_split =>
+                {
+                    return Err(error);
+                }
                 Outcome::Refused(error) => Some(error),
+                Outcome::Elsewhere(error) => refusal.or(Some(error)),
                 Outcome::Lost(error)
                     if matches!(work, Work::Tensors { has_answered: true, .. }) =>
                 {
@@ -184,16 +206,30 @@ impl Dispatch {
         spawn_blocking(read).await.map_err(|error| Error::internal(error.to_string()))?
     }
 
+    fn pin(&self) -> Option<&str> {
+        self.notice.as_ref().and_then(Notice::pin)
+    }
+
     fn wish<'a>(&'a self, work: &'a Work, may_split: bool) -> Wish<'a> {
-        let pin = self.notice.as_ref().and_then(Notice::pin);
-        let wish =
-            Wish { pin, avoid: &self.avoid, weights: self.weights.as_ref(), ..Wish::default() };
+        let (pin, sequence) = (self.pin(), self.sequence.id.as_ref());
+        let wish = Wish {
+            pin,
+            sequence,
+            avoid: &self.avoid,
+            weights: self.weights.as_ref(),
+            ..Wish::default()
+        };
         let Work::Generation(generation) = work else { return wish };
         let Generation { relay, blocks, .. } = &**generation;
         let chain = if relay.scores_prompt() { &[] } else { &blocks[..] };
         let threshold =
             (may_split && !relay.has_begun()).then_some(self.desk.gateway.prefill_threshold);
-        Wish { prompt: Prompt { tokens: relay.prompt_tokens(), chain }, threshold, ..wish }
+        Wish {
+            prompt: Prompt { tokens: relay.prompt_tokens(), chain },
+            length: relay.length(),
+            threshold,
+            ..wish
+        }
     }
 
     /// Returning drops the call, which is how the worker hears that it may stop. `name` is the
@@ -236,6 +272,9 @@ impl Dispatch {
                 Err(error) if error.kind() == ErrorKind::Unavailable && !is_accepted => {
                     return Ok(Outcome::Refused(error));
                 }
+                Err(error) if self.is_elsewhere(work, &error) => {
+                    return Ok(Outcome::Elsewhere(error));
+                }
                 response => response,
             };
             if !std::mem::replace(&mut is_accepted, true) && (response.is_ok() || !is_end) {
@@ -261,7 +300,15 @@ impl Dispatch {
         }
     }
 
+    fn is_elsewhere(&self, work: &Work, error: &Error) -> bool {
+        let goes_on = self.sequence.id.is_some() && !self.sequence.starts;
+        goes_on
+            && matches!(work, Work::Tensors { has_answered: false, .. })
+            && error.message().contains(Sequence::NOT_OPEN)
+    }
+
     fn accepted_by(&mut self, name: &str) {
+        self.turn = None;
         self.notice.iter_mut().for_each(|notice| notice.accepted_by(name));
         self.stranded = None;
         self.reply.start(*self.started.get_or_insert_with(Instant::now));

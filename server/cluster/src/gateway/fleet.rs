@@ -1,10 +1,13 @@
 //! The workers that serve one model alike, and the choice among them.
 
-use std::sync::Arc;
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use despina_bus::Role;
-use despina_core::{Interface, spelling};
+use despina_core::{Interface, SequenceId, spelling};
 use despina_engine::PAGE_TOKENS;
 use despina_proto::cluster::{Listing, Load, ModelKey};
 use despina_tensor::{Error, Result};
@@ -13,9 +16,11 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
 
+use super::order::Order;
 use crate::{
     link::{Link, cause},
     router::{Booking, Policy, Prompt, Router, Seat},
+    worker::LINGER,
 };
 
 pub struct Peer {
@@ -32,6 +37,7 @@ pub struct Fleet {
     pub is_generator: bool,
     /// Wakes the requests that have no worker.
     pub arrivals: Notify,
+    pub order: Order,
     roster: Mutex<Roster>,
 }
 
@@ -48,6 +54,8 @@ pub struct Member {
     /// Empty if its pages cannot be shared.
     pub weights: Bytes,
     context: usize,
+    /// It has unloaded the model, and takes only what was already on its way.
+    is_retired: bool,
 }
 
 /// A worker's place in a fleet, until it is dropped.
@@ -63,6 +71,9 @@ pub struct Ticket {
 #[derive(Default)]
 pub struct Wish<'a> {
     pub prompt: Prompt<'a>,
+    /// The context that it needs.
+    pub length: usize,
+    pub sequence: Option<&'a SequenceId>,
     /// A worker's name.
     pub pin: Option<&'a str>,
     /// The ids of workers that have failed or refused it.
@@ -95,6 +106,7 @@ impl Fleet {
                     .transpose()?,
                 is_generator: description.is_generator,
                 arrivals: Notify::new(),
+                order: Order::default(),
                 roster: Mutex::new(Roster {
                     router,
                     members: Vec::new(),
@@ -114,7 +126,7 @@ impl Fleet {
         let length = roster.members.len().max(seat.number() + 1);
         roster.members.resize(length, None);
         roster.members[seat.number()] =
-            Some(Member { peer, weights: Bytes::new(), context: usize::MAX });
+            Some(Member { peer, weights: Bytes::new(), context: usize::MAX, is_retired: false });
         drop(roster);
         Some(Post(self, seat))
     }
@@ -150,10 +162,14 @@ impl Fleet {
         // A prefill worker, or other weights, are better than a stream that is lost.
         let wishes: [&dyn Fn(&Member) -> bool; 5] =
             [&is_pinned, &|it| decodes(it) && is_alike(it), &is_alike, &decodes, &|_| true];
-        let (seat, member) =
-            wishes.into_iter().find_map(|it| roster.choose(&uncached, wish, it))?;
+        let (seat, member) = (wishes.into_iter())
+            .find_map(|fits| roster.choose(&uncached, wish, &|it| !it.is_retired && fits(it)))
+            .or_else(|| roster.choose(&uncached, wish, &|_| true))?;
         let own = uncached[seat.number()];
-        let is_long = wish.threshold.is_some_and(|threshold| own >= threshold);
+        // What a decode worker has been promised may still be on its way from a prefill worker.
+        let is_long = wish
+            .threshold
+            .is_some_and(|it| own >= it || roster.router.lacking(wish.prompt, seat) >= it);
         let prefill =
             is_long.then(|| roster.prefill_for(&member, &uncached, wish, &self.key.name)).flatten();
         let mut ticket = |seat: Seat, member, prefill_tokens| {
@@ -168,7 +184,7 @@ impl Fleet {
 
 impl Roster {
     fn members(&self) -> impl Iterator<Item = &Member> + Clone {
-        self.members.iter().flatten()
+        self.members.iter().flatten().filter(|it| !it.is_retired)
     }
 
     fn choose(
@@ -178,8 +194,17 @@ impl Roster {
         fits: &dyn Fn(&Member) -> bool,
     ) -> Option<(Seat, Member)> {
         let member = |seat: Seat| self.members[seat.number()].as_ref();
-        let may_take = |it: &Member| fits(it) && !wish.avoid.contains(&it.peer.id);
-        let seat = self.router.choose(uncached, |seat| member(seat).is_some_and(may_take))?;
+        let may_take = |it: &Member| {
+            fits(it) && it.context >= wish.length && !wish.avoid.contains(&it.peer.id)
+        };
+        let hasher = BuildHasherDefault::<DefaultHasher>::default();
+        let seat = match wish.sequence {
+            // Every gateway so tries a sequence's workers in the same order, and none need remember it.
+            Some(id) => self.router.highest(|seat| {
+                Some(hasher.hash_one((id, member(seat).filter(|it| may_take(it))?.peer.id)))
+            }),
+            None => self.router.choose(uncached, |seat| member(seat).is_some_and(may_take)),
+        }?;
         Some((seat, member(seat)?.clone()))
     }
 
@@ -214,6 +239,17 @@ impl Roster {
 }
 
 impl Post {
+    /// Leaves the fleet, but for requests that found the model just before it was replaced.
+    pub fn retire(self) {
+        self.0.roster.lock().members[self.1.number()]
+            .iter_mut()
+            .for_each(|it| it.is_retired = true);
+        tokio::spawn(async move {
+            tokio::time::sleep(LINGER).await;
+            drop(self);
+        });
+    }
+
     pub fn update(&self, listing: &Listing) {
         let (Self(fleet, seat), mut roster) = (self, self.0.roster.lock());
         if listing.is_snapshot {

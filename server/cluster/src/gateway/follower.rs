@@ -25,7 +25,7 @@ pub async fn follow(gateway: Arc<Gateway>, peer: Arc<Peer>, mut asking: Option<m
         (asking, has_warned) = (None, has_warned && posts.is_empty());
         for (key, post) in posts {
             drop(post);
-            gateway.reconcile(&key.name, outcome.is_err());
+            gateway.reconcile(&key.name, true);
         }
         match outcome {
             Ok(()) => break tracing::info!("worker '{name}' has left"),
@@ -82,8 +82,11 @@ async fn watch(
         }
         let is_listed =
             |key: &ModelKey| report.listings.iter().any(|it| it.key.as_ref() == Some(key));
-        changed.extend(posts.extract_if(|key, _| !is_listed(key)).map(|(key, _)| key.name));
-        changed.iter().for_each(|name| gateway.reconcile(name, false));
+        for (key, post) in posts.extract_if(|key, _| !is_listed(key)) {
+            post.into_iter().for_each(Post::retire);
+            changed.push(key.name);
+        }
+        changed.iter().for_each(|name| gateway.reconcile(name, report.down.contains(name)));
         *asking = None;
     }
     Ok(())

@@ -3,6 +3,7 @@
 mod dispatch;
 mod fleet;
 mod follower;
+mod order;
 mod routing;
 mod stand_in;
 
@@ -182,8 +183,8 @@ impl Gateway {
         Ok(fleet)
     }
 
-    /// Brings the table in line with a model's workers. `has_failed` is why one has gone, if one has.
-    fn reconcile(self: &Arc<Self>, name: &str, has_failed: bool) {
+    /// Brings the table in line with a model's workers. `has_gone` tells a worker's going from an unload.
+    fn reconcile(self: &Arc<Self>, name: &str, has_gone: bool) {
         let mut families = self.families.lock();
         let Some(Family { fleets, records }) = families.get_mut(name) else { return };
         let current = |version| self.models.resolve(name, Some(version)).ok();
@@ -218,7 +219,7 @@ impl Gateway {
                     .map(Arc::new)
             })
         });
-        let absence = match has_failed {
+        let absence = match has_gone {
             true => Error::unavailable("has no healthy worker; try again later"),
             false => Error::not_found("is no longer served by any worker"),
         };

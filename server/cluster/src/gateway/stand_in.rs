@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use despina_core::{
-    Model,
+    Model, Sequence,
     backend::{Alive, Job, Scheduler, Started},
     metrics::{Metric, Reading},
     scheduler::Backlog,
@@ -74,7 +74,14 @@ impl Scheduler for StandIn {
         }
         match self.backlog.enter(job.request.byte_size()) {
             Ok(place) => {
-                let work = dispatch::run(Arc::clone(&self.desk), job, notice, place);
+                // A worker says what is wrong with one that cannot be read.
+                let sequence = Sequence::read(&job.request.parameters)
+                    .ok()
+                    .filter(|_| !fleet.is_generator)
+                    .unwrap_or_default();
+                let turn = sequence.id.clone().map(|id| fleet.order.join(id));
+                let work =
+                    dispatch::run(Arc::clone(&self.desk), job, notice, (sequence, turn), place);
                 self.desk.gateway.runtime.spawn(work);
             }
             Err(full) => job.reply.finish(Err(full)),

@@ -138,6 +138,19 @@ impl Router {
         depths
     }
 
+    /// The prompt's tokens that a seat lacks now, whatever it has been promised.
+    pub fn lacking(&self, prompt: Prompt<'_>, seat: Seat) -> usize {
+        let mut depths = vec![0; self.workers.len()];
+        self.stored.depths(prompt.chain, &mut depths);
+        prompt.tokens.saturating_sub(depths[seat.number()] * self.block_tokens)
+    }
+
+    /// Of some seats, the one with the highest score.
+    pub fn highest(&self, score: impl Fn(Seat) -> Option<u64>) -> Option<Seat> {
+        let seats = (0..self.workers.len()).map(|at| Seat(at as u16));
+        seats.filter_map(|seat| Some((score(seat)?, seat))).max_by_key(|it| it.0).map(|it| it.1)
+    }
+
     /// Takes what [`Self::uncached`] gave.
     pub fn choose(&mut self, uncached: &[usize], may_take: impl Fn(Seat) -> bool) -> Option<Seat> {
         let seats = self.workers.iter().enumerate();

@@ -39,8 +39,11 @@ struct State {
 }
 
 impl Catalogue {
-    pub fn listed(&self) -> Vec<Arc<Entry>> {
-        self.0.lock().listed.clone()
+    /// The healthy ones, and the names of the rest.
+    pub fn listed(&self) -> (Vec<Arc<Entry>>, Vec<String>) {
+        let State { loaded, listed, .. } = &*self.0.lock();
+        let down = loaded.iter().filter(|entry| listed.iter().all(|it| it.serial != entry.serial));
+        (listed.clone(), down.map(|entry| entry.key.name.clone()).collect())
     }
 
     pub fn find(&self, key: &ModelKey) -> Result<Arc<Entry>> {
@@ -59,7 +62,9 @@ impl Catalogue {
                 None => loaded.extend(tokio::task::spawn_blocking(|| describe(model)).await),
             }
         }
-        let is_healthy = |it: &&Arc<Entry>| !it.ledger.as_ref().is_some_and(|it| it.is_stalled());
+        let is_healthy = |it: &&Arc<Entry>| {
+            !it.model.health().is_down() && !it.ledger.as_ref().is_some_and(|it| it.is_stalled())
+        };
         let listed = Vec::from_iter(loaded.iter().filter(is_healthy).cloned());
         let gone =
             known.into_iter().filter(|old| loaded.iter().all(|new| new.serial != old.serial));

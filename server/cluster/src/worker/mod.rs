@@ -21,8 +21,9 @@ use futures_util::{StreamExt, stream, stream::BoxStream};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
+pub(crate) use self::catalogue::LINGER;
 use self::{
-    catalogue::{Catalogue, LINGER},
+    catalogue::Catalogue,
     loads::{Loads, Share},
     transfer::Transfers,
 };

@@ -34,6 +34,8 @@ pub struct Transfers {
     receiver: Arc<Receiver>,
     /// By token, which is new each time that a worker starts.
     links: Mutex<HashMap<String, Link>>,
+    /// By the first page of each batch that is being pulled.
+    pulls: Mutex<HashMap<u64, Arc<tokio::sync::Mutex<()>>>>,
     exports: Arc<Semaphore>,
     imports: Semaphore,
 }
@@ -52,6 +54,7 @@ impl Transfers {
             outlet: Outlet { owner, id: despina_plane::random_id(), threshold: 0 },
             receiver,
             links: Mutex::default(),
+            pulls: Mutex::default(),
             exports: Arc::new(Semaphore::new(MAX_BATCHES)),
             imports: Semaphore::new(MAX_BATCHES),
         }
@@ -119,6 +122,12 @@ impl Transfers {
         if lacking.is_empty() {
             return Ok(true);
         }
+        // Requests that lack the same pages pull them once. The others then count again.
+        let lock = self.lock_for(lacking[0]);
+        let Ok(_pulling) = lock.try_lock() else {
+            drop(lock.lock().await);
+            return Ok(false);
+        };
         let wanted = Wanted {
             key: Some(entry.key.clone()),
             weights: weights.to_vec().into(),
@@ -143,6 +152,12 @@ impl Transfers {
             return Err(Error::unavailable("running requests hold our KV memory"));
         }
         Ok(count == length)
+    }
+
+    fn lock_for(&self, first: Prefix) -> Arc<tokio::sync::Mutex<()>> {
+        let mut pulls = self.pulls.lock();
+        pulls.retain(|_, lock| Arc::strong_count(lock) > 1);
+        Arc::clone(pulls.entry(first.short()).or_default())
     }
 
     fn link(&self, Pull { address, token, .. }: &Pull) -> Result<Link> {

@@ -38,9 +38,10 @@ impl Watch {
             if *self.worker.has_left.borrow() {
                 return None;
             }
-            let listed = self.worker.catalogue.listed();
+            let (listed, down) = self.worker.catalogue.listed();
             self.cursors.retain(|serial, _| listed.iter().any(|entry| entry.serial == *serial));
-            let report = Report { listings: listed.iter().map(|it| self.listing(it)).collect() };
+            let report =
+                Report { listings: listed.iter().map(|it| self.listing(it)).collect(), down };
             let mut settled = report.clone();
             for listing in &mut settled.listings {
                 (listing.blocks, listing.is_snapshot) = Default::default();

@@ -1,6 +1,6 @@
 //! Picks a config's backend, and fills in what Triton fills in.
 
-use std::{path::Path, sync::Arc};
+use std::{collections::BTreeSet, path::Path, sync::Arc};
 
 use despina_proto::{
     ModelInstanceGroup, ModelVersionPolicy,
@@ -12,25 +12,15 @@ use despina_proto::{
 use super::Draft;
 use crate::{
     backend::{Backend, BackendInfo},
-    spelling,
+    ensemble, spelling,
 };
 
 /// Triton's backends that we lack: name, platform, model file, and the way forward.
-const ELSEWHERE: [(&str, &str, &str, &str); 9] = [
+const ELSEWHERE: [(&str, &str, &str, &str); 4] = [
     ("tensorrt", "tensorrt_plan", "model.plan", "serve the ONNX file that the plan was built from"),
-    ("pytorch", "pytorch_libtorch", "model.pt", "export the model with torch.onnx.export"),
-    ("pytorch", "torch_aoti", "model.pt2", "export the model with torch.onnx.export"),
     ("tensorflow", "tensorflow_savedmodel", "model.savedmodel", "convert the model with tf2onnx"),
     ("tensorflow", "tensorflow_graphdef", "model.graphdef", "convert the model with tf2onnx"),
     ("openvino", "openvino", "model.xml", "serve the ONNX file that it was converted from"),
-    (
-        "python",
-        "python",
-        "model.py",
-        "export it to ONNX, or keep it on Triton and reach it with backend \"remote\"",
-    ),
-    ("vllm", "vllm", "", "write backend: \"llm\", which reads the same model.json"),
-    ("ensemble", "ensemble", "", "call the steps from the client, or keep it on Triton"),
 ];
 
 /// By `backend`, else `platform`, else the model file, else a name such as `resnet.onnxruntime`.
@@ -39,6 +29,13 @@ pub fn choose_backend(
     backends: &[Arc<dyn Backend>],
     version_folder: Option<&Path>,
 ) -> Option<Arc<dyn Backend>> {
+    let config = &mut draft.config;
+    if config.backend.is_empty()
+        && config.platform.is_empty()
+        && !ensemble::steps(config).is_empty()
+    {
+        config.platform = ensemble::PLATFORM.to_owned();
+    }
     let ours: Vec<_> = backends.iter().map(|backend| backend.info()).collect();
     let known: Vec<_> = (ours.iter().map(|info| (info.name, info.platform, info.default_file)))
         .chain(ELSEWHERE.iter().map(|&(name, platform, file, _)| (name, platform, file)))
@@ -59,8 +56,16 @@ pub fn choose_backend(
                     .is_some_and(|folder| crate::backend::has_model_file(folder, file)))
     };
     let found = match (field, given.is_empty()) {
-        ("backend", _) => known.iter().position(|known| known.0 == given),
-        (_, false) => known.iter().position(|known| known.1 == given),
+        ("backend", _) => {
+            // One backend may have several platforms.
+            let named = (0..known.len()).filter(|&at| known[at].0 == given);
+            named.min_by_key(|&at| {
+                (at >= ours.len(), known[at].1 != config.platform, !has_file(known[at].2))
+            })
+        }
+        (_, false) => {
+            known.iter().position(|it| it.1 == given || (it.1.is_empty() && it.0 == given))
+        }
         (_, true) => {
             // One of ours that knows the files comes before a later one that only has a file's name.
             let by_name = known.iter().position(|known| has_file(known.2));
@@ -73,11 +78,12 @@ pub fn choose_backend(
             })
         }
     };
-    let supported = spelling::list(ours.iter().map(|info| info.name));
+    let supported = spelling::list(BTreeSet::from_iter(ours.iter().map(|info| info.name)));
     let problem = match found {
         Some(at)
             if at < ours.len()
-                && (config.platform.is_empty() || config.platform == ours[at].platform) =>
+                && (config.platform.is_empty()
+                    || ["", &config.platform].contains(&ours[at].platform)) =>
         {
             return Some(Arc::clone(&backends[at]));
         }
@@ -128,8 +134,14 @@ pub fn version_policy(draft: &mut Draft) {
 /// What depends on the backend but not on the model's files.
 pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
     let (config, info) = (&mut draft.config, backend.info());
+    if !info.platform.is_empty() {
+        config.platform = info.platform.to_owned();
+    }
+    // As in Triton, an ensemble has no backend and no instances.
+    if info.name == ensemble::PLATFORM {
+        return;
+    }
     config.backend = info.name.to_owned();
-    config.platform = info.platform.to_owned();
     if config.default_model_filename.is_empty() {
         config.default_model_filename = info.default_file.to_owned();
     }
@@ -195,5 +207,10 @@ pub fn batching(draft: &mut Draft) {
         && config.max_batch_size > 0
     {
         batching.preferred_batch_size.push(config.max_batch_size);
+    }
+    if let Some(SchedulingChoice::SequenceBatching(batching)) = &mut config.scheduling_choice
+        && batching.max_sequence_idle_microseconds == 0
+    {
+        batching.max_sequence_idle_microseconds = 1_000_000;
     }
 }

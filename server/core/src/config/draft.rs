@@ -15,6 +15,8 @@ pub struct Draft {
     pub config: ModelConfig,
     /// Whether a backend may fill in what the config leaves out.
     pub may_complete: bool,
+    /// Only running the model would tell the rest of its config.
+    pub is_partial: bool,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -42,6 +44,10 @@ impl Draft {
     /// For a model with no config.
     pub fn empty(origin: impl Display) -> Self {
         Self::new(origin, ModelConfig::default(), HashMap::new())
+    }
+
+    pub(crate) fn of(config: ModelConfig) -> Self {
+        Self::new("its config", config, HashMap::new())
     }
 
     pub fn from_file(path: &Path) -> Result<Self> {
@@ -75,6 +81,7 @@ impl Draft {
         Self {
             config,
             may_complete: true,
+            is_partial: false,
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),

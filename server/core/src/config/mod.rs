@@ -4,6 +4,7 @@ pub(crate) mod defaults;
 mod draft;
 mod json;
 mod lexer;
+mod scheduling;
 pub(crate) mod support;
 mod text;
 pub(crate) mod validate;
@@ -17,6 +18,8 @@ use prost_reflect::{DescriptorPool, MessageDescriptor};
 pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
+    scheduling::{Implicit, implicit_inputs, implicit_outputs, is_ragged, sequence_batching},
+    validate::completed as check_completed,
 };
 
 const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -83,4 +86,16 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::invalid(format!("cannot read {}: {error}", path.display()))
+}
+
+/// Whether a failure to load leaves the server running and ready, which Python models and ensembles may ask for.
+pub fn is_optional(config: &proto::ModelConfig) -> bool {
+    let may_ask = config.backend == "python" || !crate::ensemble::steps(config).is_empty();
+    may_ask && config.parameters.get("DESPINA_OPTIONAL").is_some_and(|it| it.string_value == "true")
+}
+
+/// What can be judged before a backend has completed the config.
+pub fn check_as_written(draft: &mut Draft) {
+    validate::as_written(draft);
+    support::check(draft);
 }

@@ -2,9 +2,8 @@
 //!
 //! One that would change the answers is an error. One that only tunes is a warning.
 
-use despina_proto::model_config::SchedulingChoice;
-
 use super::Draft;
+use crate::{backend::Backend, ensemble, repository::Loader};
 
 pub fn check(draft: &mut Draft) {
     for (path, advice) in refused(draft) {
@@ -15,28 +14,56 @@ pub fn check(draft: &mut Draft) {
     }
 }
 
+/// What depends on the backend, and on the server's flags.
+pub fn check_for(draft: &mut Draft, backend: &dyn Backend, loader: &Loader) {
+    let (config, name) = (draft.config.clone(), backend.info().name);
+    let is_ragged = config.input.iter().any(|input| input.allow_ragged_batch);
+    // An ensemble or another server only passes its requests on.
+    let schedules = backend.has_instances() || [ensemble::PLATFORM, "remote"].contains(&name);
+    let lacking = [
+        ("sequence_batching", super::sequence_batching(&config).is_some() && !schedules),
+        ("batch_input", !config.batch_input.is_empty() && !schedules),
+        ("batch_output", !config.batch_output.is_empty() && !schedules),
+        ("allow_ragged_batch", is_ragged && !schedules),
+        ("ensemble_scheduling", !ensemble::steps(&config).is_empty() && name != ensemble::PLATFORM),
+        ("runtime", config.runtime.ends_with(".py") && !backend.has_loose_outputs()),
+    ];
+    for (field, _) in lacking.into_iter().filter(|it| it.1) {
+        draft.error(
+            field,
+            format_args!("'{field}' is not supported by backend '{name}'; remove it"),
+        );
+    }
+    if config.response_cache.is_some_and(|cache| cache.enable) && loader.cache.is_none() {
+        draft.warn(
+            "response_cache",
+            "'response_cache' has no effect without --cache-config local,size=BYTES",
+        );
+    }
+    for (at, _) in config.instance_group.iter().enumerate().filter(|it| it.1.rate_limiter.is_some())
+    {
+        let path = format!("instance_group[{at}].rate_limiter");
+        if !backend.has_instances() {
+            draft.warn(&path, format_args!("'{path}' has no effect on backend '{name}'"));
+        } else if loader.limiter.is_none() {
+            draft.warn(
+                &path,
+                format_args!("'{path}' has no effect without --rate-limit=execution_count"),
+            );
+        }
+    }
+}
+
 fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
-    const PAD: &str = "pad the inputs to one shape in the client";
     const TENSORRT: &str = "it applies to TensorRT alone, so remove it";
     let mut found = Vec::new();
     let mut note =
         |used: bool, path: &str, advice| found.extend(used.then(|| (path.to_owned(), advice)));
-    let scheduling = &config.scheduling_choice;
-    note(
-        matches!(scheduling, Some(SchedulingChoice::SequenceBatching(_))),
-        "sequence_batching",
-        "pass the state in and out as tensors",
-    );
-    note(
-        matches!(scheduling, Some(SchedulingChoice::EnsembleScheduling(_))),
-        "ensemble_scheduling",
-        "call the steps from the client",
-    );
-    note(!config.batch_input.is_empty(), "batch_input", PAD);
-    note(!config.batch_output.is_empty(), "batch_output", PAD);
     // A library of Triton's own is the backend that `backend` names already.
-    let is_custom = !config.runtime.is_empty() && !config.runtime.starts_with("libtriton_");
-    note(is_custom, "runtime", "backends are built in, so remove it");
+    let is_custom = !config.runtime.is_empty()
+        && !config.runtime.starts_with("libtriton_")
+        && !config.runtime.ends_with(".py");
+    note(is_custom, "runtime", "a backend is built in or is a Python file, so remove it");
     let has_agents =
         config.model_repository_agents.as_ref().is_some_and(|all| !all.agents.is_empty());
     note(has_agents, "model_repository_agents", "verify or decrypt the files before serving them");
@@ -44,7 +71,6 @@ fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
         config.model_operations.as_ref().is_some_and(|all| !all.op_library_filename.is_empty());
     note(has_libraries, "model_operations", "export the model without custom operators");
     for (at, input) in config.input.iter().enumerate() {
-        note(input.allow_ragged_batch, &format!("input[{at}].allow_ragged_batch"), PAD);
         note(input.is_shape_tensor, &format!("input[{at}].is_shape_tensor"), TENSORRT);
         note(
             input.is_non_linear_format_io,
@@ -66,7 +92,6 @@ fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
 fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
     let mut found = Vec::new();
     let mut note = |used: bool, path: &str| found.extend(used.then(|| path.to_owned()));
-    note(config.response_cache.is_some_and(|cache| cache.enable), "response_cache");
     note(config.runtime.starts_with("libtriton_"), "runtime");
     note(config.model_metrics.is_some(), "model_metrics");
     note(!config.cc_model_filenames.is_empty(), "cc_model_filenames");
@@ -96,7 +121,6 @@ fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
     }
     for (at, group) in config.instance_group.iter().enumerate() {
         let path = |field| format!("instance_group[{at}].{field}");
-        note(group.rate_limiter.is_some(), &path("rate_limiter"));
         note(!group.secondary_devices.is_empty(), &path("secondary_devices"));
         note(!group.profile.is_empty(), &path("profile"));
         note(!group.host_policy.is_empty(), &path("host_policy"));

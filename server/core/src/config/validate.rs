@@ -73,6 +73,7 @@ pub fn completed(draft: &mut Draft) {
 }
 
 pub fn batching(draft: &mut Draft) {
+    super::scheduling::check(draft);
     if let Some(SchedulingChoice::DynamicBatching(batching)) =
         draft.config.scheduling_choice.clone()
     {
@@ -188,7 +189,8 @@ fn warm_up(draft: &mut Draft, config: &ModelConfig) {
         }
         for (name, input) in &sample.inputs {
             let path = format!("model_warmup[{at}].inputs[{name}]");
-            if !config.input.iter().any(|known| known.name == *name) {
+            let is_implicit = super::implicit_inputs(config).iter().any(|it| it.name == *name);
+            if !is_implicit && !config.input.iter().any(|known| known.name == *name) {
                 let advice =
                     spelling::advice(name, config.input.iter().map(|known| known.name.as_str()));
                 draft.error(
@@ -211,7 +213,7 @@ fn warm_up(draft: &mut Draft, config: &ModelConfig) {
 }
 
 /// A config can come from a client, and must not make us read, and send back, any file it likes.
-fn inside_folder(draft: &mut Draft, path: &str, file: &str) {
+pub(super) fn inside_folder(draft: &mut Draft, path: &str, file: &str) {
     if !stays_inside(file) {
         draft.error(path, format_args!("'{file}' leaves the model's folder; use a relative path with no '..', or a symbolic link"));
     }

@@ -138,6 +138,10 @@ impl Fingerprint {
 }
 
 fn hash_tree(path: &Path, depth: usize, budget: &mut usize, hasher: &mut DefaultHasher) {
+    // Running a Python model must not look like a change to it.
+    if path.ends_with("__pycache__") {
+        return;
+    }
     *budget = budget.saturating_sub(1);
     path.file_name().hash(hasher);
     match fs::metadata(path) {

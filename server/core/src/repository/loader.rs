@@ -15,11 +15,12 @@ use tempfile::TempDir;
 
 use super::folder::{self, CONFIG_FILE};
 use crate::{
-    Model, Signature,
+    Cache, Model, Models, Name, Signature,
     backend::{Alive, Backend, Context, Plan},
-    config::{Draft, Finding, Severity, defaults, support, validate},
+    config::{self, Draft, Finding, Severity, check_as_written, defaults, support, validate},
+    ensemble::{self, Find, Found},
     models::Versions,
-    scheduler::QueueLimits,
+    scheduler::{Limiter, QueueLimits},
 };
 
 pub struct Loader {
@@ -30,8 +31,11 @@ pub struct Loader {
     /// Prefers `configs/NAME.pbtxt` to `config.pbtxt`.
     pub config_name: Option<String>,
     pub retries: u32,
+    pub cache: Option<Arc<Cache>>,
+    pub limiter: Option<Arc<Limiter>>,
 }
 
+#[derive(Clone)]
 pub(super) struct Source {
     /// Empty for a model that is only a config. Its one version is the working directory.
     pub folder: PathBuf,
@@ -57,15 +61,82 @@ struct Planned {
 impl Loader {
     /// Everything that is wrong with a model, short of running it. Downloads nothing.
     pub fn check_model(&self, name: &str, folder: &Path) -> Vec<Finding> {
-        let source = Source { folder: folder.to_owned(), config: None, uploaded: None };
-        let draft = self.read(&source);
         let mut findings = Vec::new();
-        if let Some(outline) = self.outline(name, folder, draft, &mut findings) {
-            for version_folder in outline.versions.values() {
-                plan(&outline, folder, version_folder, false, &mut findings);
-            }
-        }
+        self.inspect(folder, &[name], &mut findings);
         findings
+    }
+
+    /// Gives each version's config, as far as it could be completed. `trail` ends with the model's
+    /// name, after those of the ensembles that led to it.
+    fn inspect(
+        &self,
+        folder: &Path,
+        trail: &[&str],
+        findings: &mut Vec<Finding>,
+    ) -> BTreeMap<u64, Draft> {
+        let source = Source { folder: folder.to_owned(), config: None, uploaded: None };
+        let Some(outline) =
+            self.outline(trail[trail.len() - 1], folder, self.read(&source), findings)
+        else {
+            return BTreeMap::new();
+        };
+        let find = |name: &str, version| self.inspect_step(folder, trail, name, version);
+        let inspect = |(&version, version_folder): (&u64, &PathBuf)| {
+            let mut draft = outline.draft.fork();
+            plan(&mut draft, &*outline.backend, folder, version_folder, (false, &find), findings);
+            (version, draft)
+        };
+        outline.versions.iter().map(inspect).collect()
+    }
+
+    /// Looks for a step beside its ensemble.
+    fn inspect_step(
+        &self,
+        ensemble: &Path,
+        trail: &[&str],
+        name: &str,
+        version: i64,
+    ) -> Result<Found> {
+        let trail_here = [trail, &[name]].concat();
+        let root = std::path::absolute(ensemble).ok().and_then(|it| Some(it.parent()?.to_owned()));
+        let beside = folder::model_folders(&root.unwrap_or_default())?;
+        let Some((_, folder)) = beside.iter().find(|it| it.0 == name) else {
+            let advice = crate::spelling::advice(name, beside.iter().map(|it| it.0.as_str()));
+            return Err(Error::invalid(format!(
+                "the repository has no folder of that name; {advice}"
+            )));
+        };
+        if trail.contains(&name) {
+            return Err(ensemble::contains_itself(trail_here));
+        }
+        let mut findings = Vec::new();
+        let mut versions = self.inspect(folder, &trail_here, &mut findings);
+        if let Some(fault) = findings.into_iter().find(|it| it.severity == Severity::Error) {
+            return Err(Error::invalid(fault.message));
+        }
+        let exact = u64::try_from(version).ok().and_then(|it| versions.remove(&it));
+        match exact.or_else(|| versions.pop_last().filter(|_| version <= 0).map(|it| it.1)) {
+            Some(Draft { is_partial, config, .. }) if is_partial || config.output.is_empty() => {
+                Ok(Found::Unknown)
+            }
+            Some(Draft { config, .. }) => Ok(Found::Config(Box::new(config))),
+            None => Err(Error::invalid(format!("it does not serve version {version}"))),
+        }
+    }
+
+    /// The models that an ensemble names, and whether a failure to load is to be borne.
+    pub(super) fn peek(&self, source: &Source) -> (Vec<Name>, bool) {
+        let config = self.read(source).map(|draft| draft.config).unwrap_or_default();
+        let steps = ensemble::steps(&config).iter().map(|step| step.model_name.as_str().into());
+        (steps.collect(), config::is_optional(&config))
+    }
+
+    /// The same ensemble, on the steps that are served now.
+    pub(super) fn renew(&self, old: &Model, source: &Source, models: &Models) -> Result<Model> {
+        let (draft, backend) = (Draft::of(old.config.clone()), Arc::new(ensemble::EnsembleBackend));
+        let outline = Outline { draft, backend, versions: BTreeMap::new() };
+        let model = self.load_version(&outline, source, old.version, Path::new(""), models)?;
+        Ok(Model { statistics: Arc::clone(&old.statistics), ..model })
     }
 
     /// What can be said of a config with no model beside it.
@@ -75,7 +146,9 @@ impl Loader {
             Err(error) => return vec![error.into()],
         };
         let config = &draft.config;
-        let names_backend = !(config.backend.is_empty() && config.platform.is_empty());
+        let names_backend = !(config.backend.is_empty()
+            && config.platform.is_empty()
+            && ensemble::steps(config).is_empty());
         let lists_tensors = !config.input.is_empty() && !config.output.is_empty();
         check_as_written(&mut draft);
         if names_backend {
@@ -93,20 +166,24 @@ impl Loader {
         &self,
         name: &str,
         source: &Source,
-        current: &[Arc<Model>],
+        models: &Models,
         unchanged: impl Fn(u64) -> bool,
     ) -> Result<Versions, (Vec<u64>, Error)> {
         let mut findings = Vec::new();
         let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
         let outline = report(outline, findings).map_err(|error| (Vec::new(), error))?;
+        let current = models.versions(name).unwrap_or_default();
         let load = |(&version, folder): (&u64, &PathBuf)| {
             let earlier = current.iter().find(|model| model.version == version);
-            if let Some(model) = earlier.filter(|_| unchanged(version)) {
+            if let Some(model) =
+                earlier.filter(|it| unchanged(version) && !ensemble::is_stale(it, models))
+            {
+                model.cache.iter().for_each(|cache| cache.clear());
                 return Ok((version, Arc::clone(model)));
             }
             let attempt = || {
                 let outcome = catch_unwind(AssertUnwindSafe(|| {
-                    self.load_version(&outline, source, version, folder)
+                    self.load_version(&outline, source, version, folder, models)
                 }));
                 outcome.unwrap_or_else(|_| {
                     Err(Error::internal("the backend panicked; the log has the details"))
@@ -139,22 +216,30 @@ impl Loader {
         source: &Source,
         version: u64,
         folder: &Path,
+        models: &Models,
     ) -> Result<Model> {
         let (began, mut findings) = (Instant::now(), Vec::new());
-        let planned = plan(outline, &source.folder, folder, true, &mut findings);
+        let find =
+            |name: &str, version| ensemble::resolve(models, name, version).map(Found::Served);
+        let (draft, backend) = (&mut outline.draft.fork(), &*outline.backend);
+        let planned = plan(draft, backend, &source.folder, folder, (true, &find), &mut findings);
         let Planned { config, signature, plan } = report(planned, findings)?;
         let (signature, alive) = (Arc::new(signature), Alive(Arc::new(source.uploaded.clone())));
         let context = Context {
             config: &config,
             signature: &signature,
             folder: &source.folder,
+            version,
             limits: self.limits,
+            limiter: self.limiter.as_ref(),
             alive: &alive,
         };
         let started = plan
             .start(&context)
             .map_err(|error| error.context(format_args!("version {version}")))?;
+        let is_cached = config.response_cache.is_some_and(|it| it.enable) && !streams(&config);
         Ok(Model {
+            cache: self.cache.as_ref().filter(|_| is_cached).map(Cache::shelf),
             version,
             config,
             signature,
@@ -206,7 +291,9 @@ impl Loader {
         }
         check_as_written(&mut draft);
         defaults::version_policy(&mut draft);
-        let versions = match folder.as_os_str().is_empty() {
+        // An ensemble's version folder is empty, and so is often lost on its way here.
+        let is_bare = !ensemble::steps(&draft.config).is_empty() && !folder::has_versions(folder);
+        let versions = match folder.as_os_str().is_empty() || is_bare {
             true => BTreeMap::from([(1, PathBuf::new())]),
             false => folder::select(&mut draft, folder),
         };
@@ -226,39 +313,48 @@ impl Loader {
     ) -> Option<Arc<dyn Backend>> {
         let backend = defaults::choose_backend(draft, &self.backends, version_folder)?;
         defaults::for_backend(draft, &*backend, self.force_cpu);
+        support::check_for(draft, &*backend, self);
         backend.check(draft);
         Some(backend)
     }
 }
 
-fn check_as_written(draft: &mut Draft) {
-    validate::as_written(draft);
-    support::check(draft);
+/// Whether its answers depend on more than the request, or are more than one.
+fn streams(config: &ModelConfig) -> bool {
+    config::sequence_batching(config).is_some()
+        || config.model_transaction_policy.is_some_and(|it| it.decoupled)
 }
 
 fn plan(
-    outline: &Outline,
+    draft: &mut Draft,
+    backend: &dyn Backend,
     folder: &Path,
     version_folder: &Path,
-    may_download: bool,
+    (may_download, find): (bool, Find<'_>),
     findings: &mut Vec<Finding>,
 ) -> Option<Planned> {
-    let mut draft = outline.draft.fork();
     let mut steps = || {
-        let Some(plan) = outline
-            .backend
-            .plan(&mut draft, version_folder, may_download)?
-            .filter(|_| !draft.has_errors())
-        else {
+        let plan = match backend.info().name {
+            ensemble::PLATFORM => ensemble::plan(draft, find),
+            _ => backend.plan(draft, version_folder, may_download)?,
+        };
+        if draft.config.response_cache.is_some_and(|it| it.enable) && streams(&draft.config) {
+            draft.warn(
+                "response_cache",
+                "'response_cache' has no effect on a decoupled model or on sequences",
+            );
+        }
+        let Some(plan) = plan.filter(|_| !draft.has_errors()) else {
             return Ok(None);
         };
-        validate::completed(&mut draft);
+        validate::completed(draft);
         if draft.has_errors() {
             return Ok(None);
         }
-        defaults::batching(&mut draft);
+        defaults::batching(draft);
         let mut signature = Signature::new(&draft.config, folder)?;
-        signature.takes_batch_of_one = outline.backend.info().takes_batch_of_one;
+        signature.takes_batch_of_one = backend.info().takes_batch_of_one;
+        signature.has_loose_outputs = backend.has_loose_outputs();
         Ok::<_, Error>(Some(Planned { config: draft.config.clone(), signature, plan }))
     };
     let planned = steps();

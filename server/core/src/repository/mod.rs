@@ -5,6 +5,7 @@
 mod folder;
 mod loader;
 mod overrides;
+mod steps;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -50,6 +51,17 @@ struct Ledger {
     attempted: BTreeMap<Name, Option<Fingerprint>>,
     /// The files that each served model came from, unless it was overridden.
     served: BTreeMap<Name, Fingerprint>,
+    /// Each ensemble as it was at its last attempt, with its steps.
+    ensembles: BTreeMap<Name, (Source, Vec<Name>)>,
+    /// Those that were loaded only as steps.
+    implied: BTreeSet<Name>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    StartUp,
+    Poll,
+    Request,
 }
 
 impl Repository {
@@ -95,12 +107,23 @@ impl Repository {
                 scope.spawn(|| {
                     while let Some(name) = next() {
                         // The failure is in the log and the index.
-                        let _ = self.attempt(name, self.locate(name, &found), true);
+                        let _ = self.bring_up(
+                            name,
+                            self.locate(name, &found),
+                            &found,
+                            Cause::StartUp,
+                            &[],
+                        );
                     }
                 });
             }
         });
+        self.ledger.lock().implied.retain(|name| !names.contains(name));
         Ok(())
+    }
+
+    pub fn models(&self) -> &Models {
+        &self.models
     }
 
     /// Loads a model, or reloads it if its files have changed. On failure, what was being served
@@ -111,15 +134,18 @@ impl Repository {
             |error: Error| error.context(format_args!("cannot load model {}", Quoted(name)));
         folder::check_name(name).map_err(failed)?;
         let source = overrides.apply(|| self.locate(name, &self.scan()?)).map_err(failed)?;
-        let name = Name::from(name);
-        let _turn = self.take_turn(&name);
-        self.attempt(&name, Ok(source), false).map_err(failed)
+        let (name, found) = (Name::from(name), self.scan().unwrap_or_default());
+        self.ledger.lock().implied.remove(&name);
+        self.bring_up(&name, Ok(source), &found, Cause::Request, &[]).map_err(failed)
     }
 
     /// Returns at once. Requests that were accepted still finish.
-    pub fn unload(&self, name: &str) -> Result<()> {
+    pub fn unload(&self, name: &str, with_steps: bool) -> Result<()> {
         self.require_explicit_mode()?;
-        self.remove(&name.into());
+        let steps = self.remove(&name.into());
+        if with_steps {
+            self.remove_implied(steps);
+        }
         Ok(())
     }
 
@@ -134,13 +160,13 @@ impl Repository {
         attempted
             .keys()
             .filter(|name| !found.contains_key(*name))
-            .for_each(|name| self.remove(name));
+            .for_each(|name| _ = self.remove(name));
         for name in found.keys() {
             let source = self.locate(name, &found);
             let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
-            if attempted.get(name) != Some(&fingerprint) {
+            if self.ledger.lock().attempted.get(name) != Some(&fingerprint) {
                 // The failure is in the log and the index, and is not retried until a file changes.
-                let _ = self.attempt(name, source, false);
+                let _ = self.bring_up(name, source, &found, Cause::Poll, &[]);
             }
         }
     }
@@ -166,6 +192,41 @@ impl Repository {
         Ok(index)
     }
 
+    /// Loads a model after its steps, and then sees to the ensembles that have it as a step, other
+    /// than those in `trail`, which wait for it.
+    fn bring_up(
+        &self,
+        name: &Name,
+        source: Result<Source>,
+        found: &BTreeMap<Name, Vec<PathBuf>>,
+        cause: Cause,
+        trail: &[&str],
+    ) -> Result<()> {
+        let (steps, is_optional) =
+            source.as_ref().map(|it| self.loader.peek(it)).unwrap_or_default();
+        // Before its turn is taken, so that no one waits for a turn while holding another.
+        let loaded = self.load_steps(&steps, found, cause, &[trail, &[name.as_str()]].concat());
+        let (turn, mut ledger) = (self.take_turn(name), self.ledger.lock());
+        if cause == Cause::StartUp && ledger.attempted.contains_key(name) {
+            return Ok(());
+        }
+        if let Some(source) = source.as_ref().ok().filter(|_| !steps.is_empty()) {
+            ledger.ensembles.insert(name.clone(), (source.clone(), steps));
+        }
+        drop(ledger);
+        let outcome =
+            self.attempt(name, loaded.and(source), cause == Cause::StartUp && !is_optional);
+        let is_ensemble = |it: &Arc<crate::Model>| !crate::ensemble::steps(it.config()).is_empty();
+        if outcome.is_ok()
+            && !self.models.versions(name).unwrap_or_default().iter().any(is_ensemble)
+        {
+            self.ledger.lock().ensembles.remove(name);
+        }
+        drop(turn);
+        self.follow(name, trail);
+        outcome
+    }
+
     fn attempt(&self, name: &Name, source: Result<Source>, at_start_up: bool) -> Result<()> {
         // Taken before the files are read, so that a change during the load is seen by the next poll.
         let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
@@ -173,7 +234,6 @@ impl Repository {
             .clone()
             .filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
         let served = self.ledger.lock().served.get(name).cloned();
-        let current = self.models.versions(name).unwrap_or_default();
         let unchanged = |version| {
             served
                 .as_ref()
@@ -183,7 +243,7 @@ impl Repository {
 
         self.models.begin_load(name);
         let outcome = match source {
-            Ok(source) => self.loader.load(name, &source, &current, unchanged),
+            Ok(source) => self.loader.load(name, &source, &self.models, unchanged),
             Err(error) => Err((Vec::new(), error)),
         };
         let mut ledger = self.ledger.lock();
@@ -210,15 +270,20 @@ impl Repository {
         }
     }
 
-    fn remove(&self, name: &Name) {
-        let _turn = self.take_turn(name);
-        let mut ledger = self.ledger.lock();
+    /// Gives its steps, if it was an ensemble.
+    fn remove(&self, name: &Name) -> Vec<Name> {
+        let (turn, mut ledger) = (self.take_turn(name), self.ledger.lock());
         ledger.attempted.remove(name);
         ledger.served.remove(name);
+        ledger.implied.remove(name);
+        let steps = ledger.ensembles.remove(name).map(|it| it.1).unwrap_or_default();
         drop(ledger);
         if self.models.unload(name) {
             tracing::info!("unloading model '{name}'");
         }
+        drop(turn);
+        self.follow(name, &[]);
+        steps
     }
 
     fn scan(&self) -> Result<BTreeMap<Name, Vec<PathBuf>>> {

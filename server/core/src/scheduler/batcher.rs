@@ -27,6 +27,17 @@ pub(crate) struct Ticket {
     serial: u64,
 }
 
+impl Ticket {
+    /// For a queue that has no priorities.
+    pub fn numbered(serial: u64) -> Self {
+        Self { priority: 0, late: false, serial }
+    }
+
+    pub fn number(self) -> u64 {
+        self.serial
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub(super) enum Next {
     Idle,

@@ -5,10 +5,11 @@ use std::{
     time::Instant,
 };
 
-use despina_tensor::{Error, Result, Tensor};
+use despina_proto::ModelConfig;
+use despina_tensor::{Error, Result};
 
-use super::{Cost, Instance};
-use crate::{Named, RequestedOutput, Response, backend::Job, statistics::Phases};
+use super::{Cost, Instance, ragged::Ragged};
+use crate::{Named, RequestedOutput, Response, backend::Job, config, statistics::Phases};
 
 /// A batch is joined in host memory. From this size on, that costs a request whose tensors are on
 /// the GPU more than batching saves.
@@ -46,17 +47,26 @@ pub fn call_contained(
 pub struct Joined<F> {
     function: F,
     batched: bool,
+    ragged: Ragged,
+    /// The model keeps state for each row, so a batch can be neither taken apart nor run twice.
+    is_stateful: bool,
 }
 
 impl<F: Function> Instance for Joined<F> {
     fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
-        if self.function.is_on_gpu() {
+        if self.function.is_on_gpu() && !self.is_stateful {
             for job in jobs.extract_if(.., |job| job.device_bytes() >= UNJOINED_DEVICE_BYTES) {
                 self.run_alone(job);
             }
         }
-        if jobs.len() > 1 && self.run_together(jobs) {
-            return Cost::Unknown;
+        if jobs.len() > 1 {
+            match self.run_together(jobs) {
+                Err(error) if self.is_stateful => {
+                    jobs.drain(..).for_each(|job| job.reply.finish(Err(error.clone())))
+                }
+                Err(_) => {}
+                Ok(()) => return Cost::Unknown,
+            }
         }
         // One request's values can fail a whole call, so after a failure each gets its own.
         jobs.drain(..).map(|job| self.run_alone(job)).last().unwrap_or(Cost::Unknown)
@@ -64,12 +74,28 @@ impl<F: Function> Instance for Joined<F> {
 }
 
 impl<F: Function> Joined<F> {
-    /// `batched` says whether the first dimension of each tensor counts rows.
-    pub fn new(function: F, batched: bool) -> Self {
-        Self { function, batched }
+    pub fn new(function: F, config: &ModelConfig) -> Self {
+        let is_stateful = config::sequence_batching(config).is_some_and(|it| it.state.is_empty());
+        Self {
+            function,
+            batched: config.max_batch_size > 0,
+            ragged: Ragged::new(config),
+            is_stateful,
+        }
     }
 
-    fn run_alone(&mut self, Job { mut request, rows, mut reply }: Job) -> Cost {
+    fn run_alone(&mut self, job: Job) -> Cost {
+        if !self.ragged.is_used() {
+            return self.run_in_place(job);
+        }
+        let mut jobs = vec![job];
+        if let Err(error) = self.run_together(&mut jobs) {
+            jobs.remove(0).reply.finish(Err(error));
+        }
+        Cost::Unknown
+    }
+
+    fn run_in_place(&mut self, Job { mut request, rows, mut reply }: Job) -> Cost {
         if reply.is_cancelled() {
             reply.abandon();
             return Cost::Unknown;
@@ -88,38 +114,41 @@ impl<F: Function> Joined<F> {
         if predicts { Cost::FollowsShapes(computed - started) } else { Cost::Unknown }
     }
 
-    /// Gives false, and leaves the jobs, if the call fails.
-    fn run_together(&mut self, jobs: &mut Vec<Job>) -> bool {
+    /// Leaves the jobs if the call fails.
+    fn run_together(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         let started = Instant::now();
-        let Ok(mut inputs) = join_inputs(jobs) else { return false };
-        let wanted = wanted_by_any(jobs);
+        let (mut inputs, wanted) = (self.ragged.join(jobs)?, wanted_by_any(jobs));
         let inputs_ready = Instant::now();
-        let Ok(outputs) = call_contained(&mut self.function, &mut inputs, &wanted) else {
-            return false;
-        };
+        let outputs = call_contained(&mut self.function, &mut inputs, &wanted)?;
         let phases = Phases { started, inputs_ready, computed: Some(Instant::now()) };
 
         let rows = jobs.iter().map(|job| job.rows).sum();
-        let mut outputs = self.check_rows(outputs, rows);
-        if outputs.is_ok() {
+        let split =
+            |output: Named| Ok((output.name.clone(), self.ragged.split(output, jobs)?.into_iter()));
+        let mut parts = (self.check_rows(outputs, rows))
+            .and_then(|outputs| outputs.into_iter().map(split).collect::<Result<Vec<_>>>());
+        if parts.is_ok() {
             jobs[0].reply.statistics().record_execution(rows, phases);
         }
-        for Job { rows, mut reply, .. } in jobs.drain(..) {
-            let share = outputs
-                .as_mut()
-                .map_err(|error| error.clone())
-                .and_then(|outputs| take_rows(outputs, rows));
+        for Job { mut reply, .. } in jobs.drain(..) {
+            let share = parts.as_mut().map_err(|error| error.clone()).map(|parts| {
+                let outputs = parts.iter_mut().filter_map(|(name, parts)| {
+                    Some(Named { name: name.clone(), tensor: parts.next()? })
+                });
+                Some(Response { outputs: outputs.collect(), ..Default::default() })
+            });
             reply.set_phases(phases);
-            reply.finish(share.map(|outputs| Some(Response { outputs, ..Default::default() })));
+            reply.finish(share);
         }
-        true
+        Ok(())
     }
 
     fn check_rows(&self, outputs: Vec<Named>, rows: usize) -> Result<Vec<Named>> {
-        match outputs
-            .iter()
-            .find(|output| self.batched && output.tensor.shape().first() != Some(&rows))
-        {
+        match outputs.iter().find(|output| {
+            self.batched
+                && output.tensor.shape().first() != Some(&rows)
+                && !self.ragged.scatters(&output.name)
+        }) {
             None => Ok(outputs),
             Some(Named { name, tensor }) => Err(Error::internal(format!(
                 "output '{name}' has shape {} for a batch of {rows}; if its first dimension is not \
@@ -128,14 +157,6 @@ impl<F: Function> Joined<F> {
             ))),
         }
     }
-}
-
-fn join_inputs(jobs: &[Job]) -> Result<Vec<Named>> {
-    let join = |(at, input): (usize, &Named)| {
-        let tensor = Tensor::join(jobs.iter().map(|job| &job.request.inputs[at].tensor))?;
-        Ok(Named { name: input.name.clone(), tensor })
-    };
-    jobs[0].request.inputs.iter().enumerate().map(join).collect()
 }
 
 fn wanted_by_any(jobs: &[Job]) -> Vec<RequestedOutput> {
@@ -147,11 +168,4 @@ fn wanted_by_any(jobs: &[Job]) -> Vec<RequestedOutput> {
         .into_iter()
         .map(|name| RequestedOutput { name: name.clone(), ..Default::default() })
         .collect()
-}
-
-fn take_rows(outputs: &mut [Named], rows: usize) -> Result<Vec<Named>> {
-    let take = |output: &mut Named| {
-        Ok(Named { name: output.name.clone(), tensor: output.tensor.split_rows(rows)? })
-    };
-    outputs.iter_mut().map(take).collect()
 }

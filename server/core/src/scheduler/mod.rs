@@ -5,24 +5,79 @@
 mod backlog;
 mod batcher;
 mod joined;
+mod limiter;
 mod order;
 mod policy;
 mod pool;
 mod quick;
+mod ragged;
+mod sequences;
 mod warm_up;
+
+use std::task::Waker;
+
+use despina_tensor::Result;
 
 pub use backlog::{Backlog, Place};
 pub(crate) use batcher::Ticket;
 pub use joined::{Function, Joined, call_contained};
+pub use limiter::Limiter;
 pub use policy::QueueLimits;
-pub use pool::Pool;
 
-use crate::backend::Job;
+use self::{
+    pool::Pool,
+    sequences::{Controls, Sequences},
+};
+use crate::{
+    backend::{self, Context, Job, Scheduler},
+    config,
+};
+
+/// Runs the config's warm-up on each instance, and starts the scheduler that the config asks for.
+pub fn start(
+    context: &Context<'_>,
+    mut instances: Vec<Box<dyn Instance>>,
+) -> Result<Box<dyn Scheduler>> {
+    let batching = config::sequence_batching(context.config);
+    let controls = batching.map(|batching| Controls::new(context, batching)).transpose()?;
+    for instance in &mut instances {
+        warm_up::warm_up(context, controls.as_ref(), instance.as_mut())?;
+    }
+    if let Some(limiter) = context.limiter {
+        let places = instances.into_iter().zip(backend::places(context.config));
+        let limited = places.map(|(instance, (group, gpu))| match &group.rate_limiter {
+            Some(needs) => limiter.limit(instance, needs, gpu.unwrap_or(0)),
+            None => Ok(instance),
+        });
+        instances = limited.collect::<Result<_>>()?;
+    }
+    Ok(match batching.zip(controls) {
+        Some((batching, controls)) => {
+            Box::new(Sequences::start(context, batching, controls, instances)?)
+        }
+        None => Box::new(Pool::start(context, instances)?),
+    })
+}
 
 /// One copy of a model, which runs one batch at a time, on any thread.
 pub trait Instance: Send {
-    /// Takes the jobs out of the list and answers each, now or later.
+    /// Takes the jobs out of the list and answers each, now or later. In an iterative sequence, one
+    /// that it leaves there comes again.
     fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost;
+
+    /// Whether it can take a batch now. If not, it has `waker` woken when it may, though never from
+    /// within one of these calls, which come under the scheduler's lock.
+    fn poll_ready(&mut self, _waker: &Waker) -> bool {
+        true
+    }
+
+    /// There is no batch for it after all.
+    fn rest(&mut self) {}
+
+    /// Changes when it has lost what it knew of its sequences.
+    fn incarnation(&self) -> u64 {
+        0
+    }
 }
 
 /// What the time that an execution took says about the next.

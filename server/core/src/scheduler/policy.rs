@@ -115,6 +115,6 @@ impl Level {
 /// Long enough to mean never, and short enough to add to an `Instant`.
 const FOREVER: Duration = Duration::from_secs(1 << 30);
 
-fn micros(count: u64) -> Duration {
+pub(super) fn micros(count: u64) -> Duration {
     Duration::from_micros(count).min(FOREVER)
 }

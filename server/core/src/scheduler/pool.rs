@@ -4,7 +4,7 @@
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Weak},
-    thread,
+    task::{Wake, Waker},
     time::{Duration, Instant},
 };
 
@@ -17,11 +17,11 @@ use super::{
     order::Order,
     policy::Policy,
     quick::{self, Quick},
-    warm_up::warm_up,
 };
 use crate::{
     backend::{Alive, Context, Job, Scheduler},
     channel::{Hold, Withdraw},
+    tasks,
 };
 
 /// How many finished batches `preserve_ordering` holds before instances wait for the slow one.
@@ -46,6 +46,8 @@ struct State {
     quick: Quick,
     order: Option<Order<Vec<Hold>>>,
     closed: bool,
+    /// For an instance that was not ready.
+    waker: Waker,
 }
 
 /// An instance, and a list for its batches that is allocated once.
@@ -55,14 +57,10 @@ struct Slot {
 }
 
 impl Pool {
-    /// Runs the config's warm-up on each instance, and starts serving.
-    pub fn start(context: &Context<'_>, mut instances: Vec<Box<dyn Instance>>) -> Result<Self> {
-        for instance in &mut instances {
-            warm_up(context, instance.as_mut())?;
-        }
+    pub fn start(context: &Context<'_>, instances: Vec<Box<dyn Instance>>) -> Result<Self> {
         let policy = Policy::new(context.config, context.limits);
         let (count, has_timeouts) = (instances.len(), policy.has_timeouts());
-        let state = State {
+        let state = |waker| State {
             order: (policy.preserve_ordering && count > 1).then(Order::new),
             batcher: Batcher::new(policy),
             idle: instances
@@ -71,9 +69,10 @@ impl Pool {
                 .collect(),
             quick: Quick::default(),
             closed: false,
+            waker,
         };
-        let pool = Self(Arc::new(Shared {
-            state: Mutex::new(state),
+        let pool = Self(Arc::new_cyclic(|shared| Shared {
+            state: Mutex::new(state(Arc::new(Alarm(shared.clone())).into())),
             work: Condvar::new(),
             timer: Condvar::new(),
             has_one_instance: count == 1,
@@ -90,13 +89,21 @@ impl Pool {
 
     fn spawn(&self, context: &Context<'_>, body: fn(&Shared)) -> Result<()> {
         let (shared, alive): (_, Alive) = (Arc::clone(&self.0), context.alive.clone());
-        let thread = thread::Builder::new().name(context.config.name.clone()).spawn(move || {
+        tasks::spawn(&context.config.name, move || {
             body(&shared);
             drop(alive);
-        });
-        thread
-            .map(drop)
-            .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
+        })
+    }
+}
+
+struct Alarm(Weak<Shared>);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        if let Some(shared) = self.0.upgrade() {
+            let _state = shared.state.lock();
+            shared.work.notify_all();
+        }
     }
 }
 
@@ -170,7 +177,11 @@ impl Shared {
             if self.expire(&mut state, now) {
                 continue;
             }
-            match state.batcher.next(now) {
+            let next = state.batcher.next(now);
+            if !matches!(next, Next::Run(_)) {
+                state.rest();
+            }
+            match next {
                 Next::Idle if state.closed => break,
                 Next::Idle => self.work.wait(&mut state),
                 Next::WaitUntil(due) => _ = self.work.wait_until(&mut state, due),
@@ -180,7 +191,9 @@ impl Shared {
                         continue;
                     };
                     slot.jobs.extend(std::iter::from_fn(|| state.batcher.pop()).take(count));
-                    if !state.batcher.is_empty() {
+                    if state.batcher.is_empty() {
+                        state.rest();
+                    } else {
                         self.work.notify_one();
                     }
                     self.run(&mut state, slot, now);
@@ -220,8 +233,7 @@ impl Shared {
                 Some(deadline) => _ = self.timer.wait_until(&mut state, deadline),
                 None => self.timer.wait(&mut state),
             }
-            self.expire(&mut state, Instant::now());
-            if !state.batcher.is_empty() {
+            if self.expire(&mut state, Instant::now()) || !state.batcher.is_empty() {
                 self.work.notify_one();
             }
         }
@@ -247,7 +259,16 @@ impl Shared {
 impl State {
     fn take_slot(&mut self) -> Option<Slot> {
         let may_start = self.order.as_ref().is_none_or(|order| order.held() < MAX_HELD_BATCHES);
-        may_start.then(|| self.idle.pop()).flatten()
+        if !may_start {
+            self.rest();
+            return None;
+        }
+        let at = self.idle.iter_mut().rposition(|slot| slot.instance.poll_ready(&self.waker))?;
+        Some(self.idle.remove(at))
+    }
+
+    fn rest(&mut self) {
+        self.idle.iter_mut().for_each(|slot| slot.instance.rest());
     }
 }
 
@@ -292,12 +313,13 @@ impl Work for Job {
 
     fn can_join(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.request.inputs, &other.request.inputs);
+        let is_ragged =
+            |name: &str| self.reply.signature().input(name).is_ok_and(|it| it.is_ragged);
         !ours.is_empty()
             && ours.len() == theirs.len()
-            && ours
-                .iter()
-                .zip(theirs)
-                .all(|(a, b)| a.name == b.name && a.tensor.can_join(&b.tensor))
+            && ours.iter().zip(theirs).all(|(a, b)| {
+                a.name == b.name && (a.tensor.can_join(&b.tensor) || is_ragged(&a.name))
+            })
     }
 }
 
@@ -305,7 +327,8 @@ impl Work for Job {
 mod tests {
     use std::{
         sync::mpsc::{self, Receiver, Sender},
-        task::{Context, Waker},
+        task::Context,
+        thread,
     };
 
     use despina_tensor::ErrorKind;

@@ -8,9 +8,9 @@ use despina_proto::{
 };
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 
-use super::Instance;
+use super::{Instance, sequences::Controls};
 use crate::{
-    Event, Named, Reply, Request,
+    Event, Named, Reply, Request, Sequence, SequenceId,
     backend::{Context, Job},
     config,
     delivery::Delivery,
@@ -18,27 +18,59 @@ use crate::{
 
 const MAX_INPUT_BYTES: usize = 2 << 30;
 
-pub(super) fn warm_up(context: &Context<'_>, instance: &mut dyn Instance) -> Result<()> {
+pub(super) fn warm_up(
+    context: &Context<'_>,
+    controls: Option<&Controls>,
+    instance: &mut dyn Instance,
+) -> Result<()> {
     context.config.model_warmup.iter().try_for_each(|sample| {
-        run(context, sample, instance)
+        run(context, controls, sample, instance)
             .map_err(|error| error.context(format_args!("model_warmup '{}'", sample.name)))
     })
 }
 
-fn run(context: &Context<'_>, sample: &ModelWarmup, instance: &mut dyn Instance) -> Result<()> {
+fn run(
+    context: &Context<'_>,
+    controls: Option<&Controls>,
+    sample: &ModelWarmup,
+    instance: &mut dyn Instance,
+) -> Result<()> {
     let rows = context.signature.is_batched().then_some(sample.batch_size.max(1) as usize);
     let inputs = sample.inputs.iter().map(|(name, input)| {
         let tensor = make_input(context, input, rows)
             .map_err(|error| error.context(format_args!("input '{name}'")))?;
         Ok(Named { name: name.into(), tensor })
     });
-    let inputs: Vec<_> = inputs.collect::<Result<_>>()?;
+    let (inputs, mut implicit): (Vec<_>, Vec<_>) =
+        (inputs.collect::<Result<Vec<_>>>()?.into_iter())
+            .partition(|input| context.signature.input(&input.name).is_ok());
+    if let Some(controls) = controls {
+        // What the sample leaves out is as for a sequence of one request.
+        let alone = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };
+        for Named { name, tensor } in controls.tensors(&alone)?.iter().chain(controls.initial()) {
+            if implicit.iter().all(|given| given.name != *name) {
+                let tensor = Tensor::join(std::iter::repeat_n(tensor, rows.unwrap_or(1)))?;
+                implicit.push(Named { name: name.clone(), tensor });
+            }
+        }
+    }
+    // A batch's own inputs are made from the others.
+    implicit.retain(|it| {
+        !context
+            .config
+            .batch_input
+            .iter()
+            .any(|input| input.target_name.iter().any(|name| *name == it.name))
+    });
     for _ in 0..sample.count.max(1) {
         // With statistics of their own, which no one sees.
         let (reply, mut responses) =
             Reply::new(Delivery::new(Arc::clone(context.signature)), Arc::default());
         let request = Request { inputs: inputs.clone(), ..Default::default() };
-        if let Some(job) = Job::admit(context.signature, request, reply) {
+        if let Some(mut job) = Job::admit(context.signature, request, reply) {
+            job.request.inputs.extend(implicit.iter().cloned());
+            // Nothing reads while the model runs, so it must not wait for room.
+            let _hold = job.reply.hold();
             instance.execute(&mut vec![job]);
         }
         loop {

@@ -16,10 +16,11 @@ use despina_tensor::{Memory, Object, Region, Result};
 
 use crate::Server;
 
-const EXTENSIONS: [&str; 12] = [
+const EXTENSIONS: [&str; 13] = [
     "despina_reference",
     "generate",
     "classification",
+    "sequence",
     "model_repository",
     "model_repository(unload_dependents)",
     "schedule_policy",
@@ -43,6 +44,7 @@ pub fn server(server: &Server) -> ServerMetadataResponse {
 
 pub fn model(server: &Server, name: &str, version: &str) -> Result<ModelMetadataResponse> {
     let model = server.model(name, version)?;
+    let despina_proto::ModelConfig { platform, backend, .. } = model.config();
     let tensor = |spec: &TensorSpec| TensorMetadata {
         name: spec.name.to_string(),
         datatype: spec.data_type.to_string(),
@@ -55,7 +57,11 @@ pub fn model(server: &Server, name: &str, version: &str) -> Result<ModelMetadata
             .iter()
             .map(|model| model.version().to_string())
             .collect(),
-        platform: model.config().platform.clone(),
+        platform: [platform, backend]
+            .into_iter()
+            .find(|it| !it.is_empty())
+            .cloned()
+            .unwrap_or_default(),
         inputs: model.signature().inputs().iter().map(tensor).collect(),
         outputs: model.signature().outputs().iter().map(tensor).collect(),
     })
@@ -99,8 +105,8 @@ fn model_statistics(model: &Model) -> ModelStatistics {
             compute_input: spent(totals.compute.input),
             compute_infer: spent(totals.compute.infer),
             compute_output: spent(totals.compute.output),
-            cache_hit: spent(Spent::default()),
-            cache_miss: spent(Spent::default()),
+            cache_hit: spent(totals.cache_hit),
+            cache_miss: spent(totals.cache_miss),
         }),
         batch_stats: batches.collect(),
         ..Default::default()

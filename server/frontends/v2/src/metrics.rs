@@ -10,7 +10,10 @@ use std::{
 
 use despina_core::{
     Model,
-    metrics::{Metric, Reading},
+    metrics::{
+        Histogram, Metric, Reading,
+        custom::{Family, Kind, Value},
+    },
     statistics::{Failure, Totals},
 };
 use despina_web::{Body, respond};
@@ -38,6 +41,13 @@ const COUNTERS: [Counter; 8] = [
     ("compute_output_duration_us", "Microseconds delivering outputs", |totals| {
         totals.compute.output.nanos / 1000
     }),
+];
+
+const CACHE_COUNTERS: [Counter; 4] = [
+    ("num_hits", "Requests that the cache answered", |totals| totals.cache_hit.count),
+    ("num_misses", "Requests that it did not", |totals| totals.cache_miss.count),
+    ("hit_duration", "Microseconds looking up hits", |totals| totals.cache_hit.nanos / 1000),
+    ("miss_duration", "Microseconds looking up misses", |totals| totals.cache_miss.nanos / 1000),
 ];
 
 const REASONS: [(Failure, &str); 4] = [
@@ -92,6 +102,11 @@ impl Metrics {
                 models.iter().map(|(labels, totals, _)| (labels, value(totals))),
             );
         }
+        let cached = Vec::from_iter(models.iter().filter(|it| it.2.is_cached()));
+        for (name, help, value) in CACHE_COUNTERS.into_iter().filter(|_| !cached.is_empty()) {
+            let samples = cached.iter().map(|(labels, totals, _)| (labels, value(totals)));
+            page.family(&format!("nv_cache_{name}_per_model"), "counter", help, samples);
+        }
         let failures = models.iter().flat_map(|(labels, totals, _)| {
             // Labels in alphabetical order, as Triton writes them, for scripts that match on text.
             let (before, version) = labels.rsplit_once(',').unwrap_or_default();
@@ -123,6 +138,12 @@ impl Metrics {
             model.metrics().into_iter().map(move |metric| (labels.as_str(), metric))
         });
         page.backend_metrics(own.collect());
+        self.server
+            .models
+            .custom_metrics()
+            .families()
+            .iter()
+            .for_each(|it| page.custom_metrics(it));
         let (tensors, bytes) = self.server.references.owner.usage();
         page.family(
             "despina_reference_tensors",
@@ -208,20 +229,40 @@ impl Page {
             match reading {
                 Reading::Counter(value) => self.sample(name, labels, value),
                 Reading::Gauge(value) => self.sample(name, labels, value),
-                Reading::Histogram(histogram) => {
-                    for (bound, count) in histogram.buckets() {
-                        let bound = bound.to_string().replace("inf", "+Inf");
-                        self.sample(
-                            &format!("{name}_bucket"),
-                            &format!("{labels},le=\"{bound}\""),
-                            count,
-                        );
-                    }
-                    self.sample(&format!("{name}_sum"), labels, histogram.sum());
-                    self.sample(&format!("{name}_count"), labels, histogram.count());
-                }
+                Reading::Histogram(histogram) => self.histogram(name, labels, &histogram),
             }
         }
+    }
+
+    fn custom_metrics(&mut self, family @ Family { name, help, kind, .. }: &Family) {
+        let kind = match kind {
+            Kind::Counter => "counter",
+            Kind::Gauge => "gauge",
+            Kind::Histogram => "histogram",
+        };
+        self.heading(name, kind, &help.replace('\\', r"\\").replace('\n', r"\n"));
+        for (labels, value) in family.values() {
+            let labels = Vec::from_iter(
+                labels.iter().map(|(key, value)| format!("{key}=\"{}\"", escape(value))),
+            );
+            match value {
+                Value::Number(value) => self.sample(name, &labels.join(","), number(value)),
+                Value::Histogram(histogram) => self.histogram(name, &labels.join(","), &histogram),
+            }
+        }
+    }
+
+    fn histogram(&mut self, name: &str, labels: &str, histogram: &Histogram) {
+        let comma = if labels.is_empty() { "" } else { "," };
+        for (bound, count) in histogram.buckets() {
+            self.sample(
+                &format!("{name}_bucket"),
+                &format!("{labels}{comma}le=\"{}\"", number(bound)),
+                count,
+            );
+        }
+        self.sample(&format!("{name}_sum"), labels, number(histogram.sum()));
+        self.sample(&format!("{name}_count"), labels, histogram.count());
     }
 
     fn heading(&mut self, name: &str, kind: &str, help: &str) {
@@ -236,9 +277,16 @@ impl Page {
     }
 }
 
+fn number(value: f64) -> String {
+    value.to_string().replace("inf", "+Inf").replace("-+", "-")
+}
+
+fn escape(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
+}
+
 /// A config's `metric_tags` come first, each with an underscore before its name.
 fn labels(model: &Model) -> String {
-    let escape = |text: &str| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
     let tags: String = model
         .config()
         .metric_tags

@@ -25,7 +25,7 @@ pub struct Server {
     pub references: References,
     pub log: Arc<LogSettings>,
     pub trace: TraceSettings,
-    /// Whether a model that failed at start-up keeps the server from being ready.
+    /// Whether a model that failed at start-up, or is down, keeps the server from being ready.
     pub strict_readiness: bool,
     pub offload: Arc<Offload>,
     /// Set by [`Self::close`].
@@ -57,7 +57,16 @@ impl Server {
     }
 
     pub(crate) fn is_ready(&self) -> bool {
-        !(self.models.is_closed() || (self.strict_readiness && self.models.has_start_up_failure()))
+        let is_broken = || {
+            self.models.has_start_up_failure()
+                || self.models.all().iter().any(|it| it.health().is_down())
+        };
+        !(self.models.is_closed() || (self.strict_readiness && is_broken()))
+    }
+
+    pub(crate) fn check_ready(&self, name: &str, version: &str) -> Result<()> {
+        let problem = self.model(name, version)?.health().about(name).problem();
+        problem.map_or(Ok(()), |problem| Err(Error::unavailable(problem)))
     }
 
     /// An empty version means the highest.
@@ -134,19 +143,22 @@ impl Server {
         self.on_repository(move |repository| repository.load(&name, overrides)).await
     }
 
-    /// No model has dependents, so the value of `unload_dependents` makes no difference.
+    /// Each parameter comes with its value, if that is a flag.
     pub(crate) async fn unload(
         &self,
         name: String,
-        mut parameters: impl Iterator<Item = &String>,
+        parameters: Vec<(String, Option<bool>)>,
     ) -> Result<()> {
-        if let Some(key) = parameters.find(|key| *key != "unload_dependents") {
-            return Err(Error::invalid(format!(
-                "unknown unload parameter {}; the only one is 'unload_dependents'",
-                Quoted(key)
-            )));
+        let mut with_steps = false;
+        for (key, value) in parameters {
+            with_steps = value.filter(|_| key == "unload_dependents").ok_or_else(|| {
+                Error::invalid(format!(
+                    "the only unload parameter is 'unload_dependents', true or false, unlike {}",
+                    Quoted(&key)
+                ))
+            })?;
         }
-        self.on_repository(move |repository| repository.unload(&name)).await
+        self.on_repository(move |repository| repository.unload(&name, with_steps)).await
     }
 
     async fn on_repository<T: Send + 'static>(

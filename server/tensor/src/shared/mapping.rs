@@ -33,6 +33,10 @@ impl Mapping {
             mm::mmap(ptr::null_mut(), lead + byte_size, access, MapFlags::SHARED, object, start)
         }
         .map_err(|errno| Error::invalid(format!("cannot map {byte_size} bytes: {errno}")))?;
+        // It is not ours alone, and a core dump would give each of its holes a page.
+        #[cfg(target_os = "linux")]
+        // SAFETY: this advice changes no byte.
+        let _ = unsafe { mm::madvise(pages, lead + byte_size, mm::Advice::LinuxDontDump) };
         guard.iter().for_each(|guard| guard.cover(pages.expose_provenance(), lead + byte_size));
         Ok(Self { pages: pages.cast(), lead, byte_size, guard })
     }

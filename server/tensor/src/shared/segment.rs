@@ -31,6 +31,9 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// Where in its file the data begins.
+    pub const DATA_OFFSET: usize = HEADER_BYTES;
+
     pub fn create(capacity: usize) -> Result<Self> {
         let create = || {
             let file = fs::memfd_create(

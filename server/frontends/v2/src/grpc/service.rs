@@ -60,7 +60,7 @@ impl GrpcInferenceService for Inference {
 
     async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {
         let ModelReadyRequest { name, version } = request.get_ref();
-        reply(Ok(ModelReadyResponse { ready: self.0.server.model(name, version).is_ok() }))
+        reply(Ok(ModelReadyResponse { ready: self.0.server.check_ready(name, version).is_ok() }))
     }
 
     async fn server_metadata(
@@ -139,10 +139,17 @@ impl GrpcInferenceService for Inference {
     ) -> Reply<RepositoryModelUnloadResponse> {
         let request = request.into_inner();
         any_repository(&request.repository_name)?;
+        let parameters =
+            request.parameters.into_iter().map(|(key, value)| match value.parameter_choice {
+                Some(model_repository_parameter::ParameterChoice::BoolParam(flag)) => {
+                    (key, Some(flag))
+                }
+                _ => (key, None),
+            });
         reply(
             self.0
                 .server
-                .unload(request.model_name, request.parameters.keys())
+                .unload(request.model_name, parameters.collect())
                 .await
                 .map(|()| Default::default()),
         )

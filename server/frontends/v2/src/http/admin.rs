@@ -81,9 +81,9 @@ impl Admin<'_> {
             // Triton's status for "no", on both routes.
             Self::Ready => Ok(failure(
                 StatusCode::BAD_REQUEST,
-                "the server is stopping, or a model failed at start-up; see /v2/repository/index",
+                "the server is stopping, or a model failed at start-up or is down; see /v2/repository/index",
             )),
-            Self::ModelReady { name, version } => server.model(name, version).map_or_else(
+            Self::ModelReady { name, version } => server.check_ready(name, version).map_or_else(
                 |error| Ok(failure(StatusCode::BAD_REQUEST, error.message())),
                 |_| done(),
             ),
@@ -101,7 +101,8 @@ impl Admin<'_> {
             }
             Self::Unload { name } => {
                 let parameters = parse::<ControlBody>(&body)?.parameters.unwrap_or_default();
-                server.unload(name.to_owned(), parameters.keys()).await.and_then(|()| done())
+                let parameters = parameters.into_iter().map(|(key, value)| (key, value.as_bool()));
+                server.unload(name.to_owned(), parameters.collect()).await.and_then(|()| done())
             }
             Self::RegionStatus { name, cuda: false } => ok(&describe::regions(server, name)?),
             Self::RegionStatus { name, cuda: true } => ok(&describe::cuda_regions(server, name)?),

@@ -1,5 +1,9 @@
 //! A backend's own metrics, as they stand at a scrape.
 
+pub mod custom;
+
+use std::borrow::Cow;
+
 pub struct Metric {
     /// The whole name, as Prometheus is to have it.
     pub name: &'static str,
@@ -15,15 +19,16 @@ pub enum Reading {
 
 #[derive(Clone)]
 pub struct Histogram {
-    bounds: &'static [f64],
+    bounds: Cow<'static, [f64]>,
     /// One for each bound, and one for what is beyond them.
     counts: Vec<u64>,
     sum: f64,
 }
 
 impl Histogram {
-    pub fn new(bounds: &'static [f64]) -> Self {
-        Self { bounds, counts: vec![0; bounds.len() + 1], sum: 0.0 }
+    pub fn new(bounds: impl Into<Cow<'static, [f64]>>) -> Self {
+        let bounds = bounds.into();
+        Self { counts: vec![0; bounds.len() + 1], bounds, sum: 0.0 }
     }
 
     pub fn record(&mut self, value: f64) {

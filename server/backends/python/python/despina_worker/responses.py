@@ -1,0 +1,132 @@
+from __future__ import annotations
+
+import sys
+import threading
+import weakref
+from collections.abc import Container, Iterable
+from concurrent.futures import Future, wait
+from typing import Any
+
+from . import side
+from .errors import TritonError, TritonModelException
+from .tensor import Tensor
+from .wire import Parcel, encode
+
+FINAL = 1
+# A sender asks for room after each such amount. A response counts as at least the second.
+WINDOW_BYTES, RESPONSE_BYTES = 1 << 20, 1 << 10
+# How long one slow reader may hold up a thread that has other requests to serve.
+SHARED_PATIENCE = 1.0
+
+# For each thread, the last sender that it used, and whether it has had two open at once.
+local = threading.local()
+
+
+def checked_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
+    tensors = list(tensors)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise TritonModelException(f"expected a pb_utils.Tensor, not {type(tensor)}")
+    return tensors
+
+
+def parameters_in_json(parameters: dict[str, Any] | None) -> str:
+    if not parameters:
+        return "{}"
+    for key, value in parameters.items():
+        if not isinstance(key, str) or not isinstance(value, (bool, int, float, str, list, dict)):
+            raise TritonModelException(
+                f"parameter {key!r} must be a bool, a number or a str, under a str"
+            )
+    return encode(parameters)
+
+
+class InferenceResponse:
+    def __init__(
+        self,
+        output_tensors: Iterable[Tensor] = (),
+        error: TritonError | None = None,
+        parameters: dict[str, Any] | None = None,
+    ) -> None:
+        self._tensors = checked_tensors(output_tensors or ())
+        self._error = (
+            error if error is None or isinstance(error, TritonError) else TritonError(error)
+        )
+        self._parameters = parameters_in_json(parameters) if parameters else "{}"
+
+    def output_tensors(self) -> list[Tensor]:
+        return list(self._tensors)
+
+    def has_error(self) -> bool:
+        return self._error is not None
+
+    def error(self) -> TritonError | None:
+        return self._error
+
+    def parameters(self) -> str:
+        return self._parameters
+
+    def _packed(self, parcel: Parcel, wanted: Container[str]) -> list[Any]:
+        if self._error is not None:
+            return [self._error._packed(), [], "{}"]
+        return [None, parcel.pack(self._tensors, wanted), self._parameters]
+
+
+class InferenceResponseSender:
+    def __init__(self, key: int, wanted: Container[str], is_decoupled: bool) -> None:
+        self._key, self._wanted, self._is_decoupled = key, wanted, is_decoupled
+        self._side, self._unasked_bytes = side.get(), 0
+        self._room: Future[Any] | None = None
+        self._has_sent = self._is_closed = self._is_cancelled = self._is_watched = False
+
+    def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
+        is_final = bool(flags & FINAL)
+        if self._is_closed:
+            raise TritonModelException("the response sender has been closed")
+        if response is None and not is_final:
+            raise TritonModelException("send() needs a response, the final flag, or both")
+        if not self._is_decoupled and self._has_sent == (response is not None):
+            raise TritonModelException("a model that is not decoupled sends exactly one response")
+        parcel = Parcel(self._side.link.arena)
+        try:
+            packed = None if response is None else response._packed(parcel, self._wanted)
+        except BaseException:
+            parcel.discard()
+            raise
+        self._has_sent, self._is_closed = True, is_final
+        self._side.tell(
+            {"respond": (self._key, packed, is_final or not self._is_decoupled)}, parcel
+        )
+        last = getattr(local, "last", type(None))()
+        if last is not self:
+            local.last = weakref.ref(self)
+            if last and not last._is_closed:
+                local.is_shared = True
+        self._unasked_bytes += parcel.size + RESPONSE_BYTES
+        if self._unasked_bytes >= WINDOW_BYTES and not is_final:
+            self._unasked_bytes = 0
+            self._await_room()
+
+    def _await_room(self) -> None:
+        """Where it does not wait, the server has a limit on what is unread."""
+        if self._room and not self._room.done():
+            self._side.ask_later({"room": (self._key, False)})
+            return
+        self._room = self._side.ask_later({"room": (self._key, True)})
+        asyncio, is_main = (
+            sys.modules.get("asyncio"),
+            threading.current_thread() is threading.main_thread(),
+        )
+        if not (asyncio and asyncio._get_running_loop()):
+            wait([self._room], SHARED_PATIENCE if is_main or hasattr(local, "is_shared") else None)
+
+    def is_cancelled(self) -> bool:
+        if not self._is_watched and not self._is_closed:
+            self._is_watched, self._side.watched[self._key] = True, self
+            if self._side.ask({"watch": self._key}):
+                self._is_cancelled = True
+        return self._is_cancelled
+
+    def __del__(self) -> None:
+        if not self._is_closed:
+            side.tell_if_ours({"forsake": self._key})

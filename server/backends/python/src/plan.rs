@@ -1,0 +1,224 @@
+//! From a model that has been imported once to its running instances.
+
+use std::{
+    any::Any,
+    collections::BTreeMap,
+    env,
+    path::{Path, PathBuf},
+    sync::Arc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use despina_core::{
+    backend::{self, Context, Health, Job, Plan, Scheduler, Started},
+    config,
+    scheduler::{self, Instance},
+};
+use despina_proto::{ModelConfig, model_instance_group::Kind};
+use despina_tensor::{Error, Result};
+use despina_text::Parts;
+use serde_json::{Value, json};
+
+use crate::{
+    instance::PythonInstance,
+    interpreter::Interpreter,
+    keeper::Keeper,
+    process::{self, Child, Process, Services},
+};
+
+/// Where a tokenizer is, with the model's context and the size of its vocabulary.
+type Speech = (PathBuf, usize, usize);
+
+/// Starts one model's processes.
+pub struct Launcher {
+    pub services: Arc<Services>,
+    pub interpreter: Interpreter,
+    /// A file's path, or a module of ours and the package that it needs.
+    pub script: (String, &'static str),
+    pub version_folder: PathBuf,
+    /// For each process's numerical libraries.
+    pub threads: Option<usize>,
+}
+
+impl Launcher {
+    pub fn spawn(&self) -> Result<(Child, String)> {
+        let mut command = self.interpreter.command();
+        if env::var_os("OMP_NUM_THREADS").is_none() {
+            command.envs(self.threads.map(|threads| ("OMP_NUM_THREADS", threads.to_string())));
+        }
+        process::spawn(command, Arc::clone(&self.services))
+    }
+
+    pub fn import(&self, process: &Process, limit: Option<Duration>) -> Result<()> {
+        process.call(
+            "load",
+            (&self.script.0, self.script.1, self.version_folder.to_string_lossy()),
+            limit,
+        )
+    }
+}
+
+pub struct PythonPlan {
+    pub launcher: Arc<Launcher>,
+    /// The process that completed the config, which becomes the first instance's.
+    pub first: Child,
+    pub import_took: Duration,
+    pub engine: String,
+    pub limit: Option<Duration>,
+    pub is_joined: bool,
+    /// More for `args`.
+    pub files: BTreeMap<String, String>,
+}
+
+impl Plan for PythonPlan {
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+        let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
+        let (mut first, hopeful) = (Some(first), Arc::default());
+        let start = |child: Option<Child>, arguments: Value| {
+            let began = Instant::now();
+            let imported =
+                || launcher.spawn().and_then(|(it, _)| launcher.import(&it, None).map(|()| it));
+            let child = child.map_or_else(imported, Ok)?;
+            let speech: Option<Speech> = child.call("initialize", &arguments, None)?;
+            let took = import_took + began.elapsed();
+            let keeper =
+                Keeper::start(child, took, Arc::clone(&launcher), arguments, Arc::clone(&hopeful))?;
+            Ok((
+                PythonInstance::new(context, Arc::clone(&keeper), limit, is_joined),
+                keeper,
+                speech,
+            ))
+        };
+        let outcomes: Vec<Result<_>> = thread::scope(|scope| {
+            let threads = arguments(context, &launcher, &files).into_iter().map(|arguments| {
+                let (child, start) = (first.take(), &start);
+                scope.spawn(move || start(child, arguments))
+            });
+            let join = |it: thread::ScopedJoinHandle<'_, _>| {
+                it.join().unwrap_or_else(|_| Err(Error::internal("a start panicked")))
+            };
+            Vec::from_iter(threads).into_iter().map(join).collect()
+        });
+        let (mut instances, mut keepers, mut speech) =
+            (Vec::<Box<dyn Instance>>::new(), Vec::new(), None);
+        for outcome in outcomes {
+            let (instance, keeper, own) = outcome?;
+            instances.push(Box::new(instance));
+            keepers.push(Arc::downgrade(&keeper));
+            speech = own;
+        }
+        let attachment =
+            language(context.config, &launcher.version_folder, speech).unwrap_or_else(|error| {
+                tracing::warn!(
+                    "model '{}' is not served over OpenAI's API: {error}",
+                    context.config.name
+                );
+                None
+            });
+        let (inner, services) =
+            (scheduler::start(context, instances)?, Arc::clone(&launcher.services));
+        Ok(Started {
+            engine,
+            scheduler: Box::new(Serving { inner, keepers, services }),
+            attachment,
+        })
+    }
+}
+
+/// What each instance's `initialize` is called with.
+fn arguments(
+    context: &Context<'_>,
+    launcher: &Launcher,
+    files: &BTreeMap<String, String>,
+) -> Vec<Value> {
+    let (config, mut counts) = (context.config, BTreeMap::new());
+    // Triton fills this in, and models index it.
+    let mut shown = config.clone();
+    shown.optimization.get_or_insert_default();
+    let is_decoupled = config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
+    let is_iterative = config::sequence_batching(config).is_some_and(|it| it.iterative_sequence);
+    let folder = launcher.version_folder.parent().unwrap_or(Path::new("")).to_string_lossy();
+    let places = backend::places(config).into_iter().map(|(group, gpu)| {
+        let count = counts.entry(&group.name).and_modify(|count| *count += 1).or_insert(0);
+        let kind = match group.kind() {
+            Kind::Gpu => "GPU",
+            Kind::Model => "MODEL",
+            _ => "CPU",
+        };
+        let mut args = files.clone();
+        let own = [
+            ("model_config", config::as_served(&shown).to_string()),
+            ("model_instance_kind", kind.to_owned()),
+            ("model_instance_name", format!("{}_{count}", group.name)),
+            ("model_instance_device_id", gpu.unwrap_or(0).to_string()),
+            ("model_repository", folder.to_string()),
+            ("model_version", context.version.to_string()),
+            ("model_name", config.name.clone()),
+        ];
+        args.extend(own.map(|(key, value)| (key.to_owned(), value)));
+        json!([args, is_decoupled, is_iterative])
+    });
+    places.collect()
+}
+
+/// What the OpenAI connector needs, for a model that takes and gives text and has a tokenizer.
+fn language(
+    config: &ModelConfig,
+    version_folder: &Path,
+    speech: Option<Speech>,
+) -> Result<Option<Arc<dyn Any + Send + Sync>>> {
+    let speaks = config.input.iter().any(|it| it.name == "text_input")
+        && config.output.iter().any(|it| it.name == "text_output");
+    let (folder, context, vocabulary) = match speech {
+        Some((folder, context, vocabulary)) => (folder, Some(context), Some(vocabulary)),
+        None if speaks && version_folder.join("tokenizer.json").exists() => {
+            let (context, vocabulary) = despina_text::stated_sizes(version_folder)?;
+            (version_folder.to_owned(), context, vocabulary)
+        }
+        None => return Ok(None),
+    };
+    let context = context.ok_or_else(|| {
+        Error::invalid("no file states its context; set model_max_length in tokenizer_config.json")
+    })?;
+    let parts = Parts::from_folder(&folder, &folder)?;
+    let vocabulary = vocabulary.unwrap_or(parts.tokenizer.size());
+    let language = parts.finish(vocabulary, context, |warning| {
+        tracing::warn!("model '{}': {warning}", config.name)
+    })?;
+    Ok(Some(Arc::new(language)))
+}
+
+pub struct Serving {
+    inner: Box<dyn Scheduler>,
+    keepers: Vec<std::sync::Weak<Keeper>>,
+    services: Arc<Services>,
+}
+
+impl Serving {
+    pub fn is_lone_instance_of(&self, services: &Arc<Services>) -> bool {
+        self.keepers.len() == 1 && Arc::ptr_eq(&self.services, services)
+    }
+}
+
+impl Scheduler for Serving {
+    fn submit(&self, job: Job) {
+        self.inner.submit(job);
+    }
+
+    fn hurry(&self) {
+        self.inner.hurry();
+    }
+
+    fn health(&self) -> Health {
+        let mut problems =
+            Vec::from_iter(self.keepers.iter().filter_map(|keeper| keeper.upgrade()?.problem()));
+        let health =
+            if problems.len() == self.keepers.len() { Health::Down } else { Health::Weakened };
+        problems.pop().map_or(Health::Ready, health)
+    }
+
+    fn may_call_models(&self) -> bool {
+        true
+    }
+}

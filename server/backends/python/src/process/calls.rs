@@ -1,0 +1,119 @@
+//! A model's calls to other models. The worker pulls each response, so a stream is bounded as any other.
+
+use std::{
+    collections::HashMap,
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use despina_core::{Event, Request, Response, Responses, tasks::Task};
+use despina_tensor::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+
+use super::Process;
+use crate::wire;
+
+const MAX_CALLS: usize = 65_536;
+
+/// By the number of the message that began each.
+#[derive(Default)]
+pub struct Calls(Mutex<HashMap<u64, Call>>);
+
+struct Call {
+    responses: Responses,
+    /// Only its first response is wanted.
+    is_single: bool,
+    /// The message that waits for the next.
+    waiting: Option<u64>,
+    reader: Option<Task<()>>,
+}
+
+impl Calls {
+    pub fn clear(&self) {
+        let _calls = std::mem::take(&mut *self.0.lock());
+    }
+}
+
+impl Process {
+    pub(super) fn infer(
+        self: &Arc<Self>,
+        number: u64,
+        (name, version): (&str, i64),
+        is_stream: bool,
+        request: Result<Request>,
+    ) {
+        let submit = || {
+            let model = self
+                .services
+                .repository()?
+                .models()
+                .resolve_for_model(name, version.try_into().ok())?;
+            if model.is_decoupled() && !is_stream {
+                Err(Error::invalid(format!(
+                    "model '{name}' is decoupled; call it with decoupled=True"
+                )))
+            } else if self.services.would_wait_for_itself(&model) {
+                Err(Error::invalid(format!(
+                    "model '{name}' cannot call itself with one instance; give it more"
+                )))
+            } else if self.calls.0.lock().len() >= MAX_CALLS {
+                Err(Error::unavailable(format!(
+                    "the instance has {MAX_CALLS} calls under way; wait for some"
+                )))
+            } else {
+                self.tasks().and(request).map(|request| model.submit(request))
+            }
+        };
+        let responses = match submit() {
+            Ok(responses) => responses,
+            Err(error) => return self.answer::<()>(number, |_| Err(error)),
+        };
+        self.calls
+            .0
+            .lock()
+            .insert(number, Call { responses, is_single: !is_stream, waiting: None, reader: None });
+        if is_stream { self.answer(number, |_| Ok(number)) } else { self.next(number, number) }
+    }
+
+    pub(super) fn next(self: &Arc<Self>, number: u64, key: u64) {
+        let mut calls = self.calls.0.lock();
+        let Some((call, tasks)) =
+            calls.get_mut(&key).filter(|it| it.waiting.is_none()).zip(self.tasks().ok())
+        else {
+            drop(calls);
+            return self.answer::<()>(number, |_| Err(cancelled()));
+        };
+        call.waiting = Some(number);
+        call.reader = Some(tasks.run_later(Arc::clone(self).pass_on(number, key)));
+    }
+
+    pub(super) fn cancel_call(&self, key: u64) {
+        let call = self.calls.0.lock().remove(&key);
+        call.and_then(|call| call.waiting)
+            .into_iter()
+            .for_each(|it| self.answer::<()>(it, |_| Err(cancelled())));
+    }
+
+    async fn pass_on(self: Arc<Self>, number: u64, key: u64) {
+        let next = poll_fn(|context| {
+            let mut calls = self.calls.0.lock();
+            let Some(call) = calls.get_mut(&key) else { return Poll::Ready(None) };
+            let (response, is_last) = match ready!(call.responses.poll_event(context)) {
+                Event::Response(response) => (Ok(response), call.is_single),
+                Event::End(end) => (end.map(Option::unwrap_or_default), true),
+            };
+            call.waiting = None;
+            Poll::Ready(Some((response, is_last.then(|| calls.remove(&key)))))
+        });
+        let Some((response, ended)) = next.await else { return };
+        self.answer(number, |parcel| {
+            let Response { outputs, parameters } = response?;
+            Ok((parcel.tensors(&outputs)?, wire::to_json(&parameters), ended.is_some()))
+        });
+    }
+}
+
+fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "the call was cancelled, or another thread is reading it")
+}

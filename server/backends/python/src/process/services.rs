@@ -1,0 +1,171 @@
+//! What a worker may say on its side socket, and what its model's workers share for that.
+
+use std::{sync::Arc, time::Instant};
+
+use despina_core::{
+    Model, Named,
+    metrics::custom::Labels,
+    repository::{Overrides, Repository},
+    tasks,
+};
+use despina_tensor::{Error, Quoted, Result};
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use super::{Process, metrics::Metrics};
+use crate::{
+    Host,
+    wire::{Frame, Packed, PackedRequest, PackedResponse},
+};
+
+/// One that has a number gets an answer.
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Message {
+    /// With a request's key, and whether this ends it.
+    Respond(u64, Option<PackedResponse>, bool),
+    Forsake(u64),
+    /// With whether the answer is to wait for room.
+    Room(u64, bool),
+    Watch(u64),
+    Log(u8, String),
+    Readiness(Option<String>),
+    /// A model, its version, and whether the call is a stream.
+    Infer(String, i64, bool, PackedRequest),
+    Next(u64),
+    HangUp(u64),
+    Load(String, String, Vec<Packed>),
+    Unload(String, bool),
+    IsReady(String, i64),
+    Family(String, String, u8),
+    Series(String, Labels, Option<Vec<f64>>),
+    /// With whether the value replaces the last.
+    Record(usize, bool, String),
+    Read(usize),
+    Release(usize),
+}
+
+pub struct Services {
+    pub model: String,
+    host: Host,
+    metrics: Mutex<Metrics>,
+}
+
+impl Services {
+    pub fn new(model: &str, host: Host) -> Arc<Self> {
+        Arc::new(Self { model: model.to_owned(), host, metrics: Mutex::default() })
+    }
+
+    pub(super) fn repository(&self) -> Result<Arc<Repository>> {
+        self.host
+            .0
+            .get()
+            .and_then(|it| it.upgrade())
+            .ok_or_else(|| Error::unavailable("no server is running"))
+    }
+
+    pub(super) fn would_wait_for_itself(self: &Arc<Self>, model: &Model) -> bool {
+        model.scheduler::<crate::plan::Serving>().is_some_and(|it| it.is_lone_instance_of(self))
+            && !model.is_decoupled()
+    }
+}
+
+impl Process {
+    /// Waits for nothing but the worker's own reading, or answers behind it would never be heard.
+    pub(super) fn act(self: &Arc<Self>, number: u64, message: Message, frame: &Frame<'_>) {
+        let (services, model) = (&self.services, &self.services.model);
+        match message {
+            Message::Respond(key, response, is_final) => {
+                self.respond(key, response.map(|it| frame.response(it)), is_final)
+            }
+            Message::Forsake(key) => self.forsake(key),
+            Message::Room(key, true) => self.watch(number, key, true),
+            // The answer still brings it the blocks that we are done with.
+            Message::Room(_, false) => self.answer(number, |_| Ok(())),
+            Message::Watch(key) => self.watch(number, key, false),
+            Message::Log(0, text) => tracing::info!("model '{model}': {text}"),
+            Message::Log(1, text) => tracing::warn!("model '{model}': {text}"),
+            Message::Log(2, text) => tracing::error!("model '{model}': {text}"),
+            Message::Log(_, text) => tracing::debug!("model '{model}': {text}"),
+            Message::Readiness(problem) => {
+                self.life.lock().readiness = Some((Instant::now(), problem))
+            }
+            Message::Infer(name, version, is_stream, request) => {
+                self.infer(number, (&name, version), is_stream, frame.request(request))
+            }
+            Message::Next(key) => self.next(number, key),
+            Message::HangUp(key) => self.cancel_call(key),
+            Message::Load(name, config, files) => {
+                let overrides = frame.tensors(files).and_then(|files| overrides(config, files));
+                self.change(number, name, |repository, name| repository.load(name, overrides?));
+            }
+            Message::Unload(name, with_steps) => {
+                self.change(number, name, move |repository, name| {
+                    repository.unload(name, with_steps)
+                })
+            }
+            Message::IsReady(name, version) => self.answer(number, |_| {
+                let model = services
+                    .repository()?
+                    .models()
+                    .resolve_for_model(&name, version.try_into().ok());
+                Ok(model.is_ok_and(|model| model.health().problem().is_none()))
+            }),
+            Message::Family(name, help, kind) => self.answer(number, |_| {
+                let repository = services.repository()?;
+                services.metrics.lock().family(
+                    repository.models().custom_metrics(),
+                    name,
+                    help,
+                    kind,
+                )
+            }),
+            Message::Series(family, labels, buckets) => {
+                self.answer(number, |_| services.metrics.lock().series(&family, labels, buckets))
+            }
+            Message::Record(series, replaces, value) => {
+                _ = services.metrics.lock().record(series, replaces, &value)
+            }
+            Message::Read(series) => self.answer(number, |_| services.metrics.lock().read(series)),
+            Message::Release(series) => services.metrics.lock().release(series),
+        }
+    }
+
+    /// On a thread of its own, of which each keeps one of the worker's waiting.
+    fn change(
+        self: &Arc<Self>,
+        number: u64,
+        name: String,
+        change: impl FnOnce(&Repository, &str) -> Result<()> + Send + 'static,
+    ) {
+        let process = Arc::clone(self);
+        let started = self.services.repository().and_then(|repository| {
+            if name == self.services.model && repository.models().versions(&name).is_err() {
+                return Err(Error::invalid(
+                    "a model that is not served cannot load or unload itself",
+                ));
+            }
+            tasks::spawn("python-load", move || {
+                let outcome = change(&repository, &name);
+                process.answer(number, |_| outcome);
+            })
+        });
+        if started.is_err() {
+            self.answer(number, |_| started);
+        }
+    }
+}
+
+fn overrides(config: String, files: Vec<Named>) -> Result<Overrides> {
+    let file = |Named { name, tensor }| match name.strip_prefix("file:") {
+        Some(path) => Ok((path.to_owned(), tensor.buffer().to_bytes())),
+        None => Err(Error::invalid(format!(
+            "a file's key is 'file:' and its path, unlike {}",
+            Quoted(&name)
+        ))),
+    };
+    Ok(Overrides {
+        config: Some(config).filter(|it| !it.is_empty()),
+        files: files.into_iter().map(file).collect::<Result<_>>()?,
+    })
+}

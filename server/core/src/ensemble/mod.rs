@@ -1,0 +1,174 @@
+//! Ensembles: models whose steps are other models.
+//!
+//! One holds the very versions that it was checked against. When a step changes, the repository makes
+//! a new ensemble, and requests that are under way finish on the old one.
+
+mod fit;
+mod graph;
+mod run;
+
+use std::{path::Path, sync::Arc};
+
+use despina_proto::{ModelConfig, model_config::SchedulingChoice, model_ensembling};
+use despina_tensor::{Error, Result};
+
+use self::graph::Graph;
+use crate::{
+    Model, Models,
+    backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
+    config::Draft,
+    scheduler::Backlog,
+    tasks::Tasks,
+};
+
+pub(crate) const PLATFORM: &str = "ensemble";
+
+pub struct EnsembleBackend;
+
+impl Backend for EnsembleBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: PLATFORM,
+            platform: PLATFORM,
+            default_file: "",
+            default_instances: 0,
+            takes_batch_of_one: false,
+        }
+    }
+
+    fn check(&self, draft: &mut Draft) {
+        let config = &draft.config;
+        let unused = [
+            ("instance_group", !config.instance_group.is_empty()),
+            ("model_warmup", !config.model_warmup.is_empty()),
+        ];
+        for (field, _) in unused.into_iter().filter(|unused| unused.1) {
+            draft.warn(
+                field,
+                format_args!("'{field}' has no effect on an ensemble; set it on the steps"),
+            );
+        }
+        Graph::read(draft);
+    }
+
+    fn plan(&self, _: &mut Draft, _: &Path, _: bool) -> Result<Option<Box<dyn Plan>>> {
+        Err(Error::internal("an ensemble is planned together with its steps"))
+    }
+}
+
+/// What is known of a step's model.
+pub(crate) enum Found {
+    Served(Arc<Model>),
+    Config(Box<ModelConfig>),
+    /// Only running or downloading it would tell.
+    Unknown,
+}
+
+/// Takes a step's name, and its version as written.
+pub(crate) type Find<'a> = &'a dyn Fn(&str, i64) -> Result<Found>;
+
+pub(crate) fn steps(config: &ModelConfig) -> &[model_ensembling::Step] {
+    match &config.scheduling_choice {
+        Some(SchedulingChoice::EnsembleScheduling(ensembling)) => &ensembling.step,
+        _ => &[],
+    }
+}
+
+/// -1 is the highest version, and so is 0, which an omitted version reads as, unless it is served.
+pub(crate) fn resolve(models: &Models, name: &str, version: i64) -> Result<Arc<Model>> {
+    let exact = models.resolve(name, u64::try_from(version).ok());
+    if version == 0 { exact.or_else(|_| models.resolve(name, None)) } else { exact }
+}
+
+pub(crate) fn contains_itself<'a>(trail: impl IntoIterator<Item = &'a str>) -> Error {
+    let trail = Vec::from_iter(trail).join("' -> '");
+    Error::invalid(format!("the ensembles form a cycle, '{trail}'; remove one of those steps"))
+}
+
+pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
+    let (mut graph, name) = (Graph::read(&mut draft.fork())?, draft.config.name.clone());
+    let find = |step: &graph::Step| match find(&step.model, step.version)? {
+        Found::Served(model) if uses(&model, &name) => {
+            Err(contains_itself([&*name, &step.model, &name]))
+        }
+        found => Ok(found),
+    };
+    let mut found = Vec::new();
+    for step in &graph.steps {
+        found.push(find(step).unwrap_or_else(|error| {
+            let message = format_args!("step '{}' cannot run: {error}", step.model);
+            draft.error(&step.path("model_name"), message);
+            Found::Unknown
+        }));
+    }
+    let configs = Vec::from_iter(found.iter().map(|found| match found {
+        Found::Served(model) => Some(model.config()),
+        Found::Config(config) => Some(&**config),
+        Found::Unknown => None,
+    }));
+    fit::check(draft, &graph, &configs);
+    fit::trace_streams(draft, &mut graph, &configs);
+    let served = |found| if let Found::Served(model) = found { Some(model) } else { None };
+    let models = found.into_iter().map(served).collect::<Option<_>>()?;
+    Some(Box::new(Pipeline { graph, models, _alive: Alive::default() }))
+}
+
+fn uses(model: &Model, name: &str) -> bool {
+    let inner = model.scheduler::<Ensemble>().map_or(&[][..], |it| &it.pipeline.models);
+    model.name() == name || inner.iter().any(|model| uses(model, name))
+}
+
+/// Whether a model is an ensemble that holds a step which `models` no longer serves.
+pub(crate) fn is_stale(model: &Model, models: &Models) -> bool {
+    let Some(Ensemble { pipeline, .. }) = model.scheduler() else { return false };
+    pipeline.graph.steps.iter().zip(&pipeline.models).any(|(step, held)| {
+        !resolve(models, &step.model, step.version).is_ok_and(|it| Arc::ptr_eq(&it, held))
+    })
+}
+
+struct Pipeline {
+    graph: Graph,
+    /// For each step.
+    models: Vec<Arc<Model>>,
+    _alive: Alive,
+}
+
+impl Plan for Pipeline {
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+        let engine = format!("{} steps", self.models.len());
+        let scheduler = Box::new(Ensemble {
+            pipeline: Arc::new(Self { _alive: context.alive.clone(), ..*self }),
+            backlog: Backlog::new(context.limits),
+            tasks: Tasks::start(&context.config.name)?,
+        });
+        Ok(Started { engine, scheduler, attachment: None })
+    }
+}
+
+struct Ensemble {
+    pipeline: Arc<Pipeline>,
+    /// The requests that are under way. The queues themselves are the steps'.
+    backlog: Backlog,
+    tasks: Tasks,
+}
+
+impl Scheduler for Ensemble {
+    fn submit(&self, job: Job) {
+        match self.backlog.enter(job.request.byte_size()) {
+            Ok(place) => self.tasks.run(run::run(Arc::clone(&self.pipeline), job, place)).detach(),
+            Err(full) => job.reply.finish(Err(full)),
+        }
+    }
+
+    /// Nothing waits for a batch here.
+    fn hurry(&self) {}
+
+    fn health(&self) -> Health {
+        let models = self.pipeline.models.iter();
+        models.map(|model| model.health().about(model.name())).max().unwrap_or(Health::Ready)
+    }
+
+    fn may_call_models(&self) -> bool {
+        self.pipeline.models.iter().any(|model| model.scheduler.may_call_models())
+    }
+}
