@@ -3,12 +3,12 @@
 use std::{
     env,
     fs::{self, File},
-    io::{self, BufRead, BufReader},
-    os::unix::fs::PermissionsExt,
+    io::{self, BufRead, BufReader, Read},
+    os::unix::{fs::PermissionsExt, net::UnixStream},
     path::{Path, PathBuf},
     process::Command,
     sync::{Arc, Weak},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use despina_tensor::{Error, Result};
@@ -108,15 +108,25 @@ impl Archives {
         }
         let folder = Arc::new(tempfile::Builder::new().prefix("despina-").tempdir()?);
         let mut file = BufReader::new(File::open(&path)?);
-        match file.fill_buf()? {
-            [0x1f, 0x8b, ..] => {
-                tar::Archive::new(MultiGzDecoder::new(file)).unpack(folder.path())?
-            }
-            _ => tar::Archive::new(file).unpack(folder.path())?,
-        }
+        write_programs(|| match file.fill_buf()? {
+            [0x1f, 0x8b, ..] => tar::Archive::new(MultiGzDecoder::new(file)).unpack(folder.path()),
+            _ => tar::Archive::new(file).unpack(folder.path()),
+        })?;
         all.push((path, written, Arc::downgrade(&folder)));
         Ok(folder)
     }
+}
+
+/// A file cannot be run while it is open for writing, and a process that another thread starts holds
+/// all our files until it has loaded its own program. It holds this socket for as long.
+fn write_programs(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let (held, mut watcher) = UnixStream::pair()?;
+    write()?;
+    drop(held);
+    // A host of the C API may have forked for good.
+    watcher.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let _ = watcher.read_to_end(&mut Vec::new());
+    Ok(())
 }
 
 fn inside(environment: &Path) -> Option<PathBuf> {
@@ -128,4 +138,37 @@ fn inside(environment: &Path) -> Option<PathBuf> {
 
 fn is_program(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{os::unix::process::CommandExt, thread};
+
+    use super::*;
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_program_can_run_though_a_process_was_started_while_it_was_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let (program, mut slow) = (folder.path().join("program"), Command::new("true"));
+        let (mut forked, signal) = UnixStream::pair().unwrap();
+        let dawdle = move || {
+            io::Write::write_all(&mut &signal, b"!")?;
+            thread::sleep(Duration::from_millis(300));
+            Ok(())
+        };
+        // SAFETY: between the fork and the exec, it makes only two system calls.
+        unsafe { slow.pre_exec(dawdle) };
+        thread::scope(|scope| {
+            let write = || {
+                fs::write(&program, "#!/bin/sh")?;
+                let file = File::options().append(true).open(&program)?;
+                file.set_permissions(fs::Permissions::from_mode(0o755))?;
+                scope.spawn(move || slow.status().unwrap());
+                forked.read_exact(&mut [0])
+            };
+            write_programs(write).unwrap();
+            assert!(Command::new(&program).status().unwrap().success());
+        });
+    }
 }
