@@ -157,8 +157,11 @@ impl Router {
         let seats = seats.filter_map(|(at, worker)| Some((Seat(at as u16), worker.as_ref()?)));
         let candidates = Vec::from_iter(seats.filter(|it| may_take(it.0)));
         let calmest = candidates.iter().map(|it| it.1.churn).min()?;
+        let most = candidates.iter().map(|it| uncached[it.0.number()]).max()? as f32;
         let cost = |&(seat, worker): &(Seat, &Worker)| match self.policy {
-            Policy::Kv => worker.cost(uncached[seat.number()] as f32, calmest).to_bits().into(),
+            Policy::Kv => {
+                worker.cost(uncached[seat.number()] as f32, most, calmest).to_bits().into()
+            }
             Policy::RoundRobin => worker.last_booked,
             Policy::Random => 0,
         };
@@ -218,12 +221,16 @@ impl Router {
 }
 
 impl Worker {
-    /// Never negative, so its bits are in its order.
-    fn cost(&self, uncached: f32, calmest: u64) -> f32 {
+    /// `most` is the highest of the candidates' uncached tokens. Never negative, so its bits are in
+    /// its order.
+    fn cost(&self, uncached: f32, most: f32, calmest: u64) -> f32 {
         let total = |of: fn(&Load) -> u64| of(&self.own) as f32 + of(&self.others) as f32;
         let excess = if self.has_cache { (self.churn - calmest) as f32 } else { 0.0 };
         let (requests, churn) = (total(|it| it.requests), (excess / (uncached + 1.0)).ln_1p());
-        uncached * (OWN_WEIGHT + CROWD_WEIGHT * requests + CHURN_WEIGHT * churn)
+        // Churn may undo what the cache saves, and break a tie, but never outweighs a running request.
+        let cap = OWN_WEIGHT * (most - uncached) + REQUEST_COST * churn / (1.0 + churn);
+        uncached * (OWN_WEIGHT + CROWD_WEIGHT * requests)
+            + cap.min(uncached * CHURN_WEIGHT * churn)
             + total(|it| it.prefill_tokens)
             + REQUEST_COST * requests
             + CONTEXT_WEIGHT * total(|it| it.prompt_tokens)

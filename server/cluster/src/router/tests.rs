@@ -80,6 +80,16 @@ fn a_common_header_does_not_draw_every_new_prompt_to_one_idle_worker() {
 }
 
 #[test]
+fn with_nothing_shared_an_idle_worker_wins_whatever_it_has_had() {
+    let (mut router, seats) = router(Policy::Kv, 2);
+    let mut past = router.book(seats[0], Prompt::default(), 1_000_000, 0);
+    router.release(&mut past);
+    let mut running = send(&mut router, &chain(1, 0, 16));
+    router.begin(&mut running);
+    assert_eq!([running.seat, send(&mut router, &chain(2, 0, 16)).seat], [seats[1], seats[0]]);
+}
+
+#[test]
 fn other_gateways_load_counts_and_a_seats_next_holder_starts_afresh() {
     let ((mut router, seats), own) = (router(Policy::Kv, 2), chain(0, 0, 9));
     router.update(seats[0], Load { requests: 3, ..Load::default() }, &[]);
