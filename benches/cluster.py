@@ -15,6 +15,7 @@ from pathlib import Path
 
 from report import Report
 from servers import HOST, Server, free_ports, listen_flags, started
+from streams import tokens
 
 Measures = dict[str, float]
 
@@ -39,15 +40,11 @@ def cluster(options: argparse.Namespace, workers: list[str], gateway: str) -> It
             return stack.enter_context(started(line, own, "/v2/models/m/ready", log))
 
         for flags in workers:
-            member(f"m={options.model} --quantize=q8_0 {flags}")
+            member(f"m={options.model} --quantize=q8_0 --num-speculative-tokens=0 {flags}")
         server = member(f"--role=gateway {gateway}")
         # The last worker may have become ready just before it announced itself.
         time.sleep(1.5)
         yield server
-
-
-def tokens(seed: object, count: int) -> list[int]:
-    return random.Random(repr(seed)).choices(range(1000, 20_000), k=count)
 
 
 def generate(server: Server, prompt: list[int], count: int) -> list[float]:

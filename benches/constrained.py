@@ -57,7 +57,8 @@ def main() -> None:
         ("Without", {"ignore_eos": True}),
     ]
     report, ports = Report(sides[0][0], sides[1][0]), free_ports()
-    command = f"{options.despina} m={options.model} --quantize=q8_0 {listen_flags(ports)}"
+    command = f"{options.despina} m={options.model} --quantize=q8_0 --num-speculative-tokens=0"
+    command += f" {listen_flags(ports)}"
     with (
         tempfile.TemporaryDirectory() as folder,
         started(command, ports, "/v2/health/ready", Path(folder, "log")) as server,

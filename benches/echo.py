@@ -6,6 +6,7 @@ from pathlib import Path
 import onnx
 from servers import HOST, Server
 
+PROTOCOLS = {"grpc": "gRPC", "http": "HTTP"}
 CONFIG = """
 backend: "{backend}"
 input {{ name: "X" data_type: TYPE_FP32 dims: [{floats}] }}

@@ -8,11 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from echo import add_contender_flags, perf_analyzer, write_repository
+from echo import PROTOCOLS, add_contender_flags, perf_analyzer, write_repository
 from report import Report
 from servers import Server, running
-
-PROTOCOLS = {"grpc": "gRPC", "http": "HTTP"}
 
 
 def load(client: str, server: Server, protocol: str, concurrency: int) -> dict[str, float]:

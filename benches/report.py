@@ -7,26 +7,35 @@ from pathlib import Path
 
 
 class Report:
-    def __init__(self, ours: str, peer: str) -> None:
-        self.contenders = (ours, peer)
+    def __init__(self, ours: str, *peers: str) -> None:
+        self.ours, self.peers = ours, peers
         self.samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def add(self, measure: str, contender: str, value: float) -> None:
         self.samples[measure][contender].append(value)
 
     def print(self) -> None:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
-        print(f"\n{cpu}, {len(os.sched_getaffinity(0))} cores; median (lowest to highest)\n")
-        print(f"| Measure | {' | '.join(self.contenders)} | Ratio |\n|---|---:|---:|---:|")
-        for measure, samples in self.samples.items():
-            ours, peer = (samples[contender] for contender in self.contenders)
-            # Each round's pair ran back to back, so a slow spell of the machine cancels out.
-            ratio = statistics.median(a / b for a, b in zip(ours, peer, strict=True))
-            print(f"| {measure} | {summary(ours)} | {summary(peer)} | {ratio:.2f} |")
+        samples = next(iter(self.samples.values()))[self.ours]
+        print(f"\n{machine()}; {len(samples)} round{'s' * (len(samples) > 1)}.\n")
+        titles = [self.ours, *(title for peer in self.peers for title in (peer, "Ratio"))]
+        print(f"| Measure | {' | '.join(titles)} |\n|---|{'---:|' * len(titles)}")
+        for measure, by_name in self.samples.items():
+            cells = [summary(ours := by_name[self.ours])]
+            for peer in (by_name[name] for name in self.peers):
+                # A round's contenders ran back to back, so a slow spell of the machine cancels out.
+                ratios = [a / b for a, b in zip(ours, peer or ours, strict=True) if b]
+                cells += [summary(peer), f"{statistics.median(ratios):.2f}"] if peer else ["", ""]
+            print(f"| {measure} | {' | '.join(cells)} |")
+
+
+def machine() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    cpu = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
+    return f"{cpu}, {len(os.sched_getaffinity(0))} cores"
 
 
 def summary(values: list[float]) -> str:
-    digits = 0 if min(values) >= 100 else 1
     low, middle, high = min(values), statistics.median(values), max(values)
-    return f"{middle:,.{digits}f} ({low:,.{digits}f} to {high:,.{digits}f})"
+    digits = 0 if low >= 100 else 1 if high >= 3 else 2
+    spread = f" ({low:,.{digits}f} to {high:,.{digits}f})" if len(values) > 1 else ""
+    return f"{middle:,.{digits}f}{spread}"

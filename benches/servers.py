@@ -7,11 +7,15 @@ import os
 import shlex
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+# The server then takes ONNX Runtime from the environment that runs the benchmark.
+os.environ.setdefault("VIRTUAL_ENV", sys.prefix)
 
 HOST = "127.0.0.1"
 START_SECONDS = 600

@@ -1,8 +1,7 @@
 //! The `despina` binary.
 
-/// A request makes dozens of small allocations, which cost less here than in the system's.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: despina_cli::Allocator = despina_cli::Allocator;
 
 fn main() -> ! {
     despina_cli::main()

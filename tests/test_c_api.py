@@ -174,7 +174,10 @@ def test_any_mixture_of_calls_gives_each_request_one_last_chunk(model, seed):
 
     def work(number):
         rng = random.Random(10 * seed + number)
-        for _ in range(150):
+        # While a model loads, most names are in use, so a slow load takes more calls.
+        for turn in range(5000):
+            if turn >= 150 and expected.total() > 100:
+                break
             act(rng)
             threading.Event().wait(rng.random() / 300)
 

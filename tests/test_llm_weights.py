@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import gguf
@@ -55,6 +56,21 @@ def test_every_kernel_set_agrees_and_quantising_stays_close(server, start):
         assert f"qwen3 Q8_0 {kernels} kernels" in other.log()
         errors = abs(prompt_logprobs(other, "qwen3") - GOLDENS["qwen3"])
         assert 0.002 < errors.mean() < 0.06
+
+
+def test_four_bit_weights_and_eight_bit_keys_stay_close(server, start):
+    def error(other):
+        return abs(prompt_logprobs(other, "qwen3") - GOLDENS["qwen3"]).mean()
+
+    def kv_tokens(other):
+        return int(re.search(r"^qwen3 .* for (\d+) tokens", other.log(), re.MULTILINE)[1])
+
+    memory = "--kv-cache-memory-bytes=8M"
+    small = start("--quantize=q4_0", memory, repository=server.repository)
+    short = start("--kv-cache-dtype=int8", memory, repository=server.repository)
+    assert "qwen3 Q4_0" in small.log()
+    assert error(server) < error(short) < 0.03 < error(small) < 0.3 * np.std(GOLDENS["qwen3"])
+    assert kv_tokens(short) > 1.5 * kv_tokens(small)
 
 
 def stored(name, weight, rng):

@@ -70,6 +70,37 @@ def test_cold_warm_and_uncached_answers_are_identical(server, start):
     assert cached.llm_metric("prefix_cache_hit_tokens_total", MODEL) > 16 * 256
 
 
+def test_speculation_changes_no_event_of_a_stream(server, start):
+    plain = start(REPO, "--num-speculative-tokens=0")
+    text = "The ferry leaves at dawn when the weather allows, and bicycles board first. " * 2
+    copy = {"messages": user(f"Repeat this word for word: {text}"), "temperature": 0}
+    fields = {
+        "name_of_the_ferry": {"type": "string", "maxLength": 9},
+        "built": {"enum": ["long ago"]},
+    }
+    schema = {"type": "object", "properties": fields, "required": [*fields]}
+    cases = [
+        copy | {"logprobs": True, "top_logprobs": 2},
+        copy | {"stop": "bicycles b", "temperature": 0.4},
+        copy | {"max_tokens": 11, "frequency_penalty": 0.1},
+        copy | {"guided_regex": "[A-Za-z ]{60}"},
+        {"messages": user("Describe a ferry."), "guided_json": schema, "logprobs": True},
+    ]
+    for case in cases:
+        body = {"model": MODEL, "stream": True, "seed": 3, "max_tokens": 40} | case
+        before = server.llm_metric("speculated_tokens_accepted_total", MODEL)
+        ours, theirs = (it.events("/v1/chat/completions", body)[:-1] for it in (server, plain))
+        assert [it["choices"] for it in ours] == [it["choices"] for it in theirs]
+        assert server.llm_metric("speculated_tokens_accepted_total", MODEL) > before, case
+    # The grammar's own end token is none of the model's.
+    grammar = {"grammar": 'start: "hello there big world" <end>'}
+    answer = server.call(
+        "/v1/completions", {"model": MODEL, "prompt": "Say:", "structured_outputs": grammar}
+    )
+    assert answer[1]["choices"][0]["text"] == "hello there big world"
+    assert plain.llm_metric("speculated_tokens_total", MODEL) == 0
+
+
 def test_an_idle_server_uses_no_cpu(server):
     server.openai().completions.create(model=MODEL, prompt="One, two,", max_tokens=2)
     time.sleep(0.2)

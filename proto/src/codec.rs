@@ -21,7 +21,7 @@ use crate::ModelInferRequest;
 
 // Two bytes on the wire can decode to hundreds in memory, so a message's size is no limit on its
 // cost. Only `raw_input_contents` is taken as it is.
-const SMALL_BYTES: usize = 16 << 10;
+pub const SMALL_BYTES: usize = 16 << 10;
 const MAX_FIELDS: usize = 1 << 17;
 const MAX_DECODED_BYTES: usize = 128 << 20;
 const RAW_INPUT_CONTENTS: u32 = 7;

@@ -3,7 +3,7 @@
 
 #![allow(clippy::large_enum_variant, reason = "prost chooses the layout")]
 
-mod codec;
+pub mod codec;
 
 include!(concat!(env!("OUT_DIR"), "/inference.rs"));
 

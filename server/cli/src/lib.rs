@@ -1,5 +1,7 @@
 //! The `despina` command: flags, wiring, start-up and shutdown. Only this crate knows all the others.
 
+#[allow(unsafe_code)]
+mod allocator;
 mod call;
 mod chat;
 mod check;
@@ -15,6 +17,8 @@ use std::io::{self, Write};
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, ValueEnum};
 use despina_openai::Sandbox;
 use despina_tensor::Result;
+
+pub use self::allocator::Allocator;
 
 /// An inference server for Triton model repositories and language models
 #[derive(Parser)]
@@ -54,6 +58,7 @@ enum Library {
 /// Must be the first thing that the process does.
 pub fn main() -> ! {
     process::prepare();
+    allocator::allow_huge_pages();
     #[cfg(feature = "llama-cpp")]
     despina_llm::allow_rehearsals();
     let matches = Command::command().mut_subcommand("serve", with_environment).get_matches();

@@ -4,7 +4,7 @@ use clap::{
     ArgAction, Args,
     builder::{BoolishValueParser, RangedU64ValueParser},
 };
-use despina_engine::Isa;
+use despina_engine::{Isa, KvFormat, Quantize};
 use despina_llm::{EngineChoice, LlmBackend, Settings, parse_byte_size};
 
 #[derive(Args)]
@@ -15,8 +15,16 @@ pub struct LlmFlags {
     engine: EngineChoice,
 
     /// Quantise float weights as they load
-    #[arg(long, value_name = "TYPE", default_value = "none", ignore_case = true, value_parser = ["none", "q8_0"])]
+    #[arg(long, value_name = "TYPE", default_value = "none", ignore_case = true, value_parser = ["none", "q8_0", "q4_0"])]
     quantize: String,
+
+    /// f16, or int8 for about twice the tokens in the same memory
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = |name: &str| KvFormat::parse(name).map_err(|expected| format!("expected {expected}")))]
+    kv_cache_dtype: KvFormat,
+
+    /// The most tokens to guess ahead for a choice, where that pays; it never changes an answer
+    #[arg(long, value_name = "N", default_value_t = Settings::DEFAULT.num_speculative_tokens, value_parser = between(0, Settings::MAX_GUESSES))]
+    num_speculative_tokens: usize,
 
     /// The most tokens in a prompt and its answer [default: the model's]
     #[arg(long, value_name = "TOKENS", value_parser = between(2, u32::MAX as usize))]
@@ -43,7 +51,7 @@ pub struct LlmFlags {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<String>,
 
-    /// avx512, avx2 or portable [default: the fastest that this CPU has]
+    /// avx512, avx2, neon or portable [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME", value_parser = kernels)]
     kernels: Option<Isa>,
 }
@@ -52,7 +60,9 @@ impl LlmFlags {
     pub fn backend(&self, threads: usize) -> LlmBackend {
         let defaults = Settings {
             engine: self.engine,
-            quantize: !self.quantize.eq_ignore_ascii_case("none"),
+            quantize: Quantize::parse(&self.quantize).expect("clap has checked it"),
+            kv_cache_dtype: self.kv_cache_dtype,
+            num_speculative_tokens: self.num_speculative_tokens,
             max_model_len: self.max_model_len,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes,
             max_num_seqs: self.max_num_seqs,

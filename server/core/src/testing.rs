@@ -22,7 +22,15 @@ pub fn config(more: &str) -> ModelConfig {
     Draft::from_text("config.pbtxt", text.as_bytes()).unwrap().config
 }
 
-pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
+pub fn model(text: &str, instances: Vec<Box<dyn Instance>>) -> Model {
+    tuned_model(text, instances, Default::default())
+}
+
+pub fn tuned_model(
+    more: &str,
+    instances: Vec<Box<dyn Instance>>,
+    latitude: scheduler::Latitude,
+) -> Model {
     let (config, folder, alive) = (config(more), Path::new(""), Alive::default());
     let signature = Arc::new(Signature::new(&config, folder).unwrap());
     let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
@@ -35,7 +43,7 @@ pub fn model(more: &str, instances: Vec<Box<dyn Instance>>) -> Model {
         limiter: None,
         alive: &alive,
     };
-    let scheduler = scheduler::start(&context, instances).unwrap();
+    let scheduler = scheduler::start(&context, instances, latitude).unwrap();
     let (statistics, engine, load_duration) = Default::default();
     Model {
         version: 1,

@@ -1,6 +1,6 @@
 //! One layer's attention for a step: stores the keys and values, and shares the rest among threads.
 
-use half::f16;
+use std::ops::Range;
 
 use crate::{
     Shape,
@@ -8,10 +8,10 @@ use crate::{
     forward::Row,
     kernels::{
         self,
-        attention::{self, Floats, Halves, Query, SPAN_PAGES, SPAN_TOKENS},
+        attention::{self, Floats, Query, SPAN_PAGES, SPAN_TOKENS, Span},
     },
     pages::PAGE_TOKENS,
-    simd::{Isa, LANES},
+    simd::{Isa, LANES, Line},
     threads::Threads,
     weights::STRIP,
 };
@@ -20,6 +20,8 @@ use crate::{
 const MAX_TILE_ROWS: usize = 16;
 /// With fewer tasks than this for each thread, some would stand idle.
 const TASKS_A_THREAD: usize = 4;
+
+const NO_SPAN: &Span<'_> = &[&[]; SPAN_PAGES];
 
 /// KV memory is indexed by page, layer and KV head, so that it is touched a page at a time.
 pub struct Attention<'a> {
@@ -56,41 +58,38 @@ pub struct Division {
     row_length: usize,
 }
 
+/// Some rows read one span together.
+struct Visit<'a> {
+    span: usize,
+    rows: Range<usize>,
+    pages: Span<'a>,
+}
+
 impl Attention<'_> {
-    pub fn store(&self, threads: &mut Threads, locals: &mut [Local], memory: &mut [Halves]) {
-        let &Shape { kv_heads, head_size: size, .. } = self.shape;
-        let (offsets, length) = (Offsets::of(self.shape), attention::page_length(size));
-        let (first, width) = (self.layer * kv_heads, size.div_ceil(LANES));
-        let page_length = self.shape.windows.len() * kv_heads * length;
-        let store_row =
-            |local: &mut Local, head: usize, row: &Row<'_>, qkv: &[f32], page: &mut [Halves]| {
-                let ((keys, values), slot) = (page.split_at_mut(size), row.position % PAGE_TOKENS);
-                let value = &qkv[offsets.values + head * size..][..size];
-                kernels::to_halves(self.isa, value, &mut values[slot * width..][..width]);
-                local.key.resize(width, [f16::ZERO; LANES]);
-                kernels::to_halves(
-                    self.isa,
-                    &qkv[offsets.keys + head * size..][..size],
-                    &mut local.key,
-                );
-                keys.iter_mut()
-                    .zip(local.key.as_flattened())
-                    .for_each(|(to, from)| to[slot] = *from);
-            };
+    pub fn store(&self, threads: &mut Threads, locals: &mut [Local], memory: &mut [Line]) {
+        let &Shape { kv_heads, head_size: size, kv_format, .. } = self.shape;
+        let (offsets, length) = (Offsets::of(self.shape), kv_format.page_lines(size));
+        let (first, page_length) =
+            (self.layer * kv_heads, self.shape.windows.len() * kv_heads * length);
+        let store_row = |head: usize, row: &Row<'_>, qkv: &[f32], page: &mut [Line]| {
+            let pair =
+                [offsets.keys, offsets.values].map(|start| &qkv[start + head * size..][..size]);
+            kernels::page::store(self.isa, kv_format, page, row.position % PAGE_TOKENS, pair);
+        };
         let rows = || self.rows.iter().zip(self.qkv.chunks_exact(offsets.end));
         let page_of = |row: &Row<'_>| row.pages[row.position / PAGE_TOKENS] as usize;
         if let [row] = self.rows {
             // Too little work to be worth a phase.
             let heads = memory[page_of(row) * page_length + first * length..].chunks_mut(length);
             for (head, page) in heads.take(kv_heads).enumerate() {
-                store_row(&mut locals[0], head, row, self.qkv, page);
+                store_row(head, row, self.qkv, page);
             }
             return;
         }
         let heads = first..first + kv_heads;
-        threads.columns(locals, memory, page_length, heads, length, |local, at, mut pages| {
+        threads.columns(locals, memory, page_length, heads, length, |_, at, mut pages| {
             for (row, qkv) in rows() {
-                store_row(local, at - first, row, qkv, pages.row(page_of(row)));
+                store_row(at - first, row, qkv, pages.row(page_of(row)));
             }
         });
     }
@@ -99,7 +98,7 @@ impl Attention<'_> {
         &self,
         threads: &mut Threads,
         locals: &mut [Local],
-        memory: &[Halves],
+        memory: &[Line],
         partials: &mut Vec<Floats>,
     ) -> Division {
         let division = self.divide(threads.count());
@@ -116,25 +115,33 @@ impl Attention<'_> {
             let length = attention::partial_length(self.shape.head_size);
             partials.chunks_exact_mut(length).for_each(attention::clear);
             local.partials.resize(6 * length, [0.0; LANES]);
-            let mut queries = Vec::with_capacity(rows.len() * row_length / length);
-            for span in spans {
-                let mut first = rows.start;
-                while first < rows.end {
-                    let (count, pages) = self.gather(head, span, first..rows.end, &mut queries);
-                    if let Some(pages) = pages {
-                        let pages = pages.map(|page| self.page(memory, page, head));
-                        let partials = &mut partials[(first - rows.start) * row_length..];
-                        let partials = &mut partials[..count * row_length];
-                        attention::attend(
-                            self.isa,
-                            &pages,
-                            &queries,
-                            partials,
-                            &mut local.partials,
-                        );
-                    }
-                    first += count;
+            let (mut queries, mut visits) = (Vec::new(), Vec::new());
+            // The task after a lone span is likely to be this thread's too.
+            for span in spans.start..spans.end + usize::from(parts > 1) {
+                self.plan(head, span, rows.clone(), memory, &mut visits);
+            }
+            for (at, visit) in visits.iter().enumerate().filter(|it| spans.contains(&it.1.span)) {
+                let next = visits.get(at + 1).map_or(NO_SPAN, |next| &next.pages);
+                let fetched = std::mem::replace(&mut local.fetched, next[0].as_ptr().addr());
+                if fetched != visit.pages[0].as_ptr().addr() {
+                    attention::prefetch(self.isa, &visit.pages);
                 }
+                queries.clear();
+                visit
+                    .rows
+                    .clone()
+                    .for_each(|row| queries.extend(self.queries(head, visit.span, row)));
+                let partials = &mut partials[(visit.rows.start - rows.start) * row_length..];
+                let partials = &mut partials[..visit.rows.len() * row_length];
+                let (format, spare) = (self.shape.kv_format, &mut local.partials);
+                attention::attend(
+                    self.isa,
+                    format,
+                    [&visit.pages, next],
+                    &queries,
+                    partials,
+                    spare,
+                );
             }
         });
         division
@@ -177,42 +184,57 @@ impl Attention<'_> {
         Division { tile_rows, tiles, parts, row_length }
     }
 
-    /// Takes the leading `rows` that read the same pages in a span: those of one chunk, or of
-    /// sequences with a common prefix. Gives their count, and the pages unless they read none.
-    fn gather<'q>(
-        &'q self,
+    /// Adds a visit for each run of `rows` that read the same pages in a span: those of one chunk, or
+    /// of sequences with a common prefix.
+    fn plan<'m>(
+        &self,
         head: usize,
         span: usize,
-        rows: std::ops::Range<usize>,
-        queries: &mut Vec<Query<'q>>,
-    ) -> (usize, Option<[u32; SPAN_PAGES]>) {
-        let (size, group) = (self.shape.head_size, self.shape.heads / self.shape.kv_heads);
-        let (start, row_length) = (span * SPAN_TOKENS, Offsets::of(self.shape).end);
-        let mut common: &[u32] = &[];
-        queries.clear();
-        for at in rows {
-            let Row { position, pages } = self.rows[at];
-            let within = |token: usize| token.clamp(start, start + SPAN_TOKENS) - start;
-            let earliest = (position + 1).saturating_sub(self.shape.windows[self.layer]);
-            let keys = within(earliest)..within(position + 1);
-            if keys.is_empty() {
-                break;
+        mut rows: Range<usize>,
+        memory: &'m [Line],
+        visits: &mut Vec<Visit<'m>>,
+    ) {
+        while !rows.is_empty() {
+            let (mut common, mut end): (&[u32], _) = (&[], rows.start);
+            while let Some(keys) =
+                (end < rows.end).then(|| self.keys(span, end)).filter(|it| !it.is_empty())
+            {
+                let pages =
+                    &self.rows[end].pages[span * SPAN_PAGES..][..keys.end.div_ceil(PAGE_TOKENS)];
+                if pages.iter().zip(common).any(|(own, other)| own != other) {
+                    break;
+                }
+                (common, end) = (if pages.len() > common.len() { pages } else { common }, end + 1);
             }
-            let pages = &pages[span * SPAN_PAGES..][..keys.end.div_ceil(PAGE_TOKENS)];
-            if pages.iter().zip(common).any(|(own, other)| own != other) {
-                break;
+            if let Some(last) = common.last() {
+                let page = |at| self.page(memory, *common.get(at).unwrap_or(last), head);
+                visits.push(Visit {
+                    span,
+                    rows: rows.start..end,
+                    pages: std::array::from_fn(page),
+                });
             }
-            common = if pages.len() > common.len() { pages } else { common };
-            let vectors = self.qkv[at * row_length + head * group * size..].chunks_exact(size);
-            queries.extend(vectors.take(group).map(|vector| Query { vector, keys: keys.clone() }));
+            rows.start = end.max(rows.start + 1);
         }
-        let pages =
-            common.last().map(|last| std::array::from_fn(|at| *common.get(at).unwrap_or(last)));
-        ((queries.len() / group).max(1), pages)
     }
 
-    fn page<'m>(&self, memory: &'m [Halves], page: u32, head: usize) -> &'m [Halves] {
-        let length = attention::page_length(self.shape.head_size);
+    /// The tokens of a span that a row attends to.
+    fn keys(&self, span: usize, row: usize) -> Range<usize> {
+        let (start, end) = (span * SPAN_TOKENS, self.rows[row].position + 1);
+        let within = |token: usize| token.clamp(start, start + SPAN_TOKENS) - start;
+        within(end.saturating_sub(self.shape.windows[self.layer]))..within(end)
+    }
+
+    fn queries(&self, head: usize, span: usize, row: usize) -> impl Iterator<Item = Query<'_>> {
+        let (size, group) = (self.shape.head_size, self.shape.heads / self.shape.kv_heads);
+        let (start, keys) =
+            (row * Offsets::of(self.shape).end + head * group * size, self.keys(span, row));
+        let vectors = self.qkv[start..].chunks_exact(size).take(group);
+        vectors.map(move |vector| Query { vector, keys: keys.clone() })
+    }
+
+    fn page<'m>(&self, memory: &'m [Line], page: u32, head: usize) -> &'m [Line] {
+        let length = self.shape.kv_format.page_lines(self.shape.head_size);
         let layer = page as usize * self.shape.windows.len() + self.layer;
         &memory[(layer * self.shape.kv_heads + head) * length..][..length]
     }

@@ -1,13 +1,10 @@
 //! The threads of a forward pass, and how they share rows and matrix products.
 
 use crate::{
-    kernels::{
-        self, Outputs,
-        attention::{Floats, Halves},
-    },
-    simd::{Isa, Line},
+    kernels::{self, Outputs, attention::Floats},
+    simd::Isa,
     threads::Threads,
-    weights::{BLOCK, Linear},
+    weights::{Arena, BLOCK, Linear},
 };
 
 /// Work on fewer rows than this takes less time than handing it over.
@@ -26,12 +23,13 @@ pub struct Local {
     thread: usize,
     outputs: Vec<Outputs>,
     pub row: Vec<f32>,
-    pub key: Vec<Halves>,
     pub partials: Vec<Floats>,
+    /// The address of the span that attention last prefetched.
+    pub fetched: usize,
 }
 
 pub struct Product<'a> {
-    pub arena: &'a [Line],
+    pub arena: &'a Arena,
     pub linear: &'a Linear,
     pub input: &'a [f32],
     /// The product after this one, whose first weights are fetched meanwhile.

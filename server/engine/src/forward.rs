@@ -1,19 +1,14 @@
 //! The forward pass of a decoder, over the rows of one step.
 
-use bytemuck::cast_slice;
-
 use crate::{
-    Shape, Token,
+    KvFormat, Shape, Token,
     attention::{Attention, Offsets},
     crew::{Crew, Product, first},
-    kernels::{
-        self,
-        attention::{Floats, Halves},
-    },
+    kernels::{self, attention::Floats},
     pages::Page,
     simd::{Isa, Line},
     threads::Threads,
-    weights::{BLOCK, Layer, Linear, STRIP, Weights},
+    weights::{Arena, BLOCK, Layer, Linear, STRIP, Weights},
 };
 
 /// One token of a step.
@@ -21,6 +16,8 @@ use crate::{
 pub struct Row<'a> {
     pub position: usize,
     pub pages: &'a [Page],
+    /// Its logits are given after those of the row before it, on the same thread.
+    pub is_guess: bool,
 }
 
 pub struct Decoder {
@@ -55,11 +52,11 @@ impl Decoder {
         tokens: &[Token],
         mut rows: Vec<Row<'_>>,
         wanted: &[usize],
-        memory: &mut [Halves],
+        memory: &mut [Line],
         on_logits: impl Fn(usize, &mut [f32]) + Sync,
     ) {
         let Self { shape, weights, crew, buffers } = self;
-        let mut pass = Pass { shape, weights, arena: cast_slice(&weights.arena), crew, buffers };
+        let mut pass = Pass { shape, weights, arena: &weights.arena, crew, buffers };
         pass.embed(tokens, &rows);
         for (number, layer) in weights.layers.iter().enumerate() {
             let next = weights.layers.get(number + 1).map(|layer| &layer.qkv);
@@ -74,14 +71,14 @@ impl Decoder {
             pass.attend(number, layer, &rows, memory);
             pass.feed_forward(layer, rows.len(), next.unwrap_or(&weights.head));
         }
-        pass.predict(rows.len(), on_logits);
+        pass.predict(&rows, on_logits);
     }
 }
 
 struct Pass<'a> {
     shape: &'a Shape,
     weights: &'a Weights,
-    arena: &'a [Line],
+    arena: &'a Arena,
     crew: &'a mut Crew,
     buffers: &'a mut Buffers,
 }
@@ -103,7 +100,7 @@ impl Pass<'_> {
     }
 
     /// Computes the queries, and stores the keys and values.
-    fn project(&mut self, number: usize, layer: &Layer, rows: &[Row<'_>], memory: &mut [Halves]) {
+    fn project(&mut self, number: usize, layer: &Layer, rows: &[Row<'_>], memory: &mut [Line]) {
         let (shape, isa, offsets) = (self.shape, self.crew.isa, Offsets::of(self.shape));
         self.normalize(&layer.attention_norm, &layer.qkv, rows.len());
         let Buffers { input, qkv, angles, .. } = &mut *self.buffers;
@@ -123,6 +120,9 @@ impl Pass<'_> {
                     }
                 }
                 kernels::rotate(isa, heads, &angles[at * size..][..size], scale);
+                if shape.kv_format == KvFormat::Int8 {
+                    kernels::page::spread(isa, heads, size);
+                }
             }
         });
         let attention = Attention { isa, shape, layer: number, rows, qkv };
@@ -138,7 +138,7 @@ impl Pass<'_> {
         wanted.iter().map(|&at| rows[at]).collect()
     }
 
-    fn attend(&mut self, number: usize, layer: &Layer, rows: &[Row<'_>], memory: &[Halves]) {
+    fn attend(&mut self, number: usize, layer: &Layer, rows: &[Row<'_>], memory: &[Line]) {
         let (width, crew) = (self.width(), &mut *self.crew);
         let Buffers { input, qkv, partials, residual, .. } = &mut *self.buffers;
         let attention = Attention { isa: crew.isa, shape: self.shape, layer: number, rows, qkv };
@@ -164,16 +164,29 @@ impl Pass<'_> {
         self.crew.multiply(product, &mut residual[..rows * width], STRIP, accumulate);
     }
 
-    fn predict(&mut self, rows: usize, on_logits: impl Fn(usize, &mut [f32]) + Sync) {
+    fn predict(&mut self, rows: &[Row<'_>], on_logits: impl Fn(usize, &mut [f32]) + Sync) {
         let Weights { norm, head, layers, .. } = self.weights;
-        self.normalize(norm, head, rows);
+        self.normalize(norm, head, rows.len());
         let (width, vocabulary) = (head.tasks() * STRIP, self.shape.vocabulary);
         let Buffers { input, logits, .. } = &mut *self.buffers;
-        let logits = first(logits, rows * width);
+        let mut logits = first(logits, rows.len() * width);
         let product = Product { arena: self.arena, linear: head, input, next: &layers[0].qkv };
         self.crew.multiply(product, logits, STRIP, |from, to| to.copy_from_slice(from));
         let Crew { threads, locals, .. } = self.crew;
-        threads.chunks(locals, logits, width, |_, at, row| on_logits(at, &mut row[..vocabulary]));
+        let (mut runs, mut start) = (Vec::new(), 0);
+        for run in rows.chunk_by(|_, next| next.is_guess) {
+            runs.push((
+                start,
+                logits.split_off_mut(..run.len() * width).expect("it has every row"),
+            ));
+            start += run.len();
+        }
+        threads.chunks(locals, &mut runs, 1, |_, _, run| {
+            let (start, logits) = &mut run[0];
+            for (at, row) in (*start..).zip(logits.chunks_exact_mut(width)) {
+                on_logits(at, &mut row[..vocabulary]);
+            }
+        });
     }
 
     /// Makes the normalised residual the input of `linear`.

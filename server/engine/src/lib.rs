@@ -32,11 +32,12 @@ pub use self::{
     cache::{Cache, Prefix},
     encoder::{Dense, Encoder, EncoderCheckpoint, EncoderShape, Text},
     files::{Checkpoint, Metadata, shard_names},
-    kernels::{exponentiate, maximum},
+    kernels::{exponentiate, maximum, page::KvFormat, peaks},
     native::{Native, Options},
     pages::{PAGE_TOKENS, Pages, Table},
     shape::Shape,
     simd::Isa,
+    weights::Quantize,
 };
 
 pub type Token = u32;
@@ -66,6 +67,20 @@ pub trait Engine: Send {
     /// Adds a chunk to the next step: those of `tokens` that are not yet computed. Positions from
     /// `logits_from` on get logits. No sequence may be freed between this and the step.
     fn enlist(&mut self, sequence: Sequence, tokens: &[Token], logits_from: usize);
+
+    /// Only an engine with batch invariance can take guesses and leave its answers as they were.
+    fn takes_guesses(&self) -> bool {
+        false
+    }
+
+    /// Lengthens the step's `chunk`, which wants logits at its end, by tokens that may follow it. They
+    /// get logits too, in order and on one thread. Gives whether it could.
+    fn guess(&mut self, _chunk: usize, _guesses: &[Token]) -> bool {
+        false
+    }
+
+    /// Counts `tokens` as computed, which end in a guess of the last step that was right.
+    fn confirm(&mut self, _sequence: Sequence, _tokens: &[Token]) {}
 
     /// Computes the chunks. After an error, every sequence must be freed.
     fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()>;

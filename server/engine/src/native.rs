@@ -7,7 +7,7 @@ use despina_tensor::{Error, Result};
 use memmap2::MmapMut;
 
 use crate::{
-    Cache, Checkpoint, Engine, Isa, OnLogits, Prefix, Sequence, Token,
+    Cache, Checkpoint, Engine, Isa, OnLogits, Prefix, Quantize, Sequence, Token,
     forward::{Decoder, Row},
     pages::{Pages, Table},
     threads::Threads,
@@ -17,8 +17,8 @@ use crate::{
 pub struct Options {
     pub isa: Isa,
     pub threads: usize,
-    /// Whether float weights become Q8_0.
-    pub quantize: bool,
+    /// What float weights become.
+    pub quantize: Option<Quantize>,
     pub pages: usize,
 }
 
@@ -36,6 +36,8 @@ struct Chunk {
     position: usize,
     tokens: Vec<Token>,
     logits_from: usize,
+    /// The position of the first guess.
+    known: usize,
 }
 
 const LIVE: &str = "a sequence is used only until it is freed";
@@ -91,8 +93,26 @@ impl Engine for Native {
         let table = self.tables[sequence.0].as_mut().expect(LIVE);
         let position = table.computed;
         self.pages.advance(table, tokens);
-        let tokens = tokens[position..].to_vec();
-        self.chunks.push(Chunk { sequence, position, tokens, logits_from });
+        let (tokens, known) = (tokens[position..].to_vec(), tokens.len());
+        self.chunks.push(Chunk { sequence, position, tokens, logits_from, known });
+    }
+
+    fn takes_guesses(&self) -> bool {
+        true
+    }
+
+    /// A guess lies in a page that nobody else can find, until it is confirmed or written over.
+    fn guess(&mut self, chunk: usize, guesses: &[Token]) -> bool {
+        let Chunk { sequence, known, .. } = self.chunks[chunk];
+        // A grammar can force its own end token, which the model lacks.
+        let exist = guesses.iter().all(|&token| (token as usize) < self.decoder.shape.vocabulary);
+        let fits = exist && self.grow(sequence, known + guesses.len());
+        self.chunks[chunk].tokens.extend(guesses.iter().filter(|_| fits));
+        fits
+    }
+
+    fn confirm(&mut self, sequence: Sequence, tokens: &[Token]) {
+        self.pages.advance(self.tables[sequence.0].as_mut().expect(LIVE), tokens);
     }
 
     fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()> {
@@ -108,7 +128,7 @@ impl Engine for Native {
                     wanted.push(rows.len());
                     places.push((*number, position));
                 }
-                rows.push(Row { position, pages: pages(chunk) });
+                rows.push(Row { position, pages: pages(chunk), is_guess: position >= chunk.known });
             }
         }
         if rows.is_empty() {

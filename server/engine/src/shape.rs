@@ -4,10 +4,11 @@ use despina_tensor::{Error, Quoted, Result};
 use serde::Deserialize;
 
 use crate::{
-    Metadata,
+    KvFormat, Metadata,
     architectures::{self, Architecture},
     files::Tensors,
     rope::{Rope, Scaling},
+    simd::Line,
 };
 
 const MAX_SIZE: usize = 1 << 24;
@@ -18,6 +19,8 @@ pub struct Shape {
     pub vocabulary: usize,
     /// The most tokens that the model was made for.
     pub context: usize,
+    /// F16, unless it is changed before the model is loaded.
+    pub kv_format: KvFormat,
     pub(crate) architecture: &'static Architecture,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
@@ -183,14 +186,17 @@ impl Shape {
                 .collect::<Result<_>>()?,
             epsilon: config.rms_norm_eps.unwrap_or(1e-6),
             rope,
+            kv_format: KvFormat::F16,
             is_tied: config.tie_word_embeddings.unwrap_or(false),
         })
     }
 
     /// The KV memory that a page of tokens takes.
     pub fn page_bytes(&self) -> usize {
-        use crate::kernels::attention::{Halves, page_length};
-        self.windows.len() * self.kv_heads * page_length(self.head_size) * size_of::<Halves>()
+        self.windows.len()
+            * self.kv_heads
+            * self.kv_format.page_lines(self.head_size)
+            * size_of::<Line>()
     }
 }
 

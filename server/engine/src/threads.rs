@@ -286,6 +286,15 @@ mod tests {
     }
 
     #[test]
+    fn shares_are_even_and_leave_no_gap_for_up_to_64_threads() {
+        for (threads, tasks) in (1..=64).flat_map(|threads| (0..300).map(move |it| (threads, it))) {
+            let shares = Vec::from_iter((0..threads).map(|thread| share(tasks, thread, threads)));
+            assert!(shares.iter().all(|share| share.len().abs_diff(tasks / threads) <= 1));
+            assert!(shares.into_iter().flatten().eq(0..tasks));
+        }
+    }
+
+    #[test]
     fn a_panic_reaches_the_caller_and_the_threads_go_on() {
         let (mut threads, mut buffer) = (Threads::start(2).unwrap(), [0; 8]);
         let failing = || threads.chunks(&mut [(); 2], &mut buffer, 1, |(), at, _| assert!(at != 6));

@@ -116,6 +116,11 @@ impl BufferMut {
         self.bytes.extend_from_slice(bytes);
     }
 
+    /// Makes room for so many more bytes.
+    pub fn reserve(&mut self, byte_size: usize) {
+        self.bytes.reserve_exact(byte_size);
+    }
+
     pub fn append(&mut self, buffer: &Buffer) {
         match buffer {
             Buffer::Host(bytes) => self.extend_from_slice(bytes),

@@ -127,6 +127,11 @@ impl Guide {
         Ok(())
     }
 
+    /// The tokens that must come next.
+    pub fn forced(&mut self) -> Vec<Token> {
+        self.0.compute_ff_tokens()
+    }
+
     /// Takes a token that was allowed, and is no end. Gives whether nothing can follow it.
     pub fn advance(&mut self, token: Token) -> Result<bool> {
         self.0.consume_token(token).map_err(stuck)?;

@@ -4,16 +4,17 @@ use std::{collections::BTreeMap, sync::Arc, time::Instant};
 
 use despina_core::{Reply, scheduler::Place, statistics::Phases};
 use despina_engine::{Cache, Engine, Isa};
-use despina_tensor::{Error, Result};
-use despina_text::{Guide, Language, Scored, Token};
+use despina_tensor::Result;
+use despina_text::Language;
 use parking_lot::Mutex;
 
 use crate::{
+    guesser::Tariff,
     ledger::Ledger,
     metrics::Metrics,
     order::Order,
-    sampler::{self, Sampler},
-    scheduler::{Entry, Limits, Scheduler},
+    owner::{Outcome, Owner, compute},
+    scheduler::{Limits, Scheduler},
     stream::Stream,
 };
 
@@ -22,30 +23,14 @@ pub struct Generator {
     pub metrics: Arc<Mutex<Metrics>>,
     /// In a cluster.
     pub ledger: Option<Arc<Ledger>>,
+    /// For one choice in one step.
+    pub max_guesses: usize,
+    tariff: Tariff,
     engine: Box<dyn Engine>,
     isa: Isa,
     scheduler: Scheduler<Owner>,
     streams: BTreeMap<u64, Stream>,
     next_id: u64,
-}
-
-/// Each choice is a sequence. They share their prompt as any sequences would, through the cache.
-pub struct Owner {
-    pub stream: u64,
-    pub choice: usize,
-    pub order: Arc<Order>,
-    guide: Option<Mutex<Guide>>,
-}
-
-/// What the logits at one position gave.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Outcome {
-    PromptScore(Scored),
-    /// With whether its constraint lets nothing follow it.
-    Token(Token, Option<Scored>, bool),
-    /// The prompt is computed, and no token was asked for.
-    Nothing,
-    Failure(Error),
 }
 
 impl Generator {
@@ -55,6 +40,8 @@ impl Generator {
             language,
             metrics: Arc::default(),
             ledger: None,
+            max_guesses: 0,
+            tariff: Tariff::default(),
             engine,
             isa,
             scheduler,
@@ -112,12 +99,16 @@ impl Generator {
                 stream.reply.start(started);
             }
         }
+        let guessed = self.speculate(&chunks);
         // Before the step, since what is routed here from now on will find those pages.
         self.publish();
         let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
         self.ledger.iter().for_each(|ledger| ledger.set_stepping(true));
         let outcomes = compute(&mut *self.engine, self.isa, &entries);
         self.ledger.iter().for_each(|ledger| ledger.set_stepping(false));
+        if !chunks.is_empty() && self.scheduler.planned == chunks.len() {
+            self.tariff.observe(chunks.len() + guessed, started.elapsed().as_secs_f64());
+        }
         if let Some(stream) =
             entries.first().and_then(|entry| self.streams.get(&entry.owner.stream))
         {
@@ -143,6 +134,20 @@ impl Generator {
         self.review();
         self.answer(ended);
         !chunks.is_empty()
+    }
+
+    /// Gives how many tokens were guessed.
+    fn speculate(&mut self, chunks: &[usize]) -> usize {
+        let (mut bill, mut count) = (self.tariff.bill(self.scheduler.planned), 0);
+        let spare = self.scheduler.spare();
+        for (chunk, &at) in chunks.iter().enumerate() {
+            let most = self.max_guesses.min(spare - count);
+            let entry = &mut self.scheduler.running[at];
+            entry.speculate(&mut *self.engine, chunk, most, &mut bill);
+            count += entry.guessed;
+        }
+        self.metrics.lock().guessed_tokens += count as u64;
+        count
     }
 
     /// Frees what has ended or lost its caller, and pauses what its caller is slow to read.
@@ -174,8 +179,12 @@ impl Generator {
         let tokenizer = &self.language.tokenizer;
         for (at, outcome) in outcomes {
             let entry = &mut self.scheduler.running[at];
-            let Owner { stream: id, choice, ref order, .. } = entry.owner;
+            let Owner { stream: id, choice, .. } = entry.owner;
             let Some(stream) = self.streams.get_mut(&id) else { continue };
+            if stream.answer.choices[choice].finish.is_some() {
+                continue;
+            }
+            let mut was_guessed = false;
             match outcome {
                 Outcome::PromptScore(score) => {
                     stream.answer.prompt_scores.get_or_insert_default().push(score);
@@ -187,14 +196,16 @@ impl Generator {
                 }
                 Outcome::Nothing => stream.push(choice, None, None, true, tokenizer),
                 Outcome::Token(token, score, is_last) => {
-                    entry.tokens.push(token);
                     stream.push(choice, Some(token), score, is_last, tokenizer);
+                    was_guessed = entry.take(&mut *self.engine, token, self.max_guesses > 0);
+                    metrics.right_guesses += u64::from(was_guessed);
                     metrics.generated_tokens += 1;
                 }
             }
             match stream.last_tokens[choice].replace(now) {
                 Some(last) => metrics.inter_token.record((now - last).as_secs_f64()),
                 None if choice == stream.lead => {
+                    let order = &entry.owner.order;
                     // The last token that it came with has had to be computed.
                     let before =
                         order.prompt.len() - usize::from(order.earlier(choice) == Some(&[]));
@@ -204,6 +215,11 @@ impl Generator {
                     metrics.cached_tokens += cached as u64;
                 }
                 None => {}
+            }
+            // Another token follows, and tools that measure a stream count its responses.
+            let goes_on = was_guessed && stream.answer.choices[choice].finish.is_none();
+            if let Err(error) = if goes_on { stream.flush(tokenizer) } else { Ok(()) } {
+                failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
             }
         }
         failed
@@ -217,11 +233,7 @@ impl Generator {
         }
         let mut failed = Vec::new();
         for (&id, stream) in &mut self.streams {
-            if stream.answer.has_news() && stream.reply.has_room() {
-                let sent =
-                    stream.response(tokenizer).and_then(|response| stream.reply.send(response));
-                failed.extend(sent.err().map(|error| (id, error)));
-            }
+            failed.extend(stream.flush(tokenizer).err().map(|error| (id, error)));
         }
         for (id, error) in &failed {
             self.streams
@@ -233,76 +245,4 @@ impl Generator {
             self.review();
         }
     }
-}
-
-impl Owner {
-    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Result<Self> {
-        let (mut guide, earlier) = (order.guide.clone(), order.earlier(choice).unwrap_or_default());
-        if let Some(guide) = &mut guide {
-            earlier.iter().try_for_each(|&token| guide.advance(token).map(drop))?;
-        }
-        Ok(Self { stream, choice, guide: guide.map(Mutex::new), order })
-    }
-
-    pub fn into_entry(self, salt: Arc<[u8]>) -> Entry<Self> {
-        let order = &*self.order;
-        let tokens = [&order.prompt, order.earlier(self.choice).unwrap_or_default()].concat();
-        let is_scored = order.sampling.prompt_logprobs.is_some() && self.choice == 0;
-        let logits_from = if is_scored { 0 } else { tokens.len() - 1 };
-        Entry::new(self, tokens, logits_from, salt)
-    }
-
-    fn outcome(
-        &self,
-        isa: Isa,
-        tokens: &[Token],
-        position: usize,
-        logits: &mut [f32],
-    ) -> Result<Outcome> {
-        let order = &*self.order;
-        let no_token = || Error::internal("no token can be chosen: the logits are not finite");
-        if let Some(&next) = tokens.get(position + 1) {
-            let top = order.sampling.prompt_logprobs.unwrap_or(0);
-            return sampler::score(isa, logits, next, top)
-                .map(Outcome::PromptScore)
-                .ok_or_else(no_token);
-        } else if order.max_tokens == 0 {
-            return Ok(Outcome::Nothing);
-        }
-        let mut own_logits = order.scores().map(|top| (logits.to_vec(), top));
-        let mut guide = self.guide.as_ref().map(Mutex::lock);
-        guide.iter_mut().try_for_each(|guide| guide.restrict(logits, &order.end_tokens))?;
-        let sampler = Sampler { isa, order, choice: self.choice };
-        let token = sampler.choose(tokens, logits).ok_or_else(|| match guide.is_some() {
-            true => Error::invalid(
-                "each token that the constraint allows is ruled out by min_tokens, bad_words or logit_bias; drop one of them",
-            ),
-            false => no_token(),
-        })?;
-        let score = own_logits
-            .as_mut()
-            .map(|(own, top)| sampler::score(isa, own, token, *top).ok_or_else(no_token));
-        let guide = guide.as_mut().filter(|_| !order.end_tokens.contains(&token));
-        Ok(Outcome::Token(
-            token,
-            score.transpose()?,
-            guide.map_or(Ok(false), |it| it.advance(token))?,
-        ))
-    }
-}
-
-/// Runs the enlisted step, whose chunks are those of `entries`. The outcomes are in order.
-pub fn compute(
-    engine: &mut dyn Engine,
-    isa: Isa,
-    entries: &[&Entry<Owner>],
-) -> Result<Vec<(usize, Outcome)>> {
-    let outcomes = Mutex::new(Vec::new());
-    engine.step(&|chunk, position, logits| {
-        let outcome = entries[chunk].owner.outcome(isa, &entries[chunk].tokens, position, logits);
-        outcomes.lock().push((chunk, position, outcome.unwrap_or_else(Outcome::Failure)));
-    })?;
-    let mut outcomes = outcomes.into_inner();
-    outcomes.sort_unstable_by_key(|&(chunk, position, _)| (chunk, position));
-    Ok(outcomes.into_iter().map(|(chunk, _, outcome)| (chunk, outcome)).collect())
 }

@@ -7,11 +7,13 @@ mod answer;
 mod choice;
 mod engines;
 mod generator;
+mod guesser;
 mod language;
 mod ledger;
 mod memory;
 mod metrics;
 mod order;
+mod owner;
 mod relay;
 mod sampler;
 pub mod scheduler;
@@ -154,9 +156,11 @@ impl Plan for LlmPlan {
         );
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
         let language = Arc::new(language);
+        let can_guess = engine.takes_guesses();
         let mut generator = Generator::new(engine, isa, Arc::clone(&language), limits);
         let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
         generator.ledger = on_change.map(|it| Arc::new(Ledger::new(fingerprint, page_bytes, it)));
+        generator.max_guesses = if can_guess { settings.num_speculative_tokens } else { 0 };
         generator.publish();
         let worker = Worker::start(context, generator, settings.enable_prefix_caching, &threads)?;
         Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })

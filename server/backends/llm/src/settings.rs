@@ -4,6 +4,7 @@
 use std::path::Path;
 
 use despina_core::config::Draft;
+use despina_engine::{KvFormat, Quantize};
 use despina_tensor::Result;
 use despina_text::{Fault, Fields, read_settings};
 use serde_json::Value;
@@ -20,7 +21,9 @@ pub struct Settings {
     /// A file.
     pub chat_template: Option<String>,
     pub engine: EngineChoice,
-    pub quantize: bool,
+    pub quantize: Option<Quantize>,
+    pub kv_cache_dtype: KvFormat,
+    pub num_speculative_tokens: usize,
     pub max_model_len: Option<usize>,
     pub kv_cache_memory_bytes: Option<usize>,
     pub max_num_seqs: usize,
@@ -35,7 +38,9 @@ impl Settings {
         tokenizer: None,
         chat_template: None,
         engine: EngineChoice::Auto,
-        quantize: false,
+        quantize: None,
+        kv_cache_dtype: KvFormat::F16,
+        num_speculative_tokens: 16,
         max_model_len: None,
         kv_cache_memory_bytes: None,
         max_num_seqs: 128,
@@ -43,6 +48,7 @@ impl Settings {
         enable_prefix_caching: true,
     };
     pub const MAX_SEQUENCES: usize = 1024;
+    pub const MAX_GUESSES: usize = 64;
     pub const MAX_STEP_TOKENS: usize = 16_384;
 
     pub(crate) fn for_model(&self, draft: &mut Draft, version_folder: &Path) -> Result<Self> {
@@ -55,12 +61,14 @@ impl Settings {
 
     /// Takes the keys that it knows, with `self` for the rest.
     pub fn read(&self, fields: &mut Fields) -> Result<Self, Fault> {
-        let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
-            None => self.quantize,
-            Some("q8_0") => true,
-            Some("none") => false,
-            Some(other) => return Err(Fault::mismatch("quantize", "q8_0 or none", &other.into())),
-        };
+        let quantize = fields.text("quantize")?.map(|name| {
+            Quantize::parse(&name)
+                .map_err(|expected| Fault::mismatch("quantize", expected, &name.into()))
+        });
+        // One of vLLM's other types is left to be warned about, as a key that has no effect.
+        let kv_format =
+            fields.peek("kv_cache_dtype").and_then(|it| KvFormat::parse(it.as_str()?).ok());
+        kv_format.inspect(|_| _ = fields.take("kv_cache_dtype"));
         let engine = fields.text("engine")?.map(|name| {
             EngineChoice::parse(&name)
                 .map_err(|expected| Fault::mismatch("engine", expected, &name.into()))
@@ -78,7 +86,7 @@ impl Settings {
         fields.refuse_unless(
             "quantization",
             |_| false,
-            "set 'quantize' to q8_0, or use a GGUF file",
+            "set 'quantize' to q8_0 or q4_0, or use a GGUF file",
         )?;
         for name in ["hf_overrides", "rope_scaling", "rope_theta"] {
             fields.refuse_unless(name, |_| false, "change the model's config.json")?;
@@ -90,7 +98,11 @@ impl Settings {
             tokenizer: fields.text("tokenizer")?,
             chat_template: fields.text("chat_template")?.or(self.chat_template.clone()),
             engine: engine.transpose()?.unwrap_or(self.engine),
-            quantize,
+            quantize: quantize.transpose()?.unwrap_or(self.quantize),
+            kv_cache_dtype: kv_format.unwrap_or(self.kv_cache_dtype),
+            num_speculative_tokens: (fields
+                .count("num_speculative_tokens", 0..=Self::MAX_GUESSES)?)
+            .unwrap_or(self.num_speculative_tokens),
             max_model_len: own_length.into_iter().chain(self.max_model_len).min(),
             kv_cache_memory_bytes: kv_bytes.transpose()?.or(self.kv_cache_memory_bytes),
             max_num_seqs: (fields.count("max_num_seqs", 1..=Self::MAX_SEQUENCES)?)

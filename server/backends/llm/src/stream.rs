@@ -65,6 +65,15 @@ impl Stream {
         }
     }
 
+    /// Sends its news, if it has any and its reader has room.
+    pub fn flush(&mut self, tokenizer: &Tokenizer) -> Result<()> {
+        if !self.answer.has_news() || !self.reply.has_room() {
+            return Ok(());
+        }
+        let response = self.response(tokenizer)?;
+        self.reply.send(response)
+    }
+
     /// Takes what has not been sent.
     pub fn response(&mut self, tokenizer: &Tokenizer) -> Result<Response> {
         match self.answer.order.leg {

@@ -6,6 +6,7 @@ mod completion;
 mod embedded;
 mod export;
 mod graph;
+mod narrow;
 mod options;
 mod runtime;
 
@@ -17,9 +18,10 @@ use std::{
 use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, REFERENCE_SUFFIX, Started},
     config::{self, Draft},
-    scheduler::{self, Function, Instance, Joined},
+    scheduler::{self, Function, Instance, Joined, Latitude},
 };
 use despina_hub::{Hub, HubFile};
+use despina_proto::ModelConfig;
 use despina_tensor::{Device, Error, Result};
 
 use self::{
@@ -91,9 +93,19 @@ impl Backend for OnnxBackend {
         may_download: bool,
     ) -> Result<Option<Box<dyn Plan>>> {
         let Some(file) = locate(draft, version_folder, may_download)? else { return Ok(None) };
-        let graph = Graph::read(&file)?;
+        // Before the file is first read, so that any later change shows.
+        let stamp = draft.is_count_open.then(|| narrow::Stamp::of(&file)).flatten();
+        let (graph, had_scheduler) =
+            (Graph::read(&file)?, draft.config.scheduling_choice.is_some());
         completion::reconcile(draft, &graph, self.0.options.default_max_batch_size);
-        Ok(Some(Box::new(OnnxPlan { engines: Arc::clone(&self.0), file, graph })))
+        let added_batching = !had_scheduler && draft.config.scheduling_choice.is_some();
+        Ok(Some(Box::new(OnnxPlan {
+            engines: Arc::clone(&self.0),
+            file,
+            graph,
+            stamp,
+            added_batching,
+        })))
     }
 }
 
@@ -139,6 +151,9 @@ struct OnnxPlan {
     engines: Arc<Engines>,
     file: PathBuf,
     graph: Graph,
+    /// Only if the model may get narrow instances.
+    stamp: Option<narrow::Stamp>,
+    added_batching: bool,
 }
 
 impl Plan for OnnxPlan {
@@ -147,30 +162,36 @@ impl Plan for OnnxPlan {
         let places = context.instances();
         let count = places.len();
         let session = SessionOptions::read(context.config, options, count);
-        let (engine, instances) = match Runtime::find(options)? {
+        let runtime = Runtime::find(options)?;
+        let (engine, instances) = match runtime {
             Some(runtime) => {
                 let runners = Runner::open(runtime, &self.file, &self.graph, &session, &places)?;
                 let mut gpus = Vec::from_iter(places.iter().flatten());
                 gpus.dedup();
                 let on_gpus =
                     if gpus.is_empty() { String::new() } else { format!(", CUDA {gpus:?}") };
-                (format!("{}{on_gpus}", runtime.name()), instances(context, runners))
+                (format!("{}{on_gpus}", runtime.name()), instances(context.config, runners))
             }
             None => {
                 let runner = embedded.open(&self.file, &self.graph, context.config)?;
-                (Embedded::NAME.to_owned(), instances(context, vec![runner; count]))
+                (Embedded::NAME.to_owned(), instances(context.config, vec![runner; count]))
             }
         };
-        Ok(Started { engine, scheduler: scheduler::start(context, instances)?, attachment: None })
+        let is_on_cpu = places.iter().all(Option::is_none);
+        let batches = self.added_batching && is_on_cpu;
+        let narrow =
+            runtime.filter(|_| is_on_cpu).and_then(|runtime| self.narrow(runtime, context));
+        Ok(Started {
+            engine,
+            scheduler: scheduler::start(context, instances, Latitude { batches, narrow })?,
+            attachment: None,
+        })
     }
 }
 
 fn instances(
-    context: &Context<'_>,
+    config: &ModelConfig,
     functions: Vec<impl Function + 'static>,
 ) -> Vec<Box<dyn Instance>> {
-    functions
-        .into_iter()
-        .map(|function| Box::new(Joined::new(function, context.config)) as _)
-        .collect()
+    functions.into_iter().map(|function| Box::new(Joined::new(function, config)) as _).collect()
 }

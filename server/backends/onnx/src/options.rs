@@ -73,6 +73,8 @@ pub(crate) struct SessionOptions {
     pub level: i32,
     /// Whether the instances run one session, and so share its weights and threads.
     pub shared: bool,
+    /// Whether the config or a flag says how to use threads.
+    pub has_own_threads: bool,
     /// For an instance on a GPU, in order of preference.
     pub accelerators: Vec<Accelerator>,
 }
@@ -143,6 +145,8 @@ impl SessionOptions {
             config.optimization.as_ref().and_then(|all| all.graph).map_or(0, |graph| graph.level);
         let first_set = |choices: [usize; 2]| choices.into_iter().find(|&threads| threads > 0);
         let intra_threads = first_set([options.intra_threads, backend.intra_threads]);
+        options.has_own_threads =
+            intra_threads.is_some() || options.parallel || backend.global_thread_pool;
         // A count that was asked for is for each instance, as in Triton.
         options.shared = intra_threads.is_none_or(|threads| threads == 1);
         // Each instance's own thread computes too, so the pool makes up the rest of the budget.

@@ -116,8 +116,10 @@ impl Plan for PythonPlan {
                 );
                 None
             });
-        let (inner, services) =
-            (scheduler::start(context, instances)?, Arc::clone(&launcher.services));
+        let (inner, services) = (
+            scheduler::start(context, instances, Default::default())?,
+            Arc::clone(&launcher.services),
+        );
         Ok(Started {
             engine,
             scheduler: Box::new(Serving { inner, keepers, services }),

@@ -150,6 +150,7 @@ pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
             .instance_group
             .push(ModelInstanceGroup { name: config.name.clone(), ..Default::default() });
     }
+    draft.is_count_open = matches!(&config.instance_group[..], [group] if group.count < 1);
     for at in 0..config.instance_group.len() {
         place(draft, at, backend, force_cpu);
     }

@@ -17,6 +17,8 @@ pub struct Draft {
     pub may_complete: bool,
     /// Only running the model would tell the rest of its config.
     pub is_partial: bool,
+    /// The config has at most one group of instances, and gave it no count.
+    pub is_count_open: bool,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -82,6 +84,7 @@ impl Draft {
             config,
             may_complete: true,
             is_partial: false,
+            is_count_open: false,
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),
@@ -114,6 +117,7 @@ impl Draft {
     pub(crate) fn fork(&self) -> Self {
         Self {
             may_complete: self.may_complete,
+            is_count_open: self.is_count_open,
             json_fields: self.json_fields.clone(),
             ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
         }

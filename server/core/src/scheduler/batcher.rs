@@ -81,6 +81,10 @@ impl<T: Work> Batcher<T> {
         self.queue.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.queue.len()
+    }
+
     /// From now on, no batch waits to grow.
     pub fn hurry(&mut self) {
         self.hurried = true;

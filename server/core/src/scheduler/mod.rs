@@ -1,6 +1,6 @@
 //! Queues requests for a model's instances, and joins them into batches.
 //!
-//! [`batcher`] and [`quick`] decide, given the time. [`pool`] owns the threads and the lock.
+//! [`batcher`], [`quick`] and [`tuner`] decide, given the time. [`pool`] owns the threads and the lock.
 
 mod backlog;
 mod batcher;
@@ -12,6 +12,7 @@ mod pool;
 mod quick;
 mod ragged;
 mod sequences;
+mod tuner;
 mod warm_up;
 
 use std::task::Waker;
@@ -36,7 +37,8 @@ use crate::{
 /// Runs the config's warm-up on each instance, and starts the scheduler that the config asks for.
 pub fn start(
     context: &Context<'_>,
-    mut instances: Vec<Box<dyn Instance>>,
+    mut instances: Instances,
+    latitude: Latitude,
 ) -> Result<Box<dyn Scheduler>> {
     let batching = config::sequence_batching(context.config);
     let controls = batching.map(|batching| Controls::new(context, batching)).transpose()?;
@@ -55,8 +57,25 @@ pub fn start(
         Some((batching, controls)) => {
             Box::new(Sequences::start(context, batching, controls, instances)?)
         }
-        None => Box::new(Pool::start(context, instances)?),
+        None => Box::new(Pool::start(context, instances, latitude)?),
     })
+}
+
+type Instances = Vec<Box<dyn Instance>>;
+
+/// What a config leaves for the scheduler to choose, by the model's measured cost.
+#[derive(Default)]
+pub struct Latitude {
+    /// Whether a batch may be smaller than what waits would allow.
+    pub batches: bool,
+    pub narrow: Option<Narrow>,
+}
+
+/// Instances that share the threads among them, and stand in for the config's under a crowd.
+pub struct Narrow {
+    pub count: usize,
+    /// It is called when they are first wanted, on a thread of its own.
+    pub load: Box<dyn FnOnce() -> Result<Instances> + Send>,
 }
 
 /// One copy of a model, which runs one batch at a time, on any thread.

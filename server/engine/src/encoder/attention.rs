@@ -7,13 +7,11 @@ use crate::{
     crew::first,
     kernels::{self, Outputs},
     simd::Isa,
-    weights::{Format, STRIP},
+    weights::{FLOAT_PLANES, Format, STRIP, Spacing, Strip},
 };
 
 /// The queries whose scores are held at once.
 const QUERIES: usize = 48;
-/// A product's depth must be a multiple of this.
-const DEPTH_UNIT: usize = 8;
 
 /// A strip's weights for one input.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -45,15 +43,17 @@ impl Head<'_> {
     pub fn attend(&self, isa: Isa, scratch: &mut Scratch, mixed: &mut [f32]) {
         let (size, length) = (self.size, self.qkv.len() / (3 * self.width));
         let (depth, span) =
-            (size.next_multiple_of(DEPTH_UNIT), length.next_multiple_of(DEPTH_UNIT));
+            (size.next_multiple_of(FLOAT_PLANES), length.next_multiple_of(FLOAT_PLANES));
         let Scratch { keys, values, queries, scores, outputs } = scratch;
         let keys = zeroed(keys, length.div_ceil(STRIP) * depth);
         let values = zeroed(values, size.div_ceil(STRIP) * span);
         for token in 0..length {
-            let rungs = keys[token / STRIP * depth..].iter_mut();
-            rungs.zip(self.part(token, 1)).for_each(|(rung, &key)| rung.0[token % STRIP] = key);
+            let rungs = &mut keys[token / STRIP * depth..];
+            for (at, &key) in self.part(token, 1).iter().enumerate() {
+                rungs[place(at, depth)].0[token % STRIP] = key;
+            }
             for (strip, part) in self.part(token, 2).chunks(STRIP).enumerate() {
-                values[strip * span + token].0[..part.len()].copy_from_slice(part);
+                values[strip * span + place(token, span)].0[..part.len()].copy_from_slice(part);
             }
         }
         let scale = (size as f32).sqrt().recip();
@@ -92,7 +92,9 @@ impl Head<'_> {
 fn multiply(isa: Isa, strips: &[Rung], input: &[f32], outputs: &mut [Outputs], to: &mut [f32]) {
     let (depth, width) = (input.len() / outputs.len(), to.len() / outputs.len());
     for (column, strip) in (0..).step_by(STRIP).zip(strips.chunks_exact(depth)) {
-        kernels::multiply(isa, Format::F32, cast_slice(strip), input, outputs, &[]);
+        let lines = cast_slice(strip);
+        let spacing = Spacing { plane: lines.len() / FLOAT_PLANES, outer: 0 };
+        kernels::multiply(isa, Strip { format: Format::F32, lines, spacing }, input, outputs, None);
         for (row, outputs) in to.chunks_exact_mut(width).zip(&*outputs) {
             match row[column..].first_chunk_mut() {
                 Some(whole) => *whole = *outputs,
@@ -100,6 +102,11 @@ fn multiply(isa: Isa, strips: &[Rung], input: &[f32], outputs: &mut [Outputs], t
             }
         }
     }
+}
+
+/// Which of a strip's rungs is an input's.
+fn place(input: usize, depth: usize) -> usize {
+    input % FLOAT_PLANES * (depth / FLOAT_PLANES) + input / FLOAT_PLANES
 }
 
 fn zeroed(buffer: &mut Vec<Rung>, length: usize) -> &mut [Rung] {

@@ -6,7 +6,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use bytemuck::cast_slice;
 use despina_tensor::{Error, Result};
 
 use super::{
@@ -202,12 +201,7 @@ impl Stage<'_> {
         }
         if let Some(Layer { qkv: linear, output: next, .. }) = next {
             self.take_in(desk, linear, block.residual);
-            let product = Product {
-                arena: cast_slice(&self.weights.arena),
-                linear,
-                input: &desk.input,
-                next,
-            };
+            let product = Product { arena: &self.weights.arena, linear, input: &desk.input, next };
             desk.crew.multiply(product, block.qkv, STRIP, |from, to| to.copy_from_slice(from));
         }
     }
@@ -228,7 +222,7 @@ impl Stage<'_> {
     }
 
     fn finish(&self, desk: &mut Desk, block: &mut Block<'_>, layer: &Layer, next: &Linear) {
-        let (shape, arena, isa) = (self.shape, cast_slice(&self.weights.arena), desk.crew.isa);
+        let (shape, arena, isa) = (self.shape, &self.weights.arena, desk.crew.isa);
         let (rows, size) = (block.residual.len() / width(shape), shape.head_size());
         let accumulate = |from: &[f32], to: &mut [f32]| kernels::add(to, from);
         let Layer { output, up, down, .. } = layer;

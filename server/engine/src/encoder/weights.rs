@@ -1,13 +1,12 @@
 //! An encoder's weights, under the names that `transformers` gives them.
 
 use despina_tensor::{Error, Result};
-use memmap2::MmapMut;
 
 use super::{EncoderCheckpoint, shape::Family};
 use crate::{
     files::Tensors,
     threads::Threads,
-    weights::{Format, Layout, Linear, read_floats},
+    weights::{Arena, Format, Layout, Linear, read_floats},
 };
 
 /// MPNet's code has these fixed, whatever its config says.
@@ -15,7 +14,7 @@ const BUCKETS: usize = 32;
 const FAR: f32 = 128.0;
 
 pub struct Weights {
-    pub arena: MmapMut,
+    pub arena: Arena,
     pub format: Format,
     pub words: Table,
     pub positions: Table,
@@ -80,7 +79,8 @@ impl Weights {
             Family::Mpnet => (["attn.q", "attn.k", "attn.v", "attn.o"], ""),
             _ => (["self.query", "self.key", "self.value", "output.dense"], ".output"),
         };
-        let (mut layout, mut layers) = (Layout::new(tensors, quantize), Vec::new());
+        let (mut layout, mut layers) =
+            (Layout::new(tensors, quantize.then_some(crate::Quantize::Q8_0)), Vec::new());
         for number in 0..shape.layers {
             let at = format!("{prefix}encoder.layer.{number}");
             let [query, key, value, output] = projections

@@ -44,12 +44,12 @@ impl Checkpoint {
     }
 
     /// A hash of all that decides what a page of KV memory holds. It reads every weight.
-    pub fn fingerprint(&self, quantize: bool) -> Result<[u8; 32]> {
+    pub fn fingerprint(&self, quantize: Option<crate::Quantize>) -> Result<[u8; 32]> {
         /// Raise it when a page's bytes change their order or meaning.
         const LAYOUT: u32 = 1;
         let Shape { architecture, heads, kv_heads, head_size, windows, epsilon, rope, .. } =
             &self.shape;
-        let layout = (LAYOUT, crate::PAGE_TOKENS, self.shape.page_bytes(), quantize);
+        let layout = (LAYOUT, crate::PAGE_TOKENS, self.shape.kv_format, quantize);
         let shape = (architecture.name, heads, kv_heads, head_size, windows, epsilon, rope);
         let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
         hash.update(format!("{layout:?} {shape:?}"));

@@ -1,7 +1,6 @@
 //! What is done to one row at a time, between the products.
 
 use bytemuck::{Pod, Zeroable, cast_slice_mut, must_cast_mut};
-use half::f16;
 
 use super::Outputs;
 use crate::{
@@ -59,16 +58,18 @@ fn quantize<S: Simd>(s: S, from: &[f32; BLOCK], to: &mut Quantized) {
     // Under this, the inverse could be infinite.
     let inverse = s.splat(if top > 1e-30 { 127.0 / top } else { 0.0 });
     let bytes: &mut [[i8; LANES]; 2] = must_cast_mut(&mut to.quads);
-    let mut sums = [0.0; 2];
+    // Both halves' sums at once. Each is within 2,032 of zero, so the total is exact.
+    let mut both = zero;
     for half in 0..2 {
         let rounded = s.round(s.mul(halves[half], inverse));
         s.store_i8(&mut bytes[half], rounded);
-        sums[half] = s.sum_lanes(s.float(rounded));
+        both = s.fma(both, s.splat(4096.0), s.float(rounded));
     }
-    let [first, second] = sums;
+    let both = s.sum_lanes(both) as i32;
+    let (first, second) = (both.wrapping_add(2048) >> 12, both << 20 >> 20);
     to.scale = top / 127.0;
-    to.offsets = [first + second, first, second].map(|sum| (sum as i32).wrapping_mul(-128));
-    to.minus_sum = -(first + second) * to.scale;
+    to.offsets = [first + second, first, second].map(|sum| sum.wrapping_mul(-128));
+    to.minus_sum = -(first + second) as f32 * to.scale;
 }
 
 /// RMS normalisation of the first `weights.len()` values.
@@ -177,19 +178,6 @@ pub fn gate(isa: Isa, gates: &mut [Outputs], ups: &[Outputs]) {
 #[inline(always)]
 pub fn add(to: &mut [f32], from: &[f32]) {
     to.iter_mut().zip(from).for_each(|(to, from)| *to += from);
-}
-
-/// Saturates, since an infinite value would spoil even the rows that give it no weight.
-pub fn to_halves(isa: Isa, from: &[f32], to: &mut [[f16; LANES]]) {
-    let (vectors, rest) = from.as_chunks();
-    let mut last = [0.0; LANES];
-    last[..rest.len()].copy_from_slice(rest);
-    dispatch!(isa, |s| {
-        let (low, high) = (s.splat(f16::MIN.to_f32()), s.splat(f16::MAX.to_f32()));
-        for (from, to) in vectors.iter().chain([&last]).zip(to) {
-            s.store_f16(to, s.min(high, s.max(low, s.load(from))));
-        }
-    });
 }
 
 /// The largest value, or NaN if there is one.

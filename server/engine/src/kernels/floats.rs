@@ -1,26 +1,25 @@
 //! Products with F32, F16 and BF16 weights, in F32.
+//!
+//! A plane has both panels' weights for every eighth input. They are widened as they are loaded, and
+//! each input is spread over all lanes, so a lane sums one output from first input to last.
 
 use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 
 use super::{Ahead, Outputs, tiles, with_height};
 use crate::{
-    simd::{Isa, LANES, Line, Simd, dispatch},
-    weights::Format,
+    simd::{Grid, Isa, LANES, Simd, dispatch},
+    weights::{FLOAT_PLANES, Format, Strip},
 };
-
-/// The inputs between one prefetch and the next.
-const STRIDE: usize = 8;
 
 pub fn multiply(
     isa: Isa,
-    format: Format,
-    strip: &[Line],
+    strip: Strip<'_>,
     input: &[f32],
     outputs: &mut [Outputs],
-    ahead: &[Line],
+    ahead: Option<Strip<'_>>,
 ) {
-    match format {
+    match strip.format {
         Format::F16 => dispatch!(isa, |s| by_tiles::<_, f16>(s, strip, input, outputs, ahead)),
         Format::BF16 => dispatch!(isa, |s| by_tiles::<_, bf16>(s, strip, input, outputs, ahead)),
         _ => dispatch!(isa, |s| by_tiles::<_, f32>(s, strip, input, outputs, ahead)),
@@ -43,29 +42,28 @@ macro_rules! elements {
 }
 elements!(f32: load, f16: load_f16, bf16: load_bf16);
 
-type Weights<E> = [[[E; LANES]; 2]; STRIDE];
-
 #[inline(always)]
 fn by_tiles<S: Simd, E: Element>(
     s: S,
-    strip: &[Line],
+    strip: Strip<'_>,
     input: &[f32],
     outputs: &mut [Outputs],
-    ahead: &[Line],
+    ahead: Option<Strip<'_>>,
 ) {
-    let (strip, input): (&[Weights<E>], _) = (cast_slice(strip), input.as_chunks().0);
-    let tiles = tiles(outputs.len(), 6);
-    let passes = if S::ROOMY || outputs.len() <= 2 { 1 } else { 2 };
-    let ahead = &mut Ahead::new(ahead, tiles.len() * strip.len() * passes);
-    for (first, height) in tiles {
-        let (input, outputs) = (&input[first * strip.len()..], &mut outputs[first..]);
-        with_height!(height, |R| if S::ROOMY || R <= 2 {
-            tile::<S, E, R, 2>(s, strip, 0, input, outputs, ahead);
-        } else {
+    let (input, _) = input.as_chunks();
+    let (records, tiles) =
+        (input.len() / outputs.len(), tiles(outputs.len(), if S::ROOMY { 10 } else { 6 }));
+    let count = tiles.len();
+    for (at, (first, height)) in tiles.enumerate() {
+        let (input, outputs) = (&input[first * records..], &mut outputs[first..]);
+        with_height!(height, R, if S::ROOMY || R <= 2 {
+            tile::<S, E, R, 2>(s, strip, records, 0, input, outputs, Ahead::new(strip, ahead, at, count));
+        } else if R <= 6 {
             for panel in 0..2 {
-                tile::<S, E, R, 1>(s, strip, panel, input, outputs, ahead);
+                let ahead = Ahead::new(strip, ahead, 2 * at + panel, 2 * count);
+                tile::<S, E, R, 1>(s, strip, records, panel, input, outputs, ahead);
             }
-        });
+        }, 1 2 3 4 5 6 7 8 9 10);
     }
 }
 
@@ -73,26 +71,32 @@ fn by_tiles<S: Simd, E: Element>(
 #[inline(always)]
 fn tile<S: Simd, E: Element, const R: usize, const P: usize>(
     s: S,
-    strip: &[Weights<E>],
+    Strip { lines, spacing, .. }: Strip<'_>,
+    records: usize,
     first: usize,
-    input: &[[f32; STRIDE]],
+    input: &[[f32; FLOAT_PLANES]],
     outputs: &mut [Outputs],
-    ahead: &mut Ahead<'_>,
+    ahead: Ahead<'_>,
 ) {
-    let depth = strip.len();
-    let rows: [&[[f32; STRIDE]]; R] = std::array::from_fn(|r| &input[r * depth..][..depth]);
+    let (rows, record_lines) = (Grid::new(input, R, records, records), size_of::<E>() / 2);
+    let weights: &[[[E; LANES]; 2]] =
+        cast_slice(&lines[..(FLOAT_PLANES - 1) * spacing.plane + records * record_lines]);
+    let planes = Grid::new(weights, FLOAT_PLANES, records, spacing.plane / record_lines);
+    let outputs = &mut outputs[..R];
     let mut totals = [[s.splat(0.0); P]; R];
-    for at in 0..depth {
-        ahead.step(s);
-        for k in 0..STRIDE {
+    for at in 0..records {
+        for line in 0..record_lines {
+            ahead.fetch(s, at * record_lines + line);
+        }
+        for k in 0..FLOAT_PLANES {
             let mut weights = [s.splat(0.0); P];
             for p in 0..P {
-                weights[p] = E::load(s, &strip[at][k][first + p]);
+                weights[p] = E::load(s, &planes.get(k, at)[first + p]);
             }
             for r in 0..R {
-                let input = s.splat(rows[r][at][k]);
+                let input = s.splat(rows.get(r, at)[k]);
                 for p in 0..P {
-                    totals[r][p] = s.fma(weights[p], input, totals[r][p]);
+                    totals[r][p] = s.settle(s.fma(weights[p], input, totals[r][p]));
                 }
             }
         }

@@ -1,26 +1,29 @@
 //! Products with quantised weights. Each block's sum is exact, and is scaled once.
+//!
+//! A lane holds four weights of one output, which is what a dot product instruction takes, and a row's
+//! four inputs are spread over all lanes. Under 8 bits, a line holds two such vectors, in its low and
+//! its high nibbles. They are unpacked once for all rows of a tile.
 
 use bytemuck::{cast_slice, must_cast_ref};
 use half::f16;
 
-use super::{Ahead, Outputs, elements::Quantized, tiles, with_height};
+use super::{Ahead, Outputs, elements::Quantized, tiles, unrolled, with_height};
 use crate::{
-    simd::{Isa, LANES, Line, Simd, dispatch},
-    weights::{Format, Integers, SUPER_BLOCK},
+    simd::{Grid, Isa, LANES, Line, Simd, dispatch},
+    weights::{Format, Integers, SUPER_BLOCK, Strip},
 };
 
 pub fn multiply(
     isa: Isa,
-    format: Format,
-    strip: &[Line],
+    strip: Strip<'_>,
     input: &[f32],
     outputs: &mut [Outputs],
-    ahead: &[Line],
+    ahead: Option<Strip<'_>>,
 ) {
     let input = cast_slice(input);
     macro_rules! for_formats {
         ($($name:ident)*) => {
-            match format {
+            match strip.format {
                 $(Format::$name => {
                     struct This;
                     impl Layout for This {
@@ -42,22 +45,30 @@ trait Layout {
 #[inline(always)]
 fn by_tiles<S: Simd, L: Layout>(
     s: S,
-    strip: &[Line],
+    strip: Strip<'_>,
     input: &[Quantized],
     outputs: &mut [Outputs],
-    ahead: &[Line],
+    ahead: Option<Strip<'_>>,
 ) {
     let blocks = input.len() / outputs.len();
     let tiles = tiles(outputs.len(), if S::ROOMY { 6 } else { 4 });
-    let passes = if S::ROOMY || outputs.len() == 1 { 1 } else { 2 };
-    let ahead = &mut Ahead::new(ahead, tiles.len() * blocks * passes);
-    for (first, height) in tiles {
+    let count = tiles.len();
+    for (at, (first, height)) in tiles.enumerate() {
         let (input, outputs) = (&input[first * blocks..], &mut outputs[first..]);
         with_height!(height, |R| if S::ROOMY || R == 1 {
-            tile::<S, L, R, 2>(s, strip, 0, input, blocks, outputs, ahead);
+            tile::<S, L, R, 2>(
+                s,
+                strip,
+                blocks,
+                0,
+                input,
+                outputs,
+                Ahead::new(strip, ahead, at, count),
+            );
         } else if R <= 4 {
             for panel in 0..2 {
-                tile::<S, L, R, 1>(s, strip, panel, input, blocks, outputs, ahead);
+                let ahead = Ahead::new(strip, ahead, 2 * at + panel, 2 * count);
+                tile::<S, L, R, 1>(s, strip, blocks, panel, input, outputs, ahead);
             }
         });
     }
@@ -67,61 +78,65 @@ fn by_tiles<S: Simd, L: Layout>(
 #[inline(always)]
 fn tile<S: Simd, L: Layout, const R: usize, const P: usize>(
     s: S,
-    strip: &[Line],
+    Strip { lines, spacing, .. }: Strip<'_>,
+    blocks: usize,
     first: usize,
     input: &[Quantized],
-    blocks: usize,
     outputs: &mut [Outputs],
-    ahead: &mut Ahead<'_>,
+    ahead: Ahead<'_>,
 ) {
-    let layout = L::IS;
-    let rows: [&[Quantized]; R] = std::array::from_fn(|r| &input[r * blocks..][..blocks]);
-    let (head, records) = strip.split_at(layout.head_lines(blocks));
+    let (layout, rows) = (L::IS, Grid::new(input, R, blocks, blocks));
+    let planes = Grid::new(lines, layout.record_lines(), blocks, spacing.plane);
     let parts = if layout.two_levels && !layout.has_minimum { 2 } else { 1 };
+    let outputs = &mut outputs[..R];
     let mut totals = [[s.splat(0.0); P]; R];
-    for (block, record) in (0..blocks).zip(records.chunks_exact(layout.record_lines())) {
-        ahead.step(s);
+    for block in 0..blocks {
+        ahead.fetch(s, block);
         let scales = match layout.two_levels {
-            true => &head[block / SUPER_BLOCK * layout.scale_lines()..][..layout.scale_lines()],
-            false => record,
+            true => {
+                let first = spacing.outer + block / SUPER_BLOCK * layout.scale_lines();
+                [&lines[first], &lines[first + layout.scale_lines() - 1]]
+            }
+            false => [planes.get(0, block), planes.get(1, block)],
         };
-        for part in 0..parts {
+        unrolled!(part in [0, 1] { if part < parts {
             // Starting below zero takes the weights' zero point out of the sum.
             let mut sums = [[s.splat_int(0); P]; R];
             if layout.zero() != 0 && !(layout.bits == 8 && S::CENTRES_BYTES) {
                 for r in 0..R {
-                    let offset = rows[r][block].offsets[if parts == 2 { 1 + part } else { 0 }];
+                    let offset = rows.get(r, block).offsets[if parts == 2 { 1 + part } else { 0 }];
                     sums[r] = [s.splat_int(offset >> (8 - layout.bits)); P];
                 }
             }
-            for quad in part * 8 / parts..(part + 1) * 8 / parts {
+            unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] { if quad * parts / 8 == part {
                 let mut weights = [s.splat_int(0); P];
                 for p in 0..P {
-                    weights[p] = values::<S, L>(s, &record[layout.values_line(first + p)..], quad);
+                    weights[p] = values::<S, L>(s, planes, block, first + p, quad);
                 }
                 for r in 0..R {
-                    let inputs = s.splat_int(rows[r][block].quads[quad]);
+                    let inputs = s.splat_int(rows.get(r, block).quads[quad]);
                     for p in 0..P {
-                        sums[r][p] = match layout.bits {
+                        sums[r][p] = s.settle_int(match layout.bits {
                             8 => s.dot_bytes(sums[r][p], weights[p], inputs),
                             _ => s.dot_small(sums[r][p], weights[p], inputs),
-                        };
+                        });
                     }
                 }
-            }
+            }});
             for p in 0..P {
-                let scale = factor::<S, L>(s, &scales[0], &record[0], part, first + p);
+                let scale = factor::<S, L>(s, scales[0], planes.get(0, block), part, first + p);
                 for r in 0..R {
-                    let scale = s.mul(scale, s.splat(rows[r][block].scale));
-                    totals[r][p] = s.fma(s.float(sums[r][p]), scale, totals[r][p]);
+                    let scale = s.mul(scale, s.splat(rows.get(r, block).scale));
+                    totals[r][p] = s.settle(s.fma(s.float(sums[r][p]), scale, totals[r][p]));
                 }
             }
-        }
+        }});
         if layout.has_minimum {
             for p in 0..P {
-                let minimum = factor::<S, L>(s, &scales[1], &record[0], 1, first + p);
+                let minimum = factor::<S, L>(s, scales[1], planes.get(0, block), 1, first + p);
                 for r in 0..R {
-                    totals[r][p] = s.fma(minimum, s.splat(rows[r][block].minus_sum), totals[r][p]);
+                    totals[r][p] =
+                        s.fma(minimum, s.splat(rows.get(r, block).minus_sum), totals[r][p]);
                 }
             }
         }
@@ -135,19 +150,25 @@ fn tile<S: Simd, L: Layout, const R: usize, const P: usize>(
 
 /// Four weights in each lane, each in a byte.
 #[inline(always)]
-fn values<S: Simd, L: Layout>(s: S, lines: &[Line], quad: usize) -> S::I {
+fn values<S: Simd, L: Layout>(
+    s: S,
+    planes: Grid<'_, Line>,
+    block: usize,
+    panel: usize,
+    quad: usize,
+) -> S::I {
     const EACH_BYTE: i32 = 0x0101_0101;
-    let bits = L::IS.bits;
+    let (bits, first) = (L::IS.bits, L::IS.values_line(panel));
     if bits == 8 {
-        return s.load_line(&lines[quad]);
+        return s.load_line(planes.get(first + quad, block));
     }
-    let low = s.shift_right(s.load_line(&lines[quad / 2]), quad % 2 * 4);
+    let low = s.shift_right(s.load_line(planes.get(first + quad / 2, block)), quad % 2 * 4);
     let low = s.and(low, s.splat_int(15 * EACH_BYTE));
     if bits == 4 {
         return low;
     }
     let (line, shift) = L::IS.high_bits(quad);
-    let high = s.load_line(&lines[line]);
+    let high = s.load_line(planes.get(first + line, block));
     let high =
         if shift < 4 { s.shift_left(high, 4 - shift) } else { s.shift_right(high, shift - 4) };
     s.or(low, s.and(high, s.splat_int(((1 << bits) - 16) * EACH_BYTE)))

@@ -7,18 +7,18 @@ pub mod attention;
 mod elements;
 mod floats;
 mod integers;
+pub mod page;
+pub mod peaks;
 #[cfg(test)]
 mod tests;
 
-use std::slice::Chunks;
-
 pub use self::elements::{
     Activation, Input, activate, add, exponentiate, gate, maximum, normalize, prepare, rotate,
-    standardize, to_halves,
+    standardize,
 };
 use crate::{
     simd::{Isa, Line, Simd},
-    weights::{Format, STRIP},
+    weights::{STRIP, Strip},
 };
 
 /// One row's outputs from one strip.
@@ -28,15 +28,14 @@ pub type Outputs = [f32; STRIP];
 /// cache. The rows are quantised if the strip is.
 pub fn multiply(
     isa: Isa,
-    format: Format,
-    strip: &[Line],
+    strip: Strip<'_>,
     input: &[f32],
     outputs: &mut [Outputs],
-    ahead: &[Line],
+    ahead: Option<Strip<'_>>,
 ) {
-    match format.integers() {
-        Some(_) => integers::multiply(isa, format, strip, input, outputs, ahead),
-        None => floats::multiply(isa, format, strip, input, outputs, ahead),
+    match strip.format.integers() {
+        Some(_) => integers::multiply(isa, strip, input, outputs, ahead),
+        None => floats::multiply(isa, strip, input, outputs, ahead),
     }
 }
 
@@ -59,25 +58,57 @@ macro_rules! with_height {
                 const $r: usize = $value;
                 $body
             })*
-            _ => unreachable!("a tile has 1 to 6 rows"),
+            _ => unreachable!("no tile is that high"),
         }
     };
 }
 use with_height;
 
-/// Spreads prefetches evenly over a computation, so that memory is never idle.
-struct Ahead<'a>(Chunks<'a, Line>);
+/// Runs a block for each of some constants. The compiler would leave so long a loop rolled, and then
+/// work out each turn's shifts and places as it runs.
+macro_rules! unrolled {
+    ($name:ident in [$($value:literal),*] $body:block) => {$({
+        let $name: usize = $value;
+        $body
+    })*};
+}
+use unrolled;
+
+/// What a pass over a strip prefetches as it goes, so that memory is never idle.
+#[derive(Clone, Copy, Default)]
+struct Ahead<'a> {
+    lines: &'a [Line],
+    /// The lines that go with the first record, from `first` up to `end` and so far `apart`.
+    first: usize,
+    end: usize,
+    apart: usize,
+}
 
 impl<'a> Ahead<'a> {
+    /// A lone pass stays a little ahead of itself. Several share the planes of the `next` strip.
     #[inline(always)]
-    fn new(lines: &'a [Line], steps: usize) -> Self {
-        Self(lines.chunks(lines.len().div_ceil(steps.max(1)).max(1)))
+    fn new(own: Strip<'a>, next: Option<Strip<'a>>, pass: usize, passes: usize) -> Self {
+        const LEAD: usize = 6;
+        let (Strip { format, lines, spacing }, lead) = match next {
+            _ if passes == 1 => (own, LEAD),
+            Some(next) => (next, 0),
+            None => return Self::default(),
+        };
+        let plane = spacing.plane;
+        Self {
+            lines,
+            first: lead + pass * plane,
+            end: lead + format.planes() * plane,
+            apart: passes * plane,
+        }
     }
 
     #[inline(always)]
-    fn step<S: Simd>(&mut self, s: S) {
-        for line in self.0.next().unwrap_or_default() {
-            s.prefetch(line);
+    fn fetch<S: Simd>(&self, s: S, line: usize) {
+        let mut at = self.first;
+        while at < self.end {
+            s.prefetch(self.lines, at + line);
+            at += self.apart;
         }
     }
 }

@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::{attention::*, *};
+use super::{attention::*, page::KvFormat, *};
 use crate::{
     simd::LANES,
-    weights::{pack, read_floats, unpack},
+    weights::{Format, Spacing, pack, read_floats, unpack},
 };
 
 const DEPTH: usize = 512;
@@ -34,12 +34,16 @@ fn stored_row(rng: &mut Rng, format: Format) -> Vec<u8> {
     (0..DEPTH / weights).flat_map(unit).collect()
 }
 
+fn alone(format: Format, lines: &[Line]) -> Strip<'_> {
+    Strip { format, lines, spacing: Spacing::alone(format, DEPTH / 32).0 }
+}
+
 fn product(isa: Isa, format: Format, strip: &[Line], values: &[f32]) -> Vec<Outputs> {
     let form = if format.integers().is_some() { Input::Quantized } else { Input::Floats };
     let mut input = vec![0.0; values.len() / 32 * form.block_length()];
     prepare(isa, form, values, &mut input);
     let mut outputs = vec![[0.0; STRIP]; values.len() / DEPTH];
-    multiply(isa, format, strip, &input, &mut outputs, strip);
+    multiply(isa, alone(format, strip), &input, &mut outputs, Some(alone(format, strip)));
     outputs
 }
 
@@ -56,13 +60,13 @@ fn assert_close(ours: &[f32], expected: &[f32], share: f32, case: &str) {
 fn products_are_right_and_a_row_does_not_depend_on_its_neighbours() {
     let (rng, portable) = (&mut Rng::with_seed(1), Isa::available().last().unwrap());
     for (_, format) in Format::ALL {
-        let mut strip = vec![[0; 64]; format.strip_lines(DEPTH / 32)];
+        let mut strip = vec![[0; 64]; Spacing::alone(format, DEPTH / 32).1];
         let mut weights = vec![vec![0.0; DEPTH]; STRIP];
         for (column, weights) in weights.iter_mut().enumerate() {
             let (row, mut floats) = (stored_row(rng, format), vec![0.0; DEPTH]);
             read_floats(format, &row, weights);
             pack(format, &row, format, &mut strip, column, &mut floats);
-            unpack(format, &strip, column, &mut floats);
+            unpack(alone(format, &strip), column, &mut floats);
             assert_eq!(&floats, weights, "{format:?}");
         }
         let mut values = noise(rng, 13 * DEPTH);
@@ -90,33 +94,51 @@ fn products_are_right_and_a_row_does_not_depend_on_its_neighbours() {
 #[test]
 fn attention_is_right_for_any_head_size_and_range_of_keys() {
     let rng = &mut Rng::with_seed(2);
-    for (isa, size) in Isa::available().flat_map(|isa| [8, 64, 100].map(|size| (isa, size))) {
-        let halves = |values: Vec<f32>| values.into_iter().map(f16::from_f32).collect::<Vec<_>>();
-        let memory = halves(noise(rng, SPAN_PAGES * page_length(size) * LANES));
-        let pages: Vec<_> = memory.as_chunks().0.chunks(page_length(size)).collect();
-        let vectors = noise(rng, 7 * size);
+    let formats = [(KvFormat::F16, 2e-3), (KvFormat::Int8, 5e-2)];
+    let cases = [8, 48, 64, 100].into_iter().flat_map(|size| formats.map(|format| (size, format)));
+    for (isa, (size, (format, rounding))) in
+        cases.flat_map(|case| Isa::available().map(move |isa| (isa, case)))
+    {
+        let [mut keys, values] = [(); 2].map(|()| noise(rng, SPAN_TOKENS * size));
+        // As in real keys, one dimension is far larger than the rest.
+        keys.iter_mut().step_by(size).for_each(|key| *key += 4.0);
+        let (lines, mut turned) = (format.page_lines(size), keys.clone());
+        page::spread(isa, &mut turned, size);
+        let mut memory = vec![[0xff; 64]; SPAN_PAGES * lines];
+        for (token, pair) in turned.chunks(size).zip(values.chunks(size)).enumerate() {
+            page::store(
+                isa,
+                format,
+                &mut memory[token / 16 * lines..][..lines],
+                token % 16,
+                pair.into(),
+            );
+        }
+        let pages = std::array::from_fn(|at| &memory[at * lines..][..lines]);
+        let vectors = Vec::from_iter(noise(rng, 7 * size).iter().map(|it| it / 2.0));
+        turned.clone_from(&vectors);
+        page::spread(isa, &mut turned, size);
         let ranges = [0..1, 0..128, 127..128, 5..70, 0..17, 16..32, 0..64];
         let queries: Vec<_> =
-            vectors.chunks(size).zip(ranges).map(|(vector, keys)| Query { vector, keys }).collect();
+            turned.chunks(size).zip(ranges).map(|(vector, keys)| Query { vector, keys }).collect();
         let length = partial_length(size);
         let (mut partials, mut spare) =
             (vec![[0.0; LANES]; 7 * length], vec![[0.0; LANES]; 6 * length]);
         partials.chunks_mut(length).for_each(clear);
         // The same keys twice weigh as they do once, if folding is right.
-        (0..2).for_each(|_| attend(isa, &pages, &queries, &mut partials, &mut spare));
-        for (query, partial) in queries.iter().zip(partials.chunks(length)) {
-            let key = |token: usize, at: usize| pages[token / 16][at][token % 16].to_f32();
-            let value = |token: usize, at: usize| {
-                pages[token / 16][size + token % 16 * (length - 1) + at / 16][at % 16].to_f32()
-            };
+        (0..2).for_each(|_| attend(isa, format, [&pages; 2], &queries, &mut partials, &mut spare));
+        for ((query, vector), partial) in
+            queries.iter().zip(vectors.chunks(size)).zip(partials.chunks(length))
+        {
+            let value = |token: usize, at: usize| values[token * size + at];
             let weight =
-                |token| (0..size).map(|at| query.vector[at] * key(token, at)).sum::<f32>().exp();
+                |token| (0..size).map(|at| vector[at] * keys[token * size + at]).sum::<f32>().exp();
             let total: f32 = query.keys.clone().map(weight).sum();
             let mean =
                 |at| query.keys.clone().map(|token| weight(token) * value(token, at) / total).sum();
             let mut output = vec![0.0; size];
             finish(partial, &mut output);
-            assert_close(&output, &Vec::from_iter((0..size).map(mean)), 1e-4, isa.name());
+            assert_close(&output, &Vec::from_iter((0..size).map(mean)), rounding, isa.name());
         }
     }
 }
@@ -139,4 +161,10 @@ fn the_exponential_is_close_and_the_maximum_shows_a_nan() {
             assert!(maximum(isa, &values).is_nan());
         }
     }
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn arm_with_dot_products_takes_the_neon_kernels() {
+    assert_eq!(Isa::best().name() == "neon", std::arch::is_aarch64_feature_detected!("dotprod"));
 }

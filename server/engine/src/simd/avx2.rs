@@ -1,6 +1,6 @@
 //! AVX2 with FMA and F16C: a vector is two registers.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use half::{bf16, f16};
 
@@ -55,7 +55,14 @@ impl Simd for Avx2 {
     }
 
     intrinsics! {
-        fn prefetch(line: &Line) { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) }
+        fn prefetch(lines: &[Line], at: usize) {
+            _mm_prefetch::<_MM_HINT_T1>(lines.as_ptr().wrapping_add(at).cast())
+        }
+
+        fn settle(a: F) -> F { halves!(|h| settle(a[h])) }
+        fn settle_int(a: I) -> I {
+            halves!(|h| _mm256_castps_si256(settle(_mm256_castsi256_ps(a[h]))))
+        }
 
         fn splat(value: f32) -> F { [_mm256_set1_ps(value); 2] }
         fn load(from: &[f32; LANES]) -> F { halves!(|h| _mm256_loadu_ps(from[8 * h..].as_ptr())) }
@@ -147,4 +154,12 @@ pub(super) fn max_of_8(a: __m256) -> f32 {
     let a = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
     let a = _mm_max_ps(a, _mm_movehl_ps(a, a));
     _mm_cvtss_f32(_mm_max_ss(a, _mm_movehdup_ps(a)))
+}
+
+#[inline]
+#[target_feature(enable = "avx")]
+fn settle(mut a: __m256) -> __m256 {
+    // SAFETY: it is only a comment.
+    unsafe { asm!("/* {} */", inout(ymm_reg) a, options(nostack, preserves_flags)) };
+    a
 }

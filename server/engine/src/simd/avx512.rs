@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use half::{bf16, f16};
 
@@ -45,7 +45,12 @@ impl Simd for Avx512 {
     }
 
     intrinsics! {
-        fn prefetch(line: &Line) { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) }
+        fn prefetch(lines: &[Line], at: usize) {
+            _mm_prefetch::<_MM_HINT_T1>(lines.as_ptr().wrapping_add(at).cast())
+        }
+
+        fn settle(a: F) -> F { settle(a) }
+        fn settle_int(a: I) -> I { _mm512_castps_si512(settle(_mm512_castsi512_ps(a))) }
 
         fn splat(value: f32) -> F { _mm512_set1_ps(value) }
         fn load(from: &[f32; LANES]) -> F { _mm512_loadu_ps(from.as_ptr()) }
@@ -103,4 +108,12 @@ impl Simd for Avx512 {
             _mm512_dpbusd_epi32(sum, weights, inputs)
         }
     }
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn settle(mut a: F) -> F {
+    // SAFETY: it is only a comment.
+    unsafe { asm!("/* {} */", inout(zmm_reg) a, options(nostack, preserves_flags)) };
+    a
 }

@@ -4,13 +4,18 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod grid;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use half::{bf16, f16};
 
-pub(crate) use self::portable::Portable;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::neon::Neon;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
+pub(crate) use self::{grid::Grid, portable::Portable};
 
 pub(crate) const LANES: usize = 16;
 
@@ -28,7 +33,19 @@ pub(crate) trait Simd: Copy {
 
     /// Runs `work`, which must be inlined, with the instructions enabled.
     fn enable<T>(self, work: impl FnOnce() -> T) -> T;
-    fn prefetch(self, line: &Line);
+    /// `at` may lie past the end.
+    fn prefetch(self, lines: &[Line], at: usize);
+
+    /// Costs no instruction, and has a sum computed by here. The compiler would otherwise load all of
+    /// an unrolled loop's operands first, and run out of registers.
+    #[inline(always)]
+    fn settle(self, a: Self::F) -> Self::F {
+        a
+    }
+    #[inline(always)]
+    fn settle_int(self, a: Self::I) -> Self::I {
+        a
+    }
 
     fn splat(self, value: f32) -> Self::F;
     fn load(self, from: &[f32; LANES]) -> Self::F;
@@ -71,18 +88,19 @@ pub(crate) trait Simd: Copy {
 }
 
 /// Defines methods of [`Simd`] whose bodies are intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($arg:ident: $type:ty),*) $(-> $result:ty)? $body:block)*) => {$(
         #[inline(always)]
         fn $name(self, $($arg: $type),*) $(-> $result)? {
             // SAFETY: `self` proves that the CPU has the instructions. Each pointer comes from a
-            // reference to an array of the size that is read or written, at any alignment.
+            // reference to an array of the size that is read or written, at any alignment. A
+            // prefetch may have any address.
             unsafe { $body }
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;
 
 /// An instruction set that this CPU has.
@@ -96,6 +114,8 @@ pub(crate) enum Choice {
     Avx2(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
 }
 
 impl Isa {
@@ -106,6 +126,8 @@ impl Isa {
             Avx512::detect().map(Choice::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Choice::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Choice::Neon),
             Some(Choice::Portable(Portable)),
         ];
         choices.into_iter().flatten().map(Self)
@@ -122,6 +144,8 @@ impl Isa {
             Choice::Avx2(_) => "avx2",
             #[cfg(target_arch = "x86_64")]
             Choice::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Choice::Neon(_) => "neon",
         }
     }
 }
@@ -143,6 +167,11 @@ macro_rules! dispatch {
             ),
             #[cfg(target_arch = "x86_64")]
             Choice::Avx512($s) => $s.enable(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "aarch64")]
+            Choice::Neon($s) => $s.enable(
                 #[inline(always)]
                 || $body,
             ),

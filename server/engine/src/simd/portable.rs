@@ -33,7 +33,7 @@ impl Simd for Portable {
         work()
     }
 
-    fn prefetch(self, _: &Line) {}
+    fn prefetch(self, _: &[Line], _: usize) {}
 
     lanewise! { i;
         fn load(from: &F) -> F { from[i] }
@@ -64,7 +64,7 @@ impl Simd for Portable {
         fn shift_left(a: I, bits: usize) -> I { a[i] << bits }
         fn and(a: I, b: I) -> I { a[i] & b[i] }
         fn or(a: I, b: I) -> I { a[i] | b[i] }
-        fn dot_small(sum: I, weights: I, inputs: I) -> I { sum[i] + dot(weights[i], inputs[i]) }
+        fn dot_small(sum: I, weights: I, inputs: I) -> I { sum[i].wrapping_add(dot(weights[i], inputs[i])) }
         fn dot_bytes(sum: I, weights: I, inputs: I) -> I { sum[i] + dot(weights[i], inputs[i]) }
     }
 

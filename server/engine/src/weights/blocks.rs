@@ -63,21 +63,6 @@ impl Block {
         block
     }
 
-    /// To Q8_0, with the rounding that GGUF files are made with.
-    pub fn quantize(weights: &[f32; BLOCK]) -> Self {
-        let scale = weights.iter().fold(0.0, |top: f32, weight| top.max(weight.abs())) / 127.0;
-        let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
-        // The largest float under a half, so that truncation rounds ties away from zero.
-        let round = |value: f32| (value + 0.499_999_97_f32.copysign(value)) as i8;
-        // A weight that is not finite must spoil the result, as it would have unquantised.
-        let scale = if weights.iter().all(|weight| weight.is_finite()) { scale } else { f32::NAN };
-        Self {
-            values: weights.map(|weight| round(weight * inverse) as u8 ^ 0x80),
-            scale: f16::from_f32(scale),
-            ..Self::default()
-        }
-    }
-
     pub fn weights(&self, integers: Integers) -> [f32; BLOCK] {
         let (scale, minimum) = (self.scale.to_f32(), self.minimum.to_f32());
         let [first, second] = self.factors.map(f32::from);

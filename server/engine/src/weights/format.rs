@@ -1,11 +1,17 @@
 //! The formats of weights, and how each is laid out for the kernels.
 //!
-//! A matrix is cut into *strips* of 32 outputs, each two *panels* of 16. A float strip holds its
-//! 32 weights for each input in turn. An integer strip holds a record for each *block* of 32
-//! inputs: its scales, and then each panel's values, with four inputs of one output in each lane.
+//! A matrix is cut into *strips* of 32 outputs, each two *panels* of 16. A strip is a row of
+//! *records*. A float record has the 32 weights for each of 8 inputs. An integer record is a *block* of
+//! 32 inputs: its scales, and then each panel's values, with four inputs of one output in each lane.
+//!
+//! A record's parts do not lie together, but each in a *plane* of its own, and a plane runs through
+//! all of a model's strips of that format. So a kernel reads 8 to 17 long streams at once. A core
+//! keeps more reads in flight that way, and gets a third more bandwidth than from one stream.
 
 pub const STRIP: usize = 32;
 pub const BLOCK: usize = 32;
+/// The inputs in a float record.
+pub const FLOAT_PLANES: usize = 8;
 /// The blocks that share an outer scale, in the formats that have two levels of scales.
 pub const SUPER_BLOCK: usize = 8;
 
@@ -26,6 +32,25 @@ pub enum Format {
     Q6_K,
 }
 
+/// What float weights can become as they load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantize {
+    Q8_0,
+    Q4_0,
+}
+
+impl Quantize {
+    /// The error is what was expected.
+    pub fn parse(name: &str) -> Result<Option<Self>, &'static str> {
+        match name.to_lowercase().as_str() {
+            "none" => Ok(None),
+            "q8_0" => Ok(Some(Self::Q8_0)),
+            "q4_0" => Ok(Some(Self::Q4_0)),
+            _ => Err("q8_0, q4_0 or none"),
+        }
+    }
+}
+
 /// A weight is `scale * (value - zero) - minimum`.
 #[derive(Clone, Copy)]
 pub struct Integers {
@@ -33,7 +58,7 @@ pub struct Integers {
     /// With a minimum `zero` is 0, and otherwise the middle of the range.
     pub has_minimum: bool,
     /// Whether a super-block's F16 scale and minimum are multiplied by a byte in each block. The
-    /// super-blocks' come first in the strip. With no minimum, each half block has its own scale.
+    /// super-blocks' lie after the planes. With no minimum, each half block has its own scale.
     pub two_levels: bool,
 }
 
@@ -84,12 +109,25 @@ impl Format {
         }
     }
 
-    /// The cache lines in a strip of so many blocks.
-    pub fn strip_lines(self, blocks: usize) -> usize {
+    pub const fn planes(self) -> usize {
         match self.integers() {
-            Some(integers) => integers.head_lines(blocks) + blocks * integers.record_lines(),
-            None => blocks * BLOCK * STRIP * self.stored_unit().1 / 64,
+            Some(integers) => integers.record_lines(),
+            None => FLOAT_PLANES,
         }
+    }
+
+    /// The cache lines that so many blocks take in each plane.
+    pub fn plane_lines(self, blocks: usize) -> usize {
+        match self.integers() {
+            Some(_) => blocks,
+            None => blocks * BLOCK / FLOAT_PLANES * STRIP * self.stored_unit().1 / 64,
+        }
+    }
+
+    /// The cache lines of their super-blocks' scales.
+    pub fn outer_lines(self, blocks: usize) -> usize {
+        let integers = self.integers().filter(|integers| integers.two_levels);
+        integers.map_or(0, |integers| blocks / SUPER_BLOCK * integers.scale_lines())
     }
 }
 
@@ -97,10 +135,6 @@ impl Integers {
     /// A line of F16 scales, and one of minimums.
     pub const fn scale_lines(self) -> usize {
         1 + self.has_minimum as usize
-    }
-
-    pub const fn head_lines(self, blocks: usize) -> usize {
-        if self.two_levels { blocks / SUPER_BLOCK * self.scale_lines() } else { 0 }
     }
 
     /// Where a panel's values begin in a record.

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use bytemuck::cast_slice_mut;
 use despina_tensor::{Error, Result};
-use memmap2::MmapMut;
 
-use super::{BLOCK, Format, Linear, STRIP, linear::Strip, pack::pack};
+use super::{
+    Arena, BLOCK, Format, Linear, Quantize, STRIP, Spacing, arena::Slot, linear::Part, pack::pack,
+};
 use crate::{
     files::{Stored, Tensors},
     kernels::Input,
@@ -16,10 +16,12 @@ use crate::{
 
 pub struct Layout<'a> {
     tensors: &'a Tensors,
-    quantize: bool,
+    /// For the matrices that are placed from now on.
+    pub quantize: Option<Quantize>,
     used: BTreeSet<String>,
-    /// In the arena's order.
     orders: Vec<Order<'a>>,
+    /// Of each format's strips so far.
+    blocks: [usize; Format::ALL.len()],
 }
 
 pub struct Matrix<'a> {
@@ -34,12 +36,18 @@ struct Order<'a> {
     stored: &'a Stored,
     /// The stored row of each column.
     rows: Vec<usize>,
-    strip: Strip,
+    slot: Slot,
 }
 
 impl<'a> Layout<'a> {
-    pub fn new(tensors: &'a Tensors, quantize: bool) -> Self {
-        Self { tensors, quantize, used: BTreeSet::new(), orders: Vec::new() }
+    pub fn new(tensors: &'a Tensors, quantize: Option<Quantize>) -> Self {
+        Self {
+            tensors,
+            quantize,
+            used: BTreeSet::new(),
+            orders: Vec::new(),
+            blocks: Default::default(),
+        }
     }
 
     /// A `stem` is a name without its `.weight`.
@@ -70,28 +78,20 @@ impl<'a> Layout<'a> {
     }
 
     /// Reads and packs every matrix. Gives the arena, and the format of most of its strips.
-    pub fn fill(self, threads: &mut Threads) -> Result<(MmapMut, Format)> {
-        let byte_size = self.end() * size_of::<Line>();
-        let mut arena = super::reserve(byte_size).map_err(|error| {
-            Error::unavailable(format!(
-                "cannot allocate {byte_size} bytes for the weights: {error}"
-            ))
+    pub fn fill(self, threads: &mut Threads) -> Result<(Arena, Format)> {
+        let slots = Vec::from_iter(self.orders.iter().map(|order| order.slot));
+        let mut arena = Arena::new(&slots).map_err(|error| {
+            Error::unavailable(format!("cannot allocate memory for the weights: {error}"))
         })?;
-        let mut rest: &mut [Line] = cast_slice_mut(&mut arena);
-        let mut strips: Vec<_> = (self.orders.iter())
-            .map(|order| {
-                rest.split_off_mut(..order.strip.lines.len()).expect("the arena holds all")
-            })
-            .collect();
+        let mut strips = arena.divide(&slots);
         let mut outcomes = vec![Ok(()); threads.count()];
         threads.chunks(&mut outcomes, &mut strips, 1, |outcome, at, strip| {
             if outcome.is_ok() {
-                *outcome = self.orders[at].carry_out(strip[0]);
+                *outcome = self.orders[at].carry_out(&mut strip[0]);
             }
         });
         outcomes.into_iter().collect::<Result<()>>()?;
-        let count =
-            |format| self.orders.iter().filter(|order| order.strip.format == format).count();
+        let count = |format| self.orders.iter().filter(|order| order.slot.format == format).count();
         let format = Format::ALL.into_iter().map(|(_, format)| format).max_by_key(|&at| count(at));
         Ok((arena, format.unwrap_or(Format::F32)))
     }
@@ -103,7 +103,7 @@ impl<'a> Layout<'a> {
         task_strips: usize,
     ) -> Linear {
         let is_float = |matrix: &Matrix<'_>| matrix.stored.format.integers().is_none();
-        let input = match !self.quantize && matrices.iter().any(is_float) {
+        let input = match self.quantize.is_none() && matrices.iter().any(is_float) {
             true => Input::Floats,
             false => Input::Quantized,
         };
@@ -113,6 +113,7 @@ impl<'a> Layout<'a> {
             let matrix = &matrices[which];
             // All of a product takes one form of input, so in a mixture the integers become floats.
             let format = match (input, is_float(matrix)) {
+                (_, true) if self.quantize == Some(Quantize::Q4_0) => Format::Q4_0,
                 (Input::Quantized, true) => Format::Q8_0,
                 (Input::Floats, false) => Format::F32,
                 _ => matrix.stored.format,
@@ -122,16 +123,12 @@ impl<'a> Layout<'a> {
             let bias = matrix.bias.as_ref().map(|bias| {
                 Box::new(std::array::from_fn(|at| rows.get(at).map_or(0.0, |&row| bias[row])))
             });
-            let lines = self.end()..self.end() + format.strip_lines(blocks);
-            let strip = Strip { lines, format, bias };
-            linear.strips.push(strip.clone());
-            self.orders.push(Order { stored: matrix.stored, rows, strip });
+            let slot = Slot { format, first: self.blocks[format as usize], blocks };
+            self.blocks[format as usize] += blocks;
+            linear.strips.push(Part { slot, bias });
+            self.orders.push(Order { stored: matrix.stored, rows, slot });
         }
         linear
-    }
-
-    fn end(&self) -> usize {
-        self.orders.last().map_or(0, |order| order.strip.lines.end)
     }
 
     fn take(&mut self, name: String, dims: &[usize]) -> Result<&'a Stored> {
@@ -160,16 +157,21 @@ impl Matrix<'_> {
 }
 
 impl Order<'_> {
-    fn carry_out(&self, strip: &mut [Line]) -> Result<()> {
+    fn carry_out(&self, pieces: &mut [&mut [Line]]) -> Result<()> {
         let (stored, row_bytes) = (self.stored, self.stored.row_bytes());
         let first = self.rows.iter().min().copied().unwrap_or(0);
         let last = self.rows.iter().max().copied().unwrap_or(0);
         let mut bytes = vec![0; (last + 1 - first) * row_bytes];
         stored.read(first, &mut bytes)?;
         let mut floats = vec![0.0; stored.dims[1].next_multiple_of(BLOCK)];
+        let mut strip = vec![[0; 64]; Spacing::alone(self.slot.format, self.slot.blocks).1];
         for (column, row) in self.rows.iter().enumerate() {
             let row = &bytes[(row - first) * row_bytes..][..row_bytes];
-            pack(stored.format, row, self.strip.format, strip, column, &mut floats);
+            pack(stored.format, row, self.slot.format, &mut strip, column, &mut floats);
+        }
+        let mut rest = &strip[..];
+        for piece in pieces {
+            piece.copy_from_slice(rest.split_off(..piece.len()).expect("they are its pieces"));
         }
         Ok(())
     }

@@ -1,11 +1,9 @@
 //! A matrix product's strips, and how they are shared among threads.
 
-use std::ops::Range;
-
-use super::{Format, STRIP, pack::unpack};
+use super::{Arena, STRIP, arena::Slot, pack::unpack};
 use crate::{
     kernels::{self, Input, Outputs},
-    simd::{Isa, Line},
+    simd::Isa,
     threads::share,
 };
 
@@ -16,14 +14,12 @@ pub struct Linear {
     pub blocks: usize,
     /// The strips that one task computes.
     pub task_strips: usize,
-    pub(super) strips: Vec<Strip>,
+    pub(super) strips: Vec<Part>,
 }
 
 #[derive(Clone)]
-pub(super) struct Strip {
-    /// In the arena.
-    pub lines: Range<usize>,
-    pub format: Format,
+pub(super) struct Part {
+    pub slot: Slot,
     pub bias: Option<Box<Outputs>>,
 }
 
@@ -41,23 +37,23 @@ impl Linear {
     pub fn apply(
         &self,
         isa: Isa,
-        arena: &[Line],
+        arena: &Arena,
         strip: usize,
         input: &[f32],
         outputs: &mut [Outputs],
-        ahead: Range<usize>,
+        ahead: Option<Slot>,
     ) {
-        let Strip { lines, format, bias } = &self.strips[strip];
+        let Part { slot, bias } = &self.strips[strip];
         let input = &input[..outputs.len() * self.row_length()];
-        kernels::multiply(isa, *format, &arena[lines.clone()], input, outputs, &arena[ahead]);
+        kernels::multiply(isa, arena.strip(*slot), input, outputs, ahead.map(|it| arena.strip(it)));
         if let Some(bias) = bias {
             outputs.iter_mut().for_each(|row| kernels::add(row, &**bias));
         }
     }
 
-    /// The lines that a thread is likely to want after `strip`: the next of its share, or else
+    /// The strip that a thread is likely to want after `strip`: the next of its share, or else
     /// the first of its share of the `next` product.
-    pub fn after(&self, strip: usize, next: &Self, thread: usize, threads: usize) -> Range<usize> {
+    pub fn after(&self, strip: usize, next: &Self, thread: usize, threads: usize) -> Option<Slot> {
         let own = |linear: &Self| {
             let tasks = share(linear.tasks(), thread, threads);
             tasks.start * linear.task_strips..tasks.end * linear.task_strips
@@ -67,12 +63,11 @@ impl Linear {
             own if strip + 1 < own.end => self.strips.get(strip + 1),
             _ => own(next).next().map(|first| &next.strips[first]),
         };
-        following.map_or(0..0, |strip| strip.lines.clone())
+        following.map(|strip| strip.slot)
     }
 
     /// The weights of one output. `weights` holds whole blocks.
-    pub fn column(&self, arena: &[Line], output: usize, weights: &mut [f32]) {
-        let Strip { lines, format, .. } = &self.strips[output / STRIP];
-        unpack(*format, &arena[lines.clone()], output % STRIP, weights);
+    pub fn column(&self, arena: &Arena, output: usize, weights: &mut [f32]) {
+        unpack(arena.strip(self.strips[output / STRIP].slot), output % STRIP, weights);
     }
 }

@@ -1,10 +1,12 @@
 //! A model's weights, repacked once into the order in which the kernels read them.
 
+mod arena;
 mod blocks;
 mod format;
 mod layout;
 mod linear;
 mod pack;
+mod quantize;
 
 use std::io;
 
@@ -14,8 +16,9 @@ use memmap2::MmapMut;
 #[cfg(test)]
 pub use self::pack::{pack, unpack};
 pub use self::{
+    arena::{Arena, Spacing, Strip},
     blocks::read_floats,
-    format::{BLOCK, Format, Integers, STRIP, SUPER_BLOCK},
+    format::{BLOCK, FLOAT_PLANES, Format, Integers, Quantize, STRIP, SUPER_BLOCK},
     layout::Layout,
     linear::Linear,
 };
@@ -40,8 +43,7 @@ const UP: Name = ["mlp.up_proj", "ffn_up"];
 const DOWN: Name = ["mlp.down_proj", "ffn_down"];
 
 pub struct Weights {
-    /// Every strip of every matrix.
-    pub arena: MmapMut,
+    pub arena: Arena,
     /// A token's embedding is a column, so tied weights are held once.
     pub embeddings: Linear,
     pub layers: Vec<Layer>,
@@ -65,8 +67,11 @@ pub struct Layer {
 }
 
 impl Weights {
-    /// With `quantize`, float matrices become Q8_0.
-    pub fn load(checkpoint: &Checkpoint, quantize: bool, threads: &mut Threads) -> Result<Self> {
+    pub fn load(
+        checkpoint: &Checkpoint,
+        quantize: Option<Quantize>,
+        threads: &mut Threads,
+    ) -> Result<Self> {
         let (shape, mut layout) = (&checkpoint.shape, Layout::new(&checkpoint.tensors, quantize));
         let layers =
             (0..shape.windows.len()).map(|number| Layer::plan(&mut layout, checkpoint, number));
@@ -82,6 +87,8 @@ impl Weights {
             (None, Some(_)) if shape.is_tied => (HEAD, true),
             _ => (EMBEDDINGS, shape.is_tied),
         };
+        // The logits lose far more by 4 bits than any one layer does.
+        layout.quantize = quantize.map(|_| Quantize::Q8_0);
         let mut table = |name| {
             let matrix = layout.matrix(&spell(name), shape.vocabulary, shape.hidden)?;
             Ok::<_, Error>(layout.join(vec![matrix]))

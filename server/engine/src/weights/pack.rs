@@ -3,13 +3,15 @@
 use half::f16;
 
 use super::{
+    Spacing, Strip,
     blocks::{Block, read_floats},
-    format::{BLOCK, Format, Integers, STRIP, SUPER_BLOCK},
+    format::{BLOCK, FLOAT_PLANES, Format, Integers, STRIP, SUPER_BLOCK},
+    quantize,
 };
 use crate::simd::{LANES, Line};
 
-/// Writes a stored row as one column of a strip that began as zeros. `packed` is the stored
-/// format, Q8_0 or F32. `floats` is room for a row of whole blocks, and its padding is zero.
+/// Writes a stored row as one column of a lone strip that began as zeros. `packed` is the stored
+/// format, Q8_0, Q4_0 or F32. `floats` is room for a row of whole blocks, and its padding is zero.
 pub fn pack(
     stored: Format,
     row: &[u8],
@@ -29,59 +31,69 @@ pub fn pack(
         };
     };
     let blocks = floats.as_chunks().0;
+    let spacing = Spacing::alone(packed, blocks.len()).0;
     for (index, weights) in blocks.iter().enumerate() {
-        let block = if stored == packed {
-            Block::read(stored, row, index)
-        } else {
-            Block::quantize(weights)
+        let block = match packed {
+            _ if stored == packed => Block::read(stored, row, index),
+            Format::Q4_0 => quantize::to_4_bits(weights),
+            _ => quantize::to_8_bits(weights),
         };
-        Place::new(integers, blocks.len(), index, column).write(strip, &block);
+        Place::new(integers, spacing, index, column).write(strip, &block);
     }
 }
 
 /// The weights of one column. `weights` holds whole blocks.
-pub fn unpack(format: Format, strip: &[Line], column: usize, weights: &mut [f32]) {
-    let blocks = weights.as_chunks_mut::<BLOCK>().0;
-    let count = blocks.len();
-    for (index, block) in blocks.iter_mut().enumerate() {
-        match format.integers() {
-            Some(integers) => {
-                *block = Place::new(integers, count, index, column).read(strip).weights(integers);
-            }
-            None => {
-                let size = format.stored_unit().1;
-                for (at, weight) in block.chunks_mut(1).enumerate() {
-                    let start = ((index * BLOCK + at) * STRIP + column) * size;
-                    read_floats(format, &strip.as_flattened()[start..][..size], weight);
-                }
-            }
+pub fn unpack(Strip { format, lines, spacing }: Strip<'_>, column: usize, weights: &mut [f32]) {
+    let Some(integers) = format.integers() else {
+        let size = format.stored_unit().1;
+        for (input, weight) in weights.chunks_mut(1).enumerate() {
+            let start = float_start(spacing.plane, size, input, column);
+            read_floats(format, &lines.as_flattened()[start..][..size], weight);
         }
+        return;
+    };
+    for (index, block) in weights.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
+        *block = Place::new(integers, spacing, index, column).read(lines).weights(integers);
     }
 }
 
 fn scatter<const SIZE: usize>(row: &[u8], strip: &mut [Line], column: usize) {
-    let cells = strip.as_flattened_mut().as_chunks_mut::<SIZE>().0;
-    for (cells, weight) in cells.chunks_exact_mut(STRIP).zip(row.as_chunks().0) {
-        cells[column] = *weight;
+    let (plane, bytes) = (strip.len() / FLOAT_PLANES, strip.as_flattened_mut());
+    for (input, weight) in row.as_chunks::<SIZE>().0.iter().enumerate() {
+        bytes[float_start(plane, SIZE, input, column)..][..SIZE].copy_from_slice(weight);
     }
+}
+
+/// In bytes, for weights of `size`.
+fn float_start(plane: usize, size: usize, input: usize, column: usize) -> usize {
+    input % FLOAT_PLANES * plane * size_of::<Line>()
+        + (input / FLOAT_PLANES * STRIP + column) * size
 }
 
 /// The lines that hold one block of one column.
 struct Place {
     integers: Integers,
     column: usize,
-    scales: usize,
+    /// The lines of its scale and its minimum.
+    scales: [usize; 2],
     record: usize,
     values: usize,
+    plane: usize,
 }
 
 impl Place {
-    fn new(integers: Integers, blocks: usize, index: usize, column: usize) -> Self {
-        let record = integers.head_lines(blocks) + index * integers.record_lines();
-        let scales =
-            if integers.two_levels { index / SUPER_BLOCK * integers.scale_lines() } else { record };
-        let values = record + integers.values_line(column / LANES);
-        Self { integers, column, scales, record, values }
+    fn new(
+        integers: Integers,
+        Spacing { plane, outer }: Spacing,
+        record: usize,
+        column: usize,
+    ) -> Self {
+        let scales = [0, 1].map(|which| match integers.two_levels {
+            true => outer + record / SUPER_BLOCK * integers.scale_lines() + which,
+            false => record + which * plane,
+        });
+        let values = record + integers.values_line(column / LANES) * plane;
+        Self { integers, column, scales, record, values, plane }
     }
 
     fn write(&self, strip: &mut [Line], block: &Block) {
@@ -89,14 +101,15 @@ impl Place {
         for (line, value) in
             [block.scale, block.minimum][..integers.scale_lines()].iter().enumerate()
         {
-            strip[self.scales + line].as_chunks_mut().0[column] = value.to_le_bytes();
+            strip[self.scales[line]].as_chunks_mut().0[column] = value.to_le_bytes();
         }
         if integers.two_levels {
             strip[self.record][column] = block.factors[0] as u8;
             strip[self.record][STRIP + column] = block.factors[1] as u8;
         }
         let mut set = |line: usize, bits: u32| {
-            let lane = &mut strip[self.values + line].as_chunks_mut().0[column % LANES];
+            let lane =
+                &mut strip[self.values + line * self.plane].as_chunks_mut().0[column % LANES];
             *lane = (u32::from_le_bytes(*lane) | bits).to_le_bytes();
         };
         for (quad, &values) in block.values.as_chunks().0.iter().enumerate() {
@@ -115,12 +128,11 @@ impl Place {
 
     fn read(&self, strip: &[Line]) -> Block {
         let &Self { integers, column, .. } = self;
-        let half =
-            |line: usize| f16::from_le_bytes(strip[self.scales + line].as_chunks().0[column]);
+        let half = |line: usize| f16::from_le_bytes(strip[self.scales[line]].as_chunks().0[column]);
         let value = |at: usize| {
             let (quad, byte) = (at / 4, column % LANES * 4 + at % 4);
             let bits = |line: usize, shift: usize, count: usize| {
-                strip[self.values + line][byte] >> shift & (u8::MAX >> (8 - count))
+                strip[self.values + line * self.plane][byte] >> shift & (u8::MAX >> (8 - count))
             };
             let (line, shift) = integers.high_bits(quad);
             match integers.bits {

@@ -67,6 +67,10 @@ pub async fn read(
             return Err(too_large(&format!("the body has at least {byte_size} bytes"), limit));
         }
         whole.extend_from_slice(&bytes);
+        // A body that is well under way has earned all its room, which saves copying it as it grows.
+        if byte_size >= declared / 32 {
+            whole.reserve(declared.saturating_sub(byte_size));
+        }
         // So that the connection can read into the same buffer again.
         drop(bytes);
         part = next(&mut body).await?;

@@ -121,10 +121,18 @@ impl<'a> Opened<'a> {
 
     fn warn_of_unused_options(&self, draft: &mut Draft) {
         let Candidate { backend, settings, .. } = self.model;
-        if settings.quantize {
+        if settings.quantize.is_some() {
             let problem =
                 "'quantize' (--quantize) has no effect on llama.cpp; use a quantised file";
             draft.warn("parameters[quantize]", problem);
+        }
+        let usual = crate::Settings::DEFAULT;
+        if settings.kv_cache_dtype != usual.kv_cache_dtype {
+            draft.warn("parameters[kv_cache_dtype]", "'kv_cache_dtype' has no effect on llama.cpp");
+        }
+        if ![0, usual.num_speculative_tokens].contains(&settings.num_speculative_tokens) {
+            let problem = "'num_speculative_tokens' has no effect on llama.cpp";
+            draft.warn("parameters[num_speculative_tokens]", problem);
         }
         if backend.kernels.is_some() {
             draft.warn("", "--kernels has no effect on llama.cpp, whose kernels are built in");

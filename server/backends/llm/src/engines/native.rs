@@ -12,7 +12,8 @@ use crate::{
 
 pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     let Candidate { backend, settings, files } = *model;
-    let checkpoint = Checkpoint::open(&files.weights)?;
+    let mut checkpoint = Checkpoint::open(&files.weights)?;
+    checkpoint.shape.kv_format = settings.kv_cache_dtype;
     let parts = language::read(files, checkpoint.metadata.as_ref(), None)?;
     let (shape, page_bytes) = (&checkpoint.shape, checkpoint.shape.page_bytes());
     let demand = Demand { context: shape.context, page_bytes };

@@ -21,6 +21,8 @@ pub struct Limits {
 pub struct Entry<T> {
     pub owner: T,
     pub tokens: Vec<Token>,
+    /// How many of the last tokens are guesses. There are none between steps.
+    pub guessed: usize,
     /// The first position whose logits are still wanted. It cannot come from the cache.
     logits_from: usize,
     salt: Arc<[u8]>,
@@ -37,6 +39,7 @@ impl<T> Entry<T> {
         Self {
             owner,
             tokens,
+            guessed: 0,
             logits_from,
             salt,
             sequence: None,
@@ -44,6 +47,37 @@ impl<T> Entry<T> {
             reused: 0,
             is_paused: false,
         }
+    }
+
+    /// Whether the step that is planned reaches its last token.
+    pub fn is_due(&self) -> bool {
+        self.missing() == 0
+    }
+
+    /// Adds guesses to the entry's `chunk` of the planned step, if there is memory for them.
+    pub fn guess(&mut self, engine: &mut dyn Engine, chunk: usize, guesses: &[Token]) {
+        if !guesses.is_empty() && engine.guess(chunk, guesses) {
+            self.tokens.extend_from_slice(guesses);
+            self.guessed = guesses.len();
+        }
+    }
+
+    /// Takes the next token that the step gave. Gives whether it had been guessed.
+    pub fn extend(&mut self, engine: &mut dyn Engine, token: Token) -> bool {
+        let known = self.tokens.len() - self.guessed;
+        let Some(sequence) = self.sequence.filter(|_| self.tokens.get(known) == Some(&token))
+        else {
+            self.tokens.splice(known.., [token]);
+            self.guessed = 0;
+            return false;
+        };
+        (self.guessed, self.computed, self.logits_from) = (self.guessed - 1, known + 1, known + 1);
+        engine.confirm(sequence, &self.tokens[..=known]);
+        true
+    }
+
+    pub fn known(&self) -> &[Token] {
+        &self.tokens[..self.tokens.len() - self.guessed]
     }
 
     fn missing(&self) -> usize {
@@ -62,11 +96,13 @@ pub struct Scheduler<T> {
     pub running: Vec<Entry<T>>,
     waiting: VecDeque<Entry<T>>,
     pub preemptions: u64,
+    /// The tokens in the last plan.
+    pub planned: usize,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0 }
+        Self { limits, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0, planned: 0 }
     }
 
     /// Whether the next step could run out of sequences to admit.
@@ -100,6 +136,7 @@ impl<T> Scheduler<T> {
 
     /// Enlists the next step's chunks. Gives the place in `running` of each one's sequence.
     pub fn plan(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
+        self.planned = 0;
         let preempted = self.make_room(engine);
         let mut chunks: Vec<_> =
             (0..self.running.len()).filter(|&at| self.running[at].missing() == 1).collect();
@@ -123,6 +160,15 @@ impl<T> Scheduler<T> {
             at += 1;
         }
         chunks
+    }
+
+    /// What the last plan left of a step's budget. None while a sequence waits, which may be for memory.
+    pub fn spare(&self) -> usize {
+        if self.waiting.iter().all(|entry| entry.is_paused) {
+            self.limits.step_tokens.saturating_sub(self.planned)
+        } else {
+            0
+        }
     }
 
     /// Gives each running sequence memory for all its tokens, at the cost of the youngest. Gives
@@ -165,6 +211,7 @@ impl<T> Scheduler<T> {
         engine.enlist(sequence, &entry.tokens[..end], entry.logits_from);
         entry.reused += start - entry.computed;
         (entry.computed, entry.logits_from) = (end, entry.logits_from.max(end));
+        self.planned += end - start;
         end - start
     }
 }

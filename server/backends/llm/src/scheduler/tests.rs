@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fs};
 
-use despina_engine::{Checkpoint, Isa, Native, Options};
+use despina_engine::{Checkpoint, Isa, KvFormat, Native, Options, Quantize};
 use despina_text::Sampling;
 use fastrand::Rng;
 use serde_json::json;
@@ -10,8 +10,8 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::{
-    generator::{Outcome, Owner, compute},
     order::Order,
+    owner::{Outcome, Owner, compute},
 };
 
 const VOCABULARY: usize = 97;
@@ -67,18 +67,33 @@ struct Rig {
     /// By stream and choice.
     outcomes: BTreeMap<(u64, usize), Vec<Outcome>>,
     reused: BTreeMap<(u64, usize), usize>,
+    /// What another rig gave, from which this one guesses, with some mistakes.
+    oracle: BTreeMap<(u64, usize), Vec<Outcome>>,
+    rng: Rng,
+    right_guesses: usize,
 }
 
 impl Rig {
-    fn new(model: &TempDir, options: &Options, limits: Limits) -> Self {
-        let engine = Native::load(Checkpoint::open(model.path()).unwrap(), options).unwrap();
-        let (outcomes, reused) = Default::default();
-        Self { isa: options.isa, engine, scheduler: Scheduler::new(limits), outcomes, reused }
+    fn new(model: &TempDir, options: &Options, kv: KvFormat, limits: Limits) -> Self {
+        let mut checkpoint = Checkpoint::open(model.path()).unwrap();
+        checkpoint.shape.kv_format = kv;
+        let (engine, rng) = (Native::load(checkpoint, options).unwrap(), Rng::with_seed(1));
+        let (outcomes, reused, oracle, right_guesses) = Default::default();
+        Self {
+            isa: options.isa,
+            engine,
+            scheduler: Scheduler::new(limits),
+            outcomes,
+            reused,
+            oracle,
+            rng,
+            right_guesses,
+        }
     }
 
     fn plain(pages: usize, step_tokens: usize) -> Self {
-        let options = Options { isa: Isa::best(), threads: 1, quantize: false, pages };
-        Self::new(&write_model(), &options, Limits { sequences: 8, step_tokens })
+        let options = Options { isa: Isa::best(), threads: 1, quantize: None, pages };
+        Self::new(&write_model(), &options, KvFormat::F16, Limits { sequences: 8, step_tokens })
     }
 
     fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
@@ -89,12 +104,27 @@ impl Rig {
     /// Gives whether any sequence is left.
     fn step(&mut self, mut pauses: impl FnMut() -> bool) -> bool {
         let chunks = self.scheduler.plan(&mut self.engine);
+        for (chunk, &at) in chunks.iter().enumerate() {
+            let entry = &mut self.scheduler.running[at];
+            let key = (entry.owner.stream, entry.owner.choice);
+            let (Some(all), Some(done)) = (self.oracle.get(&key), self.outcomes.get(&key)) else {
+                continue;
+            };
+            let coming = all[done.len()..all.len() - 1].iter().take(self.rng.usize(..20));
+            let guesses = Vec::from_iter(coming.map_while(|outcome| match outcome {
+                Outcome::Token(token, ..) => Some(if self.rng.u8(..6) == 0 { 0 } else { *token }),
+                _ => None,
+            }));
+            if entry.is_due() {
+                entry.guess(&mut self.engine, chunk, &guesses);
+            }
+        }
         let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
         for (chunk, outcome) in compute(&mut self.engine, self.isa, &entries).unwrap() {
             let entry = &mut self.scheduler.running[chunks[chunk]];
             let key = (entry.owner.stream, entry.owner.choice);
             if let Outcome::Token(token, ..) = outcome {
-                entry.tokens.push(token);
+                self.right_guesses += usize::from(entry.extend(&mut self.engine, token));
             }
             self.outcomes.entry(key).or_default().push(outcome);
             self.reused.insert(key, entry.reused);
@@ -137,9 +167,9 @@ fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
 }
 
 #[test]
-fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_or_preemption() {
+fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_or_preemption() {
     let (model, isas) = (write_model(), Vec::from_iter(Isa::available()));
-    let (mut preemptions, mut reused) = (0, 0);
+    let (mut preemptions, mut reused, mut right_guesses) = (0, 0, 0);
     for seed in 0..36 {
         let rng = &mut Rng::with_seed(seed);
         let stems =
@@ -148,11 +178,13 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_or_preempti
         let choices = (0..)
             .zip(&orders)
             .flat_map(|(at, order)| (0..order.sampling.n).map(move |choice| (at, order, choice)));
-        let (isa, quantize) = (isas[seed as usize % isas.len()], rng.bool());
+        let (isa, kv) =
+            (isas[seed as usize % isas.len()], [KvFormat::F16, KvFormat::Int8][rng.usize(..2)]);
+        let quantize = [None, Some(Quantize::Q8_0), Some(Quantize::Q4_0)][rng.usize(..3)];
 
         // Each choice alone, on one thread, in one chunk, with nothing to reuse.
         let options = Options { isa, threads: 1, quantize, pages: 32 };
-        let mut alone = Rig::new(&model, &options, Limits { sequences: 1, step_tokens: 1024 });
+        let mut alone = Rig::new(&model, &options, kv, Limits { sequences: 1, step_tokens: 1024 });
         for (stream, order, choice) in choices.clone() {
             alone.add(stream, order, choice, &[stream as u8, choice as u8]);
             alone.finish();
@@ -166,7 +198,10 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_or_preempti
             sequences: rng.usize(2..12),
             step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],
         };
-        let mut mixed = Rig::new(&model, &options, limits);
+        let mut mixed = Rig::new(&model, &options, kv, limits);
+        if seed % 2 == 0 {
+            mixed.oracle.clone_from(&alone.outcomes);
+        }
         for (stream, order, choice) in choices {
             mixed.add(stream, order, choice, b"");
             (0..[0, 0, 3, 40][rng.usize(..4)]).for_each(|_| _ = mixed.step(|| rng.u8(..30) == 0));
@@ -177,11 +212,12 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_or_preempti
         assert_eq!(format!("{:?}", mixed.outcomes), format!("{:?}", alone.outcomes), "seed {seed}");
         assert_eq!(alone.reused.values().sum::<usize>(), 0);
         preemptions += mixed.scheduler.preemptions;
+        right_guesses += mixed.right_guesses;
         reused += mixed.reused.values().sum::<usize>();
     }
     assert!(
-        preemptions > 10 && reused > 1000,
-        "too easy: {preemptions} pre-emptions, {reused} reused"
+        preemptions > 10 && reused > 1000 && right_guesses > 500,
+        "too easy: {preemptions} pre-emptions, {reused} reused, {right_guesses} guessed"
     );
 }
 

@@ -8,10 +8,11 @@ use std::{
     process::{Command, Stdio},
     sync::mpsc,
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use despina_tensor::{Error, Result};
+use parking_lot::Mutex;
 
 use super::library::probe;
 
@@ -36,7 +37,7 @@ pub fn find() -> Result<Option<(PathBuf, String)>> {
     }
     let folders = iter::once(cache_folder())
         .chain(environment_folders())
-        .chain(iter::once_with(ask_python).flatten());
+        .chain(iter::once_with(ask_python_seldom).flatten());
     let installed =
         folders.filter_map(|folder| library_in(&folder)).find_map(|path| match probe(&path) {
             Ok(version) => Some((path, version)),
@@ -71,6 +72,18 @@ fn environment_folders() -> impl Iterator<Item = PathBuf> {
             .map(|python| python.join("site-packages/onnxruntime/capi"))
             .chain([lib])
     })
+}
+
+/// Starting Python takes far longer than loading a small model, so models that load together share an answer.
+fn ask_python_seldom() -> Option<PathBuf> {
+    static LAST: Mutex<Option<(Instant, Option<PathBuf>)>> = Mutex::new(None);
+    let mut last = LAST.lock();
+    last.take_if(|(asked, _)| asked.elapsed() > Duration::from_secs(2));
+    let ask = || {
+        let answer = ask_python();
+        (Instant::now(), answer)
+    };
+    last.get_or_insert_with(ask).1.clone()
 }
 
 /// Asks where the package is, without importing it.

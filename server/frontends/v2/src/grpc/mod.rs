@@ -5,6 +5,7 @@ mod health;
 mod infer;
 mod service;
 mod stream;
+mod unary;
 
 use std::{convert::Infallible, future::ready, sync::Arc};
 
@@ -36,6 +37,9 @@ pub struct GrpcOptions {
 /// For one connection.
 pub struct Grpc {
     server: Arc<Server>,
+    caller: Arc<Caller>,
+    /// The largest message of a call that may go past tonic. None may if responses are compressed.
+    direct_bytes: Option<usize>,
     inference: GrpcInferenceServiceServer<Inference>,
     health: HealthServer<Health>,
     keys: Arc<Keys>,
@@ -59,8 +63,8 @@ impl Grpc {
     }
 
     fn of(caller: Caller, options: &GrpcOptions) -> Self {
-        let server = Arc::clone(&caller.server);
-        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::new(caller)))
+        let (server, caller) = (Arc::clone(&caller.server), Arc::new(caller));
+        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::clone(&caller)))
             .max_decoding_message_size(options.max_message_bytes);
         for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {
             inference = inference.accept_compressed(encoding);
@@ -69,6 +73,8 @@ impl Grpc {
             }
         }
         Self {
+            caller,
+            direct_bytes: (!options.compress_responses).then_some(options.max_message_bytes),
             inference,
             health: HealthServer::new(Health(Arc::clone(&server))),
             server,
@@ -89,6 +95,10 @@ impl Grpc {
         if !(self.keys.admit(request.headers()) || is_health(path) || is_receiver()) {
             let status = Status::unauthenticated(format!("invalid_api_key: {}", Keys::REFUSAL));
             return Box::pin(ready(Ok(status.into_http())));
+        }
+        let is_direct = path == unary::PATH && !request.headers().contains_key("grpc-encoding");
+        if let Some(limit) = self.direct_bytes.filter(|_| is_direct) {
+            return Box::pin(unary::call(Arc::clone(&self.caller), request, limit));
         }
         // Made for each call, which is rare, so that an idle server does not hold the schema.
         let reflection = || {

@@ -1,13 +1,13 @@
 //! Each call of `inference.GRPCInferenceService`.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use despina_core::{Parameter, State};
 use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
-use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
+use tonic::{Request, Response, Status, Streaming};
 
-use super::{caller::Caller, infer, status, stream::InferStream};
+use super::{caller::Caller, status, stream::InferStream, unary};
 use crate::{describe, server::LoadParameter};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -23,22 +23,8 @@ impl GrpcInferenceService for Inference {
     type ModelStreamInferStream = InferStream<Streaming<ModelInferRequest>>;
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let (timeout, message) = (timeout(request.metadata()), request.into_inner());
-        let response = async {
-            let taken = match Caller::has_references(&message) {
-                true => Box::pin(self.0.take(&message)).await,
-                false => Ok(Vec::new()),
-            };
-            let (head, submitted) = infer::submit(&self.0, message, taken, false);
-            infer::encode(&self.0, head, submitted?.responses.single().await?)
-        };
-        // A client that has lost its connection cannot cancel, so its deadline is ours too.
-        reply(match timeout {
-            Some(timeout) => tokio::time::timeout(timeout, response)
-                .await
-                .map_err(|_| Status::deadline_exceeded("Deadline Exceeded"))?,
-            None => response.await,
-        })
+        let timeout = unary::timeout(request.metadata().as_ref());
+        unary::answer(&self.0, request.into_inner(), timeout).await.map(Response::new)
     }
 
     async fn model_stream_infer(
@@ -281,20 +267,4 @@ fn any_repository(name: &str) -> Result<(), Status> {
         "repository_name {} is not supported; leave it empty to mean all",
         Quoted(name)
     )))
-}
-
-/// The `grpc-timeout` header: a number and a letter for its unit.
-fn timeout(metadata: &MetadataMap) -> Option<Duration> {
-    let text = metadata.get("grpc-timeout")?.to_str().ok()?;
-    let (count, unit) = text.split_at(text.len().checked_sub(1)?);
-    let unit = match unit {
-        "H" => Duration::from_secs(3600),
-        "M" => Duration::from_secs(60),
-        "S" => Duration::from_secs(1),
-        "m" => Duration::from_millis(1),
-        "u" => Duration::from_micros(1),
-        "n" => Duration::from_nanos(1),
-        _ => return None,
-    };
-    unit.checked_mul(count.parse().ok()?)
 }

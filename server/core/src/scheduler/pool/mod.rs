@@ -12,11 +12,12 @@ use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    Cost, Instance,
+    Cost, Instance, Latitude, Narrow,
     batcher::{Batcher, Next, Ticket, Work},
     order::Order,
     policy::Policy,
     quick::{self, Quick},
+    tuner::Tuner,
 };
 use crate::{
     backend::{Alive, Context, Job, Scheduler},
@@ -37,6 +38,7 @@ struct Shared {
     /// The earliest deadline has changed.
     timer: Condvar,
     has_one_instance: bool,
+    name: String,
 }
 
 struct State {
@@ -44,6 +46,13 @@ struct State {
     /// An instance is not tied to a thread, so that a quick request can borrow one.
     idle: Vec<Slot>,
     quick: Quick,
+    /// `None` if the config leaves nothing open.
+    tuner: Option<Tuner>,
+    /// Until they are first wanted.
+    unloaded: Option<(Narrow, Alive)>,
+    has_narrow: bool,
+    /// Of the config's instances, and of the narrow ones.
+    running: [usize; 2],
     order: Option<Order<Vec<Hold>>>,
     closed: bool,
     /// For an instance that was not ready.
@@ -54,18 +63,30 @@ struct State {
 struct Slot {
     instance: Box<dyn Instance>,
     jobs: Vec<Job>,
+    is_narrow: bool,
 }
 
 impl Pool {
-    pub fn start(context: &Context<'_>, instances: Vec<Box<dyn Instance>>) -> Result<Self> {
+    pub fn start(
+        context: &Context<'_>,
+        instances: Vec<Box<dyn Instance>>,
+        latitude: Latitude,
+    ) -> Result<Self> {
         let policy = Policy::new(context.config, context.limits);
         let (count, has_timeouts) = (instances.len(), policy.has_timeouts());
+        let narrow = latitude.narrow.filter(|_| !policy.preserve_ordering);
+        let narrow_count = narrow.as_ref().map_or(0, |narrow| narrow.count);
         let state = |waker| State {
+            tuner: (latitude.batches || narrow_count > 0)
+                .then(|| Tuner::new(narrow_count, latitude.batches)),
+            unloaded: narrow.map(|narrow| (narrow, context.alive.clone())),
+            has_narrow: false,
+            running: [0; 2],
             order: (policy.preserve_ordering && count > 1).then(Order::new),
             batcher: Batcher::new(policy),
             idle: instances
                 .into_iter()
-                .map(|instance| Slot { instance, jobs: Vec::new() })
+                .map(|instance| Slot { instance, jobs: Vec::new(), is_narrow: false })
                 .collect(),
             quick: Quick::default(),
             closed: false,
@@ -76,23 +97,16 @@ impl Pool {
             work: Condvar::new(),
             timer: Condvar::new(),
             has_one_instance: count == 1,
+            name: context.config.name.clone(),
         }));
         for _ in 0..count {
-            pool.spawn(context, Shared::serve)?;
+            pool.0.spawn(context.alive, Shared::serve)?;
         }
         if has_timeouts {
             // Its own thread, because a timeout must fire while every instance is busy.
-            pool.spawn(context, Shared::watch_deadlines)?;
+            pool.0.spawn(context.alive, Shared::watch_deadlines)?;
         }
         Ok(pool)
-    }
-
-    fn spawn(&self, context: &Context<'_>, body: fn(&Shared)) -> Result<()> {
-        let (shared, alive): (_, Alive) = (Arc::clone(&self.0), context.alive.clone());
-        tasks::spawn(&context.config.name, move || {
-            body(&shared);
-            drop(alive);
-        })
     }
 }
 
@@ -170,7 +184,45 @@ impl Withdraw for Shared {
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn spawn(
+        self: &Arc<Self>,
+        alive: &Alive,
+        body: impl FnOnce(&Arc<Self>) + Send + 'static,
+    ) -> Result<()> {
+        let (shared, alive) = (Arc::clone(self), alive.clone());
+        tasks::spawn(&self.name, move || {
+            body(&shared);
+            drop(alive);
+        })
+    }
+
+    /// Loads the narrow instances, and then serves with them. If that fails, the model goes on as it was.
+    fn widen(self: &Arc<Self>, narrow: Narrow, alive: &Alive) {
+        let instances = match (narrow.load)() {
+            Ok(instances) => instances,
+            Err(error) => {
+                return tracing::warn!("model '{}' gets no more instances: {error}", self.name);
+            }
+        };
+        tracing::info!(
+            "model '{}' takes {} narrow instances while it is crowded",
+            self.name,
+            narrow.count
+        );
+        let mut state = self.state.lock();
+        let threads = state.idle.len() + state.running[0] + 1;
+        state.idle.extend(instances.into_iter().map(|instance| Slot {
+            instance,
+            jobs: Vec::new(),
+            is_narrow: true,
+        }));
+        state.has_narrow = true;
+        drop(state);
+        (threads..narrow.count).for_each(|_| _ = self.spawn(alive, Self::serve));
+        self.serve();
+    }
+
+    fn serve(self: &Arc<Self>) {
         let mut state = self.state.lock();
         loop {
             let now = Instant::now();
@@ -186,10 +238,16 @@ impl Shared {
                 Next::Idle => self.work.wait(&mut state),
                 Next::WaitUntil(due) => _ = self.work.wait_until(&mut state, due),
                 Next::Run(count) => {
+                    if state.wants_narrow()
+                        && let Some((narrow, alive)) = state.unloaded.take()
+                    {
+                        let _ = self.spawn(&alive.clone(), move |own| own.widen(narrow, &alive));
+                    }
                     let Some(mut slot) = state.take_slot() else {
                         self.work.wait(&mut state);
                         continue;
                     };
+                    let count = state.batch(count, &slot);
                     slot.jobs.extend(std::iter::from_fn(|| state.batcher.pop()).take(count));
                     if state.batcher.is_empty() {
                         state.rest();
@@ -201,7 +259,7 @@ impl Shared {
             }
         }
         // Freed here, since the last holder of `Shared` could be an async worker.
-        let idle = std::mem::take(&mut state.idle);
+        let idle = (std::mem::take(&mut state.idle), state.unloaded.take());
         drop(state);
         self.work.notify_all();
         self.timer.notify_one();
@@ -216,7 +274,16 @@ impl Shared {
             .map(|order| (order.start(), slot.jobs.iter().map(|job| job.reply.hold()).collect()));
         let first = slot.jobs.first().filter(|_| self.has_one_instance);
         let allowance = first.map_or(Duration::ZERO, |job| quick::allowance(&job.request));
+        let (requests, kind) = (slot.jobs.len(), usize::from(slot.is_narrow));
+        let demand = state.demand() + requests;
+        let bytes = state.tuner.as_ref().map(|_| slot.jobs.iter().map(Work::byte_size).sum());
+        state.running[kind] += 1;
         let timing = MutexGuard::unlocked(state, || slot.execute(started));
+        state.running[kind] -= 1;
+        if let Some((tuner, bytes)) = state.tuner.as_mut().zip(bytes) {
+            let took = timing.as_ref().map_or_else(|| started.elapsed(), |timing| timing.1);
+            tuner.observe(requests, bytes, took, demand);
+        }
         if let Some((dims, took)) = timing {
             state.quick.observe(dims, took, allowance);
         }
@@ -226,7 +293,7 @@ impl Shared {
         state.idle.push(slot);
     }
 
-    fn watch_deadlines(&self) {
+    fn watch_deadlines(self: &Arc<Self>) {
         let mut state = self.state.lock();
         while !(state.closed && state.batcher.is_empty()) {
             match state.batcher.next_deadline() {
@@ -263,8 +330,29 @@ impl State {
             self.rest();
             return None;
         }
-        let at = self.idle.iter_mut().rposition(|slot| slot.instance.poll_ready(&self.waker))?;
+        let is_narrow = self.has_narrow && self.wants_narrow();
+        // One of the config's instances takes every core while it runs.
+        if is_narrow && self.running[0] > 0 {
+            return None;
+        }
+        let suits =
+            |slot: &mut Slot| slot.is_narrow == is_narrow && slot.instance.poll_ready(&self.waker);
+        let at = self.idle.iter_mut().rposition(suits)?;
         Some(self.idle.remove(at))
+    }
+
+    fn demand(&self) -> usize {
+        self.batcher.len() + self.running[0] + self.running[1]
+    }
+
+    fn wants_narrow(&self) -> bool {
+        self.tuner.as_ref().is_some_and(|tuner| tuner.wants_narrow(self.demand()))
+    }
+
+    /// How many of the `count` requests that could be joined go to `slot`.
+    fn batch(&self, count: usize, slot: &Slot) -> usize {
+        let free = 1 + self.idle.iter().filter(|it| it.is_narrow && slot.is_narrow).count();
+        self.tuner.as_ref().map_or(count, |tuner| tuner.batch(count, self.batcher.len(), free))
     }
 
     fn rest(&mut self) {
@@ -324,136 +412,4 @@ impl Work for Job {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::{
-        sync::mpsc::{self, Receiver, Sender},
-        task::Context,
-        thread,
-    };
-
-    use despina_tensor::ErrorKind;
-
-    use super::*;
-    use crate::{
-        Model,
-        testing::{self, answer, request, response},
-    };
-
-    /// An execution that lasts until it is dropped.
-    struct Running {
-        values: Vec<u8>,
-        _gate: Sender<()>,
-    }
-
-    /// Echoes X, after the test lets it. A value of 255 makes it panic.
-    struct Gated(Sender<Running>);
-
-    impl Instance for Gated {
-        fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
-            let values: Vec<u8> = jobs
-                .iter()
-                .map(|job| job.request.inputs[0].tensor.buffer().to_bytes()[0])
-                .collect();
-            assert!(!values.contains(&255));
-            let (_gate, opened) = mpsc::channel();
-            let _ = self.0.send(Running { values: values.clone(), _gate });
-            let _ = opened.recv();
-            for (job, value) in jobs.drain(..).zip(values) {
-                job.reply.finish(Ok(Some(response(&[value]))));
-            }
-            Cost::Unknown
-        }
-    }
-
-    fn gated(batching: &str, count: usize) -> (Model, Receiver<Running>) {
-        let (sender, runs) = mpsc::channel();
-        let instances = (0..count).map(|_| Box::new(Gated(sender.clone())) as _).collect();
-        (
-            testing::model(
-                &format!("max_batch_size: 4 dynamic_batching {{ {batching} }}"),
-                instances,
-            ),
-            runs,
-        )
-    }
-
-    #[test]
-    fn a_caller_that_leaves_frees_its_place_and_is_never_run() {
-        let (model, runs) = gated("default_queue_policy { max_queue_size: 2 }", 1);
-        let _first = model.submit(request(&[1]));
-        let busy = runs.recv().unwrap();
-        let (leaves, _stays) = (model.submit(request(&[2])), model.submit(request(&[3])));
-        assert_eq!(answer(model.submit(request(&[4]))).unwrap_err().kind(), ErrorKind::Unavailable);
-        drop(leaves);
-        let _next = model.submit(request(&[5]));
-        drop(busy);
-        assert_eq!(runs.recv().unwrap().values, [3, 5]);
-    }
-
-    #[test]
-    fn a_timeout_fires_while_the_instance_is_busy() {
-        let (model, runs) = gated("default_queue_policy { allow_timeout_override: true }", 1);
-        let _first = model.submit(request(&[1]));
-        let _busy = runs.recv().unwrap();
-        let hurried = crate::Request { timeout: Some(Duration::from_millis(1)), ..request(&[2]) };
-        assert!(answer(model.submit(hurried)).unwrap_err().message().contains("timeout"));
-    }
-
-    #[test]
-    fn a_dropped_model_finishes_its_queue_and_then_frees_its_instances() {
-        let (model, runs) = gated("max_queue_delay_microseconds: 3600000000", 2);
-        let responses = model.submit(request(&[7]));
-        drop(model);
-        assert_eq!(runs.iter().count(), 1);
-        assert_eq!(answer(responses).unwrap(), [7]);
-    }
-
-    #[test]
-    fn a_panic_fails_its_own_batch_alone() {
-        let (model, runs) = gated("", 1);
-        drop(runs);
-        assert_eq!(answer(model.submit(request(&[255]))).unwrap_err().kind(), ErrorKind::Internal);
-        assert_eq!(answer(model.submit(request(&[1]))).unwrap(), [1]);
-    }
-
-    #[test]
-    fn preserve_ordering_holds_a_response_until_earlier_ones_have_left() {
-        let (model, runs) = gated("preserve_ordering: true", 2);
-        let first = model.submit(request(&[1]));
-        let slow = runs.recv().unwrap();
-        let mut second = model.submit(request(&[2]));
-        drop(runs.recv().unwrap());
-        // The third can only start once the second has finished.
-        let _third = model.submit(request(&[3]));
-        let _running = runs.recv().unwrap();
-        assert!(second.poll_event(&mut Context::from_waker(Waker::noop())).is_pending());
-        drop(slow);
-        assert_eq!((answer(first).unwrap(), answer(second).unwrap()), (vec![1], vec![2]));
-    }
-
-    #[test]
-    fn a_request_runs_on_its_callers_thread_only_once_it_is_known_to_be_quick() {
-        struct Witness(Cost, thread::ThreadId);
-        impl Instance for Witness {
-            fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
-                let on_caller = u8::from(thread::current().id() == self.1);
-                jobs.remove(0).reply.finish(Ok(Some(response(&[on_caller]))));
-                self.0
-            }
-        }
-        for (cost, learns) in [(Cost::FollowsShapes(Duration::ZERO), true), (Cost::Unknown, false)]
-        {
-            let model = testing::model(
-                "max_batch_size: 1",
-                vec![Box::new(Witness(cost, thread::current().id()))],
-            );
-            let on_caller = |values: &[u8]| {
-                thread::sleep(Duration::from_millis(1));
-                answer(model.submit(request(values))).unwrap() == [1]
-            };
-            assert!(!on_caller(&[0]));
-            assert_eq!((0..200).any(|_| on_caller(&[0])), learns);
-            assert!(!on_caller(&[0, 0]));
-        }
-    }
-}
+mod tests;
