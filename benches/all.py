@@ -96,7 +96,7 @@ def place(name: str) -> re.Pattern[str]:
 
 
 def fill(page: Path, name: str, content: str) -> None:
-    text, count = place(name).subn(lambda _: f"{content.strip()}\n", page.read_text())
+    text, count = place(name).subn(lambda _: f"{content.strip()}\n", page.read_text(), count=1)
     assert count == 1, f"{page} has no place for {name}"
     page.write_text(text)
 

@@ -43,7 +43,7 @@ def main() -> None:
         for (title, (kind, to, kv)), own in zip(CASES.items(), ours, strict=True):
             log = peer(kind if to == "none" else to.upper(), f"--kl-divergence -ctk {kv} -ctv {kv}")
             (theirs,) = re.findall(r"Mean +KLD: +(\S+)", log)
-            print(f"| {title} | {float(own):.6f} | {float(theirs):.6f} |")
+            print(f"| {title} | {float(own):.6f} | {abs(float(theirs)):.6f} |")
 
 
 if __name__ == "__main__":
