@@ -94,16 +94,21 @@ fn products_are_right_and_a_row_does_not_depend_on_its_neighbours() {
 #[test]
 fn attention_is_right_for_any_head_size_and_range_of_keys() {
     let rng = &mut Rng::with_seed(2);
-    let formats = [(KvFormat::F16, 2e-3), (KvFormat::Int8, 5e-2)];
+    let formats = [KvFormat::F16, KvFormat::Int8];
     let cases = [8, 48, 64, 100].into_iter().flat_map(|size| formats.map(|format| (size, format)));
-    for (isa, (size, (format, rounding))) in
-        cases.flat_map(|case| Isa::available().map(move |isa| (isa, case)))
+    for (isa, (size, format)) in cases.flat_map(|case| Isa::available().map(move |isa| (isa, case)))
     {
-        let [mut keys, values] = [(); 2].map(|()| noise(rng, SPAN_TOKENS * size));
-        // As in real keys, one dimension is far larger than the rest.
-        keys.iter_mut().step_by(size).for_each(|key| *key += 4.0);
-        let (lines, mut turned) = (format.page_lines(size), keys.clone());
-        page::spread(isa, &mut turned, size);
+        // Both formats hold these exactly, and the scale differs from token to token.
+        let mut row = |_| {
+            let step = 1.0 / (64 << rng.u8(..3)) as f32;
+            let bytes = (0..size).map(|at| if at == 3 { 127 } else { rng.i8(-127..) });
+            Vec::from_iter(bytes.map(|byte| f32::from(byte) * step))
+        };
+        let [mut turned, values] =
+            [(); 2].map(|()| Vec::from_iter((0..SPAN_TOKENS).flat_map(&mut row)));
+        // A second turn undoes the first.
+        let (lines, mut keys) = (format.page_lines(size), turned.clone());
+        page::spread(isa, &mut keys, size);
         let mut memory = vec![[0xff; 64]; SPAN_PAGES * lines];
         for (token, pair) in turned.chunks(size).zip(values.chunks(size)).enumerate() {
             page::store(
@@ -138,7 +143,7 @@ fn attention_is_right_for_any_head_size_and_range_of_keys() {
                 |at| query.keys.clone().map(|token| weight(token) * value(token, at) / total).sum();
             let mut output = vec![0.0; size];
             finish(partial, &mut output);
-            assert_close(&output, &Vec::from_iter((0..size).map(mean)), rounding, isa.name());
+            assert_close(&output, &Vec::from_iter((0..size).map(mean)), 1e-4, isa.name());
         }
     }
 }
