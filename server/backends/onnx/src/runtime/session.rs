@@ -76,12 +76,16 @@ impl Session {
         let names = graph.inputs.iter().chain(&graph.outputs);
         let names = names
             .filter_map(|port| Some((port.name.as_str().into(), CString::new(&*port.name).ok()?)));
-        Ok(Self {
+        let session = Self {
             session,
             run_options: run_options.transpose().map_err(convert)?,
             names: names.collect(),
             _trim: Trim,
-        })
+        };
+        // A new pool spins until its first run has ended, and would slow the loads that follow. A
+        // run that asks for nothing is refused, and ends like any other.
+        let _ = session.run(&mut [], &[], &[]);
+        Ok(session)
     }
 
     /// `targets` has an entry for each output: where in shared memory to compute it, or `None`.
