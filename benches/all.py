@@ -36,6 +36,7 @@ PARTS = {
     "python": f"python.py {TRITON} --python {{triton_python}}",
     "transfer": f"transfer.py {TRITON}",
     "scaling": "scaling.py {135m-Q8_0} --perf-analyzer {perf_analyzer}",
+    "overload": "overload.py",
     "routing": "cluster.py routing --rounds 5",
     "splitting": "cluster.py splitting",
     "replay": "replay {trace}",

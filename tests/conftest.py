@@ -16,7 +16,10 @@ from harness import Server
 # The server runs the same library that gives the expected answers.
 LIBRARY = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.*"))
 os.environ["ORT_DYLIB_PATH"] = str(LIBRARY)
-# And Python models run in this environment.
+# No test sends its traces to a developer's collector.
+for name in [name for name in os.environ if name.startswith("OTEL_")]:
+    del os.environ[name]
+# Python models run in this environment.
 os.environ["VIRTUAL_ENV"] = sys.prefix
 
 
@@ -31,8 +34,8 @@ def start(tmp_path, repository):
     """start(*flags) serves the test's repository, and waits for it unless told not to."""
     with contextlib.ExitStack() as stack:
 
-        def start(*flags, env=None, wait=True, repository=repository):
-            server = Server(tmp_path, repository, flags, env)
+        def start(*flags, env=None, wait=True, repository=repository, launcher=()):
+            server = Server(tmp_path, repository, flags, env, launcher)
             stack.enter_context(contextlib.closing(server))
             return server.wait_until_listening() if wait else server
 

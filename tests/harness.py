@@ -6,6 +6,7 @@ import json
 import os
 import queue
 import re
+import socket
 import subprocess
 import time
 import uuid
@@ -24,6 +25,7 @@ from tritonclient.utils import np_to_triton_dtype
 ROOT = Path(__file__).parent.parent
 DESPINA = os.environ.get("DESPINA", str(ROOT / "target/debug/despina"))
 EXAMPLES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
+PROGRAMS = ROOT / "target/programs/bin"
 PATIENCE = 60
 ONE_INSTANCE = "instance_group { count: 1 }\n"
 
@@ -100,6 +102,9 @@ def json_body(data, datatype="FP32", shape=None, **fields):
 class Server:
     """`despina serve` on ports of its own choosing."""
 
+    # An SSL context, for a server that takes TLS.
+    tls = None
+
     def __init__(self, folder, repository, flags=(), env=None, launcher=()):
         self.repository = repository
         self.log_path = folder / f"{uuid.uuid4().hex}.log"
@@ -136,7 +141,14 @@ class Server:
         return client
 
     def connect(self, service="HTTP"):
-        return http.client.HTTPConnection(self.address[service], timeout=PATIENCE)
+        address = self.address[service]
+        if self.tls:
+            return http.client.HTTPSConnection(address, timeout=PATIENCE, context=self.tls)
+        return http.client.HTTPConnection(address, timeout=PATIENCE)
+
+    def socket(self, service="HTTP"):
+        host, port = self.address[service].rsplit(":", 1)
+        return self.cleanup.enter_context(socket.create_connection((host, int(port)), PATIENCE))
 
     def request(self, method, path, body=None, headers=None, service="HTTP"):
         if isinstance(body, dict):

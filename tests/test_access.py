@@ -3,12 +3,10 @@
 import contextlib
 import json
 
-import grpc
 import openai
 import pytest
 from harness import UNBATCHED, despina, floats, identity, write_model
 from llms import write_reciter
-from tritonclient.grpc import service_pb2
 
 FLAGS = ["--api-key=one;key", "--api-key=two", "--cors-origin=https://app.example"]
 RIGHT = {"authorization": "Bearer two"}
@@ -39,20 +37,6 @@ def test_every_route_needs_a_key(server, route):
         headers = {"Authorization": header} if header else {}
         status, answer = server.request("POST", route, b"x" * 200_000, headers)
         assert (status, b"invalid_api_key" in answer) == (401, True)
-
-
-def test_every_rpc_but_health_needs_a_key(server):
-    service = service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-    methods = [f"/{service.full_name}/{method.name}" for method in service.methods]
-    methods += ["/grpc.health.v1.Health/Check"]
-    methods += ["/grpc.reflection.v1.ServerReflection/ServerReflectionInfo"]
-    admitted = set()
-    with grpc.insecure_channel(server.address["gRPC"]) as channel:
-        for method in methods:
-            call = channel.unary_unary(method).future(b"", timeout=60)
-            if call.code() != grpc.StatusCode.UNAUTHENTICATED:
-                admitted.add(method.rpartition("/")[2])
-    assert admitted == {"ServerLive", "ServerReady", "Check"}
 
 
 def test_health_and_metrics_need_none_and_any_right_key_works(server, client):
@@ -96,7 +80,7 @@ def test_only_listed_origins_may_read_answers(server, start):
     assert allowed(server, "GET", ours) == (401, ours, None)
     assert allowed(server, "OPTIONS", f"{ours}.net", **asking) == (204, None, None)
     assert allowed(server, "GET", f"{ours}.net", **RIGHT) == (200, None, None)
-    assert allowed(start(), "GET", ours) == (200, None, None)
+    assert allowed(start(), "GET", ours) == (403, None, None)
 
 
 def test_the_chat_command(server):

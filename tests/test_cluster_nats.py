@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from certificates import certificate
 from clusters import await_workers, complete, frozen, metric, write_llm
 from harness import DESPINA, UNBATCHED, despina, eventually, identity, times, write_model
 
@@ -139,13 +140,6 @@ def test_members_join_and_are_found_whichever_of_three_nats_servers_is_lost(clus
         eventually(lambda: despina("infer", f"--url={url}", "m", "X=[1]").returncode == 0)
         node.start()
         eventually(lambda node=node: "leader" in node.log.read_text())
-
-
-def certificate(folder, name, *flags):
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    command += ["-nodes", "-subj", f"/CN={name}", "-out", name, "-keyout", f"{name}.key", *flags]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder / name
 
 
 def test_passwords_tokens_keys_and_tls(cluster, tmp_path):

@@ -1,6 +1,7 @@
 """The files in deploy/ fit their schemas, and their command lines make a cluster."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -84,3 +85,14 @@ def test_the_script_starts_a_cluster_and_leaves_no_process(repository, tmp_path)
     workers = re.findall(r"as process (\d+)", server.log())
     assert len(workers) == 2
     eventually(lambda: not any(Path("/proc", pid).exists() for pid in workers))
+
+
+def test_the_dashboard_plots_metrics_that_exist(cluster, start):
+    write_llm(cluster.repository)
+    worker, gateway = cluster.worker("w"), cluster.gateway()
+    await_workers(gateway, 1)
+    servers = (worker, gateway, start("--model-control-mode=on-demand"))
+    served = set(re.findall(r"^\w+", "".join(it.metrics() for it in servers), re.MULTILINE))
+    panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+    for query in [target["expr"] for panel in panels for target in panel["targets"]]:
+        assert set() < set(re.findall(r"(?:nv|despina)_\w+", query)) <= served, query

@@ -127,10 +127,10 @@ def test_a_triton_command_line_works_and_hears_what_has_no_effect(start):
             "'default-max-bacth-size'; did you mean 'default-max-batch-size'?",
         ),
         ("--backend-config=onxruntime,intra_op_thread_count=1", "did you mean 'onnxruntime'?"),
-        ("--grpc-use-ssl=true", "--grpc-use-ssl is not supported"),
+        ("--grpc-use-ssl=true", "--grpc-use-ssl needs --grpc-server-cert"),
         ("--load-model=m", "needs --model-control-mode=explicit"),
         ("--model-repository=/no/such/folder", "/no/such/folder: No such file"),
-        ("--model-repository=s3://bucket/models", "cloud storage"),
+        ("--model-repository=ftp://bucket/models", "is not a folder, nor s3://"),
     ],
 )
 def test_a_flag_that_cannot_work_stops_the_start(start, flag, expected):

@@ -1,7 +1,7 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use despina_bus::{DEFAULT_NAMESPACE, Directory, Options};
-use despina_plane::Connection;
+use despina_plane::{Connection, Credentials, Dialer};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use crate::{Client, Error, ErrorKind, Result, cluster::Cluster, transport::Transport};
@@ -79,7 +79,7 @@ impl Builder {
     pub async fn connect(self) -> Result<Client> {
         if let Some(cluster) = self.cluster()? {
             cluster.directory.bus().await.map_err(Error::of)?;
-            return Client::over(Transport::Nats(cluster), self.api_key, self.timeout);
+            return self.over(Transport::Nats(cluster));
         }
         let message = format!("cannot connect to {}", self.url);
         let endpoint = self.endpoint()?;
@@ -89,7 +89,7 @@ impl Builder {
         })?;
         let channel = channel
             .map_err(|error| Error::caused(ErrorKind::Unavailable, &message, Some(&error)))?;
-        Client::over(Transport::Direct(channel), self.api_key, self.timeout)
+        self.over(Transport::Direct(channel))
     }
 
     /// Leaves connecting to the first call.
@@ -98,7 +98,13 @@ impl Builder {
             Some(cluster) => Transport::Nats(cluster),
             None => Transport::Direct(self.endpoint()?.connect_lazy()),
         };
-        Client::over(transport, self.api_key, self.timeout)
+        self.over(transport)
+    }
+
+    fn over(self, transport: Transport) -> Result<Client> {
+        let credentials = Credentials { authorities: self.ca_certificate, identity: self.identity };
+        let dialer = Dialer::new(move || Ok(credentials.clone()));
+        Client::over(transport, self.api_key, self.timeout, dialer)
     }
 
     /// `None` if the URL is a server's.

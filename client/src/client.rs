@@ -1,11 +1,14 @@
 use std::{fmt, sync::Arc, time::Duration};
 
-use despina_plane::{Connection, Descriptor, Receiver};
+use despina_plane::{Connection, Descriptor, Dialer, Receiver};
 use despina_proto as wire;
 use despina_proto::grpc_inference_service_client::GrpcInferenceServiceClient;
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, task::JoinSet, time::Instant};
-use tonic::{Code, Status, metadata::AsciiMetadataValue};
+use tonic::{
+    Code, Status,
+    metadata::{AsciiMetadataKey, AsciiMetadataValue},
+};
 
 use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
@@ -48,6 +51,7 @@ impl Client {
         transport: Transport,
         key: Option<String>,
         timeout: Option<Duration>,
+        dialer: Dialer,
     ) -> Result<Self> {
         let authorization = key.map(|key| format!("Bearer {key}").parse()).transpose();
         let mut authorization: Option<AsciiMetadataValue> =
@@ -57,7 +61,7 @@ impl Client {
             transport: Mutex::new(Some(transport)),
             authorization,
             timeout,
-            receiver: Receiver::new(usize::MAX),
+            receiver: Receiver::new(usize::MAX, dialer),
             runtime: Handle::current(),
             chores: Mutex::default(),
         })))
@@ -167,7 +171,7 @@ impl Client {
     /// For a model that gives exactly one response.
     pub async fn infer(&self, request: Request) -> Result<Response> {
         let timeout = request.timeout.or(self.0.timeout);
-        let route = Route::of(&request);
+        let route = Route::of(&request)?;
         let (message, mut held) = self.lighten(request).await?.encode(self)?;
         let answer = self
             .call_within(timeout, message, async |mut to, it| to.model_infer(route.mark(it)).await)
@@ -195,7 +199,7 @@ impl Client {
     pub async fn stream(&self, request: Request) -> Result<Responses> {
         let timeout = request.timeout.or(self.0.timeout);
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let route = Route::of(&request);
+        let route = Route::of(&request)?;
         let (message, held) = self
             .lighten(request)
             .await?
@@ -244,7 +248,7 @@ impl Client {
             Transport::Direct(channel) => Ok(Connection(channel)),
             Transport::Nats(_) => {
                 let _runtime = self.0.runtime.enter();
-                self.0.receiver.connect(&descriptor.address).map_err(Error::of)
+                self.0.receiver.connect(descriptor).map_err(Error::of)
             }
         }
     }
@@ -307,17 +311,25 @@ impl fmt::Debug for Client {
     }
 }
 
-/// What decides the member that takes an inference over NATS.
-struct Route(Subject, Option<Affinity>);
+/// What decides the member that takes an inference over NATS, and the request's own headers.
+struct Route(Subject, Option<Affinity>, Vec<(AsciiMetadataKey, AsciiMetadataValue)>);
 
 impl Route {
-    fn of(request: &Request) -> Self {
+    fn of(request: &Request) -> Result<Self> {
         let sequence = request.parameters.get("sequence_id").map(|id| Affinity(id.to_string()));
-        Self(Subject(request.model.clone(), request.version), sequence)
+        let headers = request.headers.iter().map(|(name, value)| {
+            let header = name.parse().ok().zip(value.parse().ok());
+            header.ok_or_else(|| Error::invalid(format!("header {name:?} is not plain ASCII text")))
+        });
+        let headers = headers.collect::<Result<_>>()?;
+        Ok(Self(Subject(request.model.clone(), request.version), sequence, headers))
     }
 
     fn mark<M>(&self, request: tonic::Request<M>) -> tonic::Request<M> {
         let mut request = about(request, &self.0.0, self.0.1);
+        for (name, value) in self.2.iter().cloned() {
+            request.metadata_mut().append(name, value);
+        }
         self.1.iter().for_each(|it| _ = request.extensions_mut().insert(it.clone()));
         request
     }

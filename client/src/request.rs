@@ -25,6 +25,7 @@ pub struct Request {
     outputs: Vec<(String, Option<Destination>)>,
     pub(crate) parameters: BTreeMap<String, Value>,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) headers: Vec<(String, String)>,
 }
 
 #[derive(Debug)]
@@ -61,6 +62,12 @@ impl Request {
     /// The call's deadline, which the server is told too.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Adds to the call's metadata, as `traceparent` and `x-request-id` are sent.
+    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers.push((name.into(), value.into()));
+        self
     }
 
     /// A tensor in one of this client's regions is read where it lies.

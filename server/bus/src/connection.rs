@@ -119,7 +119,13 @@ impl Options {
         if self.ca_certificate.is_some() || self.identity.is_some() {
             options = options.require_tls(true).tls_client_config(self.tls()?);
         }
-        Ok((servers, options))
+        // The library logs its addresses.
+        let bare = |server: ServerAddr| {
+            let mut url = server.clone().into_inner();
+            let _ = (url.set_username(""), url.set_password(None));
+            ServerAddr::from_url(url).unwrap_or(server)
+        };
+        Ok((servers.into_iter().map(bare).collect(), options))
     }
 
     fn tls(&self) -> Result<ClientConfig> {

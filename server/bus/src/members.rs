@@ -32,7 +32,7 @@ pub struct Card {
     pub id: u64,
     pub name: String,
     pub role: Role,
-    /// `HOST:PORT` of its data plane.
+    /// `[TLS-NAME@]HOST:PORT` of its data plane.
     pub address: String,
     /// Of the four above, with the cluster's secret.
     pub signature: String,

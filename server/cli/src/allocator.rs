@@ -1,7 +1,12 @@
 //! The binary's allocator. A request makes dozens of small allocations, which cost less in mimalloc
 //! than in the system's, and may make a few so large that their page faults cost more than the rest.
 
-use std::alloc::{GlobalAlloc, Layout};
+use std::{
+    alloc::{GlobalAlloc, Layout},
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread,
+    time::Duration,
+};
 
 use mimalloc::MiMalloc;
 
@@ -63,5 +68,25 @@ pub fn allow_huge_pages() {
             libc::madvise(start as *mut _, 1 << 30, libc::MADV_NOHUGEPAGE);
             libc::prctl(libc::PR_SET_THP_DISABLE, 0usize, 0usize, 0usize, 0usize);
         }
+    }
+}
+
+/// mimalloc gives freed memory back only in the course of later work, of which an idle server has none.
+pub fn return_memory_soon() {
+    static ASKED: AtomicUsize = AtomicUsize::new(0);
+    let collect = || {
+        let mut asked = ASKED.load(Relaxed);
+        loop {
+            // The last of a model's threads are still ending.
+            thread::sleep(Duration::from_millis(200));
+            mimalloc::collect(true);
+            match ASKED.compare_exchange(asked, 0, Relaxed, Relaxed) {
+                Ok(_) => return,
+                Err(more) => asked = more,
+            }
+        }
+    };
+    if ASKED.fetch_add(1, Relaxed) == 0 && despina_core::tasks::spawn("collect", collect).is_err() {
+        ASKED.store(0, Relaxed);
     }
 }

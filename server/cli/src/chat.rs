@@ -37,6 +37,9 @@ pub struct Flags {
     /// The longest answer [default: the model's]
     #[arg(long, value_name = "N")]
     max_tokens: Option<u32>,
+
+    #[command(flatten)]
+    certificates: crate::certificates::CertificateFlags,
 }
 
 struct Client<'a> {
@@ -46,7 +49,7 @@ struct Client<'a> {
 }
 
 pub fn run(flags: &Flags) -> Result<()> {
-    let client = Client::new(flags);
+    let client = Client::new(flags)?;
     let model = flags.model.clone().map_or_else(|| client.first_model(), Ok)?;
     let mut history =
         Vec::from_iter(flags.system.iter().map(|text| json!({"role": "system", "content": text})));
@@ -81,18 +84,18 @@ pub fn run(flags: &Flags) -> Result<()> {
 }
 
 impl<'a> Client<'a> {
-    fn new(flags: &'a Flags) -> Self {
+    fn new(flags: &'a Flags) -> Result<Self> {
         let url = flags.url.trim_end_matches('/').trim_end_matches("/v1");
         let base = format!("{}{url}/v1", if url.contains("://") { "" } else { "http://" });
         let mut config = Agent::config_builder()
-            .tls_config(despina_hub::tls())
+            .tls_config(flags.certificates.for_http()?)
             .http_status_as_error(false)
             .timeout_connect(Some(Duration::from_secs(10)));
         // A proxy's loopback is not ours.
         if ["://127.", "://localhost", "://[::1]"].iter().any(|host| base.contains(host)) {
             config = config.proxy(None);
         }
-        Self { flags, agent: config.build().into(), base }
+        Ok(Self { flags, agent: config.build().into(), base })
     }
 
     fn first_model(&self) -> Result<String> {

@@ -3,8 +3,10 @@
 #[allow(unsafe_code)]
 mod allocator;
 mod call;
+mod certificates;
 mod chat;
 mod check;
+mod doctor;
 mod llm_flags;
 mod loading;
 mod logging;
@@ -38,6 +40,10 @@ enum Command {
     Infer(call::InferFlags),
     /// Talk to a running server's language model
     Chat(chat::Flags),
+    /// Show what was found on this machine, and how to get the rest
+    Doctor(doctor::Flags),
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
     /// The server runs this for a request's own chat template
     #[command(hide = true)]
     RenderTemplate,
@@ -55,6 +61,9 @@ enum Library {
     OnnxruntimeGpu,
 }
 
+const SECRETS: [&str; 4] =
+    ["api-key", "admin-key", "http-restricted-api", "grpc-restricted-protocol"];
+
 /// Must be the first thing that the process does.
 pub fn main() -> ! {
     process::prepare();
@@ -70,6 +79,13 @@ pub fn main() -> ! {
         Command::Models(flags) => call::models(&flags),
         Command::Infer(flags) => call::infer(&flags),
         Command::Chat(flags) => chat::run(&flags),
+        Command::Doctor(flags) => doctor::run(&flags),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "despina", &mut script);
+            say(String::from_utf8_lossy(&script));
+            Ok(())
+        }
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
         #[cfg(feature = "llama-cpp")]
@@ -88,7 +104,7 @@ fn with_environment(command: clap::Command) -> clap::Command {
         let Some(flag) = arg.get_long() else { return arg };
         let name = format!("DESPINA_{}", flag.to_uppercase().replace('-', "_"));
         // A key that was cut at a semicolon would become two weak ones.
-        let repeats = matches!(arg.get_action(), ArgAction::Append) && flag != "api-key";
+        let repeats = matches!(arg.get_action(), ArgAction::Append) && !SECRETS.contains(&flag);
         arg.env(name).hide_env(true).value_delimiter(repeats.then_some(';'))
     })
 }

@@ -4,6 +4,8 @@
 //! NATS says who the members are. All else goes over one gRPC connection from a gateway to a worker,
 //! so that it goes on without NATS: requests, loads, the pages that a worker has, and signs of life.
 
+#[doc(hidden)]
+pub mod fuzzing;
 mod gateway;
 mod link;
 mod member;
@@ -12,7 +14,7 @@ mod secret;
 mod wire;
 mod worker;
 
-pub use despina_bus::{Bus, DEFAULT_NAMESPACE, Options, Role};
+pub use despina_bus::{Bus, Card, DEFAULT_NAMESPACE, Options, Role};
 
 pub use self::{
     gateway::{Routing, WORKER_HEADER},

@@ -2,13 +2,10 @@
 
 use std::time::Duration;
 
-use despina_plane::Connection;
+use despina_plane::{Connection, Dialer};
 use despina_proto::cluster::worker_client::WorkerClient;
 use despina_tensor::{Error, Result};
-use tonic::{
-    Request, Status,
-    transport::{Channel, Endpoint},
-};
+use tonic::{Request, Status, transport::Channel};
 
 pub const TOKEN_HEADER: &str = "despina-token";
 const PING_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,17 +20,17 @@ pub struct Link {
 
 impl Link {
     /// It connects when it is used, and again after a failure.
-    pub fn new(address: &str, token: String) -> Result<Self> {
-        let endpoint = Endpoint::from_shared(format!("http://{address}"))
-            .map_err(|_| Error::invalid(format!("{address} is not HOST:PORT")))?;
-        let endpoint = Connection::tune(endpoint)
-            .connect_timeout(PING_TIMEOUT)
-            .http2_keep_alive_interval(PING_INTERVAL)
-            .keep_alive_timeout(PING_TIMEOUT)
-            // So that thousands of streams that are not read leave room for the others.
-            .initial_stream_window_size(256 << 10)
-            .initial_connection_window_size(i32::MAX as u32);
-        Ok(Self { address: address.to_owned(), token, channel: endpoint.connect_lazy() })
+    pub fn new(address: &str, token: String, dialer: &Dialer) -> Result<Self> {
+        let channel = dialer.dial(address, |endpoint| {
+            Connection::tune(endpoint)
+                .connect_timeout(PING_TIMEOUT)
+                .http2_keep_alive_interval(PING_INTERVAL)
+                .keep_alive_timeout(PING_TIMEOUT)
+                // So that thousands of streams that are not read leave room for the others.
+                .initial_stream_window_size(256 << 10)
+                .initial_connection_window_size(i32::MAX as u32)
+        })?;
+        Ok(Self { address: address.to_owned(), token, channel })
     }
 
     pub fn client(&self) -> WorkerClient<Channel> {

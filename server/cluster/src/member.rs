@@ -103,7 +103,8 @@ impl Member {
             (despina_plane::random_id() as u64, settings.name.clone(), settings.role);
         let part = match role {
             Role::Gateway => {
-                Part::Gateway(Gateway::new(id, &settings, Arc::clone(&models), Arc::clone(&secret)))
+                let (models, secret) = (Arc::clone(&models), Arc::clone(&secret));
+                Part::Gateway(Gateway::new(id, &settings, models, secret, receiver.dialer.clone()))
             }
             _ => Part::Worker(Worker::new(address.clone(), Arc::clone(&owner), receiver, changes)),
         };
@@ -120,6 +121,13 @@ impl Member {
 
     pub fn name(&self) -> &str {
         &self.card.name
+    }
+
+    /// Those that NATS knows of, and that hold the cluster's secret.
+    pub async fn members(&self) -> Result<Vec<Card>> {
+        let mut cards = self.bus.members().await?;
+        cards.retain(|card| self.secret.token_for(card).is_some());
+        Ok(cards)
     }
 
     /// Joins. `handle` answers the gRPC calls that clients send over NATS.

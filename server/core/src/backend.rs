@@ -9,6 +9,7 @@ use std::{any::Any, path::Path, sync::Arc};
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::{Error, Result};
 
+pub use crate::footprint::Alive;
 use crate::{
     Reply, Request, Signature,
     config::Draft,
@@ -37,6 +38,11 @@ pub trait Backend: Send + Sync {
 
     /// Whether outputs that differ from the config pass, with a warning.
     fn has_loose_outputs(&self) -> bool {
+        false
+    }
+
+    /// Whether each of its models has a tokenizer attached.
+    fn has_text(&self) -> bool {
         false
     }
 
@@ -69,6 +75,11 @@ pub struct BackendInfo {
 }
 
 pub trait Plan {
+    /// About what it will [count](Alive::count), so that room can be made first.
+    fn likely_bytes(&self, _config: &ModelConfig) -> usize {
+        0
+    }
+
     /// Loads and warms the model. It serves as soon as this returns.
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started>;
 }
@@ -101,11 +112,6 @@ pub fn places(config: &ModelConfig) -> Vec<(&ModelInstanceGroup, Option<u32>)> {
     }))
 }
 
-/// A model counts as unloading, and its uploaded files stay, until every clone of this has gone.
-/// A scheduler keeps one for as long as it holds work or memory.
-#[derive(Clone, Default)]
-pub struct Alive(pub(crate) Arc<Option<Arc<tempfile::TempDir>>>);
-
 pub struct Started {
     /// What runs the model, for the log.
     pub engine: String,
@@ -128,6 +134,11 @@ pub trait Scheduler: Any + Send + Sync {
 
     fn health(&self) -> Health {
         Health::Ready
+    }
+
+    /// Whether it keeps state for callers between their requests.
+    fn has_open_sequences(&self) -> bool {
+        false
     }
 
     /// Whether its requests may look up other models, which a stopping server then keeps for them.

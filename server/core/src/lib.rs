@@ -12,9 +12,11 @@ mod classify;
 pub mod config;
 mod delivery;
 mod ensemble;
+mod footprint;
 pub mod metrics;
 mod model;
 mod models;
+mod patience;
 mod reply;
 pub mod repository;
 mod request;
@@ -28,10 +30,12 @@ pub mod statistics;
 pub mod tasks;
 #[cfg(test)]
 mod testing;
+pub mod trace;
 
 pub use cache::Cache;
 pub use channel::{Event, Responses};
 pub use ensemble::EnsembleBackend;
+pub use footprint::after_unload;
 pub use model::Model;
 pub use models::{IndexEntry, Models, State};
 pub use reply::Reply;
@@ -39,3 +43,9 @@ pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, 
 pub use sequence::{Sequence, SequenceId};
 pub use signature::{Signature, TensorSpec};
 pub use stand_in::Interface;
+
+/// The Python environment that this program was installed in, if it came as a wheel.
+pub fn own_environment() -> Option<std::path::PathBuf> {
+    let prefix = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
+    ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists()).then_some(prefix)
+}

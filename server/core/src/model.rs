@@ -11,6 +11,7 @@ use crate::{
     delivery::Delivery,
     metrics::Metric,
     statistics::Statistics,
+    trace::{Call, Record},
 };
 
 /// Whoever holds one can submit to it, even after it has been unloaded or replaced. That is why a
@@ -32,8 +33,15 @@ impl Model {
     /// Starts a request, without waiting and in the order of calls. Every outcome, a refusal
     /// included, comes through the result; dropping the result cancels the request.
     pub fn submit(&self, request: Request) -> Responses {
+        Call::with_current(|call| self.submit_within(call, request))
+    }
+
+    fn submit_within(&self, call: Option<&Call>, mut request: Request) -> Responses {
+        let trace = request.trace.take().or_else(|| call.map(|call| call.trace_for(self.name())));
+        let record = trace.and_then(|trace| Record::begin(self, &mut request, trace));
         let delivery = Delivery::new(Arc::clone(&self.signature));
-        let (reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
+        let (mut reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
+        reply.record = record;
         let job = Job::admit(&self.signature, request, reply);
         if let Some(job) = match &self.cache {
             Some(cache) => job.and_then(|job| cache.consult(job)),
@@ -89,6 +97,18 @@ impl Model {
 
     pub fn engine(&self) -> &str {
         &self.engine
+    }
+
+    /// The memory that its backend has reported.
+    pub fn byte_size(&self) -> usize {
+        self.alive.0.byte_size()
+    }
+
+    /// Whether only the table of models holds it, and unloading it would take nothing from a caller.
+    pub(crate) fn is_idle(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) == 1
+            && !self.statistics.is_busy()
+            && !self.scheduler.has_open_sequences()
     }
 
     pub fn load_duration(&self) -> Duration {

@@ -2,18 +2,25 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Weak},
+    sync::{Arc, OnceLock, Weak},
 };
 
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
 
-use crate::{Model, Name, metrics::custom::Registry, spelling};
+use crate::{
+    Model, Name, footprint::Footprint, metrics::custom::Registry, repository::Repository, spelling,
+};
 
 pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
 
 #[derive(Default)]
-pub struct Models(RwLock<Table>, Registry);
+pub struct Models {
+    table: RwLock<Table>,
+    custom_metrics: Registry,
+    /// Set where models load on demand.
+    pub(crate) supplier: OnceLock<Weak<Repository>>,
+}
 
 #[derive(Default)]
 struct Table {
@@ -34,7 +41,7 @@ struct Entry {
 
 struct Retired {
     version: u64,
-    alive: Weak<dyn Send + Sync>,
+    alive: Weak<Footprint>,
 }
 
 pub(crate) struct LoadFailure {
@@ -75,35 +82,54 @@ impl State {
 impl Models {
     /// The model that serves `version`, or its highest version.
     pub fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
-        let table = self.0.read();
+        let table = self.table.read();
         table.check_open().and_then(|()| table.resolve(name, version))
     }
 
     /// [`Self::resolve`] for a request that has been accepted, which may go on while the server stops.
     pub fn resolve_for_model(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
-        self.0.read().resolve(name, version)
+        self.table.read().resolve(name, version)
+    }
+
+    /// Whether a caller must [`Self::summon`] a model before it resolves it.
+    pub fn is_on_demand(&self) -> bool {
+        self.supplier.get().is_some()
+    }
+
+    /// Where models load on demand, waits for this one. It stays loaded while the result is held.
+    /// `byte_size` is what the caller holds meanwhile.
+    pub async fn summon(&self, name: &str, byte_size: usize) -> Result<Option<Arc<Model>>> {
+        let Some(supplier) = self.supplier.get().and_then(Weak::upgrade) else { return Ok(None) };
+        self.table.read().check_open()?;
+        // Boxed, so that its size is not added to every inference.
+        Box::pin(supplier.summon(name, byte_size, None)).await.map(Some)
+    }
+
+    /// The language models and encoders that a request would load. It reads their configs.
+    pub fn dormant(&self) -> Vec<Name> {
+        self.supplier.get().and_then(Weak::upgrade).map(|it| it.dormant()).unwrap_or_default()
     }
 
     pub fn custom_metrics(&self) -> &Registry {
-        &self.1
+        &self.custom_metrics
     }
 
     /// Every served version of one model, lowest first.
     pub fn versions(&self, name: &str) -> Result<Vec<Arc<Model>>> {
-        let table = self.0.read();
+        let table = self.table.read();
         table.check_open()?;
         Ok(table.ready(name)?.values().cloned().collect())
     }
 
     pub fn all(&self) -> Vec<Arc<Model>> {
-        let table = self.0.read();
+        let table = self.table.read();
         table.models().filter(|_| !table.closed).cloned().collect()
     }
 
     /// Whether a model that was to be served from the start is still broken. A load that fails
     /// later does not count: it must not take a server's other models out of a load balancer.
     pub fn has_start_up_failure(&self) -> bool {
-        let table = self.0.read();
+        let table = self.table.read();
         table
             .entries
             .values()
@@ -111,20 +137,20 @@ impl Models {
     }
 
     pub fn is_closed(&self) -> bool {
-        self.0.read().closed
+        self.table.read().closed
     }
 
     /// Refuses all further callers, and lets each model finish what it has.
     pub fn close(&self) {
-        self.0.write().closed = true;
-        self.0.read().models().for_each(|model| model.scheduler.hurry());
+        self.table.write().closed = true;
+        self.table.read().models().for_each(|model| model.scheduler.hurry());
         self.draining();
     }
 
     /// The models that have been taken out of service and still have work. After [`Self::close`], it
     /// lets go of the models once no request can call one.
     pub fn draining(&self) -> Vec<Name> {
-        let mut table = self.0.write();
+        let mut table = self.table.write();
         let is_calling =
             |it: &&Arc<Model>| it.scheduler.may_call_models() && it.statistics.is_busy();
         let mut busy = Vec::from_iter(
@@ -136,7 +162,7 @@ impl Models {
         }
         drop(table);
         drop(retired);
-        let table = self.0.read();
+        let table = self.table.read();
         let entries =
             table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
         busy.extend(entries.map(|(name, _)| name.clone()));
@@ -144,7 +170,7 @@ impl Models {
     }
 
     pub(crate) fn index(&self) -> Vec<IndexEntry> {
-        let table = self.0.read();
+        let table = self.table.read();
         let mut index = Vec::new();
         for (name, entry) in &table.entries {
             index.extend(entry.states().into_iter().map(|(version, (state, reason))| IndexEntry {
@@ -158,13 +184,14 @@ impl Models {
     }
 
     pub(crate) fn begin_load(&self, name: &Name) {
-        self.0.write().entries.entry(name.clone()).or_default().loading = true;
+        self.table.write().entries.entry(name.clone()).or_default().loading = true;
     }
 
     /// Swaps in the versions that loaded, or notes why none did and leaves the old ones serving.
     pub(crate) fn end_load(&self, name: &Name, outcome: Result<Versions, LoadFailure>) {
-        let mut table = self.0.write();
-        let closed = table.closed;
+        let mut table = self.table.write();
+        // A model that is finishing a request may have asked for this one.
+        let closed = table.closed && !self.is_on_demand();
         let entry = table.entries.entry(name.clone()).or_default();
         entry.loading = false;
         let earlier = entry.failure.take();
@@ -184,14 +211,33 @@ impl Models {
     /// Makes these stand-ins a model's versions. Without any, callers are told that it `absence`.
     pub fn install(&self, name: &str, models: Vec<Arc<Model>>, absence: Error) {
         let versions = models.into_iter().map(|model| (model.version, model)).collect();
-        self.0.write().entries.entry(name.into()).or_default().absence = Some(absence);
+        self.table.write().entries.entry(name.into()).or_default().absence = Some(absence);
         self.end_load(&name.into(), Ok(versions));
     }
 
-    /// Gives whether anything was being served.
-    pub(crate) fn unload(&self, name: &str) -> bool {
-        let mut table = self.0.write();
-        let Some(entry) = table.entries.get_mut(name) else { return false };
+    /// The memory of the models that are served, and of those that are still finishing.
+    pub fn byte_sizes(&self) -> (usize, usize) {
+        let table = self.table.read();
+        let retired = table.entries.values().flat_map(|entry| &entry.retired);
+        let leaving = Vec::from_iter(retired.filter_map(|it| it.alive.upgrade()));
+        let served = table.models().map(|model| model.byte_size()).sum();
+        drop(table);
+        (served, leaving.iter().map(|it| it.byte_size()).sum())
+    }
+
+    /// The idle models, from the one that was asked for longest ago.
+    pub(crate) fn idle(&self) -> Vec<Name> {
+        let table = self.table.read();
+        let mut idle = Vec::from_iter(table.entries.iter().filter(|it| it.1.is_idle()));
+        idle.sort_by_cached_key(|it| it.1.ready.values().map(|it| it.alive.0.recency()).max());
+        idle.into_iter().map(|it| it.0.clone()).collect()
+    }
+
+    /// Gives whether anything was being served, and is no longer.
+    pub(crate) fn unload(&self, name: &str, only_if_idle: bool) -> bool {
+        let mut table = self.table.write();
+        let entry = table.entries.get_mut(name).filter(|it| !only_if_idle || it.is_idle());
+        let Some(entry) = entry else { return false };
         entry.failure = None;
         let retired = entry.swap(Versions::new());
         if entry.retired.is_empty() {
@@ -252,6 +298,10 @@ impl Table {
 }
 
 impl Entry {
+    fn is_idle(&self) -> bool {
+        !self.ready.is_empty() && self.ready.values().all(Model::is_idle)
+    }
+
     /// Gives the models that left, to be dropped outside the lock.
     fn swap(&mut self, versions: Versions) -> Versions {
         let mut old = std::mem::replace(&mut self.ready, versions);
@@ -261,7 +311,7 @@ impl Entry {
         self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
         for (&version, model) in &old {
             model.scheduler.hurry();
-            self.retired.push(Retired { version, alive: Arc::downgrade(&model.alive.0) as _ });
+            self.retired.push(Retired { version, alive: Arc::downgrade(&model.alive.0) });
         }
         old
     }

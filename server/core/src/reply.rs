@@ -2,9 +2,10 @@
 
 use std::{
     future::poll_fn,
+    ops::Range,
     sync::{Arc, Weak},
     task::{Context, Poll},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use despina_tensor::{Error, ErrorKind, Result};
@@ -15,6 +16,7 @@ use crate::{
     delivery::Delivery,
     scheduler::Ticket,
     statistics::{Failure, Phases, Statistics},
+    trace::Record,
 };
 
 /// Carries zero or more responses and exactly one end. Dropping it ends the request with an error.
@@ -28,6 +30,7 @@ pub struct Reply {
     /// With the outputs that the model is asked for, in place of the caller's.
     tap: Option<(Vec<RequestedOutput>, Box<dyn Tap>)>,
     origin: Origin,
+    pub(crate) record: Option<Box<Record>>,
 }
 
 /// Sees each response as the model gave it.
@@ -52,8 +55,11 @@ impl Reply {
         let responses = Responses(Arc::clone(&channel));
         statistics.enter_queue();
         let arrived = Instant::now();
-        let (phases, ended, tap, origin) = (None, false, None, Origin::Model);
-        (Self { channel, delivery, statistics, arrived, phases, ended, tap, origin }, responses)
+        let (phases, ended, tap, origin, record) = (None, false, None, Origin::Model, None);
+        (
+            Self { channel, delivery, statistics, arrived, phases, ended, tap, origin, record },
+            responses,
+        )
     }
 
     /// For a row that only fills a place in this request's batch.
@@ -86,6 +92,16 @@ impl Reply {
 
     pub fn is_cancelled(&self) -> bool {
         self.channel.is_cancelled()
+    }
+
+    /// Under overload, the times in the queue after which callers have been leaving unanswered. Such a
+    /// request should start only if no other waits.
+    pub fn hopeless_waits(&self) -> Option<Range<Duration>> {
+        self.statistics.patience.hopeless()
+    }
+
+    pub fn is_hopeless(&self) -> bool {
+        self.hopeless_waits().is_some_and(|waits| waits.contains(&self.arrived.elapsed()))
     }
 
     /// Whether [`Self::send`] would return at once. A model that serves many requests from one
@@ -137,6 +153,7 @@ impl Reply {
 
     fn pass(&mut self, response: Response, may_wait: bool) -> Result<()> {
         self.show(&response);
+        self.record.iter_mut().for_each(|record| record.respond());
         if !self.is_cancelled() {
             self.channel.send(self.delivery.prepare(response)?, may_wait);
         }
@@ -194,8 +211,13 @@ impl Reply {
             // Memory that went away is the likelier cause of whatever the model ran into.
             Err(error) => self.delivery.verify_sources().and(Err(error)),
         };
-        if self.phases.is_none() {
-            self.statistics.leave_queue();
+        let (patience, arrived) = (&self.statistics.patience, self.arrived);
+        match self.phases {
+            None => self.statistics.leave_queue(),
+            Some(it) if self.is_cancelled() => {
+                patience.note_wasted(it.started - arrived, arrived.elapsed())
+            }
+            Some(_) => patience.note_answered(),
         }
         // Counted before it is sent, so that a caller never sees counters trail its response.
         match &end {
@@ -203,6 +225,9 @@ impl Reply {
             Ok(_) if self.origin == Origin::Cache => self.statistics.record_hit(self.arrived),
             Ok(_) => self.statistics.record_success(self.delivery.rows, self.arrived, self.phases),
             Err(error) => self.statistics.record_failure(self.failure(error), self.arrived),
+        }
+        if let Some(record) = self.record.take() {
+            record.end(self.phases.map(|phases| phases.started), end.as_ref().err());
         }
         self.statistics.close_request();
         let model = self.delivery.signature.name();

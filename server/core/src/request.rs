@@ -4,6 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use despina_tensor::{Error, Lease, Outbox, Quoted, Result, Tensor};
 
+use crate::trace::Trace;
+
 /// The name of a model, tensor or parameter. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;
 
@@ -139,6 +141,8 @@ pub struct Request {
     pub outbox: Option<Arc<dyn Outbox>>,
     /// It is a gateway's, in a form that only the backend knows. No frontend sets this.
     pub is_relayed: bool,
+    /// A frontend leaves it out. A model passes it on to those that it calls.
+    pub trace: Option<Arc<Trace>>,
 }
 
 impl Request {

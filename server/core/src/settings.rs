@@ -1,6 +1,4 @@
-//! The log and trace settings that clients can read and change while the server runs.
-
-use std::collections::BTreeMap;
+//! The log settings, which clients can read and change while the server runs.
 
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
@@ -15,6 +13,8 @@ pub struct LogOptions {
     pub error: bool,
     pub verbose_level: u32,
     pub iso8601: bool,
+    /// Only the command line sets it, and it comes before `iso8601`.
+    pub is_json: bool,
 }
 
 pub struct LogSettings(RwLock<LogOptions>);
@@ -77,94 +77,15 @@ impl LogSettings {
     }
 }
 
-/// Values by key. Only `trace_level` may have more than one.
-pub type TraceValues = BTreeMap<String, Vec<String>>;
-
-const TRACE_DEFAULTS: [(&str, &str); 6] = [
-    ("trace_level", "OFF"),
-    ("trace_rate", "1000"),
-    ("trace_count", "-1"),
-    ("log_frequency", "0"),
-    ("trace_file", ""),
-    ("trace_mode", "triton"),
-];
-
-/// What has been set for each model, and under the empty name for the server.
-#[derive(Default)]
-pub struct TraceSettings(RwLock<BTreeMap<String, TraceValues>>);
-
-impl TraceSettings {
-    pub fn get(&self, model: &str) -> TraceValues {
-        let mut values: TraceValues =
-            TRACE_DEFAULTS.map(|(key, value)| (key.into(), vec![value.into()])).into();
-        let scopes = self.0.read();
-        for scope in ["", model] {
-            values.extend(scopes.get(scope).cloned().unwrap_or_default());
-        }
-        values
-    }
-
-    /// Makes all of the changes or none. A key with no values returns to what it inherits.
-    pub fn update(&self, model: &str, changes: TraceValues) -> Result<()> {
-        for (key, values) in &changes {
-            check_trace_setting(key, values)?;
-        }
-        if changes
-            .get("trace_level")
-            .is_some_and(|levels| levels.iter().any(|level| level != "OFF"))
-        {
-            tracing::warn!("trace_level is stored and reported, but this version writes no traces");
-        }
-        let mut scopes = self.0.write();
-        let scope = scopes.entry(model.to_owned()).or_default();
-        scope.extend(changes);
-        scope.retain(|_, values| !values.is_empty());
-        Ok(())
-    }
-}
-
-fn check_trace_setting(key: &str, values: &[String]) -> Result<()> {
-    let (expected, accepts): (_, fn(&str) -> bool) = match key {
-        "trace_level" => ("OFF, TIMESTAMPS or TENSORS", |level| {
-            ["OFF", "TIMESTAMPS", "TENSORS"].contains(&level)
-        }),
-        "trace_rate" | "log_frequency" => {
-            ("an integer, 0 or more", |value| value.parse::<u32>().is_ok())
-        }
-        "trace_count" => {
-            ("an integer, -1 or more", |value| value.parse::<i32>().is_ok_and(|count| count >= -1))
-        }
-        "trace_mode" => ("'triton'", |mode| mode == "triton"),
-        "trace_file" if values.iter().all(String::is_empty) => return Ok(()),
-        "trace_file" => {
-            return Err(Error::unsupported(
-                "a client may not choose trace_file, and this version writes no traces",
-            ));
-        }
-        _ => return Err(unknown("trace", key, TRACE_DEFAULTS.map(|(key, _)| key))),
-    };
-    if let Some(value) = values.iter().find(|value| value.len() > 16 || !accepts(value)) {
-        return Err(bad_value(key, expected, value));
-    }
-    match values.len() {
-        0 | 1 => Ok(()),
-        2 if key == "trace_level" && values.iter().all(|level| level != "OFF") => Ok(()),
-        _ => Err(Error::invalid(format!(
-            "'{key}' cannot have these {} values at once",
-            values.len()
-        ))),
-    }
-}
-
-fn bad_value(key: &str, expected: &str, given: &str) -> Error {
+pub(crate) fn bad_value(key: &str, expected: &str, given: &str) -> Error {
     Error::invalid(format!("'{key}' must be {expected}, not {}", Quoted(given)))
 }
 
-fn fixed_at_start(key: &str, flag: &str) -> Error {
+pub(crate) fn fixed_at_start(key: &str, flag: &str) -> Error {
     Error::unsupported(format!("a client may not change '{key}'; start the server with {flag}"))
 }
 
-fn unknown(kind: &str, key: &str, keys: [&str; 6]) -> Error {
+pub(crate) fn unknown(kind: &str, key: &str, keys: [&str; 6]) -> Error {
     Error::invalid(format!(
         "unknown {kind} setting {}; {}",
         Quoted(key),

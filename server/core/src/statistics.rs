@@ -8,11 +8,14 @@ use std::{
 
 use parking_lot::Mutex;
 
+use crate::patience::Patience;
+
 #[derive(Default)]
 pub struct Statistics {
     totals: Mutex<Totals>,
     pending: AtomicU64,
     open: AtomicU64,
+    pub(crate) patience: Patience,
 }
 
 #[derive(Clone, Default)]
@@ -109,7 +112,9 @@ impl Statistics {
     }
 
     pub(crate) fn leave_queue(&self) {
-        self.pending.fetch_sub(1, Relaxed);
+        if self.pending.fetch_sub(1, Relaxed) == 1 {
+            self.patience.note_empty_queue();
+        }
     }
 
     pub(crate) fn record_success(&self, rows: usize, arrived: Instant, phases: Option<Phases>) {

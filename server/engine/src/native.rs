@@ -62,6 +62,10 @@ impl Native {
         })
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.decoder.weights.arena.byte_size()
+    }
+
     /// The architecture, and the format that most weights have.
     pub fn describe(&self) -> String {
         format!("{} {:?}", self.decoder.shape.architecture.name, self.decoder.weights.format)

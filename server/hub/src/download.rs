@@ -77,7 +77,7 @@ pub fn read(hub: &Hub, path: &str) -> Result<Vec<u8>> {
 
 /// With the system's certificates.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc can need CMake")]
-pub fn tls() -> TlsConfig {
+fn tls() -> TlsConfig {
     TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))

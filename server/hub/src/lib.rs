@@ -15,7 +15,7 @@ use std::{
 };
 
 use self::cache::RepoCache;
-pub use self::{download::tls, repo::Repo};
+pub use self::repo::Repo;
 
 /// `hf://OWNER/NAME[@REVISION]/PATH`
 #[derive(Debug, PartialEq)]

@@ -11,6 +11,8 @@ const MAX_BYTES: usize = 1024;
 pub struct Descriptor {
     /// `HOST:PORT` of the owner's gRPC service.
     pub address: String,
+    /// A name in its certificate, if it takes TLS.
+    pub(crate) tls_name: Option<String>,
     pub byte_size: usize,
     pub(crate) owner: u128,
     pub(crate) id: u128,
@@ -31,8 +33,9 @@ pub(crate) enum Home {
 
 impl fmt::Display for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, byte_size, owner, id, home } = self;
+        let Self { address, tls_name, byte_size, owner, id, home } = self;
         write!(f, "address={address} bytes={byte_size} owner={owner:x} id={id:x}")?;
+        tls_name.iter().try_for_each(|name| write!(f, " tls={name}"))?;
         match home {
             Home::Segment { serial, turn } => write!(f, " segment={serial:x} turn={turn}"),
             Home::Device(uuid) => write!(f, " gpu={uuid:x}"),
@@ -58,6 +61,7 @@ impl FromStr for Descriptor {
         let read = || {
             Some(Self {
                 address: field("address").filter(is_plain)?.to_owned(),
+                tls_name: field("tls").filter(is_plain).map(str::to_owned),
                 byte_size: field("bytes")?.parse().ok()?,
                 owner: hex("owner")?,
                 id: hex("id")?,

@@ -4,8 +4,10 @@
 //! The server and the client each play both parts. This crate knows no model.
 
 mod descriptor;
+pub mod dialer;
 mod handover;
 mod owner;
+pub mod pem;
 mod receiver;
 mod service;
 
@@ -14,6 +16,7 @@ use tonic::{Code, Status};
 
 pub use self::{
     descriptor::Descriptor,
+    dialer::{Credentials, Dialer},
     owner::{Limits, Outlet, Owner},
     receiver::{Connection, Receiver, Route},
     service::{ID_HEADER, Service},

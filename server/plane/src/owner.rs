@@ -136,8 +136,10 @@ impl Owner {
             .lock()
             .offers
             .insert(id, Offer { lease: lease.clone(), made: Instant::now(), is_streaming: false });
+        let (tls_name, address) = crate::dialer::split(address);
         Some(Descriptor {
             address: address.to_owned(),
+            tls_name: tls_name.map(str::to_owned),
             byte_size: lease.byte_size(),
             owner: self.name,
             id,

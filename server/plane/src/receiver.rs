@@ -24,9 +24,9 @@ use tonic::{
 };
 
 use crate::{
-    Descriptor, ID_HEADER,
+    Descriptor, Dialer, ID_HEADER,
     descriptor::Home,
-    handover,
+    dialer, handover,
     owner::{IDLE_TIME, SWEEP_INTERVAL},
 };
 
@@ -55,6 +55,7 @@ pub struct Receiver {
     connections: Mutex<HashMap<String, Connection>>,
     budget: Arc<Semaphore>,
     max_bytes: usize,
+    pub dialer: Dialer,
 }
 
 /// To one owner.
@@ -72,7 +73,7 @@ impl Drop for Claim {
 
 impl Receiver {
     /// `max_bytes` bounds the copies that are alive at once.
-    pub fn new(max_bytes: usize) -> Arc<Self> {
+    pub fn new(max_bytes: usize, dialer: Dialer) -> Arc<Self> {
         let budget =
             Arc::new(Semaphore::new(max_bytes.div_ceil(PAGE_BYTES).min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
@@ -80,23 +81,22 @@ impl Receiver {
             connections: Mutex::default(),
             budget,
             max_bytes,
+            dialer,
         })
     }
 
     /// A connection to a descriptor's address, which is made when it is first used and then kept.
-    pub fn connect(&self, address: &str) -> Result<Connection> {
+    pub fn connect(&self, descriptor: &Descriptor) -> Result<Connection> {
+        let address = dialer::join(descriptor.tls_name.as_deref(), &descriptor.address);
         let mut connections = self.connections.lock();
-        if let Some(connection) = connections.get(address) {
+        if let Some(connection) = connections.get(&address) {
             return Ok(connection.clone());
         }
-        let endpoint = Endpoint::from_shared(format!("http://{address}")).map_err(|_| {
-            Error::invalid(format!("the reference's address, {address}, is not HOST:PORT"))
-        })?;
-        let connection = Connection(Connection::tune(endpoint).connect_lazy());
+        let connection = Connection(self.dialer.dial(&address, Connection::tune)?);
         if connections.len() >= MAX_CONNECTIONS {
             connections.clear();
         }
-        connections.insert(address.to_owned(), connection.clone());
+        connections.insert(address, connection.clone());
         Ok(connection)
     }
 

@@ -52,6 +52,10 @@ impl Backend for EncoderBackend {
         source.is_ok_and(|mut source| recipe::is_encoder(&mut source).unwrap_or(false))
     }
 
+    fn has_text(&self) -> bool {
+        true
+    }
+
     fn check(&self, draft: &mut Draft) {
         tensors::check(draft);
     }
@@ -87,9 +91,14 @@ struct EncoderPlan {
 }
 
 impl Plan for EncoderPlan {
+    fn likely_bytes(&self, _: &ModelConfig) -> usize {
+        self.recipe.blueprint.likely_bytes(self.settings.quantize)
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self { backend, settings, recipe: Recipe { encoding, blueprint, head } } = *self;
         let (engine, mut network) = Network::start(blueprint, head, &backend, settings.quantize)?;
+        context.alive.count(network.weight_bytes());
         // This reads every weight of the layers, and shows whether any is not a number.
         let trial = Input { tokens: vec![0; 2], types: vec![0; 2] };
         network

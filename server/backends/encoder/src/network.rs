@@ -35,6 +35,13 @@ impl Blueprint {
         matches!(self, Self::Onnx(_))
     }
 
+    pub fn likely_bytes(&self, quantize: bool) -> usize {
+        match self {
+            Self::Native(checkpoint) => checkpoint.likely_bytes(quantize),
+            Self::Onnx(graph) => graph.export.byte_size(),
+        }
+    }
+
     /// The length of each row that it gives.
     pub fn width(&self) -> usize {
         match self {
@@ -160,6 +167,13 @@ impl Network {
             }
         };
         Ok((engine, Self { body, head }))
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        match &self.body {
+            Body::Native(encoder) => encoder.weight_bytes(),
+            Body::Onnx(graph, _) => graph.export.byte_size(),
+        }
     }
 
     pub fn run(&mut self, inputs: &[&Input]) -> Result<Vec<Vec<f32>>> {

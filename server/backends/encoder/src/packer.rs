@@ -28,6 +28,11 @@ impl Packer {
         self.0.retain(|waiting| waiting.request != request);
     }
 
+    /// Puts behind the others those that have not begun, and that `is_hopeless` picks.
+    pub fn defer(&mut self, is_hopeless: impl Fn(u64) -> bool) {
+        self.0.make_contiguous().sort_by_cached_key(|it| it.next == 0 && is_hopeless(it.request));
+    }
+
     /// Gives each text's request and its place there. A text that is over the budget goes alone.
     pub fn next(&mut self, budget: usize) -> Vec<(u64, usize)> {
         let (mut step, mut tokens) = (Vec::new(), 0);

@@ -118,6 +118,7 @@ impl Steps {
                 self.packer.remove(id);
                 gone.reply.abandon();
             }
+            self.packer.defer(|id| self.open[&id].reply.is_hopeless());
             let step = self.packer.next(step_tokens);
             self.step(&step);
         }

@@ -39,7 +39,7 @@ use despina_text::Language;
 pub use self::{
     engines::EngineChoice,
     ledger::{Ledger, OnChange},
-    memory::parse_byte_size,
+    memory::{machine_bytes, parse_byte_size},
     relay::Relay,
     settings::Settings,
     source::default_name,
@@ -96,6 +96,10 @@ impl Backend for LlmBackend {
         ))
     }
 
+    fn has_text(&self) -> bool {
+        true
+    }
+
     fn check(&self, draft: &mut Draft) {
         tensors::check(draft);
     }
@@ -135,6 +139,10 @@ struct LlmPlan {
 }
 
 impl Plan for LlmPlan {
+    fn likely_bytes(&self, _: &ModelConfig) -> usize {
+        self.prepared.likely_bytes
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self {
             prepared: Prepared { language, load, reason, .. },
@@ -146,8 +154,16 @@ impl Plan for LlmPlan {
         if let Some(reason) = reason {
             tracing::info!("model '{}' takes {reason}", context.signature.name());
         }
-        let Loaded { mut engine, description, kv_bytes, kv_tokens, sequences, fingerprint } =
-            load()?;
+        let Loaded {
+            mut engine,
+            description,
+            weight_bytes,
+            kv_bytes,
+            kv_tokens,
+            sequences,
+            fingerprint,
+        } = load()?;
+        context.alive.count(weight_bytes + kv_bytes);
         warm_up(&mut *engine, isa, &language)?;
         let description = format!(
             "{description}, with a context of {} and {} MiB of KV memory for {kv_tokens} tokens",

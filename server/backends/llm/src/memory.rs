@@ -82,7 +82,7 @@ pub fn host_share() -> usize {
 }
 
 /// Within the limits of the process's cgroup and those above it.
-fn machine_bytes() -> usize {
+pub fn machine_bytes() -> usize {
     let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
     let (memory, groups) = (read("/proc/meminfo"), read("/proc/self/cgroup"));
     let total = memory.split_whitespace().nth(1).and_then(|kibibytes| kibibytes.parse().ok());

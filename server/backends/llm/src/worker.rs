@@ -217,7 +217,8 @@ fn generate(mut generator: Generator, arrivals: &mpsc::Receiver<Arrival>) {
             VecDeque::into_iter(gone).for_each(|ready| ready.reply.abandon());
         }
         while generator.wants_more()
-            && let Some(Ready { order, salt, reply, place, .. }) = queued.pop_front()
+            && let Some(Ready { order, salt, reply, place, .. }) =
+                queued.remove(queued.iter().position(|it| !it.reply.is_hopeless()).unwrap_or(0))
         {
             generator.add(order, salt, reply, place);
         }

@@ -37,6 +37,10 @@ impl Export {
         floats.map(|port| (port.name.as_str(), port.dims.as_deref().unwrap_or_default()))
     }
 
+    pub fn byte_size(&self) -> usize {
+        crate::stored_bytes(&self.file)
+    }
+
     /// Gives the engine's name, and one instance with all the threads.
     pub fn start(&self, output: &str) -> Result<(String, Box<dyn Function>)> {
         let Engines { options, embedded } = &*self.engines;

@@ -30,7 +30,11 @@ use self::{
     options::SessionOptions,
     runtime::{Runner, Runtime},
 };
-pub use self::{export::Export, options::BackendOptions, runtime::install};
+pub use self::{
+    export::Export,
+    options::BackendOptions,
+    runtime::{Installed, install, installed},
+};
 
 const NAME: &str = "onnxruntime";
 
@@ -157,6 +161,12 @@ struct OnnxPlan {
 }
 
 impl Plan for OnnxPlan {
+    fn likely_bytes(&self, config: &ModelConfig) -> usize {
+        let count = despina_core::backend::places(config).len();
+        let is_shared = SessionOptions::read(config, &self.engines.options, count).shared;
+        stored_bytes(&self.file) * if is_shared { 1 } else { count }
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Engines { options, embedded } = &*self.engines;
         let places = context.instances();
@@ -177,6 +187,7 @@ impl Plan for OnnxPlan {
                 (Embedded::NAME.to_owned(), instances(context.config, vec![runner; count]))
             }
         };
+        context.alive.count(self.likely_bytes(context.config));
         let is_on_cpu = places.iter().all(Option::is_none);
         let batches = self.added_batching && is_on_cpu;
         let narrow =
@@ -187,6 +198,20 @@ impl Plan for OnnxPlan {
             attachment: None,
         })
     }
+}
+
+/// A graph's file, and those beside it that may hold its weights.
+fn stored_bytes(file: &Path) -> usize {
+    let is_other_model = |path: &PathBuf| {
+        let formats = ["onnx", "safetensors", "pt", "pth", "h5", "msgpack", "gguf", "plan"];
+        let is_pytorch = path.ends_with("pytorch_model.bin");
+        path != file
+            && (is_pytorch
+                || path.extension().is_some_and(|it| formats.iter().any(|format| it == *format)))
+    };
+    let beside = file.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten();
+    let paths = beside.flatten().map(|entry| entry.path()).filter(|path| !is_other_model(path));
+    paths.filter_map(|path| path.metadata().ok()).map(|file| file.len() as usize).sum()
 }
 
 fn instances(

@@ -50,6 +50,7 @@ impl OnnxPlan {
         let is_particular = !config.model_warmup.is_empty()
             || config.instance_group.iter().any(|group| group.rate_limiter.is_some());
         let stamp = stamp.filter(|_| count > 1 && !session.has_own_threads && !is_particular)?;
+        let alive = context.alive.clone();
         let load = move || {
             let check = || match Stamp::of(&file).as_ref() == Some(&stamp) {
                 true => Ok(()),
@@ -57,7 +58,9 @@ impl OnnxPlan {
             };
             check()?;
             let runners = Runner::open(runtime, &file, &graph, &session, &vec![None; count])?;
-            check().map(|()| instances(&config, runners))
+            check()?;
+            alive.count(crate::stored_bytes(&file));
+            Ok(instances(&config, runners))
         };
         Some(Narrow { count, load: Box::new(load) })
     }

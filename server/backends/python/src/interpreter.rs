@@ -30,7 +30,7 @@ pub struct Interpreter {
 pub struct Archives(Mutex<Vec<(PathBuf, SystemTime, Weak<TempDir>)>>);
 
 impl Interpreter {
-    /// The one that `--python` names, or else the active one.
+    /// The one that `--python` names, or else the active one, or the one that we were installed in.
     pub fn usual(named: Option<&Path>) -> Result<Self> {
         let on_path = |name: &Path| {
             let folders = env::var_os("PATH").unwrap_or_default();
@@ -42,6 +42,7 @@ impl Interpreter {
                 .ok_or_else(|| Error::invalid(format!("--python {} is neither a program nor an environment", named.display()))),
             None => (["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter())
                 .find_map(|name| inside(Path::new(&env::var_os(name).filter(|it| !it.is_empty())?)))
+                .or_else(|| inside(&despina_core::own_environment()?))
                 .or_else(|| on_path(Path::new("python3")).or_else(|| on_path(Path::new("python"))))
                 .ok_or_else(|| Error::unavailable("there is no python3 on the PATH; install Python 3.9 or later with NumPy, or name one with --python")),
         };
@@ -94,6 +95,27 @@ impl Interpreter {
         command.args(["--norc", "-c", SCRIPT, "despina"]).arg(folder).arg(&self.program);
         command
     }
+}
+
+/// The usual interpreter and its packages, for `despina doctor`.
+pub fn survey(named: Option<&Path>) -> Result<String> {
+    const SCRIPT: &str = "import importlib.metadata as m, sys
+def version(name, advice):
+    try: return name + ' ' + m.version(name)
+    except m.PackageNotFoundError: return 'no ' + name + ' (pip install it for ' + advice + ')'
+uses = {'numpy': 'Python models', 'torch': 'the pytorch backend', 'vllm': 'the vllm backend'}
+print(sys.version.split()[0], 'at', '; '.join([sys.executable] + [version(*it) for it in uses.items()]))";
+    let interpreter = Interpreter::usual(named)?;
+    // In the root folder, so that no module in the current one is imported.
+    let program = std::path::absolute(&interpreter.program).unwrap_or(interpreter.program);
+    let output = Command::new(&program).args(["-c", SCRIPT]).current_dir("/").output();
+    let output = output.ok().filter(|it| it.status.success()).ok_or_else(|| {
+        Error::unavailable(format!(
+            "{} does not run as Python 3.9 or later; name another with --python",
+            program.display()
+        ))
+    })?;
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
 impl Archives {

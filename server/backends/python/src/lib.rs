@@ -28,7 +28,11 @@ use despina_core::{
 use despina_hub::{Hub, HubFile};
 use despina_tensor::{Device, Error, ErrorKind, Result};
 
-pub use self::options::{Host, Options};
+pub use self::{
+    interpreter::survey,
+    options::{Host, Options},
+    process::fuzzing,
+};
 use self::{
     interpreter::{Archives, ENVIRONMENT, Interpreter},
     options::TIME_LIMIT,

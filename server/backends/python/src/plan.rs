@@ -47,6 +47,12 @@ impl Launcher {
         if env::var_os("OMP_NUM_THREADS").is_none() {
             command.envs(self.threads.map(|threads| ("OMP_NUM_THREADS", threads.to_string())));
         }
+        // Whatever a model prints ends up in the log.
+        for secret in
+            ["ADMIN_KEY", "CLUSTER_SECRET", "HTTP_RESTRICTED_API", "GRPC_RESTRICTED_PROTOCOL"]
+        {
+            command.env_remove(format!("DESPINA_{secret}"));
+        }
         process::spawn(command, Arc::clone(&self.services))
     }
 
@@ -72,6 +78,10 @@ pub struct PythonPlan {
 }
 
 impl Plan for PythonPlan {
+    fn likely_bytes(&self, config: &ModelConfig) -> usize {
+        self.first.private_bytes() * backend::places(config).len()
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
         let (mut first, hopeful) = (Some(first), Arc::default());
@@ -81,6 +91,7 @@ impl Plan for PythonPlan {
                 || launcher.spawn().and_then(|(it, _)| launcher.import(&it, None).map(|()| it));
             let child = child.map_or_else(imported, Ok)?;
             let speech: Option<Speech> = child.call("initialize", &arguments, None)?;
+            context.alive.count(child.private_bytes());
             let took = import_took + began.elapsed();
             let keeper =
                 Keeper::start(child, took, Arc::clone(&launcher), arguments, Arc::clone(&hopeful))?;
@@ -218,6 +229,10 @@ impl Scheduler for Serving {
         let health =
             if problems.len() == self.keepers.len() { Health::Down } else { Health::Weakened };
         problems.pop().map_or(Health::Ready, health)
+    }
+
+    fn has_open_sequences(&self) -> bool {
+        self.inner.has_open_sequences()
     }
 
     fn may_call_models(&self) -> bool {

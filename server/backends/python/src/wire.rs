@@ -4,12 +4,17 @@
 //! the [`Arena`]. Our head is `[operation, argument, blocks]` and the worker's `[body, blocks]`, where
 //! `blocks` are those of the receiver's that the sender is done with.
 
-use std::io::{self, Read};
+use std::{
+    collections::BTreeMap,
+    io::{self, Read},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use despina_core::{
     Name, Named, Parameter, Parameters, Request, RequestedOutput, Response, Sequence, SequenceId,
     config,
+    trace::{self, Trace},
 };
 use despina_tensor::{Buffer, Error, ErrorKind, Result, Shape, Tensor};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -36,9 +41,12 @@ pub struct Packed(String, i32, Vec<usize>, bool, usize, usize);
 #[derive(Serialize, Deserialize)]
 pub struct Failure(usize, String);
 
-/// Its id, inputs, outputs, parameters in JSON, sequence, flags and timeout in µs.
+/// Its id, inputs, outputs, parameters in JSON, sequence, flags, timeout in µs, and its trace's headers.
 #[derive(Serialize, Deserialize)]
-pub struct PackedRequest(String, Vec<Packed>, Vec<String>, String, Value, u64, u64);
+pub struct PackedRequest(String, Vec<Packed>, Vec<String>, String, Value, u64, u64, Headers);
+
+/// With whether the trace is recorded.
+type Headers = Option<(BTreeMap<String, String>, bool)>;
 
 /// An error, or outputs and parameters in JSON.
 #[derive(Deserialize)]
@@ -117,6 +125,9 @@ impl<'a> Parcel<'a> {
             id,
             u64::from(starts) | u64::from(ends) << 1,
             request.timeout.map_or(0, |timeout| timeout.as_micros() as u64),
+            request.trace.as_ref().map(|it| {
+                (it.headers().map(|(key, value)| (key.into(), value)).collect(), it.is_recorded)
+            }),
         ))
     }
 
@@ -199,7 +210,7 @@ impl<'a> Frame<'a> {
 
     pub fn request(
         &self,
-        PackedRequest(id, inputs, outputs, parameters, sequence, flags, timeout): PackedRequest,
+        PackedRequest(id, inputs, outputs, parameters, sequence, flags, timeout, headers): PackedRequest,
     ) -> Result<Request> {
         let (inputs, mut parameters) = (self.tensors(inputs)?, from_json(&parameters)?);
         let sequence =
@@ -216,6 +227,16 @@ impl<'a> Frame<'a> {
             parameters,
             priority: priority.map_or(Ok(0), |(key, value)| value.to_unsigned(&key))?,
             timeout: (timeout > 0).then(|| std::time::Duration::from_micros(timeout)),
+            trace: headers.map(|(headers, is_recorded)| {
+                let get = |key| headers.get(key).map_or("", String::as_str);
+                let id = get(trace::REQUEST_ID).into();
+                Arc::new(Trace::new(
+                    id,
+                    get(trace::TRACEPARENT),
+                    get(trace::TRACESTATE),
+                    is_recorded,
+                ))
+            }),
             ..Request::default()
         })
     }

@@ -100,11 +100,14 @@ impl Link {
 
     fn translate(
         &self,
-        Request { id, inputs, parameters, priority, timeout, .. }: Request,
+        Request { id, inputs, parameters, priority, timeout, trace, .. }: Request,
         reply: &Reply,
     ) -> Result<despina_client::Request> {
         let mut request = despina_client::Request::new(&self.target.model).id(id.as_str());
         request = self.target.version.into_iter().fold(request, despina_client::Request::version);
+        for (name, value) in trace.iter().flat_map(|trace| trace.headers()) {
+            request = request.header(name, value);
+        }
         for Named { name, tensor } in inputs {
             let bytes = tensor.buffer().to_bytes();
             tensor.buffer().verify()?;

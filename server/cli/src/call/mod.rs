@@ -12,10 +12,11 @@ use std::{
 use clap::Args;
 use despina_client::{Client, Request, Response, Tensor};
 use despina_core::config::read_text;
+use despina_plane::Credentials;
 use despina_tensor::{Error, Quoted, Result, Shape};
 use serde_json::{Value, json};
 
-use crate::say;
+use crate::{certificates::CertificateFlags, say};
 
 #[derive(Args)]
 pub struct Connection {
@@ -26,9 +27,8 @@ pub struct Connection {
     #[arg(long, value_name = "KEY", env = "DESPINA_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
 
-    /// Certificates to trust, in PEM [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    ca_certificate: Option<PathBuf>,
+    #[command(flatten)]
+    certificates: CertificateFlags,
 
     /// Which of the clusters on that NATS [default: default]
     #[arg(long, value_name = "NAME")]
@@ -160,9 +160,9 @@ impl Connection {
             .api_key
             .iter()
             .fold(Client::builder(&self.url), |builder, key| builder.api_key(key));
-        if let Some(file) = &self.ca_certificate {
-            builder = builder.ca_certificate(read_text(file)?);
-        }
+        let Credentials { authorities, identity } = self.certificates.read()?;
+        builder = authorities.into_iter().fold(builder, |builder, pem| builder.ca_certificate(pem));
+        builder = identity.into_iter().fold(builder, |builder, it| builder.identity(it.0, it.1));
         builder = self.namespace.iter().fold(builder, |builder, name| builder.namespace(name));
         if let Some(file) = &self.nats_credentials {
             builder = builder.nats_credentials(String::from_utf8_lossy(&read_text(file)?));

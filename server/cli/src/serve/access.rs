@@ -6,7 +6,7 @@ use clap::{ArgAction::Set, Args, builder::BoolishValueParser};
 use despina_core::config::read_text;
 use despina_openai::Sandbox;
 use despina_tensor::{Error, Result};
-use despina_web::{Cors, Keys};
+use despina_web::{Access, Cors};
 
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
@@ -18,6 +18,22 @@ pub struct AccessFlags {
     /// A file with a key on each line; may be repeated
     #[arg(long, value_name = "FILE")]
     api_key_file: Vec<PathBuf>,
+
+    /// A key for loading models and changing settings, which --api-key then cannot; may be repeated
+    #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
+    admin_key: Vec<String>,
+
+    /// A file with such a key on each line; may be repeated
+    #[arg(long, value_name = "FILE")]
+    admin_key_file: Vec<PathBuf>,
+
+    /// These groups of routes also need this header; may be repeated
+    #[arg(long, value_name = "API[,API...]:HEADER=VALUE")]
+    http_restricted_api: Vec<String>,
+
+    /// These groups of RPCs also need the header triton-grpc-protocol-KEY; may be repeated
+    #[arg(long, value_name = "API[,API...]:KEY=VALUE")]
+    grpc_restricted_protocol: Vec<String>,
 
     /// An origin whose web pages may call the HTTP port, or * for any; may be repeated
     #[arg(long, value_name = "ORIGIN")]
@@ -34,24 +50,22 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
-    pub fn keys(&self) -> Result<Keys> {
-        let mut keys = self.api_key.clone();
-        for file in &self.api_key_file {
-            let (text, before) = (read_text(file)?, keys.len());
-            let text = String::from_utf8_lossy(&text);
-            let lines = text
-                .lines()
-                .map(str::trim)
-                .filter(|line| !line.is_empty() && !line.starts_with('#'));
-            keys.extend(lines.map(str::to_owned));
-            if keys.len() == before {
-                return Err(Error::invalid(format!(
-                    "{} holds no key; write one on each line",
-                    file.display()
-                )));
-            }
-        }
-        Keys::new(keys.iter().map(String::as_str))
+    pub fn for_http_and_grpc(&self) -> Result<(Access, Access)> {
+        let inference = keys(&self.api_key, &self.api_key_file)?;
+        let access = Access::new(&inference, &keys(&self.admin_key, &self.admin_key_file)?)?;
+        let restricted = |flag: &str, rules: &[String], prefix| {
+            let mut access = access.clone();
+            let outcome = rules.iter().try_for_each(|rule| access.restrict(rule, prefix));
+            outcome.map(|()| access).map_err(|error| error.context(flag))
+        };
+        Ok((
+            restricted("--http-restricted-api", &self.http_restricted_api, "")?,
+            restricted(
+                "--grpc-restricted-protocol",
+                &self.grpc_restricted_protocol,
+                "triton-grpc-protocol-",
+            )?,
+        ))
     }
 
     pub fn cors(&self) -> Result<Cors> {
@@ -71,5 +85,33 @@ impl AccessFlags {
             command.arg("render-template").env("MIMALLOC_ARENA_RESERVE", "32MiB");
             command
         }))
+    }
+}
+
+fn keys(given: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
+    given.iter().try_for_each(|key| check_secret(key))?;
+    let mut keys = given.to_vec();
+    for file in files {
+        let (text, before) = (read_text(file)?, keys.len());
+        let text = String::from_utf8_lossy(&text);
+        let lines = text.lines().map(str::trim).filter(|it| !it.is_empty() && !it.starts_with('#'));
+        keys.extend(lines.map(str::to_owned));
+        if keys.len() == before {
+            return Err(Error::invalid(format!(
+                "{} holds no key; write one on each line",
+                file.display()
+            )));
+        }
+    }
+    Ok(keys)
+}
+
+/// An empty variable in a script leaves a flag with no value, and it would take the next flag for one.
+pub fn check_secret(secret: &str) -> Result<()> {
+    match secret.starts_with("--") {
+        true => Err(Error::invalid(
+            "a key or secret begins with --, so its flag may have lost its value; check the command line",
+        )),
+        false => Ok(()),
     }
 }

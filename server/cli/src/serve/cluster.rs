@@ -1,6 +1,6 @@
 //! The flags that make a server a member of a cluster, and its wiring.
 
-use std::{convert::Infallible, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{convert::Infallible, fmt::Display, net::SocketAddr, path::PathBuf, sync::Arc};
 
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 use despina_cluster::{
@@ -8,7 +8,7 @@ use despina_cluster::{
 };
 use despina_core::config::read_text;
 use despina_tensor::{Error, Quoted, Result};
-use despina_v2::{Grpc, Server};
+use despina_v2::Grpc;
 use hyper::{Request, Response, body::Bytes};
 use tonic::{
     body::Body,
@@ -18,8 +18,11 @@ use tonic::{
 use super::{
     Flags,
     connection::Frontend,
+    exchange::Protocol,
     flags::Mode,
-    listener::{Bound, Port, grpc_options},
+    listener::{Bound, Port},
+    ports::Ports,
+    tls::Tls,
 };
 use crate::say;
 
@@ -154,6 +157,7 @@ pub struct Connected {
     bus: Bus,
     settings: Settings,
     plane: Bound,
+    tls: Option<Tls>,
     /// What other members are told.
     address: String,
 }
@@ -162,10 +166,14 @@ impl Plan {
     /// `None` for a server that is on its own.
     pub fn read(flags @ Flags { cluster, .. }: &Flags, threads: usize) -> Result<Option<Self>> {
         let Some(url) = &cluster.nats_url else { return Ok(None) };
+        cluster.cluster_secret.iter().try_for_each(|it| super::access::check_secret(it))?;
         let has_models = !(flags.sources.is_empty() && flags.model_repository.is_empty());
         let problem = match cluster.is_gateway() {
             true if has_models || flags.control.model_control_mode != Mode::None => Some(
                 "a gateway holds no models; give them, and --model-control-mode, to the workers",
+            ),
+            false if flags.control.model_control_mode == Mode::OnDemand => Some(
+                "a gateway knows only the models that are loaded, so a worker cannot load on demand; use explicit mode",
             ),
             false if !has_models => Some("a worker needs a model or --model-repository"),
             _ if cluster.cluster_secret.as_deref() == Some("") => Some("--cluster-secret is empty"),
@@ -201,7 +209,8 @@ impl Plan {
     }
 
     /// Before the models load, so that a fault here is reported early.
-    pub async fn connect(self, Flags { cluster, network, .. }: &Flags) -> Result<Connected> {
+    pub async fn connect(self, Flags { cluster, network, tls, .. }: &Flags) -> Result<Connected> {
+        let tls = tls.for_data_plane()?;
         let host = cluster.data_plane_host.as_ref().unwrap_or(&network.host);
         let plane = Bound::new(PLANE, host, cluster.data_plane_port.unwrap_or(0), false)?;
         let bus = Member::connect(&self.options).await?;
@@ -215,7 +224,9 @@ impl Plan {
                 "only members on this machine can reach {address}; for others, set --data-plane-host"
             );
         }
-        Ok(Connected { bus, settings: self.settings, plane, address: address.to_string() })
+        let name = tls.as_ref().map(|tls| tls.identity().name(address.ip()));
+        let address = despina_plane::dialer::join(name.as_deref(), address);
+        Ok(Connected { bus, settings: self.settings, plane, tls, address })
     }
 }
 
@@ -223,29 +234,27 @@ impl Connected {
     /// Gives its data plane too, with the address that others have for it.
     pub async fn start(
         self,
-        server: &Server,
+        ports: &Ports<'_>,
         changes: Changes,
     ) -> Result<(Arc<Member>, (Port, String))> {
-        let (Self { bus, settings, plane, address }, models) = (self, Arc::clone(&server.models));
+        let (Self { bus, settings, plane, tls, address }, server) = (self, ports.server);
+        let models = Arc::clone(&server.models);
         let member =
             Member::new(bus, settings, address.clone(), models, server.references.ends(), changes)
                 .await?;
-        Ok((Arc::clone(&member), (plane.serving(Frontend::Plane(member)), address)))
+        ports.member.get_or_init(|| Arc::clone(&member));
+        Ok((Arc::clone(&member), (ports.port(plane, Frontend::Plane(member), tls), address)))
     }
 }
 
-pub async fn announce(
-    flags: &Flags,
-    server: &Arc<Server>,
-    member: &Arc<Member>,
-    address: String,
-) -> Result<()> {
-    let (server, options, is_gateway) =
-        (Arc::clone(server), grpc_options(flags)?, flags.cluster.is_gateway());
+pub async fn announce(ports: &Ports<'_>, member: &Arc<Member>, address: String) -> Result<()> {
+    let (server, options) = (Arc::clone(ports.server), ports.grpc.clone());
+    let (observer, is_gateway) = (Arc::clone(&ports.observer), ports.flags.cluster.is_gateway());
     let handle = move |request| {
+        let grpc = Grpc::detached(Arc::clone(&server), &options, &address);
         let response =
-            call(&Grpc::detached(Arc::clone(&server), &options, &address), request, is_gateway);
-        async { response.await.unwrap_or_else(|never| match never {}) }
+            observer.begin(&request, Protocol::Grpc).answer(call(&grpc, request, is_gateway));
+        async { response.await.unwrap_or_else(|never| match never {}).map(Body::new) }
     };
     member.announce(handle).await?;
     say(format_args!("Joined the cluster as {}", member.name()));
@@ -259,7 +268,10 @@ pub fn call<B>(
     is_gateway: bool,
 ) -> BoxFuture<Response<Body>, Infallible>
 where
-    B: hyper::body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
+    B: hyper::body::Body<Data = Bytes, Error: Into<StdError> + Display + Send>
+        + Unpin
+        + Send
+        + 'static,
 {
     if !is_gateway {
         return grpc.handle(request);

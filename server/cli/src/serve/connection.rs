@@ -1,27 +1,34 @@
 //! One connection, from its first byte to its close.
 
 use std::{
-    convert::Infallible,
     future::ready,
+    os::fd::AsRawFd,
     pin::{Pin, pin},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::Arc,
     time::Duration,
 };
 
 use despina_cluster::Member;
-use despina_v2::{Grpc, GrpcOptions, Metrics, Server};
-use despina_web::Peer;
+use despina_tensor::Error;
+use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
+use despina_web::{Cors, Peer};
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::{net::TcpStream, time::timeout};
+use tonic::Status;
 
-use super::{cluster, site::Site, workers::Closing};
+use super::{
+    activity::{Activity, Neglect, TimeLimits},
+    cluster,
+    exchange::{Exchange, Observer, Protocol},
+    site::Site,
+    stream::Stream,
+    tls::Tls,
+    workers::Closing,
+};
 
 /// More than a queue holds by default, so that overload is refused and does not wait unseen.
 const MAX_CALLS: u32 = 8192;
@@ -41,59 +48,102 @@ pub enum Frontend {
         ping_after: Option<Duration>,
         ping_timeout: Duration,
     },
-    Metrics(Metrics),
+    /// It takes no key, so it is always guarded from web pages.
+    Metrics(Metrics, Cors),
     Plane(Arc<Member>),
 }
 
-pub async fn serve(stream: std::net::TcpStream, frontend: &Frontend, closing: Closing) {
-    let (Ok(local), Ok(remote)) = (stream.local_addr(), stream.peer_addr()) else { return };
-    let peer = Arc::new(Peer::new(local, remote));
-    let Ok(io) = TcpStream::from_std(stream).map(TokioIo::new) else { return };
-    let used = AtomicBool::new(false);
-    let note = |request| {
-        used.store(true, Relaxed);
-        request
+/// All that one port's connections share.
+pub struct Service {
+    pub frontend: Frontend,
+    pub tls: Option<Tls>,
+    pub limits: TimeLimits,
+    pub observer: Arc<Observer>,
+}
+
+/// With a `refusal`, each call gets that and nothing else.
+pub async fn serve(
+    socket: std::net::TcpStream,
+    port: &Service,
+    closing: Closing,
+    refusal: Option<&Error>,
+) {
+    let (Ok(local), Ok(remote)) = (socket.local_addr(), socket.peer_addr()) else { return };
+    let Ok(socket) = TcpStream::from_std(socket) else { return };
+    let (identity, activity) =
+        (port.tls.as_ref().map(Tls::identity), Activity::new(socket.as_raw_fd()));
+    let peer = Arc::new(Peer::new(local, remote, identity.as_ref().map(|it| it.name(local.ip()))));
+    let mut watch = Watch { activity: &activity, limits: port.limits, is_http1: false, closing };
+    let opening =
+        Box::pin(timeout(port.limits.slow, Stream::open(socket, identity, Arc::clone(&activity))));
+    let opened = tokio::select! {
+        biased;
+        opened = opening => opened.unwrap_or_else(|late| Err(late.into())),
+        _ = watch.closing.wait_for(|closing| *closing) => return,
+    };
+    let io = match opened {
+        Ok(stream) => TokioIo::new(stream),
+        Err(error) => return tracing::debug!("the handshake with {remote} failed: {error}"),
+    };
+    let begin = |request: &_, protocol| {
+        port.observer.begin(request, protocol).holding(activity.begin_call())
     };
     let mut http1 = http1::Builder::new();
-    http1.auto_date_header(false);
-    let outcome = match frontend {
-        Frontend::Http(http) => {
-            let service = service_fn(|request| async {
-                Ok::<_, Infallible>(http.handle(note(request), &peer).await)
+    http1.auto_date_header(false).keep_alive(refusal.is_none());
+    let outcome = match &port.frontend {
+        Frontend::Http(site) => {
+            let service = service_fn(|request| {
+                let (exchange, peer) = (begin(&request, Protocol::Http), &peer);
+                async move { exchange.answer(pin!(site.handle(request, peer, refusal))).await }
             });
-            drive(
-                http1.serve_connection(io, service),
-                http1::Connection::graceful_shutdown,
-                &used,
-                closing,
-            )
-            .await
+            watch.is_http1 = true;
+            watch
+                .drive(http1.serve_connection(io, service), http1::Connection::graceful_shutdown)
+                .await
         }
-        Frontend::Metrics(metrics) => {
-            let service =
-                service_fn(|request| ready(Ok::<_, Infallible>(metrics.handle(&note(request)))));
-            drive(
-                http1.serve_connection(io, service),
-                http1::Connection::graceful_shutdown,
-                &used,
-                closing,
-            )
-            .await
+        Frontend::Metrics(metrics, cors) => {
+            let service = service_fn(|request| {
+                let foreign = cors.check_page(&request, &peer).err();
+                let response = (refusal.map(Http::failure))
+                    .or(foreign.as_ref().map(Http::refusal))
+                    .unwrap_or_else(|| metrics.handle(&request));
+                Exchange::default().holding(activity.begin_call()).answer(ready(Ok(response)))
+            });
+            watch.is_http1 = true;
+            watch
+                .drive(http1.serve_connection(io, service), http1::Connection::graceful_shutdown)
+                .await
         }
         Frontend::Grpc { server, options, is_gateway, ping_after, ping_timeout } => {
             let grpc = Grpc::new(Arc::clone(server), options, peer);
-            let service = service_fn(|request| cluster::call(&grpc, note(request), *is_gateway));
+            let service = service_fn(|request| {
+                let mut exchange = begin(&request, Protocol::Grpc);
+                exchange.is_done_when_answered = request.uri().path().ends_with("/ModelInfer");
+                exchange.answer(match refusal {
+                    Some(error) => {
+                        Box::pin(ready(Ok(Status::unavailable(error.message()).into_http())))
+                    }
+                    None => cluster::call(&grpc, request, *is_gateway),
+                })
+            });
             let connection = http2(*ping_after, *ping_timeout).serve_connection(io, service);
-            drive(connection, http2::Connection::graceful_shutdown, &used, closing).await
+            watch.drive(connection, http2::Connection::graceful_shutdown).await
         }
+        Frontend::Plane(_) if refusal.is_some() => Ok(()),
         Frontend::Plane(member) => {
-            let service = service_fn(|request| member.handle(note(request)));
+            let service = service_fn(|request: hyper::Request<_>| {
+                let exchange = match request.uri().path().ends_with("/Call") {
+                    true => begin(&request, Protocol::Relay),
+                    false => Exchange::default().holding(activity.begin_call()),
+                };
+                exchange.answer(member.handle(request))
+            });
             let connection = http2(Some(MEMBER_PING), MEMBER_PING).serve_connection(io, service);
-            drive(connection, http2::Connection::graceful_shutdown, &used, closing).await
+            watch.drive(connection, http2::Connection::graceful_shutdown).await
         }
     };
     if let Err(error) = outcome {
-        tracing::debug!("a connection failed: {error}");
+        tracing::debug!("the connection with {remote} was closed: {error}");
     }
 }
 
@@ -114,26 +164,39 @@ fn http2(ping_after: Option<Duration>, ping_timeout: Duration) -> http2::Builder
     builder
 }
 
-/// When the server stops, the models have finished. What is left is to send their answers, however
-/// slowly the client reads.
-async fn drive<C>(
-    connection: C,
-    wind_down: fn(Pin<&mut C>),
-    used: &AtomicBool,
-    mut closing: Closing,
-) -> hyper::Result<()>
-where
-    C: Future<Output = hyper::Result<()>>,
-{
-    let mut connection = pin!(connection);
-    tokio::select! {
-        biased;
-        outcome = &mut connection => return outcome,
-        _ = closing.wait_for(|closing| *closing) => wind_down(connection.as_mut()),
-    }
-    match timeout(LINGER, &mut connection).await {
-        Ok(outcome) => outcome,
-        Err(_) if used.load(Relaxed) => connection.await,
-        Err(_) => Ok(()),
+struct Watch<'a> {
+    activity: &'a Activity,
+    limits: TimeLimits,
+    is_http1: bool,
+    closing: Closing,
+}
+
+impl Watch<'_> {
+    /// When the server stops, the models have finished. What is left is to send their answers.
+    async fn drive<C>(mut self, connection: C, wind_down: fn(Pin<&mut C>)) -> Result<(), String>
+    where
+        C: Future<Output = hyper::Result<()>>,
+    {
+        let (mut connection, mut is_winding_down) = (pin!(connection), false);
+        let failed = |error: hyper::Error| error.to_string();
+        loop {
+            tokio::select! {
+                biased;
+                outcome = &mut connection => return outcome.map_err(failed),
+                _ = self.closing.wait_for(|closing| *closing), if !is_winding_down => {}
+                neglect = self.activity.neglect(self.limits, self.is_http1) => {
+                    if neglect != Neglect::Idle || is_winding_down {
+                        return Err(format!("{neglect:?}; see --client-timeout-secs"));
+                    }
+                }
+            }
+            wind_down(connection.as_mut());
+            is_winding_down = true;
+            match timeout(LINGER, &mut connection).await {
+                Ok(outcome) => return outcome.map_err(failed),
+                Err(_) if self.activity.is_used() => {}
+                Err(_) => return Ok(()),
+            }
+        }
     }
 }

@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use clap::{ArgAction::Set, Args, ValueEnum, builder::BoolishValueParser as Boolish, value_parser};
 use despina_core::{scheduler::QueueLimits, settings::LogOptions};
 
-use super::{access::AccessFlags, cluster::ClusterFlags, unsupported::Unsupported};
+use super::{
+    access::AccessFlags, cluster::ClusterFlags, tls::TlsFlags, traces::TraceFlags,
+    unsupported::Unsupported,
+};
 use crate::loading::LoadFlags;
 
 #[derive(Args)]
@@ -17,7 +20,7 @@ pub struct Flags {
     #[arg(value_name = "[NAME=]SOURCE", required_unless_present_any = ["model_repository", "role"])]
     pub sources: Vec<String>,
 
-    /// A folder of models; may be repeated
+    /// A folder of models, or one at s3://, gs:// or as://; may be repeated
     #[arg(long, alias = "model-store", value_name = "DIR")]
     pub model_repository: Vec<PathBuf>,
 
@@ -42,11 +45,15 @@ pub struct Flags {
     #[command(flatten)]
     pub access: AccessFlags,
     #[command(flatten)]
+    pub tls: TlsFlags,
+    #[command(flatten)]
     pub cluster: ClusterFlags,
     #[command(flatten)]
     pub limits: LimitFlags,
     #[command(flatten)]
     pub log: LogFlags,
+    #[command(flatten)]
+    pub traces: TraceFlags,
     #[command(flatten)]
     pub unsupported: Unsupported,
 }
@@ -59,6 +66,8 @@ pub enum Mode {
     Poll,
     /// Load and unload when a client asks
     Explicit,
+    /// Also load a model at its first request, and unload idle ones to make room
+    OnDemand,
 }
 
 #[derive(Args)]
@@ -68,9 +77,13 @@ pub struct ControlFlags {
     #[arg(long, value_name = "MODE", default_value = "none", ignore_case = true)]
     pub model_control_mode: Mode,
 
-    /// In explicit mode, a model to load at the start, or * for all; may be repeated
+    /// In explicit or on-demand mode, a model to load at the start, or * for all; may be repeated
     #[arg(long, value_name = "NAME")]
     pub load_model: Vec<String>,
+
+    /// In on-demand mode, the memory for models, such as 8G [default: half of what the process may use]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_llm::parse_byte_size(text).map_err(|expected| format!("expected {expected}")))]
+    pub model_memory_budget: Option<usize>,
 
     /// In poll mode, the time between looks at the repositories
     #[arg(long, value_name = "SECONDS", default_value_t = 15)]
@@ -84,7 +97,7 @@ pub struct ControlFlags {
     #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
     pub strict_readiness: bool,
 
-    /// How many models load at once at the start
+    /// How many models load at once, at the start or on demand
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=1024))]
     pub model_load_thread_count: u16,
 
@@ -157,6 +170,22 @@ pub struct LimitFlags {
     #[arg(long, value_name = "BYTES", default_value_t = i32::MAX as usize, value_parser = at_least_one)]
     pub grpc_max_message_size: usize,
 
+    /// The most that bodies and messages hold together while they arrive; a lone one may be larger
+    #[arg(long, value_name = "BYTES", default_value_t = 1 << 30, value_parser = at_least_one)]
+    pub max_incoming_bytes: usize,
+
+    /// The most connections to each port
+    #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]
+    pub max_connections: u32,
+
+    /// How long a client has for its handshake, its headers, and each 16 KiB that it sends or reads
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=86_400))]
+    pub client_timeout_secs: u64,
+
+    /// How long a connection is kept with no call, or 0 for ever
+    #[arg(long, value_name = "SECONDS", default_value_t = 900)]
+    pub idle_timeout_secs: u32,
+
     /// The most requests that wait for one model, unless its config has max_queue_size
     #[arg(long, value_name = "N", default_value_t = QueueLimits::DEFAULT.requests, value_parser = at_least_one)]
     pub max_queue_size: usize,
@@ -186,9 +215,12 @@ pub struct LogFlags {
     log_warning: bool,
     #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
     log_error: bool,
-    /// How times are written
-    #[arg(long, value_name = "FORMAT", default_value = "default", value_parser = ["default", "ISO8601"])]
+    /// default and ISO8601 differ in how times are written; json gives an object on each line
+    #[arg(long, value_name = "FORMAT", default_value = "default", value_parser = ["default", "ISO8601", "json"])]
     log_format: String,
+    /// Write a line for each call, with its id, status and duration [default: true in JSON]
+    #[arg(long, value_name = "BOOL", action = Set, value_parser = Boolish::new(), num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    log_requests: Option<bool>,
     /// Append to this file, in place of standard error
     #[arg(long, value_name = "FILE")]
     log_file: Option<String>,
@@ -209,7 +241,12 @@ impl LogFlags {
             error: self.log_error,
             verbose_level: self.log_verbose,
             iso8601: self.log_format == "ISO8601",
+            is_json: self.log_format == "json",
         }
+    }
+
+    pub fn logs_requests(&self) -> bool {
+        self.log_requests.unwrap_or(self.log_format == "json")
     }
 }
 

@@ -1,4 +1,4 @@
-//! The ports.
+//! A port, from binding it to accepting its connections.
 
 use std::{
     io,
@@ -7,21 +7,22 @@ use std::{
     time::Duration,
 };
 
-use despina_openai::OpenAi;
 use despina_tensor::{Error, Result};
-use despina_v2::{GrpcOptions, Http, Metrics, Server};
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
-use tokio::{net::TcpListener, sync::Semaphore};
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
 
 use super::{
-    Flags,
-    connection::{self, Frontend},
-    site::Site,
+    connection::{self, Service},
     workers::Workers,
 };
 
-/// On each port. Further clients wait in the kernel's backlog.
-const MAX_CONNECTIONS: usize = 16_384;
+/// Beyond a port's limit, so many connections at a time are told why, for so long. Any more are closed.
+const MAX_REFUSALS: usize = 256;
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const BACKLOG: i32 = 4096;
 /// Finds clients that vanished without closing their connection.
 const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(120));
@@ -33,7 +34,11 @@ pub struct Bound {
     pub address: SocketAddr,
 }
 
-pub struct Port(Bound, Arc<Frontend>);
+pub struct Port {
+    bound: Bound,
+    service: Arc<Service>,
+    max_connections: usize,
+}
 
 impl Bound {
     pub fn new(service: &'static str, host: &str, number: u16, shared: bool) -> Result<Self> {
@@ -42,92 +47,23 @@ impl Bound {
         Ok(Self { service, socket, address })
     }
 
-    pub fn serving(self, frontend: Frontend) -> Port {
-        Port(self, Arc::new(frontend))
+    pub fn serving(self, service: Service, max_connections: usize) -> Port {
+        Port { bound: self, service: Arc::new(service), max_connections }
     }
-}
-
-pub fn grpc_options(Flags { network, limits, access, .. }: &Flags) -> Result<GrpcOptions> {
-    Ok(GrpcOptions {
-        max_message_bytes: limits.grpc_max_message_size,
-        compress_responses: !network
-            .grpc_infer_response_compression_level
-            .eq_ignore_ascii_case("none"),
-        keys: Arc::new(access.keys()?),
-    })
 }
 
 impl Port {
-    pub fn bind_all(
-        flags @ Flags { network, limits, access, cluster, .. }: &Flags,
-        server: &Arc<Server>,
-    ) -> Result<Vec<Self>> {
-        let mut ports = Vec::new();
-        let mut bind = |service: &'static str, host: Option<&String>, number, shared, frontend| {
-            let host = host.unwrap_or(&network.host);
-            ports.push(Bound::new(service, host, number, shared)?.serving(frontend));
-            Ok::<_, Error>(())
-        };
-        if !network.allow_http && !network.allow_grpc {
-            return Err(Error::invalid(
-                "--allow-http and --allow-grpc are both false, so no client could call; allow one",
-            ));
-        }
-        if network.allow_http {
-            let (models, offload) = (Arc::clone(&server.models), Arc::clone(&server.offload));
-            let http = Site {
-                v2: Http::new(Arc::clone(server), limits.http_max_input_size),
-                openai: OpenAi::new(models, offload, limits.http_max_input_size, access.sandbox()),
-                keys: Arc::new(access.keys()?),
-                cors: access.cors()?,
-                is_gateway: cluster.is_gateway(),
-            };
-            bind(
-                "HTTP",
-                network.http_address.as_ref(),
-                network.http_port,
-                network.reuse_http_port,
-                Frontend::Http(http),
-            )?;
-        }
-        if network.allow_grpc {
-            let (options, is_gateway) = (grpc_options(flags)?, cluster.is_gateway());
-            let milliseconds = |count: u32| Duration::from_millis(count.into());
-            let ping_after = network.grpc_keepalive_time.map(milliseconds);
-            let ping_timeout = milliseconds(network.grpc_keepalive_timeout);
-            let frontend = Frontend::Grpc {
-                server: Arc::clone(server),
-                options,
-                is_gateway,
-                ping_after,
-                ping_timeout,
-            };
-            bind(
-                "gRPC",
-                network.grpc_address.as_ref(),
-                network.grpc_port,
-                network.reuse_grpc_port,
-                frontend,
-            )?;
-        }
-        if network.allow_metrics {
-            let metrics = Metrics::new(Arc::clone(server), network.allow_cpu_metrics);
-            let host = network.metrics_address.as_ref().or(network.http_address.as_ref());
-            bind("Metrics", host, network.metrics_port, false, Frontend::Metrics(metrics))?;
-        }
-        Ok(ports)
-    }
-
     /// Starts accepting, and gives the service's name and address.
     pub fn listen(self, workers: &Arc<Workers>) -> Result<(&'static str, SocketAddr)> {
-        let Self(Bound { service, socket, address }, frontend) = self;
+        let Self { bound: Bound { service, socket, address }, service: port, max_connections } =
+            self;
         let listener = socket.listen(BACKLOG).and_then(|()| TcpListener::from_std(socket.into()));
         let listener =
             listener.map_err(|error| cannot_listen(service, &address.to_string(), &error))?;
         let (workers, mut closing) = (Arc::clone(workers), workers.closing());
         tokio::spawn(async move {
             tokio::select! {
-                () = accept(&listener, &workers, &frontend) => {}
+                () = accept(&listener, &workers, &port, max_connections) => {}
                 _ = closing.wait_for(|closing| *closing) => {}
             }
         });
@@ -161,10 +97,11 @@ fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)>
     Ok((socket, bound))
 }
 
-async fn accept(listener: &TcpListener, workers: &Workers, frontend: &Arc<Frontend>) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+async fn accept(listener: &TcpListener, workers: &Workers, port: &Arc<Service>, limit: usize) {
+    let [places, refusals] = [limit, MAX_REFUSALS].map(|count| Arc::new(Semaphore::new(count)));
+    let full = format!("the port has {limit} connections; close some, or raise --max-connections");
+    let mut warned: Option<Instant> = None;
     loop {
-        let place = Arc::clone(&places).acquire_owned().await;
         // The stream leaves this runtime, to be registered with its worker's.
         match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
             Ok(stream) => {
@@ -172,9 +109,22 @@ async fn accept(listener: &TcpListener, workers: &Workers, frontend: &Arc<Fronte
                     stream.set_nodelay(true),
                     SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE),
                 );
-                let (frontend, closing) = (Arc::clone(frontend), workers.closing());
+                let (place, refusal) = match Arc::clone(&places).try_acquire_owned() {
+                    Ok(place) => (place, None),
+                    Err(_) => {
+                        if warned.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
+                            tracing::warn!("refusing connections: {full}");
+                            warned = Some(Instant::now());
+                        }
+                        let Ok(place) = Arc::clone(&refusals).try_acquire_owned() else { continue };
+                        (place, Some(Error::unavailable(&full)))
+                    }
+                };
+                let (port, closing) = (Arc::clone(port), workers.closing());
                 workers.spawn(async move {
-                    connection::serve(stream, &frontend, closing).await;
+                    let patience = if refusal.is_some() { REFUSAL_TIME } else { Duration::MAX };
+                    let serving = connection::serve(stream, &port, closing, refusal.as_ref());
+                    let _ = timeout(patience, serving).await;
                     drop(place);
                 });
             }

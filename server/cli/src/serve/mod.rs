@@ -1,24 +1,32 @@
 //! `despina serve`: from flags to a running server, and from a signal to a clean exit.
 
 mod access;
+mod activity;
 mod cluster;
 mod connection;
+mod exchange;
 mod flags;
 mod listener;
+mod ports;
+mod repositories;
 mod site;
+mod stream;
 mod summary;
+mod tls;
+mod traces;
 mod unsupported;
 mod workers;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc, thread, time::Duration};
+use std::{sync::Arc, thread, time::Duration};
 
 use despina_cluster::{Changes, Member};
 use despina_core::{
-    Models, Name,
-    repository::{ControlMode, Repository},
+    Models,
+    repository::{Repository, Root},
     settings::LogSettings,
+    trace::TraceSettings,
 };
-use despina_tensor::{Error, Quoted, Regions, Result};
+use despina_tensor::{Error, Regions, Result};
 use despina_v2::{References, Server};
 use despina_web::Offload;
 use tokio::{
@@ -28,7 +36,7 @@ use tokio::{
 };
 
 pub use self::flags::Flags;
-use self::{flags::Mode, listener::Port, workers::Workers};
+use self::{flags::Mode, ports::Ports, workers::Workers};
 use crate::{loading::available_threads, logging, process};
 
 /// How long a stopping server waits for its references to be taken.
@@ -37,12 +45,20 @@ const REFERENCE_GRACE: Duration = Duration::from_secs(5);
 pub fn run(flags: Flags) -> Result<()> {
     let log = logging::start(flags.log.options())?;
     flags.unsupported.report()?;
+    // For the clients of object stores and of trace collectors.
+    let _ = Arc::unwrap_or_clone(despina_plane::pem::provider()).install_default();
+    despina_core::after_unload(crate::allocator::return_memory_soon);
     let threads = flags.threads.map_or_else(available_threads, usize::from);
     let runtime = workers::runtime()?;
     let outcome = runtime.block_on(async {
         let changes = Changes::default();
-        let server = Arc::new(build_server(&flags, log, threads, &changes)?);
-        serve(&flags, server, threads, changes).await
+        let (traces, (roots, _copies)) =
+            (flags.traces.start(&flags.id)?, repositories::roots(&flags)?);
+        let settings = (log, Arc::clone(&traces.settings));
+        let server = Arc::new(build_server(&flags, roots, settings, threads, &changes)?);
+        let outcome = serve(&flags, server, threads, changes).await;
+        traces.flush().await;
+        outcome
     });
     // A load that is still under way must not hold up the exit.
     runtime.shutdown_background();
@@ -51,30 +67,13 @@ pub fn run(flags: Flags) -> Result<()> {
 
 fn build_server(
     flags: &Flags,
-    log: Arc<LogSettings>,
+    roots: Vec<Root>,
+    (log, trace): (Arc<LogSettings>, Arc<TraceSettings>),
     threads: usize,
     changes: &Changes,
 ) -> Result<Server> {
     let control = &flags.control;
-    let mode = match control.model_control_mode {
-        Mode::Explicit => ControlMode::Explicit,
-        _ if !control.load_model.is_empty() => {
-            return Err(Error::invalid("--load-model needs --model-control-mode=explicit"));
-        }
-        Mode::Poll if control.repository_poll_secs == 0 => {
-            return Err(Error::invalid("poll mode needs --repository-poll-secs of 1 or more"));
-        }
-        Mode::Poll => ControlMode::Poll,
-        Mode::None => ControlMode::None,
-    };
-    if let Some(url) =
-        flags.model_repository.iter().find(|root| root.to_string_lossy().contains("://"))
-    {
-        return Err(Error::unsupported(format!(
-            "{} is in cloud storage, which is not supported; copy it to a folder, or mount it",
-            url.display()
-        )));
-    }
+    let mode = repositories::mode(control)?;
     let on_change = flags.cluster.is_on().then(|| changes.notifier());
     let host = despina_python::Host::default();
     let loader = flags.loading.loader(
@@ -85,8 +84,8 @@ fn build_server(
         host.clone(),
     )?;
     let models = Arc::<Models>::default();
-    let (roots, loose) = (flags.model_repository.clone(), loose_models(&flags.sources)?);
-    let repository = Arc::new(Repository::open(roots, loose, mode, loader, Arc::clone(&models))?);
+    let loose = repositories::loose_models(&flags.sources)?;
+    let repository = Repository::open(roots, loose, mode, loader, Arc::clone(&models))?;
     host.attach(&repository);
     Ok(Server {
         name: flags.id.clone(),
@@ -100,45 +99,29 @@ fn build_server(
                 lifetime: Duration::from_secs(flags.limits.reference_lifetime_secs),
             },
             flags.access.allow_reference_from.clone(),
+            flags.tls.dialer()?,
         ),
         log,
-        trace: Default::default(),
+        trace,
         strict_readiness: control.strict_readiness,
         offload: Arc::new(Offload::new(threads)),
         closed: Default::default(),
     })
 }
 
-/// A config for each `[NAME=]SOURCE`.
-fn loose_models(sources: &[String]) -> Result<BTreeMap<Name, String>> {
-    let mut models = BTreeMap::new();
-    for given in sources {
-        let (name, source) = match given.split_once('=') {
-            Some((name, source)) if !Path::new(given).exists() => (name.to_owned(), source),
-            _ => (despina_llm::default_name(given), given.as_str()),
-        };
-        if models.insert(Name::from(&name), despina_core::backend::config_for(source)).is_some() {
-            return Err(Error::invalid(format!(
-                "two models are named {}; write NAME=SOURCE",
-                Quoted(&name)
-            )));
-        }
-    }
-    Ok(models)
-}
-
 async fn serve(flags: &Flags, server: Arc<Server>, threads: usize, changes: Changes) -> Result<()> {
     let (mut signals, plan) = (Signals::new()?, cluster::Plan::read(flags, threads)?);
     // Bound now, so that a port in use is reported before a long load. They listen only after it,
     // because some platforms take an open port to mean ready.
-    let mut ports = Port::bind_all(flags, &server)?;
+    let wiring = Ports::new(flags, &server)?;
+    let mut ports = wiring.bind()?;
     let starting = async {
         let Some(plan) = plan else { return load_models(flags, &server).await.map(|()| None) };
         let connected = plan.connect(flags).await?;
         if !flags.cluster.is_gateway() {
             load_models(flags, &server).await?;
         }
-        connected.start(&server, changes).await.map(Some)
+        connected.start(&wiring, changes).await.map(Some)
     };
     let (member, plane) = tokio::select! {
         started = starting => started?.unzip(),
@@ -150,7 +133,7 @@ async fn serve(flags: &Flags, server: Arc<Server>, threads: usize, changes: Chan
     let addresses =
         ports.into_iter().map(|port| port.listen(&workers)).collect::<Result<Vec<_>>>()?;
     if let Some((member, address)) = member.as_ref().zip(address) {
-        cluster::announce(flags, &server, member, address).await?;
+        cluster::announce(&wiring, member, address).await?;
     }
     summary::print_addresses(&addresses);
     process::release_start_up_code();

@@ -1,11 +1,16 @@
 //! The HTTP port: origins, keys, and which frontend a path belongs to.
 
-use std::sync::Arc;
+use std::{
+    convert::Infallible,
+    sync::{Arc, OnceLock},
+};
 
-use despina_cluster::Routing;
+use despina_cluster::{Member, Routing};
+use despina_console::Console;
 use despina_openai::OpenAi;
+use despina_tensor::Error;
 use despina_v2::Http;
-use despina_web::{Body, Cors, Incoming, Keys, Peer, body};
+use despina_web::{Access, Body, Cors, Incoming, Intake, Key, Peer, Refusal, body};
 use hyper::{
     Request, Response, StatusCode,
     header::{HeaderValue, WWW_AUTHENTICATE},
@@ -14,30 +19,46 @@ use hyper::{
 pub struct Site {
     pub v2: Http,
     pub openai: OpenAi,
-    pub keys: Arc<Keys>,
+    pub console: Console,
+    pub access: Access,
     pub cors: Cors,
+    pub intake: Arc<Intake>,
     pub is_gateway: bool,
+    /// Set once the server has joined a cluster.
+    pub member: Arc<OnceLock<Arc<Member>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    V2,
+    OpenAi,
+    Console,
 }
 
 impl Site {
     pub async fn handle(
         &self,
-        request: Request<impl Incoming>,
+        request: Request<hyper::body::Incoming>,
         peer: &Arc<Peer>,
-    ) -> Response<Body> {
-        let (path, cors) = (request.uri().path(), self.cors.headers(&request));
-        let is_openai = !path.starts_with("/v2/") && OpenAi::owns(path);
+        overload: Option<&Error>,
+    ) -> Result<Response<Body>, Infallible> {
+        let request = request.map(|body| self.intake.meter(body));
+        let (owner, cors) = (Owner::of(request.uri().path()), self.cors.headers(&request));
         // The rarer ones are boxed, so that their size is not added to every inference.
         let mut response = if cors.is_some() && Cors::is_preflight(&request) {
             // A browser sends no key with it.
             let mut response = Response::new(Body::from_iter([]));
             *response.status_mut() = StatusCode::NO_CONTENT;
             response
-        } else if !self.keys.admit(request.headers()) && !Http::is_health(path) {
-            Box::pin(refuse(request, is_openai)).await
+        } else if let Some(error) = overload {
+            Box::pin(refuse(request, owner.failure(error))).await
+        } else if let Err(refusal) = self.admit(&request, peer, owner) {
+            Box::pin(refuse(request, owner.refusal(&refusal))).await
+        } else if owner == Owner::Console {
+            Box::pin(self.show(request)).await
         } else if self.is_gateway {
-            Box::pin(self.route(request, peer, is_openai)).await
-        } else if is_openai {
+            Box::pin(self.route(request, peer, owner)).await
+        } else if owner == Owner::OpenAi {
             Box::pin(self.openai.handle(request)).await
         } else {
             self.v2.handle(request, peer).await
@@ -45,19 +66,52 @@ impl Site {
         if let Some(cors) = cors {
             response.headers_mut().extend(*cors);
         }
-        response
+        Ok(response)
+    }
+
+    fn admit<B>(&self, request: &Request<B>, peer: &Peer, owner: Owner) -> Result<(), Refusal> {
+        let (headers, path) = (request.headers(), request.uri().path());
+        // Health and the empty page are for anyone.
+        let is_public = || match owner {
+            Owner::V2 => Http::need(path).1 == Key::None,
+            Owner::OpenAi => false,
+            Owner::Console => Console::needs(path).is_empty(),
+        };
+        if self.access.is_keyless()
+            && let Err(refusal) = self.cors.check_page(request, peer)
+            && !is_public()
+        {
+            return Err(refusal);
+        }
+        match owner {
+            Owner::V2 => self.access.check(headers, || Http::need(path)),
+            Owner::OpenAi => self.access.check(headers, || OpenAi::need(path)),
+            Owner::Console => Console::needs(path)
+                .iter()
+                .try_for_each(|&need| self.access.check(headers, || need)),
+        }
+    }
+
+    async fn show(&self, request: Request<impl Incoming>) -> Response<Body> {
+        let members = async {
+            let cards = self.member.get()?.members().await;
+            let shown = |card: despina_cluster::Card| serde_json::json!({"name": card.name, "role": card.role, "address": card.address, "models": card.models});
+            Some(cards.map(|cards| cards.into_iter().map(shown).collect()))
+        };
+        let response = self.console.handle(request.method(), request.uri().path(), members).await;
+        refuse(request, response.unwrap_or_else(|error| Http::failure(&error))).await
     }
 
     async fn route(
         &self,
         request: Request<impl Incoming>,
         peer: &Arc<Peer>,
-        is_openai: bool,
+        owner: Owner,
     ) -> Response<Body> {
         let routing = Routing::new(request.headers());
-        let mut response = match is_openai {
-            true => routing.scope(self.openai.handle(request)).await,
-            false => routing.scope(self.v2.handle(request, peer)).await,
+        let mut response = match owner {
+            Owner::OpenAi => routing.scope(self.openai.handle(request)).await,
+            _ => routing.scope(self.v2.handle(request, peer)).await,
         };
         if !response.status().is_success() {
             routing.name_worker(response.headers_mut());
@@ -65,17 +119,44 @@ impl Site {
         }
         match routing.sign(response.headers_mut()).await {
             // A stream has not begun yet, so it can still have the error's own status.
-            Err(error) if is_openai => despina_openai::failure(&error.into()),
+            Err(error) if owner == Owner::OpenAi => owner.failure(&error),
             _ => response,
         }
     }
 }
 
-async fn refuse(request: Request<impl Incoming>, is_openai: bool) -> Response<Body> {
+impl Owner {
+    fn of(path: &str) -> Self {
+        match path {
+            _ if path.starts_with("/v2/") => Self::V2,
+            _ if OpenAi::owns(path) => Self::OpenAi,
+            _ if Console::owns(path) => Self::Console,
+            _ => Self::V2,
+        }
+    }
+
+    fn failure(self, error: &Error) -> Response<Body> {
+        match self {
+            Self::OpenAi => despina_openai::failure(&error.clone().into()),
+            _ => Http::failure(error),
+        }
+    }
+
+    fn refusal(self, refusal: &Refusal) -> Response<Body> {
+        let mut response = match self {
+            Self::OpenAi => despina_openai::refusal(refusal),
+            _ => Http::refusal(refusal),
+        };
+        if let Refusal::NoKey = refusal {
+            response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        }
+        response
+    }
+}
+
+/// Answers a request whose body is not wanted.
+async fn refuse(request: Request<impl Incoming>, response: Response<Body>) -> Response<Body> {
     let (head, body) = request.into_parts();
     body::refuse(&head.headers, body).await;
-    let mut response =
-        if is_openai { despina_openai::unauthorized() } else { Http::unauthorized() };
-    response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     response
 }

@@ -4,14 +4,7 @@
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use despina_tensor::{Error, Result};
 
-const TLS: &str = "put a proxy that ends TLS in front of the server";
-const ACCESS: &str = "put a proxy that checks callers in front of the server";
-
-const REFUSED: [(&str, &str); 7] = [
-    ("grpc-use-ssl", TLS),
-    ("grpc-use-ssl-mutual", TLS),
-    ("http-restricted-api", ACCESS),
-    ("grpc-restricted-protocol", ACCESS),
+const REFUSED: [(&str, &str); 3] = [
     ("allow-sagemaker", "call the v2 routes on the HTTP port"),
     ("allow-vertex-ai", "call the v2 routes on the HTTP port"),
     ("model-namespacing", "give each model a name of its own"),
@@ -23,12 +16,12 @@ const IGNORED: &str = "\
     grpc-http2-max-ping-strikes grpc-http2-max-pings-without-data \
     grpc-http2-min-recv-ping-interval-without-data grpc-infer-allocation-pool-size \
     grpc-infer-thread-count grpc-keepalive-permit-without-calls grpc-max-connection-age \
-    grpc-max-connection-age-grace grpc-max-response-pool-size grpc-root-cert grpc-server-cert \
-    grpc-server-key host-policy http-header-forward-pattern http-thread-count metrics-config \
+    grpc-max-connection-age-grace grpc-max-response-pool-size \
+    host-policy http-header-forward-pattern http-thread-count metrics-config \
     metrics-interval-ms min-supported-compute-capability model-load-gpu-limit \
     pinned-memory-pool-byte-size repoagent-directory response-cache-byte-size sagemaker-port \
-    sagemaker-safe-port-range sagemaker-thread-count trace-config trace-count trace-file \
-    trace-level trace-log-frequency trace-rate vertex-ai-default-model vertex-ai-port \
+    sagemaker-safe-port-range sagemaker-thread-count \
+    vertex-ai-default-model vertex-ai-port \
     vertex-ai-thread-count";
 
 fn names() -> impl Iterator<Item = &'static str> {

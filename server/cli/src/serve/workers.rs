@@ -33,6 +33,14 @@ pub fn runtime() -> Result<Runtime> {
         .map_err(cannot_start)
 }
 
+/// A runtime that runs for as long as the process does.
+pub fn start_thread(name: String) -> Result<Handle> {
+    let runtime = runtime()?;
+    let handle = runtime.handle().clone();
+    let thread = thread::Builder::new().name(name).spawn(move || runtime.block_on(pending::<()>()));
+    thread.map(|_| handle).map_err(cannot_start)
+}
+
 fn cannot_start(error: std::io::Error) -> Error {
     Error::internal(format!("cannot start a thread: {error}"))
 }
@@ -40,15 +48,7 @@ fn cannot_start(error: std::io::Error) -> Error {
 impl Workers {
     /// Half of the budget. They sleep when idle, so a model still gets all of it.
     pub fn start(budget: usize) -> Result<Self> {
-        let start = |at| {
-            let runtime = runtime()?;
-            let handle = runtime.handle().clone();
-            thread::Builder::new()
-                .name(format!("network-{at}"))
-                .spawn(move || runtime.block_on(pending::<()>()))
-                .map_err(cannot_start)?;
-            Ok((handle, Arc::default()))
-        };
+        let start = |at| Ok((start_thread(format!("network-{at}"))?, Arc::default()));
         let handles = (0..(budget / 2).clamp(1, MAX_WORKERS)).map(start).collect::<Result<_>>()?;
         Ok(Self { handles, closing: watch::Sender::new(false) })
     }

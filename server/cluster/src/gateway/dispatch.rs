@@ -7,7 +7,11 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::{
-    Reply, Request, Response, Sequence, backend::Job, scheduler::Place, statistics::Phases,
+    Reply, Request, Response, Sequence,
+    backend::Job,
+    scheduler::Place,
+    statistics::Phases,
+    trace::{SpanKind, Trace},
 };
 use despina_llm::Relay;
 use despina_proto::cluster::{Pull, Task};
@@ -43,6 +47,7 @@ pub async fn run(
     let mut dispatch = Dispatch {
         desk,
         reply,
+        trace: request.trace.clone(),
         notice,
         sequence,
         turn,
@@ -72,6 +77,7 @@ pub async fn run(
 struct Dispatch {
     desk: Arc<Desk>,
     reply: Reply,
+    trace: Option<Arc<Trace>>,
     notice: Option<Notice>,
     sequence: Sequence,
     /// Until a worker has accepted it.
@@ -232,8 +238,7 @@ impl Dispatch {
         }
     }
 
-    /// Returning drops the call, which is how the worker hears that it may stop. `name` is the
-    /// worker that the caller is told of.
+    /// `name` is the worker that the caller is told of.
     async fn leg(
         &mut self,
         work: &mut Work,
@@ -241,6 +246,35 @@ impl Dispatch {
         name: &str,
         is_prefill: bool,
         pull: Option<Pull>,
+    ) -> Result<Outcome> {
+        let title = if is_prefill {
+            "prefill"
+        } else if pull.is_some() {
+            "decode"
+        } else {
+            "forward"
+        };
+        let mut span = self.trace.as_ref().and_then(|trace| trace.span(title, SpanKind::Client));
+        let trace = span.as_ref().map(|span| Arc::clone(&span.trace)).or(self.trace.clone());
+        let outcome = self.call(work, ticket, name, is_prefill, pull, trace).await;
+        if let Some(span) = &mut span {
+            span.set_text("despina.worker", &ticket.member.peer.name);
+            if let Err(error) | Ok(Outcome::Refused(error) | Outcome::Lost(error)) = &outcome {
+                span.fail(error.message());
+            }
+        }
+        outcome
+    }
+
+    /// Returning drops the call, which is how the worker hears that it may stop.
+    async fn call(
+        &mut self,
+        work: &mut Work,
+        ticket: &mut Ticket,
+        name: &str,
+        is_prefill: bool,
+        pull: Option<Pull>,
+        trace: Option<Arc<Trace>>,
     ) -> Result<Outcome> {
         let task = match work {
             Work::Generation(generation) => task(generation.relay.request(is_prefill)?)?,
@@ -252,11 +286,17 @@ impl Dispatch {
         let lost =
             |error: Error| Outcome::Lost(error.context(format_args!("worker '{}'", peer.name)));
         self.avoid.push(peer.id);
-        let mut events =
-            match self.unless_cancelled(peer.link.client().call(peer.link.request(task))).await? {
-                Ok(events) => events.into_inner(),
-                Err(status) => return Ok(lost(cause(status))),
-            };
+        let mut request = peer.link.request(task);
+        for (key, value) in trace.iter().flat_map(|trace| trace.headers()) {
+            value
+                .parse()
+                .into_iter()
+                .for_each(|value| _ = request.metadata_mut().insert(key, value));
+        }
+        let mut events = match self.unless_cancelled(peer.link.client().call(request)).await? {
+            Ok(events) => events.into_inner(),
+            Err(status) => return Ok(lost(cause(status))),
+        };
         let mut is_accepted = false;
         loop {
             let event = match self.unless_cancelled(events.message()).await? {

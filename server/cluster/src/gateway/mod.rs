@@ -16,6 +16,7 @@ use std::{
 
 use despina_bus::{Bus, Card, Role};
 use despina_core::{Model, Models, scheduler::QueueLimits, statistics::Statistics};
+use despina_plane::Dialer;
 use despina_proto::cluster::ModelKey;
 use despina_tensor::{Error, Quoted, Result};
 use futures_util::StreamExt;
@@ -42,6 +43,7 @@ pub struct Gateway {
     limits: QueueLimits,
     models: Arc<Models>,
     secret: Arc<Secret>,
+    dialer: Dialer,
     runtime: Handle,
     /// For reading prompts.
     threads: Semaphore,
@@ -76,6 +78,7 @@ impl Gateway {
         settings: &Settings,
         models: Arc<Models>,
         secret: Arc<Secret>,
+        dialer: Dialer,
     ) -> Arc<Self> {
         let &Settings { policy, prefill_threshold, limits, threads, .. } = settings;
         let (membership, families, describing) = Default::default();
@@ -87,6 +90,7 @@ impl Gateway {
             limits,
             models,
             secret,
+            dialer,
             runtime,
             threads,
             membership,
@@ -137,7 +141,7 @@ impl Gateway {
             return;
         };
         if membership.heard.insert(card.id, now).is_none() {
-            match Link::new(&card.address, token) {
+            match Link::new(&card.address, token, &self.dialer) {
                 Ok(link) => {
                     let peer = Peer { id: card.id, name: card.name, role: card.role, link };
                     tokio::spawn(follower::follow(Arc::clone(self), Arc::new(peer), asking));

@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-use despina_core::{Event, Models, Request, RequestedOutput, Responses};
+use despina_core::{
+    Event, Models, Request, RequestedOutput, Responses,
+    trace::{Call, SpanKind},
+};
 use despina_plane::{Owner, Receiver};
 use despina_proto::cluster::{
     self as message, Description, ModelKey, Offered, Report, Task, Wanted, Watcher, worker_server,
@@ -91,7 +94,9 @@ impl Worker {
         } = task;
         let key = key.unwrap_or_default();
         let (entry, share) = (self.catalogue.find(&key)?, self.loads.add(&key, gateway, load));
+        let trace = Call::with_current(|call| call.map(|call| call.trace_for(&key.name)));
         if let Some(pull) = pull {
+            let _span = trace.as_ref().and_then(|it| it.span("pull KV", SpanKind::Client));
             self.transfers.pull(&entry, pull).await;
         }
         let (inputs, parameters) = wire::unpack(content.unwrap_or_default())?;
@@ -106,6 +111,7 @@ impl Worker {
             timeout: timeout_micros.map(Duration::from_micros),
             outbox: None,
             is_relayed,
+            trace,
         });
         Ok(Running { name: key.name, responses, share, ledger: entry.ledger.clone() })
     }

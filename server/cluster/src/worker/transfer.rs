@@ -167,7 +167,7 @@ impl Transfers {
         } else if links.len() >= MAX_LINKS {
             links.clear();
         }
-        let link = Link::new(address, token.clone())?;
+        let link = Link::new(address, token.clone(), &self.receiver.dialer)?;
         links.insert(token.clone(), link.clone());
         Ok(link)
     }

@@ -20,6 +20,7 @@ pub use self::{
     json::{as_served, as_written},
     scheduling::{Implicit, implicit_inputs, implicit_outputs, is_ragged, sequence_batching},
     validate::completed as check_completed,
+    validate::stays_inside,
 };
 
 const MAX_TEXT_BYTES: u64 = 64 << 20;

@@ -168,6 +168,10 @@ impl Scheduler for Ensemble {
         models.map(|model| model.health().about(model.name())).max().unwrap_or(Health::Ready)
     }
 
+    fn has_open_sequences(&self) -> bool {
+        self.pipeline.models.iter().any(|model| model.scheduler.has_open_sequences())
+    }
+
     fn may_call_models(&self) -> bool {
         self.pipeline.models.iter().any(|model| model.scheduler.may_call_models())
     }

@@ -201,7 +201,7 @@ impl<'a> Run<'a> {
             }
         }
         let outputs = graph.steps[at].outputs.iter().filter(|output| self.needed[output.1]);
-        let Request { id, parameters, priority, timeout, .. } = &self.request;
+        let Request { id, parameters, priority, timeout, trace, .. } = &self.request;
         let mut request = Request {
             id: id.clone(),
             inputs,
@@ -212,6 +212,7 @@ impl<'a> Run<'a> {
             // What a stream holds unread is measured only in our own memory.
             outbox: (!model.is_decoupled()).then(|| Arc::new(InPlace) as _),
             is_relayed: false,
+            trace: trace.clone(),
         };
         sequence.iter().for_each(|sequence| sequence.write(&mut request.parameters));
         Ok(model.submit(request))

@@ -115,17 +115,18 @@ impl Fingerprint {
     const MAX_FILES: usize = 100_000;
     const MAX_DEPTH: usize = 16;
 
-    pub fn of(folder: &Path) -> Self {
+    /// In a copy that is ours, an unchanged file is another link to the one in the copy before.
+    pub fn of(folder: &Path, is_copy: bool) -> Self {
         let (mut common, mut versions, mut budget) =
             (DefaultHasher::new(), BTreeMap::new(), Self::MAX_FILES);
-        folder.hash(&mut common);
+        (!is_copy).then_some(folder).hash(&mut common);
         for (name, path) in entries(folder).unwrap_or_default() {
             if let Some(number) = version_number(&name, &path) {
                 let mut hasher = DefaultHasher::new();
-                hash_tree(&path, Self::MAX_DEPTH, &mut budget, &mut hasher);
+                hash_tree(&path, is_copy, Self::MAX_DEPTH, &mut budget, &mut hasher);
                 versions.insert(number, hasher.finish());
             } else if !name.starts_with('.') {
-                hash_tree(&path, Self::MAX_DEPTH, &mut budget, &mut common);
+                hash_tree(&path, is_copy, Self::MAX_DEPTH, &mut budget, &mut common);
             }
         }
         Self { common: common.finish(), versions }
@@ -137,7 +138,13 @@ impl Fingerprint {
     }
 }
 
-fn hash_tree(path: &Path, depth: usize, budget: &mut usize, hasher: &mut DefaultHasher) {
+fn hash_tree(
+    path: &Path,
+    is_copy: bool,
+    depth: usize,
+    budget: &mut usize,
+    hasher: &mut DefaultHasher,
+) {
     // Running a Python model must not look like a change to it.
     if path.ends_with("__pycache__") {
         return;
@@ -152,14 +159,13 @@ fn hash_tree(path: &Path, depth: usize, budget: &mut usize, hasher: &mut Default
                 file.ino(),
                 file.mtime(),
                 file.mtime_nsec(),
-                file.ctime(),
-                file.ctime_nsec(),
+                (!is_copy).then(|| (file.ctime(), file.ctime_nsec())),
             )
                 .hash(hasher);
         }
         Ok(_) if depth > 0 && *budget > 0 => {
             for (_, path) in entries(path).unwrap_or_default() {
-                hash_tree(&path, depth - 1, budget, hasher);
+                hash_tree(&path, is_copy, depth - 1, budget, hasher);
             }
         }
         _ => {}

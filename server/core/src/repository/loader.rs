@@ -13,7 +13,7 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 use tempfile::TempDir;
 
-use super::folder::{self, CONFIG_FILE};
+use super::folder::{self, CONFIG_FILE, Fingerprint};
 use crate::{
     Cache, Model, Models, Name, Signature,
     backend::{Alive, Backend, Context, Plan},
@@ -41,8 +41,14 @@ pub(super) struct Source {
     pub folder: PathBuf,
     /// JSON to use in place of the folder's config.
     pub config: Option<String>,
-    /// The folder, if it holds files that a client sent.
-    pub uploaded: Option<Arc<TempDir>>,
+    /// What holds the folder, if a client sent its files or they were downloaded.
+    pub temporary: Option<Arc<TempDir>>,
+}
+
+impl Source {
+    pub fn fingerprint(&self) -> Fingerprint {
+        Fingerprint::of(&self.folder, self.temporary.is_some())
+    }
 }
 
 /// A config that is valid as written, and the versions to complete it for.
@@ -74,7 +80,7 @@ impl Loader {
         trail: &[&str],
         findings: &mut Vec<Finding>,
     ) -> BTreeMap<u64, Draft> {
-        let source = Source { folder: folder.to_owned(), config: None, uploaded: None };
+        let source = Source { folder: folder.to_owned(), config: None, temporary: None };
         let Some(outline) =
             self.outline(trail[trail.len() - 1], folder, self.read(&source), findings)
         else {
@@ -131,11 +137,17 @@ impl Loader {
         (steps.collect(), config::is_optional(&config))
     }
 
+    pub(super) fn has_text(&self, name: &str, source: &Source) -> bool {
+        let outline = self.outline(name, &source.folder, self.read(source), &mut Vec::new());
+        outline.is_some_and(|outline| outline.backend.has_text())
+    }
+
     /// The same ensemble, on the steps that are served now.
     pub(super) fn renew(&self, old: &Model, source: &Source, models: &Models) -> Result<Model> {
         let (draft, backend) = (Draft::of(old.config.clone()), Arc::new(ensemble::EnsembleBackend));
         let outline = Outline { draft, backend, versions: BTreeMap::new() };
-        let model = self.load_version(&outline, source, old.version, Path::new(""), models)?;
+        let model =
+            self.load_version(&outline, source, old.version, Path::new(""), (models, &|_| Ok(())))?;
         Ok(Model { statistics: Arc::clone(&old.statistics), ..model })
     }
 
@@ -168,6 +180,7 @@ impl Loader {
         source: &Source,
         models: &Models,
         unchanged: impl Fn(u64) -> bool,
+        make_room: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Versions, (Vec<u64>, Error)> {
         let mut findings = Vec::new();
         let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
@@ -183,7 +196,7 @@ impl Loader {
             }
             let attempt = || {
                 let outcome = catch_unwind(AssertUnwindSafe(|| {
-                    self.load_version(&outline, source, version, folder, models)
+                    self.load_version(&outline, source, version, folder, (models, make_room))
                 }));
                 outcome.unwrap_or_else(|_| {
                     Err(Error::internal("the backend panicked; the log has the details"))
@@ -216,7 +229,7 @@ impl Loader {
         source: &Source,
         version: u64,
         folder: &Path,
-        models: &Models,
+        (models, make_room): (&Models, &dyn Fn(usize) -> Result<()>),
     ) -> Result<Model> {
         let (began, mut findings) = (Instant::now(), Vec::new());
         let find =
@@ -224,7 +237,8 @@ impl Loader {
         let (draft, backend) = (&mut outline.draft.fork(), &*outline.backend);
         let planned = plan(draft, backend, &source.folder, folder, (true, &find), &mut findings);
         let Planned { config, signature, plan } = report(planned, findings)?;
-        let (signature, alive) = (Arc::new(signature), Alive(Arc::new(source.uploaded.clone())));
+        make_room(plan.likely_bytes(&config))?;
+        let (signature, alive) = (Arc::new(signature), Alive::with_files(source.temporary.clone()));
         let context = Context {
             config: &config,
             signature: &signature,

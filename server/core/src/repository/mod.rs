@@ -2,14 +2,16 @@
 //!
 //! Every method here may block on files and on a backend, so none belongs on an async worker.
 
+mod budget;
+mod demand;
 mod folder;
 mod loader;
 mod overrides;
+mod roots;
 mod steps;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
     sync::Arc,
     thread,
 };
@@ -17,30 +19,42 @@ use std::{
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::{Condvar, Mutex};
 
-use self::{folder::Fingerprint, loader::Source};
+use self::{
+    budget::{Budget, Room},
+    demand::Demand,
+    folder::Fingerprint,
+    loader::Source,
+    roots::{Found, Roots},
+};
 pub use self::{
     folder::{has_versions, is_model_folder, model_folders},
     loader::Loader,
     overrides::Overrides,
+    roots::{Bucket, Root},
 };
-use crate::{IndexEntry, Models, Name, State, models::LoadFailure, spelling};
+use crate::{IndexEntry, Models, Name, State, models::LoadFailure};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ControlMode {
     None,
     Poll,
     Explicit,
+    /// As `Explicit`, and a request loads its model, for which idle ones make room.
+    OnDemand {
+        budget_bytes: usize,
+        threads: usize,
+    },
 }
 
 pub struct Repository {
-    roots: Vec<PathBuf>,
-    /// Models that have no folder, with their configs in JSON.
-    loose: BTreeMap<Name, String>,
+    roots: Roots,
     mode: ControlMode,
     loader: Loader,
     models: Arc<Models>,
     ledger: Mutex<Ledger>,
     turn_ended: Condvar,
+    demand: Demand,
+    budget: Budget,
 }
 
 #[derive(Default)]
@@ -66,40 +80,32 @@ enum Cause {
 
 impl Repository {
     pub fn open(
-        mut roots: Vec<PathBuf>,
+        roots: Vec<Root>,
         loose: BTreeMap<Name, String>,
         mode: ControlMode,
         loader: Loader,
         models: Arc<Models>,
-    ) -> Result<Self> {
-        for name in loose.keys() {
-            folder::check_name(name).map_err(|error| error.context(Quoted(name)))?;
+    ) -> Result<Arc<Self>> {
+        let (roots, demand) = (Roots::open(roots, loose)?, Demand::new(loader.limits));
+        let (ledger, turn_ended, budget) = Default::default();
+        let repository =
+            Arc::new(Self { roots, mode, loader, models, ledger, turn_ended, demand, budget });
+        if repository.budget_bytes().is_some() {
+            repository.models.supplier.get_or_init(|| Arc::downgrade(&repository));
         }
-        let mut seen = BTreeSet::new();
-        roots.retain(|root| seen.insert(root.canonicalize().unwrap_or_else(|_| root.clone())));
-        let repository = Self {
-            roots,
-            loose,
-            mode,
-            loader,
-            models,
-            ledger: Mutex::default(),
-            turn_ended: Condvar::new(),
-        };
-        repository.scan()?;
         Ok(repository)
     }
 
-    /// Loads what is to be served from the start, `threads` models at a time. That is every model,
-    /// or in explicit mode those with no folder and those in `names`, where `*` means all.
+    /// Loads what is to be served from the start, `threads` models at a time. Where clients may load
+    /// models, that is only `names`, in which `*` means all.
     pub fn start(&self, names: &[String], threads: usize) -> Result<()> {
-        let found = self.scan()?;
-        let names: BTreeSet<Name> =
-            if self.mode != ControlMode::Explicit || names.iter().any(|name| name == "*") {
-                found.keys().cloned().collect()
-            } else {
-                names.iter().map(Name::from).chain(self.loose.keys().cloned()).collect()
-            };
+        let found = self.roots.scan()?;
+        let mut names = BTreeSet::from_iter(names.iter().map(Name::from));
+        if names.remove("*") || matches!(self.mode, ControlMode::None | ControlMode::Poll) {
+            names = found.keys().cloned().collect();
+        } else if self.mode == ControlMode::Explicit {
+            names.extend(self.roots.loose.keys().cloned());
+        }
         let queue = Mutex::new(names.iter());
         let next = || queue.lock().next();
         thread::scope(|scope| {
@@ -107,13 +113,8 @@ impl Repository {
                 scope.spawn(|| {
                     while let Some(name) = next() {
                         // The failure is in the log and the index.
-                        let _ = self.bring_up(
-                            name,
-                            self.locate(name, &found),
-                            &found,
-                            Cause::StartUp,
-                            &[],
-                        );
+                        let source = self.roots.locate(name, &found);
+                        let _ = self.load_and_keep(name, source, &found, Cause::StartUp);
                     }
                 });
             }
@@ -133,15 +134,17 @@ impl Repository {
         let failed =
             |error: Error| error.context(format_args!("cannot load model {}", Quoted(name)));
         folder::check_name(name).map_err(failed)?;
-        let source = overrides.apply(|| self.locate(name, &self.scan()?)).map_err(failed)?;
-        let (name, found) = (Name::from(name), self.scan().unwrap_or_default());
+        let source =
+            overrides.apply(|| self.roots.locate(name, &self.roots.scan()?)).map_err(failed)?;
+        let (name, found) = (Name::from(name), self.roots.scan().unwrap_or_default());
         self.ledger.lock().implied.remove(&name);
-        self.bring_up(&name, Ok(source), &found, Cause::Request, &[]).map_err(failed)
+        self.load_and_keep(&name, Ok(source), &found, Cause::Request).map_err(failed)
     }
 
     /// Returns at once. Requests that were accepted still finish.
     pub fn unload(&self, name: &str, with_steps: bool) -> Result<()> {
         self.require_explicit_mode()?;
+        self.budget.stop_keeping(name);
         let steps = self.remove(&name.into());
         if with_steps {
             self.remove_implied(steps);
@@ -152,7 +155,7 @@ impl Repository {
     /// Brings the served models in line with the files.
     pub fn poll(&self) {
         // A repository that cannot be read for a moment must not look like an empty one.
-        let found = match self.scan() {
+        let found = match self.roots.scan() {
             Ok(found) => found,
             Err(error) => return tracing::error!("{error}; the models stay as they are"),
         };
@@ -162,8 +165,8 @@ impl Repository {
             .filter(|name| !found.contains_key(*name))
             .for_each(|name| _ = self.remove(name));
         for name in found.keys() {
-            let source = self.locate(name, &found);
-            let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
+            let source = self.roots.locate(name, &found);
+            let fingerprint = source.as_ref().ok().map(Source::fingerprint);
             if self.ledger.lock().attempted.get(name) != Some(&fingerprint) {
                 // The failure is in the log and the index, and is not retried until a file changes.
                 let _ = self.bring_up(name, source, &found, Cause::Poll, &[]);
@@ -178,7 +181,7 @@ impl Repository {
             index.retain(|entry| entry.state == Some(State::Ready));
             return Ok(index);
         }
-        let mut untouched = self.scan()?;
+        let mut untouched = self.roots.scan()?;
         for entry in &index {
             untouched.remove(&entry.name);
         }
@@ -198,7 +201,7 @@ impl Repository {
         &self,
         name: &Name,
         source: Result<Source>,
-        found: &BTreeMap<Name, Vec<PathBuf>>,
+        found: &Found,
         cause: Cause,
         trail: &[&str],
     ) -> Result<()> {
@@ -229,7 +232,7 @@ impl Repository {
 
     fn attempt(&self, name: &Name, source: Result<Source>, at_start_up: bool) -> Result<()> {
         // Taken before the files are read, so that a change during the load is seen by the next poll.
-        let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
+        let fingerprint = source.as_ref().ok().map(Source::fingerprint);
         let plain = fingerprint
             .clone()
             .filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
@@ -242,8 +245,12 @@ impl Repository {
         };
 
         self.models.begin_load(name);
+        let room = Room::new(self, name);
         let outcome = match source {
-            Ok(source) => self.loader.load(name, &source, &self.models, unchanged),
+            Ok(source) => (self
+                .loader
+                .load(name, &source, &self.models, unchanged, &|bytes| room.make(bytes)))
+            .and_then(|versions| room.check(versions)),
             Err(error) => Err((Vec::new(), error)),
         };
         let mut ledger = self.ledger.lock();
@@ -272,13 +279,9 @@ impl Repository {
 
     /// Gives its steps, if it was an ensemble.
     fn remove(&self, name: &Name) -> Vec<Name> {
-        let (turn, mut ledger) = (self.take_turn(name), self.ledger.lock());
-        ledger.attempted.remove(name);
-        ledger.served.remove(name);
-        ledger.implied.remove(name);
-        let steps = ledger.ensembles.remove(name).map(|it| it.1).unwrap_or_default();
-        drop(ledger);
-        if self.models.unload(name) {
+        let turn = self.take_turn(name);
+        let steps = self.ledger.lock().forget(name);
+        if self.models.unload(name, false) {
             tracing::info!("unloading model '{name}'");
         }
         drop(turn);
@@ -286,43 +289,12 @@ impl Repository {
         steps
     }
 
-    fn scan(&self) -> Result<BTreeMap<Name, Vec<PathBuf>>> {
-        let loose = self.loose.keys().map(|name| (name.clone(), vec![PathBuf::new()]));
-        let mut found = BTreeMap::from_iter(loose);
-        for root in &self.roots {
-            for (name, folder) in model_folders(root)? {
-                found.entry(name).or_default().push(folder);
-            }
-        }
-        Ok(found)
-    }
-
-    fn locate(&self, name: &str, found: &BTreeMap<Name, Vec<PathBuf>>) -> Result<Source> {
-        match found.get(name).map_or(&[][..], Vec::as_slice) {
-            [folder] => {
-                let config = self.loose.get(name).cloned();
-                Ok(Source { folder: folder.clone(), config, uploaded: None })
-            }
-            [.., folder] if self.loose.contains_key(name) => Err(Error::invalid(format!(
-                "{} has that name too; serve this one as NAME=SOURCE",
-                folder.display()
-            ))),
-            [] => {
-                let advice = spelling::advice(name, found.keys().map(Name::as_str));
-                Err(Error::invalid(format!("no repository has a folder of that name; {advice}")))
-            }
-            folders => Err(Error::invalid(format!(
-                "it is in more than one repository, at {folders:?}; rename all but one"
-            ))),
-        }
-    }
-
     fn require_explicit_mode(&self) -> Result<()> {
         if self.models.is_closed() {
             Err(Error::unavailable("the server is shutting down"))
-        } else if self.mode != ControlMode::Explicit {
+        } else if matches!(self.mode, ControlMode::None | ControlMode::Poll) {
             Err(Error::unavailable(
-                "clients may load and unload models only with --model-control-mode=explicit",
+                "clients may load and unload models only with --model-control-mode=explicit or on-demand",
             ))
         } else {
             Ok(())
@@ -335,6 +307,16 @@ impl Repository {
             self.turn_ended.wait(&mut ledger);
         }
         Turn(self, name)
+    }
+}
+
+impl Ledger {
+    /// Gives its steps, if it was an ensemble.
+    fn forget(&mut self, name: &Name) -> Vec<Name> {
+        self.attempted.remove(name);
+        self.served.remove(name);
+        self.implied.remove(name);
+        self.ensembles.remove(name).map(|it| it.1).unwrap_or_default()
     }
 }
 

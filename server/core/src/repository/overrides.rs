@@ -6,7 +6,7 @@ use bytes::Bytes;
 use despina_tensor::{Error, Quoted, Result};
 
 use super::loader::Source;
-use crate::config::validate::stays_inside;
+use crate::config::stays_inside;
 
 const MAX_FILES: usize = 4096;
 
@@ -54,7 +54,7 @@ impl Overrides {
         Ok(Source {
             folder: folder.path().to_owned(),
             config: self.config,
-            uploaded: Some(Arc::new(folder)),
+            temporary: Some(Arc::new(folder)),
         })
     }
 }

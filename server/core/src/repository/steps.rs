@@ -1,10 +1,10 @@
 //! Ensembles and their steps: loading the steps first, and following them as they change.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
+use std::sync::Arc;
 
 use despina_tensor::{Error, Result};
 
-use super::{Cause, Repository, folder::Fingerprint, loader::Source};
+use super::{Cause, Repository, loader::Source, roots::Found};
 use crate::{
     Model, Name, ensemble,
     models::{LoadFailure, Versions},
@@ -15,7 +15,7 @@ impl Repository {
     pub(super) fn load_steps(
         &self,
         steps: &[Name],
-        found: &BTreeMap<Name, Vec<PathBuf>>,
+        found: &Found,
         cause: Cause,
         trail: &[&str],
     ) -> Result<()> {
@@ -25,8 +25,8 @@ impl Repository {
                     trail.iter().copied().chain([step.as_str()]),
                 ));
             }
-            let source = self.locate(step, found);
-            let fingerprint = source.as_ref().ok().map(|source| Fingerprint::of(&source.folder));
+            let source = self.roots.locate(step, found);
+            let fingerprint = source.as_ref().ok().map(Source::fingerprint);
             let mut ledger = self.ledger.lock();
             if !ledger.attempted.contains_key(step) {
                 ledger.implied.insert(step.clone());
@@ -83,7 +83,7 @@ impl Repository {
         };
         let outcome = served.iter().map(renew).collect::<Result<Versions>>().map_err(|error| {
             tracing::warn!("ensemble '{name}' is not served until its steps are: {error}");
-            self.models.unload(name);
+            self.models.unload(name, false);
             let versions = served.iter().map(|model| model.version).collect();
             LoadFailure { versions, reason: error.to_string(), at_start_up: false }
         });

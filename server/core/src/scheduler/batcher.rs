@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    ops::Range,
     time::{Duration, Instant},
 };
 
@@ -16,21 +17,34 @@ pub(super) trait Work {
     fn priority(&self) -> u64;
     fn timeout(&self) -> Option<Duration>;
     fn can_join(&self, other: &Self) -> bool;
+
+    /// As [`Reply::hopeless_waits`](crate::Reply::hopeless_waits).
+    fn hopeless_waits(&self) -> Option<Range<Duration>> {
+        None
+    }
 }
 
 /// A place in the queue. The lowest runs first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Ticket {
     priority: u64,
-    /// It timed out under the DELAY action.
-    late: bool,
+    standing: Standing,
     serial: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Usual,
+    /// Its caller is likely to leave before it could be answered.
+    Hopeless,
+    /// It timed out under the DELAY action.
+    Late,
 }
 
 impl Ticket {
     /// For a queue that has no priorities.
     pub fn numbered(serial: u64) -> Self {
-        Self { priority: 0, late: false, serial }
+        Self { priority: 0, standing: Standing::Usual, serial }
     }
 
     pub fn number(self) -> u64 {
@@ -106,7 +120,7 @@ impl<T: Work> Batcher<T> {
             return Err((work, Error::unavailable(message)));
         }
         self.serial += 1;
-        let ticket = Ticket { priority, late: false, serial: self.serial };
+        let ticket = Ticket { priority, standing: Standing::Usual, serial: self.serial };
         let deadline =
             self.policy.level(priority).timeout(work.timeout()).map(|timeout| now + timeout);
         self.deadlines.extend(deadline.map(|deadline| (deadline, ticket)));
@@ -141,9 +155,44 @@ impl<T: Work> Batcher<T> {
 
     /// Takes a request out, if it is still waiting.
     pub fn withdraw(&mut self, ticket: Ticket) -> Option<T> {
-        self.remove(ticket)
-            .or_else(|| self.remove(Ticket { late: true, ..ticket }))
+        [Standing::Usual, Standing::Hopeless, Standing::Late]
+            .into_iter()
+            .find_map(|standing| self.remove(Ticket { standing, ..ticket }))
             .map(|waiting| waiting.work)
+    }
+
+    /// Puts the hopeless requests of the most urgent priority behind its others, and those that have
+    /// outlasted that back.
+    pub fn triage(&mut self, now: Instant) {
+        let Some((&Ticket { priority, .. }, first)) = self.queue.first_key_value() else { return };
+        let waits = first.work.hopeless_waits().filter(|_| !self.policy.preserve_ordering);
+        let waits = waits.unwrap_or_default();
+        let of = |standing| {
+            Ticket { priority, standing, serial: 0 }..Ticket {
+                priority,
+                standing,
+                serial: u64::MAX,
+            }
+        };
+        let aged = |(&ticket, waiting): (&Ticket, &Waiting<T>)| (ticket, now - waiting.arrived);
+        let aside =
+            self.queue.range(of(Standing::Hopeless)).map(aged).take_while(|it| it.1 >= waits.end);
+        let usual = self
+            .queue
+            .range(of(Standing::Usual))
+            .map(aged)
+            .take_while(|it| !waits.is_empty() && it.1 >= waits.start);
+        let usual = usual.filter(|it| it.1 < waits.end).map(|it| (it.0, Standing::Hopeless));
+        for (old, standing) in Vec::from_iter(aside.map(|it| (it.0, Standing::Usual)).chain(usual))
+        {
+            let (new, waiting) =
+                (Ticket { standing, ..old }, self.queue.remove(&old).expect("it waits"));
+            if let Some(deadline) = waiting.deadline {
+                self.deadlines.remove(&(deadline, old));
+                self.deadlines.insert((deadline, new));
+            }
+            self.queue.insert(new, waiting);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -162,8 +211,10 @@ impl<T: Work> Batcher<T> {
                     self.remove(ticket).map(|waiting| (waiting.work, deadline - waiting.arrived)),
                 );
             } else if let Some(waiting) = self.queue.remove(&ticket) {
-                self.queue
-                    .insert(Ticket { late: true, ..ticket }, Waiting { deadline: None, ..waiting });
+                self.queue.insert(
+                    Ticket { standing: Standing::Late, ..ticket },
+                    Waiting { deadline: None, ..waiting },
+                );
             }
         }
         refused
@@ -241,9 +292,13 @@ mod tests {
         width: usize,
         priority: u64,
         timeout: Option<Duration>,
+        hopeless: Option<Range<Duration>>,
     }
 
     impl Work for Fake {
+        fn hopeless_waits(&self) -> Option<Range<Duration>> {
+            self.hopeless.clone()
+        }
         fn rows(&self) -> usize {
             self.rows
         }
@@ -284,6 +339,23 @@ mod tests {
         }
         let expected = expected.map_or(Next::WaitUntil(start + 10 * MS), Next::Run);
         assert_eq!(batcher.next(start + after_ms * MS), expected);
+    }
+
+    #[test]
+    fn hopeless_requests_go_last_until_they_have_outlasted_that() {
+        for (batching, times, expected) in [
+            ("", &[35][..], [0, 3, 1, 2]),
+            ("", &[35, 41], [0, 1, 2, 3]),
+            ("preserve_ordering: true", &[35], [0, 1, 2, 3]),
+        ] {
+            let (mut batcher, start) = (batcher(batching), Instant::now());
+            for id in 0..4 {
+                let work = Fake { hopeless: Some(10 * MS..30 * MS), ..one(id) };
+                batcher.push(work, start + 10 * MS * id as u32).unwrap();
+            }
+            times.iter().for_each(|&time| batcher.triage(start + time * MS));
+            assert_eq!(drain(&mut batcher), expected);
+        }
     }
 
     #[test]
@@ -384,7 +456,7 @@ mod tests {
             let (mut now, mut left, mut tickets) = (Instant::now(), Vec::new(), Vec::new());
             for (id, &(rows, width, priority, action)) in steps.iter().enumerate() {
                 now += MS;
-                match batcher.push(Fake { id, rows, width, priority, timeout: None }, now) {
+                match batcher.push(Fake { id, rows, width, priority, timeout: None, hopeless: None }, now) {
                     Ok((ticket, _)) => tickets.push(ticket),
                     Err(_) => left.push(id),
                 }

@@ -85,6 +85,10 @@ impl Encoder {
         Ok(Self { shape: checkpoint.shape, weights, shared, own, residual, qkv, mixed })
     }
 
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.arena.byte_size() + self.weights.words.byte_size()
+    }
+
     /// The architecture, and the format of its matrices.
     pub fn describe(&self) -> String {
         format!("{} {:?}", self.shape.name, self.weights.format)

@@ -41,6 +41,11 @@ impl EncoderCheckpoint {
         Ok(Self { shape, prefix: prefix.unwrap_or_default().to_owned(), tensors })
     }
 
+    /// About what its weights take once they are loaded.
+    pub fn likely_bytes(&self, quantize: bool) -> usize {
+        self.tensors.byte_size(if quantize { 8 } else { usize::MAX })
+    }
+
     /// The layers from the first token's state to a classifier's logits.
     pub fn classifier(&self) -> Result<Vec<Dense>> {
         let (inner, outer) = match self.tensors.0.contains_key("classifier.out_proj.weight") {

@@ -52,6 +52,10 @@ impl Table {
         Ok(Self { bytes, row_bytes: stored.row_bytes(), format: stored.format })
     }
 
+    pub fn byte_size(&self) -> usize {
+        self.bytes.len()
+    }
+
     pub fn copy(&self, row: usize, to: &mut [f32]) {
         read_floats(self.format, &self.bytes[row * self.row_bytes..][..self.row_bytes], to);
     }

@@ -43,6 +43,15 @@ impl Checkpoint {
         Ok(Self { shape, metadata: Some(metadata), tensors })
     }
 
+    /// About what its weights take once they are loaded.
+    pub fn likely_bytes(&self, quantize: Option<crate::Quantize>) -> usize {
+        self.tensors.byte_size(match quantize {
+            None => usize::MAX,
+            Some(crate::Quantize::Q8_0) => 8,
+            Some(crate::Quantize::Q4_0) => 4,
+        })
+    }
+
     /// A hash of all that decides what a page of KV memory holds. It reads every weight.
     pub fn fingerprint(&self, quantize: Option<crate::Quantize>) -> Result<[u8; 32]> {
         /// Raise it when a page's bytes change their order or meaning.
@@ -84,6 +93,16 @@ impl Tensors {
                 "the weights lack '{name}'; check that they are whole, and belong to the config"
             ))),
         }
+    }
+
+    /// If no weight takes more than `bits`.
+    pub fn byte_size(&self, bits: usize) -> usize {
+        let sizes = self.0.values().map(|stored| {
+            let ((unit, unit_bytes), count) =
+                (stored.format.stored_unit(), stored.dims.iter().product::<usize>());
+            (count / unit * unit_bytes).min((count / 8).saturating_mul(bits))
+        });
+        sizes.sum()
     }
 
     /// Checks that the tensor lies inside its file.

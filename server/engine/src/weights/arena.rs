@@ -67,6 +67,10 @@ impl Arena {
         Ok(Self { memory: super::reserve(end * size_of::<Line>())?, regions })
     }
 
+    pub fn byte_size(&self) -> usize {
+        self.memory.len()
+    }
+
     pub fn strip(&self, slot: Slot) -> Strip<'_> {
         let (start, spacing) = self.locate(slot);
         Strip { format: slot.format, lines: &cast_slice(&self.memory)[start..], spacing }

@@ -2,7 +2,7 @@
 
 use despina_tensor::{Error, ErrorKind};
 use despina_text::Fault;
-use despina_web::{Body, JSON, Keys, respond};
+use despina_web::{Body, JSON, Refusal, respond};
 use http::{Response, StatusCode};
 use serde_json::{Value, json};
 
@@ -10,10 +10,10 @@ pub fn failure(fault: &Fault) -> Response<Body> {
     respond(status(fault), JSON, envelope(fault).to_string().into_bytes())
 }
 
-pub fn unauthorized() -> Response<Body> {
-    let error = Error::invalid(Keys::REFUSAL);
-    let mut response = failure(&Fault { error, field: None, code: Some("invalid_api_key") });
-    *response.status_mut() = StatusCode::UNAUTHORIZED;
+pub fn refusal(refusal: &Refusal) -> Response<Body> {
+    let error = Error::invalid(refusal.message());
+    let mut response = failure(&Fault { error, field: None, code: Some(refusal.code()) });
+    *response.status_mut() = refusal.status();
     response
 }
 

@@ -9,6 +9,8 @@ mod chunks;
 mod dialect;
 mod embedded;
 mod error;
+#[doc(hidden)]
+pub mod fuzzing;
 mod generation;
 mod logprobs;
 mod messages;
@@ -29,7 +31,7 @@ use despina_core::Models;
 use despina_tensor::{Error, Quoted};
 use despina_text::{Fault, Fields};
 use despina_web::{
-    Body, Incoming, JSON, Offload,
+    Api, Body, Incoming, JSON, Key, Need, Offload,
     body::{self, Limit},
     coding, respond,
 };
@@ -38,7 +40,7 @@ use serde_json::Value;
 
 pub use self::{
     embedded::{Chat, Connector},
-    error::{failure, unauthorized},
+    error::{failure, refusal},
     sandbox::{Sandbox, render_for_parent},
 };
 use self::{
@@ -118,6 +120,13 @@ impl OpenAi {
         matches!(first, "v1" | "api") || TEXT_ROUTES.contains(&first)
     }
 
+    pub fn need(path: &str) -> Need {
+        match route(&percent_encoding::percent_decode_str(path).decode_utf8_lossy()) {
+            Some(Route::Models | Route::Model(_)) | None => (Api::Metadata, Key::Either),
+            Some(_) => (Api::Inference, Key::Inference),
+        }
+    }
+
     /// Dropping the future, or the response's body, cancels the request.
     pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
         let (head, body) = request.into_parts();
@@ -149,8 +158,15 @@ impl OpenAi {
             return Ok(response);
         }
         let json = match route {
-            Route::Models => models::list(&self.shared).to_string(),
-            Route::Model(name) => models::retrieve(&self.shared, name)?.to_string(),
+            Route::Models => {
+                let shared = Arc::clone(&self.shared);
+                let cost = if shared.models.is_on_demand() { usize::MAX } else { 0 };
+                self.bulky.run(cost, move || Ok(models::list(&shared).to_string())).await?
+            }
+            Route::Model(name) => {
+                let _held = models::summon(&self.shared, name, 0).await?;
+                models::retrieve(&self.shared, name)?.to_string()
+            }
             Route::Text(handler) => {
                 let handler = move |shared: &Shared, fields: &mut Fields| {
                     Ok(handler(shared, fields)?.to_string())
@@ -200,9 +216,14 @@ impl OpenAi {
     ) -> Result<T, Fault> {
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
         let usual = if body.len() > BULKY_BODY_BYTES { &self.bulky } else { &*self.offload };
+        let byte_size = body.len();
         let map =
-            self.offload.run(body.len(), move || Fields::parse_object("the body", &body)).await?;
+            self.offload.run(byte_size, move || Fields::parse_object("the body", &body)).await?;
         let (mut fields, shared) = (Fields::new(map, false), Arc::clone(&self.shared));
+        let _held = match fields.peek("model").and_then(Value::as_str) {
+            Some(name) => models::summon(&shared, name, byte_size).await?,
+            None => None,
+        };
         let is_foreign = fields.peek("chat_template").is_some();
         let offload = if is_foreign { &self.foreign_templates } else { usual };
         offload.run(usize::MAX, move || Ok(work(&shared, &mut fields))).await?

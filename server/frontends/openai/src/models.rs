@@ -60,7 +60,23 @@ impl Skill {
 
 pub fn list(shared: &Shared) -> Value {
     let all = all(shared);
-    json!({"object": "list", "data": Vec::from_iter(all.iter().filter_map(|one| describe(shared, one, one.name())))})
+    let loaded = all.iter().filter_map(|one| describe(shared, one, one.name()));
+    let dormant = shared.models.dormant().into_iter().map(|name| card(shared, &name));
+    json!({"object": "list", "data": Vec::from_iter(loaded.chain(dormant))})
+}
+
+/// Where models load on demand, waits for this one, and keeps it while the result is held.
+pub async fn summon(
+    shared: &Shared,
+    name: &str,
+    byte_size: usize,
+) -> Result<Option<Arc<Model>>, Fault> {
+    match shared.models.summon(name, byte_size).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            by_alias(shared, name, error).map(Some)
+        }
+        outcome => Ok(outcome?),
+    }
 }
 
 pub fn retrieve(shared: &Shared, name: &str) -> Result<Value, Fault> {
@@ -102,17 +118,19 @@ fn lacks(shared: &Shared, name: &str, skill: Skill) -> Fault {
 }
 
 fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>, Fault> {
+    match shared.models.resolve(name, None) {
+        Err(error) if error.kind() == ErrorKind::NotFound => by_alias(shared, name, error),
+        outcome => Ok(outcome?),
+    }
+}
+
+/// `error` is why no model has that name.
+fn by_alias(shared: &Shared, name: &str, error: Error) -> Result<Arc<Model>, Fault> {
     let has_alias = |model: &Arc<Model>| {
         facts(model).is_some_and(|(_, aliases)| aliases.iter().any(|alias| alias == name))
     };
-    match shared.models.resolve(name, None) {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let fault =
-                Fault { error, field: Some("model".to_owned()), code: Some("model_not_found") };
-            all(shared).into_iter().find(has_alias).ok_or(fault)
-        }
-        outcome => Ok(outcome?),
-    }
+    let fault = Fault { error, field: Some("model".to_owned()), code: Some("model_not_found") };
+    all(shared).into_iter().find(has_alias).ok_or(fault)
 }
 
 /// The highest version of each model.
@@ -131,8 +149,11 @@ fn facts(model: &Model) -> Option<(usize, Vec<String>)> {
 }
 
 fn describe(shared: &Shared, model: &Model, name: &str) -> Option<Value> {
-    Some(json!({
-        "id": name, "object": "model", "created": shared.started, "owned_by": "despina",
-        "max_model_len": facts(model)?.0,
-    }))
+    let mut card = card(shared, name);
+    card["max_model_len"] = facts(model)?.0.into();
+    Some(card)
+}
+
+fn card(shared: &Shared, name: &str) -> Value {
+    json!({"id": name, "object": "model", "created": shared.started, "owned_by": "despina"})
 }

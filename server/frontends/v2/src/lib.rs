@@ -14,7 +14,7 @@ mod server;
 
 pub use self::{
     grpc::{Grpc, GrpcOptions},
-    http::{Http, tensor_from_json, tensor_to_json},
+    http::{Http, fuzzing, tensor_from_json, tensor_to_json},
     metrics::Metrics,
     references::{References, Source},
     server::Server,

@@ -157,8 +157,21 @@ impl Metrics {
             "Memory that is held for references",
             [("", bytes)],
         );
+        self.render_memory(&mut page);
         self.render_machine(&mut page);
         page.0
+    }
+
+    fn render_memory(&self, page: &mut Page) {
+        let (repository, (served, leaving)) =
+            (&self.server.repository, self.server.models.byte_sizes());
+        let help = "Memory that the loaded models have reported";
+        page.family("despina_model_memory_bytes", "gauge", help, [("", served + leaving)]);
+        if let Some(budget) = repository.budget_bytes() {
+            page.family("despina_model_memory_budget_bytes", "gauge", "Its limit", [("", budget)]);
+            let (help, count) = ("Models unloaded to make room", repository.evictions());
+            page.family("despina_model_evictions_total", "counter", help, [("", count)]);
+        }
     }
 
     fn render_machine(&self, page: &mut Page) -> Option<()> {

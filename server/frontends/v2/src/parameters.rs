@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use despina_core::{Name, Parameter, Request, RequestedOutput};
-use despina_tensor::{Error, Lease, Quoted, Result};
+use despina_tensor::{Error, Lease, Quoted, Regions, Result};
 
-use crate::Server;
+use crate::regions;
 
 /// More than any model has, and few enough that a request's lists stay small.
 pub const MAX_ITEMS: usize = 65_536;
@@ -73,21 +73,22 @@ impl TensorParameters {
     }
 
     /// The shared memory that the tensor is in, if it names any.
-    pub fn lease(&self, server: &Server) -> Result<Option<Lease>> {
+    pub fn lease(&self, regions: Option<&Regions>) -> Result<Option<Lease>> {
         match (&self.region, self.byte_size) {
             (None, None) if self.offset.is_none() => Ok(None),
-            (Some(region), Some(byte_size)) => {
-                server.regions()?.get(region)?.lease(self.offset.unwrap_or(0), byte_size).map(Some)
-            }
+            (Some(region), Some(byte_size)) => regions::allowed(regions)?
+                .get(region)?
+                .lease(self.offset.unwrap_or(0), byte_size)
+                .map(Some),
             _ => Err(Error::invalid(
                 "shared memory needs both shared_memory_region and shared_memory_byte_size",
             )),
         }
     }
 
-    pub fn output(&self, name: Name, server: &Server) -> Result<RequestedOutput> {
+    pub fn output(&self, name: Name, regions: Option<&Regions>) -> Result<RequestedOutput> {
         let classes = usize::try_from(self.classes).unwrap_or(usize::MAX);
-        Ok(RequestedOutput { name, classes, destination: self.lease(server)?, outbox: None })
+        Ok(RequestedOutput { name, classes, destination: self.lease(regions)?, outbox: None })
     }
 }
 

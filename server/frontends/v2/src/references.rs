@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, str::FromStr, sync::Arc};
 
-use despina_plane::{Descriptor, Limits, Owner, Receiver};
+use despina_plane::{Descriptor, Dialer, Limits, Owner, Receiver};
 use despina_tensor::{Buffer, Error, Result};
 
 pub struct References {
@@ -20,8 +20,8 @@ pub enum Source {
 
 impl References {
     /// Needs a tokio runtime, which it goes on using.
-    pub fn start(limits: Limits, sources: Vec<Source>) -> Self {
-        Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes), sources }
+    pub fn start(limits: Limits, sources: Vec<Source>, dialer: Dialer) -> Self {
+        Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes, dialer), sources }
     }
 
     pub fn ends(&self) -> (Arc<Owner>, Arc<Receiver>) {
@@ -42,7 +42,7 @@ impl References {
                 "the server takes no references from {address}; start it with --allow-reference-from, or send the bytes"
             )));
         }
-        Ok(self.receiver.take(descriptor, &self.receiver.connect(address)?, true).await?.0)
+        Ok(self.receiver.take(descriptor, &self.receiver.connect(descriptor)?, true).await?.0)
     }
 }
 

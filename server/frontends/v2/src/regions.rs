@@ -21,13 +21,17 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Exporters(Mutex<HashMap<u32, Vec<Weak<Region>>>>);
 
+pub fn allowed(regions: Option<&Regions>) -> Result<&Regions> {
+    regions.ok_or_else(|| {
+        Error::unsupported(
+            "shared memory is switched off; start the server with --allow-client-shm=true",
+        )
+    })
+}
+
 impl Server {
     pub(crate) fn regions(&self) -> Result<&Regions> {
-        self.regions.as_ref().ok_or_else(|| {
-            Error::unsupported(
-                "shared memory is switched off; start the server with --allow-client-shm=true",
-            )
-        })
+        allowed(self.regions.as_ref())
     }
 
     /// An empty name means every region of the kind.

@@ -6,8 +6,9 @@ use bytes::Bytes;
 use despina_core::{
     IndexEntry, Model, Models,
     repository::{Overrides, Repository},
-    settings::{LogSettings, TraceSettings, TraceValues},
+    settings::LogSettings,
     spelling,
+    trace::{TraceSettings, TraceValues},
 };
 use despina_tensor::{Error, Quoted, Regions, Result};
 use despina_web::Offload;
@@ -24,7 +25,7 @@ pub struct Server {
     pub exporters: Exporters,
     pub references: References,
     pub log: Arc<LogSettings>,
-    pub trace: TraceSettings,
+    pub trace: Arc<TraceSettings>,
     /// Whether a model that failed at start-up, or is down, keeps the server from being ready.
     pub strict_readiness: bool,
     pub offload: Arc<Offload>,

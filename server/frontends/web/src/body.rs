@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    fmt::Display,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -28,9 +27,9 @@ const MAX_RESERVED_BYTES: usize = 16 << 20;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 /// A request's body.
-pub trait Incoming: http_body::Body<Data = Bytes, Error: Display> + Unpin {}
+pub trait Incoming: http_body::Body<Data = Bytes, Error = Error> + Unpin {}
 
-impl<B: http_body::Body<Data = Bytes, Error: Display> + Unpin> Incoming for B {}
+impl<B: http_body::Body<Data = Bytes, Error = Error> + Unpin> Incoming for B {}
 
 /// The largest body, before and after decompression, and what to do about one that is larger.
 #[derive(Clone, Copy)]
@@ -51,7 +50,20 @@ pub async fn read(
         refuse(headers, body).await;
         return Err(too_large(&format!("the body has {declared} bytes"), limit));
     }
-    let Some(first) = next(&mut body).await? else { return Ok(Bytes::new()) };
+    let outcome = join(&mut body, declared, limit, aligned_at).await;
+    if outcome.is_err() {
+        discard(body).await;
+    }
+    outcome
+}
+
+async fn join(
+    body: &mut impl Incoming,
+    declared: usize,
+    limit: Limit,
+    aligned_at: impl FnOnce() -> usize,
+) -> Result<Bytes> {
+    let Some(first) = next(body).await? else { return Ok(Bytes::new()) };
     if first.len() == declared {
         return Ok(first);
     }
@@ -62,8 +74,6 @@ pub async fn read(
     while let Some(bytes) = part {
         byte_size += bytes.len();
         if byte_size > limit.byte_size {
-            drop(whole);
-            discard(body).await;
             return Err(too_large(&format!("the body has at least {byte_size} bytes"), limit));
         }
         whole.extend_from_slice(&bytes);
@@ -73,7 +83,7 @@ pub async fn read(
         }
         // So that the connection can read into the same buffer again.
         drop(bytes);
-        part = next(&mut body).await?;
+        part = next(body).await?;
     }
     Ok(whole.freeze().slice(padding..))
 }
@@ -86,11 +96,7 @@ pub async fn refuse(headers: &HeaderMap, body: impl Incoming) {
 }
 
 async fn next(body: &mut impl Incoming) -> Result<Option<Bytes>> {
-    match body.frame().await {
-        Some(Ok(frame)) => Ok(frame.into_data().ok()),
-        Some(Err(error)) => Err(Error::invalid(format!("the body did not arrive whole: {error}"))),
-        None => Ok(None),
-    }
+    Ok(body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok()))
 }
 
 async fn discard(mut body: impl Incoming) {

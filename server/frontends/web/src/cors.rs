@@ -1,8 +1,11 @@
-//! Which web pages may read our answers.
+//! Which web pages may call us, and read our answers.
 
 use despina_tensor::{Error, Quoted, Result};
 use http::{HeaderMap, HeaderValue, Method, Request, header::*};
 
+use crate::{Peer, Refusal};
+
+#[derive(Clone)]
 pub struct Cors(Vec<String>);
 
 impl Cors {
@@ -42,8 +45,65 @@ impl Cors {
         Some(Box::new(headers))
     }
 
+    /// For a server with no keys. A browser lets any page send to it, if not read the answer; and a page
+    /// whose name is made to resolve to this machine can do both.
+    pub fn check_page<B>(&self, request: &Request<B>, peer: &Peer) -> Result<(), Refusal> {
+        let headers = request.headers();
+        // A browser names its origin in all but a GET or a HEAD.
+        let is_browser = headers.contains_key(ORIGIN)
+            || (request.method().is_safe()
+                && (headers.contains_key(REFERER)
+                    || headers
+                        .get(USER_AGENT)
+                        .is_some_and(|it| it.as_bytes().starts_with(b"Mozilla/"))));
+        if !is_browser || self.0.iter().any(|ours| ours == "*") {
+            return Ok(());
+        }
+        let text = |name: &str| {
+            Some(String::from_utf8_lossy(headers.get(name)?.as_bytes()).to_ascii_lowercase())
+        };
+        let (host, site) = (text("host").unwrap_or_default(), text("sec-fetch-site"));
+        let referrer = || Some(Vec::from_iter(text("referer")?.split('/').take(3)).join("/"));
+        let origin = text("origin").or_else(referrer);
+        let is_followed_link = matches!(request.uri().path(), "/metrics" | "/openapi.json")
+            && text("accept").is_some_and(|it| it.starts_with("text/html"));
+        let is_host_of = |origin: &str| origin.split_once("://").is_some_and(|it| it.1 == host);
+        let is_foreign = match (&origin, site.as_deref()) {
+            (Some(origin), _) if self.0.contains(origin) => return Ok(()),
+            // Browsers send this only over TLS and to localhost, where a name cannot be borrowed.
+            (_, Some("same-origin" | "none")) => return Ok(()),
+            _ if is_followed_link => false,
+            (Some(origin), _) => !is_host_of(origin),
+            (None, site) => site.is_some(),
+        };
+        // Elsewhere than on loopback, a name is too usual to be held against a GET.
+        let is_borrowed = (headers.contains_key(ORIGIN)
+            || peer.local.ip().to_canonical().is_loopback())
+            && peer.tls_name.is_none()
+            && !is_local_name(&host)
+            && !self.0.iter().any(|ours| is_host_of(ours));
+        let page = match (is_foreign, is_borrowed) {
+            (true, _) => origin.unwrap_or("another site".to_owned()),
+            (_, true) => format!("http://{host}"),
+            _ => return Ok(()),
+        };
+        Err(Refusal::Foreign(format!(
+            "a web page from {} may not call a server that has no keys; allow it with --cors-origin, or set --api-key",
+            Quoted(&page)
+        )))
+    }
+
     pub fn is_preflight<B>(request: &Request<B>) -> bool {
         request.method() == Method::OPTIONS
             && request.headers().contains_key(ACCESS_CONTROL_REQUEST_METHOD)
     }
+}
+
+/// Whether no stranger's DNS has a say in where `host` is.
+fn is_local_name(host: &str) -> bool {
+    let name = host.split(':').next().unwrap_or_default();
+    host.starts_with('[')
+        || name.parse::<std::net::Ipv4Addr>().is_ok()
+        || !name.contains('.')
+        || [".localhost", ".local", ".internal"].iter().any(|zone| name.ends_with(zone))
 }

@@ -1,16 +1,18 @@
 //! What the HTTP frontends share. This crate knows no route and no model.
 
+mod access;
 pub mod body;
 pub mod coding;
 mod cors;
-mod keys;
+mod intake;
 pub mod offload;
 mod peer;
 
 pub use self::{
+    access::{Access, Api, Key, Need, Refusal},
     body::{Body, EVENT_STREAM, Incoming, JSON, respond},
     cors::Cors,
-    keys::Keys,
+    intake::{Intake, Metered},
     offload::Offload,
     peer::Peer,
 };

@@ -1,16 +1,22 @@
 //! The two ends of a connection, and the process at the far one.
 
-use std::{fs, net::SocketAddr, sync::OnceLock};
+use std::{
+    fs,
+    net::SocketAddr,
+    sync::{Arc, OnceLock},
+};
 
 pub struct Peer {
     pub local: SocketAddr,
-    remote: SocketAddr,
+    pub remote: SocketAddr,
+    /// Over TLS, a name in our certificate.
+    pub tls_name: Option<Arc<str>>,
     holder: OnceLock<Option<u32>>,
 }
 
 impl Peer {
-    pub fn new(local: SocketAddr, remote: SocketAddr) -> Self {
-        Self { local, remote, holder: OnceLock::new() }
+    pub fn new(local: SocketAddr, remote: SocketAddr, tls_name: Option<Arc<str>>) -> Self {
+        Self { local, remote, tls_name, holder: OnceLock::new() }
     }
 
     /// The client's process, if it is on this host, we may look into it, and it has the CUDA

@@ -95,12 +95,15 @@ impl<'a> Opened<'a> {
         };
         let description = format!("llama.cpp, {} on {device}", outline.description());
         let path = files.weights.clone();
+        let weight_bytes = std::fs::metadata(&path).map_or(0, |file| file.len() as usize);
+        let likely_bytes = weight_bytes + options.cells * footprint.token_bytes;
         let load = move || {
             let engine = LlamaCpp::load(&path, &options);
             let engine = engine.map_err(|error: Error| error.context(path.display()))?;
             let (room, kv_tokens) = (engine.sequences(), options.cells);
             Ok(Loaded {
                 fingerprint: None,
+                weight_bytes,
                 engine: Box::new(engine),
                 description: match room < options.sequences {
                     true => format!("{description}, {room} sequences at a time"),
@@ -114,6 +117,7 @@ impl<'a> Opened<'a> {
         Ok(Prepared {
             language: language::finish(parts, files, outline.vocabulary(), context, draft)?,
             load: Box::new(load),
+            likely_bytes,
             is_on_gpu: self.gpus.is_ok(),
             reason: Some(format!("llama.cpp on {device}, because {reason}")),
         })

@@ -45,6 +45,8 @@ pub struct Prepared {
     /// Why this engine and device, where there was a choice.
     pub reason: Option<String>,
     pub is_on_gpu: bool,
+    /// Of its weights and its KV memory.
+    pub likely_bytes: usize,
 }
 
 impl Prepared {
@@ -68,6 +70,7 @@ pub struct Loaded {
     pub engine: Box<dyn Engine>,
     /// The model and what computes it.
     pub description: String,
+    pub weight_bytes: usize,
     pub kv_bytes: usize,
     pub kv_tokens: usize,
     /// The most that can run at once.

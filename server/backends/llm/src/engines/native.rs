@@ -27,12 +27,14 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     };
     let sequences = settings.max_num_seqs;
     let shares_pages = backend.on_change.is_some() && settings.enable_prefix_caching;
+    let likely_bytes = checkpoint.likely_bytes(settings.quantize) + pages * page_bytes;
     let load = move || {
         let fingerprint =
             shares_pages.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
         let engine = Native::load(checkpoint, &options)?;
         Ok(Loaded {
             description: format!("{} {} kernels", engine.describe(), options.isa.name()),
+            weight_bytes: engine.weight_bytes(),
             engine: Box::new(engine),
             kv_bytes: pages * page_bytes,
             kv_tokens: pages * PAGE_TOKENS,
@@ -40,5 +42,5 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
             fingerprint,
         })
     };
-    Ok(Prepared { language, load: Box::new(load), reason: None, is_on_gpu: false })
+    Ok(Prepared { language, load: Box::new(load), reason: None, is_on_gpu: false, likely_bytes })
 }

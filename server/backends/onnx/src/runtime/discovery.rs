@@ -60,12 +60,13 @@ pub fn library_in(folder: &Path) -> Option<PathBuf> {
     children(folder, "libonnxruntime.").filter(|path| path.is_file()).max()
 }
 
-/// In an active virtual or conda environment, found without the cost of starting Python.
+/// In an active virtual or conda environment, or in the one that our wheel was installed in. Found without the cost of starting Python.
 fn environment_folders() -> impl Iterator<Item = PathBuf> {
     let prefixes = ["VIRTUAL_ENV", "CONDA_PREFIX"]
         .into_iter()
         .filter_map(env::var_os)
-        .filter(|prefix| !prefix.is_empty());
+        .filter(|prefix| !prefix.is_empty())
+        .chain(despina_core::own_environment().map(PathBuf::into_os_string));
     prefixes.flat_map(|prefix| {
         let lib = Path::new(&prefix).join("lib");
         children(&lib, "python3")

@@ -16,7 +16,7 @@ mod stage;
 mod value;
 
 use std::{
-    path::Path,
+    path::{Path, PathBuf},
     sync::{Arc, OnceLock},
 };
 
@@ -34,6 +34,23 @@ use crate::BackendOptions;
 pub struct Runtime {
     environment: Environment,
     name: String,
+    path: PathBuf,
+}
+
+/// What `despina doctor` shows.
+pub struct Installed {
+    pub name: String,
+    pub path: PathBuf,
+    pub has_cuda: bool,
+}
+
+pub fn installed() -> Result<Option<Installed>> {
+    let found = Runtime::find(&BackendOptions::new(1))?;
+    Ok(found.map(|it| Installed {
+        name: it.name.clone(),
+        path: it.path.clone(),
+        has_cuda: it.has_cuda(),
+    }))
 }
 
 impl Runtime {
@@ -48,6 +65,7 @@ impl Runtime {
             let runtime = Self {
                 environment: environment(&path, options)?,
                 name: format!("ONNX Runtime {version}"),
+                path: path.clone(),
             };
             tracing::info!("using {} from {}", runtime.name, path.display());
             RUNTIME.get_or_init(|| runtime);

@@ -124,6 +124,7 @@ class Worker:
                 it._correlation_id,
                 it._flags,
                 it._timeout,
+                it._trace,
             ) = entry
             it._inputs, it._is_decoupled = self.link.unpack(inputs, blob), self.is_decoupled
             # The server numbers them in the same way.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import json
 from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
@@ -34,8 +35,14 @@ class PreferredMemory:
 
 
 class InferenceTrace:
-    def get_context(self) -> None:
-        """No request is traced."""
+    def __init__(self, packed: tuple[dict[str, str], bool] | None = None) -> None:
+        self._packed = packed
+
+    def get_context(self) -> str | None:
+        """W3C's headers in JSON, if the request is part of a trace."""
+        given = self._packed[0] if self._packed else {}
+        headers = {key: value for key, value in given.items() if key.startswith("trace")}
+        return json.dumps(headers) if headers else None
 
 
 class InferenceRequest:
@@ -69,6 +76,7 @@ class InferenceRequest:
         self._inputs, self._outputs = checked_tensors(inputs), [*map(text, requested_output_names)]
         self._flags, self._timeout = int(flags), int(timeout)
         self._parameters = parameters_in_json(parameters)
+        self._trace = trace._packed if isinstance(trace, InferenceTrace) else None
         numbers = [self._flags, self._timeout, self._model[1] + 1]
         numbers += [self._correlation_id] if isinstance(self._correlation_id, int) else []
         if not model_name or not all(0 <= number < 1 << 64 for number in numbers):
@@ -98,7 +106,7 @@ class InferenceRequest:
         return self._parameters
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace()
+        return InferenceTrace(self._trace)
 
     def requested_output_names(self) -> set[str]:
         return set(self._outputs)
@@ -137,7 +145,7 @@ class InferenceRequest:
             parcel.discard()
             raise
         request = (self._id, inputs, self._outputs, self._parameters)
-        sequence = (self._correlation_id, self._flags, self._timeout)
+        sequence = (self._correlation_id, self._flags, self._timeout, self._trace)
 
         def settle(error: Any, value: Any, blob: bytearray) -> None:
             if decoupled:

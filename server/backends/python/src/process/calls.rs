@@ -39,6 +39,28 @@ impl Process {
     pub(super) fn infer(
         self: &Arc<Self>,
         number: u64,
+        (name, version): (String, i64),
+        is_stream: bool,
+        request: Result<Request>,
+    ) {
+        let supplier = self.services.repository().ok().filter(|it| it.models().is_on_demand());
+        let Some((supplier, tasks)) = supplier.and_then(|it| Some((it, self.tasks().ok()?))) else {
+            return self.submit(number, (&name, version), is_stream, request);
+        };
+        let process = Arc::clone(self);
+        let call = async move {
+            let byte_size = request.as_ref().map_or(0, Request::byte_size);
+            match supplier.summon(&name, byte_size, Some(&process.services.model)).await {
+                Ok(_held) => process.submit(number, (&name, version), is_stream, request),
+                Err(error) => process.answer::<()>(number, |_| Err(error)),
+            }
+        };
+        tasks.run(call).detach();
+    }
+
+    fn submit(
+        self: &Arc<Self>,
+        number: u64,
         (name, version): (&str, i64),
         is_stream: bool,
         request: Result<Request>,

@@ -5,6 +5,8 @@
 //! messages came before it, which puts the two in one order.
 
 mod calls;
+#[doc(hidden)]
+pub mod fuzzing;
 mod metrics;
 mod open;
 mod services;
@@ -154,6 +156,15 @@ impl Process {
 
     pub fn wait_for(&self, limit: Duration) {
         self.changed.wait_while_for(&mut self.life.lock(), |life| life.end.is_none(), limit);
+    }
+
+    /// Its memory that no file stands behind.
+    pub fn private_bytes(&self) -> usize {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid.as_raw_pid()));
+        let kibibytes = |status: String| {
+            status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse::<usize>().ok()
+        };
+        status.ok().and_then(kibibytes).unwrap_or(0) << 10
     }
 
     pub fn is_alive(&self) -> bool {

@@ -91,7 +91,7 @@ impl Process {
                 self.life.lock().readiness = Some((Instant::now(), problem))
             }
             Message::Infer(name, version, is_stream, request) => {
-                self.infer(number, (&name, version), is_stream, frame.request(request))
+                self.infer(number, (name, version), is_stream, frame.request(request))
             }
             Message::Next(key) => self.next(number, key),
             Message::HangUp(key) => self.cancel_call(key),

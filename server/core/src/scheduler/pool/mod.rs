@@ -229,6 +229,7 @@ impl Shared {
             if self.expire(&mut state, now) {
                 continue;
             }
+            state.batcher.triage(now);
             let next = state.batcher.next(now);
             if !matches!(next, Next::Run(_)) {
                 state.rest();
@@ -383,6 +384,10 @@ impl Slot {
 }
 
 impl Work for Job {
+    fn hopeless_waits(&self) -> Option<std::ops::Range<Duration>> {
+        self.reply.hopeless_waits()
+    }
+
     fn rows(&self) -> usize {
         self.rows
     }

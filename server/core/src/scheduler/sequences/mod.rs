@@ -117,6 +117,10 @@ impl Scheduler for Sequences {
         shared.follow_up(&mut state, serial);
     }
 
+    fn has_open_sequences(&self) -> bool {
+        !self.0.state.lock().table.is_empty()
+    }
+
     fn hurry(&self) {
         self.0.state.lock().table.hurry();
         self.0.wake_all();

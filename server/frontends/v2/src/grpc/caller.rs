@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
-use despina_core::Parameter;
+use despina_core::{Model, Parameter};
 use despina_plane::{Descriptor, Outlet, REFERENCE, THRESHOLD};
 use despina_proto::{InferParameter, ModelInferRequest};
 use despina_tensor::{Buffer, DataType, Error, Lease, Outbox, Result, Shape};
 use despina_web::Peer;
+use prost::Message;
 
 use super::infer::{parameter, wire_parameter};
 use crate::{Server, Source, parameters::about};
@@ -19,16 +20,25 @@ pub struct Caller {
     pub source: Option<Source>,
 }
 
-/// The inputs that came by reference, in order.
-pub type Taken = Vec<Buffer>;
+/// What a request has had to wait for.
+#[derive(Default)]
+pub struct Taken {
+    /// The inputs that came by reference, in order.
+    pub inputs: Vec<Buffer>,
+    /// Keeps a model that loads on demand until it has the request.
+    _held: Option<Arc<Model>>,
+}
 
 impl Caller {
-    pub fn has_references(message: &ModelInferRequest) -> bool {
-        message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
+    /// Whether [`Self::take`] has anything to do.
+    pub fn must_wait(&self, message: &ModelInferRequest) -> bool {
+        self.server.models.is_on_demand()
+            || message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
     }
 
     /// Takes nothing unless the model has each such input, and each reference its tensor's size.
     pub async fn take(&self, message: &ModelInferRequest) -> Result<Taken> {
+        let _held = self.server.models.summon(&message.model_name, message.encoded_len()).await?;
         let model = self.server.model(&message.model_name, &message.model_version)?;
         let specs = Vec::from_iter(
             model.signature().inputs().iter().map(|spec| (spec.name.clone(), spec.data_type)),
@@ -74,7 +84,8 @@ impl Caller {
                 .await
                 .map_err(about("input", name))
         });
-        futures_util::future::try_join_all(Vec::from_iter(takes)).await
+        let inputs = futures_util::future::try_join_all(Vec::from_iter(takes)).await?;
+        Ok(Taken { inputs, _held })
     }
 
     pub fn outbox(&self, threshold: InferParameter) -> Result<Arc<dyn Outbox>> {
@@ -93,6 +104,11 @@ impl Caller {
         let address = || {
             std::net::SocketAddr::new(self.peer.local.ip().to_canonical(), self.peer.local.port())
         };
-        self.outlet.get_or_init(|| (despina_plane::random_id(), address().to_string()))
+        self.outlet.get_or_init(|| {
+            (
+                despina_plane::random_id(),
+                despina_plane::dialer::join(self.peer.tls_name.as_deref(), address()),
+            )
+        })
     }
 }

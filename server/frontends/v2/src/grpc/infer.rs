@@ -45,7 +45,8 @@ pub fn submit(
         model_version: take(&mut message.model_version),
         id: take(&mut message.id),
     };
-    let submitted = caller.server.model(&head.model_name, &head.model_version).and_then(|model| {
+    let submitted = taken.and_then(|taken| {
+        let model = caller.server.model(&head.model_name, &head.model_version)?;
         let decoupled = model.is_decoupled();
         if decoupled && !streaming {
             return Err(Error::unsupported(format!(
@@ -54,7 +55,7 @@ pub fn submit(
             )));
         }
         head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
-        let request = decode(caller, message, taken?, head.id.as_str().into())?;
+        let request = decode(caller, message, taken, head.id.as_str().into())?;
         Ok(Submitted {
             decoupled,
             byte_size: request.byte_size(),
@@ -65,7 +66,7 @@ pub fn submit(
 }
 
 fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -> Result<Request> {
-    let (server, mut taken) = (&*caller.server, taken.into_iter());
+    let (server, mut taken) = (&*caller.server, taken.inputs.into_iter());
     parameters::check_count("inputs and outputs", message.inputs.len() + message.outputs.len())?;
     let mut request =
         Request { id, inputs: Vec::with_capacity(message.inputs.len()), ..Default::default() };
@@ -98,8 +99,9 @@ fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -
         )));
     }
     for output in message.outputs {
-        let wanted = tensor_parameters(output.parameters)
-            .and_then(|parameters| parameters.output(output.name.as_str().into(), server));
+        let wanted = tensor_parameters(output.parameters).and_then(|parameters| {
+            parameters.output(output.name.as_str().into(), server.regions.as_ref())
+        });
         request.outputs.push(wanted.map_err(about("output", &output.name))?);
     }
     Ok(request)
@@ -114,7 +116,8 @@ fn input_tensor(
     let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
     let contents = input.contents.unwrap_or_default();
     let has_contents = element_counts(&contents).iter().any(|(_, count)| *count > 0);
-    let placed = match (tensor_parameters(input.parameters)?.lease(server)?, taken) {
+    let placed = match (tensor_parameters(input.parameters)?.lease(server.regions.as_ref())?, taken)
+    {
         (Some(_), Some(_)) => {
             return Err(Error::invalid("it has both a reference and shared memory; use one"));
         }

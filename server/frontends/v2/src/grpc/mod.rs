@@ -7,14 +7,15 @@ mod service;
 mod stream;
 mod unary;
 
-use std::{convert::Infallible, future::ready, sync::Arc};
+use std::{convert::Infallible, fmt::Display, future::ready, sync::Arc};
 
 use bytes::Bytes;
 use despina_plane::Service as Plane;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
 use despina_tensor::{Error, Quoted};
-use despina_web::{Keys, Peer};
-use http::{Request, Response};
+use despina_web::{Access, Api, Intake, Key, Need, Peer, Refusal};
+use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
+use http_body_util::BodyExt;
 use tonic::{
     Status,
     codec::CompressionEncoding,
@@ -28,10 +29,12 @@ use crate::Server;
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
 const MAX_STATUS_BYTES: usize = 2400;
 
+#[derive(Clone)]
 pub struct GrpcOptions {
     pub max_message_bytes: usize,
     pub compress_responses: bool,
-    pub keys: Arc<Keys>,
+    pub access: Arc<Access>,
+    pub intake: Arc<Intake>,
 }
 
 /// For one connection.
@@ -42,7 +45,7 @@ pub struct Grpc {
     direct_bytes: Option<usize>,
     inference: GrpcInferenceServiceServer<Inference>,
     health: HealthServer<Health>,
-    keys: Arc<Keys>,
+    options: GrpcOptions,
 }
 
 impl Grpc {
@@ -55,10 +58,11 @@ impl Grpc {
     pub fn detached(server: Arc<Server>, options: &GrpcOptions, address: &str) -> Self {
         let nowhere = ([0; 4], 0).into();
         let (peer, outlet) = (
-            Peer::new(nowhere, nowhere).into(),
+            Peer::new(nowhere, nowhere, None).into(),
             (despina_plane::random_id(), address.to_owned()).into(),
         );
-        let source = address.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
+        let place = despina_plane::dialer::split(address).1;
+        let source = place.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
         Self::of(Caller { server, peer, outlet, source }, options)
     }
 
@@ -78,8 +82,13 @@ impl Grpc {
             inference,
             health: HealthServer::new(Health(Arc::clone(&server))),
             server,
-            keys: Arc::clone(&options.keys),
+            options: options.clone(),
         }
+    }
+
+    /// Whether a call takes any number of requests, for as long as its client likes.
+    pub fn is_stream(path: &str) -> bool {
+        matches!(path.rsplit('/').next(), Some("ModelStreamInfer" | "ServerReflectionInfo"))
     }
 
     pub fn handle<B>(
@@ -87,19 +96,56 @@ impl Grpc {
         request: Request<B>,
     ) -> BoxFuture<Response<tonic::body::Body>, Infallible>
     where
+        B: http_body::Body<Data = Bytes, Error: Into<StdError> + Display + Send>
+            + Unpin
+            + Send
+            + 'static,
+    {
+        if let Err(status) = self.admit(request.uri().path(), request.headers()) {
+            return Box::pin(ready(Ok(status.into_http())));
+        }
+        let is_stream = Self::is_stream(request.uri().path());
+        self.route(request.map(|body| {
+            let body = self.options.intake.meter(body);
+            if is_stream { body.of_messages() } else { body }.map_err(status)
+        }))
+    }
+
+    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+        // Over TLS a browser speaks HTTP/2, but no page may give a request gRPC's type unasked.
+        let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
+        if self.caller.peer.tls_name.is_some() && !headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
+            return Err(Status::invalid_argument("the content type must be application/grpc"));
+        }
+        let is_receiver = || {
+            path.split('/').nth(1) == Some(Plane::NAME)
+                && Plane::admits(&self.server.references.owner, headers)
+        };
+        let refusal = match self.options.access.check(headers, || need(path)) {
+            Err(refusal) if !is_receiver() => refusal,
+            _ => return Ok(()),
+        };
+        let message = format!("{}: {}", refusal.code(), refusal.message());
+        Err(match refusal {
+            Refusal::NoKey => Status::unauthenticated(message),
+            // Triton's code and words, which clients match on.
+            Refusal::Restricted(header) => Status::unavailable(format!(
+                "This protocol is restricted, expecting header '{header}'"
+            )),
+            _ => Status::permission_denied(message),
+        })
+    }
+
+    fn route<B>(&self, request: Request<B>) -> BoxFuture<Response<tonic::body::Body>, Infallible>
+    where
         B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
     {
         let (path, owner) = (request.uri().path(), &self.server.references.owner);
-        let service = path.split('/').nth(1).unwrap_or_default();
-        let is_receiver = || service == Plane::NAME && Plane::admits(owner, request.headers());
-        if !(self.keys.admit(request.headers()) || is_health(path) || is_receiver()) {
-            let status = Status::unauthenticated(format!("invalid_api_key: {}", Keys::REFUSAL));
-            return Box::pin(ready(Ok(status.into_http())));
-        }
         let is_direct = path == unary::PATH && !request.headers().contains_key("grpc-encoding");
         if let Some(limit) = self.direct_bytes.filter(|_| is_direct) {
             return Box::pin(unary::call(Arc::clone(&self.caller), request, limit));
         }
+        let service = path.split('/').nth(1).unwrap_or_default();
         // Made for each call, which is rare, so that an idle server does not hold the schema.
         let reflection = || {
             tonic_reflection::server::Builder::configure()
@@ -129,10 +175,28 @@ impl Grpc {
     }
 }
 
-fn is_health(path: &str) -> bool {
-    let method = path.strip_prefix("/inference.GRPCInferenceService/");
-    path.starts_with("/grpc.health.v1.Health/")
-        || matches!(method, Some("ServerLive" | "ServerReady"))
+fn need(path: &str) -> Need {
+    let Some(method) = path.strip_prefix("/inference.GRPCInferenceService/") else {
+        return match path.split('/').nth(1).unwrap_or_default() {
+            "grpc.health.v1.Health" => (Api::Health, Key::None),
+            Plane::NAME => (Api::Inference, Key::Inference),
+            _ => (Api::Metadata, Key::Either),
+        };
+    };
+    match method {
+        "ServerLive" | "ServerReady" => (Api::Health, Key::None),
+        "ModelReady" => (Api::Health, Key::Either),
+        "ServerMetadata" | "ModelMetadata" => (Api::Metadata, Key::Either),
+        "ModelConfig" => (Api::ModelConfig, Key::Either),
+        "ModelStatistics" => (Api::Statistics, Key::Either),
+        "ModelInfer" | "ModelStreamInfer" => (Api::Inference, Key::Inference),
+        "RepositoryIndex" => (Api::ModelRepository, Key::Either),
+        "TraceSetting" => (Api::Trace, Key::Admin),
+        "LogSettings" => (Api::Logging, Key::Admin),
+        _ if method.contains("SharedMemory") => (Api::SharedMemory, Key::Inference),
+        // Loading, unloading, and whatever is added without a line here.
+        _ => (Api::ModelRepository, Key::Admin),
+    }
 }
 
 fn status(error: Error) -> Status {

@@ -60,6 +60,8 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelMetadataRequest>,
     ) -> Reply<ModelMetadataResponse> {
+        let _held =
+            self.0.server.models.summon(&request.get_ref().name, 0).await.map_err(status)?;
         reply(describe::model(&self.0.server, &request.get_ref().name, &request.get_ref().version))
     }
 
@@ -67,6 +69,8 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelConfigRequest>,
     ) -> Reply<ModelConfigResponse> {
+        let _held =
+            self.0.server.models.summon(&request.get_ref().name, 0).await.map_err(status)?;
         let model = self.0.server.model(&request.get_ref().name, &request.get_ref().version);
         reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
     }

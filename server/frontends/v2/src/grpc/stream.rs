@@ -31,7 +31,7 @@ const MAX_OPEN_BYTES: usize = 256 << 20;
 
 pub struct InferStream<I> {
     caller: Arc<Caller>,
-    /// A request whose references are being taken. The next waits for it, to keep their order.
+    /// A request that waits for its model or its references. The next waits for it, to keep their order.
     taking: Option<BoxFuture<'static, (ModelInferRequest, Result<Taken>)>>,
     /// `None` once the client has finished sending.
     inbound: Option<I>,
@@ -91,8 +91,8 @@ impl<I> InferStream<I> {
     }
 
     fn receive(&mut self, message: ModelInferRequest) {
-        if !Caller::has_references(&message) {
-            return self.start(message, Ok(Vec::new()));
+        if !self.caller.must_wait(&message) {
+            return self.start(message, Ok(Taken::default()));
         }
         let caller = Arc::clone(&self.caller);
         self.taking = Some(Box::pin(async move {

@@ -62,9 +62,9 @@ pub async fn answer(
     timeout: Option<Duration>,
 ) -> Result<ModelInferResponse, Status> {
     let response = std::pin::pin!(async {
-        let taken = match Caller::has_references(&message) {
+        let taken = match caller.must_wait(&message) {
             true => Box::pin(caller.take(&message)).await,
-            false => Ok(Vec::new()),
+            false => Ok(Default::default()),
         };
         let (head, submitted) = infer::submit(caller, message, taken, false);
         infer::encode(caller, head, submitted?.responses.single().await?)

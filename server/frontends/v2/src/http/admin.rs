@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use base64::Engine;
 use bytes::Bytes;
-use despina_core::{Parameters, config, settings::TraceValues};
+use despina_core::{Parameters, config, trace::TraceValues};
 use despina_tensor::{Error, Quoted, Result};
-use despina_web::Peer;
+use despina_web::{Api, Key, Need, Peer};
 use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
@@ -63,6 +63,23 @@ struct RawHandle {
 }
 
 impl Admin<'_> {
+    pub fn need(&self) -> Need {
+        match self {
+            Self::Live | Self::Ready => (Api::Health, Key::None),
+            Self::ModelReady { .. } => (Api::Health, Key::Either),
+            Self::ServerMetadata | Self::ModelMetadata { .. } => (Api::Metadata, Key::Either),
+            Self::ModelConfig { .. } => (Api::ModelConfig, Key::Either),
+            Self::Statistics { .. } => (Api::Statistics, Key::Either),
+            Self::Index => (Api::ModelRepository, Key::Either),
+            Self::Load { .. } | Self::Unload { .. } => (Api::ModelRepository, Key::Admin),
+            Self::RegionStatus { .. } | Self::Register { .. } | Self::Unregister { .. } => {
+                (Api::SharedMemory, Key::Inference)
+            }
+            Self::Log => (Api::Logging, Key::Admin),
+            Self::Trace { .. } => (Api::Trace, Key::Admin),
+        }
+    }
+
     pub async fn answer(
         self,
         server: &Arc<Server>,
@@ -75,6 +92,12 @@ impl Admin<'_> {
                 body.len()
             )));
         }
+        let _held = match self {
+            Self::ModelMetadata { name, .. } | Self::ModelConfig { name, .. } => {
+                server.models.summon(name, 0).await?
+            }
+            _ => None,
+        };
         match self {
             Self::Live => done(),
             Self::Ready if server.is_ready() => done(),

@@ -22,7 +22,9 @@ pub async fn infer(
     headers: &HeaderMap,
     mut body: Bytes,
 ) -> Result<Response<Body>> {
+    let held = server.models.summon(name, body.len()).await?;
     let model = server.model(name, version)?;
+    drop(held);
     if model.is_decoupled() {
         return Err(Error::unsupported(format!(
             "model '{name}' is decoupled; call it with /generate_stream, or gRPC's ModelStreamInfer"
@@ -43,7 +45,10 @@ pub async fn infer(
                 // A few queued bytes, which count, must not keep alive a large body, which does not.
                 body = Bytes::copy_from_slice(&body);
             }
-            server.offload.run(json.len(), move || request::decode(&shared, &json, body)).await?
+            server
+                .offload
+                .run(json.len(), move || request::decode(shared.regions.as_ref(), &json, body))
+                .await?
         }
     };
     let head = Head {

@@ -2,18 +2,20 @@
 
 mod admin;
 mod elements;
+#[doc(hidden)]
+pub mod fuzzing;
 mod generate;
 mod infer;
 mod json;
 mod request;
 mod response;
 
-use std::sync::Arc;
+use std::{borrow::Cow, sync::Arc};
 
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_web::{
-    Body, Incoming, JSON, Keys, Peer,
+    Api, Body, Incoming, JSON, Key, Need, Peer, Refusal,
     body::{self, Limit},
     coding, respond,
 };
@@ -48,13 +50,21 @@ impl Http {
         Self { server, limit: Limit { byte_size: max_body_bytes, advice } }
     }
 
-    /// Whether a path needs no key.
-    pub fn is_health(path: &str) -> bool {
-        matches!(path.trim_end_matches('/'), "/v2/health/live" | "/v2/health/ready")
+    pub fn need(path: &str) -> Need {
+        let segments = segments(path);
+        match route(&Vec::from_iter(segments.iter().map(|segment| &**segment))) {
+            Some((Route::Admin(call), _)) => call.need(),
+            Some(_) => (Api::Inference, Key::Inference),
+            None => (Api::Metadata, Key::Either),
+        }
     }
 
-    pub fn unauthorized() -> Response<Body> {
-        failure(StatusCode::UNAUTHORIZED, &format!("invalid_api_key: {}", Keys::REFUSAL))
+    pub fn refusal(refusal: &Refusal) -> Response<Body> {
+        failure(refusal.status(), &format!("{}: {}", refusal.code(), refusal.message()))
+    }
+
+    pub fn failure(error: &Error) -> Response<Body> {
+        failure(status(error.kind()), error.message())
     }
 
     /// Dropping the future cancels the request.
@@ -80,7 +90,7 @@ impl Http {
         };
         outcome.unwrap_or_else(|error| {
             tracing::debug!("{} {}: {error}", head.method, head.uri.path());
-            failure(status(error.kind()), error.message())
+            Self::failure(&error)
         })
     }
 
@@ -91,10 +101,7 @@ impl Http {
         body: Bytes,
     ) -> Result<Response<Body>> {
         let path = head.uri.path();
-        let segments = path.split('/').filter(|segment| !segment.is_empty()).take(8);
-        let segments: Vec<_> = segments
-            .map(|segment| percent_encoding::percent_decode_str(segment).decode_utf8_lossy())
-            .collect();
+        let segments = segments(path);
         let segments: Vec<_> = segments.iter().map(|segment| &**segment).collect();
         let (route, methods) = route(&segments).ok_or_else(|| {
             Error::not_found(format!(
@@ -118,7 +125,9 @@ impl Http {
                 infer::infer(&self.server, name, version, &head.headers, body).await
             }
             Route::Generate { name, version, streamed } => {
+                let held = self.server.models.summon(name, body.len()).await?;
                 let model = self.server.model(name, version)?;
+                drop(held);
                 generate::generate(&self.server, model, streamed, body).await
             }
             Route::Admin(call) => {
@@ -136,6 +145,11 @@ fn plain_inference(head: &Parts) -> Option<&str> {
     let is_plain = !name.is_empty() && !name.bytes().any(|byte| byte == b'/' || byte == b'%');
     (is_plain && head.method == Method::POST && !head.headers.contains_key(CONTENT_ENCODING))
         .then_some(name)
+}
+
+fn segments(path: &str) -> Vec<Cow<'_, str>> {
+    let segments = path.split('/').filter(|segment| !segment.is_empty()).take(8);
+    segments.map(|it| percent_encoding::percent_decode_str(it).decode_utf8_lossy()).collect()
 }
 
 /// The route, and the methods that it takes.

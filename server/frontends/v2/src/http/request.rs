@@ -2,14 +2,13 @@
 
 use bytes::Bytes;
 use despina_core::{Name, Named, Request, Signature};
-use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
+use despina_tensor::{
+    Buffer, BufferMut, DataType, Error, Quoted, Regions, Result, Shape, Tensor, strings,
+};
 use smallvec::SmallVec;
 
 use super::{elements, json::Reader};
-use crate::{
-    Server,
-    parameters::{self, TensorParameters, about},
-};
+use crate::parameters::{self, TensorParameters, about};
 
 /// Which outputs go back as bytes.
 #[derive(Default)]
@@ -27,7 +26,11 @@ impl Binary {
     }
 }
 
-pub fn decode(server: &Server, json: &[u8], mut tail: Bytes) -> Result<(Request, Binary)> {
+pub fn decode(
+    regions: Option<&Regions>,
+    json: &[u8],
+    mut tail: Bytes,
+) -> Result<(Request, Binary)> {
     let (mut request, mut binary, mut has_inputs) = (Request::default(), Binary::default(), false);
     let tail_bytes = tail.len();
     let mut reader = Reader::new(json)?;
@@ -36,10 +39,10 @@ pub fn decode(server: &Server, json: &[u8], mut tail: Bytes) -> Result<(Request,
         "inputs" => {
             has_inputs = true;
             each(reader, key, |reader| {
-                input(server, reader, &mut tail).map(|input| request.inputs.push(input))
+                input(regions, reader, &mut tail).map(|input| request.inputs.push(input))
             })
         }
-        "outputs" => each(reader, key, |reader| output(server, reader, &mut request, &mut binary)),
+        "outputs" => each(reader, key, |reader| output(regions, reader, &mut request, &mut binary)),
         "parameters" => each_parameter(reader, |key, value| match key {
             "binary_data_output" => value.to_bool(key).map(|all| binary.by_default = all),
             _ => parameters::apply(&mut request, key, value),
@@ -94,7 +97,7 @@ fn each_parameter(
 }
 
 fn output(
-    server: &Server,
+    regions: Option<&Regions>,
     reader: &mut Reader<'_>,
     request: &mut Request,
     binary: &mut Binary,
@@ -107,7 +110,7 @@ fn output(
     });
     let name = named("output", name, read)?;
     binary.chosen.extend(parameters.binary_data.map(|chosen| (name.clone(), chosen)));
-    request.outputs.push(parameters.output(name.clone(), server).map_err(about("output", &name))?);
+    request.outputs.push(parameters.output(name.clone(), regions).map_err(about("output", &name))?);
     Ok(())
 }
 
@@ -136,14 +139,14 @@ enum Data<'a> {
     Skipped(Reader<'a>),
 }
 
-fn input(server: &Server, reader: &mut Reader<'_>, tail: &mut Bytes) -> Result<Named> {
+fn input(regions: Option<&Regions>, reader: &mut Reader<'_>, tail: &mut Bytes) -> Result<Named> {
     let mut input = Input::default();
     let read = reader.object(|reader, key| match key {
         "parameters" => each_parameter(reader, |key, value| input.parameters.set(key, &value)),
         _ => input.read_field(reader, key).map_err(in_field(key)),
     });
     let name = named("input", input.name.take(), read)?;
-    let tensor = input.into_tensor(server, tail).map_err(about("input", &name))?;
+    let tensor = input.into_tensor(regions, tail).map_err(about("input", &name))?;
     Ok(Named { name, tensor })
 }
 
@@ -170,7 +173,7 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    fn into_tensor(self, server: &Server, tail: &mut Bytes) -> Result<Tensor> {
+    fn into_tensor(self, regions: Option<&Regions>, tail: &mut Bytes) -> Result<Tensor> {
         let data_type = self
             .data_type
             .ok_or_else(|| Error::invalid("it needs a 'datatype', such as \"FP32\""))?;
@@ -179,7 +182,7 @@ impl<'a> Input<'a> {
         let buffer: Buffer = match (
             self.data,
             self.parameters.binary_data_size,
-            self.parameters.lease(server)?,
+            self.parameters.lease(regions)?,
         ) {
             (Some(Data::Read(bytes)), None, None) => bytes.into(),
             (Some(Data::Skipped(mut reader)), None, None) => {

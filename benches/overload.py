@@ -1,0 +1,170 @@
+"""Useful throughput and memory when requests come ten times as fast as a model can answer.
+
+Arrivals do not wait for answers. A caller hangs up at its deadline, and no later answer counts.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import json
+import random
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from report import Report
+from servers import HOST, Server, running
+
+WIDTH, LAYERS, ROWS = 512, 48, 128
+MATRICES = """
+<ir_version: 8, opset_import: ["" : 17]>
+chain (float[1] X) => (float[1] Y) <int64[2] shape = {{{rows}, {width}}}, int64[1] one = {{1}}> {{
+    h0 = Expand(X, shape)
+    {layers}
+    total = ReduceMean(h{count})
+    Y = Reshape(total, one)
+}}"""
+SLEEPER = """
+import time
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        time.sleep(0.02)
+        return [pb.InferenceResponse([pb.Tensor("Y", requests[0].inputs()[0].as_numpy())])]
+"""
+TENSOR = {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [1]}]}
+
+
+@dataclass
+class Case:
+    model: str
+    path: str
+    body: Callable[[], dict[str, Any]]
+    deadline: float = 1
+
+
+def words(count: int) -> str:
+    return " ".join(random.choices(["ferry", "boat", "harbour", "rope", "tide", "gull"], k=count))
+
+
+def completion() -> dict[str, Any]:
+    return {"model": "m", "prompt": words(48), "max_tokens": 8, "ignore_eos": True}
+
+
+CASES = {
+    "ONNX": Case("", "/v2/models/onnx/infer", lambda: TENSOR),
+    "Python": Case("", "/v2/models/python/infer", lambda: TENSOR),
+    "MiniLM": Case(
+        "m=sentence-transformers/all-MiniLM-L6-v2",
+        "/v1/embeddings",
+        lambda: {"model": "m", "input": words(120)},
+    ),
+    "SmolLM2": Case(
+        "m=HuggingFaceTB/SmolLM2-135M-Instruct --quantize=q8_0 --max-num-seqs=8",
+        "/v1/completions",
+        completion,
+        3,
+    ),
+}
+
+
+def write_repository(folder: Path) -> Path:
+    layers = "\n".join(f"h{at + 1} = MatMul(h{at}, W)" for at in range(LAYERS))
+    text = MATRICES.format(rows=ROWS, width=WIDTH, layers=layers, count=LAYERS)
+    model = onnx.parser.parse_model(text)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(WIDTH, dtype="f4"), "W"))
+    ports = " ".join(
+        f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: 1 }}'
+        for side, name in [("input", "X"), ("output", "Y")]
+    )
+    for name, file, content in [
+        ("onnx", "model.onnx", model.SerializeToString()),
+        ("python", "model.py", SLEEPER.encode()),
+    ]:
+        (folder / name / "1").mkdir(parents=True)
+        (folder / name / "1" / file).write_bytes(content)
+        (folder / name / "config.pbtxt").write_text(ports)
+    return folder
+
+
+async def call(server: Server, case: Case, deadline: float | None) -> bool:
+    """Over a bare socket, so that the load takes little of the server's CPU."""
+    body = json.dumps(case.body()).encode()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(deadline):
+            reader, writer = await asyncio.open_connection(HOST, server.ports["http"])
+            with contextlib.closing(writer):
+                writer.write(
+                    f"POST {case.path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+                    + body
+                )
+                return b" 200 " in await reader.readline()
+    return False
+
+
+async def peak(server: Server, case: Case, seconds: float) -> float:
+    """Eight callers, which always have a request under way and never give up."""
+    began = time.monotonic()
+
+    async def caller() -> int:
+        count = 0
+        while time.monotonic() < began + seconds:
+            assert await call(server, case, None)
+            count += 1
+        return count
+
+    return sum(await asyncio.gather(*(caller() for _ in range(8)))) / (time.monotonic() - began)
+
+
+async def flood(server: Server, case: Case, rate: float, seconds: float) -> float:
+    """Counts the answers that come while the flood lasts."""
+    began, calls = time.monotonic(), []
+    while (elapsed := time.monotonic() - began) < seconds:
+        while len(calls) < elapsed * rate:
+            calls.append(asyncio.create_task(call(server, case, case.deadline)))
+        await asyncio.sleep(0.005)
+    useful = sum(it.done() and it.result() for it in calls)
+    await asyncio.gather(*calls)
+    return useful / seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--despina", default="target/release/despina serve", metavar="COMMAND")
+    parser.add_argument(
+        "--deadlines", type=float, default=15, help="a flood's length, in deadlines"
+    )
+    parser.add_argument("--rounds", type=int, default=1)
+    options = parser.parse_args()
+
+    report = Report("At ten times capacity", "At its peak")
+    for _, title in itertools.product(range(options.rounds), options.cases):
+        case = CASES[title]
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            running(
+                f"{options.despina} {case.model}", write_repository(Path(folder, "m"))
+            ) as server,
+        ):
+            asyncio.run(peak(server, case, 1))
+            best, held = asyncio.run(peak(server, case, 5)), server.megabytes("VmRSS")
+            useful = asyncio.run(flood(server, case, 10 * best, options.deadlines * case.deadline))
+            for measure, ours, usual in [
+                ("answers a second", useful, best),
+                ("resident MB", server.megabytes("VmRSS"), held),
+            ]:
+                report.add(f"{title}: {measure}", report.ours, ours)
+                report.add(f"{title}: {measure}", report.peers[0], usual)
+    report.print()
+
+
+if __name__ == "__main__":
+    main()

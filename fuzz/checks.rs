@@ -1,0 +1,50 @@
+//! For each parser, what must hold for any bytes. `tests/fuzz_seeds.rs` runs these on `seeds/`.
+
+use std::io::Write;
+
+pub use despina_cluster::fuzzing::cluster_messages;
+use despina_core::config::{self, Draft};
+use despina_engine::{Checkpoint, Metadata};
+pub use despina_openai::fuzzing::tool_calls;
+pub use despina_python::fuzzing::python_channel;
+use despina_tensor::{DataType, Shape, Tensor, strings};
+pub use despina_v2::fuzzing::http_tensors;
+
+/// As text or as JSON. What is read can be checked, and shown in both forms.
+pub fn config_text(data: &[u8]) {
+    let json = Draft::from_json("", &String::from_utf8_lossy(data));
+    for mut draft in [Draft::from_text("", data), json].into_iter().flatten() {
+        assert!(config::as_written(&draft.config).is_object());
+        config::check_as_written(&mut draft);
+        if !draft.has_errors() {
+            config::check_completed(&mut draft);
+        }
+        assert!(config::as_served(&draft.config).is_object());
+    }
+}
+
+/// A count, and then that many strings. They are taken only if they fill the bytes exactly.
+pub fn bytes_framing(data: &[u8]) {
+    let Some((&count, bytes)) = data.split_first() else { return };
+    let shape = Shape::new([usize::from(count)]).expect("it is small");
+    let Ok(mut tensor) =
+        Tensor::new(DataType::Bytes, shape, despina_tensor::Buffer::from(bytes.to_vec()))
+    else {
+        return;
+    };
+    let again = Tensor::of_strings(strings::elements(bytes)).expect("they are short");
+    assert_eq!((again.shape(), &again.buffer().to_bytes()[..]), (tensor.shape(), bytes));
+    let first = tensor.split_rows(usize::from(count / 2)).expect("it has so many rows");
+    let joined = Tensor::join([&first, &tensor].into_iter()).expect("they were one");
+    assert_eq!(joined.buffer().to_bytes(), bytes);
+}
+
+/// The weights of a file that opens can all be read.
+pub fn gguf(data: &[u8]) {
+    let mut file = tempfile::NamedTempFile::new().expect("TMPDIR can be written");
+    file.write_all(data).expect("TMPDIR has room");
+    if let Ok(checkpoint) = Checkpoint::open(file.path()) {
+        assert!(Metadata::read(file.path()).is_ok());
+        assert!(checkpoint.fingerprint(None).is_ok());
+    }
+}

@@ -1,0 +1,53 @@
+//! The flags with which our own clients trust a server, and prove themselves to it.
+
+use std::{path::PathBuf, sync::Arc};
+
+use clap::Args;
+use despina_core::config::read_text;
+use despina_plane::{Credentials, pem};
+use despina_tensor::{Error, Result};
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+
+#[derive(Args)]
+pub struct CertificateFlags {
+    /// Certificates to trust, in PEM [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    ca_certificate: Option<PathBuf>,
+
+    /// A certificate to show to the server, in PEM
+    #[arg(long, value_name = "FILE", requires = "private_key")]
+    certificate: Option<PathBuf>,
+
+    /// Its key, in PEM
+    #[arg(long, value_name = "FILE", requires = "certificate")]
+    private_key: Option<PathBuf>,
+}
+
+impl CertificateFlags {
+    pub fn read(&self) -> Result<Credentials> {
+        let read = |file: &Option<PathBuf>| file.as_deref().map(read_text).transpose();
+        let identity = read(&self.certificate)?.zip(read(&self.private_key)?);
+        Ok(Credentials { authorities: read(&self.ca_certificate)?, identity })
+    }
+
+    pub fn for_http(&self) -> Result<TlsConfig> {
+        let Credentials { authorities, identity } = self.read()?;
+        let certificates = |text: &[u8], flag: &str| {
+            let all = pem::certificates(text).map_err(|error| error.context(flag))?;
+            Ok::<_, Error>(Vec::from_iter(
+                all.iter().map(|it| Certificate::from_der(it).to_owned()),
+            ))
+        };
+        let roots = match authorities {
+            Some(text) => RootCerts::Specific(Arc::new(certificates(&text, "--ca-certificate")?)),
+            None => RootCerts::PlatformVerifier,
+        };
+        let identity = identity.map(|(chain, key)| {
+            let key = PrivateKey::from_pem(&key)
+                .map_err(|_| Error::invalid("--private-key does not hold a key in PEM"))?;
+            Ok::<_, Error>(ClientCert::new_with_certs(&certificates(&chain, "--certificate")?, key))
+        });
+        let builder = TlsConfig::builder().root_certs(roots).client_cert(identity.transpose()?);
+        Ok(builder.unversioned_rustls_crypto_provider(pem::provider()).build())
+    }
+}

@@ -1,0 +1,65 @@
+//! What a loaded model takes up, for as long as any part of it is left.
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+};
+
+use tempfile::TempDir;
+
+/// For its threads, its config and its runtime's tables.
+pub(crate) const BASE_BYTES: usize = 256 << 10;
+
+static AFTER_UNLOAD: OnceLock<fn()> = OnceLock::new();
+
+/// `hook` is called whenever a model has gone, for the sake of the process's allocator. It must not wait.
+pub fn after_unload(hook: fn()) {
+    AFTER_UNLOAD.get_or_init(|| hook);
+}
+
+/// A model counts as unloading, and its temporary files stay, until every clone of this has gone.
+/// A scheduler keeps one for as long as it holds work or memory.
+#[derive(Clone, Default)]
+pub struct Alive(pub(crate) Arc<Footprint>);
+
+#[derive(Default)]
+pub(crate) struct Footprint {
+    _files: Option<Arc<TempDir>>,
+    bytes: AtomicUsize,
+    /// Higher for a model that was asked for later.
+    recency: AtomicU64,
+}
+
+impl Alive {
+    pub(crate) fn with_files(files: Option<Arc<TempDir>>) -> Self {
+        let footprint = Footprint { _files: files, bytes: 0.into(), recency: 0.into() };
+        footprint.touch();
+        Self(Arc::new(footprint))
+    }
+
+    /// Reports memory that the model holds whether or not it has requests.
+    pub fn count(&self, byte_size: usize) {
+        self.0.bytes.fetch_add(byte_size, Relaxed);
+    }
+}
+
+impl Footprint {
+    pub fn byte_size(&self) -> usize {
+        BASE_BYTES + self.bytes.load(Relaxed)
+    }
+
+    pub fn recency(&self) -> u64 {
+        self.recency.load(Relaxed)
+    }
+
+    pub fn touch(&self) {
+        static CLOCK: AtomicU64 = AtomicU64::new(0);
+        self.recency.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
+    }
+}
+
+impl Drop for Footprint {
+    fn drop(&mut self) {
+        AFTER_UNLOAD.get().into_iter().for_each(|hook| hook());
+    }
+}

@@ -1,0 +1,72 @@
+//! Learns how long a model's callers wait, from the runs that were wasted on them.
+//!
+//! Under overload, the oldest request in a queue is the one whose caller is about to give up. Taking
+//! requests in order would then spend all of the model's time on answers that nobody reads. So once that
+//! is seen to happen, and until the queue is empty, requests of about that age go behind the others. One
+//! that has waited far longer has shown that its caller stays, and has its place again.
+
+use std::{
+    ops::Range,
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+/// Wasted runs in a row. Fewer may be chance.
+const EVIDENCE: u64 = 3;
+
+#[derive(Default)]
+pub struct Patience {
+    wasted: AtomicU64,
+    /// In nanoseconds. An end of 0 means that nothing is known.
+    start: AtomicU64,
+    end: AtomicU64,
+}
+
+impl Patience {
+    /// The times in the queue after which a request is not worth starting before others.
+    pub fn hopeless(&self) -> Option<Range<Duration>> {
+        let end = Some(self.end.load(Relaxed)).filter(|&end| end > 0)?;
+        Some(Duration::from_nanos(self.start.load(Relaxed))..Duration::from_nanos(end))
+    }
+
+    pub(crate) fn note_answered(&self) {
+        self.wasted.store(0, Relaxed);
+    }
+
+    /// A caller has left while its request ran, which `waited` for that much of its `life`.
+    pub(crate) fn note_wasted(&self, waited: Duration, life: Duration) {
+        if waited < life / 4 || self.wasted.fetch_add(1, Relaxed) + 1 < EVIDENCE {
+            return;
+        }
+        let start = self.hopeless().map_or(waited / 2, |known| known.start.min(waited / 2));
+        self.start.store(start.as_nanos() as u64, Relaxed);
+        self.end.fetch_max(2 * life.as_nanos() as u64, Relaxed);
+    }
+
+    pub(crate) fn note_empty_queue(&self) {
+        self.end.store(0, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    #[test]
+    fn only_a_row_of_runs_that_were_wasted_after_a_wait_teaches_it() {
+        let patience = Patience::default();
+        let waste =
+            |count, waited| (0..count).for_each(|_| patience.note_wasted(waited * MS, 100 * MS));
+        waste(9, 10);
+        waste(2, 90);
+        patience.note_answered();
+        waste(2, 90);
+        assert_eq!(patience.hopeless(), None);
+        waste(1, 90);
+        assert_eq!(patience.hopeless(), Some(45 * MS..200 * MS));
+        patience.note_empty_queue();
+        assert_eq!(patience.hopeless(), None);
+    }
+}

@@ -1,0 +1,167 @@
+"""Repositories in object storage, on SeaweedFS."""
+
+import contextlib
+import http.client
+import json
+import socket
+import subprocess
+import threading
+import uuid
+
+import pytest
+from harness import PROGRAMS, UNBATCHED, eventually, floats, graph, times
+from pythons import write_ensemble
+from tritonclient.utils import InferenceServerException
+
+WEED = PROGRAMS / "weed"
+KEYS = [{"accessKey": "id", "secretKey": "hidden"}]
+IDENTITIES = [
+    {"name": "anonymous", "actions": ["Write", "Admin:open"]},
+    {"name": "server", "actions": ["Admin"], "credentials": KEYS},
+]
+# With credentials given, the client never asks a cloud's metadata service for any.
+ENV = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hidden", "AWS_REGION": "us-east-1"}
+
+pytestmark = pytest.mark.skipif(
+    not WEED.exists(), reason="tests/setup needs micromamba or conda to install SeaweedFS"
+)
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [it.getsockname()[1] for it in sockets]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    folder, ports = tmp_path_factory.mktemp("weed"), free_ports(8)
+    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
+    names = [
+        f"-{part}.port{kind}"
+        for part in ("s3", "master", "volume", "filer")
+        for kind in ("", ".grpc")
+    ]
+    command = [WEED, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
+    command += [f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.telemetry=false"]
+    command += [
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=64",
+        "-volume.minFreeSpace=0",
+        "-master.raftHashicorp",
+    ]
+    command += [f"{name}={port}" for name, port in zip(names, ports, strict=True)]
+    with (
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(command, stderr=log, cwd=folder) as weed,
+    ):
+        try:
+            address = f"127.0.0.1:{ports[0]}"
+            eventually(lambda: send(address, "PUT", "open") in (200, 409))
+            eventually(lambda: send(address, "PUT", "open/probe", b"1") == 200)
+            yield address
+        finally:
+            weed.kill()
+
+
+def send(address, method, key, body=b""):
+    connection = http.client.HTTPConnection(address, timeout=60)
+    with contextlib.closing(connection), contextlib.suppress(ConnectionError):
+        connection.request(method, f"/{key}", body)
+        return connection.getresponse().status
+
+
+class Bucket:
+    """A repository, behind a proxy that can break off each answer after so many bytes."""
+
+    def __init__(self, address, listener):
+        self.address, self.prefix, self.limit, self.passed = (
+            address,
+            f"open/{uuid.uuid4().hex}",
+            None,
+            0,
+        )
+        self.url = f"s3://127.0.0.1:{listener.getsockname()[1]}/{self.prefix}"
+        threading.Thread(target=self.accept, args=[listener], daemon=True).start()
+
+    def accept(self, listener):
+        with contextlib.suppress(OSError):
+            while near := listener.accept()[0]:
+                far = socket.create_connection(("127.0.0.1", int(self.address.split(":")[1])))
+                for ends in [(near, far), (far, near)]:
+                    threading.Thread(target=self.pipe, args=ends, daemon=True).start()
+
+    def pipe(self, source, target):
+        with contextlib.suppress(OSError), source:
+            sent = 0
+            while (part := source.recv(4096)) and (sent := sent + len(part)) < (self.limit or 1e18):
+                self.passed += len(part)
+                target.sendall(part)
+            target.shutdown(socket.SHUT_RDWR)
+
+    def put(self, key, content=b""):
+        assert send(self.address, "PUT", f"{self.prefix}/{key}", content) == 200
+
+    def put_model(self, name, factor, version=1):
+        self.put(f"{name}/config.pbtxt", UNBATCHED.encode())
+        self.put(f"{name}/{version}/model.onnx", graph(times(factor)))
+
+
+@pytest.fixture
+def bucket(s3):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield Bucket(s3, listener)
+
+
+@pytest.fixture
+def serve(start, bucket, tmp_path):
+    (tmp_path / "copies").mkdir()
+    env = ENV | {"TRITON_AWS_MOUNT_DIRECTORY": str(tmp_path / "copies")}
+    return lambda *flags, more=None, **options: start(
+        *flags, repository=bucket.url, env=env | (more or {}), **options
+    )
+
+
+def test_models_follow_their_objects_and_only_changes_are_fetched(serve, bucket, tmp_path):
+    bucket.put_model("a", 2)
+    bucket.put("a/large", bytes(5_000_000))
+    bucket.put_model("a%20b%2B", 3)
+    ensemble = write_ensemble(tmp_path, "all", ["a X > Y"])
+    bucket.put("all/config.pbtxt", (ensemble / "config.pbtxt").read_bytes())
+    bucket.put("all/1/")
+    server = serve("--model-control-mode=poll", "--repository-poll-secs=1")
+    assert [server.grpc.y(name, floats(1)) for name in ("a", "a b+", "all")] == [2, 3, 2]
+    bucket.put("a/2/model.onnx", graph(times(5)))
+    eventually(lambda: server.grpc.y("all", floats(1)) == [5])
+    assert 5_000_000 < bucket.passed < 6_000_000
+    bucket.put_model("last", 1)
+    eventually(lambda: server.grpc.is_model_ready("last"))
+    assert [server.log().count(f"loaded model '{it}'") for it in ("a", "a b+")] == [2, 1]
+    server.process.terminate()
+    assert (server.process.wait(60), list((tmp_path / "copies").iterdir())) == (0, [])
+
+
+def test_an_interrupted_download_leaves_the_old_model_and_no_files(serve, bucket, tmp_path):
+    bucket.put_model("m", 2)
+    server = serve("--model-control-mode=on-demand")
+    assert (bucket.passed < 5000, server.grpc.y("m", floats(1))) == (True, [2])
+    bucket.put_model("m", 3)
+    bucket.put("m/1/large", bytes(5_000_000))
+    bucket.limit = 100_000
+    with pytest.raises(InferenceServerException, match="m/1/large"):
+        server.grpc.load_model("m")
+    assert server.grpc.y("m", floats(1)) == [2]
+    assert [it.name for it in (tmp_path / "copies").glob("**/m/1/*")] == ["model.onnx"]
+    server.close()
+    bucket.limit = None
+    assert serve().grpc.y("m", floats(1)) == [3]
+    assert len(list((tmp_path / "copies").iterdir())) == 1
+
+
+def test_wrong_credentials_stop_the_start_and_stay_out_of_the_log(serve, bucket):
+    bucket.put_model("m", 2)
+    server = serve("--log-verbose=2", more={"AWS_SECRET_ACCESS_KEY": "hidden-too"}, wait=False)
+    assert server.process.wait(60) == 1
+    assert ("the credentials" in server.log(), "hidden" in server.log()) == (True, False)
