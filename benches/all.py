@@ -24,7 +24,6 @@ PARTS = {
     "1b-q8": LLM + " {1b-Q8_0} --workloads single",
     "1b-q4k": LLM + " {1b-Q4_K_M} --workloads single batch",
     "1b-q4": LLM + " {1b-Q4_0} --workloads single",
-    "1b-long": LLM + " {1b-Q4_K_M} --workloads long --rounds 1",
     "speculation": "speculation.py {135m-Q8_0}",
     "cores": "cores.py {135m-Q8_0} --rounds 3",
     "divergence": "divergence.py {135m} --llama-perplexity {llama_perplexity}",

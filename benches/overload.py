@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import random
 import tempfile
 import time
@@ -125,7 +126,8 @@ async def peak(server: Server, case: Case, seconds: float) -> float:
 
 async def flood(server: Server, case: Case, rate: float, seconds: float) -> float:
     """Counts the answers that come while the flood lasts."""
-    began, calls = time.monotonic(), []
+    began = time.monotonic()
+    calls: list[asyncio.Task[bool]] = []
     while (elapsed := time.monotonic() - began) < seconds:
         while len(calls) < elapsed * rate:
             calls.append(asyncio.create_task(call(server, case, case.deadline)))
@@ -142,27 +144,35 @@ def main() -> None:
     parser.add_argument(
         "--deadlines", type=float, default=15, help="a flood's length, in deadlines"
     )
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
+    *cores, own_core = sorted(os.sched_getaffinity(0))
     report = Report("At ten times capacity", "At its peak")
     for _, title in itertools.product(range(options.rounds), options.cases):
         case = CASES[title]
+        # The server inherits these, and the load then moves to a core of its own.
+        os.sched_setaffinity(0, cores)
         with (
             tempfile.TemporaryDirectory() as folder,
             running(
                 f"{options.despina} {case.model}", write_repository(Path(folder, "m"))
             ) as server,
         ):
+            os.sched_setaffinity(0, [own_core])
             asyncio.run(peak(server, case, 1))
-            best, held = asyncio.run(peak(server, case, 5)), server.megabytes("VmRSS")
+            best, held = asyncio.run(peak(server, case, 4)), server.megabytes("VmRSS")
             useful = asyncio.run(flood(server, case, 10 * best, options.deadlines * case.deadline))
+            flooded = server.megabytes("VmRSS")
+            # On both sides of the flood, since a shared machine's speed drifts.
+            best = (best + asyncio.run(peak(server, case, 4))) / 2
             for measure, ours, usual in [
                 ("answers a second", useful, best),
-                ("resident MB", server.megabytes("VmRSS"), held),
+                ("resident MB", flooded, held),
             ]:
                 report.add(f"{title}: {measure}", report.ours, ours)
                 report.add(f"{title}: {measure}", report.peers[0], usual)
+    os.sched_setaffinity(0, [*cores, own_core])
     report.print()
 
 

@@ -177,3 +177,38 @@ def test_a_stream_may_rest_between_messages_but_not_inside_one(capped):
             received += stuck.recv(4096) or pytest.fail("it was closed")
         client.async_stream_infer("echo", client.tensors({"X": floats(2)}))
         assert arrivals().as_numpy("Y") == [2]
+
+
+def test_once_callers_give_up_as_their_turn_comes_the_newest_are_served_first(start, repository):
+    gated = "def answer(self, it):\n wait_for(f'{pb.get_model_dir()}/{read(it)[0]:.0f}')\n"
+    gated += " return report(0)"
+    folder = write_python(repository, "m", gated, outputs="JSON") / "1"
+    server, calls = start(), []
+
+    def submit():
+        calls.append(server.grpc.submit("m", {"X": floats(len(calls))}))
+
+    def running(others):
+        [path] = eventually(lambda: {it.stem for it in folder.glob("*.waiting")} - others)
+        return path
+
+    for count in range(6):
+        submit()
+        eventually(
+            lambda count=count: server.pending("m") == count and any(folder.glob("*.waiting"))
+        )
+    time.sleep(2)
+    (folder / "0").touch()
+    for number in (1, 2, 3):
+        assert running(set(map(str, range(number)))) == str(number)
+        calls[number].call.cancel()
+        if number == 3:
+            submit()
+            eventually(lambda: server.pending("m") == 3)
+        # On the same connection, so the cancellation has arrived by its end.
+        server.grpc.is_server_live()
+        (folder / str(number)).touch()
+    assert running(set("0123")) == "6"
+    for number in (6, 4, 5):
+        (folder / str(number)).touch()
+        calls[number].result(60)

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from harness import despina, identity, write_model
+from harness import despina, eventually, identity, write_model
 from llms import BOS, EOS, write_reciter
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
@@ -147,7 +147,8 @@ def test_settings_come_from_model_json_and_the_config(start, repository, tmp_pat
         server.http.unload_model(name)
         server.http.load_model(name)
         assert server.stream(name, {"text_input": text("1")}) == [{"text_output": [b"1abc"]}]
-    assert server.resources()["threads"] <= threads + 1
+    # Memory is handed back after an unload by a thread that lasts a moment.
+    eventually(lambda: server.resources()["threads"] <= threads + 1)
 
     (repository / "m/config.pbtxt").write_text(config + ' input { name: "text_inputs" }')
     assert "did you mean 'text_input'" in despina("check", repository).stdout

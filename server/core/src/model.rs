@@ -3,6 +3,7 @@
 use std::{any::Any, sync::Arc, time::Duration};
 
 use despina_proto::ModelConfig;
+use despina_tensor::{Error, Result};
 
 use crate::{
     Name, Reply, Request, Responses, Signature,
@@ -50,6 +51,18 @@ impl Model {
             self.scheduler.submit(job);
         }
         responses
+    }
+
+    /// For a frontend that is about to spend time on a request. Under overload, most of that would
+    /// be taken from the model for nothing.
+    pub fn check_load(&self) -> Result<()> {
+        match self.statistics.patience.admits() {
+            true => Ok(()),
+            false => Err(Error::unavailable(format!(
+                "model '{}' is overloaded, and callers are giving up in its queue; try again later, or add a server",
+                self.name()
+            ))),
+        }
     }
 
     pub fn name(&self) -> &Name {

@@ -13,6 +13,9 @@ use std::{
 
 /// Wasted runs in a row. Fewer may be chance.
 const EVIDENCE: u64 = 3;
+/// Of those who ask first, so many may queue for each that starts. That keeps the queue from emptying.
+const PLACES_A_START: u64 = 2;
+const MAX_PLACES: u64 = 256;
 
 #[derive(Default)]
 pub struct Patience {
@@ -20,6 +23,7 @@ pub struct Patience {
     /// In nanoseconds. An end of 0 means that nothing is known.
     start: AtomicU64,
     end: AtomicU64,
+    places: AtomicU64,
 }
 
 impl Patience {
@@ -27,6 +31,18 @@ impl Patience {
     pub fn hopeless(&self) -> Option<Range<Duration>> {
         let end = Some(self.end.load(Relaxed)).filter(|&end| end > 0)?;
         Some(Duration::from_nanos(self.start.load(Relaxed))..Duration::from_nanos(end))
+    }
+
+    /// Takes a place, if the model is overloaded.
+    pub(crate) fn admits(&self) -> bool {
+        let take = |places: u64| places.checked_sub(1);
+        self.hopeless().is_none() || self.places.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
+
+    pub(crate) fn note_started(&self) {
+        if self.hopeless().is_some() && self.places.load(Relaxed) < MAX_PLACES {
+            self.places.fetch_add(PLACES_A_START, Relaxed);
+        }
     }
 
     pub(crate) fn note_answered(&self) {
@@ -66,7 +82,9 @@ mod tests {
         assert_eq!(patience.hopeless(), None);
         waste(1, 90);
         assert_eq!(patience.hopeless(), Some(45 * MS..200 * MS));
+        patience.note_started();
+        assert_eq!([(); 3].map(|()| patience.admits()), [true, true, false]);
         patience.note_empty_queue();
-        assert_eq!(patience.hopeless(), None);
+        assert_eq!((patience.hopeless(), patience.admits()), (None, true));
     }
 }

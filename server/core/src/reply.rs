@@ -136,6 +136,7 @@ impl Reply {
 
     pub fn set_phases(&mut self, phases: Phases) {
         if self.phases.replace(phases).is_none() {
+            self.statistics.patience.note_started();
             self.statistics.leave_queue();
         }
     }

@@ -122,9 +122,13 @@ async fn accept(listener: &TcpListener, workers: &Workers, port: &Arc<Service>, 
                 };
                 let (port, closing) = (Arc::clone(port), workers.closing());
                 workers.spawn(async move {
-                    let patience = if refusal.is_some() { REFUSAL_TIME } else { Duration::MAX };
-                    let serving = connection::serve(stream, &port, closing, refusal.as_ref());
-                    let _ = timeout(patience, serving).await;
+                    match refusal {
+                        None => connection::serve(stream, &port, closing, None).await,
+                        Some(why) => {
+                            let refusing = connection::serve(stream, &port, closing, Some(&why));
+                            let _ = Box::pin(timeout(REFUSAL_TIME, refusing)).await;
+                        }
+                    }
                     drop(place);
                 });
             }

@@ -70,6 +70,7 @@ pub struct Prompt {
 
 pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, Fault> {
     let speaker = models::named(shared, fields)?;
+    speaker.model.check_load()?;
     let language = &*speaker.language;
     let (stream, echoes) = (
         fields.flag("stream")?.unwrap_or(false),

@@ -53,6 +53,7 @@ pub fn read(
 ) -> Result<(Pending, Arc<Model>, Request), Fault> {
     let Encoder { model, encoding, name } =
         models::encoder(shared, fields, kind == Kind::Embeddings)?;
+    model.check_load()?;
     let reader = encoding.reader(truncation(fields)?)?;
     let (inputs, form) = match kind {
         Kind::Embeddings => embeddings(shared, fields, &encoding, &reader)?,

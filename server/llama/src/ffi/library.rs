@@ -7,7 +7,6 @@ use std::{
 };
 
 use despina_tensor::{Error, Result};
-use llama_cpp_2::{LlamaBackendDeviceType, llama_backend::LlamaBackend};
 use llama_cpp_sys_2 as sys;
 
 thread_local! {
@@ -24,6 +23,21 @@ pub struct Gpu {
 }
 
 impl Gpu {
+    fn at(index: usize, kind: sys::ggml_backend_dev_type) -> Option<Self> {
+        let (mut free_bytes, mut total_bytes) = (0, 0);
+        // SAFETY: The index is below ggml's count of devices. They and their names last for ever.
+        let [name, description] = unsafe {
+            let device = sys::ggml_backend_dev_get(index);
+            if sys::ggml_backend_dev_type(device) != kind {
+                return None;
+            }
+            sys::ggml_backend_dev_memory(device, &mut free_bytes, &mut total_bytes);
+            [sys::ggml_backend_dev_name(device), sys::ggml_backend_dev_description(device)]
+                .map(|text| CStr::from_ptr(text).to_string_lossy())
+        };
+        Some(Self { name: format!("{name} ({description})"), free_bytes, index })
+    }
+
     pub(super) fn handle(&self) -> sys::ggml_backend_dev_t {
         // SAFETY: The index is from ggml's list of devices, which never shrinks.
         unsafe { sys::ggml_backend_dev_get(self.index) }
@@ -35,30 +49,27 @@ pub fn gpus() -> Vec<Gpu> {
     if start().is_err() {
         return Vec::new();
     }
-    let devices = llama_cpp_2::list_llama_ggml_backend_devices();
-    let of_kind = |kind| {
-        let found = devices.iter().filter(|device| device.device_type == kind);
-        Vec::from_iter(found.map(|gpu| Gpu {
-            name: format!("{} ({})", gpu.name, gpu.description),
-            free_bytes: gpu.memory_free,
-            index: gpu.index,
-        }))
-    };
-    match of_kind(LlamaBackendDeviceType::Gpu) {
-        none if none.is_empty() => of_kind(LlamaBackendDeviceType::IntegratedGpu),
+    // SAFETY: It takes nothing.
+    let count = unsafe { sys::ggml_backend_dev_count() };
+    let of_kind = |kind| Vec::from_iter((0..count).filter_map(|index| Gpu::at(index, kind)));
+    match of_kind(sys::GGML_BACKEND_DEVICE_TYPE_GPU) {
+        none if none.is_empty() => of_kind(sys::GGML_BACKEND_DEVICE_TYPE_IGPU),
         discrete => discrete,
     }
 }
 
 pub fn start() -> Result<()> {
-    static BACKEND: OnceLock<Result<LlamaBackend>> = OnceLock::new();
-    let started = BACKEND.get_or_init(|| {
+    static STARTED: OnceLock<Result<()>> = OnceLock::new();
+    let started = STARTED.get_or_init(|| {
         check_cpu()?;
         // SAFETY: `log` has the callback's type and uses no data. No other thread is in llama.cpp.
-        unsafe { sys::llama_log_set(Some(log), std::ptr::null_mut()) };
-        LlamaBackend::init().map_err(|error| Error::internal(format!("llama.cpp: {error}")))
+        unsafe {
+            sys::llama_log_set(Some(log), std::ptr::null_mut());
+            sys::llama_backend_init();
+        }
+        Ok(())
     });
-    started.as_ref().map(drop).map_err(Error::clone)
+    started.clone()
 }
 
 /// Gives what `call` gives, and the cause to quote if that means a failure.
@@ -93,5 +104,20 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
         // Each line begins with the name of a function.
         let cause = line.split_once(": ").map_or(line, |(_, cause)| cause);
         FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| cause.to_owned()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_device_is_found_by_its_kind() {
+        start().unwrap();
+        // SAFETY: It takes nothing.
+        let mut all = 0..unsafe { sys::ggml_backend_dev_count() };
+        let cpu = all.find_map(|index| Gpu::at(index, sys::GGML_BACKEND_DEVICE_TYPE_CPU)).unwrap();
+        assert!(cpu.name.starts_with("CPU (") && cpu.free_bytes > 0);
+        assert!(gpus().iter().all(|gpu| gpu.index != cpu.index));
     }
 }

@@ -1,5 +1,6 @@
-//! The calls into llama.cpp. Most go to its C interface, because `llama-cpp-2` does not show a
-//! model's window, ties a context to a borrowed model, and cannot say why a load failed.
+//! The calls into llama.cpp. They go to its C interface, because `llama-cpp-2` does not show a
+//! model's window, ties a context to a borrowed model, cannot say why a load failed, and doubles the
+//! C++ that is compiled.
 
 mod context;
 mod library;
