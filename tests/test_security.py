@@ -144,6 +144,13 @@ def test_a_flag_that_has_lost_its_key_does_not_take_the_next_flag(start):
     assert (server.process.wait(60), "x-secret" in server.log()) == (1, False)
 
 
+@pytest.mark.parametrize("flag", [["--api-key", "first"], ["--admin-key=first"]])
+def test_a_second_key_after_one_flag_is_not_taken_for_a_model(start, flag):
+    server = start(*flag, "x-secret==", wait=False)
+    assert (server.process.wait(60), "x-secret" in server.log()) == (1, False)
+    assert "repeat the flag" in server.log()
+
+
 def test_the_password_of_nats_stays_out_of_the_fullest_log(cluster):
     url = cluster.other_nats("--user=u", "--pass=x-secret").url.replace("//", "//u:x-secret@")
     assert "x-secret" not in cluster.gateway("--log-verbose=2", url=url).log()

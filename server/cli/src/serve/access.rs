@@ -1,6 +1,10 @@
 //! The flags that say who may call, and what a caller may bring.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use clap::{ArgAction::Set, Args, builder::BoolishValueParser};
 use despina_core::config::read_text;
@@ -50,6 +54,26 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
+    /// vLLM takes several keys after one flag. Taken for a model, the second would be logged, and sent to the hub.
+    pub fn refuse_stray_keys(&self, sources: &[String]) -> Result<()> {
+        let words: Vec<String> = env::args_os().map(|it| it.to_string_lossy().into()).collect();
+        let ends_in_key = |word: &str| {
+            let value = word.strip_prefix("--").and_then(|it| Some(it.split_once('=')?.1));
+            self.api_key.iter().chain(&self.admin_key).any(|key| key == value.unwrap_or(word))
+        };
+        let is_stray = |word: &String| {
+            let is_here = |path: &str| Path::new(path).exists();
+            let is_named = word.split_once('=').is_some_and(|(_, path)| is_here(path));
+            sources.contains(word) && !(word.contains('/') || is_here(word) || is_named)
+        };
+        match words.windows(2).any(|pair| ends_in_key(&pair[0]) && is_stray(&pair[1])) {
+            true => Err(Error::invalid(
+                "the word after a key is no path and no OWNER/NAME; repeat the flag for each key, or put the model before it",
+            )),
+            false => Ok(()),
+        }
+    }
+
     pub fn for_http_and_grpc(&self) -> Result<(Access, Access)> {
         let inference = keys(&self.api_key, &self.api_key_file)?;
         let access = Access::new(&inference, &keys(&self.admin_key, &self.admin_key_file)?)?;

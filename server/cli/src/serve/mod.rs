@@ -45,6 +45,7 @@ const REFERENCE_GRACE: Duration = Duration::from_secs(5);
 pub fn run(flags: Flags) -> Result<()> {
     let log = logging::start(flags.log.options())?;
     flags.unsupported.report()?;
+    flags.access.refuse_stray_keys(&flags.sources)?;
     // For the clients of object stores and of trace collectors.
     let _ = Arc::unwrap_or_clone(despina_plane::pem::provider()).install_default();
     despina_core::after_unload(crate::allocator::return_memory_soon);
