@@ -10,10 +10,11 @@ import itertools
 import json
 import os
 import random
+import re
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,7 @@ class Case:
     path: str
     body: Callable[[], dict[str, Any]]
     deadline: float = 1
+    keeps_connections: bool = True
 
 
 def words(count: int) -> str:
@@ -74,6 +76,7 @@ CASES = {
         3,
     ),
 }
+CASES["MiniLM, a connection for each"] = replace(CASES["MiniLM"], keeps_connections=False)
 
 
 def write_repository(folder: Path) -> Path:
@@ -95,19 +98,35 @@ def write_repository(folder: Path) -> Path:
     return folder
 
 
-async def call(server: Server, case: Case, deadline: float | None) -> bool:
-    """Over a bare socket, so that the load takes little of the server's CPU."""
-    body = json.dumps(case.body()).encode()
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(deadline):
-            reader, writer = await asyncio.open_connection(HOST, server.ports["http"])
-            with contextlib.closing(writer):
-                writer.write(
-                    f"POST {case.path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n".encode()
-                    + body
+class Pool:
+    """Bare sockets, so that the load takes little CPU. A caller that hangs up closes one."""
+
+    def __init__(self, server: Server, case: Case) -> None:
+        self.port, self.case = server.ports["http"], case
+        self.idle: list[tuple[asyncio.StreamReader, asyncio.StreamWriter]] = []
+
+    async def call(self, deadline: float | None) -> bool:
+        body = json.dumps(self.case.body()).encode()
+        request = f"POST {self.case.path} HTTP/1.1\r\ncontent-length: {len(body)}\r\n\r\n".encode()
+        with contextlib.suppress(TimeoutError), contextlib.ExitStack() as stack:
+            async with asyncio.timeout(deadline):
+                link = (
+                    self.idle.pop() if self.idle else await asyncio.open_connection(HOST, self.port)
                 )
-                return b" 200 " in await reader.readline()
-    return False
+                reader, writer = link
+                stack.callback(writer.close)
+                writer.write(request + body)
+                head = await reader.readuntil(b"\r\n\r\n")
+                await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
+            if self.case.keeps_connections:
+                stack.pop_all()
+                self.idle.append(link)
+            return head.startswith(b"HTTP/1.1 200 ")
+        return False
+
+    def close(self) -> None:
+        for _, writer in self.idle:
+            writer.close()
 
 
 async def peak(server: Server, case: Case, seconds: float) -> float:
@@ -116,9 +135,10 @@ async def peak(server: Server, case: Case, seconds: float) -> float:
 
     async def caller() -> int:
         count = 0
-        while time.monotonic() < began + seconds:
-            assert await call(server, case, None)
-            count += 1
+        with contextlib.closing(Pool(server, case)) as pool:
+            while time.monotonic() < began + seconds:
+                assert await pool.call(None)
+                count += 1
         return count
 
     return sum(await asyncio.gather(*(caller() for _ in range(8)))) / (time.monotonic() - began)
@@ -126,14 +146,15 @@ async def peak(server: Server, case: Case, seconds: float) -> float:
 
 async def flood(server: Server, case: Case, rate: float, seconds: float) -> float:
     """Counts the answers that come while the flood lasts."""
-    began = time.monotonic()
+    began, pool = time.monotonic(), Pool(server, case)
     calls: list[asyncio.Task[bool]] = []
     while (elapsed := time.monotonic() - began) < seconds:
         while len(calls) < elapsed * rate:
-            calls.append(asyncio.create_task(call(server, case, case.deadline)))
+            calls.append(asyncio.create_task(pool.call(case.deadline)))
         await asyncio.sleep(0.005)
     useful = sum(it.done() and it.result() for it in calls)
     await asyncio.gather(*calls)
+    pool.close()
     return useful / seconds
 
 

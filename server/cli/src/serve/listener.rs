@@ -8,7 +8,7 @@ use std::{
 };
 
 use despina_tensor::{Error, Result};
-use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::{
     net::TcpListener,
     sync::Semaphore,
@@ -90,6 +90,9 @@ fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)>
     socket.set_reuse_address(port != 0)?;
     socket.set_reuse_port(shared)?;
     socket.set_nonblocking(true)?;
+    // Its connections inherit these, which saves each of them three system calls.
+    socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&KEEPALIVE)?;
     socket.bind(&address.into())?;
     // Its connections inherit this, so that a later server can have the port while they linger.
     socket.set_reuse_address(true)?;
@@ -105,10 +108,6 @@ async fn accept(listener: &TcpListener, workers: &Workers, port: &Arc<Service>, 
         // The stream leaves this runtime, to be registered with its worker's.
         match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
             Ok(stream) => {
-                let _ = (
-                    stream.set_nodelay(true),
-                    SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE),
-                );
                 let (place, refusal) = match Arc::clone(&places).try_acquire_owned() {
                     Ok(place) => (place, None),
                     Err(_) => {
@@ -139,5 +138,20 @@ async fn accept(listener: &TcpListener, workers: &Workers, port: &Arc<Service>, 
                 tokio::time::sleep(Duration::from_millis(200)).await;
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_inherits_the_options_of_its_port() {
+        let (socket, address) = bind("127.0.0.1", 0, false).unwrap();
+        socket.listen(1).and_then(|()| socket.set_nonblocking(false)).unwrap();
+        let _client = std::net::TcpStream::connect(address).unwrap();
+        let (accepted, _) = socket.accept().unwrap();
+        assert!(accepted.tcp_nodelay().unwrap() && accepted.keepalive().unwrap());
+        assert_eq!(accepted.tcp_keepalive_time().unwrap(), Duration::from_secs(120));
     }
 }
