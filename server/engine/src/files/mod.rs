@@ -108,10 +108,12 @@ impl Tensors {
     /// Checks that the tensor lies inside its file.
     fn insert(&mut self, name: String, stored: Stored) -> Result<()> {
         let (unit, unit_bytes) = stored.format.stored_unit();
-        let count = stored.dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim));
-        let end = count
-            .filter(|_| stored.dims.last().is_none_or(|depth| depth % unit == 0))
-            .and_then(|count| (count / unit).checked_mul(unit_bytes))
+        // No product of its dimensions may overflow, even if one of them is 0.
+        let most =
+            stored.dims.iter().try_fold(unit_bytes, |most, &dim| most.checked_mul(dim.max(1)));
+        let end = most
+            .filter(|_| stored.dims.last().unwrap_or(&1) % unit == 0)
+            .map(|_| stored.dims.iter().product::<usize>() / unit * unit_bytes)
             .and_then(|byte_size| stored.offset.checked_add(byte_size as u64));
         let (file, quoted) = (&stored.file, Quoted(&name));
         match end {
