@@ -56,7 +56,7 @@ impl Model {
     /// For a frontend that is about to spend time on a request. Under overload, most of that would
     /// be taken from the model for nothing.
     pub fn check_load(&self) -> Result<()> {
-        match self.statistics.patience.admits() {
+        match self.statistics.patience.admits(self.statistics.pending()) {
             true => Ok(()),
             false => Err(Error::unavailable(format!(
                 "model '{}' is overloaded, and callers are giving up in its queue; try again later, or add a server",

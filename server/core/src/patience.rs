@@ -16,6 +16,8 @@ const EVIDENCE: u64 = 3;
 /// Of those who ask first, so many may queue for each that starts. That keeps the queue from emptying.
 const PLACES_A_START: u64 = 2;
 const MAX_PLACES: u64 = 256;
+/// A shorter queue needs no places. Only a start makes them, so an empty one would never get any.
+const SHORT_QUEUE: u64 = 16;
 
 #[derive(Default)]
 pub struct Patience {
@@ -34,9 +36,11 @@ impl Patience {
     }
 
     /// Takes a place, if the model is overloaded.
-    pub(crate) fn admits(&self) -> bool {
+    pub(crate) fn admits(&self, queued: u64) -> bool {
         let take = |places: u64| places.checked_sub(1);
-        self.hopeless().is_none() || self.places.fetch_update(Relaxed, Relaxed, take).is_ok()
+        queued < SHORT_QUEUE
+            || self.hopeless().is_none()
+            || self.places.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
     pub(crate) fn note_started(&self) {
@@ -82,9 +86,10 @@ mod tests {
         assert_eq!(patience.hopeless(), None);
         waste(1, 90);
         assert_eq!(patience.hopeless(), Some(45 * MS..200 * MS));
+        assert_eq!([0, 15, 16].map(|queued| patience.admits(queued)), [true, true, false]);
         patience.note_started();
-        assert_eq!([(); 3].map(|()| patience.admits()), [true, true, false]);
+        assert_eq!([16; 3].map(|queued| patience.admits(queued)), [true, true, false]);
         patience.note_empty_queue();
-        assert_eq!((patience.hopeless(), patience.admits()), (None, true));
+        assert_eq!((patience.hopeless(), patience.admits(16)), (None, true));
     }
 }
