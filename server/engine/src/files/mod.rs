@@ -112,7 +112,7 @@ impl Tensors {
         let most =
             stored.dims.iter().try_fold(unit_bytes, |most, &dim| most.checked_mul(dim.max(1)));
         let end = most
-            .filter(|_| stored.dims.last().unwrap_or(&1) % unit == 0)
+            .filter(|_| stored.dims.last().unwrap_or(&1).is_multiple_of(unit))
             .map(|_| stored.dims.iter().product::<usize>() / unit * unit_bytes)
             .and_then(|byte_size| stored.offset.checked_add(byte_size as u64));
         let (file, quoted) = (&stored.file, Quoted(&name));
