@@ -184,14 +184,15 @@ def test_a_stream_that_every_worker_refuses_gets_a_status(cluster, repository):
     cluster.worker("a", "--max-queue-size=1", "--max-num-seqs=1")
     gateway = cluster.gateway()
     body = {"model": "m", "prompt": "a", "max_tokens": 2000, "n": 64, "ignore_eos": True}
-    outcomes = [post(gateway, "/v1/completions", body | {"stream": True}) for _ in range(3)]
-    assert (outcomes[0][0], outcomes[2][0]) == (200, 503)
-    assert b"queue is full" in outcomes[2][2].read()
+    body |= {"stream": True}
+    # Once it has a token, it has left the queue.
+    assert post(gateway, "/v1/completions", body)[2].readline().startswith(b"data: ")
+    queued, refused = [post(gateway, "/v1/completions", body) for _ in range(2)]
+    assert (queued[0], refused[0]) == (200, 503)
+    assert b"queue is full" in refused[2].read()
     cluster.worker("b")
     await_workers(gateway, 2)
-    assert [
-        post(gateway, "/v1/completions", body | {"stream": True}, it)[0] for it in ("a", None)
-    ] == [503, 200]
+    assert [post(gateway, "/v1/completions", body, it)[0] for it in ("a", None)] == [503, 200]
 
 
 def test_reloads_and_a_stopping_worker_lose_no_request(cluster, repository):
