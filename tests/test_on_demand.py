@@ -194,6 +194,22 @@ def test_unloading_returns_memory_to_the_system(start, repository, without_onnxr
         eventually(lambda: server.resources()["megabytes"] < idle + 25, 15)
 
 
+def test_unloading_returns_what_the_runs_took_however_often(start, repository):
+    text = """(float[1] X) => (float[1] Y) <int64[1] one = {1}> {
+        size = Cast<to = 7>(X) wide = Expand(X, size) top = ReduceMax(wide)
+        Y = Reshape(top, one) }"""
+    write_model(repository, "m", text, f"{UNBATCHED} instance_group {{ count: 4 kind: KIND_CPU }}")
+    server, left = start("--model-control-mode=explicit"), []
+    for _ in range(12):
+        server.grpc.load_model("m")
+        sizes = [MIB // 2, MIB, 2 * MIB, 3 * MIB] * 4 if left else [1]
+        calls = [server.grpc.submit("m", {"X": floats(size)}) for size in sizes]
+        assert [call.result().as_numpy("Y")[0] for call in calls] == sizes
+        server.grpc.unload_model("m")
+        left.append(server.resources()["megabytes"])
+    eventually(lambda: server.resources()["megabytes"] < left[0] + 10, 15)
+
+
 def test_a_reload_that_does_not_fit_leaves_the_model_serving(start, repository):
     grow = "def initialize(self, it): self.held = b'1' * str(it).count('LARGE') * (90 << 20)\n"
     write_python(repository, "m", grow + ECHO)

@@ -71,6 +71,27 @@ pub fn allow_huge_pages() {
     }
 }
 
+/// Libraries such as ONNX Runtime allocate from glibc, which has up to eight heaps for each core. Left to
+/// itself, it comes to keep up to 64 MiB of freed memory at the end of each, where `malloc_trim` does not
+/// reach. A reloaded model's threads get other heaps, so the process would grow with its reloads.
+pub fn limit_what_glibc_keeps() {
+    #[cfg(target_env = "gnu")]
+    {
+        let tunables = std::env::var("GLIBC_TUNABLES").unwrap_or_default();
+        // Setting the first stops the second from rising, so that one is given its highest value.
+        for (parameter, name, bytes) in [
+            (libc::M_TRIM_THRESHOLD, "trim_threshold", 1 << 20),
+            (libc::M_MMAP_THRESHOLD, "mmap_threshold", 32 << 20),
+        ] {
+            let variable = format!("MALLOC_{}_", name.to_uppercase());
+            if !tunables.contains(name) && std::env::var_os(variable).is_none() {
+                // SAFETY: it takes no pointer, and no other thread has been started.
+                unsafe { libc::mallopt(parameter, bytes) };
+            }
+        }
+    }
+}
+
 /// mimalloc gives freed memory back only in the course of later work, of which an idle server has none.
 pub fn return_memory_soon() {
     static ASKED: AtomicUsize = AtomicUsize::new(0);

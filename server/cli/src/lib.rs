@@ -68,6 +68,7 @@ const SECRETS: [&str; 4] =
 pub fn main() -> ! {
     process::prepare();
     allocator::allow_huge_pages();
+    allocator::limit_what_glibc_keeps();
     #[cfg(feature = "llama-cpp")]
     despina_llm::allow_rehearsals();
     let matches = Command::command().mut_subcommand("serve", with_environment).get_matches();
