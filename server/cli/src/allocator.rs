@@ -82,6 +82,9 @@ pub fn limit_what_glibc_keeps() {
         for (parameter, name, bytes) in [
             (libc::M_TRIM_THRESHOLD, "trim_threshold", 1 << 20),
             (libc::M_MMAP_THRESHOLD, "mmap_threshold", 32 << 20),
+            // A small block in a fast bin parts free memory from a heap's end. `malloc_trim` joins the
+            // two, and then returns neither.
+            (libc::M_MXFAST, "mxfast", 0),
         ] {
             let variable = format!("MALLOC_{}_", name.to_uppercase());
             if !tunables.contains(name) && std::env::var_os(variable).is_none() {
