@@ -9,7 +9,7 @@ import signal
 import subprocess
 import uuid
 
-from harness import Server, eventually
+from harness import PATIENCE, Server, eventually
 from llms import architecture, write_folder
 
 PATH = os.environ["PATH"] + ":/usr/sbin"
@@ -89,9 +89,10 @@ def await_workers(gateway, count, model="m"):
     eventually(lambda: metric(gateway, "cluster_workers", model) == count)
 
 
-def post(member, path, body, pin=None):
+def post(member, path, body, pin=None, seconds=PATIENCE):
     """The status, the worker that is named, and the response, which has not been read."""
     connection = member.connect()
+    connection.timeout = seconds
     member.cleanup.callback(connection.close)
     connection.request("POST", path, json.dumps(body), {HEADER: pin} if pin else {})
     response = connection.getresponse()
