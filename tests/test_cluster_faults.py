@@ -24,7 +24,7 @@ def body(seed, max_tokens=300):
 
 
 def stream(server, request):
-    # The last stream in a queue waits for all the others, which takes over a minute on two slow cores.
+    # The last in a queue waits for all the others, which takes over a minute on two slow cores.
     status, _, response = post(server, "/v1/completions", request, seconds=5 * PATIENCE)
     with contextlib.closing(response):
         lines = response.read().splitlines()
