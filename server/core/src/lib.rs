@@ -28,6 +28,7 @@ pub mod spelling;
 mod stand_in;
 pub mod statistics;
 pub mod tasks;
+mod tenant;
 #[cfg(test)]
 mod testing;
 pub mod trace;
@@ -43,6 +44,7 @@ pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, 
 pub use sequence::{Sequence, SequenceId};
 pub use signature::{Signature, TensorSpec};
 pub use stand_in::Interface;
+pub use tenant::Tenant;
 
 /// The Python environment that this program was installed in, if it came as a wheel.
 pub fn own_environment() -> Option<std::path::PathBuf> {

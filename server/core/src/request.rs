@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use despina_tensor::{Error, Lease, Outbox, Quoted, Result, Tensor};
 
-use crate::trace::Trace;
+use crate::{Tenant, trace::Trace};
 
 /// The name of a model, tensor or parameter. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;
@@ -129,6 +129,8 @@ pub struct Named {
 #[derive(Debug, Default)]
 pub struct Request {
     pub id: Name,
+    /// A frontend sets it from the caller's key. A model passes it on to those that it calls.
+    pub tenant: Tenant,
     pub inputs: Vec<Named>,
     /// Empty means every output.
     pub outputs: Vec<RequestedOutput>,

@@ -104,6 +104,7 @@ impl Worker {
             outputs.iter().map(|name| RequestedOutput { name: name.into(), ..Default::default() });
         let responses = entry.model.submit(Request {
             id: id.into(),
+            tenant: Default::default(),
             inputs,
             outputs: outputs.collect(),
             parameters,

@@ -201,9 +201,10 @@ impl<'a> Run<'a> {
             }
         }
         let outputs = graph.steps[at].outputs.iter().filter(|output| self.needed[output.1]);
-        let Request { id, parameters, priority, timeout, trace, .. } = &self.request;
+        let Request { id, tenant, parameters, priority, timeout, trace, .. } = &self.request;
         let mut request = Request {
             id: id.clone(),
+            tenant: *tenant,
             inputs,
             outputs: outputs.map(|output| RequestedOutput::named(output.0.clone())).collect(),
             parameters: parameters.clone(),
