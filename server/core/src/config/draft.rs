@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     fmt::{self, Display},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use despina_proto::ModelConfig;
@@ -25,6 +25,8 @@ pub struct Draft {
     /// JSON has no positions, so its top-level fields are listed here.
     json_fields: Vec<String>,
     findings: Vec<Finding>,
+    /// What the backend has named with [`Self::reads`].
+    pub named_files: Vec<PathBuf>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -89,12 +91,19 @@ impl Draft {
             positions,
             json_fields: Vec::new(),
             findings: Vec::new(),
+            named_files: Vec::new(),
         }
     }
 
     /// Tells a top-level field that was set to its default from one that was left out.
     pub fn is_written(&self, field: &str) -> bool {
         self.positions.contains_key(field) || self.json_fields.iter().any(|name| name == field)
+    }
+
+    /// Names a file or folder that the model is loaded from and that may lie outside its own folder.
+    /// A backend calls this before it first reads there.
+    pub fn reads(&mut self, path: &Path) {
+        self.named_files.push(path.to_owned());
     }
 
     pub fn error(&mut self, path: &str, message: impl Display) {
