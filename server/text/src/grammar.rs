@@ -6,6 +6,7 @@ use std::{
     thread,
 };
 
+use despina_core::Tenant;
 use despina_tensor::{Error, Result};
 use llguidance::{
     Matcher, ParserFactory,
@@ -28,7 +29,14 @@ const MAX_MESSAGE_BYTES: usize = 600;
 #[derive(Default)]
 pub struct Grammars {
     factory: OnceLock<Result<ParserFactory>>,
-    latest: Mutex<VecDeque<(String, Arc<Mutex<Matcher>>)>>,
+    latest: Mutex<VecDeque<(CacheKey, Arc<Mutex<Matcher>>)>>,
+}
+
+/// The time of an answer shows whether its grammar was cached, so each tenant has its own entries.
+#[derive(Clone, PartialEq)]
+struct CacheKey {
+    scope: [u8; 16],
+    lark: String,
 }
 
 /// Where one answer stands in its grammar. Clones share what they learn about the vocabulary.
@@ -37,25 +45,27 @@ pub struct Guide(Matcher);
 
 impl Language {
     /// May take a second, so it belongs on a thread that nothing else waits for.
-    pub fn guide(&self, constraint: &Constraint) -> Result<Guide> {
-        let (lark, latest) = (constraint.to_lark(), &self.grammars.latest);
+    pub fn guide(&self, constraint: &Constraint, tenant: Tenant) -> Result<Guide> {
+        let lark = constraint.to_lark();
         if lark.len() > MAX_CONSTRAINT_BYTES {
             return Err(Error::invalid(format!(
                 "it has {} bytes, over the limit of {MAX_CONSTRAINT_BYTES}",
                 lark.len()
             )));
         }
+        let key = CacheKey { scope: tenant.cache_scope(), lark };
+        let latest = &self.grammars.latest;
         let mut cache = latest.lock();
-        let known = cache.iter().position(|entry| entry.0 == lark).and_then(|at| cache.remove(at));
+        let known = cache.iter().position(|entry| entry.0 == key).and_then(|at| cache.remove(at));
         cache.extend(known.clone());
         drop(cache);
         let matcher = match known {
             Some((_, matcher)) => matcher,
             None => {
                 constraint.screen()?;
-                let matcher = Arc::new(Mutex::new(self.compile(&lark)?));
+                let matcher = Arc::new(Mutex::new(self.compile(&key.lark)?));
                 let mut cache = latest.lock();
-                cache.push_back((lark, Arc::clone(&matcher)));
+                cache.push_back((key, Arc::clone(&matcher)));
                 let excess = cache.len().saturating_sub(CACHED_GRAMMARS);
                 cache.drain(..excess);
                 matcher

@@ -1,6 +1,6 @@
 //! What one request asks for, read from its tensors and parameters.
 
-use despina_core::{Named, Parameter, Request, RequestedOutput, spelling};
+use despina_core::{Named, Parameter, Request, RequestedOutput, Tenant, spelling};
 use despina_tensor::{DataType, Error, Quoted, Result, strings};
 use despina_text::{Fault, Fields, Guide, Language, Sampling, Token, check_logprob_count};
 use serde_json::{Map, Value};
@@ -21,6 +21,7 @@ const ALIASES: [(&str, &str); 4] = [
 ];
 
 pub struct Order {
+    pub tenant: Tenant,
     pub prompt: Vec<Token>,
     pub sampling: Sampling,
     pub seed: u64,
@@ -62,6 +63,7 @@ impl Order {
         outputs: &[RequestedOutput],
         language: &Language,
     ) -> Result<Self, Fault> {
+        let tenant = request.tenant;
         let (prompt, mut fields) = gather(request)?;
         let mut sampling = language.defaults.read(&mut fields, language.vocabulary)?;
         // A request that names no outputs has them all listed, and one that names some means them.
@@ -129,6 +131,7 @@ impl Order {
             spellings.map(|word| language.tokenizer.encode(&word, false)).collect::<Result<_>>()?;
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         Ok(Self {
+            tenant,
             prompt,
             sampling,
             seed,
@@ -141,6 +144,12 @@ impl Order {
             guide: None,
             leg: None,
         })
+    }
+
+    /// Requests share pages of the prefix cache only if this is equal. The tenant's part has a fixed
+    /// length, so no `cache_salt` reaches another tenant's pages.
+    pub fn prefix_salt(&self) -> Vec<u8> {
+        [&self.tenant.cache_scope(), self.sampling.cache_salt.as_bytes()].concat()
     }
 
     /// What a choice has generated elsewhere. `None` if it has finished there.
@@ -237,6 +246,7 @@ fn small(name: &str, bytes: &[u8]) -> Result<(), Fault> {
 impl Order {
     pub fn of(prompt: Vec<Token>, sampling: Sampling) -> Self {
         Self {
+            tenant: Tenant::default(),
             prompt,
             seed: sampling.seed.unwrap_or(0),
             max_tokens: sampling.max_tokens.unwrap_or(0),

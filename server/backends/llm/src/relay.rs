@@ -71,8 +71,8 @@ impl Relay {
 
     /// The prompt's pages, as far as the next leg could take them from a cache.
     pub fn chain(&self) -> Vec<Prefix> {
-        let Order { prompt, sampling, .. } = &*self.answer.order;
-        Prefix::chain(sampling.cache_salt.as_bytes(), prompt)
+        let order = &*self.answer.order;
+        Prefix::chain(&order.prefix_salt(), &order.prompt)
     }
 
     /// Whether the next leg must compute every token of the prompt, to score it.
@@ -108,7 +108,7 @@ impl Relay {
             Named { name: "sampling_parameters".into(), tensor: brief },
             Named { name: "input_ids".into(), tensor: Tensor::of_elements(DataType::Int32, ids)? },
         ];
-        Ok(Request { inputs, is_relayed: true, ..Request::default() })
+        Ok(Request { tenant: order.tenant, inputs, is_relayed: true, ..Request::default() })
     }
 
     /// Takes a worker's response.
@@ -165,6 +165,7 @@ pub(crate) fn order(request: &Request, language: &Language) -> Result<Order> {
     }
     let (echo, returns, leg) = (String::new(), Returns::default(), Some(leg));
     Ok(Order {
+        tenant: request.tenant,
         prompt,
         sampling,
         seed,

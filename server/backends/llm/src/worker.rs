@@ -160,7 +160,7 @@ fn read(
             Ok(order) => {
                 // A salt of its own still lets a request's choices share, and lets it resume.
                 let salt = match shares_prefixes {
-                    true => order.sampling.cache_salt.as_bytes().into(),
+                    true => order.prefix_salt().into(),
                     false => number.to_le_bytes().into(),
                 };
                 let next = Ready { order, salt, reply, place, compiled: None };
@@ -185,7 +185,7 @@ fn compile(uncompiled: &mpsc::Receiver<Ready>, ready: &mpsc::Sender<Arrival>, la
         }
         let constraint =
             next.order.sampling.constraint.as_ref().filter(|_| !next.reply.is_cancelled());
-        match constraint.map(|constraint| language.guide(constraint)) {
+        match constraint.map(|constraint| language.guide(constraint, next.order.tenant)) {
             Some(Ok(guide)) => {
                 (next.order.guide, next.compiled) = (Some(guide), Some(Arc::clone(&compiled)));
                 let _ = ready.send(Arrival::Request(Box::new(next)));

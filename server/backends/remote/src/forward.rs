@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Instant};
 
 use despina_client::Client;
 use despina_core::{
-    Named, Reply, Request, Response,
+    Named, Reply, Request, Response, Tenant,
     backend::{Alive, Context, Job, Scheduler},
     scheduler::Backlog,
     statistics::Phases,
@@ -13,6 +13,9 @@ use despina_tensor::{Result, Shape, Tensor};
 use tokio::runtime::Handle;
 
 use crate::{convert, target::Target};
+
+/// Lets another Despina keep our callers apart, though they all come with our one key.
+const TENANT_HEADER: &str = "despina-tenant";
 
 pub struct Forwarder {
     runtime: Handle,
@@ -100,13 +103,17 @@ impl Link {
 
     fn translate(
         &self,
-        Request { id, inputs, parameters, priority, timeout, trace, .. }: Request,
+        Request { id, tenant, inputs, parameters, priority, timeout, trace, .. }: Request,
         reply: &Reply,
     ) -> Result<despina_client::Request> {
         let mut request = despina_client::Request::new(&self.target.model).id(id.as_str());
         request = self.target.version.into_iter().fold(request, despina_client::Request::version);
         for (name, value) in trace.iter().flat_map(|trace| trace.headers()) {
             request = request.header(name, value);
+        }
+        if tenant != Tenant::default() {
+            let hex = String::from_iter(tenant.to_bytes().iter().map(|byte| format!("{byte:02x}")));
+            request = request.header(TENANT_HEADER, hex);
         }
         for Named { name, tensor } in inputs {
             let bytes = tensor.buffer().to_bytes();

@@ -5,7 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use despina_core::Models;
+use despina_core::{Models, Tenant};
 use despina_text::{Fault, Fields};
 use serde_json::json;
 
@@ -35,8 +35,9 @@ impl Connector {
         fields.flag("stream")?;
         fields.take("stream_options");
         fields.set("stream", true.into());
-        let asked = request::read(&self.0, Kind::Chat, &mut fields)?.compiled()?;
-        Ok(Chat { writer: Writer::new(Generation::start(asked)?, id), has_begun: false })
+        let tenant = Tenant::default();
+        let asked = request::read(&self.0, Kind::Chat, &mut fields)?.compiled(tenant)?;
+        Ok(Chat { writer: Writer::new(Generation::start(asked, tenant)?, id), has_begun: false })
     }
 }
 

@@ -7,7 +7,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use despina_core::{Event, Response, Responses};
+use despina_core::{Event, Request, Response, Responses, Tenant};
 use despina_tensor::{Error, Result, strings};
 use despina_text::{Language, Sampling, Scored};
 
@@ -88,13 +88,14 @@ impl Generation {
         Asked {
             kind, speaker, prompts, requests, sampling, stream, include_usage, outline, ..
         }: Asked,
+        tenant: Tenant,
     ) -> Result<Self> {
         let (mut calls, choices) = (VecDeque::new(), prompts.len() * sampling.n);
         let (prompts, is_ours) =
             (Vec::from_iter(prompts.into_iter().map(Arc::new)), Dialect::is_ours(&speaker.model));
         let each = choices / requests.len();
         for (first_index, request) in (0..).step_by(each).zip(requests) {
-            let mut responses = speaker.model.submit(request);
+            let mut responses = speaker.model.submit(Request { tenant, ..request });
             let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(Event::End(Err(error))) => return Err(error),
                 Poll::Ready(event) => Some(event),

@@ -27,7 +27,7 @@ mod vectors;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use despina_core::Models;
+use despina_core::{Models, Tenant};
 use despina_tensor::{Error, Quoted};
 use despina_text::{Fault, Fields};
 use despina_web::{
@@ -157,6 +157,7 @@ impl OpenAi {
             response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
             return Ok(response);
         }
+        let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
         let json = match route {
             Route::Models => {
                 let shared = Arc::clone(&self.shared);
@@ -176,18 +177,19 @@ impl OpenAi {
             Route::Generate(kind) => {
                 let read =
                     move |shared: &Shared, fields: &mut Fields| request::read(shared, kind, fields);
-                let generation = self.start(self.prepare(head, body, read).await?).await?;
+                let generation = self.start(self.prepare(head, body, read).await?, tenant).await?;
                 return answer::answer(generation, &self.offload).await;
             }
             Route::Respond => {
                 let (asked, settings) = self.prepare(head, body, responses::read).await?;
-                return responses::answer(self.start(asked).await?, settings, &self.offload).await;
+                let generation = self.start(asked, tenant).await?;
+                return responses::answer(generation, settings, &self.offload).await;
             }
             Route::Vectors(kind) => {
                 let read =
                     move |shared: &Shared, fields: &mut Fields| vectors::read(shared, kind, fields);
                 let (pending, model, request) = self.prepare(head, body, read).await?;
-                let responses = model.submit(request);
+                let responses = model.submit(despina_core::Request { tenant, ..request });
                 drop(model);
                 let response = responses.single().await?;
                 self.offload.run(response.byte_size(), move || pending.finish(&response)).await?
@@ -196,15 +198,15 @@ impl OpenAi {
         Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
     }
 
-    async fn start(&self, mut asked: Asked) -> Result<Generation, Fault> {
+    async fn start(&self, mut asked: Asked, tenant: Tenant) -> Result<Generation, Fault> {
         if asked.constrained_by.is_some() {
             let inputs = asked.requests.iter().take(1).flat_map(|request| &request.inputs);
             let mut options = inputs.filter(|input| input.name == "sampling_parameters");
             let is_bulky = options.any(|it| it.tensor.buffer().len() > BULKY_GRAMMAR_BYTES);
             let lane = if is_bulky { &self.bulky } else { &self.grammars };
-            asked = lane.run(usize::MAX, move || Ok(asked.compiled())).await??;
+            asked = lane.run(usize::MAX, move || Ok(asked.compiled(tenant))).await??;
         }
-        Ok(Generation::start(asked)?)
+        Ok(Generation::start(asked, tenant)?)
     }
 
     /// Templates and tokenizers take milliseconds, so they never run on a connection's thread.

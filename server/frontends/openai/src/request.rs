@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use despina_core::Request;
+use despina_core::{Request, Tenant};
 use despina_tensor::Quoted;
 use despina_text::{Constraint, Fault, Fields, Language, Sampling, Token, check_logprob_count};
 use serde_json::Value;
@@ -44,11 +44,11 @@ pub struct Asked {
 impl Asked {
     /// Compiles its constraint, so that a fault in that comes before the stream. The model then
     /// finds it in the cache.
-    pub fn compiled(self) -> Result<Self, Fault> {
+    pub fn compiled(self, tenant: Tenant) -> Result<Self, Fault> {
         if let Some((constraint, field)) =
             self.sampling.constraint.as_ref().zip(self.constrained_by.as_ref())
         {
-            self.speaker.language.guide(constraint).map_err(|error| Fault {
+            self.speaker.language.guide(constraint, tenant).map_err(|error| Fault {
                 error: error.context(format_args!("{} cannot be used", Quoted(field))),
                 field: Some(field.clone()),
                 code: None,
