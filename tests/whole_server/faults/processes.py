@@ -1,0 +1,124 @@
+"""Processes that are killed or told to stop."""
+
+import contextlib
+import os
+import re
+import signal
+
+from pythons import is_running, workers
+
+from ..call import Violation
+from ..deployment import until
+from .fault import Fault, fault, says
+
+
+@fault
+class KillPython(Fault):
+    """A Python model's processes on one server get SIGKILL."""
+
+    def __init__(self, scenario, model=None):
+        super().__init__(scenario)
+        self.model = model or scenario.dice.choice([m for m in scenario.models if m.is_python])
+        self.killed = []
+
+    async def strike(self, run):
+        deployment = run.deployment
+        async with deployment.lock:
+            for pid in workers(deployment.holders[self.model.site][0]):
+                if deployment.signal("pid", self.model.name, str(pid)).exists():
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
+                    self.killed.append(pid)
+            await self.recover(run)
+
+    async def recover(self, run):
+        await until(lambda: not any(map(is_running, self.killed)), "the killed process to go")
+
+    def allows(self, call):
+        return self.reaches(call.model) and says(call, "Python process")
+
+    def ends_sequences_of(self, model):
+        return self.reaches(model)
+
+
+@fault
+class KillWorker(Fault):
+    """One of a cluster's workers gets SIGKILL. Only streams and sequences may notice."""
+
+    @classmethod
+    def fits(cls, scenario):
+        return scenario.sites[0].is_cluster
+
+    def __init__(self, scenario):
+        super().__init__(scenario)
+        self.site = scenario.sites[0]
+
+    def reaches(self, model):
+        return any(part.site is self.site for part in model.parts())
+
+    async def strike(self, run):
+        async with run.deployment.lock:
+            member = run.deployment.holders[self.site][1]
+            member.is_ended = True
+            member.close()
+
+    async def recover(self, run):
+        deployment = run.deployment
+        holders = deployment.holders[self.site]
+        gateway = deployment.entry(self.site)
+        await until(lambda: not re.search(r"cluster_workers\S* 2", gateway.metrics()), "its loss")
+        deployment.may_serve_files_on_disk(self.site.models)
+        holders[1] = await deployment.launch(
+            holders[1].name, holders[1].repository, holders[1].flags
+        )
+
+    def allows(self, call):
+        # A generation moves to the other worker, and a stream of tensors cannot.
+        is_stream = call.model.is_decoupled and not call.question.can_stream
+        may_notice = is_stream or call.model.is_stateful
+        return self.reaches(call.model) and may_notice and says(call, "worker")
+
+    def ends_sequences_of(self, model):
+        return self.reaches(model)
+
+
+class Stop(Fault):
+    """A server gets SIGTERM, and must finish what it has begun. Every scenario ends with this."""
+
+    def __init__(self, scenario):
+        super().__init__(scenario)
+        self.site = scenario.dice.choice(scenario.sites)
+        roles = ["worker", "gateway"] if self.site.is_cluster else ["server"]
+        self.is_worker = scenario.dice.pick("stop signal to", roles) == "worker"
+        # The ids of the calls that are known to have been accepted.
+        self.accepted = set()
+
+    def reaches(self, model):
+        return any(part.site is self.site for part in model.parts())
+
+    async def strike(self, run):
+        deployment = run.deployment
+        holder = deployment.holders[self.site][0]
+        self.member = holder if self.is_worker else deployment.entry(self.site)
+        self.member.is_ended = True
+        self.member.process.terminate()
+
+    async def recover(self, run):
+        await until(lambda: self.member.process.poll() is not None, "the server to stop")
+        if status := self.member.process.returncode:
+            raise Violation("a stop that failed", f"{self.member.name} exited with {status}")
+        self.accepted = run.deployment.ids_that_ran()
+
+    def allows(self, call):
+        if not self.reaches(call.model) or (self.is_worker and not call.model.is_stateful):
+            return False
+        if call.model.site is self.site:
+            has_begun = call.responses or call.id in self.accepted
+            return not has_begun and says(call, "shutting down|no connection")
+        return says(call, r"shutting down|127\.0\.0\.1:\d+")
+
+    def ends_sequences_of(self, model):
+        return self.reaches(model)
+
+    def __str__(self):
+        return f"Stop of {'a worker' if self.is_worker else 'the entry'} of {self.site.name}"

@@ -1,0 +1,48 @@
+"""A server with no faults, keys or caches, which tells what a request gets alone and directly."""
+
+import json
+import shutil
+
+from harness import Server
+
+
+class Reference:
+    def __init__(self, deployment):
+        self.deployment = deployment
+        self.repository = deployment.folder / "reference"
+        self.server = None
+        self.answers = {}
+
+    def ask(self, model, edition, question):
+        """The unstreamed answer on OpenAI's API, from that edition of the model."""
+        body = question.body | {"model": self.load(model, edition)}
+        key = json.dumps(body)
+        if key not in self.answers:
+            status, self.answers[key] = self.server.call(question.path, body)
+            assert status == 200, self.answers[key]
+        return self.answers[key]
+
+    def load(self, model, edition):
+        name = f"{model.name}_edition{edition}"
+        folder = self.repository / name / "1"
+        if not folder.exists():
+            shutil.copytree(self.deployment.folder / model.name, folder)
+            file, content = model.file(self.deployment, 1, edition)
+            (folder / file).write_bytes(content)
+            self.start().grpc.load_model(name)
+        return name
+
+    def start(self):
+        if not self.server:
+            flags = [
+                "--model-control-mode=explicit",
+                "--enable-prefix-caching=false",
+                "--threads=1",
+            ]
+            self.server = Server(self.deployment.folder, self.repository, flags)
+            self.server.wait_until_listening()
+        return self.server
+
+    def close(self):
+        if self.server:
+            self.server.close()

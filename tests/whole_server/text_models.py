@@ -1,0 +1,139 @@
+"""A tiny language model and a tiny encoder, whose right answers come from the reference server."""
+
+import json
+import shutil
+import string
+
+import encoders
+import llms
+import numpy as np
+from safetensors.numpy import load_file, save
+
+from .call import Question
+from .model import Model
+
+DEFAULTS = {"none": {}, "greedy": {"do_sample": False}, "narrow": {"temperature": 0.6, "top_k": 5}}
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+
+def words(dice, count):
+    return "".join(dice.choices(string.ascii_lowercase + " ", k=count))
+
+
+def texts(*values):
+    return np.array(values, object)
+
+
+class TextModel(Model):
+    # The weight that each edition rotates by one more place.
+    varied_weight = ""
+
+    def write_folder(self, folder):
+        raise NotImplementedError
+
+    def write(self, deployment):
+        self.write_folder(deployment.folder / self.name)
+        shutil.copytree(deployment.folder / self.name, self.folder(deployment) / "1")
+
+    def file(self, deployment, version, edition):
+        weights = load_file(deployment.folder / self.name / "model.safetensors")
+        weights[self.varied_weight] = np.roll(weights[self.varied_weight], edition)
+        return "model.safetensors", save(weights)
+
+
+class LanguageModel(TextModel):
+    kind = "language model"
+    is_decoupled = True
+    varied_weight = "model.norm.weight"
+    weight = 2
+
+    def __init__(self, dice, site):
+        super().__init__(dice, site)
+        self.defaults = DEFAULTS[dice.pick("sampling defaults", DEFAULTS)]
+
+    def write_folder(self, folder):
+        config, weights = llms.architecture("llama")
+        llms.write_folder(folder, config, weights, template=TEMPLATE, generation=self.defaults)
+
+    def question(self, dice):
+        # It is long enough to fill pages of the prefix cache.
+        prompt = words(dice, dice.randint(34, 60))
+        options = {"max_tokens": dice.randint(1, 12), "seed": dice.randrange(1000)}
+        extras = {
+            "nothing": {},
+            "temperature": {"temperature": dice.choice([0, 1.5])},
+            "n": {"n": 2},
+            "stop": {"stop": dice.sample(string.ascii_letters, 30)},
+        }
+        options |= extras[dice.pick("sampling option", extras)]
+        question = Question(f"{prompt!r} {options}", can_stream=True)
+        if dice.pick("prompt", ["text", "chat"]) == "chat":
+            system = {"role": "system", "content": prompt}
+            question.path = "/v1/chat/completions"
+            question.body = {"messages": [system, *llms.user("Go on.")]} | options
+            return question
+        question.path = "/v1/completions"
+        question.body = {"prompt": prompt} | options
+        if "n" not in options:
+            question.inputs = {
+                "text_input": texts(prompt),
+                "sampling_parameters": texts(json.dumps(options)),
+                "stream": np.array([True]),
+            }
+            question.output = "text_output"
+            question.is_flat = True
+        return question
+
+    def read(self, call):
+        if call.error:
+            return []
+        if call.route.is_openai:
+            return [read_choices(call.responses)]
+        return ["".join(text for each in call.responses for text in each["text_output"].flat)]
+
+    def expected(self, call, version, earlier, editions, reference):
+        answer = read_choices([reference.ask(self, editions[self], call.question)])
+        return [answer if call.route.is_openai else answer["choices"][0][0]]
+
+
+def read_choices(events):
+    """Each choice's text and finish reasons, and the counts of tokens, whether streamed or not."""
+    choices = {}
+    counts = None
+    for event in events:
+        if usage := event.get("usage"):
+            counts = (usage["prompt_tokens"], usage["completion_tokens"])
+        for choice in event["choices"]:
+            message = choice.get("message") or choice.get("delta") or {}
+            text, reasons = choices.get(choice["index"], ("", []))
+            text += choice.get("text") or message.get("content") or ""
+            reasons += filter(None, [choice.get("finish_reason")])
+            choices[choice["index"]] = (text, reasons)
+    return {"choices": choices, "tokens": counts}
+
+
+class Encoder(TextModel):
+    kind = "encoder"
+    varied_weight = "embeddings.LayerNorm.weight"
+
+    def write_folder(self, folder):
+        encoders.write_encoder(folder, "bert")
+
+    def question(self, dice):
+        batch = [words(dice, dice.randint(1, 60)) for _ in range(dice.randint(1, 3))]
+        inputs = {"text_input": texts(*batch)}
+        return Question(
+            str(batch), inputs, "embedding", path="/v1/embeddings", body={"input": batch}
+        )
+
+    def read(self, call):
+        if call.route.is_openai:
+            return [read_vectors(response) for response in call.responses]
+        return [response["embedding"].tolist() for response in call.responses]
+
+    def expected(self, call, version, earlier, editions, reference):
+        return [read_vectors(reference.ask(self, editions[self], call.question))]
+
+
+def read_vectors(answer):
+    return np.float32([entry["embedding"] for entry in answer["data"]]).tolist()
