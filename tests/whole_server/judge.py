@@ -6,7 +6,6 @@ import re
 from dataclasses import dataclass
 
 from .call import Call, brief
-from .reference import Reference
 
 
 @dataclass
@@ -76,7 +75,7 @@ def is_right(call, answers):
 
 def check_answers(run):
     tasks = [task for each in run.scenario.rounds for task in each.tasks()]
-    with contextlib.closing(Reference(run.deployment)) as reference:
+    with contextlib.closing(run.reference) as reference:
         for calls in (calls for task in tasks for calls in sequences(task)):
             for at, call in enumerate(calls):
                 if not call.is_answered and not call.model.read(call):

@@ -15,22 +15,23 @@ class Reference:
 
     def ask(self, model, edition, question):
         """The unstreamed answer on OpenAI's API, from that edition of the model."""
-        body = question.body | {"model": self.load(model, edition)}
+        name = f"{model.name}_edition{edition}"
+        body = question.body | {"model": name}
         key = json.dumps(body)
         if key not in self.answers:
-            status, self.answers[key] = self.server.call(question.path, body)
-            assert status == 200, self.answers[key]
+            self.load(name, model, edition)
+            status, answer = self.server.call(question.path, body)
+            assert status == 200, answer
+            self.answers[key] = answer
         return self.answers[key]
 
-    def load(self, model, edition):
-        name = f"{model.name}_edition{edition}"
+    def load(self, name, model, edition):
         folder = self.repository / name / "1"
         if not folder.exists():
             shutil.copytree(self.deployment.folder / model.name, folder)
             file, content = model.file(self.deployment, 1, edition)
             (folder / file).write_bytes(content)
             self.start().grpc.load_model(name)
-        return name
 
     def start(self):
         if not self.server:

@@ -8,6 +8,7 @@ from harness import PATIENCE
 
 from .call import CallError, ConnectionLost, Violation
 from .deployment import LOAD_PATIENCE, QUEUE_SIZE, Deployment
+from .reference import Reference
 
 # Ordinary callers together stay well within every queue, so that only a flood can fill one.
 MAX_WEIGHT = QUEUE_SIZE // 2
@@ -42,6 +43,7 @@ class Run:
     async def play(self):
         self.progress = asyncio.Condition()
         self.deployment = Deployment(self.scenario, self.folder, self.report)
+        self.reference = Reference(self.deployment)
         async with self.deployment.cleanup:
             try:
                 await self.deployment.start()
