@@ -80,6 +80,18 @@ pub trait Plan {
         0
     }
 
+    /// Whether the model gets its inputs in the caller's order, and its outputs reach the caller in
+    /// the model's order. Otherwise inputs are in the config's order, and outputs in the request's.
+    fn keeps_order(&self) -> bool {
+        false
+    }
+
+    /// Whether each batch must hold the requests of one tenant, because the model may pass something
+    /// of one request, such as an error's text, to the others.
+    fn separates_tenants(&self) -> bool {
+        false
+    }
+
     /// Loads and warms the model. It serves as soon as this returns.
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started>;
 }
@@ -178,8 +190,8 @@ impl Health {
 
 /// A request that fits the model's signature.
 pub struct Job {
-    /// Its inputs are in the config's order and the model's shapes. Its list of outputs has moved
-    /// to [`Reply::outputs`].
+    /// Its inputs are in the model's shapes, and in the config's order unless the plan
+    /// [keeps the caller's](Plan::keeps_order). Its list of outputs has moved to [`Reply::outputs`].
     pub request: Request,
     /// The size of its batch dimension, or 1 if the model has none.
     pub rows: usize,

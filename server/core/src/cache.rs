@@ -86,7 +86,10 @@ impl Shelf {
     fn key(&self, Job { request, reply, .. }: &mut Job) -> Result<Key> {
         let mut outputs = Vec::from_iter(reply.outputs().iter().map(|output| &output.name));
         let mut parameters = Vec::from_iter(&request.parameters);
-        outputs.sort_unstable();
+        // A model that keeps order may answer two orders differently. Its inputs are unsorted too.
+        if !reply.signature().keeps_order {
+            outputs.sort_unstable();
+        }
         parameters.sort_by_key(|it| &it.0);
         let inputs = request.inputs.iter();
         let inputs = inputs.map(|it| (&it.name, it.tensor.data_type(), &**it.tensor.shape()));

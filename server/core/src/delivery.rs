@@ -23,11 +23,15 @@ impl Delivery {
         self.sources.iter().try_for_each(Lease::verify)
     }
 
-    /// Keeps the requested outputs, in the order requested, each in the form and place requested.
+    /// Keeps the requested outputs, each in the form and place requested.
     pub fn prepare(&self, mut response: Response) -> Result<Response> {
         self.verify_sources()?;
         let outputs = &mut response.outputs;
         self.move_out_of_the_way(outputs)?;
+        if self.signature.keeps_order {
+            self.prepare_in_models_order(outputs)?;
+            return Ok(response);
+        }
         let mut kept = 0;
         for wanted in &self.outputs {
             if let Some(found) =
@@ -42,6 +46,24 @@ impl Delivery {
         }
         outputs.truncate(kept);
         Ok(response)
+    }
+
+    /// Of two outputs with one name, the first is kept.
+    fn prepare_in_models_order(&self, outputs: &mut Vec<Named>) -> Result<()> {
+        let mut kept = 0;
+        for at in 0..outputs.len() {
+            let name = &outputs[at].name;
+            let is_repeated = outputs[..kept].iter().any(|earlier| earlier.name == *name);
+            let wanted = self.outputs.iter().find(|wanted| wanted.name == *name);
+            if let Some(wanted) = wanted.filter(|_| !is_repeated) {
+                outputs.swap(kept, at);
+                self.prepare_one(wanted, &mut outputs[kept])
+                    .map_err(|error| error.context(format_args!("output '{}'", wanted.name)))?;
+                kept += 1;
+            }
+        }
+        outputs.truncate(kept);
+        Ok(())
     }
 
     /// An output that is still an input's memory must not be where another output is written.

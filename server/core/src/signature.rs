@@ -17,6 +17,10 @@ pub struct Signature {
     pub(crate) takes_batch_of_one: bool,
     /// Outputs that differ from the config pass, with a warning.
     pub(crate) has_loose_outputs: bool,
+    /// See [`Plan::keeps_order`](crate::backend::Plan::keeps_order).
+    pub(crate) keeps_order: bool,
+    /// See [`Plan::separates_tenants`](crate::backend::Plan::separates_tenants).
+    pub(crate) separates_tenants: bool,
     is_decoupled: bool,
     inputs: Side,
     outputs: Side,
@@ -80,6 +84,8 @@ impl Signature {
             max_batch_size: config.max_batch_size.max(0) as usize,
             takes_batch_of_one: false,
             has_loose_outputs: false,
+            keeps_order: false,
+            separates_tenants: false,
             is_decoupled: config.model_transaction_policy.is_some_and(|policy| policy.decoupled),
             inputs: Side::new("input", inputs.collect::<Result<_>>()?),
             outputs: Side::new("output", outputs.collect::<Result<_>>()?),
@@ -136,8 +142,14 @@ impl Signature {
         }
     }
 
-    /// Checks a request and puts it in the form that backends rely on: inputs in the config's
-    /// order and the model's shapes, and every wanted output listed. Gives its number of rows.
+    /// Puts inputs in the config's order. The server does this to the requests that it makes up
+    /// itself, which have no caller's order for a model to see.
+    pub fn sort_inputs(&self, inputs: &mut [Named]) {
+        inputs.sort_unstable_by_key(|input| self.inputs.positions.get(&input.name));
+    }
+
+    /// Checks a request and puts it in the form that [`Job`](crate::backend::Job) describes. Gives
+    /// its number of rows.
     pub(crate) fn admit(&self, request: &mut Request) -> Result<usize> {
         self.order_inputs(&mut request.inputs)?;
         let mut rows = None;
@@ -177,7 +189,9 @@ impl Signature {
                 missing.join(" and ")
             )));
         }
-        inputs.sort_unstable_by_key(|input| self.inputs.positions[&input.name]);
+        if !self.keeps_order {
+            self.sort_inputs(inputs);
+        }
         Ok(())
     }
 

@@ -29,10 +29,12 @@ impl Model {
         }
     }
 
-    /// Its jobs keep their callers' shapes, since the real model reshapes them.
+    /// Its jobs keep their callers' shapes, since the real model reshapes them. With `keeps_order`,
+    /// the order of inputs and outputs is left to the real model too.
     pub fn stand_in(
         Interface { config, labels, takes_batch_of_one }: Interface,
         version: u64,
+        keeps_order: bool,
         statistics: Arc<Statistics>,
         start: impl FnOnce(Alive) -> Started,
     ) -> Result<Self> {
@@ -43,6 +45,7 @@ impl Model {
         let mut signature =
             Signature::with_labels(&plain, |_| Ok(labels.next().unwrap_or_default()))?;
         signature.takes_batch_of_one = takes_batch_of_one;
+        signature.keeps_order = keeps_order;
         let (signature, alive) = (Arc::new(signature), Alive::default());
         let Started { engine, scheduler, attachment } = start(alive.clone());
         let load_duration = Duration::ZERO;

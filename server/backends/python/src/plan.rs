@@ -82,6 +82,15 @@ impl Plan for PythonPlan {
         self.first.private_bytes() * backend::places(config).len()
     }
 
+    fn keeps_order(&self) -> bool {
+        !self.is_joined
+    }
+
+    /// An exception fails a whole batch, and a call to another model is made for a whole batch.
+    fn separates_tenants(&self) -> bool {
+        !self.is_joined
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
         let (mut first, hopeful) = (Some(first), Arc::default());

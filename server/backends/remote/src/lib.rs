@@ -143,6 +143,10 @@ struct RemotePlan {
 }
 
 impl Plan for RemotePlan {
+    fn keeps_order(&self) -> bool {
+        true
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self { runtime, client, target, language } = *self;
         Ok(Started {

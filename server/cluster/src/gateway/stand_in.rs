@@ -50,13 +50,21 @@ impl StandIn {
         let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
         let language =
             attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
-        Model::stand_in(fleet.interface.clone(), fleet.key.version, statistics, |alive| {
-            let (backlog, gateway, fleet) =
-                (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
-            let desk = Arc::new(Desk { gateway, fleet, language, counters, _alive: alive });
-            let scheduler = Box::new(Self { context, backlog, desk });
-            Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
-        })
+        // A generation's responses are put together here, and not by a worker.
+        let keeps_order = !fleet.is_generator;
+        Model::stand_in(
+            fleet.interface.clone(),
+            fleet.key.version,
+            keeps_order,
+            statistics,
+            |alive| {
+                let (backlog, gateway, fleet) =
+                    (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
+                let desk = Arc::new(Desk { gateway, fleet, language, counters, _alive: alive });
+                let scheduler = Box::new(Self { context, backlog, desk });
+                Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
+            },
+        )
     }
 
     pub fn serves(&self, fleet: &Arc<Fleet>) -> bool {

@@ -200,6 +200,7 @@ impl<'a> Run<'a> {
                 }
             }
         }
+        signature.sort_inputs(&mut inputs);
         let outputs = graph.steps[at].outputs.iter().filter(|output| self.needed[output.1]);
         let Request { id, tenant, parameters, priority, timeout, trace, .. } = &self.request;
         let mut request = Request {

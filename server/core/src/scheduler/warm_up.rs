@@ -41,9 +41,10 @@ fn run(
             .map_err(|error| error.context(format_args!("input '{name}'")))?;
         Ok(Named { name: name.into(), tensor })
     });
-    let (inputs, mut implicit): (Vec<_>, Vec<_>) =
+    let (mut inputs, mut implicit): (Vec<_>, Vec<_>) =
         (inputs.collect::<Result<Vec<_>>>()?.into_iter())
             .partition(|input| context.signature.input(&input.name).is_ok());
+    context.signature.sort_inputs(&mut inputs);
     if let Some(controls) = controls {
         // What the sample leaves out is as for a sequence of one request.
         let alone = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };

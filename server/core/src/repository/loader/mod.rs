@@ -284,6 +284,8 @@ fn plan(
         let mut signature = Signature::new(&draft.config, folder)?;
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
         signature.has_loose_outputs = backend.has_loose_outputs();
+        signature.keeps_order = plan.keeps_order();
+        signature.separates_tenants = plan.separates_tenants();
         Ok::<_, Error>(Some(Planned { config: draft.config.clone(), signature, plan }))
     };
     let planned = steps();

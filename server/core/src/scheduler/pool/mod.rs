@@ -406,12 +406,15 @@ impl Work for Job {
 
     fn can_join(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.request.inputs, &other.request.inputs);
-        let is_ragged =
-            |name: &str| self.reply.signature().input(name).is_ok_and(|it| it.is_ragged);
+        let signature = self.reply.signature();
+        let is_ragged = |name: &str| signature.input(name).is_ok_and(|it| it.is_ragged);
         !ours.is_empty()
             && ours.len() == theirs.len()
-            && ours.iter().zip(theirs).all(|(a, b)| {
-                a.name == b.name && (a.tensor.can_join(&b.tensor) || is_ragged(&a.name))
+            && (!signature.separates_tenants || self.request.tenant == other.request.tenant)
+            && ours.iter().enumerate().all(|(at, a)| {
+                // It is in the same place, unless the model keeps each caller's order.
+                let b = theirs[at..].iter().chain(&theirs[..at]).find(|b| b.name == a.name);
+                b.is_some_and(|b| a.tensor.can_join(&b.tensor) || is_ragged(&a.name))
             })
     }
 }
