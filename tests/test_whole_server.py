@@ -8,7 +8,7 @@ from whole_server.scenario import Scenario
 from whole_server.seed import play
 
 # From `python tests/whole_server --choose`.
-SEEDS = [1, 13, 17, 41, 238, 247, 380]
+SEEDS = [2, 4, 80, 95, 113, 162, 356]
 
 
 @pytest.fixture(scope="module")

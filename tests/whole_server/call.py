@@ -12,6 +12,8 @@ class Question:
     summary: str
     inputs: dict | None = None
     output: str = ""
+    # A shape to state for the inputs in place of their own.
+    claimed_shape: tuple | None = None
     # The size of the output, if it can be put in shared memory.
     output_bytes: int = 0
     # Whether /generate can express the inputs, which it takes without their shapes.

@@ -115,16 +115,19 @@ class Deployment:
     async def start_cluster(self, site):
         nats = self.cleanup.enter_context(contextlib.closing(Nats(self.folder)))
         flags = [f"--nats-url={nats.url}", "--cluster-secret=the-secret-of-the-cluster"]
+        own_flags = [*flags, *self.holder_flags(site)]
         workers = [
-            self.launch(name, self.repository(site), [*flags, *self.holder_flags(site)])
-            for name in ("worker0", "worker1")
+            self.launch(f"worker{at}", self.repository(site), [*own_flags, f"--role={role}"])
+            for at, role in enumerate(self.scenario.roles)
         ]
         self.holders[site] = list(await asyncio.gather(*workers))
         flags += ["--role=gateway", f"--router={self.scenario.router}", *self.common_flags()]
+        flags.append("--prefill-threshold=16")
         self.entries[site] = await self.launch("gateway", None, flags)
 
     def common_flags(self):
         flags = ["--threads=2", f"--max-queue-size={QUEUE_SIZE}"]
+        flags.append(f"--exit-timeout-secs={PATIENCE * 3}")
         if any(self.scenario.keys):
             flags += [f"--api-key={key}" for key in [*self.scenario.keys, REMOTE_KEY]]
             flags.append(f"--admin-key={ADMIN_KEY}")

@@ -10,12 +10,13 @@ from .tensor_model import TensorModel, draw_batching, listed
 PROGRAM = Path(__file__).with_name("python_program.py").read_text()
 
 
-def program(model, deployment, version, edition, behaviour):
+def program(model, deployment, version, edition, behaviour, **more):
     settings = {
         "name": model.name,
         "behaviour": behaviour,
         "stamp": model.stamp(version, edition),
         "signals": str(deployment.signals),
+        **more,
     }
     return "model.py", f"{PROGRAM}\nSETTINGS.update({settings!r})\n".encode()
 

@@ -78,6 +78,19 @@ class TritonPythonModel:
             sender.send(respond(Y=x + self.stamp + at))
             time.sleep(0.001)
 
+    def delegate(self, request):
+        response = pb.InferenceRequest(
+            model_name=SETTINGS["target"],
+            request_id=request.request_id(),
+            correlation_id=request.correlation_id(),
+            flags=request.flags(),
+            inputs=[pb.get_input_tensor_by_name(request, "X")],
+            requested_output_names=["Y"],
+        ).exec()
+        if response.has_error():
+            return pb.InferenceResponse(error=response.error())
+        return respond(Y=pb.get_output_tensor_by_name(response, "Y").as_numpy() + self.stamp)
+
     def remember(self, x, past):
         memory = np.concatenate([x[:, :1], past[:, :-1]], axis=1)
         return memory, np.concatenate([memory, x[:, -1:]], axis=1) + self.stamp

@@ -39,8 +39,10 @@ def path(call, verb):
     return f"/v2/models/{call.model.name}{version}/{verb}"
 
 
-def describe(name, array):
-    return {"name": name, "datatype": utils.np_to_triton_dtype(array.dtype), "shape": array.shape}
+def describe(call, name):
+    array = call.question.inputs[name]
+    shape = call.question.claimed_shape or array.shape
+    return {"name": name, "datatype": utils.np_to_triton_dtype(array.dtype), "shape": shape}
 
 
 def encode(array):
@@ -70,7 +72,7 @@ def json_request(call, inputs, **output_parameters):
 @route(has_one_response)
 async def http_json(connection, call):
     arrays = call.question.inputs.items()
-    inputs = [describe(name, array) | {"data": array.ravel().tolist()} for name, array in arrays]
+    inputs = [describe(call, name) | {"data": array.ravel().tolist()} for name, array in arrays]
     body = json_request(call, inputs)
     async with connection.post(call.key, path(call, "infer"), json=body) as response:
         answer = await response.json()
@@ -85,7 +87,7 @@ async def http_json(connection, call):
 async def http_binary(connection, call):
     arrays = call.question.inputs.items()
     inputs = [
-        describe(name, array) | {"parameters": {"binary_data_size": len(encode(array))}}
+        describe(call, name) | {"parameters": {"binary_data_size": len(encode(array))}}
         for name, array in arrays
     ]
     head = json.dumps(json_request(call, inputs, binary_data=True)).encode()
@@ -140,7 +142,7 @@ def grpc_request(call):
         id=call.id, model_name=call.model.name, model_version=str(call.version or "")
     )
     for name, array in call.question.inputs.items():
-        request.inputs.add(**describe(name, array))
+        request.inputs.add(**describe(call, name))
         request.raw_input_contents.append(encode(array))
     request.outputs.add(name=call.question.output)
     for name, value in call.parameters().items():

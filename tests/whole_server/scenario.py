@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from .calling_models import Caller
 from .dice import Dice
 from .ensembles import Ensemble
 from .faults import FAULTS, Stop
@@ -20,6 +21,7 @@ MODELS = {
         (1, 2, [Python, Python, Decoupled]),
         (1, 2, [OnnxSequence, PythonSequence, PythonSequence]),
         (1, 1, [LanguageModel, LanguageModel, Encoder]),
+        (0, 1, [Caller]),
         (2, 3, [Ensemble]),
     ],
     "front": [
@@ -72,8 +74,10 @@ class Scenario:
         self.seed = seed
         self.dice = dice = Dice(seed)
         self.keys = [f"key-{letter}" for letter in "abc"[: dice.pick("keys", [0, 2, 3])]] or [None]
-        self.router = dice.choice(["kv", "round-robin"])
         self.sites = [Site("back", dice.pick("back site", ["explicit", "on-demand", "cluster"]))]
+        if self.sites[0].is_cluster:
+            self.router = dice.pick("router", ["kv", "round-robin"])
+            self.roles = ["worker", dice.pick("second worker's role", ["worker", "prefill"])]
         if dice.flip(f"remote models before a site that is {self.sites[0].form}"):
             self.sites.append(Site("front", "explicit", behind=self.sites[0]))
         for site in self.sites:

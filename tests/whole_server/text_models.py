@@ -63,6 +63,8 @@ class LanguageModel(TextModel):
             "nothing": {},
             "temperature": {"temperature": dice.choice([0, 1.5])},
             "n": {"n": 2},
+            "penalties": {"frequency_penalty": 1.5, "repetition_penalty": 1.3},
+            "truncation": {"top_p": 0.7, "top_k": 20},
             "stop": {"stop": dice.sample(string.ascii_letters, 30)},
         }
         options |= extras[dice.pick("sampling option", extras)]
@@ -78,7 +80,7 @@ class LanguageModel(TextModel):
             question.inputs = {
                 "text_input": texts(prompt),
                 "sampling_parameters": texts(json.dumps(options)),
-                "stream": np.array([True]),
+                "stream": np.array([dice.flip("text as a stream of tensors")]),
             }
             question.output = "text_output"
             question.is_flat = True
@@ -93,7 +95,11 @@ class LanguageModel(TextModel):
 
     def expected(self, call, version, earlier, editions, reference):
         answer = read_choices([reference.ask(self, editions[self], call.question)])
-        return [answer if call.route.is_openai else answer["choices"][0][0]]
+        if call.route.is_openai:
+            return [answer]
+        # As in Triton's vLLM backend, text that is not streamed begins with its prompt.
+        is_streamed = call.question.inputs["stream"].item()
+        return [("" if is_streamed else call.question.body["prompt"]) + answer["choices"][0][0]]
 
 
 def read_choices(events):

@@ -5,7 +5,8 @@ import dataclasses
 
 from ..call import Violation
 from ..deployment import QUEUE_SIZE, until
-from ..routes import own_stream, shared_stream
+from ..routes import generate, generate_stream, own_stream, shared_memory, shared_stream
+from ..tensor_model import TensorModel
 from .fault import Fault, fault, says
 
 
@@ -61,6 +62,9 @@ class Cancel(CallFault):
             request.result()
 
     def allows(self, call):
+        # OpenAI's routes turn requests away while callers give up in a long queue.
+        if call.route.is_openai and says(call, "is overloaded"):
+            return True
         return call.fault is self and call.error == "cancelled by its caller"
 
 
@@ -87,27 +91,48 @@ class CancelHeld(Cancel):
 
 @fault
 class Malformed(CallFault):
-    """A call has rows of the wrong width, and must be refused."""
+    """A call has a flaw, and must be refused. Some flaws are found before a model is asked."""
 
     is_refused = True
 
     def reaches(self, model):
-        return hasattr(model, "compute")
+        return isinstance(model, TensorModel)
 
     def take(self, call, dice):
         super().take(call, dice)
-        inputs = {"X": call.question.inputs["X"][:, :-1]}
-        call.question = dataclasses.replace(call.question, inputs=inputs)
-        # /generate takes no shapes, and refuses the whole body before it has read the sequence.
-        if call.route.__name__.startswith("generate"):
+        flaw = dice.pick("flaw", FLAWS)
+        call.question = flaw(call.question)
+        call.question.summary += f" with {flaw.__name__.replace('_', ' ')}"
+        # /generate has no shapes or outputs, and takes an unknown input for a parameter.
+        if call.route in (generate, generate_stream, shared_memory):
             call.route = own_stream
 
     async def make(self, run, call, request):
         await request
-        raise Violation("an answer to a malformed request", "its rows lack a column")
+        raise Violation("an answer to a malformed request", call.question.summary)
 
     def allows(self, call):
-        return call.fault is self and says(call, "shape")
+        return call.fault is self and says(call, "shape|'Z'")
+
+
+def a_column_too_few(question):
+    return dataclasses.replace(question, inputs={"X": question.inputs["X"][:, :-1]})
+
+
+def an_unknown_input(question):
+    return dataclasses.replace(question, inputs={"Z": question.inputs["X"]})
+
+
+def an_unknown_output(question):
+    return dataclasses.replace(question, output="Z")
+
+
+def too_little_data(question):
+    x = question.inputs["X"]
+    return dataclasses.replace(question, inputs={"X": x[:, :-1]}, claimed_shape=x.shape)
+
+
+FLAWS = [a_column_too_few, an_unknown_input, an_unknown_output, too_little_data]
 
 
 @fault

@@ -4,8 +4,9 @@ import contextlib
 import os
 import re
 import signal
+from pathlib import Path
 
-from pythons import is_running, workers
+from pythons import workers
 
 from ..call import Violation
 from ..deployment import until
@@ -29,10 +30,11 @@ class KillPython(Fault):
                     with contextlib.suppress(ProcessLookupError):
                         os.kill(pid, signal.SIGKILL)
                     self.killed.append(pid)
-            await self.recover(run)
 
     async def recover(self, run):
-        await until(lambda: not any(map(is_running, self.killed)), "the killed process to go")
+        """The server knows of a death once it has reaped the process, and no sooner."""
+        folders = [Path(f"/proc/{pid}") for pid in self.killed]
+        await until(lambda: not any(map(Path.exists, folders)), "a killed process to be reaped")
 
     def allows(self, call):
         return self.reaches(call.model) and says(call, "Python process")
