@@ -66,3 +66,16 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(start, 
     assert "they are 'm-Q8_0.gguf'" in failure(start, hub, "owner/name:Q4_K_M")
     assert "does not exist; give a model's folder" in failure(start, hub, "models/absent.gguf")
     assert not [path for path in hub.seen if path.endswith((".gguf", ".safetensors"))]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("adapter_config.json", {"peft_type": "LORA"}, "merge it into the weights"),
+        ("generation_config.json", {"typical_p": 0.5}, "'typical_p'"),
+    ],
+)
+def test_a_file_beside_the_weights_is_refused_before_them(start, hub, file, content, words):
+    (hub.folder / file).write_text(json.dumps(content))
+    assert words in failure(start, hub, "owner/name")
+    assert not [path for path in hub.seen if path.endswith(".safetensors")]

@@ -84,8 +84,12 @@ impl LoadFlags {
         }
         let (onnx, llm) =
             (OnnxBackend::new(onnx), LlmBackend { on_change, ..self.llm.backend(threads) });
-        let encoder =
-            despina_encoder::EncoderBackend { threads, isa: llm.isa(), onnx: onnx.clone() };
+        let encoder = despina_encoder::EncoderBackend {
+            threads,
+            isa: llm.isa(),
+            onnx: onnx.clone(),
+            is_worker: llm.on_change.is_some(),
+        };
         // Where a config names none, the first that recognises the files is taken.
         let mut backends: Vec<Arc<dyn Backend>> = vec![
             Arc::new(onnx),

@@ -31,7 +31,7 @@ use despina_tensor::Result;
 pub use self::{
     cache::{Cache, Prefix},
     encoder::{Dense, Encoder, EncoderCheckpoint, EncoderShape, Text},
-    files::{Checkpoint, Metadata, shard_names},
+    files::{Checkpoint, Metadata, ReadText, is_off, shard_names},
     kernels::{exponentiate, maximum, page::KvFormat, peaks},
     native::{Native, Options},
     pages::{PAGE_TOKENS, Pages, Table},

@@ -3,18 +3,13 @@
 use std::f32::consts::TAU;
 
 use despina_tensor::{Error, Quoted, Result};
-use serde::Deserialize;
 
-/// `rope_scaling` or `rope_parameters` in config.json.
-#[derive(Clone, Default, Deserialize)]
+/// How a model's files say that its positions are stretched.
+#[derive(Default)]
 pub struct Scaling {
-    pub rope_type: Option<String>,
-    #[serde(rename = "type")]
-    pub older_type: Option<String>,
-    pub rope_theta: Option<f32>,
-    pub partial_rotary_factor: Option<f32>,
+    pub kind: Option<String>,
     pub factor: Option<f32>,
-    pub original_max_position_embeddings: Option<usize>,
+    pub original_context: Option<usize>,
     pub low_freq_factor: Option<f32>,
     pub high_freq_factor: Option<f32>,
     pub attention_factor: Option<f32>,
@@ -25,11 +20,11 @@ pub struct Scaling {
     pub truncate: Option<bool>,
 }
 
-#[derive(Debug)]
 pub struct Rope {
     /// Radians a token, for each pair of a head's dimensions.
     pub frequencies: Vec<f32>,
-    magnitude: f32,
+    /// What each cosine and sine is multiplied by.
+    pub magnitude: f32,
 }
 
 impl Rope {
@@ -42,10 +37,10 @@ impl Rope {
     ) -> Result<(Self, usize)> {
         let frequency = |pair: usize| 1.0 / theta.powf((2 * pair) as f32 / size as f32);
         let mut rope = Self { frequencies: (0..size / 2).map(frequency).collect(), magnitude: 1.0 };
-        let original = scaling.original_max_position_embeddings.unwrap_or(context) as f32;
+        let original = scaling.original_context.unwrap_or(context) as f32;
         let factor = scaling.factor.unwrap_or(context as f32 / original);
         let mut extended = context;
-        match scaling.rope_type.as_ref().or(scaling.older_type.as_ref()).map(String::as_str) {
+        match scaling.kind.as_deref() {
             // Dynamic scaling begins only beyond the context, where it would depend on the batch.
             None | Some("default" | "none" | "dynamic") => {}
             Some("linear") => rope.stretch(factor, |_, _| 0.0),
@@ -106,7 +101,7 @@ impl Rope {
         let gain = |weight: f32| 0.1 * weight * factor.max(1.0).ln() + 1.0;
         self.magnitude = match (scaling.attention_factor, scaling.mscale, scaling.mscale_all_dim) {
             (Some(given), ..) => given,
-            (_, Some(some), Some(all)) if some != 0.0 && all != 0.0 => gain(some) / gain(all),
+            (_, Some(some), Some(all)) => gain(some) / gain(all),
             _ => gain(1.0),
         };
     }

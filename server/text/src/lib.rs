@@ -6,6 +6,7 @@ pub mod encoding;
 mod fields;
 mod files;
 mod grammar;
+pub mod neighbours;
 pub mod portable;
 mod sampling;
 mod scores;
@@ -20,7 +21,7 @@ pub use self::{
     constraint::Constraint,
     encoding::Encoding,
     fields::{Fault, Fields},
-    files::{Parts, stated_sizes, tokenizer_in},
+    files::{Configured, Parts, stated_sizes, tokenizer_in, unknown_keys},
     grammar::{Grammars, Guide},
     sampling::Sampling,
     scores::Scored,
@@ -51,6 +52,8 @@ pub struct Language {
     /// Other names for the model, such as its hub id.
     pub aliases: Vec<String>,
     pub grammars: Grammars,
+    /// Only a model that a cluster's worker computes has one.
+    pub identity: Option<portable::Identity>,
 }
 
 impl Language {

@@ -1,12 +1,50 @@
 //! A model's [`Language`] or [`Encoding`] as bytes, for a process that has none of its files.
 
-use std::{any::Any, sync::Arc};
+use std::{any::Any, fs::File, path::Path, sync::Arc};
 
-use despina_core::Model;
+use despina_core::{Model, config::unreadable};
 use despina_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use crate::{Encoding, Language, Sampling, Templates, Token, Tokenizer, encoding::Purpose};
+use crate::{
+    Encoding, Language, Sampling, Templates, Token, Tokenizer,
+    encoding::{Purpose, Similarity},
+};
+
+const PLAIN: &str = "it is plain data";
+
+/// A hash of what a backend computes with: its engine, its settings and every byte of its weights.
+/// No path or time goes into it.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity(pub [u8; 32]);
+
+impl Identity {
+    pub fn of(engine: &str) -> Self {
+        Self([0; 32]).with(engine.as_bytes())
+    }
+
+    pub fn with(self, bytes: &[u8]) -> Self {
+        Self(blake3::keyed_hash(&self.0, bytes).into())
+    }
+
+    /// Adds the whole content of a file.
+    pub fn with_file(self, path: &Path) -> Result<Self> {
+        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        let read = File::open(path).and_then(|file| hasher.update_reader(file).map(drop));
+        read.map_err(|error| unreadable(path, &error))?;
+        Ok(Self(hasher.finalize().into()))
+    }
+}
+
+/// A digest of all that decides the answers of a language model or an encoder. Two processes may
+/// stand in for each other only if theirs are equal. `None` for a model of another kind.
+pub fn identity(model: &Model) -> Option<[u8; 32]> {
+    let Summary { traits, tokenizer, computation, .. } = Summary::of(model)?;
+    let rules = serde_json::to_vec(&(traits.rules, traits.vocabulary, computation)).expect(PLAIN);
+    // A tokenizer that only llama.cpp has is a part of the GGUF file, which `computation` covers.
+    let tokenizer = tokenizer.to_json().unwrap_or_default();
+    Some(Identity::of("text").with(&rules).with(&tokenizer).0)
+}
 
 /// All that two processes must agree on in order to answer alike, but for the tokenizer.
 #[derive(Clone, Serialize, Deserialize)]
@@ -21,7 +59,11 @@ enum Rules {
         purpose: Purpose,
         dimensions: usize,
         is_normalized: bool,
-        lowercases: bool,
+        similarity: Similarity,
+        truncates_left: bool,
+        has_segments: bool,
+        /// It decides where a text is cut.
+        context: usize,
         prompt: String,
     },
 }
@@ -37,8 +79,6 @@ struct Traits {
 pub struct Packed {
     pub tokenizer: Vec<u8>,
     pub traits: Vec<u8>,
-    /// The part of `traits` that bears on an answer.
-    pub rules: Vec<u8>,
     pub context: usize,
 }
 
@@ -47,34 +87,71 @@ pub struct Unpacked {
     traits: Traits,
 }
 
+/// What a [`Language`] and an [`Encoding`] have in common.
+struct Summary {
+    traits: Traits,
+    tokenizer: Tokenizer,
+    context: usize,
+    computation: Option<Identity>,
+}
+
+impl Summary {
+    fn of(model: &Model) -> Option<Self> {
+        let of_language =
+            model.attachment::<Language>().map(|language| Self::of_language(&language));
+        of_language.or_else(|| Some(Self::of_encoding(&*model.attachment::<Encoding>()?)))
+    }
+
+    fn of_language(language: &Language) -> Self {
+        let rules = Rules::Language {
+            templates: language.templates.clone(),
+            end_tokens: language.end_tokens.clone(),
+            defaults: Box::new(language.defaults.clone()),
+            default_max_tokens: language.default_max_tokens,
+        };
+        Self {
+            traits: Traits {
+                rules,
+                vocabulary: language.vocabulary,
+                aliases: language.aliases.clone(),
+            },
+            tokenizer: language.tokenizer.clone(),
+            context: language.context,
+            computation: language.identity,
+        }
+    }
+
+    fn of_encoding(encoding: &Encoding) -> Self {
+        let rules = Rules::Encoding {
+            purpose: encoding.purpose,
+            dimensions: encoding.dimensions,
+            is_normalized: encoding.is_normalized,
+            similarity: encoding.similarity,
+            truncates_left: encoding.truncates_left,
+            has_segments: encoding.has_segments,
+            context: encoding.context,
+            prompt: encoding.prompt.clone(),
+        };
+        Self {
+            traits: Traits {
+                rules,
+                vocabulary: encoding.vocabulary,
+                aliases: encoding.aliases.clone(),
+            },
+            tokenizer: encoding.tokenizer.clone(),
+            context: encoding.context,
+            computation: encoding.identity,
+        }
+    }
+}
+
 /// `None` for a model that has neither.
 pub fn pack(model: &Model) -> Result<Option<Packed>> {
-    let (language, encoding) = (model.attachment::<Language>(), model.attachment::<Encoding>());
-    let (rules, tokenizer, vocabulary, context, aliases) = match (&language, &encoding) {
-        (Some(it), _) => {
-            let rules = Rules::Language {
-                templates: it.templates.clone(),
-                end_tokens: it.end_tokens.clone(),
-                defaults: Box::new(it.defaults.clone()),
-                default_max_tokens: it.default_max_tokens,
-            };
-            (rules, &it.tokenizer, it.vocabulary, it.context, it.aliases.clone())
-        }
-        (_, Some(it)) => {
-            let Encoding { purpose, dimensions, is_normalized, lowercases, .. } = **it;
-            let prompt = it.prompt.clone();
-            let rules = Rules::Encoding { purpose, dimensions, is_normalized, lowercases, prompt };
-            (rules, &it.tokenizer, it.vocabulary, it.context, it.aliases.clone())
-        }
-        _ => return Ok(None),
+    let Some(Summary { traits, tokenizer, context, .. }) = Summary::of(model) else {
+        return Ok(None);
     };
-    const PLAIN: &str = "it is plain data";
-    Ok(Some(Packed {
-        tokenizer: tokenizer.to_json()?,
-        rules: serde_json::to_vec(&(&rules, vocabulary)).expect(PLAIN),
-        traits: serde_json::to_vec(&Traits { rules, vocabulary, aliases }).expect(PLAIN),
-        context,
-    }))
+    let traits = serde_json::to_vec(&traits).expect(PLAIN);
+    Ok(Some(Packed { tokenizer: tokenizer.to_json()?, traits, context }))
 }
 
 impl Unpacked {
@@ -100,21 +177,32 @@ impl Unpacked {
                     default_max_tokens,
                     aliases,
                     grammars: Default::default(),
+                    identity: None,
                 })
             }
-            Rules::Encoding { purpose, dimensions, is_normalized, lowercases, prompt } => {
-                Arc::new(Encoding {
-                    tokenizer,
-                    purpose,
-                    dimensions,
-                    is_normalized,
-                    context,
-                    vocabulary,
-                    lowercases,
-                    prompt,
-                    aliases,
-                })
-            }
+            Rules::Encoding {
+                purpose,
+                dimensions,
+                is_normalized,
+                similarity,
+                truncates_left,
+                has_segments,
+                prompt,
+                ..
+            } => Arc::new(Encoding {
+                tokenizer,
+                purpose,
+                dimensions,
+                is_normalized,
+                context,
+                vocabulary,
+                similarity,
+                truncates_left,
+                has_segments,
+                prompt,
+                aliases,
+                identity: None,
+            }),
         }
     }
 }

@@ -1,8 +1,10 @@
 //! The `encoder` backend: a model that gives one vector for each text, or scores for each pair.
 //!
-//! [`recipe`] reads what the model's files say, [`network`] computes, [`packer`] decides which texts
-//! share a step, and [`worker`] owns the threads. This crate knows no frontend.
+//! [`recipe`] and [`modules`] read what the model's files say, [`network`] computes, [`packer`]
+//! decides which texts share a step, and [`worker`] owns the threads. This crate knows no frontend.
 
+mod head;
+mod modules;
 mod network;
 mod order;
 mod packer;
@@ -34,6 +36,8 @@ pub struct EncoderBackend {
     pub threads: usize,
     pub isa: Isa,
     pub onnx: OnnxBackend,
+    /// Whether it is in a cluster, where each model needs an identity.
+    pub is_worker: bool,
 }
 
 impl Backend for EncoderBackend {
@@ -69,13 +73,17 @@ impl Backend for EncoderBackend {
         let settings = Settings::for_model(draft, version_folder)?;
         let (model, revision) = (settings.model.as_deref(), settings.revision.as_deref());
         let mut source = Source::find(model, revision, version_folder, may_download)?;
-        let recipe = match Recipe::read(&mut source, &settings, &self.onnx) {
+        if let Some(folder) = source.folder().filter(|_| model.is_some()) {
+            draft.reads(folder);
+        }
+        let mut recipe = match Recipe::read(&mut source, &settings, &self.onnx) {
             Err(error) if !may_download && error.kind() == ErrorKind::Unavailable => {
                 draft.warn("", "the model has not been downloaded, so its files were not checked");
                 return Ok(None);
             }
             outcome => outcome?,
         };
+        recipe.warnings.drain(..).for_each(|warning| draft.warn("", warning));
         if settings.quantize && recipe.blueprint.is_onnx() {
             draft.warn("parameters[quantize]", "'quantize' has no effect on an ONNX export");
         }
@@ -96,7 +104,11 @@ impl Plan for EncoderPlan {
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { backend, settings, recipe: Recipe { encoding, blueprint, head } } = *self;
+        let Self { backend, settings, recipe: Recipe { mut encoding, blueprint, head, .. } } =
+            *self;
+        if backend.is_worker {
+            encoding.identity = Some(head.extend_identity(blueprint.identity(settings.quantize)?));
+        }
         let (engine, mut network) = Network::start(blueprint, head, &backend, settings.quantize)?;
         context.alive.count(network.weight_bytes());
         // This reads every weight of the layers, and shows whether any is not a number.

@@ -5,13 +5,13 @@ use despina_core::{
     scheduler::{Function, call_contained},
     spelling,
 };
-use despina_engine::{Encoder, EncoderCheckpoint, Text};
+use despina_engine::{Encoder, EncoderCheckpoint, EncoderShape, Text};
 use despina_onnx::Export;
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
-use despina_text::encoding::Input;
+use despina_text::{encoding::Input, portable::Identity};
 use serde_json::Value;
 
-use crate::{EncoderBackend, pooling::Head};
+use crate::{EncoderBackend, head::Head};
 
 const INPUTS: [&str; 4] = ["input_ids", "attention_mask", "token_type_ids", "position_ids"];
 
@@ -23,11 +23,14 @@ pub enum Blueprint {
 
 pub struct Graph {
     export: Export,
+    file: std::path::PathBuf,
     inputs: Vec<(Name, DataType)>,
     pub output: Name,
     /// Whether the output has one row for a text, and not one for each token.
     pub is_pooled: bool,
     width: usize,
+    /// What `position_ids` begins with.
+    first_position: usize,
 }
 
 impl Blueprint {
@@ -40,6 +43,19 @@ impl Blueprint {
             Self::Native(checkpoint) => checkpoint.likely_bytes(quantize),
             Self::Onnx(graph) => graph.export.byte_size(),
         }
+    }
+
+    /// It reads every weight.
+    pub fn identity(&self, quantize: bool) -> Result<Identity> {
+        Ok(match self {
+            Self::Native(checkpoint) => {
+                Identity::of("native").with(&checkpoint.fingerprint(quantize)?)
+            }
+            Self::Onnx(graph) => Identity::of("onnx")
+                .with_file(&graph.file)?
+                .with(graph.output.as_bytes())
+                .with(&(graph.first_position as u64).to_le_bytes()),
+        })
     }
 
     /// The length of each row that it gives.
@@ -55,7 +71,12 @@ impl Graph {
     pub const LOGITS: &str = "logits";
 
     /// With `pools`, an output with a row for each token is the best.
-    pub fn new(export: Export, config: &Value, pools: bool) -> Result<Self> {
+    pub fn new(
+        export: Export,
+        file: std::path::PathBuf,
+        config: &Value,
+        pools: bool,
+    ) -> Result<Self> {
         let input = |(name, data_type): (&str, Option<DataType>)| match data_type {
             Some(data_type @ (DataType::Int64 | DataType::Int32)) if INPUTS.contains(&name) => {
                 Ok((name.into(), data_type))
@@ -97,7 +118,9 @@ impl Graph {
                 "the size of output '{output}' is not stated; put the model's config.json beside it"
             ))
         })?;
-        Ok(Self { inputs, output: output.into(), is_pooled, width, export })
+        let first_position =
+            EncoderShape::from_config(config).map_or(0, |shape| shape.first_position());
+        Ok(Self { inputs, output: output.into(), is_pooled, width, first_position, export, file })
     }
 
     /// Alone, since padding costs more than batching saves.
@@ -107,7 +130,7 @@ impl Graph {
             let value = |at: usize| match name.as_str() {
                 "input_ids" => input.tokens[at],
                 "token_type_ids" => input.types[at].into(),
-                "position_ids" => at as u32,
+                "position_ids" => (self.first_position + at) as u32,
                 _ => 1,
             };
             let size = data_type.byte_size().unwrap_or(0);

@@ -1,6 +1,4 @@
-//! From a text's states to its vector.
-
-use despina_engine::Dense;
+//! From the states of a text's tokens to one row.
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Pooling {
@@ -33,7 +31,7 @@ impl Pooling {
         format!("one of {}", MODES.map(|mode| mode.1).join(", "))
     }
 
-    fn apply(self, rows: &[&[f32]]) -> Vec<f32> {
+    pub fn apply(self, rows: &[&[f32]]) -> Vec<f32> {
         let count = rows.len() as f32;
         let fold = |start: f32, join: &dyn Fn(&mut [f32], usize)| {
             let mut all = vec![start; rows[0].len()];
@@ -56,46 +54,5 @@ impl Pooling {
                 all.iter_mut().zip(rows[at]).for_each(|(all, value)| *all = all.max(*value));
             }),
         }
-    }
-}
-
-pub struct Head {
-    /// Their results are joined.
-    pub poolings: Vec<Pooling>,
-    pub steps: Vec<Step>,
-}
-
-pub enum Step {
-    Dense(Dense),
-    Normalize,
-    Each(fn(f32) -> f32),
-}
-
-impl Head {
-    pub fn needs_only_the_first(&self) -> bool {
-        self.poolings == [Pooling::First]
-    }
-
-    pub fn dimensions(&self, width: usize) -> usize {
-        let last = self.steps.iter().rev().find_map(|step| match step {
-            Step::Dense(dense) => Some(dense.outputs()),
-            _ => None,
-        });
-        last.unwrap_or(width * self.poolings.len())
-    }
-
-    pub fn apply(&self, rows: &[&[f32]]) -> Vec<f32> {
-        let mut vector =
-            Vec::from_iter(self.poolings.iter().flat_map(|pooling| pooling.apply(rows)));
-        for step in &self.steps {
-            match step {
-                Step::Dense(dense) => vector = dense.apply(&vector),
-                Step::Normalize => despina_text::encoding::normalize(&mut vector),
-                Step::Each(function) => {
-                    vector.iter_mut().for_each(|value| *value = function(*value))
-                }
-            }
-        }
-        vector
     }
 }

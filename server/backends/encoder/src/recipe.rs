@@ -4,16 +4,19 @@ use despina_core::config::read_text;
 use despina_engine::{Dense, EncoderCheckpoint, EncoderShape, shard_names};
 use despina_onnx::{Export, OnnxBackend};
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::{Encoding, encoding::Purpose, tokenizer_in};
+use despina_text::{Configured, Encoding, Parts, encoding::Purpose, neighbours, tokenizer_in};
 use serde_json::Value;
 
 use crate::{
+    head::{Activation, Head, Step},
+    modules::{Module, Modules},
     network::{Blueprint, Graph},
-    pooling::{Head, MODES, Pooling, Step},
+    pooling::Pooling,
     settings::Settings,
     source::Source,
 };
 
+const CLASSIFIER: &str = "ForSequenceClassification";
 const GRAPHS: [&str; 2] = ["model.onnx", "onnx/model.onnx"];
 /// For an export that states none.
 const USUAL_CONTEXT: usize = 512;
@@ -22,59 +25,58 @@ pub struct Recipe {
     pub encoding: Encoding,
     pub blueprint: Blueprint,
     pub head: Head,
+    pub warnings: Vec<String>,
 }
 
 /// Whether a source that names no backend is ours, and not a language model's.
 pub fn is_encoder(source: &mut Source) -> Result<bool> {
     let config = source.json("config.json")?;
-    let class = config["architectures"][0].as_str().unwrap_or_default();
+    let class = class_of(&config);
     if class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel") {
-        return Ok(false);
+        return Ok(neighbours::makes_embeddings(&source.json(neighbours::MODULES_FILE)?));
     }
     Ok(EncoderShape::knows(config["model_type"].as_str().unwrap_or_default())
-        || source.file("modules.json")?.is_some()
+        || source.file(neighbours::MODULES_FILE)?.is_some()
         || (source.file("tokenizer.json")?.is_some() && source.file(GRAPHS[0])?.is_some())
-        || class.ends_with("ForSequenceClassification"))
+        || class.ends_with(CLASSIFIER))
 }
 
 impl Recipe {
+    /// What the small files can rule out is refused before any weights are downloaded.
     pub fn read(source: &mut Source, settings: &Settings, onnx: &OnnxBackend) -> Result<Self> {
         let config = source.json("config.json")?;
-        let modules = modules(source)?;
-        let (own, general) = (
-            source.json("sentence_bert_config.json")?,
-            source.json("config_sentence_transformers.json")?,
-        );
+        if source.file(neighbours::ADAPTER_FILE)?.is_some() {
+            return Err(neighbours::unmerged_adapter());
+        }
+        let modules = Modules::read(source)?;
+        let pools = !modules.poolings.is_empty() || settings.pooling.is_some();
+        if !pools {
+            refuse_other_heads(class_of(&config))?;
+        }
         let tokenizer_config = source.json("tokenizer_config.json")?;
-        let file = source.require(
-            "tokenizer.json",
-            "write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)",
-        )?;
-        let tokenizer = tokenizer_in(&file, &tokenizer_config)?;
+        let Configured { tokenizer, truncates_left, has_segments, mut warnings, .. } =
+            read_tokenizer(source, modules.lowercases)?;
+        let activation =
+            modules.activation.map_or_else(|| stated_activation(&config), |it| Ok(Some(it)))?;
 
-        let pools =
-            modules.iter().any(|module| module.0 == "Pooling") || settings.pooling.is_some();
         let blueprint = blueprint(source, settings, &config, onnx, pools)?;
-        let classifies = |class: &str| class.ends_with("ForSequenceClassification");
         let scores = match &blueprint {
-            Blueprint::Native(_) => {
-                !pools && config["architectures"][0].as_str().is_some_and(classifies)
+            Blueprint::Native(checkpoint) => {
+                warnings.extend(Parts::unknown_config_keys(&checkpoint.shape.unknown_keys));
+                !pools && class_of(&config).ends_with(CLASSIFIER)
             }
             Blueprint::Onnx(graph) => graph.output == Graph::LOGITS,
         };
-        let prompt = general["default_prompt_name"]
-            .as_str()
-            .and_then(|name| general["prompts"][name].as_str());
-        let prompt = prompt.unwrap_or_default().to_owned();
         let head = match scores {
-            true => scoring_head(&blueprint, &config, &general)?,
-            false => embedding_head(source, settings, &modules, &blueprint, !prompt.is_empty())?,
+            true => scoring_head(&blueprint, activation)?,
+            false => embedding_head(source, settings, &modules, &blueprint)?,
         };
 
         let size = |value: &Value| {
             value.as_u64().filter(|size| (2..1 << 24).contains(size)).map(|size| size as usize)
         };
-        let stated = size(&own["max_seq_length"]).or(size(&tokenizer_config["model_max_length"]));
+        let stated =
+            size(&modules.max_length.into()).or(size(&tokenizer_config["model_max_length"]));
         let (most, vocabulary) = match &blueprint {
             Blueprint::Native(checkpoint) => {
                 (checkpoint.shape.context, checkpoint.shape.vocabulary)
@@ -103,37 +105,43 @@ impl Recipe {
             is_normalized: matches!(head.steps.last(), Some(Step::Normalize)),
             context: settings.max_model_len.or(stated).unwrap_or(most).min(most),
             vocabulary,
-            lowercases: own["do_lower_case"] == true,
-            prompt,
+            similarity: modules.similarity,
+            truncates_left,
+            has_segments,
+            prompt: modules.prompt,
+            identity: None,
             aliases: source.aliases.clone(),
         };
         encoding.reader(None)?;
-        Ok(Self { encoding, blueprint, head })
+        warnings.extend(modules.warnings);
+        Ok(Self { encoding, blueprint, head, warnings })
     }
 }
 
-/// The class and the folder of each module after the transformer.
-fn modules(source: &mut Source) -> Result<Vec<(String, String)>> {
-    let listed = source.json("modules.json")?;
-    let module = |module: &Value| {
-        let class =
-            module["type"].as_str().unwrap_or_default().rsplit('.').next().unwrap_or_default();
-        (class.to_owned(), module["path"].as_str().unwrap_or_default().to_owned())
-    };
-    let mut modules = Vec::from_iter(listed.as_array().into_iter().flatten().map(module));
-    if modules.first().is_some_and(|(class, path)| class == "Transformer" && path.is_empty()) {
-        modules.remove(0);
-    }
-    let is_known = |at: usize, class: &str| {
-        if at == 0 { class == "Pooling" } else { ["Dense", "Normalize"].contains(&class) }
-    };
-    match modules.iter().enumerate().find(|(at, (class, _))| !is_known(*at, class)) {
-        Some((_, (class, _))) => Err(Error::unsupported(format!(
-            "module {} in modules.json is not supported; a Transformer in the model's own folder is, then Pooling, then any of Dense and Normalize",
+fn class_of(config: &Value) -> &str {
+    config["architectures"][0].as_str().unwrap_or_default()
+}
+
+/// The head of a model that was only pre-trained is left out, as sentence-transformers leaves it.
+fn refuse_other_heads(class: &str) -> Result<()> {
+    let task = class.rsplit_once("For").map(|(_, task)| task);
+    match task.filter(|task| task.starts_with(char::is_uppercase)) {
+        None | Some("MaskedLM" | "PreTraining" | "SequenceClassification") => Ok(()),
+        Some(_) => Err(Error::unsupported(format!(
+            "the head of {} is not supported; serve an ONNX export with backend \"onnxruntime\", or \
+             set 'pooling' to get embeddings from the layers under the head",
             Quoted(class)
         ))),
-        None => Ok(modules),
     }
+}
+
+fn read_tokenizer(source: &mut Source, lowercases: bool) -> Result<Configured> {
+    let advice = "write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)";
+    let file = source.require("tokenizer.json", advice)?;
+    for name in ["special_tokens_map.json", "added_tokens.json"] {
+        source.file(name)?;
+    }
+    tokenizer_in(file.parent().unwrap_or(&file), lowercases)
 }
 
 /// Takes the safetensors if our engine can run them, and else an export.
@@ -147,7 +155,7 @@ fn blueprint(
     let open = |source: &mut Source, path: &str| {
         let file = source.require(path, "correct 'onnx_file'")?;
         source.file(&format!("{path}_data"))?;
-        let graph = Graph::new(Export::read(onnx, &file)?, config, pools);
+        let graph = Graph::new(Export::read(onnx, &file)?, file.clone(), config, pools);
         graph
             .map(|graph| Blueprint::Onnx(Box::new(graph)))
             .map_err(|error| error.context(file.display()))
@@ -167,8 +175,11 @@ fn blueprint(
                 file = Some(index);
             }
             if let Some(folder) = file.as_ref().and_then(|file| file.parent()) {
-                return EncoderCheckpoint::open(folder, shape)
-                    .map(|it| Blueprint::Native(Box::new(it)));
+                let mut checkpoint = EncoderCheckpoint::open(folder, shape, read_text)?;
+                if pools {
+                    checkpoint.leave_out_head();
+                }
+                return Ok(Blueprint::Native(Box::new(checkpoint)));
             }
             None
         }
@@ -185,99 +196,66 @@ fn blueprint(
     }))
 }
 
-fn scoring_head(blueprint: &Blueprint, config: &Value, general: &Value) -> Result<Head> {
-    let layers = match blueprint {
-        Blueprint::Native(checkpoint) => checkpoint.classifier()?,
-        Blueprint::Onnx(_) => Vec::new(),
-    };
-    let mut head = Head {
-        poolings: vec![Pooling::First],
-        steps: layers.into_iter().map(Step::Dense).collect(),
-    };
+/// Earlier releases of sentence-transformers kept a cross-encoder's activation in config.json.
+fn stated_activation(config: &Value) -> Result<Option<Activation>> {
     let named = [
-        &general["activation_fn"],
         &config["sentence_transformers"]["activation_fn"],
         &config["sbert_ce_default_activation_function"],
     ];
-    let usual = if head.dimensions(blueprint.width()) == 1 { "Sigmoid" } else { "Identity" };
-    head.steps
-        .push(Step::Each(activation(named.into_iter().find_map(Value::as_str).unwrap_or(usual))?));
+    named.into_iter().find_map(Value::as_str).map(Activation::named).transpose()
+}
+
+fn scoring_head(blueprint: &Blueprint, activation: Option<Activation>) -> Result<Head> {
+    let mut head = Head { poolings: vec![Pooling::First], steps: Vec::new() };
+    if let Blueprint::Native(checkpoint) = blueprint {
+        let [inner, outer] = checkpoint.classifier()?;
+        head.steps = vec![Step::Dense(inner), Step::Activate(Activation::Tanh), Step::Dense(outer)];
+    }
+    let has_one_label = head.dimensions(blueprint.width()) == 1;
+    let usual = if has_one_label { Activation::Sigmoid } else { Activation::Identity };
+    head.steps.push(Step::Activate(activation.unwrap_or(usual)));
     Ok(head)
 }
 
 fn embedding_head(
     source: &mut Source,
     settings: &Settings,
-    modules: &[(String, String)],
+    modules: &Modules,
     blueprint: &Blueprint,
-    has_prompt: bool,
 ) -> Result<Head> {
-    let mut head =
-        Head { poolings: vec![settings.pooling.unwrap_or(Pooling::Mean)], steps: Vec::new() };
     let is_pooled = matches!(blueprint, Blueprint::Onnx(graph) if graph.is_pooled);
-    for (class, folder) in modules {
-        match class.as_str() {
-            "Normalize" => head.steps.push(Step::Normalize),
-            _ if is_pooled => {}
-            "Pooling" if settings.pooling.is_some() => {}
-            "Pooling" => head.poolings = poolings(source, folder, has_prompt)?,
-            _ => {
-                let config = source.json(&format!("{folder}/config.json"))?;
-                let function =
-                    activation(config["activation_function"].as_str().unwrap_or("Tanh"))?;
+    let poolings = match settings.pooling {
+        Some(_) if is_pooled => {
+            return Err(Error::unsupported(
+                "'pooling' cannot be applied, since the ONNX export pools its states itself; \
+                 remove the setting, or export the states",
+            ));
+        }
+        Some(pooling) => vec![pooling],
+        None if is_pooled || modules.poolings.is_empty() => vec![Pooling::Mean],
+        None => modules.poolings.clone(),
+    };
+    let mut head = Head { poolings, steps: Vec::new() };
+    for module in &modules.later {
+        match module {
+            Module::Normalize => head.steps.push(Step::Normalize),
+            Module::Dense { .. } if is_pooled => {}
+            Module::Dense { folder, has_bias, activation } => {
                 let file = source
                     .require(&format!("{folder}/model.safetensors"), "save the model again")?;
                 let inputs = head.dimensions(blueprint.width());
-                head.steps.push(Step::Dense(Dense::open(
-                    file.parent().unwrap_or(&file),
-                    inputs,
-                    function,
-                )?));
+                let dense =
+                    Dense::open(file.parent().unwrap_or(&file), inputs, *has_bias, read_text)?;
+                head.steps.extend([Step::Dense(dense), Step::Activate(*activation)]);
             }
         }
     }
     // With no file to say otherwise, vectors have a length of 1, as OpenAI's do.
-    if let Some(normalizes) = settings.normalize.or(modules.is_empty().then_some(true)) {
+    let normalizes = settings.normalize.or(modules.poolings.is_empty().then_some(true));
+    if normalizes.is_some() {
         head.steps.pop_if(|step| matches!(step, Step::Normalize));
-        head.steps.extend(normalizes.then_some(Step::Normalize));
     }
+    head.steps.extend(modules.truncate_dim.map(Step::Truncate));
+    head.steps.extend((normalizes == Some(true)).then_some(Step::Normalize));
     Ok(head)
-}
-
-fn poolings(source: &mut Source, folder: &str, has_prompt: bool) -> Result<Vec<Pooling>> {
-    let path = format!("{folder}/config.json");
-    source.require(&path, "modules.json names it")?;
-    let config = source.json(&path)?;
-    if has_prompt && config["include_prompt"] == false {
-        return Err(Error::unsupported(format!(
-            "{path}: leaving the prompt out of the pooling is not supported"
-        )));
-    }
-    let named = |name: &Value| Pooling::named(name.as_str()?);
-    let poolings = match &config["pooling_mode"] {
-        Value::Null => {
-            Some(MODES.iter().filter(|mode| config[mode.2] == true).map(|mode| mode.0).collect())
-        }
-        Value::Array(names) => names.iter().map(named).collect(),
-        name => named(name).map(|one| vec![one]),
-    };
-    poolings.filter(|all: &Vec<_>| !all.is_empty()).ok_or_else(|| {
-        Error::invalid(format!("{path}: the pooling mode must be {}", Pooling::names()))
-    })
-}
-
-/// From the name of a PyTorch class.
-fn activation(path: &str) -> Result<fn(f32) -> f32> {
-    Ok(match path.rsplit('.').next().unwrap_or_default() {
-        "Identity" => |value| value,
-        "Sigmoid" => |value| (1.0 + (-value).exp()).recip(),
-        "Tanh" => f32::tanh,
-        "ReLU" => |value| value.max(0.0),
-        _ => {
-            return Err(Error::unsupported(format!(
-                "activation {} is not supported; Identity, Sigmoid, Tanh and ReLU are",
-                Quoted(path)
-            )));
-        }
-    })
 }

@@ -53,6 +53,14 @@ impl Source {
         Ok(Self { place: Place::Hub(hub, id), aliases })
     }
 
+    /// Unless it is on the hub.
+    pub fn folder(&self) -> Option<&Path> {
+        match &self.place {
+            Place::Folder(folder) => Some(folder),
+            Place::Hub(..) => None,
+        }
+    }
+
     pub fn file(&mut self, path: &str) -> Result<Option<PathBuf>> {
         if Path::new(path).is_absolute() || path.split('/').any(|part| part == "..") {
             return Err(Error::invalid(format!("{} is outside the model's folder", Quoted(path))));

@@ -7,6 +7,7 @@ mod answer;
 mod choice;
 mod engines;
 mod generator;
+mod gguf;
 mod guesser;
 mod language;
 mod ledger;
@@ -112,7 +113,7 @@ impl Backend for LlmBackend {
     ) -> Result<Option<Box<dyn Plan>>> {
         let settings = self.defaults.for_model(draft, version_folder)?;
         tensors::complete(&mut draft.config);
-        let Some(files) = source::locate(&settings, version_folder, may_download)? else {
+        let Some(files) = source::locate(&settings, draft, version_folder, may_download)? else {
             draft.warn("", "the model has not been downloaded, so its files were not checked");
             return Ok(None);
         };
@@ -162,6 +163,7 @@ impl Plan for LlmPlan {
             kv_tokens,
             sequences,
             fingerprint,
+            identity,
         } = load()?;
         context.alive.count(weight_bytes + kv_bytes);
         warm_up(&mut *engine, isa, &language)?;
@@ -171,7 +173,7 @@ impl Plan for LlmPlan {
             kv_bytes.div_ceil(1 << 20),
         );
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
-        let language = Arc::new(language);
+        let language = Arc::new(Language { identity, ..language });
         let can_guess = engine.takes_guesses();
         let mut generator = Generator::new(engine, isa, Arc::clone(&language), limits);
         let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);

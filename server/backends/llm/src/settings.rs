@@ -7,7 +7,7 @@ use despina_core::config::Draft;
 use despina_engine::{KvFormat, Quantize};
 use despina_tensor::Result;
 use despina_text::{Fault, Fields, read_settings};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{EngineChoice, memory::parse_byte_size};
 
@@ -20,6 +20,8 @@ pub struct Settings {
     pub tokenizer: Option<String>,
     /// A file.
     pub chat_template: Option<String>,
+    /// Keys that replace those of the model's generation config. A null removes one.
+    pub override_generation_config: Option<Map<String, Value>>,
     pub engine: EngineChoice,
     pub quantize: Option<Quantize>,
     pub kv_cache_dtype: KvFormat,
@@ -37,6 +39,7 @@ impl Settings {
         revision: None,
         tokenizer: None,
         chat_template: None,
+        override_generation_config: None,
         engine: EngineChoice::Auto,
         quantize: None,
         kv_cache_dtype: KvFormat::F16,
@@ -97,6 +100,7 @@ impl Settings {
             revision: fields.text("revision")?,
             tokenizer: fields.text("tokenizer")?,
             chat_template: fields.text("chat_template")?.or(self.chat_template.clone()),
+            override_generation_config: fields.object("override_generation_config")?,
             engine: engine.transpose()?.unwrap_or(self.engine),
             quantize: quantize.transpose()?.unwrap_or(self.quantize),
             kv_cache_dtype: kv_format.unwrap_or(self.kv_cache_dtype),

@@ -6,21 +6,16 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use despina_core::spelling;
+use despina_core::{
+    config::{Draft, read_text},
+    spelling,
+};
 use despina_engine::{Shape, shard_names};
 use despina_hub::{Hub, Repo};
 use despina_tensor::{Error, Quoted, Result};
+use despina_text::{Parts, neighbours};
 
-use crate::Settings;
-
-/// Beside tokenizer.json, any of which a model may lack.
-const TEXT_FILES: [&str; 5] = [
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-];
+use crate::{Settings, language};
 
 pub struct Files {
     /// A folder or a GGUF file.
@@ -53,15 +48,16 @@ pub fn holds_weights(folder: &Path) -> bool {
 /// Gives `None` if something would have to be downloaded, and may not be.
 pub fn locate(
     settings: &Settings,
+    draft: &mut Draft,
     version_folder: &Path,
     may_download: bool,
 ) -> Result<Option<Files>> {
     let hub =
         if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
-    let local = |source: &str| {
-        [version_folder.join(source), source.into()]
-            .into_iter()
-            .find(|path| !source.is_empty() && path.exists())
+    let mut local = |source: &str| {
+        let candidates = [version_folder.join(source), source.into()];
+        let found = candidates.into_iter().find(|path| !source.is_empty() && path.exists());
+        found.inspect(|path| gguf_parts(path).iter().for_each(|part| draft.reads(part)))
     };
     // Only a download can be unavailable.
     let unless_remote = |outcome: Result<PathBuf>| match outcome {
@@ -85,7 +81,7 @@ pub fn locate(
             let repo = &mut open(&hub, &id, source)?;
             let fetched = match kind {
                 Some(kind) => fetch_gguf(repo, kind),
-                None => fetch_folder(repo),
+                None => fetch_folder(repo, settings),
             };
             unless_remote(fetched.map_err(|error| {
                 error.context(format_args!(
@@ -122,11 +118,13 @@ fn open<'a>(hub: &'a Hub, id: &str, source: &str) -> Result<Repo<'a>> {
 
 fn choose_in(folder: &Path) -> Result<PathBuf> {
     let has = |name| folder.join(name).exists();
+    let whole_folder = || {
+        let screened = refuse_other_kinds(|name| Ok(Some(folder.join(name)).filter(|_| has(name))));
+        screened.map(|()| folder.to_owned()).map_err(|error| error.context(folder.display()))
+    };
     match &gguf_files(folder)[..] {
-        _ if has("model.safetensors") || has("model.safetensors.index.json") => {
-            Ok(folder.to_owned())
-        }
-        [] if has("config.json") => Ok(folder.to_owned()),
+        _ if has("model.safetensors") || has("model.safetensors.index.json") => whole_folder(),
+        [] if has("config.json") || has(neighbours::ADAPTER_FILE) => whole_folder(),
         [only] => Ok(only.clone()),
         [] => Err(Error::invalid(format!(
             "{} holds no model: it needs config.json and safetensors, a GGUF file, or as a version \
@@ -139,24 +137,62 @@ fn choose_in(folder: &Path) -> Result<PathBuf> {
     }
 }
 
+/// Refuses a folder whose other files make its weights something else than a plain generator.
+fn refuse_other_kinds(mut find: impl FnMut(&'static str) -> Result<Option<PathBuf>>) -> Result<()> {
+    if find(neighbours::ADAPTER_FILE)?.is_some() {
+        return Err(neighbours::unmerged_adapter());
+    }
+    let Some(file) = find(neighbours::MODULES_FILE)? else { return Ok(()) };
+    let modules = serde_json::from_slice(&read_text(&file)?)
+        .map_err(|error| Error::invalid(format!("modules.json is not valid JSON: {error}")))?;
+    if neighbours::makes_embeddings(&modules) {
+        return Err(Error::unsupported(
+            "modules.json makes this an embedding model, which generates no text; use backend \
+             \"encoder\" with an ONNX export, or remove modules.json if the model also generates",
+        ));
+    }
+    Ok(())
+}
+
+/// All the files of a model whose first is named like `m-00001-of-00003.gguf`, and else the path.
+pub fn gguf_parts(first: &Path) -> Vec<PathBuf> {
+    let numbered = || {
+        let name = first.file_name()?.to_str()?.strip_suffix(".gguf")?;
+        let (stem, count) = name.rsplit_once("-00001-of-")?;
+        let numbers = 1..=count.parse::<u16>().ok().filter(|&count| count > 0)?;
+        let part = |number| first.with_file_name(format!("{stem}-{number:05}-of-{count}.gguf"));
+        Some(numbers.map(part).collect())
+    };
+    numbered().unwrap_or_else(|| vec![first.to_owned()])
+}
+
 fn gguf_files(folder: &Path) -> Vec<PathBuf> {
     let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")).collect()
 }
 
-fn fetch_folder(repo: &mut Repo<'_>) -> Result<PathBuf> {
-    let config = repo.get("config.json").map_err(|error| match error.kind() {
-        std::io::ErrorKind::NotFound => {
-            unavailable(format!("{error}. For a GGUF file, add its type, as in OWNER/NAME:Q4_K_M"))
+/// A model that we cannot run is refused before its weights are downloaded.
+fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf> {
+    let config = match repo.get("config.json") {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+            if let Ok(Some(_)) = repo.get_if_present(neighbours::ADAPTER_FILE) {
+                return Err(neighbours::unmerged_adapter());
+            }
+            let advice = "For a GGUF file, add its type, as in OWNER/NAME:Q4_K_M";
+            return Err(unavailable(format!("{error}. {advice}")));
         }
-        _ => unavailable(error),
-    })?;
-    // A model that we cannot run is refused before its weights are downloaded.
-    Shape::from_config(&fs::read(config).map_err(unavailable)?)?;
+        outcome => outcome.map_err(unavailable)?,
+    };
+    Shape::from_config(&read_text(&config)?)?;
+    refuse_other_kinds(|name| repo.get_if_present(name).map_err(unavailable))?;
     let folder = fetch_text(repo)?;
+    let has_weights = repo.cached_paths().iter().any(|path| path.ends_with(".safetensors"));
+    if !has_weights && settings.tokenizer.is_none() {
+        language::settle_defaults(&mut Parts::from_folder(&folder, &folder)?, settings)?;
+    }
     if repo.get_if_present("model.safetensors").map_err(unavailable)?.is_none() {
         let index = repo.get("model.safetensors.index.json").map_err(unavailable)?;
-        for shard in shard_names(&fs::read(index).map_err(unavailable)?)? {
+        for shard in shard_names(&read_text(&index)?)? {
             repo.get(&shard).map_err(unavailable)?;
         }
     }
@@ -165,7 +201,7 @@ fn fetch_folder(repo: &mut Repo<'_>) -> Result<PathBuf> {
 
 fn fetch_text(repo: &mut Repo<'_>) -> Result<PathBuf> {
     let mut folder = repo.get("tokenizer.json").map_err(unavailable)?;
-    for name in TEXT_FILES {
+    for name in Parts::OPTIONAL_FILES {
         repo.get_if_present(name).map_err(unavailable)?;
     }
     folder.pop();

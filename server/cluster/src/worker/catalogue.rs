@@ -100,7 +100,7 @@ fn describe(model: Arc<Model>) -> Arc<Entry> {
         labels: labels.into_iter().map(|labels| Labels { labels }).collect(),
         takes_batch_of_one,
         tokenizer: text.tokenizer.into(),
-        traits: text.rules.into(),
+        traits: portable::identity(&model).map(Vec::from).unwrap_or_default().into(),
         is_generator,
     };
     let digest = Sha256::digest(description.encode_to_vec());

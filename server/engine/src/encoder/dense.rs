@@ -1,31 +1,39 @@
-//! A small layer that runs once for a text, after the encoder.
+//! A small linear layer that runs once for a text, after the encoder.
 
 use std::path::Path;
 
-use despina_tensor::Result;
+use despina_tensor::{Error, Quoted, Result};
 
 use super::weights::Table;
-use crate::files::{Tensors, safetensors};
+use crate::files::{ReadText, Tensors, safetensors};
 
 pub struct Dense {
     /// A row for each output.
     weights: Vec<f32>,
     biases: Vec<f32>,
-    activation: fn(f32) -> f32,
 }
 
 impl Dense {
     /// From the folder of one of sentence-transformers' `Dense` modules.
-    pub fn open(folder: &Path, inputs: usize, activation: fn(f32) -> f32) -> Result<Self> {
-        Self::read(&safetensors::open(folder)?, "linear", inputs, activation)
+    pub fn open(folder: &Path, inputs: usize, has_bias: bool, read_text: ReadText) -> Result<Self> {
+        let tensors = safetensors::open(folder, read_text)?;
+        let dense = Self::read(&tensors, "linear", inputs)?;
+        if has_bias {
+            tensors.get("linear.bias", &[dense.outputs()])?;
+        }
+        let stray_bias =
+            Some("linear.bias").filter(|name| !has_bias && tensors.0.contains_key(*name));
+        if let Some(name) = tensors.unused().next().or(stray_bias) {
+            return Err(Error::invalid(format!(
+                "{}: the weights hold {}, which has no place in a Dense module with this config",
+                folder.display(),
+                Quoted(name)
+            )));
+        }
+        Ok(dense)
     }
 
-    pub(super) fn read(
-        tensors: &Tensors,
-        stem: &str,
-        inputs: usize,
-        activation: fn(f32) -> f32,
-    ) -> Result<Self> {
+    pub(super) fn read(tensors: &Tensors, stem: &str, inputs: usize) -> Result<Self> {
         let (name, bias) = (format!("{stem}.weight"), format!("{stem}.bias"));
         let outputs = tensors.0.get(&name).and_then(|stored| stored.dims.first());
         let outputs = outputs.map_or(1, |&count| count.max(1));
@@ -36,11 +44,16 @@ impl Dense {
             true => tensors.get(&bias, &[outputs])?.vector()?,
             false => vec![0.0; outputs],
         };
-        Ok(Self { weights, biases, activation })
+        Ok(Self { weights, biases })
     }
 
     pub fn outputs(&self) -> usize {
         self.biases.len()
+    }
+
+    /// The weights and then the biases.
+    pub fn parameters(&self) -> [&[f32]; 2] {
+        [&self.weights, &self.biases]
     }
 
     pub fn apply(&self, input: &[f32]) -> Vec<f32> {
@@ -50,7 +63,7 @@ impl Dense {
                 let products = weights.iter().zip(values).map(|(weight, value)| weight * value);
                 lanes.iter_mut().zip(products).for_each(|(lane, product)| *lane += product);
             }
-            (self.activation)(lanes.iter().sum::<f32>() + bias)
+            lanes.iter().sum::<f32>() + bias
         };
         self.weights.chunks(input.len()).zip(&self.biases).map(output).collect()
     }

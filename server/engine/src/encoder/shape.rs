@@ -1,9 +1,9 @@
 //! An encoder's dimensions, from config.json.
 
 use despina_tensor::{Error, Quoted, Result};
-use serde::Deserialize;
+use serde_json::{Value, json};
 
-use crate::kernels::Activation;
+use crate::{Metadata, files::config, kernels::Activation, shape::within};
 
 const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 1024;
@@ -35,6 +35,8 @@ pub struct EncoderShape {
     pub context: usize,
     /// How many segments it tells apart. With under two, a token's type is not read.
     pub types: usize,
+    /// The keys of config.json that were neither used nor known to be harmless.
+    pub unknown_keys: Vec<String>,
     pub(super) family: Family,
     pub(super) layers: usize,
     pub(super) heads: usize,
@@ -45,29 +47,12 @@ pub struct EncoderShape {
     pub(super) activation: Activation,
 }
 
-#[derive(Deserialize)]
-struct Config {
-    vocab_size: usize,
-    hidden_size: usize,
-    intermediate_size: usize,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    max_position_embeddings: Option<usize>,
-    type_vocab_size: Option<usize>,
-    pad_token_id: Option<usize>,
-    layer_norm_eps: Option<f32>,
-    hidden_act: Option<String>,
-    position_embedding_type: Option<String>,
-    is_decoder: Option<bool>,
-    auto_map: Option<serde_json::Map<String, serde_json::Value>>,
-}
-
 impl EncoderShape {
     pub fn knows(model_type: &str) -> bool {
         FAMILIES.iter().any(|family| family.0 == model_type)
     }
 
-    pub fn from_config(json: &serde_json::Value) -> Result<Self> {
+    pub fn from_config(json: &Value) -> Result<Self> {
         let model_type = json["model_type"].as_str().unwrap_or_default();
         let Some(&(name, family)) = FAMILIES.iter().find(|family| family.0 == model_type) else {
             return Err(Error::unsupported(format!(
@@ -76,46 +61,49 @@ impl EncoderShape {
                 FAMILIES.map(|family| family.0).join(", ")
             )));
         };
-        let config =
-            Config::deserialize(json).map_err(|error| Error::invalid(error.to_string()))?;
-        let lacking = [
-            (
-                "position_embedding_type",
-                config.position_embedding_type.is_some_and(|it| it != "absolute"),
-            ),
-            ("is_decoder", config.is_decoder == Some(true)),
-            ("auto_map", config.auto_map.is_some_and(|classes| classes.contains_key("AutoModel"))),
-        ];
-        let refuse = |key: &str| {
-            Error::unsupported(format!("{key} {} is not supported; use an ONNX export", json[key]))
-        };
-        if let Some((key, _)) = lacking.into_iter().find(|lacking| lacking.1) {
-            return Err(refuse(key));
+        let config = Metadata::new(json.as_object().cloned().unwrap_or_default());
+        config::screen(&config)?;
+        const EXPORT: &str = "use an ONNX export";
+        config.refuse_unless("position_embedding_type", |kind| kind == "absolute", EXPORT)?;
+        for key in ["is_decoder", "is_causal"] {
+            config.refuse_unless(key, config::is_off, EXPORT)?;
         }
-        let activation = match config.hidden_act.as_deref().unwrap_or("gelu") {
+        const HARMLESS: [&str; 5] = [
+            // The shape of a table, which is checked as it loads.
+            "relative_attention_num_buckets",
+            // No layer reads these.
+            "tie_word_embeddings",
+            "directionality",
+            // These are about a cross-encoder's scores, which the backend makes.
+            "sentence_transformers",
+            "sbert_ce_default_activation_function",
+        ];
+        config.ignore(|key| HARMLESS.contains(&key) || key.starts_with("pooler_"));
+        let activation = match config.get::<String>("hidden_act")?.as_deref().unwrap_or("gelu") {
             "gelu" | "gelu_python" => Activation::Gelu,
             "gelu_new" | "gelu_fast" | "gelu_pytorch_tanh" => Activation::TanhGelu,
             "relu" => Activation::Relu,
-            _ => return Err(refuse("hidden_act")),
+            other => {
+                let problem = format!("hidden_act {} is not supported; {EXPORT}", Quoted(other));
+                return Err(Error::unsupported(problem));
+            }
         };
-        let within = |name: &str, value: usize, limit: usize| match value {
-            1.. if value <= limit => Ok(value),
-            _ => Err(Error::invalid(format!("{name} is {value}, but must be 1 to {limit}"))),
-        };
-        let hidden = within("hidden_size", config.hidden_size, MAX_SIZE)?;
-        let heads = within("num_attention_heads", config.num_attention_heads, hidden)?;
+        let size = |key: &str, limit: usize| within(key, config.require(key)?, limit);
+        let hidden = size("hidden_size", MAX_SIZE)?;
+        let heads = size("num_attention_heads", hidden)?;
         if !hidden.is_multiple_of(heads) {
             return Err(Error::invalid(format!(
                 "num_attention_heads ({heads}) must divide hidden_size ({hidden})"
             )));
         }
-        let positions = config.max_position_embeddings.unwrap_or(512);
-        let padding = if family == Family::Mpnet { 1 } else { config.pad_token_id.unwrap_or(1) };
+        let positions: usize = config.get("max_position_embeddings")?.unwrap_or(512);
+        let padding: usize =
+            if family == Family::Mpnet { 1 } else { config.get("pad_token_id")?.unwrap_or(1) };
         let unused = if family == Family::Bert { 0 } else { padding.saturating_add(1) };
-        let types = config.type_vocab_size.unwrap_or(2);
+        let types = config.get("type_vocab_size")?.unwrap_or(2);
         Ok(Self {
             name,
-            vocabulary: within("vocab_size", config.vocab_size, MAX_SIZE)?,
+            vocabulary: size("vocab_size", MAX_SIZE)?,
             hidden,
             context: within(
                 "max_position_embeddings",
@@ -124,14 +112,44 @@ impl EncoderShape {
             )?,
             types: if family == Family::Mpnet { 0 } else { within("type_vocab_size", types, 256)? },
             family,
-            layers: within("num_hidden_layers", config.num_hidden_layers, MAX_LAYERS)?,
+            layers: size("num_hidden_layers", MAX_LAYERS)?,
             heads,
-            intermediate: within("intermediate_size", config.intermediate_size, MAX_SIZE)?,
+            intermediate: size("intermediate_size", MAX_SIZE)?,
             positions,
             padding,
-            epsilon: config.layer_norm_eps.unwrap_or(1e-12),
+            epsilon: config.get("layer_norm_eps")?.unwrap_or(1e-12),
             activation,
+            unknown_keys: config.unread(),
         })
+    }
+
+    /// The row of the table of positions that a text's first token takes.
+    pub fn first_position(&self) -> usize {
+        self.positions - self.context
+    }
+
+    /// All that bears on the states. Each field is named, so that a new one cannot be forgotten.
+    pub(super) fn arithmetic(&self) -> Value {
+        let Self {
+            name: _,
+            vocabulary,
+            hidden,
+            context,
+            types,
+            unknown_keys: _,
+            family,
+            layers,
+            heads,
+            intermediate,
+            positions,
+            padding,
+            epsilon,
+            activation,
+        } = self;
+        json!([
+            [vocabulary, hidden, context, types, layers, heads, intermediate, positions, padding],
+            [*family as u8, *activation as u8, epsilon],
+        ])
     }
 
     pub(super) fn head_size(&self) -> usize {

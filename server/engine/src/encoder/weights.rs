@@ -67,7 +67,7 @@ impl Weights {
         quantize: bool,
         threads: &mut Threads,
     ) -> Result<Self> {
-        let EncoderCheckpoint { shape, tensors, prefix } = checkpoint;
+        let EncoderCheckpoint { shape, tensors, prefix, .. } = checkpoint;
         let (hidden, wide) = (shape.hidden, shape.intermediate);
         let norm = |stem: String| {
             // Checkpoints from TensorFlow have the second names.
@@ -115,7 +115,7 @@ impl Weights {
             )
         };
         let (arena, format) = layout.fill(threads)?;
-        Ok(Self {
+        let weights = Self {
             arena,
             format,
             words: table("word", shape.vocabulary)?,
@@ -126,12 +126,14 @@ impl Weights {
             distances: (shape.family == Family::Mpnet)
                 .then(|| distances(checkpoint))
                 .transpose()?,
-        })
+        };
+        checkpoint.refuse_unused()?;
+        Ok(weights)
     }
 }
 
 fn distances(
-    EncoderCheckpoint { shape, tensors, prefix }: &EncoderCheckpoint,
+    EncoderCheckpoint { shape, tensors, prefix, .. }: &EncoderCheckpoint,
 ) -> Result<Vec<Vec<f32>>> {
     let name = format!("{prefix}encoder.relative_attention_bias.weight");
     let table = Table::read(tensors, &name, [BUCKETS, shape.heads])?;

@@ -1,17 +1,14 @@
 //! A GGUF file is typed metadata, a table of tensors, and the tensors.
 
 use std::{
-    collections::BTreeMap,
     io::{self, BufReader, Read, Take},
     path::Path,
-    sync::Arc,
 };
 
 use despina_tensor::{Error, Quoted, Result};
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{Source, Stored, Tensors, at};
+use super::{Metadata, Source, Stored, Tensors, at};
 use crate::weights::Format;
 
 const MAX_HEADER_BYTES: u64 = 256 << 20;
@@ -37,23 +34,10 @@ const UNSUPPORTED: [(u32, &str); 14] = [
     (39, "MXFP4"),
 ];
 
-pub struct Metadata(BTreeMap<String, Value>);
-
 impl Metadata {
     /// Of any GGUF file, whether or not this engine can run it.
     pub fn read(path: &Path) -> Result<Self> {
         Ok(header(&*Source::open(path)?)?.0)
-    }
-
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let value = self.0.get(key).map(T::deserialize).transpose();
-        value.map_err(|error| Error::invalid(format!("'{key}' is not valid: {error}")))
-    }
-
-    pub fn require<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| {
-            Error::invalid(format!("the metadata lacks '{key}'; convert the model again"))
-        })
     }
 }
 
@@ -106,7 +90,7 @@ pub fn open(path: &Path) -> Result<(Metadata, Tensors)> {
             return Err(in_file(Error::unsupported(problem)));
         };
         let offset = start.saturating_add(offset);
-        tensors.insert(name, Stored { file: Arc::clone(&source), offset, dims, format })?;
+        tensors.insert(name, Stored::new(&source, offset, dims, format))?;
     }
     Ok((metadata, tensors))
 }
@@ -120,13 +104,13 @@ struct Reader<R> {
 impl<R: Read> Reader<R> {
     fn header(&mut self) -> io::Result<(Metadata, Vec<Entry>)> {
         let (tensors, keys) = (self.count(MAX_ENTRIES)?, self.count(MAX_ENTRIES)?);
-        let mut metadata = BTreeMap::new();
+        let mut metadata = Vec::new();
         for _ in 0..keys {
             let (key, kind) = (self.text()?, self.word()?);
-            metadata.insert(key, self.value(kind, 0)?);
+            metadata.push((key, self.value(kind, 0)?));
         }
         let entries = (0..tensors).map(|_| self.entry()).collect::<io::Result<_>>()?;
-        Ok((Metadata(metadata), entries))
+        Ok((Metadata::new(metadata), entries))
     }
 
     fn entry(&mut self) -> io::Result<Entry> {

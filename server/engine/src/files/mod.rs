@@ -2,7 +2,9 @@
 //!
 //! They are read, not mapped, so one that shrinks gives an error and not a signal.
 
+pub(crate) mod config;
 mod gguf;
+mod metadata;
 pub(crate) mod safetensors;
 
 use std::{
@@ -11,14 +13,20 @@ use std::{
     fs::File,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use despina_tensor::{Error, Quoted, Result};
-use sha2::{Digest, Sha256};
+use serde_json::{Value, json};
 
-pub use self::{gguf::Metadata, safetensors::shard_names};
+pub use self::{config::is_off, metadata::Metadata, safetensors::shard_names};
 use crate::{Shape, weights::Format};
+
+/// Reads a text file as UTF-8, however its editor saved it.
+pub type ReadText = fn(&Path) -> Result<Vec<u8>>;
 
 /// A model whose headers have been read and checked.
 pub struct Checkpoint {
@@ -29,13 +37,21 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// For a GGUF file, or for a folder whose JSON files are plain UTF-8.
     pub fn open(path: &Path) -> Result<Self> {
+        Self::open_with(path, |file| std::fs::read(file).map_err(|error| at(file, error)))
+    }
+
+    pub fn open_with(path: &Path, read_text: ReadText) -> Result<Self> {
         if path.is_dir() {
             let file = path.join("config.json");
-            let shape =
-                Shape::from_config(&std::fs::read(&file).map_err(|error| at(&file, error))?);
+            let shape = Shape::from_config(&read_text(&file)?);
             let shape = shape.map_err(|error| error.context(file.display()))?;
-            return Ok(Self { shape, metadata: None, tensors: safetensors::open(path)? });
+            return Ok(Self {
+                shape,
+                metadata: None,
+                tensors: safetensors::open(path, read_text)?,
+            });
         }
         let (metadata, tensors) = gguf::open(path)?;
         let shape = Shape::from_gguf(&metadata, &tensors);
@@ -52,29 +68,13 @@ impl Checkpoint {
         })
     }
 
-    /// A hash of all that decides what a page of KV memory holds. It reads every weight.
+    /// A hash of all that decides the logits and what a page of KV memory holds, but for the
+    /// kernels. It reads every weight.
     pub fn fingerprint(&self, quantize: Option<crate::Quantize>) -> Result<[u8; 32]> {
         /// Raise it when a page's bytes change their order or meaning.
-        const LAYOUT: u32 = 1;
-        let Shape { architecture, heads, kv_heads, head_size, windows, epsilon, rope, .. } =
-            &self.shape;
-        let layout = (LAYOUT, crate::PAGE_TOKENS, self.shape.kv_format, quantize);
-        let shape = (architecture.name, heads, kv_heads, head_size, windows, epsilon, rope);
-        let (mut hash, mut buffer) = (Sha256::new(), vec![0; 1 << 20]);
-        hash.update(format!("{layout:?} {shape:?}"));
-        for (name, stored @ Stored { file, offset, dims, format }) in &self.tensors.0 {
-            hash.update(format!("{name} {dims:?} {format:?}"));
-            let byte_size = stored.row_bytes() * dims.iter().rev().skip(1).product::<usize>();
-            for start in (0..byte_size).step_by(buffer.len()) {
-                let length = buffer.len().min(byte_size - start);
-                let part = &mut buffer[..length];
-                file.file
-                    .read_exact_at(part, offset + start as u64)
-                    .map_err(|it| file.damaged(it))?;
-                hash.update(part);
-            }
-        }
-        Ok(hash.finalize().into())
+        const LAYOUT: u32 = 2;
+        let quantize = quantize.map(|format| format as u8);
+        self.tensors.digest(&json!([LAYOUT, crate::PAGE_TOKENS, quantize, self.shape.arithmetic()]))
     }
 }
 
@@ -82,9 +82,13 @@ impl Checkpoint {
 pub(crate) struct Tensors(pub BTreeMap<String, Stored>);
 
 impl Tensors {
+    /// Counts the tensor as used.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<&Stored> {
         match self.0.get(name) {
-            Some(stored) if stored.dims == dims => Ok(stored),
+            Some(stored) if stored.dims == dims => {
+                stored.is_used.store(true, Relaxed);
+                Ok(stored)
+            }
             Some(stored) => Err(at(
                 &stored.file.path,
                 format!("'{name}' has shape {:?}, but the config calls for {dims:?}", stored.dims),
@@ -93,6 +97,31 @@ impl Tensors {
                 "the weights lack '{name}'; check that they are whole, and belong to the config"
             ))),
         }
+    }
+
+    /// The names of the tensors that nothing has asked for.
+    pub fn unused(&self) -> impl Iterator<Item = &str> {
+        let unused = self.0.iter().filter(|(_, stored)| !stored.is_used.load(Relaxed));
+        unused.map(|(name, _)| name.as_str())
+    }
+
+    /// A hash of `settings` and of every tensor, whichever files they are in.
+    pub fn digest(&self, settings: &Value) -> Result<[u8; 32]> {
+        let mut hash = blake3::Hasher::new();
+        hash.update(settings.to_string().as_bytes());
+        let mut buffer = vec![0; 1 << 20];
+        for (name, stored @ Stored { file, offset, dims, format, .. }) in &self.0 {
+            hash.update(json!([name, dims, *format as u8]).to_string().as_bytes());
+            let byte_size = stored.row_bytes() * dims.iter().rev().skip(1).product::<usize>();
+            for start in (0..byte_size).step_by(buffer.len()) {
+                let length = buffer.len().min(byte_size - start);
+                let part = &mut buffer[..length];
+                let read = file.file.read_exact_at(part, offset + start as u64);
+                read.map_err(|error| file.damaged(error))?;
+                hash.update(part);
+            }
+        }
+        Ok(hash.finalize().into())
     }
 
     /// If no weight takes more than `bits`.
@@ -137,9 +166,14 @@ pub(crate) struct Stored {
     offset: u64,
     pub dims: Vec<usize>,
     pub format: Format,
+    is_used: AtomicBool,
 }
 
 impl Stored {
+    fn new(file: &Arc<Source>, offset: u64, dims: Vec<usize>, format: Format) -> Self {
+        Self { file: Arc::clone(file), offset, dims, format, is_used: AtomicBool::new(false) }
+    }
+
     pub fn row_bytes(&self) -> usize {
         let (unit, unit_bytes) = self.format.stored_unit();
         self.dims.last().map_or(1, |depth| depth / unit) * unit_bytes

@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     os::unix::fs::FileExt,
     path::Path,
     sync::Arc,
@@ -11,7 +10,7 @@ use std::{
 use despina_tensor::{Error, Quoted, Result};
 use serde::Deserialize;
 
-use super::{Source, Stored, Tensors, at};
+use super::{ReadText, Source, Stored, Tensors, at};
 use crate::weights::Format;
 
 /// The format's own limit.
@@ -24,12 +23,12 @@ struct Entry {
     data_offsets: [u64; 2],
 }
 
-pub fn open(folder: &Path) -> Result<Tensors> {
+pub fn open(folder: &Path, read_text: ReadText) -> Result<Tensors> {
     let (single, index) = ("model.safetensors", folder.join("model.safetensors.index.json"));
     let names = if folder.join(single).exists() {
         BTreeSet::from([single.to_owned()])
     } else if index.exists() {
-        let names = shard_names(&fs::read(&index).map_err(|error| at(&index, error))?);
+        let names = shard_names(&read_text(&index)?);
         names.map_err(|error| error.context(index.display()))?
     } else {
         let problem = "there is no model.safetensors or model.safetensors.index.json; \
@@ -99,7 +98,7 @@ fn read_header(source: &Arc<Source>, tensors: &mut Tensors) -> Result<()> {
             return Err(source.damaged(format!("{name} of shape {shape:?} has the wrong size")));
         }
         let offset = start.saturating_add(8 + length);
-        tensors.insert(name, Stored { file: Arc::clone(source), offset, dims: shape, format })?;
+        tensors.insert(name, Stored::new(source, offset, shape, format))?;
     }
     Ok(())
 }

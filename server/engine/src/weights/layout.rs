@@ -1,7 +1,5 @@
 //! Gives each strip of each matrix its place in the arena, and then fills them all at once.
 
-use std::collections::BTreeSet;
-
 use despina_tensor::{Error, Result};
 
 use super::{
@@ -18,7 +16,6 @@ pub struct Layout<'a> {
     tensors: &'a Tensors,
     /// For the matrices that are placed from now on.
     pub quantize: Option<Quantize>,
-    used: BTreeSet<String>,
     orders: Vec<Order<'a>>,
     /// Of each format's strips so far.
     blocks: [usize; Format::ALL.len()],
@@ -41,25 +38,19 @@ struct Order<'a> {
 
 impl<'a> Layout<'a> {
     pub fn new(tensors: &'a Tensors, quantize: Option<Quantize>) -> Self {
-        Self {
-            tensors,
-            quantize,
-            used: BTreeSet::new(),
-            orders: Vec::new(),
-            blocks: Default::default(),
-        }
+        Self { tensors, quantize, orders: Vec::new(), blocks: Default::default() }
     }
 
     /// A `stem` is a name without its `.weight`.
     pub fn vector(&mut self, stem: &str, length: usize) -> Result<Vec<f32>> {
-        self.take(format!("{stem}.weight"), &[length])?.vector()
+        self.tensors.get(&format!("{stem}.weight"), &[length])?.vector()
     }
 
     pub fn matrix(&mut self, stem: &str, outputs: usize, inputs: usize) -> Result<Matrix<'a>> {
-        let stored = self.take(format!("{stem}.weight"), &[outputs, inputs])?;
+        let stored = self.tensors.get(&format!("{stem}.weight"), &[outputs, inputs])?;
         let bias = Some(format!("{stem}.bias"))
             .filter(|name| self.tensors.0.contains_key(name))
-            .map(|name| self.take(name, &[outputs])?.vector());
+            .map(|name| self.tensors.get(&name, &[outputs])?.vector());
         Ok(Matrix { stored, bias: bias.transpose()?, interleaved_head: None })
     }
 
@@ -129,17 +120,6 @@ impl<'a> Layout<'a> {
             self.orders.push(Order { stored: matrix.stored, rows, slot });
         }
         linear
-    }
-
-    fn take(&mut self, name: String, dims: &[usize]) -> Result<&'a Stored> {
-        let stored = self.tensors.get(&name, dims);
-        self.used.insert(name);
-        stored
-    }
-
-    /// The names of the tensors that nothing has asked for.
-    pub fn unused(&self) -> impl Iterator<Item = &str> {
-        self.tensors.0.keys().filter(|name| !self.used.contains(*name)).map(String::as_str)
     }
 }
 

@@ -72,7 +72,9 @@ impl Weights {
         quantize: Option<Quantize>,
         threads: &mut Threads,
     ) -> Result<Self> {
-        let (shape, mut layout) = (&checkpoint.shape, Layout::new(&checkpoint.tensors, quantize));
+        refuse_headless(checkpoint)?;
+        let shape = &checkpoint.shape;
+        let mut layout = Layout::new(&checkpoint.tensors, quantize);
         let layers =
             (0..shape.windows.len()).map(|number| Layer::plan(&mut layout, checkpoint, number));
         let layers = layers.collect::<Result<_>>()?;
@@ -96,7 +98,7 @@ impl Weights {
         let embeddings = table(first)?;
         let head = if is_shared { embeddings.clone() } else { table(HEAD)? };
         let norm = layout.vector(&spell(FINAL_NORM), shape.hidden)?;
-        refuse_unused(&layout, checkpoint)?;
+        refuse_unused(checkpoint)?;
         let (arena, format) = layout.fill(threads)?;
         Ok(Self { arena, embeddings, layers, norm, head, format })
     }
@@ -149,15 +151,31 @@ fn spell(checkpoint: &Checkpoint, [folder, gguf]: Name, layer: Option<usize>) ->
     }
 }
 
-/// A weight that we would leave out means a model that we would get wrong.
-fn refuse_unused(layout: &Layout<'_>, Checkpoint { shape, .. }: &Checkpoint) -> Result<()> {
+/// An embedding model may name the class of a generator, and hold only the layers under its head.
+fn refuse_headless(checkpoint: &Checkpoint) -> Result<()> {
+    if checkpoint.tensors.0.contains_key("embed_tokens.weight") {
+        return Err(Error::unsupported(
+            "the weights are those of an embedding model or another one without a head, since \
+             their names lack 'model.'; to generate text, use the model that it was made from",
+        ));
+    }
+    Ok(())
+}
+
+/// A weight that we would leave out, or a bias that `transformers` would, means a model that we
+/// would get wrong.
+fn refuse_unused(Checkpoint { shape, tensors, .. }: &Checkpoint) -> Result<()> {
     let is_spare = |name: &str| {
-        ["lm_head.weight", "output.weight", "rope_freqs.weight"].contains(&name)
-            || name.ends_with(".inv_freq")
+        ["lm_head.weight", "output.weight"].contains(&name) || name.ends_with(".inv_freq")
     };
-    match layout.unused().find(|name| !is_spare(name)) {
+    let is_stray_bias = |name: &&str| match (name.strip_suffix(".bias"), &shape.biased) {
+        (Some(stem), Some(biased)) => !biased.iter().any(|projection| stem.ends_with(projection)),
+        _ => false,
+    };
+    let stray_biases = tensors.0.keys().map(String::as_str).filter(is_stray_bias);
+    match tensors.unused().filter(|name| !is_spare(name)).chain(stray_biases).next() {
         Some(name) => Err(Error::invalid(format!(
-            "the weights hold {}, which has no place in a {} model of {} layers",
+            "the weights hold {}, which has no place in a {} model of {} layers with this config",
             Quoted(name),
             shape.architecture.name,
             shape.windows.len()

@@ -7,7 +7,7 @@ use despina_core::{Model, Named, Request, Response};
 use despina_tensor::{DataType, Error, Quoted, Result, Tensor};
 use despina_text::{
     Encoding, Fault, Fields, Token,
-    encoding::{Input, OWN_IDS, Purpose, Reader, normalize, truncation},
+    encoding::{Input, Purpose, Reader, normalize, truncation},
 };
 use serde_json::{Value, json};
 
@@ -56,7 +56,7 @@ pub fn read(
     model.check_load()?;
     let reader = encoding.reader(truncation(fields)?)?;
     let (inputs, form) = match kind {
-        Kind::Embeddings => embeddings(shared, fields, &encoding, &reader)?,
+        Kind::Embeddings => embeddings(fields, &encoding, &reader)?,
         _ if encoding.purpose == Purpose::Scores && encoding.dimensions != 1 => {
             let problem = format!(
                 "model {} gives {} scores for a pair, and this route needs one; call it over v2",
@@ -93,7 +93,6 @@ pub fn read(
 }
 
 fn embeddings(
-    shared: &Shared,
     fields: &mut Fields,
     encoding: &Encoding,
     reader: &Reader<'_>,
@@ -121,11 +120,6 @@ fn embeddings(
             Value::String(text) => reader.text(field, text),
             Value::Array(ids) => {
                 let tokens = Fields::read_tokens(field, ids, Token::MAX as usize)?;
-                if !reader.is_framed(&tokens) {
-                    shared.unknown.warn(format!(
-                        "ids to embed lack the model's special tokens, so they may be another tokenizer's; {OWN_IDS}"
-                    ));
-                }
                 reader.ids(field, Input { types: vec![0; tokens.len()], tokens })
             }
             other => Err(Fault::mismatch(field, INPUT_FORMS, other)),
@@ -223,11 +217,10 @@ impl Pending {
                 )
             }
             Form::Scores => {
-                format!(r#""object":"list","data":{}"#, spell(&scores(vectors, encoding.purpose)))
+                format!(r#""object":"list","data":{}"#, spell(&scores(vectors, &encoding)))
             }
             Form::Ranking { top, documents } => {
-                let mut ranked =
-                    Vec::from_iter(scores(vectors, encoding.purpose).into_iter().enumerate());
+                let mut ranked = Vec::from_iter(scores(vectors, &encoding).into_iter().enumerate());
                 ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
                 let result = |(index, score): (usize, f32)| {
                     let document = documents
@@ -247,13 +240,9 @@ impl Pending {
     }
 }
 
-fn scores(mut vectors: std::slice::ChunksExactMut<'_, f32>, purpose: Purpose) -> Vec<f32> {
-    let query = if purpose == Purpose::Embeds { vectors.next_back() } else { None };
+fn scores(mut vectors: std::slice::ChunksExactMut<'_, f32>, encoding: &Encoding) -> Vec<f32> {
+    let query = if encoding.purpose == Purpose::Embeds { vectors.next_back() } else { None };
     let Some(query) = query else { return vectors.map(|vector| vector[0]).collect() };
-    normalize(query);
-    let cosine = |vector: &mut [f32]| {
-        normalize(vector);
-        vector.iter().zip(&*query).map(|(a, b)| a * b).sum()
-    };
-    vectors.map(cosine).collect()
+    // Each document gets a fresh copy of the query, so that no score depends on those before it.
+    vectors.map(|vector| encoding.similarity.between(&mut query.to_vec(), vector)).collect()
 }

@@ -32,6 +32,18 @@ impl Frame {
         self.0.iter().filter(|(token, _)| !STAND_INS.contains(token)).count()
     }
 
+    /// Puts every token in the first segment.
+    pub fn without_segments(self) -> Self {
+        Self(self.0.into_iter().map(|(token, _)| (token, 0)).collect())
+    }
+
+    /// The special tokens before the first text, and those after the last.
+    pub fn ends(&self) -> [Vec<Token>; 2] {
+        let tokens = Vec::from_iter(self.0.iter().map(|(token, _)| *token));
+        let mut runs = tokens.split(|token| STAND_INS.contains(token));
+        [runs.next(), runs.next_back()].map(|run| run.unwrap_or_default().to_vec())
+    }
+
     pub fn around<'a>(&'a self, texts: &'a [&[Token]]) -> impl Iterator<Item = (Token, u8)> {
         self.0.iter().flat_map(move |(token, kind)| {
             let text = STAND_INS.iter().zip(texts).find(|(stand_in, _)| *stand_in == token);

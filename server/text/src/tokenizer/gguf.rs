@@ -23,8 +23,13 @@ pub struct GgufVocabulary {
     pub opening: Option<Token>,
     pub closing: Option<Token>,
     pub add_space_prefix: bool,
+    /// Whether a text is first put in Unicode's form NFC, where the file says.
+    pub is_nfc: Option<bool>,
+    /// Whether a special token swallows the white space after it, as Phi-3's do.
+    pub strips_after_special: bool,
 }
 
+const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
@@ -35,6 +40,8 @@ enum Words {
     /// GPT-2's, with each digit alone.
     Digits,
     Llama3,
+    /// Llama 3's words, but a word that is a token is still merged from its bytes.
+    Smaug,
     Qwen2,
     Tekken,
 }
@@ -48,7 +55,7 @@ const SPLITTERS: [(&str, Words); 13] = [
     ("llama-bpe", Words::Llama3),
     ("llama3", Words::Llama3),
     ("llama-v3", Words::Llama3),
-    ("smaug-bpe", Words::Llama3),
+    ("smaug-bpe", Words::Smaug),
     ("qwen2", Words::Qwen2),
     ("deepseek-r1-qwen", Words::Qwen2),
     ("megrez", Words::Qwen2),
@@ -60,6 +67,20 @@ impl GgufVocabulary {
     pub fn opens_by_default(model: &str, pre: &str) -> bool {
         let opens = |words| matches!(words, Words::Llama3 | Words::Tekken);
         model == "llama" || SPLITTERS.iter().any(|&(name, words)| name == pre && opens(words))
+    }
+
+    /// Gives a token the type of those that are not shown, whatever type the file gave it.
+    pub fn make_control(&mut self, token: Token) {
+        if self.types.len() < self.tokens.len() {
+            self.types.resize(self.tokens.len(), NORMAL);
+        }
+        if let Some(kind) = self.types.get_mut(token as usize) {
+            *kind = CONTROL;
+        }
+    }
+
+    pub(crate) fn tekken_pattern() -> Option<String> {
+        Words::Tekken.pattern()
     }
 
     pub(super) fn to_json(&self) -> Result<Vec<u8>> {
@@ -95,7 +116,7 @@ impl GgufVocabulary {
         };
         let merges: Vec<_> = self.merges.iter().filter_map(|pair| pair.split_once(' ')).collect();
         Ok(json!({
-            "normalizer": (words == Words::Qwen2).then(|| json!({"type": "NFC"})),
+            "normalizer": self.is_nfc.unwrap_or(words == Words::Qwen2).then(|| json!({"type": "NFC"})),
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": bytes(true),
             "model": {"merges": merges, "ignore_merges": matches!(words, Words::Llama3 | Words::Tekken)},
@@ -108,7 +129,7 @@ impl GgufVocabulary {
         // A file that was converted from tokenizer.json has no scores, and its ids follow the merges.
         let is_unscored = self.scores.windows(2).all(|pair| pair[0] == pair[1]);
         for ((token, &score), id) in (self.tokens.iter().zip(&self.scores).zip(0..))
-            .filter(|&(_, id)| self.types.get(id).is_none_or(|&kind| kind == 1))
+            .filter(|&(_, id)| self.types.get(id).is_none_or(|&kind| kind == NORMAL))
         {
             let cuts = token.char_indices().skip(1).take(256).map(|(at, _)| token.split_at(at));
             let known =
@@ -141,9 +162,11 @@ impl GgufVocabulary {
         let tokens = self.tokens.iter().zip(&self.types).enumerate();
         tokens.filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind)).map(
             |(id, (content, &kind))| {
+                let strips = self.strips_after_special
+                    && !["<unk>", "<s>", "<|endoftext|>"].contains(&content.as_str());
                 json!({
                     "id": id, "content": content, "special": kind != USER_DEFINED,
-                    "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": strips, "normalized": false,
                 })
             },
         )
@@ -178,7 +201,7 @@ impl Words {
         let plain = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+");
         let (word, digits, line_ends) = match self {
             Self::Gpt2 | Self::Digits => return None,
-            Self::Llama3 => (plain, "{1,3}", r"\r\n"),
+            Self::Llama3 | Self::Smaug => (plain, "{1,3}", r"\r\n"),
             Self::Qwen2 => (plain, "", r"\r\n"),
             Self::Tekken => {
                 (format!("{LEAD}{CAPITAL}*{SMALL}+|{LEAD}{CAPITAL}+{SMALL}*"), "", r"\r\n/")

@@ -7,12 +7,13 @@ use despina_engine::{Metadata, PAGE_TOKENS};
 use despina_llama::{Footprint, Gpu, LlamaCpp, MAX_SEQUENCES, Options, Outline};
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, Result};
-use despina_text::{Lexicon, Token};
+use despina_text::{Lexicon, Token, portable::Identity};
 
 use super::{Candidate, Loaded, Prepared};
 use crate::{
     language,
     memory::{self, Budget, Demand},
+    source,
 };
 
 /// What a GPU needs beyond the weights, for working memory and a little KV memory.
@@ -70,7 +71,7 @@ impl<'a> Opened<'a> {
         let (Candidate { backend, settings, files }, outline) = (*self.model, &self.outline);
         self.warn_of_unused_options(draft);
         let lexicon = Box::new(Vocabulary(Arc::clone(outline)));
-        let parts = language::read(files, Some(&self.metadata), Some(lexicon))?;
+        let parts = language::read(files, settings, Some(&self.metadata), Some(lexicon))?;
         let footprint = Footprint::of(&self.metadata)?;
         let (share, device, reason) = match &self.gpus {
             Ok(gpus) => (
@@ -97,12 +98,17 @@ impl<'a> Opened<'a> {
         let path = files.weights.clone();
         let weight_bytes = std::fs::metadata(&path).map_or(0, |file| file.len() as usize);
         let likely_bytes = weight_bytes + options.cells * footprint.token_bytes;
+        let hashed_files = backend.on_change.as_ref().map(|_| source::gguf_parts(&path));
         let load = move || {
+            let identity = hashed_files.map(|parts| {
+                parts.iter().try_fold(Identity::of("llama.cpp"), |all, part| all.with_file(part))
+            });
             let engine = LlamaCpp::load(&path, &options);
             let engine = engine.map_err(|error: Error| error.context(path.display()))?;
             let (room, kv_tokens) = (engine.sequences(), options.cells);
             Ok(Loaded {
                 fingerprint: None,
+                identity: identity.transpose()?,
                 weight_bytes,
                 engine: Box::new(engine),
                 description: match room < options.sequences {

@@ -8,7 +8,7 @@ use despina_core::config::Draft;
 use despina_engine::Engine;
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, ErrorKind, Result};
-use despina_text::Language;
+use despina_text::{Language, portable::Identity};
 
 use crate::{LlmBackend, Settings, source::Files};
 
@@ -77,6 +77,8 @@ pub struct Loaded {
     pub sequences: usize,
     /// Only if its pages are to be shared with other processes.
     pub fingerprint: Option<[u8; 32]>,
+    /// Only on a cluster's worker, since it takes a pass over the weights.
+    pub identity: Option<Identity>,
 }
 
 impl Candidate<'_> {

@@ -1,20 +1,23 @@
 //! A model on our own engine.
 
-use despina_core::config::Draft;
+use despina_core::config::{Draft, read_text};
 use despina_engine::{Checkpoint, Native, Options, PAGE_TOKENS};
 use despina_tensor::Result;
+use despina_text::{Parts, portable::Identity};
 
 use super::{Candidate, Loaded, Prepared};
 use crate::{
-    language,
+    gguf, language,
     memory::{self, Budget, Demand},
 };
 
 pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     let Candidate { backend, settings, files } = *model;
-    let mut checkpoint = Checkpoint::open(&files.weights)?;
+    let mut checkpoint = Checkpoint::open_with(&files.weights, read_text)?;
     checkpoint.shape.kv_format = settings.kv_cache_dtype;
-    let parts = language::read(files, checkpoint.metadata.as_ref(), None)?;
+    let mut parts = language::read(files, settings, checkpoint.metadata.as_ref(), None)?;
+    parts.warnings.extend(Parts::unknown_config_keys(&checkpoint.shape.unknown_keys));
+    parts.warnings.extend(checkpoint.metadata.as_ref().and_then(gguf::unknown_keys));
     let (shape, page_bytes) = (&checkpoint.shape, checkpoint.shape.page_bytes());
     let demand = Demand { context: shape.context, page_bytes };
     let Budget { pages, context } = Budget::new(demand, memory::host_share(), settings, draft)?;
@@ -26,11 +29,12 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
         pages,
     };
     let sequences = settings.max_num_seqs;
-    let shares_pages = backend.on_change.is_some() && settings.enable_prefix_caching;
+    let is_worker = backend.on_change.is_some();
+    let shares_pages = settings.enable_prefix_caching;
     let likely_bytes = checkpoint.likely_bytes(settings.quantize) + pages * page_bytes;
     let load = move || {
         let fingerprint =
-            shares_pages.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
+            is_worker.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
         let engine = Native::load(checkpoint, &options)?;
         Ok(Loaded {
             description: format!("{} {} kernels", engine.describe(), options.isa.name()),
@@ -39,7 +43,8 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
             kv_bytes: pages * page_bytes,
             kv_tokens: pages * PAGE_TOKENS,
             sequences,
-            fingerprint,
+            fingerprint: fingerprint.filter(|_| shares_pages),
+            identity: fingerprint.map(|digest| Identity::of("native").with(&digest)),
         })
     };
     Ok(Prepared { language, load: Box::new(load), reason: None, is_on_gpu: false, likely_bytes })
