@@ -264,6 +264,7 @@ def test_only_members_with_the_secret_are_used_or_answered(cluster, repository):
         (["--role=gateway"], "--nats-url"),
         (["--role=gateway", "--nats-url=URL", "a/b"], "holds no models"),
         (["--role=decode", "--nats-url=URL"], "needs a model"),
+        (["--nats-url=URL", "--api-key=k", "a/b"], "--cluster-secret"),
         (["--role=gateway", "--nats-url=URL", "--namespace=a.b"], "'a.b'"),
         (["--role=gateway", "--nats-url=URL", "--worker-name=a b"], "'a b'"),
         (["--role=gateway", "--nats-url=http://u:hidden@127.0.0.1:1"], "is not nats://"),

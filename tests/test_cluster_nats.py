@@ -62,7 +62,7 @@ def test_a_request_over_the_payload_limit_goes_another_way_or_is_refused_by_size
     (tmp_path / "small.conf").write_text("max_payload: 16384")
     cluster.nats = cluster.other_nats("-c", tmp_path / "small.conf")
     write_model(cluster.repository, "m", identity(), UNBATCHED)
-    cluster.worker("a", "--api-key=k")
+    cluster.worker("a", "--api-key=k", "--cluster-secret=s")
     ask = [cluster.nats.url, "--api-key=k", "m"]
     assert infer(*ask, f"X={[1] * 20_000}")[0]["outputs"][0]["data"] == [1] * 20_000
     assert "over the limit of 16384" in refusal(*ask, "X=[1]", f"--parameter=a={'a' * 20_000}")

@@ -143,3 +143,25 @@ def test_members_use_mutual_tls_by_a_name_that_is_not_their_address(cluster, ca,
     outsider = cluster.gateway(f"--tls-peer-ca={ca}")
     eventually(lambda: "gets no requests" in outsider.log())
     assert metric(outsider, "cluster_workers") == 0
+
+
+def test_a_member_with_tls_calls_one_without_it_only_if_told_to(cluster, ca):
+    cluster.worker("plain")
+    own = [*flags(issue(ca, "member")), f"--tls-peer-ca={ca}"]
+    strict, lenient = cluster.gateway(*own), cluster.gateway(*own, "--tls-allow-plain-peers")
+    strict.tls = lenient.tls = context(ca)
+    eventually(lambda: "--tls-allow-plain-peers" in strict.log())
+    await_workers(lenient, 1, "echo")
+    assert metric(strict, "cluster_workers", "echo") == 0
+
+
+def test_a_client_on_nats_with_tls_offers_its_tensors_with_tls(cluster, ca, tmp_path):
+    own = issue(ca, "member")
+    cluster.nats = cluster.other_nats("--tls", "--tlscert", own, "--tlskey", key(own))
+    url = cluster.nats.url.replace("nats:", "tls:")
+    cluster.worker("a", *flags(own), f"--tls-peer-ca={ca}", f"--nats-ca-certificate={ca}", url=url)
+    np.save(tmp_path / "large.npy", np.ones(200_000, np.float32))
+    ask = ["infer", f"--url={url}", f"--ca-certificate={ca}", "echo", f"X={tmp_path}/large.npy"]
+    assert "takes a certificate" in despina(*ask).stderr
+    result = despina(*ask, f"--certificate={own}", f"--private-key={key(own)}")
+    assert result.returncode == 0, result.stderr

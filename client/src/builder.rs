@@ -1,6 +1,6 @@
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use despina_bus::{DEFAULT_NAMESPACE, Directory, Options};
+use despina_bus::{DEFAULT_NAMESPACE, Options};
 use despina_plane::{Connection, Credentials, Dialer};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
@@ -30,6 +30,7 @@ pub struct Builder {
     namespace: Option<String>,
     nats_credentials: Option<String>,
     data_plane: Option<SocketAddr>,
+    allows_plain_peers: bool,
 }
 
 impl Builder {
@@ -74,6 +75,12 @@ impl Builder {
         Self { data_plane: Some(address), ..self }
     }
 
+    /// Over NATS with TLS, lets large tensors go to and from members in the clear. By default they go
+    /// only to members that have TLS, and offering them takes an [`identity`](Self::identity).
+    pub fn allow_plain_peers(self) -> Self {
+        Self { allows_plain_peers: true, ..self }
+    }
+
     /// Fails if the server cannot be reached in 10 seconds. A connection that breaks later is made
     /// again by the next call.
     pub async fn connect(self) -> Result<Client> {
@@ -103,7 +110,10 @@ impl Builder {
 
     fn over(self, transport: Transport) -> Result<Client> {
         let credentials = Credentials { authorities: self.ca_certificate, identity: self.identity };
-        let dialer = Dialer::new(move || Ok(credentials.clone()));
+        let mut dialer = Dialer::new(move || Ok(credentials.clone()));
+        if matches!(&transport, Transport::Nats(cluster) if cluster.requires_tls) {
+            dialer = dialer.requiring_tls("give it --tls-cert, or call allow_plain_peers()");
+        }
         Client::over(transport, self.api_key, self.timeout, dialer)
     }
 
@@ -127,9 +137,8 @@ impl Builder {
             };
         }
         let namespace = namespace.unwrap_or(DEFAULT_NAMESPACE.to_owned());
-        let directory =
-            Directory::new(Options { url, namespace, credentials, ca_certificate, identity });
-        Ok(Some(Arc::new(Cluster::new(directory.map_err(Error::of)?, data_plane))))
+        let options = Options { url, namespace, credentials, ca_certificate, identity };
+        Ok(Some(Arc::new(Cluster::new(options, data_plane, self.allows_plain_peers)?)))
     }
 
     fn endpoint(&self) -> Result<Endpoint> {

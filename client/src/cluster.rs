@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use despina_bus::Directory;
+use despina_bus::{Bus, Directory, Options};
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{Error, Exporter, ModelEntry, Request, Result, request::Input};
@@ -12,14 +12,37 @@ const MAX_INLINE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Cluster {
     pub directory: Directory,
+    /// Whether tensors must not cross the network in the clear.
+    pub requires_tls: bool,
+    /// A certificate and its key.
+    identity: Option<(Vec<u8>, Vec<u8>)>,
     address: Option<SocketAddr>,
     /// From the first large input on.
     exporter: OnceCell<Exporter>,
 }
 
 impl Cluster {
-    pub fn new(directory: Directory, address: Option<SocketAddr>) -> Self {
-        Self { directory, address, exporter: OnceCell::new() }
+    pub fn new(options: Options, address: Option<SocketAddr>, allows_plain: bool) -> Result<Self> {
+        let (requires_tls, identity) =
+            (options.has_tls() && !allows_plain, options.identity.clone());
+        let directory = Directory::new(options).map_err(Error::of)?;
+        Ok(Self { directory, requires_tls, identity, address, exporter: OnceCell::new() })
+    }
+
+    async fn bind_exporter(&self, bus: &Bus) -> Result<Exporter> {
+        let address = match self.address {
+            None => bus.local_address().await.map(|ip| (ip, 0).into()),
+            given => given,
+        };
+        let address = address
+            .ok_or_else(|| Error::invalid("cannot tell this machine's address; set data_plane"))?;
+        match &self.identity {
+            _ if !self.requires_tls => Exporter::bind(address).await,
+            Some((certificate, key)) => Exporter::bind_with_tls(address, certificate, key).await,
+            None => Err(Error::invalid(
+                "an input is too large for NATS, and offering it with TLS takes a certificate; set identity, or call allow_plain_peers()",
+            )),
+        }
     }
 
     pub async fn models(&self) -> Result<Vec<ModelEntry>> {
@@ -43,16 +66,8 @@ impl Cluster {
             match room.checked_sub(tensor.0.buffer().len()) {
                 Some(left) => room = left,
                 None => {
-                    let bind = async || {
-                        let outward = async || Some((bus.local_address().await?, 0).into());
-                        let address =
-                            if self.address.is_some() { self.address } else { outward().await };
-                        let unknown =
-                            || Error::invalid("cannot tell this machine's address; set data_plane");
-                        Exporter::bind(address.ok_or_else(unknown)?).await
-                    };
-                    *input =
-                        Input::Reference(self.exporter.get_or_try_init(bind).await?.offer(tensor)?);
+                    let exporter = self.exporter.get_or_try_init(|| self.bind_exporter(bus));
+                    *input = Input::Reference(exporter.await?.offer(tensor)?);
                 }
             }
         }

@@ -43,6 +43,12 @@ impl Options {
         url.starts_with("nats://") || url.starts_with("tls://")
     }
 
+    pub fn has_tls(&self) -> bool {
+        self.ca_certificate.is_some()
+            || self.identity.is_some()
+            || self.url.split(',').any(|url| url.trim().starts_with("tls://"))
+    }
+
     /// Finds what no later attempt could mend.
     pub fn check(&self) -> Result<()> {
         self.read().map(drop)
@@ -116,7 +122,8 @@ impl Options {
             })?,
             None => options,
         };
-        if self.ca_certificate.is_some() || self.identity.is_some() {
+        // Servers that NATS itself names later must have TLS too.
+        if self.has_tls() {
             options = options.require_tls(true).tls_client_config(self.tls()?);
         }
         // The library logs its addresses.

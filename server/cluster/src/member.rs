@@ -106,7 +106,13 @@ impl Member {
                 let (models, secret) = (Arc::clone(&models), Arc::clone(&secret));
                 Part::Gateway(Gateway::new(id, &settings, models, secret, receiver.dialer.clone()))
             }
-            _ => Part::Worker(Worker::new(address.clone(), Arc::clone(&owner), receiver, changes)),
+            _ => Part::Worker(Worker::new(
+                address.clone(),
+                Arc::clone(&models),
+                Arc::clone(&owner),
+                receiver,
+                changes,
+            )),
         };
         let card = Card { id, name, role, address, signature: String::new(), models: Vec::new() };
         let (shares_secret, (tasks, listener)) = (settings.secret.is_none(), Default::default());

@@ -1,7 +1,9 @@
 //! Tensors, parameters and ends, to messages and back.
 
-use despina_core::{Event, Named, Parameter, Parameters, Response};
-use despina_proto::cluster::{self as wire, Content, parameter::Value};
+use despina_core::{
+    Event, Named, Parameter, Parameters, Response, SequenceId, SequenceKey, Tenant,
+};
+use despina_proto::cluster::{self as wire, Content, Missed, ModelKey, missed, parameter::Value};
 use despina_tensor::{Error, ErrorKind, Result, Shape, Tensor};
 
 /// Protobuf has no larger message.
@@ -52,6 +54,28 @@ pub fn unpack(Content { tensors, parameters }: Content) -> Result<(Vec<Named>, P
         Some((key.into(), value))
     });
     Ok((tensors.into_iter().map(tensor).collect::<Result<_>>()?, parameters.collect()))
+}
+
+pub fn pack_missed(model: &ModelKey, SequenceKey { tenant, id }: &SequenceKey) -> Missed {
+    let sequence = match id {
+        SequenceId::Number(number) => missed::Sequence::Number(*number),
+        SequenceId::Text(text) => missed::Sequence::Text(text.to_string()),
+    };
+    let (tenant, sequence) = (tenant.to_bytes().into(), Some(sequence));
+    Missed { model: model.name.clone(), version: model.version, tenant, sequence }
+}
+
+pub fn unpack_missed(missed: &Missed) -> Result<SequenceKey> {
+    let id = match &missed.sequence {
+        Some(missed::Sequence::Number(number)) => SequenceId::Number(*number),
+        Some(missed::Sequence::Text(text)) => SequenceId::Text(text.into()),
+        None => return Err(Error::invalid("the gateway named no sequence")),
+    };
+    Ok(SequenceKey { tenant: unpack_tenant(&missed.tenant)?, id })
+}
+
+pub fn unpack_tenant(bytes: &[u8]) -> Result<Tenant> {
+    Tenant::from_bytes(bytes).ok_or_else(|| Error::invalid("the gateway's tenant cannot be read"))
 }
 
 /// The gateway's own reply names `model`, so an error need not.

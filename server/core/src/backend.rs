@@ -13,8 +13,10 @@ pub use crate::footprint::Alive;
 use crate::{
     Reply, Request, Signature,
     config::Draft,
+    labels::Labels,
     metrics::Metric,
     scheduler::{Limiter, QueueLimits},
+    sequence::{Lanes, SequenceKey, Statefulness},
 };
 
 pub trait Backend: Send + Sync {
@@ -92,6 +94,11 @@ pub trait Plan {
         false
     }
 
+    /// The labels of an output that has no file of its own.
+    fn inherited_labels(&self, _output: &str) -> Option<Labels> {
+        None
+    }
+
     /// Loads and warms the model. It serves as soon as this returns.
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started>;
 }
@@ -105,6 +112,7 @@ pub struct Context<'a> {
     pub limits: QueueLimits,
     pub limiter: Option<&'a Arc<Limiter>>,
     pub alive: &'a Alive,
+    pub lanes: &'a Arc<Lanes>,
 }
 
 impl Context<'_> {
@@ -152,6 +160,14 @@ pub trait Scheduler: Any + Send + Sync {
     fn has_open_sequences(&self) -> bool {
         false
     }
+
+    fn statefulness(&self) -> Statefulness {
+        Statefulness::Stateless
+    }
+
+    /// A step of this sequence was lost on its way here. The steps that were submitted before it still
+    /// run, and later ones are refused up to the next start.
+    fn abort_sequence(&self, _sequence: &SequenceKey) {}
 
     /// Whether its requests may look up other models, which a stopping server then keeps for them.
     fn may_call_models(&self) -> bool {

@@ -93,7 +93,14 @@ impl Shelf {
         parameters.sort_by_key(|it| &it.0);
         let inputs = request.inputs.iter();
         let inputs = inputs.map(|it| (&it.name, it.tensor.data_type(), &**it.tensor.shape()));
-        let head = (self.owner, request.is_relayed, outputs, parameters, Vec::from_iter(inputs));
+        let head = (
+            self.owner,
+            request.tenant.cache_scope(),
+            request.is_relayed,
+            outputs,
+            parameters,
+            Vec::from_iter(inputs),
+        );
         let mut hasher = blake3::Hasher::new();
         hasher.update(format!("{head:?}").as_bytes());
         for Named { tensor, .. } in &mut request.inputs {

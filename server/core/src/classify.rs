@@ -1,6 +1,6 @@
 //! The classification extension: the highest elements of each row, as `score:index[:label]`.
 
-use std::{cmp::Ordering, fmt::Write};
+use std::{cmp::Ordering, io::Write};
 
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 use half::{bf16, f16};
@@ -16,7 +16,7 @@ pub(crate) fn classify(
     tensor: &Tensor,
     batched: bool,
     classes: usize,
-    labels: &[String],
+    labels: &[Vec<u8>],
 ) -> Result<Tensor> {
     let rows = if batched { tensor.shape().first().copied().unwrap_or(1) } else { 1 };
     let width = tensor.shape().element_count() / rows.max(1);
@@ -55,7 +55,7 @@ struct Top<'a> {
     bytes: &'a [u8],
     width: usize,
     classes: usize,
-    labels: &'a [String],
+    labels: &'a [Vec<u8>],
 }
 
 impl Top<'_> {
@@ -64,7 +64,7 @@ impl Top<'_> {
         T: PartialOrd + std::fmt::Display,
     {
         let mut buffer = BufferMut::with_capacity(0);
-        let mut text = String::new();
+        let mut text = Vec::new();
         for row in self.bytes.as_chunks::<N>().0.chunks(self.width.max(1)) {
             let by_rank =
                 |&a: &usize, &b: &usize| descending(&read(row[a]), &read(row[b])).then(a.cmp(&b));
@@ -79,9 +79,10 @@ impl Top<'_> {
                 // Six decimals, as Triton writes them. An integer ignores the precision.
                 let _ = write!(text, "{:.6}:{index}", read(row[index]));
                 if let Some(label) = self.labels.get(index).filter(|label| !label.is_empty()) {
-                    let _ = write!(text, ":{label}");
+                    text.push(b':');
+                    text.extend_from_slice(label);
                 }
-                strings::push(&mut buffer, text.as_bytes())?;
+                strings::push(&mut buffer, &text)?;
             }
         }
         Ok(buffer)

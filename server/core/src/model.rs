@@ -11,6 +11,7 @@ use crate::{
     cache::Shelf,
     delivery::Delivery,
     metrics::Metric,
+    sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
     trace::{Call, Record},
 };
@@ -43,14 +44,27 @@ impl Model {
         let delivery = Delivery::new(Arc::clone(&self.signature));
         let (mut reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
         reply.record = record;
+        let sequence = SequenceKey::of(&request);
         let job = Job::admit(&self.signature, request, reply);
-        if let Some(job) = match &self.cache {
+        let job = match &self.cache {
             Some(cache) => job.and_then(|job| cache.consult(job)),
             None => job,
-        } {
-            self.scheduler.submit(job);
+        };
+        match (job, sequence) {
+            (Some(job), _) => self.scheduler.submit(job),
+            (None, Some(sequence)) => self.abort_sequence(&sequence),
+            (None, None) => {}
         }
         responses
+    }
+
+    pub fn statefulness(&self) -> Statefulness {
+        self.scheduler.statefulness()
+    }
+
+    /// Ends a sequence, one of whose steps will never be submitted.
+    pub fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.scheduler.abort_sequence(sequence);
     }
 
     /// For a frontend that is about to spend time on a request. Under overload, most of that would

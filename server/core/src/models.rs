@@ -9,7 +9,12 @@ use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
 
 use crate::{
-    Model, Name, footprint::Footprint, metrics::custom::Registry, repository::Repository, spelling,
+    Model, Name,
+    footprint::Footprint,
+    metrics::custom::Registry,
+    repository::Repository,
+    sequence::{Lanes, SequenceKey},
+    spelling,
 };
 
 pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
@@ -18,6 +23,7 @@ pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
 pub struct Models {
     table: RwLock<Table>,
     custom_metrics: Registry,
+    lanes: Arc<Lanes>,
     /// Set where models load on demand.
     pub(crate) supplier: OnceLock<Weak<Repository>>,
 }
@@ -108,6 +114,22 @@ impl Models {
     /// The language models and encoders that a request would load. It reads their configs.
     pub fn dormant(&self) -> Vec<Name> {
         self.supplier.get().and_then(Weak::upgrade).map(|it| it.dormant()).unwrap_or_default()
+    }
+
+    pub fn lanes(&self) -> &Arc<Lanes> {
+        &self.lanes
+    }
+
+    /// Ends a sequence, one of whose steps was meant for this model and will never be submitted.
+    pub fn abort_sequence(&self, name: &str, version: Option<u64>, sequence: &SequenceKey) {
+        match self.resolve_for_model(name, version) {
+            Ok(model) => model.abort_sequence(sequence),
+            // The state of an ensemble or a stand-in is elsewhere, and is there still when it returns.
+            Err(_) if self.table.read().entries.contains_key(name) => {
+                self.lanes.remember_end(&name.into(), sequence)
+            }
+            Err(_) => {}
+        }
     }
 
     pub fn custom_metrics(&self) -> &Registry {

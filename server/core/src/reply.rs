@@ -14,7 +14,7 @@ use crate::{
     RequestedOutput, Response, Responses, Signature,
     channel::{Channel, Hold, MAX_UNREAD_BYTES, Withdraw},
     delivery::Delivery,
-    scheduler::Ticket,
+    scheduler::{SharedTurn, Ticket},
     statistics::{Failure, Phases, Statistics},
     trace::Record,
 };
@@ -31,14 +31,23 @@ pub struct Reply {
     tap: Option<(Vec<RequestedOutput>, Box<dyn Tap>)>,
     origin: Origin,
     pub(crate) record: Option<Box<Record>>,
+    /// What the next step of its sequence waits for.
+    pub(crate) turn: Option<SharedTurn>,
+    /// Its error is the model's own answer to it.
+    is_declined: bool,
 }
 
 /// Sees each response as the model gave it.
 pub(crate) trait Tap: Send + Sync {
     fn see(&mut self, wanted: &[RequestedOutput], response: &Response);
 
-    /// The request has ended, and its caller had gone by then.
-    fn cancelled(&mut self) {}
+    /// Whether it is to see a response whose caller has gone, which the model may have cut short.
+    fn sees_cancelled(&self) -> bool {
+        false
+    }
+
+    /// The request has failed or been cancelled. `is_declined` is as for [`Reply::decline`].
+    fn failed(&mut self, _is_declined: bool) {}
 }
 
 #[derive(PartialEq)]
@@ -54,12 +63,20 @@ impl Reply {
         let channel = Arc::<Channel>::default();
         let responses = Responses(Arc::clone(&channel));
         statistics.enter_queue();
-        let arrived = Instant::now();
-        let (phases, ended, tap, origin, record) = (None, false, None, Origin::Model, None);
-        (
-            Self { channel, delivery, statistics, arrived, phases, ended, tap, origin, record },
-            responses,
-        )
+        let reply = Self {
+            channel,
+            delivery,
+            statistics,
+            arrived: Instant::now(),
+            phases: None,
+            ended: false,
+            tap: None,
+            origin: Origin::Model,
+            record: None,
+            turn: None,
+            is_declined: false,
+        };
+        (reply, responses)
     }
 
     /// For a row that only fills a place in this request's batch.
@@ -71,6 +88,11 @@ impl Reply {
         reply.origin = Origin::Filler;
         reply.start(reply.arrived);
         (reply, responses)
+    }
+
+    /// Whether it only fills a place in a batch, and has no caller.
+    pub fn is_filler(&self) -> bool {
+        self.origin == Origin::Filler
     }
 
     pub fn signature(&self) -> &Signature {
@@ -154,6 +176,7 @@ impl Reply {
 
     fn pass(&mut self, response: Response, may_wait: bool) -> Result<()> {
         self.show(&response);
+        self.turn.take().into_iter().for_each(|turn| turn.settle(true));
         self.record.iter_mut().for_each(|record| record.respond());
         if !self.is_cancelled() {
             self.channel.send(self.delivery.prepare(response)?, may_wait);
@@ -164,6 +187,13 @@ impl Reply {
     /// Ends the request, with a last response or an error. Never waits.
     pub fn finish(mut self, end: Result<Option<Response>>) {
         self.end(end);
+    }
+
+    /// Ends the request with an error that the model gave for it alone. The model has seen the request,
+    /// so a sequence whose state the model keeps goes on.
+    pub fn decline(mut self, error: Error) {
+        self.is_declined = true;
+        self.end(Err(error));
     }
 
     /// Ends a request whose caller has gone.
@@ -184,7 +214,11 @@ impl Reply {
         if self.origin == Origin::Model {
             self.delivery.signature.review(&self.delivery.outputs, response);
         }
-        self.tap.iter_mut().for_each(|(outputs, tap)| tap.see(outputs, response));
+        if let Some((outputs, tap)) = &mut self.tap
+            && (tap.sees_cancelled() || !self.channel.is_cancelled())
+        {
+            tap.see(outputs, response);
+        }
     }
 
     pub(crate) fn delivery_mut(&mut self) -> &mut Delivery {
@@ -202,8 +236,14 @@ impl Reply {
     fn end(&mut self, end: Result<Option<Response>>) {
         self.ended = true;
         end.iter().flatten().for_each(|response| self.show(response));
-        if let Some((_, mut tap)) = self.tap.take().filter(|_| self.is_cancelled()) {
-            tap.cancelled();
+        let is_cancelled = self.is_cancelled();
+        let is_declined = self.is_declined && !is_cancelled;
+        let has_failed = end.is_err() || is_cancelled;
+        if let Some((_, mut tap)) = self.tap.take().filter(|_| has_failed) {
+            tap.failed(is_declined);
+        }
+        if let Some(turn) = self.turn.take() {
+            turn.settle(!has_failed || is_declined);
         }
         let end = match end {
             // Above all, this keeps us out of shared memory that the client may have reused.

@@ -9,7 +9,11 @@ use std::{
 use despina_proto::{ModelConfig, ModelTensorReshape};
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 
-use crate::{Name, Named, Request, RequestedOutput, Response, classify, config, spelling};
+use crate::{
+    Name, Named, Request, RequestedOutput, Response, classify, config,
+    labels::{self, Labels},
+    spelling,
+};
 
 pub struct Signature {
     name: Name,
@@ -35,7 +39,7 @@ pub struct TensorSpec {
     reshape: Option<Vec<i64>>,
     pub optional: bool,
     pub(crate) is_ragged: bool,
-    pub(crate) labels: Vec<String>,
+    pub(crate) labels: Labels,
     has_warned: AtomicBool,
 }
 
@@ -48,13 +52,16 @@ struct Side {
 impl Signature {
     /// From a config that has passed validation. Label files are read from `folder`.
     pub(crate) fn new(config: &ModelConfig, folder: &Path) -> Result<Self> {
-        Self::with_labels(config, |file| read_labels(folder, file))
+        Self::with_labels(config, |file| match file {
+            "" => Ok(Labels::default()),
+            _ => labels::read(&folder.join(file)),
+        })
     }
 
     /// `labels` is given each output's `label_filename` in turn.
     pub(crate) fn with_labels(
         config: &ModelConfig,
-        mut labels: impl FnMut(&str) -> Result<Vec<String>>,
+        mut labels: impl FnMut(&str) -> Result<Labels>,
     ) -> Result<Self> {
         let batch = (config.max_batch_size > 0).then_some(-1);
         let whole = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
@@ -67,7 +74,7 @@ impl Signature {
                 reshape: reshape.as_ref().map(|reshape| whole(&reshape.shape)),
                 optional: false,
                 is_ragged: config::is_ragged(config, name),
-                labels: Vec::new(),
+                labels: Labels::default(),
                 has_warned: AtomicBool::new(false),
             })
         };
@@ -90,6 +97,13 @@ impl Signature {
             inputs: Side::new("input", inputs.collect::<Result<_>>()?),
             outputs: Side::new("output", outputs.collect::<Result<_>>()?),
         })
+    }
+
+    /// Gives each output that has no labels those that `inherited` has for its name.
+    pub(crate) fn inherit_labels(&mut self, inherited: impl Fn(&str) -> Option<Labels>) {
+        for spec in self.outputs.specs.iter_mut().filter(|spec| spec.labels.is_empty()) {
+            spec.labels = inherited(&spec.name).unwrap_or_default();
+        }
     }
 
     pub fn name(&self) -> &Name {
@@ -325,14 +339,4 @@ fn carry_wildcards(shape: &Shape, from: &[i64], to: &[i64]) -> Result<Shape> {
     Shape::new(
         to.iter().map(|&dim| usize::try_from(dim).ok().or_else(|| sizes.next()).unwrap_or(1)),
     )
-}
-
-fn read_labels(folder: &Path, file: &str) -> Result<Vec<String>> {
-    if file.is_empty() {
-        return Ok(Vec::new());
-    }
-    Ok(String::from_utf8_lossy(&config::read_text(&folder.join(file))?)
-        .lines()
-        .map(str::to_owned)
-        .collect())
 }

@@ -8,6 +8,7 @@ use despina_tensor::Result;
 use crate::{
     Model, Signature,
     backend::{Alive, Started},
+    labels::Labels,
     statistics::Statistics,
 };
 
@@ -16,7 +17,7 @@ use crate::{
 pub struct Interface {
     pub config: ModelConfig,
     /// For each output.
-    pub labels: Vec<Vec<String>>,
+    pub labels: Vec<Labels>,
     pub takes_batch_of_one: bool,
 }
 

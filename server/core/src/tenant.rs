@@ -25,6 +25,11 @@ impl Tenant {
         Self { shares_caches: true, ..self }
     }
 
+    /// What must be part of the key of whatever belongs to this tenant.
+    pub fn id(self) -> [u8; Self::ID_BYTES] {
+        self.id
+    }
+
     /// What must be part of the key of everything that is cached for this tenant.
     pub fn cache_scope(self) -> [u8; Self::ID_BYTES] {
         if self.shares_caches { [0; Self::ID_BYTES] } else { self.id }

@@ -42,6 +42,7 @@ pub fn tuned_model(
         limits,
         limiter: None,
         alive: &alive,
+        lanes: &Arc::default(),
     };
     let scheduler = scheduler::start(&context, instances, latitude).unwrap();
     let (statistics, engine, load_duration) = Default::default();

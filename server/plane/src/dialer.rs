@@ -30,20 +30,30 @@ pub struct Credentials {
 }
 
 #[derive(Clone)]
-pub struct Dialer(Arc<dyn Fn() -> Result<Credentials> + Send + Sync>);
+pub struct Dialer {
+    credentials: Arc<dyn Fn() -> Result<Credentials> + Send + Sync>,
+    /// If it calls nobody in the clear, what it advises for a peer that has no TLS.
+    advice_for_plain: Option<&'static str>,
+}
 
 /// Makes one channel's connections.
 #[derive(Clone)]
 struct Connector {
     dialer: Dialer,
-    name: ServerName<'static>,
+    /// Without one the peer has no TLS, and each connection is refused.
+    name: Option<ServerName<'static>>,
     place: String,
 }
 
 impl Dialer {
     /// `credentials` is asked for each connection, so that they can be renewed.
     pub fn new(credentials: impl Fn() -> Result<Credentials> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(credentials))
+        Self { credentials: Arc::new(credentials), advice_for_plain: None }
+    }
+
+    /// Makes it refuse a peer that has no TLS, with this advice.
+    pub fn requiring_tls(self, advice: &'static str) -> Self {
+        Self { advice_for_plain: Some(advice), ..self }
     }
 
     /// The channel connects when it is used, and again after a failure.
@@ -52,8 +62,12 @@ impl Dialer {
         let malformed = || Error::invalid(format!("the address {address} is not HOST:PORT"));
         let endpoint =
             tune(Endpoint::from_shared(format!("http://{place}")).map_err(|_| malformed())?);
-        let Some(name) = name else { return Ok(endpoint.connect_lazy()) };
-        let name = ServerName::try_from(name.to_owned()).map_err(|_| malformed())?;
+        if name.is_none() && self.advice_for_plain.is_none() {
+            return Ok(endpoint.connect_lazy());
+        }
+        // A refusal waits for the first use, since a peer on this host may never need a connection.
+        let name = name.map(|name| ServerName::try_from(name.to_owned()).map_err(|_| malformed()));
+        let name = name.transpose()?;
         let connector = Connector { dialer: self.clone(), name, place: place.to_owned() };
         Ok(endpoint.connect_with_connector_lazy(connector))
     }
@@ -61,7 +75,11 @@ impl Dialer {
 
 impl Connector {
     async fn connect(self) -> Result<TokioIo<TlsStream<TcpStream>>, StdError> {
-        let Credentials { authorities, identity } = self.dialer.0()?;
+        let Some(name) = self.name else {
+            let (place, advice) = (self.place, self.dialer.advice_for_plain.unwrap_or_default());
+            return Err(format!("{place} has no TLS, so it is not called; {advice}").into());
+        };
+        let Credentials { authorities, identity } = (self.dialer.credentials)()?;
         let builder = ClientConfig::builder_with_provider(pem::provider())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(pem::roots(authorities.as_deref())?);
@@ -73,7 +91,7 @@ impl Connector {
         config.alpn_protocols = vec![b"h2".to_vec()];
         let stream = TcpStream::connect(&self.place).await?;
         stream.set_nodelay(true)?;
-        Ok(TokioIo::new(TlsConnector::from(Arc::new(config)).connect(self.name, stream).await?))
+        Ok(TokioIo::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
     }
 }
 

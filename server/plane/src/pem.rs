@@ -22,6 +22,12 @@ pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
         .ok_or_else(|| Error::invalid("it does not hold certificates in PEM"))
 }
 
+/// A name for which a certificate is valid, if it has any.
+pub fn dns_name(certificate: &CertificateDer<'_>) -> Option<String> {
+    let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
+    Some(certificate.valid_dns_names().next()?.replace('*', "any"))
+}
+
 /// An error never repeats the text.
 pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(pem)

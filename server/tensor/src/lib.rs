@@ -19,5 +19,5 @@ pub use cuda::{Device, DeviceMemory, HANDLE_BYTES};
 pub use data_type::DataType;
 pub use error::{Error, ErrorKind, Quoted, Result};
 pub use shape::Shape;
-pub use shared::{Lease, Memory, Object, Outbox, Region, Regions, Segment, Unregistered};
+pub use shared::{Lease, Memory, Object, Outbox, Region, Regions, Registry, Segment, Unregistered};
 pub use tensor::Tensor;

@@ -152,7 +152,10 @@ impl Runner {
                         drop(job);
                         if let Some(mut reply) = process.close(key) {
                             reply.set_phases(phases);
-                            reply.finish(response.map(Some));
+                            match response {
+                                Ok(response) => reply.finish(Ok(Some(response))),
+                                Err(error) => reply.decline(error),
+                            }
                         }
                     }
                 }

@@ -14,6 +14,7 @@ use despina_core::{
     backend::{self, Context, Health, Job, Plan, Scheduler, Started},
     config,
     scheduler::{self, Instance},
+    sequence::{Gate, SequenceKey, Statefulness},
 };
 use despina_proto::{ModelConfig, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
@@ -136,10 +137,16 @@ impl Plan for PythonPlan {
                 );
                 None
             });
-        let (inner, services) = (
-            scheduler::start(context, instances, Default::default())?,
-            Arc::clone(&launcher.services),
-        );
+        let services = Arc::clone(&launcher.services);
+        let inner = match is_joined {
+            // PyTorch's modules call no other model.
+            true => scheduler::start(context, instances, Default::default())?,
+            false => {
+                let gate = Gate::new(context.lanes, &context.config.name);
+                let _ = services.gate.set(Arc::clone(&gate));
+                scheduler::start_calling(context, instances, gate)?
+            }
+        };
         Ok(Started {
             engine,
             scheduler: Box::new(Serving { inner, keepers, services }),
@@ -238,6 +245,14 @@ impl Scheduler for Serving {
         let health =
             if problems.len() == self.keepers.len() { Health::Down } else { Health::Weakened };
         problems.pop().map_or(Health::Ready, health)
+    }
+
+    fn statefulness(&self) -> Statefulness {
+        self.inner.statefulness()
+    }
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.inner.abort_sequence(sequence);
     }
 
     fn has_open_sequences(&self) -> bool {

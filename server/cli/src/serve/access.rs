@@ -10,6 +10,7 @@ use clap::{ArgAction::Set, Args, builder::BoolishValueParser};
 use despina_core::config::read_text;
 use despina_openai::Sandbox;
 use despina_tensor::{Error, Result};
+use despina_v2::Policy;
 use despina_web::{Access, Cors};
 
 #[derive(Args)]
@@ -46,6 +47,20 @@ pub struct AccessFlags {
     /// An address whose tensors the server may take by reference; may be repeated
     #[arg(long, value_name = "HOST[:PORT]|ADDRESS/BITS")]
     pub allow_reference_from: Vec<despina_v2::Source>,
+
+    /// Let callers register shared memory [default: only those on loopback]
+    #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
+    allow_client_shm: Option<bool>,
+
+    /// Let a load call send files [default: only with an admin key, or on loopback if there are no keys]
+    #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    allow_client_files: Option<bool>,
+
+    /// Let all API keys share cached prompts and responses, so that one can tell what another has asked
+    #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    share_caches: bool,
 
     /// Let a chat request bring its own chat_template
     #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
@@ -90,6 +105,18 @@ impl AccessFlags {
                 "triton-grpc-protocol-",
             )?,
         ))
+    }
+
+    pub fn has_api_keys(&self) -> bool {
+        !(self.api_key.is_empty() && self.api_key_file.is_empty())
+    }
+
+    pub fn policy(&self) -> Policy {
+        Policy {
+            shared_memory: self.allow_client_shm,
+            files: self.allow_client_files,
+            shares_caches: self.share_caches,
+        }
     }
 
     pub fn cors(&self) -> Result<Cors> {

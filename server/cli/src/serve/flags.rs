@@ -153,10 +153,6 @@ pub struct NetworkFlags {
     pub allow_metrics: bool,
     #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
     pub allow_cpu_metrics: bool,
-
-    /// Let clients register shared memory
-    #[arg(long, value_name = "BOOL", default_value = "true", action = Set, value_parser = Boolish::new())]
-    pub allow_client_shm: bool,
 }
 
 #[derive(Args)]

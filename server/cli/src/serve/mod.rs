@@ -26,7 +26,7 @@ use despina_core::{
     settings::LogSettings,
     trace::TraceSettings,
 };
-use despina_tensor::{Error, Regions, Result};
+use despina_tensor::{Error, Result};
 use despina_v2::{References, Server};
 use despina_web::Offload;
 use tokio::{
@@ -92,7 +92,8 @@ fn build_server(
         name: flags.id.clone(),
         repository,
         models,
-        regions: flags.network.allow_client_shm.then(Regions::default),
+        policy: flags.access.policy(),
+        regions: Default::default(),
         exporters: Default::default(),
         references: References::start(
             despina_plane::Limits {

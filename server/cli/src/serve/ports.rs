@@ -122,6 +122,7 @@ impl<'a> Ports<'a> {
             openai: OpenAi::new(models, offload, limits.http_max_input_size, access.sandbox()),
             console: Console::new(&server.name, Arc::clone(&server.repository)),
             access: self.http_access.clone(),
+            policy: server.policy,
             cors: access.cors()?,
             intake: Arc::clone(&self.grpc.intake),
             is_gateway: cluster.is_gateway(),

@@ -9,8 +9,8 @@ use despina_cluster::{Member, Routing};
 use despina_console::Console;
 use despina_openai::OpenAi;
 use despina_tensor::Error;
-use despina_v2::Http;
-use despina_web::{Access, Body, Cors, Incoming, Intake, Key, Peer, Refusal, body};
+use despina_v2::{Http, Policy, Principal};
+use despina_web::{Access, Body, Cors, Credential, Incoming, Intake, Key, Peer, Refusal, body};
 use hyper::{
     Request, Response, StatusCode,
     header::{HeaderValue, WWW_AUTHENTICATE},
@@ -21,6 +21,7 @@ pub struct Site {
     pub openai: OpenAi,
     pub console: Console,
     pub access: Access,
+    pub policy: Policy,
     pub cors: Cors,
     pub intake: Arc<Intake>,
     pub is_gateway: bool,
@@ -42,7 +43,7 @@ impl Site {
         peer: &Arc<Peer>,
         overload: Option<&Error>,
     ) -> Result<Response<Body>, Infallible> {
-        let request = request.map(|body| self.intake.meter(body));
+        let mut request = request.map(|body| self.intake.meter(body));
         let (owner, cors) = (Owner::of(request.uri().path()), self.cors.headers(&request));
         // The rarer ones are boxed, so that their size is not added to every inference.
         let mut response = if cors.is_some() && Cors::is_preflight(&request) {
@@ -52,16 +53,21 @@ impl Site {
             response
         } else if let Some(error) = overload {
             Box::pin(refuse(request, owner.failure(error))).await
-        } else if let Err(refusal) = self.admit(&request, peer, owner) {
-            Box::pin(refuse(request, owner.refusal(&refusal))).await
-        } else if owner == Owner::Console {
-            Box::pin(self.show(request)).await
-        } else if self.is_gateway {
-            Box::pin(self.route(request, peer, owner)).await
-        } else if owner == Owner::OpenAi {
-            Box::pin(self.openai.handle(request)).await
         } else {
-            self.v2.handle(request, peer).await
+            let admitted = self.admit(&request, peer, owner);
+            let principal = admitted.map(|key| self.policy.principal(key, peer, request.headers()));
+            if let (Ok(principal), Owner::OpenAi) = (&principal, owner) {
+                request.extensions_mut().insert(principal.tenant);
+            }
+            match (principal, owner) {
+                (Err(refusal), _) => Box::pin(refuse(request, owner.refusal(&refusal))).await,
+                (_, Owner::Console) => Box::pin(self.show(request)).await,
+                (Ok(principal), _) if self.is_gateway => {
+                    Box::pin(self.route(request, peer, principal, owner)).await
+                }
+                (_, Owner::OpenAi) => Box::pin(self.openai.handle(request)).await,
+                (Ok(principal), Owner::V2) => self.v2.handle(request, peer, principal).await,
+            }
         };
         if let Some(cors) = cors {
             response.headers_mut().extend(*cors);
@@ -69,7 +75,12 @@ impl Site {
         Ok(response)
     }
 
-    fn admit<B>(&self, request: &Request<B>, peer: &Peer, owner: Owner) -> Result<(), Refusal> {
+    fn admit<B>(
+        &self,
+        request: &Request<B>,
+        peer: &Peer,
+        owner: Owner,
+    ) -> Result<Credential, Refusal> {
         let (headers, path) = (request.headers(), request.uri().path());
         // Health and the empty page are for anyone.
         let is_public = || match owner {
@@ -88,7 +99,7 @@ impl Site {
             Owner::OpenAi => self.access.check(headers, || OpenAi::need(path)),
             Owner::Console => Console::needs(path)
                 .iter()
-                .try_for_each(|&need| self.access.check(headers, || need)),
+                .try_fold(Credential::default(), |_, &need| self.access.check(headers, || need)),
         }
     }
 
@@ -106,12 +117,13 @@ impl Site {
         &self,
         request: Request<impl Incoming>,
         peer: &Arc<Peer>,
+        principal: Principal,
         owner: Owner,
     ) -> Response<Body> {
         let routing = Routing::new(request.headers());
         let mut response = match owner {
             Owner::OpenAi => routing.scope(self.openai.handle(request)).await,
-            _ => routing.scope(self.v2.handle(request, peer)).await,
+            _ => routing.scope(self.v2.handle(request, peer, principal)).await,
         };
         if !response.status().is_success() {
             routing.name_worker(response.headers_mut());

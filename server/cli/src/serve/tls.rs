@@ -35,6 +35,11 @@ pub struct TlsFlags {
     #[arg(long, value_name = "FILE")]
     tls_peer_ca: Option<PathBuf>,
 
+    /// With --tls-cert, still call members and references' owners that have no TLS, in the clear
+    #[arg(long, value_name = "BOOL", action = Set, value_parser = Boolish::new())]
+    #[arg(num_args = 0..=1, require_equals = true, default_value = "false", default_missing_value = "true")]
+    tls_allow_plain_peers: bool,
+
     /// Triton's TLS, for the gRPC port alone
     #[arg(long, value_name = "BOOL", default_value = "false", action = Set, value_parser = Boolish::new())]
     grpc_use_ssl: bool,
@@ -120,13 +125,17 @@ impl TlsFlags {
         trusted.iter().try_for_each(|file| {
             pem::roots(Some(&read_text(file)?)).map(drop).map_err(about(file))
         })?;
-        Ok(Dialer::new(move || {
+        let dialer = Dialer::new(move || {
             let identity = files.as_ref().map(Files::read).transpose()?.map(|it| (it.0, it.1));
             Ok(Credentials {
                 authorities: trusted.as_deref().map(read_text).transpose()?,
                 identity,
             })
-        }))
+        });
+        Ok(match self.tls_cert.is_some() && !self.tls_allow_plain_peers {
+            true => dialer.requiring_tls("give it --tls-cert, or pass --tls-allow-plain-peers"),
+            false => dialer,
+        })
     }
 
     fn files(&self) -> Option<Files> {
@@ -184,9 +193,7 @@ impl Files {
     fn parse(&self, (chain, key, authorities): &Content, protocol: &str) -> Result<Identity> {
         let chain = pem::certificates(chain).map_err(about(&self.certificate))?;
         let key = pem::private_key(key).map_err(about(&self.key))?;
-        let leaf = webpki::EndEntityCert::try_from(&chain[0]).ok();
-        let dns_name =
-            leaf.and_then(|it| Some(it.valid_dns_names().next()?.replace('*', "any").into()));
+        let dns_name = pem::dns_name(&chain[0]).map(Arc::from);
         let verifier = match self.client_authorities.as_ref().zip(authorities.as_ref()) {
             None => WebPkiClientVerifier::no_client_auth(),
             Some((file, authorities)) => {

@@ -7,8 +7,9 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::{
-    Reply, Request, Response, Sequence,
+    Reply, Request, Response, Sequence, SequenceId, SequenceKey, Tenant,
     backend::Job,
+    config,
     scheduler::Place,
     statistics::Phases,
     trace::{SpanKind, Trace},
@@ -20,8 +21,8 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     fleet::{Ticket, Wish},
-    order::Turn,
     routing::Notice,
+    sequences::Step,
     stand_in::Desk,
 };
 use crate::{link::cause, router::Prompt, wire};
@@ -38,27 +39,27 @@ pub async fn run(
     desk: Arc<Desk>,
     Job { request, rows, reply }: Job,
     notice: Option<Notice>,
-    (sequence, mut turn): (Sequence, Option<Turn>),
+    step: Option<Step>,
     place: Place,
 ) {
-    if let Some(turn) = &mut turn {
-        turn.wait().await;
-    }
+    let affinity = SequenceKey::of(&request).filter(|_| !desk.fleet.is_generator);
     let mut dispatch = Dispatch {
         desk,
         reply,
         trace: request.trace.clone(),
         notice,
-        sequence,
-        turn,
+        tenant: request.tenant,
+        affinity: affinity.map(|sequence| sequence.id),
+        step,
         started: None,
         stranded: None,
         avoid: Vec::new(),
-        weights: None,
         losses: 0,
     };
     let end = dispatch.run(request).await;
-    let Dispatch { desk, reply, mut notice, started, .. } = dispatch;
+    let Dispatch { desk, reply, mut notice, started, step, .. } = dispatch;
+    // If it was missed, its sequence must end before its caller can send the next.
+    drop(step);
     match (&end, started) {
         (Ok(_), Some(started)) => {
             let phases = Phases { started, inputs_ready: started, computed: None };
@@ -79,15 +80,16 @@ struct Dispatch {
     reply: Reply,
     trace: Option<Arc<Trace>>,
     notice: Option<Notice>,
-    sequence: Sequence,
-    /// Until a worker has accepted it.
-    turn: Option<Turn>,
+    tenant: Tenant,
+    /// Requests with the same one go to the same worker.
+    affinity: Option<SequenceId>,
+    /// Its place in its sequence, if the model may keep state for that.
+    step: Option<Step>,
     /// When a worker first accepted it.
     started: Option<Instant>,
     /// Since when no worker has.
     stranded: Option<Instant>,
     avoid: Vec<u64>,
-    weights: Option<Bytes>,
     losses: usize,
 }
 
@@ -121,10 +123,13 @@ enum Outcome {
 impl Dispatch {
     async fn run(&mut self, request: Request) -> Result<Option<Response>> {
         let mut work = self.prepare(request).await?;
+        if let Some(step) = &self.step {
+            self.unless_cancelled(step.wait()).await??;
+        }
         // A new request that every worker refuses is not kept waiting.
         let (mut waits, mut refusal, mut may_split) = (false, None, true);
         // Only the worker that has its sequence can take it, so no other is waited for.
-        let is_bound = self.sequence.id.is_some() && !self.sequence.starts;
+        let is_bound = self.step.as_ref().is_some_and(Step::is_bound);
         loop {
             let (desk, mut pull) = (Arc::clone(&self.desk), None);
             let Some((mut ticket, prefill)) = desk.fleet.choose(&self.wish(&work, may_split))
@@ -159,7 +164,17 @@ impl Dispatch {
                 outcome = self.leg(&mut work, &mut ticket, &name, false, pull).await?;
             }
             waits |= self.started.is_some();
+            // A step that may have run, or that later ones may have passed, is not sent again.
+            let has_passed = self.step.as_ref().is_some_and(Step::has_passed);
             refusal = match outcome {
+                Outcome::Lost(error) if is_bound || has_passed => {
+                    return Err(error.context("its worker was lost, which ends its sequence"));
+                }
+                Outcome::Refused(error) if is_bound => return Err(error),
+                Outcome::Elsewhere(error) if has_passed => {
+                    self.step.iter().for_each(Step::forget_home);
+                    return Err(error);
+                }
                 Outcome::Finished(last) => return Ok(last),
                 Outcome::Prefilled => {
                     return Err(Error::internal("the worker ended before each choice had"));
@@ -217,12 +232,12 @@ impl Dispatch {
     }
 
     fn wish<'a>(&'a self, work: &'a Work, may_split: bool) -> Wish<'a> {
-        let (pin, sequence) = (self.pin(), self.sequence.id.as_ref());
+        let (pin, sequence) = (self.pin(), self.affinity.as_ref());
         let wish = Wish {
             pin,
             sequence,
             avoid: &self.avoid,
-            weights: self.weights.as_ref(),
+            home: self.step.as_ref().and_then(Step::home),
             ..Wish::default()
         };
         let Work::Generation(generation) = work else { return wish };
@@ -281,7 +296,14 @@ impl Dispatch {
             Work::Tensors { task, .. } => Task::clone(task),
         };
         let (key, gateway) = (Some(self.desk.fleet.key.clone()), self.desk.gateway.id);
-        let task = Task { key, gateway, load: Some(ticket.load()), pull, ..task };
+        let task = Task {
+            key,
+            gateway,
+            load: Some(ticket.load()),
+            pull,
+            tenant: self.tenant.to_bytes().into(),
+            ..task
+        };
         let peer = Arc::clone(&ticket.member.peer);
         let lost =
             |error: Error| Outcome::Lost(error.context(format_args!("worker '{}'", peer.name)));
@@ -320,12 +342,13 @@ impl Dispatch {
             if !std::mem::replace(&mut is_accepted, true) && (response.is_ok() || !is_end) {
                 self.accepted_by(name);
             }
+            // An error is the worker's own, which has ended the sequence if it had to.
+            self.place_step(peer.id, is_end || !matches!(response, Ok(None)));
             let Some(response) = response? else {
                 if is_end { return Ok(work.end()) } else { continue }
             };
             ticket.begin();
             self.losses = 0;
-            self.weights.get_or_insert_with(|| ticket.member.weights.clone());
             let (response, is_last) = work.advance(response, is_end)?;
             if is_last {
                 return Ok(Outcome::Finished(response));
@@ -341,14 +364,24 @@ impl Dispatch {
     }
 
     fn is_elsewhere(&self, work: &Work, error: &Error) -> bool {
-        let goes_on = self.sequence.id.is_some() && !self.sequence.starts;
-        goes_on
+        self.step.as_ref().is_some_and(Step::is_bound)
             && matches!(work, Work::Tensors { has_answered: false, .. })
             && error.message().contains(Sequence::NOT_OPEN)
     }
 
+    /// Lets the next step go, once it is sure that this one has its place on `worker`.
+    fn place_step(&mut self, worker: u64, has_answered: bool) {
+        let Some(step) = self.step.as_mut().filter(|step| !step.has_passed()) else { return };
+        let fleet = &self.desk.fleet;
+        // A sequence batcher accepts only its own sequences, while an ensemble finds out later.
+        let is_batcher = config::sequence_batching(&fleet.interface.config).is_some();
+        if has_answered || is_batcher || !step.is_bound() || step.home() == Some(worker) {
+            step.evict_from(fleet, worker);
+            step.settle_on(worker);
+        }
+    }
+
     fn accepted_by(&mut self, name: &str) {
-        self.turn = None;
         self.notice.iter_mut().for_each(|notice| notice.accepted_by(name));
         self.stranded = None;
         self.reply.start(*self.started.get_or_insert_with(Instant::now));

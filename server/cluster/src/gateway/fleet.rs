@@ -16,7 +16,6 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::Notify;
 
-use super::order::Order;
 use crate::{
     link::{Link, cause},
     router::{Booking, Policy, Prompt, Router, Seat},
@@ -35,9 +34,9 @@ pub struct Fleet {
     pub interface: Interface,
     pub text: Option<Unpacked>,
     pub is_generator: bool,
+    pub may_have_state: bool,
     /// Wakes the requests that have no worker.
     pub arrivals: Notify,
-    pub order: Order,
     roster: Mutex<Roster>,
 }
 
@@ -74,12 +73,12 @@ pub struct Wish<'a> {
     /// The context that it needs.
     pub length: usize,
     pub sequence: Option<&'a SequenceId>,
+    /// The id of the worker that had its sequence.
+    pub home: Option<u64>,
     /// A worker's name.
     pub pin: Option<&'a str>,
     /// The ids of workers that have failed or refused it.
     pub avoid: &'a [u64],
-    /// Those that it began on, which alone give the same answer.
-    pub weights: Option<&'a Bytes>,
     /// The fewest uncached tokens for which it is split, if it may be.
     pub threshold: Option<usize>,
 }
@@ -91,7 +90,11 @@ impl Fleet {
         let read = move || {
             let config = Message::decode(description.config)
                 .map_err(|error| Error::invalid(format!("its config cannot be read: {error}")))?;
-            let labels = description.labels.into_iter().map(|it| it.labels).collect();
+            let labels = description
+                .labels
+                .into_iter()
+                .map(|it| it.labels.into_iter().map(Vec::from).collect())
+                .collect();
             let (tokenizer, traits) = (description.tokenizer, description.traits);
             let router = Router::new(policy, PAGE_TOKENS, fastrand::u64(..));
             Ok(Arc::new(Self {
@@ -105,8 +108,8 @@ impl Fleet {
                     .then(|| Unpacked::read(&tokenizer, &traits))
                     .transpose()?,
                 is_generator: description.is_generator,
+                may_have_state: description.may_have_state,
                 arrivals: Notify::new(),
-                order: Order::default(),
                 roster: Mutex::new(Roster {
                     router,
                     members: Vec::new(),
@@ -148,6 +151,10 @@ impl Fleet {
         self.roster.lock().members().any(|it| it.peer.name == name)
     }
 
+    pub fn peers(&self) -> Vec<Arc<Peer>> {
+        self.roster.lock().members().map(|it| Arc::clone(&it.peer)).collect()
+    }
+
     pub fn names(&self) -> String {
         spelling::list(self.roster.lock().members().map(|it| it.peer.name.as_str()))
     }
@@ -156,12 +163,11 @@ impl Fleet {
     pub fn choose(self: &Arc<Self>, wish: &Wish<'_>) -> Option<(Ticket, Option<Ticket>)> {
         let roster = &mut *self.roster.lock();
         let is_pinned = |it: &Member| wish.pin == Some(&it.peer.name);
-        let is_alike = |it: &Member| wish.weights.is_none_or(|weights| *weights == it.weights);
         let decodes = |it: &Member| !self.is_generator || it.peer.role != Role::Prefill;
         let uncached = roster.router.uncached(wish.prompt);
-        // A prefill worker, or other weights, are better than a stream that is lost.
-        let wishes: [&dyn Fn(&Member) -> bool; 5] =
-            [&is_pinned, &|it| decodes(it) && is_alike(it), &is_alike, &decodes, &|_| true];
+        let is_home = |it: &Member| wish.home == Some(it.peer.id);
+        // A prefill worker is better than a stream that is lost. All of a fleet compute the same.
+        let wishes: [&dyn Fn(&Member) -> bool; 4] = [&is_pinned, &is_home, &decodes, &|_| true];
         let (seat, member) = (wishes.into_iter())
             .find_map(|fits| roster.choose(&uncached, wish, &|it| !it.is_retired && fits(it)))
             .or_else(|| roster.choose(&uncached, wish, &|_| true))?;

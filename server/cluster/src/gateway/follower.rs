@@ -22,6 +22,7 @@ pub async fn follow(gateway: Arc<Gateway>, peer: Arc<Peer>, mut asking: Option<m
     loop {
         let mut posts = Posts::new();
         let outcome = watch(&gateway, &peer, &mut posts, &mut asking).await;
+        gateway.connected.lock().remove(&peer.id);
         (asking, has_warned) = (None, has_warned && posts.is_empty());
         for (key, post) in posts {
             drop(post);
@@ -51,6 +52,7 @@ async fn watch(
 ) -> Result<()> {
     let request = peer.link.request(Watcher { gateway: gateway.id });
     let mut reports = peer.link.client().watch(request).await.map_err(cause)?.into_inner();
+    gateway.connected.lock().insert(peer.id, Arc::clone(peer));
     while let Some(report) = reports.message().await.map_err(cause)? {
         let mut changed = Vec::new();
         for listing in &report.listings {

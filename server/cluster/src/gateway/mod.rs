@@ -3,8 +3,8 @@
 mod dispatch;
 mod fleet;
 mod follower;
-mod order;
 mod routing;
+mod sequences;
 mod stand_in;
 
 use std::{
@@ -48,6 +48,8 @@ pub struct Gateway {
     /// For reading prompts.
     threads: Semaphore,
     membership: Mutex<Membership>,
+    /// The workers whose reports are coming, by id.
+    connected: Mutex<HashMap<u64, Arc<Peer>>>,
     /// By name. Held while the table of models is changed.
     families: Mutex<HashMap<String, Family>>,
     /// So that workers that join together are asked for one description.
@@ -81,7 +83,7 @@ impl Gateway {
         dialer: Dialer,
     ) -> Arc<Self> {
         let &Settings { policy, prefill_threshold, limits, threads, .. } = settings;
-        let (membership, families, describing) = Default::default();
+        let (membership, connected, families, describing) = Default::default();
         let (runtime, threads) = (Handle::current(), Semaphore::new(threads));
         Arc::new(Self {
             id,
@@ -94,6 +96,7 @@ impl Gateway {
             runtime,
             threads,
             membership,
+            connected,
             families,
             describing,
         })

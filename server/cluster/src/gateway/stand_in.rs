@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use despina_core::{
-    Model, Sequence,
+    Model, SequenceKey,
     backend::{Alive, Job, Scheduler, Started},
     metrics::{Metric, Reading},
     scheduler::Backlog,
@@ -15,12 +15,16 @@ use despina_core::{
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::Language;
 
-use super::{Gateway, WORKER_HEADER, dispatch, fleet::Fleet, routing::Notice};
+use super::{
+    Gateway, WORKER_HEADER, dispatch, fleet::Fleet, routing::Notice, sequences::Sequences,
+};
 
 pub struct StandIn {
     pub context: usize,
     /// The requests that are under way. The queues themselves are the workers'.
     backlog: Backlog,
+    /// `None` for a model that has no state.
+    sequences: Option<Arc<Sequences>>,
     desk: Arc<Desk>,
 }
 
@@ -50,6 +54,7 @@ impl StandIn {
         let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
         let language =
             attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
+        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, &fleet.key));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
         Model::stand_in(
@@ -61,7 +66,7 @@ impl StandIn {
                 let (backlog, gateway, fleet) =
                     (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
                 let desk = Arc::new(Desk { gateway, fleet, language, counters, _alive: alive });
-                let scheduler = Box::new(Self { context, backlog, desk });
+                let scheduler = Box::new(Self { context, backlog, sequences, desk });
                 Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
             },
         )
@@ -75,6 +80,7 @@ impl StandIn {
 impl Scheduler for StandIn {
     fn submit(&self, job: Job) {
         let (notice, fleet) = (Notice::current(), &self.desk.fleet);
+        let step = self.sequences.as_ref().and_then(|sequences| sequences.join(&job.request));
         if let Some(pin) = notice.as_ref().and_then(Notice::pin).filter(|pin| !fleet.has(pin)) {
             let (pin, names) = (Quoted(pin), fleet.names());
             let problem = format!("{WORKER_HEADER} is {pin}, but its workers are {names}");
@@ -82,14 +88,7 @@ impl Scheduler for StandIn {
         }
         match self.backlog.enter(job.request.byte_size()) {
             Ok(place) => {
-                // A worker says what is wrong with one that cannot be read.
-                let sequence = Sequence::read(&job.request.parameters)
-                    .ok()
-                    .filter(|_| !fleet.is_generator)
-                    .unwrap_or_default();
-                let turn = sequence.id.clone().map(|id| fleet.order.join(id));
-                let work =
-                    dispatch::run(Arc::clone(&self.desk), job, notice, (sequence, turn), place);
+                let work = dispatch::run(Arc::clone(&self.desk), job, notice, step, place);
                 self.desk.gateway.runtime.spawn(work);
             }
             Err(full) => job.reply.finish(Err(full)),
@@ -98,6 +97,10 @@ impl Scheduler for StandIn {
 
     /// Nothing waits for a batch here.
     fn hurry(&self) {}
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.sequences.iter().for_each(|sequences| sequences.abort(sequence));
+    }
 
     fn metrics(&self) -> Vec<Metric> {
         use Reading::{Counter, Gauge};

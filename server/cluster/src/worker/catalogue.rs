@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::{Interface, Model, Models};
+use despina_core::{Interface, Model, Models, sequence::Statefulness};
 use despina_llm::Ledger;
 use despina_proto::cluster::{Description, Labels, ModelKey};
 use despina_tensor::{Error, Result};
@@ -97,11 +97,15 @@ fn describe(model: Arc<Model>) -> Arc<Entry> {
     };
     let mut description = Description {
         config: tensors.encode_to_vec().into(),
-        labels: labels.into_iter().map(|labels| Labels { labels }).collect(),
+        labels: labels
+            .into_iter()
+            .map(|it| Labels { labels: it.iter().cloned().map(Into::into).collect() })
+            .collect(),
         takes_batch_of_one,
         tokenizer: text.tokenizer.into(),
         traits: portable::identity(&model).map(Vec::from).unwrap_or_default().into(),
         is_generator,
+        may_have_state: model.statefulness() > Statefulness::Stateless,
     };
     let digest = Sha256::digest(description.encode_to_vec());
     (description.config, description.traits) = (config.encode_to_vec().into(), text.traits.into());

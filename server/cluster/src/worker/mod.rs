@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod loads;
+mod sequences;
 mod transfer;
 mod watch;
 
@@ -17,7 +18,8 @@ use despina_core::{
 };
 use despina_plane::{Owner, Receiver};
 use despina_proto::cluster::{
-    self as message, Description, ModelKey, Offered, Report, Task, Wanted, Watcher, worker_server,
+    self as message, Aborted, Description, Missed, ModelKey, Offered, Report, Task, Wanted,
+    Watcher, worker_server,
 };
 use despina_tensor::{Error, Result};
 use futures_util::{StreamExt, stream, stream::BoxStream};
@@ -28,6 +30,7 @@ pub(crate) use self::catalogue::LINGER;
 use self::{
     catalogue::Catalogue,
     loads::{Loads, Share},
+    sequences::Sequences,
     transfer::Transfers,
 };
 use crate::{Changes, wire};
@@ -37,6 +40,7 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Worker {
     catalogue: Catalogue,
     loads: Arc<Loads>,
+    sequences: Sequences,
     transfers: Transfers,
     changes: Changes,
     has_left: tokio::sync::watch::Sender<bool>,
@@ -45,6 +49,7 @@ pub struct Worker {
 impl Worker {
     pub fn new(
         address: String,
+        models: Arc<Models>,
         owner: Arc<Owner>,
         receiver: Arc<Receiver>,
         changes: Changes,
@@ -52,6 +57,7 @@ impl Worker {
         Arc::new(Self {
             catalogue: Catalogue::default(),
             loads: Loads::new(changes.clone()),
+            sequences: Sequences::new(models),
             transfers: Transfers::new(address, owner, receiver),
             changes,
             has_left: Default::default(),
@@ -91,6 +97,7 @@ impl Worker {
             timeout_micros,
             is_relayed,
             pull,
+            tenant,
         } = task;
         let key = key.unwrap_or_default();
         let (entry, share) = (self.catalogue.find(&key)?, self.loads.add(&key, gateway, load));
@@ -102,9 +109,9 @@ impl Worker {
         let (inputs, parameters) = wire::unpack(content.unwrap_or_default())?;
         let outputs =
             outputs.iter().map(|name| RequestedOutput { name: name.into(), ..Default::default() });
-        let responses = entry.model.submit(Request {
+        let request = Request {
             id: id.into(),
-            tenant: Default::default(),
+            tenant: wire::unpack_tenant(&tenant)?,
             inputs,
             outputs: outputs.collect(),
             parameters,
@@ -113,7 +120,9 @@ impl Worker {
             outbox: None,
             is_relayed,
             trace,
-        });
+        };
+        self.sequences.note(gateway, &entry.model, &request);
+        let responses = entry.model.submit(request);
         Ok(Running { name: key.name, responses, share, ledger: entry.ledger.clone() })
     }
 }
@@ -163,7 +172,9 @@ impl worker_server::Worker for Service {
     type ExportStream = BoxStream<'static, Result<Offered, Status>>;
 
     async fn watch(&self, request: tonic::Request<Watcher>) -> Streamed<Report> {
-        Ok(watch::reports(Arc::clone(&self.0), request.get_ref().gateway).map(Ok).boxed().into())
+        let gateway = request.get_ref().gateway;
+        self.0.sequences.abort_all_of(gateway);
+        Ok(watch::reports(Arc::clone(&self.0), gateway).map(Ok).boxed().into())
     }
 
     async fn describe(
@@ -189,6 +200,16 @@ impl worker_server::Worker for Service {
             None => Ok(None),
         });
         Ok(stream::iter([Ok(first)]).chain(rest).boxed().into())
+    }
+
+    async fn abort(
+        &self,
+        request: tonic::Request<Missed>,
+    ) -> Result<tonic::Response<Aborted>, Status> {
+        let missed = request.into_inner();
+        let sequence = wire::unpack_missed(&missed).map_err(status)?;
+        self.0.sequences.abort(&(missed.model.into(), missed.version, sequence));
+        Ok(Aborted {}.into())
     }
 
     async fn export(&self, request: tonic::Request<Wanted>) -> Streamed<Offered> {

@@ -4,6 +4,7 @@
 //! a new ensemble, and requests that are under way finish on the old one.
 
 mod fit;
+mod gates;
 mod graph;
 mod run;
 
@@ -12,12 +13,13 @@ use std::{path::Path, sync::Arc};
 use despina_proto::{ModelConfig, model_config::SchedulingChoice, model_ensembling};
 use despina_tensor::{Error, Result};
 
-use self::graph::Graph;
+use self::{gates::Gates, graph::Graph};
 use crate::{
-    Model, Models,
+    Labels, Model, Models, SequenceKey,
     backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
     config::Draft,
     scheduler::Backlog,
+    sequence::Statefulness,
     tasks::Tasks,
 };
 
@@ -110,7 +112,7 @@ pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
     fit::trace_streams(draft, &mut graph, &configs);
     let served = |found| if let Found::Served(model) = found { Some(model) } else { None };
     let models = found.into_iter().map(served).collect::<Option<_>>()?;
-    Some(Box::new(Pipeline { graph, models, _alive: Alive::default() }))
+    Some(Box::new(EnsemblePlan { graph, models }))
 }
 
 fn uses(model: &Model, name: &str) -> bool {
@@ -126,18 +128,34 @@ pub(crate) fn is_stale(model: &Model, models: &Models) -> bool {
     })
 }
 
+struct EnsemblePlan {
+    graph: Graph,
+    /// For each step.
+    models: Vec<Arc<Model>>,
+}
+
 struct Pipeline {
     graph: Graph,
     /// For each step.
     models: Vec<Arc<Model>>,
+    gates: Gates,
     _alive: Alive,
 }
 
-impl Plan for Pipeline {
+impl Plan for EnsemblePlan {
+    /// As in Triton, they are those of the step's output that it is.
+    fn inherited_labels(&self, output: &str) -> Option<Labels> {
+        let wire = *self.graph.by_name.get(output)?;
+        let step = self.graph.wires[wire].writer?;
+        let (name, _) = self.graph.steps[step].outputs.iter().find(|output| output.1 == wire)?;
+        Some(Arc::clone(&self.models[step].signature().output(name).ok()?.labels))
+    }
+
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let engine = format!("{} steps", self.models.len());
+        let Self { graph, models } = *self;
+        let (engine, gates) = (format!("{} steps", models.len()), Gates::new(context, &models));
         let scheduler = Box::new(Ensemble {
-            pipeline: Arc::new(Self { _alive: context.alive.clone(), ..*self }),
+            pipeline: Arc::new(Pipeline { graph, models, gates, _alive: context.alive.clone() }),
             backlog: Backlog::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         });
@@ -154,8 +172,10 @@ struct Ensemble {
 
 impl Scheduler for Ensemble {
     fn submit(&self, job: Job) {
+        let pipeline = Arc::clone(&self.pipeline);
+        let turns = pipeline.gates.join(&job.request, &pipeline.models);
         match self.backlog.enter(job.request.byte_size()) {
-            Ok(place) => self.tasks.run(run::run(Arc::clone(&self.pipeline), job, place)).detach(),
+            Ok(place) => self.tasks.run(run::run(pipeline, job, turns, place)).detach(),
             Err(full) => job.reply.finish(Err(full)),
         }
     }
@@ -166,6 +186,15 @@ impl Scheduler for Ensemble {
     fn health(&self) -> Health {
         let models = self.pipeline.models.iter();
         models.map(|model| model.health().about(model.name())).max().unwrap_or(Health::Ready)
+    }
+
+    fn statefulness(&self) -> Statefulness {
+        let each = self.pipeline.models.iter().map(|model| model.statefulness());
+        each.max().unwrap_or(Statefulness::Stateless)
+    }
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.pipeline.gates.abort(sequence);
     }
 
     fn has_open_sequences(&self) -> bool {

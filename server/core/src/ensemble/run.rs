@@ -16,15 +16,21 @@ use despina_tensor::{Device, Error, Lease, Outbox, Result, Shape, Tensor};
 use super::Pipeline;
 use crate::{
     Event, Name, Named, Reply, Request, RequestedOutput, Response, Responses, Sequence,
-    backend::Job, scheduler::Place, signature::fits, statistics::Phases,
+    backend::Job, scheduler::Place, sequence::Turn, signature::fits, statistics::Phases,
 };
 
-pub async fn run(pipeline: Arc<Pipeline>, Job { request, rows, mut reply }: Job, place: Place) {
+pub async fn run(
+    pipeline: Arc<Pipeline>,
+    Job { request, rows, mut reply }: Job,
+    turns: Vec<Option<Turn>>,
+    place: Place,
+) {
     let started = Instant::now();
     reply.start(started);
     let mut run = Run::new(&pipeline, request, &mut reply);
+    run.nodes.iter_mut().zip(turns).for_each(|(node, turn)| node.turn = turn);
     let end = poll_fn(|context| run.poll(context)).await;
-    // This cancels the steps that are under way.
+    // This cancels the steps that are under way, and ends the sequence at those that were not reached.
     drop((run, place));
     if end.is_ok() {
         let phases = Phases { started, inputs_ready: started, computed: None };
@@ -57,6 +63,8 @@ struct Node {
     calls: VecDeque<(Option<Responses>, Option<Sequence>)>,
     /// It will not fire again.
     is_spent: bool,
+    /// Its place among the steps of the request's sequence, until it is spent.
+    turn: Option<Turn>,
 }
 
 struct Run<'a> {
@@ -82,7 +90,7 @@ impl<'a> Run<'a> {
                 let (is_stream, values) = (stream(*wire).is_some(), VecDeque::new());
                 Inbox { name: name.clone(), wire: *wire, is_stream, values }
             });
-            Node { step, inboxes: inboxes.collect(), calls: VecDeque::new(), is_spent }
+            Node { step, inboxes: inboxes.collect(), calls: VecDeque::new(), is_spent, turn: None }
         };
         let mut nodes = Vec::from_iter(graph.steps.iter().enumerate().map(|(at, step)| {
             let is_needed = step.outputs.iter().any(|output| needed[output.1]);
@@ -115,7 +123,10 @@ impl<'a> Run<'a> {
                 if self.reply.is_cancelled() {
                     return Poll::Ready(Err(crate::reply::cancelled()));
                 }
-                has_moved |= self.fire(at)? | self.collect(at, context)?;
+                has_moved |= self.fire(at, context)?;
+                let Node { turn, is_spent, .. } = &mut self.nodes[at];
+                turn.take_if(|_| *is_spent).into_iter().for_each(Turn::pass);
+                has_moved |= self.collect(at, context)?;
             }
             let sinks = &self.nodes[self.pipeline.models.len()..];
             if sinks.iter().all(|node| node.is_spent) {
@@ -129,7 +140,7 @@ impl<'a> Run<'a> {
     }
 
     /// Gives whether anything changed.
-    fn fire(&mut self, at: usize) -> Result<bool> {
+    fn fire(&mut self, at: usize, context: &Context<'_>) -> Result<bool> {
         let (graph, node) = (&self.pipeline.graph, &self.nodes[at]);
         let is_dry = |inbox: &Inbox| {
             let writer = graph.wires[inbox.wire].writer.map(|step| &self.nodes[step]);
@@ -144,6 +155,11 @@ impl<'a> Run<'a> {
             None => self.reply.has_room(),
         };
         if !node.is_ready() || !has_room {
+            return Ok(false);
+        }
+        if let Some(turn) = &node.turn
+            && turn.poll(context)?.is_pending()
+        {
             return Ok(false);
         }
 
@@ -216,7 +232,13 @@ impl<'a> Run<'a> {
             is_relayed: false,
             trace: trace.clone(),
         };
-        sequence.iter().for_each(|sequence| sequence.write(&mut request.parameters));
+        if let Some(sequence) = sequence {
+            let is_moved = |turn: &Turn| Some(&turn.sequence().id) != sequence.id.as_ref();
+            if self.nodes[at].turn.as_ref().is_some_and(is_moved) {
+                self.pipeline.gates.note_moved_sequence();
+            }
+            sequence.write(&mut request.parameters);
+        }
         Ok(model.submit(request))
     }
 

@@ -62,6 +62,7 @@ impl<F: Function> Instance for Joined<F> {
         if jobs.len() > 1 {
             match self.run_together(jobs) {
                 Err(error) if self.is_stateful => {
+                    let error = fit_to_share(error, jobs);
                     jobs.drain(..).for_each(|job| job.reply.finish(Err(error.clone())))
                 }
                 Err(_) => {}
@@ -157,6 +158,16 @@ impl<F: Function> Joined<F> {
             ))),
         }
     }
+}
+
+/// An engine's error may quote any row's values, so only a batch of one tenant is told it.
+fn fit_to_share(error: Error, jobs: &[Job]) -> Error {
+    let callers = Vec::from_iter(jobs.iter().filter(|job| !job.reply.is_filler()));
+    if callers.iter().all(|job| job.request.tenant == callers[0].request.tenant) {
+        return error;
+    }
+    tracing::warn!("model '{}': {error}", jobs[0].reply.signature().name());
+    Error::new(error.kind(), "its batch failed; the server's log has the cause")
 }
 
 fn wanted_by_any(jobs: &[Job]) -> Vec<RequestedOutput> {

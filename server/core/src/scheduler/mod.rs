@@ -4,6 +4,7 @@
 
 mod backlog;
 mod batcher;
+mod calling;
 mod joined;
 mod limiter;
 mod order;
@@ -21,6 +22,8 @@ use despina_tensor::Result;
 
 pub use backlog::{Backlog, Place};
 pub(crate) use batcher::Ticket;
+pub(crate) use calling::SharedTurn;
+pub use calling::start_calling;
 pub use joined::{Function, Joined, call_contained};
 pub use limiter::Limiter;
 pub use policy::QueueLimits;

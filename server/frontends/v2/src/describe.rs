@@ -14,9 +14,9 @@ use despina_proto::{
 };
 use despina_tensor::{Memory, Object, Region, Result};
 
-use crate::Server;
+use crate::{Principal, Server};
 
-const EXTENSIONS: [&str; 13] = [
+const EXTENSIONS: [&str; 14] = [
     "despina_reference",
     "generate",
     "classification",
@@ -30,11 +30,14 @@ const EXTENSIONS: [&str; 13] = [
     "statistics",
     "trace",
     "logging",
+    // Our own: the server honours the header `despina-tenant`.
+    "despina_tenants",
 ];
 
 pub fn server(server: &Server) -> ServerMetadataResponse {
+    let shared_memory = ["system_shared_memory", "cuda_shared_memory"];
     let shared_memory =
-        server.regions.iter().flat_map(|_| ["system_shared_memory", "cuda_shared_memory"]);
+        shared_memory.into_iter().filter(|_| server.policy.shared_memory != Some(false));
     ServerMetadataResponse {
         name: server.name.clone(),
         version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -114,19 +117,19 @@ fn model_statistics(model: &Model) -> ModelStatistics {
 }
 
 /// An empty name means every region.
-pub fn regions(server: &Server, name: &str) -> Result<Vec<RegionStatus>> {
+pub fn regions(server: &Server, principal: Principal, name: &str) -> Result<Vec<RegionStatus>> {
     let status = |region: Arc<Region>| {
         let Memory::Object(Object { key, offset, .. }) = region.memory() else { return None };
         let (name, byte_size) = (region.name().to_owned(), region.byte_size());
         Some(RegionStatus { name, key: key.clone(), offset: *offset, byte_size })
     };
-    Ok(server.find_regions(name, false)?.into_iter().filter_map(status).collect())
+    Ok(server.find_regions(principal, name, false)?.into_iter().filter_map(status).collect())
 }
 
-pub fn cuda_regions(server: &Server, name: &str) -> Result<Vec<CudaStatus>> {
+pub fn cuda_regions(server: &Server, principal: Principal, name: &str) -> Result<Vec<CudaStatus>> {
     let status = |region: Arc<Region>| {
         let (name, byte_size) = (region.name().to_owned(), region.byte_size());
         Some(CudaStatus { name, device_id: region.device()?.ordinal().into(), byte_size })
     };
-    Ok(server.find_regions(name, true)?.into_iter().filter_map(status).collect())
+    Ok(server.find_regions(principal, name, true)?.into_iter().filter_map(status).collect())
 }

@@ -6,16 +6,20 @@
 mod describe;
 mod grpc;
 mod http;
+mod load;
 mod metrics;
 mod parameters;
+mod principal;
 mod references;
 mod regions;
 mod server;
+mod step;
 
 pub use self::{
     grpc::{Grpc, GrpcOptions},
     http::{Http, fuzzing, tensor_from_json, tensor_to_json},
     metrics::Metrics,
+    principal::{Policy, Principal},
     references::{References, Source},
     server::Server,
 };

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use despina_core::{Name, Parameter, Request, RequestedOutput};
-use despina_tensor::{Error, Lease, Quoted, Regions, Result};
+use despina_tensor::{Error, Lease, Quoted, Result};
 
-use crate::regions;
+use crate::regions::{self, Reachable};
 
 /// More than any model has, and few enough that a request's lists stay small.
 pub const MAX_ITEMS: usize = 65_536;
@@ -73,7 +73,7 @@ impl TensorParameters {
     }
 
     /// The shared memory that the tensor is in, if it names any.
-    pub fn lease(&self, regions: Option<&Regions>) -> Result<Option<Lease>> {
+    pub fn lease(&self, regions: Reachable<'_>) -> Result<Option<Lease>> {
         match (&self.region, self.byte_size) {
             (None, None) if self.offset.is_none() => Ok(None),
             (Some(region), Some(byte_size)) => regions::allowed(regions)?
@@ -86,7 +86,7 @@ impl TensorParameters {
         }
     }
 
-    pub fn output(&self, name: Name, regions: Option<&Regions>) -> Result<RequestedOutput> {
+    pub fn output(&self, name: Name, regions: Reachable<'_>) -> Result<RequestedOutput> {
         let classes = usize::try_from(self.classes).unwrap_or(usize::MAX);
         Ok(RequestedOutput { name, classes, destination: self.lease(regions)?, outbox: None })
     }

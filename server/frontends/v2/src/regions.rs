@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::unix::pipe::Receiver;
 
-use crate::Server;
+use crate::{Principal, Server};
 
 const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -21,24 +21,36 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Exporters(Mutex<HashMap<u32, Vec<Weak<Region>>>>);
 
-pub fn allowed(regions: Option<&Regions>) -> Result<&Regions> {
+/// A caller's regions, or `None` if it may not use shared memory.
+pub type Reachable<'a> = Option<Regions<'a>>;
+
+pub fn allowed(regions: Reachable<'_>) -> Result<Regions<'_>> {
     regions.ok_or_else(|| {
         Error::unsupported(
-            "shared memory is switched off; start the server with --allow-client-shm=true",
+            "shared memory is switched off for this caller, as it is by default for all but loopback; start the server with --allow-client-shm=true",
         )
     })
 }
 
 impl Server {
-    pub(crate) fn regions(&self) -> Result<&Regions> {
-        allowed(self.regions.as_ref())
+    pub(crate) fn reachable(&self, principal: Principal) -> Reachable<'_> {
+        principal.may_share_memory.then(|| self.regions.of(principal.tenant.id()))
+    }
+
+    pub(crate) fn regions(&self, principal: Principal) -> Result<Regions<'_>> {
+        allowed(self.reachable(principal))
     }
 
     /// An empty name means every region of the kind.
-    pub(crate) fn find_regions(&self, name: &str, cuda: bool) -> Result<Vec<Arc<Region>>> {
+    pub(crate) fn find_regions(
+        &self,
+        principal: Principal,
+        name: &str,
+        cuda: bool,
+    ) -> Result<Vec<Arc<Region>>> {
         let mut found = match name {
-            "" => self.regions.as_ref().map(Regions::all).unwrap_or_default(),
-            _ => vec![self.regions()?.get(name)?],
+            "" => self.reachable(principal).map(|regions| regions.all()).unwrap_or_default(),
+            _ => vec![self.regions(principal)?.get(name)?],
         };
         found.retain(|region| region.device().is_some() == cuda);
         if found.is_empty() && !name.is_empty() {
@@ -53,6 +65,7 @@ impl Server {
     pub(crate) async fn register_cuda(
         self: &Arc<Self>,
         peer: &Arc<Peer>,
+        principal: Principal,
         name: String,
         handle: Vec<u8>,
         (device_id, byte_size): (i64, u64),
@@ -60,8 +73,8 @@ impl Server {
         let (server, peer) = (Arc::clone(self), Arc::clone(peer));
         // All of it, so that it is finished even if the client dies meanwhile.
         blocking(move || {
-            let exporter = peer.cuda_process();
-            let region = server.regions()?.register_cuda(&name, &handle, device_id, byte_size)?;
+            let (regions, exporter) = (server.regions(principal)?, peer.cuda_process());
+            let region = regions.register_cuda(&name, &handle, device_id, byte_size)?;
             exporter.into_iter().for_each(|pid| server.watch(pid, region.clone()));
             Ok(())
         })
@@ -70,11 +83,16 @@ impl Server {
 
     /// An empty name means every region of the kind. It is no error if there is none. Success
     /// means that the memory will not be touched again, so the client may reuse or free it.
-    pub(crate) async fn unregister(&self, name: &str, cuda: bool) -> Result<()> {
+    pub(crate) async fn unregister(
+        &self,
+        principal: Principal,
+        name: &str,
+        cuda: bool,
+    ) -> Result<()> {
         let is_chosen = |region: &Arc<Region>| {
             region.device().is_some() == cuda && (name.is_empty() || region.name() == name)
         };
-        let Some(regions) = self.regions.as_ref().map(|regions| regions.unregister(is_chosen))
+        let Some(regions) = self.reachable(principal).map(|regions| regions.unregister(is_chosen))
         else {
             return Ok(());
         };
@@ -122,7 +140,7 @@ impl Server {
             };
             let orphans =
                 server.exporters.0.lock().remove(&pid).filter(|_| has_exited).unwrap_or_default();
-            let is_orphan = move |region: &Arc<Region>| {
+            let is_orphan = move |_: &_, region: &Arc<Region>| {
                 let is_orphan =
                     orphans.iter().any(|orphan| std::ptr::eq(orphan.as_ptr(), &**region));
                 if is_orphan {
@@ -133,8 +151,11 @@ impl Server {
                 }
                 is_orphan
             };
-            blocking(move || server.regions().map(|regions| drop(regions.unregister(is_orphan))))
-                .await
+            blocking(move || {
+                drop(server.regions.unregister(is_orphan));
+                Ok(())
+            })
+            .await
         });
     }
 }

@@ -2,26 +2,24 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use despina_core::{
     IndexEntry, Model, Models,
-    repository::{Overrides, Repository},
+    repository::Repository,
     settings::LogSettings,
-    spelling,
     trace::{TraceSettings, TraceValues},
 };
-use despina_tensor::{Error, Quoted, Regions, Result};
+use despina_tensor::{Error, Quoted, Registry, Result};
 use despina_web::Offload;
 use tokio::sync::watch;
 
-use crate::{References, regions::Exporters};
+use crate::{Policy, References, regions::Exporters};
 
 pub struct Server {
     pub name: String,
     pub models: Arc<Models>,
     pub repository: Arc<Repository>,
-    /// `None` if clients may not use shared memory.
-    pub regions: Option<Regions>,
+    pub policy: Policy,
+    pub regions: Registry,
     pub exporters: Exporters,
     pub references: References,
     pub log: Arc<LogSettings>,
@@ -31,13 +29,6 @@ pub struct Server {
     pub offload: Arc<Offload>,
     /// Set by [`Self::close`].
     pub closed: watch::Sender<bool>,
-}
-
-/// The value of a parameter of a load call.
-pub(crate) enum LoadParameter {
-    Text(String),
-    Bytes(Bytes),
-    Other,
 }
 
 impl Server {
@@ -107,43 +98,6 @@ impl Server {
         self.on_repository(move |repository| repository.index(only_ready)).await
     }
 
-    pub(crate) async fn load(
-        &self,
-        name: String,
-        parameters: Vec<(String, LoadParameter)>,
-    ) -> Result<()> {
-        let mut overrides = Overrides::default();
-        for (key, value) in parameters {
-            match (key.strip_prefix("file:"), value) {
-                (Some(path), LoadParameter::Bytes(content)) => {
-                    overrides.files.push((path.to_owned(), content))
-                }
-                (Some(_), _) => {
-                    return Err(Error::invalid(format!(
-                        "parameter {} must be the file's bytes",
-                        Quoted(&key)
-                    )));
-                }
-                (None, LoadParameter::Text(json)) if key == "config" => {
-                    overrides.config = Some(json).filter(|json| !json.is_empty())
-                }
-                (None, _) if key == "config" => {
-                    return Err(Error::invalid(
-                        "parameter 'config' must be a string that holds JSON",
-                    ));
-                }
-                (None, _) => {
-                    let advice = spelling::advice(&key, ["config", "file:VERSION/NAME"]);
-                    return Err(Error::invalid(format!(
-                        "unknown load parameter {}; {advice}",
-                        Quoted(&key)
-                    )));
-                }
-            }
-        }
-        self.on_repository(move |repository| repository.load(&name, overrides)).await
-    }
-
     /// Each parameter comes with its value, if that is a flag.
     pub(crate) async fn unload(
         &self,
@@ -162,7 +116,7 @@ impl Server {
         self.on_repository(move |repository| repository.unload(&name, with_steps)).await
     }
 
-    async fn on_repository<T: Send + 'static>(
+    pub(crate) async fn on_repository<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
     ) -> Result<T> {

@@ -49,8 +49,18 @@ pub enum Refusal {
     WrongKind(Key),
     /// With the header that opens it.
     Restricted(HeaderName),
-    /// From a web page, with why.
-    Foreign(String),
+    /// For another reason, which it gives.
+    Denied(String),
+}
+
+/// What a caller has proved with its key.
+#[derive(Clone, Copy, Default)]
+pub struct Credential {
+    /// The digest of its key, if that is one for inference.
+    pub inference_key: Option<[u8; 32]>,
+    pub is_admin: bool,
+    /// Whether the server has any key.
+    pub has_keys: bool,
 }
 
 #[derive(Clone, Default)]
@@ -107,38 +117,52 @@ impl Access {
     }
 
     /// `need` is not asked for where nothing is guarded.
-    pub fn check(&self, headers: &HeaderMap, need: impl FnOnce() -> Need) -> Result<(), Refusal> {
-        if self.inference.is_empty() && self.admin.is_empty() && self.restrictions.is_empty() {
-            return Ok(());
+    pub fn check(
+        &self,
+        headers: &HeaderMap,
+        need: impl FnOnce() -> Need,
+    ) -> Result<Credential, Refusal> {
+        let has_keys = !(self.inference.is_empty() && self.admin.is_empty());
+        if !has_keys && self.restrictions.is_empty() {
+            return Ok(Credential::default());
         }
+        let presented = presented_key(headers);
+        let credential = Credential {
+            inference_key: presented.filter(|key| self.inference.contains(key)),
+            is_admin: presented.is_some_and(|key| self.admin.contains(&key)),
+            has_keys,
+        };
         let (api, key) = need();
-        self.check_key(headers, key)?;
+        self.check_key(credential, key)?;
         let Some((_, name, secret)) = self.restrictions.iter().find(|it| it.0 == api) else {
-            return Ok(());
+            return Ok(credential);
         };
         match headers.get(name).is_some_and(|value| Sha256::digest(value)[..] == secret[..]) {
-            true => Ok(()),
+            true => Ok(credential),
             false => Err(Refusal::Restricted(name.clone())),
         }
     }
 
-    fn check_key(&self, headers: &HeaderMap, key: Key) -> Result<(), Refusal> {
-        let keys = match key {
-            Key::None => return Ok(()),
-            Key::Admin if !self.admin.is_empty() => &self.admin,
-            _ if self.inference.is_empty() => return Ok(()),
-            _ => &self.inference,
+    fn check_key(&self, credential: Credential, key: Key) -> Result<(), Refusal> {
+        let is_known = credential.is_admin || credential.inference_key.is_some();
+        let opens = match key {
+            Key::None => true,
+            Key::Admin if !self.admin.is_empty() => credential.is_admin,
+            _ if self.inference.is_empty() => true,
+            Key::Either => is_known,
+            _ => credential.inference_key.is_some(),
         };
-        let presented = || {
-            let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-            scheme.eq_ignore_ascii_case("bearer").then(|| Sha256::digest(key.trim()).into())
-        };
-        match presented().filter(|it| self.inference.contains(it) || self.admin.contains(it)) {
-            Some(known) if key == Key::Either || keys.contains(&known) => Ok(()),
-            Some(_) => Err(Refusal::WrongKind(key)),
-            None => Err(Refusal::NoKey),
+        match (opens, is_known) {
+            (true, _) => Ok(()),
+            (false, true) => Err(Refusal::WrongKind(key)),
+            (false, false) => Err(Refusal::NoKey),
         }
     }
+}
+
+fn presented_key(headers: &HeaderMap) -> Option<Secret> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| Sha256::digest(key.trim()).into())
 }
 
 impl Refusal {
@@ -164,7 +188,7 @@ impl Refusal {
             Self::Restricted(header) => {
                 format!("This API is restricted, expecting header '{header}'")
             }
-            Self::Foreign(why) => why.clone(),
+            Self::Denied(why) => why.clone(),
         }
     }
 }

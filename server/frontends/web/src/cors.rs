@@ -87,7 +87,7 @@ impl Cors {
             (_, true) => format!("http://{host}"),
             _ => return Ok(()),
         };
-        Err(Refusal::Foreign(format!(
+        Err(Refusal::Denied(format!(
             "a web page from {} may not call a server that has no keys; allow it with --cors-origin, or set --api-key",
             Quoted(&page)
         )))

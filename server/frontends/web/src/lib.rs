@@ -9,7 +9,7 @@ pub mod offload;
 mod peer;
 
 pub use self::{
-    access::{Access, Api, Key, Need, Refusal},
+    access::{Access, Api, Credential, Key, Need, Refusal},
     body::{Body, EVENT_STREAM, Incoming, JSON, respond},
     cors::Cors,
     intake::{Intake, Metered},

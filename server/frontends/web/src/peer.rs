@@ -6,6 +6,8 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use http::HeaderMap;
+
 pub struct Peer {
     pub local: SocketAddr,
     pub remote: SocketAddr,
@@ -17,6 +19,15 @@ pub struct Peer {
 impl Peer {
     pub fn new(local: SocketAddr, remote: SocketAddr, tls_name: Option<Arc<str>>) -> Self {
         Self { local, remote, tls_name, holder: OnceLock::new() }
+    }
+
+    /// Whether a call with these headers began on this machine. A proxy on loopback calls for others.
+    pub fn is_local(&self, headers: &HeaderMap) -> bool {
+        let is_from_proxy = |name: &str| {
+            matches!(name, "forwarded" | "via" | "x-real-ip") || name.starts_with("x-forwarded-")
+        };
+        self.remote.ip().to_canonical().is_loopback()
+            && !headers.keys().any(|name| is_from_proxy(name.as_str()))
     }
 
     /// The client's process, if it is on this host, we may look into it, and it has the CUDA
@@ -75,4 +86,24 @@ fn first_holder(inode: &str) -> Option<u32> {
     let mut roots =
         holders.iter().filter(|pid| parent(pid).is_some_and(|it| !holders.contains(&it)));
     roots.next().filter(|_| roots.next().is_none()).copied()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_caller_on_loopback_with_no_proxy_is_local() {
+        let is_local = |remote: &str, header: &'static str| {
+            let peer = Peer::new("192.0.2.1:80".parse().unwrap(), remote.parse().unwrap(), None);
+            let header = (http::HeaderName::from_static(header), "x".parse().unwrap());
+            peer.is_local(&HeaderMap::from_iter([header]))
+        };
+        for remote in ["127.0.0.2:9", "[::1]:9", "[::ffff:127.0.0.1]:9"] {
+            assert!(is_local(remote, "host") && !is_local(remote, "x-forwarded-for"));
+        }
+        for remote in ["192.0.2.1:9", "192.0.2.7:9", "0.0.0.0:0", "[2001:db8::1]:9"] {
+            assert!(!is_local(remote, "host"));
+        }
+    }
 }

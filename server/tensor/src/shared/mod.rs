@@ -6,24 +6,16 @@ mod fault;
 mod mapping;
 mod object;
 mod region;
+mod registry;
 mod segment;
-
-use std::{
-    collections::{BTreeMap, btree_map::Entry},
-    sync::{Arc, Weak},
-};
-
-use parking_lot::{Mutex, RwLock};
 
 pub use self::{
     object::Object,
     region::{Lease, Memory, Region},
+    registry::{Regions, Registry, Unregistered},
     segment::Segment,
 };
-use crate::{Device, DeviceMemory, Error, ErrorKind, Quoted, Result};
-
-const MAX_NAME_BYTES: usize = 1024;
-const MAX_REGIONS: usize = 4096;
+use crate::{Device, Result};
 
 /// Gives room to the outputs that a caller takes by reference.
 pub trait Outbox: Send + Sync + std::fmt::Debug {
@@ -34,113 +26,9 @@ pub trait Outbox: Send + Sync + std::fmt::Debug {
     fn holds(&self, lease: &Lease) -> bool;
 }
 
-/// The registered regions. As in Triton, system and CUDA regions share one set of names.
-#[derive(Default)]
-pub struct Regions {
-    named: RwLock<BTreeMap<String, Arc<Region>>>,
-    /// Unregistered, and perhaps still in use.
-    draining: Mutex<Vec<Weak<Region>>>,
-}
-
-/// Regions that no new request can name.
-pub struct Unregistered {
-    own: Vec<Arc<Region>>,
-    /// From a call that did not wait to the end, and is now repeated.
-    earlier: Vec<Weak<Region>>,
-}
-
-impl Unregistered {
-    /// Whether a request may yet read or write any of them. If not, dropping this closes them.
-    pub fn is_leased(&self) -> bool {
-        self.own.iter().any(|region| Arc::strong_count(region) > 1)
-            || self.earlier.iter().any(|region| region.strong_count() > 0)
-    }
-}
-
-impl Regions {
-    pub fn register(&self, name: &str, key: &str, offset: u64, byte_size: u64) -> Result<()> {
-        self.insert(name, || Object::open(key, offset, byte_size).map(Memory::Object)).map(drop)
-    }
-
-    /// May take a second, for the first region on a GPU.
-    pub fn register_cuda(
-        &self,
-        name: &str,
-        handle: &[u8],
-        device_id: i64,
-        byte_size: u64,
-    ) -> Result<Weak<Region>> {
-        let open = || {
-            let handle = handle.try_into().map_err(|_| {
-                Error::invalid(format!(
-                    "raw_handle must have {} bytes, not {}",
-                    crate::HANDLE_BYTES,
-                    handle.len()
-                ))
-            })?;
-            if byte_size == 0 {
-                return Err(Error::invalid("byte_size must be at least 1"));
-            }
-            DeviceMemory::import(Device::open(device_id)?, handle, byte_size).map(Memory::Device)
-        };
-        self.insert(name, || {
-            open().map_err(|error| error.context(format_args!("CUDA device {device_id}")))
-        })
-    }
-
-    fn insert(&self, name: &str, open: impl FnOnce() -> Result<Memory>) -> Result<Weak<Region>> {
-        if name.is_empty() || name.len() > MAX_NAME_BYTES {
-            return Err(Error::invalid(format!(
-                "a region's name must have 1 to {MAX_NAME_BYTES} bytes, not {}",
-                name.len()
-            )));
-        }
-        let memory = open().map_err(|error| {
-            error.context(format_args!("cannot register region {}", Quoted(name)))
-        })?;
-        let (region, mut regions) = (Arc::new(Region::new(name, memory)), self.named.write());
-        let is_full = regions.len() >= MAX_REGIONS;
-        let outcome = match regions.entry(name.to_owned()) {
-            Entry::Occupied(_) => Err(Error::new(
-                ErrorKind::AlreadyExists,
-                format!("region {} is already registered; unregister it first", Quoted(name)),
-            )),
-            Entry::Vacant(_) if is_full => Err(Error::unavailable(format!(
-                "cannot register region {}: there are {MAX_REGIONS} already; unregister some",
-                Quoted(name)
-            ))),
-            Entry::Vacant(place) => Ok(Arc::downgrade(place.insert(Arc::clone(&region)))),
-        };
-        drop(regions);
-        outcome
-    }
-
-    /// Frees the names at once. The memory stays mapped until the last lease on it ends.
-    pub fn unregister(&self, mut is_chosen: impl FnMut(&Arc<Region>) -> bool) -> Unregistered {
-        let mut draining = self.draining.lock();
-        draining.retain(|region| region.strong_count() > 0);
-        let mut earlier = draining.clone();
-        earlier.retain(|region| region.upgrade().is_some_and(|region| is_chosen(&region)));
-        let mut named = self.named.write();
-        let own = Vec::from_iter(named.extract_if(.., |_, it| is_chosen(it)).map(|(_, it)| it));
-        draining.extend(own.iter().map(Arc::downgrade));
-        Unregistered { own, earlier }
-    }
-
-    pub fn get(&self, name: &str) -> Result<Arc<Region>> {
-        self.named.read().get(name).cloned().ok_or_else(|| {
-            Error::not_found(format!("shared-memory region {} is not registered", Quoted(name)))
-        })
-    }
-
-    pub fn all(&self) -> Vec<Arc<Region>> {
-        self.named.read().values().cloned().collect()
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use std::{fs::File, os::unix::fs::FileExt};
+    use std::{fs::File, os::unix::fs::FileExt, sync::Arc};
 
     use rustix::{fs::Mode, shm};
 

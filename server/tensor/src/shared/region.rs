@@ -81,6 +81,12 @@ impl Region {
         }
     }
 
+    pub(super) fn overlaps(self: &Arc<Self>, other: &Arc<Self>) -> bool {
+        let whole =
+            |it: &Arc<Self>| Lease { region: Arc::clone(it), range: 0..it.byte_size() as usize };
+        whole(self).overlaps(&whole(other))
+    }
+
     fn place(&self) -> Place<'_> {
         match &self.memory {
             Memory::Object(object) => Place::Host(&object.mapping, 0),

@@ -7,7 +7,9 @@ use std::{
     task::{Poll, ready},
 };
 
-use despina_core::{Event, Request, Response, Responses, tasks::Task};
+use despina_core::{
+    Event, Request, Response, Responses, SequenceKey, sequence::Statefulness, tasks::Task,
+};
 use despina_tensor::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
@@ -65,12 +67,16 @@ impl Process {
         is_stream: bool,
         request: Result<Request>,
     ) {
+        let sequence = request.as_ref().ok().and_then(SequenceKey::of);
         let submit = || {
             let model = self
                 .services
                 .repository()?
                 .models()
                 .resolve_for_model(name, version.try_into().ok())?;
+            if sequence.is_some() && model.statefulness() > Statefulness::Stateless {
+                self.services.gate.get().into_iter().for_each(|gate| gate.note_state());
+            }
             if model.is_decoupled() && !is_stream {
                 Err(Error::invalid(format!(
                     "model '{name}' is decoupled; call it with decoupled=True"
@@ -89,7 +95,12 @@ impl Process {
         };
         let responses = match submit() {
             Ok(responses) => responses,
-            Err(error) => return self.answer::<()>(number, |_| Err(error)),
+            Err(error) => {
+                if let (Some(sequence), Ok(repository)) = (sequence, self.services.repository()) {
+                    repository.models().abort_sequence(name, version.try_into().ok(), &sequence);
+                }
+                return self.answer::<()>(number, |_| Err(error));
+            }
         };
         self.calls
             .0

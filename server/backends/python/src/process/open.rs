@@ -125,7 +125,11 @@ impl Process {
         };
         // A model that goes on after an error is told that nothing listens.
         let is_early = end.is_err() && !is_final;
-        self.close(key).into_iter().zip([end]).for_each(|(reply, end)| reply.finish(end));
+        match (self.close(key), end) {
+            (Some(reply), Err(error)) => reply.decline(error),
+            (Some(reply), end) => reply.finish(end),
+            (None, _) => {}
+        }
         if is_early {
             self.tell_cancelled(key);
         }

@@ -1,11 +1,15 @@
 //! What a worker may say on its side socket, and what its model's workers share for that.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Instant,
+};
 
 use despina_core::{
     Model, Named,
     metrics::custom::Labels,
     repository::{Overrides, Repository},
+    sequence::Gate,
     tasks,
 };
 use despina_tensor::{Error, Quoted, Result};
@@ -47,13 +51,20 @@ pub(super) enum Message {
 
 pub struct Services {
     pub model: String,
+    /// Where the steps of its callers' sequences wait.
+    pub gate: OnceLock<Arc<Gate>>,
     host: Host,
     metrics: Mutex<Metrics>,
 }
 
 impl Services {
     pub fn new(model: &str, host: Host) -> Arc<Self> {
-        Arc::new(Self { model: model.to_owned(), host, metrics: Mutex::default() })
+        Arc::new(Self {
+            model: model.to_owned(),
+            gate: OnceLock::new(),
+            host,
+            metrics: Mutex::default(),
+        })
     }
 
     pub(super) fn repository(&self) -> Result<Arc<Repository>> {

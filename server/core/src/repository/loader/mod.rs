@@ -162,6 +162,7 @@ impl Loader {
             limits: self.limits,
             limiter: self.limiter.as_ref(),
             alive: &alive,
+            lanes: models.lanes(),
         };
         let started = plan
             .start(&context)
@@ -282,6 +283,7 @@ fn plan(
         }
         defaults::batching(draft);
         let mut signature = Signature::new(&draft.config, folder)?;
+        signature.inherit_labels(|output| plan.inherited_labels(output));
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
         signature.has_loose_outputs = backend.has_loose_outputs();
         signature.keeps_order = plan.keeps_order();

@@ -33,8 +33,8 @@ pub struct Memory {
     pub states: Vec<Named>,
     /// One has changed its shape.
     pub has_grown: bool,
-    /// Its caller went before the model had answered, so the model may not have seen it.
-    pub was_abandoned: bool,
+    /// A request ended with no answer, so the state may lack it.
+    pub has_gap: bool,
 }
 
 impl Controls {
@@ -118,8 +118,14 @@ impl Tap for Keeper {
         }
     }
 
-    fn cancelled(&mut self) {
-        self.memory.lock().was_abandoned |= !self.has_answered;
+    fn sees_cancelled(&self) -> bool {
+        true
+    }
+
+    fn failed(&mut self, is_declined: bool) {
+        // A model that keeps its own state knows what its error means for that.
+        let has_run = self.has_answered || (is_declined && self.outputs.is_empty());
+        self.memory.lock().has_gap |= !has_run;
     }
 }
 

@@ -18,9 +18,10 @@ pub(super) use self::controls::Controls;
 use self::table::{Next, Table};
 use super::{Instance, Ticket};
 use crate::{
-    Named, Request, Responses, Sequence,
+    Named, Request, Responses, Sequence, SequenceKey,
     backend::{Context, Job, Scheduler},
     channel::Withdraw,
+    sequence::Statefulness,
     tasks,
 };
 
@@ -98,7 +99,10 @@ impl Scheduler for Sequences {
         });
         let sequence = match sequence {
             Ok(sequence) => sequence,
-            Err(error) => return job.reply.finish(Err(error)),
+            Err(error) => {
+                SequenceKey::of(&job.request).iter().for_each(|key| self.abort_sequence(key));
+                return job.reply.finish(Err(error));
+            }
         };
         let mut state = shared.state.lock();
         let (id, mut queued) = (sequence.id.clone(), sequence);
@@ -109,12 +113,23 @@ impl Scheduler for Sequences {
             queued.ends = true;
             id
         });
-        let serial = state.table.push(id, queued, job).map(|(serial, job)| {
+        let key = SequenceKey { tenant: job.request.tenant, id };
+        let serial = state.table.push(key, queued, job).map(|(serial, job)| {
             job.reply
                 .set_place(Arc::downgrade(shared) as Weak<dyn Withdraw>, Ticket::numbered(serial));
             serial
         });
         shared.follow_up(&mut state, serial);
+    }
+
+    fn statefulness(&self) -> Statefulness {
+        Statefulness::Stateful
+    }
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        let mut state = self.0.state.lock();
+        state.table.abort(sequence);
+        self.0.follow_up(&mut state, None);
     }
 
     fn has_open_sequences(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Decides which sequence has which slot, and who runs together. It has no thread or clock.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::controls::Memory;
 use crate::{
-    Named, Sequence, SequenceId,
+    Name, Named, Sequence, SequenceId, SequenceKey,
     backend::Job,
     scheduler::{Backlog, Place, QueueLimits, batcher::Work, policy::micros},
 };
@@ -30,7 +30,9 @@ pub struct Table {
     /// For each instance, the serial in each slot.
     slots: Vec<Vec<Option<u64>>>,
     entries: BTreeMap<u64, Entry>,
-    serials: HashMap<SequenceId, u64>,
+    serials: HashMap<SequenceKey, u64>,
+    /// The ids by which the model knows its sequences.
+    shown: HashSet<Name>,
     serial: u64,
     /// Those that wait for a slot.
     backlog: BTreeSet<u64>,
@@ -44,7 +46,9 @@ pub struct Table {
 }
 
 struct Entry {
-    id: SequenceId,
+    key: SequenceKey,
+    /// What the model is told. It is the caller's id, unless another tenant's sequence had that.
+    shown_id: SequenceId,
     seat: Option<(usize, usize)>,
     queue: VecDeque<Waiting>,
     /// Whether a request that is no start may follow.
@@ -91,7 +95,7 @@ impl Table {
             }
             None => {}
         }
-        let (entries, serials, backlog, refused, seated) = Default::default();
+        let (entries, serials, shown, backlog, refused, seated) = Default::default();
         Self {
             is_direct: !matches!(batching.strategy_choice, Some(StrategyChoice::Oldest(_))),
             max_rows,
@@ -102,6 +106,7 @@ impl Table {
             slots: vec![Vec::new(); instances],
             entries,
             serials,
+            shown,
             serial: 0,
             backlog,
             queues: [Backlog::new(limits), Backlog::new(limits)],
@@ -126,20 +131,31 @@ impl Table {
         Vec::from_iter(self.entries.keys().copied()).into_iter().for_each(|it| self.settle(it));
     }
 
-    pub fn unused_id(&mut self) -> SequenceId {
-        let numbers = (self.serial..).map(|it| SequenceId::Number(it % i32::MAX as u64 + 1));
-        numbers.into_iter().find(|id| !self.serials.contains_key(id)).expect("the range is endless")
+    /// It fits every type that a model may take ids in, and is far from those that callers count up.
+    pub fn unused_id(&self) -> SequenceId {
+        let numbers =
+            std::iter::repeat_with(|| SequenceId::Number(fastrand::u64(1 << 30..1 << 31)));
+        let is_free = |id: &SequenceId| !self.shown.contains(&id.to_text());
+        numbers.into_iter().find(is_free).expect("there is no end of numbers")
     }
 
     /// Gives the sequence's serial and the job, unless that is refused.
-    pub fn push(&mut self, id: SequenceId, sequence: Sequence, job: Job) -> Option<(u64, &Job)> {
-        let known = self.serials.get(&id).copied();
+    pub fn push(
+        &mut self,
+        key: SequenceKey,
+        mut sequence: Sequence,
+        mut job: Job,
+    ) -> Option<(u64, &Job)> {
+        // A decoupled model may fail a request long after its execution.
+        self.serials.get(&key).copied().into_iter().for_each(|serial| self.end_at_gap(serial));
+        let known = self.serials.get(&key).copied();
         let entry = known.map(|serial| &self.entries[&serial]);
         let has_slot = entry.map_or_else(|| self.free_seat().is_some(), |it| it.seat.is_some());
         let place = match sequence.starts || entry.is_some_and(|entry| entry.is_open) {
             true => self.queues[usize::from(has_slot)].enter(job.request.byte_size()),
             false => Err(Error::invalid(format!(
-                "sequence {id} {}: it never began, or it has ended, been idle for over {:?}, been cancelled or lost its instance; begin one with 'sequence_start'",
+                "sequence {} {}: it never began, or it has ended, been idle for over {:?}, had a request fail or be cancelled, or lost its instance; begin one with 'sequence_start'",
+                key.id,
                 Sequence::NOT_OPEN,
                 self.max_idle
             ))),
@@ -148,32 +164,53 @@ impl Table {
             Ok(place) => place,
             Err(error) => {
                 self.refused.push((job, error));
+                self.abort(&key);
                 return None;
             }
         };
-        let serial = known.unwrap_or_else(|| {
-            self.serial += 1;
-            let (queue, memory, active) = (VecDeque::new(), Arc::default(), job.reply.arrived());
-            let entry = Entry {
-                id: id.clone(),
-                seat: None,
-                queue,
-                is_open: true,
-                is_running: false,
-                active,
-                memory,
-            };
-            self.entries.insert(self.serial, entry);
-            self.serials.insert(id, self.serial);
-            self.backlog.insert(self.serial);
-            self.seat_backlog();
-            self.serial
-        });
+        let serial = known.unwrap_or_else(|| self.open(key, job.reply.arrived()));
         let entry = self.entries.get_mut(&serial)?;
+        if entry.shown_id != entry.key.id {
+            sequence.id = Some(entry.shown_id.clone());
+            sequence.write(&mut job.request.parameters);
+        }
         entry.is_open = !sequence.ends;
         self.seated.extend(entry.seat.map(|seat| seat.0));
         entry.queue.push_back(Waiting { job, sequence, _place: Some(place) });
         entry.queue.back().map(|waiting| (serial, &waiting.job))
+    }
+
+    /// Lets a sequence's queued requests run, and takes no more of it.
+    pub fn abort(&mut self, key: &SequenceKey) {
+        if let Some(&serial) = self.serials.get(key) {
+            self.entries.entry(serial).and_modify(|entry| entry.is_open = false);
+            self.settle(serial);
+        }
+    }
+
+    fn open(&mut self, key: SequenceKey, now: Instant) -> u64 {
+        let shown_id = match &key.id {
+            id if !self.shown.contains(&id.to_text()) => id.clone(),
+            SequenceId::Number(_) => self.unused_id(),
+            SequenceId::Text(_) => SequenceId::Text(self.unused_id().to_text()),
+        };
+        self.shown.insert(shown_id.to_text());
+        self.serial += 1;
+        self.serials.insert(key.clone(), self.serial);
+        let entry = Entry {
+            key,
+            shown_id,
+            seat: None,
+            queue: VecDeque::new(),
+            is_open: true,
+            is_running: false,
+            active: now,
+            memory: Arc::default(),
+        };
+        self.entries.insert(self.serial, entry);
+        self.backlog.insert(self.serial);
+        self.seat_backlog();
+        self.serial
     }
 
     pub fn next(&self, instance: usize, now: Instant) -> Next {
@@ -224,10 +261,19 @@ impl Table {
         if let Some((job, sequence)) = again {
             entry.queue.push_front(Waiting { job, sequence, _place: None });
         }
-        if std::mem::take(&mut entry.memory.lock().was_abandoned) {
-            self.cut(serial, 0, &after_cancelling());
-        }
+        self.end_at_gap(serial);
         self.withdraw(serial);
+    }
+
+    /// Ends a sequence if its model has failed one of its requests.
+    fn end_at_gap(&mut self, serial: u64) {
+        let has_gap = |entry: &Entry| std::mem::take(&mut entry.memory.lock().has_gap);
+        if self.entries.get(&serial).is_some_and(has_gap) {
+            let problem =
+                "an earlier request of the sequence failed or was cancelled, which ends it";
+            self.cut(serial, 0, &Error::new(ErrorKind::Cancelled, problem));
+            self.settle(serial);
+        }
     }
 
     /// Ends a sequence at its first request whose caller has gone, since the rest would miss a step.
@@ -297,7 +343,8 @@ impl Table {
         if self.entries.get(&serial).is_some_and(is_over)
             && let Some(entry) = self.entries.remove(&serial)
         {
-            self.serials.remove(&entry.id);
+            self.serials.remove(&entry.key);
+            self.shown.remove(&entry.shown_id.to_text());
             self.backlog.remove(&serial);
             if let Some((instance, slot)) = entry.seat {
                 self.slots[instance][slot] = None;

@@ -10,7 +10,7 @@ use despina_web::Peer;
 use prost::Message;
 
 use super::infer::{parameter, wire_parameter};
-use crate::{Server, Source, parameters::about};
+use crate::{Principal, Server, Source, parameters::about, step::PendingStep};
 
 pub struct Caller {
     pub server: Arc<Server>,
@@ -18,6 +18,13 @@ pub struct Caller {
     /// Its outlet's id, and the address at which it reached us.
     pub outlet: OnceLock<(u128, String)>,
     pub source: Option<Source>,
+}
+
+/// A request that has been read, and that no model has yet.
+pub struct Arrival {
+    pub message: ModelInferRequest,
+    pub principal: Principal,
+    pub step: Option<Box<PendingStep>>,
 }
 
 /// What a request has had to wait for.
@@ -30,6 +37,15 @@ pub struct Taken {
 }
 
 impl Caller {
+    pub fn arrival(&self, principal: Principal, message: ModelInferRequest) -> Arrival {
+        let model = (&*message.model_name, &*message.model_version);
+        let step = message.parameters.get_key_value("sequence_id").and_then(|(key, id)| {
+            let id = parameter(key, id.clone()).ok()?;
+            PendingStep::new(&self.server, model, principal.tenant, &id)
+        });
+        Arrival { message, principal, step }
+    }
+
     /// Whether [`Self::take`] has anything to do.
     pub fn must_wait(&self, message: &ModelInferRequest) -> bool {
         self.server.models.is_on_demand()

@@ -12,10 +12,11 @@ use despina_proto::{
 };
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
 
-use super::caller::{Caller, Taken};
+use super::caller::{Arrival, Caller, Taken};
 use crate::{
-    Server,
+    Principal,
     parameters::{self, TensorParameters, about},
+    regions::Reachable,
 };
 
 /// What each response to a request repeats.
@@ -35,7 +36,7 @@ pub struct Submitted {
 
 pub fn submit(
     caller: &Caller,
-    mut message: ModelInferRequest,
+    Arrival { mut message, principal, mut step }: Arrival,
     taken: Result<Taken>,
     streaming: bool,
 ) -> (Head, Result<Submitted>) {
@@ -55,7 +56,8 @@ pub fn submit(
             )));
         }
         head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
-        let request = decode(caller, message, taken, head.id.as_str().into())?;
+        let request = decode(caller, principal, message, taken, head.id.as_str().into())?;
+        step.iter_mut().for_each(|step| step.submitted());
         Ok(Submitted {
             decoupled,
             byte_size: request.byte_size(),
@@ -65,11 +67,21 @@ pub fn submit(
     (head, submitted)
 }
 
-fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -> Result<Request> {
-    let (server, mut taken) = (&*caller.server, taken.inputs.into_iter());
+fn decode(
+    caller: &Caller,
+    principal: Principal,
+    message: ModelInferRequest,
+    taken: Taken,
+    id: Name,
+) -> Result<Request> {
+    let (regions, mut taken) = (caller.server.reachable(principal), taken.inputs.into_iter());
     parameters::check_count("inputs and outputs", message.inputs.len() + message.outputs.len())?;
-    let mut request =
-        Request { id, inputs: Vec::with_capacity(message.inputs.len()), ..Default::default() };
+    let mut request = Request {
+        id,
+        tenant: principal.tenant,
+        inputs: Vec::with_capacity(message.inputs.len()),
+        ..Default::default()
+    };
     for (key, value) in message.parameters {
         match key.as_str() {
             THRESHOLD => request.outbox = Some(caller.outbox(value)?),
@@ -86,7 +98,7 @@ fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -
         let input_is_shared =
             taken.is_some() || input.parameters.contains_key("shared_memory_region");
         let tensor =
-            input_tensor(server, input, taken, raw.as_mut()).map_err(about("input", &name))?;
+            input_tensor(regions, input, taken, raw.as_mut()).map_err(about("input", &name))?;
         if has_placeholders && input_is_shared {
             raw.as_mut().and_then(Iterator::next);
         }
@@ -99,16 +111,15 @@ fn decode(caller: &Caller, message: ModelInferRequest, taken: Taken, id: Name) -
         )));
     }
     for output in message.outputs {
-        let wanted = tensor_parameters(output.parameters).and_then(|parameters| {
-            parameters.output(output.name.as_str().into(), server.regions.as_ref())
-        });
+        let wanted = tensor_parameters(output.parameters)
+            .and_then(|parameters| parameters.output(output.name.as_str().into(), regions));
         request.outputs.push(wanted.map_err(about("output", &output.name))?);
     }
     Ok(request)
 }
 
 fn input_tensor(
-    server: &Server,
+    regions: Reachable<'_>,
     input: InferInputTensor,
     taken: Option<Buffer>,
     raw: Option<&mut impl Iterator<Item = Bytes>>,
@@ -116,8 +127,7 @@ fn input_tensor(
     let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
     let contents = input.contents.unwrap_or_default();
     let has_contents = element_counts(&contents).iter().any(|(_, count)| *count > 0);
-    let placed = match (tensor_parameters(input.parameters)?.lease(server.regions.as_ref())?, taken)
-    {
+    let placed = match (tensor_parameters(input.parameters)?.lease(regions)?, taken) {
         (Some(_), Some(_)) => {
             return Err(Error::invalid("it has both a reference and shared memory; use one"));
         }

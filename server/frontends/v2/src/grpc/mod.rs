@@ -24,7 +24,7 @@ use tonic::{
 use tonic_health::pb::health_server::HealthServer;
 
 use self::{caller::Caller, health::Health, service::Inference};
-use crate::Server;
+use crate::{Principal, Server};
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
 const MAX_STATUS_BYTES: usize = 2400;
@@ -101,17 +101,21 @@ impl Grpc {
             + Send
             + 'static,
     {
-        if let Err(status) = self.admit(request.uri().path(), request.headers()) {
-            return Box::pin(ready(Ok(status.into_http())));
-        }
+        let principal = match self.admit(request.uri().path(), request.headers()) {
+            Ok(principal) => principal,
+            Err(status) => return Box::pin(ready(Ok(status.into_http()))),
+        };
         let is_stream = Self::is_stream(request.uri().path());
-        self.route(request.map(|body| {
-            let body = self.options.intake.meter(body);
-            if is_stream { body.of_messages() } else { body }.map_err(status)
-        }))
+        self.route(
+            principal,
+            request.map(|body| {
+                let body = self.options.intake.meter(body);
+                if is_stream { body.of_messages() } else { body }.map_err(status)
+            }),
+        )
     }
 
-    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<(), Status> {
+    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<Principal, Status> {
         // Over TLS a browser speaks HTTP/2, but no page may give a request gRPC's type unasked.
         let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
         if self.caller.peer.tls_name.is_some() && !headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
@@ -121,29 +125,25 @@ impl Grpc {
             path.split('/').nth(1) == Some(Plane::NAME)
                 && Plane::admits(&self.server.references.owner, headers)
         };
-        let refusal = match self.options.access.check(headers, || need(path)) {
-            Err(refusal) if !is_receiver() => refusal,
-            _ => return Ok(()),
-        };
-        let message = format!("{}: {}", refusal.code(), refusal.message());
-        Err(match refusal {
-            Refusal::NoKey => Status::unauthenticated(message),
-            // Triton's code and words, which clients match on.
-            Refusal::Restricted(header) => Status::unavailable(format!(
-                "This protocol is restricted, expecting header '{header}'"
-            )),
-            _ => Status::permission_denied(message),
-        })
+        match self.options.access.check(headers, || need(path)) {
+            Ok(key) => Ok(self.server.policy.principal(key, &self.caller.peer, headers)),
+            Err(_) if is_receiver() => Ok(Principal::default()),
+            Err(refusal) => Err(refusal_status(refusal)),
+        }
     }
 
-    fn route<B>(&self, request: Request<B>) -> BoxFuture<Response<tonic::body::Body>, Infallible>
+    fn route<B>(
+        &self,
+        principal: Principal,
+        request: Request<B>,
+    ) -> BoxFuture<Response<tonic::body::Body>, Infallible>
     where
         B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
     {
         let (path, owner) = (request.uri().path(), &self.server.references.owner);
         let is_direct = path == unary::PATH && !request.headers().contains_key("grpc-encoding");
         if let Some(limit) = self.direct_bytes.filter(|_| is_direct) {
-            return Box::pin(unary::call(Arc::clone(&self.caller), request, limit));
+            return Box::pin(unary::call(Arc::clone(&self.caller), principal, request, limit));
         }
         let service = path.split('/').nth(1).unwrap_or_default();
         // Made for each call, which is rare, so that an idle server does not hold the schema.
@@ -156,7 +156,11 @@ impl Grpc {
         // tonic's services are always ready, so none is asked.
         match service {
             Plane::NAME => Plane::server(Arc::clone(owner)).call(request),
-            "inference.GRPCInferenceService" => self.inference.clone().call(request),
+            "inference.GRPCInferenceService" => {
+                let mut request = request;
+                request.extensions_mut().insert(principal);
+                self.inference.clone().call(request)
+            }
             "grpc.health.v1.Health" => self.health.clone().call(request),
             "grpc.reflection.v1.ServerReflection" => {
                 reflection().build_v1().expect(VALID).call(request)
@@ -196,6 +200,18 @@ fn need(path: &str) -> Need {
         _ if method.contains("SharedMemory") => (Api::SharedMemory, Key::Inference),
         // Loading, unloading, and whatever is added without a line here.
         _ => (Api::ModelRepository, Key::Admin),
+    }
+}
+
+fn refusal_status(refusal: Refusal) -> Status {
+    let message = format!("{}: {}", refusal.code(), refusal.message());
+    match refusal {
+        Refusal::NoKey => Status::unauthenticated(message),
+        // Triton's code and words, which clients match on.
+        Refusal::Restricted(header) => {
+            Status::unavailable(format!("This protocol is restricted, expecting header '{header}'"))
+        }
+        _ => Status::permission_denied(message),
     }
 }
 

@@ -7,13 +7,18 @@ use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{caller::Caller, status, stream::InferStream, unary};
-use crate::{describe, server::LoadParameter};
+use super::{caller::Caller, refusal_status, status, stream::InferStream, unary};
+use crate::{Principal, describe, load::LoadParameter};
 
 type Reply<T> = Result<Response<T>, Status>;
 
 fn reply<T>(result: Result<T, Error>) -> Reply<T> {
     result.map(Response::new).map_err(status)
+}
+
+/// Every call is given one as it is admitted. The default has no rights.
+fn principal<T>(request: &Request<T>) -> Principal {
+    request.extensions().get().copied().unwrap_or_default()
 }
 
 pub struct Inference(pub Arc<Caller>);
@@ -24,7 +29,9 @@ impl GrpcInferenceService for Inference {
 
     async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
         let timeout = unary::timeout(request.metadata().as_ref());
-        unary::answer(&self.0, request.into_inner(), timeout).await.map(Response::new)
+        unary::answer(&self.0, principal(&request), request.into_inner(), timeout)
+            .await
+            .map(Response::new)
     }
 
     async fn model_stream_infer(
@@ -33,7 +40,12 @@ impl GrpcInferenceService for Inference {
     ) -> Reply<Self::ModelStreamInferStream> {
         let ends_on_error =
             request.metadata().get("triton_grpc_error").is_some_and(|value| value == "true");
-        reply(Ok(InferStream::new(Arc::clone(&self.0), request.into_inner(), ends_on_error)))
+        reply(Ok(InferStream::new(
+            Arc::clone(&self.0),
+            principal(&request),
+            request.into_inner(),
+            ends_on_error,
+        )))
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {
@@ -106,7 +118,7 @@ impl GrpcInferenceService for Inference {
         request: Request<RepositoryModelLoadRequest>,
     ) -> Reply<RepositoryModelLoadResponse> {
         use model_repository_parameter::ParameterChoice;
-        let request = request.into_inner();
+        let (principal, request) = (principal(&request), request.into_inner());
         any_repository(&request.repository_name)?;
         let parameters =
             request.parameters.into_iter().map(|(key, value)| match value.parameter_choice {
@@ -114,13 +126,9 @@ impl GrpcInferenceService for Inference {
                 Some(ParameterChoice::BytesParam(bytes)) => (key, LoadParameter::Bytes(bytes)),
                 _ => (key, LoadParameter::Other),
             });
-        reply(
-            self.0
-                .server
-                .load(request.model_name, parameters.collect())
-                .await
-                .map(|()| Default::default()),
-        )
+        let loaded = self.0.server.load(principal, request.model_name, parameters.collect());
+        loaded.await.map_err(status)?.map_err(refusal_status)?;
+        reply(Ok(Default::default()))
     }
 
     async fn repository_model_unload(
@@ -149,7 +157,9 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<SystemSharedMemoryStatusRequest>,
     ) -> Reply<SystemSharedMemoryStatusResponse> {
-        let regions = describe::regions(&self.0.server, &request.get_ref().name).map_err(status)?;
+        let regions =
+            describe::regions(&self.0.server, principal(&request), &request.get_ref().name)
+                .map_err(status)?;
         let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
         reply(Ok(SystemSharedMemoryStatusResponse { regions }))
     }
@@ -162,7 +172,7 @@ impl GrpcInferenceService for Inference {
         reply(
             self.0
                 .server
-                .regions()
+                .regions(principal(&request))
                 .and_then(|regions| regions.register(name, key, *offset, *byte_size))
                 .map(|()| Default::default()),
         )
@@ -175,7 +185,7 @@ impl GrpcInferenceService for Inference {
         reply(
             self.0
                 .server
-                .unregister(&request.get_ref().name, false)
+                .unregister(principal(&request), &request.get_ref().name, false)
                 .await
                 .map(|()| Default::default()),
         )
@@ -186,7 +196,8 @@ impl GrpcInferenceService for Inference {
         request: Request<CudaSharedMemoryStatusRequest>,
     ) -> Reply<CudaSharedMemoryStatusResponse> {
         let regions =
-            describe::cuda_regions(&self.0.server, &request.get_ref().name).map_err(status)?;
+            describe::cuda_regions(&self.0.server, principal(&request), &request.get_ref().name)
+                .map_err(status)?;
         let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
         reply(Ok(CudaSharedMemoryStatusResponse { regions }))
     }
@@ -195,10 +206,12 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<CudaSharedMemoryRegisterRequest>,
     ) -> Reply<CudaSharedMemoryRegisterResponse> {
+        let principal = principal(&request);
         let CudaSharedMemoryRegisterRequest { name, raw_handle, device_id, byte_size } =
             request.into_inner();
         let registered = self.0.server.register_cuda(
             &self.0.peer,
+            principal,
             name,
             raw_handle.into(),
             (device_id, byte_size),
@@ -213,7 +226,7 @@ impl GrpcInferenceService for Inference {
         reply(
             self.0
                 .server
-                .unregister(&request.get_ref().name, true)
+                .unregister(principal(&request), &request.get_ref().name, true)
                 .await
                 .map(|()| Default::default()),
         )

@@ -19,11 +19,11 @@ use tokio::task::coop;
 use tonic::Status;
 
 use super::{
-    caller::{Caller, Taken},
+    caller::{Arrival, Caller, Taken},
     infer::{self, Head},
     status,
 };
-use crate::parameters::EMPTY_FINAL;
+use crate::{Principal, parameters::EMPTY_FINAL};
 
 /// Beyond either of these the stream is not read, and flow control slows the client.
 const MAX_OPEN_REQUESTS: usize = 1024;
@@ -31,8 +31,9 @@ const MAX_OPEN_BYTES: usize = 256 << 20;
 
 pub struct InferStream<I> {
     caller: Arc<Caller>,
+    principal: Principal,
     /// A request that waits for its model or its references. The next waits for it, to keep their order.
-    taking: Option<BoxFuture<'static, (ModelInferRequest, Result<Taken>)>>,
+    taking: Option<BoxFuture<'static, (Arrival, Result<Taken>)>>,
     /// `None` once the client has finished sending.
     inbound: Option<I>,
     /// As in Triton, requests with one response are answered in the order in which they came.
@@ -72,7 +73,7 @@ struct Step {
 }
 
 impl<I> InferStream<I> {
-    pub fn new(caller: Arc<Caller>, inbound: I, ends_on_error: bool) -> Self {
+    pub fn new(caller: Arc<Caller>, principal: Principal, inbound: I, ends_on_error: bool) -> Self {
         let (ordered, unordered) = Default::default();
         let mut closed = caller.server.closed.subscribe();
         let closed = maybe_done(async move { _ = closed.wait_for(|closed| *closed).await }.boxed());
@@ -80,6 +81,7 @@ impl<I> InferStream<I> {
             closed,
             response_bytes: 0,
             caller,
+            principal,
             taking: None,
             inbound: Some(inbound),
             ordered,
@@ -91,20 +93,21 @@ impl<I> InferStream<I> {
     }
 
     fn receive(&mut self, message: ModelInferRequest) {
-        if !self.caller.must_wait(&message) {
-            return self.start(message, Ok(Taken::default()));
+        let arrival = self.caller.arrival(self.principal, message);
+        if !self.caller.must_wait(&arrival.message) {
+            return self.start(arrival, Ok(Taken::default()));
         }
         let caller = Arc::clone(&self.caller);
         self.taking = Some(Box::pin(async move {
-            let taken = caller.take(&message).await;
-            (message, taken)
+            let taken = caller.take(&arrival.message).await;
+            (arrival, taken)
         }));
     }
 
-    fn start(&mut self, message: ModelInferRequest, taken: Result<Taken>) {
-        let wants_empty_final = message.parameters.get(EMPTY_FINAL)
+    fn start(&mut self, arrival: Arrival, taken: Result<Taken>) {
+        let wants_empty_final = arrival.message.parameters.get(EMPTY_FINAL)
             == Some(&infer::wire_parameter(Parameter::Bool(true)));
-        let (head, submitted) = infer::submit(&self.caller, message, taken, true);
+        let (head, submitted) = infer::submit(&self.caller, arrival, taken, true);
         let (state, byte_size, decoupled) = match submitted {
             Ok(submitted) => {
                 (State::Running(submitted.responses), submitted.byte_size, submitted.decoupled)
@@ -178,9 +181,9 @@ impl<I: Stream<Item = Result<ModelInferRequest, Status>> + Unpin> Stream for Inf
                 }
             }
             if let Some(taking) = &mut this.taking {
-                let (message, taken) = ready!(taking.poll_unpin(context));
+                let (arrival, taken) = ready!(taking.poll_unpin(context));
                 this.taking = None;
-                this.start(message, taken);
+                this.start(arrival, taken);
                 continue;
             }
             let open = this.ordered.len() + this.unordered.len();

@@ -28,6 +28,7 @@ use smallvec::SmallVec;
 use tonic::{Status, Streaming, body::Body, codec::Codec as _, codegen::StdError};
 
 use super::{caller::Caller, infer, status};
+use crate::Principal;
 
 pub const PATH: &str = "/inference.GRPCInferenceService/ModelInfer";
 const RAW_OUTPUT_CONTENTS: u32 = 6;
@@ -36,6 +37,7 @@ const PREFIX_BYTES: usize = 5;
 
 pub async fn call<B>(
     caller: Arc<Caller>,
+    principal: Principal,
     request: Request<B>,
     limit: usize,
 ) -> Result<Response<Body>, Infallible>
@@ -44,7 +46,7 @@ where
 {
     let (http::request::Parts { mut headers, .. }, body) = request.into_parts();
     let answer = match receive(Box::pin(body), limit).await {
-        Ok(message) => answer(&caller, message, timeout(&headers)).await,
+        Ok(message) => answer(&caller, principal, message, timeout(&headers)).await,
         Err(status) => Err(status),
     };
     Ok(answer.map_or_else(Status::into_http, |answer| {
@@ -58,15 +60,17 @@ where
 
 pub async fn answer(
     caller: &Caller,
+    principal: Principal,
     message: ModelInferRequest,
     timeout: Option<Duration>,
 ) -> Result<ModelInferResponse, Status> {
     let response = std::pin::pin!(async {
-        let taken = match caller.must_wait(&message) {
-            true => Box::pin(caller.take(&message)).await,
+        let arrival = caller.arrival(principal, message);
+        let taken = match caller.must_wait(&arrival.message) {
+            true => Box::pin(caller.take(&arrival.message)).await,
             false => Ok(Default::default()),
         };
-        let (head, submitted) = infer::submit(caller, message, taken, false);
+        let (head, submitted) = infer::submit(caller, arrival, taken, false);
         infer::encode(caller, head, submitted?.responses.single().await?)
     });
     // A client that has lost its connection cannot cancel, so its deadline is ours too.

@@ -12,12 +12,12 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use super::{
-    Body, JSON, failure,
+    Body, Http, JSON, failure,
     json::{Reader, write_list},
     respond,
     response::write_member,
 };
-use crate::{Server, describe, parameters, server::LoadParameter};
+use crate::{Principal, Server, describe, load::LoadParameter, parameters};
 
 /// For every body here but a load's, which may hold a model.
 const MAX_BODY_BYTES: usize = 64 << 10;
@@ -84,6 +84,7 @@ impl Admin<'_> {
         self,
         server: &Arc<Server>,
         peer: &Arc<Peer>,
+        principal: Principal,
         body: Bytes,
     ) -> Result<Response<Body>> {
         if body.len() > MAX_BODY_BYTES && !matches!(self, Self::Load { .. }) {
@@ -120,17 +121,22 @@ impl Admin<'_> {
             Self::Load { name } => {
                 let parameters =
                     server.offload.run(body.len(), move || load_parameters(parse(&body)?)).await?;
-                server.load(name.to_owned(), parameters).await.and_then(|()| done())
+                let admitted = server.load(principal, name.to_owned(), parameters).await?;
+                admitted.map_or_else(|refusal| Ok(Http::refusal(&refusal)), |()| done())
             }
             Self::Unload { name } => {
                 let parameters = parse::<ControlBody>(&body)?.parameters.unwrap_or_default();
                 let parameters = parameters.into_iter().map(|(key, value)| (key, value.as_bool()));
                 server.unload(name.to_owned(), parameters.collect()).await.and_then(|()| done())
             }
-            Self::RegionStatus { name, cuda: false } => ok(&describe::regions(server, name)?),
-            Self::RegionStatus { name, cuda: true } => ok(&describe::cuda_regions(server, name)?),
+            Self::RegionStatus { name, cuda: false } => {
+                ok(&describe::regions(server, principal, name)?)
+            }
+            Self::RegionStatus { name, cuda: true } => {
+                ok(&describe::cuda_regions(server, principal, name)?)
+            }
             Self::Register { name, cuda: false } => {
-                register(server, name, &members(&body)?).and_then(|()| done())
+                register(server, principal, name, &members(&body)?).and_then(|()| done())
             }
             Self::Register { name, cuda: true } => {
                 let about = |error: Error| {
@@ -139,12 +145,12 @@ impl Admin<'_> {
                 let CudaBody { raw_handle, device_id, byte_size } = parse(&body).map_err(about)?;
                 let handle = from_base64("raw_handle.b64", raw_handle.b64).map_err(about)?;
                 server
-                    .register_cuda(peer, name.to_owned(), handle, (device_id, byte_size))
+                    .register_cuda(peer, principal, name.to_owned(), handle, (device_id, byte_size))
                     .await
                     .and_then(|()| done())
             }
             Self::Unregister { name, cuda } => {
-                server.unregister(name, cuda).await.and_then(|()| done())
+                server.unregister(principal, name, cuda).await.and_then(|()| done())
             }
             Self::Log => log(server, &members(&body)?),
             Self::Trace { name } => trace(server, name, parse(&body)?),
@@ -222,11 +228,11 @@ fn from_base64(name: &str, mut text: String) -> Result<Vec<u8>> {
     content.map_err(|error| Error::invalid(format!("{} must be base64: {error}", Quoted(name))))
 }
 
-fn register(server: &Server, name: &str, members: &Parameters) -> Result<()> {
+fn register(server: &Server, principal: Principal, name: &str, members: &Parameters) -> Result<()> {
     let find = |key| members.iter().find(|(name, _)| name == key).map(|(_, value)| value);
     let need = |key| find(key).ok_or_else(|| Error::invalid(format!("the body needs '{key}'")));
     let offset = find("offset").map_or(Ok(0), |offset| offset.to_unsigned("offset"))?;
-    server.regions()?.register(
+    server.regions(principal)?.register(
         name,
         need("key")?.to_text("key")?,
         offset,

@@ -33,13 +33,21 @@ pub fn read_one(reader: &mut Reader<'_>, data_type: DataType) -> Result<Bytes> {
     read_any(reader, data_type, &Shape::new([1])?)
 }
 
-/// The elements in the next value, which is 1 unless it is an array.
-pub fn count(reader: &mut Reader<'_>) -> Result<usize> {
+/// The length of the next value's arrays at each depth. A value that is no array has none.
+pub fn nesting(reader: &mut Reader<'_>) -> Result<Vec<usize>> {
     if reader.peek() != Some(b'[') {
-        return reader.skip().map(|()| 1);
+        return reader.skip().map(|()| Vec::new());
     }
-    let mut total = 0;
-    reader.array(|reader| count(reader).map(|inner| total += inner)).map(|()| total)
+    let (mut length, mut first) = (0, None);
+    reader.array(|reader| {
+        let inner = nesting(reader)?;
+        length += 1;
+        match *first.get_or_insert_with(|| inner.clone()) == inner {
+            true => Ok(()),
+            false => Err(Error::invalid("its rows differ in length; pad them, or send each alone")),
+        }
+    })?;
+    Ok([length].into_iter().chain(first.unwrap_or_default()).collect())
 }
 
 fn read_any(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {

@@ -12,6 +12,7 @@ use futures_util::{StreamExt, stream};
 use http::StatusCode;
 
 use super::{
+    call::Call,
     elements,
     json::{Reader, write_string},
     response::write_member,
@@ -30,19 +31,14 @@ struct Head {
     id: Name,
 }
 
-pub async fn generate(
-    server: &Arc<Server>,
-    model: Arc<Model>,
-    streamed: bool,
-    body: Bytes,
-) -> Result<http::Response<Body>> {
+pub async fn generate(call: Call<'_>, streamed: bool, body: Bytes) -> Result<http::Response<Body>> {
+    let (server, model) = (call.server, call.model().await?);
     let shared = Arc::clone(&model);
     let request = server.offload.run(body.len(), move || decode(&shared, &body)).await?;
     let (model_name, model_version) = (model.name().clone(), model.version());
     let head =
         Head { server: Arc::clone(server), model_name, model_version, id: request.id.clone() };
-    let mut responses = model.submit(request);
-    drop(model);
+    let mut responses = call.submit(model, request);
     // As in Triton, the first response settles the status.
     let first = match responses.next().await {
         Event::End(Err(error)) => return Err(error),
@@ -114,7 +110,7 @@ fn member(model: &Model, request: &mut Request, reader: &mut Reader<'_>, key: &s
     };
     parameters::check_count("inputs", request.inputs.len() + 1)?;
     let mut read = || {
-        let shape = shape(&spec.dims, elements::count(&mut reader.clone())?)?;
+        let shape = shape(&spec.dims, &elements::nesting(&mut reader.clone())?)?;
         let bytes = match reader.peek() {
             Some(b'[') => elements::read(reader, spec.data_type, &shape)?,
             _ => elements::read_one(reader, spec.data_type)?,
@@ -126,8 +122,26 @@ fn member(model: &Model, request: &mut Request, reader: &mut Reader<'_>, key: &s
     Ok(())
 }
 
+/// The shape of an input whose arrays are nested as `nesting` says. Its rows are never joined or split.
+fn shape(dims: &[i64], nesting: &[usize]) -> Result<Shape> {
+    let flat = flat_shape(dims, nesting.iter().product());
+    if nesting.len() < 2 {
+        return flat;
+    }
+    let padding = std::iter::repeat_n(1, dims.len().saturating_sub(nesting.len()));
+    let padded = Vec::from_iter(padding.chain(nesting.iter().copied()));
+    let fits = |(&size, &dim): (&usize, &i64)| dim == -1 || dim == size as i64;
+    if padded.len() == dims.len() && padded.iter().zip(dims).all(fits) {
+        return Shape::new(padded);
+    }
+    let squeezed = |sizes: &[usize]| Vec::from_iter(sizes.iter().copied().filter(|&it| it != 1));
+    flat.ok().filter(|flat| squeezed(flat) == squeezed(nesting)).ok_or_else(|| {
+        Error::invalid(format!("its arrays have shape {nesting:?}, which does not fit {dims:?}"))
+    })
+}
+
 /// The last free dimension takes what the fixed ones leave, and any others are 1.
-fn shape(dims: &[i64], count: usize) -> Result<Shape> {
+fn flat_shape(dims: &[i64], count: usize) -> Result<Shape> {
     let fixed =
         dims.iter().fold(1usize, |all, &dim| all.saturating_mul(dim.unsigned_abs() as usize));
     let free = dims.iter().rposition(|&dim| dim == -1);

@@ -8,26 +8,20 @@ use despina_web::{Body, coding::Coding};
 use http::{HeaderMap, Response};
 
 use super::{
-    HEADER_LENGTH, request,
+    HEADER_LENGTH,
+    call::Call,
+    request,
     response::{self, Head},
 };
-use crate::Server;
 
 const SMALL_JSON_BYTES: usize = 4096;
 
-pub async fn infer(
-    server: &Arc<Server>,
-    name: &str,
-    version: &str,
-    headers: &HeaderMap,
-    mut body: Bytes,
-) -> Result<Response<Body>> {
-    let held = server.models.summon(name, body.len()).await?;
-    let model = server.model(name, version)?;
-    drop(held);
+pub async fn infer(call: Call<'_>, headers: &HeaderMap, mut body: Bytes) -> Result<Response<Body>> {
+    let (server, principal, model) = (call.server, call.principal, call.model().await?);
     if model.is_decoupled() {
         return Err(Error::unsupported(format!(
-            "model '{name}' is decoupled; call it with /generate_stream, or gRPC's ModelStreamInfer"
+            "model '{}' is decoupled; call it with /generate_stream, or gRPC's ModelStreamInfer",
+            model.name()
         )));
     }
     let (request, binary) = match header_length(headers)? {
@@ -47,7 +41,7 @@ pub async fn infer(
             }
             server
                 .offload
-                .run(json.len(), move || request::decode(shared.regions.as_ref(), &json, body))
+                .run(json.len(), move || request::decode(shared.reachable(principal), &json, body))
                 .await?
         }
     };
@@ -57,10 +51,7 @@ pub async fn infer(
         id: request.id.clone(),
         binary,
     };
-    let responses = model.submit(request);
-    // A model that has been unloaded stays for as long as someone holds it.
-    drop(model);
-    let response = responses.single().await?;
+    let response = call.submit(model, request).single().await?;
     let response = server
         .offload
         .run(head.text_bytes(&response), move || response::encode(&head, &response))

@@ -1,6 +1,7 @@
 //! The HTTP port: its routes, and the statuses of errors.
 
 mod admin;
+mod call;
 mod elements;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -25,9 +26,9 @@ use http::{
     request::Parts,
 };
 
-use self::admin::Admin;
 pub use self::elements::{tensor_from_json, tensor_to_json};
-use crate::Server;
+use self::{admin::Admin, call::Call};
+use crate::{Principal, Server};
 
 /// How much of a body is JSON, where tensors follow it as bytes.
 const HEADER_LENGTH: http::HeaderName =
@@ -72,6 +73,7 @@ impl Http {
         &self,
         request: Request<impl Incoming>,
         peer: &Arc<Peer>,
+        principal: Principal,
     ) -> Response<Body> {
         let (head, body) = request.into_parts();
         // So that the first tensor after the JSON needs no second copy.
@@ -82,10 +84,11 @@ impl Http {
             plain_inference(&head),
         ) {
             (Ok(body), Some(name)) => {
-                infer::infer(&self.server, name, "", &head.headers, body).await
+                let call = Call::new(&self.server, principal, (name, ""), &body);
+                infer::infer(call, &head.headers, body).await
             }
             // Boxed, so that its size is not added to every inference.
-            (Ok(body), None) => Box::pin(self.dispatch(&head, peer, body)).await,
+            (Ok(body), None) => Box::pin(self.dispatch(&head, peer, principal, body)).await,
             (Err(error), _) => Err(error),
         };
         outcome.unwrap_or_else(|error| {
@@ -98,6 +101,7 @@ impl Http {
         &self,
         head: &Parts,
         peer: &Arc<Peer>,
+        principal: Principal,
         body: Bytes,
     ) -> Result<Response<Body>> {
         let path = head.uri.path();
@@ -122,17 +126,16 @@ impl Http {
             coding::decompress(&self.server.offload, &head.headers, body, self.limit).await?;
         match route {
             Route::Infer { name, version } => {
-                infer::infer(&self.server, name, version, &head.headers, body).await
+                let call = Call::new(&self.server, principal, (name, version), &body);
+                infer::infer(call, &head.headers, body).await
             }
             Route::Generate { name, version, streamed } => {
-                let held = self.server.models.summon(name, body.len()).await?;
-                let model = self.server.model(name, version)?;
-                drop(held);
-                generate::generate(&self.server, model, streamed, body).await
+                let call = Call::new(&self.server, principal, (name, version), &body);
+                generate::generate(call, streamed, body).await
             }
             Route::Admin(call) => {
-                call.answer(&self.server, peer, if method == "GET" { Bytes::new() } else { body })
-                    .await
+                let body = if method == "GET" { Bytes::new() } else { body };
+                call.answer(&self.server, peer, principal, body).await
             }
         }
     }

@@ -2,13 +2,14 @@
 
 use bytes::Bytes;
 use despina_core::{Name, Named, Request, Signature};
-use despina_tensor::{
-    Buffer, BufferMut, DataType, Error, Quoted, Regions, Result, Shape, Tensor, strings,
-};
+use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
 use smallvec::SmallVec;
 
 use super::{elements, json::Reader};
-use crate::parameters::{self, TensorParameters, about};
+use crate::{
+    parameters::{self, TensorParameters, about},
+    regions::Reachable,
+};
 
 /// Which outputs go back as bytes.
 #[derive(Default)]
@@ -26,11 +27,7 @@ impl Binary {
     }
 }
 
-pub fn decode(
-    regions: Option<&Regions>,
-    json: &[u8],
-    mut tail: Bytes,
-) -> Result<(Request, Binary)> {
+pub fn decode(regions: Reachable<'_>, json: &[u8], mut tail: Bytes) -> Result<(Request, Binary)> {
     let (mut request, mut binary, mut has_inputs) = (Request::default(), Binary::default(), false);
     let tail_bytes = tail.len();
     let mut reader = Reader::new(json)?;
@@ -97,7 +94,7 @@ fn each_parameter(
 }
 
 fn output(
-    regions: Option<&Regions>,
+    regions: Reachable<'_>,
     reader: &mut Reader<'_>,
     request: &mut Request,
     binary: &mut Binary,
@@ -139,7 +136,7 @@ enum Data<'a> {
     Skipped(Reader<'a>),
 }
 
-fn input(regions: Option<&Regions>, reader: &mut Reader<'_>, tail: &mut Bytes) -> Result<Named> {
+fn input(regions: Reachable<'_>, reader: &mut Reader<'_>, tail: &mut Bytes) -> Result<Named> {
     let mut input = Input::default();
     let read = reader.object(|reader, key| match key {
         "parameters" => each_parameter(reader, |key, value| input.parameters.set(key, &value)),
@@ -173,7 +170,7 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    fn into_tensor(self, regions: Option<&Regions>, tail: &mut Bytes) -> Result<Tensor> {
+    fn into_tensor(self, regions: Reachable<'_>, tail: &mut Bytes) -> Result<Tensor> {
         let data_type = self
             .data_type
             .ok_or_else(|| Error::invalid("it needs a 'datatype', such as \"FP32\""))?;

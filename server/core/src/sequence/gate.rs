@@ -1,0 +1,347 @@
+//! Keeps a sequence's steps in order on their way to the model that holds its state.
+//!
+//! An ensemble, a remote model, a gateway and a Python model each take some time to pass a request on,
+//! and may fail to. Each therefore takes a [`Turn`] at a [`Gate`] as the request is submitted, and passes the
+//! request on only when that turn has come. A turn that is dropped is a step that was missed. The gate
+//! then ends the sequence, after the steps before that one and before those that follow.
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    future::poll_fn,
+    num::NonZeroUsize,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+};
+
+use despina_tensor::{Error, Result};
+use lru::LruCache;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{Sequence, SequenceKey};
+use crate::{Name, Request};
+
+/// The most ended sequences that are remembered because their model could not be told.
+const MAX_ENDED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
+
+/// The steps that wait at any of a server's gates. It outlasts the models, so that a reload cannot reorder them.
+pub struct Lanes(Mutex<State>);
+
+struct State {
+    /// One for each sequence at each gate, with the step whose turn it is in front.
+    lanes: HashMap<LaneKey, VecDeque<Slot>>,
+    /// By the name of the model that must refuse them.
+    ended: LruCache<(Name, SequenceKey), ()>,
+    /// The models behind which some state has turned out to lie.
+    stateful: HashSet<Name>,
+    serial: u64,
+}
+
+/// A gate's name and a sequence.
+type LaneKey = (Name, SequenceKey);
+
+enum Slot {
+    Waiting {
+        serial: u64,
+        waker: Option<Waker>,
+    },
+    /// Once the steps before it have passed, this gate ends the sequence.
+    Missed(Arc<Gate>),
+    /// The sequence is being ended.
+    Aborting,
+}
+
+/// What lies behind a gate.
+pub trait Destination: Send + Sync {
+    /// Ends the fence's sequence. No later step gets through until the fence has been dropped.
+    fn abort(&self, fence: Fence);
+}
+
+pub struct Gate {
+    lanes: Arc<Lanes>,
+    model: Name,
+    name: Name,
+    /// Without one, what lies behind cannot be told to end a sequence, so the gate remembers the end.
+    destination: Option<Box<dyn Destination>>,
+}
+
+/// A step's place in its sequence's lane.
+pub struct Turn {
+    gate: Arc<Gate>,
+    key: LaneKey,
+    serial: u64,
+    starts: bool,
+    has_passed: bool,
+}
+
+/// Holds a lane shut while its sequence is being ended.
+pub struct Fence {
+    gate: Arc<Gate>,
+    key: LaneKey,
+}
+
+impl Default for Lanes {
+    fn default() -> Self {
+        Self(Mutex::new(State {
+            lanes: HashMap::new(),
+            ended: LruCache::unbounded(),
+            stateful: HashSet::new(),
+            serial: 0,
+        }))
+    }
+}
+
+impl Lanes {
+    /// Has the gates of `model` refuse the sequence until it starts again.
+    pub(crate) fn remember_end(&self, model: &Name, sequence: &SequenceKey) {
+        let ended = &mut self.0.lock().ended;
+        ended.put((model.clone(), sequence.clone()), ());
+        if ended.len() > MAX_ENDED.get() {
+            ended.pop_lru();
+        }
+    }
+}
+
+impl Gate {
+    /// The gate of a model that cannot tell what lies behind it to end a sequence. A missed step
+    /// matters there only once [`Self::note_state`] has been called.
+    pub fn new(lanes: &Arc<Lanes>, model: &str) -> Arc<Self> {
+        let lanes = Arc::clone(lanes);
+        Arc::new(Self { lanes, model: model.into(), name: model.into(), destination: None })
+    }
+
+    /// A gate within `model`. Gates with the same `name` share their lanes.
+    pub fn before(
+        lanes: &Arc<Lanes>,
+        model: &str,
+        name: &str,
+        destination: impl Destination + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            lanes: Arc::clone(lanes),
+            model: model.into(),
+            name: format!("{model}/{name}").into(),
+            destination: Some(Box::new(destination)),
+        })
+    }
+
+    /// Notes that some model behind this one keeps state for sequences.
+    pub fn note_state(&self) {
+        self.lanes.0.lock().stateful.insert(self.model.clone());
+    }
+
+    pub fn has_state(&self) -> bool {
+        self.lanes.0.lock().stateful.contains(&self.model)
+    }
+
+    /// Gives `None` for a request that is in no sequence. Turns come in the order of calls.
+    pub fn join(self: &Arc<Self>, request: &Request) -> Option<Turn> {
+        let sequence = SequenceKey::of(request)?;
+        Some(self.enter(sequence, Sequence::read(&request.parameters).is_ok_and(|it| it.starts)))
+    }
+
+    /// Counts a step that never reached the gate as missed.
+    pub fn abort(self: &Arc<Self>, sequence: &SequenceKey) {
+        drop(self.enter(sequence.clone(), false));
+    }
+
+    fn enter(self: &Arc<Self>, sequence: SequenceKey, starts: bool) -> Turn {
+        let key = (self.name.clone(), sequence);
+        let state = &mut *self.lanes.0.lock();
+        state.serial += 1;
+        let serial = state.serial;
+        state
+            .lanes
+            .entry(key.clone())
+            .or_default()
+            .push_back(Slot::Waiting { serial, waker: None });
+        Turn { gate: Arc::clone(self), key, serial, starts, has_passed: false }
+    }
+}
+
+impl Turn {
+    pub fn sequence(&self) -> &SequenceKey {
+        &self.key.1
+    }
+
+    pub fn starts(&self) -> bool {
+        self.starts
+    }
+
+    /// Ready once every earlier step has been passed on, and with an error if the gate has ended the sequence.
+    pub fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
+        let state = &mut *self.gate.lanes.0.lock();
+        let (lane, at) = self.find(&mut state.lanes);
+        if let (1.., Slot::Waiting { waker, .. }) = (at, &mut lane[at]) {
+            *waker = Some(context.waker().clone());
+            return Poll::Pending;
+        }
+        let ended = (self.gate.model.clone(), self.key.1.clone());
+        if self.starts {
+            state.ended.pop(&ended);
+        }
+        Poll::Ready(match state.ended.get(&ended) {
+            Some(()) if state.stateful.contains(&ended.0) => Err(missed(&ended.1)),
+            _ => Ok(()),
+        })
+    }
+
+    pub async fn wait(&self) -> Result<()> {
+        poll_fn(|context| self.poll(context)).await
+    }
+
+    /// The step has its place wherever it was going, so the next one cannot overtake it.
+    pub fn pass(mut self) {
+        self.has_passed = true;
+    }
+
+    /// Its lane, and its place there.
+    fn find<'a>(
+        &self,
+        lanes: &'a mut HashMap<LaneKey, VecDeque<Slot>>,
+    ) -> (&'a mut VecDeque<Slot>, usize) {
+        const KEPT: &str = "a turn keeps its slot until it is dropped";
+        let lane = lanes.get_mut(&self.key).expect(KEPT);
+        let is_own =
+            |slot: &Slot| matches!(slot, Slot::Waiting { serial, .. } if *serial == self.serial);
+        // A refused step is the last, and one that passes is the first.
+        let at = match lane.back().is_some_and(is_own) {
+            true => lane.len() - 1,
+            false => lane.iter().position(is_own).expect(KEPT),
+        };
+        (lane, at)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let mut state = self.gate.lanes.0.lock();
+        let (lane, at) = self.find(&mut state.lanes);
+        // Misses in a row count as one, which bounds the lane however many steps are refused.
+        let is_missed = |slot: &&Slot| matches!(slot, Slot::Missed(_));
+        let before = lane.range(..at).rev().take_while(is_missed);
+        let is_counted = (before.chain(lane.range(at + 1..).take_while(is_missed)))
+            .any(|slot| matches!(slot, Slot::Missed(gate) if Arc::ptr_eq(gate, &self.gate)));
+        match self.has_passed || is_counted {
+            true => _ = lane.remove(at),
+            false => lane[at] = Slot::Missed(Arc::clone(&self.gate)),
+        }
+        advance(state, &self.key);
+    }
+}
+
+impl Fence {
+    pub fn sequence(&self) -> &SequenceKey {
+        &self.key.1
+    }
+
+    /// For a destination that may not have ended the sequence. Its model then refuses the sequence itself.
+    pub fn remember(&self) {
+        self.gate.lanes.remember_end(&self.gate.model, &self.key.1);
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        let mut state = self.gate.lanes.0.lock();
+        state.lanes.get_mut(&self.key).and_then(VecDeque::pop_front);
+        advance(state, &self.key);
+    }
+}
+
+/// Releases the lock, and acts on whatever is now in front of a lane.
+fn advance(mut state: MutexGuard<'_, State>, key: &LaneKey) {
+    let Some(lane) = state.lanes.get_mut(key) else { return };
+    match lane.front_mut() {
+        None => _ = state.lanes.remove(key),
+        Some(Slot::Aborting) => {}
+        Some(Slot::Waiting { waker, .. }) => {
+            let waker = waker.take();
+            drop(state);
+            waker.into_iter().for_each(Waker::wake);
+        }
+        Some(Slot::Missed(gate)) => {
+            let gate = Arc::clone(gate);
+            lane[0] = Slot::Aborting;
+            // The destination takes over whatever was remembered.
+            state.ended.pop(&(gate.model.clone(), key.1.clone()));
+            drop(state);
+            let fence = Fence { gate: Arc::clone(&gate), key: key.clone() };
+            match &gate.destination {
+                Some(destination) => destination.abort(fence),
+                None if gate.has_state() => fence.remember(),
+                None => {}
+            }
+        }
+    }
+}
+
+fn missed(sequence: &SequenceKey) -> Error {
+    Error::invalid(format!(
+        "sequence {} {}: an earlier request of it failed or was cancelled, which ends it; begin one with 'sequence_start'",
+        sequence.id,
+        Sequence::NOT_OPEN
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{SequenceId, Tenant};
+
+    #[derive(Clone, Default)]
+    struct Fences(Arc<Mutex<Vec<Fence>>>);
+
+    impl Destination for Fences {
+        fn abort(&self, fence: Fence) {
+            self.0.lock().push(fence);
+        }
+    }
+
+    fn join(gate: &Arc<Gate>, starts: bool) -> Turn {
+        gate.enter(SequenceKey { tenant: Tenant::default(), id: SequenceId::Number(1) }, starts)
+    }
+
+    fn look(turn: &Turn) -> &'static str {
+        match turn.poll(&Context::from_waker(Waker::noop())) {
+            Poll::Pending => "waits",
+            Poll::Ready(Ok(())) => "goes",
+            Poll::Ready(Err(_)) => "refused",
+        }
+    }
+
+    #[test]
+    fn a_missed_step_ends_its_sequence_after_the_earlier_steps_and_before_the_later() {
+        let lanes = Arc::<Lanes>::default();
+        let fences = Fences::default();
+        let gate = Gate::before(&lanes, "m", "", fences.clone());
+        let [first, second, third, fourth] = [true, false, false, false].map(|it| join(&gate, it));
+        drop((second, third));
+        assert_eq!([&first, &fourth].map(look), ["goes", "waits"]);
+        assert!(fences.0.lock().is_empty());
+        first.pass();
+        let fence = fences.0.lock().pop().unwrap();
+        assert_eq!(look(&fourth), "waits");
+        drop(fence);
+        assert_eq!(look(&fourth), "goes", "its model refuses it");
+        fourth.pass();
+        assert!(lanes.0.lock().lanes.is_empty());
+    }
+
+    #[test]
+    fn a_gate_that_cannot_end_a_sequence_refuses_it_until_it_starts_again() {
+        let lanes = Arc::<Lanes>::default();
+        let gate = Gate::new(&lanes, "m");
+        drop(join(&gate, false));
+        assert_eq!(look(&join(&gate, false)), "goes", "a stateless model misses nothing");
+        let first = join(&gate, true);
+        drop(join(&gate, false));
+        gate.note_state();
+        first.pass();
+        let reloaded = Gate::new(&lanes, "m");
+        assert_eq!(look(&join(&reloaded, false)), "refused");
+        let [start, next] = [true, false].map(|starts| join(&reloaded, starts));
+        assert_eq!(look(&start), "goes");
+        start.pass();
+        assert_eq!(look(&next), "goes");
+    }
+}

@@ -1,0 +1,207 @@
+"""A sequence's steps run once each and in order, or the sequence ends, on every path to its model."""
+
+import contextlib
+import os
+from concurrent.futures import wait
+
+import pytest
+from clusters import Cluster, await_workers, frozen
+from harness import PATIENCE, Server, eventually, floats
+from pythons import parameter, reported, write_config, write_ensemble, write_python
+from tritonclient.utils import InferenceServerException
+
+HOLD, RAISE, DECLINE = -1, -2, -3
+KEYS = ["--api-key=a", "--api-key=b", "--model-control-mode=explicit", "--load-model=*"]
+SEQUENCES = """sequence_batching {
+    max_sequence_idle_microseconds: 600000000 oldest { max_candidate_sequences: 256 } }"""
+# Answers with every value of its sequence so far.
+HISTORY = """
+seen = {}
+def answer(self, request):
+    x, key = read(request).item(), request.correlation_id()
+    if request.flags() & 1:
+        self.seen[key] = []
+    if x == -1:
+        wait_for(f"{pb.get_model_dir()}/go-{key}")
+    if x == -2:
+        raise ValueError("the batch fails")
+    if x == -3:
+        return pb.InferenceResponse(error=pb.TritonError("declined"))
+    self.seen[key].append(x)
+    return report(self.seen[key])
+"""
+# Its instances overtake each other, since odd values take longer.
+UNEVEN = """
+def answer(self, request):
+    time.sleep(0.01 * (read(request).item() % 2))
+    return respond(Y=read(request))
+"""
+CALLER = """
+def answer(self, request):
+    time.sleep(0.01 * (read(request).item() % 2))
+    options = {"correlation_id": request.correlation_id(), "flags": request.flags()}
+    response = call("direct", read(request), **options).exec()
+    if response.has_error():
+        return pb.InferenceResponse(error=response.error())
+    return pb.InferenceResponse(response.output_tensors())
+"""
+TWO = "instance_group { count: 2 }"
+LOCAL = ["direct", "ensemble", "nested", "caller"]
+PATHS = [*(f"worker/{it}" for it in LOCAL), "gateway/direct", "gateway/nested", "front/direct"]
+
+
+def populate(repository):
+    tensors = {"inputs": "X:FP32:1", "outputs": "JSON"}
+    write_python(repository, "direct", HISTORY, SEQUENCES, **tensors)
+    write_python(repository, "uneven", UNEVEN, TWO)
+    write_python(repository, "caller", CALLER, TWO, **tensors)
+    write_ensemble(repository, "ensemble", ["uneven X > Y", "direct X=Y > JSON"], **tensors)
+    write_ensemble(repository, "nested", ["uneven X > Y", "ensemble X=Y > JSON"], **tensors)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("paths")
+    populate(folder / "models")
+    with contextlib.closing(Cluster(folder, folder / "models")) as cluster:
+        worker = cluster.worker("w", *KEYS, "--cluster-secret=s", "--max-queue-size=64")
+        gateway = cluster.gateway(*KEYS[:2], "--cluster-secret=s")
+        await_workers(gateway, 1, "nested")
+        (folder / "key").write_text("a")
+        remote = parameter("url", worker.address["gRPC"]) + parameter("api_key_file", folder / "key")
+        write_config(folder / "front", "direct", f'backend: "remote" {remote}', "", "")
+        front = Server(folder, folder / "front", KEYS)
+        with contextlib.closing(front):
+            yield {"worker": worker, "gateway": gateway, "front": front.wait_until_listening()}
+
+
+class Sequence:
+    ids = iter(range(1, 10**6))
+
+    def __init__(self, servers, path, key="a", id=None):
+        name, self.model = path.split("/")
+        self.server, self.id = servers[name], id or next(self.ids)
+        self.headers = {"authorization": f"Bearer {key}"}
+        self.gate = servers["worker"].repository / f"direct/1/go-{self.id}"
+
+    def submit(self, *x, **options):
+        options |= {"sequence_id": self.id, "headers": self.headers}
+        return self.server.grpc.submit(self.model, {"X": floats(*x)}, **options)
+
+    def step(self, *x, **options):
+        return reported(self.submit(*x, **options).result(PATIENCE))
+
+    def post(self, x, verb="infer"):
+        body = {"X": x} if verb == "generate" else {"inputs": [x]}
+        body["parameters"] = {"sequence_id": self.id}
+        return self.server.call(f"/v2/models/{self.model}/{verb}", body, self.headers)[0]
+
+    def failures(self):
+        return self.server.metric("request_failure", self.model)
+
+    def assert_ended(self):
+        for _ in range(2):
+            with pytest.raises(InferenceServerException, match="sequence"):
+                self.step(8)
+        assert [self.step(6, sequence_start=True), self.step(4)] == [[6], [6, 4]]
+
+
+@pytest.fixture(params=PATHS)
+def sequence(request, servers):
+    sequence = Sequence(servers, request.param)
+    assert sequence.step(2, sequence_start=True) == [2]
+    return sequence
+
+
+def test_steps_on_one_stream_keep_their_order(sequence):
+    client, answers = sequence.server.client("grpc"), []
+    client.start_stream(lambda result, error: answers.append(error or result), headers=sequence.headers)
+    for x in range(3, 23):
+        inputs = client.tensors({"X": floats(x)})
+        client.async_stream_infer(sequence.model, inputs, sequence_id=sequence.id)
+    client.stop_stream()
+    assert [reported(it) for it in answers] == [list(range(2, end)) for end in range(4, 24)]
+
+
+@pytest.mark.parametrize("fault", ["shape", "parameter", "json", "generate", "exception"])
+def test_a_step_that_fails_ends_its_sequence(sequence, fault):
+    if fault == "json":
+        assert sequence.post({"name": "X", "datatype": "FP32", "shape": [1], "data": ["x"]}) == 400
+    elif fault == "generate":
+        assert sequence.post("x", "generate") == 400
+    elif fault == "parameter":
+        assert sequence.submit(4, parameters={"a": "JSON:{"}).exception(PATIENCE)
+    else:
+        assert sequence.submit(*[4, 4] if fault == "shape" else [RAISE]).exception(PATIENCE)
+    sequence.assert_ended()
+
+
+def test_a_step_that_is_cancelled_on_its_way_ends_its_sequence(sequence):
+    client = sequence.server.client("grpc")
+    held = sequence.submit(HOLD)
+    eventually(lambda: os.path.exists(f"{sequence.gate}.waiting"))
+    # The second request of a stream is refused, which shows that the first has been read.
+    client.start_stream(lambda *_, **__: None, headers=sequence.headers)
+    inputs, before = client.tensors({"X": floats(4)}), sequence.failures()
+    client.async_stream_infer(sequence.model, inputs, sequence_id=sequence.id)
+    client.async_stream_infer(sequence.model, client.tensors({"X": floats(4, 4)}))
+    eventually(lambda: sequence.failures() == before + 1)
+    client.stop_stream(cancel_requests=True)
+    eventually(lambda: sequence.failures() == before + 2)
+    sequence.gate.touch()
+    assert reported(held.result(PATIENCE)) == [2, HOLD]
+    sequence.assert_ended()
+
+
+def test_a_step_that_meets_a_full_queue_ends_its_sequence(servers):
+    sequence = Sequence(servers, "worker/direct")
+    calls = [sequence.submit(HOLD, sequence_start=True)]
+    eventually(lambda: os.path.exists(f"{sequence.gate}.waiting"))
+    calls += [sequence.submit(4) for _ in range(65)]
+    eventually(lambda: any(call.done() for call in calls))
+    sequence.gate.touch()
+    wait(calls, PATIENCE)
+    assert ["queue is full" in str(it.exception()) for it in calls if it.exception()] == [True]
+    sequence.assert_ended()
+
+
+@pytest.mark.parametrize("path", ["worker/direct", "worker/nested", "gateway/direct"])
+def test_a_sequence_goes_on_after_its_model_has_declined_a_step(servers, path):
+    sequence = Sequence(servers, path)
+    sequence.step(2, sequence_start=True)
+    assert "declined" in str(sequence.submit(DECLINE).exception(PATIENCE))
+    assert sequence.step(4) == [2, 4]
+
+
+def test_another_key_has_its_own_sequence_of_that_id(servers, sequence, request):
+    other = Sequence(servers, request.node.callspec.params["sequence"], "b", sequence.id)
+    with pytest.raises(InferenceServerException, match="not open"):
+        other.step(10)
+    assert other.step(12, sequence_start=True) == [12]
+    assert [sequence.step(4), other.step(14, sequence_end=True)] == [[2, 4], [12, 14]]
+    assert sequence.step(6) == [2, 4, 6]
+
+
+@pytest.mark.parametrize("path", ["worker/nested", "front/direct"])
+def test_a_step_that_finds_its_model_unloaded_ends_its_sequence(servers, path):
+    sequence = Sequence(servers, path)
+    sequence.step(2, sequence_start=True)
+    sequence.server.grpc.unload_model(sequence.model, headers=sequence.headers)
+    assert "unloaded" in str(sequence.submit(4).exception(PATIENCE))
+    sequence.server.grpc.load_model(sequence.model, headers=sequence.headers)
+    sequence.assert_ended()
+
+
+def test_a_step_that_cannot_reach_its_worker_ends_its_sequence(cluster, repository):
+    write_python(repository, "direct", HISTORY, SEQUENCES, "X:FP32:1", "JSON")
+    workers = {name: cluster.worker(name) for name in "ab"}
+    gateway = cluster.gateway()
+    await_workers(gateway, 2, "direct")
+    sequence = Sequence({"worker": workers["a"], "gateway": gateway}, "gateway/direct")
+    sequence.step(2, sequence_start=True)
+    (home,) = (it for it in workers.values() if it.metric("request_success", "direct"))
+    with frozen(home):
+        await_workers(gateway, 1, "direct")
+        assert sequence.submit(4).exception(PATIENCE)
+    await_workers(gateway, 2, "direct")
+    sequence.assert_ended()
