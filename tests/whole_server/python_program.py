@@ -33,7 +33,7 @@ def respond(**arrays):
 
 
 def obey(request):
-    """Follows the signals for a request, and gives its error if it is to have one."""
+    """Follows the signals that act before a request runs."""
     name = request.request_id()
     with signal("ran").open("a") as ran:
         ran.write(f"{name}\n")
@@ -43,6 +43,10 @@ def obey(request):
             time.sleep(0.003)
     if signal("raise", name).exists():
         raise ValueError(f"cannot digest <{name}>")
+
+
+def own_error(request):
+    name = request.request_id()
     if signal("fail", name).exists():
         return pb.InferenceResponse(error=pb.TritonError(f"will not answer <{name}>"))
     return None
@@ -55,15 +59,21 @@ class TritonPythonModel:
         signal("pid", SETTINGS["name"], os.getpid()).touch()
 
     def execute(self, requests):
-        behave = getattr(self, SETTINGS["behaviour"])
-        if behave != self.repeat:
-            return [obey(request) or behave(request) for request in requests]
+        if SETTINGS["behaviour"] != "repeat":
+            return [self.answer(request) for request in requests]
         for request in requests:
+            obey(request)
             sender = request.get_response_sender()
-            if not (failure := obey(request)):
+            if not (error := own_error(request)):
                 self.repeat(request, sender)
-            sender.send(failure, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            sender.send(error, pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
         return None
+
+    def answer(self, request):
+        obey(request)
+        response = getattr(self, SETTINGS["behaviour"])(request)
+        # The step has run even if its answer is an error, so state that the model keeps has it.
+        return own_error(request) or response
 
     def add(self, request):
         x = read(request, "X")
