@@ -57,7 +57,8 @@ def populate(repository):
     ]
     scripts = [f"1{''.join(words[:3])}</s>", f"2{words[3]}</s>"]
     write_reciter(repository / "typed/1", *scripts, words=words, template=template("llama"))
-    items = "{% for m in messages %}{% for c in m.tool_calls %}"
+    items = "{% for m in messages | reverse %}{{ m.content if m.role == 'tool' }}"
+    items += "{% for c in m.tool_calls %}{{ c.function.name }}"
     items += (
         "{% for k, v in c.function.arguments.items() %}{{ v }}{% endfor %}{% endfor %}{% endfor %}"
     )
@@ -135,7 +136,7 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_are_not_enforced(serve
 @pytest.mark.parametrize("name", MARKS)
 def test_a_forced_call_fits_its_schema_in_every_format(server, name):
     # Against a "t" after the "<" that could begin reasoning or a call.
-    options = {"tools": TOOLS, "logit_bias": {ord("h"): -100}, "max_tokens": 400}
+    options = {"tools": TOOLS, "logit_bias": {ord("h"): -100}, "max_tokens": 280}
     for seed in range(4):
         choice = chat(server, name, tool_choice="required", seed=seed, **options)
         _, content, calls, reason = summary(choice)

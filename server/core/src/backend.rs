@@ -221,6 +221,7 @@ impl Job {
         mut request: Request,
         mut reply: Reply,
     ) -> Option<Self> {
+        request.names_outputs = !request.outputs.is_empty();
         let rows = match signature.admit(&mut request) {
             Ok(rows) => rows,
             Err(error) => {

@@ -134,6 +134,12 @@ pub struct Request {
     pub inputs: Vec<Named>,
     /// Empty means every output.
     pub outputs: Vec<RequestedOutput>,
+    /// Whether the caller listed any outputs. It is set when the request is admitted.
+    pub names_outputs: bool,
+    /// Whether the caller asked for this version of the model by its number.
+    pub names_version: bool,
+    /// OpenAI's connector made it, from the inputs that the model's config lists.
+    pub is_from_connector: bool,
     pub parameters: Parameters,
     /// 1 is the most urgent, and 0 means the model's default.
     pub priority: u64,
@@ -179,6 +185,20 @@ pub struct Response {
 }
 
 impl Response {
+    /// A parameter, so that it stays with the response in a cache and through a gateway.
+    const VERSION: &str = "despina_model_version";
+
+    /// For a model that stands for another, whose version has another number.
+    pub fn set_version(&mut self, version: u64) {
+        self.parameters.push((Self::VERSION.into(), Parameter::Uint(version)));
+    }
+
+    /// The version that a frontend reports in place of the model's own, if there is one.
+    pub fn take_version(&mut self) -> Option<u64> {
+        let at = self.parameters.iter().position(|(key, _)| key == Self::VERSION)?;
+        self.parameters.remove(at).1.to_unsigned(Self::VERSION).ok()
+    }
+
     pub fn byte_size(&self) -> usize {
         let outputs = self.outputs.iter().map(Named::byte_size);
         size_of::<Self>() + outputs.sum::<usize>() + parameter_bytes(&self.parameters)

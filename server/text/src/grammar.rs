@@ -142,6 +142,11 @@ impl Guide {
         self.0.compute_ff_tokens()
     }
 
+    /// Whether nothing could follow a token that is allowed.
+    pub fn is_completed_by(&self, token: Token) -> bool {
+        self.clone().advance(token).unwrap_or(false)
+    }
+
     /// Takes a token that was allowed, and is no end. Gives whether nothing can follow it.
     pub fn advance(&mut self, token: Token) -> Result<bool> {
         self.0.consume_token(token).map_err(stuck)?;

@@ -27,7 +27,7 @@ pub use self::{
     scores::Scored,
     settings::read_settings,
     template::Templates,
-    tokenizer::{GgufVocabulary, Lexicon, Tokenizer},
+    tokenizer::{Escaper, GgufVocabulary, Lexicon, Tokenizer},
 };
 
 pub type Token = u32;
@@ -59,8 +59,13 @@ pub struct Language {
 impl Language {
     /// `field` is the part of the request that the text came from.
     pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<Token>, Fault> {
-        // Tokenising takes hundreds of times the text's size, so a long one is first counted in
-        // slices. A cut adds a few tokens at most.
+        self.check_size(field, text)?;
+        Ok(self.tokenizer.encode(text, add_special)?)
+    }
+
+    /// Tokenising takes hundreds of times the text's size, so a long one is first counted in
+    /// slices. A cut adds a few tokens at most.
+    pub fn check_size(&self, field: &str, text: &str) -> Result<(), Fault> {
         let (mut rest, mut fewest) = (text, 0);
         while text.len() > ALWAYS_COUNTED_BYTES && !rest.is_empty() {
             let slice;
@@ -72,7 +77,7 @@ impl Language {
                 );
             }
         }
-        Ok(self.tokenizer.encode(text, add_special)?)
+        Ok(())
     }
 
     /// Checks a prompt, and gives the most tokens that may follow it. `usual` is the limit that

@@ -42,8 +42,9 @@ impl Choice {
         self.generated += 1;
         self.unsent.tokens.push(token);
         self.cumulative_logprob += score.as_ref().map_or(0.0, |score| score.logprob);
-        self.unsent.scores.extend(score.filter(|_| order.returns.logprobs));
         let is_end = order.end_tokens.contains(&token);
+        let is_listed = order.returns.logprobs && !(is_end && order.returns.omits_end_logprob);
+        self.unsent.scores.extend(score.filter(|_| is_listed));
         let is_hidden = (is_end && !sampling.include_stop_str_in_output)
             || (sampling.skip_special_tokens && tokenizer.is_special(token));
         let stops = if self.generated >= sampling.min_tokens { &sampling.stop[..] } else { &[] };

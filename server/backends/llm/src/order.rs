@@ -50,6 +50,8 @@ pub struct Returns {
     pub num_output_tokens: bool,
     pub num_cached_tokens: bool,
     pub output_ids: bool,
+    /// The token that ends a choice has no entry in `logprobs`, as in OpenAI's API.
+    pub omits_end_logprob: bool,
 }
 
 enum Prompt {
@@ -64,11 +66,12 @@ impl Order {
         language: &Language,
     ) -> Result<Self, Fault> {
         let tenant = request.tenant;
+        let names_outputs = request.names_outputs;
         let (prompt, mut fields) = gather(request)?;
         let mut sampling = language.defaults.read(&mut fields, language.vocabulary)?;
         // A request that names no outputs has them all listed, and one that names some means them.
         let is_named = |flag: &str| {
-            outputs.len() < crate::tensors::OUTPUTS.len()
+            names_outputs
                 && outputs.iter().any(|output| flag.strip_prefix("return_") == Some(&output.name))
         };
         let mut flag = |name| Ok::<_, Fault>(fields.flag(name)?.unwrap_or(is_named(name)));
@@ -80,8 +83,10 @@ impl Order {
             num_output_tokens: flag("return_num_output_tokens")?,
             num_cached_tokens: flag("return_num_cached_tokens")?,
             output_ids: flag("return_output_ids")?,
+            omits_end_logprob: flag("omit_end_logprob")?,
         };
         let stream = flag("stream")?;
+        let usual_max_tokens = (!flag("use_model_max_tokens")?).then_some(USUAL_MAX_TOKENS);
         let echoes = !fields.flag("exclude_input_in_output")?.unwrap_or(stream);
         if stream && echoes {
             return Err(Fault::new(
@@ -115,7 +120,7 @@ impl Order {
             ),
             Prompt::Ids(ids) => ("input_ids", ids, None),
         };
-        let max_tokens = language.limit(field, &prompt, &sampling, Some(USUAL_MAX_TOKENS))?;
+        let max_tokens = language.limit(field, &prompt, &sampling, usual_max_tokens)?;
         check_logprob_count(sampling.logprob_count(prompt.len(), max_tokens))?;
         let returns = Returns { output_ids: returns.output_ids || text.is_none(), ..returns };
         let echo = match text {

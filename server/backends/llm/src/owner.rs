@@ -77,7 +77,12 @@ impl Owner {
         let mut guide = self.guide.as_ref().map(Mutex::lock);
         guide.iter_mut().try_for_each(|guide| guide.restrict(logits, &order.end_tokens))?;
         let sampler = Sampler { isa, order, choice: self.choice };
-        let token = sampler.choose(tokens, logits).ok_or_else(|| match guide.is_some() {
+        let is_early = tokens.len() + 1 - order.prompt.len() < order.sampling.min_tokens;
+        let token = match &guide {
+            Some(guide) if is_early => sampler.choose_unfinished(tokens, logits, guide),
+            _ => sampler.choose(tokens, logits),
+        };
+        let token = token.ok_or_else(|| match guide.is_some() {
             true => Error::invalid(
                 "each token that the constraint allows is ruled out by min_tokens, bad_words or logit_bias; drop one of them",
             ),

@@ -2,7 +2,7 @@
 //! position, and the penalties on the tokens so far.
 
 use despina_engine::{Isa, exponentiate, maximum};
-use despina_text::{Sampling, Scored, Token};
+use despina_text::{Guide, Sampling, Scored, Token};
 
 use crate::order::Order;
 
@@ -10,6 +10,8 @@ use crate::order::Order;
 const GREEDY_BELOW: f32 = 1e-5;
 /// Long scans go by runs of this many, so that most of the work is on whole vectors.
 const RUN: usize = 256;
+/// How many tokens that would complete a constraint too early are passed over at one position.
+const MAX_REDRAWS: usize = 64;
 
 pub struct Sampler<'a> {
     pub isa: Isa,
@@ -36,6 +38,23 @@ impl Sampler<'_> {
         }
         let kept = filter(sampling, logits, total);
         draw(kept.iter().map(|kept| kept.1), fraction).map(|(at, _)| kept[at].0)
+    }
+
+    /// As [`Self::choose`], but gives no token after which `guide` lets nothing follow.
+    pub fn choose_unfinished(
+        &self,
+        tokens: &[Token],
+        logits: &mut [f32],
+        guide: &Guide,
+    ) -> Option<Token> {
+        for _ in 0..=MAX_REDRAWS {
+            let token = self.choose(tokens, &mut logits.to_vec())?;
+            if !guide.is_completed_by(token) {
+                return Some(token);
+            }
+            logits[token as usize] = f32::NEG_INFINITY;
+        }
+        None
     }
 
     fn adjust(&self, tokens: &[Token], logits: &mut [f32]) {

@@ -46,7 +46,7 @@ const INPUTS: [Spec; 32] = [
     ("add_special_tokens", TypeBool, ONE),
 ];
 
-pub const OUTPUTS: [Spec; 9] = [
+const OUTPUTS: [Spec; 9] = [
     ("text_output", TypeString, ANY),
     ("finish_reason", TypeString, ANY),
     ("cumulative_logprob", TypeFp32, ANY),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use despina_client::{Client, ErrorKind, TensorMetadata};
-use despina_core::{config::Draft, spelling};
+use despina_core::{Signature, TensorSpec, config::Draft, spelling};
 use despina_proto::{DataType, ModelConfig, ModelInput, ModelOutput};
 use despina_tensor::{Error, Result};
 
@@ -55,6 +55,8 @@ pub fn reconcile(draft: &mut Draft, theirs: ModelConfig) {
     });
     let (inputs, outputs) = (Vec::from_iter(inputs), Vec::from_iter(outputs));
     let ours = draft.config.clone();
+    let is_language_model = inputs.iter().any(|input| input.name == "text_input")
+        && outputs.iter().any(|output| output.name == "text_output");
     let is_whole = !ours.input.is_empty() && !ours.output.is_empty();
     let own_batch = if is_whole { ours.max_batch_size } else { theirs.max_batch_size };
     let shape = |batch: i32, dims: &[i64]| [&[-1][..usize::from(batch > 0)], dims].concat();
@@ -76,16 +78,34 @@ pub fn reconcile(draft: &mut Draft, theirs: ModelConfig) {
         outputs.iter().map(output(their_batch)).collect(),
     );
     let config = &mut draft.config;
-    config.max_batch_size = own_batch;
-    if ours.input.is_empty() {
+    config.max_batch_size = if is_language_model { their_batch } else { own_batch };
+    // OpenAI's connector and /generate tell from a language model's tensors what it can do, so it
+    // has them all, whichever its config lists.
+    if ours.input.is_empty() || is_language_model {
         config.input = inputs;
     }
-    if ours.output.is_empty() {
-        config.output = outputs;
+    if ours.output.is_empty() || is_language_model {
+        let listed = |output: ModelOutput| {
+            let own = ours.output.iter().find(|own| own.name == output.name);
+            let label_filename = own.map(|own| own.label_filename.clone()).unwrap_or_default();
+            ModelOutput { label_filename, ..output }
+        };
+        config.output = outputs.into_iter().map(listed).collect();
     }
     config.model_transaction_policy = theirs.model_transaction_policy;
     config.scheduling_choice = None;
     config.model_warmup.clear();
+}
+
+/// The tensors of the other server's model that a config does not list.
+pub fn unlisted(ours: &Signature, theirs: &ModelConfig) -> Vec<String> {
+    let lacks = |specs: &[TensorSpec], name: &str| specs.iter().all(|spec| spec.name != name);
+    let inputs = theirs.input.iter().map(|input| &input.name);
+    let outputs = theirs.output.iter().map(|output| &output.name);
+    (inputs.filter(|name| lacks(ours.inputs(), name)))
+        .chain(outputs.filter(|name| lacks(ours.outputs(), name)))
+        .cloned()
+        .collect()
 }
 
 fn compare(

@@ -4,15 +4,16 @@ use std::{sync::Arc, time::Instant};
 
 use despina_client::Client;
 use despina_core::{
-    Named, Reply, Request, Response, Tenant,
+    Named, Reply, Request, Response, Signature, Tenant,
     backend::{Alive, Context, Job, Scheduler},
     scheduler::Backlog,
+    spelling,
     statistics::Phases,
 };
-use despina_tensor::{Result, Shape, Tensor};
-use tokio::runtime::Handle;
+use despina_tensor::{Error, Result, Shape, Tensor};
+use tokio::{runtime::Handle, sync::OnceCell};
 
-use crate::{convert, target::Target};
+use crate::{completion, convert, target::Target};
 
 /// Lets another Despina keep our callers apart, though they all come with our one key.
 const TENANT_HEADER: &str = "despina-tenant";
@@ -28,19 +29,29 @@ struct Link {
     client: Client,
     target: Target,
     is_decoupled: bool,
-    outputs: usize,
+    /// The number of the version that this is, on this server.
+    version: u64,
+    /// Set once the config is known to list every tensor that OpenAI's connector could use.
+    is_complete: OnceCell<()>,
     _alive: Alive,
 }
 
 impl Forwarder {
-    pub fn new(context: &Context<'_>, runtime: Handle, client: Client, target: Target) -> Self {
+    pub fn new(
+        context: &Context<'_>,
+        runtime: Handle,
+        client: Client,
+        target: Target,
+        is_reconciled: bool,
+    ) -> Self {
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
         let link = Link {
             client,
             target,
             is_decoupled,
-            outputs: context.config.output.len(),
+            version: context.version,
+            is_complete: OnceCell::new_with(is_reconciled.then_some(())),
             _alive: context.alive.clone(),
         };
         Self { runtime, backlog: Backlog::new(context.limits), link: Arc::new(link) }
@@ -76,12 +87,15 @@ impl Scheduler for Forwarder {
 impl Link {
     /// Returning drops the call, which is how the other server hears that our caller has gone.
     async fn forward(&self, request: Request, reply: &mut Reply) -> Result<Option<Response>> {
+        if request.is_from_connector {
+            self.is_complete.get_or_try_init(|| self.check_complete(reply.signature())).await?;
+        }
         let request = self.translate(request, reply)?;
         if !self.is_decoupled {
             let Some(response) = unless_cancelled(reply, self.client.infer(request)).await else {
                 return Ok(None);
             };
-            return read(response?).await.map(Some);
+            return self.read(response?).await.map(Some);
         }
         let Some(responses) = unless_cancelled(reply, self.client.stream(request)).await else {
             return Ok(None);
@@ -90,10 +104,13 @@ impl Link {
         while let Some(response) =
             unless_cancelled(reply, responses.next()).await.transpose()?.flatten()
         {
-            let (is_final, response) = (response.is_final, read(response).await?);
+            let is_final = response.is_final;
+            if is_final && response.names().next().is_none() && response.parameters.is_empty() {
+                break;
+            }
+            let response = self.read(response).await?;
             if is_final {
-                return Ok(Some(response)
-                    .filter(|last| !last.outputs.is_empty() || !last.parameters.is_empty()));
+                return Ok(Some(response));
             }
             reply.room().await;
             reply.send(response)?;
@@ -101,13 +118,36 @@ impl Link {
         Ok(None)
     }
 
-    fn translate(
-        &self,
-        Request { id, tenant, inputs, parameters, priority, timeout, trace, .. }: Request,
-        reply: &Reply,
-    ) -> Result<despina_client::Request> {
+    /// The connector leaves out what the config lacks, which would change the answer.
+    async fn check_complete(&self, signature: &Signature) -> Result<()> {
+        let theirs = completion::describe(&self.client, &self.target).await?;
+        let unlisted = completion::unlisted(signature, &theirs);
+        if unlisted.is_empty() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "model '{}' was loaded while this server was down, from a config that lacks its tensors {}; load the model again, or list them all",
+            signature.name(),
+            spelling::list(unlisted.iter().map(String::as_str))
+        )))
+    }
+
+    async fn read(&self, response: despina_client::Response) -> Result<Response> {
+        // With the parameter 'version', the folder's number is only another name for that one.
+        let chosen = response.model_version.parse().ok().filter(|_| self.target.version.is_none());
+        let mut response = read(response).await?;
+        if let Some(version) = chosen.filter(|&version| version != self.version) {
+            response.set_version(version);
+        }
+        Ok(response)
+    }
+
+    fn translate(&self, ours: Request, reply: &Reply) -> Result<despina_client::Request> {
+        let Request { id, tenant, inputs, parameters, priority, timeout, trace, .. } = ours;
         let mut request = despina_client::Request::new(&self.target.model).id(id.as_str());
-        request = self.target.version.into_iter().fold(request, despina_client::Request::version);
+        if let Some(version) = self.target.version.or(ours.names_version.then_some(self.version)) {
+            request = request.version(version);
+        }
         for (name, value) in trace.iter().flat_map(|trace| trace.headers()) {
             request = request.header(name, value);
         }
@@ -122,7 +162,7 @@ impl Link {
                 despina_client::Tensor::from_bytes(tensor.data_type(), tensor.shape(), bytes);
             request = request.input(name.as_str(), tensor.map_err(convert)?);
         }
-        if reply.outputs().len() < self.outputs {
+        if ours.names_outputs {
             request = reply
                 .outputs()
                 .iter()

@@ -96,7 +96,9 @@ impl Backend for RemoteBackend {
         let runtime = self.runtime()?;
         let client =
             runtime.block_on(async { target.builder.clone().connect_lazily() }).map_err(convert)?;
-        match runtime.block_on(completion::describe(&client, &target)) {
+        let described = runtime.block_on(completion::describe(&client, &target));
+        let is_reconciled = described.is_ok();
+        match described {
             Ok(theirs) => completion::reconcile(draft, theirs),
             // Servers start in any order, so a config that stands alone does not need the other yet.
             Err(error)
@@ -118,7 +120,7 @@ impl Backend for RemoteBackend {
         {
             draft.error("", "with a tokenizer.json, the model needs the input 'text_input' and the output 'text_output'");
         }
-        Ok(Some(Box::new(RemotePlan { runtime, client, target, language })))
+        Ok(Some(Box::new(RemotePlan { runtime, client, target, language, is_reconciled })))
     }
 }
 
@@ -140,6 +142,8 @@ struct RemotePlan {
     client: Client,
     target: Target,
     language: Option<Language>,
+    /// Whether the config was checked against the other server's.
+    is_reconciled: bool,
 }
 
 impl Plan for RemotePlan {
@@ -148,10 +152,10 @@ impl Plan for RemotePlan {
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { runtime, client, target, language } = *self;
+        let Self { runtime, client, target, language, is_reconciled } = *self;
         Ok(Started {
             engine: format!("'{}' at {}", target.model, target.url),
-            scheduler: Box::new(Forwarder::new(context, runtime, client, target)),
+            scheduler: Box::new(Forwarder::new(context, runtime, client, target, is_reconciled)),
             attachment: language.map(|language| Arc::new(language) as Arc<dyn Any + Send + Sync>),
         })
     }

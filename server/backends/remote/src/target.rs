@@ -24,6 +24,7 @@ const KEYS: [&str; 8] = [
 pub struct Target {
     pub url: String,
     pub model: String,
+    /// `None` leaves the choice to the other server, for a request that names no version.
     pub version: Option<u64>,
     pub max_model_len: Option<usize>,
     pub builder: Builder,
@@ -84,9 +85,24 @@ impl Target {
         Ok(Self {
             url: url.to_owned(),
             model: value("model").unwrap_or(&config.name).to_owned(),
-            version: value("version").and_then(|text| text.parse().ok()),
+            version: version(value("version"), version_folder)?,
             max_model_len: value("max_model_len").and_then(|text| text.parse().ok()),
             builder,
         })
+    }
+}
+
+/// Where a model has several version folders, each stands for the version with its number.
+fn version(parameter: Option<&str>, version_folder: &Path) -> Result<Option<u64>> {
+    let number = |folder: &Path| folder.file_name()?.to_str()?.parse::<u64>().ok();
+    let entries = version_folder.parent().and_then(|folder| folder.read_dir().ok());
+    let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+    let has_several = paths.filter(|path| path.is_dir() && number(path).is_some()).count() > 1;
+    match parameter {
+        Some(version) if has_several => Err(Error::invalid(format!(
+            "each of the model's version folders would stand for version {version}; keep one folder, or drop the parameter 'version'"
+        ))),
+        Some(version) => Ok(version.parse().ok()),
+        None => Ok(number(version_folder).filter(|_| has_several)),
     }
 }

@@ -120,6 +120,7 @@ impl Worker {
             outbox: None,
             is_relayed,
             trace,
+            ..Request::default()
         };
         self.sequences.note(gateway, &entry.model, &request);
         let responses = entry.model.submit(request);

@@ -231,6 +231,7 @@ impl<'a> Run<'a> {
             outbox: (!model.is_decoupled()).then(|| Arc::new(InPlace) as _),
             is_relayed: false,
             trace: trace.clone(),
+            ..Request::default()
         };
         if let Some(sequence) = sequence {
             let is_moved = |turn: &Turn| Some(&turn.sequence().id) != sequence.id.as_ref();

@@ -17,10 +17,18 @@ const MAX_REPEATED_BYTES: usize = 1 << 20;
 const OTHER_NAMES: [(&str, &str); 3] =
     [("stop", "stop_words"), ("seed", "random_seed"), ("min_tokens", "min_length")];
 
+/// The options that a model may have its own defaults for. Only the server that runs it knows them.
+pub const MODEL_DEFAULTS: [&str; 5] =
+    ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
+
 pub struct Dialect<'a> {
     pub model: &'a Model,
     pub language: &'a Language,
     pub sampling: &'a Sampling,
+    /// Those of [`MODEL_DEFAULTS`] that the caller left out.
+    pub left_out: &'a [&'static str],
+    /// Whether an answer may go on to the model's own limit.
+    pub is_unlimited: bool,
     pub stream: bool,
 }
 
@@ -32,10 +40,14 @@ impl Dialect<'_> {
 
     /// One for each prompt, or else one for each choice of each.
     pub fn requests(&self, prompts: &[Prompt], unknown: &Unknown) -> Result<Vec<Request>, Fault> {
-        let (is_ours, options) = (
-            Self::is_ours(self.model),
-            serde_json::to_string(self.sampling).expect("integers serve as keys"),
-        );
+        let is_ours = Self::is_ours(self.model);
+        let mut options = to_map(self.sampling);
+        options.retain(|name, _| !self.left_out.contains(&name.as_str()));
+        options.insert("use_model_max_tokens".to_owned(), self.is_unlimited.into());
+        // The token that ends a turn is no part of the text, so OpenAI does not list it.
+        let omits_end = !self.sampling.include_stop_str_in_output;
+        options.insert("omit_end_logprob".to_owned(), omits_end.into());
+        let options = Value::from(options).to_string();
         let count = prompts.len() * if is_ours { 1 } else { self.sampling.n };
         if count > 1 && count * options.len() > MAX_REPEATED_BYTES {
             return Err(Fault::from(Error::invalid(format!(
@@ -81,7 +93,10 @@ impl Dialect<'_> {
         )?;
         let mut request = self.with_flags()?;
         request.inputs.extend([Named { name: "input_ids".into(), tensor: ids }, options]);
-        self.set(&mut request, "max_tokens", &prompt.max_tokens.into()).map(|_| request)
+        if !self.is_unlimited {
+            self.set(&mut request, "max_tokens", &prompt.max_tokens.into())?;
+        }
+        Ok(request)
     }
 
     fn with_text(&self, prompt: &Prompt, choice: usize, unknown: &Unknown) -> Result<Request> {
@@ -91,10 +106,11 @@ impl Dialect<'_> {
             self.sampling.seed.map(|seed| seed.wrapping_add(choice as u64) & i64::MAX as u64);
         let options =
             Sampling { n: 1, seed, max_tokens: Some(prompt.max_tokens), ..self.sampling.clone() };
-        // The other server's defaults are ours, but for these.
-        let (usual, is_needed) = (to_map(&Sampling::default()), |name: &str| name == "temperature");
+        let usual = to_map(&Sampling::default());
+        let is_given =
+            |name: &str| MODEL_DEFAULTS.contains(&name) && !self.left_out.contains(&name);
         let mut options = to_map(&options);
-        options.retain(|name, value| is_needed(name) || usual.get(name) != Some(value));
+        options.retain(|name, value| is_given(name) || usual.get(name) != Some(value));
         if self.set(
             &mut request,
             "sampling_parameters",

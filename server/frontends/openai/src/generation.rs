@@ -94,8 +94,10 @@ impl Generation {
         let (prompts, is_ours) =
             (Vec::from_iter(prompts.into_iter().map(Arc::new)), Dialect::is_ours(&speaker.model));
         let each = choices / requests.len();
-        for (first_index, request) in (0..).step_by(each).zip(requests) {
-            let mut responses = speaker.model.submit(Request { tenant, ..request });
+        for (first_index, mut request) in (0..).step_by(each).zip(requests) {
+            speaker.model.signature().sort_inputs(&mut request.inputs);
+            let mut responses =
+                speaker.model.submit(Request { tenant, is_from_connector: true, ..request });
             let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(Event::End(Err(error))) => return Err(error),
                 Poll::Ready(event) => Some(event),
@@ -163,7 +165,7 @@ impl Generation {
                 continue;
             };
             *pieces = parser.read(&std::mem::take(text), finish_reason.is_some());
-            if parser.has_called() && *finish_reason == Some("stop") {
+            if *finish_reason == Some("stop") && parser.has_whole_calls() {
                 *finish_reason = Some("tool_calls");
             }
         }
@@ -255,7 +257,7 @@ impl Generation {
         let texts = strings::elements(&texts).chain(std::iter::repeat(&[][..]));
         let choices = texts.zip(reasons).zip(&mut call.finished);
         for (index, ((text, reason), finished)) in (call.first_index..).zip(choices) {
-            let mut scores = scores
+            let scores = scores
                 .next()
                 .zip(top)
                 .map_or(Ok(Vec::new()), |(json, top)| Scored::read_all(json, top))?;
@@ -264,11 +266,6 @@ impl Generation {
             if std::mem::replace(finished, finish_reason.is_some()) {
                 continue;
             }
-            // The token that ends a turn is no part of the text, so OpenAI does not list it.
-            let ends = self.language.end_tokens.iter().chain(&self.sampling.stop_token_ids);
-            let is_hidden =
-                finish_reason == Some("stop") && !self.sampling.include_stop_str_in_output;
-            scores.pop_if(|last| is_hidden && ends.clone().any(|&end| end == last.token));
             let text = format!("{}{}", opening.text, String::from_utf8_lossy(text));
             let scores = [opening.scores.clone(), scores].concat();
             deltas.push(Delta {

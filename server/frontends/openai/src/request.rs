@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::{
     Shared,
-    dialect::Dialect,
-    messages,
+    dialect::{Dialect, MODEL_DEFAULTS},
+    messages::{ChatPrompt, Conversation},
     models::{self, Speaker},
     parser::THINK,
     tools::{self, Format, Outline, Reasoning, Tools},
@@ -68,6 +68,12 @@ pub struct Prompt {
     pub echo: String,
 }
 
+enum Given {
+    Chat(ChatPrompt),
+    /// A completion's text or token ids, in which the caller may write control tokens.
+    Raw(Value),
+}
+
 pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, Fault> {
     let speaker = models::named(shared, fields)?;
     speaker.model.check_load()?;
@@ -79,20 +85,31 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     let include_usage = include_usage(shared, fields, stream)?;
     refuse_what_we_lack(fields)?;
     let (mut constraint, mut outline) = (tools::read_constraint(fields)?, None);
+    let is_left_out = |name: &&str| fields.peek(name).is_none();
+    let left_out = Vec::from_iter(MODEL_DEFAULTS.into_iter().filter(is_left_out));
     let mut sampling = sampling(kind, fields, language, echoes)?;
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(kind == Kind::Completion);
     let (field, usual, given) = match kind {
         Kind::Chat => {
             let prompt;
-            (prompt, outline) = chat(shared, &speaker, fields, &mut constraint)?;
-            ("messages", None, vec![prompt.into()])
+            (prompt, outline) =
+                chat(shared, &speaker, fields, &mut constraint, add_special_tokens)?;
+            ("messages", None, vec![Given::Chat(prompt)])
         }
-        Kind::Completion => ("prompt", Some(USUAL_MAX_TOKENS), split_prompts(fields)?),
+        Kind::Completion => (
+            "prompt",
+            Some(USUAL_MAX_TOKENS),
+            split_prompts(fields)?.into_iter().map(Given::Raw).collect(),
+        ),
     };
     if let Some((field, _)) = constraint.as_ref().filter(|_| !Dialect::is_ours(&speaker.model)) {
+        let advice = match field.as_str() {
+            "tools" => "leave out 'strict' and 'tool_choice'",
+            _ => "leave it out",
+        };
         let fault = Fault::new(
             field,
-            "cannot be enforced for a model on another kind of server; leave it out",
+            format_args!("cannot be enforced for a model on another kind of server; {advice}"),
         );
         return Err(Fault { code: Some("unsupported_parameter"), ..fault });
     }
@@ -108,11 +125,16 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         );
         return Err(Fault::new(field, problem));
     }
-    let prompt = |given: Value| {
+    let prompt = |given: Given| {
         let (tokens, text) = match given {
-            Value::String(text) => (language.encode(field, &text, add_special_tokens)?, Some(text)),
-            Value::Array(ids) => (Fields::read_tokens(field, &ids, language.vocabulary)?, None),
-            other => return Err(Fault::mismatch(field, PROMPT_FORMS, &other)),
+            Given::Chat(ChatPrompt { tokens, text, .. }) => (tokens, Some(text)),
+            Given::Raw(Value::String(text)) => {
+                (language.encode(field, &text, add_special_tokens)?, Some(text))
+            }
+            Given::Raw(Value::Array(ids)) => {
+                (Fields::read_tokens(field, &ids, language.vocabulary)?, None)
+            }
+            Given::Raw(other) => return Err(Fault::mismatch(field, PROMPT_FORMS, &other)),
         };
         let max_tokens = language.limit(field, &tokens, &sampling, usual)?;
         let echo = match &text {
@@ -127,7 +149,14 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         prompts.iter().map(|one| sampling.logprob_count(one.tokens.len(), one.max_tokens)).sum(),
     )?;
     shared.unknown.report(fields);
-    let dialect = Dialect { model: &speaker.model, language, sampling: &sampling, stream };
+    let dialect = Dialect {
+        model: &speaker.model,
+        language,
+        sampling: &sampling,
+        left_out: &left_out,
+        is_unlimited: sampling.max_tokens.or(usual).is_none(),
+        stream,
+    };
     let requests = dialect.requests(&prompts, &shared.unknown)?;
     Ok(Asked {
         kind,
@@ -148,24 +177,26 @@ fn chat(
     speaker: &Speaker,
     fields: &mut Fields,
     constraint: &mut Option<(String, Constraint)>,
-) -> Result<(String, Option<Outline>), Fault> {
-    let mut tools = Tools::read(fields)?;
-    let messages::Rendered { prompt, format, reasoning } =
-        messages::render(shared, speaker, fields)?;
+    add_special_tokens: bool,
+) -> Result<(ChatPrompt, Option<Outline>), Fault> {
+    let tools = Tools::read(fields)?;
+    let prompt = Conversation::read(shared, speaker, fields)?
+        .into_prompt(add_special_tokens, |text| speaker.language.check_size("messages", text))?;
+    if prompt.has_escapes && !Dialect::is_ours(&speaker.model) {
+        return Err(Fault::new(
+            "messages",
+            "spells out one of the model's control tokens, which a model on another kind of server would obey; take it out",
+        ));
+    }
+    let ChatPrompt { format, reasoning, .. } = prompt;
     let format =
         format.or(tools.is_forced.then_some(Format::Plain)).filter(|_| !tools.functions.is_empty());
-    let warn = |finding| shared.unknown.warn(format!("model '{}' {finding}", speaker.model.name()));
     if format.is_none() && !tools.functions.is_empty() {
-        warn(
-            "has no format for calls that we know, so it calls a tool only where 'tool_choice' forces it",
-        );
-    } else if !Dialect::is_ours(&speaker.model)
-        && tools.functions.iter().any(|function| function.is_strict)
-    {
-        warn("is on another kind of server, so a tool's 'strict' has no effect");
-        tools.functions.iter_mut().for_each(|function| function.is_strict = false);
+        shared.unknown.warn(format!(
+            "model '{}' has no format for calls that we know, so it calls a tool only where 'tool_choice' forces it",
+            speaker.model.name()
+        ));
     }
-    tools.is_narrowed &= Dialect::is_ours(&speaker.model);
     let names = tools.functions.iter().map(|function| function.name.clone()).collect();
     let is_single = tools.is_single;
     let mut outline = Outline { format, names, is_single, is_either: false, reasoning };

@@ -3,7 +3,7 @@
 use despina_text::{Fault, Fields, Language, Token};
 use serde_json::{Value, json};
 
-use crate::{Shared, messages, models};
+use crate::{Shared, messages::Conversation, models};
 
 /// Tokenising takes about two hundred times the text's size in memory.
 const MAX_TEXT_BYTES: usize = 2 << 20;
@@ -11,7 +11,7 @@ const MAX_TEXT_BYTES: usize = 2 << 20;
 /// It takes a whole chat request, so the fields that are about sampling go unremarked.
 pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
     let speaker = models::named_or_only(shared, fields)?;
-    Ok(json!({"prompt": messages::render(shared, &speaker, fields)?.prompt}))
+    Ok(json!({"prompt": Conversation::read(shared, &speaker, fields)?.apply_template()?}))
 }
 
 /// Takes vLLM's names, and llama-server's.
@@ -21,20 +21,24 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
     fields.alias("content", "prompt");
     fields.alias("add_special", "add_special_tokens");
     let is_chat = fields.peek("messages").is_some();
-    let text = match is_chat {
-        true => messages::render(shared, &speaker, fields)?.prompt,
-        false => fields
-            .text("prompt")?
-            .ok_or_else(|| Fault::new("prompt", "is required, or 'messages' in its place"))?,
+    let field = if is_chat { "messages" } else { "prompt" };
+    let check_size = |text: &str| match text.len() {
+        ..=MAX_TEXT_BYTES => Ok(()),
+        size => Err(Fault::new(
+            field,
+            format_args!("has {size} bytes, over the limit of {MAX_TEXT_BYTES}; send it in parts"),
+        )),
     };
-    if text.len() > MAX_TEXT_BYTES {
-        let problem = format!(
-            "has {} bytes, over the limit of {MAX_TEXT_BYTES}; send it in parts",
-            text.len()
-        );
-        return Err(Fault::new(if is_chat { "messages" } else { "prompt" }, problem));
-    }
-    let tokens = tokenizer.encode(&text, fields.flag("add_special_tokens")?.unwrap_or(!is_chat))?;
+    let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(!is_chat);
+    let tokens = if is_chat {
+        let conversation = Conversation::read(shared, &speaker, fields)?;
+        conversation.into_prompt(add_special_tokens, check_size)?.tokens
+    } else {
+        let missing = || Fault::new("prompt", "is required, or 'messages' in its place");
+        let text = fields.text("prompt")?.ok_or_else(missing)?;
+        check_size(&text)?;
+        tokenizer.encode(&text, add_special_tokens)?
+    };
     let mut answer = json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens});
     if fields.flag("return_token_strs")? == Some(true) {
         let spell = |&token: &Token| crate::logprobs::spell(tokenizer.piece(token), "");

@@ -4,37 +4,40 @@ use std::fmt::Write;
 
 use minijinja::{
     Error, Value,
-    value::{Kwargs, ValueKind},
+    value::{Rest, ValueKind, ValueOrKwargs},
 };
 
-use super::{MAX_PROMPT_BYTES, python::invalid};
+use super::{
+    MAX_PROMPT_BYTES,
+    arguments::bind,
+    printing::{float, to_text},
+    python::invalid,
+};
 
 const MAX_DEPTH: usize = 200;
 
-pub fn tojson(value: &Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
-    let indent = options.get::<Option<Value>>("indent")?.filter(|indent| !indent.is_none());
-    let indent = indent.map(|indent| match indent.as_usize() {
-        Some(spaces) => " ".repeat(spaces.min(256)),
-        None => indent.to_string(),
-    });
-    let [comma, colon] = match options.get::<Option<Vec<String>>>("separators")? {
-        Some(given) => {
-            given.try_into().map_err(|_| invalid("separators takes two strings".into()))?
-        }
+pub fn tojson(value: &Value, given: Rest<ValueOrKwargs>) -> Result<String, Error> {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(&given.into_values(), ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent =
+        indent.0.filter(|indent| !indent.is_none()).map(|indent| match indent.as_usize() {
+            Some(spaces) => " ".repeat(spaces.min(256)),
+            None => indent.to_string(),
+        });
+    let [comma, colon] = match separators.0.filter(|given| !given.is_none()) {
+        Some(given) => Vec::from_iter(given.try_iter()?.map(|it| it.to_string()))
+            .try_into()
+            .map_err(|_| invalid("separators takes two strings".into()))?,
         None => [if indent.is_some() { "," } else { ", " }, ": "].map(str::to_owned),
     };
     let mut writer = Writer {
         json: String::new(),
-        ensure_ascii: options
-            .get::<Option<bool>>("ensure_ascii")?
-            .or(ensure_ascii)
-            .unwrap_or(false),
-        sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),
+        ensure_ascii: ensure_ascii.is_true(),
+        sort_keys: sort_keys.is_true(),
         indent,
         comma,
         colon,
     };
-    options.assert_all_used()?;
     writer.value(value, 0)?;
     Ok(writer.json)
 }
@@ -57,7 +60,9 @@ impl Writer {
             ValueKind::None => self.json += "null",
             ValueKind::Bool => self.json += if value.is_true() { "true" } else { "false" },
             ValueKind::Number if value.is_integer() => self.json += &value.to_string(),
-            ValueKind::Number => self.json += &float(f64::try_from(value.clone())?),
+            ValueKind::Number => {
+                self.json += &float(f64::try_from(value.clone())?).replace("inf", "Infinity")
+            }
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
             ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.members(value, depth)?,
             kind => return Err(invalid(format!("{kind} cannot be written as JSON"))),
@@ -78,7 +83,11 @@ impl Writer {
             }
             self.new_line(depth + 1);
             if is_map {
-                self.string(&member.to_string());
+                self.string(&match member.kind() {
+                    ValueKind::None => "null".to_owned(),
+                    ValueKind::Bool => member.is_true().to_string(),
+                    _ => to_text(member),
+                });
                 self.json += &self.colon;
             }
             self.value(&if is_map { value.get_item(member)? } else { member.clone() }, depth + 1)?;
@@ -107,17 +116,5 @@ impl Writer {
                 }
             }
         }
-    }
-}
-
-/// Python changes to an exponent where Rust's `Debug` does, but gives it a sign and two digits.
-fn float(value: f64) -> String {
-    let text = format!("{value:?}");
-    match text
-        .split_once('e')
-        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-    {
-        Some((digits, power)) => format!("{digits}e{power:+03}"),
-        None => text.replace("inf", "Infinity"),
     }
 }

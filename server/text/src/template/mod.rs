@@ -1,9 +1,14 @@
 //! Chat templates, rendered as `transformers` renders them.
 
+mod arguments;
+mod filters;
 mod json;
+mod printing;
 mod python;
+mod rewrite;
+mod strings;
 
-use std::{collections::BTreeMap, io};
+use std::{collections::BTreeMap, io, sync::LazyLock};
 
 use despina_tensor::{Error, Result};
 use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
@@ -12,6 +17,8 @@ use serde_json::{Map, Value};
 /// Instructions. Long conversations with many tools take a few hundred thousand.
 const FUEL: u64 = 5_000_000;
 pub const MAX_PROMPT_BYTES: usize = 32 << 20;
+
+static ENVIRONMENT: LazyLock<Environment<'static>> = LazyLock::new(environment);
 
 #[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
 pub struct Templates {
@@ -30,18 +37,19 @@ impl Templates {
 
 /// Whether a template can be parsed.
 pub fn check(source: &str) -> Result<()> {
-    environment().template_from_str(&adapt(source)).map(drop).map_err(explain)
+    ENVIRONMENT.template_from_str(&adapt(source)).map(drop).map_err(explain)
 }
 
 /// Bounds the steps and the output. It cannot bound the memory of a template that means harm.
 pub fn render(source: &str, variables: &Map<String, Value>) -> Result<String> {
-    let (environment, source, mut output) = (environment(), adapt(source), Bounded(Vec::new()));
-    let template = environment.template_from_str(&source).map_err(explain)?;
+    let source = adapt(source);
+    let mut output = Bounded(Vec::new());
+    let template = ENVIRONMENT.template_from_str(&source).map_err(explain)?;
     template.render_captured_to(Serde(variables), &mut output).map_err(explain)?;
     Ok(String::from_utf8_lossy(&output.0).into_owned())
 }
 
-fn environment<'a>() -> Environment<'a> {
+fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
     let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
     environment.set_syntax(syntax.expect("the delimiters are the usual ones"));
@@ -51,19 +59,9 @@ fn environment<'a>() -> Environment<'a> {
     environment
 }
 
-/// Jinja reads any line end as `\n`. `{% generation %}` marks text for training, and does nothing.
+/// An editor's byte order mark is no part of a template.
 fn adapt(source: &str) -> String {
-    let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let tag = |rest: &str| {
-        let inside =
-            rest.split_once("%}").map(|(inside, _)| inside.trim_matches(['-', '+']).trim());
-        match inside {
-            Some(name @ "generation") => rest.replacen(name, "if true", 1),
-            Some(name @ "endgeneration") => rest.replacen(name, "endif", 1),
-            _ => rest.to_owned(),
-        }
-    };
-    source.split("{%").map(tag).collect::<Vec<_>>().join("{%")
+    rewrite::rewrite(source.trim_start_matches('\u{feff}'), ENVIRONMENT.syntax().clone())
 }
 
 fn explain(error: minijinja::Error) -> Error {

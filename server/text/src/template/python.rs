@@ -2,14 +2,20 @@
 
 use std::fmt;
 
-use minijinja::{
-    Environment, Error, ErrorKind, State, Value,
-    value::{ValueKind, from_args},
-};
+use minijinja::{Environment, Error, ErrorKind, State, Value, value::ValueKind};
+
+use super::{arguments::bind, filters, printing, strings};
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
-    environment.add_filter("tojson", super::json::tojson);
+    environment.set_formatter(|output, _, value| {
+        let outcome = match value.as_str() {
+            Some(text) => output.write_str(text),
+            None => output.write_str(&printing::to_text(value)),
+        };
+        outcome.map_err(Error::from)
+    });
+    filters::install(environment);
     environment.add_function("raise_exception", |message: String| {
         Err::<Value, _>(invalid(message).with_source(Raised))
     });
@@ -25,17 +31,6 @@ pub fn install(environment: &mut Environment<'_>) {
         matches!(value.kind(), Undefined | Text | Seq | Map) || value.len().is_some()
     });
     environment.add_test("number", |value: Value| matches!(value.kind(), Number | Bool));
-    for name in ["length", "count"] {
-        environment.add_filter(name, |value: Value| match value.len() {
-            None if value.is_undefined() => Ok(0),
-            None if value.kind() == Iterable => Ok(value.try_iter()?.count()),
-            length => length.ok_or_else(|| invalid(format!("{} has no length", value.kind()))),
-        });
-    }
-    environment.add_filter("items", |value: Value| match value.is_undefined() {
-        true => Ok(Value::from(Vec::<Value>::new())),
-        false => minijinja::filters::items(&value),
-    });
 }
 
 pub fn is_raised(error: &Error) -> bool {
@@ -58,40 +53,24 @@ impl fmt::Display for Raised {
 impl std::error::Error for Raised {}
 
 fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
-    let text_argument = || from_args::<(&str,)>(args).map(|(text,)| text);
-    // Python counts characters, and the library bytes.
-    let position = |text: &str, at: Option<usize>| at.map(|at| text[..at].chars().count() as i64);
-    Ok(match (value.as_str(), name) {
-        (Some(text), "removeprefix") => text.strip_prefix(text_argument()?).unwrap_or(text).into(),
-        (Some(text), "removesuffix") => text.strip_suffix(text_argument()?).unwrap_or(text).into(),
-        (Some(text), "find" | "rfind" | "index" | "rindex") if args.len() == 1 => {
-            let part = text_argument()?;
-            match position(
-                text,
-                if name.starts_with('r') { text.rfind(part) } else { text.find(part) },
-            ) {
-                None if name.ends_with("index") => {
-                    return Err(invalid("substring not found".into()));
-                }
-                found => found.unwrap_or(-1).into(),
-            }
+    if let Some(text) = value.as_str()
+        && let Some(outcome) = strings::method(text, name, args)?
+    {
+        return Ok(outcome);
+    }
+    match (value.kind(), name) {
+        // A template cannot change either, so a copy is the same.
+        (ValueKind::Seq | ValueKind::Map, "copy") => Ok(value.clone()),
+        (ValueKind::Seq, "index") => {
+            let [wanted, start, end] = bind(args, ["value", "start", "stop"])?;
+            let window = strings::window(value.len().unwrap_or(0), &start, &end)?;
+            let (start, end) = window.unwrap_or_default();
+            let mut items = value.try_iter()?.enumerate().take(end).skip(start);
+            let found = items.find(|(_, item)| Some(item) == wanted.0.as_ref());
+            found
+                .map(|(at, _)| at.into())
+                .ok_or_else(|| invalid("it is not in the list".to_owned()))
         }
-        (Some(text), "partition") => {
-            let part = text_argument()?;
-            let parts = text.split_once(part).map_or([text, "", ""], |(a, b)| [a, part, b]);
-            parts.into_iter().map(Value::from).collect()
-        }
-        (Some(text), "rpartition") => {
-            let part = text_argument()?;
-            let parts = text.rsplit_once(part).map_or(["", "", text], |(a, b)| [a, part, b]);
-            parts.into_iter().map(Value::from).collect()
-        }
-        (Some(text), "rsplit") => {
-            let (separator, limit): (&str, Option<i64>) = from_args(args)?;
-            let count = limit.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(text.len());
-            let parts: Vec<_> = text.rsplitn(count + 1, separator).collect();
-            parts.into_iter().rev().map(Value::from).collect()
-        }
-        _ => return minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
-    })
+        _ => minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args),
+    }
 }

@@ -19,8 +19,8 @@ pub trait Lexicon: Send + Sync {
 }
 
 /// A text that already has the opening token does not get it twice.
-pub fn encode_framed(lexicon: &dyn Lexicon, text: &str) -> Result<Vec<Token>> {
-    let (tokens, [opening, closing]) = (lexicon.encode(text)?, lexicon.frame());
+pub fn framed(lexicon: &dyn Lexicon, tokens: Vec<Token>) -> Vec<Token> {
+    let [opening, closing] = lexicon.frame();
     let opening = opening.filter(|opening| tokens.first() != Some(opening));
-    Ok(opening.into_iter().chain(tokens).chain(closing).collect())
+    opening.into_iter().chain(tokens).chain(closing).collect()
 }

@@ -1,26 +1,30 @@
 //! Text to tokens, and each token's bytes.
 
+mod escape;
 mod frame;
 mod gguf;
 mod lexicon;
+mod markers;
 mod pieces;
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use despina_tensor::{Error, Result};
 
 pub(crate) use self::frame::Frame;
-use self::pieces::Pieces;
-pub use self::{gguf::GgufVocabulary, lexicon::Lexicon};
+pub use self::{escape::Escaper, gguf::GgufVocabulary, lexicon::Lexicon};
+use self::{markers::Markers, pieces::Pieces};
 use crate::Token;
 
 #[derive(Clone)]
 pub struct Tokenizer {
     rules: Arc<Rules>,
     pieces: Arc<Pieces>,
+    /// Made for the first chat.
+    markers: Arc<OnceLock<Markers>>,
 }
 
 enum Rules {
@@ -33,7 +37,11 @@ impl Tokenizer {
     pub fn from_json(json: &[u8]) -> Result<Self> {
         let mut inner = contain(|| tokenizers::Tokenizer::from_bytes(json))?;
         contain(|| inner.with_padding(None).with_truncation(None).map(drop))?;
-        Ok(Self { pieces: Pieces::of(&inner)?.into(), rules: Rules::Json(Box::new(inner)).into() })
+        Ok(Self {
+            pieces: Pieces::of(&inner)?.into(),
+            rules: Rules::Json(Box::new(inner)).into(),
+            markers: Arc::default(),
+        })
     }
 
     pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
@@ -44,6 +52,7 @@ impl Tokenizer {
         Self {
             pieces: Pieces::listed(lexicon.pieces()).into(),
             rules: Rules::Lexicon(lexicon).into(),
+            markers: Arc::default(),
         }
     }
 
@@ -61,16 +70,12 @@ impl Tokenizer {
         let inner = match &*self.rules {
             Rules::Json(inner) => inner,
             Rules::Lexicon(rules) if add_special_tokens => {
-                return lexicon::encode_framed(&**rules, text);
+                return Ok(lexicon::framed(&**rules, rules.encode(text)?));
             }
             Rules::Lexicon(rules) => return rules.encode(text),
         };
         let encoding = contain(|| inner.encode_fast(text, add_special_tokens))?;
-        let is_doubled = matches!(
-            (encoding.get_ids(), encoding.get_special_tokens_mask()),
-            ([first, second, ..], [1, 0, ..]) if first == second
-        );
-        Ok(encoding.get_ids()[usize::from(is_doubled)..].to_vec())
+        Ok(without_doubled_opening(&encoding))
     }
 
     pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> Result<String> {
@@ -115,6 +120,14 @@ impl Tokenizer {
     pub fn longest_piece(&self) -> usize {
         self.pieces.longest
     }
+}
+
+fn without_doubled_opening(encoding: &tokenizers::Encoding) -> Vec<Token> {
+    let is_doubled = matches!(
+        (encoding.get_ids(), encoding.get_special_tokens_mask()),
+        ([first, second, ..], [1, 0, ..]) if first == second
+    );
+    encoding.get_ids()[usize::from(is_doubled)..].to_vec()
 }
 
 /// The library panics on some files that it should refuse.

@@ -54,6 +54,8 @@ pub struct Parser {
     /// Whether leading whitespace is being dropped.
     trims: bool,
     calls: usize,
+    /// Of each call that is passed on, so far.
+    arguments: Vec<String>,
     pieces: Vec<Piece>,
 }
 
@@ -83,12 +85,18 @@ impl Parser {
             held: String::new(),
             trims,
             calls: 0,
+            arguments: Vec::new(),
             pieces: Vec::new(),
         }
     }
 
-    pub fn has_called(&self) -> bool {
-        self.calls > 0
+    /// Whether there are calls, and the model has written the arguments of each to their end.
+    pub fn has_whole_calls(&self) -> bool {
+        !self.arguments.is_empty()
+            && self
+                .arguments
+                .iter()
+                .all(|text| serde_json::from_str::<serde_json::Value>(text).is_ok())
     }
 
     /// Gives what is now certain. With `is_last`, that is everything.
@@ -186,6 +194,8 @@ impl Parser {
         if let Some(index) = self.calls.checked_sub(1).filter(|&index| index == 0 || !is_single) {
             let id = || format.map(Format::new_id).unwrap_or_default();
             self.pieces.extend(name.map(|name| Piece::Call { index, id: id(), name }));
+            self.arguments.resize(index + 1, String::new());
+            self.arguments[index] += &arguments;
             if !arguments.is_empty() {
                 append(&mut self.pieces, Piece::Arguments { index, text: arguments });
             }

@@ -160,7 +160,10 @@ impl Answer {
             let tokens = self.generation.language.tokenizer.encode(&item.text, false);
             self.reasoning_tokens += tokens.map_or(0, |tokens| tokens.len());
         }
-        let json = item.to_json(status);
+        // A stop string may end a call in the middle of its arguments.
+        let is_cut = matches!(item.kind, Kind::Call { .. })
+            && serde_json::from_str::<Value>(&item.text).is_err();
+        let json = item.to_json(if is_cut { "incomplete" } else { status });
         self.emit("output_item.done", json!({"output_index": self.done.len(), "item": json}));
         self.done.push(json);
     }

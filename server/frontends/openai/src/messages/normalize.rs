@@ -1,0 +1,110 @@
+//! Checks a request's messages, and puts them in the form that templates are written for.
+
+use despina_tensor::Quoted;
+use despina_text::Fault;
+use serde_json::{Map, Value, json};
+
+const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
+
+pub fn normalize(path: &str, message: Value, knows_developer: bool) -> Result<Value, Fault> {
+    let Value::Object(mut message) = message else {
+        return Err(Fault::mismatch(path, "an object", &message));
+    };
+    // Templates ask whether a key is there, and clients send every key, if only as null.
+    message.retain(|key, value| {
+        key == "content" || !(value.is_null() || (key == "tool_calls" && *value == json!([])))
+    });
+    let mut message = Value::Object(message);
+    let role = ROLES.into_iter().find(|role| message["role"] == *role).ok_or_else(|| {
+        Fault::mismatch(
+            &format!("{path}.role"),
+            format_args!("one of {}", ROLES.join(", ")),
+            &message["role"],
+        )
+    })?;
+    if role == "developer" && !knows_developer {
+        message["role"] = "system".into();
+    }
+    let content = format!("{path}.content");
+    match message.get_mut("content") {
+        Some(Value::String(_)) => {}
+        Some(Value::Array(parts)) => message["content"] = join(&content, parts)?.into(),
+        None | Some(Value::Null) if role == "assistant" || role == "function" => {}
+        other => {
+            let given = other.map_or(&Value::Null, |other| other);
+            return Err(Fault::mismatch(&content, "a string or an array of parts", given));
+        }
+    }
+    match message.get_mut("tool_calls") {
+        Some(Value::Array(calls)) => {
+            for (at, call) in calls.iter_mut().enumerate() {
+                parse_arguments(&format!("{path}.tool_calls[{at}]"), call)?;
+            }
+        }
+        Some(other) => {
+            return Err(Fault::mismatch(&format!("{path}.tool_calls"), "an array", other));
+        }
+        None => {}
+    }
+    Ok(message)
+}
+
+fn join(path: &str, parts: &[Value]) -> Result<String, Fault> {
+    let mut texts = Vec::new();
+    for (at, part) in parts.iter().enumerate() {
+        let path = format!("{path}[{at}]");
+        texts.push(match part["type"].as_str() {
+            Some(kind @ ("text" | "refusal")) => part[kind].as_str().ok_or_else(|| {
+                Fault::mismatch(&format!("{path}.{kind}"), "a string", &part[kind])
+            })?,
+            Some(kind) => {
+                let problem = format_args!(
+                    "has type {}, but this model takes only 'text' parts",
+                    Quoted(kind)
+                );
+                return Err(Fault::new(&path, problem));
+            }
+            None => part
+                .as_str()
+                .ok_or_else(|| Fault::mismatch(&path, "an object with a 'type'", part))?,
+        });
+    }
+    Ok(texts.join("\n"))
+}
+
+/// Arguments that are not JSON stay a string, so that one bad turn does not end a conversation.
+fn parse_arguments(path: &str, call: &mut Value) -> Result<(), Fault> {
+    if !call.is_object() {
+        return Err(Fault::mismatch(path, "an object", call));
+    }
+    if let Some(arguments) = call.pointer_mut("/function/arguments")
+        && let Some(text) = arguments.as_str()
+        && let Ok(parsed @ Value::Object(_)) =
+            serde_json::from_str(if text.trim().is_empty() { "{}" } else { text })
+    {
+        *arguments = parsed;
+    }
+    Ok(())
+}
+
+/// Replaces what the API allows and many templates fail on. Gives whether there was any.
+pub fn simplify(variables: &mut Map<String, Value>, shows_calls: bool) -> bool {
+    let mut changed = false;
+    for message in variables["messages"].as_array_mut().into_iter().flatten() {
+        if message["content"].is_null() {
+            // A model that sees an empty turn of its own goes on to give another.
+            let calls =
+                message["tool_calls"].as_array().filter(|_| !shows_calls).into_iter().flatten();
+            let text = Vec::from_iter(calls.map(|call| call["function"].to_string())).join("\n");
+            (message["content"], changed) = (text.into(), true);
+        }
+        let calls =
+            message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if !arguments.is_object() {
+                (*arguments, changed) = (json!({"arguments": arguments.take()}), true);
+            }
+        }
+    }
+    changed
+}

@@ -1,0 +1,109 @@
+//! Rewrites a template's source where minijinja has no hook for what Jinja does.
+//!
+//! `a % b` becomes `(a)|percent(b)`, which also formats strings. Each side of `~` goes through
+//! `string`, so that it prints as in Python. `{% generation %}` marks text for training, and becomes
+//! a condition that always holds. No line moves, so errors still name the right one.
+
+use std::ops::Range;
+
+use minijinja::{
+    machinery::{Token, tokenize},
+    syntax::SyntaxConfig,
+};
+
+/// The words that end an operand.
+const KEYWORDS: [&str; 7] = ["and", "or", "not", "in", "if", "else", "recursive"];
+
+/// A run of operands that are joined by nothing weaker than `*`.
+#[derive(Default)]
+struct Term {
+    start: Option<usize>,
+    follows_tilde: bool,
+    /// The right side of a `%` has begun, and its bracket is still open.
+    is_in_percent: bool,
+}
+
+#[derive(Default)]
+struct Rewriter {
+    /// Each replaces a range of the source, which may be empty.
+    edits: Vec<(Range<usize>, &'static str)>,
+    term: Term,
+    /// The terms that the open brackets are part of.
+    outer: Vec<Term>,
+}
+
+pub fn rewrite(source: &str, syntax: SyntaxConfig) -> String {
+    // Jinja reads any line end as `\n`.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let mut rewriter = Rewriter::default();
+    let mut previous = Token::BlockEnd;
+    let mut previous_end = 0;
+    // The parser reports a fault in the rest.
+    for (token, span) in tokenize(&source, false, syntax).map_while(Result::ok) {
+        let range = span.start_offset as usize..span.end_offset as usize;
+        rewriter.read(&token, range.clone(), &previous, previous_end);
+        previous = token;
+        previous_end = range.end;
+    }
+    let mut edits = rewriter.edits;
+    edits.sort_by_key(|(range, _)| (range.start, range.end));
+    let mut rewritten = String::new();
+    let mut copied = 0;
+    for (range, text) in edits {
+        rewritten.extend([&source[copied..range.start], text]);
+        copied = range.end;
+    }
+    rewritten + &source[copied..]
+}
+
+impl Rewriter {
+    fn read(&mut self, token: &Token<'_>, range: Range<usize>, previous: &Token<'_>, end: usize) {
+        use Token::*;
+        let is_name = matches!(previous, Dot | Pipe | Ident("is"));
+        let is_sign =
+            self.term.start.is_none() || matches!(previous, Mul | Div | FloorDiv | Mod | Pow);
+        match token {
+            Ident(statement) if matches!(previous, BlockStart) => match *statement {
+                "generation" => self.edits.push((range, "if true")),
+                "endgeneration" => self.edits.push((range, "endif")),
+                _ => {}
+            },
+            Ident(word) if !is_name && KEYWORDS.contains(word) => self.end_term(end, false),
+            Minus if !is_sign => self.end_term(end, false),
+            Tilde => self.end_term(end, true),
+            Mul | Div | FloorDiv => self.end_percent(end),
+            Mod => {
+                self.end_percent(end);
+                if let Some(start) = self.term.start {
+                    self.edits.extend([(start..start, "("), (range, ")|percent(")]);
+                    self.term.is_in_percent = true;
+                }
+            }
+            ParenOpen | BracketOpen | BraceOpen => {
+                self.term.start.get_or_insert(range.start);
+                self.outer.push(std::mem::take(&mut self.term));
+            }
+            ParenClose | BracketClose | BraceClose => {
+                self.end_term(end, false);
+                self.term = self.outer.pop().unwrap_or_default();
+            }
+            Ident(_) | Str(_) | String(_) | Int(_) | Int128(_) | Float(_) | Minus | Pow | Dot
+            | Pipe => _ = self.term.start.get_or_insert(range.start),
+            _ => self.end_term(end, false),
+        }
+    }
+
+    fn end_percent(&mut self, end: usize) {
+        if std::mem::take(&mut self.term.is_in_percent) {
+            self.edits.push((end..end, ")"));
+        }
+    }
+
+    fn end_term(&mut self, end: usize, at_tilde: bool) {
+        self.end_percent(end);
+        if let Some(start) = self.term.start.filter(|_| at_tilde || self.term.follows_tilde) {
+            self.edits.extend([(start..start, "("), (end..end, ")|string")]);
+        }
+        self.term = Term { follows_tilde: at_tilde, ..Term::default() };
+    }
+}
