@@ -58,6 +58,7 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         retries: 0,
         cache: None,
         limiter: None,
+        hashes_files: false,
     };
     let name = Some(despina_llm::default_name(&source))
         .filter(|name| !name.is_empty() && !name.starts_with('.'));

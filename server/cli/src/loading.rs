@@ -114,6 +114,7 @@ impl LoadFlags {
             auto_complete: !self.disable_auto_complete_config,
             config_name: self.model_config_name.clone(),
             retries,
+            hashes_files: false,
         })
     }
 

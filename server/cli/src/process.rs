@@ -84,6 +84,7 @@ pub fn unsent_bytes(socket: std::os::fd::RawFd) -> usize {
 /// Skips the libraries' destructors, which would pull an engine from under a model that hangs.
 pub fn exit(success: bool) -> ! {
     let _ = io::stdout().flush();
+    despina_core::scratch::remove_all();
     // SAFETY: it takes no pointer and does not return.
     unsafe { libc::_exit(i32::from(!success)) }
 }

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
-use tempfile::TempDir;
+use crate::scratch::Scratch;
 
 /// For its threads, its config and its runtime's tables.
 pub(crate) const BASE_BYTES: usize = 256 << 10;
@@ -24,14 +24,14 @@ pub struct Alive(pub(crate) Arc<Footprint>);
 
 #[derive(Default)]
 pub(crate) struct Footprint {
-    _files: Option<Arc<TempDir>>,
+    _files: Option<Arc<Scratch>>,
     bytes: AtomicUsize,
     /// Higher for a model that was asked for later.
     recency: AtomicU64,
 }
 
 impl Alive {
-    pub(crate) fn with_files(files: Option<Arc<TempDir>>) -> Self {
+    pub(crate) fn with_files(files: Option<Arc<Scratch>>) -> Self {
         let footprint = Footprint { _files: files, bytes: 0.into(), recency: 0.into() };
         footprint.touch();
         Self(Arc::new(footprint))

@@ -10,6 +10,7 @@ use crate::{
     backend::{Alive, Health, Job, Scheduler},
     cache::Shelf,
     delivery::Delivery,
+    files::LoadedFiles,
     metrics::Metric,
     sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
@@ -29,6 +30,8 @@ pub struct Model {
     pub(crate) attachment: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) alive: Alive,
     pub(crate) cache: Option<Arc<Shelf>>,
+    /// `None` for a stand-in.
+    pub(crate) files: Option<LoadedFiles>,
 }
 
 impl Model {
@@ -136,6 +139,20 @@ impl Model {
         Arc::strong_count(self) == 1
             && !self.statistics.is_busy()
             && !self.scheduler.has_open_sequences()
+    }
+
+    /// A hash of the files that it was loaded from, with those of an ensemble's steps, and without
+    /// configs. Equal copies on two machines have the same.
+    ///
+    /// Unless the loader [hashes files](crate::repository::Loader::hashes_files), the first call reads
+    /// them all, and gives `None` if they have changed since the load. A stand-in has none.
+    pub fn content_digest(&self) -> Option<[u8; 32]> {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.files.as_ref()?.digest()?.as_bytes());
+        for step in crate::ensemble::step_models(self) {
+            hasher.update(&step.content_digest()?);
+        }
+        Some(hasher.finalize().into())
     }
 
     pub fn load_duration(&self) -> Duration {

@@ -61,6 +61,7 @@ impl Model {
             attachment,
             alive,
             cache: None,
+            files: None,
         })
     }
 

@@ -57,6 +57,7 @@ pub fn tuned_model(
         attachment: None,
         alive,
         cache: None,
+        files: None,
     }
 }
 

@@ -5,24 +5,26 @@
 
 mod address;
 mod download;
-mod scratch;
 
 use std::{
     collections::BTreeMap,
-    fmt,
+    env, fmt,
+    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use despina_core::repository::Bucket;
+use despina_core::{repository::Bucket, scratch::Scratch};
 use despina_tensor::{Error, Result};
 use object_store::{ObjectStore, path::Path};
 use parking_lot::Mutex;
-use tempfile::TempDir;
 use tokio::runtime::Handle;
 
 pub use self::address::is_url;
-use self::{address::Address, download::Manifest, scratch::Scratch};
+use self::{
+    address::Address,
+    download::{Manifest, cannot_store},
+};
 
 /// Copies that no loaded model uses are kept for the next load, up to this much.
 const MAX_SPARE_BYTES: u64 = 16 << 30;
@@ -34,7 +36,8 @@ pub struct Store {
     objects: Arc<dyn ObjectStore>,
     prefix: Path,
     runtime: Handle,
-    scratch: Scratch,
+    /// Where the copies go.
+    scratch_parent: PathBuf,
     /// With when they were asked for.
     names: Mutex<Option<(Instant, Vec<String>)>>,
     /// Each is locked while its model is downloaded.
@@ -43,7 +46,7 @@ pub struct Store {
 }
 
 struct Copy {
-    folder: Arc<TempDir>,
+    folder: Arc<Scratch>,
     manifest: Manifest,
     used: Instant,
 }
@@ -54,14 +57,13 @@ impl Store {
     /// other repositories' models from loading.
     pub fn open(url: &str, runtime: Handle, keeps_names: bool) -> Result<Self> {
         let Address { objects, prefix, scratch_variable } = Address::parse(url)?;
-        let (scratch, (names, copies)) = (Scratch::new(scratch_variable)?, Default::default());
+        let scratch_parent =
+            env::var_os(scratch_variable).map_or_else(env::temp_dir, PathBuf::from);
+        // This finds a folder that cannot be written at the start, and not at the first load.
+        Scratch::new_in(&scratch_parent).map_err(cannot_store)?;
+        let (names, copies) = Default::default();
         let url = url.trim_end_matches('/').to_owned();
-        Ok(Self { url, objects, prefix, runtime, scratch, names, copies, keeps_names })
-    }
-
-    /// Deletes every copy, for a process that is about to exit.
-    pub fn close(&self) {
-        self.scratch.remove();
+        Ok(Self { url, objects, prefix, runtime, scratch_parent, names, copies, keeps_names })
     }
 
     fn drop_spare_copies(&self) {
@@ -105,7 +107,7 @@ impl Bucket for Store {
         Ok(names)
     }
 
-    fn copy(&self, name: &str) -> Result<Arc<TempDir>> {
+    fn copy(&self, name: &str) -> Result<Arc<Scratch>> {
         let about = |error: Error| error.context(format_args!("{}/{name}", self.url));
         let slot = Arc::clone(self.copies.lock().entry(name.to_owned()).or_default());
         let mut slot = slot.lock();
@@ -118,7 +120,8 @@ impl Bucket for Store {
             copy.used = Instant::now();
             return Ok(Arc::clone(&copy.folder));
         }
-        let (began, folder) = (Instant::now(), Arc::new(self.scratch.folder()?));
+        let began = Instant::now();
+        let folder = Arc::new(Scratch::new_in(&self.scratch_parent).map_err(cannot_store)?);
         let earlier = slot.as_ref().map(|it| (&it.manifest, it.folder.path().join(name)));
         let target = folder.path().join(name);
         let fetched = manifest.download(&*self.objects, &target, earlier);

@@ -105,10 +105,14 @@ impl Runner {
 
     /// Leaves in the list the jobs that are to come again, and after an error those that are unanswered.
     fn run(&self, jobs: &mut Vec<Job>) -> Result<(), Lost> {
-        let (process, started) = (self.keeper.process().map_err(fatal)?, Instant::now());
+        let (process, started) =
+            (self.keeper.process(self.is_pinned).map_err(fatal)?, Instant::now());
         let Some(statistics) = jobs.first().map(|job| Arc::clone(job.reply.statistics())) else {
             return Ok(());
         };
+        // A batch is one tenant's, and rows that only fill a place have the default, which is the least.
+        let tenant = jobs.iter().map(|job| job.request.tenant).max().unwrap_or_default();
+        process.services.callers.lock().add(tenant);
         let (mut parcel, mut packed, mut sent) =
             (Parcel::new(&process.arena), Vec::new(), Vec::new());
         for Job { request, rows, reply } in jobs.drain(..) {
@@ -169,7 +173,7 @@ impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
         let request = Request { inputs: inputs.to_vec(), ..Request::default() };
         self.persist(|| {
-            let process = self.keeper.process().map_err(fatal)?;
+            let process = self.keeper.process(self.is_pinned).map_err(fatal)?;
             let mut parcel = Parcel::new(&process.arena);
             let packed = [parcel.request(&request, outputs).map_err(fatal)?];
             let (verdicts, frame) =

@@ -8,13 +8,13 @@ use std::{
     path::{Path, PathBuf},
     process::Command,
     sync::{Arc, Weak},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
+use despina_core::{files::Stamp, scratch::Scratch};
 use despina_tensor::{Error, Result};
 use flate2::bufread::MultiGzDecoder;
 use parking_lot::Mutex;
-use tempfile::TempDir;
 
 pub const ENVIRONMENT: &str = "EXECUTION_ENV_PATH";
 
@@ -22,12 +22,12 @@ pub struct Interpreter {
     pub program: PathBuf,
     /// One of the model's own, which is activated first.
     environment: Option<PathBuf>,
-    _unpacked: Option<Arc<TempDir>>,
+    _unpacked: Option<Arc<Scratch>>,
 }
 
-/// The archives that some model uses, each with the time that it was written.
+/// The archives that some model uses, each as it was when it was unpacked.
 #[derive(Default)]
-pub struct Archives(Mutex<Vec<(PathBuf, SystemTime, Weak<TempDir>)>>);
+pub struct Archives(Mutex<Vec<(PathBuf, Stamp, Weak<Scratch>)>>);
 
 impl Interpreter {
     /// The one that `--python` names, or else the active one, or the one that we were installed in.
@@ -56,11 +56,9 @@ impl Interpreter {
             Error::invalid(format!("{ENVIRONMENT} {}: {problem}", path.display()))
         };
         let metadata = fs::metadata(path).map_err(|error| failed(&error))?;
-        let is_archive =
-            [".tar", ".tar.gz", ".tgz"].iter().any(|it| path.to_string_lossy().ends_with(it));
         let unpacked = match archives {
             _ if metadata.is_dir() => None,
-            _ if is_program(path) && !is_archive => {
+            _ if !is_archive(path) => {
                 return Ok(Some(Self {
                     program: path.to_owned(),
                     environment: None,
@@ -119,22 +117,24 @@ print(sys.version.split()[0], 'at', '; '.join([sys.executable] + [version(*it) f
 }
 
 impl Archives {
-    fn unpack(&self, path: &Path) -> io::Result<Arc<TempDir>> {
-        let (path, written, mut all) =
-            (path.canonicalize()?, fs::metadata(path)?.modified()?, self.0.lock());
+    fn unpack(&self, path: &Path) -> io::Result<Arc<Scratch>> {
+        let path = path.canonicalize()?;
+        let mut all = self.0.lock();
+        let file = File::open(&path)?;
+        let stamp = Stamp::from(&file.metadata()?);
         all.retain(|it| it.2.strong_count() > 0);
         if let Some(folder) =
-            all.iter().find(|it| it.0 == path && it.1 == written).and_then(|it| it.2.upgrade())
+            all.iter().find(|it| it.0 == path && it.1 == stamp).and_then(|it| it.2.upgrade())
         {
             return Ok(folder);
         }
-        let folder = Arc::new(tempfile::Builder::new().prefix("despina-").tempdir()?);
-        let mut file = BufReader::new(File::open(&path)?);
+        let folder = Arc::new(Scratch::new()?);
+        let mut file = BufReader::new(file);
         write_programs(|| match file.fill_buf()? {
             [0x1f, 0x8b, ..] => tar::Archive::new(MultiGzDecoder::new(file)).unpack(folder.path()),
             _ => tar::Archive::new(file).unpack(folder.path()),
         })?;
-        all.push((path, written, Arc::downgrade(&folder)));
+        all.push((path, stamp, Arc::downgrade(&folder)));
         Ok(folder)
     }
 }
@@ -149,6 +149,13 @@ fn write_programs(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     watcher.set_read_timeout(Some(Duration::from_secs(10)))?;
     let _ = watcher.read_to_end(&mut Vec::new());
     Ok(())
+}
+
+/// Whether an environment is packed, and so neither a folder nor an interpreter.
+pub fn is_archive(path: &Path) -> bool {
+    let has_ending =
+        [".tar", ".tar.gz", ".tgz"].iter().any(|ending| path.to_string_lossy().ends_with(ending));
+    !path.is_dir() && (has_ending || !is_program(path))
 }
 
 fn inside(environment: &Path) -> Option<PathBuf> {

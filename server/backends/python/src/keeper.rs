@@ -17,6 +17,7 @@ use serde_json::Value;
 use crate::{
     plan::Launcher,
     process::{Child, Process},
+    snapshot::View,
 };
 
 /// The wait before a restart doubles from the first to the second, until a process has served a
@@ -45,7 +46,10 @@ struct State {
     current: Option<Arc<Process>>,
     /// One that is on its way.
     starting: Option<Arc<Process>>,
+    /// How many processes came before `current`.
     incarnation: u64,
+    /// The last one that the scheduler has been told of.
+    reported_incarnation: u64,
     failed_starts: u32,
     last_failure: Option<Error>,
     waker: Option<Waker>,
@@ -121,6 +125,17 @@ impl Keeper {
     }
 
     fn restart(&self) -> Result<Child> {
+        let view = self.launcher.snapshot.view()?;
+        let child = self.start_process(view)?;
+        // A file may have changed while the process was reading it.
+        if self.launcher.snapshot.view()? == view {
+            return Ok(child);
+        }
+        drop(child);
+        self.start_process(View::Copy)
+    }
+
+    fn start_process(&self, view: View) -> Result<Child> {
         let (child, limit) = (self.launcher.spawn()?.0, Some(self.restart_limit));
         let mut state = self.state.lock();
         if state.is_closing {
@@ -128,8 +143,8 @@ impl Keeper {
         }
         state.starting = Some(Arc::clone(&child));
         drop(state);
-        self.launcher.import(&child, limit)?;
-        child.call::<Value>("initialize", &self.arguments, limit).map(|_| child)
+        self.launcher.import(&child, view, limit)?;
+        self.launcher.initialize::<Value>(&child, &self.arguments, view, limit).map(|_| child)
     }
 
     fn update(&self, change: impl FnOnce(&mut State)) {
@@ -157,19 +172,27 @@ impl Keeper {
         }
     }
 
-    /// Waits for a restart that is still expected to work.
-    pub fn process(&self) -> Result<Arc<Process>> {
+    /// Waits for a restart that is still expected to work. With `is_pinned`, it gives only the process
+    /// that the scheduler knows of, since a later one lacks the state of the batch's sequences.
+    pub fn process(&self, is_pinned: bool) -> Result<Arc<Process>> {
         let mut state = self.state.lock();
         self.changed
             .wait_while(&mut state, |it| it.alive().is_none() && it.failed_starts < PATIENT_STARTS);
+        if is_pinned && state.incarnation > state.reported_incarnation {
+            return Err(Error::internal(
+                "its Python process ended, and the sequence's state with it",
+            ));
+        }
         let failure = || Error::unavailable(state.failure().unwrap_or_default());
         // If it has died since, asking it says so.
         state.current.clone().filter(|_| state.failed_starts < PATIENT_STARTS).ok_or_else(failure)
     }
 
+    /// That of the process which is to run the next batch.
     pub fn incarnation(&self) -> u64 {
-        let state = self.state.lock();
-        state.incarnation + u64::from(state.alive().is_none())
+        let mut state = self.state.lock();
+        state.reported_incarnation = state.incarnation + u64::from(state.alive().is_none());
+        state.reported_incarnation
     }
 
     pub fn problem(&self) -> Option<String> {

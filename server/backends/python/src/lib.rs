@@ -10,6 +10,7 @@ mod keeper;
 mod options;
 mod plan;
 mod process;
+mod snapshot;
 mod wire;
 
 use std::{
@@ -34,10 +35,11 @@ pub use self::{
     process::fuzzing,
 };
 use self::{
-    interpreter::{Archives, ENVIRONMENT, Interpreter},
+    interpreter::{Archives, ENVIRONMENT, Interpreter, is_archive},
     options::TIME_LIMIT,
     plan::{Launcher, PythonPlan},
     process::Services,
+    snapshot::{Snapshot, View},
 };
 
 const SCRIPT: &str = "model.py";
@@ -153,11 +155,16 @@ impl Backend for PythonBackend {
         let parameter = |name| config.parameters.get(name).map(|it| it.string_value.as_str());
         let limit = parameter(TIME_LIMIT).map_or(Ok(options.time_limit), options::time_limit)?;
         let model_folder = version_folder.parent().unwrap_or(&version_folder).to_string_lossy();
-        let interpreter = match parameter(ENVIRONMENT).filter(|it| !it.is_empty()) {
-            Some(path) => Interpreter::own(
-                Path::new(&path.replace("$$TRITON_MODEL_DIRECTORY", &model_folder)),
-                may_run.then_some(archives),
-            ),
+        let environment = parameter(ENVIRONMENT)
+            .filter(|path| !path.is_empty())
+            .map(|path| PathBuf::from(path.replace("$$TRITON_MODEL_DIRECTORY", &model_folder)));
+        let snapshot = match may_run {
+            true => self.take_snapshot(draft, &script, &version_folder, environment.as_deref()),
+            false => Snapshot::default(),
+        };
+        let config = &draft.config;
+        let interpreter = match &environment {
+            Some(path) => Interpreter::own(path, may_run.then_some(archives)),
             None => Interpreter::usual(options.python.as_deref()).map(Some),
         };
         let (services, is_joined) =
@@ -168,8 +175,14 @@ impl Backend for PythonBackend {
         let began = Instant::now();
         let started = interpreter.and_then(|interpreter| {
             let Some(interpreter) = interpreter else { return Ok(None) };
-            let launcher =
-                Arc::new(Launcher { services, interpreter, script, version_folder, threads });
+            let launcher = Arc::new(Launcher {
+                services,
+                interpreter,
+                script,
+                version_folder,
+                snapshot,
+                threads,
+            });
             launcher.spawn().map(|child| Some((launcher, child)))
         });
         let (launcher, (first, version)) = match started {
@@ -205,7 +218,9 @@ impl Backend for PythonBackend {
         }
 
         let files = referenced_files(&launcher.version_folder)?;
-        launcher.import(&first, None)?;
+        files.values().for_each(|file| draft.reads(Path::new(file)));
+        draft.runs_own_code = !is_joined;
+        launcher.import(&first, View::Original, None)?;
         if draft.may_complete
             && let Some(json) = first.call::<Option<String>>(
                 "complete",
@@ -224,12 +239,52 @@ impl Backend for PythonBackend {
             engine,
             limit,
             is_joined,
+            is_stateful: config::sequence_batching(&draft.config).is_some(),
             files,
         })))
     }
 }
 
 impl PythonBackend {
+    /// Keeps what a restarted worker needs, and names on the draft what lies outside the model's folder.
+    fn take_snapshot(
+        &self,
+        draft: &mut Draft,
+        (script, package): &(String, &str),
+        version_folder: &Path,
+        environment: Option<&Path>,
+    ) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        let model_folder = version_folder.parent().unwrap_or(version_folder);
+        let is_fixed = |path: &Path| draft.has_fixed_files && path.starts_with(model_folder);
+        match environment.filter(|path| !is_fixed(path)) {
+            // The model keeps what was unpacked from it.
+            Some(archive) if is_archive(archive) => draft.reads(archive),
+            Some(installed) => {
+                draft.runs_on(installed);
+                snapshot.add_needed(installed);
+            }
+            None => {}
+        }
+        if draft.has_fixed_files {
+            snapshot.add_fixed(model_folder);
+        } else {
+            snapshot.add(model_folder, version_folder, environment);
+        }
+        let is_added_backend = self.info.name != Options::BACKEND && package.is_empty();
+        if let Some(backend_folder) = Path::new(script).parent().filter(|_| is_added_backend) {
+            draft.reads(backend_folder);
+            snapshot.add(backend_folder, version_folder, None);
+        }
+        if self.info.name == "vllm" {
+            for path in vllm_paths(version_folder) {
+                draft.reads(&path);
+                snapshot.add_needed(&path);
+            }
+        }
+        snapshot
+    }
+
     /// What has the class `TritonPythonModel`, as [`Launcher::script`] takes it.
     fn script(
         &self,
@@ -308,4 +363,16 @@ fn referenced_files(version_folder: &Path) -> Result<BTreeMap<String, String>> {
         }
     }
     Ok(files)
+}
+
+/// The weights, tokenizer and adapters that a vLLM model has on this machine.
+fn vllm_paths(version_folder: &Path) -> Vec<PathBuf> {
+    let read = |file: &str| -> BTreeMap<String, serde_json::Value> {
+        let text = config::read_text(&version_folder.join(file)).unwrap_or_default();
+        serde_json::from_slice(&text).unwrap_or_default()
+    };
+    let mut options = read("model.json");
+    options.retain(|key, _| key == "model" || key == "tokenizer");
+    let values = options.into_values().chain(read("multi_lora.json").into_values());
+    values.filter_map(|value| value.as_str().map(PathBuf::from)).filter(|it| it.exists()).collect()
 }

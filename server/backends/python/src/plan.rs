@@ -19,13 +19,15 @@ use despina_core::{
 use despina_proto::{ModelConfig, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
 use despina_text::Parts;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::{
     instance::PythonInstance,
     interpreter::Interpreter,
     keeper::Keeper,
-    process::{self, Child, Process, Services},
+    process::{self, Callers, Child, Process, Services},
+    snapshot::{Snapshot, View},
 };
 
 /// Where a tokenizer is, with the model's context and the size of its vocabulary.
@@ -38,6 +40,7 @@ pub struct Launcher {
     /// A file's path, or a module of ours and the package that it needs.
     pub script: (String, &'static str),
     pub version_folder: PathBuf,
+    pub snapshot: Snapshot,
     /// For each process's numerical libraries.
     pub threads: Option<usize>,
 }
@@ -57,12 +60,29 @@ impl Launcher {
         process::spawn(command, Arc::clone(&self.services))
     }
 
-    pub fn import(&self, process: &Process, limit: Option<Duration>) -> Result<()> {
-        process.call(
-            "load",
-            (&self.script.0, self.script.1, self.version_folder.to_string_lossy()),
-            limit,
-        )
+    pub fn import(&self, process: &Process, view: View, limit: Option<Duration>) -> Result<()> {
+        let (script, package) = &self.script;
+        let script = self.locate(Path::new(script), view);
+        let folder = self.locate(&self.version_folder, view);
+        process.call("load", (script, package, folder, self.snapshot.imports(view)), limit)
+    }
+
+    /// `arguments` is one instance's, from [`arguments`].
+    pub fn initialize<T: DeserializeOwned>(
+        &self,
+        process: &Process,
+        arguments: &Value,
+        view: View,
+        limit: Option<Duration>,
+    ) -> Result<T> {
+        let mut arguments = arguments.clone();
+        let folder = self.version_folder.parent().unwrap_or(Path::new(""));
+        arguments[0]["model_repository"] = self.locate(folder, view).into();
+        process.call("initialize", arguments, limit)
+    }
+
+    fn locate(&self, path: &Path, view: View) -> String {
+        self.snapshot.locate(path, view).to_string_lossy().into_owned()
     }
 }
 
@@ -74,6 +94,8 @@ pub struct PythonPlan {
     pub engine: String,
     pub limit: Option<Duration>,
     pub is_joined: bool,
+    /// The model has sequences.
+    pub is_stateful: bool,
     /// More for `args`.
     pub files: BTreeMap<String, String>,
 }
@@ -87,20 +109,25 @@ impl Plan for PythonPlan {
         !self.is_joined
     }
 
-    /// An exception fails a whole batch, and a call to another model is made for a whole batch.
+    /// An exception fails a whole batch, and a call to another model is made for a whole batch. Only
+    /// a joined batch with no state can be taken apart and run again.
     fn separates_tenants(&self) -> bool {
-        !self.is_joined
+        !self.is_joined || self.is_stateful
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
+        let Self { launcher, first, import_took, engine, limit, is_joined, files, .. } = *self;
         let (mut first, hopeful) = (Some(first), Arc::default());
         let start = |child: Option<Child>, arguments: Value| {
             let began = Instant::now();
-            let imported =
-                || launcher.spawn().and_then(|(it, _)| launcher.import(&it, None).map(|()| it));
+            let imported = || {
+                launcher
+                    .spawn()
+                    .and_then(|(it, _)| launcher.import(&it, View::Original, None).map(|()| it))
+            };
             let child = child.map_or_else(imported, Ok)?;
-            let speech: Option<Speech> = child.call("initialize", &arguments, None)?;
+            let speech: Option<Speech> =
+                launcher.initialize(&child, &arguments, View::Original, None)?;
             context.alive.count(child.private_bytes());
             let took = import_took + began.elapsed();
             let keeper =
@@ -112,7 +139,7 @@ impl Plan for PythonPlan {
             ))
         };
         let outcomes: Vec<Result<_>> = thread::scope(|scope| {
-            let threads = arguments(context, &launcher, &files).into_iter().map(|arguments| {
+            let threads = arguments(context, &files).into_iter().map(|arguments| {
                 let (child, start) = (first.take(), &start);
                 scope.spawn(move || start(child, arguments))
             });
@@ -147,6 +174,8 @@ impl Plan for PythonPlan {
                 scheduler::start_calling(context, instances, gate)?
             }
         };
+        // The warm-up's requests were nobody's.
+        *services.callers.lock() = Callers::Nobody;
         Ok(Started {
             engine,
             scheduler: Box::new(Serving { inner, keepers, services }),
@@ -155,19 +184,14 @@ impl Plan for PythonPlan {
     }
 }
 
-/// What each instance's `initialize` is called with.
-fn arguments(
-    context: &Context<'_>,
-    launcher: &Launcher,
-    files: &BTreeMap<String, String>,
-) -> Vec<Value> {
+/// What each instance's `initialize` is called with, other than the model's folder.
+fn arguments(context: &Context<'_>, files: &BTreeMap<String, String>) -> Vec<Value> {
     let (config, mut counts) = (context.config, BTreeMap::new());
     // Triton fills this in, and models index it.
     let mut shown = config.clone();
     shown.optimization.get_or_insert_default();
     let is_decoupled = config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
     let is_iterative = config::sequence_batching(config).is_some_and(|it| it.iterative_sequence);
-    let folder = launcher.version_folder.parent().unwrap_or(Path::new("")).to_string_lossy();
     let places = backend::places(config).into_iter().map(|(group, gpu)| {
         let count = counts.entry(&group.name).and_modify(|count| *count += 1).or_insert(0);
         let kind = match group.kind() {
@@ -181,7 +205,6 @@ fn arguments(
             ("model_instance_kind", kind.to_owned()),
             ("model_instance_name", format!("{}_{count}", group.name)),
             ("model_instance_device_id", gpu.unwrap_or(0).to_string()),
-            ("model_repository", folder.to_string()),
             ("model_version", context.version.to_string()),
             ("model_name", config.name.clone()),
         ];

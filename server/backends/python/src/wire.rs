@@ -13,7 +13,7 @@ use std::{
 use bytes::Bytes;
 use despina_core::{
     Name, Named, Parameter, Parameters, Request, RequestedOutput, Response, Sequence, SequenceId,
-    config,
+    Tenant, config,
     trace::{self, Trace},
 };
 use despina_tensor::{Buffer, Error, ErrorKind, Result, Shape, Tensor};
@@ -41,9 +41,22 @@ pub struct Packed(String, i32, Vec<usize>, bool, usize, usize);
 #[derive(Serialize, Deserialize)]
 pub struct Failure(usize, String);
 
-/// Its id, inputs, outputs, parameters in JSON, sequence, flags, timeout in µs, and its trace's headers.
+/// Its id, inputs, outputs, parameters in JSON, sequence, flags, timeout in µs, its trace's headers,
+/// its tenant if the worker knows it, and its salt for a backend's own caches. Those two are in hex, and
+/// empty for the default tenant.
 #[derive(Serialize, Deserialize)]
-pub struct PackedRequest(String, Vec<Packed>, Vec<String>, String, Value, u64, u64, Headers);
+pub struct PackedRequest(
+    String,
+    Vec<Packed>,
+    Vec<String>,
+    String,
+    Value,
+    u64,
+    u64,
+    Headers,
+    #[serde(default)] Option<String>,
+    #[serde(default)] String,
+);
 
 /// With whether the trace is recorded.
 type Headers = Option<(BTreeMap<String, String>, bool)>;
@@ -128,6 +141,10 @@ impl<'a> Parcel<'a> {
             request.trace.as_ref().map(|it| {
                 (it.headers().map(|(key, value)| (key.into(), value)).collect(), it.is_recorded)
             }),
+            Some(to_hex(&request.tenant.to_bytes())),
+            Some(request.tenant.cache_scope())
+                .filter(|scope| *scope != Tenant::default().cache_scope())
+                .map_or_else(String::new, |scope| to_hex(&scope)),
         ))
     }
 
@@ -208,10 +225,22 @@ impl<'a> Frame<'a> {
         failure.map_or(Ok(Response { outputs, parameters }), |failure| Err(failure.into()))
     }
 
+    /// A model's call to another, and the tenant that it is for, if the worker knows that.
     pub fn request(
         &self,
-        PackedRequest(id, inputs, outputs, parameters, sequence, flags, timeout, headers): PackedRequest,
-    ) -> Result<Request> {
+        PackedRequest(
+            id,
+            inputs,
+            outputs,
+            parameters,
+            sequence,
+            flags,
+            timeout,
+            headers,
+            tenant,
+            _,
+        ): PackedRequest,
+    ) -> Result<(Request, Option<Tenant>)> {
         let (inputs, mut parameters) = (self.tensors(inputs)?, from_json(&parameters)?);
         let sequence =
             Sequence::read(&vec![(Name::new_static(Sequence::PARAMETERS[0]), sequence.into())])?.id;
@@ -220,7 +249,7 @@ impl<'a> Frame<'a> {
                 .write(&mut parameters);
         }
         let priority = parameters.extract_if(.., |(key, _)| key == "priority").last();
-        Ok(Request {
+        let request = Request {
             id: id.into(),
             inputs,
             outputs: outputs.into_iter().map(|name| RequestedOutput::named(name.into())).collect(),
@@ -238,7 +267,12 @@ impl<'a> Frame<'a> {
                 ))
             }),
             ..Request::default()
-        })
+        };
+        let read_tenant = |hex: String| {
+            let tenant = from_hex(&hex).and_then(|bytes| Tenant::from_bytes(&bytes));
+            tenant.ok_or_else(|| Error::internal("the worker sent a broken tenant"))
+        };
+        Ok((request, tenant.map(read_tenant).transpose()?))
     }
 }
 
@@ -263,4 +297,13 @@ fn from_json(json: &str) -> Result<Parameters> {
         Error::internal(format!("the model's parameters are not plain JSON: {error}"))
     })?;
     Ok(map.into_iter().map(|(key, value)| (key.into(), Parameter::from(value))).collect())
+}
+
+fn to_hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
+}
+
+fn from_hex(hex: &str) -> Option<Vec<u8>> {
+    (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok()).collect()
 }

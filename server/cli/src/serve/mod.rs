@@ -53,8 +53,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let runtime = workers::runtime()?;
     let outcome = runtime.block_on(async {
         let changes = Changes::default();
-        let (traces, (roots, _copies)) =
-            (flags.traces.start(&flags.id)?, repositories::roots(&flags)?);
+        let (traces, roots) = (flags.traces.start(&flags.id)?, repositories::roots(&flags)?);
         let settings = (log, Arc::clone(&traces.settings));
         let server = Arc::new(build_server(&flags, roots, settings, threads, &changes)?);
         let outcome = serve(&flags, server, threads, changes).await;

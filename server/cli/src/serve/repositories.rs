@@ -16,17 +16,9 @@ use super::{
     workers,
 };
 
-/// Deletes what was downloaded when it is dropped, since the models themselves may outlast the server.
-pub struct Copies(Vec<Arc<Store>>);
-
-impl Drop for Copies {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|store| store.close());
-    }
-}
-
-pub fn roots(flags: &Flags) -> Result<(Vec<Root>, Copies)> {
-    let (mut roots, mut copies, mut runtime) = (Vec::new(), Copies(Vec::new()), None::<Handle>);
+pub fn roots(flags: &Flags) -> Result<Vec<Root>> {
+    let mut roots = Vec::new();
+    let mut runtime = None::<Handle>;
     for root in &flags.model_repository {
         let Some(url) = root.to_str().filter(|root| despina_store::is_url(root)) else {
             roots.push(Root::Folder(root.clone()));
@@ -37,11 +29,9 @@ pub fn roots(flags: &Flags) -> Result<(Vec<Root>, Copies)> {
             None => runtime.insert(workers::start_thread("storage".to_owned())?),
         };
         let is_on_demand = flags.control.model_control_mode == Mode::OnDemand;
-        let store = Arc::new(Store::open(url, runtime.clone(), is_on_demand)?);
-        roots.push(Root::Bucket(store.clone()));
-        copies.0.push(store);
+        roots.push(Root::Bucket(Arc::new(Store::open(url, runtime.clone(), is_on_demand)?)));
     }
-    Ok((roots, copies))
+    Ok(roots)
 }
 
 pub fn mode(control: &ControlFlags) -> Result<ControlMode> {

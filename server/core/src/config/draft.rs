@@ -3,13 +3,15 @@
 use std::{
     collections::HashMap,
     fmt::{self, Display},
-    path::{Path, PathBuf},
+    path::Path,
+    sync::Arc,
 };
 
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{json, lexer::Position, read_text, text};
+use crate::files::{Scope, Tree};
 
 pub struct Draft {
     pub config: ModelConfig,
@@ -19,6 +21,11 @@ pub struct Draft {
     pub is_partial: bool,
     /// The config has at most one group of instances, and gave it no count.
     pub is_count_open: bool,
+    /// The model's folder is a temporary copy, which nothing else changes.
+    pub has_fixed_files: bool,
+    /// The backend runs code of the model's own, which is free to write into the model's folder. So a
+    /// change there does not make the load begin again.
+    pub runs_own_code: bool,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -26,7 +33,7 @@ pub struct Draft {
     json_fields: Vec<String>,
     findings: Vec<Finding>,
     /// What the backend has named with [`Self::reads`].
-    pub named_files: Vec<PathBuf>,
+    pub(crate) named_files: Vec<Arc<Tree>>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -87,6 +94,8 @@ impl Draft {
             may_complete: true,
             is_partial: false,
             is_count_open: false,
+            has_fixed_files: false,
+            runs_own_code: false,
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),
@@ -103,7 +112,13 @@ impl Draft {
     /// Names a file or folder that the model is loaded from and that may lie outside its own folder.
     /// A backend calls this before it first reads there.
     pub fn reads(&mut self, path: &Path) {
-        self.named_files.push(path.to_owned());
+        self.named_files.push(Arc::new(Tree::before_reading(path, Scope::Whole, false)));
+    }
+
+    /// Names installed software that the model runs on. A change there is a change to the model, but
+    /// its contents are no part of the model's [digest](crate::Model::content_digest).
+    pub fn runs_on(&mut self, environment: &Path) {
+        self.named_files.push(Arc::new(Tree::new(environment, Scope::Environment, false)));
     }
 
     pub fn error(&mut self, path: &str, message: impl Display) {
@@ -127,6 +142,7 @@ impl Draft {
         Self {
             may_complete: self.may_complete,
             is_count_open: self.is_count_open,
+            has_fixed_files: self.has_fixed_files,
             json_fields: self.json_fields.clone(),
             ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
         }

@@ -115,9 +115,13 @@ pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
     Some(Box::new(EnsemblePlan { graph, models }))
 }
 
+/// The model of each step, if this is an ensemble.
+pub(crate) fn step_models(model: &Model) -> &[Arc<Model>] {
+    model.scheduler::<Ensemble>().map_or(&[], |it| &it.pipeline.models)
+}
+
 fn uses(model: &Model, name: &str) -> bool {
-    let inner = model.scheduler::<Ensemble>().map_or(&[][..], |it| &it.pipeline.models);
-    model.name() == name || inner.iter().any(|model| uses(model, name))
+    model.name() == name || step_models(model).iter().any(|model| uses(model, name))
 }
 
 /// Whether a model is an ensemble that holds a step which `models` no longer serves.

@@ -12,7 +12,7 @@ use std::{
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use parking_lot::{Condvar, Mutex};
 
-use super::{Cause, ControlMode, Repository, Root, folder, folder::Fingerprint, loader::Source};
+use super::{Cause, ControlMode, Repository, Root, folder};
 use crate::{
     Model, Name,
     backend::config_for,
@@ -37,7 +37,7 @@ pub(super) struct Demand {
 struct State {
     /// In order of arrival. The first few run.
     loads: Vec<Load>,
-    failures: BTreeMap<Name, (Instant, Option<Fingerprint>, Error)>,
+    failures: BTreeMap<Name, (Instant, Error)>,
     serial: u64,
 }
 
@@ -192,14 +192,14 @@ impl Repository {
             return Err(closed());
         }
         let source = self.roots.locate(name, &found);
-        let files = source.as_ref().ok().map(Source::fingerprint);
+        let has_changed = self.change(name, &source).is_some();
         let mut state = self.demand.state.lock();
         state.failures.retain(|_, failure| failure.0.elapsed() < RETRY_AFTER);
-        if let Some((.., error)) = state.failures.get(name).filter(|it| it.1 == files) {
+        if let Some((_, error)) = state.failures.get(name).filter(|_| !has_changed) {
             return Err(error.clone());
         }
         drop(state);
-        let outcome = self.load_within(budget_bytes, name, source, &found, Cause::Request);
+        let outcome = self.load_within(budget_bytes, name, source, &found, Cause::Demand);
         outcome.map(|it| Some(it.0)).map_err(|error| {
             let message = format!("model {quoted} failed to load: {error}");
             if self.models.is_closed() {
@@ -207,7 +207,7 @@ impl Repository {
             } else if error.kind() == ErrorKind::Unavailable {
                 return Error::unavailable(message);
             }
-            let failure = (Instant::now(), files, Error::not_found(&message));
+            let failure = (Instant::now(), Error::not_found(&message));
             self.demand.state.lock().failures.insert(name.clone(), failure);
             Error::not_found(message)
         })

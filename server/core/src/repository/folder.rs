@@ -3,8 +3,6 @@
 use std::{
     collections::BTreeMap,
     fs,
-    hash::{DefaultHasher, Hash, Hasher},
-    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -17,7 +15,7 @@ use crate::{
     spelling,
 };
 
-pub(super) const CONFIG_FILE: &str = "config.pbtxt";
+pub(crate) const CONFIG_FILE: &str = "config.pbtxt";
 
 /// The folders in a repository, other than hidden ones and a volume's `lost+found`.
 pub fn model_folders(root: &Path) -> Result<Vec<(Name, PathBuf)>> {
@@ -61,7 +59,7 @@ pub(super) fn versions(folder: &Path) -> BTreeMap<u64, PathBuf> {
 }
 
 /// As in Triton, `01` is not a version.
-fn version_number(name: &str, path: &Path) -> Option<u64> {
+pub fn version_number(name: &str, path: &Path) -> Option<u64> {
     let number = u64::try_from(name.parse::<i64>().ok()?).ok()?;
     (number.to_string() == name && path.is_dir()).then_some(number)
 }
@@ -100,76 +98,6 @@ pub(super) fn select(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf>
         draft.error("version_policy", "version_policy selects none of the version folders");
     }
     versions
-}
-
-/// Changes whenever a model's files do.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Fingerprint {
-    /// The config, labels and anything else outside the version folders.
-    common: u64,
-    versions: BTreeMap<u64, u64>,
-}
-
-impl Fingerprint {
-    /// Symbolic links are followed, so a loop of them must end somewhere.
-    const MAX_FILES: usize = 100_000;
-    const MAX_DEPTH: usize = 16;
-
-    /// In a copy that is ours, an unchanged file is another link to the one in the copy before.
-    pub fn of(folder: &Path, is_copy: bool) -> Self {
-        let (mut common, mut versions, mut budget) =
-            (DefaultHasher::new(), BTreeMap::new(), Self::MAX_FILES);
-        (!is_copy).then_some(folder).hash(&mut common);
-        for (name, path) in entries(folder).unwrap_or_default() {
-            if let Some(number) = version_number(&name, &path) {
-                let mut hasher = DefaultHasher::new();
-                hash_tree(&path, is_copy, Self::MAX_DEPTH, &mut budget, &mut hasher);
-                versions.insert(number, hasher.finish());
-            } else if !name.starts_with('.') {
-                hash_tree(&path, is_copy, Self::MAX_DEPTH, &mut budget, &mut common);
-            }
-        }
-        Self { common: common.finish(), versions }
-    }
-
-    /// Whether nothing that one version is loaded from differs.
-    pub fn agrees_on(&self, other: &Self, version: u64) -> bool {
-        self.common == other.common && self.versions.get(&version) == other.versions.get(&version)
-    }
-}
-
-fn hash_tree(
-    path: &Path,
-    is_copy: bool,
-    depth: usize,
-    budget: &mut usize,
-    hasher: &mut DefaultHasher,
-) {
-    // Running a Python model must not look like a change to it.
-    if path.ends_with("__pycache__") {
-        return;
-    }
-    *budget = budget.saturating_sub(1);
-    path.file_name().hash(hasher);
-    match fs::metadata(path) {
-        Ok(file) if !file.is_dir() => {
-            // The change time and inode give away a copy that keeps the old modification time.
-            (
-                file.len(),
-                file.ino(),
-                file.mtime(),
-                file.mtime_nsec(),
-                (!is_copy).then(|| (file.ctime(), file.ctime_nsec())),
-            )
-                .hash(hasher);
-        }
-        Ok(_) if depth > 0 && *budget > 0 => {
-            for (_, path) in entries(path).unwrap_or_default() {
-                hash_tree(&path, is_copy, depth - 1, budget, hasher);
-            }
-        }
-        _ => {}
-    }
 }
 
 /// Sorted by name.

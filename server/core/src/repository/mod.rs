@@ -3,6 +3,7 @@
 //! Every method here may block on files and on a backend, so none belongs on an async worker.
 
 mod budget;
+mod changes;
 mod demand;
 mod folder;
 mod loader;
@@ -19,20 +20,29 @@ use std::{
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::{Condvar, Mutex};
 
+pub(crate) use self::folder::CONFIG_FILE;
 use self::{
     budget::{Budget, Room},
+    changes::{Attempt, Fingerprint},
     demand::Demand,
-    folder::Fingerprint,
-    loader::Source,
+    loader::{Source, Watch},
     roots::{Found, Roots},
+    steps::Ensemble,
 };
 pub use self::{
-    folder::{has_versions, is_model_folder, model_folders},
+    folder::{has_versions, is_model_folder, model_folders, version_number},
     loader::Loader,
     overrides::Overrides,
     roots::{Bucket, Root},
 };
-use crate::{IndexEntry, Models, Name, State, models::LoadFailure};
+use crate::{
+    IndexEntry, Models, Name, State,
+    models::{LoadFailure, Versions},
+    scratch,
+};
+
+/// How often a load begins again because its files changed under it.
+const MAX_REREADS: usize = 2;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ControlMode {
@@ -61,12 +71,8 @@ pub struct Repository {
 struct Ledger {
     /// Models that are being changed. Changes to one model take turns; others go on meanwhile.
     busy: BTreeSet<Name>,
-    /// Each model's files as they were at the last attempt, whether or not it succeeded.
-    attempted: BTreeMap<Name, Option<Fingerprint>>,
-    /// The files that each served model came from, unless it was overridden.
-    served: BTreeMap<Name, Fingerprint>,
-    /// Each ensemble as it was at its last attempt, with its steps.
-    ensembles: BTreeMap<Name, (Source, Vec<Name>)>,
+    attempted: BTreeMap<Name, Attempt>,
+    ensembles: BTreeMap<Name, Ensemble>,
     /// Those that were loaded only as steps.
     implied: BTreeSet<Name>,
 }
@@ -75,7 +81,10 @@ struct Ledger {
 enum Cause {
     StartUp,
     Poll,
+    /// A load call.
     Request,
+    /// A request for a model that is not served, where models load on demand.
+    Demand,
 }
 
 impl Repository {
@@ -86,6 +95,7 @@ impl Repository {
         loader: Loader,
         models: Arc<Models>,
     ) -> Result<Arc<Self>> {
+        scratch::remove_abandoned(&std::env::temp_dir());
         let (roots, demand) = (Roots::open(roots, loose)?, Demand::new(loader.limits));
         let (ledger, turn_ended, budget) = Default::default();
         let repository =
@@ -152,28 +162,6 @@ impl Repository {
         Ok(())
     }
 
-    /// Brings the served models in line with the files.
-    pub fn poll(&self) {
-        // A repository that cannot be read for a moment must not look like an empty one.
-        let found = match self.roots.scan() {
-            Ok(found) => found,
-            Err(error) => return tracing::error!("{error}; the models stay as they are"),
-        };
-        let attempted = self.ledger.lock().attempted.clone();
-        attempted
-            .keys()
-            .filter(|name| !found.contains_key(*name))
-            .for_each(|name| _ = self.remove(name));
-        for name in found.keys() {
-            let source = self.roots.locate(name, &found);
-            let fingerprint = source.as_ref().ok().map(Source::fingerprint);
-            if self.ledger.lock().attempted.get(name) != Some(&fingerprint) {
-                // The failure is in the log and the index, and is not retried until a file changes.
-                let _ = self.bring_up(name, source, &found, Cause::Poll, &[]);
-            }
-        }
-    }
-
     /// Every model that is known or on disk, by name and version.
     pub fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
         let mut index = self.models.index();
@@ -205,25 +193,28 @@ impl Repository {
         cause: Cause,
         trail: &[&str],
     ) -> Result<()> {
+        if cause == Cause::Demand && self.stays_as_loaded(name, cause) {
+            return self.resume(name, found, cause, trail);
+        }
         let (steps, is_optional) =
             source.as_ref().map(|it| self.loader.peek(it)).unwrap_or_default();
         // Before its turn is taken, so that no one waits for a turn while holding another.
         let loaded = self.load_steps(&steps, found, cause, &[trail, &[name.as_str()]].concat());
-        let (turn, mut ledger) = (self.take_turn(name), self.ledger.lock());
-        if cause == Cause::StartUp && ledger.attempted.contains_key(name) {
+        let turn = self.take_turn(name);
+        // Another thread may have loaded it while this one waited.
+        let is_done = match cause {
+            Cause::StartUp => self.ledger.lock().attempted.contains_key(name),
+            Cause::Demand => self.models.versions(name).is_ok(),
+            Cause::Poll | Cause::Request => false,
+        };
+        if is_done {
             return Ok(());
         }
-        if let Some(source) = source.as_ref().ok().filter(|_| !steps.is_empty()) {
-            ledger.ensembles.insert(name.clone(), (source.clone(), steps));
-        }
-        drop(ledger);
+        let ensemble = source.as_ref().ok().filter(|_| !steps.is_empty()).cloned();
         let outcome =
             self.attempt(name, loaded.and(source), cause == Cause::StartUp && !is_optional);
-        let is_ensemble = |it: &Arc<crate::Model>| !crate::ensemble::steps(it.config()).is_empty();
-        if outcome.is_ok()
-            && !self.models.versions(name).unwrap_or_default().iter().any(is_ensemble)
-        {
-            self.ledger.lock().ensembles.remove(name);
+        if let Some(source) = ensemble.filter(|_| outcome.is_err()) {
+            self.note_refused(name, source, steps);
         }
         drop(turn);
         self.follow(name, trail);
@@ -231,38 +222,12 @@ impl Repository {
     }
 
     fn attempt(&self, name: &Name, source: Result<Source>, at_start_up: bool) -> Result<()> {
-        // Taken before the files are read, so that a change during the load is seen by the next poll.
-        let fingerprint = source.as_ref().ok().map(Source::fingerprint);
-        let plain = fingerprint
-            .clone()
-            .filter(|_| source.as_ref().is_ok_and(|source| source.config.is_none()));
-        let served = self.ledger.lock().served.get(name).cloned();
-        let unchanged = |version| {
-            served
-                .as_ref()
-                .zip(plain.as_ref())
-                .is_some_and(|(old, new)| old.agrees_on(new, version))
-        };
-
         self.models.begin_load(name);
-        let room = Room::new(self, name);
-        let outcome = match source {
-            Ok(source) => (self
-                .loader
-                .load(name, &source, &self.models, unchanged, &|bytes| room.make(bytes)))
-            .and_then(|versions| room.check(versions)),
-            Err(error) => Err((Vec::new(), error)),
-        };
-        let mut ledger = self.ledger.lock();
-        ledger.attempted.insert(name.clone(), fingerprint);
-        match (&outcome, plain) {
-            (Ok(_), Some(plain)) => _ = ledger.served.insert(name.clone(), plain),
-            (Ok(_), None) => _ = ledger.served.remove(name),
-            (Err(_), _) => {}
-        }
-        drop(ledger);
+        // The room stays reserved until the models count for themselves.
+        let (outcome, _room) = self.read(name, &source);
         match outcome {
             Ok(versions) => {
+                self.note_loaded(name, &versions);
                 self.models.end_load(name, Ok(versions));
                 Ok(())
             }
@@ -274,6 +239,38 @@ impl Repository {
                 );
                 Err(error)
             }
+        }
+    }
+
+    /// Loads a model's versions from files that did not change meanwhile.
+    fn read<'a>(
+        &'a self,
+        name: &'a Name,
+        source: &Result<Source>,
+    ) -> (Result<Versions, (Vec<u64>, Error)>, Room<'a>) {
+        let mut rereads = 0;
+        loop {
+            let fingerprint = Fingerprint::of(source);
+            let room = Room::new(self, name);
+            let mut watch = Watch::default();
+            let mut outcome = match source {
+                Ok(source) => (self.loader)
+                    .load(name, source, &self.models, &mut watch, &|bytes| room.make(bytes))
+                    .and_then(|versions| room.check(versions)),
+                Err(error) => Err((Vec::new(), error.clone())),
+            };
+            if !watch.has_met_writer
+                && let Err(error) = watch.verify()
+            {
+                if rereads < MAX_REREADS {
+                    rereads += 1;
+                    continue;
+                }
+                let versions = outcome.map_or_else(|it| it.0, |it| it.into_keys().collect());
+                outcome = Err((versions, error));
+            }
+            self.ledger.lock().attempted.insert(name.clone(), Attempt::new(fingerprint, watch));
+            return (outcome, room);
         }
     }
 
@@ -314,9 +311,8 @@ impl Ledger {
     /// Gives its steps, if it was an ensemble.
     fn forget(&mut self, name: &Name) -> Vec<Name> {
         self.attempted.remove(name);
-        self.served.remove(name);
         self.implied.remove(name);
-        self.ensembles.remove(name).map(|it| it.1).unwrap_or_default()
+        self.ensembles.remove(name).map(|ensemble| ensemble.steps()).unwrap_or_default()
     }
 }
 

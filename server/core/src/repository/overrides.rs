@@ -6,7 +6,7 @@ use bytes::Bytes;
 use despina_tensor::{Error, Quoted, Result};
 
 use super::loader::Source;
-use crate::config::stays_inside;
+use crate::{config::stays_inside, scratch::Scratch};
 
 const MAX_FILES: usize = 4096;
 
@@ -23,7 +23,8 @@ impl Overrides {
     pub(super) fn apply(self, locate: impl FnOnce() -> Result<Source>) -> Result<Source> {
         if self.files.is_empty() {
             let source = locate()?;
-            return Ok(Source { config: self.config.or(source.config), ..source });
+            let is_sent = self.config.is_some();
+            return Ok(Source { config: self.config.or(source.config), is_sent, ..source });
         }
         if self.config.is_none() {
             return Err(Error::invalid(
@@ -36,8 +37,7 @@ impl Overrides {
                 self.files.len()
             )));
         }
-        let folder = tempfile::Builder::new().prefix("despina-").tempdir();
-        let folder = folder.map_err(|error| {
+        let folder = Scratch::new().map_err(|error| {
             Error::internal(format!("cannot make a folder for the files: {error}; set TMPDIR"))
         })?;
         for (path, content) in &self.files {
@@ -55,6 +55,7 @@ impl Overrides {
             folder: folder.path().to_owned(),
             config: self.config,
             temporary: Some(Arc::new(folder)),
+            is_sent: true,
         })
     }
 }

@@ -8,10 +8,9 @@ use std::{
 };
 
 use despina_tensor::{Error, Quoted, Result};
-use tempfile::TempDir;
 
 use super::{folder, loader::Source};
-use crate::{Name, spelling};
+use crate::{Name, scratch::Scratch, spelling};
 
 /// A repository.
 #[derive(Clone)]
@@ -26,7 +25,7 @@ pub trait Bucket: fmt::Display + Send + Sync {
 
     /// A folder in which `name` is a whole copy of the model, and is never changed. The result is the
     /// same folder for as long as the model's objects are.
-    fn copy(&self, name: &str) -> Result<Arc<TempDir>>;
+    fn copy(&self, name: &str) -> Result<Arc<Scratch>>;
 }
 
 /// For each model, the repositories that have it. One that has no folder is in none.
@@ -92,7 +91,7 @@ impl Roots {
                 )));
             }
         };
-        Ok(Source { folder, config, temporary })
+        Ok(Source { folder, config, temporary, is_sent: false })
     }
 }
 

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import triton_python_backend_utils as pb_utils
 from torch.utils import _pytree as pytree
+
+from .naming import Outputs, indices, leaves
 
 Inputs = dict[str, Any]
 Forward = Callable[[Inputs], Any]
@@ -36,7 +37,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
         self.read_parameters({key: it["string_value"] for key, it in config["parameters"].items()})
-        inputs, self.outputs = tensor_names(config)
+        inputs, outputs, states = tensor_names(config)
         self.is_batched = config["max_batch_size"] > 0
         if not config["input"] or not config["output"]:
             raise pb_utils.TritonModelException(
@@ -61,6 +62,7 @@ class TritonPythonModel:
         with zipfile.ZipFile(file) as archive:
             is_scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
             is_compiled = any("aotinductor/" in name for name in archive.namelist())
+        self.outputs = Outputs(outputs, states, is_flattened=not is_scripted)
         if is_scripted:
             self.forward = scripted(file, inputs, target)
         elif file.endswith(".pt2") or config["platform"] == "torch_aoti":
@@ -94,17 +96,13 @@ class TritonPythonModel:
         (request,) = requests
         inputs = {tensor.name(): self.to_torch(tensor) for tensor in request.inputs()}
         with self.mode(), torch.jit.optimized_execution(self.is_optimized):
-            results = dict(leaves(self.forward(inputs), "RESULT"))
-        wanted, values, tensors = request.requested_output_names(), list(results.values()), []
-        for at, name in enumerate(self.outputs):
-            value = results.get(name, results.get(f"RESULT[{name}]"))
-            index = at if (numbered := number(name)) is None else numbered
-            if value is None and (index >= len(values) or name.startswith("RESULT[")):
-                raise pb_utils.TritonModelException(
-                    f"the model gave {list(results)}, and none is '{name}'"
-                )
-            if name in wanted:
-                tensors.append(self.from_torch(name, values[index] if value is None else value))
+            result = self.forward(inputs)
+        try:
+            picked = self.outputs.pick(result)
+        except LookupError as error:
+            raise pb_utils.TritonModelException(str(error)) from None
+        wanted = request.requested_output_names()
+        tensors = [self.from_torch(name, it) for name, it in picked.items() if name in wanted]
         if self.cleans_cache:
             torch.cuda.empty_cache()
         return [pb_utils.InferenceResponse(tensors)]
@@ -121,34 +119,14 @@ class TritonPythonModel:
         return pb_utils.Tensor(name, array[:, None] if self.is_batched else array)
 
 
-def tensor_names(config: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """With those that the server adds."""
+def tensor_names(config: dict[str, Any]) -> tuple[list[str], list[str], list[str]]:
+    """The inputs with those that the server adds, the outputs, and the outputs that carry state."""
     sequences = config.get("sequence_batching", {})
     inputs = [it["name"] for it in config["input"] + sequences.get("control_input", [])]
     inputs += [state["input_name"] for state in sequences.get("state", [])]
     inputs += [name for it in config["batch_input"] for name in it["target_name"]]
     outputs = [it["name"] for it in config["output"]]
-    outputs += [state["output_name"] for state in sequences.get("state", [])]
-    return inputs, list(dict.fromkeys(outputs))
-
-
-def number(name: str) -> int | None:
-    found = re.search(r"__(\d+)$", name)
-    return int(found[1]) if found else None
-
-
-def leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """A list of strings is one leaf."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from leaves(item, f"{path}[{key}]")
-    elif isinstance(value, tuple) or (
-        isinstance(value, list) and value and type(value[0]) is not str
-    ):
-        for at, item in enumerate(value):
-            yield from leaves(item, f"{path}[{at}]")
-    else:
-        yield path, value
+    return inputs, outputs, [state["output_name"] for state in sequences.get("state", [])]
 
 
 def places(names: list[str], arguments: list[str], *aliases: list[str]) -> dict[str, int]:
@@ -156,8 +134,7 @@ def places(names: list[str], arguments: list[str], *aliases: list[str]) -> dict[
     known = {name: at for spelling in (arguments, *aliases) for at, name in enumerate(spelling)}
     if all(name in known for name in names):
         return {name: known[name] for name in names}
-    numbers = {name: at for name in names if (at := number(name)) is not None}
-    found = numbers if len(numbers) == len(names) else {name: at for at, name in enumerate(names)}
+    found = indices(names)
     if len(set(found.values())) < len(names) or max(found.values()) >= len(arguments):
         raise pb_utils.TritonModelException(
             f"the config has the inputs {names}, but the model takes {arguments}"

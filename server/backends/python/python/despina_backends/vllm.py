@@ -133,6 +133,8 @@ class TritonPythonModel:
             raise ValueError("sampling_parameters must be a JSON object")
         adapter, sampling = self.adapter(options.pop("lora_name", None)), read_sampling(options)
         prompt: dict[str, Any] = {"prompt": text}
+        if request._cache_salt:
+            prompt["cache_salt"] = request._cache_salt
         if given.get("image"):
             from PIL import Image
 

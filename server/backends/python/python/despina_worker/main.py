@@ -17,7 +17,7 @@ from . import loading, side
 from .arena import Arena
 from .config import ModelConfig
 from .errors import TritonError, TritonModelException, text
-from .requests import RELEASE_RESCHEDULE, InferenceRequest
+from .requests import RELEASE_RESCHEDULE, InferenceRequest, batch_tenant
 from .responses import FINAL, InferenceResponse
 from .side import Logger
 from .wire import Link, Parcel
@@ -82,9 +82,9 @@ class Worker:
 
     check = staticmethod(loading.check)
 
-    def load(self, script: str, package: str, folder: str) -> None:
+    def load(self, script: str, package: str, folder: str, imported: list[list[str]]) -> None:
         loading.model_dir = folder
-        self.kind = loading.load(script, package)
+        self.kind = loading.load(script, package, imported)
 
     def complete(self, written: str) -> str | None:
         if not hasattr(self.kind, "auto_complete_config"):
@@ -114,6 +114,7 @@ class Worker:
     def execute(self, packed: list[Any], blob: bytearray, parcel: Parcel) -> list[Any]:
         """Gives for each request its response, "again" to have it once more, or "open"."""
         requests = []
+        tenant = [""]
         for entry in packed:
             it = InferenceRequest.__new__(InferenceRequest)
             (
@@ -125,15 +126,20 @@ class Worker:
                 it._flags,
                 it._timeout,
                 it._trace,
+                it._tenant,
+                it._cache_salt,
             ) = entry
+            # A batch is one tenant's, apart from rows that only fill a place.
+            tenant[0] = it._tenant or tenant[0]
             it._inputs, it._is_decoupled = self.link.unpack(inputs, blob), self.is_decoupled
             # The server numbers them in the same way.
             it._key = self.count = self.count + 1
             requests.append(it)
+        batch_tenant.set(tenant)
         try:
             responses = self.model.execute(list(requests))
             if type(responses) is CoroutineType and self.is_decoupled:
-                self.overlap(responses, requests)
+                self.overlap(responses, requests, tenant[0])
                 responses = None
             elif type(responses) is CoroutineType:
                 responses = self.settled(responses)
@@ -154,6 +160,8 @@ class Worker:
             for request in requests:
                 request.get_response_sender()._is_closed = True
             raise
+        finally:
+            tenant.clear()
         if parcel.referred:
             # Those blocks become unneeded as this returns, and only our answer may say so.
             self.link.arena.telling.acquire()
@@ -182,11 +190,13 @@ class Worker:
         return {"response": response._packed(parcel, request._outputs)}
 
     def overlap(
-        self, execution: Coroutine[Any, Any, Any], requests: list[InferenceRequest]
+        self, execution: Coroutine[Any, Any, Any], requests: list[InferenceRequest], owner: str
     ) -> None:
         """Lets the next batch begin while this one waits."""
 
         async def guarded() -> None:
+            tenant = [owner]
+            batch_tenant.set(tenant)
             try:
                 await execution
             except BaseException as raised:
@@ -194,6 +204,8 @@ class Worker:
                 for sender in (request.get_response_sender() for request in requests):
                     if not sender._is_closed:
                         sender.send(failure, FINAL)
+            finally:
+                tenant.clear()
 
         future = self.schedule(guarded)
         self.running.add(future)

@@ -6,6 +6,7 @@ import enum
 import json
 from collections.abc import Iterable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any
 
 from . import side
@@ -21,6 +22,10 @@ from .wire import Parcel
 
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 
+# Holds the tenant of the batch that `execute` is running. The list is emptied when that returns,
+# since a task that was started there inherits it, and may go on to work for other tenants.
+batch_tenant: ContextVar[list[str] | None] = ContextVar("batch_tenant", default=None)
+
 
 class MemoryType(enum.IntEnum):
     TRITONSERVER_MEMORY_GPU = 0
@@ -35,8 +40,11 @@ class PreferredMemory:
 
 
 class InferenceTrace:
-    def __init__(self, packed: tuple[dict[str, str], bool] | None = None) -> None:
+    def __init__(
+        self, packed: tuple[dict[str, str], bool] | None = None, tenant: str | None = None
+    ) -> None:
         self._packed = packed
+        self._tenant = tenant
 
     def get_context(self) -> str | None:
         """W3C's headers in JSON, if the request is part of a trace."""
@@ -48,6 +56,8 @@ class InferenceTrace:
 class InferenceRequest:
     # The server's number for a request that it sent.
     _key = 0
+    # What must be part of the key of all that a backend caches for the request.
+    _cache_salt = ""
     _is_decoupled = False
     _sender: InferenceResponseSender | None = None
     _release_flags = RELEASE_ALL
@@ -77,6 +87,7 @@ class InferenceRequest:
         self._flags, self._timeout = int(flags), int(timeout)
         self._parameters = parameters_in_json(parameters)
         self._trace = trace._packed if isinstance(trace, InferenceTrace) else None
+        self._tenant = trace._tenant if isinstance(trace, InferenceTrace) else None
         numbers = [self._flags, self._timeout, self._model[1] + 1]
         numbers += [self._correlation_id] if isinstance(self._correlation_id, int) else []
         if not model_name or not all(0 <= number < 1 << 64 for number in numbers):
@@ -106,7 +117,7 @@ class InferenceRequest:
         return self._parameters
 
     def trace(self) -> InferenceTrace:
-        return InferenceTrace(self._trace)
+        return InferenceTrace(self._trace, self._tenant)
 
     def requested_output_names(self) -> set[str]:
         return set(self._outputs)
@@ -145,7 +156,9 @@ class InferenceRequest:
             parcel.discard()
             raise
         request = (self._id, inputs, self._outputs, self._parameters)
-        sequence = (self._correlation_id, self._flags, self._timeout, self._trace)
+        # Without either, the server decides.
+        tenant = next(iter(batch_tenant.get() or ()), self._tenant)
+        sequence = (self._correlation_id, self._flags, self._timeout, self._trace, tenant)
 
         def settle(error: Any, value: Any, blob: bytearray) -> None:
             if decoupled:

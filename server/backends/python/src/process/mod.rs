@@ -4,6 +4,7 @@
 //! else, from any thread of the worker's, comes over the side socket. Each answer says how many side
 //! messages came before it, which puts the two in one order.
 
+mod callers;
 mod calls;
 #[doc(hidden)]
 pub mod fuzzing;
@@ -30,8 +31,8 @@ use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use self::{callers::Callers, services::Services, spawn::spawn};
 use self::{calls::Calls, open::Open};
-pub use self::{services::Services, spawn::spawn};
 use crate::{
     arena::Arena,
     wire::{Failure, Frame, Parcel},
@@ -45,7 +46,7 @@ pub struct Process {
     pub open: Open,
     /// It has seen a batch through.
     pub has_served: AtomicBool,
-    services: Arc<Services>,
+    pub services: Arc<Services>,
     calls: Calls,
     pid: Pid,
     /// Apart, because a thread that waits on a socket is also woken when what it wrote there is read.

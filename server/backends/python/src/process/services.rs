@@ -6,7 +6,7 @@ use std::{
 };
 
 use despina_core::{
-    Model, Named,
+    Model, Named, Request,
     metrics::custom::Labels,
     repository::{Overrides, Repository},
     sequence::Gate,
@@ -16,7 +16,7 @@ use despina_tensor::{Error, Quoted, Result};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::{Process, metrics::Metrics};
+use super::{Callers, Process, metrics::Metrics};
 use crate::{
     Host,
     wire::{Frame, Packed, PackedRequest, PackedResponse},
@@ -53,6 +53,7 @@ pub struct Services {
     pub model: String,
     /// Where the steps of its callers' sequences wait.
     pub gate: OnceLock<Arc<Gate>>,
+    pub callers: Mutex<Callers>,
     host: Host,
     metrics: Mutex<Metrics>,
 }
@@ -62,6 +63,7 @@ impl Services {
         Arc::new(Self {
             model: model.to_owned(),
             gate: OnceLock::new(),
+            callers: Mutex::default(),
             host,
             metrics: Mutex::default(),
         })
@@ -102,7 +104,11 @@ impl Process {
                 self.life.lock().readiness = Some((Instant::now(), problem))
             }
             Message::Infer(name, version, is_stream, request) => {
-                self.infer(number, (name, version), is_stream, frame.request(request))
+                let request = frame.request(request).and_then(|(request, tenant)| {
+                    let inferred = || services.callers.lock().tenant_for(&request);
+                    Ok(Request { tenant: tenant.map_or_else(inferred, Ok)?, ..request })
+                });
+                self.infer(number, (name, version), is_stream, request)
             }
             Message::Next(key) => self.next(number, key),
             Message::HangUp(key) => self.cancel_call(key),

@@ -9,6 +9,7 @@ use despina_tensor::{Error, Result};
 
 use super::{Loader, Source, folder, plan};
 use crate::{
+    Signature,
     config::{Draft, Finding, Severity, check_as_written, validate},
     ensemble::{self, Found},
 };
@@ -29,7 +30,8 @@ impl Loader {
         trail: &[&str],
         findings: &mut Vec<Finding>,
     ) -> BTreeMap<u64, Draft> {
-        let source = Source { folder: folder.to_owned(), config: None, temporary: None };
+        let source =
+            Source { folder: folder.to_owned(), config: None, temporary: None, is_sent: false };
         let Some(outline) =
             self.outline(trail[trail.len() - 1], folder, self.read(&source), findings)
         else {
@@ -38,7 +40,8 @@ impl Loader {
         let find = |name: &str, version| self.inspect_step(folder, trail, name, version);
         let inspect = |(&version, version_folder): (&u64, &PathBuf)| {
             let mut draft = outline.draft.fork();
-            plan(&mut draft, &*outline.backend, folder, version_folder, (false, &find), findings);
+            let sign = |config: &_| Signature::new(config, folder);
+            plan(&mut draft, &*outline.backend, &sign, version_folder, (false, &find), findings);
             (version, draft)
         };
         outline.versions.iter().map(inspect).collect()

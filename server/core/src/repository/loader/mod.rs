@@ -1,6 +1,8 @@
 //! From a model's folder to its running versions.
 
 mod check;
+mod renew;
+mod watch;
 
 use std::{
     collections::BTreeMap,
@@ -12,16 +14,18 @@ use std::{
 
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
-use tempfile::TempDir;
 
-use super::folder::{self, CONFIG_FILE, Fingerprint};
+pub(super) use self::{renew::Blueprint, watch::Watch};
+use super::folder::{self, CONFIG_FILE};
 use crate::{
     Cache, Model, Models, Name, Signature,
     backend::{Alive, Backend, Context, Plan},
     config::{self, Draft, Finding, Severity, check_as_written, defaults, support, validate},
     ensemble::{self, Find, Found},
+    files::{LoadedFiles, Scope},
     models::Versions,
     scheduler::{Limiter, QueueLimits},
+    scratch::Scratch,
 };
 
 pub struct Loader {
@@ -34,6 +38,8 @@ pub struct Loader {
     pub retries: u32,
     pub cache: Option<Arc<Cache>>,
     pub limiter: Option<Arc<Limiter>>,
+    /// Works out each [`Model::content_digest`] during the load, so that no later change can spoil it.
+    pub hashes_files: bool,
 }
 
 #[derive(Clone)]
@@ -43,13 +49,9 @@ pub(super) struct Source {
     /// JSON to use in place of the folder's config.
     pub config: Option<String>,
     /// What holds the folder, if a client sent its files or they were downloaded.
-    pub temporary: Option<Arc<TempDir>>,
-}
-
-impl Source {
-    pub fn fingerprint(&self) -> Fingerprint {
-        Fingerprint::of(&self.folder, self.temporary.is_some())
-    }
+    pub temporary: Option<Arc<Scratch>>,
+    /// A load call carried the config.
+    pub is_sent: bool,
 }
 
 /// A config that is valid as written, and the versions to complete it for.
@@ -57,6 +59,15 @@ struct Outline {
     draft: Draft,
     backend: Arc<dyn Backend>,
     versions: BTreeMap<u64, PathBuf>,
+}
+
+/// One load of one model.
+struct Load<'a> {
+    source: &'a Source,
+    outline: &'a Outline,
+    models: &'a Models,
+    make_room: &'a dyn Fn(usize) -> Result<()>,
+    watch: &'a mut Watch,
 }
 
 struct Planned {
@@ -78,47 +89,52 @@ impl Loader {
         outline.is_some_and(|outline| outline.backend.has_text())
     }
 
-    /// The same ensemble, on the steps that are served now.
-    pub(super) fn renew(&self, old: &Model, source: &Source, models: &Models) -> Result<Model> {
-        let (draft, backend) = (Draft::of(old.config.clone()), Arc::new(ensemble::EnsembleBackend));
-        let outline = Outline { draft, backend, versions: BTreeMap::new() };
-        let model =
-            self.load_version(&outline, source, old.version, Path::new(""), (models, &|_| Ok(())))?;
-        Ok(Model { statistics: Arc::clone(&old.statistics), ..model })
-    }
-
-    /// Loads each version that the policy selects, or none. A version in `current` is kept if it
-    /// is `unchanged`. A failure comes with the versions that were to load, if that is known.
+    /// Loads each version that the policy selects, or none. A version that is served is kept if its
+    /// files are unchanged. A failure comes with the versions that were to load, if that is known.
     pub(super) fn load(
         &self,
         name: &str,
         source: &Source,
         models: &Models,
-        unchanged: impl Fn(u64) -> bool,
+        watch: &mut Watch,
         make_room: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Versions, (Vec<u64>, Error)> {
+        let early = |error| (Vec::new(), error);
+        let common = watch.begin(source, &source.folder, Scope::Common).map_err(early)?;
         let mut findings = Vec::new();
         let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
-        let outline = report(outline, findings).map_err(|error| (Vec::new(), error))?;
+        let mut outline = report(outline, findings).map_err(early)?;
+        outline.draft.has_fixed_files = source.temporary.is_some();
         let current = models.versions(name).unwrap_or_default();
-        let load = |(&version, folder): (&u64, &PathBuf)| {
+        let mut load = Load { source, outline: &outline, models, make_room, watch };
+        let load_or_keep = |(&version, folder): (&u64, &PathBuf)| {
+            let files = LoadedFiles {
+                common: Arc::clone(&common),
+                version: load.watch.begin(source, folder, Scope::Whole)?,
+                named: Vec::new(),
+                is_sent: source.is_sent,
+            };
             let earlier = current.iter().find(|model| model.version == version);
-            if let Some(model) =
-                earlier.filter(|it| unchanged(version) && !ensemble::is_stale(it, models))
+            if let Some(model) = earlier.filter(|_| source.config.is_none())
+                && let Some(old) = &model.files
+                && old.matches(&files.common, &files.version)
+                && !ensemble::is_stale(model, models)
             {
+                load.watch.named.extend(old.named.iter().cloned());
                 model.cache.iter().for_each(|cache| cache.clear());
                 return Ok((version, Arc::clone(model)));
             }
-            let attempt = || {
+            let mut attempt = || {
                 let outcome = catch_unwind(AssertUnwindSafe(|| {
-                    self.load_version(&outline, source, version, folder, (models, make_room))
+                    self.load_version(&mut load, version, folder, files.clone())
                 }));
                 outcome.unwrap_or_else(|_| {
                     Err(Error::internal("the backend panicked; the log has the details"))
                 })
             };
+            let first = attempt();
             let mut model =
-                (0..self.retries).fold(attempt(), |outcome, _| outcome.or_else(|_| attempt()))?;
+                (0..self.retries).fold(first, |outcome, _| outcome.or_else(|_| attempt()))?;
             if let Some(earlier) = earlier {
                 // Counters must not fall back to zero under a scraper.
                 model.statistics = Arc::clone(&earlier.statistics);
@@ -133,31 +149,59 @@ impl Loader {
         outline
             .versions
             .iter()
-            .map(load)
+            .map(load_or_keep)
             .collect::<Result<_>>()
             .map_err(|error| (outline.versions.keys().copied().collect(), error))
     }
 
     fn load_version(
         &self,
-        outline: &Outline,
-        source: &Source,
+        Load { source, outline, models, make_room, watch }: &mut Load<'_>,
         version: u64,
         folder: &Path,
-        (models, make_room): (&Models, &dyn Fn(usize) -> Result<()>),
+        mut files: LoadedFiles,
     ) -> Result<Model> {
-        let (began, mut findings) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        // Before the model's own code can add to its folder.
+        self.hash(&files);
+        let mut findings = Vec::new();
+        let mut draft = outline.draft.fork();
         let find =
             |name: &str, version| ensemble::resolve(models, name, version).map(Found::Served);
-        let (draft, backend) = (&mut outline.draft.fork(), &*outline.backend);
-        let planned = plan(draft, backend, &source.folder, folder, (true, &find), &mut findings);
-        let Planned { config, signature, plan } = report(planned, findings)?;
-        make_room(plan.likely_bytes(&config))?;
-        let (signature, alive) = (Arc::new(signature), Alive::with_files(source.temporary.clone()));
+        let sign = |config: &ModelConfig| Signature::new(config, &source.folder);
+        let planned =
+            plan(&mut draft, &*outline.backend, &sign, folder, (true, &find), &mut findings);
+        watch.has_run_code |= draft.runs_own_code;
+        files.named = watch.add_named(draft.named_files, [&files.common, &files.version])?;
+        let planned = report(planned, findings)?;
+        self.hash(&files);
+        make_room(planned.plan.likely_bytes(&planned.config))?;
+        let alive = Alive::with_files(source.temporary.clone());
+        let model = self.start(planned, models, &source.folder, version, alive, began)?;
+        Ok(Model { files: Some(files), ..model })
+    }
+
+    /// Each part of the files remembers its digest.
+    fn hash(&self, files: &LoadedFiles) {
+        if self.hashes_files {
+            files.digest();
+        }
+    }
+
+    fn start(
+        &self,
+        Planned { config, signature, plan }: Planned,
+        models: &Models,
+        folder: &Path,
+        version: u64,
+        alive: Alive,
+        began: Instant,
+    ) -> Result<Model> {
+        let signature = Arc::new(signature);
         let context = Context {
             config: &config,
             signature: &signature,
-            folder: &source.folder,
+            folder,
             version,
             limits: self.limits,
             limiter: self.limiter.as_ref(),
@@ -179,6 +223,7 @@ impl Loader {
             scheduler: started.scheduler,
             attachment: started.attachment,
             alive,
+            files: None,
         })
     }
 
@@ -258,7 +303,7 @@ fn streams(config: &ModelConfig) -> bool {
 fn plan(
     draft: &mut Draft,
     backend: &dyn Backend,
-    folder: &Path,
+    sign: &dyn Fn(&ModelConfig) -> Result<Signature>,
     version_folder: &Path,
     (may_download, find): (bool, Find<'_>),
     findings: &mut Vec<Finding>,
@@ -282,7 +327,7 @@ fn plan(
             return Ok(None);
         }
         defaults::batching(draft);
-        let mut signature = Signature::new(&draft.config, folder)?;
+        let mut signature = sign(&draft.config)?;
         signature.inherit_labels(|output| plan.inherited_labels(output));
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
         signature.has_loose_outputs = backend.has_loose_outputs();

@@ -1,0 +1,83 @@
+"""Imports a model's modules from the server's copy of its folder, as they were at the load.
+
+They still get the paths that they have in the folder itself.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery as machinery
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from types import CodeType, ModuleType
+
+
+class Uncached(machinery.SourceFileLoader):
+    """Neither writes bytecode, which would litter the repository, nor reads it, since it outlives
+    an edit that keeps the file's size and time."""
+
+    def __init__(self, fullname: str, path: str, copy: str | None = None) -> None:
+        super().__init__(fullname, path)
+        self.copy = copy or path
+
+    def get_data(self, path: str) -> bytes:
+        return super().get_data(self.copy if path == self.path else path)
+
+    def get_code(self, fullname: str | None) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (Uncached, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
+
+
+class Finder(machinery.FileFinder):
+    """For one folder. What the copy lacks, such as a module that the model has generated, comes
+    from the folder itself."""
+
+    def __init__(self, path: str, copy: str) -> None:
+        super().__init__(path, *LOADERS)
+        self.copy = machinery.FileFinder(copy, *LOADERS)
+
+    def invalidate_caches(self) -> None:
+        super().invalidate_caches()
+        self.copy.invalidate_caches()
+
+    def find_spec(
+        self, fullname: str, target: ModuleType | None = None
+    ) -> machinery.ModuleSpec | None:
+        spec = self.copy.find_spec(fullname, target)
+        if spec is None or spec.origin is None:
+            return super().find_spec(fullname, target) or spec
+        origin = os.path.join(self.path, os.path.relpath(spec.origin, self.copy.path))
+        inside = None if spec.submodule_search_locations is None else [os.path.dirname(origin)]
+        if not isinstance(spec.loader, Uncached):
+            spec.submodule_search_locations = inside
+            return spec
+        loader = Uncached(fullname, origin, spec.origin)
+        return importlib.util.spec_from_file_location(
+            fullname, origin, loader=loader, submodule_search_locations=inside
+        )
+
+
+def install(folders: list[list[str]]) -> None:
+    """Takes each folder with its copy, which may be the folder itself."""
+    copies = {Path(os.path.realpath(folder)): copy for folder, copy in folders}
+    copies |= {Path(os.path.abspath(folder)): copy for folder, copy in folders}
+
+    def finder(entry: str) -> Finder:
+        path = Path(os.path.abspath(entry))
+        for folder, copy in copies.items():
+            if path.is_relative_to(folder):
+                inside = path.relative_to(folder)
+                # An environment in the model's folder keeps its bytecode.
+                is_installed = "-packages" in str(inside) or "/lib/python" in f"/{inside}"
+                if not is_installed and (path.is_dir() or Path(copy, inside).is_dir()):
+                    return Finder(entry, str(Path(copy, inside)))
+        raise ImportError
+
+    sys.path_hooks.insert(0, finder)
