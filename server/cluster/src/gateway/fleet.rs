@@ -138,6 +138,11 @@ impl Fleet {
         self.roster.lock().members().count()
     }
 
+    /// Whether some worker is meant to answer requests, and not only to compute prompts.
+    pub fn has_decoder(&self) -> bool {
+        !self.is_generator || self.roster.lock().members().any(|it| it.peer.role != Role::Prefill)
+    }
+
     pub fn blocks(&self) -> usize {
         self.roster.lock().router.blocks()
     }

@@ -198,17 +198,18 @@ impl Gateway {
         let serves = |model: &Model, fleet: &Arc<Fleet>| {
             model.scheduler::<StandIn>().is_some_and(|it| it.serves(fleet))
         };
-        // Workers that differ in their interface cannot stand in for each other, so the most win.
+        // Workers that compute different things cannot stand in for each other, so the most win.
         let mut fleets =
             Vec::from_iter(fleets.iter().filter_map(Weak::upgrade).filter(|it| it.size() > 0));
         fleets.sort_by_cached_key(|it| {
-            (it.size(), current(it.key.version).is_some_and(|model| serves(&model, it)))
+            let is_current = current(it.key.version).is_some_and(|model| serves(&model, it));
+            (it.has_decoder(), it.size(), is_current)
         });
         let mut chosen = BTreeMap::new();
         for fleet in fleets {
             if let Some(other) = chosen.insert(fleet.key.version, fleet) {
                 tracing::warn!(
-                    "model '{name}' has other tensors, labels, tokenizer or templates on {}, so it is not used there",
+                    "model '{name}' has other weights, files, tensors or settings on {}, so it is not used there",
                     other.names()
                 );
             }
