@@ -12,7 +12,18 @@ import numpy as np
 import openai
 import pytest
 from google.protobuf import text_format
-from harness import EXAMPLES, PATIENCE, ROOT, despina, eventually, floats, identity, write_model
+from harness import (
+    EXAMPLES,
+    PATIENCE,
+    ROOT,
+    despina,
+    eventually,
+    floats,
+    identity,
+    json_body,
+    times,
+    write_model,
+)
 from llms import user, write_reciter
 from tritonclient.grpc import model_config_pb2, service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
@@ -264,3 +275,32 @@ def test_the_models_and_infer_commands(server, tmp_path):
     assert "takes 16 bytes, but 15" in run("infer", "add_sub", f"A={tmp_path}/cut.npy")
     assert "rows differ" in run("infer", "add_sub", "A=[[1],[2,3]]")
     assert "did you mean 'A'" in run("infer", "add_sub", "a=1")
+
+
+def test_a_server_that_knows_no_tenants_gets_another_sequence_id_for_each_key(
+    start, repository, other
+):
+    remote(repository, "bare", other.url)
+    front, seen = start("--api-key=a", "--api-key=b"), []
+    for key in "aba":
+        body = {"text_input": "go", "sequence_id": 7, "sequence_start": True}
+        path, headers = "/v2/models/bare/generate_stream", {"authorization": f"Bearer {key}"}
+        assert front.request("POST", path, body, headers)[0] == 200
+        seen.append(other.request.parameters["sequence_id"].int64_param)
+    assert seen[0] == seen[2] != seen[1]
+    assert min(seen) > 0
+
+
+def test_a_response_has_the_version_that_the_other_server_ran(start, repository, tmp_path):
+    for version in (1, 3):
+        config = "max_batch_size: 0 version_policy { all {} }"
+        write_model(tmp_path / "far", "m", times(version), config, version)
+    remote(repository, "m", start(repository=tmp_path / "far").address["gRPC"])
+    front = start()
+    for asked, ran in [("", 3), ("1", 1)]:
+        result = front.grpc.infer("m", {"X": floats(1)}, model_version=asked)
+        assert (result.get_response().model_version, result.as_numpy("Y")) == (str(ran), ran)
+        path = f"/v2/models/m/versions/{asked}" if asked else "/v2/models/m"
+        for verb, body in [("infer", json_body([1])), ("generate", {"X": 1})]:
+            answer = front.call(f"{path}/{verb}", body)[1]
+            assert (answer["model_version"], "despina_" in str(answer)) == (str(ran), False)

@@ -68,7 +68,9 @@ def servers(tmp_path_factory):
         gateway = cluster.gateway(*KEYS[:2], "--cluster-secret=s")
         await_workers(gateway, 1, "nested")
         (folder / "key").write_text("a")
-        remote = parameter("url", worker.address["gRPC"]) + parameter("api_key_file", folder / "key")
+        remote = parameter("url", worker.address["gRPC"]) + parameter(
+            "api_key_file", folder / "key"
+        )
         write_config(folder / "front", "direct", f'backend: "remote" {remote}', "", "")
         front = Server(folder, folder / "front", KEYS)
         with contextlib.closing(front):
@@ -115,7 +117,9 @@ def sequence(request, servers):
 
 def test_steps_on_one_stream_keep_their_order(sequence):
     client, answers = sequence.server.client("grpc"), []
-    client.start_stream(lambda result, error: answers.append(error or result), headers=sequence.headers)
+    client.start_stream(
+        lambda result, error: answers.append(error or result), headers=sequence.headers
+    )
     for x in range(3, 23):
         inputs = client.tensors({"X": floats(x)})
         client.async_stream_infer(sequence.model, inputs, sequence_id=sequence.id)

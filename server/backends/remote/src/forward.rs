@@ -2,11 +2,12 @@
 
 use std::{sync::Arc, time::Instant};
 
-use despina_client::Client;
+use despina_client::{Client, ErrorKind};
 use despina_core::{
-    Named, Reply, Request, Response, Signature, Tenant,
+    Named, Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature, Tenant,
     backend::{Alive, Context, Job, Scheduler},
     scheduler::Backlog,
+    sequence::{Gate, Statefulness, Turn},
     spelling,
     statistics::Phases,
 };
@@ -17,11 +18,15 @@ use crate::{completion, convert, target::Target};
 
 /// Lets another Despina keep our callers apart, though they all come with our one key.
 const TENANT_HEADER: &str = "despina-tenant";
+/// In the metadata of a server that honours that header.
+const TENANT_EXTENSION: &str = "despina_tenants";
 
 pub struct Forwarder {
     runtime: Handle,
     /// The requests that are under way. The queue itself is the other server's.
     backlog: Backlog,
+    /// Calls can overtake each other, so a step waits here until the one before it has a response.
+    gate: Arc<Gate>,
     link: Arc<Link>,
 }
 
@@ -33,6 +38,8 @@ struct Link {
     version: u64,
     /// Set once the config is known to list every tensor that OpenAI's connector could use.
     is_complete: OnceCell<()>,
+    /// Whether the other server keeps our tenants apart. It is asked when that first matters.
+    knows_tenants: OnceCell<bool>,
     _alive: Alive,
 }
 
@@ -52,14 +59,20 @@ impl Forwarder {
             is_decoupled,
             version: context.version,
             is_complete: OnceCell::new_with(is_reconciled.then_some(())),
+            knows_tenants: OnceCell::new(),
             _alive: context.alive.clone(),
         };
-        Self { runtime, backlog: Backlog::new(context.limits), link: Arc::new(link) }
+        let gate = Gate::new(context.lanes, &context.config.name);
+        Self { runtime, backlog: Backlog::new(context.limits), gate, link: Arc::new(link) }
     }
 }
 
 impl Scheduler for Forwarder {
     fn submit(&self, Job { request, rows, mut reply }: Job) {
+        let mut turn = self.gate.join(&request);
+        if turn.as_ref().is_some_and(Turn::starts) {
+            self.gate.note_state();
+        }
         let place = match self.backlog.enter(request.byte_size()) {
             Ok(place) => place,
             Err(full) => return reply.finish(Err(full)),
@@ -68,7 +81,9 @@ impl Scheduler for Forwarder {
         self.runtime.spawn(async move {
             let started = Instant::now();
             reply.start(started);
-            let end = link.forward(request, &mut reply).await;
+            let end = link.forward(request, &mut turn, &mut reply).await;
+            // Unless it has run, this ends its sequence, before its caller can send another step.
+            turn.filter(|_| end.is_ok() && !reply.is_cancelled()).into_iter().for_each(Turn::pass);
             if end.is_ok() {
                 reply.statistics().record_execution(
                     rows,
@@ -82,11 +97,31 @@ impl Scheduler for Forwarder {
 
     /// Nothing waits here.
     fn hurry(&self) {}
+
+    fn statefulness(&self) -> Statefulness {
+        if self.gate.has_state() { Statefulness::Stateful } else { Statefulness::Unknown }
+    }
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.gate.abort(sequence);
+    }
 }
 
 impl Link {
     /// Returning drops the call, which is how the other server hears that our caller has gone.
-    async fn forward(&self, request: Request, reply: &mut Reply) -> Result<Option<Response>> {
+    async fn forward(
+        &self,
+        mut request: Request,
+        turn: &mut Option<Turn>,
+        reply: &mut Reply,
+    ) -> Result<Option<Response>> {
+        if let Some(turn) = turn.as_ref() {
+            tokio::select! {
+                biased;
+                () = reply.cancelled() => return Ok(None),
+                ready = async { turn.wait().await?; self.separate_sequence(&mut request).await } => ready?,
+            }
+        }
         if request.is_from_connector {
             self.is_complete.get_or_try_init(|| self.check_complete(reply.signature())).await?;
         }
@@ -112,10 +147,40 @@ impl Link {
             if is_final {
                 return Ok(Some(response));
             }
+            turn.take().into_iter().for_each(Turn::pass);
             reply.room().await;
             reply.send(response)?;
         }
         Ok(None)
+    }
+
+    /// To a server that knows no tenants, sends an id that is made from the tenant and the caller's id.
+    async fn separate_sequence(&self, request: &mut Request) -> Result<()> {
+        let ask = async || match self.client.metadata().await {
+            Ok(server) => Ok(server.extensions.iter().any(|it| it == TENANT_EXTENSION)),
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(convert(error)),
+            Err(_) => Ok(false),
+        };
+        if request.tenant.id() == Tenant::default().id()
+            || *self.knows_tenants.get_or_try_init(ask).await?
+        {
+            return Ok(());
+        }
+        let mut sequence = Sequence::read(&request.parameters)?;
+        sequence.id = sequence.id.map(|id| {
+            let hash = |bytes: &[u8]| u128::from_le_bytes(request.tenant.child(bytes).id());
+            match id {
+                // It is positive as a signed number too, and is never 0.
+                SequenceId::Number(id) => {
+                    SequenceId::Number(hash(&id.to_le_bytes()) as u64 >> 1 | 1)
+                }
+                SequenceId::Text(id) => {
+                    SequenceId::Text(format!("{:032x}", hash(id.as_bytes())).into())
+                }
+            }
+        });
+        sequence.write(&mut request.parameters);
+        Ok(())
     }
 
     /// The connector leaves out what the config lacks, which would change the answer.

@@ -210,7 +210,8 @@ impl Dispatch {
         let is_quick = language.is_none() && byte_size < SMALL_BYTES;
         let read = move || {
             let Some(language) = language else {
-                let outputs = outputs.iter().map(|output| output.name.to_string()).collect();
+                let named = outputs.iter().filter(|_| request.names_outputs);
+                let outputs = named.map(|output| output.name.to_string()).collect();
                 let task = Box::new(Task { outputs, ..task(request)? });
                 return Ok(Work::Tensors { task, has_answered: false });
             };
@@ -421,7 +422,17 @@ impl Work {
 }
 
 fn task(
-    Request { id, inputs, parameters, priority, timeout, is_relayed, .. }: Request,
+    Request {
+        id,
+        inputs,
+        parameters,
+        priority,
+        timeout,
+        is_relayed,
+        names_version,
+        is_from_connector,
+        ..
+    }: Request,
 ) -> Result<Task> {
     Ok(Task {
         id: id.into(),
@@ -429,6 +440,8 @@ fn task(
         priority,
         timeout_micros: timeout.map(|timeout| timeout.as_micros() as u64),
         is_relayed,
+        names_version,
+        is_from_connector,
         ..Task::default()
     })
 }

@@ -98,6 +98,8 @@ impl Worker {
             is_relayed,
             pull,
             tenant,
+            names_version,
+            is_from_connector,
         } = task;
         let key = key.unwrap_or_default();
         let (entry, share) = (self.catalogue.find(&key)?, self.loads.add(&key, gateway, load));
@@ -119,6 +121,8 @@ impl Worker {
             timeout: timeout_micros.map(Duration::from_micros),
             outbox: None,
             is_relayed,
+            names_version,
+            is_from_connector,
             trace,
             ..Request::default()
         };

@@ -229,7 +229,7 @@ impl<'a> Run<'a> {
             timeout: *timeout,
             // What a stream holds unread is measured only in our own memory.
             outbox: (!model.is_decoupled()).then(|| Arc::new(InPlace) as _),
-            is_relayed: false,
+            names_version: graph.steps[at].version > 0,
             trace: trace.clone(),
             ..Request::default()
         };

@@ -31,6 +31,11 @@ pub struct Server {
     pub closed: watch::Sender<bool>,
 }
 
+/// Whether a request's version is a number, and not a way to say "the highest".
+pub(crate) fn names_version(version: &str) -> bool {
+    !matches!(version, "" | "-1")
+}
+
 impl Server {
     /// Refuses new requests, and ends each stream once it has been answered.
     pub fn close(&self) {
@@ -64,8 +69,7 @@ impl Server {
     /// An empty version means the highest.
     pub(crate) fn model(&self, name: &str, version: &str) -> Result<Arc<Model>> {
         let number = match version {
-            // Triton's own name for "the highest".
-            "" | "-1" => None,
+            _ if !names_version(version) => None,
             _ => Some(version.parse().map_err(|_| {
                 Error::invalid(format!(
                     "a model's version must be a number, or empty for the highest, not {}",

@@ -17,6 +17,7 @@ use crate::{
     Principal,
     parameters::{self, TensorParameters, about},
     regions::Reachable,
+    server::names_version,
 };
 
 /// What each response to a request repeats.
@@ -55,8 +56,10 @@ pub fn submit(
                 model.name()
             )));
         }
+        let names_version = names_version(&head.model_version);
         head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
-        let request = decode(caller, principal, message, taken, head.id.as_str().into())?;
+        let mut request = decode(caller, principal, message, taken, head.id.as_str().into())?;
+        request.names_version = names_version;
         step.iter_mut().for_each(|step| step.submitted());
         Ok(Submitted {
             decoupled,
@@ -268,7 +271,8 @@ pub fn wire_parameter(value: Parameter) -> InferParameter {
     InferParameter { parameter_choice: Some(choice) }
 }
 
-pub fn encode(caller: &Caller, head: Head, response: Response) -> Result<ModelInferResponse> {
+pub fn encode(caller: &Caller, head: Head, mut response: Response) -> Result<ModelInferResponse> {
+    let model_version = response.take_version().map_or(head.model_version, |it| it.to_string());
     // Triton's C++ client looks up an entry for every output, even one in shared memory.
     let raw = response.outputs.iter().map(|output| match output.tensor.buffer() {
         Buffer::Host(bytes) => bytes.clone(),
@@ -293,7 +297,7 @@ pub fn encode(caller: &Caller, head: Head, response: Response) -> Result<ModelIn
     });
     Ok(ModelInferResponse {
         model_name: head.model_name,
-        model_version: head.model_version,
+        model_version,
         id: head.id,
         outputs: outputs.collect(),
         parameters: response

@@ -7,7 +7,7 @@ use despina_core::{Model, Parameter, Request, Responses};
 use despina_tensor::Result;
 
 use super::json::Reader;
-use crate::{Principal, Server, step::PendingStep};
+use crate::{Principal, Server, server::names_version, step::PendingStep};
 
 const SEQUENCE_ID: &str = "sequence_id";
 
@@ -40,6 +40,7 @@ impl<'a> Call<'a> {
     pub fn submit(mut self, model: Arc<Model>, mut request: Request) -> Responses {
         self.body = Bytes::new();
         request.tenant = self.principal.tenant;
+        request.names_version = names_version(self.version);
         model.submit(request)
     }
 }

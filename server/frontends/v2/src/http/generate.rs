@@ -169,8 +169,9 @@ impl Head {
         ([b"data: ", &*json, b"\n\n"].concat().into(), goes_on)
     }
 
-    async fn encode(&self, response: Response) -> Result<Vec<u8>> {
-        let head = self.clone();
+    async fn encode(&self, mut response: Response) -> Result<Vec<u8>> {
+        let model_version = response.take_version().unwrap_or(self.model_version);
+        let head = Self { model_version, ..self.clone() };
         self.server.offload.run(response.byte_size(), move || head.write(&response)).await
     }
 

@@ -45,13 +45,14 @@ pub async fn infer(call: Call<'_>, headers: &HeaderMap, mut body: Bytes) -> Resu
                 .await?
         }
     };
-    let head = Head {
+    let mut head = Head {
         model_name: model.name().clone(),
         model_version: model.version(),
         id: request.id.clone(),
         binary,
     };
-    let response = call.submit(model, request).single().await?;
+    let mut response = call.submit(model, request).single().await?;
+    head.model_version = response.take_version().unwrap_or(head.model_version);
     let response = server
         .offload
         .run(head.text_bytes(&response), move || response::encode(&head, &response))
