@@ -8,7 +8,7 @@ from whole_server.scenario import Scenario
 from whole_server.seed import play
 
 # From `python tests/whole_server --choose`.
-SEEDS = [2, 4, 80, 95, 113, 162, 356]
+SEEDS = [2, 24, 51, 78, 108, 112, 135]
 
 
 @pytest.fixture(scope="module")

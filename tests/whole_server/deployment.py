@@ -91,6 +91,17 @@ class Deployment:
     def signal(self, *words):
         return self.signals / "-".join(words)
 
+    @contextlib.contextmanager
+    def holding(self, names):
+        """Meanwhile, Python models with these names stand still, as do calls with these ids."""
+        for name in names:
+            self.signal("hold", name).touch()
+        try:
+            yield
+        finally:
+            for name in names:
+                self.signal("hold", name).unlink(missing_ok=True)
+
     def ids_that_ran(self):
         """The ids of the calls that have reached a Python model."""
         log = self.signal("ran")

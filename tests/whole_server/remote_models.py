@@ -84,10 +84,10 @@ class RemoteTensors(Remote, TensorModel):
                 self.kind += " with versions"
 
     def target_version(self, version):
-        return version if len(self.versions) > 1 else self.pinned
+        return self.pinned or version
 
     def reported_version(self, version):
-        return super().reported_version(version) if self.versions == self.target.versions else None
+        return None if self.pinned else self.target.reported_version(version)
 
     def compute(self, xs, version, editions):
         return self.target.compute(xs, self.target_version(version), editions)

@@ -26,7 +26,9 @@ class Run:
         self.round_starts = []
         # When each fault began.
         self.struck = {}
+        # How many faults are at work, and how many of the round's callers have not finished.
         self.striking = 0
+        self.callers = 0
         self.weight = 0
         self.ended_calls = 0
         self.timeouts = set()
@@ -58,6 +60,7 @@ class Run:
 
     async def play_round(self, this):
         count = sum(len(task.calls) for tasks in this.callers for task in tasks)
+        self.callers = len(this.callers)
         async with asyncio.TaskGroup() as group:
             for fault in this.faults:
                 group.create_task(self.strike(fault, self.ended_calls + int(fault.delay * count)))
@@ -107,6 +110,7 @@ class Run:
     async def perform_each(self, tasks):
         for task in tasks:
             await self.perform(task)
+        self.callers -= 1
 
     async def perform(self, task, is_limited=True):
         made = []

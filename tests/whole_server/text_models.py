@@ -63,6 +63,8 @@ class LanguageModel(TextModel):
             "nothing": {},
             "temperature": {"temperature": dice.choice([0, 1.5])},
             "n": {"n": 2},
+            # A fault is likely to come in the middle of this one.
+            "long": {"max_tokens": 60},
             "penalties": {"frequency_penalty": 1.5, "repetition_penalty": 1.3},
             "truncation": {"top_p": 0.7, "top_k": 20},
             "stop": {"stop": dice.sample(string.ascii_letters, 30)},

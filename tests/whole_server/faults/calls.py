@@ -76,16 +76,12 @@ class CancelHeld(Cancel):
         return model.has_python()
 
     async def make(self, run, call, request):
-        hold = run.deployment.signal("hold", call.id)
         held = run.deployment.signal("held", call.id)
-        hold.touch()
-        request = asyncio.create_task(request)
-        try:
+        with run.deployment.holding([call.id]):
+            request = asyncio.create_task(request)
             await until(lambda: held.exists() or request.done(), f"{call.id} to reach its model")
             request.cancel()
             await asyncio.sleep(0.03)
-        finally:
-            hold.unlink()
         await self.wait(call, request)
 
 
@@ -190,20 +186,14 @@ class FullQueue(Fault):
         return model.shares_a_part_with(self.model)
 
     async def strike(self, run):
-        parts = [part for part in self.model.parts() if part.is_python]
-        holds = [run.deployment.signal("hold", part.name) for part in parts]
-        for hold in holds:
-            hold.touch()
+        names = [part.name for part in self.model.parts() if part.is_python]
         # The last calls come once there is room again, where a sequence might wrongly go on.
         [task] = self.tasks
         first = dataclasses.replace(task, calls=task.calls[:-8])
-        flood = asyncio.create_task(run.perform(first, is_limited=False))
-        try:
+        with run.deployment.holding(names):
+            flood = asyncio.create_task(run.perform(first, is_limited=False))
             await until(lambda: first.calls[-1].sent, "the flood to be sent")
             await asyncio.wait([flood], timeout=0.3)
-        finally:
-            for hold in holds:
-                hold.unlink()
         await flood
         await run.perform(dataclasses.replace(task, calls=task.calls[-8:]), is_limited=False)
 

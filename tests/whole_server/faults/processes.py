@@ -1,5 +1,6 @@
 """Processes that are killed or told to stop."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -13,6 +14,22 @@ from ..deployment import until
 from .fault import Fault, fault, says
 
 
+@contextlib.asynccontextmanager
+async def holding_a_call(run, models):
+    """Enters once one of these is a Python model in mid-call, or the traffic has ended."""
+    deployment = run.deployment
+    names = [model.name for model in models if model.is_python]
+    held = [deployment.signal("held", name) for name in names]
+    for path in held:
+        path.unlink(missing_ok=True)
+    with deployment.holding(names):
+        await until(
+            lambda: not names or any(map(Path.exists, held)) or not run.callers,
+            "a call to reach a Python model",
+        )
+        yield
+
+
 @fault
 class KillPython(Fault):
     """A Python model's processes on one server get SIGKILL."""
@@ -24,7 +41,7 @@ class KillPython(Fault):
 
     async def strike(self, run):
         deployment = run.deployment
-        async with deployment.lock:
+        async with deployment.lock, holding_a_call(run, [self.model]):
             for pid in workers(deployment.holders[self.model.site][0]):
                 if deployment.signal("pid", self.model.name, str(pid)).exists():
                     with contextlib.suppress(ProcessLookupError):
@@ -37,7 +54,10 @@ class KillPython(Fault):
         await until(lambda: not any(map(Path.exists, folders)), "a killed process to be reaped")
 
     def allows(self, call):
-        return self.reaches(call.model) and says(call, "Python process")
+        # A worker withdraws the model until it is ready again, and a sequence can go nowhere else.
+        is_bound = self.model.site.is_cluster and call.model.is_stateful
+        is_withdrawn = is_bound and says(call, "no longer serves")
+        return self.reaches(call.model) and (is_withdrawn or says(call, "Python process"))
 
     def ends_sequences_of(self, model):
         return self.reaches(model)
@@ -59,7 +79,7 @@ class KillWorker(Fault):
         return any(part.site is self.site for part in model.parts())
 
     async def strike(self, run):
-        async with run.deployment.lock:
+        async with run.deployment.lock, holding_a_call(run, self.site.models):
             member = run.deployment.holders[self.site][1]
             member.is_ended = True
             member.close()
@@ -102,8 +122,10 @@ class Stop(Fault):
         deployment = run.deployment
         holder = deployment.holders[self.site][0]
         self.member = holder if self.is_worker else deployment.entry(self.site)
-        self.member.is_ended = True
-        self.member.process.terminate()
+        async with holding_a_call(run, self.site.models):
+            self.member.is_ended = True
+            self.member.process.terminate()
+            await asyncio.sleep(0.05)
 
     async def recover(self, run):
         await until(lambda: self.member.process.poll() is not None, "the server to stop")
