@@ -239,7 +239,6 @@ impl Backend for PythonBackend {
             engine,
             limit,
             is_joined,
-            is_stateful: config::sequence_batching(&draft.config).is_some(),
             files,
         })))
     }

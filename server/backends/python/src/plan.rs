@@ -94,8 +94,6 @@ pub struct PythonPlan {
     pub engine: String,
     pub limit: Option<Duration>,
     pub is_joined: bool,
-    /// The model has sequences.
-    pub is_stateful: bool,
     /// More for `args`.
     pub files: BTreeMap<String, String>,
 }
@@ -109,14 +107,13 @@ impl Plan for PythonPlan {
         !self.is_joined
     }
 
-    /// An exception fails a whole batch, and a call to another model is made for a whole batch. Only
-    /// a joined batch with no state can be taken apart and run again.
+    /// An exception fails a whole batch, and a call to another model is made for a whole batch.
     fn separates_tenants(&self) -> bool {
-        !self.is_joined || self.is_stateful
+        !self.is_joined
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { launcher, first, import_took, engine, limit, is_joined, files, .. } = *self;
+        let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
         let (mut first, hopeful) = (Some(first), Arc::default());
         let start = |child: Option<Child>, arguments: Value| {
             let began = Instant::now();

@@ -332,7 +332,10 @@ fn plan(
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
         signature.has_loose_outputs = backend.has_loose_outputs();
         signature.keeps_order = plan.keeps_order();
-        signature.separates_tenants = plan.separates_tenants();
+        // A batch that fails is not run again row by row if the model keeps state, so all get one error.
+        let keeps_state =
+            config::sequence_batching(&draft.config).is_some_and(|it| it.state.is_empty());
+        signature.separates_tenants = plan.separates_tenants() || keeps_state;
         Ok::<_, Error>(Some(Planned { config: draft.config.clone(), signature, plan }))
     };
     let planned = steps();

@@ -1,0 +1,254 @@
+"""What is served is what was last loaded, and a load serves files that are current and complete."""
+
+import json
+import os
+import py_compile
+import shutil
+import sys
+import tarfile
+
+import pytest
+from clusters import write_llm
+from harness import PATIENCE, UNBATCHED, eventually, floats, graph, times, write_model
+from pythons import parameter, workers, write_ensemble, write_python
+from tritonclient.utils import InferenceServerException
+
+EXPLICIT = "--model-control-mode=explicit"
+POLL = ["--model-control-mode=poll", "--repository-poll-secs=1"]
+# It gives one number from its code, one from a module that it imports late, and one from a file.
+THREE_SOURCES = """
+def initialize(self, args):
+    self.weight = int(open(args["model_repository"] + "/1/weight").read())
+def answer(self, request):
+    if read(request)[0] < 0:
+        os._exit(1)
+    from .parts import late
+    return respond(Y=np.float32([{}, late.VALUE, self.weight]))
+"""
+FROM_ENVIRONMENT = """
+def answer(self, request):
+    if read(request)[0] < 0:
+        os._exit(1)
+    return respond(Y=np.float32([os.environ["VALUE"]]))
+"""
+
+
+def write_sources(repository, value):
+    folder = write_python(repository, "m", THREE_SOURCES.format(value)) / "1"
+    (folder / "parts").mkdir(exist_ok=True)
+    (folder / "parts/late.py").write_text(f"VALUE = {value}")
+    (folder / "weight").write_text(str(value))
+    for file in folder.rglob("*"):
+        os.utime(file, (1, 1))
+    return folder
+
+
+def write_environment(folder, value):
+    (folder / "bin").mkdir(parents=True, exist_ok=True)
+    (folder / "bin/python").write_text(f'#!/bin/sh\nVALUE={value} exec {sys.executable} "$@"')
+    (folder / "bin/python").chmod(0o755)
+
+
+def y(server, model="m"):
+    return server.grpc.y(model, floats(1)).tolist()
+
+
+def crash(server, model="m"):
+    with pytest.raises(InferenceServerException, match="exited with status 1"):
+        server.grpc.y(model, floats(-1))
+
+
+def test_a_python_model_keeps_its_files_until_it_is_loaded_again(start, repository):
+    write_sources(repository, 1)
+    server = start(EXPLICIT, "--load-model=m")
+    folder = write_sources(repository, 2)
+    assert y(server) == [1, 1, 1]
+    crash(server)
+    assert y(server) == [1, 1, 1]
+    # Bytecode that is stale, though it fits the next source's size and time.
+    for source in folder.rglob("*.py"):
+        py_compile.compile(source)
+    write_sources(repository, 3)
+    server.grpc.load_model("m")
+    assert y(server) == [3, 3, 3]
+    shutil.rmtree(repository / "m")
+    crash(server)
+    assert y(server) == [3, 3, 3]
+
+
+def test_a_restart_is_refused_once_a_file_too_large_to_copy_has_changed(start, repository):
+    large = write_sources(repository, 1) / "large"
+    large.touch()
+    os.truncate(large, 1 << 30)
+    server = start(EXPLICIT, "--load-model=m")
+    write_sources(repository, 2)
+    crash(server)
+    assert y(server) == [1, 1, 1]
+    os.truncate(large, 1)
+    crash(server)
+    with pytest.raises(InferenceServerException, match=r"large has changed.*load the model again"):
+        y(server)
+    server.grpc.load_model("m")
+    assert y(server) == [2, 2, 2]
+
+
+def test_a_model_may_write_into_its_folder_and_keep_a_file_open(start, repository):
+    code = """
+    def initialize(self, args):
+        self.notes = open(pb.get_model_dir() + "/notes", "a", buffering=1)
+        self.notes.write("started\\n")
+    def answer(self, request): return respond(Y=read(request))
+    """
+    notes = write_python(repository, "m", code) / "1/notes"
+    server = start(EXPLICIT, "--load-model=m")
+    server.grpc.load_model("m")
+    assert (y(server), notes.read_text()) == ([1], "started\n" * 2)
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_changed_environment_reaches_only_the_model_that_is_loaded(
+    start, repository, tmp_path, is_packed
+):
+    path = tmp_path / ("env.tar" if is_packed else "env")
+
+    def install(value):
+        write_environment(tmp_path / "env", value)
+        if is_packed:
+            with tarfile.open(path, "w") as archive:
+                archive.add(tmp_path / "env/bin", "bin")
+            os.utime(path, (1, 1))
+
+    install(1)
+    for name in ("m", "other"):
+        write_python(repository, name, FROM_ENVIRONMENT, parameter("EXECUTION_ENV_PATH", path))
+    server = start(EXPLICIT, "--load-model=*")
+    install(2)
+    server.grpc.load_model("m")
+    assert y(server) == [2]
+    crash(server, "other")
+    if is_packed:
+        assert y(server, "other") == [1]
+    else:
+        with pytest.raises(InferenceServerException, match="bin/python has changed"):
+            y(server, "other")
+
+
+def test_a_load_keeps_an_unchanged_version_and_sees_hidden_and_linked_files(start, repository):
+    code = """
+    def initialize(self, args):
+        self.y = [open(args["model_repository"] + it).read() for it in ("/.env", "/1/link/x")]
+    def answer(self, request): return respond(Y=np.float32(self.y))
+    """
+    folder, deep = write_python(repository, "m", code), repository / ".elsewhere"
+    deep.mkdir()
+    (folder / "1/link").symlink_to(deep)
+    (deep / "loop").symlink_to(deep)
+    for file in (folder / ".env", deep / "x"):
+        file.write_text("1")
+    server = start(EXPLICIT, "--load-model=m")
+    first = workers(server)
+    server.grpc.load_model("m")
+    assert workers(server) == first
+    for file, expected in [(folder / ".env", [2, 1]), (deep / "x", [2, 2])]:
+        file.write_text("2")
+        server.grpc.load_model("m")
+        assert y(server) == expected
+
+
+def test_a_file_that_is_open_for_writing_waits_for_its_writer(start, repository):
+    file = write_model(repository, "m", times(2), UNBATCHED) / "1/model.onnx"
+    called, polling = start(EXPLICIT, "--load-model=m"), start(*POLL)
+    with file.open("r+b", buffering=0) as writer:
+        writer.write(graph(times(3)))
+        with pytest.raises(InferenceServerException, match="still being written"):
+            called.grpc.load_model("m")
+        eventually(lambda: "still being written" in polling.log())
+        assert (y(called), y(polling)) == ([2], [2])
+    called.grpc.load_model("m")
+    assert y(called) == [3]
+    eventually(lambda: y(polling) == [3])
+
+
+def test_weights_that_are_allocated_and_partly_written_are_not_served(start, repository, tmp_path):
+    folder = write_llm(tmp_path, "outside")
+    weights = folder / "model.safetensors"
+    whole = weights.read_bytes()
+    weights.write_bytes(whole[: len(whole) // 2])
+    os.truncate(weights, len(whole))
+    (repository / "m/1").mkdir(parents=True)
+    (repository / "m/config.pbtxt").write_text('backend: "llm"')
+    (repository / "m/1/model.json").write_text(json.dumps({"model": str(folder)}))
+    server = start(*POLL, "--exit-on-error=false")
+    assert ("hold no data" in server.log(), server.grpc.is_model_ready("m")) == (True, False)
+    weights.write_bytes(whole)
+    eventually(lambda: server.grpc.is_model_ready("m"))
+
+
+def test_a_load_begins_again_if_a_file_changes_under_it(start, repository, tmp_path):
+    code = f'def initialize(self, args): wait_for("{tmp_path}/go")' + FROM_ENVIRONMENT
+    write_python(repository, "m", code, parameter("EXECUTION_ENV_PATH", tmp_path / "env.tar"))
+
+    def install(value):
+        write_environment(tmp_path / "env", value)
+        with tarfile.open(tmp_path / "env.tar", "w") as archive:
+            archive.add(tmp_path / "env/bin", "bin")
+
+    install(1)
+    server = start(wait=False)
+    eventually((tmp_path / "go.waiting").exists)
+    install(2)
+    (tmp_path / "go").touch()
+    assert y(server.wait_until_listening()) == [2]
+
+
+@pytest.mark.parametrize("mode", ["explicit", "on-demand"])
+def test_a_change_to_one_model_reloads_no_other_from_its_files(start, repository, mode):
+    write_model(repository, "step", times(2), UNBATCHED)
+    write_model(repository, "other", times(7), UNBATCHED)
+    folder = write_ensemble(repository, "m", ["step X > Y"])
+    config = (folder / "config.pbtxt").read_text()
+    labelled = config.replace('name: "Y"', 'name: "Y" label_filename: "labels"')
+    (folder / "config.pbtxt").write_text(labelled)
+    (folder / "labels").write_text("loaded")
+    server = start(f"--model-control-mode={mode}")
+    server.grpc.load_model("step", config="{}", files={"file:1/model.onnx": graph(times(3))})
+    server.grpc.load_model("m")
+    assert (y(server, "step"), y(server)) == ([3], [3])
+
+    (folder / "labels").write_text("staged")
+    write_ensemble(repository, "m", ["other X > Y=a", "absent X=a > Y"])
+    with pytest.raises(InferenceServerException, match="absent"):
+        server.grpc.load_model("m")
+    write_ensemble(repository, "m", ["other X > Y"])
+    server.grpc.unload_model("step")
+    if mode == "explicit":
+        server.grpc.load_model("step")
+    top = [server.grpc.module.InferRequestedOutput("Y", class_count=1)]
+    assert server.grpc.y("m", floats(1), outputs=top).tolist() == [b"2.000000:0:loaded"]
+
+
+def test_a_request_for_an_ensemble_does_not_reload_its_step(start, repository):
+    write_model(repository, "step", times(2), UNBATCHED)
+    write_ensemble(repository, "m", ["step X > Y"])
+    server = start("--model-control-mode=on-demand", "--load-model=step")
+    write_model(repository, "step", times(3))
+    assert (y(server), y(server, "step")) == ([2], [2])
+
+
+def test_temporary_files_are_private_and_do_not_outlast_the_next_server(
+    start, repository, tmp_path
+):
+    write_sources(repository, 1)
+    (scratch := tmp_path / "tmp").mkdir()
+    env = {"TMPDIR": str(scratch)}
+    killed = start(EXPLICIT, "--load-model=m", env=env)
+    killed.grpc.load_model("sent", config="{}", files={"file:1/model.onnx": graph(times(2))})
+    (root,) = scratch.iterdir()
+    assert (root.stat().st_mode & 0o777, len(list(root.glob("**/1/model.*")))) == (0o700, 2)
+    living = start(EXPLICIT, "--load-model=m", env=env)
+    assert root.exists()
+    killed.close()
+    start(EXPLICIT, env=env)
+    assert (root.exists(), len(list(scratch.iterdir()))) == (False, 1)
+    living.process.terminate()
+    assert (living.process.wait(PATIENCE), list(scratch.iterdir())) == (0, [])
