@@ -38,8 +38,8 @@ def write_sources(repository, value):
     (folder / "parts").mkdir(exist_ok=True)
     (folder / "parts/late.py").write_text(f"VALUE = {value}")
     (folder / "weight").write_text(str(value))
-    for file in folder.rglob("*"):
-        os.utime(file, (1, 1))
+    for file in ("model.py", "parts/late.py", "weight"):
+        os.utime(folder / file, (1, 1))
     return folder
 
 
@@ -74,6 +74,28 @@ def test_a_python_model_keeps_its_files_until_it_is_loaded_again(start, reposito
     shutil.rmtree(repository / "m")
     crash(server)
     assert y(server) == [3, 3, 3]
+
+
+def test_a_module_that_models_share_stays_as_each_loaded_it(start, repository):
+    code = """
+    sys.path.append(os.path.dirname(__file__) + "/../..")
+    import shared
+    def answer(self, request):
+        return os._exit(1) if read(request)[0] < 0 else respond(Y=np.float32([self.shared.VALUE]))
+    """
+
+    def share(value):
+        (repository / "shared.py").write_text(f"VALUE = {value}")
+        os.utime(repository / "shared.py", (1, 1))
+
+    for name in ("m", "other"):
+        write_python(repository, name, code)
+    share(1)
+    server = start(EXPLICIT, "--load-model=*")
+    share(2)
+    server.grpc.load_model("m")
+    crash(server, "other")
+    assert (y(server), y(server, "other")) == ([2], [1])
 
 
 def test_a_restart_is_refused_once_a_file_too_large_to_copy_has_changed(start, repository):
@@ -211,7 +233,8 @@ def test_a_change_to_one_model_reloads_no_other_from_its_files(start, repository
     (folder / "config.pbtxt").write_text(labelled)
     (folder / "labels").write_text("loaded")
     server = start(f"--model-control-mode={mode}")
-    server.grpc.load_model("step", config="{}", files={"file:1/model.onnx": graph(times(3))})
+    files = {"file:1/model.onnx": graph(times(3))}
+    server.grpc.load_model("step", config='{"max_batch_size": 0}', files=files)
     server.grpc.load_model("m")
     assert (y(server, "step"), y(server)) == ([3], [3])
 

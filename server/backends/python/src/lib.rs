@@ -181,6 +181,7 @@ impl Backend for PythonBackend {
                 script,
                 version_folder,
                 snapshot,
+                other_sources: Default::default(),
                 threads,
             });
             launcher.spawn().map(|child| Some((launcher, child)))
@@ -221,6 +222,9 @@ impl Backend for PythonBackend {
         files.values().for_each(|file| draft.reads(Path::new(file)));
         draft.runs_own_code = !is_joined;
         launcher.import(&first, View::Original, None)?;
+        for (path, _) in launcher.other_sources.get().into_iter().flatten() {
+            draft.runs_on(Path::new(path));
+        }
         if draft.may_complete
             && let Some(json) = first.call::<Option<String>>(
                 "complete",

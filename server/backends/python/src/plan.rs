@@ -5,7 +5,7 @@ use std::{
     collections::BTreeMap,
     env,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     thread,
     time::{Duration, Instant},
 };
@@ -41,6 +41,8 @@ pub struct Launcher {
     pub script: (String, &'static str),
     pub version_folder: PathBuf,
     pub snapshot: Snapshot,
+    /// By path, the modules that the first process imported from outside the snapshot.
+    pub other_sources: OnceLock<BTreeMap<String, String>>,
     /// For each process's numerical libraries.
     pub threads: Option<usize>,
 }
@@ -64,7 +66,12 @@ impl Launcher {
         let (script, package) = &self.script;
         let script = self.locate(Path::new(script), view);
         let folder = self.locate(&self.version_folder, view);
-        process.call("load", (script, package, folder, self.snapshot.imports(view)), limit)
+        let none = BTreeMap::new();
+        let known = self.other_sources.get().unwrap_or(&none);
+        let arguments = (script, package, folder, self.snapshot.imports(view), known);
+        let imported = process.call("load", arguments, limit)?;
+        self.other_sources.get_or_init(|| imported);
+        Ok(())
     }
 
     /// `arguments` is one instance's, from [`arguments`].

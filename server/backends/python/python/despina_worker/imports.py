@@ -12,6 +12,11 @@ import sys
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from .errors import text
+
+# Beyond these, modules from elsewhere are imported as installed packages are.
+MAX_KEPT_MODULES, MAX_KEPT_BYTES = 256, 1 << 20
+
 
 class Uncached(machinery.SourceFileLoader):
     """Neither writes bytecode, which would litter the repository, nor reads it, since it outlives
@@ -81,3 +86,24 @@ def install(folders: list[list[str]]) -> None:
         raise ImportError
 
     sys.path_hooks.insert(0, finder)
+
+
+def keep_other_sources(sources: dict[str, str]) -> None:
+    """Covers modules that are neither installed nor found in a copy, such as those that models
+    share. `sources` has their text in Latin-1 by real path, and gains each one that it lacks."""
+    library = os.path.dirname(os.__file__) + os.sep
+    usual = machinery.SourceFileLoader.get_code
+
+    def get_code(loader: machinery.SourceFileLoader, fullname: str) -> CodeType | None:
+        path = os.fspath(loader.path)
+        if "-packages" in path or path.startswith(library):
+            return usual(loader, fullname)
+        key = os.path.realpath(path)
+        if key not in sources:
+            has_room = len(sources) < MAX_KEPT_MODULES and os.path.getsize(key) <= MAX_KEPT_BYTES
+            if not has_room or text(key) != key:
+                return usual(loader, fullname)
+            sources[key] = loader.get_data(path).decode("latin-1")
+        return compile(sources[key].encode("latin-1"), path, "exec", dont_inherit=True)
+
+    machinery.SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]
