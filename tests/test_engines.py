@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 from harness import UNBATCHED, despina, floats, graph, identity, times, write_model
+from onnx_models import resnet
 from tritonclient.utils import InferenceServerException
 
 FIX = "despina install onnxruntime"
@@ -28,24 +30,26 @@ def test_rten_serves_what_it_can_run_exactly(start, repository, without_onnxrunt
 def test_rten_refuses_what_it_would_get_wrong(start, repository, without_onnxruntime):
     cases = {
         "uses FP64": identity("double"),
-        "uses FP16": "(float[1] X) => (float[1] Y) { h = Cast<to = 10>(X) Y = Cast<to = 1>(h) }",
+        "attribute 'to'": "(float X) => (float Y) { h = Cast<to=10>(X) Y = Cast<to=1>(h) }",
         "uses BYTES": identity("string"),
-        "applies Mul": "(int64[1] X) => (int64[1] Y) { Y = Mul(X, X) }",
-        "applies Cast": "(float[1] X) => (int64[1] Y) { Y = Cast<to = 7>(X) }",
-        "casts FP32 to BOOL": "(float[1] X) => (bool[1] Y) { Y = Cast<to = 9>(X) }",
         "constant, 'k'": "(int64[1] X) => (bool[1] Y) <int64 k = {5000000000}> { Y = Less(X, k) }",
-        "applies Mul to values": "(int64[1] X) => (int64 Y) <int64 k = {99999}> { Y = Mul(k, k) }",
-        "applies Cast to": "(int64[1] X) => (int64 Y) <float k = {1e10}> { Y = Cast<to = 7>(k) }",
         "ArgMax": "(float[4] X) => (int64[1] Y) { Y = ArgMax(X) }",
         "Sign": "(float[4] X) => (float[4] Y) { Y = Sign(X) }",
         "SAME_LOWER": """(float[1, 1, 4] X) => (float[1, 1, 4] Y) {
             Y = MaxPool<auto_pad = "SAME_LOWER", kernel_shape = [2], strides = [1]>(X) }""",
         "cubic": """(float[2, 2] X) => (float[4, 4] Y) <float[2] by = {2, 2}> {
             Y = Resize<mode = "cubic">(X, "", by) }""",
-        "before 13": graph("(float[1, 2, 2] X) => (float[1, 2, 2] Y) { Y = Softmax(X) }", 11),
-        "on a vector": "(float[1, 2] X, float[2] V) => (float[1] Y) { Y = MatMul(X, V) }",
-        "strides": "(float[1,1,4] X) => (float[1,1,3] Y) { Y = MaxPool<kernel_shape = [2]>(X) }",
-        "unsupported": "(uint8[4] X) => (uint8[4] Y) { Y = Add(X, X) }",
+        "Add with UINT8": "(uint8[4] X) => (uint8[4] Y) { Y = Add(X, X) }",
+        "Range with FP32": """(float[1] X) => (float[n] Y) <float a = {0}, float b = {9}> {
+            Y = Range(a, b, b) }""",
+        "LSTM with INT32 as input 5": """(float[2,1,1] X, float[1,4,1] W, int32[1] L)
+            => (float[2,1,1,1] Y) { Y = LSTM<hidden_size = 1>(X, W, W, "", L) }""",
+        "opset 6": graph("(float[1] X) => (float[1] Y) { Y = Neg(X) }", 6),
+        "domain": "(float[1] X) => (float[1] Y) { Y = com.example.Neg(X) }",
+        "nearest pixel": """(float[1,1,2] X) => (float[1,1,6] Y) <float[3] by = {1, 1, 3}> {
+            Y = Resize(X, "", by) }""",
+        "more than two axes": """(float[1,1,2,2,2] X) => (float[1,1,1,1,1] Y) {
+            Y = MaxPool<kernel_shape = [2, 2, 2]>(X) }""",
         "Det": "(float[1, 2, 2] X) => (float[1] Y) { Y = Det(X) }",
     }
     server = start("--model-control-mode=explicit", env=without_onnxruntime)
@@ -53,6 +57,34 @@ def test_rten_refuses_what_it_would_get_wrong(start, repository, without_onnxrun
         write_model(repository, "m", text)
         with pytest.raises(InferenceServerException, match=f"{reason}.*{FIX}"):
             server.grpc.load_model("m")
+
+
+def test_rten_refuses_a_request_that_it_would_get_wrong(start, repository, without_onnxruntime):
+    write_model(repository, "square", "(int64[1] X) => (int64[1] Y) { Y = Mul(X, X) }")
+    write_model(repository, "relu", "(float[1] X) => (float[1] Y) { Y = Relu(X) }")
+    server = start(env=without_onnxruntime)
+    assert server.grpc.y("square", np.int64([40000])) == 40000**2
+    with pytest.raises(InferenceServerException, match=f"Mul with a result.*32 bits.*{FIX}"):
+        server.grpc.y("square", np.int64([70000]))
+    with pytest.raises(InferenceServerException, match=f"Relu of NaN.*{FIX}"):
+        server.grpc.y("relu", floats(np.nan))
+
+
+def test_rten_divides_exactly(start, repository, without_onnxruntime):
+    text = "(float[n] X) => (float[n] Y) <float k = {41}> { q = Div(X, k) Y = Floor(q) }"
+    write_model(repository, "m", text, UNBATCHED)
+    server = start(env=without_onnxruntime)
+    assert server.grpc.y("m", floats(41)).tolist() == [1]
+    assert server.grpc.y("m", floats(41, 82)).tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("opset", [7, 17])
+def test_rten_serves_a_resnet(start, repository, without_onnxruntime, opset):
+    write_model(repository, "m", resnet(opset))
+    images = np.float32(np.random.default_rng(0).standard_normal((2, 3, 64, 48)))
+    expected = onnxruntime.InferenceSession(resnet(opset)).run(None, {"X": images})[0]
+    answer = start(env=without_onnxruntime).grpc.y("m", images)
+    np.testing.assert_allclose(answer, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("variable", ["VIRTUAL_ENV", "PATH"])
@@ -103,8 +135,11 @@ def test_each_session_parameter_is_accepted_and_an_unknown_one_is_named(start, r
         f'parameters {{ key: "{k}" value {{ string_value: "{v}" }} }}' for k, v in values.items()
     ]
     write_model(repository, "m", times(2), UNBATCHED + "\n".join(lines))
-    for flags in ([], ["--backend-config=onnxruntime,enable-global-threadpool=1"]):
+    pool = "--backend-config=onnxruntime,enable-global-threadpool=1"
+    for flags in ([], [pool]):
         server = start(*flags)
         assert server.grpc.y("m", floats(4)) == 8
-        assert server.log().count("has no effect") == 1
+        assert server.log().count("has no effect") == 2 + len(flags)
+        assert "has no effect on 'gpu:0', because no instance is on that GPU" in server.log()
+        assert ("'inter_op_thread_count' has no effect" in server.log()) == (pool in flags)
         assert "did you mean 'intra_op_thread_count'?" in server.log()

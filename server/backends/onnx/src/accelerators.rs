@@ -82,6 +82,8 @@ pub fn check(draft: &mut Draft) {
                 &path,
                 format_args!("precision_mode must be FP32, FP16 or INT8, not '{mode}'"),
             );
+        } else if one.parameters.contains_key("device_id") {
+            draft.warn(&path, "'device_id' has no effect; 'instance_group' chooses the GPUs");
         }
     }
 }

@@ -4,7 +4,9 @@ use despina_core::{
     config::{self, Draft, Implicit},
     spelling,
 };
-use despina_proto::{ModelInput, ModelOutput, ModelTensorReshape, model_config::SchedulingChoice};
+use despina_proto::{
+    ModelConfig, ModelInput, ModelOutput, ModelTensorReshape, model_config::SchedulingChoice,
+};
 
 use crate::graph::{Graph, Port};
 
@@ -19,10 +21,16 @@ struct Declared<'a> {
 
 pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
     if draft.may_complete {
-        if draft.config.input.is_empty() || draft.config.output.is_empty() {
-            choose_batching(draft, graph, default_max_batch_size);
+        let is_partial = draft.config.input.is_empty() || draft.config.output.is_empty();
+        if is_partial {
+            choose_max_batch_size(draft, graph, default_max_batch_size);
         }
         list_missing(draft, graph);
+        let config = &mut draft.config;
+        let is_open = is_partial && config.max_batch_size > 1 && config.scheduling_choice.is_none();
+        if is_open && has_independent_rows(config, graph) {
+            config.scheduling_choice = Some(SchedulingChoice::DynamicBatching(Default::default()));
+        }
     }
     let implicit = config::implicit_inputs(&draft.config);
     check_implicit(draft, "input", &implicit, &graph.inputs);
@@ -89,7 +97,7 @@ fn check_implicit(draft: &mut Draft, side: &str, implicit: &[Implicit], ports: &
 }
 
 /// As Triton does: if the first dimension of everything can vary, it is the batch.
-fn choose_batching(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
+fn choose_max_batch_size(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
     let is_chosen = draft.config.max_batch_size > 0 || draft.is_written("max_batch_size");
     let config = &mut draft.config;
     let served = |port: &&Port| {
@@ -116,9 +124,18 @@ fn choose_batching(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32
     if can_batch && !spelt_out && !is_chosen {
         config.max_batch_size = default_max_batch_size;
     }
-    if config.max_batch_size > 1 && config.scheduling_choice.is_none() {
-        config.scheduling_choice = Some(SchedulingChoice::DynamicBatching(Default::default()));
-    }
+}
+
+/// Whether joining requests is proven to change no answer. Triton assumes so, though the first
+/// dimension may be time, or a graph may scale by its whole input.
+fn has_independent_rows(config: &ModelConfig, graph: &Graph) -> bool {
+    let is_plain = |input: &ModelInput| {
+        !input.allow_ragged_batch && graph.required_inputs().any(|port| port.name == input.name)
+    };
+    config.batch_input.is_empty()
+        && config.batch_output.is_empty()
+        && config.input.iter().all(is_plain)
+        && config.output.iter().all(|output| graph.independent_outputs.contains(&output.name))
 }
 
 /// Every input that the graph needs is served. Outputs are a choice, unless none is listed.

@@ -7,22 +7,27 @@ use std::{
 
 use despina_core::scheduler::Function;
 use despina_proto::{ModelConfig, ModelOutput};
-use despina_tensor::{DataType, Result};
+use despina_tensor::{DataType, Error, Result};
+use parking_lot::Mutex;
 
-use crate::{Embedded, Engines, Graph, OnnxBackend, Runner, Runtime, SessionOptions};
+use crate::{Embedded, Engines, Graph, ModelFile, OnnxBackend, Runner, Runtime, SessionOptions};
 
 pub struct Export {
     engines: Arc<Engines>,
-    file: PathBuf,
+    /// It is let go once an engine has its own copy.
+    file: Mutex<Option<ModelFile>>,
+    byte_size: usize,
     graph: Graph,
 }
 
 impl Export {
-    pub fn read(backend: &OnnxBackend, file: &Path) -> Result<Self> {
+    pub fn read(backend: &OnnxBackend, path: &Path) -> Result<Self> {
+        let file = ModelFile::read(path)?;
         Ok(Self {
             engines: Arc::clone(&backend.0),
-            file: file.to_owned(),
-            graph: Graph::read(file)?,
+            graph: Graph::new(&file),
+            file: Mutex::new(Some(file)),
+            byte_size: crate::stored_bytes(path),
         })
     }
 
@@ -38,25 +43,39 @@ impl Export {
     }
 
     pub fn byte_size(&self) -> usize {
-        crate::stored_bytes(&self.file)
+        self.byte_size
     }
 
-    /// Gives the engine's name, and one instance with all the threads.
+    /// It is equal for two exports only if their graphs and weights are. Call it before `start`.
+    pub fn digest(&self) -> Result<[u8; 32]> {
+        Ok(self.file.lock().as_ref().ok_or_else(already_started)?.digest()?.into())
+    }
+
+    /// The files that hold its external weights. Call it before `start`.
+    pub fn external_files(&self) -> Vec<PathBuf> {
+        self.file.lock().iter().flat_map(ModelFile::external_files).collect()
+    }
+
+    /// Gives the engine's name, and one instance with all the threads. It can be called once.
     pub fn start(&self, output: &str) -> Result<(String, Box<dyn Function>)> {
         let Engines { options, embedded } = &*self.engines;
+        let file = self.file.lock().take().ok_or_else(already_started)?;
         let output = vec![ModelOutput { name: output.to_owned(), ..Default::default() }];
         let config = ModelConfig { output, ..Default::default() };
         Ok(match Runtime::find(options)? {
             Some(runtime) => {
                 let session = SessionOptions::read(&config, options, 1);
                 let mut runners =
-                    Runner::open(runtime, &self.file, &self.graph, &session, &[None])?;
+                    Runner::open(runtime, &file.snapshot()?, &self.graph, &session, &[None])?;
                 (runtime.name().to_owned(), Box::new(runners.remove(0)))
             }
-            None => (
-                Embedded::NAME.to_owned(),
-                Box::new(embedded.open(&self.file, &self.graph, &config)?),
-            ),
+            None => {
+                (Embedded::NAME.to_owned(), Box::new(embedded.open(&file, &self.graph, &config)?))
+            }
         })
     }
+}
+
+fn already_started() -> Error {
+    Error::internal("the graph has been started already")
 }

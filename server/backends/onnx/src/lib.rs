@@ -5,6 +5,7 @@ mod accelerators;
 mod completion;
 mod embedded;
 mod export;
+mod files;
 mod graph;
 mod narrow;
 mod options;
@@ -26,6 +27,7 @@ use despina_tensor::{Device, Error, Result};
 
 use self::{
     embedded::Embedded,
+    files::ModelFile,
     graph::Graph,
     options::SessionOptions,
     runtime::{Runner, Runtime},
@@ -48,7 +50,7 @@ struct Engines {
 
 impl OnnxBackend {
     pub fn new(options: BackendOptions) -> Self {
-        Self(Arc::new(Engines { embedded: Embedded::new(options.threads), options }))
+        Self(Arc::new(Engines { embedded: Embedded::new(&options), options }))
     }
 }
 
@@ -81,7 +83,7 @@ impl Backend for OnnxBackend {
 
     fn check(&self, draft: &mut Draft) {
         accelerators::check(draft);
-        SessionOptions::check(draft);
+        SessionOptions::check(draft, &self.0.options);
         if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
             draft.error(
                 "model_transaction_policy",
@@ -96,18 +98,19 @@ impl Backend for OnnxBackend {
         version_folder: &Path,
         may_download: bool,
     ) -> Result<Option<Box<dyn Plan>>> {
-        let Some(file) = locate(draft, version_folder, may_download)? else { return Ok(None) };
-        // Before the file is first read, so that any later change shows.
-        let stamp = draft.is_count_open.then(|| narrow::Stamp::of(&file)).flatten();
-        let (graph, had_scheduler) =
-            (Graph::read(&file)?, draft.config.scheduling_choice.is_some());
+        let Some(path) = locate(draft, version_folder, may_download)? else { return Ok(None) };
+        draft.reads(&path);
+        let file = ModelFile::read(&path)?;
+        file.external_files().for_each(|external| draft.reads(&external));
+        let graph = Graph::new(&file);
+        let had_scheduler = draft.config.scheduling_choice.is_some();
         completion::reconcile(draft, &graph, self.0.options.default_max_batch_size);
         let added_batching = !had_scheduler && draft.config.scheduling_choice.is_some();
         Ok(Some(Box::new(OnnxPlan {
             engines: Arc::clone(&self.0),
             file,
             graph,
-            stamp,
+            is_count_open: draft.is_count_open,
             added_batching,
         })))
     }
@@ -153,10 +156,10 @@ fn locate(draft: &mut Draft, version_folder: &Path, may_download: bool) -> Resul
 
 struct OnnxPlan {
     engines: Arc<Engines>,
-    file: PathBuf,
+    file: ModelFile,
     graph: Graph,
-    /// Only if the model may get narrow instances.
-    stamp: Option<narrow::Stamp>,
+    /// Whether the config leaves the number of instances to us.
+    is_count_open: bool,
     added_batching: bool,
 }
 
@@ -164,7 +167,7 @@ impl Plan for OnnxPlan {
     fn likely_bytes(&self, config: &ModelConfig) -> usize {
         let count = despina_core::backend::places(config).len();
         let is_shared = SessionOptions::read(config, &self.engines.options, count).shared;
-        stored_bytes(&self.file) * if is_shared { 1 } else { count }
+        stored_bytes(&self.file.path) * if is_shared { 1 } else { count }
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
@@ -172,10 +175,13 @@ impl Plan for OnnxPlan {
         let places = context.instances();
         let count = places.len();
         let session = SessionOptions::read(context.config, options, count);
-        let runtime = Runtime::find(options)?;
-        let (engine, instances) = match runtime {
-            Some(runtime) => {
-                let runners = Runner::open(runtime, &self.file, &self.graph, &session, &places)?;
+        let runtime = match Runtime::find(options)? {
+            Some(runtime) => Some((runtime, self.file.snapshot()?)),
+            None => None,
+        };
+        let (engine, instances) = match &runtime {
+            Some((runtime, snapshot)) => {
+                let runners = Runner::open(runtime, snapshot, &self.graph, &session, &places)?;
                 let mut gpus = Vec::from_iter(places.iter().flatten());
                 gpus.dedup();
                 let on_gpus =
@@ -190,8 +196,9 @@ impl Plan for OnnxPlan {
         context.alive.count(self.likely_bytes(context.config));
         let is_on_cpu = places.iter().all(Option::is_none);
         let batches = self.added_batching && is_on_cpu;
-        let narrow =
-            runtime.filter(|_| is_on_cpu).and_then(|runtime| self.narrow(runtime, context));
+        let narrow = runtime
+            .filter(|_| is_on_cpu)
+            .and_then(|(runtime, snapshot)| self.narrow(runtime, &snapshot, context));
         Ok(Started {
             engine,
             scheduler: scheduler::start(context, instances, Latitude { batches, narrow })?,

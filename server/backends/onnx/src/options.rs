@@ -8,6 +8,7 @@ use despina_tensor::{Error, Result};
 use crate::accelerators::{self, Accelerator};
 
 const MAX_THREADS: usize = 1024;
+const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
 
 pub struct BackendOptions {
     /// The server's CPU budget.
@@ -66,7 +67,8 @@ pub(crate) struct SessionOptions {
     pub parallel: bool,
     pub no_arena: bool,
     pub memory_pattern: Option<bool>,
-    pub arena_shrinkage: Option<String>,
+    /// The arenas that return their memory after each run: the CPU's as `None`, or a GPU's.
+    arena_shrinkage: Vec<Option<u32>>,
     pub initializers_outside_arena: bool,
     pub no_spinning: bool,
     /// Triton's `optimization.graph.level`.
@@ -96,16 +98,22 @@ const PARAMETERS: [(&str, Setter); 8] = [
         switch(value).map(|on| to.initializers_outside_arena = on)
     }),
     ("session.intra_op.allow_spinning", |to, value| switch(value).map(|on| to.no_spinning = !on)),
-    ("memory.enable_memory_arena_shrinkage", |to, value| {
-        // The list may also name GPUs, which ONNX Runtime would refuse on every run.
-        to.arena_shrinkage =
-            value.split(';').find(|device| device.starts_with("cpu")).map(|_| "cpu:0".to_owned());
+    (SHRINKAGE, |to, value| {
+        let arena =
+            |device: &str| match device.trim().split_once(':').unwrap_or((device.trim(), "0")) {
+                ("cpu", "0") => Some(None),
+                ("gpu", ordinal) => ordinal.parse().ok().map(Some),
+                _ => None,
+            };
+        let devices = value.split(';').filter(|device| !device.trim().is_empty());
+        let arenas = devices.map(arena).collect::<Option<_>>();
+        to.arena_shrinkage = arenas.ok_or("a list of devices such as 'cpu:0;gpu:0'")?;
         Ok(())
     }),
 ];
 
 impl SessionOptions {
-    pub fn check(draft: &mut Draft) {
+    pub fn check(draft: &mut Draft, backend: &BackendOptions) {
         for (key, parameter) in draft.config.parameters.clone() {
             let (path, value) = (format!("parameters[{key}]"), &parameter.string_value);
             match PARAMETERS
@@ -131,6 +139,71 @@ impl SessionOptions {
                 }
             }
         }
+        Self::read(&draft.config, backend, 1).warn_of_idle_settings(draft, backend);
+    }
+
+    /// Names each setting that is valid, but that the others leave without effect.
+    fn warn_of_idle_settings(&self, draft: &mut Draft, backend: &BackendOptions) {
+        let mut idle = Vec::new();
+        let groups = draft.config.instance_group.iter().filter(|group| !group.passive);
+        let gpus =
+            Vec::from_iter(groups.flat_map(|group| &group.gpus).map(|gpu| gpu.unsigned_abs()));
+        for arena in &self.arena_shrinkage {
+            match arena {
+                None if self.no_arena => {
+                    idle.push((
+                        SHRINKAGE,
+                        "on 'cpu:0', because 'enable_mem_arena' is off".to_owned(),
+                    ));
+                }
+                Some(gpu) if !gpus.contains(gpu) => {
+                    idle.push((
+                        SHRINKAGE,
+                        format!("on 'gpu:{gpu}', because no instance is on that GPU"),
+                    ));
+                }
+                _ => {}
+            }
+        }
+        if backend.global_thread_pool {
+            let keys = [
+                "intra_op_thread_count",
+                "inter_op_thread_count",
+                "session.intra_op.allow_spinning",
+            ];
+            idle.extend(keys.map(|key| (key, "with 'enable-global-threadpool'".to_owned())));
+        } else if !self.parallel
+            && draft
+                .config
+                .parameters
+                .get("inter_op_thread_count")
+                .is_some_and(|it| count(&it.string_value, 1).is_err())
+        {
+            idle.push(("inter_op_thread_count", "unless 'execution_mode' is 1".to_owned()));
+        }
+        for (key, why) in idle {
+            if draft.config.parameters.contains_key(key) {
+                draft.warn(
+                    &format!("parameters[{key}]"),
+                    format_args!("parameter '{key}' has no effect {why}"),
+                );
+            }
+        }
+        if !(-1..=2).contains(&self.level) {
+            draft.warn(
+                "optimization.graph.level",
+                format_args!("level {} has no effect; the levels are -1 (basic), 0 (all), 1 (extended) and 2 (none)", self.level),
+            );
+        }
+    }
+
+    /// Those that a session has, in ONNX Runtime's words. It would fail every run that named another.
+    pub fn arenas_to_shrink(&self, gpu: Option<u32>) -> Option<String> {
+        let names = self.arena_shrinkage.iter().filter_map(|&arena| match arena {
+            None => (!self.no_arena).then(|| "cpu:0".to_owned()),
+            Some(ordinal) => (arena == gpu).then(|| format!("gpu:{ordinal}")),
+        });
+        Some(Vec::from_iter(names).join(";")).filter(|names| !names.is_empty())
     }
 
     /// From a config that has passed [`Self::check`].
@@ -178,6 +251,16 @@ fn switch(value: &str) -> Result<bool, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_session_shrinks_the_listed_arenas_that_it_has() {
+        let text =
+            format!("parameters {{ key: '{SHRINKAGE}' value {{ string_value: 'gpu:1;cpu:0' }} }}");
+        let config = Draft::from_text("", text.as_bytes()).unwrap().config;
+        let options = SessionOptions::read(&config, &BackendOptions::new(1), 1);
+        assert_eq!(options.arenas_to_shrink(Some(1)).unwrap(), "gpu:1;cpu:0");
+        assert_eq!(options.arenas_to_shrink(Some(0)).unwrap(), "cpu:0");
+    }
 
     #[test]
     fn instances_and_their_pool_fill_the_budget_unless_a_count_is_given() {

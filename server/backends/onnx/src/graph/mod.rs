@@ -1,22 +1,16 @@
 //! What an ONNX file says about itself, read without an engine.
 
-mod divergence;
-mod exactness;
-mod flow;
-mod schema;
+pub mod flow;
+mod rows;
+pub mod schema;
 
-use std::{collections::HashSet, fmt, fs, path::Path};
+use std::{collections::HashSet, fmt};
 
-use bytes::Bytes;
-use despina_core::config;
-use despina_tensor::{DataType, Error, Result};
-use prost::Message;
+use despina_tensor::DataType;
 
 pub use self::schema::data_type;
-use self::schema::{GraphProto, ModelProto, ValueInfoProto};
-
-/// Protobuf's own limit. A larger model keeps its weights in other files.
-const MAX_FILE_BYTES: u64 = 2 << 30;
+use self::schema::{GraphProto, ValueInfoProto};
+use crate::files::ModelFile;
 
 pub struct Graph {
     pub inputs: Vec<Port>,
@@ -24,8 +18,9 @@ pub struct Graph {
     pub node_count: usize,
     /// Whether the shapes of the inputs settle the shapes of the outputs, and the work to be done.
     pub follows_shapes: bool,
-    /// Why rten might give other results than ONNX Runtime, if it might.
-    pub inexact_on_rten: Option<String>,
+    /// The outputs that are proven to give each row of a batch what it would get alone, as long as no
+    /// input overrides an initializer.
+    pub independent_outputs: HashSet<String>,
 }
 
 /// An input or an output.
@@ -42,40 +37,18 @@ pub struct Port {
 }
 
 impl Graph {
-    pub fn read(file: &Path) -> Result<Self> {
-        let unreadable = |error| config::unreadable(file, &error);
-        let not_onnx = |why: &dyn fmt::Display| {
-            Error::invalid(format!("{} is not an ONNX model: {why}", file.display()))
-        };
-        let metadata = fs::metadata(file).map_err(unreadable)?;
-        if !metadata.is_file() || metadata.len() > MAX_FILE_BYTES {
-            return Err(not_onnx(
-                &"it must be a file of at most 2 GiB; save larger weights as external data",
-            ));
-        }
-        let bytes = Bytes::from(fs::read(file).map_err(unreadable)?);
-        if bytes.starts_with(b"version https://git-lfs") {
-            return Err(not_onnx(&"it is a Git LFS pointer; run git lfs pull"));
-        }
-        let model = ModelProto::decode(bytes).map_err(|error| {
-            not_onnx(&format_args!("{error}; it may be cut off, so copy or export it again"))
-        })?;
-        let graph = model
-            .graph
-            .as_ref()
-            .ok_or_else(|| not_onnx(&"it holds no graph; copy or export it again"))?;
+    pub fn new(ModelFile { model, graph, .. }: &ModelFile) -> Self {
         let mut steering = HashSet::new();
         flow::must_hold_still(graph, &mut steering);
         let port = |value| Port::new(value, graph, &steering);
-        Ok(Self {
+        let independent_outputs = rows::independent_outputs(model, graph);
+        Self {
             inputs: graph.input.iter().map(port).collect(),
             outputs: graph.output.iter().map(port).collect(),
             node_count: graph.node.len(),
             follows_shapes: flow::follows_shapes(graph),
-            inexact_on_rten: divergence::check(&model, graph)
-                .and_then(|()| exactness::check(graph))
-                .err(),
-        })
+            independent_outputs: independent_outputs.into_iter().map(str::to_owned).collect(),
+        }
     }
 
     pub fn required_inputs(&self) -> impl Iterator<Item = &Port> {
@@ -86,8 +59,7 @@ impl Graph {
 impl Port {
     fn new(value: &ValueInfoProto, graph: &GraphProto, steering: &HashSet<&str>) -> Self {
         let shape = value.tensor().and_then(|tensor| tensor.shape.as_ref());
-        let size =
-            |dim: &schema::DimensionProto| dim.dim_value.filter(|&size| size > 0).unwrap_or(-1);
+        let size = |dim: &schema::DimensionProto| dim.size().unwrap_or(-1);
         Self {
             name: value.name.clone(),
             element_type: value.tensor().map(|tensor| tensor.elem_type),

@@ -6,6 +6,7 @@ use std::{
     process::{Command, Stdio},
 };
 
+use despina_core::scratch::Scratch;
 use despina_tensor::{Error, Result};
 
 use super::{
@@ -24,7 +25,7 @@ pub fn install(wheel: &str) -> Result<(PathBuf, String)> {
         Error::internal(format!("cannot write to {}: {error}; set XDG_CACHE_HOME", cache.display()))
     };
     fs::create_dir_all(cache).map_err(unwritable)?;
-    let scratch = tempfile::tempdir_in(cache).map_err(unwritable)?;
+    let scratch = Scratch::new_in(cache).map_err(unwritable)?;
     let package = download(wheel, scratch.path())?.join("onnxruntime");
 
     let library = library_in(&package.join("capi")).ok_or_else(|| {

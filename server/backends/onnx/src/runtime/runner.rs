@@ -1,12 +1,12 @@
 //! One instance of a model on ONNX Runtime.
 
-use std::{path::Path, sync::Arc};
+use std::sync::Arc;
 
 use despina_core::{Name, Named, RequestedOutput, scheduler::Function};
 use despina_tensor::{Buffer, Result, Tensor};
 
 use super::{Runtime, gpu::Gpu, placement::Placement, session::Session, stage::Stage};
-use crate::{graph::Graph, options::SessionOptions};
+use crate::{files::Snapshot, graph::Graph, options::SessionOptions};
 
 pub struct Runner {
     session: Arc<Session>,
@@ -21,7 +21,7 @@ pub struct Runner {
 impl Runner {
     pub fn open(
         runtime: &Runtime,
-        file: &Path,
+        snapshot: &Snapshot,
         graph: &Graph,
         options: &SessionOptions,
         places: &[Option<u32>],
@@ -35,7 +35,7 @@ impl Runner {
             // On a GPU each has a session of its own, for the sake of its own stream.
             let session = match runners.iter().find(|runner| runner.gpu.is_none()) {
                 Some(first) if options.shared && gpu.is_none() => Arc::clone(&first.session),
-                _ => Arc::new(Session::open(runtime, file, graph, options, *place)?),
+                _ => Arc::new(Session::open(runtime, snapshot, graph, options, *place)?),
             };
             runners.push(Self {
                 session,

@@ -3,7 +3,6 @@
 use std::{
     collections::BTreeMap,
     ffi::{CString, c_char},
-    path::Path,
     ptr,
 };
 
@@ -24,7 +23,7 @@ use super::{
     library::return_free_memory,
     value::{Value, call},
 };
-use crate::{graph::Graph, options::SessionOptions};
+use crate::{files::Snapshot, graph::Graph, options::SessionOptions};
 
 /// A graph this small has too few buffers for a plan of them to repay looking it up on each run.
 const FEW_NODES: usize = 8;
@@ -54,7 +53,7 @@ impl Drop for Trim {
 impl Session {
     pub fn open(
         runtime: &Runtime,
-        file: &Path,
+        snapshot: &Snapshot,
         graph: &Graph,
         options: &SessionOptions,
         gpu: Option<u32>,
@@ -66,12 +65,16 @@ impl Session {
                 .iter()
                 .try_for_each(|one| super::gpu::append(&mut builder, one, ordinal))?;
         }
-        let session = builder.commit_from_file(file).map_err(convert)?;
+        let session = match snapshot.graph_path() {
+            Some(path) => builder.commit_from_file(path),
+            None => builder.commit_from_memory(&snapshot.graph),
+        };
+        let session = session.map_err(convert)?;
         // Parsing and optimising a graph leaves several times its size behind.
         return_free_memory();
-        let run_options = options.arena_shrinkage.as_ref().map(|devices| {
+        let run_options = options.arenas_to_shrink(gpu).map(|devices| {
             let mut run_options = RunOptions::new()?;
-            run_options.set("memory.enable_memory_arena_shrinkage", devices).map(|()| run_options)
+            run_options.set("memory.enable_memory_arena_shrinkage", &devices).map(|()| run_options)
         });
         let names = graph.inputs.iter().chain(&graph.outputs);
         let names = names
