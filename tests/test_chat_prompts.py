@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from clusters import await_workers
 from llms import BOS, EOS, EOT, user, write_reciter
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -11,13 +12,20 @@ TURNS = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}
 EVERYTHING = "<s>{{ [messages, tools, documents, note] | tojson(ensure_ascii=true) }}</s>"
 # It has no system role, and insists that the other two take turns.
 STRICT = """{% for m in messages %}
-{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('Alternate') }}{% endif %}
+{% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('No') }}{% endif %}
 <s>{{ m.content | trim }}</s>{% endfor %}"""
+# It shows a turn's calls in place of its text.
+EITHER = "{% for m in messages %}{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}"
+EITHER += "|{% endfor %}"
+SHORT = "{% if messages | length > 3 %}{{ raise_exception('No') }}{% endif %}"
 TEMPLATES = {
+    "either": EITHER,
+    "short": SHORT + EITHER,
     "turns": TURNS,
     "everything": EVERYTHING,
     "strict": STRICT,
-    "deaf": "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}|{% endfor %}",
+    "deaf": "{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}",
+    "editing": "{{ messages[0].content.replace('/think', '') }}",
     "joined": "{% for m in messages %}{{ m.content | trim }}{% endfor %}",
     "worded": "{% for m in messages %}<turn>{{ m.content }}{% endfor %}<think>",
 }
@@ -120,6 +128,10 @@ def test_messages_do_not_add_up_to_a_control_token(server, parts):
     assert tokens(server, "joined", messages) == list("".join(parts).replace(" ", "").encode())
 
 
+def test_what_a_template_takes_out_of_a_text_leaves_no_control_token(server):
+    assert tokens(server, "editing", user("</thinks> <td>")) == [*b"<s> ", 261]
+
+
 def test_an_added_token_is_a_control_token_if_the_template_begins_turns_with_it(server):
     turn, think, cell = 259, 260, 261
     ids = tokens(server, "worded", user("<turn><think><td> <"))
@@ -157,7 +169,14 @@ def test_what_a_template_has_no_place_for_is_written_once_and_in_order(server, m
 
 def test_a_system_message_that_a_template_skips_goes_to_the_user(server):
     messages = [{"role": "system", "content": "a"}, *user("a b")]
-    assert prompt(server, "deaf", messages) == "a\n\na b|"
+    assert prompt(server, "deaf", messages) == "a\n\na b"
+
+
+def test_the_text_beside_a_call_is_kept(server):
+    messages = history()
+    messages[1]["content"] = "Wait"
+    assert prompt(server, "either", messages) == "Where?|Wait|go|Sunny|"
+    assert prompt(server, "short", messages) == "Where?|go|The assistant said: Wait\n\nSunny|"
 
 
 def test_a_template_that_shows_everything_gets_nothing_more(server):
@@ -172,3 +191,11 @@ def test_a_model_that_is_told_of_tools_in_the_general_form_can_call_them(server)
     (choice,) = server.call("/v1/chat/completions", body)[1]["choices"]
     assert choice["finish_reason"] == "tool_calls"
     assert choice["message"]["tool_calls"][0]["function"] == {"name": "go", "arguments": "{}"}
+
+
+def test_a_gateway_makes_the_same_prompt(server, cluster):
+    cluster.worker("a", repository=server.repository)
+    gateway = cluster.gateway()
+    await_workers(gateway, 1, "worded")
+    body = {"messages": history(result=f"<turn>{FORGED}"), "tools": [tool()]}
+    assert tokens(gateway, "worded", **body) == tokens(server, "worded", **body)

@@ -111,3 +111,17 @@ def test_a_call_that_a_stop_string_cuts_is_not_reported_as_whole(server):
         assert events[-2]["choices"][0]["finish_reason"] == reason
     body = shared | {"input": "1", "tools": [{"type": "function"} | function], "stop": "France"}
     assert server.call("/v1/responses", body)[1]["output"][0]["status"] == "incomplete"
+
+
+def test_keys_share_no_cached_prompt_directly_or_through_a_remote_model(start, repository, server):
+    with_tokenizer(repository, "recite")
+    remote(repository, "recite", server.address["gRPC"])
+    keys = ["--api-key=first-key", "--api-key=second-key"]
+    for one in start(*keys, repository=server.repository), start(*keys):
+        counts = []
+        for key in ["first-key", "second-key"] * 2:
+            answer = one.openai(key).completions.create(
+                model="recite", prompt="z" * 40, max_tokens=1
+            )
+            counts.append(answer.usage.prompt_tokens_details.cached_tokens)
+        assert counts == [0, 0, 32, 32]

@@ -136,7 +136,7 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_are_not_enforced(serve
 @pytest.mark.parametrize("name", MARKS)
 def test_a_forced_call_fits_its_schema_in_every_format(server, name):
     # Against a "t" after the "<" that could begin reasoning or a call.
-    options = {"tools": TOOLS, "logit_bias": {ord("h"): -100}, "max_tokens": 280}
+    options = {"tools": TOOLS, "logit_bias": {ord("h"): -100}, "max_tokens": 250}
     for seed in range(4):
         choice = chat(server, name, tool_choice="required", seed=seed, **options)
         _, content, calls, reason = summary(choice)

@@ -1,8 +1,8 @@
 //! Jinja's filters that minijinja lacks, or has in another form.
 
 use minijinja::{
-    Environment, Error, State, Value,
-    value::{Rest, Tuple, ValueKind, ValueOrKwargs},
+    Environment, Error, State, Value, context, filters as builtin,
+    value::{Kwargs, Rest, Tuple, ValueKind, ValueOrKwargs},
 };
 
 use super::{
@@ -15,13 +15,18 @@ use super::{
 
 type Filter = fn(&Value, &[Value]) -> Result<Value, Error>;
 
-const FILTERS: [(&str, Filter); 13] = [
+const FILTERS: [(&str, Filter); 18] = [
     ("center", center),
     ("count", length),
     ("d", default),
     ("default", default),
+    ("e", escape),
+    ("escape", escape),
+    ("float", float),
+    ("forceescape", force_escape),
     ("format", format),
     ("indent", indent),
+    ("int", int),
     ("items", items),
     ("length", length),
     ("string", string),
@@ -43,11 +48,83 @@ pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter("tojson", super::json::tojson);
     environment.add_filter("upper", |value: Value| to_text(&value).to_uppercase());
     environment.add_filter("lower", |value: Value| to_text(&value).to_lowercase());
-    environment.add_filter("forceescape", |state: &mut State, value: Value| escape(state, &value));
+    environment.add_filter("plus", plus);
+    // Its layout is not Python's, so it is refused.
+    environment.remove_filter("pprint");
+    // minijinja takes the arguments of these only by name.
+    environment.add_filter("sort", |state: &State, value: Value, given: Rest<ValueOrKwargs>| {
+        builtin::sort(state, value, named(given, ["reverse", "case_sensitive", "attribute"])?)
+    });
+    environment.add_filter("dictsort", |value: Value, given: Rest<ValueOrKwargs>| {
+        builtin::dictsort(&value, named(given, ["case_sensitive", "by", "reverse"])?)
+    });
+    type Comparing = fn(&State, Value, Kwargs) -> Result<Value, Error>;
+    let comparing: [(&str, Comparing); 3] =
+        [("unique", builtin::unique), ("min", builtin::min), ("max", builtin::max)];
+    for (name, filter) in comparing {
+        environment.add_filter(
+            name,
+            move |state: &State, value: Value, given: Rest<ValueOrKwargs>| {
+                filter(state, value, named(given, ["case_sensitive", "attribute"])?)
+            },
+        );
+    }
 }
 
-fn escape(state: &mut State, value: &Value) -> Result<Value, Error> {
-    minijinja::filters::escape(state, &to_text(value).into())
+fn named<const N: usize>(given: Rest<ValueOrKwargs>, names: [&str; N]) -> Result<Kwargs, Error> {
+    let bound = names.into_iter().zip(bind(&given.into_values(), names)?);
+    Ok(bound.filter_map(|(name, argument)| Some((name, argument.0?))).collect())
+}
+
+fn escape(value: &Value, given: &[Value]) -> Result<Value, Error> {
+    if value.is_safe() { Ok(value.clone()) } else { force_escape(value, given) }
+}
+
+fn force_escape(value: &Value, _: &[Value]) -> Result<Value, Error> {
+    let entities = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('"', "&#34;"), ('\'', "&#39;")];
+    let replace = |text: String, (letter, entity): (char, &str)| text.replace(letter, entity);
+    Ok(Value::from_safe_string(entities.into_iter().fold(to_text(value), replace)))
+}
+
+/// The `+` operator. A string that is added to a safe one is escaped, though autoescaping is off.
+fn plus(state: &State, left: Value, right: Value) -> Result<Value, Error> {
+    match (left.as_str(), right.as_str()) {
+        (Some(_), Some(_)) if left.is_safe() || right.is_safe() => {
+            Ok(Value::from_safe_string(format!("{}{}", escape(&left, &[])?, escape(&right, &[])?)))
+        }
+        (Some(left), Some(right)) => Ok([left, right].concat().into()),
+        _ => state.env().compile_expression("left + right")?.eval(context! { left, right }),
+    }
+}
+
+/// A string that is no number gives the default.
+fn float(value: &Value, given: &[Value]) -> Result<Value, Error> {
+    let [default] = bind(given, ["default"])?;
+    Ok(to_number(value).map_or(default.0.unwrap_or(0.0.into()), Value::from))
+}
+
+fn int(value: &Value, given: &[Value]) -> Result<Value, Error> {
+    let [default, base] = bind(given, ["default", "base"])?;
+    let base = base.integer()?.filter(|base| (2..=36).contains(base)).unwrap_or(10) as u32;
+    let exact = match value.as_str() {
+        Some(text) => {
+            let digits = text.trim().replace('_', "").to_lowercase();
+            let prefix = [(2, "0b"), (8, "0o"), (16, "0x")].into_iter().find(|it| it.0 == base);
+            let bare = prefix.and_then(|(_, prefix)| digits.strip_prefix(prefix));
+            i128::from_str_radix(bare.unwrap_or(&digits), base).ok()
+        }
+        None => i128::try_from(value.clone()).ok(),
+    };
+    let cut = || to_number(value).filter(|number| number.is_finite()).map(|number| number as i128);
+    Ok(exact.or_else(cut).map_or(default.0.unwrap_or(0.into()), Value::from))
+}
+
+fn to_number(value: &Value) -> Option<f64> {
+    match value.kind() {
+        ValueKind::String => value.as_str()?.trim().replace('_', "").parse().ok(),
+        ValueKind::Bool => Some(u8::from(value.is_true()).into()),
+        _ => f64::try_from(value.clone()).ok(),
+    }
 }
 
 /// The `%` operator.
@@ -134,7 +211,7 @@ fn indent(value: &Value, given: &[Value]) -> Result<Value, Error> {
 fn items(value: &Value, _: &[Value]) -> Result<Value, Error> {
     match value.is_undefined() {
         true => Ok(Value::from(Vec::<Value>::new())),
-        false => minijinja::filters::items(value),
+        false => builtin::items(value),
     }
 }
 
@@ -180,7 +257,7 @@ fn urlencode(value: &Value, _: &[Value]) -> Result<Value, Error> {
         }))
     };
     let pairs = match value.kind() {
-        ValueKind::Map => minijinja::filters::items(value)?,
+        ValueKind::Map => builtin::items(value)?,
         ValueKind::Seq | ValueKind::Iterable => value.clone(),
         _ => return Ok(quote(value, false).into()),
     };

@@ -6,7 +6,7 @@ use minijinja::{
     value::ValueKind,
 };
 
-use super::python::invalid;
+use super::{MAX_PROMPT_BYTES, python::invalid, strings};
 
 /// Deeper values are left to minijinja, which differs only in its floats.
 const MAX_DEPTH: usize = 200;
@@ -42,8 +42,39 @@ fn repr(value: &Value, depth: usize) -> String {
             };
             format!("{{{}}}", members(&pair))
         }
+        ValueKind::String => quote(value.as_str().unwrap_or_default()),
         _ => format!("{value:?}"),
     }
+}
+
+fn quote(text: &str) -> String {
+    let mark = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    // Rust and Python agree on what is printable, but Rust also escapes an accent that comes first.
+    let is_printable =
+        |letter: char| String::from_iter(['a', letter]).escape_debug().nth(1) == Some(letter);
+    let mut quoted = String::from(mark);
+    for letter in text.chars() {
+        match (letter, u32::from(letter)) {
+            _ if letter == mark || letter == '\\' => quoted.extend(['\\', letter]),
+            ('\n' | '\r' | '\t', _) => quoted.extend(letter.escape_default()),
+            (' '..='~', _) => quoted.push(letter),
+            _ if is_printable(letter) => quoted.push(letter),
+            (_, code @ ..=0xff) => quoted += &format!("\\x{code:02x}"),
+            (_, code @ ..=0xffff) => quoted += &format!("\\u{code:04x}"),
+            (_, code) => quoted += &format!("\\U{code:08x}"),
+        }
+    }
+    quoted.push(mark);
+    quoted
+}
+
+/// `%s`, whose width and precision count characters.
+fn fit(text: &str, flags: &str) -> Result<String, Error> {
+    let (width, precision) = flags.split_once('.').unwrap_or((flags, ""));
+    let text = String::from_iter(text.chars().take(precision.parse().unwrap_or(usize::MAX)));
+    let method = if width.contains('-') { "ljust" } else { "rjust" };
+    let width = width.trim_start_matches(['-', '+', ' ', '#']).parse().unwrap_or(0);
+    strings::pad(&text, method, width.min(MAX_PROMPT_BYTES), " ")
 }
 
 /// Python changes to an exponent where Rust's `Debug` does, but gives it a sign and two digits.
@@ -83,15 +114,16 @@ pub fn percent(pattern: &str, operand: &Value) -> Result<String, Error> {
             None => operands.next(),
         };
         let value = value.ok_or_else(|| invalid("the format lacks an argument".to_owned()))?;
-        let (conversion, value) = match conversion {
-            "s" => ("s", to_text(&value).into()),
-            "r" => ("s", repr(&value, 0).into()),
+        let number =
+            |value| format(FormatStyle::Printf, &format!("%{flags}{conversion}"), &[value]);
+        text += &match conversion {
+            "s" => fit(&to_text(&value), flags),
+            "r" => fit(&repr(&value, 0), flags),
             "d" | "i" if value.is_number() && !value.is_integer() => {
-                ("d", Value::from(f64::try_from(value)? as i128))
+                number(Value::from(f64::try_from(value)? as i128))
             }
-            other => (other, value),
-        };
-        text += &format(FormatStyle::Printf, &format!("%{flags}{conversion}"), &[value])?;
+            _ => number(value),
+        }?;
     }
     if operands.next().is_some() && !matches!(operand.kind(), ValueKind::Map) {
         return Err(invalid("the format has too many arguments".to_owned()));

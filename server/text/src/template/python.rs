@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use minijinja::{Environment, Error, ErrorKind, State, Value, value::ValueKind};
+use minijinja::{
+    Environment, Error, ErrorKind, State, Value,
+    value::{Rest, ValueKind},
+};
 
 use super::{arguments::bind, filters, printing, strings};
 
@@ -16,6 +19,8 @@ pub fn install(environment: &mut Environment<'_>) {
         outcome.map_err(Error::from)
     });
     filters::install(environment);
+    environment
+        .add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
     environment.add_function("raise_exception", |message: String| {
         Err::<Value, _>(invalid(message).with_source(Raised))
     });

@@ -2,7 +2,8 @@
 //!
 //! `a % b` becomes `(a)|percent(b)`, which also formats strings. Each side of `~` goes through
 //! `string`, so that it prints as in Python. `{% generation %}` marks text for training, and becomes
-//! a condition that always holds. No line moves, so errors still name the right one.
+//! a condition that always holds. In a template that marks strings as safe, `a + b` becomes
+//! `(a)|plus(b)`. No line moves, so errors still name the right one.
 
 use std::ops::Range;
 
@@ -10,6 +11,8 @@ use minijinja::{
     machinery::{Token, tokenize},
     syntax::SyntaxConfig,
 };
+
+use super::strings::is_word;
 
 /// The words that end an operand.
 const KEYWORDS: [&str; 7] = ["and", "or", "not", "in", "if", "else", "recursive"];
@@ -23,19 +26,34 @@ struct Term {
     is_in_percent: bool,
 }
 
+/// A run of terms that are joined by nothing weaker than `+`.
+#[derive(Default)]
+struct Sum {
+    start: Option<usize>,
+    /// The right side of a `+` has begun, and its bracket is still open.
+    is_in_plus: bool,
+}
+
 #[derive(Default)]
 struct Rewriter {
+    rewrites_plus: bool,
+    sum: Sum,
     /// Each replaces a range of the source, which may be empty.
     edits: Vec<(Range<usize>, &'static str)>,
     term: Term,
-    /// The terms that the open brackets are part of.
-    outer: Vec<Term>,
+    /// What the open brackets are part of.
+    outer: Vec<(Sum, Term)>,
 }
 
 pub fn rewrite(source: &str, syntax: SyntaxConfig) -> String {
     // Jinja reads any line end as `\n`.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
-    let mut rewriter = Rewriter::default();
+    let mut filters = source.split('|').skip(1).map(str::trim_start);
+    let rewrites_plus = filters.any(|rest| {
+        let name = rest.split(|letter| !is_word(letter)).next().unwrap_or_default();
+        ["safe", "e", "escape", "forceescape"].contains(&name)
+    });
+    let mut rewriter = Rewriter { rewrites_plus, ..Rewriter::default() };
     let mut previous = Token::BlockEnd;
     let mut previous_end = 0;
     // The parser reports a fault in the rest.
@@ -68,8 +86,15 @@ impl Rewriter {
                 "endgeneration" => self.edits.push((range, "endif")),
                 _ => {}
             },
-            Ident(word) if !is_name && KEYWORDS.contains(word) => self.end_term(end, false),
-            Minus if !is_sign => self.end_term(end, false),
+            Ident(word) if !is_name && KEYWORDS.contains(word) => self.end_sum(end),
+            Minus if !is_sign => self.end_summand(end),
+            Plus => {
+                self.end_summand(end);
+                if let Some(start) = self.sum.start.filter(|_| self.rewrites_plus) {
+                    self.edits.extend([(start..start, "("), (range, ")|plus(")]);
+                    self.sum.is_in_plus = true;
+                }
+            }
             Tilde => self.end_term(end, true),
             Mul | Div | FloorDiv => self.end_percent(end),
             Mod => {
@@ -80,17 +105,34 @@ impl Rewriter {
                 }
             }
             ParenOpen | BracketOpen | BraceOpen => {
-                self.term.start.get_or_insert(range.start);
-                self.outer.push(std::mem::take(&mut self.term));
+                self.continue_operand(range.start);
+                self.outer.push((std::mem::take(&mut self.sum), std::mem::take(&mut self.term)));
             }
             ParenClose | BracketClose | BraceClose => {
-                self.end_term(end, false);
-                self.term = self.outer.pop().unwrap_or_default();
+                self.end_sum(end);
+                (self.sum, self.term) = self.outer.pop().unwrap_or_default();
             }
             Ident(_) | Str(_) | String(_) | Int(_) | Int128(_) | Float(_) | Minus | Pow | Dot
-            | Pipe => _ = self.term.start.get_or_insert(range.start),
-            _ => self.end_term(end, false),
+            | Pipe => self.continue_operand(range.start),
+            _ => self.end_sum(end),
         }
+    }
+
+    fn continue_operand(&mut self, at: usize) {
+        self.term.start.get_or_insert(at);
+        self.sum.start.get_or_insert(at);
+    }
+
+    fn end_summand(&mut self, end: usize) {
+        self.end_term(end, false);
+        if std::mem::take(&mut self.sum.is_in_plus) {
+            self.edits.push((end..end, ")"));
+        }
+    }
+
+    fn end_sum(&mut self, end: usize) {
+        self.end_summand(end);
+        self.sum = Sum::default();
     }
 
     fn end_percent(&mut self, end: usize) {

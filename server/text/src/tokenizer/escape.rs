@@ -26,6 +26,8 @@ pub struct Escaper<'a> {
     language: &'a Language,
     markers: &'a Markers,
     template: &'a str,
+    /// The template may take words out of a text or change its case, and so form a spelling.
+    edits_text: bool,
     mark: String,
     marks: Cell<usize>,
 }
@@ -38,6 +40,7 @@ impl<'a> Escaper<'a> {
             language,
             markers: tokenizer.markers.get_or_init(|| Markers::of(tokenizer)),
             template,
+            edits_text: ["replace", "lower", "upper"].iter().any(|name| template.contains(name)),
             mark: fastrand::u64(10u64.pow(18)..10u64.pow(19)).to_string(),
             marks: Cell::new(0),
         }
@@ -141,6 +144,9 @@ impl<'a> Escaper<'a> {
         spans.extend(self.normalized_control_spans(text, allowed));
         let mut places =
             Vec::from_iter(spans.iter().map(|&(start, _)| text.ceil_char_boundary(start + 1)));
+        if self.edits_text {
+            places.extend(self.after_openings(text));
+        }
         // A template may trim the text, and then put more before or after it.
         let core = text.trim();
         let start = text.len() - text.trim_start().len();
@@ -162,6 +168,19 @@ impl<'a> Escaper<'a> {
             places.push(start + core.len());
         }
         places
+    }
+
+    /// The place after each sign that a control token could begin with, such as `<`.
+    fn after_openings(&self, text: &str) -> impl Iterator<Item = usize> {
+        text.match_indices(|letter: char| !letter.is_alphanumeric())
+            .filter(|(_, sign)| self.markers.whole.match_start(sign, |_, _| ()))
+            .filter(|(at, _)| !WITHIN_A_TURN.iter().any(|marker| text[*at..].starts_with(marker)))
+            .filter(|(at, _)| {
+                let mut is_whole = false;
+                self.markers.whole.match_start(&text[*at..], |_, _| is_whole = true);
+                !is_whole
+            })
+            .map(|(at, sign)| at + sign.len())
     }
 
     /// The start and the end of each control token that `text` spells exactly.

@@ -1,5 +1,5 @@
 //! Writes into the messages' text, in a general form, what a template has no place for: tools,
-//! documents, earlier calls, their results, and system messages.
+//! documents, earlier calls, the text beside them, their results, and system messages.
 //!
 //! What a template shows can depend on the whole conversation, so each request is tried: its parts
 //! are tagged, and the tags are looked for in what the template makes of them.
@@ -11,8 +11,7 @@ use super::Variables;
 use crate::tools::Format;
 
 const TOOLS: &str = "You can call these tools:";
-const HOW_TO_CALL: &str =
-    r#"To call one, answer only with {"name": <its name>, "arguments": <a JSON object>}"#;
+const HOW_TO_CALL: &str = "To call one, answer only with ";
 const DOCUMENTS: &str = "Use these documents:";
 
 type Render<'a> = &'a dyn Fn(&Variables) -> Result<String, Fault>;
@@ -25,6 +24,8 @@ enum Part {
     Result,
     /// With its place among the messages.
     System(usize),
+    /// The text of a message that also has calls, with that message's place.
+    Remark(usize),
 }
 
 /// Renders the conversation, after rewriting `variables` so that nothing is lost. `format` becomes
@@ -47,6 +48,16 @@ pub fn render(
         text = render(variables)?;
         lost = lost_parts(variables, &text, render);
     }
+    if lost.iter().any(|part| matches!(part, Part::Remark(_))) {
+        let mut split = variables.clone();
+        write_remarks(messages(&mut split), &lost, true);
+        match render(&split) {
+            Ok(_) => *variables = split,
+            Err(_) => write_remarks(messages(variables), &lost, false),
+        }
+        text = render(variables)?;
+        lost = lost_parts(variables, &text, render);
+    }
     if lost.is_empty() {
         return Ok(text);
     }
@@ -56,10 +67,7 @@ pub fn render(
         let tools = variables.insert("tools".to_owned(), Value::Null).unwrap_or_default();
         let functions = items(&tools).map(|tool| tool.get("function").unwrap_or(tool).to_string());
         let mut lines = Vec::from_iter([TOOLS.to_owned()].into_iter().chain(functions));
-        if format.is_none() {
-            lines.push(HOW_TO_CALL.to_owned());
-            *format = Some(Format::Plain);
-        }
+        lines.push(HOW_TO_CALL.to_owned() + &format.get_or_insert(Format::Plain).pattern());
         sections.push(lines.join("\n"));
     }
     if lost.contains(&Part::Document) {
@@ -128,9 +136,13 @@ fn tag(variables: &mut Variables, prefix: &str) -> Vec<Part> {
         for call in items_mut(message.get_mut("tool_calls")) {
             add(Part::Call, call.pointer_mut("/function/name"));
         }
+        let has_text = !content(message).trim().is_empty();
         match message["role"].as_str() {
+            Some("assistant") if has_text && message["tool_calls"].is_array() => {
+                add(Part::Remark(at), message.get_mut("content"))
+            }
             Some("tool" | "function") => add(Part::Result, message.get_mut("content")),
-            Some("system" | "developer") if !content(message).trim().is_empty() => {
+            Some("system" | "developer") if has_text => {
                 add(Part::System(at), message.get_mut("content"))
             }
             _ => {}
@@ -171,6 +183,27 @@ fn write_calls_and_results(messages: &mut Vec<Value>, calls_too: bool) -> bool {
         follows_result = is_result;
     }
     has_changed
+}
+
+/// Each lost one becomes a turn of its own, or else goes before the next message's text.
+fn write_remarks(messages: &mut Vec<Value>, lost: &[Part], as_turns: bool) {
+    let mut lost = lost.iter().filter(|part| matches!(part, Part::Remark(_))).peekable();
+    let mut waiting = None;
+    for (at, mut message) in std::mem::take(messages).into_iter().enumerate() {
+        if let Some(remark) = waiting.take() {
+            message["content"] =
+                format!("The assistant said: {remark}\n\n{}", content(&message)).into();
+        }
+        if lost.next_if_eq(&&Part::Remark(at)).is_some() {
+            let remark = content(&message).to_owned();
+            message["content"] = "".into();
+            match as_turns {
+                true => messages.push(json!({"role": "assistant", "content": remark})),
+                false => waiting = Some(remark),
+            }
+        }
+        messages.push(message);
+    }
 }
 
 /// Each lost one goes before the user's next text, or after the last, or becomes the user's.

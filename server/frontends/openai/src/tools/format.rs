@@ -41,6 +41,20 @@ impl Format {
         }
     }
 
+    /// A call with blanks, to show a model how to write one.
+    pub fn pattern(self) -> String {
+        let key = if self == Self::Llama { "parameters" } else { "arguments" };
+        let call = format!(r#"{{"name": <its name>, "{key}": <a JSON object>}}"#);
+        match self {
+            Self::Hermes => format!("{}\n{call}\n{}", self.opener(), Self::CLOSER),
+            Self::Mistral => format!("{}[{call}]", self.opener()),
+            Self::MistralArgs => {
+                format!("{}<its name>{}<a JSON object>", self.opener(), Self::ARGS)
+            }
+            Self::Llama | Self::Plain => call,
+        }
+    }
+
     /// Whether a call needs no opener, and so must be the whole answer.
     pub fn is_bare(self) -> bool {
         matches!(self, Self::Llama | Self::Plain)
