@@ -25,6 +25,7 @@ from harness import (
     write_model,
 )
 from llms import user
+from pythons import parameter, write_ensemble, write_python
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -277,3 +278,22 @@ def test_a_member_that_cannot_work_says_why(cluster, flags, words):
     result = despina("serve", *flags, "--http-port=0", "--grpc-port=0", "--metrics-port=0")
     assert (result.returncode != 0, words in result.stderr) == (True, True), result.stderr
     assert "hidden" not in result.stderr
+
+
+@pytest.mark.parametrize("change", ["weights", "parameter", "instances"])
+def test_workers_stand_in_for_each_other_only_if_they_compute_the_same(cluster, tmp_path, change):
+    code = """
+    def initialize(self, args):
+        self.add = float(json.loads(args["model_config"])["parameters"]["add"]["string_value"])
+    def answer(self, request): return respond(Y=read(request) + np.float32(self.add))
+    """
+    for name in "abc":
+        own = change if name == "c" else None
+        instances = f"instance_group {{ count: {1 + (own == 'instances')} }}"
+        write_model(tmp_path / name, "times", times(2 + (own == "weights")), UNBATCHED + instances)
+        write_python(tmp_path / name, "add", code, parameter("add", 1 + (own == "parameter")))
+        write_ensemble(tmp_path / name, "both", ["times X > Y=T", "add X=T > Y"])
+        cluster.worker(name, repository=tmp_path / name)
+    gateway = cluster.gateway("--router=round-robin")
+    await_workers(gateway, 3 if change == "instances" else 2, "both")
+    assert {gateway.grpc.y("both", floats(5)).item() for _ in range(6)} == {11}

@@ -1,4 +1,4 @@
-"""A sequence's steps run once each and in order, or the sequence ends, on every path to its model."""
+"""A sequence's steps run once each and in order, or it ends, on every path to its model."""
 
 import contextlib
 import os
@@ -7,7 +7,15 @@ from concurrent.futures import wait
 import pytest
 from clusters import Cluster, await_workers, frozen
 from harness import PATIENCE, Server, eventually, floats
-from pythons import parameter, reported, write_config, write_ensemble, write_python
+from pythons import (
+    COUNT,
+    DECOUPLED,
+    parameter,
+    reported,
+    write_config,
+    write_ensemble,
+    write_python,
+)
 from tritonclient.utils import InferenceServerException
 
 HOLD, RAISE, DECLINE = -1, -2, -3
@@ -194,6 +202,18 @@ def test_a_step_that_finds_its_model_unloaded_ends_its_sequence(servers, path):
     assert "unloaded" in str(sequence.submit(4).exception(PATIENCE))
     sequence.server.grpc.load_model(sequence.model, headers=sequence.headers)
     sequence.assert_ended()
+
+
+def test_a_step_runs_though_its_ensemble_has_no_response_to_give(start, repository):
+    populate(repository)
+    write_python(repository, "count", COUNT, DECOUPLED)
+    join = 'def answer(self, request): return respond(JSON=read(request, "JSON"))'
+    write_python(repository, "join", join, "", "X JSON", "JSON")
+    steps = ["uneven X > Y", "direct X=Y > JSON=a", "count X > Y=b", "join X=b JSON=a > JSON"]
+    write_ensemble(repository, "sparse", steps, "", "X:FP32:1", "JSON")
+    server, options = start(), {"sequence_id": 1, "enable_empty_final_response": True}
+    assert server.stream("sparse", {"X": floats(0.5)}, sequence_start=True, **options) == [{}]
+    assert server.stream("sparse", {"X": floats(1)}, **options)[0] == {"JSON": [b"[0.5, 1.0]"]}
 
 
 def test_a_step_that_cannot_reach_its_worker_ends_its_sequence(cluster, repository):

@@ -1,4 +1,4 @@
-"""What one key leaves in the server is out of another's reach, and the machine is closed by default."""
+"""One key cannot reach what another leaves in the server, and a caller cannot reach the machine."""
 
 import base64
 import json

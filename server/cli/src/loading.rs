@@ -74,6 +74,7 @@ impl LoadFlags {
         on_change: Option<OnChange>,
         host: Host,
     ) -> Result<Loader> {
+        let is_worker = on_change.is_some();
         let (mut onnx, mut python) =
             (BackendOptions::new(threads), PythonOptions::new(threads, host));
         (python.python, python.backend_directory) =
@@ -88,7 +89,7 @@ impl LoadFlags {
             threads,
             isa: llm.isa(),
             onnx: onnx.clone(),
-            is_worker: llm.on_change.is_some(),
+            is_worker,
         };
         // Where a config names none, the first that recognises the files is taken.
         let mut backends: Vec<Arc<dyn Backend>> = vec![
@@ -114,7 +115,7 @@ impl LoadFlags {
             auto_complete: !self.disable_auto_complete_config,
             config_name: self.model_config_name.clone(),
             retries,
-            hashes_files: false,
+            hashes_files: is_worker,
         })
     }
 

@@ -141,18 +141,18 @@ impl Model {
             && !self.scheduler.has_open_sequences()
     }
 
-    /// A hash of the files that it was loaded from, with those of an ensemble's steps, and without
-    /// configs. Equal copies on two machines have the same.
+    /// A hash of the files that it was loaded from, without its config.
+    /// Equal copies on two machines have the same.
     ///
     /// Unless the loader [hashes files](crate::repository::Loader::hashes_files), the first call reads
     /// them all, and gives `None` if they have changed since the load. A stand-in has none.
     pub fn content_digest(&self) -> Option<[u8; 32]> {
-        let mut hasher = blake3::Hasher::new();
-        hasher.update(self.files.as_ref()?.digest()?.as_bytes());
-        for step in crate::ensemble::step_models(self) {
-            hasher.update(&step.content_digest()?);
-        }
-        Some(hasher.finalize().into())
+        self.files.as_ref()?.digest().map(|digest| *digest.as_bytes())
+    }
+
+    /// The models that it runs, if it is an ensemble.
+    pub fn steps(&self) -> &[Arc<Self>] {
+        crate::ensemble::step_models(self)
     }
 
     pub fn load_duration(&self) -> Duration {

@@ -14,6 +14,8 @@ use parking_lot::Mutex;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
+use super::identity::identity;
+
 /// A model that has been replaced still takes requests for this long, until its gateways have heard.
 pub const LINGER: Duration = Duration::from_millis(300);
 
@@ -87,27 +89,20 @@ fn describe(model: Arc<Model>) -> Arc<Entry> {
     let is_generator = ledger.is_some() && text.is_some();
     let (text, Interface { config, labels, takes_batch_of_one }) =
         (text.unwrap_or_default(), model.interface());
-    // Workers may differ in all else, such as their paths, instances and batching.
-    let tensors = despina_proto::ModelConfig {
-        max_batch_size: config.max_batch_size,
-        input: config.input.clone(),
-        output: config.output.clone(),
-        model_transaction_policy: config.model_transaction_policy,
-        ..Default::default()
-    };
     let mut description = Description {
-        config: tensors.encode_to_vec().into(),
         labels: labels
             .into_iter()
             .map(|it| Labels { labels: it.iter().cloned().map(Into::into).collect() })
             .collect(),
         takes_batch_of_one,
         tokenizer: text.tokenizer.into(),
-        traits: portable::identity(&model).map(Vec::from).unwrap_or_default().into(),
         is_generator,
         may_have_state: model.statefulness() > Statefulness::Stateless,
+        ..Default::default()
     };
-    let digest = Sha256::digest(description.encode_to_vec());
+    let digest = Sha256::new_with_prefix(identity(&model))
+        .chain_update(description.encode_to_vec())
+        .finalize();
     (description.config, description.traits) = (config.encode_to_vec().into(), text.traits.into());
     let interface = u64::from_le_bytes(std::array::from_fn(|at| digest[at]));
     let key = ModelKey { name: model.name().to_string(), version: model.version(), interface };

@@ -1,6 +1,7 @@
 //! A worker's side of `despina.cluster.Worker`.
 
 mod catalogue;
+mod identity;
 mod loads;
 mod sequences;
 mod transfer;

@@ -28,7 +28,10 @@ pub async fn run(
     let started = Instant::now();
     reply.start(started);
     let mut run = Run::new(&pipeline, request, &mut reply);
-    run.nodes.iter_mut().zip(turns).for_each(|(node, turn)| node.turn = turn);
+    run.nodes
+        .iter_mut()
+        .zip(turns)
+        .for_each(|(node, turn)| (node.must_finish, node.turn) = (turn.is_some(), turn));
     let end = poll_fn(|context| run.poll(context)).await;
     // This cancels the steps that are under way, and ends the sequence at those that were not reached.
     drop((run, place));
@@ -65,6 +68,8 @@ struct Node {
     is_spent: bool,
     /// Its place among the steps of the request's sequence, until it is spent.
     turn: Option<Turn>,
+    /// Its model may keep state for the request's sequence, so it runs even if nothing reads it any more.
+    must_finish: bool,
 }
 
 struct Run<'a> {
@@ -90,7 +95,14 @@ impl<'a> Run<'a> {
                 let (is_stream, values) = (stream(*wire).is_some(), VecDeque::new());
                 Inbox { name: name.clone(), wire: *wire, is_stream, values }
             });
-            Node { step, inboxes: inboxes.collect(), calls: VecDeque::new(), is_spent, turn: None }
+            Node {
+                step,
+                inboxes: inboxes.collect(),
+                calls: VecDeque::new(),
+                is_spent,
+                turn: None,
+                must_finish: false,
+            }
         };
         let mut nodes = Vec::from_iter(graph.steps.iter().enumerate().map(|(at, step)| {
             let is_needed = step.outputs.iter().any(|output| needed[output.1]);
@@ -129,7 +141,9 @@ impl<'a> Run<'a> {
                 has_moved |= self.collect(at, context)?;
             }
             let sinks = &self.nodes[self.pipeline.models.len()..];
-            if sinks.iter().all(|node| node.is_spent) {
+            let is_owed =
+                |node: &Node| node.must_finish && !(node.is_spent && node.calls.is_empty());
+            if sinks.iter().all(|node| node.is_spent) && !self.nodes.iter().any(is_owed) {
                 return Poll::Ready(Ok(self.last.take()));
             }
             let needs_room = sinks.iter().any(Node::is_ready);

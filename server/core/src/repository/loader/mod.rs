@@ -163,7 +163,7 @@ impl Loader {
     ) -> Result<Model> {
         let began = Instant::now();
         // Before the model's own code can add to its folder.
-        self.hash(&files);
+        self.hash(&files, &*outline.backend);
         let mut findings = Vec::new();
         let mut draft = outline.draft.fork();
         let find =
@@ -174,16 +174,16 @@ impl Loader {
         watch.has_run_code |= draft.runs_own_code;
         files.named = watch.add_named(draft.named_files, [&files.common, &files.version])?;
         let planned = report(planned, findings)?;
-        self.hash(&files);
+        self.hash(&files, &*outline.backend);
         make_room(planned.plan.likely_bytes(&planned.config))?;
         let alive = Alive::with_files(source.temporary.clone());
         let model = self.start(planned, models, &source.folder, version, alive, began)?;
         Ok(Model { files: Some(files), ..model })
     }
 
-    /// Each part of the files remembers its digest.
-    fn hash(&self, files: &LoadedFiles) {
-        if self.hashes_files {
+    /// Each part of the files remembers its digest. A text model's backend hashes its own weights.
+    fn hash(&self, files: &LoadedFiles, backend: &dyn Backend) {
+        if self.hashes_files && !backend.has_text() {
             files.digest();
         }
     }

@@ -1,0 +1,64 @@
+//! What two workers must agree on in order to stand in for each other.
+
+use despina_core::{Model, config};
+use despina_proto::{ModelConfig, ModelSequenceBatching, model_config::SchedulingChoice};
+use despina_text::{Encoding, portable};
+use prost::Message;
+use sha2::{Digest, Sha256};
+
+/// A hash of all that decides a model's answers. It may read the model's files.
+pub fn identity(model: &Model) -> [u8; 32] {
+    let mut hasher = Sha256::new();
+    hasher.update(portable::identity(model).unwrap_or_default());
+    hasher.update(tensors(model.config()).encode_length_delimited_to_vec());
+    // For these, the first hash covers the weights and settings, wherever they came from.
+    let is_on_our_engine = model.scheduler::<despina_llm::Worker>().is_some()
+        || model.attachment::<Encoding>().is_some();
+    if !is_on_our_engine {
+        hasher.update(computation(model.config()).encode_length_delimited_to_vec());
+        match model.content_digest() {
+            Some(digest) => hasher.update(digest),
+            // Nothing shows that it is like any other.
+            None => hasher.update(despina_plane::random_id().to_le_bytes()),
+        }
+        model.steps().iter().for_each(|step| hasher.update(identity(step)));
+    }
+    hasher.finalize().into()
+}
+
+fn tensors(config: &ModelConfig) -> ModelConfig {
+    ModelConfig {
+        max_batch_size: config.max_batch_size,
+        input: config.input.clone(),
+        output: config.output.clone(),
+        model_transaction_policy: config.model_transaction_policy,
+        ..Default::default()
+    }
+}
+
+/// The fields that can change an answer. Those that only place, batch or time requests are left out.
+fn computation(config: &ModelConfig) -> ModelConfig {
+    let sequences = config::sequence_batching(config).map(|batching| ModelSequenceBatching {
+        control_input: batching.control_input.clone(),
+        state: batching.state.clone(),
+        iterative_sequence: batching.iterative_sequence,
+        ..Default::default()
+    });
+    let scheduling_choice = match &config.scheduling_choice {
+        steps @ Some(SchedulingChoice::EnsembleScheduling(_)) => steps.clone(),
+        _ => sequences.map(SchedulingChoice::SequenceBatching),
+    };
+    // ONNX Runtime's parameters are about threads and memory, while a model's code may read any.
+    let has_own_parameters = config.backend != "onnxruntime";
+    ModelConfig {
+        backend: config.backend.clone(),
+        runtime: config.runtime.clone(),
+        default_model_filename: config.default_model_filename.clone(),
+        batch_input: config.batch_input.clone(),
+        batch_output: config.batch_output.clone(),
+        model_operations: config.model_operations.clone(),
+        parameters: if has_own_parameters { config.parameters.clone() } else { Default::default() },
+        scheduling_choice,
+        ..Default::default()
+    }
+}
