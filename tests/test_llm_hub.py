@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from llms import architecture, write_folder, write_gguf
@@ -79,3 +80,17 @@ def test_a_file_beside_the_weights_is_refused_before_them(start, hub, file, cont
     (hub.folder / file).write_text(json.dumps(content))
     assert words in failure(start, hub, "owner/name")
     assert not [path for path in hub.seen if path.endswith(".safetensors")]
+
+
+def test_a_load_call_follows_a_branch_that_another_download_has_moved(start, hub, repository):
+    (repository / "m/1").mkdir(parents=True)
+    (repository / "m/1/model.json").write_text('{"model": "owner/name"}')
+    server = start("--model-control-mode=explicit", "--load-model=m", env=hub.env)
+    cache = Path(hub.env["HF_HOME"], "hub/models--owner--name")
+    config, weights = architecture("llama")
+    write_folder(
+        cache / "snapshots" / ("d" * 40), config | {"max_position_embeddings": 99}, weights
+    )
+    (cache / "refs/main").write_text("d" * 40)
+    server.http.load_model("m")
+    assert json.loads(server.request("GET", "/v1/models/m")[1])["max_model_len"] == 99

@@ -82,7 +82,7 @@ def test_a_generator_is_refused_for_what_would_change_it(start, repository):
         "'split_special_tokens'": {"tokenizer_config.json": {"split_special_tokens": True}},
         "'suppress_tokens'": {"generation_config.json": {"suppress_tokens": [1]}},
         "'num_beams'": {"generation_config.json": {"num_beams": 4}},
-        "encoder 'llama' is not supported": POOLED,
+        "an embedding model: config.json: encoder 'llama'": POOLED,
     }
     files = {
         "'general.type' is 'adapter'": {"general.type": "adapter"},

@@ -13,6 +13,8 @@ ADDED = {"content": "<x>", "lstrip": True, "rstrip": True, "normalized": False, 
 CASES = {
     "gpt2": ("bytes", "GPT2Tokenizer", {}),
     "gpt2-space": ("bytes", "GPT2Tokenizer", {"add_prefix_space": True}),
+    "gpt2-extra": ("bytes", "GPT2Tokenizer", {"additional_special_tokens": ["sea", "<y>"]}),
+    "gpt2-flags": ("bytes", "GPT2Tokenizer", {"pad_token": ADDED | {"__type": "AddedToken"}}),
     "plain": ("bytes", "PreTrainedTokenizerFast", {}),
     "plain-space": ("bytes", "PreTrainedTokenizerFast", {"add_prefix_space": True}),
     "plain-extra": ("bytes", "PreTrainedTokenizerFast", {"additional_special_tokens": ["<x>"]}),

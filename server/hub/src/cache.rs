@@ -52,8 +52,12 @@ impl<'a> RepoCache<'a> {
         self.folder(".no_exist").join(self.commit()).join(&self.file.path)
     }
 
+    pub fn reference(&self) -> PathBuf {
+        self.folder("refs").join(&self.file.revision)
+    }
+
     fn commit(&self) -> String {
-        let commit = fs::read_to_string(self.folder("refs").join(&self.file.revision));
+        let commit = fs::read_to_string(self.reference());
         commit.as_deref().map_or(&*self.file.revision, str::trim).to_owned()
     }
 
@@ -80,14 +84,14 @@ impl<'a> RepoCache<'a> {
             Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
             _ => {}
         }
-        if commit != self.file.revision {
+        if commit != self.file.revision && commit != self.commit() {
             let refs = self.folder("refs");
             fs::create_dir_all(&refs)?;
             let mut new = tempfile::Builder::new()
                 .permissions(PermissionsExt::from_mode(0o666))
                 .tempfile_in(&refs)?;
             new.write_all(commit.as_bytes())?;
-            new.persist(refs.join(&self.file.revision))?;
+            new.persist(self.reference())?;
         }
         Ok(path)
     }

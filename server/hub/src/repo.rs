@@ -22,6 +22,12 @@ impl<'a> Repo<'a> {
         (probe.path == "x").then_some(Self { hub, probe })
     }
 
+    /// The file in the cache that says which commit a branch or a tag is. Another program's download
+    /// may change it. Ask before any file has been found.
+    pub fn reference(&self) -> PathBuf {
+        RepoCache::new(&self.hub.cache, &self.probe).reference()
+    }
+
     /// With the commit, once a file has been found.
     pub fn id(&self) -> String {
         format!("{}@{}", self.probe.repo, self.probe.revision)

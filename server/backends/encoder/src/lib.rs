@@ -72,6 +72,11 @@ impl Backend for EncoderBackend {
     ) -> Result<Option<Box<dyn Plan>>> {
         let settings = Settings::for_model(draft, version_folder)?;
         let (model, revision) = (settings.model.as_deref(), settings.revision.as_deref());
+        // A path that is missing is named too, so that a poll sees it appear.
+        if let Some(path) = model.map(Path::new).filter(|path| path.is_absolute() && !path.exists())
+        {
+            draft.reads(path);
+        }
         let mut source = Source::find(model, revision, version_folder, may_download)?;
         if let Some(folder) = source.folder().filter(|_| model.is_some()) {
             draft.reads(folder);
@@ -83,6 +88,9 @@ impl Backend for EncoderBackend {
             }
             outcome => outcome?,
         };
+        if let Some(file) = source.reference.filter(|file| file.exists()) {
+            draft.reads(&file);
+        }
         recipe.warnings.drain(..).for_each(|warning| draft.warn("", warning));
         if settings.quantize && recipe.blueprint.is_onnx() {
             draft.warn("parameters[quantize]", "'quantize' has no effect on an ONNX export");

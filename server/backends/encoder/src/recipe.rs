@@ -59,7 +59,12 @@ impl Recipe {
         let activation =
             modules.activation.map_or_else(|| stated_activation(&config), |it| Ok(Some(it)))?;
 
-        let blueprint = blueprint(source, settings, &config, onnx, pools)?;
+        let blueprint = blueprint(source, settings, &config, onnx, pools).map_err(|error| {
+            match class_of(&config).ends_with("ForCausalLM") && !modules.poolings.is_empty() {
+                true => error.context("modules.json makes this an embedding model"),
+                false => error,
+            }
+        })?;
         let scores = match &blueprint {
             Blueprint::Native(checkpoint) => {
                 warnings.extend(Parts::unknown_config_keys(&checkpoint.shape.unknown_keys));

@@ -11,6 +11,8 @@ pub struct Source {
     place: Place,
     /// Other names for the model.
     pub aliases: Vec<String>,
+    /// For a hub id, the file in the cache that says which commit it is.
+    pub reference: Option<PathBuf>,
 }
 
 enum Place {
@@ -31,6 +33,7 @@ impl Source {
             return Ok(Self {
                 place: Place::Folder(version_folder.to_owned()),
                 aliases: Vec::new(),
+                reference: None,
             });
         };
         let mut aliases = vec![name.to_owned()];
@@ -38,19 +41,20 @@ impl Source {
             [version_folder.join(name), name.into()].into_iter().find(|path| path.exists())
         {
             aliases.extend(path.file_name().map(|last| last.to_string_lossy().into_owned()));
-            return Ok(Self { place: Place::Folder(path), aliases });
+            return Ok(Self { place: Place::Folder(path), aliases, reference: None });
         }
         let hub =
             if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
         let id = revision.map_or(name.to_owned(), |at| format!("{name}@{at}"));
-        if Repo::new(&hub, &id).is_none() || id.contains(':') || id.ends_with(".gguf") {
+        let reference = Repo::new(&hub, &id).map(|repo| repo.reference());
+        if reference.is_none() || id.contains(':') || id.ends_with(".gguf") {
             return Err(Error::invalid(format!(
                 "{} does not exist; give a model's folder, or a hub id such as OWNER/NAME",
                 Quoted(name)
             )));
         }
         aliases.extend(name.split('@').next().map(str::to_owned));
-        Ok(Self { place: Place::Hub(hub, id), aliases })
+        Ok(Self { place: Place::Hub(hub, id), aliases, reference })
     }
 
     /// Unless it is on the hub.

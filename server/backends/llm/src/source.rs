@@ -54,10 +54,15 @@ pub fn locate(
 ) -> Result<Option<Files>> {
     let hub =
         if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
+    // They are named last, since a download writes them.
+    let mut references = Vec::new();
     let mut local = |source: &str| {
         let candidates = [version_folder.join(source), source.into()];
         let found = candidates.into_iter().find(|path| !source.is_empty() && path.exists());
-        found.inspect(|path| gguf_parts(path).iter().for_each(|part| draft.reads(part)))
+        // A path that is missing is named too, so that a poll sees it appear.
+        let named = found.as_deref().or(Some(Path::new(source)).filter(|path| path.is_absolute()));
+        named.into_iter().flat_map(gguf_parts).for_each(|part| draft.reads(&part));
+        found
     };
     // Only a download can be unavailable.
     let unless_remote = |outcome: Result<PathBuf>| match outcome {
@@ -79,6 +84,7 @@ pub fn locate(
             aliases.extend(id.split('@').next().map(str::to_owned));
             let id = settings.revision.as_ref().map_or(id.to_owned(), |at| format!("{id}@{at}"));
             let repo = &mut open(&hub, &id, source)?;
+            references.push(repo.reference());
             let fetched = match kind {
                 Some(kind) => fetch_gguf(repo, kind),
                 None => fetch_folder(repo, settings),
@@ -96,7 +102,9 @@ pub fn locate(
         None => Some(weights.clone()).filter(|weights| weights.is_dir()),
         Some((_, Some(folder))) => Some(folder),
         Some((source, None)) => {
-            match unless_remote(fetch_text(&mut open(&hub, source, source)?))? {
+            let repo = &mut open(&hub, source, source)?;
+            references.push(repo.reference());
+            match unless_remote(fetch_text(repo))? {
                 None => return Ok(None),
                 folder => folder,
             }
@@ -104,6 +112,7 @@ pub fn locate(
     };
     let chat_template =
         (settings.chat_template.as_deref()).map(|file| local(file).unwrap_or(file.into()));
+    references.iter().filter(|file| file.exists()).for_each(|file| draft.reads(file));
     Ok(Some(Files { weights, text, chat_template, aliases }))
 }
 

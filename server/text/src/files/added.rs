@@ -73,6 +73,15 @@ impl<'a> AddedTokens<'a> {
         }
     }
 
+    /// Also clears its other flags.
+    pub fn reset_as_special(&mut self, token: &Value) {
+        if let Some(at) = content(token).and_then(|text| self.position(text)) {
+            for flag in FLAGS {
+                self.entries[at][flag] = (flag == "special").into();
+            }
+        }
+    }
+
     /// The library numbers new tokens in the order of this list.
     pub fn into_json(mut self) -> Value {
         self.entries.sort_by_key(|entry| entry["id"].as_u64());
@@ -100,8 +109,10 @@ pub fn content(token: &Value) -> Option<&str> {
 
 fn entry(id: u64, text: &str, token: &Value, is_special: bool) -> Value {
     let mut entry = json!({"id": id, "content": text});
+    // An object is normalised by default, unless it says itself that it is special.
+    let is_normalized = if token.is_object() { token["special"] != true } else { !is_special };
     for flag in FLAGS {
-        entry[flag] = token[flag].as_bool().unwrap_or(flag == "normalized" && !is_special).into();
+        entry[flag] = token[flag].as_bool().unwrap_or(flag == "normalized" && is_normalized).into();
     }
     entry["special"] = is_special.into();
     entry

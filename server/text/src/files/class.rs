@@ -30,10 +30,9 @@ impl Class {
     pub fn choose(stated: Option<&str>, model_type: &str, spec: &Value) -> Self {
         let stated = stated.map(|name| name.trim_end_matches("Fast").trim_end_matches("Tokenizer"));
         let class = match (model_type, stated) {
+            ("mistral" | "ministral", _) => Self::Plain,
             ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2")) => Self::Qwen2,
-            ("mistral" | "ministral", _) | (_, Some("PreTrained" | "TokenizersBackend")) => {
-                Self::Plain
-            }
+            (_, Some("PreTrained" | "TokenizersBackend")) => Self::Plain,
             ("bert" | "distilbert" | "electra" | "nomic_bert", None)
             | (_, Some("Bert" | "DistilBert" | "Electra")) => Self::Bert,
             ("mpnet", None) | (_, Some("MPNet")) => Self::Mpnet,

@@ -158,17 +158,9 @@ pub fn unknown_keys<'a>(file: &str, keys: impl IntoIterator<Item = &'a str>) -> 
     ))
 }
 
+/// The templates by their names. A chat_template.jinja replaces all of the config's.
 fn sources(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let settings = object(folder, "tokenizer_config.json")?;
-    let mut sources: BTreeMap<_, _> = match settings.get("chat_template") {
-        Some(Value::String(source)) => [("default".to_owned(), source.clone())].into(),
-        Some(Value::Array(named)) => (named.iter())
-            .filter_map(|entry| {
-                Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
-            })
-            .collect(),
-        _ => Default::default(),
-    };
+    let mut sources = BTreeMap::new();
     for (name, file) in [
         ("default", "chat_template.jinja"),
         ("tool_use", "additional_chat_templates/tool_use.jinja"),
@@ -177,7 +169,20 @@ fn sources(folder: &Path) -> Result<BTreeMap<String, String>> {
             sources.insert(name.to_owned(), Parts::read_template(&folder.join(file))?);
         }
     }
-    Ok(sources)
+    if sources.contains_key("default") {
+        return Ok(sources);
+    }
+    let stated: BTreeMap<_, _> = match object(folder, "tokenizer_config.json")?.get("chat_template")
+    {
+        Some(Value::String(source)) => [("default".to_owned(), source.clone())].into(),
+        Some(Value::Array(named)) => (named.iter())
+            .filter_map(|entry| {
+                Some((entry["name"].as_str()?.to_owned(), entry["template"].as_str()?.to_owned()))
+            })
+            .collect(),
+        _ => BTreeMap::new(),
+    };
+    Ok(stated.into_iter().chain(sources).collect())
 }
 
 /// A file that is not there is an empty object.

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{Fault, Fields, GgufVocabulary, Tokenizer};
 
+const EXTRA: &str = "additional_special_tokens";
 const STANDARD_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
@@ -84,7 +85,16 @@ pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
     // Only a folder that was saved before there was such a list has its tokens in the older files.
     let mut older_tokens = Map::new();
     if !stated.contains_key("added_tokens_decoder") {
-        stated.extend(object(folder, "special_tokens_map.json")?);
+        let mut older = object(folder, "special_tokens_map.json")?;
+        if stated.contains_key(EXTRA) {
+            older.remove(EXTRA);
+        }
+        for token in older.values_mut().filter_map(Value::as_object_mut) {
+            if token.contains_key("content") {
+                token.insert("special".to_owned(), true.into());
+            }
+        }
+        stated.extend(older);
         older_tokens = object(folder, "added_tokens.json")?;
     }
     let class = stated.get("tokenizer_class").and_then(Value::as_str);
@@ -135,7 +145,7 @@ fn add_tokens(
         added.replace_all(by_id)?;
     }
     for (name, token) in class.default_tokens() {
-        if !stated.contains_key(*name) && added.id(token).is_some() {
+        if !stated.contains_key(*name) {
             stated.insert((*name).to_owned(), (*token).into());
         }
     }
@@ -146,15 +156,16 @@ fn add_tokens(
     for (text, _) in older_tokens {
         added.add(&text.as_str().into(), is_special(&text));
     }
-    for token in named.values().chain(&extra) {
-        added.add(token, true);
+    named.values().for_each(|token| added.add(token, true));
+    for token in &extra {
+        added.add(token, token["__type"].is_null() || token["special"] == true);
     }
     // A token that was added as an ordinary one stays so, but for these.
     if class != Class::Plain {
         named.values().for_each(|token| added.mark_special(token));
     }
     if class == Class::Qwen2 {
-        extra.iter().for_each(|token| added.mark_special(token));
+        named.values().chain(&extra).for_each(|token| added.reset_as_special(token));
     }
     let frame = class.frame().and_then(|(kind, names)| {
         let [opening, closing] = names.map(|name| {
@@ -187,9 +198,7 @@ fn take_special_tokens(stated: &mut Map<String, Value>) -> (Map<String, Value>, 
         named.extend(stated.shift_remove(&name).map(|token| (name, token)));
     }
     let mut extra = Vec::new();
-    for key in
-        ["extra_special_tokens", "additional_special_tokens", "model_specific_special_tokens"]
-    {
+    for key in ["extra_special_tokens", EXTRA, "model_specific_special_tokens"] {
         match stated.shift_remove(key) {
             Some(Value::Object(tokens)) => named.extend(tokens),
             Some(Value::Array(tokens)) if extra.is_empty() => extra = tokens,
