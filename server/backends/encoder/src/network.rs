@@ -23,7 +23,6 @@ pub enum Blueprint {
 
 pub struct Graph {
     export: Export,
-    file: std::path::PathBuf,
     inputs: Vec<(Name, DataType)>,
     pub output: Name,
     /// Whether the output has one row for a text, and not one for each token.
@@ -52,7 +51,7 @@ impl Blueprint {
                 Identity::of("native").with(&checkpoint.fingerprint(quantize)?)
             }
             Self::Onnx(graph) => Identity::of("onnx")
-                .with_file(&graph.file)?
+                .with(&graph.export.digest()?)
                 .with(graph.output.as_bytes())
                 .with(&(graph.first_position as u64).to_le_bytes()),
         })
@@ -71,12 +70,7 @@ impl Graph {
     pub const LOGITS: &str = "logits";
 
     /// With `pools`, an output with a row for each token is the best.
-    pub fn new(
-        export: Export,
-        file: std::path::PathBuf,
-        config: &Value,
-        pools: bool,
-    ) -> Result<Self> {
+    pub fn new(export: Export, config: &Value, pools: bool) -> Result<Self> {
         let input = |(name, data_type): (&str, Option<DataType>)| match data_type {
             Some(data_type @ (DataType::Int64 | DataType::Int32)) if INPUTS.contains(&name) => {
                 Ok((name.into(), data_type))
@@ -120,7 +114,7 @@ impl Graph {
         })?;
         let first_position =
             EncoderShape::from_config(config).map_or(0, |shape| shape.first_position());
-        Ok(Self { inputs, output: output.into(), is_pooled, width, first_position, export, file })
+        Ok(Self { inputs, output: output.into(), is_pooled, width, first_position, export })
     }
 
     /// Alone, since padding costs more than batching saves.

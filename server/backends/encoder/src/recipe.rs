@@ -160,7 +160,7 @@ fn blueprint(
     let open = |source: &mut Source, path: &str| {
         let file = source.require(path, "correct 'onnx_file'")?;
         source.file(&format!("{path}_data"))?;
-        let graph = Graph::new(Export::read(onnx, &file)?, file.clone(), config, pools);
+        let graph = Graph::new(Export::read(onnx, &file)?, config, pools);
         graph
             .map(|graph| Blueprint::Onnx(Box::new(graph)))
             .map_err(|error| error.context(file.display()))
