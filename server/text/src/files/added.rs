@@ -109,10 +109,8 @@ pub fn content(token: &Value) -> Option<&str> {
 
 fn entry(id: u64, text: &str, token: &Value, is_special: bool) -> Value {
     let mut entry = json!({"id": id, "content": text});
-    // An object is normalised by default, unless it says itself that it is special.
-    let is_normalized = if token.is_object() { token["special"] != true } else { !is_special };
     for flag in FLAGS {
-        entry[flag] = token[flag].as_bool().unwrap_or(flag == "normalized" && is_normalized).into();
+        entry[flag] = token[flag].as_bool().unwrap_or(flag == "normalized" && !is_special).into();
     }
     entry["special"] = is_special.into();
     entry

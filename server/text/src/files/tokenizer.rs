@@ -89,11 +89,6 @@ pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
         if stated.contains_key(EXTRA) {
             older.remove(EXTRA);
         }
-        for token in older.values_mut().filter_map(Value::as_object_mut) {
-            if token.contains_key("content") {
-                token.insert("special".to_owned(), true.into());
-            }
-        }
         stated.extend(older);
         older_tokens = object(folder, "added_tokens.json")?;
     }
@@ -156,7 +151,11 @@ fn add_tokens(
     for (text, _) in older_tokens {
         added.add(&text.as_str().into(), is_special(&text));
     }
-    named.values().for_each(|token| added.add(token, true));
+    for token in named.values() {
+        // A token that is also listed without a name has the flags that it has there.
+        let listed = extra.iter().find(|other| content(other) == content(token));
+        added.add(listed.unwrap_or(token), true);
+    }
     for token in &extra {
         added.add(token, token["__type"].is_null() || token["special"] == true);
     }
