@@ -235,7 +235,7 @@ def test_workers_with_another_template_are_not_mixed_with_the_rest(cluster, repo
     gateway = cluster.gateway("--router=round-robin")
     assert {complete(gateway, "a")[0] for _ in range(4)} == {"a", "b"}
     assert json.loads(gateway.request("GET", "/v1/models/m")[1])["max_model_len"] == 100
-    assert "templates on 'c'" in gateway.log()
+    assert "settings on 'c'" in gateway.log()
     for worker in first:
         worker.process.terminate()
         worker.process.wait()
@@ -297,3 +297,15 @@ def test_workers_stand_in_for_each_other_only_if_they_compute_the_same(cluster, 
     gateway = cluster.gateway("--router=round-robin")
     await_workers(gateway, 3 if change == "instances" else 2, "both")
     assert {gateway.grpc.y("both", floats(5)).item() for _ in range(6)} == {11}
+
+
+def test_once_a_load_has_returned_a_gateway_no_longer_reaches_the_old_model(cluster, repository):
+    write_model(repository, "m", times(1), UNBATCHED)
+    worker = cluster.worker("a", "--model-control-mode=explicit", "--load-model=m")
+    gateway = cluster.gateway()
+    for factor in range(2, 5):
+        write_model(repository, "m", times(factor))
+        worker.http.load_model("m")
+        status, answer = gateway.post("m", json_body([1]))
+        assert status == 503 or answer["outputs"][0]["data"] == [factor]
+    eventually(lambda: gateway.post("m", json_body([1]))[0] == 200)

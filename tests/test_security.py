@@ -212,4 +212,4 @@ def test_text_from_a_caller_cannot_pass_for_a_line_of_the_log(start, repository)
         server.request("GET", "/v2/models/a%0A0101%20forged")
         log = server.log_path.read_bytes()
         assert b"ERROR forged" in log
-        assert not re.search(rb"^0101|\r|\x1b", log, re.MULTILINE)
+        assert not re.search(rb"^0101 (00:00:00.000000|forged)|\r|\x1b", log, re.MULTILINE)

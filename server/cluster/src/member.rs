@@ -120,7 +120,7 @@ impl Member {
             Self { bus, card, secret, shares_secret, models, owner, part, tasks, listener };
         match &member.part {
             Part::Gateway(gateway) => gateway.start(&member.bus, GRACE).await?,
-            Part::Worker(worker) => worker.start(Arc::clone(&member.models)).await,
+            Part::Worker(worker) => worker.start().await,
         }
         Ok(Arc::new(member))
     }
@@ -164,6 +164,13 @@ impl Member {
             }
         }));
         Ok(())
+    }
+
+    /// After a load or an unload, returns once requests through a gateway can no longer reach the old model.
+    pub async fn settle(&self) {
+        if let Part::Worker(worker) = &self.part {
+            worker.settle().await;
+        }
     }
 
     /// Once its models have been closed. Requests that were accepted go on.

@@ -96,7 +96,7 @@ impl Shelf {
         let head = (
             self.owner,
             request.tenant.cache_scope(),
-            request.is_relayed,
+            (request.is_relayed, request.names_outputs, request.names_version),
             outputs,
             parameters,
             Vec::from_iter(inputs),

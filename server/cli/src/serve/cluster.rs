@@ -245,6 +245,11 @@ impl Connected {
         let member =
             Member::new(bus, settings, address.clone(), models, server.references.ends(), changes)
                 .await?;
+        let settling = Arc::clone(&member);
+        let _ = server.after_change.set(Box::new(move || {
+            let member = Arc::clone(&settling);
+            Box::pin(async move { member.settle().await })
+        }));
         ports.member.get_or_init(|| Arc::clone(&member));
         Ok((Arc::clone(&member), (ports.port(plane, Frontend::Plane(member), tls), address)))
     }

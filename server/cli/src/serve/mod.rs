@@ -106,6 +106,7 @@ fn build_server(
         trace,
         strict_readiness: control.strict_readiness,
         offload: Arc::new(Offload::new(threads)),
+        after_change: Default::default(),
         closed: Default::default(),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    sync::Arc,
+    sync::{Arc, atomic::AtomicUsize},
 };
 
 use bytes::Bytes;
@@ -37,6 +37,8 @@ pub struct Fleet {
     pub may_have_state: bool,
     /// Wakes the requests that have no worker.
     pub arrivals: Notify,
+    /// Its size when the log last said that it is not used.
+    pub reported_size: AtomicUsize,
     roster: Mutex<Roster>,
 }
 
@@ -110,6 +112,7 @@ impl Fleet {
                 is_generator: description.is_generator,
                 may_have_state: description.may_have_state,
                 arrivals: Notify::new(),
+                reported_size: AtomicUsize::new(0),
                 roster: Mutex::new(Roster {
                     router,
                     members: Vec::new(),

@@ -10,7 +10,7 @@ mod stand_in;
 use std::{
     collections::{BTreeMap, HashMap},
     pin::pin,
-    sync::{Arc, Weak},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -207,7 +207,9 @@ impl Gateway {
         });
         let mut chosen = BTreeMap::new();
         for fleet in fleets {
-            if let Some(other) = chosen.insert(fleet.key.version, fleet) {
+            if let Some(other) = chosen.insert(fleet.key.version, fleet)
+                && other.reported_size.swap(other.size(), Relaxed) != other.size()
+            {
                 tracing::warn!(
                     "model '{name}' has other weights, files, tensors or settings on {}, so it is not used there",
                     other.names()

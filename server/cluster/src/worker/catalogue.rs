@@ -50,9 +50,16 @@ impl Catalogue {
 
     pub fn find(&self, key: &ModelKey) -> Result<Arc<Entry>> {
         let state = self.0.lock();
-        let mut all = state.listed.iter().chain(state.lingering.iter().map(|it| &it.1));
+        let lingering = state.lingering.iter().filter(|(since, _)| since.elapsed() < LINGER);
+        let mut all = state.listed.iter().chain(lingering.map(|it| &it.1));
         let found = all.find(|entry| entry.key == *key).cloned();
         found.ok_or_else(|| Error::unavailable("the worker no longer serves it; try again"))
+    }
+
+    /// How long it may still be until no replaced model takes requests.
+    pub fn lingers_for(&self) -> Duration {
+        let latest = self.0.lock().lingering.last().map(|(since, _)| *since);
+        latest.map_or(Duration::ZERO, |since| LINGER.saturating_sub(since.elapsed()))
     }
 
     /// Gives whether the list has changed. Calls must not overlap.

@@ -39,7 +39,10 @@ use crate::{Changes, wire};
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub struct Worker {
+    models: Arc<Models>,
     catalogue: Catalogue,
+    /// Held while the catalogue is refreshed.
+    refreshing: tokio::sync::Mutex<()>,
     loads: Arc<Loads>,
     sequences: Sequences,
     transfers: Transfers,
@@ -58,7 +61,9 @@ impl Worker {
         Arc::new(Self {
             catalogue: Catalogue::default(),
             loads: Loads::new(changes.clone()),
-            sequences: Sequences::new(models),
+            refreshing: Default::default(),
+            sequences: Sequences::new(Arc::clone(&models)),
+            models,
             transfers: Transfers::new(address, owner, receiver),
             changes,
             has_left: Default::default(),
@@ -66,17 +71,28 @@ impl Worker {
     }
 
     /// Follows what is loaded, from now on.
-    pub async fn start(self: &Arc<Self>, models: Arc<Models>) {
-        self.catalogue.refresh(&models).await;
+    pub async fn start(self: &Arc<Self>) {
+        self.refresh().await;
         let worker = Arc::clone(self);
         tokio::spawn(async move {
             loop {
                 sleep(CHECK_INTERVAL).await;
-                if worker.catalogue.refresh(&models).await {
-                    worker.changes.notify();
-                }
+                worker.refresh().await;
             }
         });
+    }
+
+    /// Returns once no gateway can reach a model that had been replaced or unloaded by now.
+    pub async fn settle(&self) {
+        self.refresh().await;
+        sleep(self.catalogue.lingers_for()).await;
+    }
+
+    async fn refresh(&self) {
+        let _refreshing = self.refreshing.lock().await;
+        if self.catalogue.refresh(&self.models).await {
+            self.changes.notify();
+        }
     }
 
     /// Tells the gateways, and still takes what they had sent by then.

@@ -26,7 +26,7 @@ impl Server {
         parameters: Vec<(String, LoadParameter)>,
     ) -> Result<Result<(), Refusal>> {
         let (overrides, models) = (overrides(parameters)?, self.models.clone());
-        self.on_repository(move |repository| {
+        self.change(move |repository| {
             if !principal.may_send_files {
                 let served = models.resolve(&name, None).ok();
                 if let Some(what) = brought(&overrides, served.as_deref().map(|it| it.config())) {

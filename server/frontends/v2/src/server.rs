@@ -1,6 +1,6 @@
 //! What both protocols act on, and the calls that mean the same in each.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use despina_core::{
     IndexEntry, Model, Models,
@@ -10,6 +10,7 @@ use despina_core::{
 };
 use despina_tensor::{Error, Quoted, Registry, Result};
 use despina_web::Offload;
+use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{Policy, References, regions::Exporters};
@@ -27,6 +28,8 @@ pub struct Server {
     /// Whether a model that failed at start-up, or is down, keeps the server from being ready.
     pub strict_readiness: bool,
     pub offload: Arc<Offload>,
+    /// What a load or an unload call waits for before it answers, if anything else serves our models.
+    pub after_change: OnceLock<Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>>,
     /// Set by [`Self::close`].
     pub closed: watch::Sender<bool>,
 }
@@ -117,10 +120,21 @@ impl Server {
                 ))
             })?;
         }
-        self.on_repository(move |repository| repository.unload(&name, with_steps)).await
+        self.change(move |repository| repository.unload(&name, with_steps)).await
     }
 
-    pub(crate) async fn on_repository<T: Send + 'static>(
+    pub(crate) async fn change<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let outcome = self.on_repository(call).await;
+        if let Some(settled) = self.after_change.get() {
+            settled().await;
+        }
+        outcome
+    }
+
+    async fn on_repository<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
     ) -> Result<T> {
