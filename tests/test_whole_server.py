@@ -6,9 +6,12 @@ from whole_server.reach import missing_features
 from whole_server.report import describe
 from whole_server.scenario import Scenario
 from whole_server.seed import play
+from whole_server.tensor_model import TensorModel
 
 # From `python tests/whole_server --choose`.
-SEEDS = [2, 24, 51, 78, 108, 112, 135]
+COVERING_SEEDS = [2, 24, 51, 78, 108, 112, 135]
+# The others bring the time to about two minutes.
+SEEDS = sorted({*range(1, 11), *COVERING_SEEDS})
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def test_each_request_gets_its_answer_or_an_allowed_error(played, seed):
 
 
 def test_the_fixed_seeds_draw_every_feature():
-    assert not missing_features(SEEDS), "set SEEDS from `python tests/whole_server --choose`"
+    assert not missing_features(SEEDS), "set COVERING_SEEDS from `tests/whole_server --choose`"
 
 
 def test_a_seed_always_draws_the_same():
@@ -56,7 +59,7 @@ def calm_calls(run, is_wanted):
 
 
 def is_plain(model):
-    return hasattr(model, "compute") and not model.is_stateful
+    return isinstance(model, TensorModel) and not model.is_stateful
 
 
 @pytest.mark.parametrize(
