@@ -6,7 +6,7 @@ from concurrent.futures import wait
 
 import pytest
 from clusters import Cluster, await_workers, frozen
-from harness import PATIENCE, Server, eventually, floats
+from harness import PATIENCE, Server, eventually, floats, json_body
 from pythons import (
     COUNT,
     DECOUPLED,
@@ -201,6 +201,29 @@ def test_a_step_that_finds_its_model_unloaded_ends_its_sequence(servers, path):
     sequence.server.grpc.unload_model(sequence.model, headers=sequence.headers)
     assert "unloaded" in str(sequence.submit(4).exception(PATIENCE))
     sequence.server.grpc.load_model(sequence.model, headers=sequence.headers)
+    sequence.assert_ended()
+
+
+@pytest.mark.parametrize("way", ["json", "binary", "unary", "stream"])
+def test_a_step_that_is_refused_for_its_size_ends_its_sequence(start, repository, way):
+    write_python(repository, "direct", HISTORY, SEQUENCES, outputs="JSON")
+    server = start("--http-max-input-size=10000", "--grpc-max-message-size=10000")
+    sequence, large = Sequence({"worker": server}, "worker/direct"), floats(*range(50_000))
+    client = server.client("http" if way == "binary" else "grpc")
+    if way == "stream":
+        errors = []
+        client.start_stream(lambda result, error: errors.append(error))
+        for x, starts in [(floats(2), True), (large, False)]:
+            inputs, options = client.tensors({"X": x}), {"sequence_start": starts}
+            client.async_stream_infer("direct", inputs, sequence_id=sequence.id, **options)
+        eventually(lambda: any(errors))
+    else:
+        sequence.step(2, sequence_start=True)
+        if way == "json":
+            assert sequence.post(json_body(large.tolist())["inputs"][0]) == 400
+        else:
+            with pytest.raises(InferenceServerException, match="limit"):
+                client.infer("direct", {"X": large}, sequence_id=sequence.id)
     sequence.assert_ended()
 
 

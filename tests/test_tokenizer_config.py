@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from harness import despina
 from llms import SMALL, seeded, write_folder
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
@@ -75,3 +76,21 @@ def test_tokens_match_transformers(server, name):
         body = {"model": name, "tokens": tokens, "skip_special_tokens": True}
         expected = theirs.decode(tokens, skip_special_tokens=True)
         assert server.call("/detokenize", body)[1]["prompt"] == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"add_prefix_space": True},
+        {"do_lower_case": True},
+        {"auto_map": {"AutoTokenizer": ["own.OwnTokenizer", None]}},
+    ],
+)
+def test_a_setting_that_an_unknown_class_might_apply_is_refused(repository, settings):
+    config = SMALL | {"model_type": "llama", "vocab_size": 300, "num_hidden_layers": 1}
+    folder = write_folder(repository / "m/1", config, seeded(config))
+    trained("bytes").save(str(folder / "tokenizer.json"))
+    text = json.dumps({"tokenizer_class": "GPTNeoXTokenizer"} | settings)
+    (folder / "tokenizer_config.json").write_text(text)
+    result = despina("check", repository)
+    assert (result.returncode, next(iter(settings)) in result.stdout) == (1, True), result.stdout

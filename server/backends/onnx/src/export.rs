@@ -1,9 +1,6 @@
 //! A graph on the CPU, for another backend to call.
 
-use std::{
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{path::Path, sync::Arc};
 
 use despina_core::scheduler::Function;
 use despina_proto::{ModelConfig, ModelOutput};
@@ -49,11 +46,6 @@ impl Export {
     /// It is equal for two exports only if their graphs and weights are. Call it before `start`.
     pub fn digest(&self) -> Result<[u8; 32]> {
         Ok(self.file.lock().as_ref().ok_or_else(already_started)?.digest()?.into())
-    }
-
-    /// The files that hold its external weights. Call it before `start`.
-    pub fn external_files(&self) -> Vec<PathBuf> {
-        self.file.lock().iter().flat_map(ModelFile::external_files).collect()
     }
 
     /// Gives the engine's name, and one instance with all the threads. It can be called once.

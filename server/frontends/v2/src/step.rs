@@ -6,6 +6,9 @@ use despina_core::{Parameter, SequenceId, SequenceKey, Tenant};
 
 use crate::Server;
 
+/// With its model's name, and the version if it named one.
+pub type Address = (String, Option<u64>, SequenceKey);
+
 /// A step on its way to a model. Dropping it ends its sequence.
 pub struct PendingStep {
     server: Arc<Server>,
@@ -26,6 +29,10 @@ impl PendingStep {
         let sequence = Some(SequenceKey { tenant, id: SequenceId::read(id).ok()?? });
         let (server, model, version) = (Arc::clone(server), model.to_owned(), version.parse().ok());
         Some(Box::new(Self { server, model, version, sequence }))
+    }
+
+    pub fn address(&self) -> Option<Address> {
+        Some((self.model.clone(), self.version, self.sequence.clone()?))
     }
 
     /// From here on, the model answers for the step.

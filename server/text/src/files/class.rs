@@ -151,12 +151,34 @@ impl Class {
             }
             Self::Plain | Self::Other => {}
         }
+        if settings.take("auto_map").is_some_and(|map| map.to_string().contains("Tokenizer")) {
+            let problem = "names a tokenizer's own code, which is not run; remove it if tokenizer.json alone gives the right tokens";
+            return Err(Fault::new("auto_map", problem));
+        }
         for name in SETTINGS {
             if self != Self::Other || settings.peek(name).is_some_and(|value| value == false) {
                 settings.take(name);
+            } else if settings.peek(name).is_some_and(|value| value == true) && lacks(spec, name) {
+                let problem = "differs from tokenizer.json, and this 'tokenizer_class' is not known here; make the two files agree";
+                return Err(Fault::new(name, problem));
             }
         }
         Ok(())
+    }
+}
+
+/// Whether a `tokenizer.json` plainly does not do what this setting asks for when it is true.
+fn lacks(spec: &Value, setting: &str) -> bool {
+    let normalizer = &spec["normalizer"];
+    let listed = normalizer["normalizers"].as_array();
+    let mut normalizers = listed.map_or(std::slice::from_ref(normalizer), Vec::as_slice).iter();
+    match setting {
+        "add_prefix_space" => steps(&spec["pre_tokenizer"])
+            .any(|step| step["add_prefix_space"] == false || step["prepend_scheme"] == "never"),
+        "do_lower_case" => {
+            !normalizers.any(|step| step["type"] == "Lowercase" || step["lowercase"] == true)
+        }
+        _ => false,
     }
 }
 

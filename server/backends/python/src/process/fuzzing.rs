@@ -23,7 +23,7 @@ pub fn python_channel(data: &[u8]) {
         };
         let tensors = match message {
             Message::Respond(_, Some(response), _) => frame.response(response).map(|it| it.outputs),
-            Message::Infer(.., request) => frame.request(request).map(|it| it.0.inputs),
+            Message::Infer(.., request) => frame.request(*request).map(|it| it.0.inputs),
             Message::Load(.., files) => frame.tensors(files),
             _ => Ok(Vec::new()),
         };

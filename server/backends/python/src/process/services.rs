@@ -35,7 +35,7 @@ pub(super) enum Message {
     Log(u8, String),
     Readiness(Option<String>),
     /// A model, its version, and whether the call is a stream.
-    Infer(String, i64, bool, PackedRequest),
+    Infer(String, i64, bool, Box<PackedRequest>),
     Next(u64),
     HangUp(u64),
     Load(String, String, Vec<Packed>),
@@ -104,7 +104,7 @@ impl Process {
                 self.life.lock().readiness = Some((Instant::now(), problem))
             }
             Message::Infer(name, version, is_stream, request) => {
-                let request = frame.request(request).and_then(|(request, tenant)| {
+                let request = frame.request(*request).and_then(|(request, tenant)| {
                     let inferred = || services.callers.lock().tenant_for(&request);
                     Ok(Request { tenant: tenant.map_or_else(inferred, Ok)?, ..request })
                 });

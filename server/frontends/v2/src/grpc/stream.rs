@@ -15,19 +15,21 @@ use futures_util::{
     future::{BoxFuture, MaybeDone, maybe_done},
     stream::SelectAll,
 };
+use lru::LruCache;
 use tokio::task::coop;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{
     caller::{Arrival, Caller, Taken},
     infer::{self, Head},
     status,
 };
-use crate::{Principal, parameters::EMPTY_FINAL};
+use crate::{Principal, parameters::EMPTY_FINAL, step::Address};
 
 /// Beyond either of these the stream is not read, and flow control slows the client.
 const MAX_OPEN_REQUESTS: usize = 1024;
 const MAX_OPEN_BYTES: usize = 256 << 20;
+const MAX_SEQUENCES: usize = 4096;
 
 pub struct InferStream<I> {
     caller: Arc<Caller>,
@@ -40,6 +42,8 @@ pub struct InferStream<I> {
     ordered: VecDeque<Call>,
     /// Requests to decoupled models are answered as their responses come.
     unordered: SelectAll<Call>,
+    /// The sequences that it has lately carried, and that have not ended.
+    sequences: LruCache<Address, ()>,
     open_bytes: usize,
     /// The size of the last response. Each open request is taken to hold one like it.
     response_bytes: usize,
@@ -86,6 +90,7 @@ impl<I> InferStream<I> {
             inbound: Some(inbound),
             ordered,
             unordered,
+            sequences: LruCache::unbounded(),
             open_bytes: 0,
             ends_on_error,
             fault: None,
@@ -94,6 +99,7 @@ impl<I> InferStream<I> {
 
     fn receive(&mut self, message: ModelInferRequest) {
         let arrival = self.caller.arrival(self.principal, message);
+        self.note_sequence(&arrival);
         if !self.caller.must_wait(&arrival.message) {
             return self.start(arrival, Ok(Taken::default()));
         }
@@ -102,6 +108,30 @@ impl<I> InferStream<I> {
             let taken = caller.take(&arrival.message).await;
             (arrival, taken)
         }));
+    }
+
+    fn note_sequence(&mut self, Arrival { message, step, .. }: &Arrival) {
+        let Some(address) = step.as_ref().and_then(|step| step.address()) else { return };
+        match message.parameters.get("sequence_end")
+            == Some(&infer::wire_parameter(Parameter::Bool(true)))
+        {
+            true => self.sequences.pop(&address),
+            false => self.sequences.put(address, ()),
+        };
+        if self.sequences.len() > MAX_SEQUENCES {
+            self.sequences.pop_lru();
+        }
+    }
+
+    /// A message that was refused unread may have been a step of any of the stream's sequences.
+    fn stop_reading(&mut self, fault: Option<Status>) {
+        let has_gone = |status: &Status| matches!(status.code(), Code::Cancelled | Code::Unknown);
+        if fault.as_ref().is_some_and(|status| !has_gone(status)) {
+            for ((model, version, sequence), ()) in &self.sequences {
+                self.caller.server.models.abort_sequence(model, *version, sequence);
+            }
+        }
+        (self.inbound, self.fault) = (None, fault);
     }
 
     fn start(&mut self, arrival: Arrival, taken: Result<Taken>) {
@@ -193,9 +223,7 @@ impl<I: Stream<Item = Result<ModelInferRequest, Status>> + Unpin> Stream for Inf
                 Some(inbound) if open < MAX_OPEN_REQUESTS && open_bytes < MAX_OPEN_BYTES => {
                     match inbound.poll_next_unpin(context) {
                         Poll::Ready(Some(Ok(message))) => this.receive(message),
-                        Poll::Ready(end) => {
-                            (this.inbound, this.fault) = (None, end.and_then(Result::err))
-                        }
+                        Poll::Ready(end) => this.stop_reading(end.and_then(Result::err)),
                         // An open stream must not keep a server from stopping.
                         Poll::Pending
                             if open == 0 && this.closed.poll_unpin(context).is_ready() =>

@@ -45,7 +45,7 @@ where
     B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
 {
     let (http::request::Parts { mut headers, .. }, body) = request.into_parts();
-    let answer = match receive(Box::pin(body), limit).await {
+    let answer = match receive(&caller, principal, Box::pin(body), limit).await {
         Ok(message) => answer(&caller, principal, message, timeout(&headers)).await,
         Err(status) => Err(status),
     };
@@ -82,7 +82,12 @@ pub async fn answer(
     outcome.map_err(status)
 }
 
-async fn receive<B>(mut body: Pin<Box<B>>, limit: usize) -> Result<ModelInferRequest, Status>
+async fn receive<B>(
+    caller: &Caller,
+    principal: Principal,
+    mut body: Pin<Box<B>>,
+    limit: usize,
+) -> Result<ModelInferRequest, Status>
 where
     B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
 {
@@ -97,6 +102,10 @@ where
     {
         return Ok(message);
     }
+    // A message begins with its model and its parameters.
+    let beginning = first.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
+    let beginning = beginning.and_then(|data| data.get(PREFIX_BYTES..data.len().min(SMALL_BYTES)));
+    let beginning = beginning.map(<[u8]>::to_vec).unwrap_or_default();
     // Anything else, and so every fault, is tonic's to read.
     let body = StreamBody::new(stream::iter(first).chain(BodyStream::new(body)));
     let decoder = Codec::<ModelInferResponse, ModelInferRequest>::default().decoder();
@@ -111,7 +120,13 @@ where
             }
         }
     };
-    Box::pin(read).await
+    Box::pin(read).await.inspect_err(|_| {
+        // Decoding fails where the bytes end, and keeps the fields before that.
+        let mut partial = ModelInferRequest::default();
+        let _ = partial.merge(&beginning[..]);
+        // This ends its sequence, if it has one.
+        drop(caller.arrival(principal, partial));
+    })
 }
 
 /// A message in parts, and then the status.

@@ -9,7 +9,9 @@ use despina_tensor::Result;
 use super::json::Reader;
 use crate::{Principal, Server, server::names_version, step::PendingStep};
 
-const SEQUENCE_ID: &str = "sequence_id";
+/// These bound the search for a refused body's `sequence_id`.
+const MAX_CANDIDATES: usize = 16;
+const MAX_VALUE_BYTES: usize = 1024;
 
 /// If this is dropped unsubmitted, the sequence that its body names ends.
 pub struct Call<'a> {
@@ -56,17 +58,14 @@ impl Drop for Call<'_> {
     }
 }
 
-/// Reads as little as it can of a body that may be wrong anywhere, and have tensors after its JSON.
+/// Finds it in a body that may be wrong or cut anywhere, and have tensors after its JSON.
 fn sequence_id(body: &[u8]) -> Option<Parameter> {
-    fn search(reader: &mut Reader<'_>, is_top: bool, id: &mut Option<Parameter>) -> Result<()> {
-        reader.object(|reader, key| match key {
-            SEQUENCE_ID => reader.parameter().map(|value| *id = Some(value)),
-            "parameters" if is_top => search(reader, false, id),
-            _ => reader.skip(),
-        })
-    }
-    memchr::memmem::find(body, SEQUENCE_ID.as_bytes())?;
-    let (json, mut id) = (body.utf8_chunks().next()?.valid(), None);
-    let _ = search(&mut Reader::new(json.as_bytes()).ok()?, true, &mut id);
-    id
+    // Within a JSON string, the quotes would be escaped.
+    const KEY: &[u8] = br#""sequence_id""#;
+    memchr::memmem::find_iter(body, KEY).take(MAX_CANDIDATES).find_map(|at| {
+        let rest = &body[at + KEY.len()..];
+        let value =
+            rest[..rest.len().min(MAX_VALUE_BYTES)].trim_ascii_start().strip_prefix(b":")?;
+        Reader::new(value.utf8_chunks().next()?.valid().as_bytes()).ok()?.parameter().ok()
+    })
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod call;
 mod elements;
+mod excerpt;
 #[doc(hidden)]
 pub mod fuzzing;
 mod generate;
@@ -27,7 +28,7 @@ use http::{
 };
 
 pub use self::elements::{tensor_from_json, tensor_to_json};
-use self::{admin::Admin, call::Call};
+use self::{admin::Admin, call::Call, excerpt::Excerpt};
 use crate::{Principal, Server};
 
 /// How much of a body is JSON, where tensors follow it as bytes.
@@ -76,11 +77,12 @@ impl Http {
         principal: Principal,
     ) -> Response<Body> {
         let (head, body) = request.into_parts();
+        let mut body = Excerpt::new(body);
         // So that the first tensor after the JSON needs no second copy.
         let aligned_at = || infer::header_length(&head.headers).ok().flatten().unwrap_or(0);
         // Read before any refusal, or the client would meet a reset while it is still sending.
         let outcome = match (
-            body::read(&head.headers, body, self.limit, aligned_at).await,
+            body::read(&head.headers, &mut body, self.limit, aligned_at).await,
             plain_inference(&head),
         ) {
             (Ok(body), Some(name)) => {
@@ -89,12 +91,26 @@ impl Http {
             }
             // Boxed, so that its size is not added to every inference.
             (Ok(body), None) => Box::pin(self.dispatch(&head, peer, principal, body)).await,
-            (Err(error), _) => Err(error),
+            (Err(error), _) => {
+                self.miss_step(&head, principal, &body.into_bytes());
+                Err(error)
+            }
         };
         outcome.unwrap_or_else(|error| {
             tracing::debug!("{} {}: {error}", head.method, head.uri.path());
             Self::failure(&error)
         })
+    }
+
+    /// Ends the sequence of a request whose body was refused, if `excerpt` names one.
+    fn miss_step(&self, head: &Parts, principal: Principal, excerpt: &Bytes) {
+        let segments = segments(head.uri.path());
+        let segments = Vec::from_iter(segments.iter().map(|segment| &**segment));
+        if let Some((Route::Infer { name, version } | Route::Generate { name, version, .. }, _)) =
+            route(&segments)
+        {
+            drop(Call::new(&self.server, principal, (name, version), excerpt));
+        }
     }
 
     async fn dispatch(
