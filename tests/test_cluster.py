@@ -266,6 +266,7 @@ def test_only_members_with_the_secret_are_used_or_answered(cluster, repository):
         (["--role=gateway", "--nats-url=URL", "a/b"], "holds no models"),
         (["--role=decode", "--nats-url=URL"], "needs a model"),
         (["--nats-url=URL", "--api-key=k", "a/b"], "--cluster-secret"),
+        (["--nats-url=URL", "--http-restricted-api=inference:k=v", "a/b"], "--cluster-secret"),
         (["--role=gateway", "--nats-url=URL", "--namespace=a.b"], "'a.b'"),
         (["--role=gateway", "--nats-url=URL", "--worker-name=a b"], "'a b'"),
         (["--role=gateway", "--nats-url=http://u:hidden@127.0.0.1:1"], "is not nats://"),
@@ -287,16 +288,22 @@ def test_workers_stand_in_for_each_other_only_if_they_compute_the_same(cluster, 
         self.add = float(json.loads(args["model_config"])["parameters"]["add"]["string_value"])
     def answer(self, request): return respond(Y=read(request) + np.float32(self.add))
     """
+    calling = """
+    def answer(self, request):
+        return pb.InferenceResponse(call("both", read(request)).exec().output_tensors())
+    """
     for name in "abc":
         own = change if name == "c" else None
         instances = f"instance_group {{ count: {1 + (own == 'instances')} }}"
         write_model(tmp_path / name, "times", times(2 + (own == "weights")), UNBATCHED + instances)
         write_python(tmp_path / name, "add", code, parameter("add", 1 + (own == "parameter")))
         write_ensemble(tmp_path / name, "both", ["times X > Y=T", "add X=T > Y"])
+        write_python(tmp_path / name, "caller", calling)
         cluster.worker(name, repository=tmp_path / name)
     gateway = cluster.gateway("--router=round-robin")
-    await_workers(gateway, 3 if change == "instances" else 2, "both")
-    assert {gateway.grpc.y("both", floats(5)).item() for _ in range(6)} == {11}
+    for model in ("both", "caller"):
+        await_workers(gateway, 3 if change == "instances" else 2, model)
+        assert {gateway.grpc.y(model, floats(5)).item() for _ in range(6)} == {11}
 
 
 def test_once_a_load_has_returned_a_gateway_no_longer_reaches_the_old_model(cluster, repository):

@@ -12,6 +12,7 @@ from pythons import (
     DECOUPLED,
     parameter,
     reported,
+    streaming,
     write_config,
     write_ensemble,
     write_python,
@@ -252,3 +253,65 @@ def test_a_step_that_cannot_reach_its_worker_ends_its_sequence(cluster, reposito
         assert sequence.submit(4).exception(PATIENCE)
     await_workers(gateway, 2, "direct")
     sequence.assert_ended()
+
+
+def test_a_step_runs_though_its_output_is_not_asked_for(start, repository):
+    populate(repository)
+    steps = ["uneven X > Y", "direct X > JSON"]
+    write_ensemble(repository, "forked", steps, "", "X:FP32:1", "Y JSON")
+    server = start()
+    sequence = Sequence({"worker": server}, "worker/forked")
+    sequence.step(2, sequence_start=True)
+    assert sequence.submit(4, outputs=server.grpc.wanted("Y")).result(PATIENCE).as_numpy("Y") == 4
+    assert sequence.step(6) == [2, 4, 6]
+
+
+def test_a_correlation_id_on_stateless_models_outlasts_an_error(start, repository, tmp_path):
+    code = """
+    def answer(self, request):
+        x, key = read(request), request.correlation_id()
+        assert x >= 0
+        return respond(Y=x) if x == 0 else self.ask("count" if x > 1 else "leaf", x - 1, key)
+    def ask(self, model, x, key):
+        return pb.InferenceResponse(call(model, x, correlation_id=key).exec().output_tensors())
+    """
+    write_python(repository, "count", code, TWO)
+    write_python(repository, "leaf", code)
+    back = start()
+    remote = f'backend: "remote" {parameter("url", back.address["gRPC"])}'
+    write_config(tmp_path / "front", "count", remote, "", "")
+    for server in (back, start(repository=tmp_path / "front")):
+        server.grpc.y("count", floats(0), sequence_id=1, sequence_start=True)
+        for _ in range(2):
+            assert server.grpc.y("count", floats(2), sequence_id=2) == 0
+            assert server.grpc.submit("count", {"X": floats(-1)}, sequence_id=2).exception(PATIENCE)
+
+
+def test_a_remote_model_may_answer_its_steps_only_once_the_last_has_come(
+    start, repository, tmp_path
+):
+    code = """
+    def execute(self, requests):
+        for request in requests:
+            self.held = [] if request.flags() & 1 else self.held
+            self.held.append((request.get_response_sender(), read(request)))
+            for at, (sender, _) in enumerate(self.held if request.flags() & 2 else []):
+                sender.send(respond(Y=np.concatenate([x for _, x in self.held[: at + 1]])), FINAL)
+    """
+    write_python(repository, "m", code, DECOUPLED + SEQUENCES, "X:FP32:1")
+    remote = f'backend: "remote" {parameter("url", start().address["gRPC"])}'
+    write_config(tmp_path / "front", "m", remote, "", "")
+    with streaming(start(repository=tmp_path / "front")) as (client, arrival):
+
+        def send(x, **flags):
+            client.async_stream_infer("m", client.tensors({"X": x}), sequence_id=1, **flags)
+
+        for _ in range(2):
+            for x in range(5):
+                send(floats(x), sequence_start=x == 0, sequence_end=x == 4)
+            answers = sorted(arrival().as_numpy("Y").tolist() for _ in range(5))
+            assert answers == [list(range(count)) for count in range(1, 6)]
+        send(floats(0), sequence_start=True)
+        send(floats(1, 1))
+        send(floats(2), sequence_end=True)
+        assert ["shape" in str(arrival()), "not open" in str(arrival())] == [True, True]

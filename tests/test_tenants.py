@@ -92,6 +92,7 @@ def test_a_key_for_inference_may_change_a_config_but_not_point_it_elsewhere(star
         {"model_operations": {"op_library_filename": ["library.so"]}},
         {"parameters": {"EXECUTION_ENV_PATH": {"string_value": "/dev/shm/env.tar.gz"}}},
         {"backend": "remote", "parameters": {"url": {"string_value": server.address["gRPC"]}}},
+        {"backend": "", "platform": "remote", "parameters": {"url": {"string_value": "127.0.0.1"}}},
     ]:
         with pytest.raises(InferenceServerException, match="--allow-client-files"):
             server.http.load_model("echo", A, config=json.dumps(config | change))

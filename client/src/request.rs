@@ -112,6 +112,10 @@ impl Request {
         self
     }
 
+    pub(crate) fn encode_for_stream(self, client: &Client) -> Result<(ModelInferRequest, Held)> {
+        self.parameter("triton_enable_empty_final_response", true).encode(client)
+    }
+
     pub(crate) fn encode(self, client: &Client) -> Result<(ModelInferRequest, Held)> {
         let is_ours = |lease: &Lease| {
             lease.keeper::<Registration>().is_some_and(|region| region.is_with(client))

@@ -198,6 +198,8 @@ fn decode(parameter: InferParameter) -> Value {
 pub struct Responses {
     /// `None` once it has ended.
     open: Option<Open>,
+    /// Whether a final response is its last.
+    has_one_request: bool,
 }
 
 struct Open {
@@ -217,7 +219,14 @@ impl Responses {
         deadline: Option<Instant>,
     ) -> Self {
         let deadline = deadline.map(|deadline| Box::pin(sleep_until(deadline)));
-        Self { open: Some(Open { client, stream, held, deadline, has_flags: false }) }
+        Self {
+            open: Some(Open { client, stream, held, deadline, has_flags: false }),
+            has_one_request: true,
+        }
+    }
+
+    pub(crate) fn of_many_requests(self) -> Self {
+        Self { has_one_request: false, ..self }
     }
 
     /// The next response, or `None` after the last.
@@ -258,8 +267,12 @@ impl Stream for Responses {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(open) = &mut self.open else { return Poll::Ready(None) };
-        let next = ready!(open.poll(context));
-        self.open.take_if(|_| next.as_ref().map_or(true, |response| response.is_final));
+        let (next, has_flags) = (ready!(open.poll(context)), open.has_flags);
+        let is_last =
+            |response: &Response| response.is_final && (self.has_one_request || !has_flags);
+        if next.as_ref().map_or(true, is_last) {
+            self.open = None;
+        }
         Poll::Ready(Some(next))
     }
 }

@@ -169,6 +169,11 @@ pub trait Scheduler: Any + Send + Sync {
     /// run, and later ones are refused up to the next start.
     fn abort_sequence(&self, _sequence: &SequenceKey) {}
 
+    /// Whether its code or config names this model, as one that it may call.
+    fn names_model(&self, _name: &str) -> bool {
+        false
+    }
+
     /// Whether its requests may look up other models, which a stopping server then keeps for them.
     fn may_call_models(&self) -> bool {
         false

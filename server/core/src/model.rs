@@ -155,6 +155,15 @@ impl Model {
         crate::ensemble::step_models(self)
     }
 
+    pub fn may_call_models(&self) -> bool {
+        self.scheduler.may_call_models()
+    }
+
+    /// Whether its code or config names this model, as one that it may call.
+    pub fn names_model(&self, name: &str) -> bool {
+        self.scheduler.names_model(name)
+    }
+
     pub fn load_duration(&self) -> Duration {
         self.load_duration
     }

@@ -140,6 +140,8 @@ pub struct Request {
     pub names_version: bool,
     /// OpenAI's connector made it, from the inputs that the model's config lists.
     pub is_from_connector: bool,
+    /// The model sent it to itself, as a part of a request that it is running.
+    pub is_recursive: bool,
     pub parameters: Parameters,
     /// 1 is the most urgent, and 0 means the model's default.
     pub priority: u64,

@@ -4,6 +4,7 @@
 //! Each instance is a process of the user's own interpreter, which runs the code in `python/`.
 
 mod arena;
+mod callees;
 mod instance;
 mod interpreter;
 mod keeper;

@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     env,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
@@ -180,9 +180,10 @@ impl Plan for PythonPlan {
         };
         // The warm-up's requests were nobody's.
         *services.callers.lock() = Callers::Nobody;
+        let callees = crate::callees::candidates(context.config, &launcher.version_folder);
         Ok(Started {
             engine,
-            scheduler: Box::new(Serving { inner, keepers, services }),
+            scheduler: Box::new(Serving { inner, keepers, services, callees }),
             attachment,
         })
     }
@@ -249,6 +250,7 @@ pub struct Serving {
     inner: Box<dyn Scheduler>,
     keepers: Vec<std::sync::Weak<Keeper>>,
     services: Arc<Services>,
+    callees: HashSet<String>,
 }
 
 impl Serving {
@@ -284,6 +286,10 @@ impl Scheduler for Serving {
 
     fn has_open_sequences(&self) -> bool {
         self.inner.has_open_sequences()
+    }
+
+    fn names_model(&self, name: &str) -> bool {
+        self.callees.contains(name)
     }
 
     fn may_call_models(&self) -> bool {

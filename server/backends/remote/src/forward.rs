@@ -1,6 +1,10 @@
 //! Sends each request on, and its responses back.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+    time::Instant,
+};
 
 use despina_client::{Client, ErrorKind};
 use despina_core::{
@@ -14,7 +18,7 @@ use despina_core::{
 use despina_tensor::{Error, Result, Shape, Tensor};
 use tokio::{runtime::Handle, sync::OnceCell};
 
-use crate::{completion, convert, target::Target};
+use crate::{completion, convert, session::Sessions, target::Target};
 
 /// Lets another Despina keep our callers apart, though they all come with our one key.
 const TENANT_HEADER: &str = "despina-tenant";
@@ -25,7 +29,7 @@ pub struct Forwarder {
     runtime: Handle,
     /// The requests that are under way. The queue itself is the other server's.
     backlog: Backlog,
-    /// Calls can overtake each other, so a step waits here until the one before it has a response.
+    /// Calls can overtake each other, so a step waits here until the one before it has its place.
     gate: Arc<Gate>,
     link: Arc<Link>,
 }
@@ -34,6 +38,7 @@ struct Link {
     client: Client,
     target: Target,
     is_decoupled: bool,
+    sessions: Option<Arc<Sessions>>,
     /// The number of the version that this is, on this server.
     version: u64,
     /// Set once the config is known to list every tensor that OpenAI's connector could use.
@@ -50,10 +55,19 @@ impl Forwarder {
         client: Client,
         target: Target,
         is_reconciled: bool,
+        has_state: bool,
     ) -> Self {
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
+        let gate = Gate::new(context.lanes, &context.config.name);
+        if has_state {
+            gate.note_state();
+        }
+        // A call over NATS carries one request.
+        let shares_streams =
+            is_decoupled && !["nats://", "tls://"].iter().any(|it| target.url.starts_with(it));
         let link = Link {
+            sessions: shares_streams.then(|| Sessions::new(client.clone(), Arc::clone(&gate))),
             client,
             target,
             is_decoupled,
@@ -62,17 +76,13 @@ impl Forwarder {
             knows_tenants: OnceCell::new(),
             _alive: context.alive.clone(),
         };
-        let gate = Gate::new(context.lanes, &context.config.name);
         Self { runtime, backlog: Backlog::new(context.limits), gate, link: Arc::new(link) }
     }
 }
 
 impl Scheduler for Forwarder {
     fn submit(&self, Job { request, rows, mut reply }: Job) {
-        let mut turn = self.gate.join(&request);
-        if turn.as_ref().is_some_and(Turn::starts) {
-            self.gate.note_state();
-        }
+        let mut turn = self.gate.join(&request).inspect(Turn::note_start);
         let place = match self.backlog.enter(request.byte_size()) {
             Ok(place) => place,
             Err(full) => return reply.finish(Err(full)),
@@ -125,7 +135,25 @@ impl Link {
         if request.is_from_connector {
             self.is_complete.get_or_try_init(|| self.check_complete(reply.signature())).await?;
         }
-        let request = self.translate(request, reply)?;
+        let (id, request) = (request.id.clone(), self.translate(request, reply)?);
+        if let Some(sessions) = &self.sessions
+            && let Some(turn) = turn.take()
+        {
+            // The stream may have failed since the turn came.
+            turn.wait().await?;
+            let mut step = sessions.send(turn.sequence(), &id, request)?;
+            turn.pass();
+            loop {
+                let response = tokio::select! {
+                    biased;
+                    () = reply.cancelled() => return Ok(None),
+                    response = step.next() => response?,
+                };
+                if let Break(last) = self.pass_on(response, reply).await? {
+                    return Ok(last);
+                }
+            }
+        }
         if !self.is_decoupled {
             let Some(response) = unless_cancelled(reply, self.client.infer(request)).await else {
                 return Ok(None);
@@ -139,19 +167,30 @@ impl Link {
         while let Some(response) =
             unless_cancelled(reply, responses.next()).await.transpose()?.flatten()
         {
-            let is_final = response.is_final;
-            if is_final && response.names().next().is_none() && response.parameters.is_empty() {
-                break;
-            }
-            let response = self.read(response).await?;
-            if is_final {
-                return Ok(Some(response));
-            }
             turn.take().into_iter().for_each(Turn::pass);
-            reply.room().await;
-            reply.send(response)?;
+            if let Break(last) = self.pass_on(response, reply).await? {
+                return Ok(last);
+            }
         }
         Ok(None)
+    }
+
+    /// Sends a stream's response to the caller, or gives it back if it is the last.
+    async fn pass_on(
+        &self,
+        response: despina_client::Response,
+        reply: &mut Reply,
+    ) -> Result<ControlFlow<Option<Response>>> {
+        let is_final = response.is_final;
+        if is_final && response.names().next().is_none() && response.parameters.is_empty() {
+            return Ok(Break(None));
+        }
+        let response = self.read(response).await?;
+        if is_final {
+            return Ok(Break(Some(response)));
+        }
+        reply.room().await;
+        reply.send(response).map(Continue)
     }
 
     /// To a server that knows no tenants, sends an id that is made from the tenant and the caller's id.

@@ -2,6 +2,7 @@
 
 mod completion;
 mod forward;
+mod session;
 mod target;
 
 use std::{
@@ -98,6 +99,9 @@ impl Backend for RemoteBackend {
             runtime.block_on(async { target.builder.clone().connect_lazily() }).map_err(convert)?;
         let described = runtime.block_on(completion::describe(&client, &target));
         let is_reconciled = described.is_ok();
+        let has_state = described
+            .as_ref()
+            .is_ok_and(|it| despina_core::config::sequence_batching(it).is_some());
         match described {
             Ok(theirs) => completion::reconcile(draft, theirs),
             // Servers start in any order, so a config that stands alone does not need the other yet.
@@ -120,7 +124,14 @@ impl Backend for RemoteBackend {
         {
             draft.error("", "with a tokenizer.json, the model needs the input 'text_input' and the output 'text_output'");
         }
-        Ok(Some(Box::new(RemotePlan { runtime, client, target, language, is_reconciled })))
+        Ok(Some(Box::new(RemotePlan {
+            runtime,
+            client,
+            target,
+            language,
+            is_reconciled,
+            has_state,
+        })))
     }
 }
 
@@ -144,6 +155,8 @@ struct RemotePlan {
     language: Option<Language>,
     /// Whether the config was checked against the other server's.
     is_reconciled: bool,
+    /// Whether the other server's config says that it takes sequences.
+    has_state: bool,
 }
 
 impl Plan for RemotePlan {
@@ -152,10 +165,17 @@ impl Plan for RemotePlan {
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { runtime, client, target, language, is_reconciled } = *self;
+        let Self { runtime, client, target, language, is_reconciled, has_state } = *self;
         Ok(Started {
             engine: format!("'{}' at {}", target.model, target.url),
-            scheduler: Box::new(Forwarder::new(context, runtime, client, target, is_reconciled)),
+            scheduler: Box::new(Forwarder::new(
+                context,
+                runtime,
+                client,
+                target,
+                is_reconciled,
+                has_state,
+            )),
             attachment: language.map(|language| Arc::new(language) as Arc<dyn Any + Send + Sync>),
         })
     }

@@ -107,8 +107,12 @@ impl AccessFlags {
         ))
     }
 
-    pub fn has_api_keys(&self) -> bool {
+    /// Whether inference needs a key or a restricted API's header.
+    pub fn guards_inference(&self) -> bool {
+        let rules = self.http_restricted_api.iter().chain(&self.grpc_restricted_protocol);
+        let mut apis = rules.filter_map(|rule| rule.split_once(':')).flat_map(|it| it.0.split(','));
         !(self.api_key.is_empty() && self.api_key_file.is_empty())
+            || apis.any(|api| api == "inference")
     }
 
     pub fn policy(&self) -> Policy {

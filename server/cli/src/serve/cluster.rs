@@ -176,8 +176,8 @@ impl Plan {
                 "a gateway knows only the models that are loaded, so a worker cannot load on demand; use explicit mode",
             ),
             false if !has_models => Some("a worker needs a model or --model-repository"),
-            false if flags.access.has_api_keys() && cluster.cluster_secret.is_none() => Some(
-                "this worker has an API key, but anyone who can read its NATS could call it as a gateway; give every member the same --cluster-secret",
+            false if flags.access.guards_inference() && cluster.cluster_secret.is_none() => Some(
+                "this worker asks its callers for a key, but anyone who can read its NATS could call it as a gateway; give every member the same --cluster-secret",
             ),
             _ if cluster.cluster_secret.as_deref() == Some("") => Some("--cluster-secret is empty"),
             _ => None,

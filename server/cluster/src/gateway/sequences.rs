@@ -6,7 +6,7 @@ use std::{
 };
 
 use despina_core::{
-    Request, Sequence, SequenceKey,
+    Request, SequenceKey, config,
     sequence::{Destination, Fence, Gate, Turn},
 };
 use despina_proto::cluster::ModelKey;
@@ -49,10 +49,14 @@ pub struct Step {
 }
 
 impl Sequences {
-    pub fn new(gateway: &Arc<Gateway>, model: &ModelKey) -> Arc<Self> {
+    pub fn new(gateway: &Arc<Gateway>, fleet: &Fleet) -> Arc<Self> {
+        let model = &fleet.key;
         let workers = Workers { gateway: Arc::downgrade(gateway), model: model.clone() };
         let (lanes, version) = (gateway.models.lanes(), model.version.to_string());
         let gate = Gate::before(lanes, &model.name, &version, workers.clone());
+        if config::sequence_batching(&fleet.interface.config).is_some() {
+            gate.note_state();
+        }
         let homes = LruCache::sparse(NonZeroUsize::new(MAX_HOMES).expect("it is not 0"));
         Arc::new(Self { gate, workers, homes: Mutex::new(homes) })
     }
@@ -60,11 +64,8 @@ impl Sequences {
     /// Gives `None` for a request that is in no sequence.
     pub fn join(self: &Arc<Self>, request: &Request) -> Option<Step> {
         let turn = self.gate.join(request)?;
-        let ends = Sequence::read(&request.parameters).is_ok_and(|it| it.ends);
-        let (key, starts) = (turn.sequence().clone(), turn.starts());
-        if starts {
-            self.gate.note_state();
-        }
+        let (key, starts, ends) = (turn.sequence().clone(), turn.starts(), turn.ends());
+        turn.note_start();
         Some(Step { sequences: Arc::clone(self), key, starts, ends, turn: Some(turn) })
     }
 

@@ -54,7 +54,7 @@ impl StandIn {
         let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
         let language =
             attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
-        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, &fleet.key));
+        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
         Model::stand_in(

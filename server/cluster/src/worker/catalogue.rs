@@ -14,13 +14,15 @@ use parking_lot::Mutex;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-use super::identity::identity;
+use super::identity::{identity, parts};
 
 /// A model that has been replaced still takes requests for this long, until its gateways have heard.
 pub const LINGER: Duration = Duration::from_millis(300);
 
 pub struct Entry {
     pub model: Arc<Model>,
+    /// The models that decide its answers, itself first.
+    parts: Vec<Arc<Model>>,
     /// Differs between two loads of a model.
     pub serial: u64,
     pub key: ModelKey,
@@ -65,10 +67,13 @@ impl Catalogue {
     /// Gives whether the list has changed. Calls must not overlap.
     pub async fn refresh(&self, models: &Models) -> bool {
         let (known, mut loaded) = (self.0.lock().loaded.clone(), Vec::new());
-        for model in models.all() {
-            match known.iter().find(|entry| Arc::ptr_eq(&entry.model, &model)) {
+        let served = models.all();
+        for parts in served.iter().map(|model| parts(model, &served)) {
+            let addresses = || parts.iter().map(Arc::as_ptr);
+            let same = known.iter().find(|it| it.parts.iter().map(Arc::as_ptr).eq(addresses()));
+            match same {
                 Some(entry) => loaded.push(Arc::clone(entry)),
-                None => loaded.extend(tokio::task::spawn_blocking(|| describe(model)).await),
+                None => loaded.extend(tokio::task::spawn_blocking(|| describe(parts)).await),
             }
         }
         let is_healthy = |it: &&Arc<Entry>| {
@@ -87,7 +92,8 @@ impl Catalogue {
     }
 }
 
-fn describe(model: Arc<Model>) -> Arc<Entry> {
+fn describe(parts: Vec<Arc<Model>>) -> Arc<Entry> {
+    let model = Arc::clone(&parts[0]);
     let text = portable::pack(&model).unwrap_or_else(|error| {
         tracing::warn!("gateways serve model '{}' over v2 only: {error}", model.name());
         None
@@ -107,12 +113,12 @@ fn describe(model: Arc<Model>) -> Arc<Entry> {
         may_have_state: model.statefulness() > Statefulness::Stateless,
         ..Default::default()
     };
-    let digest = Sha256::new_with_prefix(identity(&model))
+    let digest = Sha256::new_with_prefix(identity(&parts))
         .chain_update(description.encode_to_vec())
         .finalize();
     (description.config, description.traits) = (config.encode_to_vec().into(), text.traits.into());
     let interface = u64::from_le_bytes(std::array::from_fn(|at| digest[at]));
     let key = ModelKey { name: model.name().to_string(), version: model.version(), interface };
     let serial = despina_plane::random_id() as u64;
-    Arc::new(Entry { model, serial, key, context: text.context, description, ledger })
+    Arc::new(Entry { model, parts, serial, key, context: text.context, description, ledger })
 }

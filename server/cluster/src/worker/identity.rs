@@ -1,13 +1,36 @@
 //! What two workers must agree on in order to stand in for each other.
 
+use std::sync::Arc;
+
 use despina_core::{Model, config};
 use despina_proto::{ModelConfig, ModelSequenceBatching, model_config::SchedulingChoice};
 use despina_text::{Encoding, portable};
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-/// A hash of all that decides a model's answers. It may read the model's files.
-pub fn identity(model: &Model) -> [u8; 32] {
+/// A model, and then all that it runs or may call, directly or not. `served` is in order of name.
+pub fn parts(model: &Arc<Model>, served: &[Arc<Model>]) -> Vec<Arc<Model>> {
+    let (mut parts, mut at) = (vec![Arc::clone(model)], 0);
+    while let Some(part) = parts.get(at).cloned() {
+        let served = if part.may_call_models() { served } else { &[] };
+        let callees = served.iter().filter(|other| part.names_model(other.name()));
+        for other in part.steps().iter().chain(callees) {
+            if !parts.iter().any(|known| Arc::ptr_eq(known, other)) {
+                parts.push(Arc::clone(other));
+            }
+        }
+        at += 1;
+    }
+    parts
+}
+
+/// A hash of all that decides the answers of a model with these [`parts`]. It may read their files.
+pub fn identity(parts: &[Arc<Model>]) -> [u8; 32] {
+    let hashes = parts.iter().map(|part| own_identity(part));
+    hashes.fold(Sha256::new(), Digest::chain_update).finalize().into()
+}
+
+fn own_identity(model: &Model) -> [u8; 32] {
     let mut hasher = Sha256::new();
     hasher.update(portable::identity(model).unwrap_or_default());
     hasher.update(tensors(model.config()).encode_length_delimited_to_vec());
@@ -21,7 +44,6 @@ pub fn identity(model: &Model) -> [u8; 32] {
             // Nothing shows that it is like any other.
             None => hasher.update(despina_plane::random_id().to_le_bytes()),
         }
-        model.steps().iter().for_each(|step| hasher.update(identity(step)));
     }
     hasher.finalize().into()
 }

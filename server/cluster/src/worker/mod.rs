@@ -136,7 +136,6 @@ impl Worker {
             parameters,
             priority,
             timeout: timeout_micros.map(Duration::from_micros),
-            outbox: None,
             is_relayed,
             names_version,
             is_from_connector,

@@ -55,7 +55,7 @@ impl Gates {
             if model.statefulness() == Statefulness::Stateful {
                 gate.note_state();
             }
-            gate.join(request)
+            gate.join(request).inspect(Turn::note_start)
         };
         self.gates.iter().zip(models).map(turn).collect()
     }

@@ -15,7 +15,7 @@ use despina_tensor::{Error, Result};
 
 use self::{gates::Gates, graph::Graph};
 use crate::{
-    Labels, Model, Models, SequenceKey,
+    Labels, Model, Models, Request, SequenceKey, Signature,
     backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
     config::Draft,
     scheduler::Backlog,
@@ -144,6 +144,22 @@ struct Pipeline {
     models: Vec<Arc<Model>>,
     gates: Gates,
     _alive: Alive,
+}
+
+impl Pipeline {
+    /// The tensors that a request in a sequence computes whichever outputs it asks for, because their
+    /// steps keep state.
+    fn stateful_wires(&self, signature: &Signature, request: &Request) -> Vec<usize> {
+        if SequenceKey::of(request).is_none() {
+            return Vec::new();
+        }
+        let graph = &self.graph;
+        let is_used = graph.needed(signature.outputs().iter().map(|it| graph.by_name[&it.name]));
+        let steps = graph.steps.iter().zip(&self.models);
+        let stateful = steps.filter(|(_, model)| model.statefulness() == Statefulness::Stateful);
+        let wire = |step: &graph::Step| step.outputs.iter().map(|it| it.1).find(|&it| is_used[it]);
+        stateful.filter_map(|(step, _)| wire(step)).collect()
+    }
 }
 
 impl Plan for EnsemblePlan {

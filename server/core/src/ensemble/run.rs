@@ -88,7 +88,8 @@ impl<'a> Run<'a> {
         let graph = &pipeline.graph;
         let outputs = reply.outputs().iter().map(|it| (it.name.clone(), graph.by_name[&it.name]));
         let outputs = Vec::from_iter(outputs);
-        let needed = graph.needed(outputs.iter().map(|output| output.1));
+        let owed = pipeline.stateful_wires(reply.signature(), &request);
+        let needed = graph.needed(outputs.iter().map(|output| output.1).chain(owed));
         let stream = |wire: usize| graph.wires[wire].stream;
         let node = |step, inputs: &mut dyn Iterator<Item = &(Name, usize)>, is_spent| {
             let inboxes = inputs.map(|(name, wire)| {

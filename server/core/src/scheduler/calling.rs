@@ -68,7 +68,9 @@ struct Calling {
 
 impl Scheduler for Calling {
     fn submit(&self, mut job: Job) {
-        let Some(turn) = self.gate.join(&job.request) else { return self.pool.submit(job) };
+        // A recursive call would wait for the step that waits for it.
+        let turn = (!job.request.is_recursive).then(|| self.gate.join(&job.request));
+        let Some(turn) = turn.flatten() else { return self.pool.submit(job) };
         let tasks = self.tasks.get_or_init(|| Tasks::start(&self.name)).as_ref();
         let (tasks, place) = match (tasks, self.backlog.enter(job.request.byte_size())) {
             (Ok(tasks), Ok(place)) => (tasks, place),

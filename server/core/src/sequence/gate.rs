@@ -20,8 +20,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::{Sequence, SequenceKey};
 use crate::{Name, Request};
 
-/// The most ended sequences that are remembered because their model could not be told.
-const MAX_ENDED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
+/// The most sequences that are remembered as begun, and as ended.
+const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
 
 /// The steps that wait at any of a server's gates. It outlasts the models, so that a reload cannot reorder them.
 pub struct Lanes(Mutex<State>);
@@ -31,6 +31,8 @@ struct State {
     lanes: HashMap<LaneKey, VecDeque<Slot>>,
     /// By the name of the model that must refuse them.
     ended: LruCache<(Name, SequenceKey), ()>,
+    /// Those that a caller has started on a model that is not known to have state, and has not ended.
+    begun: LruCache<(Name, SequenceKey), ()>,
     /// The models behind which some state has turned out to lie.
     stateful: HashSet<Name>,
     serial: u64,
@@ -70,6 +72,7 @@ pub struct Turn {
     key: LaneKey,
     serial: u64,
     starts: bool,
+    ends: bool,
     has_passed: bool,
 }
 
@@ -84,6 +87,7 @@ impl Default for Lanes {
         Self(Mutex::new(State {
             lanes: HashMap::new(),
             ended: LruCache::unbounded(),
+            begun: LruCache::unbounded(),
             stateful: HashSet::new(),
             serial: 0,
         }))
@@ -91,19 +95,25 @@ impl Default for Lanes {
 }
 
 impl Lanes {
-    /// Has the gates of `model` refuse the sequence until it starts again.
+    /// Has the gates of `model` refuse the sequence until it starts again, if there may be state for it.
     pub(crate) fn remember_end(&self, model: &Name, sequence: &SequenceKey) {
-        let ended = &mut self.0.lock().ended;
-        ended.put((model.clone(), sequence.clone()), ());
-        if ended.len() > MAX_ENDED.get() {
-            ended.pop_lru();
+        let (state, key) = (&mut *self.0.lock(), (model.clone(), sequence.clone()));
+        if state.stateful.contains(model) || state.begun.contains(&key) {
+            remember(&mut state.ended, key);
         }
+    }
+}
+
+fn remember(sequences: &mut LruCache<(Name, SequenceKey), ()>, key: (Name, SequenceKey)) {
+    sequences.put(key, ());
+    if sequences.len() > MAX_REMEMBERED.get() {
+        sequences.pop_lru();
     }
 }
 
 impl Gate {
     /// The gate of a model that cannot tell what lies behind it to end a sequence. A missed step
-    /// matters there only once [`Self::note_state`] has been called.
+    /// matters there only after [`Self::note_state`] or [`Turn::note_start`].
     pub fn new(lanes: &Arc<Lanes>, model: &str) -> Arc<Self> {
         let lanes = Arc::clone(lanes);
         Arc::new(Self { lanes, model: model.into(), name: model.into(), destination: None })
@@ -136,12 +146,20 @@ impl Gate {
     /// Gives `None` for a request that is in no sequence. Turns come in the order of calls.
     pub fn join(self: &Arc<Self>, request: &Request) -> Option<Turn> {
         let sequence = SequenceKey::of(request)?;
-        Some(self.enter(sequence, Sequence::read(&request.parameters).is_ok_and(|it| it.starts)))
+        let Sequence { starts, ends, .. } = Sequence::read(&request.parameters).unwrap_or_default();
+        let mut turn = self.enter(sequence, starts);
+        turn.ends = ends;
+        Some(turn)
     }
 
     /// Counts a step that never reached the gate as missed.
     pub fn abort(self: &Arc<Self>, sequence: &SequenceKey) {
         drop(self.enter(sequence.clone(), false));
+    }
+
+    /// For a step that failed after it had passed. Those that wait are refused too.
+    pub fn end_now(&self, sequence: &SequenceKey) {
+        self.lanes.remember_end(&self.model, sequence);
     }
 
     fn enter(self: &Arc<Self>, sequence: SequenceKey, starts: bool) -> Turn {
@@ -154,7 +172,7 @@ impl Gate {
             .entry(key.clone())
             .or_default()
             .push_back(Slot::Waiting { serial, waker: None });
-        Turn { gate: Arc::clone(self), key, serial, starts, has_passed: false }
+        Turn { gate: Arc::clone(self), key, serial, starts, ends: false, has_passed: false }
     }
 }
 
@@ -165,6 +183,18 @@ impl Turn {
 
     pub fn starts(&self) -> bool {
         self.starts
+    }
+
+    pub fn ends(&self) -> bool {
+        self.ends
+    }
+
+    /// If this step is a start, takes that as a sign that something keeps state for its sequence.
+    pub fn note_start(&self) {
+        let state = &mut *self.gate.lanes.0.lock();
+        if self.starts && !state.stateful.contains(&self.gate.model) {
+            remember(&mut state.begun, (self.gate.model.clone(), self.key.1.clone()));
+        }
     }
 
     /// Ready once every earlier step has been passed on, and with an error if the gate has ended the sequence.
@@ -180,8 +210,8 @@ impl Turn {
             state.ended.pop(&ended);
         }
         Poll::Ready(match state.ended.get(&ended) {
-            Some(()) if state.stateful.contains(&ended.0) => Err(missed(&ended.1)),
-            _ => Ok(()),
+            Some(()) => Err(missed(&ended.1)),
+            None => Ok(()),
         })
     }
 
@@ -224,6 +254,10 @@ impl Drop for Turn {
         match self.has_passed || is_counted {
             true => _ = lane.remove(at),
             false => lane[at] = Slot::Missed(Arc::clone(&self.gate)),
+        }
+        // With more in the lane, the id may have been started again.
+        if self.has_passed && self.ends && lane.is_empty() {
+            state.begun.pop(&(self.gate.model.clone(), self.key.1.clone()));
         }
         advance(state, &self.key);
     }
@@ -268,8 +302,7 @@ fn advance(mut state: MutexGuard<'_, State>, key: &LaneKey) {
             let fence = Fence { gate: Arc::clone(&gate), key: key.clone() };
             match &gate.destination {
                 Some(destination) => destination.abort(fence),
-                None if gate.has_state() => fence.remember(),
-                None => {}
+                None => fence.remember(),
             }
         }
     }

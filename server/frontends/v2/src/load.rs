@@ -90,9 +90,12 @@ fn places(config: &ModelConfig) -> BTreeSet<(&str, &str)> {
     let accelerators = (config.optimization.iter().flat_map(|it| &it.execution_accelerators))
         .flat_map(|it| it.gpu_execution_accelerator.iter().chain(&it.cpu_execution_accelerator))
         .flat_map(|it| it.parameters.iter().map(|(key, value)| (&**key, &**value)));
+    let is_remote = config.backend == "remote" || config.platform == "remote";
     let libraries = config.model_operations.iter().flat_map(|it| &it.op_library_filename);
     (parameters.chain(accelerators).chain([("runtime", &*config.runtime)]))
-        .filter(|(_, value)| value.contains('/') || config.backend == "remote" && !value.is_empty())
+        .filter(|(key, value)| {
+            value.contains('/') || *key == "url" || is_remote && !value.is_empty()
+        })
         .chain(libraries.map(|library| ("op_library_filename", &**library)))
         .collect()
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use despina_core::{
-    Event, Request, Response, Responses, SequenceKey, sequence::Statefulness, tasks::Task,
+    Event, Request, Response, Responses, Sequence, SequenceKey, sequence::Statefulness, tasks::Task,
 };
 use despina_tensor::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
@@ -68,13 +68,17 @@ impl Process {
         request: Result<Request>,
     ) {
         let sequence = request.as_ref().ok().and_then(SequenceKey::of);
+        let starts =
+            request.iter().flat_map(|it| Sequence::read(&it.parameters)).any(|it| it.starts);
+        // Of a model that may keep state, only a start shows that it does.
+        let least = if starts { Statefulness::Unknown } else { Statefulness::Stateful };
         let submit = || {
             let model = self
                 .services
                 .repository()?
                 .models()
                 .resolve_for_model(name, version.try_into().ok())?;
-            if sequence.is_some() && model.statefulness() > Statefulness::Stateless {
+            if sequence.is_some() && model.statefulness() >= least {
                 self.services.gate.get().into_iter().for_each(|gate| gate.note_state());
             }
             if model.is_decoupled() && !is_stream {
@@ -90,7 +94,10 @@ impl Process {
                     "the instance has {MAX_CALLS} calls under way; wait for some"
                 )))
             } else {
-                self.tasks().and(request).map(|request| model.submit(request))
+                let is_recursive = name == self.services.model;
+                self.tasks()
+                    .and(request)
+                    .map(|request| model.submit(Request { is_recursive, ..request }))
             }
         };
         let responses = match submit() {
@@ -141,7 +148,10 @@ impl Process {
         });
         let Some((response, ended)) = next.await else { return };
         self.answer(number, |parcel| {
-            let Response { outputs, parameters } = response?;
+            let mut response = response?;
+            // Or a model that passes this response on would seem to have the other's version.
+            response.take_version();
+            let Response { outputs, parameters } = response;
             Ok((parcel.tensors(&outputs)?, wire::to_json(&parameters), ended.is_some()))
         });
     }
