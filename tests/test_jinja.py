@@ -31,6 +31,17 @@ mixed | join(',') ; table | items | list ; table.items() | list ; table | dictso
 range(3) | list
 tiny | trim ; tiny | upper ; mixed | lower
 """,
+    "views": r"""
+table.keys() ; table.values() ; table.items() ; [table.keys()] ; table.keys() | length
+'b' in table.keys() ; 1 if {}.keys() else 0 ; table.keys() | sort ; table.values() | first
+table.items is defined ; numbers.items is defined ; {'items': 1}.items == 1 ; {'keys': 1}['keys']
+{'items': {'a': 1}}.items.a ; 'a' ~ numbers.keys ~ 'b' ; null.get is defined ; 1 if table.get else 0
+table | attr('b') ; (table | attr('get'))('b') ; namespace(a=1) | attr('a')
+1 if [] | select else 0 ; 1 if numbers | reject else 0 ; 1 if [] | map('upper') else 0
+1 if rows | selectattr('n', 'eq', 9) else 0 ; 1 if rows | rejectattr('n') | list else 0
+numbers | select('odd') | list ; numbers | reject('gt', 1) | list
+rows | selectattr('k', 'eq', 'x') | map(attribute='n') | join
+""",
     "operators": r"""
 7 % 3 ; -7 % 3 ; 7.5 % 2 ; 7 // 2 ; -7 // 2 ; 6 / 3 ; 2 ** 3 ; 2 ** -1 ; 'ab' * 2 ; [1] * 2 + [2]
 true + 1 ; 1 == 1.0 ; true == 1 ; 'a' < 'B' ; 1 in numbers ; 'b' in table ; 'x' in nothing
@@ -131,6 +142,7 @@ range(5, 0, -2) | list
 """,
 }
 STATEMENTS = [
+    "{% set ns = namespace(items=1) %}{% set ns.items = ns.items + 1 %}{{ ns.items }}",
     "{% set c = cycler('a', 'b') %}{{ c.next() }}{{ c.next() }}{{ c.next() }}",
     "{% set j = joiner('+') %}{% for n in numbers %}{{ j() }}{{ n }}{% endfor %}",
     "{% for n in numbers %}{{ loop.cycle('a', 'b') }}{{ loop.previtem }}{{ loop.changed(n) }}"

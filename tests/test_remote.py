@@ -182,7 +182,9 @@ def test_the_connector_speaks_each_models_own_terms(start, repository, other):
     sampling = json.loads(other.inputs()["sampling_parameters"][1][4:])
     assert sampling == {"temperature": 0.7, "stop": ["a", "b"], "max_tokens": 3}
 
-    client.chat.completions.create(model="trt", **options)
+    with pytest.raises(openai.BadRequestError, match="'temperature' is not supported"):
+        client.chat.completions.create(model="trt", **options)
+    client.chat.completions.create(model="trt", **options | {"temperature": 1})
     assert other.inputs()["max_tokens"] == ([1, 1], np.int32(3).tobytes())
     assert other.inputs()["stop_words"] == ([1, 2], framed("a", "b"))
 

@@ -57,8 +57,8 @@ def populate(repository):
     ]
     scripts = [f"1{''.join(words[:3])}</s>", f"2{words[3]}</s>"]
     write_reciter(repository / "typed/1", *scripts, words=words, template=template("llama"))
-    items = "{% for m in messages | reverse %}{{ m.content if m.role == 'tool' }}"
-    items += "{% for c in m.tool_calls %}{{ c.function.name }}"
+    items = "{% for m in messages %}{{ m.content or '' }}{% endfor %}"
+    items += "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.name }}"
     items += (
         "{% for k, v in c.function.arguments.items() %}{{ v }}{% endfor %}{% endfor %}{% endfor %}"
     )

@@ -27,6 +27,8 @@ pub struct Dialect<'a> {
     pub sampling: &'a Sampling,
     /// Those of [`MODEL_DEFAULTS`] that the caller left out.
     pub left_out: &'a [&'static str],
+    /// The caller's own `skip_special_tokens`, which the parser's needs may have overridden.
+    pub asks_to_skip: bool,
     /// Whether an answer may go on to the model's own limit.
     pub is_unlimited: bool,
     pub stream: bool,
@@ -81,9 +83,7 @@ impl Dialect<'_> {
         let choices = prompts
             .iter()
             .flat_map(|prompt| (0..self.sampling.n).map(move |choice| (prompt, choice)));
-        Ok(choices
-            .map(|(prompt, choice)| self.with_text(prompt, choice, unknown))
-            .collect::<Result<_>>()?)
+        choices.map(|(prompt, choice)| self.with_text(prompt, choice, unknown)).collect()
     }
 
     fn with_tokens(&self, prompt: &Prompt, options: Named) -> Result<Request> {
@@ -99,7 +99,12 @@ impl Dialect<'_> {
         Ok(request)
     }
 
-    fn with_text(&self, prompt: &Prompt, choice: usize, unknown: &Unknown) -> Result<Request> {
+    fn with_text(
+        &self,
+        prompt: &Prompt,
+        choice: usize,
+        unknown: &Unknown,
+    ) -> Result<Request, Fault> {
         let mut request = self.with_flags()?;
         self.set(&mut request, "text_input", &self.text(prompt)?.into())?;
         let seed =
@@ -121,6 +126,15 @@ impl Dialect<'_> {
         for (name, value) in options {
             let other = OTHER_NAMES.iter().find(|pair| pair.0 == name).map_or("", |pair| pair.1);
             if !self.set(&mut request, &name, &value)? && !self.set(&mut request, other, &value)? {
+                let is_asked = usual.get(&name) != Some(&value)
+                    && !(name == "skip_special_tokens" && self.asks_to_skip);
+                // A model that takes its options as tensors reads no parameters.
+                if input(self.model, "max_tokens").is_some() && is_asked {
+                    let problem =
+                        "is not supported, as the model has no input for it; leave it out";
+                    let fault = Fault::new(&name, problem);
+                    return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+                }
                 unknown.warn(format!("model '{}' has no input for '{name}', so that goes to it as a parameter, which it may ignore", self.model.name()));
                 request.parameters.push((name.into(), value.into()));
             }

@@ -9,6 +9,7 @@ mod chunks;
 mod dialect;
 mod embedded;
 mod error;
+mod foreign;
 #[doc(hidden)]
 pub mod fuzzing;
 mod generation;

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::{
     Shared,
     dialect::{Dialect, MODEL_DEFAULTS},
+    foreign,
     messages::{ChatPrompt, Conversation},
     models::{self, Speaker},
     parser::THINK,
@@ -84,10 +85,12 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     );
     let include_usage = include_usage(shared, fields, stream)?;
     refuse_what_we_lack(fields)?;
+    let is_endless = foreign::rename(fields)?;
     let (mut constraint, mut outline) = (tools::read_constraint(fields)?, None);
     let is_left_out = |name: &&str| fields.peek(name).is_none();
     let left_out = Vec::from_iter(MODEL_DEFAULTS.into_iter().filter(is_left_out));
     let mut sampling = sampling(kind, fields, language, echoes)?;
+    foreign::refuse_for_generation(fields, &sampling)?;
     let add_special_tokens = fields.flag("add_special_tokens")?.unwrap_or(kind == Kind::Completion);
     let (field, usual, given) = match kind {
         Kind::Chat => {
@@ -98,7 +101,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         }
         Kind::Completion => (
             "prompt",
-            Some(USUAL_MAX_TOKENS),
+            (!is_endless).then_some(USUAL_MAX_TOKENS),
             split_prompts(fields)?.into_iter().map(Given::Raw).collect(),
         ),
     };
@@ -115,6 +118,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     }
     let constrained_by;
     (constrained_by, sampling.constraint) = constraint.unzip();
+    let asks_to_skip = sampling.skip_special_tokens;
     sampling.skip_special_tokens &=
         !outline.as_ref().is_some_and(|it| has_special_markers(it, language));
     if given.len() * sampling.n > MAX_CHOICES {
@@ -154,6 +158,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         language,
         sampling: &sampling,
         left_out: &left_out,
+        asks_to_skip,
         is_unlimited: sampling.max_tokens.or(usual).is_none(),
         stream,
     };

@@ -1,4 +1,5 @@
-//! Warns of fields that have no effect. Clients add fields all the time, so they are not refused.
+//! Warns of fields that have no effect. Clients add fields all the time, so only those that
+//! are known to change an answer are refused, in `foreign`.
 
 use std::collections::BTreeSet;
 

@@ -12,7 +12,7 @@ use despina_text::{
 use serde_json::{Value, json};
 
 use crate::{
-    Shared,
+    Shared, foreign,
     models::{self, Encoder},
 };
 
@@ -67,6 +67,7 @@ pub fn read(
         }
         _ => ranking(fields, kind, encoding.purpose, &reader)?,
     };
+    foreign::refuse_for_encoding(fields, &encoding)?;
     shared.unknown.report(fields);
     let tensor = |name: &str, numbers: &mut dyn Iterator<Item = u32>| {
         Ok(Named {

@@ -7,6 +7,7 @@ mod printing;
 mod python;
 mod rewrite;
 mod strings;
+mod views;
 
 use std::{collections::BTreeMap, io, sync::LazyLock};
 

@@ -7,7 +7,7 @@ use minijinja::{
     value::{Rest, ValueKind},
 };
 
-use super::{arguments::bind, filters, printing, strings};
+use super::{arguments::bind, filters, printing, strings, views};
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.set_unknown_method_callback(method);
@@ -19,6 +19,7 @@ pub fn install(environment: &mut Environment<'_>) {
         outcome.map_err(Error::from)
     });
     filters::install(environment);
+    views::install(environment);
     environment
         .add_function("cycler", |items: Rest<Value>| minijinja_contrib::globals::cycler(items.0));
     environment.add_function("raise_exception", |message: String| {
@@ -64,6 +65,12 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
         return Ok(outcome);
     }
     match (value.kind(), name) {
+        (_, "getattr") if args.len() == 1 => views::attribute(value, &printing::to_text(&args[0])),
+        (ValueKind::Map, "keys" | "values" | "items") => {
+            let members =
+                minijinja_contrib::pycompat::unknown_method_callback(state, value, name, args)?;
+            views::view(name, &members)
+        }
         // A template cannot change either, so a copy is the same.
         (ValueKind::Seq | ValueKind::Map, "copy") => Ok(value.clone()),
         (ValueKind::Seq, "index") => {

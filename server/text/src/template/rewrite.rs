@@ -3,7 +3,8 @@
 //! `a % b` becomes `(a)|percent(b)`, which also formats strings. Each side of `~` goes through
 //! `string`, so that it prints as in Python. `{% generation %}` marks text for training, and becomes
 //! a condition that always holds. In a template that marks strings as safe, `a + b` becomes
-//! `(a)|plus(b)`. No line moves, so errors still name the right one.
+//! `(a)|plus(b)`. `a.items` becomes `a.getattr('items')`, unless it is called or assigned to.
+//! No line moves, so errors still name the right one.
 
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ use minijinja::{
     syntax::SyntaxConfig,
 };
 
-use super::strings::is_word;
+use super::{strings::is_word, views::DICT_METHODS};
 
 /// The words that end an operand.
 const KEYWORDS: [&str; 7] = ["and", "or", "not", "in", "if", "else", "recursive"];
@@ -56,9 +57,23 @@ pub fn rewrite(source: &str, syntax: SyntaxConfig) -> String {
     let mut rewriter = Rewriter { rewrites_plus, ..Rewriter::default() };
     let mut previous = Token::BlockEnd;
     let mut previous_end = 0;
+    let mut is_in_target = false;
+    let mut method: Option<Range<usize>> = None;
     // The parser reports a fault in the rest.
     for (token, span) in tokenize(&source, false, syntax).map_while(Result::ok) {
         let range = span.start_offset as usize..span.end_offset as usize;
+        if let Some(name) = method.take().filter(|_| !matches!(token, Token::ParenOpen)) {
+            let (start, end) = (name.start, name.end);
+            rewriter.edits.extend([(start..start, "getattr('"), (end..end, "')")]);
+        }
+        match (&previous, &token) {
+            (Token::BlockStart, Token::Ident("set")) => is_in_target = true,
+            (_, Token::Assign | Token::BlockEnd) => is_in_target = false,
+            (Token::Dot, Token::Ident(name)) if !is_in_target && DICT_METHODS.contains(name) => {
+                method = Some(range.clone());
+            }
+            _ => {}
+        }
         rewriter.read(&token, range.clone(), &previous, previous_end);
         previous = token;
         previous_end = range.end;

@@ -5,7 +5,7 @@
 //! guess and no filter changes. It hides the spelling while the tokenizer looks for added tokens,
 //! and is taken out before the text between those is cut into tokens.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 
 use despina_tensor::{Error, Result};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Token as Word};
@@ -26,6 +26,8 @@ pub struct Escaper<'a> {
     language: &'a Language,
     markers: &'a Markers,
     template: &'a str,
+    probe: &'a dyn Fn() -> String,
+    probed: OnceCell<String>,
     /// The template may take words out of a text or change its case, and so form a spelling.
     edits_text: bool,
     mark: String,
@@ -33,13 +35,16 @@ pub struct Escaper<'a> {
 }
 
 impl<'a> Escaper<'a> {
-    /// `template` is the source of the one that will be rendered.
-    pub fn new(language: &'a Language, template: &'a str) -> Self {
+    /// `template` is the source of the one that will be rendered. `probe` gives samples of what it
+    /// writes, which show the tokens that it puts together, and is called only if that matters.
+    pub fn new(language: &'a Language, template: &'a str, probe: &'a dyn Fn() -> String) -> Self {
         let tokenizer = &language.tokenizer;
         Self {
             language,
             markers: tokenizer.markers.get_or_init(|| Markers::of(tokenizer)),
             template,
+            probe,
+            probed: OnceCell::new(),
             edits_text: ["replace", "lower", "upper"].iter().any(|name| template.contains(name)),
             mark: fastrand::u64(10u64.pow(18)..10u64.pow(19)).to_string(),
             marks: Cell::new(0),
@@ -224,7 +229,9 @@ impl<'a> Escaper<'a> {
         tokenizer.is_special(token)
             || end_tokens.contains(&token)
             || ROLE_TOKENS.contains(&spelling)
-            || (!WITHIN_A_TURN.contains(&spelling) && self.template.contains(spelling))
+            || (!WITHIN_A_TURN.contains(&spelling)
+                && (self.template.contains(spelling)
+                    || self.probed.get_or_init(self.probe).contains(spelling)))
     }
 
     /// A prompt without its marks, and where they were.

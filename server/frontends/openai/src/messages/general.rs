@@ -1,32 +1,18 @@
 //! Writes into the messages' text, in a general form, what a template has no place for: tools,
-//! documents, earlier calls, the text beside them, their results, and system messages.
-//!
-//! What a template shows can depend on the whole conversation, so each request is tried: its parts
-//! are tagged, and the tags are looked for in what the template makes of them.
+//! documents, earlier calls, the text beside them, their results, names, and whole messages.
 
 use despina_text::Fault;
 use serde_json::{Value, json};
 
-use super::Variables;
-use crate::tools::Format;
+use super::{
+    Variables,
+    tags::{Part, Render, lost_parts},
+};
+use crate::{parser::THINK, tools::Format};
 
 const TOOLS: &str = "You can call these tools:";
 const HOW_TO_CALL: &str = "To call one, answer only with ";
 const DOCUMENTS: &str = "Use these documents:";
-
-type Render<'a> = &'a dyn Fn(&Variables) -> Result<String, Fault>;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Part {
-    Tool,
-    Document,
-    Call,
-    Result,
-    /// With its place among the messages.
-    System(usize),
-    /// The text of a message that also has calls, with that message's place.
-    Remark(usize),
-}
 
 /// Renders the conversation, after rewriting `variables` so that nothing is lost. `format` becomes
 /// the general one if the model is told of that.
@@ -43,7 +29,16 @@ pub fn render(
         render(variables).map_err(|_| refusal)
     })?;
     let mut lost = lost_parts(variables, &text, render);
-    if lost.contains(&Part::Call) || lost.contains(&Part::Result) {
+    if lost.iter().any(|part| matches!(part, Part::Name(_))) {
+        for part in &lost {
+            if let Part::Name(at) = *part {
+                write_name(&mut messages(variables)[at]);
+            }
+        }
+        text = render(variables)?;
+        lost = lost_parts(variables, &text, render);
+    }
+    if lost.iter().any(|part| matches!(part, Part::Call | Part::Result(_))) {
         write_calls_and_results(messages(variables), lost.contains(&Part::Call));
         text = render(variables)?;
         lost = lost_parts(variables, &text, render);
@@ -55,6 +50,11 @@ pub fn render(
             Ok(_) => *variables = split,
             Err(_) => write_remarks(messages(variables), &lost, false),
         }
+        text = render(variables)?;
+        lost = lost_parts(variables, &text, render);
+    }
+    if lost.iter().any(|part| matches!(part, Part::Turn(_))) {
+        write_transcript(messages(variables));
         text = render(variables)?;
         lost = lost_parts(variables, &text, render);
     }
@@ -78,77 +78,42 @@ pub fn render(
     if !sections.is_empty() {
         write_preamble(messages(variables), &sections.join("\n\n"));
     }
-    render(variables)
+    let text = render(variables)?;
+    if !lost_parts(variables, &text, render).is_empty() {
+        return Err(Fault::new(
+            "messages",
+            "has text that the chat template leaves out in any form; use another template, or /v1/completions",
+        ));
+    }
+    Ok(text)
 }
 
 pub fn messages(variables: &mut Variables) -> &mut Vec<Value> {
     variables["messages"].as_array_mut().expect("the request's messages were put there last")
 }
 
-/// `text` is what the template makes of `variables`.
-fn lost_parts(variables: &Variables, text: &str, render: Render<'_>) -> Vec<Part> {
-    /// A shorter text could be in the prompt by chance.
-    const UNMISTAKABLE_BYTES: usize = 24;
-    let is_shown = |message: &Value| match message["role"].as_str() {
-        Some("user" | "assistant") => message["tool_calls"].is_null(),
-        _ => content(message).len() >= UNMISTAKABLE_BYTES && text.contains(content(message).trim()),
+/// It goes before the message's text, and after any reasoning, which templates take out.
+fn write_name(message: &mut Value) {
+    let name = message.as_object_mut().and_then(|members| members.shift_remove("name"));
+    let Some(name) = name.as_ref().and_then(Value::as_str).filter(|it| !it.is_empty()) else {
+        return;
     };
-    let has = |name: &str| variables.get(name).is_some_and(|list| items(list).next().is_some());
-    if !has("tools") && !has("documents") && items(&variables["messages"]).all(is_shown) {
-        return Vec::new();
-    }
-    let mut tagged = variables.clone();
-    let prefix = fastrand::u64(10u64.pow(18)..).to_string();
-    let parts = tag(&mut tagged, &prefix);
-    let Ok(text) = render(&tagged) else { return Vec::new() };
-    let mut is_lost = vec![true; parts.len()];
-    for rest in text.split(&prefix).skip(1) {
-        let number = rest.split('x').next().and_then(|digits| digits.parse::<usize>().ok());
-        if let Some(is_lost) = number.and_then(|number| is_lost.get_mut(number)) {
-            *is_lost = false;
-        }
-    }
-    parts.into_iter().zip(is_lost).filter(|(_, is_lost)| *is_lost).map(|(part, _)| part).collect()
+    let text = content(message);
+    let reasoning = text.rfind(THINK[1]).filter(|_| message["role"] == "assistant");
+    let (before, after) = text.split_at(reasoning.map_or(0, |at| at + THINK[1].len()));
+    message["content"] = format!("{before}{name}: {after}").into();
 }
 
-/// Ends a text of each part with `prefix`, the part's number and an `x`.
-fn tag(variables: &mut Variables, prefix: &str) -> Vec<Part> {
-    let mut parts = Vec::new();
-    let mut add = |part: Part, value: Option<&mut Value>| {
-        if let Some(Value::String(text)) = value {
-            *text += &format!("{prefix}{}x", parts.len());
-            parts.push(part);
-        }
-    };
-    for tool in items_mut(variables.get_mut("tools")) {
-        let is_described = tool["function"]["description"].is_string();
-        let path = if is_described { "/function/description" } else { "/function/name" };
-        add(Part::Tool, tool.pointer_mut(path));
+/// The whole conversation becomes one message of the user's.
+fn write_transcript(messages: &mut Vec<Value>) {
+    write_calls_and_results(messages, true);
+    let mut transcript = json!({"role": "user", "content": ""});
+    for mut message in std::mem::take(messages) {
+        write_name(&mut message);
+        let role = message["role"].as_str().unwrap_or_default();
+        append(&mut transcript, &format!("{role}: {}", content(&message)));
     }
-    for document in items_mut(variables.get_mut("documents")).filter_map(Value::as_object_mut) {
-        if !document.values().any(Value::is_string) {
-            document.insert("text".to_owned(), "".into());
-        }
-        let longest = document.values_mut().max_by_key(|value| value.as_str().map(str::len));
-        add(Part::Document, longest);
-    }
-    for (at, message) in messages(variables).iter_mut().enumerate() {
-        for call in items_mut(message.get_mut("tool_calls")) {
-            add(Part::Call, call.pointer_mut("/function/name"));
-        }
-        let has_text = !content(message).trim().is_empty();
-        match message["role"].as_str() {
-            Some("assistant") if has_text && message["tool_calls"].is_array() => {
-                add(Part::Remark(at), message.get_mut("content"))
-            }
-            Some("tool" | "function") => add(Part::Result, message.get_mut("content")),
-            Some("system" | "developer") if has_text => {
-                add(Part::System(at), message.get_mut("content"))
-            }
-            _ => {}
-        }
-    }
-    parts
+    messages.push(transcript);
 }
 
 /// Results become the user's text, and with `calls_too` calls become the assistant's. Gives whether
@@ -177,7 +142,10 @@ fn write_calls_and_results(messages: &mut Vec<Value>, calls_too: bool) -> bool {
         // Templates that know only two roles mostly insist that they take turns.
         let joins = message["role"] == "user" && (is_result || follows_result);
         match messages.last_mut().filter(|last| joins && last["role"] == "user") {
-            Some(last) => append(last, content(&message)),
+            Some(last) => {
+                write_name(&mut message);
+                append(last, content(&message));
+            }
             None => messages.push(message),
         }
         follows_result = is_result;
@@ -262,21 +230,17 @@ fn document(document: &Value) -> String {
     Vec::from_iter(members.iter().map(line)).join("\n")
 }
 
-fn append(message: &mut Value, more: &str) {
+pub fn append(message: &mut Value, more: &str) {
     match &mut message["content"] {
         Value::String(text) if !text.is_empty() => text.extend(["\n\n", more]),
         empty => *empty = more.into(),
     }
 }
 
-fn content(message: &Value) -> &str {
+pub fn content(message: &Value) -> &str {
     message["content"].as_str().unwrap_or_default()
 }
 
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
+pub fn items(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
-}
-
-fn items_mut(list: Option<&mut Value>) -> impl Iterator<Item = &mut Value> {
-    list.and_then(Value::as_array_mut).into_iter().flatten()
 }

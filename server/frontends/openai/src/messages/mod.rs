@@ -2,14 +2,19 @@
 
 mod general;
 mod normalize;
+mod parts;
+mod tags;
 
 use std::borrow::Cow;
 
 use despina_tensor::{Error, Quoted};
 use despina_text::{Escaper, Fault, Fields, Language, Token, template};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use self::normalize::{normalize, simplify};
+use self::{
+    normalize::{ROLES, normalize, simplify},
+    parts::Parts,
+};
 use crate::{
     Sandbox, Shared,
     models::Speaker,
@@ -28,6 +33,7 @@ pub struct Conversation<'a> {
     /// Whether the prompt ends inside the last message.
     continues: bool,
     variables: Variables,
+    parts: Parts,
 }
 
 /// What the model is given, with what the template shows of the answer.
@@ -71,10 +77,10 @@ impl<'a> Conversation<'a> {
             Fault::new("messages", "is required: an array of at least one message")
         })?;
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
-        let messages = given
-            .into_iter()
-            .enumerate()
-            .map(|(at, message)| normalize(&format!("messages[{at}]"), message, knows_developer));
+        let mut parts = Parts::default();
+        let messages = given.into_iter().enumerate().map(|(at, message)| {
+            normalize(&format!("messages[{at}]"), message, knows_developer, &mut parts)
+        });
         let messages = messages.collect::<Result<Vec<_>, _>>()?;
 
         let continues = fields.flag("continue_final_message")?.unwrap_or(false);
@@ -86,14 +92,6 @@ impl<'a> Conversation<'a> {
             ));
         }
 
-        if messages.iter().any(|message| message["role"] == "user" && message["name"].is_string())
-            && !source.contains("name")
-        {
-            shared.unknown.warn(format!(
-            "the chat template of model '{}' has no place for a message's 'name', so that has no effect",
-            speaker.model.name()
-        ));
-        }
         let mut variables = templates.special_tokens.clone();
         variables.insert("tools".to_owned(), tools.into());
         variables.insert("documents".to_owned(), objects(fields, "documents")?.into());
@@ -108,7 +106,14 @@ impl<'a> Conversation<'a> {
         variables.extend(fields.object("chat_template_kwargs")?.unwrap_or_default());
         variables.insert("messages".to_owned(), messages.into());
 
-        Ok(Self { language: &speaker.language, source, sandbox, continues, variables })
+        let language = &speaker.language;
+        let mut this = Self { language, source, sandbox, continues, variables, parts };
+        // No template can read a part without this word.
+        if this.source.contains("text") {
+            let roles = Parts::choose_roles(&this.variables, &|it| this.render(it));
+            this.parts.set_roles(roles);
+        }
+        Ok(this)
     }
 
     /// What the template alone makes of it.
@@ -129,7 +134,9 @@ impl<'a> Conversation<'a> {
         check_size(&text)?;
 
         let tokenizer = &self.language.tokenizer;
-        let escaper = Escaper::new(self.language, &self.source);
+        let probe = || self.probe();
+        let escaper = Escaper::new(self.language, &self.source, &probe);
+        self.parts.apply(&mut variables);
         self.escape(&escaper, &mut variables)?;
         let marked = escaper.has_marked().then(|| self.render(&variables)).transpose()?;
         let marked = marked.filter(|marked| escaper.hides_control_token(marked));
@@ -145,6 +152,41 @@ impl<'a> Conversation<'a> {
             THINK.iter().any(|marker| self.source.contains(marker) || tokenizer.has_added(marker));
         let reasoning = Reasoning::after(&text, can_reason);
         Ok(ChatPrompt { text, tokens, has_escapes: marked.is_some(), format, reasoning })
+    }
+
+    /// What the template writes around each kind of message, with none of the caller's text.
+    fn probe(&self) -> String {
+        let say = |role: &str| json!({"role": role, "content": "a"});
+        let function = json!({"name": "a", "description": "a", "arguments": {},
+            "parameters": {"type": "object", "properties": {}}});
+        let calls = json!([{"id": "a00000000", "type": "function", "function": function}]);
+        let call = json!({"role": "assistant", "content": "", "tool_calls": calls});
+        let result =
+            json!({"role": "tool", "content": "a", "name": "a", "tool_call_id": "a00000000"});
+        let plain = ROLES
+            .into_iter()
+            .flat_map(|role| [json!([say(role), say("user")]), json!([say("user"), say(role)])])
+            .map(|messages| json!({"messages": messages}));
+        let others = [
+            json!({"messages": [say("user")]}),
+            json!({"messages": [say("user")], "documents": [{"title": "a", "text": "a"}]}),
+            json!({"messages": [say("user"), call, result], "tools": calls}),
+        ];
+        let render = |request: Value| {
+            let mut variables = self.language.templates.special_tokens.clone();
+            variables.insert("add_generation_prompt".to_owned(), true.into());
+            variables.extend(request.as_object()?.clone());
+            self.parts.apply(&mut variables);
+            self.run(&variables).ok()
+        };
+        Vec::from_iter(plain.chain(others).filter_map(render)).join("\n")
+    }
+
+    fn run(&self, variables: &Variables) -> Result<String, Error> {
+        match self.sandbox {
+            Some(sandbox) => sandbox.render(&self.source, variables),
+            None => template::render(&self.source, variables),
+        }
     }
 
     fn escape(&self, escaper: &Escaper<'_>, variables: &mut Variables) -> Result<(), Error> {
@@ -176,22 +218,26 @@ impl<'a> Conversation<'a> {
     /// With `spells_calls`, a turn that has only calls may get those as its text.
     fn render_with(&self, variables: &Variables, spells_calls: bool) -> Result<String, Fault> {
         let mut variables = Cow::Borrowed(variables);
+        if self.parts.is_needed() {
+            self.parts.apply(variables.to_mut());
+        }
         // The text itself could also occur in what the template puts after it. The space shows
         // whether the template trims.
         let mark = self.continues.then(|| format!("END{:x}", fastrand::u128(..)));
         if let Some(mark) = &mark
             && let Some(last) = general::messages(variables.to_mut()).last_mut()
         {
-            last["content"] =
-                format!("{}{mark} ", last["content"].as_str().unwrap_or_default()).into();
+            let text = match &mut last["content"] {
+                Value::Array(parts) => parts.last_mut().map(|part| &mut part["text"]),
+                text => Some(text),
+            };
+            if let Some(text) = text {
+                *text = format!("{}{mark} ", text.as_str().unwrap_or_default()).into();
+            }
         }
-        let render = |variables: &Variables| match self.sandbox {
-            Some(sandbox) => sandbox.render(&self.source, variables),
-            None => template::render(&self.source, variables),
-        };
-        let mut outcome = render(&variables);
+        let mut outcome = self.run(&variables);
         if outcome.is_err() && simplify(variables.to_mut(), !spells_calls) {
-            outcome = render(&variables);
+            outcome = self.run(&variables);
         }
         let field = if self.sandbox.is_some() { "chat_template" } else { "messages" };
         let mut prompt =

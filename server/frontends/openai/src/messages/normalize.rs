@@ -4,9 +4,18 @@ use despina_tensor::Quoted;
 use despina_text::Fault;
 use serde_json::{Map, Value, json};
 
-const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
+use super::parts::Parts;
 
-pub fn normalize(path: &str, message: Value, knows_developer: bool) -> Result<Value, Fault> {
+/// Some templates insist on nine letters and digits.
+const FUNCTION_CALL_ID: &str = "function0";
+pub const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
+
+pub fn normalize(
+    path: &str,
+    message: Value,
+    knows_developer: bool,
+    given: &mut Parts,
+) -> Result<Value, Fault> {
     let Value::Object(mut message) = message else {
         return Err(Fault::mismatch(path, "an object", &message));
     };
@@ -28,7 +37,11 @@ pub fn normalize(path: &str, message: Value, knows_developer: bool) -> Result<Va
     let content = format!("{path}.content");
     match message.get_mut("content") {
         Some(Value::String(_)) => {}
-        Some(Value::Array(parts)) => message["content"] = join(&content, parts)?.into(),
+        Some(Value::Array(parts)) => {
+            let texts = texts(&content, parts)?;
+            message["content"] = texts.join("\n").into();
+            given.remember(texts);
+        }
         None | Some(Value::Null) if role == "assistant" || role == "function" => {}
         other => {
             let given = other.map_or(&Value::Null, |other| other);
@@ -38,7 +51,7 @@ pub fn normalize(path: &str, message: Value, knows_developer: bool) -> Result<Va
     match message.get_mut("tool_calls") {
         Some(Value::Array(calls)) => {
             for (at, call) in calls.iter_mut().enumerate() {
-                parse_arguments(&format!("{path}.tool_calls[{at}]"), call)?;
+                read_call(&format!("{path}.tool_calls[{at}]"), call)?;
             }
         }
         Some(other) => {
@@ -46,10 +59,32 @@ pub fn normalize(path: &str, message: Value, knows_developer: bool) -> Result<Va
         }
         None => {}
     }
-    Ok(message)
+    let mut take = |key: &str| message.as_object_mut().and_then(|it| it.shift_remove(key));
+    let [function, refusal, audio] = ["function_call", "refusal", "audio"].map(&mut take);
+    if audio.is_some() {
+        return Err(Fault::new(&format!("{path}.audio"), "is not supported; send its text"));
+    }
+    if let Some(function) = function {
+        let mut call = json!({"id": FUNCTION_CALL_ID, "type": "function", "function": function});
+        read_call(&format!("{path}.function_call"), &mut call)?;
+        match &mut message["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            none => *none = json!([call]),
+        }
+    }
+    match refusal {
+        Some(Value::String(text)) if text.is_empty() => {}
+        Some(Value::String(text)) => super::general::append(&mut message, &text),
+        Some(other) => return Err(Fault::mismatch(&format!("{path}.refusal"), "a string", &other)),
+        None => {}
+    }
+    match message.get("name").filter(|name| !name.is_string()) {
+        Some(other) => Err(Fault::mismatch(&format!("{path}.name"), "a string", other)),
+        None => Ok(message),
+    }
 }
 
-fn join(path: &str, parts: &[Value]) -> Result<String, Fault> {
+fn texts(path: &str, parts: &[Value]) -> Result<Vec<String>, Fault> {
     let mut texts = Vec::new();
     for (at, part) in parts.iter().enumerate() {
         let path = format!("{path}[{at}]");
@@ -69,13 +104,21 @@ fn join(path: &str, parts: &[Value]) -> Result<String, Fault> {
                 .ok_or_else(|| Fault::mismatch(&path, "an object with a 'type'", part))?,
         });
     }
-    Ok(texts.join("\n"))
+    Ok(texts.into_iter().map(str::to_owned).collect())
 }
 
 /// Arguments that are not JSON stay a string, so that one bad turn does not end a conversation.
-fn parse_arguments(path: &str, call: &mut Value) -> Result<(), Fault> {
+fn read_call(path: &str, call: &mut Value) -> Result<(), Fault> {
     if !call.is_object() {
         return Err(Fault::mismatch(path, "an object", call));
+    }
+    // Templates know only functions.
+    if let Some(custom) = call.get("custom").filter(|custom| custom.is_object()) {
+        let function = json!({"name": custom["name"], "arguments": {"input": custom["input"]}});
+        *call = json!({"id": call["id"], "type": "function", "function": function});
+    }
+    if !call["function"]["name"].is_string() && !call["name"].is_string() {
+        return Err(Fault::new(path, "needs the 'name' of the function that was called"));
     }
     if let Some(arguments) = call.pointer_mut("/function/arguments")
         && let Some(text) = arguments.as_str()
