@@ -7,10 +7,12 @@ import shutil
 import sys
 import tarfile
 
+import numpy as np
 import pytest
 from clusters import write_llm
 from harness import PATIENCE, UNBATCHED, eventually, floats, graph, times, write_model
 from pythons import parameter, workers, write_ensemble, write_python
+from test_onnx_files import write_table
 from tritonclient.utils import InferenceServerException
 
 EXPLICIT = "--model-control-mode=explicit"
@@ -47,6 +49,33 @@ def write_environment(folder, value):
     (folder / "bin").mkdir(parents=True, exist_ok=True)
     (folder / "bin/python").write_text(f'#!/bin/sh\nVALUE={value} exec {sys.executable} "$@"')
     (folder / "bin/python").chmod(0o755)
+
+
+def write_reader(repository, weight):
+    """A model that answers with what the expression `weight` gave in `initialize`."""
+    code = f"""
+    def initialize(self, args):
+        import glob
+        folder = pb.get_model_dir()
+        self.y = {weight}
+    def answer(self, request):
+        return os._exit(1) if read(request)[0] < 0 else respond(Y=np.float32([self.y]))
+    """
+    return write_python(repository, "m", code) / "1"
+
+
+def rewrite_without(file, start, end, allocates=False):
+    """Leaves that range unwritten, as a download in parts does, and gives the whole content."""
+    whole = file.read_bytes()
+    file.unlink()
+    with file.open("wb") as part:
+        if allocates:
+            os.posix_fallocate(part.fileno(), 0, len(whole))
+        part.truncate(len(whole))
+        part.write(whole[:start])
+        part.seek(end)
+        part.write(whole[end:])
+    return whole
 
 
 def y(server, model="m"):
@@ -100,8 +129,7 @@ def test_a_module_that_models_share_stays_as_each_loaded_it(start, repository):
 
 def test_a_restart_is_refused_once_a_file_too_large_to_copy_has_changed(start, repository):
     large = write_sources(repository, 1) / "large"
-    large.touch()
-    os.truncate(large, 1 << 30)
+    large.write_bytes(bytes(257 << 20))
     server = start(EXPLICIT, "--load-model=m")
     write_sources(repository, 2)
     crash(server)
@@ -191,19 +219,105 @@ def test_a_file_that_is_open_for_writing_waits_for_its_writer(start, repository)
     eventually(lambda: y(polling) == [3])
 
 
-def test_weights_that_are_allocated_and_partly_written_are_not_served(start, repository, tmp_path):
+@pytest.mark.parametrize("allocates", [False, True])
+def test_weights_that_are_allocated_and_partly_written_are_not_served(
+    start, repository, tmp_path, allocates
+):
     folder = write_llm(tmp_path, "outside")
     weights = folder / "model.safetensors"
-    whole = weights.read_bytes()
-    weights.write_bytes(whole[: len(whole) // 2])
-    os.truncate(weights, len(whole))
+    size = weights.stat().st_size
+    whole = rewrite_without(weights, size // 2, size, allocates)
+    # Cached pages hide what is allocated and unwritten from SEEK_HOLE.
+    assert weights.read_bytes() != whole
     (repository / "m/1").mkdir(parents=True)
     (repository / "m/config.pbtxt").write_text('backend: "llm"')
     (repository / "m/1/model.json").write_text(json.dumps({"model": str(folder)}))
     server = start(*POLL, "--exit-on-error=false")
     assert ("hold no data" in server.log(), server.grpc.is_model_ready("m")) == (True, False)
-    weights.write_bytes(whole)
+    with weights.open("r+b") as rest:
+        rest.write(whole)
     eventually(lambda: server.grpc.is_model_ready("m"))
+
+
+def test_a_gap_in_any_file_is_refused_and_a_few_sparse_zeros_are_not(start, repository):
+    data = write_table(repository / "graph", 7, location="model.data")
+    rewrite_without(data, data.stat().st_size // 2, data.stat().st_size)
+    file = write_reader(repository, 'np.load(folder + "/w.npy")[-1]') / "w.npy"
+    server = start(EXPLICIT)
+    with pytest.raises(InferenceServerException, match=r"model\.data is still being written"):
+        server.grpc.load_model("graph")
+    # A hole that is long but a small share, and one that is short but a large share.
+    for count, length in [(1 << 22, 64 << 10), (1 << 16, 12 << 10)]:
+        np.save(file, np.ones(count, np.float32))
+        rewrite_without(file, 1 << 16, (1 << 16) + length)
+        with pytest.raises(InferenceServerException, match=r"w\.npy.*cp --sparse=never"):
+            server.grpc.load_model("m")
+    np.save(file, np.ones(1 << 20, np.float32))
+    rewrite_without(file, 1 << 16, (1 << 16) + 8192)
+    server.grpc.load_model("m")
+    assert y(server) == [1]
+
+
+def test_a_model_may_make_a_sparse_file_of_its_own(start, repository):
+    write_reader(repository, 'np.memmap(folder + "/room", "f", "w+", shape=1 << 20)[0]')
+    assert y(start()) == [0]
+
+
+def test_a_restart_does_not_see_a_file_that_was_added(start, repository):
+    folder = write_reader(repository, 'open(max(glob.glob(folder + "/ckpt-*"))).read()')
+    (folder / "ckpt-1").write_text("1")
+    server = start(EXPLICIT, "--load-model=m")
+    (folder / "ckpt-2").write_text("2")
+    crash(server)
+    assert y(server) == [1]
+    server.grpc.load_model("m")
+    assert y(server) == [2]
+
+
+def test_a_restart_keeps_the_real_folder_with_what_the_model_added(start, repository):
+    folder = write_reader(repository, 'open(folder + "/notes", "ab", buffering=0).write(b"x")')
+    server = start()
+    crash(server)
+    assert (y(server), (folder / "notes").read_text()) == ([1], "xx")
+
+
+@pytest.mark.parametrize("place", ["initialize", "execute"])
+def test_a_module_that_is_imported_late_changes_only_with_a_load(start, repository, place):
+    code = f"""
+    sys.path.append("{repository}")
+    def initialize(self, args):
+        {"import shared" if place == "initialize" else "pass"}
+    def answer(self, request):
+        import shared
+        return os._exit(1) if read(request)[0] < 0 else respond(Y=np.float32([shared.VALUE]))
+    """
+    write_python(repository, "m", code)
+    (repository / "shared.py").write_text("VALUE = 1")
+    server = start(EXPLICIT, "--load-model=m")
+    assert y(server) == [1]
+    (repository / "shared.py").write_text("VALUE = 22")
+    crash(server)
+    assert y(server) == [1]
+    server.grpc.load_model("m")
+    assert y(server) == [22]
+
+
+def test_a_poll_follows_a_module_that_initialize_imports(start, repository):
+    write_reader(repository, f'sys.path.append("{repository}") or __import__("shared").VALUE')
+    (repository / "shared.py").write_text("VALUE = 1")
+    server = start(*POLL)
+    (repository / "shared.py").write_text("VALUE = 22")
+    eventually(lambda: y(server) == [22])
+
+
+def test_a_restart_is_refused_once_a_module_too_large_to_keep_has_changed(start, repository):
+    write_reader(repository, f'sys.path.append("{repository}") or __import__("shared").VALUE')
+    (repository / "shared.py").write_text("VALUE = 1 #" + "x" * (1 << 20))
+    server = start()
+    (repository / "shared.py").write_text("VALUE = 2")
+    crash(server)
+    with pytest.raises(InferenceServerException, match=r"shared\.py has changed"):
+        y(server)
 
 
 def test_a_load_begins_again_if_a_file_changes_under_it(start, repository, tmp_path):

@@ -125,10 +125,10 @@ impl Keeper {
     }
 
     fn restart(&self) -> Result<Child> {
-        let view = self.launcher.snapshot.view()?;
+        let view = self.launcher.view()?;
         let child = self.start_process(view)?;
         // A file may have changed while the process was reading it.
-        if self.launcher.snapshot.view()? == view {
+        if self.launcher.view()? == view {
             return Ok(child);
         }
         drop(child);

@@ -8,6 +8,7 @@ mod callees;
 mod instance;
 mod interpreter;
 mod keeper;
+mod modules;
 mod options;
 mod plan;
 mod process;
@@ -182,7 +183,6 @@ impl Backend for PythonBackend {
                 script,
                 version_folder,
                 snapshot,
-                other_sources: Default::default(),
                 threads,
             });
             launcher.spawn().map(|child| Some((launcher, child)))
@@ -222,10 +222,8 @@ impl Backend for PythonBackend {
         let files = referenced_files(&launcher.version_folder)?;
         files.values().for_each(|file| draft.reads(Path::new(file)));
         draft.runs_own_code = !is_joined;
+        draft.late_files = launcher.services.modules.lock().files.clone();
         launcher.import(&first, View::Original, None)?;
-        for (path, _) in launcher.other_sources.get().into_iter().flatten() {
-            draft.runs_on(Path::new(path));
-        }
         if draft.may_complete
             && let Some(json) = first.call::<Option<String>>(
                 "complete",
@@ -283,7 +281,7 @@ impl PythonBackend {
         if self.info.name == "vllm" {
             for path in vllm_paths(version_folder) {
                 draft.reads(&path);
-                snapshot.add_needed(&path);
+                snapshot.add_weights(&path);
             }
         }
         snapshot

@@ -5,7 +5,7 @@ use std::{
     collections::{BTreeMap, HashSet},
     env,
     path::{Path, PathBuf},
-    sync::{Arc, OnceLock},
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -41,8 +41,6 @@ pub struct Launcher {
     pub script: (String, &'static str),
     pub version_folder: PathBuf,
     pub snapshot: Snapshot,
-    /// By path, the modules that the first process imported from outside the snapshot.
-    pub other_sources: OnceLock<BTreeMap<String, String>>,
     /// For each process's numerical libraries.
     pub threads: Option<usize>,
 }
@@ -66,12 +64,13 @@ impl Launcher {
         let (script, package) = &self.script;
         let script = self.locate(Path::new(script), view);
         let folder = self.locate(&self.version_folder, view);
-        let none = BTreeMap::new();
-        let known = self.other_sources.get().unwrap_or(&none);
-        let arguments = (script, package, folder, self.snapshot.imports(view), known);
-        let imported = process.call("load", arguments, limit)?;
-        self.other_sources.get_or_init(|| imported);
-        Ok(())
+        process.call("load", (script, package, folder, self.snapshot.imports(view)), limit)
+    }
+
+    /// Where a restarted worker finds the files as they were loaded.
+    pub fn view(&self) -> Result<View> {
+        let created = self.services.created.lock().clone();
+        self.snapshot.view(&created)
     }
 
     /// `arguments` is one instance's, from [`arguments`].

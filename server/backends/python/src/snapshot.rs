@@ -1,9 +1,11 @@
 //! A private copy of a model's files as they were loaded.
 //!
 //! Workers see the model's real folder, as in Triton, and import their modules from the copy. A worker
-//! that is restarted after one of the files has changed gets the copy as its folder.
+//! that is restarted after a file has changed, or another program has added one, gets the copy as its
+//! folder.
 
 use std::{
+    collections::HashSet,
     fs, io,
     os::unix::fs::symlink,
     path::{Path, PathBuf},
@@ -25,6 +27,17 @@ pub struct Snapshot {
     folders: Vec<Folder>,
     /// A restart needs these as they were, and has no copy of them.
     needed: Vec<(PathBuf, Stamp)>,
+    /// A restart needs these without any new file.
+    uncopied: Vec<Contents>,
+}
+
+/// Which paths a folder had.
+#[derive(Clone)]
+struct Contents {
+    root: PathBuf,
+    paths: HashSet<PathBuf>,
+    version_folder: PathBuf,
+    environment: Option<PathBuf>,
 }
 
 struct Folder {
@@ -39,6 +52,7 @@ struct Copy {
     scratch: Scratch,
     /// Each original file that the copy can stand in for.
     files: Vec<(PathBuf, Stamp)>,
+    contents: Contents,
     /// Each place in the copy that is to be a link, with its target. They are made when first needed.
     links: Vec<(PathBuf, PathBuf)>,
 }
@@ -59,24 +73,15 @@ impl Snapshot {
     /// Adds a model's or a backend's folder. Of its versions only `version_folder` is copied, and
     /// `environment` is left to the interpreter.
     pub fn add(&mut self, folder: &Path, version_folder: &Path, environment: Option<&Path>) {
-        let is_left_out = |path: &Path| {
-            let location = folder.join(path);
-            let is_other_version = version_folder.parent() == Some(folder)
-                && location != version_folder
-                && version_number(&path.to_string_lossy(), &location).is_some();
-            is_other_version || is_log(path) || environment == Some(&location)
-        };
-        let left_out = std::cell::RefCell::new(Vec::new());
-        let listing = Listing::of(folder, |path| {
-            is_left_out(path).then(|| left_out.borrow_mut().push(path.to_owned())).is_some()
-        });
-        let copy = self.copy(folder, &listing, &left_out.into_inner());
+        let (contents, listing, left_out) = Contents::of(folder, version_folder, environment);
+        let copy = self.copy(&contents, &listing, &left_out);
         let copy = copy.inspect_err(|error| {
             tracing::warn!(
                 "cannot keep a copy of {}: {error}; set TMPDIR, or its workers cannot be restarted once it changes",
                 folder.display()
             );
             self.need_all(folder, &listing);
+            self.uncopied.push(contents);
         });
         self.folders.push(Folder { original: folder.to_owned(), copy: copy.ok() });
     }
@@ -86,11 +91,23 @@ impl Snapshot {
         self.need_all(path, &Listing::of(path, is_incidental));
     }
 
+    /// Adds a file or folder of weights, which may also gain no file.
+    pub fn add_weights(&mut self, path: &Path) {
+        self.add_needed(path);
+        self.uncopied.push(Contents::of(path, Path::new(""), None).0);
+    }
+
     fn need_all(&mut self, root: &Path, listing: &Listing) {
         self.needed.extend(listing.files().map(|(entry, stamp)| (entry.under(root), stamp)));
     }
 
-    fn copy(&mut self, folder: &Path, listing: &Listing, left_out: &[PathBuf]) -> io::Result<Copy> {
+    fn copy(
+        &mut self,
+        contents: &Contents,
+        listing: &Listing,
+        left_out: &[PathBuf],
+    ) -> io::Result<Copy> {
+        let folder = &contents.root;
         let scratch = Scratch::new()?;
         let root = scratch.path().join(folder.file_name().unwrap_or("model".as_ref()));
         let mut links = Vec::from_iter(left_out.iter().map(|it| (root.join(it), folder.join(it))));
@@ -125,11 +142,12 @@ impl Snapshot {
                 files.push((original, stamp));
             }
         }
-        Ok(Copy { path: root, scratch, files, links })
+        Ok(Copy { path: root, scratch, files, contents: contents.clone(), links })
     }
 
     /// Where a restarted worker finds the files as they were loaded. Fails if some are lost.
-    pub fn view(&self) -> Result<View> {
+    /// `created` is what the model itself has added.
+    pub fn view(&self, created: &HashSet<PathBuf>) -> Result<View> {
         let has_changed = |(file, stamp): &&(PathBuf, Stamp)| Stamp::of(file) != Some(*stamp);
         if let Some((file, _)) = self.needed.iter().find(has_changed) {
             return Err(Error::unavailable(format!(
@@ -137,9 +155,19 @@ impl Snapshot {
                 file.display()
             )));
         }
+        if let Some(file) = self.uncopied.iter().find_map(|it| it.added(created, is_incidental)) {
+            return Err(Error::unavailable(format!(
+                "{} was added after the model was loaded, and no copy was kept; remove it, or load the model again",
+                file.display()
+            )));
+        }
         let copies =
             || self.folders.iter().filter_map(|it| Some((&it.original, it.copy.as_ref()?)));
-        if !copies().flat_map(|(_, copy)| &copy.files).any(|file| has_changed(&file)) {
+        let differs = |copy: &Copy| {
+            copy.files.iter().any(|file| has_changed(&file))
+                || copy.contents.added(created, |_| false).is_some()
+        };
+        if !copies().any(|(_, copy)| differs(copy)) {
             return Ok(View::Original);
         }
         copies().for_each(|(original, copy)| copy.make_links(original));
@@ -162,6 +190,47 @@ impl Snapshot {
             [view, View::Copy].map(|view| self.locate(&folder.original, view).display().to_string())
         };
         self.folders.iter().map(pair).collect()
+    }
+}
+
+impl Contents {
+    /// Also gives the listing, and the paths that it leaves out.
+    fn of(
+        root: &Path,
+        version_folder: &Path,
+        environment: Option<&Path>,
+    ) -> (Self, Listing, Vec<PathBuf>) {
+        let mut contents = Self {
+            root: root.to_owned(),
+            paths: HashSet::new(),
+            version_folder: version_folder.to_owned(),
+            environment: environment.map(Path::to_owned),
+        };
+        let left_out = std::cell::RefCell::new(Vec::new());
+        let listing = Listing::of(root, |path| {
+            contents.leaves_out(path).then(|| left_out.borrow_mut().push(path.to_owned())).is_some()
+        });
+        contents.paths.extend(listing.files().map(|(entry, _)| entry.path.clone()));
+        (contents, listing, left_out.into_inner())
+    }
+
+    fn leaves_out(&self, path: &Path) -> bool {
+        let location = self.root.join(path);
+        let is_other_version = self.version_folder.parent() == Some(&self.root)
+            && location != self.version_folder
+            && version_number(&path.to_string_lossy(), &location).is_some();
+        is_other_version || is_log(path) || self.environment.as_ref() == Some(&location)
+    }
+
+    /// A new file that the model has not `created`. An empty one does not count: it holds nothing to
+    /// serve, and is how other programs signal to a running model.
+    fn added(&self, created: &HashSet<PathBuf>, skips: fn(&Path) -> bool) -> Option<PathBuf> {
+        let listing = Listing::of(&self.root, |path| skips(path) || self.leaves_out(path));
+        listing
+            .files()
+            .filter(|(entry, stamp)| stamp.byte_size > 0 && !self.paths.contains(&entry.path))
+            .map(|(entry, _)| entry.under(&self.root))
+            .find(|file| !file.ancestors().any(|path| created.contains(path)))
     }
 }
 

@@ -11,7 +11,7 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{json, lexer::Position, read_text, text};
-use crate::files::{Scope, Tree};
+use crate::files::{LateFiles, Scope, Tree};
 
 pub struct Draft {
     pub config: ModelConfig,
@@ -26,6 +26,8 @@ pub struct Draft {
     /// The backend runs code of the model's own, which is free to write into the model's folder. So a
     /// change there does not make the load begin again.
     pub runs_own_code: bool,
+    /// A backend that learns of files only later puts a list of its own here.
+    pub late_files: LateFiles,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -96,6 +98,7 @@ impl Draft {
             is_count_open: false,
             has_fixed_files: false,
             runs_own_code: false,
+            late_files: LateFiles::default(),
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),

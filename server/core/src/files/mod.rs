@@ -1,6 +1,8 @@
 //! The files that a model is loaded from: whether they are complete, whether they have changed, and
 //! what they hold.
 
+mod extents;
+mod late;
 mod lease;
 mod listing;
 mod tree;
@@ -8,8 +10,14 @@ mod writers;
 
 use std::sync::Arc;
 
-pub use self::listing::{Entry, Kind, Listing, Stamp, is_incidental, is_log};
-pub(crate) use self::tree::{Scope, Tree};
+pub use self::{
+    late::LateFiles,
+    listing::{Entry, Kind, Listing, Stamp, is_incidental, is_log},
+};
+pub(crate) use self::{
+    tree::{Scope, Tree},
+    writers::Gaps,
+};
 
 /// What one version of a model was loaded from.
 #[derive(Clone)]
@@ -19,6 +27,7 @@ pub(crate) struct LoadedFiles {
     pub version: Arc<Tree>,
     /// What the backend read elsewhere.
     pub named: Vec<Arc<Tree>>,
+    pub late: LateFiles,
     /// A load call carried the config, and perhaps the files.
     pub is_sent: bool,
 }
@@ -29,7 +38,7 @@ impl LoadedFiles {
         !self.is_sent
             && self.common.matches(common)
             && self.version.matches(version)
-            && self.named.iter().all(|tree| tree.matches(&tree.again()))
+            && self.named.iter().chain(&self.late.trees()).all(|tree| tree.matches(&tree.again()))
     }
 
     /// `None` if a file has changed since the load, and had not been hashed by then.

@@ -13,7 +13,7 @@ use despina_tensor::Result;
 
 use super::{
     listing::{Entry, Kind, Listing, is_incidental},
-    writers,
+    writers::{self, Gaps},
 };
 use crate::repository::{CONFIG_FILE, version_number};
 
@@ -116,13 +116,13 @@ impl Tree {
     }
 
     /// Fails if one of its files, as they are now, is still being written.
-    pub fn check_finished(&self) -> Result<()> {
+    pub fn check_finished(&self, gaps: Gaps) -> Result<()> {
         if self.is_copy || self.is_environment() {
             return Ok(());
         }
         let skips = |path: &Path| is_incidental(path) || self.scope.skips(&self.root, path);
         let listing = Listing::of(&self.root, skips);
-        writers::check_finished(listing.files().map(|(entry, _)| entry.under(&self.root)))
+        writers::check_finished(listing.files().map(|(entry, _)| entry.under(&self.root)), gaps)
     }
 
     /// A hash of its essential files' relative paths and contents, other than the model's config. The

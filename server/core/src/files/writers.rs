@@ -11,21 +11,34 @@ use std::{
 use despina_tensor::{Error, Result};
 use rustix::fs::{SeekFrom, seek};
 
-use super::lease;
+use super::{extents, lease};
 
-/// Files of plain weights, in which zeros that were never written would pass for numbers.
-const WEIGHT_ENDINGS: [&str; 4] = [".safetensors", ".gguf", ".onnx_data", ".onnx.data"];
+/// A sparse copy stores blocks of real zeros, such as a bias, as holes. Few of those are this long.
+const LONG_HOLE_BYTES: u64 = 64 << 10;
 
-pub fn check_finished(files: impl Iterator<Item = PathBuf>) -> Result<()> {
+/// The magic numbers of ZFS, SquashFS and EROFS, which make holes of zeros that were really written.
+const ZERO_DROPPING_FILE_SYSTEMS: [u32; 3] = [0x2fc1_2fc1, 0x7371_7368, 0xe0f5_e1e2];
+
+/// What is to be made of a file with parts that were never written.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Gaps {
+    Refuse,
+    /// The model's own code may have made the file, as room to work in.
+    Allow,
+}
+
+pub fn check_finished(files: impl Iterator<Item = PathBuf>, gaps: Gaps) -> Result<()> {
     let visible = LazyCell::new(visible_writers);
     for path in files {
         // Whoever needs a file that cannot be opened will say so.
         let Ok(file) = File::open(&path) else { continue };
+        let writers = || path.canonicalize().ok().and_then(|path| visible.get(&path));
         let is_open = match lease::has_writer(&file) {
             Some(false) => false,
-            lease => match path.canonicalize().ok().and_then(|path| visible.get(&path)) {
+            lease => match writers() {
                 // A Python model that is being replaced may keep a file of its own open.
-                Some(writers) => !writers.iter().copied().all(is_ours),
+                Some(writers) if writers.iter().copied().all(is_ours) => continue,
+                Some(_) => true,
                 // The writer may also have closed it just now.
                 None => lease.is_some() && lease::has_writer(&file) == Some(true),
             },
@@ -36,21 +49,29 @@ pub fn check_finished(files: impl Iterator<Item = PathBuf>) -> Result<()> {
                 path.display()
             )));
         }
-        let name = path.to_string_lossy();
-        if WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending)) && is_partly_written(&file) {
+        if gaps == Gaps::Refuse && is_partly_written(&file) {
             return Err(Error::unavailable(format!(
-                "{name} is still being written, or was left unfinished: parts of it are allocated and \
-                 hold no data; if it is complete, rewrite it with cp --sparse=never"
+                "{} is still being written, or was left unfinished: parts of it hold no data; if it is \
+                 complete, replace it with a copy from cp --sparse=never --reflink=never (on ZFS, \
+                 with compression off)",
+                path.display()
             )));
         }
     }
     Ok(())
 }
 
-/// Whether holes, which is what allocated and unwritten parts are, end the file or make up a sixteenth
-/// of it. A file system may also store a few blocks of real zeros as holes.
+/// Zeros that were never written would pass for numbers in any format.
 fn is_partly_written(file: &File) -> bool {
     let byte_size = file.metadata().map_or(0, |found| found.len());
+    extents::has_unwritten(file, byte_size) || has_large_holes(file, byte_size)
+}
+
+/// Whether a hole ends the file or is long, or holes make up much of it.
+fn has_large_holes(file: &File, byte_size: u64) -> bool {
+    let drops_zeros = rustix::fs::fstatfs(file)
+        .is_ok_and(|found| ZERO_DROPPING_FILE_SYSTEMS.contains(&(found.f_type as u32)));
+    let (long_hole, share) = if drops_zeros { (u64::MAX, 16) } else { (LONG_HOLE_BYTES, 64) };
     let mut position = 0;
     let mut unwritten = 0;
     while let Ok(hole) = seek(file, SeekFrom::Hole(position))
@@ -61,9 +82,12 @@ fn is_partly_written(file: &File) -> bool {
             Err(rustix::io::Errno::NXIO) => return true,
             _ => break,
         }
+        if position - hole >= long_hole {
+            return true;
+        }
         unwritten += position - hole;
     }
-    unwritten > byte_size / 16
+    unwritten > byte_size / share
 }
 
 /// Each file that is open for writing in a process that we may inspect, with those processes.

@@ -9,13 +9,12 @@ import importlib.machinery as machinery
 import importlib.util
 import os
 import sys
+import threading
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from . import side, writes
 from .errors import text
-
-# Beyond these, modules from elsewhere are imported as installed packages are.
-MAX_KEPT_MODULES, MAX_KEPT_BYTES = 256, 1 << 20
 
 
 class Uncached(machinery.SourceFileLoader):
@@ -88,9 +87,9 @@ def install(folders: list[list[str]]) -> None:
     sys.path_hooks.insert(0, finder)
 
 
-def keep_other_sources(sources: dict[str, str]) -> None:
+def keep_other_sources() -> None:
     """Covers modules that are neither installed nor found in a copy, such as those that models
-    share. `sources` has their text in Latin-1 by real path, and gains each one that it lacks."""
+    share. The server gives each of the model's workers the same text for one."""
     library = os.path.dirname(os.__file__) + os.sep
     usual = machinery.SourceFileLoader.get_code
 
@@ -98,12 +97,14 @@ def keep_other_sources(sources: dict[str, str]) -> None:
         path = os.fspath(loader.path)
         if "-packages" in path or path.startswith(library):
             return usual(loader, fullname)
-        key = os.path.realpath(path)
-        if key not in sources:
-            has_room = len(sources) < MAX_KEPT_MODULES and os.path.getsize(key) <= MAX_KEPT_BYTES
-            if not has_room or text(key) != key:
-                return usual(loader, fullname)
-            sources[key] = loader.get_data(path).decode("latin-1")
-        return compile(sources[key].encode("latin-1"), path, "exec", dont_inherit=True)
+        server, whole = side.current, path
+        if not os.path.isabs(path):
+            whole = os.path.join(os.getcwd(), path)
+        is_own = os.path.abspath(path) in writes.generated
+        if not server or threading.get_ident() in server.busy or is_own or text(whole) != whole:
+            return usual(loader, fullname)
+        kept = server.ask({"source": whole})
+        source = loader.get_data(path) if kept is None else kept.encode("latin-1")
+        return compile(source, path, "exec", dont_inherit=True)
 
     machinery.SourceFileLoader.get_code = get_code  # type: ignore[assignment, method-assign]

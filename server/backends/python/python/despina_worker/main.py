@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from types import CoroutineType
 from typing import Any
 
-from . import imports, loading, side
+from . import imports, loading, side, writes
 from .arena import Arena
 from .config import ModelConfig
 from .errors import TritonError, TritonModelException, text
@@ -82,19 +82,11 @@ class Worker:
 
     check = staticmethod(loading.check)
 
-    def load(
-        self,
-        script: str,
-        package: str,
-        folder: str,
-        imported: list[list[str]],
-        sources: dict[str, str],
-    ) -> dict[str, str]:
-        """Gives the sources that came from outside the model's folder, for its later workers."""
-        imports.keep_other_sources(kept := dict(sources))
+    def load(self, script: str, package: str, folder: str, imported: list[list[str]]) -> None:
+        imports.keep_other_sources()
+        writes.watch([seen for seen, _ in imported])
         loading.model_dir = folder
         self.kind = loading.load(script, package, imported)
-        return dict(kept)
 
     def complete(self, written: str) -> str | None:
         if not hasattr(self.kind, "auto_complete_config"):

@@ -1,6 +1,8 @@
 //! What a worker may say on its side socket, and what its model's workers share for that.
 
 use std::{
+    collections::HashSet,
+    path::PathBuf,
     sync::{Arc, OnceLock},
     time::Instant,
 };
@@ -19,8 +21,12 @@ use serde::Deserialize;
 use super::{Callers, Process, metrics::Metrics};
 use crate::{
     Host,
+    modules::Modules,
     wire::{Frame, Packed, PackedRequest, PackedResponse},
 };
+
+/// Further files that a model creates are taken for somebody else's.
+const MAX_CREATED_PATHS: usize = 10_000;
 
 /// One that has a number gets an answer.
 #[derive(Deserialize)]
@@ -47,6 +53,10 @@ pub(super) enum Message {
     Record(usize, bool, String),
     Read(usize),
     Release(usize),
+    /// Asks for the text of a module from outside the model's folder.
+    Source(PathBuf),
+    /// The model is adding this file or folder to its own.
+    Created(PathBuf),
 }
 
 pub struct Services {
@@ -54,6 +64,9 @@ pub struct Services {
     /// Where the steps of its callers' sequences wait.
     pub gate: OnceLock<Arc<Gate>>,
     pub callers: Mutex<Callers>,
+    pub modules: Mutex<Modules>,
+    /// What the model's own code has added to its folder.
+    pub created: Mutex<HashSet<PathBuf>>,
     host: Host,
     metrics: Mutex<Metrics>,
 }
@@ -64,6 +77,8 @@ impl Services {
             model: model.to_owned(),
             gate: OnceLock::new(),
             callers: Mutex::default(),
+            modules: Mutex::default(),
+            created: Mutex::default(),
             host,
             metrics: Mutex::default(),
         })
@@ -145,6 +160,13 @@ impl Process {
             }
             Message::Read(series) => self.answer(number, |_| services.metrics.lock().read(series)),
             Message::Release(series) => services.metrics.lock().release(series),
+            Message::Source(path) => self.answer(number, |_| services.modules.lock().source(&path)),
+            Message::Created(path) => {
+                let mut created = services.created.lock();
+                if created.len() < MAX_CREATED_PATHS {
+                    created.insert(path);
+                }
+            }
         }
     }
 

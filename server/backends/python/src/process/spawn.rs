@@ -52,7 +52,8 @@ const SOURCES: &[(&str, &str)] = &sources![
     "despina_worker/responses.py",
     "despina_worker/side.py",
     "despina_worker/tensor.py",
-    "despina_worker/wire.py"
+    "despina_worker/wire.py",
+    "despina_worker/writes.py"
 ];
 /// For the interpreter and NumPy, perhaps from a cold network disk.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);

@@ -112,6 +112,7 @@ impl Loader {
                 common: Arc::clone(&common),
                 version: load.watch.begin(source, folder, Scope::Whole)?,
                 named: Vec::new(),
+                late: Default::default(),
                 is_sent: source.is_sent,
             };
             let earlier = current.iter().find(|model| model.version == version);
@@ -120,7 +121,7 @@ impl Loader {
                 && old.matches(&files.common, &files.version)
                 && !ensemble::is_stale(model, models)
             {
-                load.watch.named.extend(old.named.iter().cloned());
+                load.watch.named.extend(old.named.iter().cloned().chain(old.late.trees()));
                 model.cache.iter().for_each(|cache| cache.clear());
                 return Ok((version, Arc::clone(model)));
             }
@@ -172,13 +173,19 @@ impl Loader {
         let planned =
             plan(&mut draft, &*outline.backend, &sign, folder, (true, &find), &mut findings);
         watch.has_run_code |= draft.runs_own_code;
+        files.late = draft.late_files;
+        let known = files.late.trees();
+        watch.named.extend(known.iter().cloned());
         files.named = watch.add_named(draft.named_files, [&files.common, &files.version])?;
         let planned = report(planned, findings)?;
         self.hash(&files, &*outline.backend);
         make_room(planned.plan.likely_bytes(&planned.config))?;
         let alive = Alive::with_files(source.temporary.clone());
-        let model = self.start(planned, models, &source.folder, version, alive, began)?;
-        Ok(Model { files: Some(files), ..model })
+        let model = self.start(planned, models, &source.folder, version, alive, began);
+        // One that has changed already may be the model's own work, and would have every poll reload it.
+        let later = files.late.trees().into_iter().skip(known.len());
+        watch.named.extend(later.filter(|tree| tree.matches(&tree.again())));
+        Ok(Model { files: Some(files), ..model? })
     }
 
     /// Each part of the files remembers its digest. A text model's backend hashes its own weights.

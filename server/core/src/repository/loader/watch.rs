@@ -10,7 +10,7 @@ use std::{
 use despina_tensor::{Error, Result};
 
 use super::Source;
-use crate::files::{Scope, Tree};
+use crate::files::{Gaps, Scope, Tree};
 
 /// How long a load waits for a file's writer to finish.
 const WRITER_PATIENCE: Duration = Duration::from_secs(2);
@@ -39,7 +39,7 @@ impl Watch {
         let began = Instant::now();
         loop {
             let tree = Arc::new(Tree::before_reading(root, scope, source.temporary.is_some()));
-            match tree.check_finished() {
+            match tree.check_finished(Gaps::Refuse) {
                 Ok(()) => {
                     self.own.push(Arc::clone(&tree));
                     return Ok(tree);
@@ -61,7 +61,7 @@ impl Watch {
     ) -> Result<Vec<Arc<Tree>>> {
         named.retain(|tree| !own.iter().any(|own| own.covers(tree)));
         self.named.extend(named.iter().cloned());
-        let finished = named.iter().try_for_each(|tree| tree.check_finished());
+        let finished = named.iter().try_for_each(|tree| tree.check_finished(Gaps::Refuse));
         self.has_met_writer |= finished.is_err();
         finished.map(|()| named)
     }
@@ -77,7 +77,9 @@ impl Watch {
                 "{} changed while it was being loaded; load the model once its files are complete",
                 tree.root().display()
             ))),
-            None if self.has_run_code => self.own.iter().try_for_each(|tree| tree.check_finished()),
+            None if self.has_run_code => {
+                self.own.iter().try_for_each(|tree| tree.check_finished(Gaps::Allow))
+            }
             None => Ok(()),
         };
         self.has_met_writer |= outcome.is_err();
