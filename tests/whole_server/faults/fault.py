@@ -14,6 +14,11 @@ def says(call, pattern):
     return re.search(pattern, call.error) is not None
 
 
+def was_withdrawn(call, site):
+    """Whether a worker has withdrawn the model under a sequence, which can go to no other."""
+    return site.is_cluster and call.model.is_stateful and says(call, "no longer serves")
+
+
 class Fault:
     """A subclass draws its victim in `__init__`, and overrides what it needs of the rest."""
 

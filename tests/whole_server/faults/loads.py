@@ -4,7 +4,7 @@ import asyncio
 
 from ..call import Violation
 from ..deployment import FILLERS
-from .fault import Fault, fault
+from .fault import Fault, fault, was_withdrawn
 from .processes import KillPython
 
 
@@ -35,6 +35,9 @@ class Reload(Fault):
         async with run.deployment.lock:
             self.change_files(run.deployment)
             await self.load(run.deployment)
+
+    def allows(self, call):
+        return self.reaches(call.model) and was_withdrawn(call, self.model.site)
 
     def ends_sequences_of(self, model):
         return self.reaches(model)

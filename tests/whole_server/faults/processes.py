@@ -11,7 +11,7 @@ from pythons import workers
 
 from ..call import Violation
 from ..deployment import until
-from .fault import Fault, fault, says
+from .fault import Fault, fault, says, was_withdrawn
 
 
 @contextlib.asynccontextmanager
@@ -54,9 +54,7 @@ class KillPython(Fault):
         await until(lambda: not any(map(Path.exists, folders)), "a killed process to be reaped")
 
     def allows(self, call):
-        # A worker withdraws the model until it is ready again, and a sequence can go nowhere else.
-        is_bound = self.model.site.is_cluster and call.model.is_stateful
-        is_withdrawn = is_bound and says(call, "no longer serves")
+        is_withdrawn = was_withdrawn(call, self.model.site)
         return self.reaches(call.model) and (is_withdrawn or says(call, "Python process"))
 
     def ends_sequences_of(self, model):
