@@ -315,3 +315,14 @@ def test_a_remote_model_may_answer_its_steps_only_once_the_last_has_come(
         send(floats(1, 1))
         send(floats(2), sequence_end=True)
         assert ["shape" in str(arrival()), "not open" in str(arrival())] == [True, True]
+
+
+def test_steps_that_wait_at_a_gateway_end_when_their_model_has_no_worker(cluster, repository):
+    write_python(repository, "direct", HISTORY, SEQUENCES, "X:FP32:1", "JSON")
+    worker, gateway = cluster.worker("a"), cluster.gateway()
+    sequence = Sequence({"worker": worker, "gateway": gateway}, "gateway/direct")
+    sequence.step(2, sequence_start=True)
+    with frozen(worker):
+        calls = [sequence.submit(4) for _ in range(20)]
+        assert not wait(calls, PATIENCE).not_done
+    assert all(call.exception() for call in calls)

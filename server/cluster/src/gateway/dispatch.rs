@@ -136,6 +136,10 @@ impl Dispatch {
             else {
                 if let Some(refusal) = refusal.take_if(|_| !waits || is_bound) {
                     return Err(refusal);
+                } else if self.step.is_some() && !waits {
+                    // The steps behind this one would each wait as long again.
+                    let problem = "no worker has the model now, which ends the request's sequence";
+                    return Err(Error::unavailable(problem));
                 } else if self.stranded.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                     let why = refusal.map(|error| format!(" ({error})")).unwrap_or_default();
                     return Err(Error::unavailable(format!(
@@ -170,7 +174,9 @@ impl Dispatch {
                 Outcome::Lost(error) if is_bound || has_passed => {
                     return Err(error.context("its worker was lost, which ends its sequence"));
                 }
-                Outcome::Refused(error) if is_bound => return Err(error),
+                Outcome::Refused(error) if is_bound => {
+                    return Err(error.context("its worker refused it, which ends its sequence"));
+                }
                 Outcome::Elsewhere(error) if has_passed => {
                     self.step.iter().for_each(Step::forget_home);
                     return Err(error);
