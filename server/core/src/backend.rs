@@ -88,6 +88,11 @@ pub trait Plan {
         false
     }
 
+    /// Whether another server answers, for which it matters whether a caller named outputs or a version.
+    fn is_proxy(&self) -> bool {
+        false
+    }
+
     /// Whether each batch must hold the requests of one tenant, because the model may pass something
     /// of one request, such as an error's text, to the others.
     fn separates_tenants(&self) -> bool {

@@ -96,7 +96,8 @@ impl Shelf {
         let head = (
             self.owner,
             request.tenant.cache_scope(),
-            (request.is_relayed, request.names_outputs, request.names_version),
+            request.is_relayed,
+            reply.signature().is_proxy.then_some((request.names_outputs, request.names_version)),
             outputs,
             parameters,
             Vec::from_iter(inputs),

@@ -23,6 +23,8 @@ pub struct Signature {
     pub(crate) has_loose_outputs: bool,
     /// See [`Plan::keeps_order`](crate::backend::Plan::keeps_order).
     pub(crate) keeps_order: bool,
+    /// See [`Plan::is_proxy`](crate::backend::Plan::is_proxy).
+    pub(crate) is_proxy: bool,
     /// See [`Plan::separates_tenants`](crate::backend::Plan::separates_tenants).
     pub(crate) separates_tenants: bool,
     is_decoupled: bool,
@@ -92,6 +94,7 @@ impl Signature {
             takes_batch_of_one: false,
             has_loose_outputs: false,
             keeps_order: false,
+            is_proxy: false,
             separates_tenants: false,
             is_decoupled: config.model_transaction_policy.is_some_and(|policy| policy.decoupled),
             inputs: Side::new("input", inputs.collect::<Result<_>>()?),

@@ -160,6 +160,10 @@ struct RemotePlan {
 }
 
 impl Plan for RemotePlan {
+    fn is_proxy(&self) -> bool {
+        true
+    }
+
     fn keeps_order(&self) -> bool {
         true
     }

@@ -339,6 +339,7 @@ fn plan(
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
         signature.has_loose_outputs = backend.has_loose_outputs();
         signature.keeps_order = plan.keeps_order();
+        signature.is_proxy = plan.is_proxy();
         // A batch that fails is not run again row by row if the model keeps state, so all get one error.
         let keeps_state =
             config::sequence_batching(&draft.config).is_some_and(|it| it.state.is_empty());
