@@ -1,6 +1,7 @@
 """The example repository, with the real MiniLM, against ONNX Runtime's own answers."""
 
 import contextlib
+import re
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ from harness import PATIENCE, ROOT, Server, despina, floats
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import Tokenizer
 
-REPO, MODEL, OUTPUT = "Xenova/all-MiniLM-L6-v2", "all-MiniLM-L6-v2", "last_hidden_state"
+REPO, MODEL, OUTPUT = "Xenova/all-MiniLM-L6-v2", "minilm_onnx", "last_hidden_state"
 TEXTS = [
     "A cat sleeps on the warm windowsill.",
     "The kitten is napping in the sun.",
@@ -109,6 +110,14 @@ def test_without_onnxruntime_rten_gives_the_same_embeddings(
     np.testing.assert_allclose(hidden, expected, atol=1e-4)
 
 
+def test_the_embedding_model_runs_on_our_kernels_and_agrees_with_the_pipeline(server):
+    assert re.search(r"^all-MiniLM-L6-v2 +1 +READY on .* kernels", server.log(), re.MULTILINE)
+    answer = server.openai().embeddings.create(model="all-MiniLM-L6-v2", input=TEXTS[0])
+    piped = server.grpc.infer("text_embedding", {"text": np.array([[TEXTS[0]]], object)})
+    vector = piped.as_numpy(piped.get_response().outputs[0].name)[0]
+    np.testing.assert_allclose(answer.data[0].embedding, vector / np.linalg.norm(vector), atol=1e-4)
+
+
 def test_the_tiny_model_needs_no_download(start, repository, tmp_path):
     shutil.copytree(ROOT / "model_repository/add_sub", repository / "add_sub")
     server = start(env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "none")})
@@ -118,6 +127,7 @@ def test_the_tiny_model_needs_no_download(start, repository, tmp_path):
 
 
 def test_the_examples_pass_check(server):
-    names = ["SmolLM2-135M-Instruct", "add_sub", MODEL, "pooling", "text_embedding", "tokenizer"]
+    names = ["SmolLM2-135M-Instruct", "add_sub", "all-MiniLM-L6-v2", MODEL]
+    names += ["pooling", "text_embedding", "tokenizer"]
     result = despina("check", ROOT / "model_repository")
     assert (result.returncode, result.stdout) == (0, "".join(f"{name}: ok\n" for name in names))

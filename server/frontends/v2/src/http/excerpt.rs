@@ -15,13 +15,17 @@ const END_BYTES: usize = 4096;
 
 pub struct Excerpt<B> {
     body: B,
+    /// A small body that declares its size is never refused for it.
+    may_be_refused: bool,
     head: Vec<u8>,
     tail: Vec<u8>,
 }
 
 impl<B: Incoming> Excerpt<B> {
-    pub fn new(body: B) -> Self {
-        Self { body, head: Vec::new(), tail: Vec::new() }
+    pub fn new(body: B, limit: usize) -> Self {
+        let is_small = |size: u64| size <= END_BYTES.min(limit) as u64;
+        let may_be_refused = !body.size_hint().exact().is_some_and(is_small);
+        Self { body, may_be_refused, head: Vec::new(), tail: Vec::new() }
     }
 
     pub fn into_bytes(self) -> Bytes {
@@ -45,7 +49,9 @@ impl<B: Incoming> Body for Excerpt<B> {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
-        if let Some(part) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
+        if self.may_be_refused
+            && let Some(part) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref())
+        {
             self.keep(part);
         }
         Poll::Ready(frame)

@@ -77,7 +77,7 @@ impl Http {
         principal: Principal,
     ) -> Response<Body> {
         let (head, body) = request.into_parts();
-        let mut body = Excerpt::new(body);
+        let mut body = Excerpt::new(body, self.limit.byte_size);
         // So that the first tensor after the JSON needs no second copy.
         let aligned_at = || infer::header_length(&head.headers).ok().flatten().unwrap_or(0);
         // Read before any refusal, or the client would meet a reset while it is still sending.
