@@ -326,3 +326,33 @@ def test_steps_that_wait_at_a_gateway_end_when_their_model_has_no_worker(cluster
         calls = [sequence.submit(4) for _ in range(20)]
         assert not wait(calls, PATIENCE).not_done
     assert all(call.exception() for call in calls)
+
+
+def test_a_remote_steps_error_is_its_own_and_spares_the_steps_before_it(
+    start, repository, tmp_path
+):
+    code = """
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            if request.flags() & 1:
+                answer = lambda: sender.send(respond(Y=np.float32([1])), FINAL)
+                gate = pb.get_model_dir() + "/go"
+                threading.Thread(target=lambda: [wait_for(gate), answer()]).start()
+            else:
+                error = pb.TritonError("no good", pb.TritonError.INVALID_ARG)
+                sender.send(pb.InferenceResponse(error=error), FINAL)
+    """
+    folder = write_python(repository, "m", code, DECOUPLED + SEQUENCES) / "1"
+    remote = f'backend: "remote" {parameter("url", start().address["gRPC"])}'
+    write_config(tmp_path / "front", "m", remote, "", "")
+    front, path = start(repository=tmp_path / "front"), "/v2/models/m/generate"
+    with streaming(front) as (client, arrival):
+        inputs = client.tensors({"X": floats(1)})
+        client.async_stream_infer("m", inputs, sequence_id=1, sequence_start=True)
+        eventually((folder / "go.waiting").exists)
+        status, answer = front.call(path, {"X": 1, "sequence_id": 1})
+        assert (status, "no good" in answer["error"]) == (400, True)
+        assert "not open" in front.call(path, {"X": 1, "sequence_id": 1})[1]["error"]
+        (folder / "go").touch()
+        assert arrival().as_numpy("Y") == [1]

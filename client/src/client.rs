@@ -13,6 +13,7 @@ use tonic::{
 use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
     ServerMetadata,
+    shared::{SharedResponses, SharedSender},
     transport::{Affinity, Subject, Transport},
 };
 
@@ -201,49 +202,33 @@ impl Client {
         let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         let route = Route::of(&request)?;
         let (message, held) = self.lighten(request).await?.encode_for_stream(self)?;
-        let request = self.streamed(&route, futures_util::stream::iter([message]), timeout);
+        let mut request = route.mark(self.wrap(futures_util::stream::iter([message]), timeout));
+        // So that a failure has a status code, and not only a text.
+        request.metadata_mut().insert("triton_grpc_error", AsciiMetadataValue::from_static("true"));
         let mut service = self.service()?;
         let stream = until(deadline, service.model_stream_infer(request)).await?.into_inner();
         Ok(Responses::new(self.clone(), stream, held, deadline))
     }
 
     /// A stream for any number of requests, which the server takes in order. Their tensors must be
-    /// in-band, and their headers are those of `like`. The responses come once the future is polled.
+    /// in-band, and their headers are those of `like`. The call begins once the future is polled.
     #[doc(hidden)]
     pub fn shared_stream(
         &self,
         like: &Request,
-    ) -> Result<(
-        impl Fn(Request) -> Result<()> + Send + use<>,
-        impl Future<Output = Result<Responses>> + Send + use<>,
-    )> {
+    ) -> Result<(SharedSender, impl Future<Output = Result<SharedResponses>> + Send + use<>)> {
         self.require_one_server("a shared stream")?;
         let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
         let messages = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
-        let (request, mut service) =
-            (self.streamed(&Route::of(like)?, messages, None), self.service()?);
-        let client = self.clone();
-        // If the stream has ended, its responses say why.
-        let send = move |request: Request| {
-            request.encode_for_stream(&client).map(|it| _ = sender.send(it.0))
-        };
-        let client = self.clone();
-        Ok((send, async move {
-            let stream = until(None, service.model_stream_infer(request)).await?.into_inner();
-            Ok(Responses::new(client, stream, Default::default(), None).of_many_requests())
-        }))
-    }
-
-    fn streamed<S>(
-        &self,
-        route: &Route,
-        messages: S,
-        timeout: Option<Duration>,
-    ) -> tonic::Request<S> {
-        let mut request = route.mark(self.wrap(messages, timeout));
-        // So that a failure has a status code, and not only a text.
-        request.metadata_mut().insert("triton_grpc_error", AsciiMetadataValue::from_static("true"));
+        let mut request = Route::of(like)?.mark(self.wrap(messages, None));
         request
+            .metadata_mut()
+            .insert(despina_plane::STATUS_CODE, AsciiMetadataValue::from_static("true"));
+        let (client, mut service) = (self.clone(), self.service()?);
+        Ok((SharedSender { client: self.clone(), sender }, async move {
+            let stream = until(None, service.model_stream_infer(request)).await?.into_inner();
+            Ok(SharedResponses { client, stream })
+        }))
     }
 
     pub(crate) async fn call<M, T, F>(

@@ -29,6 +29,8 @@ mod reference;
 mod region;
 mod request;
 mod response;
+#[doc(hidden)]
+pub mod shared;
 mod tensor;
 mod transport;
 #[allow(unsafe_code)]

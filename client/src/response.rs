@@ -23,7 +23,7 @@ use crate::{
     request::{Held, JSON_PREFIX},
 };
 
-const FINAL: &str = "triton_final_response";
+pub(crate) const FINAL: &str = "triton_final_response";
 
 /// One answer of a model.
 #[derive(Debug, Default)]
@@ -178,7 +178,7 @@ fn typed(data_type: DataType, contents: InferTensorContents) -> despina_tensor::
     Ok(parts.concat().into())
 }
 
-fn decode(parameter: InferParameter) -> Value {
+pub(crate) fn decode(parameter: InferParameter) -> Value {
     match parameter.parameter_choice {
         Some(ParameterChoice::BoolParam(value)) => value.into(),
         Some(ParameterChoice::Int64Param(value)) => value.into(),
@@ -198,8 +198,6 @@ fn decode(parameter: InferParameter) -> Value {
 pub struct Responses {
     /// `None` once it has ended.
     open: Option<Open>,
-    /// Whether a final response is its last.
-    has_one_request: bool,
 }
 
 struct Open {
@@ -219,14 +217,7 @@ impl Responses {
         deadline: Option<Instant>,
     ) -> Self {
         let deadline = deadline.map(|deadline| Box::pin(sleep_until(deadline)));
-        Self {
-            open: Some(Open { client, stream, held, deadline, has_flags: false }),
-            has_one_request: true,
-        }
-    }
-
-    pub(crate) fn of_many_requests(self) -> Self {
-        Self { has_one_request: false, ..self }
+        Self { open: Some(Open { client, stream, held, deadline, has_flags: false }) }
     }
 
     /// The next response, or `None` after the last.
@@ -267,12 +258,8 @@ impl Stream for Responses {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(open) = &mut self.open else { return Poll::Ready(None) };
-        let (next, has_flags) = (ready!(open.poll(context)), open.has_flags);
-        let is_last =
-            |response: &Response| response.is_final && (self.has_one_request || !has_flags);
-        if next.as_ref().map_or(true, is_last) {
-            self.open = None;
-        }
+        let next = ready!(open.poll(context));
+        self.open.take_if(|_| next.as_ref().map_or(true, |response| response.is_final));
         Poll::Ready(Some(next))
     }
 }

@@ -24,6 +24,8 @@ pub use self::{
 
 /// A request's parameter: outputs of at least this many bytes go by reference.
 pub const THRESHOLD: &str = "despina_reference_threshold";
+/// As a stream's metadata, asks that each error come with a parameter of this name: its gRPC status code.
+pub const STATUS_CODE: &str = "despina_status_code";
 /// A tensor's parameter: the descriptor that stands for its bytes.
 pub const REFERENCE: &str = "despina_reference";
 

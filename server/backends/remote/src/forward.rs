@@ -141,7 +141,7 @@ impl Link {
         {
             // The stream may have failed since the turn came.
             turn.wait().await?;
-            let mut step = sessions.send(turn.sequence(), &id, request)?;
+            let mut step = sessions.send(&turn, &id, request)?;
             turn.pass();
             loop {
                 let response = tokio::select! {

@@ -7,7 +7,12 @@ use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{caller::Caller, refusal_status, status, stream::InferStream, unary};
+use super::{
+    caller::Caller,
+    refusal_status, status,
+    stream::{InferStream, OnError},
+    unary,
+};
 use crate::{Principal, describe, load::LoadParameter};
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -38,13 +43,17 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<Streaming<ModelInferRequest>>,
     ) -> Reply<Self::ModelStreamInferStream> {
-        let ends_on_error =
-            request.metadata().get("triton_grpc_error").is_some_and(|value| value == "true");
+        let asks = |name| request.metadata().get(name).is_some_and(|value| value == "true");
+        let on_error = match (asks("triton_grpc_error"), asks(despina_plane::STATUS_CODE)) {
+            (true, _) => OnError::End,
+            (_, true) => OnError::MessageWithCode,
+            _ => OnError::Message,
+        };
         reply(Ok(InferStream::new(
             Arc::clone(&self.0),
             principal(&request),
             request.into_inner(),
-            ends_on_error,
+            on_error,
         )))
     }
 

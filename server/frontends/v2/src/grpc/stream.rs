@@ -8,6 +8,7 @@ use std::{
 };
 
 use despina_core::{Event, Parameter, Response, Responses};
+use despina_plane::STATUS_CODE;
 use despina_proto::{ModelInferRequest, ModelStreamInferResponse};
 use despina_tensor::{Error, Result};
 use futures_util::{
@@ -49,10 +50,19 @@ pub struct InferStream<I> {
     response_bytes: usize,
     /// Finishes when the server begins to stop.
     closed: MaybeDone<BoxFuture<'static, ()>>,
-    /// The client asked, with `triton_grpc_error`, that a failed request end the call.
-    ends_on_error: bool,
+    on_error: OnError,
     /// Why the call will end, after the requests that came before have been answered.
     fault: Option<Status>,
+}
+
+/// What a failed request does to its stream.
+#[derive(Clone, Copy, PartialEq)]
+pub enum OnError {
+    Message,
+    /// The message has the error's status code as a parameter.
+    MessageWithCode,
+    /// The client asked for that with `triton_grpc_error`.
+    End,
 }
 
 struct Call {
@@ -77,7 +87,7 @@ struct Step {
 }
 
 impl<I> InferStream<I> {
-    pub fn new(caller: Arc<Caller>, principal: Principal, inbound: I, ends_on_error: bool) -> Self {
+    pub fn new(caller: Arc<Caller>, principal: Principal, inbound: I, on_error: OnError) -> Self {
         let (ordered, unordered) = Default::default();
         let mut closed = caller.server.closed.subscribe();
         let closed = maybe_done(async move { _ = closed.wait_for(|closed| *closed).await }.boxed());
@@ -92,7 +102,7 @@ impl<I> InferStream<I> {
             unordered,
             sequences: LruCache::unbounded(),
             open_bytes: 0,
-            ends_on_error,
+            on_error,
             fault: None,
         }
     }
@@ -183,9 +193,14 @@ impl<I> InferStream<I> {
             .and_then(|response| infer::encode(&self.caller, head.clone(), response))
         {
             Ok(response) => (Ok(response), String::new()),
-            Err(error) if self.ends_on_error => return Some(Err(status(error))),
+            Err(error) if self.on_error == OnError::End => return Some(Err(status(error))),
             Err(error) => {
-                (infer::encode(&self.caller, head, Response::default()), error.to_string())
+                let mut response = Response::default();
+                if self.on_error == OnError::MessageWithCode {
+                    let code = i32::from(despina_plane::code_of(error.kind())).into();
+                    response.parameters.push((STATUS_CODE.into(), Parameter::Int(code)));
+                }
+                (infer::encode(&self.caller, head, response), error.to_string())
             }
         };
         Some(infer_response.map_err(status).map(|mut response| {
