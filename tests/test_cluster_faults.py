@@ -131,6 +131,23 @@ def test_a_stream_moves_only_to_a_worker_with_room_for_it(cluster, repository):
     assert metric(last, "llm_generated_tokens_total")
 
 
+def test_a_stream_moves_only_to_a_worker_with_the_same_weights(cluster, repository, tmp_path):
+    write_llm(repository, context=8192)
+    write_llm(tmp_path / "other", context=8192, scale=2)
+    first, gateway, request = cluster.worker("a"), cluster.gateway(), body(0, 8000 - 200)
+    response = post(gateway, "/v1/completions", request)[2]
+    with frozen(first):
+        other = cluster.worker("other", repository=tmp_path / "other")
+        first.close()
+    # New requests go to the only worker that is left, while the stream waits.
+    eventually(lambda: post(gateway, "/v1/completions", body(0, 1), "other")[0] == 200)
+    last = cluster.worker("b")
+    answer = read_stream(response)
+    assert metric(other, "llm_generated_tokens_total") == 1
+    assert metric(last, "llm_generated_tokens_total")
+    assert answer == stream(last, request)
+
+
 def test_a_model_whose_last_worker_has_left_or_is_down_is_unavailable(cluster, repository):
     code = """
     def is_ready(self): return not os.path.exists(pb.get_model_dir() + "/off")
