@@ -4,8 +4,10 @@ import contextlib
 import json
 import queue
 import socket
+import threading
 import time
 
+import http2
 import numpy as np
 import pytest
 from harness import (
@@ -20,6 +22,7 @@ from harness import (
     json_body,
     write_model,
 )
+from tritonclient.grpc.service_pb2 import ModelInferRequest
 
 ZERO = {"X": floats([0])}
 
@@ -82,6 +85,41 @@ def test_sigterm_lets_a_slow_reader_finish_its_response(start, repository):
         time.sleep(3)
         body = response.read()
     assert body.endswith(x)
+    assert server.process.wait(PATIENCE) == 0
+
+
+def test_a_grpc_call_that_races_with_a_stop_cuts_off_no_other_answer(start, repository):
+    write_model(repository, "echo", identity(), UNBATCHED)
+    server, x = start(), np.arange(50_000, dtype=np.float32).tobytes()
+    inputs = [{"name": "X", "datatype": "FP32", "shape": [50_000]}]
+    request = ModelInferRequest(model_name="echo", inputs=inputs, raw_input_contents=[x])
+    message = b"\0" + request.ByteSize().to_bytes(4) + request.SerializeToString()
+    client, answer = server.socket("gRPC"), b""
+    client.sendall(http2.OPENING)
+    room = http2.window_update(0, 1 << 20) + http2.window_update(1, 1 << 20)
+    # Until this fires, most of the answer waits in the server for room in the client's window.
+    make_room = threading.Timer(1, client.sendall, [room])
+    with client, client.makefile("rb") as reader:
+        for kind, flags, stream, payload in http2.frames(reader):
+            if (kind, flags) == (http2.SETTINGS, 0):
+                client.sendall(http2.frame(http2.SETTINGS, http2.ACK, 0, b""))
+                client.sendall(http2.grpc_call(1, "ModelInfer"))
+                client.sendall(http2.frame(http2.DATA, http2.END_STREAM, 1, message))
+            elif (kind, stream) == (http2.DATA, 1):
+                if not answer:
+                    server.process.terminate()
+                    make_room.start()
+                answer += payload
+            elif (kind, stream) == (http2.HEADERS, 1) and flags & http2.END_STREAM:
+                break
+            elif kind == http2.PING:
+                # gRPC's C library answers a ping before it writes the calls that it has begun.
+                late = http2.grpc_call(3, "ModelInfer") + http2.window_update(3, 5)
+                client.sendall(http2.frame(http2.PING, http2.ACK, 0, payload) + late)
+        else:
+            make_room.cancel()
+            pytest.fail("the connection was closed before the answer's trailers")
+    assert answer.endswith(x)
     assert server.process.wait(PATIENCE) == 0
 
 

@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 from harness import UNBATCHED, eventually, floats, identity, json_body, write_model
+from http2 import DATA, OPENING, frame, grpc_call
 from llms import user, write_reciter
 from pythons import streaming, write_python
 from tritonclient.utils import InferenceServerException
@@ -158,19 +159,12 @@ def test_a_slow_reader_that_keeps_reading_gets_its_whole_answer(capped):
 
 def test_a_stream_may_rest_between_messages_but_not_inside_one(capped):
     server = capped("--client-timeout-secs=1")
-
-    def frame(kind, flags, stream, payload):
-        return len(payload).to_bytes(3) + bytes([kind, flags]) + stream.to_bytes(4) + payload
-
-    path = b"/inference.GRPCInferenceService/ModelStreamInfer"
-    # In HPACK: POST, http, and that path.
-    opening = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(4, 0, 0, b"")
-    opening += frame(1, 4, 1, b"\x83\x86\x04" + bytes([len(path)]) + path)
+    opening = OPENING + grpc_call(1, "ModelStreamInfer")
     stuck = server.socket("gRPC")
     with streaming(server) as (client, arrivals):
         client.async_stream_infer("echo", client.tensors({"X": floats(1)}))
         assert arrivals().as_numpy("Y") == [1]
-        stuck.sendall(opening + frame(0, 0, 1, b"\0\0\0\0\x09a"))
+        stuck.sendall(opening + frame(DATA, 0, 1, b"\0\0\0\0\x09a"))
         received = b""
         # A HEADERS frame that ends stream 1.
         while b"\x01\x05\0\0\0\x01" not in received:

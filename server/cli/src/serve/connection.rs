@@ -12,6 +12,7 @@ use despina_cluster::Member;
 use despina_tensor::Error;
 use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
 use despina_web::{Cors, Peer};
+use futures_util::TryFutureExt;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -27,6 +28,7 @@ use super::{
     site::Site,
     stream::Stream,
     tls::Tls,
+    unsent::UnsentAnswers,
     workers::Closing,
 };
 
@@ -73,7 +75,9 @@ pub async fn serve(
     let (identity, activity) =
         (port.tls.as_ref().map(Tls::identity), Activity::new(socket.as_raw_fd()));
     let peer = Arc::new(Peer::new(local, remote, identity.as_ref().map(|it| it.name(local.ip()))));
-    let mut watch = Watch { activity: &activity, limits: port.limits, is_http1: false, closing };
+    let (unsent, limits) = (UnsentAnswers::default(), port.limits);
+    let mut watch =
+        Watch { activity: &activity, unsent: &unsent, limits, is_http1: false, closing };
     let opening =
         Box::pin(timeout(port.limits.slow, Stream::open(socket, identity, Arc::clone(&activity))));
     let opened = tokio::select! {
@@ -119,12 +123,14 @@ pub async fn serve(
             let service = service_fn(|request| {
                 let mut exchange = begin(&request, Protocol::Grpc);
                 exchange.is_done_when_answered = request.uri().path().ends_with("/ModelInfer");
-                exchange.answer(match refusal {
+                let answer = unsent.begin();
+                let response = exchange.answer(match refusal {
                     Some(error) => {
                         Box::pin(ready(Ok(Status::unavailable(error.message()).into_http())))
                     }
                     None => cluster::call(&grpc, request, *is_gateway),
-                })
+                });
+                response.map_ok(|response| response.map(|body| answer.track(body)))
             });
             let connection = http2(*ping_after, *ping_timeout).serve_connection(io, service);
             watch.drive(connection, http2::Connection::graceful_shutdown).await
@@ -166,6 +172,7 @@ fn http2(ping_after: Option<Duration>, ping_timeout: Duration) -> http2::Builder
 
 struct Watch<'a> {
     activity: &'a Activity,
+    unsent: &'a UnsentAnswers,
     limits: TimeLimits,
     is_http1: bool,
     closing: Closing,
@@ -180,10 +187,14 @@ impl Watch<'_> {
         let (mut connection, mut is_winding_down) = (pin!(connection), false);
         let failed = |error: hyper::Error| error.to_string();
         loop {
+            let stop = async {
+                _ = self.closing.wait_for(|closing| *closing).await;
+                self.unsent.sent().await;
+            };
             tokio::select! {
                 biased;
                 outcome = &mut connection => return outcome.map_err(failed),
-                _ = self.closing.wait_for(|closing| *closing), if !is_winding_down => {}
+                () = stop, if !is_winding_down => {}
                 neglect = self.activity.neglect(self.limits, self.is_http1) => {
                     if neglect != Neglect::Idle || is_winding_down {
                         return Err(format!("{neglect:?}; see --client-timeout-secs"));

@@ -14,6 +14,7 @@ mod stream;
 mod summary;
 mod tls;
 mod traces;
+mod unsent;
 mod unsupported;
 mod workers;
 
