@@ -120,7 +120,11 @@ def is_allowed(run, faults, call, sequence):
         ]
 
     def has_own_cause(call):
-        return call.error and any(fault.allows(call) for fault in in_play(call))
+        pairs = itertools.permutations(in_play(call), 2)
+        return call.error and (
+            any(fault.allows(call) for fault in in_play(call))
+            or any(fault.allows_with(other, call) for fault, other in pairs)
+        )
 
     if has_own_cause(call):
         return True

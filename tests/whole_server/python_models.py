@@ -60,4 +60,4 @@ class Decoupled(TensorModel):
 
     def compute(self, xs, version, editions):
         y = xs[-1] + np.float32(self.stamp(version, editions[self]))
-        return [y + at for at in range(int(xs[-1][0, 0]) % 4)]
+        return [y + at for at in range(int(xs[-1][0, 0]) % 101 % 4)]

@@ -84,7 +84,8 @@ class TritonPythonModel:
 
     def repeat(self, request, sender):
         x = read(request, "X")
-        for at in range(int(x[0, 0]) % 4):
+        # Without the prime, two earlier steps that double would always leave the same count.
+        for at in range(int(x[0, 0]) % 101 % 4):
             sender.send(respond(Y=x + self.stamp + at))
             time.sleep(0.001)
 

@@ -58,6 +58,10 @@ class Fault:
         """Whether the call may have the error that it has."""
         return False
 
+    def allows_with(self, other, call):
+        """Whether the call may have its error because both faults have struck."""
+        return False
+
     def ends_sequences_of(self, model):
         return False
 

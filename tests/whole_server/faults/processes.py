@@ -57,6 +57,11 @@ class KillPython(Fault):
         is_withdrawn = was_withdrawn(call, self.model.site)
         return self.reaches(call.model) and (is_withdrawn or says(call, "Python process"))
 
+    def allows_with(self, other, call):
+        """While the model restarts on one worker and the other is dead, nobody can serve it."""
+        is_last = isinstance(other, KillWorker) and other.site is self.model.site
+        return is_last and self.reaches(call.model) and says(call, "has no healthy worker")
+
     def ends_sequences_of(self, model):
         return self.reaches(model)
 
