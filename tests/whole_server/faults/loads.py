@@ -2,8 +2,9 @@
 
 import asyncio
 
-from ..call import Violation
+from ..call import CallError, Violation
 from ..deployment import FILLERS
+from .calls import FullQueue
 from .fault import Fault, fault, was_withdrawn
 from .processes import KillPython
 
@@ -111,5 +112,12 @@ class Eviction(Fault):
         # A filler is asked twice, so that the other models have been idle for longer than it has.
         for name in [name for name in FILLERS * 2 for _ in range(2)]:
             body = {"model": name, "prompt": "a", "max_tokens": 1}
-            async with connection.post(run.scenario.keys[0], "/v1/completions", json=body):
-                await asyncio.sleep(0.02)
+            try:
+                async with connection.post(run.scenario.keys[0], "/v1/completions", json=body):
+                    await asyncio.sleep(0.02)
+            except CallError as error:
+                # A flood of a model that is not loaded fills the one queue of all loads.
+                [faults] = [each.faults for each in run.scenario.rounds if self in each.faults]
+                is_flooded = any(isinstance(it, FullQueue) and it in run.struck for it in faults)
+                if not (is_flooded and "queue is full" in str(error)):
+                    raise
