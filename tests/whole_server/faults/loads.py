@@ -67,6 +67,9 @@ class ChangedFiles(Reload):
     def allows(self, call):
         return self.kill.allows(call)
 
+    def allows_with(self, other, call):
+        return self.kill.allows_with(other, call)
+
     def ends_sequences_of(self, model):
         return self.kill.ends_sequences_of(model)
 
