@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from clusters import Cluster, await_workers, frozen
@@ -202,6 +202,59 @@ def test_a_step_that_finds_its_model_unloaded_ends_its_sequence(servers, path):
     sequence.server.grpc.unload_model(sequence.model, headers=sequence.headers)
     assert "unloaded" in str(sequence.submit(4).exception(PATIENCE))
     sequence.server.grpc.load_model(sequence.model, headers=sequence.headers)
+    sequence.assert_ended()
+
+
+@pytest.mark.parametrize("model", ["direct", "nested"])
+def test_a_step_that_a_gateway_refuses_during_a_reload_ends_its_sequence(
+    cluster, repository, model
+):
+    """For a moment after a reload, the gateway's steps still reach the model that was replaced."""
+    populate(repository)
+    # The second worker is not reloaded, so the gateway goes on serving the old edition.
+    worker, _ = (cluster.worker(name, *KEYS[2:]) for name in "ab")
+    gateway = cluster.gateway()
+    await_workers(gateway, 2, model)
+    servers = {"worker": worker, "gateway": gateway}
+    sequences = [Sequence(servers, f"gateway/{model}") for _ in range(200)]
+    for sequence in sequences:
+        sequence.step(2, sequence_start=True)
+    with (repository / "direct/1/model.py").open("a") as script:
+        script.write("\n# Edited.\n")
+    with ThreadPoolExecutor(1) as pool:
+        reload = pool.submit(worker.grpc.load_model, "direct")
+        for sequence in sequences:
+            assert sequence.submit(4, 4).exception(PATIENCE)
+            assert sequence.submit(6).exception(PATIENCE)
+            wait([reload], 0.01)
+        reload.result(PATIENCE)
+    sequences[0].assert_ended()
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_step_that_fails_ends_the_sequence_that_it_would_have_been_moved_to(
+    start, repository, reloads
+):
+    code = """
+    def answer(self, request):
+        moved = {"sequence_id": request.correlation_id() + 1000}
+        moved["sequence_start"] = bool(request.flags() & 1)
+        return pb.InferenceResponse([pb.Tensor("Y", read(request))], parameters=moved)
+    """
+    populate(repository)
+    write_python(repository, "mover", code)
+    write_ensemble(
+        repository, "moved", ["mover X > Y", "direct X=Y > JSON"], "", "X:FP32:1", "JSON"
+    )
+    server = start(*KEYS[2:])
+    sequence = Sequence({"worker": server}, "worker/moved")
+    sequence.step(2, sequence_start=True)
+    if reloads:
+        with (repository / "moved/config.pbtxt").open("a") as config:
+            config.write(parameter("edition", 2))
+        server.grpc.load_model("moved")
+    assert Sequence({"worker": server}, "worker/direct", id=sequence.id + 1000).step(4) == [2, 4]
+    assert sequence.submit(4, 4).exception(PATIENCE)
     sequence.assert_ended()
 
 

@@ -47,6 +47,8 @@ struct Entry {
 
 struct Retired {
     version: u64,
+    /// Whoever still holds it can submit to it.
+    model: Weak<Model>,
     alive: Weak<Footprint>,
 }
 
@@ -122,6 +124,8 @@ impl Models {
 
     /// Ends a sequence, one of whose steps was meant for this model and will never be submitted.
     pub fn abort_sequence(&self, name: &str, version: Option<u64>, sequence: &SequenceKey) {
+        // Later steps may still reach a model that has been replaced, such as from a gateway that has not heard.
+        self.still_held(name, version).iter().for_each(|model| model.abort_sequence(sequence));
         match self.resolve_for_model(name, version) {
             Ok(model) => model.abort_sequence(sequence),
             // The state of an ensemble or a stand-in is elsewhere, and is there still when it returns.
@@ -130,6 +134,14 @@ impl Models {
             }
             Err(_) => {}
         }
+    }
+
+    /// The retired models of this name that can still be submitted to. `None` means any version.
+    fn still_held(&self, name: &str, version: Option<u64>) -> Vec<Arc<Model>> {
+        let table = self.table.read();
+        let retired = table.entries.get(name).into_iter().flat_map(|entry| &entry.retired);
+        let named = retired.filter(|it| version.is_none_or(|version| version == it.version));
+        named.filter_map(|it| it.model.upgrade()).collect()
     }
 
     pub fn custom_metrics(&self) -> &Registry {
@@ -333,7 +345,8 @@ impl Entry {
         self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
         for (&version, model) in &old {
             model.scheduler.hurry();
-            self.retired.push(Retired { version, alive: Arc::downgrade(&model.alive.0) });
+            let (model, alive) = (Arc::downgrade(model), Arc::downgrade(&model.alive.0));
+            self.retired.push(Retired { version, model, alive });
         }
         old
     }

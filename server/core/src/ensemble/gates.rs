@@ -1,9 +1,6 @@
 //! Keeps a sequence's steps in order up to each of an ensemble's models that may keep state.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
@@ -18,30 +15,24 @@ pub struct Gates {
     gates: Vec<Option<Arc<Gate>>>,
     /// Held while a request joins them, so that all have the same order.
     joining: Mutex<()>,
-    has_moved_sequences: Arc<AtomicBool>,
 }
 
 struct Step {
     model: Arc<Model>,
-    has_moved_sequences: Arc<AtomicBool>,
 }
 
 impl Gates {
     pub fn new(context: &Context<'_>, models: &[Arc<Model>]) -> Self {
-        let has_moved_sequences = Arc::<AtomicBool>::default();
         let gate = |(at, model): (usize, &Arc<Model>)| {
             // A reloaded ensemble gives the same step the same name, and so waits for the old one.
             let occurrence = models[..at].iter().filter(|it| it.name() == model.name()).count();
             let name = format!("{}/{occurrence}", model.name());
-            let step = Step {
-                model: Arc::clone(model),
-                has_moved_sequences: Arc::clone(&has_moved_sequences),
-            };
+            let step = Step { model: Arc::clone(model) };
             (model.statefulness() > Statefulness::Stateless)
                 .then(|| Gate::before(context.lanes, &context.config.name, &name, step))
         };
         let gates = models.iter().enumerate().map(gate).collect();
-        Self { gates, joining: Mutex::default(), has_moved_sequences }
+        Self { gates, joining: Mutex::default() }
     }
 
     /// Gives a turn for each step, or none at all for a request that is in no sequence.
@@ -63,18 +54,13 @@ impl Gates {
     pub fn abort(&self, sequence: &SequenceKey) {
         self.gates.iter().flatten().for_each(|gate| gate.abort(sequence));
     }
-
-    /// A step's response has named another sequence for what follows it.
-    pub fn note_moved_sequence(&self) {
-        self.has_moved_sequences.store(true, Relaxed);
-    }
 }
 
 impl Destination for Step {
     fn abort(&self, fence: Fence) {
         self.model.abort_sequence(fence.sequence());
         // The model may know the sequence by an id that only the missed step would have told.
-        if self.has_moved_sequences.load(Relaxed) {
+        if fence.may_have_moved() {
             fence.remember();
         }
     }

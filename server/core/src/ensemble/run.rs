@@ -249,10 +249,8 @@ impl<'a> Run<'a> {
             ..Request::default()
         };
         if let Some(sequence) = sequence {
-            let is_moved = |turn: &Turn| Some(&turn.sequence().id) != sequence.id.as_ref();
-            if self.nodes[at].turn.as_ref().is_some_and(is_moved) {
-                self.pipeline.gates.note_moved_sequence();
-            }
+            let is_moved = |turn: &&Turn| Some(&turn.sequence().id) != sequence.id.as_ref();
+            self.nodes[at].turn.iter().filter(is_moved).for_each(Turn::note_move);
             sequence.write(&mut request.parameters);
         }
         Ok(model.submit(request))

@@ -35,6 +35,8 @@ struct State {
     begun: LruCache<(Name, SequenceKey), ()>,
     /// The models behind which some state has turned out to lie.
     stateful: HashSet<Name>,
+    /// The models that have passed a step on under another sequence's id.
+    moving: HashSet<Name>,
     serial: u64,
 }
 
@@ -89,6 +91,7 @@ impl Default for Lanes {
             ended: LruCache::unbounded(),
             begun: LruCache::unbounded(),
             stateful: HashSet::new(),
+            moving: HashSet::new(),
             serial: 0,
         }))
     }
@@ -197,6 +200,11 @@ impl Turn {
         }
     }
 
+    /// Notes that this step goes on under another sequence's id, which an earlier model has named.
+    pub fn note_move(&self) {
+        self.gate.lanes.0.lock().moving.insert(self.gate.model.clone());
+    }
+
     /// Ready once every earlier step has been passed on, and with an error if the gate has ended the sequence.
     pub fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
         let state = &mut *self.gate.lanes.0.lock();
@@ -266,6 +274,11 @@ impl Drop for Turn {
 impl Fence {
     pub fn sequence(&self) -> &SequenceKey {
         &self.key.1
+    }
+
+    /// Whether the destination may know the sequence by another id. See [`Turn::note_move`].
+    pub fn may_have_moved(&self) -> bool {
+        self.gate.lanes.0.lock().moving.contains(&self.gate.model)
     }
 
     /// For a destination that may not have ended the sequence. Its model then refuses the sequence itself.
