@@ -12,6 +12,7 @@ os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 import onnxruntime
 from clusters import Cluster
 from harness import Server
+from limits import memory_cap
 
 # The server runs the same library that gives the expected answers.
 LIBRARY = next(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.*"))
@@ -21,6 +22,13 @@ for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
 # Python models run in this environment.
 os.environ["VIRTUAL_ENV"] = sys.prefix
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    marker = item.get_closest_marker("exceeds")
+    with memory_cap(marker.kwargs["megabytes"]) if marker else contextlib.nullcontext():
+        return (yield)
 
 
 @pytest.fixture

@@ -1,0 +1,74 @@
+"""Marks a test as the one that exceeds a row of docs/limits.md, and caps what it may cost."""
+
+import contextlib
+import os
+import re
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+
+def exceeds(*rows, megabytes=512, seconds=120):
+    """Each of `rows` is how a row's first cell begins.
+
+    The test fails if it takes more than `seconds`, or if the processes that it starts ever hold
+    more than `megabytes` together. The time only ends a test that hangs, so it is generous.
+    """
+
+    def mark(test):
+        test = pytest.mark.exceeds(*rows, megabytes=megabytes)(test)
+        return pytest.mark.timeout(seconds, func_only=True)(test)
+
+    return mark
+
+
+def status_kilobytes(pid, field):
+    with contextlib.suppress(OSError, TypeError):
+        status = Path(f"/proc/{pid}/status").read_text()
+        return int(re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)[1])
+    return 0
+
+
+def held_megabytes(pid):
+    """Resident memory without mapped files, which the kernel can take back."""
+    return (status_kilobytes(pid, "RssAnon") + status_kilobytes(pid, "RssShmem")) >> 10
+
+
+def descendants(pid):
+    children = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return children + [below for child in children for below in descendants(child)]
+
+
+@contextlib.contextmanager
+def memory_cap(megabytes):
+    """Kills the processes started within it once they hold too much, as a cgroup would.
+
+    A process that was already running, such as a file's shared server, counts with its growth.
+    """
+    before = {pid: held_megabytes(pid) for pid in descendants(os.getpid())}
+    is_over = threading.Event()
+    excess = []
+
+    def watch():
+        while not is_over.wait(0.02):
+            processes = descendants(os.getpid())
+            growth = {pid: held_megabytes(pid) - before.get(pid, 0) for pid in processes}
+            if sum(growth.values()) > megabytes:
+                excess.append(sum(growth.values()))
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(max(growth, key=growth.get), signal.SIGKILL)
+                return
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()
+        assert not excess, f"the test's processes held {excess[0]} MB, over its cap of {megabytes}"
