@@ -9,7 +9,6 @@ use std::{any::Any, path::Path, sync::Arc};
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::{Error, Result};
 
-pub use crate::footprint::Alive;
 use crate::{
     Reply, Request, Signature,
     config::Draft,
@@ -17,6 +16,10 @@ use crate::{
     metrics::Metric,
     scheduler::{Limiter, QueueLimits},
     sequence::{Lanes, SequenceKey, Statefulness},
+};
+pub use crate::{
+    cancellation::{Cancellation, OnCancel},
+    footprint::Alive,
 };
 
 pub trait Backend: Send + Sync {
@@ -118,6 +121,8 @@ pub struct Context<'a> {
     pub limiter: Option<&'a Arc<Limiter>>,
     pub alive: &'a Alive,
     pub lanes: &'a Arc<Lanes>,
+    /// The same as the draft's, from which the plan was made.
+    pub cancellation: &'a Cancellation,
 }
 
 impl Context<'_> {

@@ -7,6 +7,7 @@
 
 pub mod backend;
 mod cache;
+mod cancellation;
 mod channel;
 mod classify;
 pub mod config;

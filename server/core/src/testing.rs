@@ -43,6 +43,7 @@ pub fn tuned_model(
         limiter: None,
         alive: &alive,
         lanes: &Arc::default(),
+        cancellation: &Default::default(),
     };
     let scheduler = scheduler::start(&context, instances, latitude).unwrap();
     let (statistics, engine, load_duration) = Default::default();

@@ -11,7 +11,10 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{json, lexer::Position, read_text, text};
-use crate::files::{LateFiles, Scope, Tree};
+use crate::{
+    backend::Cancellation,
+    files::{LateFiles, Scope, Tree},
+};
 
 pub struct Draft {
     pub config: ModelConfig,
@@ -28,6 +31,8 @@ pub struct Draft {
     pub runs_own_code: bool,
     /// A backend that learns of files only later puts a list of its own here.
     pub late_files: LateFiles,
+    /// Tells when the load that this draft is for has been given up.
+    pub cancellation: Cancellation,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -99,6 +104,7 @@ impl Draft {
             has_fixed_files: false,
             runs_own_code: false,
             late_files: LateFiles::default(),
+            cancellation: Cancellation::default(),
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),
@@ -146,6 +152,7 @@ impl Draft {
             may_complete: self.may_complete,
             is_count_open: self.is_count_open,
             has_fixed_files: self.has_fixed_files,
+            cancellation: self.cancellation.clone(),
             json_fields: self.json_fields.clone(),
             ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
         }

@@ -19,7 +19,7 @@ pub(super) use self::{renew::Blueprint, watch::Watch};
 use super::folder::{self, CONFIG_FILE};
 use crate::{
     Cache, Model, Models, Name, Signature,
-    backend::{Alive, Backend, Context, Plan},
+    backend::{Alive, Backend, Cancellation, Context, Plan},
     config::{self, Draft, Finding, Severity, check_as_written, defaults, support, validate},
     ensemble::{self, Find, Found},
     files::{LoadedFiles, Scope},
@@ -74,6 +74,7 @@ struct Planned {
     config: ModelConfig,
     signature: Signature,
     plan: Box<dyn Plan>,
+    cancellation: Cancellation,
 }
 
 impl Loader {
@@ -197,7 +198,7 @@ impl Loader {
 
     fn start(
         &self,
-        Planned { config, signature, plan }: Planned,
+        Planned { config, signature, plan, cancellation }: Planned,
         models: &Models,
         folder: &Path,
         version: u64,
@@ -214,6 +215,7 @@ impl Loader {
             limiter: self.limiter.as_ref(),
             alive: &alive,
             lanes: models.lanes(),
+            cancellation: &cancellation,
         };
         let started = plan
             .start(&context)
@@ -344,7 +346,13 @@ fn plan(
         let keeps_state =
             config::sequence_batching(&draft.config).is_some_and(|it| it.state.is_empty());
         signature.separates_tenants = plan.separates_tenants() || keeps_state;
-        Ok::<_, Error>(Some(Planned { config: draft.config.clone(), signature, plan }))
+        let cancellation = draft.cancellation.clone();
+        Ok::<_, Error>(Some(Planned {
+            config: draft.config.clone(),
+            signature,
+            plan,
+            cancellation,
+        }))
     };
     let planned = steps();
     // Versions mostly share their faults.
