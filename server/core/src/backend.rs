@@ -166,7 +166,8 @@ pub trait Scheduler: Any + Send + Sync {
         Health::Ready
     }
 
-    /// Whether it keeps state for callers between their requests.
+    /// Whether it keeps state for callers between their requests. A stopping server waits until no
+    /// model does, and meanwhile takes the later steps of sequences that have begun.
     fn has_open_sequences(&self) -> bool {
         false
     }

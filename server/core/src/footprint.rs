@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, OnceLock,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
 use crate::scratch::Scratch;
@@ -28,11 +28,13 @@ pub(crate) struct Footprint {
     bytes: AtomicUsize,
     /// Higher for a model that was asked for later.
     recency: AtomicU64,
+    is_retired: AtomicBool,
 }
 
 impl Alive {
     pub(crate) fn with_files(files: Option<Arc<Scratch>>) -> Self {
-        let footprint = Footprint { _files: files, bytes: 0.into(), recency: 0.into() };
+        let mut footprint = Footprint::default();
+        footprint._files = files;
         footprint.touch();
         Self(Arc::new(footprint))
     }
@@ -44,6 +46,15 @@ impl Alive {
 }
 
 impl Footprint {
+    /// Whether the model has left the table, so that no client can reach it any more.
+    pub fn is_retired(&self) -> bool {
+        self.is_retired.load(Relaxed)
+    }
+
+    pub fn retire(&self) {
+        self.is_retired.store(true, Relaxed);
+    }
+
     pub fn byte_size(&self) -> usize {
         BASE_BYTES + self.bytes.load(Relaxed)
     }

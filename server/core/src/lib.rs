@@ -31,6 +31,7 @@ mod signature;
 pub mod spelling;
 mod stand_in;
 pub mod statistics;
+mod stopping;
 pub mod tasks;
 mod tenant;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The table of models: what can be called now, and what became of the rest.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{Arc, OnceLock, Weak},
 };
 
@@ -15,6 +15,7 @@ use crate::{
     repository::Repository,
     sequence::{Lanes, SequenceKey},
     spelling,
+    stopping::shutting_down,
 };
 
 pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
@@ -94,6 +95,19 @@ impl Models {
         table.check_open().and_then(|()| table.resolve(name, version))
     }
 
+    /// [`Self::resolve`] for a client's inference request. While the server stops, the result takes
+    /// only the later steps of sequences that have begun.
+    pub fn resolve_for_client(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
+        let table = self.table.read();
+        let model = table.resolve(name, version);
+        if !table.closed {
+            return model;
+        }
+        drop(table);
+        let model = model.map_err(|_| shutting_down())?;
+        Ok(Arc::new(model.for_begun_sequences(&self.lanes)))
+    }
+
     /// [`Self::resolve`] for a request that has been accepted, which may go on while the server stops.
     pub fn resolve_for_model(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
         self.table.read().resolve(name, version)
@@ -108,7 +122,10 @@ impl Models {
     /// `byte_size` is what the caller holds meanwhile.
     pub async fn summon(&self, name: &str, byte_size: usize) -> Result<Option<Arc<Model>>> {
         let Some(supplier) = self.supplier.get().and_then(Weak::upgrade) else { return Ok(None) };
-        self.table.read().check_open()?;
+        // A stopping server loads nothing. It refuses the caller when that resolves the model.
+        if self.is_closed() {
+            return Ok(None);
+        }
         // Boxed, so that its size is not added to every inference.
         Box::pin(supplier.summon(name, byte_size, None)).await.map(Some)
     }
@@ -174,7 +191,22 @@ impl Models {
         self.table.read().closed
     }
 
-    /// Refuses all further callers, and lets each model finish what it has.
+    /// Whether a sequence that has begun may still get another step.
+    pub fn has_open_sequences(&self) -> bool {
+        !self.with_open_sequences().is_empty()
+    }
+
+    fn with_open_sequences(&self) -> BTreeSet<Name> {
+        // Steps are looked for first, since one leaves its gate only once its model has it.
+        let mut names = BTreeSet::from_iter(self.lanes.models_with_steps());
+        let table = self.table.read();
+        let open = table.models().filter(|model| model.scheduler.has_open_sequences());
+        names.extend(open.map(|model| model.name().clone()));
+        names
+    }
+
+    /// Refuses all further callers, other than those of sequences that have begun, and lets each model
+    /// finish what it has.
     pub fn close(&self) {
         self.table.write().closed = true;
         self.table.read().models().for_each(|model| model.scheduler.hurry());
@@ -182,16 +214,22 @@ impl Models {
     }
 
     /// The models that have been taken out of service and still have work. After [`Self::close`], it
-    /// lets go of the models once no request can call one.
+    /// lets go of the models once no request can call one, and no sequence is open.
     pub fn draining(&self) -> Vec<Name> {
-        let mut table = self.table.write();
         let is_calling =
-            |it: &&Arc<Model>| it.scheduler.may_call_models() && it.statistics.is_busy();
-        let mut busy = Vec::from_iter(
-            table.models().filter(is_calling).filter(|_| table.closed).map(|it| it.name().clone()),
-        );
+            |model: &&Arc<Model>| model.scheduler.may_call_models() && model.statistics.is_busy();
+        let mut busy = BTreeSet::new();
+        let is_closed = self.is_closed();
+        if is_closed {
+            // Callers are looked for first, since one may open a sequence before it ends.
+            let table = self.table.read();
+            busy.extend(table.models().filter(is_calling).map(|model| model.name().clone()));
+            drop(table);
+            busy.extend(self.with_open_sequences());
+        }
+        let mut table = self.table.write();
         let mut retired = Vec::new();
-        if table.closed && busy.is_empty() {
+        if is_closed && busy.is_empty() {
             retired.extend(table.entries.values_mut().map(|entry| entry.swap(Versions::new())));
         }
         drop(table);
@@ -200,7 +238,7 @@ impl Models {
         let entries =
             table.entries.iter().filter(|(_, entry)| entry.retired.iter().any(Retired::is_alive));
         busy.extend(entries.map(|(name, _)| name.clone()));
-        busy
+        busy.into_iter().collect()
     }
 
     pub(crate) fn index(&self) -> Vec<IndexEntry> {
@@ -288,8 +326,7 @@ impl Table {
     }
 
     fn check_open(&self) -> Result<()> {
-        let problem = "the server is shutting down; send the request to another";
-        if self.closed { Err(Error::unavailable(problem)) } else { Ok(()) }
+        if self.closed { Err(shutting_down()) } else { Ok(()) }
     }
 
     fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
@@ -344,6 +381,7 @@ impl Entry {
         });
         self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
         for (&version, model) in &old {
+            model.alive.0.retire();
             model.scheduler.hurry();
             let (model, alive) = (Arc::downgrade(model), Arc::downgrade(&model.alive.0));
             self.retired.push(Retired { version, model, alive });

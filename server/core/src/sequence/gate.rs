@@ -11,17 +11,18 @@ use std::{
     num::NonZeroUsize,
     sync::Arc,
     task::{Context, Poll, Waker},
+    time::{Duration, Instant},
 };
 
 use despina_tensor::{Error, Result};
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Sequence, SequenceKey};
+use super::{Sequence, SequenceKey, open::OpenSequences};
 use crate::{Name, Request};
 
-/// The most sequences that are remembered as begun, and as ended.
-const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
+/// The most sequences that are remembered as open, as begun, and as ended.
+pub(super) const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
 
 /// The steps that wait at any of a server's gates. It outlasts the models, so that a reload cannot reorder them.
 pub struct Lanes(Mutex<State>);
@@ -33,6 +34,8 @@ struct State {
     ended: LruCache<(Name, SequenceKey), ()>,
     /// Those that a caller has started on a model that is not known to have state, and has not ended.
     begun: LruCache<(Name, SequenceKey), ()>,
+    /// Those that may go on while the server stops.
+    open: OpenSequences,
     /// The models behind which some state has turned out to lie.
     stateful: HashSet<Name>,
     /// The models that have passed a step on under another sequence's id.
@@ -90,6 +93,7 @@ impl Default for Lanes {
             lanes: HashMap::new(),
             ended: LruCache::unbounded(),
             begun: LruCache::unbounded(),
+            open: OpenSequences::default(),
             stateful: HashSet::new(),
             moving: HashSet::new(),
             serial: 0,
@@ -104,6 +108,19 @@ impl Lanes {
         if state.stateful.contains(model) || state.begun.contains(&key) {
             remember(&mut state.ended, key);
         }
+        state.open.note_end(model, sequence);
+    }
+
+    /// Whether the sequence has begun at one of the model's gates, and has not ended there.
+    pub(crate) fn is_open(&self, model: &str, sequence: &SequenceKey) -> bool {
+        self.0.lock().open.contains(model, sequence)
+    }
+
+    /// The models with a step that is on its way, and that may therefore be about to open a sequence.
+    pub(crate) fn models_with_steps(&self) -> HashSet<Name> {
+        // A model's name has no slash, and the name of each of its gates begins with it.
+        let model = |gate: &Name| gate.split('/').next().unwrap_or_default().into();
+        self.0.lock().lanes.keys().map(|(gate, _)| model(gate)).collect()
     }
 }
 
@@ -146,6 +163,15 @@ impl Gate {
         self.lanes.0.lock().stateful.contains(&self.model)
     }
 
+    /// Whether a sequence has begun at this gate's model, has not ended, and has had a step within
+    /// `max_idle`. A scheduler that passes sequences on to another server gives this as its
+    /// [`has_open_sequences`](crate::backend::Scheduler::has_open_sequences), so that a stopping server
+    /// waits for them.
+    pub fn has_open_sequences(&self, max_idle: Duration) -> bool {
+        let last_step = self.lanes.0.lock().open.last_step(&self.model);
+        last_step.is_some_and(|time| time.elapsed() < max_idle)
+    }
+
     /// Gives `None` for a request that is in no sequence. Turns come in the order of calls.
     pub fn join(self: &Arc<Self>, request: &Request) -> Option<Turn> {
         let sequence = SequenceKey::of(request)?;
@@ -170,6 +196,7 @@ impl Gate {
         let state = &mut *self.lanes.0.lock();
         state.serial += 1;
         let serial = state.serial;
+        state.open.note_step(&self.model, &key.1, starts, Instant::now());
         state
             .lanes
             .entry(key.clone())
@@ -266,6 +293,9 @@ impl Drop for Turn {
         // With more in the lane, the id may have been started again.
         if self.has_passed && self.ends && lane.is_empty() {
             state.begun.pop(&(self.gate.model.clone(), self.key.1.clone()));
+            state.open.note_end(&self.gate.model, &self.key.1);
+        } else if self.has_passed && !self.ends {
+            state.open.note_step(&self.gate.model, &self.key.1, self.starts, Instant::now());
         }
         advance(state, &self.key);
     }
@@ -309,6 +339,7 @@ fn advance(mut state: MutexGuard<'_, State>, key: &LaneKey) {
         Some(Slot::Missed(gate)) => {
             let gate = Arc::clone(gate);
             lane[0] = Slot::Aborting;
+            state.open.note_end(&gate.model, &key.1);
             // The destination takes over whatever was remembered.
             state.ended.pop(&(gate.model.clone(), key.1.clone()));
             drop(state);

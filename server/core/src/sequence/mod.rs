@@ -1,6 +1,7 @@
 //! A request's place in a sequence. It travels as three parameters, so whatever passes those on keeps it.
 
 mod gate;
+mod open;
 
 use std::fmt;
 

@@ -1,6 +1,9 @@
 //! What both protocols act on, and the calls that mean the same in each.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use despina_core::{
     IndexEntry, Model, Models,
@@ -14,6 +17,9 @@ use futures_util::future::BoxFuture;
 use tokio::sync::watch;
 
 use crate::{Policy, References, regions::Exporters};
+
+/// How often a stopping server looks whether its last sequence has ended.
+const SEQUENCE_LOOK_INTERVAL: Duration = Duration::from_millis(5);
 
 pub struct Server {
     pub name: String,
@@ -30,7 +36,7 @@ pub struct Server {
     pub offload: Arc<Offload>,
     /// What a load or an unload call waits for before it answers, if anything else serves our models.
     pub after_change: OnceLock<Box<dyn Fn() -> BoxFuture<'static, ()> + Send + Sync>>,
-    /// Set by [`Self::close`].
+    /// Set after [`Self::close`], once no sequence is open.
     pub closed: watch::Sender<bool>,
 }
 
@@ -39,11 +45,31 @@ pub(crate) fn names_version(version: &str) -> bool {
     !matches!(version, "" | "-1")
 }
 
+fn version_number(version: &str) -> Result<Option<u64>> {
+    let parse = || {
+        version.parse().map_err(|_| {
+            Error::invalid(format!(
+                "a model's version must be a number, or empty for the highest, not {}",
+                Quoted(version)
+            ))
+        })
+    };
+    names_version(version).then(parse).transpose()
+}
+
 impl Server {
-    /// Refuses new requests, and ends each stream once it has been answered.
+    /// Refuses new requests, other than the later steps of sequences that have begun. Once those
+    /// sequences are over, it ends each stream that has been answered.
     pub fn close(&self) {
         self.models.close();
-        self.closed.send_replace(true);
+        let models = Arc::clone(&self.models);
+        let closed = self.closed.clone();
+        tokio::spawn(async move {
+            while models.has_open_sequences() {
+                tokio::time::sleep(SEQUENCE_LOOK_INTERVAL).await;
+            }
+            closed.send_replace(true);
+        });
     }
 
     /// Whether a response has named a tensor that its receiver has not taken yet.
@@ -65,22 +91,14 @@ impl Server {
     }
 
     pub(crate) fn check_ready(&self, name: &str, version: &str) -> Result<()> {
-        let problem = self.model(name, version)?.health().about(name).problem();
+        let model = self.models.resolve(name, version_number(version)?)?;
+        let problem = model.health().about(name).problem();
         problem.map_or(Ok(()), |problem| Err(Error::unavailable(problem)))
     }
 
     /// An empty version means the highest.
     pub(crate) fn model(&self, name: &str, version: &str) -> Result<Arc<Model>> {
-        let number = match version {
-            _ if !names_version(version) => None,
-            _ => Some(version.parse().map_err(|_| {
-                Error::invalid(format!(
-                    "a model's version must be a number, or empty for the highest, not {}",
-                    Quoted(version)
-                ))
-            })?),
-        };
-        self.models.resolve(name, number)
+        self.models.resolve_for_client(name, version_number(version)?)
     }
 
     /// An empty name means every model, and an empty version every version.
@@ -88,7 +106,7 @@ impl Server {
         match (name, version) {
             ("", _) => Ok(self.models.all()),
             (_, "") => self.models.versions(name),
-            _ => Ok(vec![self.model(name, version)?]),
+            _ => Ok(vec![self.models.resolve(name, version_number(version)?)?]),
         }
     }
 

@@ -19,13 +19,13 @@ use self::table::{Next, Table};
 use super::{Instance, Ticket};
 use crate::{
     Named, Request, Responses, Sequence, SequenceKey,
-    backend::{Context, Job, Scheduler},
+    backend::{Alive, Context, Job, Scheduler},
     channel::Withdraw,
     sequence::Statefulness,
     tasks,
 };
 
-pub struct Sequences(Arc<Shared>);
+pub struct Sequences(Arc<Shared>, Alive);
 
 struct Shared {
     controls: Controls,
@@ -61,13 +61,16 @@ impl Sequences {
     ) -> Result<Self> {
         let max_rows = context.config.max_batch_size.max(1) as usize;
         let table = Table::new(batching, max_rows, instances.len(), context.limits);
-        let sequences = Self(Arc::new(Shared {
-            controls,
-            is_iterative: batching.iterative_sequence,
-            state: Mutex::new(State { table, alarm: None, closed: false }),
-            work: instances.iter().map(|_| Condvar::new()).collect(),
-            timer: Condvar::new(),
-        }));
+        let sequences = Self(
+            Arc::new(Shared {
+                controls,
+                is_iterative: batching.iterative_sequence,
+                state: Mutex::new(State { table, alarm: None, closed: false }),
+                work: instances.iter().map(|_| Condvar::new()).collect(),
+                timer: Condvar::new(),
+            }),
+            context.alive.clone(),
+        );
         for (at, instance) in instances.into_iter().enumerate() {
             let (shared, alive) = (Arc::clone(&sequences.0), context.alive.clone());
             tasks::spawn(&context.config.name, move || {
@@ -137,7 +140,11 @@ impl Scheduler for Sequences {
     }
 
     fn hurry(&self) {
-        self.0.state.lock().table.hurry();
+        let mut state = self.0.state.lock();
+        state.table.hurry();
+        if self.1.0.is_retired() {
+            state.table.retire();
+        }
         self.0.wake_all();
     }
 }

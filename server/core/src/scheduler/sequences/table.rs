@@ -119,10 +119,14 @@ impl Table {
         self.entries.is_empty()
     }
 
-    /// No batch waits to grow, and a quiet sequence soon makes way for the backlog.
+    /// No batch waits to grow.
     pub fn hurry(&mut self) {
-        (self.max_delay, self.max_idle) =
-            (Duration::ZERO, self.max_idle.min(Duration::from_secs(1)));
+        self.max_delay = Duration::ZERO;
+    }
+
+    /// No client can reach the model any more, so a quiet sequence soon makes way for the backlog.
+    pub fn retire(&mut self) {
+        self.max_idle = self.max_idle.min(Duration::from_secs(1));
     }
 
     /// Each sequence ends with the requests that it has.

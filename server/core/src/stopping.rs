@@ -1,0 +1,66 @@
+//! A model as a client finds it on a server that is stopping.
+
+use std::sync::Arc;
+
+use despina_tensor::Error;
+
+use crate::{
+    Model, Sequence, SequenceKey,
+    backend::{Job, Scheduler},
+    config,
+    sequence::Lanes,
+};
+
+pub(crate) fn shutting_down() -> Error {
+    Error::unavailable("the server is shutting down; send the request to another")
+}
+
+/// Passes on the later steps of sequences that have begun, and refuses all other requests. Calls
+/// from other models do not come through here, since their own requests have been accepted.
+struct BegunSequences {
+    model: Arc<Model>,
+    lanes: Arc<Lanes>,
+}
+
+impl Model {
+    pub(crate) fn for_begun_sequences(self: Arc<Self>, lanes: &Arc<Lanes>) -> Self {
+        Self {
+            version: self.version,
+            config: self.config.clone(),
+            signature: Arc::clone(&self.signature),
+            statistics: Arc::clone(&self.statistics),
+            engine: self.engine.clone(),
+            load_duration: self.load_duration,
+            attachment: self.attachment.clone(),
+            alive: self.alive.clone(),
+            cache: None,
+            files: None,
+            scheduler: Box::new(BegunSequences { model: self, lanes: Arc::clone(lanes) }),
+        }
+    }
+}
+
+impl Scheduler for BegunSequences {
+    fn submit(&self, job: Job) {
+        let Some(sequence) = SequenceKey::of(&job.request) else {
+            return job.reply.finish(Err(shutting_down()));
+        };
+        let goes_on = Sequence::read(&job.request.parameters).is_ok_and(|step| !step.starts);
+        // The sequence batcher itself refuses a sequence that it does not have.
+        let may_be_open = config::sequence_batching(self.model.config()).is_some()
+            || self.lanes.is_open(self.model.name(), &sequence);
+        if goes_on && may_be_open {
+            return self.model.scheduler.submit(job);
+        }
+        // The steps that follow a refused start must not join an older sequence of that id.
+        self.abort_sequence(&sequence);
+        job.reply.finish(Err(shutting_down()));
+    }
+
+    /// The model itself has been told.
+    fn hurry(&self) {}
+
+    fn abort_sequence(&self, sequence: &SequenceKey) {
+        self.model.abort_sequence(sequence);
+    }
+}
