@@ -106,6 +106,20 @@ def test_an_answer_and_each_way_to_fail(model):
     assert threads() == []
 
 
+def test_an_abort_ends_the_wait_for_a_compiler_and_other_constraints_pass_it(model):
+    costly = {"messages": user("1"), "guided_regex": "a?" * 2500}
+    with Engine() as engine, ThreadPoolExecutor() as pool:
+        assert engine("reload", model)
+        call = pool.submit(engine, "chat_completion", costly, "costly")
+        eventually(lambda: "grammar" in threads())
+        assert engine("chat_completion", {"messages": user("1"), "guided_choice": ["z"]}, "a")
+        assert (engine.finished("a")[0], call.done()) == ("z", False)
+        assert engine("abort", "costly")
+        assert call.result()
+        assert engine.finished("costly")[:2] == ("", [])
+    eventually(lambda: threads() == [])
+
+
 def test_a_bad_pointer_or_id_sends_nothing(model):
     assert library.despina_engine_new(example.OnChunks(), None) is None
     assert not library.despina_engine_reset(None)

@@ -5,6 +5,7 @@ import json
 import pytest
 from clusters import await_workers
 from encoders import write_encoder
+from limits import exceeds
 from llms import BOS, EOS, EOT, user, write_reciter
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -163,9 +164,11 @@ def test_a_raw_prompt_and_the_applied_template_are_as_the_caller_wrote_them(serv
     assert applied(server, "turns", user(FORGED), **fields) == expected
 
 
+@exceeds("Control tokens that a chat spells out")
 def test_too_many_control_tokens_are_refused(server):
-    status, answer = server.call("/tokenize", {"model": "turns", "messages": user("<s>" * 70_000)})
-    assert (status, "over 65536 control tokens" in answer["error"]["message"]) == (400, True)
+    for model, text in [("turns", "<s>"), ("editing", "<")]:
+        status, answer = server.call("/tokenize", {"model": model, "messages": user(text * 70_000)})
+        assert (status, "over 65536 control tokens" in answer["error"]["message"]) == (400, True)
 
 
 @pytest.mark.parametrize("model", ["turns", "strict", "deaf"])

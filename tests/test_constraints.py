@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import numpy as np
 import pytest
+from limits import exceeds
 from llms import EOS, architecture, user, write_folder
 from schemas import schema
 from tritonclient.utils import InferenceServerException
@@ -68,6 +69,8 @@ def test_a_choice_keeps_its_place_in_the_grammar_through_pre_emption(server):
         ({"guided_regex": ""}, ""),
         ({"guided_choice": ["\x7f"]}, "\x7f"),
         ({"guided_json": {"properties": optional(1000), "type": "object"} | CLOSED}, r"\{.*\}"),
+        ({"guided_choice": [r"\/.+*?()|[]{}^$ -#&~<"]}, re.escape(r"\/.+*?()|[]{}^$ -#&~<")),
+        ({"guided_choice": [f"c-{at}" for at in range(9000)]}, r"c-\d{1,4}"),
         ({"guided_choice": ["yes", "yes, 🦀", 'a"\n', ""]}, 'yes|yes, 🦀|a"\n|'),
         ({"structured_outputs": {"regex": "a{1,3}", "json": None}}, "a{1,3}"),
         ({"structured_outputs": {"grammar": 'start: "(" start? ")"'}}, r"\(+\)+"),
@@ -110,6 +113,9 @@ def test_completions_and_tensors_take_constraints_too(server):
         ({"response_format": as_format({"properties": optional(1001)})}, "1001 optional"),
         ({"response_format": as_format({"items": {"minProperties": 2}})}, "minProperties"),
         ({"response_format": as_format({"enum": [[2**53 + 1]]})}, "use a string"),
+        ({"guided_json": {"properties": optional(10_001)}}, "over 10000 properties"),
+        ({"guided_json": {"patternProperties": optional(101)}}, "101 patternProperties"),
+        ({"guided_regex": "(a{1000}){1000}"}, "cannot be used"),
         ({"guided_grammar": NESTED}, "nested over 64"),
         ({"guided_regex": "(?=a)"}, "look-around"),
         ({"guided_regex": "a" * (2 << 20)}, "over the limit"),
@@ -121,6 +127,7 @@ def test_completions_and_tensors_take_constraints_too(server):
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
+@exceeds("A constraint;")
 def test_what_cannot_be_enforced_is_refused_by_name_before_any_stream(server, body, words):
     status, answer = call(server, stream=True, **body)
     assert (status, words in answer["error"]["message"]) == (400, True), answer
@@ -129,7 +136,7 @@ def test_what_cannot_be_enforced_is_refused_by_name_before_any_stream(server, bo
 
 
 def test_others_are_answered_while_a_grammar_compiles(server):
-    names = [f"name {at}" for at in range(6000)]
+    names = [f"name {at}" for at in range(2500)]
     large = {"properties": {name: {"enum": [name, 1]} for name in names}, "required": names}
     with ThreadPoolExecutor() as pool:
         slow, served = pool.submit(call, server, guided_json=large, max_tokens=1), 0

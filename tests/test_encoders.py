@@ -11,6 +11,7 @@ import pytest
 from encoders import CONTEXT, ENCODERS, QUERY, REAL, TEXTS, write_encoder
 from harness import eventually
 from huggingface_hub import hf_hub_download
+from limits import exceeds
 from llms import BOS, EOS, user, write_reciter
 from safetensors.numpy import load_file, save_file
 from tritonclient.utils import InferenceServerException
@@ -122,6 +123,37 @@ def test_a_long_text_is_cut_only_if_asked(server):
     np.testing.assert_array_equal(cut, embed(server, "bert", "a"))
 
 
+@exceeds("What is read of each")
+def test_what_is_beyond_the_part_that_is_read_is_left_out_only_if_asked(start):
+    server = start(f"embed={REAL['minilm']}", f"cross={REAL['minilm-cross']}")
+    # One long word makes one token.
+    long, short = (f"An image follows. {'f' * count}" for count in (300_000, 200))
+    status, answer = server.call("/v1/embeddings", {"model": "embed", "input": long})
+    assert (status, "over the limit of 262144" in answer["error"]["message"]) == (400, True)
+    cut = embed(server, "embed", long, truncate=True)
+    np.testing.assert_array_equal(cut, embed(server, "embed", short))
+    options = {"truncate_prompt_tokens": 10}
+    scores = [
+        ask(server, "beta/relevance", "cross", query=text, documents=[text], **options)["data"]
+        for text in (long, short)
+    ]
+    assert scores[0] == scores[1]
+
+
+def test_a_short_request_does_not_wait_for_the_texts_of_a_large_one_to_be_read(server):
+    def executions():
+        return server.statistics("bert")["execution_count"]
+
+    before = executions()
+    texts = np.array([b"a" * 10_000] * 2048, object)
+    large = server.grpc.submit("bert", {"text_input": texts}, parameters={"truncate": True})
+    eventually(lambda: server.pending("bert") == 1)
+    embed(server, "bert", "a")
+    assert (executions(), server.pending("bert")) == (before + 1, 1)
+    large.call.cancel()
+    eventually(lambda: server.pending("bert") == 0)
+
+
 def test_ranking(server):
     documents = [TEXTS[1], {"text": TEXTS[2]}, TEXTS[0]]
     body = {"query": QUERY, "documents": documents, "top_n": 2, "return_documents": True}
@@ -154,6 +186,7 @@ def test_ranking(server):
         ("rerank", {"model": "bert-cross", "query": QUERY, "documents": TEXTS}, "has 258"),
     ],
 )
+@exceeds("Texts in a request to an encoder")
 def test_a_bad_request_says_why(server, route, body, words):
     status, answer = server.call(f"/api/v1/{route}", {"model": "bert"} | body)
     assert (status, words in answer["error"]["message"]) == (400, True), answer

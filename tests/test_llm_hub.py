@@ -7,6 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from encoders import write_encoder
 from llms import architecture, write_folder, write_gguf
 
 
@@ -19,6 +20,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/api/models/owner/name":
             content = json.dumps({"siblings": [{"rfilename": name} for name in files]}).encode()
         self.send_response(200 if content else 404)
+        if not content:
+            self.send_header("X-Error-Code", "EntryNotFound")
         self.send_header("X-Repo-Commit", "c" * 40)
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
@@ -67,6 +70,27 @@ def test_what_cannot_be_served_is_refused_before_its_weights_are_fetched(start, 
     assert "they are 'm-Q8_0.gguf'" in failure(start, hub, "owner/name:Q4_K_M")
     assert "does not exist; give a model's folder" in failure(start, hub, "models/absent.gguf")
     assert not [path for path in hub.seen if path.endswith((".gguf", ".safetensors"))]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model_type": "bart", "architectures": ["BartForSequenceClassification"]}, "'bart'"),
+        ({"hidden_act": "tea"}, "'tea' is not supported"),
+    ],
+)
+def test_an_encoder_is_refused_before_its_weights_too(start, hub, tmp_path, changes, words):
+    hub.folder = write_encoder(tmp_path / "encoder", "bert-cross", **changes)
+    assert words in failure(start, hub, "owner/name")
+    assert not [path for path in hub.seen if path.endswith(".safetensors")]
+
+
+def test_an_export_with_another_head_is_not_fetched_to_be_recognised(start, hub):
+    config = {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
+    (hub.folder / "config.json").write_text(json.dumps(config))
+    (hub.folder / "model.onnx").write_text("unused")
+    assert "is not supported" in failure(start, hub, "owner/name")
+    assert not [path for path in hub.seen if path.endswith(".onnx")]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import json
 import openai
 import pytest
 from harness import eventually, identity, write_model
+from limits import exceeds
 from llms import BOS, EOT, architecture, prompt_logprobs, user, write_folder, write_reciter
 
 WORDS = ["ABC", "DEF", "HI"]
@@ -86,6 +87,7 @@ def test_usage_comes_once_in_a_last_chunk(server):
     assert all(chunk["choices"] and chunk["usage"] is None for chunk in others)
 
 
+@exceeds("A prompt and its answer")
 @both_ways
 def test_a_prompt_that_is_too_long_is_refused_with_both_counts(server, stream):
     with pytest.raises(openai.BadRequestError, match=r"512 tokens.* 601 tokens") as caught:
@@ -138,6 +140,7 @@ def test_bad_input_is_refused_by_name_before_any_stream(server, fields, param, w
     assert words in answer["error"]["message"]
 
 
+@exceeds("Prompts times the size")
 def test_options_that_would_be_read_for_too_many_prompts_are_refused(server):
     body = {"model": "m", "prompt": ["a"] * 100, "bad_words": ["b" * 1000] * 20}
     status, answer = server.call("/v1/completions", body)
@@ -199,6 +202,7 @@ def test_a_salt_keeps_tenants_apart_and_the_cache_can_be_off(server, start):
     assert [cached(other)["cached_tokens"] for _ in range(2)] == [0, 0]
 
 
+@exceeds("KV memory")
 def test_short_memory_preempts_and_changes_no_answer(server, start):
     small = start("--kv-cache-memory-bytes=480K", repository=server.repository)
     assert "with a context of 320" in small.log()
@@ -236,6 +240,7 @@ def test_a_disconnect_frees_the_request(endless, stream):
     assert server.metric("request_failure", "long", 'reason="CANCELED"') == 1
 
 
+@exceeds("Choices that run at once")
 def test_a_full_queue_refuses_before_the_stream_and_a_waiter_that_leaves_never_runs(endless):
     server = endless("--max-num-seqs=1", "--max-queue-size=1")
     with begin(server):

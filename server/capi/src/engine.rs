@@ -78,7 +78,7 @@ impl Engine {
         let place = self.requests.reserve(id)?;
         let current = self.current.lock().clone();
         let name = current.model.as_ref().map_or("", |model| &model.1);
-        place.fill(name, current.chat(json, id))
+        place.fill(name, current.chat(json, id, || self.requests.is_ended(id)))
     }
 
     pub fn close(&self) {
@@ -92,7 +92,7 @@ impl Engine {
 }
 
 impl Current {
-    fn chat(&self, json: &[u8], id: &str) -> Result<Chat, Fault> {
+    fn chat(&self, json: &[u8], id: &str, is_ended: impl Fn() -> bool) -> Result<Chat, Fault> {
         if json.len() > MAX_REQUEST_BYTES {
             let size = json.len();
             return Err(Error::invalid(format!(
@@ -100,7 +100,7 @@ impl Current {
             ))
             .into());
         }
-        let mut fields = Fields::new(Fields::parse_object("request_json", json)?, false);
+        let mut fields = Fields::parse_request("request_json", json, None)?;
         let model = self
             .model
             .as_ref()
@@ -112,6 +112,6 @@ impl Current {
             let salt = fields.text("cache_salt")?.unwrap_or_default();
             fields.set("cache_salt", format!("{}\0{salt}", self.resets).into());
         }
-        model.0.chat(id, fields)
+        model.0.chat(id, fields, is_ended)
     }
 }

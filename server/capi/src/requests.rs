@@ -10,7 +10,7 @@ use std::{
 };
 
 use despina_openai::Chat;
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_text::Fault;
 use parking_lot::{Condvar, Mutex};
 
@@ -105,6 +105,11 @@ impl Requests {
         self.bell.ring();
     }
 
+    /// Whether a request was ended while its caller is still reading it.
+    pub fn is_ended(&self, id: &str) -> bool {
+        matches!(self.table.lock().open.get(id), Some(State::Starting { is_ended: true }))
+    }
+
     pub fn end_all(&self) {
         self.table.lock().open.values_mut().for_each(State::end);
         self.bell.ring();
@@ -168,6 +173,10 @@ impl Place<'_> {
     pub fn fill(mut self, model: &str, outcome: Result<Chat, Fault>) -> Result<()> {
         let (state, outcome) = match outcome {
             Ok(chat) => (State::Running(Box::new(chat)), Ok(())),
+            // An abort is no failure, however early it comes.
+            Err(fault) if fault.error.kind() == ErrorKind::Cancelled => {
+                (State::Ending(vec![Chat::empty_end(self.id, model)]), Ok(()))
+            }
             Err(fault) => (State::refused(self.id, model, &fault), Err(fault.error)),
         };
         self.state = Some(state);

@@ -16,6 +16,7 @@ mod encoder;
 mod files;
 mod forward;
 mod kernels;
+mod memory;
 mod native;
 mod pages;
 mod rope;
@@ -33,6 +34,7 @@ pub use self::{
     encoder::{Dense, Encoder, EncoderCheckpoint, EncoderShape, Text},
     files::{Checkpoint, Metadata, ReadText, is_off, shard_names},
     kernels::{exponentiate, maximum, page::KvFormat, peaks},
+    memory::{Reservation, check_weights_fit, machine_bytes},
     native::{Native, Options},
     pages::{PAGE_TOKENS, Pages, Table},
     shape::Shape,

@@ -1,10 +1,10 @@
 //! What an answer must look like, under vLLM's names. It serialises to what it reads.
 
-use despina_tensor::Quoted;
+use despina_tensor::{Error, Quoted};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Fault, Fields, screening};
+use crate::{Fault, Fields, json::Budget, screening};
 
 pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
 
@@ -80,7 +80,9 @@ impl Constraint {
     /// From a schema, or the text of one.
     pub fn schema(value: Value) -> Option<Self> {
         match value {
-            Value::String(text) => serde_json::from_str(&text).ok().filter(Value::is_object),
+            Value::String(text) => {
+                Budget::default().parse("it", &text).ok()?.filter(Value::is_object)
+            }
             Value::Bool(true) => Some(json!({})),
             other => Some(other).filter(Value::is_object),
         }
@@ -117,17 +119,33 @@ impl Constraint {
             Self::Regex(pattern) => {
                 format!("/{}/", llguidance::regex_to_lark(unanchored(pattern), "dw"))
             }
+            // One pattern, since the parser would hold each alternative of a rule as an item.
             Self::Choice(choices) => {
-                Vec::from_iter(choices.iter().map(|one| literal(one))).join(" | ")
+                format!("/({})/", Vec::from_iter(choices.iter().map(|one| pattern(one))).join("|"))
             }
             Self::Grammar(_) => return None,
         })
     }
 
-    pub(crate) fn to_lark(&self) -> String {
-        match self {
+    /// The same as a grammar, which takes a small part of the memory of a parsed schema.
+    pub fn to_grammar(&self) -> despina_tensor::Result<Self> {
+        self.to_lark().map(Self::Grammar)
+    }
+
+    /// Refuses what is over a limit. A grammar's own terminals are screened as it is compiled.
+    pub(crate) fn to_lark(&self) -> despina_tensor::Result<String> {
+        if let Self::Json(schema) = self {
+            screening::schema(schema)?;
+        }
+        let lark = match self {
             Self::Grammar(grammar) => grammar.clone(),
             other => format!("start: {}", other.expression().unwrap_or_default()),
+        };
+        match lark.len() {
+            ..=MAX_CONSTRAINT_BYTES => Ok(lark),
+            size => Err(Error::invalid(format!(
+                "it has {size} bytes, over the limit of {MAX_CONSTRAINT_BYTES}"
+            ))),
         }
     }
 }
@@ -140,6 +158,19 @@ fn spacing() -> Value {
 /// A text, as Lark writes it.
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\u{7f}', r"\u007f")
+}
+
+/// A pattern that matches only this text, as it stands between Lark's slashes.
+fn pattern(text: &str) -> String {
+    let mut pattern = String::with_capacity(text.len());
+    for letter in text.chars() {
+        match letter {
+            _ if letter.is_control() => pattern += &format!(r"\x{{{:x}}}", u32::from(letter)),
+            _ if r"\/.+*?()|[]{}^$".contains(letter) => pattern.extend(['\\', letter]),
+            _ => pattern.push(letter),
+        }
+    }
+    pattern
 }
 
 /// A pattern must match the whole answer anyway.

@@ -102,6 +102,14 @@ impl Count {
         }
     }
 
+    /// The tokens in the part that was read.
+    fn read(self) -> usize {
+        match self {
+            Self::Exactly(count) => count,
+            Self::AtLeast(count) => count + MARGIN_TOKENS,
+        }
+    }
+
     /// `None` if it cannot be told.
     fn compare(self, other: Self) -> Option<Ordering> {
         match (self, other) {
@@ -162,11 +170,13 @@ impl Reader<'_> {
             }
             size *= 4;
         };
-        if !is_whole && tokens.len() <= *context {
+        if !is_whole && tokens.len() <= *context && self.truncation.is_none() {
             let size = text.len();
             return Err(Fault::new(
                 field,
-                format_args!("has {size} bytes, over the limit of {MAX_TEXT_BYTES}"),
+                format_args!(
+                    "has {size} bytes, over the limit of {MAX_TEXT_BYTES}; shorten it, or set 'truncate' to true"
+                ),
             ));
         }
         Ok(Words { tokens, longer: (!is_whole).then(|| prompted.into()), recount: OnceLock::new() })
@@ -189,7 +199,7 @@ impl Reader<'_> {
         let count = frame.added() + lengths.iter().sum::<usize>();
         if let Some(room) = self.truncation.and_then(|most| most.checked_sub(frame.added())) {
             lengths = match *texts {
-                [first, second] => self.share(field, room, [first, second])?.into(),
+                [first, second] => self.share(room, [first, second])?.into(),
                 _ => lengths.iter().map(|&length| length.min(room)).collect(),
             };
         }
@@ -212,7 +222,7 @@ impl Reader<'_> {
 
     /// How many tokens each text of a pair keeps. As in `transformers`, the longer one gives way
     /// first, and gets an odd token.
-    fn share(&self, field: &str, room: usize, texts: [&Words; 2]) -> Result<[usize; 2], Fault> {
+    fn share(&self, room: usize, texts: [&Words; 2]) -> Result<[usize; 2], Fault> {
         let [first, second] = texts.map(|text| text.tokens.len());
         let half = room / 2;
         if first <= half {
@@ -221,14 +231,14 @@ impl Reader<'_> {
         if second <= half {
             return Ok([first.min(room - second), second]);
         }
-        if room % 2 == 1 && self.compare(field, texts)?.is_gt() {
+        if room % 2 == 1 && self.compare(texts)?.is_gt() {
             return Ok([room - half, half]);
         }
         Ok([half, room - half])
     }
 
     /// Compares the lengths of two texts, and reads more of them only if it must.
-    fn compare(&self, field: &str, texts: [&Words; 2]) -> Result<Ordering, Fault> {
+    fn compare(&self, texts: [&Words; 2]) -> Result<Ordering, Fault> {
         let [first, second] = texts.map(|text| Count::of(&text.tokens, text.longer.is_none()));
         if let Some(order) = first.compare(second) {
             return Ok(order);
@@ -237,13 +247,9 @@ impl Reader<'_> {
         if let Some(order) = first.compare(second) {
             return Ok(order);
         }
-        first.compare(self.recount(texts[1])?).ok_or_else(|| {
-            let problem = format_args!(
-                "and its pair are both too long to count in their first {MAX_TEXT_BYTES} bytes; \
-                 shorten one of them"
-            );
-            Fault::new(field, problem)
-        })
+        let second = self.recount(texts[1])?;
+        // What lies beyond the part that is read of a text does not count.
+        Ok(first.compare(second).unwrap_or_else(|| first.read().cmp(&second.read())))
     }
 
     fn recount(&self, words: &Words) -> Result<Count, Error> {

@@ -5,7 +5,10 @@ use std::{fmt::Display, ops::RangeInclusive};
 use despina_tensor::{Error, Quoted};
 use serde_json::{Map, Value};
 
-use crate::Token;
+use crate::{
+    Token,
+    json::{self, Budget, Inputs},
+};
 
 /// An error, and the field of a request that it is about.
 #[derive(Debug)]
@@ -55,17 +58,30 @@ pub struct Fields {
     /// Whether a number or a flag may come as a string, as Triton's tools send them.
     lenient: bool,
     asked: Vec<&'static str>,
+    /// The field that may hold token ids, which is not in the map.
+    inputs: Option<Inputs>,
 }
 
 impl Fields {
     pub fn new(mut map: Map<String, Value>, lenient: bool) -> Self {
         map.retain(|_, value| !value.is_null());
-        Self { map, lenient, asked: Vec::new() }
+        Self { map, lenient, asked: Vec::new(), inputs: None }
     }
 
-    /// `what` is the name of the text, for errors.
+    /// Parses a caller's JSON, within a limit. The field `ids` is left for [`Self::inputs`].
+    pub fn parse_request(what: &str, json: &[u8], ids: Option<&str>) -> Result<Self, Error> {
+        let body = Budget::default().parse_body(what, json, ids)?;
+        Ok(Self { inputs: body.inputs, ..Self::new(body.members, false) })
+    }
+
+    /// [`Self::parse_request`], for an object that is yet to be merged with others.
+    pub fn parse_options(what: &str, json: &[u8]) -> Result<Map<String, Value>, Error> {
+        Ok(Budget::default().parse_body(what, json, None)?.members)
+    }
+
+    /// For the operator's own files, which have no limit. `what` is the name of the text, for errors.
     pub fn parse_object(what: &str, json: &[u8]) -> Result<Map<String, Value>, Error> {
-        match serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)) {
+        match serde_json::from_slice(json::without_mark(json)) {
             Ok(Value::Object(map)) => Ok(map),
             Ok(_) => Err(Error::invalid(format!("{what} must be a JSON object"))),
             Err(error) => Err(Error::invalid(format!("{what} is not valid JSON: {error}"))),
@@ -79,6 +95,12 @@ impl Fields {
     pub fn take(&mut self, name: &'static str) -> Option<Value> {
         self.asked.push(name);
         self.map.swap_remove(name)
+    }
+
+    /// Takes the field that [`Self::parse_request`] was told of, which is `name`.
+    pub fn inputs(&mut self, name: &'static str) -> Option<Inputs> {
+        self.asked.push(name);
+        self.inputs.take()
     }
 
     pub fn set(&mut self, name: &str, value: Value) {
@@ -204,7 +226,7 @@ impl Fields {
         match value.as_str().filter(|_| self.lenient)? {
             "True" => Some(true.into()),
             "False" => Some(false.into()),
-            text => serde_json::from_str(text).ok(),
+            text => Budget::default().parse("it", text).ok()?,
         }
     }
 }

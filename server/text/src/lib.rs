@@ -5,7 +5,8 @@ pub mod constraint;
 pub mod encoding;
 mod fields;
 mod files;
-mod grammar;
+pub mod grammar;
+pub mod json;
 pub mod neighbours;
 pub mod portable;
 mod sampling;
@@ -22,7 +23,7 @@ pub use self::{
     encoding::Encoding,
     fields::{Fault, Fields},
     files::{Configured, Parts, stated_sizes, tokenizer_in, unknown_keys},
-    grammar::{Grammars, Guide},
+    grammar::{Compilation, Grammar, Grammars, Guide},
     sampling::Sampling,
     scores::Scored,
     settings::read_settings,
@@ -33,7 +34,15 @@ pub use self::{
 pub type Token = u32;
 
 /// Up to this size, even a prompt that cannot fit is tokenised, to say by how much.
-const ALWAYS_COUNTED_BYTES: usize = 1 << 20;
+const ALWAYS_COUNTED_BYTES: usize = 256 << 10;
+/// Tokenising takes about two hundred times a text's size in memory.
+pub const MAX_TEXT_BYTES: usize = 2 << 20;
+/// A text that fits a very long context may have this many bytes for each token.
+const MAX_BYTES_A_TOKEN: usize = 8;
+/// Of the copies of a prompt and its scores, which cost no computing, so that nothing else slows them.
+const MAX_ECHO_BYTES: usize = 64 << 20;
+/// About what one log-probability takes in an answer.
+const LOGPROB_BYTES: usize = 40;
 /// Bounds the memory of an answer that is not streamed.
 const MAX_LOGPROBS: usize = 1 << 23;
 
@@ -66,8 +75,12 @@ impl Language {
     /// Tokenising takes hundreds of times the text's size, so a long one is first counted in
     /// slices. A cut adds a few tokens at most.
     pub fn check_size(&self, field: &str, text: &str) -> Result<(), Fault> {
-        let (mut rest, mut fewest) = (text, 0);
-        while text.len() > ALWAYS_COUNTED_BYTES && !rest.is_empty() {
+        if text.len() <= ALWAYS_COUNTED_BYTES.max(self.context.saturating_mul(4)) {
+            return self.check_bytes(field, text);
+        }
+        let mut rest = &text[..text.floor_char_boundary(self.max_text_bytes())];
+        let mut fewest = 0;
+        while !rest.is_empty() {
             let slice;
             (slice, rest) = rest.split_at(rest.floor_char_boundary(ALWAYS_COUNTED_BYTES / 4));
             fewest += self.tokenizer.encode(slice, false)?.len().saturating_sub(16);
@@ -77,7 +90,21 @@ impl Language {
                 );
             }
         }
-        Ok(())
+        self.check_bytes(field, text)
+    }
+
+    /// The longest text that is ever tokenised for it.
+    fn max_text_bytes(&self) -> usize {
+        MAX_TEXT_BYTES.max(self.context.saturating_mul(MAX_BYTES_A_TOKEN))
+    }
+
+    fn check_bytes(&self, field: &str, text: &str) -> Result<(), Fault> {
+        let limit = self.max_text_bytes();
+        if text.len() <= limit {
+            return Ok(());
+        }
+        let problem = format!("has {} bytes, over the limit of {limit}; shorten it", text.len());
+        Err(Fault::new(field, problem))
     }
 
     /// Checks a prompt, and gives the most tokens that may follow it. `usual` is the limit that
@@ -126,6 +153,18 @@ impl Language {
         ));
         Fault { error, field: Some(field.to_owned()), code: Some("context_length_exceeded") }
     }
+}
+
+/// Takes the sum of [`Sampling::echo_bytes`] over a request's prompts.
+pub fn check_echo_bytes(byte_size: usize) -> Result<(), Fault> {
+    if byte_size <= MAX_ECHO_BYTES {
+        return Ok(());
+    }
+    let problem = format!(
+        "would repeat {byte_size} bytes of the prompt, over the limit of {MAX_ECHO_BYTES}; lower \
+         it, or leave the prompt out of the answer"
+    );
+    Err(Fault::new("n", problem))
 }
 
 /// Takes the sum of [`Sampling::logprob_count`] over a request's prompts.

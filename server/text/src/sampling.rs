@@ -6,7 +6,7 @@ use despina_tensor::Quoted;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Constraint, Fault, Fields, Token};
+use crate::{Constraint, Fault, Fields, LOGPROB_BYTES, Token};
 
 const MAX_CHOICES: usize = 128;
 const MAX_TEXTS: usize = 64;
@@ -150,6 +150,12 @@ impl Sampling {
             )),
             None => Ok(()),
         }
+    }
+
+    /// How much the choices after the first repeat of a prompt that is echoed as `text`.
+    pub fn echo_bytes(&self, prompt_tokens: usize, text: &str) -> usize {
+        let scores = self.prompt_logprobs.map_or(0, |top| prompt_tokens * (top + 1));
+        (self.n - 1) * (text.len() + scores * LOGPROB_BYTES)
     }
 
     /// The most log-probabilities that the answers to one prompt could hold.

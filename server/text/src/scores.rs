@@ -2,7 +2,7 @@
 //! backend: for each position, an object from token ids to their details, the chosen token first.
 
 use despina_tensor::{Error, Result};
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::{Token, Tokenizer};
@@ -38,7 +38,37 @@ impl Serialize for Position<'_> {
     }
 }
 
+/// A position as it was read, with all of its tokens in `top`. Only one at a time is a tree.
+#[derive(Deserialize)]
+#[serde(try_from = "Map<String, Value>")]
+struct ParsedPosition(Scored);
+
+impl TryFrom<Map<String, Value>> for ParsedPosition {
+    type Error = &'static str;
+
+    fn try_from(position: Map<String, Value>) -> Result<Self, Self::Error> {
+        let entry = |(token, details): (String, Value)| {
+            let logprob = details["logprob"].as_f64()? as f32;
+            Some((details["rank"].as_u64()? as usize, (token.parse().ok()?, logprob)))
+        };
+        let entries = position.into_iter().map(entry).collect::<Option<Vec<_>>>();
+        let mut entries = entries.ok_or("a token lacks its details")?;
+        let &(rank, (token, logprob)) = entries.first().ok_or("a position has no token")?;
+        entries.sort_by_key(|entry| entry.0);
+        let top = entries.iter().map(|entry| entry.1).collect();
+        Ok(Self(Scored { token, logprob, rank, top }))
+    }
+}
+
 impl Scored {
+    /// Adds this position to the items of a JSON array, which lack its brackets.
+    pub fn append_to(&self, items: &mut Vec<u8>, tokenizer: &Tokenizer) {
+        if !items.is_empty() {
+            items.push(b',');
+        }
+        serde_json::to_writer(items, &Position(self, tokenizer)).expect("integers serve as keys");
+    }
+
     pub fn write_all(all: &[Self], tokenizer: &Tokenizer) -> String {
         let positions: Vec<_> = all.iter().map(|scored| Position(scored, tokenizer)).collect();
         serde_json::to_string(&positions).expect("integers serve as keys")
@@ -46,19 +76,10 @@ impl Scored {
 
     /// `top` is how many of the likeliest tokens were asked for.
     pub fn read_all(json: &[u8], top: usize) -> Result<Vec<Self>> {
-        let read = |position: Map<String, Value>| {
-            let entry = |(token, details): (String, Value)| {
-                let logprob = details["logprob"].as_f64()? as f32;
-                Some((details["rank"].as_u64()? as usize, (token.parse().ok()?, logprob)))
-            };
-            let mut entries = position.into_iter().map(entry).collect::<Option<Vec<_>>>()?;
-            let &(rank, (token, logprob)) = entries.first()?;
-            entries.sort_by_key(|entry| entry.0);
-            let top = entries.into_iter().take(top).map(|entry| entry.1).collect();
-            Some(Self { token, logprob, rank, top })
-        };
-        let all = serde_json::from_slice::<Vec<_>>(json).ok();
-        all.and_then(|all| all.into_iter().map(read).collect())
-            .ok_or_else(|| Error::internal("the model's log-probabilities are malformed"))
+        let all: Vec<ParsedPosition> = serde_json::from_slice(json)
+            .map_err(|_| Error::internal("the model's log-probabilities are malformed"))?;
+        let mut all = Vec::from_iter(all.into_iter().map(|position| position.0));
+        all.iter_mut().for_each(|scored| scored.top.truncate(top));
+        Ok(all)
     }
 }

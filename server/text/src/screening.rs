@@ -8,6 +8,8 @@ use serde_json::Value;
 const MAX_PROPERTIES: usize = 10_000;
 /// Of one object. Each is a way to go on that the parser must hold.
 pub(crate) const MAX_OPTIONAL_PROPERTIES: usize = 1000;
+/// Of one object. The compiler's time grows with the cube of this.
+const MAX_PATTERN_PROPERTIES: usize = 100;
 /// A token's mask takes time that grows steeply with this.
 const MAX_TERMINAL_DEPTH: usize = 64;
 /// A larger integer would be rounded.
@@ -22,6 +24,7 @@ pub(crate) fn schema(root: &Value) -> Result<()> {
     while let Some(schema) = unseen.pop() {
         let own = schema["properties"].as_object().map_or(0, |all| all.len());
         let required = schema["required"].as_array().map_or(0, Vec::len);
+        let patterns = schema["patternProperties"].as_object().map_or(0, |all| all.len());
         properties += own;
         let problem = if properties > MAX_PROPERTIES {
             format!("it has over {MAX_PROPERTIES} properties, which is the limit")
@@ -29,6 +32,10 @@ pub(crate) fn schema(root: &Value) -> Result<()> {
             format!(
                 "an object has {} optional properties, over the limit of {MAX_OPTIONAL_PROPERTIES}",
                 own - required
+            )
+        } else if patterns > MAX_PATTERN_PROPERTIES {
+            format!(
+                "an object has {patterns} patternProperties, over the limit of {MAX_PATTERN_PROPERTIES}"
             )
         } else if schema["minProperties"].as_u64() > Some(required.max(1) as u64) {
             // A key that is written twice would count twice.

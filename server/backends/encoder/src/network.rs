@@ -5,7 +5,7 @@ use despina_core::{
     scheduler::{Function, call_contained},
     spelling,
 };
-use despina_engine::{Encoder, EncoderCheckpoint, EncoderShape, Text};
+use despina_engine::{Encoder, EncoderCheckpoint, EncoderShape, Reservation, Text};
 use despina_onnx::Export;
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 use despina_text::{encoding::Input, portable::Identity};
@@ -155,6 +155,8 @@ impl Graph {
 pub struct Network {
     body: Body,
     head: Head,
+    /// The room for an export. Our own engine reserves its own.
+    _reservation: Option<Reservation>,
 }
 
 enum Body {
@@ -170,6 +172,9 @@ impl Network {
         backend: &EncoderBackend,
         quantize: bool,
     ) -> Result<(String, Self)> {
+        let reservation =
+            blueprint.is_onnx().then(|| Reservation::new(blueprint.likely_bytes(false)));
+        let reservation = reservation.transpose()?;
         let (engine, body) = match blueprint {
             Blueprint::Native(checkpoint) => {
                 let encoder = Encoder::load(*checkpoint, backend.isa, backend.threads, quantize)?;
@@ -183,7 +188,7 @@ impl Network {
                 (engine, Body::Onnx(graph, function))
             }
         };
-        Ok((engine, Self { body, head }))
+        Ok((engine, Self { body, head, _reservation: reservation }))
     }
 
     pub fn weight_bytes(&self) -> usize {

@@ -1,11 +1,23 @@
 //! One request's inputs, read from its tensors and parameters.
 
-use despina_core::{Request, spelling};
+use bytes::Bytes;
+use despina_core::{Request, sequence::Sequence, spelling};
 use despina_tensor::{Error, strings};
 use despina_text::{
     Encoding, Fault, Fields,
-    encoding::{Input, Reader},
+    encoding::{Input, Reader, Words},
 };
+
+/// A request whose texts are tokenised one at a time, so that others can have turns in between.
+pub struct Reading<'a> {
+    reader: Reader<'a>,
+    /// One first text may go with any number of second ones, as a query does with its documents.
+    firsts: Vec<Bytes>,
+    seconds: Vec<Bytes>,
+    /// The latest of the first texts, with the name of its field.
+    first: Option<(String, Words)>,
+    pub inputs: Vec<Input>,
+}
 
 /// How many texts a request has, as far as its shapes tell.
 pub fn count(request: &Request) -> usize {
@@ -13,10 +25,13 @@ pub fn count(request: &Request) -> usize {
     counted.map(|input| input.tensor.shape().element_count()).max().unwrap_or(1)
 }
 
-pub fn read(request: Request, encoding: &Encoding) -> Result<Vec<Input>, Fault> {
+/// Checks all but the texts.
+pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>, Fault> {
     let count = count(&request);
-    let parameters =
-        request.parameters.into_iter().map(|(key, value)| (key.to_string(), value.into()));
+    // Those of a sequence are the protocol's own, and mean nothing to a model that keeps no state.
+    let parameters = (request.parameters.into_iter())
+        .filter(|(key, _)| !Sequence::PARAMETERS.contains(&key.as_str()))
+        .map(|(key, value)| (key.to_string(), value.into()));
     let mut fields = Fields::new(parameters.collect(), true);
     let reader = encoding.reader(despina_text::encoding::truncation(&mut fields)?)?;
     if let Some(key) = fields.unknown().next() {
@@ -30,11 +45,12 @@ pub fn read(request: Request, encoding: &Encoding) -> Result<Vec<Input>, Fault> 
     match [bytes("text_input"), bytes("text_pair"), bytes("input_ids"), bytes("input_lengths"), bytes("token_type_ids")] {
         [Some(firsts), seconds, None, None, None] => {
             Encoding::check_count("text_input", count)?;
-            texts(&reader, &firsts, seconds.as_deref(), count)
+            Reading::of_texts(reader, &firsts, seconds.as_ref())
         }
         [None, None, Some(ids), lengths, types] => {
             Encoding::check_count("input_lengths", count)?;
-            packed(&reader, &ids, lengths.as_deref(), types.as_deref())
+            let inputs = packed(&reader, &ids, lengths.as_deref(), types.as_deref())?;
+            Ok(Reading { reader, firsts: Vec::new(), seconds: Vec::new(), first: None, inputs })
         }
         _ => Err(Error::invalid(
             "the request must have either 'text_input', perhaps with 'text_pair', or 'input_ids', perhaps with 'input_lengths' and 'token_type_ids'",
@@ -42,46 +58,53 @@ pub fn read(request: Request, encoding: &Encoding) -> Result<Vec<Input>, Fault> 
     }
 }
 
-/// One first text may go with any number of second ones, as a query does with its documents.
-fn texts(
-    reader: &Reader<'_>,
-    firsts: &[u8],
-    seconds: Option<&[u8]>,
-    count: usize,
-) -> Result<Vec<Input>, Fault> {
-    let words = |name: &str, at: usize, bytes: &[u8]| {
-        let field = format!("{name}[{at}]");
-        let text = str::from_utf8(bytes)
-            .map_err(|error| Fault::new(&field, format_args!("must be UTF-8: {error}")))?;
-        reader.words(&field, text, name == "text_input").map(|words| (field, words))
-    };
-    let (firsts, seconds) = (
-        Vec::from_iter(strings::elements(firsts)),
-        seconds.map(|all| Vec::from_iter(strings::elements(all))),
-    );
-    if let Some(seconds) =
-        seconds.as_ref().filter(|it| it.len() != count || ![1, count].contains(&firsts.len()))
-    {
-        let problem = format_args!(
-            "has {} texts, so 'text_input' must have 1 or as many, not {}",
-            seconds.len(),
-            firsts.len()
-        );
-        return Err(Fault::new("text_pair", problem));
-    }
-    let (mut inputs, mut first) = (Vec::new(), words("text_input", 0, firsts[0])?);
-    for at in 0..count {
-        if let Some(text) = firsts.get(at).filter(|_| at > 0) {
-            first = words("text_input", at, text)?;
+impl<'a> Reading<'a> {
+    fn of_texts(
+        reader: Reader<'a>,
+        firsts: &Bytes,
+        seconds: Option<&Bytes>,
+    ) -> Result<Self, Fault> {
+        let split =
+            |all: &Bytes| Vec::from_iter(strings::elements(all).map(|text| all.slice_ref(text)));
+        let firsts = split(firsts);
+        let seconds = seconds.map(split);
+        let count = seconds.as_ref().map_or(firsts.len(), Vec::len);
+        if count == 0 || ![1, count].contains(&firsts.len()) {
+            let problem = format_args!(
+                "has {count} texts, so 'text_input' must have 1 or as many, not {}",
+                firsts.len()
+            );
+            return Err(Fault::new("text_pair", problem));
         }
-        inputs.push(
-            match seconds.as_ref().map(|all| words("text_pair", at, all[at])).transpose()? {
-                Some((field, second)) => reader.input(&field, &[&first.1, &second])?,
-                None => reader.input(&first.0, &[&first.1])?,
-            },
-        );
+        let seconds = seconds.unwrap_or_default();
+        Ok(Self { reader, firsts, seconds, first: None, inputs: Vec::new() })
     }
-    Ok(inputs)
+
+    /// The size of the texts of the next input, or `None` once all have been read.
+    pub fn next_bytes(&self) -> Option<usize> {
+        let texts = [&self.firsts, &self.seconds].map(|texts| texts.get(self.inputs.len()));
+        texts.into_iter().flatten().map(Bytes::len).reduce(|first, second| first + second)
+    }
+
+    pub fn read_next(&mut self) -> Result<(), Fault> {
+        let at = self.inputs.len();
+        let words = |name: &str, bytes: &[u8]| {
+            let field = format!("{name}[{at}]");
+            let text = str::from_utf8(bytes)
+                .map_err(|error| Fault::new(&field, format_args!("must be UTF-8: {error}")))?;
+            self.reader.words(&field, text, name == "text_input").map(|words| (field, words))
+        };
+        if let Some(text) = self.firsts.get(at) {
+            self.first = Some(words("text_input", text)?);
+        }
+        let (field, first) = self.first.as_ref().expect("there is at least one first text");
+        let input = match self.seconds.get(at).map(|text| words("text_pair", text)).transpose()? {
+            Some((field, second)) => self.reader.input(&field, &[first, &second])?,
+            None => self.reader.input(field, &[first])?,
+        };
+        self.inputs.push(input);
+        Ok(())
+    }
 }
 
 /// The texts lie end to end.

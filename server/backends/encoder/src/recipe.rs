@@ -1,7 +1,7 @@
 //! What a model's files say, read as sentence-transformers reads them.
 
 use despina_core::config::read_text;
-use despina_engine::{Dense, EncoderCheckpoint, EncoderShape, shard_names};
+use despina_engine::{Dense, EncoderCheckpoint, EncoderShape, check_weights_fit, shard_names};
 use despina_onnx::{Export, OnnxBackend};
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{Configured, Encoding, Parts, encoding::Purpose, neighbours, tokenizer_in};
@@ -35,10 +35,14 @@ pub fn is_encoder(source: &mut Source) -> Result<bool> {
     if class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel") {
         return Ok(neighbours::makes_embeddings(&source.json(neighbours::MODULES_FILE)?));
     }
+    // On the hub, to look for a file is to download it, which is a waste if its head is refused.
+    let may_look_for_export = source.folder().is_some() || refuse_other_heads(class).is_ok();
     Ok(EncoderShape::knows(config["model_type"].as_str().unwrap_or_default())
         || source.file(neighbours::MODULES_FILE)?.is_some()
-        || (source.file("tokenizer.json")?.is_some() && source.file(GRAPHS[0])?.is_some())
-        || class.ends_with(CLASSIFIER))
+        || class.ends_with(CLASSIFIER)
+        || (may_look_for_export
+            && source.file("tokenizer.json")?.is_some()
+            && source.file(GRAPHS[0])?.is_some()))
 }
 
 impl Recipe {
@@ -58,6 +62,9 @@ impl Recipe {
             read_tokenizer(source, modules.lowercases)?;
         let activation =
             modules.activation.map_or_else(|| stated_activation(&config), |it| Ok(Some(it)))?;
+        if let Ok(shape) = EncoderShape::from_config(&config) {
+            check_length(settings, shape.context)?;
+        }
 
         let blueprint = blueprint(source, settings, &config, onnx, pools).map_err(|error| {
             match class_of(&config).ends_with("ForCausalLM") && !modules.poolings.is_empty() {
@@ -98,11 +105,7 @@ impl Recipe {
                 )
             }
         };
-        if let Some(asked) = settings.max_model_len.filter(|&asked| asked > most) {
-            return Err(Error::invalid(format!(
-                "'max_model_len' is {asked}, but the model has only {most} positions"
-            )));
-        }
+        check_length(settings, most)?;
         let encoding = Encoding {
             tokenizer,
             purpose: if scores { Purpose::Scores } else { Purpose::Embeds },
@@ -120,6 +123,15 @@ impl Recipe {
         encoding.reader(None)?;
         warnings.extend(modules.warnings);
         Ok(Self { encoding, blueprint, head, warnings })
+    }
+}
+
+fn check_length(settings: &Settings, positions: usize) -> Result<()> {
+    match settings.max_model_len.filter(|&asked| asked > positions) {
+        Some(asked) => Err(Error::invalid(format!(
+            "'max_model_len' is {asked}, but the model has only {positions} positions"
+        ))),
+        None => Ok(()),
     }
 }
 
@@ -160,6 +172,7 @@ fn blueprint(
     let open = |source: &mut Source, path: &str| {
         let file = source.require(path, "correct 'onnx_file'")?;
         source.file(&format!("{path}_data"))?;
+        check_weights_fit(file.metadata().map_or(0, |metadata| metadata.len() as usize))?;
         let graph = Graph::new(Export::read(onnx, &file)?, config, pools);
         graph
             .map(|graph| Blueprint::Onnx(Box::new(graph)))
@@ -196,7 +209,8 @@ fn blueprint(
         }
     }
     let advice = "an encoder needs it and config.json, or else model.onnx";
-    Err(refusal.or(source.require("model.safetensors", advice).err()).unwrap_or_else(|| {
+    let refusal = refusal.or_else(|| source.require("model.safetensors", advice).err());
+    Err(refusal.unwrap_or_else(|| {
         Error::invalid("config.json does not exist; save the model with save_pretrained")
     }))
 }

@@ -16,13 +16,20 @@ use despina_core::{
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 use despina_text::{Encoding, encoding::Input};
 
-use crate::{network::Network, order, packer::Packer, tensors};
+use crate::{
+    network::Network,
+    order::{self, Reading},
+    packer::Packer,
+    tensors,
+};
 
 pub struct Worker {
     jobs: mpsc::Sender<(Job, Place)>,
     /// The requests that have not been answered. This is what bounds both channels.
     backlog: Backlog,
     vector_bytes: usize,
+    /// The most tokens in an input.
+    context: usize,
 }
 
 struct Open {
@@ -43,6 +50,7 @@ impl Worker {
         let ((jobs, unread), (ready, arrivals)) = (mpsc::channel(), mpsc::channel());
         let (own, alive, vector_bytes) =
             (Arc::clone(&encoding), context.alive.clone(), 4 * encoding.dimensions);
+        let context_tokens = encoding.context;
         let named = |name: &str| thread::Builder::new().name(name.to_owned());
         let run = move || {
             let (packer, open) = Default::default();
@@ -52,14 +60,28 @@ impl Worker {
         (named("tokenizer").spawn(move || read(&unread, &ready, &own)))
             .and_then(|_| named(context.signature.name()).spawn(run))
             .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
-        Ok(Self { jobs, backlog: Backlog::new(context.limits), vector_bytes })
+        Ok(Self {
+            jobs,
+            backlog: Backlog::new(context.limits),
+            vector_bytes,
+            context: context_tokens,
+        })
     }
 }
 
 impl Scheduler for Worker {
     fn submit(&self, job: Job) {
-        let answer_bytes = order::count(&job.request).min(Encoding::MAX_TEXTS) * self.vector_bytes;
-        match self.backlog.enter(job.request.byte_size() + answer_bytes) {
+        /// A token and its segment.
+        const TOKEN_BYTES: usize = 5;
+        let count = order::count(&job.request).min(Encoding::MAX_TEXTS);
+        // The tokens of one first text are repeated in each of its pairs.
+        let is_repeated = |input: &&Named| {
+            input.name == "text_input" && input.tensor.shape().element_count() < count
+        };
+        let repeated = job.request.inputs.iter().find(is_repeated);
+        let tokens = repeated.map_or(0, |input| input.tensor.buffer().len().min(self.context));
+        let coming_bytes = count * (self.vector_bytes + tokens * TOKEN_BYTES);
+        match self.backlog.enter(job.request.byte_size() + coming_bytes) {
             // If the threads have gone, dropping the job answers it.
             Ok(place) => drop(self.jobs.send((job, place))),
             Err(full) => job.reply.finish(Err(full)),
@@ -70,17 +92,39 @@ impl Scheduler for Worker {
     fn hurry(&self) {}
 }
 
+/// Tokenises a text at a time, of the request that will then have had the least. So a small request
+/// waits for one text of a large one, and a request whose caller has gone costs no more.
 fn read(jobs: &mpsc::Receiver<(Job, Place)>, ready: &mpsc::Sender<Open>, encoding: &Encoding) {
-    for (Job { request, reply, .. }, place) in jobs {
-        match (!reply.is_cancelled()).then(|| order::read(request, encoding)) {
-            Some(Ok(inputs)) => {
-                _ = ready.send(Open { inputs, vectors: Vec::new(), reply, _place: place })
+    // By the bytes that each will have had after its next turn, and then by arrival.
+    let mut turns = BTreeMap::<(usize, u64), (Reading<'_>, Reply, Place)>::new();
+    let mut arrivals = 0;
+    loop {
+        let job = if turns.is_empty() { jobs.recv().ok() } else { jobs.try_recv().ok() };
+        let ((had, arrival), outcome, reply, place) = match job {
+            Some((Job { request, reply, .. }, place)) => {
+                arrivals += 1;
+                ((0, arrivals), order::begin(request, encoding), reply, place)
             }
-            Some(Err(fault)) => {
+            None => {
+                let Some((turn, (mut reading, reply, place))) = turns.pop_first() else { return };
+                if reply.is_cancelled() {
+                    reply.abandon();
+                    continue;
+                }
+                (turn, reading.read_next().map(|()| reading), reply, place)
+            }
+        };
+        match outcome.map(|reading| (reading.next_bytes(), reading)) {
+            Ok((Some(bytes), reading)) => {
+                turns.insert((had + bytes, arrival), (reading, reply, place));
+            }
+            Ok((None, Reading { inputs, .. })) => {
+                let _ = ready.send(Open { inputs, vectors: Vec::new(), reply, _place: place });
+            }
+            Err(fault) => {
                 drop(place);
                 reply.finish(Err(fault.into()));
             }
-            None => reply.abandon(),
         }
     }
 }

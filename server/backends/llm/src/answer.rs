@@ -22,12 +22,10 @@ pub struct Answer {
 
 impl Answer {
     pub fn new(order: Arc<Order>) -> Self {
-        let mut choices = Vec::from_iter((0..order.sampling.n).map(|_| Choice::default()));
-        choices.iter_mut().for_each(|choice| choice.unsent.text.clone_from(&order.echo));
         Self {
             prompt_scores: order.sampling.prompt_logprobs.map(|_| Vec::new()),
+            choices: (0..order.sampling.n).map(|_| Choice::default()).collect(),
             order,
-            choices,
             cached_tokens: None,
         }
     }
@@ -53,7 +51,10 @@ impl Answer {
             }
             Ok(()) as Result<()>
         };
-        add(true, "text_output", &|| Tensor::of_strings(unsent.iter().map(|unsent| &unsent.text)))?;
+        // Only a request with a single response has an echo.
+        add(true, "text_output", &|| {
+            Tensor::of_strings(unsent.iter().map(|unsent| self.order.echo.clone() + &unsent.text))
+        })?;
         add(returns.finish_reason, "finish_reason", &|| {
             Tensor::of_strings(choices.clone().map(|choice| match choice.finish {
                 Some(Finish::Stop) => "stop",
@@ -68,7 +69,7 @@ impl Answer {
         })?;
         add(returns.logprobs, "logprobs", &|| {
             Tensor::of_strings(
-                unsent.iter().map(|unsent| Scored::write_all(&unsent.scores, tokenizer)),
+                unsent.iter().map(|unsent| [b"[", &unsent.scores[..], b"]"].concat()),
             )
         })?;
         add(returns.num_input_tokens, "num_input_tokens", &|| counts([self.order.prompt.len()]))?;

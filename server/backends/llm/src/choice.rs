@@ -26,7 +26,8 @@ pub struct Choice {
 pub struct Unsent {
     pub text: String,
     pub tokens: Vec<Token>,
-    pub scores: Vec<Scored>,
+    /// The items of a JSON array. They are written as they come, so that no step has all to write.
+    pub scores: Vec<u8>,
 }
 
 impl Choice {
@@ -44,7 +45,9 @@ impl Choice {
         self.cumulative_logprob += score.as_ref().map_or(0.0, |score| score.logprob);
         let is_end = order.end_tokens.contains(&token);
         let is_listed = order.returns.logprobs && !(is_end && order.returns.omits_end_logprob);
-        self.unsent.scores.extend(score.filter(|_| is_listed));
+        if let Some(score) = score.filter(|_| is_listed) {
+            score.append_to(&mut self.unsent.scores, tokenizer);
+        }
         let is_hidden = (is_end && !sampling.include_stop_str_in_output)
             || (sampling.skip_special_tokens && tokenizer.is_special(token));
         let stops = if self.generated >= sampling.min_tokens { &sampling.stop[..] } else { &[] };

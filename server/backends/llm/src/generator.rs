@@ -1,22 +1,36 @@
 //! One step for all running requests: schedule, compute, sample, and answer.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
 
-use despina_core::{Reply, scheduler::Place, statistics::Phases};
+use despina_core::statistics::Phases;
 use despina_engine::{Cache, Engine, Isa};
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 use despina_text::Language;
 use parking_lot::Mutex;
 
 use crate::{
+    Threads,
     guesser::Tariff,
+    guided::{self, GuidedSampler, Rows, Sampled},
     ledger::Ledger,
     metrics::Metrics,
-    order::Order,
     owner::{Outcome, Owner, compute},
+    queue::{Queue, Ready},
     scheduler::{Limits, Scheduler},
     stream::Stream,
 };
+
+/// After a step, constrained choices get this long to give their tokens, or a quarter of the step's
+/// time if that is more. That is all that a costly constraint can take from the others.
+const SAMPLING_TIME: Duration = Duration::from_millis(2);
+
+/// Requests that are over, each with how it ended.
+type Ended = Vec<(Stream, Result<()>)>;
 
 pub struct Generator {
     pub language: Arc<Language>,
@@ -29,13 +43,23 @@ pub struct Generator {
     engine: Box<dyn Engine>,
     isa: Isa,
     scheduler: Scheduler<Owner>,
+    queue: Queue,
     streams: BTreeMap<u64, Stream>,
     next_id: u64,
+    steps: u64,
+    guided: guided::Context,
+    sampled: mpsc::Receiver<Sampled>,
 }
 
 impl Generator {
-    pub fn new(engine: Box<dyn Engine>, isa: Isa, language: Arc<Language>, limits: Limits) -> Self {
-        let (scheduler, streams) = (Scheduler::new(limits), BTreeMap::new());
+    pub fn new(
+        engine: Box<dyn Engine>,
+        isa: Isa,
+        language: Arc<Language>,
+        limits: Limits,
+        threads: Threads,
+    ) -> Self {
+        let (results, sampled) = mpsc::channel();
         Self {
             language,
             metrics: Arc::default(),
@@ -44,34 +68,50 @@ impl Generator {
             tariff: Tariff::default(),
             engine,
             isa,
-            scheduler,
-            streams,
+            scheduler: Scheduler::new(limits),
+            queue: Queue::default(),
+            streams: BTreeMap::new(),
             next_id: 0,
+            steps: 0,
+            guided: guided::Context { isa, threads, results },
+            sampled,
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.streams.is_empty()
+        self.streams.is_empty() && self.queue.is_empty()
     }
 
-    pub fn wants_more(&self) -> bool {
-        self.scheduler.wants_more()
+    pub fn add(&mut self, request: Ready) {
+        self.queue.add(request);
     }
 
-    pub fn add(&mut self, order: Order, salt: Arc<[u8]>, reply: Reply, place: Place) {
-        let order = Arc::new(order);
-        self.next_id += 1;
-        let stream = Stream::new(Arc::clone(&order), reply, place, &self.language.tokenizer);
-        let open = (0..order.sampling.n).filter(|&at| stream.answer.choices[at].finish.is_none());
-        let owners = open.map(|choice| Owner::new(self.next_id, choice, Arc::clone(&order)));
-        match owners.collect::<Result<Vec<_>>>() {
-            Ok(owners) => {
-                for owner in owners {
-                    self.scheduler.add(owner.into_entry(Arc::clone(&salt)));
+    /// Gives the scheduler the choices that it could run next, from the groups that have the fewest.
+    fn feed(&mut self) {
+        let places = self.scheduler.limits().sequences;
+        let mut shares = self.scheduler.shares();
+        while shares.have_room(0, places) {
+            let begun = (self.streams.iter().filter(|(_, stream)| stream.has_choice_to_schedule()))
+                .map(|(&id, stream)| (shares.count(stream.answer.order.group), id))
+                .min();
+            let queued = self.queue.next(&shares);
+            let queued = queued.filter(|queued| begun.is_none_or(|begun| queued.0 < begun.0));
+            let id = match (queued, begun) {
+                (Some((count, at)), _) if shares.have_room(count, places) => {
+                    let request = self.queue.take(at).expect("it has just been found");
+                    self.next_id += 1;
+                    self.streams
+                        .insert(self.next_id, Stream::new(request, &self.language.tokenizer));
+                    self.next_id
                 }
-                self.streams.insert(self.next_id, stream);
+                (None, Some((count, id))) if shares.have_room(count, places) => id,
+                _ => return,
+            };
+            if let Some(entry) = self.streams.get_mut(&id).and_then(|stream| stream.next_entry(id))
+            {
+                shares.add(entry.group);
+                self.scheduler.add(entry);
             }
-            Err(error) => stream.reply.finish(Err(error)),
         }
     }
 
@@ -88,9 +128,12 @@ impl Generator {
         }
     }
 
-    /// Gives whether anything was computed.
+    /// Gives whether it made any progress.
     pub fn step(&mut self) -> bool {
+        self.steps += 1;
+        self.queue.review();
         self.review();
+        self.feed();
         let (started, chunks) = (Instant::now(), self.scheduler.plan(&mut *self.engine));
         for &at in &chunks {
             if let Some(stream) = self.streams.get_mut(&self.scheduler.running[at].owner.stream)
@@ -125,6 +168,8 @@ impl Generator {
                 streams.map(|stream| (stream, Err(error.clone()))).collect()
             }
         };
+        let patience = SAMPLING_TIME.max(started.elapsed() / 4);
+        let has_sampled = self.collect_sampled(&chunks, patience, &mut ended);
         ended.extend(
             self.streams
                 .extract_if(.., |_, stream| stream.answer.is_finished())
@@ -133,7 +178,66 @@ impl Generator {
         // Before the answers, so that a caller never sees the metrics trail its own.
         self.review();
         self.answer(ended);
-        !chunks.is_empty()
+        !chunks.is_empty() || has_sampled
+    }
+
+    /// Takes the tokens of constrained choices, and waits a little for those of this step's `chunks`.
+    /// Gives whether there were any.
+    fn collect_sampled(&mut self, chunks: &[usize], patience: Duration, ended: &mut Ended) -> bool {
+        let deadline = Instant::now() + patience;
+        let mut due = chunks.iter().filter(|&&at| self.scheduler.running[at].is_sampling).count();
+        let mut has_sampled = false;
+        loop {
+            let time = deadline.saturating_duration_since(Instant::now());
+            let next = match due {
+                0 => self.sampled.try_recv().ok(),
+                _ => self.sampled.recv_timeout(time).ok(),
+            };
+            let Some(Sampled { stream, choice, step, outcomes, forced }) = next else { break };
+            due -= usize::from(step == self.steps);
+            has_sampled = true;
+            let is_it = |owner: &Owner| owner.stream == stream && owner.choice == choice;
+            let Some(at) = self.scheduler.position(is_it) else { continue };
+            let entry = self.scheduler.entry_mut(at);
+            entry.is_sampling = false;
+            entry.owner.forced = forced;
+            ended.extend(self.apply(outcomes.into_iter().map(|outcome| (at, outcome))));
+        }
+        let now = Instant::now();
+        let late = self.streams.iter().filter_map(|(&id, stream)| {
+            Some((id, stream.sampler.as_ref()?.check_time(now).err()?))
+        });
+        for (id, error) in Vec::from_iter(late) {
+            ended.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
+        }
+        has_sampled
+    }
+
+    /// Passes a constrained choice's logits to its request's thread.
+    fn hand_over(&mut self, at: usize, logits: Vec<Vec<f32>>) -> Result<()> {
+        let entry = self.scheduler.entry_mut(at);
+        let Owner { stream: id, choice, ref order, .. } = entry.owner;
+        let Some(stream) = self.streams.get_mut(&id) else { return Ok(()) };
+        let sampler = match &mut stream.sampler {
+            Some(sampler) => sampler,
+            none => {
+                let outcome = order.grammar.as_ref().and_then(|grammar| grammar.outcome().cloned());
+                let grammar = outcome.ok_or_else(|| Error::internal("it was not compiled"))??;
+                let order = Arc::clone(order);
+                none.insert(GuidedSampler::start(
+                    &self.guided,
+                    thread::current(),
+                    id,
+                    order,
+                    grammar,
+                )?)
+            }
+        };
+        let tokens = entry.tokens.clone();
+        let wants_forced = self.max_guesses > 0;
+        sampler.submit(Rows { choice, tokens, logits, wants_forced, step: self.steps })?;
+        entry.is_sampling = true;
+        Ok(())
     }
 
     /// Gives how many tokens were guessed.
@@ -156,7 +260,7 @@ impl Generator {
         cancelled.for_each(|(_, stream)| stream.reply.abandon());
         self.scheduler.review(&mut *self.engine, |entry| {
             let Some(stream) = self.streams.get(&entry.owner.stream) else { return false };
-            entry.is_paused = stream.answer.order.stream && !stream.reply.has_room();
+            entry.is_paused = stream.is_paused();
             stream.answer.choices[entry.owner.choice].finish.is_none()
         });
         let mut running: Vec<_> =
@@ -171,14 +275,12 @@ impl Generator {
     }
 
     /// Gives the streams that failed.
-    fn apply(
-        &mut self,
-        outcomes: impl Iterator<Item = (usize, Outcome)>,
-    ) -> Vec<(Stream, Result<()>)> {
+    fn apply(&mut self, outcomes: impl Iterator<Item = (usize, Outcome)>) -> Ended {
+        let mut handed = BTreeMap::<usize, Vec<Vec<f32>>>::new();
         let (now, mut metrics, mut failed) = (Instant::now(), self.metrics.lock(), Vec::new());
         let tokenizer = &self.language.tokenizer;
         for (at, outcome) in outcomes {
-            let entry = &mut self.scheduler.running[at];
+            let entry = self.scheduler.entry_mut(at);
             let Owner { stream: id, choice, .. } = entry.owner;
             let Some(stream) = self.streams.get_mut(&id) else { continue };
             if stream.answer.choices[choice].finish.is_some() {
@@ -188,6 +290,10 @@ impl Generator {
             match outcome {
                 Outcome::PromptScore(score) => {
                     stream.answer.prompt_scores.get_or_insert_default().push(score);
+                    continue;
+                }
+                Outcome::Logits(logits) => {
+                    handed.entry(at).or_default().push(logits);
                     continue;
                 }
                 Outcome::Failure(error) => {
@@ -222,10 +328,17 @@ impl Generator {
                 failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
             }
         }
+        drop(metrics);
+        for (at, logits) in handed {
+            if let Err(error) = self.hand_over(at, logits) {
+                let id = self.scheduler.entry_mut(at).owner.stream;
+                failed.extend(self.streams.remove(&id).map(|stream| (stream, Err(error))));
+            }
+        }
         failed
     }
 
-    fn answer(&mut self, ended: Vec<(Stream, Result<()>)>) {
+    fn answer(&mut self, ended: Ended) {
         let tokenizer = &self.language.tokenizer;
         for (mut stream, outcome) in ended {
             let last = outcome.and_then(|()| stream.response(tokenizer));

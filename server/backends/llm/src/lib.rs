@@ -9,12 +9,14 @@ mod engines;
 mod generator;
 mod gguf;
 mod guesser;
+mod guided;
 mod language;
 mod ledger;
 mod memory;
 mod metrics;
 mod order;
 mod owner;
+mod queue;
 mod relay;
 mod sampler;
 pub mod scheduler;
@@ -22,6 +24,7 @@ mod settings;
 mod source;
 mod stream;
 mod tensors;
+mod threads;
 mod worker;
 
 use std::{path::Path, sync::Arc};
@@ -30,6 +33,7 @@ use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, Started, source_of},
     config::Draft,
 };
+pub use despina_engine::machine_bytes;
 use despina_engine::{Engine, Isa, PAGE_TOKENS};
 #[cfg(feature = "llama-cpp")]
 pub use despina_llama::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse};
@@ -40,11 +44,12 @@ use despina_text::Language;
 pub use self::{
     engines::EngineChoice,
     ledger::{Ledger, OnChange},
-    memory::{machine_bytes, parse_byte_size},
+    memory::parse_byte_size,
     relay::Relay,
     settings::Settings,
     source::default_name,
-    worker::{Threads, Worker},
+    threads::Threads,
+    worker::Worker,
 };
 use self::{
     engines::{Candidate, Loaded, Prepared},
@@ -164,6 +169,7 @@ impl Plan for LlmPlan {
             sequences,
             fingerprint,
             identity,
+            reservation,
         } = load()?;
         context.alive.count(weight_bytes + kv_bytes);
         warm_up(&mut *engine, isa, &language)?;
@@ -175,12 +181,19 @@ impl Plan for LlmPlan {
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
         let language = Arc::new(Language { identity, ..language });
         let can_guess = engine.takes_guesses();
-        let mut generator = Generator::new(engine, isa, Arc::clone(&language), limits);
+        let mut generator =
+            Generator::new(engine, isa, Arc::clone(&language), limits, threads.clone());
         let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
         generator.ledger = on_change.map(|it| Arc::new(Ledger::new(fingerprint, page_bytes, it)));
         generator.max_guesses = if can_guess { settings.num_speculative_tokens } else { 0 };
         generator.publish();
-        let worker = Worker::start(context, generator, settings.enable_prefix_caching, &threads)?;
+        let worker = Worker::start(
+            context,
+            generator,
+            reservation,
+            settings.enable_prefix_caching,
+            &threads,
+        )?;
         Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })
     }
 }

@@ -1,9 +1,7 @@
 //! How much KV memory a model gets, and how long a context that allows.
 
-use std::fs;
-
 use despina_core::config::Draft;
-use despina_engine::PAGE_TOKENS;
+use despina_engine::{PAGE_TOKENS, machine_bytes};
 use despina_tensor::{Error, Result};
 
 use crate::Settings;
@@ -77,19 +75,9 @@ pub fn parse_byte_size(text: &str) -> Result<usize, &'static str> {
 }
 
 /// The most of the machine's memory that a model's KV memory takes by default.
-pub fn host_share() -> usize {
-    machine_bytes() / DEFAULT_SHARE
-}
-
-/// Within the limits of the process's cgroup and those above it.
-pub fn machine_bytes() -> usize {
-    let read = |path: &str| fs::read_to_string(path).unwrap_or_default();
-    let (memory, groups) = (read("/proc/meminfo"), read("/proc/self/cgroup"));
-    let total = memory.split_whitespace().nth(1).and_then(|kibibytes| kibibytes.parse().ok());
-    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
-    let files = (std::path::Path::new(group).ancestors())
-        .map(|group| format!("/sys/fs/cgroup{}/memory.max", group.display()))
-        .chain(["/sys/fs/cgroup/memory/memory.limit_in_bytes".to_owned()]);
-    let limits = files.filter_map(|file| read(&file).trim().parse().ok());
-    limits.fold(total.map_or(8 << 30, |total: usize| total << 10), usize::min)
+pub fn host_share(weight_bytes: usize) -> usize {
+    let total = machine_bytes();
+    // Weights that do not fit are refused as they load, with a clearer error than this could give.
+    let left = total.checked_sub(weight_bytes).unwrap_or(total);
+    (total / DEFAULT_SHARE).min(left / 2)
 }

@@ -1,8 +1,18 @@
 //! What one request asks for, read from its tensors and parameters.
 
-use despina_core::{Named, Parameter, Request, RequestedOutput, Tenant, spelling};
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
+
+use despina_core::{
+    Name, Named, Parameter, Request, RequestedOutput, Tenant, sequence::Sequence, spelling,
+};
 use despina_tensor::{DataType, Error, Quoted, Result, strings};
-use despina_text::{Fault, Fields, Guide, Language, Sampling, Token, check_logprob_count};
+use despina_text::{
+    Compilation, Constraint, Fault, Fields, Language, Sampling, Token, check_echo_bytes,
+    check_logprob_count,
+};
 use serde_json::{Map, Value};
 
 use crate::relay::Leg;
@@ -11,6 +21,8 @@ use crate::relay::Leg;
 const USUAL_MAX_TOKENS: usize = 16;
 /// Of everything but the prompt.
 const MAX_OPTION_BYTES: usize = 8 << 20;
+/// No option takes nearly this many, and each costs far more than its bytes once it is read.
+const MAX_LISTED_TEXTS: usize = 4096;
 
 /// TensorRT-LLM's names, and vLLM's.
 const ALIASES: [(&str, &str); 4] = [
@@ -22,6 +34,9 @@ const ALIASES: [(&str, &str); 4] = [
 
 pub struct Order {
     pub tenant: Tenant,
+    pub id: Name,
+    /// What its sequences have in common with others that count as one request's.
+    pub group: Option<u64>,
     pub prompt: Vec<Token>,
     pub sampling: Sampling,
     pub seed: u64,
@@ -34,8 +49,8 @@ pub struct Order {
     /// What each choice's text begins with.
     pub echo: String,
     pub returns: Returns,
-    /// At the start of its constraint, once that is compiled.
-    pub guide: Option<Guide>,
+    /// Takes the place of the sampling's constraint where the request is to run.
+    pub grammar: Option<Compilation>,
     /// Our part, if it is a gateway's.
     pub leg: Option<Leg>,
 }
@@ -66,6 +81,7 @@ impl Order {
         language: &Language,
     ) -> Result<Self, Fault> {
         let tenant = request.tenant;
+        let id = request.id.clone();
         let names_outputs = request.names_outputs;
         let (prompt, mut fields) = gather(request)?;
         let mut sampling = language.defaults.read(&mut fields, language.vocabulary)?;
@@ -110,6 +126,8 @@ impl Order {
                 format_args!("is no option of a language model; {advice}"),
             ));
         }
+        let grammar = sampling.constraint.as_ref().map(Constraint::to_grammar).transpose();
+        sampling.constraint = grammar.map_err(unusable)?;
         sampling.logprobs = sampling.logprobs.or(returns.logprobs.then_some(0));
 
         let (field, prompt, text) = match prompt {
@@ -128,6 +146,7 @@ impl Order {
             Some(text) => text,
             None => language.tokenizer.decode(&prompt, sampling.skip_special_tokens)?,
         };
+        check_echo_bytes(sampling.echo_bytes(prompt.len(), &echo))?;
         let spellings = sampling
             .bad_words
             .iter()
@@ -137,6 +156,8 @@ impl Order {
         let seed = sampling.seed.unwrap_or_else(|| fastrand::u64(..));
         Ok(Self {
             tenant,
+            id,
+            group: None,
             prompt,
             sampling,
             seed,
@@ -146,9 +167,22 @@ impl Order {
             stream,
             echo,
             returns,
-            guide: None,
+            grammar: None,
             leg: None,
         })
+    }
+
+    /// Makes it ready for the engine. Requests with one id are one group, which is how the prompts
+    /// of a caller's one request to OpenAI's routes are known.
+    pub fn begin(mut self, language: &Arc<Language>, groups: &RandomState) -> Result<Self> {
+        self.group = match self.id.is_empty() {
+            true => (self.sampling.n > 1).then(|| fastrand::u64(..)),
+            false => Some(groups.hash_one((self.tenant, &self.id))),
+        };
+        if let Some(constraint) = self.sampling.constraint.take() {
+            self.grammar = Some(language.compile(&constraint, self.tenant).map_err(unusable)?);
+        }
+        Ok(self)
     }
 
     /// Requests share pages of the prefix cache only if this is equal. The tenant's part has a fixed
@@ -168,6 +202,10 @@ impl Order {
     }
 }
 
+pub fn unusable(error: Error) -> Error {
+    error.context("the constraint cannot be used")
+}
+
 /// Puts every option into one object. A tensor wins over `sampling_parameters`, and that over the
 /// request's parameters.
 fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
@@ -177,6 +215,10 @@ fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
         options.insert(alias.map_or(key, |alias| alias.1).to_owned(), value);
     };
     for (key, value) in request.parameters {
+        // These are the protocol's own, and mean nothing to a model that keeps no state.
+        if Sequence::PARAMETERS.contains(&key.as_str()) {
+            continue;
+        }
         if let Parameter::Text(text) = &value {
             small(&key, text.as_bytes())?;
         }
@@ -195,7 +237,7 @@ fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
             "sampling_parameters" if first.is_empty() => {}
             "sampling_parameters" => {
                 small(&name, first)?;
-                let given = Fields::parse_object(&Quoted(&name).to_string(), first)?;
+                let given = Fields::parse_options(&Quoted(&name).to_string(), first)?;
                 given.into_iter().for_each(|(key, value)| set(&key, value));
             }
             _ => set(&name, option(&name, tensor.data_type(), &bytes)?),
@@ -214,6 +256,9 @@ fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault>
         DataType::Bytes => {
             // TensorRT-LLM's clients send one empty string for no words.
             let texts = strings::elements(bytes).filter(|element| !element.is_empty());
+            if let count @ MAX_LISTED_TEXTS.. = strings::elements(bytes).count() {
+                return Err(Fault::new(name, format_args!("has {count} strings; send fewer")));
+            }
             texts.map(|element| text(name, element)).collect::<Result<Vec<_>, _>>()?.into()
         }
         DataType::Bool => (bytes != [0]).into(),
@@ -252,6 +297,8 @@ impl Order {
     pub fn of(prompt: Vec<Token>, sampling: Sampling) -> Self {
         Self {
             tenant: Tenant::default(),
+            id: Name::default(),
+            group: None,
             prompt,
             seed: sampling.seed.unwrap_or(0),
             max_tokens: sampling.max_tokens.unwrap_or(0),
@@ -261,7 +308,7 @@ impl Order {
             stream: false,
             echo: String::new(),
             returns: Returns::default(),
-            guide: None,
+            grammar: None,
             leg: None,
         }
     }

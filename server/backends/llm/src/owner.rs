@@ -22,7 +22,8 @@ pub struct Owner {
     pub stream: u64,
     pub choice: usize,
     pub order: Arc<Order>,
-    guide: Option<Mutex<Guide>>,
+    /// What its grammar forces next.
+    pub forced: Vec<Token>,
     /// From its first token on, if the model guesses.
     guesser: Option<Guesser>,
 }
@@ -33,18 +34,16 @@ pub enum Outcome {
     PromptScore(Scored),
     /// With whether its constraint lets nothing follow it.
     Token(Token, Option<Scored>, bool),
+    /// The logits of a constrained choice, for its request's own thread.
+    Logits(Vec<f32>),
     /// The prompt is computed, and no token was asked for.
     Nothing,
     Failure(Error),
 }
 
 impl Owner {
-    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Result<Self> {
-        let (mut guide, earlier) = (order.guide.clone(), order.earlier(choice).unwrap_or_default());
-        if let Some(guide) = &mut guide {
-            earlier.iter().try_for_each(|&token| guide.advance(token).map(drop))?;
-        }
-        Ok(Self { stream, choice, guide: guide.map(Mutex::new), order, guesser: None })
+    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Self {
+        Self { stream, choice, order, forced: Vec::new(), guesser: None }
     }
 
     pub fn into_entry(self, salt: Arc<[u8]>) -> Entry<Self> {
@@ -52,7 +51,10 @@ impl Owner {
         let tokens = [&order.prompt, order.earlier(self.choice).unwrap_or_default()].concat();
         let is_scored = order.sampling.prompt_logprobs.is_some() && self.choice == 0;
         let logits_from = if is_scored { 0 } else { tokens.len() - 1 };
-        Entry::new(self, tokens, logits_from, salt)
+        let group = order.group;
+        let mut entry = Entry::new(self, tokens, logits_from, salt);
+        entry.group = group;
+        entry
     }
 
     /// `next` is what follows `tokens` in a prompt that is scored.
@@ -64,7 +66,6 @@ impl Owner {
         logits: &mut [f32],
     ) -> Result<Outcome> {
         let order = &*self.order;
-        let no_token = || Error::internal("no token can be chosen: the logits are not finite");
         if let Some(&next) = next {
             let top = order.sampling.prompt_logprobs.unwrap_or(0);
             return sampler::score(isa, logits, next, top)
@@ -72,32 +73,48 @@ impl Owner {
                 .ok_or_else(no_token);
         } else if order.max_tokens == 0 {
             return Ok(Outcome::Nothing);
+        } else if order.grammar.is_some() {
+            return Ok(Outcome::Logits(logits.to_vec()));
         }
-        let mut own_logits = order.scores().map(|top| (logits.to_vec(), top));
-        let mut guide = self.guide.as_ref().map(Mutex::lock);
-        guide.iter_mut().try_for_each(|guide| guide.restrict(logits, &order.end_tokens))?;
-        let sampler = Sampler { isa, order, choice: self.choice };
-        let is_early = tokens.len() + 1 - order.prompt.len() < order.sampling.min_tokens;
-        let token = match &guide {
-            Some(guide) if is_early => sampler.choose_unfinished(tokens, logits, guide),
-            _ => sampler.choose(tokens, logits),
-        };
-        let token = token.ok_or_else(|| match guide.is_some() {
-            true => Error::invalid(
-                "each token that the constraint allows is ruled out by min_tokens, bad_words or logit_bias; drop one of them",
-            ),
-            false => no_token(),
-        })?;
-        let score = own_logits
-            .as_mut()
-            .map(|(own, top)| sampler::score(isa, own, token, *top).ok_or_else(no_token));
-        let guide = guide.as_mut().filter(|_| !order.end_tokens.contains(&token));
-        Ok(Outcome::Token(
-            token,
-            score.transpose()?,
-            guide.map_or(Ok(false), |it| it.advance(token))?,
-        ))
+        let (token, score, is_last) = choose(isa, order, self.choice, tokens, logits, None)?;
+        Ok(Outcome::Token(token, score, is_last))
     }
+}
+
+/// Gives the token that follows `tokens`, its score, and whether `guide` lets nothing follow it.
+pub fn choose(
+    isa: Isa,
+    order: &Order,
+    choice: usize,
+    tokens: &[Token],
+    logits: &mut [f32],
+    mut guide: Option<&mut Guide>,
+) -> Result<(Token, Option<Scored>, bool)> {
+    let mut own_logits = order.scores().map(|top| (logits.to_vec(), top));
+    if let Some(guide) = &mut guide {
+        guide.restrict(logits, &order.end_tokens)?;
+    }
+    let sampler = Sampler { isa, order, choice };
+    let is_early = tokens.len() + 1 - order.prompt.len() < order.sampling.min_tokens;
+    let token = match &guide {
+        Some(guide) if is_early => sampler.choose_unfinished(tokens, logits, guide),
+        _ => sampler.choose(tokens, logits),
+    };
+    let token = token.ok_or_else(|| match guide.is_some() {
+        true => Error::invalid(
+            "each token that the constraint allows is ruled out by min_tokens, bad_words or logit_bias; drop one of them",
+        ),
+        false => no_token(),
+    })?;
+    let score = own_logits
+        .as_mut()
+        .map(|(own, top)| sampler::score(isa, own, token, *top).ok_or_else(no_token));
+    let guide = guide.filter(|_| !order.end_tokens.contains(&token));
+    Ok((token, score.transpose()?, guide.map_or(Ok(false), |guide| guide.advance(token))?))
+}
+
+fn no_token() -> Error {
+    Error::internal("no token can be chosen: the logits are not finite")
 }
 
 impl Entry<Owner> {
@@ -120,10 +137,10 @@ impl Entry<Owner> {
         bill: &mut Bill,
     ) {
         let is_due = self.is_due();
-        let Owner { order, guide, guesser: Some(guesser), .. } = &mut self.owner else { return };
+        let Owner { order, forced, guesser: Some(guesser), .. } = &mut self.owner else { return };
         let room = (order.prompt.len() + order.max_tokens).saturating_sub(self.tokens.len() + 1);
         let most = if is_due && most.min(room) > 0 { most.min(room) } else { return };
-        let mut guesses = guide.as_mut().map(|guide| guide.get_mut().forced()).unwrap_or_default();
+        let mut guesses = std::mem::take(forced);
         guesses.truncate(most);
         guesses.retain(|_| bill.admits(1.0));
         if guesses.is_empty() {
@@ -144,13 +161,17 @@ pub fn compute(
     let outcomes = Mutex::new(Vec::new());
     let strayed = Vec::from_iter(entries.iter().map(|_| AtomicBool::new(false)));
     engine.step(&|chunk, position, logits| {
-        // Logits after a wrong guess are of no use, and must not move a grammar on.
+        // Logits after a wrong guess are of no use.
         if strayed[chunk].load(Relaxed) {
             return;
         }
         let (entry, next) = (entries[chunk], position + 1);
-        let outcome = entry.owner.outcome(isa, &entry.tokens[..next], entry.known().get(next), logits);
-        let goes_on = matches!(outcome, Ok(Outcome::Token(token, _, false)) if entry.tokens.get(next) == Some(&token));
+        let outcome =
+            entry.owner.outcome(isa, &entry.tokens[..next], entry.known().get(next), logits);
+        let goes_on = match outcome {
+            Ok(Outcome::Token(token, ..)) => entry.tokens.get(next) == Some(&token),
+            _ => matches!(outcome, Ok(Outcome::Logits(_))),
+        };
         if entry.guessed > 0 && !goes_on {
             strayed[chunk].store(true, Relaxed);
         }

@@ -108,7 +108,8 @@ impl Relay {
             Named { name: "sampling_parameters".into(), tensor: brief },
             Named { name: "input_ids".into(), tensor: Tensor::of_elements(DataType::Int32, ids)? },
         ];
-        Ok(Request { tenant: order.tenant, inputs, is_relayed: true, ..Request::default() })
+        let id = order.id.clone();
+        Ok(Request { id, tenant: order.tenant, inputs, is_relayed: true, ..Request::default() })
     }
 
     /// Takes a worker's response.
@@ -166,6 +167,8 @@ pub(crate) fn order(request: &Request, language: &Language) -> Result<Order> {
     let (echo, returns, leg) = (String::new(), Returns::default(), Some(leg));
     Ok(Order {
         tenant: request.tenant,
+        id: request.id.clone(),
+        group: None,
         prompt,
         sampling,
         seed,
@@ -175,7 +178,7 @@ pub(crate) fn order(request: &Request, language: &Language) -> Result<Order> {
         stream: true,
         echo,
         returns,
-        guide: None,
+        grammar: None,
         leg,
     })
 }

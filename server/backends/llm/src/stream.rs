@@ -1,13 +1,16 @@
 //! One request while it runs on this engine.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::VecDeque, sync::Arc, time::Instant};
 
 use despina_core::{Reply, Response, scheduler::Place};
 use despina_proto::cluster::Step;
 use despina_tensor::Result;
 use despina_text::{Scored, Token, Tokenizer};
 
-use crate::{answer::Answer, choice::Finish, order::Order, relay};
+use crate::{
+    answer::Answer, choice::Finish, guided::GuidedSampler, owner::Owner, queue::Ready, relay,
+    scheduler::Entry,
+};
 
 pub struct Stream {
     pub answer: Answer,
@@ -18,13 +21,19 @@ pub struct Stream {
     pub last_tokens: Vec<Option<Instant>>,
     /// The first choice that runs here, which speaks for the prompt.
     pub lead: usize,
+    /// From the first logits on, if it has a constraint.
+    pub sampler: Option<GuidedSampler>,
+    /// The choices that the scheduler has not been given.
+    unscheduled: VecDeque<usize>,
+    salt: Arc<[u8]>,
     /// What a gateway has not been sent.
     steps: Vec<Step>,
 }
 
 impl Stream {
     /// Catches up with what other workers have generated.
-    pub fn new(order: Arc<Order>, reply: Reply, place: Place, tokenizer: &Tokenizer) -> Self {
+    pub fn new(Ready { order, salt, reply, place }: Ready, tokenizer: &Tokenizer) -> Self {
+        let order = Arc::new(order);
         let mut answer = Answer::new(Arc::clone(&order));
         for (at, choice) in answer.choices.iter_mut().enumerate() {
             let earlier = order.earlier(at);
@@ -33,14 +42,34 @@ impl Stream {
             }
             choice.finish = choice.finish.or(earlier.is_none().then_some(Finish::Stop));
         }
+        let is_open = |&at: &usize| answer.choices[at].finish.is_none();
+        let unscheduled = VecDeque::from_iter((0..order.sampling.n).filter(is_open));
         Self {
             last_tokens: vec![None; order.sampling.n],
-            lead: answer.choices.iter().position(|it| it.finish.is_none()).unwrap_or(0),
+            lead: unscheduled.front().copied().unwrap_or(0),
+            sampler: None,
+            unscheduled,
+            salt,
             answer,
             reply,
             place: Some(place),
             steps: Vec::new(),
         }
+    }
+
+    /// Whether its reader is too far behind for it to go on.
+    pub fn is_paused(&self) -> bool {
+        self.answer.order.stream && !self.reply.has_room()
+    }
+
+    pub fn has_choice_to_schedule(&self) -> bool {
+        !self.unscheduled.is_empty() && !self.is_paused()
+    }
+
+    /// The next choice for the scheduler. Each has a copy of the prompt, so none is made early.
+    pub fn next_entry(&mut self, id: u64) -> Option<Entry<Owner>> {
+        let owner = Owner::new(id, self.unscheduled.pop_front()?, Arc::clone(&self.answer.order));
+        Some(owner.into_entry(Arc::clone(&self.salt)))
     }
 
     /// `None` ends a choice that asked for no token.

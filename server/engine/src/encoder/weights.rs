@@ -114,7 +114,9 @@ impl Weights {
                 [rows, hidden],
             )
         };
-        let (arena, format) = layout.fill(threads)?;
+        let words = tensors.0.get(&format!("{prefix}embeddings.word_embeddings.weight"));
+        let word_bytes = words.map_or(0, |words| words.byte_size());
+        let (arena, format) = layout.fill(threads, word_bytes)?;
         let weights = Self {
             arena,
             format,

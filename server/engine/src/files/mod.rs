@@ -112,7 +112,7 @@ impl Tensors {
         let mut buffer = vec![0; 1 << 20];
         for (name, stored @ Stored { file, offset, dims, format, .. }) in &self.0 {
             hash.update(json!([name, dims, *format as u8]).to_string().as_bytes());
-            let byte_size = stored.row_bytes() * dims.iter().rev().skip(1).product::<usize>();
+            let byte_size = stored.byte_size();
             for start in (0..byte_size).step_by(buffer.len()) {
                 let length = buffer.len().min(byte_size - start);
                 let part = &mut buffer[..length];
@@ -177,6 +177,10 @@ impl Stored {
     pub fn row_bytes(&self) -> usize {
         let (unit, unit_bytes) = self.format.stored_unit();
         self.dims.last().map_or(1, |depth| depth / unit) * unit_bytes
+    }
+
+    pub fn byte_size(&self) -> usize {
+        self.row_bytes() * self.dims.iter().rev().skip(1).product::<usize>()
     }
 
     /// Fills `rows` from row `first` on.

@@ -1,12 +1,11 @@
 //! The memory of all of a model's matrices, and where a strip lies in it.
 
-use std::io;
-
 use bytemuck::{cast_slice, cast_slice_mut};
+use despina_tensor::{Error, Result};
 use memmap2::MmapMut;
 
 use super::Format;
-use crate::simd::Line;
+use crate::{Reservation, simd::Line};
 
 /// A strip's place among those of its format.
 #[derive(Clone, Copy)]
@@ -48,11 +47,12 @@ pub struct Arena {
     memory: MmapMut,
     /// Where each format's planes begin, and their length.
     regions: [(usize, usize); Format::ALL.len()],
+    _reservation: Reservation,
 }
 
 impl Arena {
-    /// `slots` are all that it will hold.
-    pub fn new(slots: &[Slot]) -> io::Result<Self> {
+    /// `slots` are all that it will hold. The model keeps `other_bytes` of weights outside it.
+    pub fn new(slots: &[Slot], other_bytes: usize) -> Result<Self> {
         let (mut regions, mut end) = ([(0, 0); Format::ALL.len()], 0);
         for (_, format) in Format::ALL {
             let blocks = slots.iter().filter(|it| it.format == format).map(|it| it.blocks).sum();
@@ -64,7 +64,12 @@ impl Arena {
             regions[format as usize] = (end, plane);
             end += format.planes() * plane + format.outer_lines(blocks);
         }
-        Ok(Self { memory: super::reserve(end * size_of::<Line>())?, regions })
+        let byte_size = end * size_of::<Line>();
+        let reservation = Reservation::new(byte_size + other_bytes)?;
+        let memory = super::reserve(byte_size).map_err(|error| {
+            Error::unavailable(format!("cannot allocate memory for the weights: {error}"))
+        })?;
+        Ok(Self { memory, regions, _reservation: reservation })
     }
 
     pub fn byte_size(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Gives each strip of each matrix its place in the arena, and then fills them all at once.
 
-use despina_tensor::{Error, Result};
+use despina_tensor::Result;
 
 use super::{
     Arena, BLOCK, Format, Linear, Quantize, STRIP, Spacing, arena::Slot, linear::Part, pack::pack,
@@ -69,11 +69,10 @@ impl<'a> Layout<'a> {
     }
 
     /// Reads and packs every matrix. Gives the arena, and the format of most of its strips.
-    pub fn fill(self, threads: &mut Threads) -> Result<(Arena, Format)> {
+    /// `other_bytes` is the size of the model's weights that are no matrices of this layout.
+    pub fn fill(self, threads: &mut Threads, other_bytes: usize) -> Result<(Arena, Format)> {
         let slots = Vec::from_iter(self.orders.iter().map(|order| order.slot));
-        let mut arena = Arena::new(&slots).map_err(|error| {
-            Error::unavailable(format!("cannot allocate memory for the weights: {error}"))
-        })?;
+        let mut arena = Arena::new(&slots, other_bytes)?;
         let mut strips = arena.divide(&slots);
         let mut outcomes = vec![Ok(()); threads.count()];
         threads.chunks(&mut outcomes, &mut strips, 1, |outcome, at, strip| {

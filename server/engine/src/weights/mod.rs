@@ -99,7 +99,7 @@ impl Weights {
         let head = if is_shared { embeddings.clone() } else { table(HEAD)? };
         let norm = layout.vector(&spell(FINAL_NORM), shape.hidden)?;
         refuse_unused(checkpoint)?;
-        let (arena, format) = layout.fill(threads)?;
+        let (arena, format) = layout.fill(threads, 0)?;
         Ok(Self { arena, embeddings, layers, norm, head, format })
     }
 }

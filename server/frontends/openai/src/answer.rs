@@ -67,9 +67,11 @@ async fn next_events(mut writer: Writer, offload: &Offload) -> (Bytes, Option<Wr
     (events(last.as_deref().into_iter().chain(["[DONE]"])), None)
 }
 
-/// About how many bytes an event becomes. A prompt's scores are repeated for each choice.
-fn weigh(Generation { sampling, .. }: &Generation, event: &Event) -> usize {
-    event.byte_size() * if sampling.prompt_logprobs.is_some() { sampling.n } else { 1 }
+/// About how many bytes an event becomes. A prompt's text and scores are repeated for each choice.
+fn weigh(generation: &Generation, event: &Event) -> usize {
+    let sampling = &generation.sampling;
+    let echo_bytes = generation.pending_echo_bytes() * sampling.n;
+    event.byte_size() * if sampling.prompt_logprobs.is_some() { sampling.n } else { 1 } + echo_bytes
 }
 
 fn events(all: impl IntoIterator<Item: Display>) -> Bytes {

@@ -1,5 +1,7 @@
 //! A chat's or a completion's JSON: its chunks, or the whole.
 
+use std::fmt::{Display, Write};
+
 use despina_core::Event;
 use despina_tensor::Result;
 use serde_json::{Value, json};
@@ -31,9 +33,9 @@ impl Writer {
         let choices = (0..self.generation.choices).filter(|_| self.generation.kind == Kind::Chat);
         let role = |index| {
             let delta = json!({"role": "assistant", "content": ""});
-            self.chunk(
-                &json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null}),
-            )
+            let choice =
+                json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+            format!("{}{choice}{}", self.head(), self.chunk_tail())
         };
         choices.map(role).collect()
     }
@@ -51,25 +53,28 @@ impl Writer {
                 ..Delta::default()
             });
             for delta in [delta].iter().chain(&end) {
-                let choice = self.choice(delta);
-                chunks.push(self.chunk(&choice));
+                let mut chunk = self.head();
+                self.write_choice(&mut chunk, delta);
+                chunks.push(chunk + &self.chunk_tail());
             }
         }
         Ok(chunks)
     }
 
     pub fn usage_chunk(&self) -> String {
-        self.wrap("", Some(usage(&self.generation.usage)))
+        self.head() + &self.usage_tail()
     }
 
     pub fn whole(mut self, choices: Vec<Delta>) -> String {
-        // Each becomes text at once, which takes a small part of the memory of a tree.
-        let choices =
-            Vec::from_iter(choices.into_iter().map(|delta| self.choice(&delta).to_string()));
-        self.wrap(&choices.join(","), Some(usage(&self.generation.usage)))
+        let mut body = self.head();
+        for delta in choices {
+            body += if delta.index > 0 { "," } else { "" };
+            self.write_choice(&mut body, &delta);
+        }
+        body + &self.usage_tail()
     }
 
-    fn choice(&mut self, delta: &Delta) -> Value {
+    fn write_choice(&mut self, out: &mut String, delta: &Delta) {
         let Generation { kind, stream, language, sampling, .. } = &self.generation;
         let mut message = message(&delta.pieces, *stream);
         let (key, content) = match kind {
@@ -87,36 +92,39 @@ impl Writer {
                 ("message", message)
             }
         };
-        let logprobs = sampling.logprobs.and_then(|_| match kind {
-            Kind::Chat if *stream && delta.scores.is_empty() => None,
-            Kind::Chat => Some(logprobs::for_chat(&language.tokenizer, &delta.scores)),
-            Kind::Completion => Some(logprobs::for_completion(
-                &language.tokenizer,
-                delta,
-                &mut self.offsets[delta.index],
-            )),
-        });
-        json!({"index": delta.index, key: content, "logprobs": logprobs, "finish_reason": delta.finish_reason})
+        let _ = write!(out, r#"{{"index":{},"{key}":{content},"logprobs":"#, delta.index);
+        let tokenizer = &language.tokenizer;
+        match kind {
+            _ if sampling.logprobs.is_none() => *out += "null",
+            Kind::Chat if *stream && delta.scores.is_empty() => *out += "null",
+            Kind::Chat => logprobs::write_for_chat(out, tokenizer, &delta.scores),
+            Kind::Completion => {
+                logprobs::write_for_completion(
+                    out,
+                    tokenizer,
+                    delta,
+                    &mut self.offsets[delta.index],
+                );
+            }
+        }
+        let _ = write!(out, r#","finish_reason":{}}}"#, json!(delta.finish_reason));
     }
 
-    fn chunk(&self, choice: &Value) -> String {
-        self.wrap(&choice.to_string(), self.generation.include_usage.then_some(Value::Null))
+    fn chunk_tail(&self) -> String {
+        tail(self.generation.include_usage.then_some(("usage", Value::Null)))
     }
 
-    fn wrap(&self, choices: &str, usage: Option<Value>) -> String {
+    fn usage_tail(&self) -> String {
+        tail(Some(("usage", usage(&self.generation.usage))))
+    }
+
+    fn head(&self) -> String {
         let object = match self.generation.kind {
             Kind::Completion => "text_completion",
             Kind::Chat if self.generation.stream => CHAT_CHUNK,
             Kind::Chat => "chat.completion",
         };
-        wrap(
-            &self.id,
-            object,
-            self.created,
-            &self.generation.model_name,
-            choices,
-            usage.map(|usage| ("usage", usage)),
-        )
+        head(&self.id, object, self.created, &self.generation.model_name)
     }
 }
 
@@ -163,14 +171,28 @@ pub fn wrap(
     choices: &str,
     last: Option<(&str, Value)>,
 ) -> String {
-    let (id, model, last) = (
-        json!(id),
-        json!(model),
-        last.map(|(key, value)| format!(r#","{key}":{value}"#)).unwrap_or_default(),
-    );
-    format!(
-        r#"{{"id":{id},"object":"{object}","created":{created},"model":{model},"choices":[{choices}]{last}}}"#
-    )
+    head(id, object, created, model) + choices + &tail(last)
+}
+
+/// What comes before the choices.
+fn head(id: &str, object: &str, created: u64, model: &str) -> String {
+    let id = json!(id);
+    let model = json!(model);
+    format!(r#"{{"id":{id},"object":"{object}","created":{created},"model":{model},"choices":["#)
+}
+
+/// What comes after the choices.
+fn tail(last: Option<(&str, Value)>) -> String {
+    last.map_or_else(|| "]}".to_owned(), |(key, value)| format!(r#"],"{key}":{value}}}"#))
+}
+
+/// Writes a JSON array, of items that each show as JSON.
+pub fn write_array(out: &mut String, items: impl IntoIterator<Item: Display>) {
+    out.push('[');
+    for (at, item) in items.into_iter().enumerate() {
+        let _ = write!(out, "{}{item}", if at > 0 { "," } else { "" });
+    }
+    out.push(']');
 }
 
 pub fn usage(usage: &Usage) -> Value {

@@ -3,7 +3,7 @@
 //! Our own models take token ids and every option. Any other takes text, and has its options in
 //! `sampling_parameters` as on Triton's vLLM backend, in tensors as on TensorRT-LLM, or in parameters.
 
-use despina_core::{Model, Named, Request, TensorSpec};
+use despina_core::{Model, Name, Named, Request, TensorSpec};
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 use despina_text::{Fault, Language, Sampling};
 use serde_json::{Map, Value};
@@ -62,9 +62,17 @@ impl Dialect<'_> {
                 name: "sampling_parameters".into(),
                 tensor: Tensor::of_strings([options])?,
             };
+            // The model gives the requests with one id a single share of its places.
+            let id = Name::from(if count > 1 {
+                format!("prompts-{:x}", fastrand::u64(..))
+            } else {
+                String::new()
+            });
             return Ok(prompts
                 .iter()
-                .map(|prompt| self.with_tokens(prompt, options.clone()))
+                .map(|prompt| {
+                    Ok(Request { id: id.clone(), ..self.with_tokens(prompt, options.clone())? })
+                })
                 .collect::<Result<_>>()?);
         }
         let lacking = [

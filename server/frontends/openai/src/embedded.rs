@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use bytes::Bytes;
 use despina_core::{Models, Tenant};
 use despina_text::{Fault, Fields};
 use serde_json::json;
@@ -30,14 +31,24 @@ impl Connector {
         Self(Shared::new(models, None))
     }
 
-    /// Renders, tokenises and compiles on this thread. The answer is streamed whatever `fields` say.
-    pub fn chat(&self, id: &str, mut fields: Fields) -> Result<Chat, Fault> {
+    /// Renders and tokenises on this thread, and waits for the constraint until `is_cancelled`. The
+    /// answer is streamed whatever `fields` say.
+    pub fn chat(
+        &self,
+        id: &str,
+        mut fields: Fields,
+        is_cancelled: impl Fn() -> bool,
+    ) -> Result<Chat, Fault> {
         fields.flag("stream")?;
         fields.take("stream_options");
         fields.set("stream", true.into());
         let tenant = Tenant::default();
-        let asked = request::read(&self.0, Kind::Chat, &mut fields)?.compiled(tenant)?;
-        Ok(Chat { writer: Writer::new(Generation::start(asked, tenant)?, id), has_begun: false })
+        let asked = request::read(&self.0, Kind::Chat, &mut fields)?.begin_compiling(tenant)?;
+        if let Some(grammar) = &asked.grammar {
+            grammar.wait(is_cancelled).map_err(|error| asked.unusable(error))?;
+        }
+        let generation = Generation::start(asked, tenant, Bytes::new())?;
+        Ok(Chat { writer: Writer::new(generation, id), has_begun: false })
     }
 }
 

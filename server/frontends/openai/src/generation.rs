@@ -7,9 +7,10 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use despina_core::{Event, Request, Response, Responses, Tenant};
+use bytes::Bytes;
+use despina_core::{Event, Model, Request, Response, Responses, Tenant};
 use despina_tensor::{Error, Result, strings};
-use despina_text::{Language, Sampling, Scored};
+use despina_text::{Compilation, Language, Sampling, Scored};
 
 use crate::{
     dialect::Dialect,
@@ -17,7 +18,13 @@ use crate::{
     request::{Asked, Kind, Prompt},
 };
 
-/// It does not hold the model, so a stream keeps none from being unloaded once it has ended.
+/// How many of its prompts the model has at once, so that one request cannot fill the model's queue.
+const MAX_OPEN_CALLS: usize = 256;
+/// Each call of a stream may hold 4 MiB that its caller has not read.
+const MAX_STREAMED_CALLS: usize = 64;
+
+/// It holds the model only until its last prompt is submitted, so a stream that has ended keeps no
+/// model from being unloaded.
 pub struct Generation {
     pub kind: Kind,
     pub model_name: String,
@@ -29,6 +36,10 @@ pub struct Generation {
     pub usage: Usage,
     /// The prompts that have not ended.
     calls: VecDeque<Call>,
+    unsent: VecDeque<Unsent>,
+    _grammar: Option<Compilation>,
+    /// It stands for what was parsed from it, in the server's count of memory.
+    _body: Bytes,
     /// One for each choice, or none if all is prose.
     parsers: Vec<Parser>,
 }
@@ -53,6 +64,15 @@ pub struct Delta {
     pub unseen: usize,
     pub scores: Vec<Scored>,
     pub finish_reason: Option<&'static str>,
+}
+
+/// A call that has not been submitted.
+struct Unsent {
+    model: Arc<Model>,
+    request: Request,
+    prompt: Arc<Prompt>,
+    first_index: usize,
+    choices: usize,
 }
 
 struct Call {
@@ -82,60 +102,86 @@ impl Delta {
     }
 }
 
+impl Unsent {
+    fn submit(self) -> Call {
+        let Self { model, request, prompt, first_index, choices } = self;
+        let mut responses = model.submit(request);
+        let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(event) => Some(event),
+            Poll::Pending => None,
+        };
+        let transcript = (!Dialect::is_ours(&model))
+            .then(|| Transcript { max_tokens: prompt.max_tokens, ..Transcript::default() });
+        let finished = vec![false; choices];
+        Call { first_index, prompt: Some(prompt), transcript, finished, responses, early }
+    }
+}
+
 impl Generation {
     /// Fails if the model refuses a prompt at once, as it does when its queue is full.
-    pub fn start(
-        Asked {
-            kind, speaker, prompts, requests, sampling, stream, include_usage, outline, ..
-        }: Asked,
-        tenant: Tenant,
-    ) -> Result<Self> {
-        let (mut calls, choices) = (VecDeque::new(), prompts.len() * sampling.n);
-        let (prompts, is_ours) =
-            (Vec::from_iter(prompts.into_iter().map(Arc::new)), Dialect::is_ours(&speaker.model));
+    pub fn start(asked: Asked, tenant: Tenant, body: Bytes) -> Result<Self> {
+        let Asked {
+            kind,
+            speaker,
+            prompts,
+            requests,
+            sampling,
+            stream,
+            include_usage,
+            outline,
+            grammar,
+            ..
+        } = asked;
+        let choices = prompts.len() * sampling.n;
         let each = choices / requests.len();
-        for (first_index, mut request) in (0..).step_by(each).zip(requests) {
+        let prompts = Vec::from_iter(prompts.into_iter().map(Arc::new));
+        let unsent = (0..).step_by(each).zip(requests).map(|(first_index, mut request)| {
             speaker.model.signature().sort_inputs(&mut request.inputs);
-            let mut responses =
-                speaker.model.submit(Request { tenant, is_from_connector: true, ..request });
-            let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
-                Poll::Ready(Event::End(Err(error))) => return Err(error),
-                Poll::Ready(event) => Some(event),
-                Poll::Pending => None,
-            };
-            let (prompt, finished) =
-                (Arc::clone(&prompts[first_index / sampling.n]), vec![false; each]);
-            let transcript = (!is_ours)
-                .then(|| Transcript { max_tokens: prompt.max_tokens, ..Transcript::default() });
-            calls.push_back(Call {
+            Unsent {
+                model: Arc::clone(&speaker.model),
+                request: Request { tenant, is_from_connector: true, ..request },
+                prompt: Arc::clone(&prompts[first_index / sampling.n]),
                 first_index,
-                prompt: Some(prompt),
-                transcript,
-                finished,
-                responses,
-                early,
-            });
-        }
+                choices: each,
+            }
+        });
+        let unsent = unsent.collect();
         let usage = Usage {
             prompt_tokens: prompts.iter().map(|prompt| prompt.tokens.len()).sum(),
             ..Usage::default()
         };
-        let (model_name, language) = (speaker.name, speaker.language);
-        Ok(Self {
+        let mut generation = Self {
             kind,
-            model_name,
-            language,
+            model_name: speaker.name,
+            language: speaker.language,
             sampling,
             stream,
             include_usage,
             choices,
             usage,
-            calls,
+            calls: VecDeque::new(),
+            unsent,
+            _grammar: grammar,
+            _body: body,
             parsers: outline
                 .iter()
                 .flat_map(|it| (0..choices).map(|_| Parser::new(Arc::clone(it))))
                 .collect(),
-        })
+        };
+        while let Some(call) = generation.submit_next() {
+            if let Some(Event::End(Err(error))) = &call.early {
+                return Err(error.clone());
+            }
+        }
+        Ok(generation)
+    }
+
+    /// Gives the new call, if there was a prompt left and room for it.
+    fn submit_next(&mut self) -> Option<&Call> {
+        let most = if self.stream { MAX_STREAMED_CALLS } else { MAX_OPEN_CALLS };
+        let unsent = self.unsent.pop_front_if(|_| self.calls.len() < most)?;
+        self.calls.push_back(unsent.submit());
+        self.calls.back()
     }
 
     /// The next response of any prompt, to be given to [`Self::read`]. `None` once all have ended.
@@ -144,6 +190,7 @@ impl Generation {
     }
 
     pub fn poll_next(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        while self.submit_next().is_some() {}
         // The prompt that answered last is at the front, and now goes last.
         for _ in 0..self.calls.len() {
             self.calls.rotate_left(1);
@@ -155,6 +202,14 @@ impl Generation {
             }
         }
         if self.calls.is_empty() { Poll::Ready(None) } else { Poll::Pending }
+    }
+
+    /// The size of the prompt that the event which was just given puts before each choice's text.
+    pub fn pending_echo_bytes(&self) -> usize {
+        self.calls
+            .front()
+            .and_then(|call| call.prompt.as_ref())
+            .map_or(0, |prompt| prompt.echo.len())
     }
 
     pub fn read(&mut self, event: Event) -> Result<Vec<Delta>> {

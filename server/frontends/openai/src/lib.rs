@@ -30,30 +30,26 @@ use std::sync::Arc;
 use bytes::Bytes;
 use despina_core::{Models, Tenant};
 use despina_tensor::{Error, Quoted};
-use despina_text::{Fault, Fields};
+use despina_text::{Fault, Fields, json};
 use despina_web::{
     Api, Body, Incoming, JSON, Key, Need, Offload,
     body::{self, Limit},
     coding, respond,
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode, header::ALLOW, request::Parts};
-use serde_json::Value;
+use serde::{Deserialize, de::IgnoredAny};
 
 pub use self::{
     embedded::{Chat, Connector},
     error::{failure, refusal},
     sandbox::{Sandbox, render_for_parent},
 };
-use self::{
-    generation::Generation,
-    request::{Asked, Kind},
-    unknown::Unknown,
-};
+use self::{generation::Generation, request::Kind, unknown::Unknown};
 
-/// Parsed JSON takes many times its size.
 const MAX_BODY_BYTES: usize = 16 << 20;
 const BULKY_BODY_BYTES: usize = 256 << 10;
-const BULKY_GRAMMAR_BYTES: usize = 32 << 10;
+/// The least size that an [`Offload`] does not work on in place.
+const APART_BYTES: usize = 32 << 10;
 /// The routes that are not OpenAI's. They are served with and without `/v1`.
 const TEXT_ROUTES: [&str; 3] = ["apply-template", "tokenize", "detokenize"];
 
@@ -62,9 +58,7 @@ pub struct OpenAi {
     offload: Arc<Offload>,
     /// One at a time, and apart from other work, since they may use all the time that they get.
     foreign_templates: Offload,
-    /// Apart as well, so that no request without one waits for a compiler.
-    grammars: Offload,
-    /// For large bodies and large grammars, so that they hold up none of the usual size.
+    /// For large bodies, so that they hold up none of the usual size.
     bulky: Offload,
     limit: Limit,
 }
@@ -83,7 +77,20 @@ impl Shared {
     }
 }
 
-type Handler = fn(&Shared, &mut Fields) -> Result<Value, Fault>;
+/// What decides where a body is read, and what must be loaded for it.
+#[derive(Default, Deserialize)]
+struct Heading {
+    model: Option<String>,
+    chat_template: Option<IgnoredAny>,
+}
+
+/// What came of a body. The body counts against the server's limit until it is dropped.
+struct Prepared<T> {
+    request: T,
+    body: Bytes,
+}
+
+type Handler = fn(&Shared, &mut Fields) -> Result<String, Fault>;
 
 enum Route<'a> {
     Models,
@@ -92,6 +99,19 @@ enum Route<'a> {
     Respond,
     Vectors(vectors::Kind),
     Text(Handler),
+    Detokenize,
+}
+
+impl Route<'_> {
+    /// The field of its body that may hold token ids.
+    fn ids_field(&self) -> Option<&'static str> {
+        match self {
+            Self::Generate(Kind::Completion) => Some("prompt"),
+            Self::Vectors(vectors::Kind::Embeddings) => Some("input"),
+            Self::Detokenize => Some("tokens"),
+            _ => None,
+        }
+    }
 }
 
 impl OpenAi {
@@ -106,14 +126,7 @@ impl OpenAi {
             false => Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" },
         };
         let shared = Arc::new(Shared::new(models, sandbox));
-        Self {
-            shared,
-            offload,
-            foreign_templates: Offload::new(1),
-            grammars: Offload::new(2),
-            bulky: Offload::new(2),
-            limit,
-        }
+        Self { shared, offload, foreign_templates: Offload::new(1), bulky: Offload::new(2), limit }
     }
 
     pub fn owns(path: &str) -> bool {
@@ -159,77 +172,92 @@ impl OpenAi {
             return Ok(response);
         }
         let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
+        let ids = route.ids_field();
         let json = match route {
             Route::Models => {
                 let shared = Arc::clone(&self.shared);
-                let cost = if shared.models.is_on_demand() { usize::MAX } else { 0 };
+                let cost = if shared.models.is_on_demand() { APART_BYTES } else { 0 };
                 self.bulky.run(cost, move || Ok(models::list(&shared).to_string())).await?
             }
             Route::Model(name) => {
                 let _held = models::summon(&self.shared, name, 0).await?;
                 models::retrieve(&self.shared, name)?.to_string()
             }
-            Route::Text(handler) => {
-                let handler = move |shared: &Shared, fields: &mut Fields| {
-                    Ok(handler(shared, fields)?.to_string())
-                };
-                self.prepare(head, body, handler).await?
-            }
+            Route::Text(handler) => self.prepare(head, body, ids, handler).await?.request,
+            Route::Detokenize => self.prepare(head, body, ids, text::detokenize).await?.request,
             Route::Generate(kind) => {
-                let read =
-                    move |shared: &Shared, fields: &mut Fields| request::read(shared, kind, fields);
-                let generation = self.start(self.prepare(head, body, read).await?, tenant).await?;
+                let read = move |shared: &Shared, fields: &mut Fields| {
+                    request::read(shared, kind, fields)?.begin_compiling(tenant)
+                };
+                let Prepared { request, body } = self.prepare(head, body, ids, read).await?;
+                let generation = Generation::start(request.compiled().await?, tenant, body)?;
                 return answer::answer(generation, &self.offload).await;
             }
             Route::Respond => {
-                let (asked, settings) = self.prepare(head, body, responses::read).await?;
-                let generation = self.start(asked, tenant).await?;
+                let read = move |shared: &Shared, fields: &mut Fields| {
+                    let (asked, settings) = responses::read(shared, fields)?;
+                    Ok((asked.begin_compiling(tenant)?, settings))
+                };
+                let Prepared { request: (asked, settings), body } =
+                    self.prepare(head, body, ids, read).await?;
+                let generation = Generation::start(asked.compiled().await?, tenant, body)?;
                 return responses::answer(generation, settings, &self.offload).await;
             }
             Route::Vectors(kind) => {
                 let read =
                     move |shared: &Shared, fields: &mut Fields| vectors::read(shared, kind, fields);
-                let (pending, model, request) = self.prepare(head, body, read).await?;
+                let Prepared { request: (pending, model, request), body } =
+                    self.prepare(head, body, ids, read).await?;
+                // The model's queue counts the inputs from here on.
+                let body = pending.holds_documents().then_some(body);
                 let responses = model.submit(despina_core::Request { tenant, ..request });
                 drop(model);
                 let response = responses.single().await?;
-                self.offload.run(response.byte_size(), move || pending.finish(&response)).await?
+                let byte_size = response.byte_size() + body.as_ref().map_or(0, Bytes::len);
+                self.offload.run(byte_size, move || pending.finish(&response)).await?
             }
         };
         Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
     }
 
-    async fn start(&self, mut asked: Asked, tenant: Tenant) -> Result<Generation, Fault> {
-        if asked.constrained_by.is_some() {
-            let inputs = asked.requests.iter().take(1).flat_map(|request| &request.inputs);
-            let mut options = inputs.filter(|input| input.name == "sampling_parameters");
-            let is_bulky = options.any(|it| it.tensor.buffer().len() > BULKY_GRAMMAR_BYTES);
-            let lane = if is_bulky { &self.bulky } else { &self.grammars };
-            asked = lane.run(usize::MAX, move || Ok(asked.compiled(tenant))).await??;
-        }
-        Ok(Generation::start(asked, tenant)?)
-    }
-
-    /// Templates and tokenizers take milliseconds, so they never run on a connection's thread.
+    /// Templates and tokenizers take milliseconds, so they never run on a connection's thread. A body
+    /// takes far more memory once it is parsed, so it is parsed only when nothing is left to wait for.
     async fn prepare<T: Send + 'static>(
         &self,
         head: &Parts,
         body: Bytes,
+        ids: Option<&'static str>,
         work: impl FnOnce(&Shared, &mut Fields) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<T, Fault> {
+    ) -> Result<Prepared<T>, Fault> {
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
-        let usual = if body.len() > BULKY_BODY_BYTES { &self.bulky } else { &*self.offload };
         let byte_size = body.len();
-        let map =
-            self.offload.run(byte_size, move || Fields::parse_object("the body", &body)).await?;
-        let (mut fields, shared) = (Fields::new(map, false), Arc::clone(&self.shared));
-        let _held = match fields.peek("model").and_then(Value::as_str) {
-            Some(name) => models::summon(&shared, name, byte_size).await?,
+        let heading = self.heading(body.clone()).await?;
+        let _held = match &heading.model {
+            Some(name) => models::summon(&self.shared, name, byte_size).await?,
             None => None,
         };
-        let is_foreign = fields.peek("chat_template").is_some();
-        let offload = if is_foreign { &self.foreign_templates } else { usual };
-        offload.run(usize::MAX, move || Ok(work(&shared, &mut fields))).await?
+        let offload = match heading.chat_template {
+            Some(_) => &self.foreign_templates,
+            None if byte_size > BULKY_BODY_BYTES => &self.bulky,
+            None => &*self.offload,
+        };
+        let shared = Arc::clone(&self.shared);
+        let read = move || {
+            let mut fields = Fields::parse_request("the body", &body, ids)?;
+            Ok(work(&shared, &mut fields).map(|request| Prepared { request, body }))
+        };
+        offload.run(byte_size.max(APART_BYTES), read).await?
+    }
+
+    /// A body that cannot be read has none, and is refused when it is parsed.
+    async fn heading(&self, body: Bytes) -> Result<Heading, Error> {
+        if !self.shared.models.is_on_demand() && self.shared.sandbox.is_none() {
+            return Ok(Heading::default());
+        }
+        let byte_size = body.len();
+        let read =
+            move || Ok(serde_json::from_slice(json::without_mark(&body)).unwrap_or_default());
+        self.offload.run(byte_size, read).await
     }
 }
 
@@ -246,7 +274,7 @@ fn route(path: &str) -> Option<Route<'_>> {
         "beta/relevance" => Route::Vectors(vectors::Kind::Relevance),
         "apply-template" => Route::Text(text::apply_template),
         "tokenize" => Route::Text(text::tokenize),
-        "detokenize" => Route::Text(text::detokenize),
+        "detokenize" => Route::Detokenize,
         other => Route::Model(other.strip_prefix("models/")?),
     })
 }

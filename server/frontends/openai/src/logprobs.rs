@@ -1,11 +1,13 @@
 //! Log-probabilities in the two forms that OpenAI has for them.
+//!
+//! They are written as text a position at a time, since a tree of all would take ten times the memory.
 
 use despina_text::{Scored, Token, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use crate::generation::Delta;
+use crate::{chunks::write_array, generation::Delta};
 
-pub fn for_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Value {
+pub fn write_for_chat(out: &mut String, tokenizer: &Tokenizer, scores: &[Scored]) {
     let entry = |(token, logprob): (Token, f32)| {
         let piece = tokenizer.piece(token);
         json!({"token": spell(piece, ""), "logprob": logprob, "bytes": piece})
@@ -15,29 +17,43 @@ pub fn for_chat(tokenizer: &Tokenizer, scores: &[Scored]) -> Value {
         chosen["top_logprobs"] = scored.top.iter().copied().map(entry).collect();
         chosen
     };
-    json!({"content": Vec::from_iter(scores.iter().map(position)), "refusal": null})
+    *out += r#"{"content":"#;
+    write_array(out, scores.iter().map(position));
+    *out += r#","refusal":null}"#;
 }
 
 /// `offset` is how many characters the choice's earlier tokens had.
-pub fn for_completion(tokenizer: &Tokenizer, delta: &Delta, offset: &mut isize) -> Value {
-    *offset -= delta.unseen as isize;
+pub fn write_for_completion(
+    out: &mut String,
+    tokenizer: &Tokenizer,
+    delta: &Delta,
+    offset: &mut isize,
+) {
     let name = |token| spell(tokenizer.piece(token), "bytes:");
-    let (mut tokens, mut logprobs, mut tops, mut offsets) = (vec![], vec![], vec![], vec![]);
     let scored = delta.scores.iter().map(|scored| (scored.token, Some(scored)));
-    for (token, scored) in delta.unscored.map(|token| (token, None)).into_iter().chain(scored) {
-        tokens.push(name(token));
-        logprobs.push(scored.map(|scored| scored.logprob));
-        tops.push(scored.map(|scored| {
-            let mut top = Map::new();
-            for (token, logprob) in scored.top.iter().copied().chain([(token, scored.logprob)]) {
-                top.entry(name(token)).or_insert(logprob.into());
-            }
-            top
-        }));
-        offsets.push(0.max(*offset));
+    let positions = delta.unscored.map(|token| (token, None)).into_iter().chain(scored);
+    let top = |scored: &Scored| {
+        let mut top = Map::new();
+        for (token, logprob) in scored.top.iter().copied().chain([(scored.token, scored.logprob)]) {
+            top.entry(name(token)).or_insert(logprob.into());
+        }
+        top
+    };
+    *out += r#"{"tokens":"#;
+    write_array(out, positions.clone().map(|(token, _)| Value::from(name(token))));
+    *out += r#","token_logprobs":"#;
+    write_array(out, positions.clone().map(|(_, scored)| Value::from(scored.map(|it| it.logprob))));
+    *out += r#","top_logprobs":"#;
+    write_array(out, positions.clone().map(|(_, scored)| Value::from(scored.map(top))));
+    *out += r#","text_offset":"#;
+    *offset -= delta.unseen as isize;
+    let start = |(token, _)| {
+        let start = 0.max(*offset);
         *offset += characters(tokenizer.piece(token)) as isize;
-    }
-    json!({"tokens": tokens, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets})
+        start
+    };
+    write_array(out, positions.map(start));
+    out.push('}');
 }
 
 /// Those that begin in the piece.

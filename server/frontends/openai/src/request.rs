@@ -1,10 +1,14 @@
 //! From the body of a chat or completion request to prompts that are known to fit.
 
-use std::sync::Arc;
+use std::{future::poll_fn, sync::Arc};
 
 use despina_core::{Request, Tenant};
-use despina_tensor::Quoted;
-use despina_text::{Constraint, Fault, Fields, Language, Sampling, Token, check_logprob_count};
+use despina_tensor::{Error, Quoted};
+use despina_text::{
+    Compilation, Constraint, Fault, Fields, Language, Sampling, Token, check_echo_bytes,
+    check_logprob_count,
+    json::{Input, Inputs},
+};
 use serde_json::Value;
 
 use crate::{
@@ -40,22 +44,31 @@ pub struct Asked {
     pub outline: Option<Arc<Outline>>,
     /// The field that the sampling's constraint came from.
     pub constrained_by: Option<String>,
+    /// Takes the place of the sampling's constraint. While it is held, the model finds it compiled.
+    pub grammar: Option<Compilation>,
 }
 
 impl Asked {
-    /// Compiles its constraint, so that a fault in that comes before the stream. The model then
-    /// finds it in the cache.
-    pub fn compiled(self, tenant: Tenant) -> Result<Self, Fault> {
-        if let Some((constraint, field)) =
-            self.sampling.constraint.as_ref().zip(self.constrained_by.as_ref())
-        {
-            self.speaker.language.guide(constraint, tenant).map_err(|error| Fault {
-                error: error.context(format_args!("{} cannot be used", Quoted(field))),
-                field: Some(field.clone()),
-                code: None,
-            })?;
+    /// The constraint is compiled here, so that a fault in it comes before the stream.
+    pub fn begin_compiling(mut self, tenant: Tenant) -> Result<Self, Fault> {
+        if let Some(constraint) = self.sampling.constraint.take() {
+            let begun = self.speaker.language.compile(&constraint, tenant);
+            self.grammar = Some(begun.map_err(|error| self.unusable(error))?);
         }
         Ok(self)
+    }
+
+    pub async fn compiled(self) -> Result<Self, Fault> {
+        if let Some(grammar) = &self.grammar {
+            poll_fn(|context| grammar.poll(context)).await.map_err(|error| self.unusable(error))?;
+        }
+        Ok(self)
+    }
+
+    pub fn unusable(&self, error: Error) -> Fault {
+        let field = self.constrained_by.clone();
+        let name = Quoted(field.as_deref().unwrap_or_default());
+        Fault { error: error.context(format_args!("{name} cannot be used")), field, code: None }
     }
 }
 
@@ -72,7 +85,7 @@ pub struct Prompt {
 enum Given {
     Chat(ChatPrompt),
     /// A completion's text or token ids, in which the caller may write control tokens.
-    Raw(Value),
+    Raw(Input),
 }
 
 pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, Fault> {
@@ -132,13 +145,10 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     let prompt = |given: Given| {
         let (tokens, text) = match given {
             Given::Chat(ChatPrompt { tokens, text, .. }) => (tokens, Some(text)),
-            Given::Raw(Value::String(text)) => {
+            Given::Raw(Input::Json(Value::String(text))) => {
                 (language.encode(field, &text, add_special_tokens)?, Some(text))
             }
-            Given::Raw(Value::Array(ids)) => {
-                (Fields::read_tokens(field, &ids, language.vocabulary)?, None)
-            }
-            Given::Raw(other) => return Err(Fault::mismatch(field, PROMPT_FORMS, &other)),
+            Given::Raw(ids) => (ids.into_tokens(field, PROMPT_FORMS, language.vocabulary)?, None),
         };
         let max_tokens = language.limit(field, &tokens, &sampling, usual)?;
         let echo = match &text {
@@ -151,6 +161,9 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
     let prompts = given.into_iter().map(prompt).collect::<Result<Vec<_>, Fault>>()?;
     check_logprob_count(
         prompts.iter().map(|one| sampling.logprob_count(one.tokens.len(), one.max_tokens)).sum(),
+    )?;
+    check_echo_bytes(
+        prompts.iter().map(|one| sampling.echo_bytes(one.tokens.len(), &one.echo)).sum(),
     )?;
     shared.unknown.report(fields);
     let dialect = Dialect {
@@ -173,6 +186,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         include_usage,
         outline: outline.map(Arc::new),
         constrained_by,
+        grammar: None,
     })
 }
 
@@ -220,12 +234,11 @@ fn has_special_markers(outline: &Outline, Language { tokenizer, .. }: &Language)
 
 const PROMPT_FORMS: &str = "a string, an array of token ids, or an array of either";
 
-fn split_prompts(fields: &mut Fields) -> Result<Vec<Value>, Fault> {
-    match fields.take("prompt") {
-        Some(Value::Array(items)) if items.first().is_some_and(|first| !first.is_number()) => {
-            Ok(items)
-        }
-        Some(one) => Ok(vec![one]),
+fn split_prompts(fields: &mut Fields) -> Result<Vec<Input>, Fault> {
+    match fields.inputs("prompt") {
+        Some(Inputs::List(prompts)) if prompts.is_empty() => Ok(vec![Input::Ids(Vec::new())]),
+        Some(Inputs::List(prompts)) => Ok(prompts),
+        Some(Inputs::One(prompt)) => Ok(vec![prompt]),
         None => Err(Fault::new("prompt", format_args!("is required: {PROMPT_FORMS}"))),
     }
 }

@@ -1,21 +1,23 @@
 //! The routes that show what a model would be given, without running it.
 
-use despina_text::{Fault, Fields, Language, Token};
-use serde_json::{Value, json};
+use despina_text::{Fault, Fields, Language, MAX_TEXT_BYTES, Token, json::Inputs};
+use serde_json::json;
 
-use crate::{Shared, messages::Conversation, models};
+use crate::{Shared, chunks::write_array, messages::Conversation, models};
 
-/// Tokenising takes about two hundred times the text's size in memory.
-const MAX_TEXT_BYTES: usize = 2 << 20;
+/// Of the text that `/detokenize` gives.
+const MAX_DECODED_BYTES: usize = 16 << 20;
+const TOKEN_FORMS: &str = "an array of token ids";
 
 /// It takes a whole chat request, so the fields that are about sampling go unremarked.
-pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
+pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
     let speaker = models::named_or_only(shared, fields)?;
-    Ok(json!({"prompt": Conversation::read(shared, &speaker, fields)?.apply_template()?}))
+    Ok(json!({"prompt": Conversation::read(shared, &speaker, fields)?.apply_template()?})
+        .to_string())
 }
 
 /// Takes vLLM's names, and llama-server's.
-pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
+pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
     let speaker = models::named_or_only(shared, fields)?;
     let Language { tokenizer, context, .. } = &*speaker.language;
     fields.alias("content", "prompt");
@@ -39,21 +41,30 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
         check_size(&text)?;
         tokenizer.encode(&text, add_special_tokens)?
     };
-    let mut answer = json!({"count": tokens.len(), "max_model_len": context, "tokens": tokens});
+    let mut answer = format!(r#"{{"count":{},"max_model_len":{context},"tokens":"#, tokens.len());
+    write_array(&mut answer, &tokens);
     if fields.flag("return_token_strs")? == Some(true) {
-        let spell = |&token: &Token| crate::logprobs::spell(tokenizer.piece(token), "");
-        answer["token_strs"] = tokens.iter().map(spell).collect();
+        let spell = |&token: &Token| json!(crate::logprobs::spell(tokenizer.piece(token), ""));
+        answer += r#","token_strs":"#;
+        write_array(&mut answer, tokens.iter().map(spell));
     }
     shared.unknown.report(fields);
-    Ok(answer)
+    Ok(answer + "}")
 }
 
-pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> {
+pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
     let speaker = models::named_or_only(shared, fields)?;
     let Language { tokenizer, vocabulary, .. } = &*speaker.language;
-    let tokens = fields.tokens("tokens", tokenizer.size().max(*vocabulary))?;
-    let tokens =
-        tokens.ok_or_else(|| Fault::new("tokens", "is required: an array of token ids"))?;
+    let tokens = match fields.inputs("tokens") {
+        Some(Inputs::One(ids)) => {
+            ids.into_tokens("tokens", TOKEN_FORMS, tokenizer.size().max(*vocabulary))?
+        }
+        Some(Inputs::List(items)) if items.is_empty() => Vec::new(),
+        Some(Inputs::List(_)) => {
+            return Err(Fault::new("tokens", format_args!("must be {TOKEN_FORMS}")));
+        }
+        None => return Err(Fault::new("tokens", format_args!("is required: {TOKEN_FORMS}"))),
+    };
     if tokens.len() > MAX_TEXT_BYTES {
         let problem = format!(
             "has {} ids, over the limit of {MAX_TEXT_BYTES}; send them in parts",
@@ -61,7 +72,15 @@ pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<Value, Fault> 
         );
         return Err(Fault::new("tokens", problem));
     }
+    let byte_size: usize = tokens.iter().map(|&token| tokenizer.piece(token).len()).sum();
+    if byte_size > MAX_DECODED_BYTES {
+        let problem = format!(
+            "spells {byte_size} bytes, over the limit of {MAX_DECODED_BYTES}; send them in parts"
+        );
+        return Err(Fault::new("tokens", problem));
+    }
     let text = tokenizer.decode(&tokens, fields.flag("skip_special_tokens")?.unwrap_or(false))?;
     shared.unknown.report(fields);
-    Ok(json!({"prompt": text, "content": text}))
+    let text = json!(text);
+    Ok(format!(r#"{{"prompt":{text},"content":{text}}}"#))
 }

@@ -8,11 +8,14 @@ use despina_tensor::{DataType, Error, Quoted, Result, Tensor};
 use despina_text::{
     Encoding, Fault, Fields, Token,
     encoding::{Input, Purpose, Reader, normalize, truncation},
+    json::{self, Inputs},
 };
 use serde_json::{Value, json};
 
 use crate::{
-    Shared, foreign,
+    Shared,
+    chunks::write_array,
+    foreign,
     models::{self, Encoder},
 };
 
@@ -107,27 +110,24 @@ fn embeddings(
     };
     let dimensions =
         fields.count("dimensions", 1..=encoding.dimensions)?.unwrap_or(encoding.dimensions);
-    let (items, is_list) = match fields.take("input") {
-        Some(Value::Array(items)) if items.first().is_none_or(|first| !first.is_number()) => {
-            (items, true)
-        }
-        Some(one) => (vec![one], false),
+    let (items, is_list) = match fields.inputs("input") {
+        Some(Inputs::List(items)) => (items, true),
+        Some(Inputs::One(item)) => (vec![item], false),
         None => return Err(Fault::new("input", format_args!("is required: {INPUT_FORMS}"))),
     };
     Encoding::check_count("input", items.len())?;
-    let input = |(at, item): (usize, &Value)| {
+    let input = |(at, item): (usize, json::Input)| {
         let field = &if is_list { format!("input[{at}]") } else { "input".to_owned() };
         match item {
-            Value::String(text) => reader.text(field, text),
-            Value::Array(ids) => {
-                let tokens = Fields::read_tokens(field, ids, Token::MAX as usize)?;
+            json::Input::Json(Value::String(text)) => reader.text(field, &text),
+            ids => {
+                let tokens = ids.into_tokens(field, INPUT_FORMS, Token::MAX as usize)?;
                 reader.ids(field, Input { types: vec![0; tokens.len()], tokens })
             }
-            other => Err(Fault::mismatch(field, INPUT_FORMS, other)),
         }
     };
     Ok((
-        items.iter().enumerate().map(input).collect::<Result<_, _>>()?,
+        items.into_iter().enumerate().map(input).collect::<Result<_, _>>()?,
         Form::Embeddings { is_base64, dimensions },
     ))
 }
@@ -180,6 +180,10 @@ fn ranking(
 }
 
 impl Pending {
+    pub fn holds_documents(&self) -> bool {
+        matches!(self.form, Form::Ranking { documents: Some(_), .. })
+    }
+
     /// Gives the body.
     pub fn finish(self, response: &Response) -> Result<String> {
         let Self { model_name, encoding, tokens, form } = self;
@@ -195,7 +199,7 @@ impl Pending {
         let vectors = values.chunks_exact_mut(encoding.dimensions);
         // Written as FP32, which takes half the digits.
         let spell = |values: &[f32]| serde_json::to_string(values).expect("they are numbers");
-        let members = match form {
+        let mut body = match form {
             Form::Embeddings { is_base64, dimensions } => {
                 let item = |(index, vector): (usize, &mut [f32])| {
                     let vector = &mut vector[..dimensions];
@@ -212,13 +216,12 @@ impl Pending {
                         };
                     format!(r#"{{"object":"embedding","index":{index},"embedding":{embedding}}}"#)
                 };
-                format!(
-                    r#""object":"list","data":[{}]"#,
-                    Vec::from_iter(vectors.enumerate().map(item)).join(",")
-                )
+                let mut body = r#"{"object":"list","data":"#.to_owned();
+                write_array(&mut body, vectors.enumerate().map(item));
+                body
             }
             Form::Scores => {
-                format!(r#""object":"list","data":{}"#, spell(&scores(vectors, &encoding)))
+                format!(r#"{{"object":"list","data":{}"#, spell(&scores(vectors, &encoding)))
             }
             Form::Ranking { top, documents } => {
                 let mut ranked = Vec::from_iter(scores(vectors, &encoding).into_iter().enumerate());
@@ -232,12 +235,14 @@ impl Pending {
                         document.unwrap_or_default()
                     )
                 };
-                let results = Vec::from_iter(ranked.into_iter().take(top).map(result)).join(",");
-                format!(r#""id":"rerank-{:032x}","results":[{results}]"#, fastrand::u128(..))
+                let mut body = format!(r#"{{"id":"rerank-{:032x}","results":"#, fastrand::u128(..));
+                write_array(&mut body, ranked.into_iter().take(top).map(result));
+                body
             }
         };
         let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-        Ok(format!(r#"{{{members},"model":{},"usage":{usage}}}"#, json!(model_name)))
+        body += &format!(r#","model":{},"usage":{usage}}}"#, json!(model_name));
+        Ok(body)
     }
 }
 

@@ -10,7 +10,7 @@ use std::cell::{Cell, OnceCell};
 use despina_tensor::{Error, Result};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Token as Word};
 
-use super::{Rules, contain, lexicon, markers::Markers, without_doubled_opening};
+use super::{Rules, contain, lexicon, markers::Markers, turn_for, without_doubled_opening};
 use crate::{Language, Token};
 
 /// In one request. Each makes the text longer.
@@ -53,6 +53,8 @@ impl<'a> Escaper<'a> {
 
     /// Marks a text of the caller's. The control tokens that are `allowed` stay what they are.
     pub fn escape(&self, text: &mut String, allowed: &[&str]) -> Result<()> {
+        // The prompt's size has been checked, but a template need not show each text.
+        self.language.check_bytes("messages", text)?;
         let mut places = self.places(text, allowed);
         if places.is_empty() {
             return Ok(());
@@ -89,7 +91,10 @@ impl<'a> Escaper<'a> {
     /// Tokenises a rendered prompt, in which what is marked is ordinary text.
     pub fn encode(&self, prompt: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
         match &*self.language.tokenizer.rules {
-            Rules::Json(inner) => contain(|| self.encode_with(inner, prompt, add_special_tokens)),
+            Rules::Json(inner) => {
+                let _turn = turn_for(prompt);
+                contain(|| self.encode_with(inner, prompt, add_special_tokens))
+            }
             // The other library cannot be stopped halfway, so it gets the text in parts.
             Rules::Lexicon(rules) => {
                 let (text, places) = self.split(prompt);

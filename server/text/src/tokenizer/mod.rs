@@ -13,6 +13,7 @@ use std::{
 };
 
 use despina_tensor::{Error, Result};
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::frame::Frame;
 pub use self::{escape::Escaper, gguf::GgufVocabulary, lexicon::Lexicon};
@@ -74,6 +75,7 @@ impl Tokenizer {
             }
             Rules::Lexicon(rules) => return rules.encode(text),
         };
+        let _turn = turn_for(text);
         let encoding = contain(|| inner.encode_fast(text, add_special_tokens))?;
         Ok(without_doubled_opening(&encoding))
     }
@@ -120,6 +122,13 @@ impl Tokenizer {
     pub fn longest_piece(&self) -> usize {
         self.pieces.longest
     }
+}
+
+/// A long text takes hundreds of megabytes to tokenise, so the process has only one at a time.
+fn turn_for(text: &str) -> Option<MutexGuard<'static, ()>> {
+    const LONG_TEXT_BYTES: usize = 512 << 10;
+    static TURN: Mutex<()> = Mutex::new(());
+    (text.len() > LONG_TEXT_BYTES).then(|| TURN.lock())
 }
 
 fn without_doubled_opening(encoding: &tokenizers::Encoding) -> Vec<Token> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use despina_core::config::Draft;
-use despina_engine::{Metadata, PAGE_TOKENS};
+use despina_engine::{Metadata, PAGE_TOKENS, Reservation};
 use despina_llama::{Footprint, Gpu, LlamaCpp, MAX_SEQUENCES, Options, Outline};
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, Result};
@@ -80,7 +80,11 @@ impl<'a> Opened<'a> {
                 Vec::from_iter(gpus.iter().map(|gpu| gpu.name.as_str())).join(" and "),
                 why.to_owned(),
             ),
-            Err(no_gpu) => (memory::host_share(), "the CPU".into(), format!("{why} and {no_gpu}")),
+            Err(no_gpu) => (
+                memory::host_share(outline.weight_bytes()),
+                "the CPU".into(),
+                format!("{why} and {no_gpu}"),
+            ),
         };
         let page_bytes = (footprint.token_bytes * PAGE_TOKENS).max(1);
         let demand = Demand { context: outline.context(), page_bytes };
@@ -99,7 +103,11 @@ impl<'a> Opened<'a> {
         let weight_bytes = std::fs::metadata(&path).map_or(0, |file| file.len() as usize);
         let likely_bytes = weight_bytes + options.cells * footprint.token_bytes;
         let hashed_files = backend.on_change.as_ref().map(|_| source::gguf_parts(&path));
+        // llama.cpp takes all of its KV memory as it loads.
+        let host_bytes = outline.weight_bytes() + options.cells * footprint.token_bytes;
         let load = move || {
+            let reservation = options.gpus.is_empty().then(|| Reservation::new(host_bytes));
+            let reservation = reservation.transpose()?;
             let identity = hashed_files.map(|parts| {
                 parts.iter().try_fold(Identity::of("llama.cpp"), |all, part| all.with_file(part))
             });
@@ -108,6 +116,7 @@ impl<'a> Opened<'a> {
             let (room, kv_tokens) = (engine.sequences(), options.cells);
             Ok(Loaded {
                 fingerprint: None,
+                reservation,
                 identity: identity.transpose()?,
                 weight_bytes,
                 engine: Box::new(engine),

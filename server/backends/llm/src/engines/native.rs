@@ -20,7 +20,9 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     parts.warnings.extend(checkpoint.metadata.as_ref().and_then(gguf::unknown_keys));
     let (shape, page_bytes) = (&checkpoint.shape, checkpoint.shape.page_bytes());
     let demand = Demand { context: shape.context, page_bytes };
-    let Budget { pages, context } = Budget::new(demand, memory::host_share(), settings, draft)?;
+    let weight_bytes = checkpoint.likely_bytes(settings.quantize);
+    let share = memory::host_share(weight_bytes);
+    let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
     let language = language::finish(parts, files, shape.vocabulary, context, draft)?;
     let options = Options {
         isa: backend.isa(),
@@ -31,7 +33,7 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     let sequences = settings.max_num_seqs;
     let is_worker = backend.on_change.is_some();
     let shares_pages = settings.enable_prefix_caching;
-    let likely_bytes = checkpoint.likely_bytes(settings.quantize) + pages * page_bytes;
+    let likely_bytes = weight_bytes + pages * page_bytes;
     let load = move || {
         let fingerprint =
             is_worker.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
@@ -43,6 +45,7 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
             kv_bytes: pages * page_bytes,
             kv_tokens: pages * PAGE_TOKENS,
             sequences,
+            reservation: None,
             fingerprint: fingerprint.filter(|_| shares_pages),
             identity: fingerprint.map(|digest| Identity::of("native").with(&digest)),
         })

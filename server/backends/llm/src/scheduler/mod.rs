@@ -2,14 +2,23 @@
 //!
 //! A sequence has tokens that are known and tokens that are computed. Each step first gives one
 //! token to every sequence that lacks only one, and spends what is left of its budget on prompts.
+//!
+//! The sequences of one request are a group. When places or memory run short, they go to the groups
+//! that have the fewest, so a request with many choices cannot keep out those that come after it.
+
+mod shares;
 
 use std::{collections::VecDeque, sync::Arc};
 
 use despina_engine::{Engine, Sequence};
 use despina_text::Token;
 
+pub use self::shares::Shares;
+
 /// Each takes a row of logits, so a prompt that is scored goes in small chunks.
 const MAX_SCORED_TOKENS: usize = 32;
+/// A sequence may pass one that waits for memory if that one is at least this many times as long.
+const PASSING_RATIO: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Limits {
@@ -21,7 +30,11 @@ pub struct Limits {
 pub struct Entry<T> {
     pub owner: T,
     pub tokens: Vec<Token>,
-    /// How many of the last tokens are guesses. There are none between steps.
+    /// Without one, it is a group by itself.
+    pub group: Option<u64>,
+    /// Lower for one that was added earlier.
+    arrival: u64,
+    /// How many of the last tokens are guesses. There are none between steps, unless it is sampling.
     pub guessed: usize,
     /// The first position whose logits are still wanted. It cannot come from the cache.
     logits_from: usize,
@@ -32,6 +45,8 @@ pub struct Entry<T> {
     pub reused: usize,
     /// While set, the sequence holds no memory and gets no turn.
     pub is_paused: bool,
+    /// While set, its last logits have not yet given a token. It keeps its memory and gets no turn.
+    pub is_sampling: bool,
 }
 
 impl<T> Entry<T> {
@@ -39,6 +54,8 @@ impl<T> Entry<T> {
         Self {
             owner,
             tokens,
+            group: None,
+            arrival: 0,
             guessed: 0,
             logits_from,
             salt,
@@ -46,6 +63,7 @@ impl<T> Entry<T> {
             computed: 0,
             reused: 0,
             is_paused: false,
+            is_sampling: false,
         }
     }
 
@@ -69,6 +87,7 @@ impl<T> Entry<T> {
         else {
             self.tokens.splice(known.., [token]);
             self.guessed = 0;
+            self.logits_from = known;
             return false;
         };
         (self.guessed, self.computed, self.logits_from) = (self.guessed - 1, known + 1, known + 1);
@@ -81,7 +100,11 @@ impl<T> Entry<T> {
     }
 
     fn missing(&self) -> usize {
-        self.tokens.len() - self.computed
+        if self.is_sampling { 0 } else { self.tokens.len() - self.computed }
+    }
+
+    fn can_start(&self) -> bool {
+        !self.is_paused && !self.is_sampling
     }
 
     fn release(&mut self, engine: &mut dyn Engine) {
@@ -92,9 +115,10 @@ impl<T> Entry<T> {
 
 pub struct Scheduler<T> {
     limits: Limits,
-    /// In the order of admission, and the last is the first to be pre-empted.
+    /// In the order of admission.
     pub running: Vec<Entry<T>>,
     waiting: VecDeque<Entry<T>>,
+    arrivals: u64,
     pub preemptions: u64,
     /// The tokens in the last plan.
     pub planned: usize,
@@ -102,17 +126,41 @@ pub struct Scheduler<T> {
 
 impl<T> Scheduler<T> {
     pub fn new(limits: Limits) -> Self {
-        Self { limits, running: Vec::new(), waiting: VecDeque::new(), preemptions: 0, planned: 0 }
+        Self {
+            limits,
+            running: Vec::new(),
+            waiting: VecDeque::new(),
+            arrivals: 0,
+            preemptions: 0,
+            planned: 0,
+        }
     }
 
-    /// Whether the next step could run out of sequences to admit.
-    pub fn wants_more(&self) -> bool {
-        let waiting = self.waiting.iter().filter(|entry| !entry.is_paused).count();
-        self.running.len() + waiting < self.limits.sequences
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// How many sequences each group has that are not paused, whether they run or wait.
+    pub fn shares(&self) -> Shares {
+        Shares::of(self.running.iter().chain(&self.waiting).filter(|entry| !entry.is_paused))
     }
 
     pub fn add(&mut self, entry: Entry<T>) {
-        self.waiting.push_back(entry);
+        self.arrivals += 1;
+        self.waiting.push_back(Entry { arrival: self.arrivals, ..entry });
+    }
+
+    /// The place of a sequence, where those that wait follow those that run.
+    pub fn position(&self, is_it: impl Fn(&T) -> bool) -> Option<usize> {
+        self.running.iter().chain(&self.waiting).position(|entry| is_it(&entry.owner))
+    }
+
+    /// Takes a [`Self::position`].
+    pub fn entry_mut(&mut self, at: usize) -> &mut Entry<T> {
+        match at.checked_sub(self.running.len()) {
+            Some(at) => &mut self.waiting[at],
+            None => &mut self.running[at],
+        }
     }
 
     /// Keeps the sequences that `review` says to, and lets it pause and resume them.
@@ -138,6 +186,9 @@ impl<T> Scheduler<T> {
     pub fn plan(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
         self.planned = 0;
         let preempted = self.make_room(engine);
+        if !preempted {
+            self.make_way(engine);
+        }
         let mut chunks: Vec<_> =
             (0..self.running.len()).filter(|&at| self.running[at].missing() == 1).collect();
         chunks.iter().for_each(|&at| _ = self.enlist(engine, at, 1));
@@ -145,54 +196,127 @@ impl<T> Scheduler<T> {
         let step_tokens = self.limits.step_tokens;
         let mut budget = step_tokens.saturating_sub(chunks.len()).max(step_tokens.div_ceil(4));
         let mut at = 0;
-        while budget > 0 && (at < self.running.len() || (!preempted && self.admit(engine))) {
-            if self.running[at].missing() > 0 {
-                // A long prompt leaves a quarter to those behind it, so that it holds none up for long.
+        let mut has_long_chunk = false;
+        while budget > 0 && (at < self.running.len() || (!preempted && self.admit_next(engine))) {
+            let missing = self.running[at].missing();
+            let is_long = self.is_long(missing);
+            // Long prompts leave a quarter to those behind them, so that they hold none up for long.
+            if missing > 0 && !(is_long && has_long_chunk && self.has_short_prompt_after(at)) {
                 let is_last = at + 1 == self.running.len() && self.waiting.is_empty();
-                let is_long = self.running[at].missing() > 2 * step_tokens;
-                budget -= self.enlist(
-                    engine,
-                    at,
-                    if is_long && !is_last { budget - budget / 4 } else { budget },
-                );
+                let share = if is_long && !is_last { budget - budget / 4 } else { budget };
+                budget -= self.enlist(engine, at, share);
                 chunks.push(at);
+                has_long_chunk |= is_long;
             }
             at += 1;
         }
         chunks
     }
 
+    fn is_long(&self, tokens: usize) -> bool {
+        tokens > 2 * self.limits.step_tokens
+    }
+
+    fn has_short_prompt_after(&self, at: usize) -> bool {
+        let next = self.next_waiting().filter(|_| self.running.len() < self.limits.sequences);
+        let mut later = self.running[at + 1..].iter().chain(next.map(|at| &self.waiting[at]));
+        later.any(|entry| entry.missing() > 0 && !self.is_long(entry.missing()))
+    }
+
     /// What the last plan left of a step's budget. None while a sequence waits, which may be for memory.
     pub fn spare(&self) -> usize {
-        if self.waiting.iter().all(|entry| entry.is_paused) {
+        if !self.waiting.iter().any(Entry::can_start) {
             self.limits.step_tokens.saturating_sub(self.planned)
         } else {
             0
         }
     }
 
-    /// Gives each running sequence memory for all its tokens, at the cost of the youngest. Gives
-    /// whether any lost its place.
+    /// Gives each running sequence memory for all its tokens, at the cost of others. Gives whether
+    /// any lost its place.
     fn make_room(&mut self, engine: &mut dyn Engine) -> bool {
-        let (before, mut at) = (self.preemptions, 0);
+        let before = self.preemptions;
+        let mut at = 0;
         while let Some(entry) = self.running.get(at) {
             if entry.sequence.is_some_and(|sequence| engine.grow(sequence, entry.tokens.len())) {
                 at += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                youngest.release(engine);
-                self.waiting.push_front(youngest);
-                self.preemptions += 1;
+            } else if let Some((victim, _)) = self.victim() {
+                let entry = self.preempt(engine, victim);
+                self.waiting.push_front(entry);
+                at -= usize::from(victim < at);
             }
         }
         self.preemptions > before
     }
 
-    /// Strictly in order, so that short prompts cannot starve a long one.
-    fn admit(&mut self, engine: &mut dyn Engine) -> bool {
-        let next = self.waiting.iter().position(|entry| !entry.is_paused);
-        let Some(at) = next.filter(|_| self.running.len() < self.limits.sequences) else {
+    /// Admits the sequences of groups that have far fewer running than another, at that one's cost.
+    fn make_way(&mut self, engine: &mut dyn Engine) {
+        let mut tokens = 0;
+        while tokens < self.limits.step_tokens
+            && let Some(next) = self.next_waiting()
+            && let Some((victim, most)) = self.victim()
+            && most >= Shares::of(&self.running).count(self.waiting[next].group) + 2
+        {
+            let length = self.waiting[next].tokens.len();
+            if self.admit(engine, next) {
+                tokens += length;
+            } else {
+                let entry = self.preempt(engine, victim);
+                self.waiting.push_back(entry);
+            }
+        }
+    }
+
+    /// The youngest running sequence of the largest group, and the size of that group.
+    fn victim(&self) -> Option<(usize, usize)> {
+        let shares = Shares::of(&self.running);
+        let sizes = self.running.iter().map(|entry| shares.count(entry.group).max(1));
+        sizes.enumerate().max_by_key(|&(_, size)| size)
+    }
+
+    fn preempt(&mut self, engine: &mut dyn Engine, at: usize) -> Entry<T> {
+        let mut entry = self.running.remove(at);
+        entry.release(engine);
+        self.preemptions += 1;
+        entry
+    }
+
+    /// The first of those whose groups have the fewest running.
+    fn next_waiting(&self) -> Option<usize> {
+        let mut candidates = self.waiting.iter().enumerate().filter(|(_, entry)| entry.can_start());
+        let (first, entry) = candidates.next()?;
+        let shares = Shares::of(&self.running);
+        let mut best = (shares.count(entry.group), first);
+        while best.0 > 0
+            && let Some((at, entry)) = candidates.next()
+        {
+            best = best.min((shares.count(entry.group), at));
+        }
+        Some(best.1)
+    }
+
+    /// One that finds no memory stays first. Far shorter ones may pass it, but only while a sequence
+    /// that came before it still runs, so they cannot starve it.
+    fn admit_next(&mut self, engine: &mut dyn Engine) -> bool {
+        let has_place = self.running.len() < self.limits.sequences;
+        let Some(next) = has_place.then(|| self.next_waiting()).flatten() else { return false };
+        if self.admit(engine, next) {
+            return true;
+        }
+        let blocked = self.waiting.remove(next).expect("it was not admitted");
+        let may_be_passed = self.running.iter().any(|entry| entry.arrival < blocked.arrival);
+        let longest = blocked.tokens.len() / PASSING_RATIO;
+        self.waiting.push_front(blocked);
+        let passes = |entry: &Entry<T>| entry.can_start() && entry.tokens.len() <= longest;
+        may_be_passed
+            && self.waiting.iter().position(passes).is_some_and(|at| self.admit(engine, at))
+    }
+
+    /// Gives whether there was a place and memory for the one that waits at `at`.
+    fn admit(&mut self, engine: &mut dyn Engine, at: usize) -> bool {
+        if self.running.len() >= self.limits.sequences {
             return false;
-        };
+        }
         let entry = &mut self.waiting[at];
         entry.sequence = engine.admit(&entry.tokens, entry.logits_from, &entry.salt);
         let is_admitted = entry.sequence.is_some();

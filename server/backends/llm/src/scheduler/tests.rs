@@ -97,8 +97,7 @@ impl Rig {
     }
 
     fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
-        self.scheduler
-            .add(Owner::new(stream, choice, Arc::clone(order)).unwrap().into_entry(salt.into()));
+        self.scheduler.add(Owner::new(stream, choice, Arc::clone(order)).into_entry(salt.into()));
     }
 
     /// Gives whether any sequence is left.
@@ -163,7 +162,7 @@ fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
         prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
         ..Sampling::default()
     };
-    Arc::new(Order::of(prompt, sampling))
+    Arc::new(Order { group: Some(rng.u64(..3)), ..Order::of(prompt, sampling) })
 }
 
 #[test]
@@ -237,6 +236,58 @@ fn a_short_prompt_does_not_wait_for_the_whole_of_a_long_one() {
     rig.add(1, &order(5..15, 1), 0, b"");
     rig.step(|| false);
     assert_eq!(Vec::from_iter(rig.outcomes.keys()), [&(1, 0)]);
+}
+
+/// Adds the choices of one request.
+fn add_group(rig: &mut Rig, stream: u64, prompt: Vec<Token>, n: usize, max_tokens: usize) {
+    let sampling = Sampling { n, max_tokens: Some(max_tokens), ..Sampling::default() };
+    let order = Arc::new(Order { group: Some(stream), ..Order::of(prompt, sampling) });
+    (0..n).for_each(|choice| rig.add(stream, &order, choice, b""));
+}
+
+/// Adds a short request, which must get its token in the next two steps.
+#[track_caller]
+fn check_prompt_start(rig: &mut Rig) {
+    rig.add(99, &order(50..60, 1), 0, b"");
+    (0..2).for_each(|_| _ = rig.step(|| false));
+    assert!(rig.outcomes.contains_key(&(99, 0)));
+    rig.finish();
+}
+
+#[test]
+fn a_request_with_many_choices_gives_up_a_place_or_memory_to_a_later_one() {
+    for pages in [200, 5] {
+        let mut rig = Rig::plain(pages, 64);
+        add_group(&mut rig, 0, vec![1; 3], 20, 12);
+        (0..2).for_each(|_| _ = rig.step(|| false));
+        check_prompt_start(&mut rig);
+        assert!((0..20).all(|choice| rig.outcomes[&(0, choice)].len() == 12));
+    }
+}
+
+#[test]
+fn a_short_prompt_does_not_wait_for_any_number_of_long_ones() {
+    let mut rig = Rig::plain(600, 64);
+    (0..7).for_each(|at| rig.add(at.into(), &order(at..at + 1000, 1), 0, b""));
+    (0..2).for_each(|_| _ = rig.step(|| false));
+    let admitted = rig.scheduler.running.len() as u64;
+    rig.scheduler.review(&mut rig.engine, |entry| entry.owner.stream < admitted);
+    check_prompt_start(&mut rig);
+}
+
+#[test]
+fn a_short_prompt_passes_one_that_waits_for_memory_but_cannot_starve_it() {
+    let mut rig = Rig::plain(12, 256);
+    rig.add(0, &order(0..100, 20), 0, b"");
+    rig.add(1, &order(1..190, 1), 0, b"");
+    let mut shorts = 2..;
+    let steps = (0..100).position(|_| {
+        rig.add(shorts.next().unwrap(), &order(50..55, 3), 0, b"");
+        rig.step(|| false);
+        rig.outcomes.contains_key(&(1, 0))
+    });
+    assert!(steps.is_some_and(|steps| steps < 30), "{steps:?}");
+    assert!(rig.outcomes.contains_key(&(2, 0)));
 }
 
 #[test]

@@ -8,7 +8,7 @@ mod tags;
 use std::borrow::Cow;
 
 use despina_tensor::{Error, Quoted};
-use despina_text::{Escaper, Fault, Fields, Language, Token, template};
+use despina_text::{Escaper, Fault, Fields, Language, Token, json::Budget, template};
 use serde_json::{Map, Value, json};
 
 use self::{
@@ -78,8 +78,9 @@ impl<'a> Conversation<'a> {
         })?;
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let mut parts = Parts::default();
+        let budget = Budget::default();
         let messages = given.into_iter().enumerate().map(|(at, message)| {
-            normalize(&format!("messages[{at}]"), message, knows_developer, &mut parts)
+            normalize(&format!("messages[{at}]"), message, knows_developer, &mut parts, &budget)
         });
         let messages = messages.collect::<Result<Vec<_>, _>>()?;
 

@@ -1,7 +1,7 @@
 //! Checks a request's messages, and puts them in the form that templates are written for.
 
 use despina_tensor::Quoted;
-use despina_text::Fault;
+use despina_text::{Fault, json::Budget};
 use serde_json::{Map, Value, json};
 
 use super::parts::Parts;
@@ -10,11 +10,13 @@ use super::parts::Parts;
 const FUNCTION_CALL_ID: &str = "function0";
 pub const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "function"];
 
+/// `budget` is for the arguments of all the request's calls, which are JSON inside its strings.
 pub fn normalize(
     path: &str,
     message: Value,
     knows_developer: bool,
     given: &mut Parts,
+    budget: &Budget,
 ) -> Result<Value, Fault> {
     let Value::Object(mut message) = message else {
         return Err(Fault::mismatch(path, "an object", &message));
@@ -51,7 +53,7 @@ pub fn normalize(
     match message.get_mut("tool_calls") {
         Some(Value::Array(calls)) => {
             for (at, call) in calls.iter_mut().enumerate() {
-                read_call(&format!("{path}.tool_calls[{at}]"), call)?;
+                read_call(&format!("{path}.tool_calls[{at}]"), call, budget)?;
             }
         }
         Some(other) => {
@@ -66,7 +68,7 @@ pub fn normalize(
     }
     if let Some(function) = function {
         let mut call = json!({"id": FUNCTION_CALL_ID, "type": "function", "function": function});
-        read_call(&format!("{path}.function_call"), &mut call)?;
+        read_call(&format!("{path}.function_call"), &mut call, budget)?;
         match &mut message["tool_calls"] {
             Value::Array(calls) => calls.push(call),
             none => *none = json!([call]),
@@ -108,7 +110,7 @@ fn texts(path: &str, parts: &[Value]) -> Result<Vec<String>, Fault> {
 }
 
 /// Arguments that are not JSON stay a string, so that one bad turn does not end a conversation.
-fn read_call(path: &str, call: &mut Value) -> Result<(), Fault> {
+fn read_call(path: &str, call: &mut Value, budget: &Budget) -> Result<(), Fault> {
     if !call.is_object() {
         return Err(Fault::mismatch(path, "an object", call));
     }
@@ -122,8 +124,10 @@ fn read_call(path: &str, call: &mut Value) -> Result<(), Fault> {
     }
     if let Some(arguments) = call.pointer_mut("/function/arguments")
         && let Some(text) = arguments.as_str()
-        && let Ok(parsed @ Value::Object(_)) =
-            serde_json::from_str(if text.trim().is_empty() { "{}" } else { text })
+        && let Some(parsed @ Value::Object(_)) = budget.parse(
+            "the text of the calls' arguments",
+            if text.trim().is_empty() { "{}" } else { text },
+        )?
     {
         *arguments = parsed;
     }

@@ -9,14 +9,14 @@ use despina_text::Fault;
 use despina_web::{Body, EVENT_STREAM, JSON, Offload, respond};
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use crate::{generation::Generation, parser::Piece};
 
 struct Answer {
     generation: Generation,
-    /// The response, but for what changes.
-    settings: Map<String, Value>,
+    /// The members of the response that never change, as JSON without its braces.
+    constants: String,
     done: Vec<Value>,
     open: Option<Item>,
     is_cut: bool,
@@ -42,15 +42,15 @@ enum Kind {
 
 pub async fn answer(
     generation: Generation,
-    mut settings: Map<String, Value>,
+    settings: String,
     offload: &Arc<Offload>,
 ) -> Result<Response<Body>, Fault> {
     let head = json!({"id": new_id("resp"), "object": "response", "created_at": crate::unix_seconds(), "model": generation.model_name});
-    settings.extend(head.as_object().cloned().unwrap_or_default());
+    let constants = [members(&settings), members(&head.to_string())].join(",");
     let (done, open, events) = Default::default();
     let mut answer = Answer {
         generation,
-        settings,
+        constants,
         done,
         open,
         is_cut: false,
@@ -63,13 +63,18 @@ pub async fn answer(
             answer =
                 offload.run(event.byte_size(), move || answer.read(event).map(|()| answer)).await?;
         }
-        let body = offload.run(answer.weight(), move || Ok(answer.end(None).to_string())).await?;
+        let body = offload.run(answer.weight(), move || Ok(answer.end(None).1)).await?;
         return Ok(respond(StatusCode::OK, JSON, body.into_bytes()));
     }
-    for kind in ["created", "in_progress"] {
-        answer.emit(kind, json!({"response": answer.response("in_progress")}));
-    }
-    let opening = stream::iter([Bytes::from(std::mem::take(&mut answer.events))]);
+    let weight = answer.weight();
+    let open = move || {
+        for kind in ["created", "in_progress"] {
+            answer.emit_response(kind, &answer.to_text(&answer.response("in_progress")));
+        }
+        Ok((Bytes::from(std::mem::take(&mut answer.events)), answer))
+    };
+    let (opening, answer) = offload.run(weight, open).await?;
+    let opening = stream::iter([opening]);
     let rest = stream::unfold((Some(answer), Arc::clone(offload)), async |(answer, offload)| {
         let (events, answer) = answer?.next_events(&offload).await.ok()?;
         Some((events, (answer, offload)))
@@ -86,11 +91,8 @@ impl Answer {
             let outcome = event.map(|event| self.read(event));
             let goes_on = outcome == Some(Ok(()));
             if !goes_on {
-                let response = self.end(outcome.and_then(Result::err));
-                self.emit(
-                    response["status"].as_str().unwrap_or_default(),
-                    json!({"response": response}),
-                );
+                let (status, response) = self.end(outcome.and_then(Result::err));
+                self.emit_response(status, &response);
             }
             Ok((std::mem::take(&mut self.events).into(), goes_on.then_some(self)))
         };
@@ -98,7 +100,7 @@ impl Answer {
     }
 
     fn weight(&self) -> usize {
-        16 * self.generation.usage.completion_tokens
+        self.constants.len() + 16 * self.generation.usage.completion_tokens
     }
 
     fn read(&mut self, event: Event) -> Result<()> {
@@ -168,15 +170,16 @@ impl Answer {
         self.done.push(json);
     }
 
-    /// Gives the final response.
-    fn end(&mut self, failure: Option<Error>) -> Value {
+    /// Gives the final status and response.
+    fn end(&mut self, failure: Option<Error>) -> (&'static str, String) {
         if self.open.is_none() && failure.is_none() {
             self.begin(Kind::Message);
         }
         let is_whole = !self.is_cut && failure.is_none();
         let status = if is_whole { "completed" } else { "incomplete" };
         self.close(status);
-        let mut response = self.response(if failure.is_some() { "failed" } else { status });
+        let status = if failure.is_some() { "failed" } else { status };
+        let mut response = self.response(status);
         match failure {
             Some(error) => {
                 response["error"] = json!({"code": "server_error", "message": error.message()})
@@ -194,13 +197,25 @@ impl Answer {
             "output_tokens_details": {"reasoning_tokens": self.reasoning_tokens.min(usage.completion_tokens)},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         });
-        response
+        (status, self.to_text(&response))
     }
 
+    /// The members of the response that change.
     fn response(&self, status: &str) -> Value {
-        let mut response = json!({"status": status, "output": self.done, "error": null, "incomplete_details": null, "usage": null});
-        self.settings.iter().for_each(|(key, value)| response[key] = value.clone());
-        response
+        json!({"status": status, "output": self.done, "error": null, "incomplete_details": null, "usage": null})
+    }
+
+    fn to_text(&self, response: &Value) -> String {
+        format!("{{{},{}}}", members(&response.to_string()), self.constants)
+    }
+
+    fn emit_response(&mut self, kind: &str, response: &str) {
+        let number = self.sequence;
+        let _ = write!(
+            self.events,
+            "event: response.{kind}\ndata: {{\"response\":{response},\"type\":\"response.{kind}\",\"sequence_number\":{number}}}\n\n"
+        );
+        self.sequence += 1;
     }
 
     fn emit_within(&mut self, item: &Item, kind: &str, mut fields: Value) {
@@ -259,6 +274,11 @@ impl Item {
         (json["id"], json["status"]) = (self.id.as_str().into(), status.into());
         json
     }
+}
+
+/// The JSON of an object that has members, without its braces.
+fn members(object: &str) -> &str {
+    &object[1..object.len() - 1]
 }
 
 fn new_id(prefix: &str) -> String {

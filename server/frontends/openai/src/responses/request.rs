@@ -13,8 +13,9 @@ const STATELESS: &str = "nothing is stored, so send the whole conversation as 'i
 /// A chat's names for fields, and ours.
 const RENAMED: [(&str, &str); 2] = [("messages", "input"), ("response_format", "text.format")];
 
-/// Also gives the settings that each response repeats.
-pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, Map<String, Value>), Fault> {
+/// Also gives the settings that each response repeats. They are JSON text, since a tree would take
+/// many times the memory for as long as the answer runs.
+pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, String), Fault> {
     refuse_what_we_lack(fields)?;
     let defaults = json!({
         "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
@@ -66,7 +67,7 @@ pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, Map<String, 
         |value: f32| value.to_string().parse().map_or(Value::Null, |value: f64| value.into());
     settings.insert("temperature".to_owned(), number(asked.sampling.temperature));
     settings.insert("top_p".to_owned(), number(asked.sampling.top_p));
-    Ok((Asked { constrained_by, ..asked }, settings))
+    Ok((Asked { constrained_by, ..asked }, Value::from(settings).to_string()))
 }
 
 fn refuse_what_we_lack(fields: &mut Fields) -> Result<(), Fault> {

@@ -189,12 +189,12 @@ impl Function {
 /// Takes a request's one constraint, with the name of its field.
 pub fn read_constraint(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Fault> {
     const NAME: &str = "response_format";
-    let format = fields.object(NAME)?.map(Value::Object).unwrap_or(json!({"type": "text"}));
+    let mut format = fields.object(NAME)?.map(Value::Object).unwrap_or(json!({"type": "text"}));
     let own = match format["type"].as_str() {
         Some("text") => None,
         // llama-server takes a schema here.
         Some("json_object") => {
-            Constraint::schema(format["schema"].clone()).or(Some(Constraint::any_object()))
+            Constraint::schema(format["schema"].take()).or(Some(Constraint::any_object()))
         }
         Some("json_schema") => {
             let schema = &format["json_schema"]["schema"];

@@ -1,0 +1,287 @@
+//! Parses a caller's JSON within a limit on what it may come to.
+//!
+//! A parsed value takes 72 bytes, however short its text. So values are counted as they are read,
+//! and token ids, of which a request may rightly have millions, are kept as plain numbers.
+
+use std::{cell::Cell, fmt};
+
+use despina_tensor::{Error, Result};
+use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+use crate::{Fault, Fields, Token};
+
+/// These take up to about 50 MB.
+const MAX_VALUES: usize = 400_000;
+/// An object's table takes as much memory as this many values, even for one member.
+const TABLE_VALUES: usize = 4;
+
+/// The values that one or more texts may still have.
+pub struct Budget {
+    /// `None` once it has been exceeded.
+    left: Cell<Option<usize>>,
+}
+
+/// A prompt, or an input of an encoder.
+pub enum Input {
+    Ids(Vec<Token>),
+    Json(Value),
+}
+
+/// A field that holds one [`Input`], or a list of them.
+pub enum Inputs {
+    One(Input),
+    List(Vec<Input>),
+}
+
+/// An object, with the member that may hold token ids set apart.
+pub(crate) struct Body {
+    pub members: Map<String, Value>,
+    pub inputs: Option<Inputs>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { left: Cell::new(Some(MAX_VALUES)) }
+    }
+}
+
+impl Budget {
+    /// Gives `None` for a text that is not JSON. `what` is the name of the text, for errors.
+    pub fn parse(&self, what: &str, json: &str) -> Result<Option<Value>> {
+        let parsed = whole(json.as_bytes(), Reader { budget: self, id_levels: 0 });
+        self.check(what).map(|()| parsed.ok().map(Inputs::into_value))
+    }
+
+    pub(crate) fn parse_body(&self, what: &str, json: &[u8], ids: Option<&str>) -> Result<Body> {
+        let parsed = whole(without_mark(json), BodyReader { budget: self, ids });
+        self.check(what)?;
+        parsed.map_err(|error| match error.is_data() {
+            true => Error::invalid(format!("{what} must be a JSON object")),
+            false => Error::invalid(format!("{what} is not valid JSON: {error}")),
+        })
+    }
+
+    fn spend<E: de::Error>(&self, values: usize) -> Result<(), E> {
+        self.left.set(self.left.get().and_then(|left| left.checked_sub(values)));
+        self.left.get().map(drop).ok_or_else(|| E::custom("there are too many values"))
+    }
+
+    fn check(&self, what: &str) -> Result<()> {
+        self.left.get().map(drop).ok_or_else(|| {
+            Error::invalid(format!(
+                "{what} has over {MAX_VALUES} JSON values, which is the limit; send less at once"
+            ))
+        })
+    }
+}
+
+/// A byte order mark is no part of the JSON.
+pub fn without_mark(json: &[u8]) -> &[u8] {
+    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
+}
+
+fn whole<'de, S: DeserializeSeed<'de>>(json: &'de [u8], seed: S) -> serde_json::Result<S::Value> {
+    let mut deserializer = serde_json::Deserializer::from_slice(json);
+    let value = seed.deserialize(&mut deserializer)?;
+    deserializer.end().map(|()| value)
+}
+
+impl Input {
+    /// `forms` says what `field` may be, for an input that is no array.
+    pub fn into_tokens(
+        self,
+        field: &str,
+        forms: &str,
+        vocabulary: usize,
+    ) -> Result<Vec<Token>, Fault> {
+        match self {
+            Self::Ids(ids) => match ids.iter().find(|&&id| id as usize >= vocabulary) {
+                Some(&id) => Fields::read_tokens(field, &[id.into()], vocabulary),
+                None => Ok(ids),
+            },
+            Self::Json(Value::Array(items)) => Fields::read_tokens(field, &items, vocabulary),
+            Self::Json(other) => Err(Fault::mismatch(field, forms, &other)),
+        }
+    }
+
+    fn into_value(self) -> Value {
+        match self {
+            Self::Ids(ids) => ids.into(),
+            Self::Json(value) => value,
+        }
+    }
+}
+
+impl Inputs {
+    fn of(value: impl Into<Value>) -> Self {
+        Self::One(Input::Json(value.into()))
+    }
+
+    fn into_input(self) -> Input {
+        match self {
+            Self::One(input) => input,
+            Self::List(inputs) => Input::Json(inputs.into_iter().map(Input::into_value).collect()),
+        }
+    }
+
+    fn into_value(self) -> Value {
+        self.into_input().into_value()
+    }
+}
+
+/// Reads any value. Token ids stay plain numbers in the outermost `id_levels` of arrays.
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    budget: &'a Budget,
+    id_levels: u8,
+}
+
+impl<'de> DeserializeSeed<'de> for Reader<'_> {
+    type Value = Inputs;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Inputs, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Reader<'_> {
+    type Value = Inputs;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Inputs, E> {
+        Ok(Inputs::of(Value::Null))
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Inputs, E> {
+        Ok(Inputs::of(value))
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Inputs, E> {
+        Ok(Inputs::of(value))
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Inputs, E> {
+        Ok(Inputs::of(value))
+    }
+
+    fn visit_f64<E>(self, value: f64) -> Result<Inputs, E> {
+        Ok(Inputs::of(value))
+    }
+
+    fn visit_str<E>(self, value: &str) -> Result<Inputs, E> {
+        Ok(Inputs::of(value))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Inputs, A::Error> {
+        let mut ids = Vec::new();
+        let mut items = Vec::new();
+        let mut inner = Self { id_levels: self.id_levels.saturating_sub(1), ..self };
+        let mut begins_with_number = false;
+        while let Some(item) = array.next_element_seed(inner)? {
+            let item = item.into_input();
+            if items.is_empty()
+                && let Input::Json(Value::Number(number)) = &item
+            {
+                // It is one input and no list, so nothing inside it can be token ids.
+                begins_with_number = true;
+                inner.id_levels = 0;
+                let id = number.as_u64().and_then(|id| Token::try_from(id).ok());
+                if let Some(id) = id.filter(|_| self.id_levels > 0) {
+                    ids.push(id);
+                    continue;
+                }
+            }
+            self.budget.spend(ids.len() + 1)?;
+            items.extend(ids.drain(..).map(|id| Input::Json(id.into())));
+            items.push(item);
+        }
+        items.shrink_to_fit();
+        Ok(match Inputs::List(items) {
+            _ if !ids.is_empty() => Inputs::One(Input::Ids(ids)),
+            list if begins_with_number => Inputs::One(list.into_input()),
+            list => list,
+        })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Inputs, A::Error> {
+        let body = BodyReader { budget: self.budget, ids: None }.visit_map(object)?;
+        Ok(Inputs::of(body.members))
+    }
+}
+
+/// Reads an object, whose member `ids` may hold token ids.
+struct BodyReader<'a> {
+    budget: &'a Budget,
+    ids: Option<&'a str>,
+}
+
+impl<'de> DeserializeSeed<'de> for BodyReader<'_> {
+    type Value = Body;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Body, D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for BodyReader<'_> {
+    type Value = Body;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a JSON object")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Body, A::Error> {
+        let Self { budget, ids } = self;
+        let mut body = Body { members: Map::new(), inputs: None };
+        budget.spend(TABLE_VALUES)?;
+        while let Some(key) = object.next_key::<String>()? {
+            budget.spend(1)?;
+            if ids == Some(&key) {
+                let inputs = object.next_value_seed(Reader { budget, id_levels: 2 })?;
+                let is_null = matches!(inputs, Inputs::One(Input::Json(Value::Null)));
+                body.inputs = (!is_null).then_some(inputs);
+            } else {
+                let value = object.next_value_seed(Reader { budget, id_levels: 0 })?;
+                body.members.insert(key, value.into_value());
+            }
+        }
+        Ok(body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_are_those_of_the_usual_parser_whether_or_not_they_are_token_ids() {
+        for json in [
+            r#"[1, -2, 0.5, "a\n", null, true, {"b": [[], {}], "a": 1, "b": 2}]"#,
+            "[1, 2, 4294967296]",
+            r#"[[1, 2], "a", [], [3, [4]], [[5]]]"#,
+            "[7, [8]]",
+            "[7, 8]",
+        ] {
+            let expected: Value = serde_json::from_str(json).unwrap();
+            let body = format!(r#"{{"ids": {json}, "other": {json}}}"#);
+            let body = Budget::default().parse_body("it", body.as_bytes(), Some("ids")).unwrap();
+            assert_eq!(body.members["other"], expected);
+            assert_eq!(body.inputs.unwrap().into_value(), expected);
+        }
+    }
+
+    #[test]
+    fn only_token_ids_in_their_own_field_are_not_counted() {
+        let ids = format!("[{}0]", "0,".repeat(MAX_VALUES));
+        let fits = |json: String| Budget::default().parse_body("it", json.as_bytes(), Some("ids"));
+        assert!(fits(format!(r#"{{"ids": {ids}}}"#)).is_ok());
+        assert!(fits(format!(r#"{{"ids": ["a", {ids}]}}"#)).is_ok());
+        assert!(fits(format!(r#"{{"other": {ids}}}"#)).is_err());
+        assert!(fits(format!(r#"{{"ids": [[{ids}]]}}"#)).is_err());
+        assert!(fits(format!(r#"{{"ids": [0, {ids}]}}"#)).is_err());
+    }
+}
