@@ -7,6 +7,7 @@ mod certificates;
 mod chat;
 mod check;
 mod doctor;
+mod environment;
 mod llm_flags;
 mod loading;
 mod logging;
@@ -16,7 +17,7 @@ mod serve;
 
 use std::io::{self, Write};
 
-use clap::{ArgAction, CommandFactory, FromArgMatches, Parser, ValueEnum};
+use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use despina_openai::Sandbox;
 use despina_tensor::Result;
 
@@ -61,9 +62,6 @@ enum Library {
     OnnxruntimeGpu,
 }
 
-const SECRETS: [&str; 4] =
-    ["api-key", "admin-key", "http-restricted-api", "grpc-restricted-protocol"];
-
 /// Must be the first thing that the process does.
 pub fn main() -> ! {
     process::prepare();
@@ -71,7 +69,7 @@ pub fn main() -> ! {
     allocator::limit_what_glibc_keeps();
     #[cfg(feature = "llama-cpp")]
     despina_llm::allow_rehearsals();
-    let matches = Command::command().mut_subcommand("serve", with_environment).get_matches();
+    let matches = environment::parse(Command::command());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
         Command::Check(flags) => check::run(&flags),
@@ -94,20 +92,10 @@ pub fn main() -> ! {
             .and_then(|()| despina_llm::rehearse(&file)),
     };
     if let Err(error) = &outcome {
-        let _ = writeln!(io::stderr(), "error: {error}");
+        let note = environment::blame(Command::command(), &matches, error);
+        let _ = write!(io::stderr(), "error: {error}\n{note}");
     }
     process::exit(outcome.is_ok())
-}
-
-/// Lets `DESPINA_HTTP_PORT` stand for `--http-port`, and so on. Semicolons part repeated values.
-fn with_environment(command: clap::Command) -> clap::Command {
-    command.mut_args(|arg| {
-        let Some(flag) = arg.get_long() else { return arg };
-        let name = format!("DESPINA_{}", flag.to_uppercase().replace('-', "_"));
-        // A key that was cut at a semicolon would become two weak ones.
-        let repeats = matches!(arg.get_action(), ArgAction::Append) && !SECRETS.contains(&flag);
-        arg.env(name).hide_env(true).value_delimiter(repeats.then_some(';'))
-    })
 }
 
 fn install(wheel: &str) -> Result<()> {

@@ -1,14 +1,17 @@
 //! The inputs of `despina infer`.
 
-use std::{fs, io, path::Path};
+use std::{
+    fs,
+    io::{self, Read},
+    path::Path,
+};
 
 use despina_client::{ModelMetadata, Request, Tensor};
 use despina_core::spelling;
 use despina_tensor::{Error, Quoted, Result, Shape};
-use despina_text::Fields;
 use serde_json::Value;
 
-use super::{failed, npy};
+use super::{failed, json, npy};
 
 pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Request> {
     let unreadable = |path: &str, error: io::Error| {
@@ -16,14 +19,13 @@ pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Re
     };
     let Some((name, value)) = argument.split_once('=').filter(|_| !Path::new(argument).exists())
     else {
-        let json = if argument == "-" {
-            io::read_to_string(io::stdin()).map(String::into_bytes)
-        } else {
-            fs::read(argument)
+        let mut bytes = Vec::new();
+        let read = match argument {
+            "-" => io::stdin().read_to_end(&mut bytes),
+            path => fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
         };
-        let object =
-            Fields::parse_object(argument, &json.map_err(|error| unreadable(argument, error))?)?;
-        return add_object(request, object.into(), model);
+        read.map_err(|error| unreadable(argument, error))?;
+        return add_object(request, json::read_object(argument, &bytes)?, model);
     };
     let tensor = match value.ends_with(".npy") {
         true => fs::read(value).map_err(|error| unreadable(value, error)).and_then(npy::read),
@@ -31,8 +33,7 @@ pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Re
             let spec = model.inputs.iter().find(|spec| spec.name == name);
             let is_text = spec.is_some_and(|spec| spec.data_type.byte_size().is_none());
             // For BYTES, `NAME=1.50` means just that text.
-            let data =
-                Some(json_or_text(value)).filter(|data| !is_text || holds_only_strings(data));
+            let data = json::parse(value).ok().filter(|data| !is_text || holds_only_strings(data));
             from_json(name, &data.unwrap_or(value.into()), &Value::Null, model)
         }
     };
@@ -42,12 +43,11 @@ pub fn add(request: Request, argument: &str, model: &ModelMetadata) -> Result<Re
     ))
 }
 
-pub fn json_or_text(text: &str) -> Value {
-    serde_json::from_str(text).unwrap_or_else(|_| text.into())
-}
-
 fn holds_only_strings(data: &Value) -> bool {
-    data.as_array().map_or(data.is_string(), |items| items.iter().all(holds_only_strings))
+    match data.as_array() {
+        Some(items) => items.iter().all(holds_only_strings),
+        None => data.is_string() && !json::has_non_finite(data),
+    }
 }
 
 fn add_object(mut request: Request, object: Value, model: &ModelMetadata) -> Result<Request> {
@@ -68,6 +68,9 @@ fn add_object(mut request: Request, object: Value, model: &ModelMetadata) -> Res
         request = request.input(name, tensor);
     }
     if is_v2 {
+        if json::has_non_finite(&object["parameters"]) {
+            return Err(Error::invalid("a parameter cannot be NaN or infinite; give it a number"));
+        }
         let tensors = [list("inputs"), list("outputs")].concat();
         let mut keys = tensors.iter().flat_map(|it| members(&it["parameters"])).map(|(key, _)| key);
         if let Some(key) = keys.find(|key| key != "binary_data") {
@@ -105,20 +108,29 @@ fn from_json(name: &str, data: &Value, head: &Value, model: &ModelMetadata) -> R
                     .chain(nesting),
             )?
         }
-        given => Shape::from_signed(
-            &serde_json::from_value::<Vec<i64>>(given.clone())
-                .map_err(|_| Error::invalid("'shape' must be an array of integers"))?,
-        )?,
+        given => {
+            let sizes = given.as_array().and_then(|all| all.iter().map(whole_number).collect());
+            let sizes: Vec<_> =
+                sizes.ok_or_else(|| Error::invalid("'shape' must be an array of integers"))?;
+            Shape::from_signed(&sizes)?
+        }
     };
     // An object is the text of its JSON, as for `sampling_parameters`.
     let is_text = data_type.byte_size().is_none() && data.is_object();
-    let json = if is_text { Value::from(data.to_string()) } else { data.clone() }.to_string();
+    let json = json::to_string(data);
+    let json = if is_text { Value::from(json).to_string() } else { json };
     Tensor::from_bytes(
         data_type,
         &shape,
         despina_v2::tensor_from_json(json.as_bytes(), data_type, &shape)?,
     )
     .map_err(failed)
+}
+
+/// Some programs write every number with a point.
+fn whole_number(value: &Value) -> Option<i64> {
+    let is_whole = |number: &f64| number.fract() == 0.0;
+    value.as_i64().or_else(|| value.as_f64().filter(is_whole).map(|number| number as i64))
 }
 
 fn nesting(data: &Value) -> Result<Vec<usize>> {

@@ -1,6 +1,7 @@
 //! `despina models` and `despina infer`: calls to any v2 server, through the client crate.
 
 mod inputs;
+mod json;
 mod npy;
 
 use std::{
@@ -126,7 +127,10 @@ pub fn infer(flags: &InferFlags) -> Result<()> {
             let (key, value) = parameter.split_once('=').ok_or_else(|| {
                 Error::invalid(format!("--parameter takes KEY=VALUE, not {}", Quoted(parameter)))
             })?;
-            request = request.parameter(key, inputs::json_or_text(value));
+            request = request.parameter(
+                key,
+                serde_json::from_str::<Value>(value).unwrap_or_else(|_| value.into()),
+            );
         }
         let request = flags.output.iter().fold(request, Request::output);
         let config = client.model_config(&flags.model, flags.model_version).await.ok();
