@@ -144,7 +144,7 @@ def test_a_bad_registration_names_the_cause_and_a_later_one_works(server, client
             "CUDA device 1: cuIpcOpenMemHandle_v2 gave CUDA_ERROR_INVALID_VALUE",
         ),
         (memory, {"size": 65}, "holds 64 bytes, too few for 65"),
-        (stale, {}, "CUDA_ERROR_INVALID_HANDLE"),
+        (stale, {}, "CUDA_ERROR_INVALID_HANDLE.*--pid=host"),
         (short, {}, "must have 64 bytes, not 63"),
     ]:
         with pytest.raises(InferenceServerException, match=f"region 'r': .*{cause}") as caught:

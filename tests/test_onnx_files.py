@@ -1,7 +1,10 @@
 """A loaded ONNX model is what its files held when it was loaded."""
 
+import hashlib
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import onnx
@@ -9,6 +12,7 @@ import pytest
 from harness import UNBATCHED, graph
 from tritonclient.utils import InferenceServerException
 
+COMMIT = "c" * 40
 ROWS = 50_000
 LAST = np.int64([ROWS - 1])
 
@@ -88,3 +92,46 @@ def test_a_load_sees_new_external_data_behind_links(serve, repository, tmp_path)
         weights.write_bytes(np.full(ROWS, value, np.float32).tobytes())
         server.grpc.load_model("m")
         assert server.grpc.y("m", LAST) == value
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves a folder as one commit. Only the graph can also be had by the branch's name."""
+
+    def do_GET(self):
+        revision, path = self.path.removeprefix("/owner/name/resolve/").split("/", 1)
+        file = self.server.folder / path
+        is_there = file.is_file() and (revision == COMMIT or path.endswith(".onnx"))
+        content = file.read_bytes() if is_there else b""
+        self.send_response(200 if is_there else 404)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "rten"])
+def test_a_reference_brings_its_external_data(
+    start, repository, tmp_path, without_onnxruntime, engine
+):
+    write_table(tmp_path / "published", 3, location="data/weights")
+    (repository / "m/1").mkdir(parents=True)
+    (repository / "m/1/model.onnx.ref").write_text("hf://owner/name/1/model.onnx")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        hub.folder = tmp_path / "published"
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        env = (without_onnxruntime if engine == "rten" else {}) | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "no_proxy": "127.0.0.1",
+            **dict.fromkeys(["HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"]),
+        }
+        assert start(env=env).grpc.y("m", LAST) == 3
+        hub.shutdown()
+    assert start(env=env | {"HF_HUB_OFFLINE": "1"}).grpc.y("m", LAST) == 3

@@ -1,7 +1,10 @@
 """System shared memory, which its owner can change or take away at any moment."""
 
+import re
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -17,6 +20,7 @@ from harness import (
     message,
     write_model,
 )
+from limits import exceeds
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -178,3 +182,36 @@ def test_shared_memory_can_be_switched_off(start):
     assert "system_shared_memory" not in server.http.get_server_metadata()["extensions"]
     with pytest.raises(InferenceServerException, match="--allow-client-shm"):
         server.region(64)
+
+
+def test_a_sigbus_from_elsewhere_leaves_regions_protected(start, repository):
+    write_model(repository, "gated", GATED, UNBATCHED)
+    server = start()
+    region = server.region(4096)
+    tensor = region.input(server.grpc, "X", floats([1]))
+    for _ in range(2):
+        server.process.send_signal(signal.SIGBUS)
+        status = Path(f"/proc/{server.process.pid}/status")
+        eventually(lambda: re.search(r"ShdPnd:\s0+$", status.read_text(), re.MULTILINE))  # noqa: B023
+        assert server.grpc.is_server_live()
+    before = server.cpu_ticks()
+    running = server.grpc.submit("gated", [tensor])
+    eventually(lambda: server.cpu_ticks() > before + 5)
+    region.truncate(0)
+    assert "register it again" in str(running.exception())
+    assert server.grpc.y("gated", floats([0])) == 0
+
+
+@exceeds("Shared-memory regions", megabytes=256)
+def test_regions_and_their_names_are_limited(start):
+    server = start()
+    key = server.region(4, register=False).key
+    with pytest.raises(InferenceServerException, match="1 to 1024 bytes"):
+        server.grpc.register_system_shared_memory("n" * 1025, key, 4)
+    for at in range(4096):
+        server.grpc.register_system_shared_memory(f"{at:n>1024}", key, 4)
+    with pytest.raises(InferenceServerException, match="4096") as refusal:
+        server.grpc.register_system_shared_memory("more", key, 4)
+    assert refusal.value.status() == "StatusCode.UNAVAILABLE"
+    server.grpc.unregister_system_shared_memory(f"{0:n>1024}")
+    server.grpc.register_system_shared_memory("more", key, 4)

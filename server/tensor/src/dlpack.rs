@@ -159,7 +159,9 @@ pub unsafe fn import<M: Managed>(managed: NonNull<M>) -> Result<Tensor> {
         CPU | CPU_PINNED => Buffer::Host(Bytes::from_owner(owner)),
         GPU => {
             let device = Device::open(given.ctx.device_id.into())?;
-            let memory = DeviceMemory::borrow(device, owner.data.addr() as u64, owner.byte_size);
+            let address = owner.data.addr() as u64;
+            // SAFETY: a valid tensor has that many bytes there, and the region keeps its owner.
+            let memory = unsafe { DeviceMemory::borrow(device, address, owner.byte_size) };
             Buffer::Shared(Region::new("DLPack", Memory::Device(memory)).kept_by(owner))
         }
         other => {

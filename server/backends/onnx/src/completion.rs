@@ -1,5 +1,7 @@
 //! Completes a config from the graph, and finds where the two disagree.
 
+use std::collections::{HashMap, HashSet};
+
 use despina_core::{
     config::{self, Draft, Implicit},
     spelling,
@@ -19,6 +21,26 @@ struct Declared<'a> {
     is_ragged: bool,
 }
 
+/// A graph's inputs or its outputs.
+struct Ports<'a> {
+    all: &'a [Port],
+    by_name: HashMap<&'a str, &'a Port>,
+}
+
+impl<'a> Ports<'a> {
+    fn new(all: &'a [Port]) -> Self {
+        Self { all, by_name: all.iter().rev().map(|port| (port.name.as_str(), port)).collect() }
+    }
+
+    fn find(&self, name: &str) -> Option<&'a Port> {
+        self.by_name.get(name).copied()
+    }
+
+    fn names(&self) -> impl Iterator<Item = &'a str> + Clone {
+        self.all.iter().map(|port| port.name.as_str())
+    }
+}
+
 pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
     if draft.may_complete {
         let is_partial = draft.config.input.is_empty() || draft.config.output.is_empty();
@@ -32,17 +54,15 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
             config.scheduling_choice = Some(SchedulingChoice::DynamicBatching(Default::default()));
         }
     }
+    let input_ports = Ports::new(&graph.inputs);
+    let output_ports = Ports::new(&graph.outputs);
     let implicit = config::implicit_inputs(&draft.config);
-    check_implicit(draft, "input", &implicit, &graph.inputs);
-    check_implicit(draft, "output", &config::implicit_outputs(&draft.config), &graph.outputs);
-    let names = draft
-        .config
-        .input
-        .iter()
-        .map(|it| &it.name)
-        .chain(draft.config.output.iter().map(|it| &it.name));
-    let ragged =
-        Vec::from_iter(names.filter(|name| config::is_ragged(&draft.config, name)).cloned());
+    check_implicit(draft, "input", &implicit, &input_ports);
+    check_implicit(draft, "output", &config::implicit_outputs(&draft.config), &output_ports);
+    let inputs = draft.config.input.iter().map(|it| &it.name);
+    let names = inputs.chain(draft.config.output.iter().map(|it| &it.name));
+    let ragged = names.filter(|name| config::is_ragged(&draft.config, name));
+    let ragged = HashSet::<_>::from_iter(ragged.cloned());
     let (mut inputs, mut outputs) =
         (std::mem::take(&mut draft.config.input), std::mem::take(&mut draft.config.output));
     for (at, ModelInput { name, data_type, dims, reshape, .. }) in inputs.iter_mut().enumerate() {
@@ -51,7 +71,7 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
             "input",
             at,
             Declared { is_ragged: ragged.contains(name), name, data_type, dims, reshape },
-            &graph.inputs,
+            &input_ports,
         );
     }
     for (at, ModelOutput { name, data_type, dims, reshape, .. }) in outputs.iter_mut().enumerate() {
@@ -60,12 +80,13 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
             "output",
             at,
             Declared { is_ragged: ragged.contains(name), name, data_type, dims, reshape },
-            &graph.outputs,
+            &output_ports,
         );
     }
-    let given =
-        Vec::from_iter(inputs.iter().map(|it| &it.name).chain(implicit.iter().map(|it| &it.name)));
-    for port in graph.required_inputs().filter(|port| !given.contains(&&port.name)) {
+    let given = HashSet::<_>::from_iter(
+        inputs.iter().map(|it| &it.name).chain(implicit.iter().map(|it| &it.name)),
+    );
+    for port in graph.required_inputs().filter(|port| !given.contains(&port.name)) {
         draft.error(
             "input",
             format_args!(
@@ -80,17 +101,14 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
     (draft.config.input, draft.config.output) = (inputs, outputs);
 }
 
-fn check_implicit(draft: &mut Draft, side: &str, implicit: &[Implicit], ports: &[Port]) {
+fn check_implicit(draft: &mut Draft, side: &str, implicit: &[Implicit], ports: &Ports<'_>) {
     for Implicit { name, data_type, path } in implicit {
-        let problem = match ports.iter().find(|port| port.name == *name) {
+        let problem = match ports.find(name) {
             Some(port) if port.data_type().ok() == config::data_type(*data_type) => continue,
             Some(port) => {
                 format!("is {} in the config, but {port} in the graph", data_type.as_str_name())
             }
-            None => format!(
-                "is not in the graph; {}",
-                spelling::advice(name, ports.iter().map(|port| port.name.as_str()))
-            ),
+            None => format!("is not in the graph; {}", spelling::advice(name, ports.names())),
         };
         draft.error(path, format_args!("{side} '{name}' {problem}"));
     }
@@ -100,26 +118,26 @@ fn check_implicit(draft: &mut Draft, side: &str, implicit: &[Implicit], ports: &
 fn choose_max_batch_size(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) {
     let is_chosen = draft.config.max_batch_size > 0 || draft.is_written("max_batch_size");
     let config = &mut draft.config;
+    let listed = HashSet::<_>::from_iter(config.output.iter().map(|output| &output.name));
     let served = |port: &&Port| {
-        config.output.iter().any(|output| output.name == port.name)
-            || (config.output.is_empty() && port.data_type().is_ok())
+        listed.contains(&port.name) || (listed.is_empty() && port.data_type().is_ok())
     };
     let mut ports = graph.required_inputs().chain(graph.outputs.iter().filter(served));
     let can_batch = graph.required_inputs().next().is_some()
         && ports.all(|port| port.dims.as_ref().is_some_and(|dims| dims.first() == Some(&-1)));
 
     // Dims that were written with every dimension of the graph leave none for a batch.
+    let input_ports = Ports::new(&graph.inputs);
+    let output_ports = Ports::new(&graph.outputs);
     let inputs =
-        config.input.iter().map(|input| (&graph.inputs, &input.name, &input.dims, &input.reshape));
+        config.input.iter().map(|input| (&input_ports, &input.name, &input.dims, &input.reshape));
     let outputs = config
         .output
         .iter()
-        .map(|output| (&graph.outputs, &output.name, &output.dims, &output.reshape));
+        .map(|output| (&output_ports, &output.name, &output.dims, &output.reshape));
     let spelt_out = inputs.chain(outputs).any(|(ports, name, dims, reshape)| {
         let rank = reshape.as_ref().map_or(dims, |reshape| &reshape.shape).len();
-        ports.iter().any(|port| {
-            port.name == *name && port.dims.as_ref().is_some_and(|dims| dims.len() == rank)
-        })
+        ports.find(name).and_then(|port| port.dims.as_ref()).is_some_and(|dims| dims.len() == rank)
     });
     if can_batch && !spelt_out && !is_chosen {
         config.max_batch_size = default_max_batch_size;
@@ -129,9 +147,8 @@ fn choose_max_batch_size(draft: &mut Draft, graph: &Graph, default_max_batch_siz
 /// Whether joining requests is proven to change no answer. Triton assumes so, though the first
 /// dimension may be time, or a graph may scale by its whole input.
 fn has_independent_rows(config: &ModelConfig, graph: &Graph) -> bool {
-    let is_plain = |input: &ModelInput| {
-        !input.allow_ragged_batch && graph.required_inputs().any(|port| port.name == input.name)
-    };
+    let required = HashSet::<_>::from_iter(graph.required_inputs().map(|port| &port.name));
+    let is_plain = |input: &ModelInput| !input.allow_ragged_batch && required.contains(&input.name);
     config.batch_input.is_empty()
         && config.batch_output.is_empty()
         && config.input.iter().all(is_plain)
@@ -140,18 +157,16 @@ fn has_independent_rows(config: &ModelConfig, graph: &Graph) -> bool {
 
 /// Every input that the graph needs is served. Outputs are a choice, unless none is listed.
 fn list_missing(draft: &mut Draft, graph: &Graph) {
-    let (supplied, states) =
-        (config::implicit_inputs(&draft.config), config::implicit_outputs(&draft.config));
-    for port in
-        graph.required_inputs().filter(|port| supplied.iter().all(|it| it.name != port.name))
-    {
-        if !draft.config.input.iter().any(|input| input.name == port.name) {
-            draft.config.input.push(ModelInput { name: port.name.clone(), ..Default::default() });
-        }
+    let supplied = config::implicit_inputs(&draft.config).into_iter().map(|input| input.name);
+    let listed = draft.config.input.iter().map(|input| input.name.clone());
+    let mut known = HashSet::<_>::from_iter(supplied.chain(listed));
+    for port in graph.required_inputs().filter(|port| known.insert(port.name.clone())) {
+        draft.config.input.push(ModelInput { name: port.name.clone(), ..Default::default() });
     }
     if draft.config.output.is_empty() {
-        for port in graph.outputs.iter().filter(|port| states.iter().all(|it| it.name != port.name))
-        {
+        let states = config::implicit_outputs(&draft.config).into_iter().map(|output| output.name);
+        let states = HashSet::<_>::from_iter(states);
+        for port in graph.outputs.iter().filter(|port| !states.contains(&port.name)) {
             match port.data_type() {
                 Ok(_) => draft
                     .config
@@ -166,17 +181,22 @@ fn list_missing(draft: &mut Draft, graph: &Graph) {
     }
 }
 
-fn reconcile_one(draft: &mut Draft, side: &str, at: usize, declared: Declared<'_>, ports: &[Port]) {
+fn reconcile_one(
+    draft: &mut Draft,
+    side: &str,
+    at: usize,
+    declared: Declared<'_>,
+    ports: &Ports<'_>,
+) {
     let Declared { name, data_type, dims, reshape, is_ragged } = declared;
     let path = |field| format!("{side}[{at}].{field}");
-    let Some(port) = ports.iter().find(|port| port.name == name) else {
-        let names = || ports.iter().map(|port| port.name.as_str());
-        let nearest = spelling::nearest(name, names())
+    let Some(port) = ports.find(name) else {
+        let nearest = spelling::nearest(name, ports.names())
             .map(|name| format!("; did you mean '{name}'?"))
             .unwrap_or_default();
         let message = format!(
             "the config has {side} '{name}', but the graph's {side}s are {}{nearest}",
-            spelling::list(names())
+            spelling::list(ports.names())
         );
         return draft.error(&path("name"), message);
     };

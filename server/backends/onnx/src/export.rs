@@ -57,8 +57,8 @@ impl Export {
         Ok(match Runtime::find(options)? {
             Some(runtime) => {
                 let session = SessionOptions::read(&config, options, 1);
-                let mut runners =
-                    Runner::open(runtime, &file.snapshot()?, &self.graph, &session, &[None])?;
+                let snapshot = file.snapshot(Some(&self.graph.guards))?;
+                let mut runners = Runner::open(runtime, &snapshot, &self.graph, &session, &[None])?;
                 (runtime.name().to_owned(), Box::new(runners.remove(0)))
             }
             None => {

@@ -15,7 +15,10 @@ use despina_core::{config, scratch::Scratch};
 use despina_tensor::{Error, Quoted, Result};
 use prost::Message;
 
-use crate::graph::schema::{GraphProto, ModelProto, TensorProto, data_type};
+use crate::{
+    graph::schema::{GraphProto, ModelProto, TensorProto, data_type},
+    guards::Guards,
+};
 
 /// Protobuf's own limit. A larger model keeps its weights in other files.
 const MAX_FILE_BYTES: u64 = 2 << 30;
@@ -75,10 +78,14 @@ impl ModelFile {
         tensors.into_iter().filter_map(TensorProto::location).collect()
     }
 
+    /// Those of its locations that stay within its folder. Any other fails the load later.
+    pub fn usable_locations(&self) -> impl Iterator<Item = &str> {
+        self.locations().into_iter().filter(|location| goes_down(location))
+    }
+
     /// The files that hold its external data. One that is missing fails the load later.
     pub fn external_files(&self) -> impl Iterator<Item = PathBuf> {
-        let usable = self.locations().into_iter().filter(|location| goes_down(location));
-        usable.map(|location| self.path.with_file_name(location))
+        self.usable_locations().map(|location| self.path.with_file_name(location))
     }
 
     /// Of the graph, and of its external data as it is now.
@@ -87,9 +94,15 @@ impl ModelFile {
         digest(&self.bytes, &files.collect::<Result<Vec<_>>>()?)
     }
 
-    pub fn snapshot(&self) -> Result<Snapshot> {
+    pub fn snapshot(&self, guards: Option<&Guards>) -> Result<Snapshot> {
         let locations = self.locations();
-        let graph = self.bytes.clone();
+        let graph = match guards.filter(|guards| !guards.is_empty()) {
+            Some(guards) => Bytes::from(guards.apply(&self.bytes).ok_or_else(|| {
+                let path = self.path.display();
+                Error::invalid(format!("{path} holds a graph in several parts; export it again"))
+            })?),
+            None => self.bytes.clone(),
+        };
         if locations.is_empty() {
             return Ok(Snapshot { graph, _folder: None, copies: Vec::new(), graph_copy: None });
         }

@@ -7,8 +7,11 @@ mod embedded;
 mod export;
 mod files;
 mod graph;
+mod guards;
+mod limits;
 mod narrow;
 mod options;
+mod reference;
 mod runtime;
 
 use std::{
@@ -18,10 +21,9 @@ use std::{
 
 use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, REFERENCE_SUFFIX, Started},
-    config::{self, Draft},
+    config::Draft,
     scheduler::{self, Function, Instance, Joined, Latitude},
 };
-use despina_hub::{Hub, HubFile};
 use despina_proto::ModelConfig;
 use despina_tensor::{Device, Error, Result};
 
@@ -98,9 +100,7 @@ impl Backend for OnnxBackend {
         version_folder: &Path,
         may_download: bool,
     ) -> Result<Option<Box<dyn Plan>>> {
-        let Some(path) = locate(draft, version_folder, may_download)? else { return Ok(None) };
-        draft.reads(&path);
-        let file = ModelFile::read(&path)?;
+        let Some(file) = read(draft, version_folder, may_download)? else { return Ok(None) };
         file.external_files().for_each(|external| draft.reads(&external));
         let graph = Graph::new(&file);
         let had_scheduler = draft.config.scheduling_choice.is_some();
@@ -116,42 +116,24 @@ impl Backend for OnnxBackend {
     }
 }
 
-fn locate(draft: &mut Draft, version_folder: &Path, may_download: bool) -> Result<Option<PathBuf>> {
+fn read(draft: &mut Draft, version_folder: &Path, may_download: bool) -> Result<Option<ModelFile>> {
     let name = &draft.config.default_model_filename;
-    let (file, reference) =
-        (version_folder.join(name), version_folder.join(format!("{name}{REFERENCE_SUFFIX}")));
-    if file.is_dir() {
+    let mut path = version_folder.join(name);
+    let reference = version_folder.join(format!("{name}{REFERENCE_SUFFIX}"));
+    if path.is_dir() {
         // Triton's layout for a graph whose weights are in files of their own.
-        return Ok(Some(file.join("model.onnx")));
-    }
-    if file.exists() {
-        return Ok(Some(file));
-    }
-    if !reference.exists() {
-        let message = format!(
+        path.push("model.onnx");
+    } else if !path.exists() {
+        if reference.exists() {
+            return reference::read(draft, &reference, may_download);
+        }
+        return Err(Error::invalid(format!(
             "{} does not exist; put the model there, or name it with default_model_filename",
-            file.display()
-        );
-        return Err(Error::invalid(message));
+            path.display()
+        )));
     }
-    let address: HubFile = String::from_utf8_lossy(&config::read_text(&reference)?)
-        .trim()
-        .parse()
-        .map_err(|error| Error::invalid(format!("{}: {error}", reference.display())))?;
-    let hub = Hub::from_environment();
-    if may_download {
-        return hub.get(&address).map(Some).map_err(|error| Error::unavailable(error.to_string()));
-    }
-    let cached = hub.cached(&address);
-    if cached.is_none() {
-        draft.warn(
-            "",
-            format_args!(
-                "{address} has not been downloaded, so the config was not checked against it"
-            ),
-        );
-    }
-    Ok(cached)
+    draft.reads(&path);
+    ModelFile::read(&path).map(Some)
 }
 
 struct OnnxPlan {
@@ -175,8 +157,10 @@ impl Plan for OnnxPlan {
         let places = context.instances();
         let count = places.len();
         let session = SessionOptions::read(context.config, options, count);
+        // The guards are for the CPU's kernels, and on a GPU they would split a graph into parts.
+        let guards = places.contains(&None).then_some(&self.graph.guards);
         let runtime = match Runtime::find(options)? {
-            Some(runtime) => Some((runtime, self.file.snapshot()?)),
+            Some(runtime) => Some((runtime, self.file.snapshot(guards)?)),
             None => None,
         };
         let (engine, instances) = match &runtime {

@@ -9,6 +9,7 @@ use despina_tensor::Error;
 use crate::{
     OnnxPlan, Runner, Runtime, SessionOptions,
     files::{ModelFile, Snapshot},
+    guards::Guards,
     instances,
 };
 
@@ -41,7 +42,9 @@ impl OnnxPlan {
         let alive = context.alive.clone();
         let load = move || {
             let changed = || Error::unavailable("its files have changed since it was loaded");
-            let snapshot = ModelFile::read(&path).map_err(|_| changed())?.snapshot()?;
+            let file = ModelFile::read(&path).map_err(|_| changed())?;
+            let snapshot = file.snapshot(Some(&Guards::new(&file.model, &file.graph)))?;
+            drop(file);
             if snapshot.digest().ok() != Some(digest) {
                 return Err(changed());
             }

@@ -5,7 +5,10 @@ use despina_core::{config::Draft, spelling};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-use crate::accelerators::{self, Accelerator};
+use crate::{
+    accelerators::{self, Accelerator},
+    limits::{self, Limits},
+};
 
 const MAX_THREADS: usize = 1024;
 const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
@@ -18,6 +21,7 @@ pub struct BackendOptions {
     /// 0 leaves the choice to us.
     pub(crate) intra_threads: usize,
     pub(crate) inter_threads: usize,
+    pub(crate) limits: Limits,
 }
 
 impl BackendOptions {
@@ -30,23 +34,34 @@ impl BackendOptions {
             global_thread_pool: false,
             intra_threads: 0,
             inter_threads: 0,
+            limits: Limits::DEFAULT,
         }
+    }
+
+    /// For a process that may use this much memory, of which runs get a quarter.
+    pub fn with_memory(mut self, byte_size: usize) -> Self {
+        self.limits.working_bytes = byte_size / 4;
+        self
     }
 
     /// One `KEY=VALUE` of `--backend-config`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        const KEYS: [&str; 4] = [
+        const KEYS: [&str; 6] = [
             "default-max-batch-size",
             "enable-global-threadpool",
             "intra_op_thread_count",
             "inter_op_thread_count",
+            limits::WORKING_BYTES_KEY,
+            limits::STRING_COUNT_KEY,
         ];
         let outcome = match KEYS.iter().position(|known| *known == key) {
             Some(0) => count(value, i32::MAX as usize)
                 .map(|size| self.default_max_batch_size = size as i32),
             Some(1) => switch(value).map(|on| self.global_thread_pool = on),
             Some(2) => count(value, MAX_THREADS).map(|threads| self.intra_threads = threads),
-            Some(_) => count(value, MAX_THREADS).map(|threads| self.inter_threads = threads),
+            Some(3) => count(value, MAX_THREADS).map(|threads| self.inter_threads = threads),
+            Some(4) => positive(value).map(|byte_size| self.limits.working_bytes = byte_size),
+            Some(_) => positive(value).map(|count| self.limits.string_count = count),
             None => {
                 return Err(Error::invalid(format!(
                     "unknown key '{key}'; {}",
@@ -197,11 +212,17 @@ impl SessionOptions {
         }
     }
 
-    /// Those that a session has, in ONNX Runtime's words. It would fail every run that named another.
-    pub fn arenas_to_shrink(&self, gpu: Option<u32>) -> Option<String> {
+    /// Whether an instance on the CPU keeps memory from one run for the next.
+    pub fn caches_memory(&self) -> bool {
+        !self.no_arena && !self.arena_shrinkage.contains(&None)
+    }
+
+    /// Those that a session on this GPU has, in ONNX Runtime's words. It would fail every run that
+    /// named another.
+    pub fn arenas_to_shrink(&self, gpu: u32) -> Option<String> {
         let names = self.arena_shrinkage.iter().filter_map(|&arena| match arena {
             None => (!self.no_arena).then(|| "cpu:0".to_owned()),
-            Some(ordinal) => (arena == gpu).then(|| format!("gpu:{ordinal}")),
+            Some(ordinal) => (ordinal == gpu).then(|| format!("gpu:{ordinal}")),
         });
         Some(Vec::from_iter(names).join(";")).filter(|names| !names.is_empty())
     }
@@ -240,6 +261,11 @@ fn count(value: &str, most: usize) -> Result<usize, String> {
         .ok_or_else(|| format!("an integer from 0 to {most}"))
 }
 
+fn positive(value: &str) -> Result<usize, String> {
+    let count = value.trim().parse().ok().filter(|&count| count > 0);
+    count.ok_or_else(|| "a whole number, 1 or more".to_owned())
+}
+
 fn switch(value: &str) -> Result<bool, String> {
     match value.trim().to_lowercase().as_str() {
         "1" | "true" | "on" => Ok(true),
@@ -258,8 +284,9 @@ mod tests {
             format!("parameters {{ key: '{SHRINKAGE}' value {{ string_value: 'gpu:1;cpu:0' }} }}");
         let config = Draft::from_text("", text.as_bytes()).unwrap().config;
         let options = SessionOptions::read(&config, &BackendOptions::new(1), 1);
-        assert_eq!(options.arenas_to_shrink(Some(1)).unwrap(), "gpu:1;cpu:0");
-        assert_eq!(options.arenas_to_shrink(Some(0)).unwrap(), "cpu:0");
+        assert_eq!(options.arenas_to_shrink(1).unwrap(), "gpu:1;cpu:0");
+        assert_eq!(options.arenas_to_shrink(0).unwrap(), "cpu:0");
+        assert!(!options.caches_memory());
     }
 
     #[test]

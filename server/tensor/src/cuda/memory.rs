@@ -1,6 +1,6 @@
 //! A range of a GPU's memory. Every copy has finished by the time that its method returns.
 
-use std::{ops::Range, ptr};
+use std::{ops::Range, ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
@@ -15,13 +15,20 @@ pub struct DeviceMemory {
     device: Device,
     address: u64,
     byte_size: usize,
+    /// `None` if it is borrowed.
+    owner: Option<Arc<Owner>>,
+}
+
+/// Frees or closes the memory once its last alias has gone.
+struct Owner {
+    device: Device,
+    address: u64,
     origin: Origin,
 }
 
 enum Origin {
     Allocated,
     Imported,
-    Borrowed,
 }
 
 impl DeviceMemory {
@@ -36,7 +43,7 @@ impl DeviceMemory {
         // SAFETY: it only writes the address.
         let allocate = || unsafe { call!(cuMemAlloc_v2(&mut address, whole)) };
         device.enter(allocate)?;
-        Ok(Self { device, address, byte_size, origin: Origin::Allocated })
+        Ok(Self::owned(Owner { device, address, origin: Origin::Allocated }, byte_size))
     }
 
     /// Opens the first `byte_size` bytes of what another process exported.
@@ -51,13 +58,13 @@ impl DeviceMemory {
         opened.map_err(|error| match error.kind() {
             crate::ErrorKind::Internal => Error::invalid(format!(
                 "{error}; the handle must come from cudaIpcGetMemHandle in another, running process \
-                 on this machine, for that GPU, and containers need --ipc=host"
+                 on this machine, for that GPU, and containers need --pid=host"
             )),
             _ => error,
         })?;
         // From here on, dropping it closes the handle.
         let memory =
-            Self { device, address, byte_size: byte_size as usize, origin: Origin::Imported };
+            Self::owned(Owner { device, address, origin: Origin::Imported }, byte_size as usize);
         // SAFETY: it only writes the base and the size.
         let measure = || unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut whole, address)) };
         device.enter(measure)?;
@@ -69,15 +76,24 @@ impl DeviceMemory {
         }
     }
 
-    /// Memory that something else owns, and keeps for as long as this lives. The driver checks
-    /// the address at each copy, and we never follow it.
-    pub fn borrow(device: Device, address: u64, byte_size: usize) -> Self {
-        Self { device, address, byte_size, origin: Origin::Borrowed }
+    fn owned(owner: Owner, byte_size: usize) -> Self {
+        let Owner { device, address, .. } = owner;
+        Self { device, address, byte_size, owner: Some(Arc::new(owner)) }
     }
 
-    /// The same memory, borrowed.
+    /// Memory that something else owns.
+    ///
+    /// # Safety
+    /// That many bytes at that address must be memory of this GPU, which may be read and written for
+    /// as long as the result or an alias of it lives. With unified addressing, the driver would
+    /// also copy to and from an address of the host.
+    pub unsafe fn borrow(device: Device, address: u64, byte_size: usize) -> Self {
+        Self { device, address, byte_size, owner: None }
+    }
+
+    /// The same memory, which then stays until both have gone.
     pub fn alias(&self) -> Self {
-        Self::borrow(self.device, self.address, self.byte_size)
+        Self { owner: self.owner.clone(), ..*self }
     }
 
     pub fn export(&self) -> Result<[u8; HANDLE_BYTES]> {
@@ -141,14 +157,13 @@ impl DeviceMemory {
     }
 }
 
-impl Drop for DeviceMemory {
+impl Drop for Owner {
     fn drop(&mut self) {
         // SAFETY: the address is the one that we were given, and no lease on it is left.
         let _ = self.device.enter(|| unsafe {
             match self.origin {
                 Origin::Allocated => call!(cuMemFree_v2(self.address)),
                 Origin::Imported => call!(cuIpcCloseMemHandle(self.address)),
-                Origin::Borrowed => Ok(()),
             }
         });
     }

@@ -41,6 +41,13 @@ impl Slot {
         }
     }
 
+    fn set_range(&self, start: usize, byte_size: usize) {
+        self.revision.fetch_add(1, SeqCst);
+        self.start.store(start, SeqCst);
+        self.byte_size.store(byte_size, SeqCst);
+        self.revision.fetch_add(1, SeqCst);
+    }
+
     /// A slot that is changing has no lease, and so cannot be the one that faulted.
     fn range_around(&self, address: usize) -> Option<(usize, usize)> {
         let revision = self.revision.load(SeqCst);
@@ -65,12 +72,12 @@ impl Guard {
         Ok(Self(slot))
     }
 
-    /// Names the pages that the handler may replace. The caller must own them.
-    pub fn cover(&self, start: usize, byte_size: usize) {
-        self.0.revision.fetch_add(1, SeqCst);
-        self.0.start.store(start, SeqCst);
-        self.0.byte_size.store(byte_size, SeqCst);
-        self.0.revision.fetch_add(1, SeqCst);
+    /// Names the pages that the handler may replace.
+    ///
+    /// # Safety
+    /// The caller must have them mapped until it drops the guard, and rely on nothing that they hold.
+    pub unsafe fn cover(&self, start: usize, byte_size: usize) {
+        self.0.set_range(start, byte_size);
     }
 
     pub fn is_poisoned(&self) -> bool {
@@ -80,6 +87,7 @@ impl Guard {
 
 impl Drop for Guard {
     fn drop(&mut self) {
+        self.0.set_range(0, 0);
         self.0.claimed.store(false, SeqCst);
     }
 }
@@ -96,10 +104,14 @@ fn install_handler() -> libc::sigaction {
     }
 }
 
-extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
+extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t` to a handler installed with SA_SIGINFO.
-    let address = unsafe { (*info).si_addr() }.addr();
-    for slot in &SLOTS {
+    let details = unsafe { &*info };
+    // A signal that a process has sent carries no address, and no instruction will raise it again.
+    let is_fault = (libc::BUS_ADRALN..=libc::BUS_OBJERR).contains(&details.si_code);
+    // SAFETY: the field can be read whatever the signal's origin.
+    let address = unsafe { details.si_addr() }.addr();
+    for slot in SLOTS.iter().filter(|_| is_fault) {
         if let Some((start, byte_size)) = slot.range_around(address) {
             slot.poisoned.store(true, SeqCst);
             let pages = ptr::with_exposed_provenance_mut(start);
@@ -112,12 +124,38 @@ extern "C" fn on_sigbus(signal: c_int, info: *mut libc::siginfo_t, _context: *mu
             }
         }
     }
-    // Not ours. The instruction runs again, and the fault goes where it would have gone.
-    // SAFETY: both calls are async-signal-safe, and the action came from the kernel.
+    // SAFETY: these are the arguments that the kernel passed.
+    unsafe { pass_on(signal, info, context, is_fault) };
+}
+
+/// Does what would have happened without our handler. If the process lives on, so does the handler.
+///
+/// # Safety
+/// The first three must be the arguments of a running signal handler.
+unsafe fn pass_on(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void, is_fault: bool) {
+    type Plain = extern "C" fn(c_int);
+    type Detailed = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+    let earlier = EARLIER_ACTION.get();
+    let is_detailed = earlier.is_some_and(|action| action.sa_flags & libc::SA_SIGINFO != 0);
+    // SAFETY: the calls are async-signal-safe, and the action came from the kernel, so its flags
+    // tell its handler's signature.
     unsafe {
-        match EARLIER_ACTION.get() {
-            Some(earlier) => _ = libc::sigaction(signal, earlier, ptr::null_mut()),
-            None => _ = libc::signal(signal, libc::SIG_DFL),
+        match earlier.map_or(libc::SIG_DFL, |action| action.sa_sigaction) {
+            libc::SIG_IGN if !is_fault => {}
+            libc::SIG_DFL | libc::SIG_IGN => {
+                // It is blocked for now, and ends the process as soon as this handler returns.
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+                return;
+            }
+            handler if is_detailed => {
+                mem::transmute::<usize, Detailed>(handler)(signal, info, context)
+            }
+            handler => mem::transmute::<usize, Plain>(handler)(signal),
         }
+    }
+    // Rust's own handler restores the default action, and counts on the fault to come again.
+    if !is_fault {
+        install_handler();
     }
 }

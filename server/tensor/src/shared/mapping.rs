@@ -37,7 +37,10 @@ impl Mapping {
         #[cfg(target_os = "linux")]
         // SAFETY: this advice changes no byte.
         let _ = unsafe { mm::madvise(pages, lead + byte_size, mm::Advice::LinuxDontDump) };
-        guard.iter().for_each(|guard| guard.cover(pages.expose_provenance(), lead + byte_size));
+        if let Some(guard) = &guard {
+            // SAFETY: we have just mapped these pages, and `drop` uncovers them before it unmaps them.
+            unsafe { guard.cover(pages.expose_provenance(), lead + byte_size) };
+        }
         Ok(Self { pages: pages.cast(), lead, byte_size, guard })
     }
 
@@ -89,7 +92,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // First, or a fault in whatever is mapped here next would be taken for ours.
-        self.guard.iter().for_each(|guard| guard.cover(0, 0));
+        self.guard = None;
         // SAFETY: these are the pages that `new` mapped, and every pointer into them came with a
         // lease that kept `self` alive.
         let _ = unsafe { mm::munmap(self.pages.cast(), self.lead + self.byte_size) };

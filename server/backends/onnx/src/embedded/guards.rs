@@ -1,19 +1,24 @@
 //! Checks at each run, for operators on which rten agrees with ONNX Runtime only for some values.
 //!
 //! A guard computes 1 if its condition holds and 0 if not. The shape of the node's first input is
-//! divided by that, so the run fails at the division before the node can see such values.
+//! multiplied by 1 divided by that, so the run fails at the division before the node can see such values.
 
 use std::collections::HashMap;
 
 use despina_tensor::DataType::{self, Bool, Fp32, Int32, Int64};
 
-use super::{builder::Builder, types::Typed};
-use crate::graph::schema::{AttributeProto, FLOAT, NodeProto};
+use super::{FIX, builder::Builder, sizes, types::Typed};
+use crate::{
+    graph::schema::{AttributeProto, FLOAT, NodeProto},
+    limits::{self, Limits},
+};
 
 /// A little under 2^31, since the comparison is made in floats, which round.
 const MAX_INTEGER: f32 = 2.1e9;
 /// For the sum of a tensor's magnitudes.
 const MAX_MODERATE: f32 = 1e18;
+/// An element takes four bytes, and a run holds several tensors and a copy of each output.
+const WORKING_BYTES_PER_ELEMENT: usize = 16;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Guard {
@@ -33,20 +38,50 @@ pub enum Guard {
     ShortPads,
 }
 
-/// What rten cannot compute exactly, by the name of the node that fails if a request asks for it.
+/// The message for a request that is refused, by the name of the node that fails.
 pub type Refusals = HashMap<String, String>;
 
 /// Puts the node's guards in front of it.
 pub fn add(builder: &mut Builder, node: &mut NodeProto, typed: &Typed, refusals: &mut Refusals) {
     for guard in &typed.entry.guards {
         for holds in guard.conditions(builder, node, typed) {
-            let shape = builder.shape(&node.input[0]);
-            let checked = builder.add("Div", &[&shape, &holds]);
-            let division = builder.nodes.last().expect("a node was just added");
-            refusals.insert(division.name.clone(), format!("{} {}", node.op_type, guard.breach()));
-            node.input[0] = builder.reshape(&node.input[0], &checked);
+            let what = format!("{} {}", node.op_type, guard.breach());
+            let message = format!("the built-in rten cannot compute {what} exactly; {FIX}");
+            refusals.insert(require(builder, node, &holds), message);
         }
     }
+}
+
+/// Keeps the node from making a result that is too large. It must come before the other guards,
+/// some of which compute that result too.
+pub fn bound_size(
+    builder: &mut Builder,
+    node: &mut NodeProto,
+    limits: &Limits,
+    refusals: &mut Refusals,
+) {
+    let Some(size) = sizes::result_size(builder, node) else { return };
+    let most = (limits.working_bytes / WORKING_BYTES_PER_ELEMENT).min(MAX_INTEGER as usize);
+    let limit = builder.float(most as f32);
+    let holds = builder.add("LessOrEqual", &[&size, &limit]);
+    let message = format!(
+        "{} would make a tensor of more than {most} elements; ask for less, or raise {}",
+        node.op_type,
+        limits::flag(limits::WORKING_BYTES_KEY)
+    );
+    refusals.insert(require(builder, node, &holds), message);
+}
+
+/// Gives the name of the added node that fails unless the condition holds.
+fn require(builder: &mut Builder, node: &mut NodeProto, holds: &str) -> String {
+    // A scalar's shape has nothing to divide, so the division is of a number of its own.
+    let one = builder.integer(1);
+    let checked_one = builder.add("Div", &[&one, holds]);
+    let division = builder.nodes.last().expect("a node was just added").name.clone();
+    let shape = builder.shape(&node.input[0]);
+    let shape = builder.add("Mul", &[&shape, &checked_one]);
+    node.input[0] = builder.reshape(&node.input[0], &shape);
+    division
 }
 
 impl Guard {

@@ -7,44 +7,56 @@ mod allowlist;
 mod builder;
 mod guards;
 mod lowering;
+mod pools;
 mod rewrites;
+mod sizes;
 mod types;
 mod values;
 
 use std::{
+    collections::{HashMap, HashSet},
     fmt::Display,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, OnceLock},
+    sync::{Arc, Once},
+    thread,
 };
 
 use despina_core::{Named, RequestedOutput, scheduler::Function};
 use despina_proto::ModelConfig;
 use despina_tensor::{DataType, Error, Result};
-use rten::{Model, ModelOptions, RunError, RunOptions, ThreadPool};
+use rten::{Model, ModelOptions, RunError, RunOptions};
 
 use self::{
     guards::Refusals,
     lowering::Lowered,
+    pools::{ModelPool, Pools},
     values::{to_tensor, to_value},
 };
-use crate::{BackendOptions, files::ModelFile, graph::Graph};
+use crate::{BackendOptions, files::ModelFile, graph::Graph, limits::Limits};
 
 const FIX: &str = "run `despina install onnxruntime`";
 
+/// rten plans a run by recursion, with a call for each node on a path through the graph. A graph with
+/// more nodes than this could overflow an instance's stack, so it runs on a thread with a larger one.
+const MAX_SHALLOW_NODES: usize = 1000;
+const STACK_BYTES_PER_NODE: usize = 2 << 10;
+
 pub struct Embedded {
-    threads: usize,
+    pools: Arc<Pools>,
+    limits: Limits,
     /// Whether `--backend-config` says how ONNX Runtime should use threads.
     has_thread_flags: bool,
-    /// One for all models, started with the first.
-    pool: OnceLock<Arc<ThreadPool>>,
+    first_model: Once,
 }
 
 #[derive(Clone)]
 pub struct Runner {
     model: Arc<Model>,
-    pool: Arc<ThreadPool>,
+    pool: Arc<ModelPool>,
+    node_count: usize,
+    limits: Limits,
     /// rten does not tell INT64 and BOOL from INT32.
-    output_types: Vec<(String, DataType)>,
+    output_types: Arc<HashMap<String, DataType>>,
     refusals: Arc<Refusals>,
 }
 
@@ -54,7 +66,12 @@ impl Embedded {
     pub fn new(options: &BackendOptions) -> Self {
         let has_thread_flags =
             options.global_thread_pool || options.intra_threads > 0 || options.inter_threads > 0;
-        Self { threads: options.threads, has_thread_flags, pool: OnceLock::new() }
+        Self {
+            pools: Pools::new(options.threads),
+            limits: options.limits,
+            has_thread_flags,
+            first_model: Once::new(),
+        }
     }
 
     pub fn open(&self, file: &ModelFile, graph: &Graph, config: &ModelConfig) -> Result<Runner> {
@@ -67,22 +84,20 @@ impl Embedded {
         let attributes = whole.node.iter_mut().flat_map(|node| &mut node.attribute);
         let constants = attributes.filter_map(|attribute| attribute.t.as_mut());
         whole.initializer.iter_mut().chain(constants).try_for_each(|tensor| file.inline(tensor))?;
-        let Lowered { bytes, refusals } = lowering::lower(&file.model, whole)
-            .map_err(|reason| refuse(&format_args!("it {reason}")))?;
-        if let Some(input) = config
-            .input
-            .iter()
-            .find(|input| !graph.required_inputs().any(|port| port.name == input.name))
-        {
+        let limits = (!graph.grows_linearly()).then_some(&self.limits);
+        let Lowered { bytes, refusals, node_count } =
+            lowering::lower(&file.model, whole, limits)
+                .map_err(|reason| refuse(&format_args!("it {reason}")))?;
+        let required = HashSet::<_>::from_iter(graph.required_inputs().map(|port| &port.name));
+        if let Some(input) = config.input.iter().find(|input| !required.contains(&input.name)) {
             return Err(refuse(&format_args!("input '{}' overrides an initializer", input.name)));
         }
-        let pool = Arc::clone(self.pool.get_or_init(|| {
+        self.first_model.call_once(|| {
             tracing::warn!("ONNX Runtime was not found, so ONNX models run on the built-in rten; for more speed and more models, {FIX}");
             if self.has_thread_flags {
                 tracing::warn!("the thread settings of --backend-config have no effect on rten");
             }
-            Arc::new(ThreadPool::with_num_threads(self.threads))
-        }));
+        });
         let tuning = config.parameters.keys().map(String::as_str);
         for key in tuning.chain(
             config.optimization.iter().filter_map(|all| all.graph.map(|_| "optimization.graph")),
@@ -93,7 +108,7 @@ impl Embedded {
             let mut options = ModelOptions::with_all_ops();
             options.enable_optimization(false).prepack_weights(true).load(bytes)
         };
-        let model = contained(|| pool.run(load)).map_err(|why| refuse(&why))?;
+        let model = contained(node_count, load).map_err(|why| refuse(&why))?;
         let model = model.map_err(|why| refuse(&why))?;
         let output_types = graph
             .outputs
@@ -101,8 +116,10 @@ impl Embedded {
             .filter_map(|port| Some((port.name.clone(), port.data_type().ok()?)));
         Ok(Runner {
             model: Arc::new(model),
-            pool,
-            output_types: output_types.collect(),
+            pool: Arc::new(ModelPool::new(&self.pools)),
+            node_count,
+            limits: self.limits,
+            output_types: Arc::new(output_types.collect()),
             refusals: Arc::new(refusals),
         })
     }
@@ -111,9 +128,7 @@ impl Embedded {
 impl Runner {
     fn explain(&self, error: &RunError) -> Error {
         match error.node_path().into_iter().flatten().find_map(|node| self.refusals.get(node)) {
-            Some(what) => {
-                Error::invalid(format!("the built-in rten cannot compute {what} exactly; {FIX}"))
-            }
+            Some(message) => Error::invalid(message),
             None => failed(error),
         }
     }
@@ -121,6 +136,7 @@ impl Runner {
 
 impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+        self.limits.admit(inputs)?;
         let node = |name: &str| self.model.node_id(name).map_err(failed);
         let feeds = inputs.iter().map(|Named { name, tensor }| {
             let value =
@@ -130,14 +146,14 @@ impl Function for Runner {
         let feeds = feeds.collect::<Result<_>>()?;
         let fetches: Vec<_> =
             outputs.iter().map(|output| node(&output.name)).collect::<Result<_>>()?;
-        let options = RunOptions::default().with_thread_pool(Some(Arc::clone(&self.pool)));
-        let values =
-            contained(|| self.model.run(feeds, &fetches, Some(options))).map_err(failed)?;
+        let lease = self.pool.lease();
+        let options = RunOptions::default().with_thread_pool(Some(Arc::clone(&lease.pool)));
+        let values = contained(self.node_count, || self.model.run(feeds, &fetches, Some(options)))
+            .map_err(failed)?;
         let values = values.map_err(|error| self.explain(&error))?;
         let named = outputs.iter().zip(values).map(|(RequestedOutput { name, .. }, value)| {
-            let declared = self.output_types.iter().find(|(known, _)| name == known);
-            let (_, data_type) =
-                declared.ok_or_else(|| failed(format_args!("no output '{name}'")))?;
+            let declared = self.output_types.get(name.as_str());
+            let data_type = declared.ok_or_else(|| failed(format_args!("no output '{name}'")))?;
             Ok(Named { name: name.clone(), tensor: to_tensor(value, *data_type)? })
         });
         named.collect()
@@ -150,14 +166,28 @@ impl Function for Runner {
 }
 
 /// A run shares nothing that it writes, so a panic in rten harms no other.
-fn contained<T>(work: impl FnOnce() -> T) -> Result<T, &'static str> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|_| "it panicked, and the log has the cause")
+fn contained<T: Send>(
+    node_count: usize,
+    work: impl FnOnce() -> T + Send,
+) -> Result<T, &'static str> {
+    let outcome = if node_count <= MAX_SHALLOW_NODES {
+        catch_unwind(AssertUnwindSafe(work))
+    } else {
+        let deep = thread::Builder::new().stack_size(node_count * STACK_BYTES_PER_NODE);
+        let joined = thread::scope(|scope| deep.spawn_scoped(scope, work).map(|it| it.join()));
+        joined.map_err(|_| "it could not start a thread")?
+    };
+    outcome.map_err(|_| "it panicked, and the log has the cause")
 }
 
 fn failed(error: impl Display) -> Error {
     match error.to_string() {
-        // As ONNX Runtime does, blame the request for an index that is out of range.
-        message if message.contains("out of range") => Error::invalid(format!("rten: {message}")),
+        // As on ONNX Runtime, blame the request for a bad index or divisor.
+        message
+            if message.contains("out of range") || message.contains("Divisor contains zero") =>
+        {
+            Error::invalid(format!("rten: {message}"))
+        }
         message => {
             Error::internal(format!("rten: {message}; if ONNX Runtime runs this model, {FIX}"))
         }

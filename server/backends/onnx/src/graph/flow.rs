@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::schema::{GraphProto, NodeProto};
+use super::schema::{GraphProto, ModelProto, NodeProto};
 
 /// No input of these is read as a size.
 const PLAIN: &str = "Abs Acos Add And ArgMax ArgMin Asin Atan AveragePool BatchNormalization Cast \
@@ -64,6 +64,15 @@ pub fn follows_shapes(graph: &GraphProto) -> bool {
             }
             true
         })
+}
+
+/// Whether one of the operators is anywhere in a model, whose main graph is given apart.
+pub fn uses_any(model: &ModelProto, graph: &GraphProto, operators: &str) -> bool {
+    fn has(nodes: &[NodeProto], operators: &str) -> bool {
+        let is_inside = |node: &NodeProto| node.subgraphs().any(|it| has(&it.node, operators));
+        nodes.iter().any(|node| is_among(node, operators) || is_inside(node))
+    }
+    has(&graph.node, operators) || model.functions.iter().any(|it| has(&it.node, operators))
 }
 
 /// The values that an operator may check and then read again, as indices, sizes or keys to sort by.

@@ -8,9 +8,9 @@ use std::{collections::HashSet, fmt};
 
 use despina_tensor::DataType;
 
+use self::schema::ValueInfoProto;
 pub use self::schema::data_type;
-use self::schema::{GraphProto, ValueInfoProto};
-use crate::files::ModelFile;
+use crate::{files::ModelFile, guards::Guards};
 
 pub struct Graph {
     pub inputs: Vec<Port>,
@@ -21,6 +21,8 @@ pub struct Graph {
     /// The outputs that are proven to give each row of a batch what it would get alone, as long as no
     /// input overrides an initializer.
     pub independent_outputs: HashSet<String>,
+    /// For ONNX Runtime.
+    pub guards: Guards,
 }
 
 /// An input or an output.
@@ -40,7 +42,13 @@ impl Graph {
     pub fn new(ModelFile { model, graph, .. }: &ModelFile) -> Self {
         let mut steering = HashSet::new();
         flow::must_hold_still(graph, &mut steering);
-        let port = |value| Port::new(value, graph, &steering);
+        let guards = Guards::new(model, graph);
+        if guards.reads_values {
+            let ports = graph.input.iter().chain(&graph.output);
+            steering.extend(ports.filter(|port| has_integers(port)).map(|port| port.name.as_str()));
+        }
+        let defaults = HashSet::from_iter(graph.initializer.iter().map(|it| it.name.as_str()));
+        let port = |value| Port::new(value, &defaults, &steering);
         let independent_outputs = rows::independent_outputs(model, graph);
         Self {
             inputs: graph.input.iter().map(port).collect(),
@@ -48,16 +56,33 @@ impl Graph {
             node_count: graph.node.len(),
             follows_shapes: flow::follows_shapes(graph),
             independent_outputs: independent_outputs.into_iter().map(str::to_owned).collect(),
+            guards,
         }
     }
 
     pub fn required_inputs(&self) -> impl Iterator<Item = &Port> {
         self.inputs.iter().filter(|port| !port.has_default)
     }
+
+    /// Whether it is proven that no tensor in a run is more than a fixed multiple of the inputs' size.
+    pub fn grows_linearly(&self) -> bool {
+        let is_fixed_from = |axis: usize| {
+            let is_fixed = |dims: &Vec<i64>| dims.iter().skip(axis).all(|&size| size > 0);
+            self.required_inputs().all(|port| port.dims.as_ref().is_some_and(is_fixed))
+        };
+        let has_rows = self.outputs.iter().all(|it| self.independent_outputs.contains(&it.name));
+        self.follows_shapes && is_fixed_from(usize::from(has_rows))
+    }
+}
+
+fn has_integers(value: &ValueInfoProto) -> bool {
+    use DataType::{Int8, Int16, Int32, Int64, Uint8, Uint16, Uint32, Uint64};
+    let element = value.tensor().and_then(|tensor| data_type(tensor.elem_type));
+    matches!(element, Some(Int8 | Int16 | Int32 | Int64 | Uint8 | Uint16 | Uint32 | Uint64))
 }
 
 impl Port {
-    fn new(value: &ValueInfoProto, graph: &GraphProto, steering: &HashSet<&str>) -> Self {
+    fn new(value: &ValueInfoProto, defaults: &HashSet<&str>, steering: &HashSet<&str>) -> Self {
         let shape = value.tensor().and_then(|tensor| tensor.shape.as_ref());
         let size = |dim: &schema::DimensionProto| dim.size().unwrap_or(-1);
         Self {
@@ -65,7 +90,7 @@ impl Port {
             element_type: value.tensor().map(|tensor| tensor.elem_type),
             dims: shape.map(|shape| shape.dim.iter().map(size).collect()),
             must_hold_still: steering.contains(value.name.as_str()),
-            has_default: graph.initializer.iter().any(|tensor| tensor.name == value.name),
+            has_default: defaults.contains(value.name.as_str()),
         }
     }
 

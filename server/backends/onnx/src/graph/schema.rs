@@ -1,6 +1,8 @@
 //! The few fields of ONNX's protobuf schema that are needed to describe a graph, and to write one
 //! for rten. Decoding skips the rest.
 
+use std::collections::HashSet;
+
 use bytes::Bytes;
 use despina_tensor::DataType;
 use prost::Message;
@@ -61,13 +63,22 @@ impl ModelProto {
         versions.next().filter(|&first| versions.all(|version| version == first))
     }
 
-    /// Whether a node may be a call of one of the model's own functions.
-    pub fn defines(&self, node: &NodeProto) -> bool {
-        self.functions.iter().any(|function| {
-            let is_same_domain = function.domain == node.domain
-                || (is_standard(&function.domain) && node.is_standard());
-            is_same_domain && function.name == node.op_type
-        })
+    pub fn functions(&self) -> Functions<'_> {
+        Functions(self.functions.iter().map(|it| Functions::key(&it.domain, &it.name)).collect())
+    }
+}
+
+/// The domains and names of a model's own functions.
+pub struct Functions<'a>(HashSet<(&'a str, &'a str)>);
+
+impl Functions<'_> {
+    /// Whether a node may be a call of one of them.
+    pub fn has(&self, node: &NodeProto) -> bool {
+        self.0.contains(&Self::key(&node.domain, &node.op_type))
+    }
+
+    fn key<'a>(domain: &'a str, name: &'a str) -> (&'a str, &'a str) {
+        (if is_standard(domain) { "" } else { domain }, name)
     }
 }
 
@@ -189,6 +200,9 @@ pub struct AttributeProto {
     pub graphs: Vec<GraphProto>,
     #[prost(int32, tag = "20")]
     pub r#type: i32,
+    /// In a function, the attribute of the call that gives this one its value.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
     #[prost(message, optional, tag = "22")]
     pub sparse_tensor: Option<SparseTensorProto>,
 }
@@ -200,6 +214,11 @@ impl AttributeProto {
 
     pub fn int(name: &str, i: i64) -> Self {
         Self { name: name.to_owned(), r#type: attribute_type::INT, i, ..Self::default() }
+    }
+
+    pub fn string(name: &str, text: &str) -> Self {
+        let s = Bytes::copy_from_slice(text.as_bytes());
+        Self { name: name.to_owned(), r#type: attribute_type::STRING, s, ..Self::default() }
     }
 
     pub fn ints(name: &str, ints: Vec<i64>) -> Self {
@@ -323,6 +342,8 @@ pub struct ShapeProto {
 pub struct DimensionProto {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,
+    #[prost(string, tag = "2")]
+    pub dim_param: String,
 }
 
 impl DimensionProto {

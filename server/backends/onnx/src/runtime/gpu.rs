@@ -1,6 +1,7 @@
 //! A session on a GPU, which reads and writes device memory where it lies. Only a GPU can test this.
 
 use std::{
+    collections::BTreeSet,
     ffi::{CStr, CString},
     ptr, slice,
 };
@@ -9,11 +10,15 @@ use despina_core::{Name, Named, RequestedOutput};
 use despina_tensor::{
     Buffer, DataType, Device, DeviceMemory, Error, Memory, Region, Result, Tensor,
 };
-use ort::{AsPointer, session::builder::SessionBuilder, sys};
+use ort::{
+    AsPointer,
+    session::{RunOptions, builder::SessionBuilder},
+    sys,
+};
 
 use super::{
     session::Session,
-    value::{Value, call, cpu_memory},
+    value::{Inputs, Value, call, cpu_memory},
 };
 use crate::{accelerators::Accelerator, graph::Graph};
 
@@ -21,7 +26,7 @@ pub struct Gpu {
     pub device: Device,
     memory: Owned<sys::OrtMemoryInfo>,
     /// The outputs that a GPU cannot hold.
-    strings: Vec<Name>,
+    strings: BTreeSet<Name>,
 }
 
 /// An object of the C API, and the function that releases it.
@@ -29,8 +34,16 @@ struct Owned<T>(*mut T, unsafe extern "system" fn(*mut T));
 
 // SAFETY: ONNX Runtime's objects belong to no thread.
 unsafe impl<T> Send for Owned<T> {}
-// SAFETY: the only one that is shared is a finished output, which nothing uses but its drop.
-unsafe impl Sync for Owned<sys::OrtValue> {}
+
+/// A finished output, which keeps its memory on the GPU.
+struct Output {
+    _value: Value,
+}
+
+// SAFETY: any thread may release a value.
+unsafe impl Send for Output {}
+// SAFETY: nothing uses it but its drop.
+unsafe impl Sync for Output {}
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
@@ -63,18 +76,24 @@ impl Gpu {
     pub fn run(
         &self,
         session: &Session,
+        options: Option<&RunOptions>,
         inputs: &mut [Named],
         outputs: &[RequestedOutput],
         targets: &[Option<Tensor>],
     ) -> Result<Vec<Named>> {
         inputs.iter_mut().for_each(|input| input.tensor.align());
+        for buffer in inputs.iter().map(|input| input.tensor.buffer()) {
+            assert!(buffer.device().is_none() || self.can_use(buffer));
+        }
+        assert!(targets.iter().flatten().all(|target| self.can_use(target.buffer())));
         let stays = |output: &RequestedOutput| {
             let is_wanted_here = output.outbox.is_some()
                 || output.destination.as_ref().is_some_and(|lease| lease.device().is_some());
             is_wanted_here && output.classes == 0 && !self.strings.contains(&output.name)
         };
-        let ((raw, run_options), mut binding) =
-            (session.pointers(), Owned(ptr::null_mut(), ort::api().ReleaseIoBinding));
+        let raw = session.pointer();
+        let run_options = options.map_or(ptr::null(), AsPointer::ptr);
+        let mut binding = Owned(ptr::null_mut(), ort::api().ReleaseIoBinding);
         let (mut allocator, mut list, mut count) = (ptr::null_mut(), ptr::null_mut(), 0);
         // SAFETY: the tensors are aligned, and outlive the binding, which keeps its own reference
         // to each view. The list has `count` values for us to own, and is the allocator's to free.
@@ -89,13 +108,13 @@ impl Gpu {
             };
             call!(CreateIoBinding(raw, &mut binding.0))?;
             for Named { name, tensor } in inputs.iter() {
-                call!(BindInput(binding.0, session.c_name(name)?, view(tensor)?.0))?;
+                call!(BindInput(binding.0, session.c_name(name)?, view(tensor)?.as_raw()))?;
             }
             for (output, target) in outputs.iter().zip(targets) {
                 let name = session.c_name(&output.name)?;
                 let place = if stays(output) { self.memory.0.cast_const() } else { cpu_memory()? };
                 match target {
-                    Some(target) => call!(BindOutput(binding.0, name, view(target)?.0))?,
+                    Some(target) => call!(BindOutput(binding.0, name, view(target)?.as_raw()))?,
                     None => call!(BindOutputToDevice(binding.0, name, place))?,
                 }
             }
@@ -106,35 +125,43 @@ impl Gpu {
             call!(RunWithBinding(raw, run_options, binding.0))?;
             call!(GetAllocatorWithDefaultOptions(&mut allocator))?;
             call!(GetBoundOutputValues(binding.0, allocator, &mut list, &mut count))?;
-            let values = (0..count).map(|at| Value(*list.add(at))).collect();
+            let values = (0..count).map(|at| Value::from_raw(*list.add(at))).collect();
             call!(AllocatorFree(allocator, list.cast()))?;
             values
         };
-        let buffers = || inputs.iter().map(|input| input.tensor.buffer());
+        let inputs = Inputs::new(inputs);
         let results = outputs.iter().zip(targets).zip(values).map(|((output, target), value)| {
             let tensor = match target {
                 Some(target) => target.clone(),
-                None if stays(output) => self.adopt(value, buffers().cloned().collect())?,
-                None => value.into_tensor(buffers())?,
+                // SAFETY: it was bound to this GPU, and `inputs` are all that the run viewed.
+                None if stays(output) => unsafe { self.adopt(value, &inputs)? },
+                // SAFETY: as above, but it was bound to the host.
+                None => unsafe { value.into_tensor(&inputs)? },
             };
             Ok(Named { name: output.name.clone(), tensor })
         });
         results.collect()
     }
 
-    /// An output that ONNX Runtime made on the GPU. It may be one of the `inputs`, as it is.
-    fn adopt(&self, mut value: Value, inputs: Vec<Buffer>) -> Result<Tensor> {
-        let ((data_type, shape), data) = (value.describe()?, value.data()?);
-        if let Some(input) =
-            inputs.into_iter().find(|input| input.address() == data.cast_const().cast())
-        {
+    /// Takes over an output that ONNX Runtime has made.
+    ///
+    /// # Safety
+    /// Its elements must be on this GPU, in memory that is its own or one of the `inputs`.
+    unsafe fn adopt(&self, value: Value, inputs: &Inputs<'_>) -> Result<Tensor> {
+        let (data_type, shape) = value.describe()?;
+        let data = value.data()?;
+        let byte_size = shape.element_count() * data_type.byte_size().unwrap_or(0);
+        if let Some(input) = inputs.find(data, byte_size) {
             return Tensor::new(data_type, shape, input);
         }
-        let byte_size = shape.element_count() * data_type.byte_size().unwrap_or(0);
-        let memory =
-            Memory::Device(DeviceMemory::borrow(self.device, data.addr() as u64, byte_size));
-        let owner = Owned(std::mem::take(&mut value.0), ort::api().ReleaseValue);
-        Tensor::new(data_type, shape, Buffer::Shared(Region::new("output", memory).kept_by(owner)))
+        // SAFETY: the value owns that memory, and the region keeps the value.
+        let memory = unsafe { DeviceMemory::borrow(self.device, data.addr() as u64, byte_size) };
+        let lease = Region::new("output", Memory::Device(memory)).kept_by(Output { _value: value });
+        Tensor::new(data_type, shape, Buffer::Shared(lease))
+    }
+
+    fn can_use(&self, buffer: &Buffer) -> bool {
+        buffer.device() == Some(self.device) && Self::is_aligned(buffer)
     }
 }
 
@@ -194,6 +221,6 @@ pub fn append(builder: &mut SessionBuilder, accelerator: &Accelerator, ordinal: 
         }
     };
     outcome.map_err(|error| {
-        Error::invalid(format!("{error}. Check the accelerator's parameters, and that {needs} libraries are on LD_LIBRARY_PATH; or pass --force-cpu"))
+        Error::invalid(format!("{error}. Check the accelerator's parameters, and that {needs} libraries are on LD_LIBRARY_PATH (the current wheel needs CUDA 13); or pass --force-cpu"))
     })
 }

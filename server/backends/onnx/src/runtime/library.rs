@@ -21,8 +21,7 @@ pub fn probe(path: &Path) -> Result<String, String> {
             .map_err(describe)?;
         CStr::from_ptr(((*entry()).GetVersionString)()).to_string_lossy().into_owned()
     };
-    let minor = version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(0);
-    if minor < ort::MINOR_VERSION {
+    if minor_version(&version) < ort::MINOR_VERSION {
         return Err(format!(
             "it is version {version}, and 1.{} or later is needed",
             ort::MINOR_VERSION
@@ -30,6 +29,10 @@ pub fn probe(path: &Path) -> Result<String, String> {
     }
     std::mem::forget(library);
     Ok(version)
+}
+
+pub fn minor_version(version: &str) -> u32 {
+    version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(0)
 }
 
 /// Hands back to the system what ONNX Runtime has freed, which glibc would otherwise keep.

@@ -1,8 +1,13 @@
 //! ONNX Runtime, found and loaded when the first model needs it.
 
+#[allow(unsafe_code)]
+mod allocator;
+#[allow(unsafe_code)]
+mod block;
 mod discovery;
 #[allow(unsafe_code)]
 mod gpu;
+mod guard;
 mod install;
 #[allow(unsafe_code)]
 mod library;
@@ -14,6 +19,7 @@ mod session;
 mod stage;
 #[allow(unsafe_code)]
 mod value;
+mod workspace;
 
 use std::{
     path::{Path, PathBuf},
@@ -24,15 +30,23 @@ use despina_tensor::{Error, ErrorKind, Result};
 use ort::{
     environment::{Environment, GlobalThreadPoolOptions},
     logging::LogLevel,
+    operator::OperatorDomain,
 };
 use parking_lot::Mutex;
 
+use self::workspace::Budget;
 pub use self::{install::install, runner::Runner};
-use crate::BackendOptions;
+use crate::{
+    BackendOptions,
+    limits::{self, Limits},
+};
 
 /// A process can hold only one.
 pub struct Runtime {
     environment: Environment,
+    minor_version: u32,
+    limits: Limits,
+    budget: Arc<Budget>,
     name: String,
     path: PathBuf,
 }
@@ -58,15 +72,22 @@ impl Runtime {
     pub fn find(options: &BackendOptions) -> Result<Option<&'static Self>> {
         static RUNTIME: OnceLock<Runtime> = OnceLock::new();
         static SEARCH: Mutex<()> = Mutex::new(());
+        if let Some(runtime) = RUNTIME.get() {
+            return Ok(Some(runtime));
+        }
         let _alone = SEARCH.lock();
         if RUNTIME.get().is_none()
             && let Some((path, version)) = discovery::find()?
         {
             let runtime = Self {
                 environment: environment(&path, options)?,
+                minor_version: library::minor_version(&version),
+                limits: options.limits,
+                budget: Budget::new(options.limits),
                 name: format!("ONNX Runtime {version}"),
                 path: path.clone(),
             };
+            allocator::register(&runtime.environment, &runtime.budget)?;
             tracing::info!("using {} from {}", runtime.name, path.display());
             RUNTIME.get_or_init(|| runtime);
         }
@@ -79,6 +100,10 @@ impl Runtime {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    fn guard_operator(&self) -> ort::Result<OperatorDomain> {
+        guard::domain(self.minor_version, self.limits)
     }
 }
 
@@ -109,6 +134,15 @@ fn log(level: LogLevel, _category: &str, _id: &str, _location: &str, message: &s
 }
 
 fn convert<R>(error: ort::Error<R>) -> Error {
+    if let Some((_, refusal)) = error.message().split_once(guard::REFUSAL_PREFIX) {
+        return Error::invalid(refusal.trim_end());
+    }
+    if error.message().contains("std::bad_alloc") {
+        return Error::unavailable(format!(
+            "ONNX Runtime ran out of memory; ask for less, or see {}",
+            limits::flag(limits::WORKING_BYTES_KEY)
+        ));
+    }
     let kind = if error.code() == ort::ErrorCode::InvalidArgument {
         ErrorKind::Invalid
     } else {

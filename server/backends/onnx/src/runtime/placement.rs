@@ -8,6 +8,9 @@ use despina_core::{Name, Named, RequestedOutput};
 use despina_tensor::{Buffer, DataType, Device, Lease, Shape, Tensor};
 use smallvec::SmallVec;
 
+/// Each place is compared with every other tensor of its request, so a larger request gets none.
+const MAX_TENSORS: usize = 256;
+
 #[derive(Default)]
 pub struct Placement {
     inputs: Vec<Seen>,
@@ -53,7 +56,7 @@ impl Placement {
         outputs: &[RequestedOutput],
         device: Option<Device>,
     ) -> SmallVec<[Option<Tensor>; 2]> {
-        let repeats = self.repeats(inputs);
+        let repeats = inputs.len() + outputs.len() <= MAX_TENSORS && self.repeats(inputs);
         outputs
             .iter()
             .map(|output| repeats.then(|| self.target(inputs, outputs, output, device))?)

@@ -1,18 +1,32 @@
 //! One instance of a model on ONNX Runtime.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use despina_core::{Name, Named, RequestedOutput, scheduler::Function};
 use despina_tensor::{Buffer, Result, Tensor};
+use ort::session::RunOptions;
 
-use super::{Runtime, gpu::Gpu, placement::Placement, session::Session, stage::Stage};
-use crate::{files::Snapshot, graph::Graph, options::SessionOptions};
+use super::{
+    Runtime,
+    allocator::{self, Activity},
+    convert,
+    gpu::Gpu,
+    placement::Placement,
+    session::Session,
+    stage::Stage,
+    workspace::Workspace,
+};
+use crate::{files::Snapshot, graph::Graph, guards::BatchNames, options::SessionOptions};
 
 pub struct Runner {
     session: Arc<Session>,
+    /// On a GPU, the arenas that return their memory after each run.
+    arenas_to_shrink: Option<String>,
+    workspace: Arc<Workspace>,
+    batch_names: Arc<BatchNames>,
     follows_shapes: bool,
     /// The tensors that ONNX Runtime must not use where they lie in shared memory.
-    must_hold_still: Vec<Name>,
+    must_hold_still: Arc<BTreeSet<Name>>,
     placement: Placement,
     stage: Option<Stage>,
     gpu: Option<Gpu>,
@@ -27,20 +41,23 @@ impl Runner {
         places: &[Option<u32>],
     ) -> Result<Vec<Self>> {
         let ports = graph.inputs.iter().chain(&graph.outputs);
-        let steering: Vec<_> =
-            ports.filter(|port| port.must_hold_still).map(|port| Name::from(&port.name)).collect();
+        let steering = ports.filter(|port| port.must_hold_still).map(|port| Name::from(&port.name));
+        let must_hold_still = Arc::new(BTreeSet::from_iter(steering));
         let mut runners: Vec<Self> = Vec::new();
-        for place in places {
+        for &place in places {
             let gpu = place.map(|ordinal| Gpu::open(ordinal, graph)).transpose()?;
             // On a GPU each has a session of its own, for the sake of its own stream.
             let session = match runners.iter().find(|runner| runner.gpu.is_none()) {
                 Some(first) if options.shared && gpu.is_none() => Arc::clone(&first.session),
-                _ => Arc::new(Session::open(runtime, snapshot, graph, options, *place)?),
+                _ => Arc::new(Session::open(runtime, snapshot, graph, options, place)?),
             };
             runners.push(Self {
                 session,
+                arenas_to_shrink: place.and_then(|gpu| options.arenas_to_shrink(gpu)),
+                workspace: Workspace::new(&runtime.budget, options.caches_memory()),
+                batch_names: Arc::clone(&graph.guards.batch_names),
                 follows_shapes: graph.follows_shapes,
-                must_hold_still: steering.clone(),
+                must_hold_still: Arc::clone(&must_hold_still),
                 placement: Placement::default(),
                 stage: None,
                 gpu,
@@ -48,10 +65,8 @@ impl Runner {
         }
         Ok(runners)
     }
-}
 
-impl Function for Runner {
-    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+    fn run(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
         let device = self.gpu.as_ref().map(|gpu| gpu.device);
         let is_usable = |buffer: &Buffer| buffer.device() == device && Gpu::is_aligned(buffer);
         for input in inputs.iter_mut() {
@@ -76,9 +91,11 @@ impl Function for Runner {
                 None => self.must_hold_still.contains(&output.name),
             });
         }
+        let options = self.arenas_to_shrink.is_some().then(|| self.run_options()).transpose()?;
+        let options = options.as_ref();
         let mut run = |targets: &[Option<Tensor>]| match &self.gpu {
-            Some(gpu) => gpu.run(&self.session, inputs, outputs, targets),
-            None => self.session.run(inputs, outputs, targets),
+            Some(gpu) => gpu.run(&self.session, options, inputs, outputs, targets),
+            None => self.session.run(options, inputs, outputs, targets),
         };
         // ONNX Runtime refuses an output that it is handed if the graph declares another shape for
         // it, rightly or not. So after any failure here or on the stage, it makes its own.
@@ -96,11 +113,46 @@ impl Function for Runner {
         Ok(results)
     }
 
+    fn run_options(&self) -> Result<RunOptions> {
+        let mut options = RunOptions::new().map_err(convert)?;
+        if let Some(arenas) = &self.arenas_to_shrink {
+            options.set("memory.enable_memory_arena_shrinkage", arenas).map_err(convert)?;
+        }
+        Ok(options)
+    }
+}
+
+impl Function for Runner {
+    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+        self.batch_names.check(inputs)?;
+        let used_before = self.workspace.used();
+        let _strings = match self.workspace.limits().admit(inputs)? {
+            0 => None,
+            byte_size => Some(self.workspace.try_charge(byte_size, used_before)?),
+        };
+        let running = Activity::Running(Arc::clone(&self.workspace));
+        let results = allocator::during(running, || self.run(inputs, outputs));
+        // A run may do without memory that it asked for, so a refusal alone is no failure.
+        match (results, self.workspace.take_refusal(used_before)) {
+            (Err(_), Some(refusal)) => {
+                self.workspace.clear();
+                Err(refusal)
+            }
+            (results, _) => results,
+        }
+    }
+
     fn cost_follows_shapes(&self) -> bool {
         self.follows_shapes && self.gpu.is_none()
     }
 
     fn is_on_gpu(&self) -> bool {
         self.gpu.is_some()
+    }
+}
+
+impl Drop for Runner {
+    fn drop(&mut self) {
+        self.workspace.close();
     }
 }

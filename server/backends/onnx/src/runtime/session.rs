@@ -19,9 +19,11 @@ use ort::{
 use smallvec::SmallVec;
 
 use super::{
-    Runtime, convert,
+    Runtime,
+    allocator::{self, Activity},
+    convert,
     library::return_free_memory,
-    value::{Value, call},
+    value::{Inputs, Value, call},
 };
 use crate::{files::Snapshot, graph::Graph, options::SessionOptions};
 
@@ -32,14 +34,12 @@ type List<T> = SmallVec<[T; 4]>;
 
 pub struct Session {
     session: ort::session::Session,
-    run_options: Option<RunOptions>,
     names: BTreeMap<Name, CString>,
     /// Last, so that it is dropped after the session.
     _trim: Trim,
 }
 
-// SAFETY: ONNX Runtime allows concurrent runs of one session on the CPU, and only reads the run's
-// options, which nothing changes after `open`.
+// SAFETY: ONNX Runtime allows concurrent runs of one session on the CPU.
 unsafe impl Sync for Session {}
 
 struct Trim;
@@ -59,41 +59,35 @@ impl Session {
         gpu: Option<u32>,
     ) -> Result<Self> {
         let mut builder = builder(runtime, graph, options).map_err(convert)?;
-        if let Some(ordinal) = gpu {
-            options
-                .accelerators
-                .iter()
-                .try_for_each(|one| super::gpu::append(&mut builder, one, ordinal))?;
+        match gpu {
+            Some(ordinal) => (options.accelerators.iter())
+                .try_for_each(|one| super::gpu::append(&mut builder, one, ordinal))?,
+            None => {
+                let counted = builder.with_config_entry("session.use_env_allocators", "1");
+                builder = counted.map_err(convert)?;
+            }
         }
-        let session = match snapshot.graph_path() {
+        let session = allocator::during(Activity::Loading, || match snapshot.graph_path() {
             Some(path) => builder.commit_from_file(path),
             None => builder.commit_from_memory(&snapshot.graph),
-        };
+        });
         let session = session.map_err(convert)?;
         // Parsing and optimising a graph leaves several times its size behind.
         return_free_memory();
-        let run_options = options.arenas_to_shrink(gpu).map(|devices| {
-            let mut run_options = RunOptions::new()?;
-            run_options.set("memory.enable_memory_arena_shrinkage", &devices).map(|()| run_options)
-        });
         let names = graph.inputs.iter().chain(&graph.outputs);
         let names = names
             .filter_map(|port| Some((port.name.as_str().into(), CString::new(&*port.name).ok()?)));
-        let session = Self {
-            session,
-            run_options: run_options.transpose().map_err(convert)?,
-            names: names.collect(),
-            _trim: Trim,
-        };
+        let session = Self { session, names: names.collect(), _trim: Trim };
         // A new pool spins until its first run has ended, and would slow the loads that follow. A
         // run that asks for nothing is refused, and ends like any other.
-        let _ = session.run(&mut [], &[], &[]);
+        let _ = session.run(None, &mut [], &[], &[]);
         Ok(session)
     }
 
     /// `targets` has an entry for each output: where in shared memory to compute it, or `None`.
     pub fn run(
         &self,
+        options: Option<&RunOptions>,
         inputs: &mut [Named],
         outputs: &[RequestedOutput],
         targets: &[Option<Tensor>],
@@ -121,23 +115,21 @@ impl Session {
         });
         let mut fetches: List<Value> = fetches.collect::<Result<_>>()?;
         // SAFETY: the names are ours, and each fetch is null or views a client's memory.
-        unsafe { self.run_values(&input_names, &feeds, &output_names, &mut fetches)? };
+        unsafe { self.run_values(options, &input_names, &feeds, &output_names, &mut fetches)? };
+        let inputs = Inputs::new(inputs);
         let results = outputs.iter().zip(targets).zip(fetches).map(|((output, target), value)| {
             let tensor = match target {
                 Some(target) => target.clone(),
-                None => value.into_tensor(inputs.iter().map(|input| input.tensor.buffer()))?,
+                // SAFETY: without a binding, a run leaves its outputs on the host, and `inputs` are all that it viewed.
+                None => unsafe { value.into_tensor(&inputs)? },
             };
             Ok(Named { name: output.name.clone(), tensor })
         });
         results.collect()
     }
 
-    /// The session and the options of its runs, which may be null.
-    pub(super) fn pointers(&self) -> (*mut ort::sys::OrtSession, *const ort::sys::OrtRunOptions) {
-        (
-            self.session.ptr().cast_mut(),
-            self.run_options.as_ref().map_or(ptr::null(), AsPointer::ptr),
-        )
+    pub(super) fn pointer(&self) -> *mut ort::sys::OrtSession {
+        self.session.ptr().cast_mut()
     }
 
     /// Lives as long as the session.
@@ -153,18 +145,18 @@ impl Session {
     /// as it is.
     pub(super) unsafe fn run_values(
         &self,
+        options: Option<&RunOptions>,
         input_names: &[*const c_char],
         feeds: &[Value],
         output_names: &[*const c_char],
         fetches: &mut [Value],
     ) -> Result<()> {
         assert!(input_names.len() == feeds.len() && output_names.len() == fetches.len());
-        let (session, run_options) = self.pointers();
         // SAFETY: the lengths agree, and a `Value` is a pointer to an `OrtValue`.
         unsafe {
             call!(Run(
-                session,
-                run_options,
+                self.pointer(),
+                options.map_or(ptr::null(), AsPointer::ptr),
                 input_names.as_ptr(),
                 feeds.as_ptr().cast(),
                 feeds.len(),
@@ -202,6 +194,9 @@ fn builder(
         )?
         // Threads may spin between a run's operators, and sleep when it ends.
         .with_config_entry("session.force_spinning_stop", "1")?;
+    if !graph.guards.is_empty() {
+        builder = builder.with_operators(runtime.guard_operator()?)?;
+    }
     if options.no_arena {
         // SAFETY: the builder owns these options, and they are live.
         unsafe {

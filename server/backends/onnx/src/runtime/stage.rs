@@ -3,7 +3,7 @@
 //! Making, describing and releasing ONNX Runtime's values costs a small model a third of its run.
 //! Here they are made once, over memory of our own, and each request's few bytes are copied through.
 
-use std::{cell::UnsafeCell, ffi::c_char, ptr, slice, sync::Arc};
+use std::{cell::UnsafeCell, collections::BTreeSet, ffi::c_char, ptr, slice, sync::Arc};
 
 use bytes::Bytes;
 use despina_core::{Named, RequestedOutput};
@@ -43,10 +43,16 @@ impl Stage {
     /// For requests like one that has just run, on a graph whose inputs' shapes settle its outputs'.
     pub fn new(session: &Arc<Session>, inputs: &[Named], outputs: &[Named]) -> Option<Self> {
         let tensors = || inputs.iter().chain(outputs).map(|named| &named.tensor);
+        // An input that is also an output passes through without being written.
+        let passes_through = || {
+            let names = BTreeSet::from_iter(inputs.iter().map(|input| &input.name));
+            outputs.iter().any(|output| names.contains(&output.name))
+        };
         let suits = tensors().map(|tensor| tensor.buffer().len()).sum::<usize>() <= MAX_BYTES
-            && tensors().all(|tensor| tensor.data_type().byte_size().is_some() && !tensor.buffer().is_empty())
-            // An input that is also an output passes through without being written.
-            && outputs.iter().all(|output| inputs.iter().all(|input| input.name != output.name));
+            && tensors().all(|tensor| {
+                tensor.data_type().byte_size().is_some() && !tensor.buffer().is_empty()
+            })
+            && !passes_through();
         let build = || {
             Some(Self {
                 inputs: Side::new(session, inputs).ok()?,
@@ -88,6 +94,7 @@ impl Stage {
         // SAFETY: the names are the session's, and each value views a slot, which is ours to write.
         let ran = unsafe {
             self.session.run_values(
+                None,
                 &self.inputs.names,
                 &self.inputs.values,
                 &self.outputs.names,

@@ -6,8 +6,13 @@
 use std::{ffi::c_void, ptr, slice, sync::OnceLock};
 
 use bytes::Bytes;
+use despina_core::Named;
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Result, Shape, Tensor, strings};
-use ort::sys::{self, ONNXTensorElementDataType as Element};
+use ort::{
+    AsPointer,
+    sys::{self, ONNXTensorElementDataType as Element},
+    value::DynValue,
+};
 use smallvec::{SmallVec, smallvec};
 
 /// Calls a function of the C API that gives a status.
@@ -20,10 +25,38 @@ pub(super) use call;
 
 /// Owns an `OrtValue`, or is null for an output that ONNX Runtime is to allocate.
 #[repr(transparent)]
-pub struct Value(pub *mut sys::OrtValue);
+pub struct Value(*mut sys::OrtValue);
+
+/// The buffers of a run's inputs, in the order of their addresses and sizes.
+pub struct Inputs<'a>(SmallVec<[&'a Buffer; 4]>);
+
+impl<'a> Inputs<'a> {
+    pub fn new(inputs: &'a [Named]) -> Self {
+        let mut buffers = SmallVec::from_iter(inputs.iter().map(|input| input.tensor.buffer()));
+        buffers.sort_unstable_by_key(|buffer: &&Buffer| (buffer.address(), buffer.len()));
+        Self(buffers)
+    }
+
+    /// A graph may hand back one of its inputs as it is, and then the memory is that input's.
+    pub fn find(&self, data: *mut c_void, byte_size: usize) -> Option<Buffer> {
+        let wanted = (data.cast_const().cast(), byte_size);
+        let found = self.0.binary_search_by_key(&wanted, |buffer| (buffer.address(), buffer.len()));
+        found.ok().map(|at| self.0[at].clone())
+    }
+}
 
 impl Value {
     pub const NULL: Self = Self(ptr::null_mut());
+
+    /// # Safety
+    /// It must be a live value that nothing else will release.
+    pub unsafe fn from_raw(value: *mut sys::OrtValue) -> Self {
+        Self(value)
+    }
+
+    pub fn as_raw(&self) -> *mut sys::OrtValue {
+        self.0
+    }
 
     /// A view of the tensor's own memory, or a copy if it holds strings.
     ///
@@ -92,9 +125,11 @@ impl Value {
         Ok(value)
     }
 
-    /// Takes over an output that ONNX Runtime has made. A graph may hand back one of its `inputs`
-    /// as it is, and then the memory is that input's.
-    pub fn into_tensor<'a>(self, mut inputs: impl Iterator<Item = &'a Buffer>) -> Result<Tensor> {
+    /// Takes over an output that ONNX Runtime has made.
+    ///
+    /// # Safety
+    /// Its elements must be on the host, in memory that is its own or one of the `inputs`.
+    pub unsafe fn into_tensor(self, inputs: &Inputs<'_>) -> Result<Tensor> {
         let (data_type, shape) = self.describe()?;
         let count = shape.element_count();
         let buffer = match data_type.byte_size() {
@@ -102,13 +137,9 @@ impl Value {
             None => self.strings(count)?.into(),
             Some(size) => {
                 let data = self.data()?;
-                match inputs.find(|input| input.address() == data.cast_const().cast()) {
-                    Some(input) => input.clone(),
-                    None => {
-                        Bytes::from_owner(Output { _value: self, data, byte_size: count * size })
-                            .into()
-                    }
-                }
+                let byte_size = count * size;
+                let own = || Bytes::from_owner(Output { _value: self, data, byte_size }).into();
+                inputs.find(data, byte_size).unwrap_or_else(own)
             }
         };
         Tensor::new(data_type, shape, buffer)
@@ -143,28 +174,48 @@ impl Value {
         Ok((data_type, Shape::from_signed(&dims)?))
     }
 
+    /// It copies one element at a time, so that nothing but the result is as large as the tensor.
     fn strings(&self, count: usize) -> Result<Bytes> {
-        let (mut byte_size, mut starts) = (0, vec![0; count]);
-        // SAFETY: the value is a live tensor of `count` strings, and `text` has the room asked for.
-        let text = unsafe {
-            call!(GetStringTensorDataLength(self.0, &mut byte_size))?;
-            let mut text = vec![0u8; byte_size];
-            call!(GetStringTensorContent(
-                self.0,
-                text.as_mut_ptr().cast(),
-                byte_size,
-                starts.as_mut_ptr(),
-                count
-            ))?;
-            text
-        };
-        starts.push(byte_size);
-        let mut framed = BufferMut::with_capacity(byte_size + count * strings::PREFIX_BYTES);
-        starts
-            .windows(2)
-            .try_for_each(|bounds| strings::push(&mut framed, &text[bounds[0]..bounds[1]]))?;
+        let mut byte_size = 0;
+        // SAFETY: the value is live, and this only writes the size.
+        unsafe { call!(GetStringTensorDataLength(self.0, &mut byte_size))? };
+        let mut framed = BufferMut::try_with_capacity(byte_size + count * strings::PREFIX_BYTES)?;
+        let mut text = Vec::<u8>::new();
+        for at in 0..count {
+            let mut length = 0;
+            // SAFETY: ONNX Runtime checks the type and the index, and `text` has the room asked for.
+            unsafe {
+                call!(GetStringTensorElementLength(self.0, at, &mut length))?;
+                text.resize(length, 0);
+                call!(GetStringTensorElement(self.0, length, at, text.as_mut_ptr().cast()))?;
+            }
+            strings::push(&mut framed, &text)?;
+        }
         Ok(framed.freeze())
     }
+}
+
+/// In bytes.
+#[derive(Default)]
+pub struct StringLengths {
+    pub total: usize,
+    pub longest: usize,
+}
+
+/// `ort` would copy the strings, and refuses those that are not UTF-8.
+pub fn string_lengths(tensor: &DynValue) -> ort::Result<StringLengths> {
+    let mut lengths = StringLengths::default();
+    for at in 0..tensor.dtype().tensor_shape().map_or(0, |shape| shape.num_elements()) {
+        let mut length = 0;
+        // SAFETY: the value is live, and ONNX Runtime checks the type and the index.
+        unsafe {
+            let measure = ort::api().GetStringTensorElementLength;
+            ort::Error::result_from_status(measure(tensor.ptr(), at, &mut length))?;
+        }
+        lengths.total += length;
+        lengths.longest = lengths.longest.max(length);
+    }
+    Ok(lengths)
 }
 
 impl Drop for Value {

@@ -28,7 +28,8 @@ pub fn independent_outputs<'a>(model: &ModelProto, graph: &'a GraphProto) -> Has
     let mut sizes = Sizes::default();
     let mut values = starting_values(graph, &mut sizes.symbols);
     let opset = model.opset().filter(|opset| OPSETS.contains(opset));
-    for node in graph.node.iter().filter(|node| !model.defines(node)) {
+    let functions = model.functions();
+    for node in graph.node.iter().filter(|node| !functions.has(node)) {
         let input = |name: &String| match name.as_str() {
             "" => Some(None),
             name => values.get(name).map(Some),
