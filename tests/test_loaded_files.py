@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from clusters import write_llm
 from harness import PATIENCE, UNBATCHED, eventually, floats, graph, times, write_model
+from limits import exceeds
 from pythons import parameter, workers, write_ensemble, write_python
 from test_onnx_files import write_table
 from tritonclient.utils import InferenceServerException
@@ -205,6 +206,7 @@ def test_a_load_keeps_an_unchanged_version_and_sees_hidden_and_linked_files(star
         assert y(server) == expected
 
 
+@exceeds("Time to wait for a file's writer")
 def test_a_file_that_is_open_for_writing_waits_for_its_writer(start, repository):
     file = write_model(repository, "m", times(2), UNBATCHED) / "1/model.onnx"
     called, polling = start(EXPLICIT, "--load-model=m"), start(*POLL)
@@ -335,6 +337,22 @@ def test_a_load_begins_again_if_a_file_changes_under_it(start, repository, tmp_p
     install(2)
     (tmp_path / "go").touch()
     assert y(server.wait_until_listening()) == [2]
+
+
+@exceeds("Time to wait for a file's writer")
+def test_a_load_whose_files_keep_changing_fails(start, repository, tmp_path):
+    code = f"""
+    def initialize(self, args):
+        open("{tmp_path}/starts", "a").write("x")
+        os.utime("{tmp_path}/env.tar")
+    """
+    write_python(repository, "m", code, parameter("EXECUTION_ENV_PATH", tmp_path / "env.tar"))
+    write_environment(tmp_path / "env", 1)
+    with tarfile.open(tmp_path / "env.tar", "w") as archive:
+        archive.add(tmp_path / "env/bin", "bin")
+    with pytest.raises(InferenceServerException, match="changed while it was being loaded"):
+        start(EXPLICIT).grpc.load_model("m")
+    assert (tmp_path / "starts").read_text() == "xxx"
 
 
 @pytest.mark.parametrize("mode", ["explicit", "on-demand"])

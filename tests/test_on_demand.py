@@ -10,6 +10,7 @@ import onnx
 import pytest
 from encoders import write_encoder
 from harness import GATED, UNBATCHED, eventually, floats, graph, json_body, write_model
+from limits import exceeds
 from llms import write_reciter
 from pythons import ECHO, streaming, write_ensemble, write_python
 from tritonclient.utils import InferenceServerException
@@ -108,6 +109,7 @@ def test_callers_share_one_load_and_a_stream_keeps_its_order(start, repository):
     assert server.log().count("loaded model 'slow'") == 1
 
 
+@exceeds("Memory of on-demand models")
 def test_what_cannot_load_says_why_and_harms_no_other(start, repository):
     write_heavy(repository, 1)
     write_heavy(repository, 2, 8)
@@ -262,3 +264,40 @@ def test_a_stopping_server_loads_for_its_models_and_sends_clients_elsewhere(star
     assert running.result(60).as_numpy("Y") == [2]
     assert "UNAVAILABLE" in str(waiting.exception(60))
     assert server.process.wait(60) == 0
+
+
+@exceeds("Requests and bytes waiting for")
+@pytest.mark.parametrize("flag", ["--max-queue-size=2", "--max-queue-bytes=1000000"])
+def test_a_flood_for_one_load_refuses_only_its_own_requests(start, repository, tmp_path, flag):
+    for name in ("flooded", "other"):
+        write_python(
+            repository, name, f"def initialize(self, _): wait_for('{tmp_path}/go')\n{ECHO}"
+        )
+    server, inputs = start(MODE, flag), {"X": np.zeros(100_000, np.float32)}
+    flood = [server.grpc.submit("flooded", inputs) for _ in range(5)]
+    eventually(lambda: sum(call.done() for call in flood) == 3)
+    assert all(flag.split("=")[0] in str(call.exception()) for call in flood if call.done())
+    other = server.grpc.submit("other", inputs)
+    eventually(lambda: other.done() or server.states("other") == {None: "LOADING"})
+    (tmp_path / "go").touch()
+    assert other.exception(60) is None
+    assert sum(call.exception(60) is None for call in flood) == 2
+
+
+@pytest.mark.parametrize("parts", ["steps", "versions"])
+def test_two_loads_that_each_fit_do_not_hold_each_others_room(start, repository, parts):
+    for name in "ab":
+        if parts == "versions":
+            folder = write_heavy(repository, 6, 4, name, UNBATCHED + "version_policy { all {} }")
+            for version in range(2, 7):
+                (folder / str(version)).symlink_to("1")
+        else:
+            wires = ["X", *"tuvwx", "Y"]
+            steps = [f"{name}{at} X={wires[at]} > Y={wires[at + 1]}" for at in range(6)]
+            write_ensemble(repository, name, steps)
+            for at in range(6):
+                write_heavy(repository, 1, 4, f"{name}{at}")
+    for _ in range(2):
+        server = start(MODE, room_for(6, 4))
+        calls = [server.grpc.submit(name, {"X": floats(1)}) for name in "ab"]
+        assert [call.result(60).as_numpy("Y") for call in calls] == [7, 7]

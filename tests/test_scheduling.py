@@ -6,6 +6,7 @@ import time
 import numpy as np
 import pytest
 from harness import GATED, ONE_INSTANCE, PATIENCE, eventually, floats, write_model
+from limits import exceeds
 
 ZERO = {"X": floats([0])}
 PAIRS = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
@@ -32,6 +33,7 @@ def test_a_queue_timeout_fires_while_the_instance_is_still_busy(start, repositor
     assert not busy.done()
 
 
+@exceeds("Requests waiting for a model")
 def test_exactly_max_queue_size_requests_wait(start, repository):
     server, busy = gated(start, repository, "default_queue_policy { max_queue_size: 2 }")
     futures = [server.grpc.submit("gated", ZERO) for _ in range(5)]
@@ -43,6 +45,7 @@ def test_exactly_max_queue_size_requests_wait(start, repository):
     assert server.metric("request_failure", "gated", 'reason="REJECTED"') == 3
 
 
+@exceeds("Requests waiting for a model", "Bytes waiting for a model")
 @pytest.mark.parametrize("flag", ["--max-queue-size=2", "--max-queue-bytes=1000000"])
 def test_a_model_with_no_policy_still_has_a_bounded_queue(start, repository, flag):
     server, _ = gated(start, repository, None, flag)

@@ -7,6 +7,7 @@ import signal
 import pytest
 from clusters import await_workers
 from harness import PATIENCE, despina, eventually, floats, write_model
+from limits import exceeds
 from pythons import DECOUPLED, reported, streaming, workers, write_ensemble, write_python
 
 START, END = {"sequence_start": True}, {"sequence_end": True}
@@ -86,6 +87,7 @@ def test_an_idle_sequence_frees_its_slot_and_its_end_gets_an_error(start, reposi
         client.stop_stream()
 
 
+@exceeds("Steps waiting for a model that takes sequences")
 def test_the_backlog_is_bounded_and_never_keeps_out_an_end(start, repository):
     write_sum(repository, rows=1)
     server = start("--max-queue-size=2")
@@ -101,6 +103,56 @@ def test_the_backlog_is_bounded_and_never_keeps_out_an_end(start, repository):
     assert add(server, "first", 1, **END)[0] == 2
     assert reported(waiting[1].result(PATIENCE))[0] == 2
     assert "sequence_id" in refusal(server, 0)
+
+
+@exceeds("Steps waiting for a model that takes sequences")
+@pytest.mark.parametrize("model", ["m", "all"])
+@pytest.mark.parametrize("flooder", ["backlogged", "seated"])
+@pytest.mark.parametrize("flag", ["--max-queue-size=4", "--max-queue-bytes=16"])
+def test_a_sequence_that_fills_the_queue_keeps_out_no_other(
+    start, repository, model, flooder, flag
+):
+    folder = write_sum(repository, rows=1, more="instance_group { count: 2 }")
+    write_ensemble(repository, "all", ["m X > JSON"], "max_batch_size: 1", outputs="JSON")
+    server = start(flag)
+
+    def step(key, x=1, **flags):
+        return server.grpc.submit(model, {"X": floats([x])}, sequence_id=key, **flags)
+
+    for key in ("calm", "seated"):
+        step(key, **START).result(PATIENCE)
+    flood = [step(flooder, **START) if flooder == "backlogged" else step(flooder, -1)]
+    eventually(lambda: server.pending("m") == 1 or (folder / "go.waiting").exists())
+    while not any(call.done() for call in flood):
+        before = server.pending("m")
+        flood.append(step(flooder))
+        eventually(lambda before=before: flood[-1].done() or server.pending("m") > before)
+    assert "queue is full" in str(flood[-1].exception())
+    assert reported(step("calm").result(PATIENCE))[0] == 2
+
+
+def test_a_sequence_is_not_idle_while_its_step_is_on_its_way(start, repository, tmp_path):
+    write_sum(repository, rows=2, idle=0.2)
+    code = f"""
+    def answer(self, request):
+        if not request.flags() & 1:
+            wait_for("{tmp_path}/go")
+        return respond(Y=read(request))
+    """
+    write_python(repository, "slow", code, "max_batch_size: 1")
+    steps = ["slow X > Y", "m X=Y > JSON"]
+    write_ensemble(repository, "all", steps, "max_batch_size: 1", outputs="JSON")
+    server = start()
+    with streaming(server) as (client, arrival):
+        for flags in (START, END):
+            inputs = client.tensors({"X": floats([1])})
+            client.async_stream_infer("all", inputs, sequence_id=1, **flags)
+        eventually(lambda: server.metric("request_success", "m") == 1)
+        # The third begins only once the second has been idle for the limit, and the first longer.
+        add(server, 2, 1, **START)
+        add(server, 3, 1, **START)
+        (tmp_path / "go").touch()
+        assert [reported(arrival())[0] for _ in range(2)] == [1, 2]
 
 
 def test_a_sequence_that_would_miss_a_step_or_its_state_is_ended(start, repository):

@@ -41,7 +41,7 @@ def test_sequences_go_on_over_every_path_and_the_server_exits_with_the_last(
             assert step(server.grpc, model, id, 6) == [0, 2, 4, 6]
             assert step(server.client("grpc"), model, id, 8)[4:] == [8]
             assert step(server.client("http"), model, id, 10)[4:] == [8, 10]
-            with pytest.raises(InferenceServerException, match="UNAVAILABLE.*shutting down"):
+            with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*shutting down"):
                 step(server.grpc, model, 99, 0, sequence_start=True)
             assert not server.grpc.is_model_ready(model)
         assert server.post("uneven", json_body([2]))[0] == 503

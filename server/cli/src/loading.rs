@@ -1,12 +1,12 @@
 //! The flags that decide how a model is read, which `serve` and `check` share, and the backends.
 
-use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread};
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use despina_core::{
     Cache, EnsembleBackend,
     backend::Backend,
-    repository::Loader,
+    repository::{Loader, Supervisor},
     scheduler::{Limiter, QueueLimits},
     spelling,
 };
@@ -36,6 +36,10 @@ pub struct LoadFlags {
     /// Prefer configs/NAME.pbtxt to config.pbtxt
     #[arg(long, value_name = "NAME")]
     model_config_name: Option<String>,
+
+    /// Give up a load that takes longer, with its download and its steps; 0 is never
+    #[arg(long, value_name = "SECONDS", default_value_t = Supervisor::DEFAULT_TIME_LIMIT.as_secs())]
+    model_load_timeout_secs: u64,
 
     /// A setting for a backend; may be repeated
     #[arg(long, value_name = "BACKEND,KEY=VALUE")]
@@ -73,7 +77,7 @@ impl LoadFlags {
         retries: u32,
         on_change: Option<OnChange>,
         host: Host,
-    ) -> Result<Loader> {
+    ) -> Result<Supervisor> {
         let is_worker = on_change.is_some();
         let (mut onnx, mut python) =
             (BackendOptions::new(threads), PythonOptions::new(threads, host));
@@ -106,7 +110,7 @@ impl LoadFlags {
                 "--rate-limit-resource has no effect without --rate-limit=execution_count"
             );
         }
-        Ok(Loader {
+        let loader = Loader {
             backends,
             cache: self.cache_bytes()?.map(Cache::new),
             limiter: is_limited.then(|| Limiter::new(&self.rate_limit_resource)).transpose()?,
@@ -116,7 +120,9 @@ impl LoadFlags {
             config_name: self.model_config_name.clone(),
             retries,
             hashes_files: is_worker,
-        })
+        };
+        let time_limit = Duration::from_secs(self.model_load_timeout_secs);
+        Ok(Supervisor::new(loader, Some(time_limit).filter(|limit| !limit.is_zero())))
     }
 
     fn cache_bytes(&self) -> Result<Option<usize>> {

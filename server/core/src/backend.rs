@@ -14,7 +14,7 @@ use crate::{
     config::Draft,
     labels::Labels,
     metrics::Metric,
-    scheduler::{Limiter, QueueLimits},
+    scheduler::{Handover, Limiter, QueueLimits},
     sequence::{Lanes, SequenceKey, Statefulness},
 };
 pub use crate::{
@@ -38,6 +38,12 @@ pub trait Backend: Send + Sync {
     /// Whether it hands its instances to [`crate::scheduler::start`], and so has sequences, ragged
     /// batches and rate limits.
     fn has_instances(&self) -> bool {
+        false
+    }
+
+    /// Whether its plans start only the instances that are not [kept](Context::is_kept), when a reload
+    /// changes nothing but `instance_group`.
+    fn keeps_instances(&self) -> bool {
         false
     }
 
@@ -123,9 +129,22 @@ pub struct Context<'a> {
     pub lanes: &'a Arc<Lanes>,
     /// The same as the draft's, from which the plan was made.
     pub cancellation: &'a Cancellation,
+    pub(crate) handover: &'a Handover,
 }
 
 impl Context<'_> {
+    /// Whether the instance at this place among the config's [`places`] is running already, and must
+    /// not be started. That is never so unless the backend [keeps instances](Backend::keeps_instances).
+    pub fn is_kept(&self, at: usize) -> bool {
+        self.handover.is_kept(at)
+    }
+
+    /// The scheduler that the backend gave for the instances that are running, if they go on beside
+    /// the new ones and it is a `T`.
+    pub fn earlier_scheduler<T: Any>(&self) -> Option<&T> {
+        self.handover.earlier.as_ref()?.scheduler()
+    }
+
     /// For each instance, its GPU if it has one.
     pub fn instances(&self) -> Vec<Option<u32>> {
         places(self.config).into_iter().map(|(_, gpu)| gpu).collect()

@@ -5,6 +5,8 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
 };
 
+use parking_lot::Mutex;
+
 use crate::scratch::Scratch;
 
 /// For its threads, its config and its runtime's tables.
@@ -24,7 +26,7 @@ pub struct Alive(pub(crate) Arc<Footprint>);
 
 #[derive(Default)]
 pub(crate) struct Footprint {
-    _files: Option<Arc<Scratch>>,
+    files: Mutex<Vec<Arc<Scratch>>>,
     bytes: AtomicUsize,
     /// Higher for a model that was asked for later.
     recency: AtomicU64,
@@ -33,8 +35,8 @@ pub(crate) struct Footprint {
 
 impl Alive {
     pub(crate) fn with_files(files: Option<Arc<Scratch>>) -> Self {
-        let mut footprint = Footprint::default();
-        footprint._files = files;
+        let footprint = Footprint::default();
+        footprint.files.lock().extend(files);
         footprint.touch();
         Self(Arc::new(footprint))
     }
@@ -56,7 +58,20 @@ impl Footprint {
     }
 
     pub fn byte_size(&self) -> usize {
-        BASE_BYTES + self.bytes.load(Relaxed)
+        BASE_BYTES + self.counted_bytes()
+    }
+
+    /// What the backend has [reported](Alive::count).
+    pub fn counted_bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    /// After a change to the model's instances, takes over what the new ones hold.
+    pub fn absorb(&self, kept_bytes: usize, added: &Self) {
+        self.bytes.store(kept_bytes + added.counted_bytes(), Relaxed);
+        let mut files = self.files.lock();
+        files.extend(added.files.lock().iter().cloned());
+        files.dedup_by(|one, other| Arc::ptr_eq(one, other));
     }
 
     pub fn recency(&self) -> u64 {

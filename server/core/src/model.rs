@@ -12,6 +12,7 @@ use crate::{
     delivery::Delivery,
     files::LoadedFiles,
     metrics::Metric,
+    scheduler::Running,
     sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
     trace::{Call, Record},
@@ -26,7 +27,10 @@ pub struct Model {
     pub(crate) statistics: Arc<Statistics>,
     pub(crate) engine: String,
     pub(crate) load_duration: Duration,
-    pub(crate) scheduler: Box<dyn Scheduler>,
+    /// A reload that leaves it running shares it between the old model and the new.
+    pub(crate) scheduler: Arc<dyn Scheduler>,
+    /// What lies behind that, if the backend uses [`crate::scheduler::start`].
+    pub(crate) instances: Option<Running>,
     pub(crate) attachment: Option<Arc<dyn Any + Send + Sync>>,
     pub(crate) alive: Alive,
     pub(crate) cache: Option<Arc<Shelf>>,
@@ -59,6 +63,29 @@ impl Model {
             (None, None) => {}
         }
         responses
+    }
+
+    /// Another model with the same queue, instances, sequences and statistics.
+    pub(crate) fn sharing_scheduler(&self) -> Self {
+        Self {
+            version: self.version,
+            config: self.config.clone(),
+            signature: Arc::clone(&self.signature),
+            statistics: Arc::clone(&self.statistics),
+            engine: self.engine.clone(),
+            load_duration: self.load_duration,
+            scheduler: Arc::clone(&self.scheduler),
+            instances: self.instances.clone(),
+            attachment: self.attachment.clone(),
+            alive: self.alive.clone(),
+            cache: self.cache.clone(),
+            files: self.files.clone(),
+        }
+    }
+
+    /// Whether the two are one running model, with at most another config.
+    pub(crate) fn is_continued_by(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.alive.0, &other.alive.0)
     }
 
     pub fn statefulness(&self) -> Statefulness {

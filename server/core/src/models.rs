@@ -172,6 +172,24 @@ impl Models {
         Ok(table.ready(name)?.values().cloned().collect())
     }
 
+    /// The versions that are served, also while the server stops. Unlike [`Self::versions`], it spends
+    /// nothing on an error's text, which lists the other models.
+    pub(crate) fn served(&self, name: &str) -> Versions {
+        self.table.read().entries.get(name).map(|entry| entry.ready.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn served_version(&self, name: &str, version: u64) -> Option<Arc<Model>> {
+        self.table.read().entries.get(name)?.ready.get(&version).cloned()
+    }
+
+    pub(crate) fn highest(&self, name: &str) -> Option<Arc<Model>> {
+        self.table.read().entries.get(name)?.ready.values().next_back().cloned()
+    }
+
+    pub(crate) fn is_served(&self, name: &str) -> bool {
+        self.table.read().entries.get(name).is_some_and(|entry| !entry.ready.is_empty())
+    }
+
     pub fn all(&self) -> Vec<Arc<Model>> {
         let table = self.table.read();
         table.models().filter(|_| !table.closed).cloned().collect()
@@ -373,20 +391,29 @@ impl Entry {
         !self.ready.is_empty() && self.ready.values().all(Model::is_idle)
     }
 
-    /// Gives the models that left, to be dropped outside the lock.
+    /// Gives the models that were served, to be dropped outside the lock.
     fn swap(&mut self, versions: Versions) -> Versions {
-        let mut old = std::mem::replace(&mut self.ready, versions);
-        old.retain(|version, model| {
-            !self.ready.get(version).is_some_and(|new| Arc::ptr_eq(new, model))
-        });
-        self.retired.retain(|retired| retired.is_alive() || !old.contains_key(&retired.version));
-        for (&version, model) in &old {
+        let old = std::mem::replace(&mut self.ready, versions);
+        // Steps that name no version have gone to a higher one meanwhile, so this one has missed them.
+        if let Some((version, highest)) = self.ready.last_key_value()
+            && old.keys().next_back().is_some_and(|was_highest| was_highest > version)
+            && let Some(instances) = &highest.instances
+        {
+            instances.end_unversioned_sequences();
+        }
+        let (continued, leaving): (Versions, Versions) =
+            old.into_iter().partition(|(version, old)| {
+                self.ready.get(version).is_some_and(|new| old.is_continued_by(new))
+            });
+        self.retired
+            .retain(|retired| retired.is_alive() || !leaving.contains_key(&retired.version));
+        for (&version, model) in &leaving {
             model.alive.0.retire();
             model.scheduler.hurry();
             let (model, alive) = (Arc::downgrade(model), Arc::downgrade(&model.alive.0));
             self.retired.push(Retired { version, model, alive });
         }
-        old
+        leaving.into_iter().chain(continued).collect()
     }
 
     /// Each later rule overrides the ones before it.

@@ -24,19 +24,9 @@ struct BegunSequences {
 
 impl Model {
     pub(crate) fn for_begun_sequences(self: Arc<Self>, lanes: &Arc<Lanes>) -> Self {
-        Self {
-            version: self.version,
-            config: self.config.clone(),
-            signature: Arc::clone(&self.signature),
-            statistics: Arc::clone(&self.statistics),
-            engine: self.engine.clone(),
-            load_duration: self.load_duration,
-            attachment: self.attachment.clone(),
-            alive: self.alive.clone(),
-            cache: None,
-            files: None,
-            scheduler: Box::new(BegunSequences { model: self, lanes: Arc::clone(lanes) }),
-        }
+        let front = self.sharing_scheduler();
+        let scheduler = Arc::new(BegunSequences { model: self, lanes: Arc::clone(lanes) });
+        Self { scheduler, cache: None, ..front }
     }
 }
 

@@ -44,6 +44,7 @@ pub fn tuned_model(
         alive: &alive,
         lanes: &Arc::default(),
         cancellation: &Default::default(),
+        handover: &Default::default(),
     };
     let scheduler = scheduler::start(&context, instances, latitude).unwrap();
     let (statistics, engine, load_duration) = Default::default();
@@ -54,7 +55,8 @@ pub fn tuned_model(
         statistics,
         engine,
         load_duration,
-        scheduler,
+        scheduler: scheduler.into(),
+        instances: None,
         attachment: None,
         alive,
         cache: None,

@@ -14,7 +14,11 @@ use super::{json, lexer::Position, read_text, text};
 use crate::{
     backend::Cancellation,
     files::{LateFiles, Scope, Tree},
+    spelling,
 };
+
+/// Advice on a name takes a look at every other, so only this many of a config's faults get any.
+const MAX_ADVISED: usize = 20;
 
 pub struct Draft {
     pub config: ModelConfig,
@@ -43,14 +47,14 @@ pub struct Draft {
     pub(crate) named_files: Vec<Arc<Tree>>,
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Finding {
     pub severity: Severity,
     /// Begins with the file, and the line and column if the field was written there.
     pub message: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Severity {
     /// The model cannot load.
     Error,
@@ -136,6 +140,18 @@ impl Draft {
 
     pub fn warn(&mut self, path: &str, message: impl Display) {
         self.note(Severity::Warning, path, message);
+    }
+
+    /// As [`spelling::advice`], for a fault that a config may have once for each of its tensors.
+    pub fn advice<'a>(
+        &self,
+        given: &str,
+        candidates: impl IntoIterator<Item = &'a str> + Clone,
+    ) -> String {
+        match self.findings.len() < MAX_ADVISED {
+            true => spelling::advice(given, candidates),
+            false => "correct the name".to_owned(),
+        }
     }
 
     pub fn has_errors(&self) -> bool {

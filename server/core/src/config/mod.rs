@@ -9,7 +9,12 @@ pub(crate) mod support;
 mod text;
 pub(crate) mod validate;
 
-use std::{fs, io, path::Path, sync::LazyLock};
+use std::{
+    fs,
+    io::{self, Read},
+    path::Path,
+    sync::LazyLock,
+};
 
 use despina_proto as proto;
 use despina_tensor::{DataType, Error, Result};
@@ -18,7 +23,9 @@ use prost_reflect::{DescriptorPool, MessageDescriptor};
 pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
-    scheduling::{Implicit, implicit_inputs, implicit_outputs, is_ragged, sequence_batching},
+    scheduling::{
+        Implicit, implicit_inputs, implicit_outputs, is_ragged, ragged_names, sequence_batching,
+    },
     validate::completed as check_completed,
     validate::stays_inside,
 };
@@ -83,6 +90,18 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>> {
         [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
         _ => bytes,
     })
+}
+
+/// At most the first `byte_size` bytes of a file. A pipe or a device, which may never end, is refused.
+pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
+    let read = || {
+        if !fs::metadata(path)?.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let mut bytes = Vec::new();
+        fs::File::open(path)?.take(byte_size as u64).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    read().map_err(|error| unreadable(path, &error))
 }
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Error {

@@ -12,7 +12,6 @@ use despina_proto::{
 };
 
 use super::{Draft, validate::inside_folder};
-use crate::spelling;
 
 /// A tensor of the model's that is not among the config's inputs or outputs.
 pub struct Implicit {
@@ -63,11 +62,21 @@ pub fn implicit_outputs(config: &ModelConfig) -> Vec<Implicit> {
     states.map(output).collect()
 }
 
-/// Whether a batch holds its requests' tensors of this name end to end, and not row by row.
+/// The tensors that a batch holds end to end, and not row by row.
+pub fn ragged_names(config: &ModelConfig) -> HashSet<&str> {
+    if config.max_batch_size <= 0 {
+        return HashSet::new();
+    }
+    let inputs = config.input.iter().filter(|input| input.allow_ragged_batch);
+    let outputs = config.batch_output.iter().flat_map(|output| &output.target_name);
+    inputs.map(|input| &input.name).chain(outputs).map(String::as_str).collect()
+}
+
+/// Whether one tensor is among the [`ragged_names`]. It looks at every input.
 pub fn is_ragged(config: &ModelConfig, name: &str) -> bool {
-    let is_input = config.input.iter().any(|it| it.name == name && it.allow_ragged_batch);
+    let is_input = || config.input.iter().any(|it| it.allow_ragged_batch && it.name == name);
     let mut outputs = config.batch_output.iter().flat_map(|it| &it.target_name);
-    config.max_batch_size > 0 && (is_input || outputs.any(|it| it == name))
+    config.max_batch_size > 0 && (is_input() || outputs.any(|it| it == name))
 }
 
 fn control_type(control: &Control) -> DataType {
@@ -97,6 +106,8 @@ pub(super) fn check(draft: &mut Draft) {
         }
     }
     sequence_batching(&config).into_iter().for_each(|it| sequences(draft, it));
+    let input_names = HashSet::<&String>::from_iter(config.input.iter().map(|it| &it.name));
+    let output_names = HashSet::<&String>::from_iter(config.output.iter().map(|it| &it.name));
     let inputs =
         config.batch_input.iter().enumerate().map(|(at, it)| ("input", at, &it.source_input));
     let outputs =
@@ -105,10 +116,10 @@ pub(super) fn check(draft: &mut Draft) {
         let known = || config.input.iter().map(|input| input.name.as_str());
         let problem = match &sources[..] {
             _ if config.max_batch_size == 0 => "needs a max_batch_size above 0".to_owned(),
-            [source] if known().any(|name| name == source) => continue,
+            [source] if input_names.contains(source) => continue,
             [source] => format!(
                 "reads '{source}', which is not an input; {}",
-                spelling::advice(source, known())
+                draft.advice(source, known())
             ),
             _ => "needs exactly one source_input".to_owned(),
         };
@@ -121,12 +132,8 @@ pub(super) fn check(draft: &mut Draft) {
         }
     }
     for (at, output) in config.batch_output.iter().enumerate() {
-        for name in output
-            .target_name
-            .iter()
-            .filter(|&it| config.output.iter().all(|known| known.name != *it))
-        {
-            let advice = spelling::advice(name, config.output.iter().map(|it| it.name.as_str()));
+        for name in output.target_name.iter().filter(|name| !output_names.contains(name)) {
+            let advice = draft.advice(name, config.output.iter().map(|it| it.name.as_str()));
             let message =
                 format_args!("batch_output names '{name}', which is not an output; {advice}");
             draft.error(&format!("batch_output[{at}]"), message);

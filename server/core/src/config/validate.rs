@@ -11,7 +11,6 @@ use despina_proto::{
 };
 
 use super::Draft;
-use crate::spelling;
 
 /// Each instance is a thread.
 const MAX_INSTANCES: i64 = 1024;
@@ -178,6 +177,9 @@ fn dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching, max_batc
 }
 
 fn warm_up(draft: &mut Draft, config: &ModelConfig) {
+    let implicit = super::implicit_inputs(config);
+    let known = config.input.iter().map(|input| &input.name);
+    let known = HashSet::<&String>::from_iter(known.chain(implicit.iter().map(|it| &it.name)));
     for (at, sample) in config.model_warmup.iter().enumerate() {
         let limit = config.max_batch_size.max(1).unsigned_abs();
         if sample.batch_size > limit {
@@ -189,10 +191,9 @@ fn warm_up(draft: &mut Draft, config: &ModelConfig) {
         }
         for (name, input) in &sample.inputs {
             let path = format!("model_warmup[{at}].inputs[{name}]");
-            let is_implicit = super::implicit_inputs(config).iter().any(|it| it.name == *name);
-            if !is_implicit && !config.input.iter().any(|known| known.name == *name) {
+            if !known.contains(name) {
                 let advice =
-                    spelling::advice(name, config.input.iter().map(|known| known.name.as_str()));
+                    draft.advice(name, config.input.iter().map(|known| known.name.as_str()));
                 draft.error(
                     &path,
                     format_args!("the warm-up names '{name}', which is not an input; {advice}"),

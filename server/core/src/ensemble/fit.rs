@@ -1,9 +1,11 @@
 //! Checks an ensemble against the configs of its steps, where those are known.
 
+use std::collections::{HashMap, HashSet};
+
 use despina_proto::{DataType, ModelConfig, ModelTensorReshape, ModelTransactionPolicy};
 
 use super::graph::Graph;
-use crate::{config::Draft, spelling};
+use crate::config::Draft;
 
 /// One end of a wire.
 struct Port<'a> {
@@ -61,22 +63,25 @@ pub fn check(draft: &mut Draft, graph: &Graph, configs: &[Option<&ModelConfig>])
                 format_args!("max_batch_size is {ours}, but step '{model}' takes {theirs}; lower it, or raise that"),
             );
         }
+        let inputs = HashMap::<&str, _>::from_iter(config.input.iter().map(|it| (&*it.name, it)));
+        let outputs = HashMap::<&str, _>::from_iter(config.output.iter().map(|it| (&*it.name, it)));
+        let mapped = HashSet::<&str>::from_iter(step.inputs.iter().map(|(name, _)| name.as_str()));
         for (name, wire) in &step.inputs {
             let path = step.path(&format!("input_map[{name}]"));
-            match (config.input.iter().find(|it| it.name == *name), &sources[*wire]) {
+            match (inputs.get(name.as_str()), &sources[*wire]) {
                 (Some(input), Some(source)) => {
                     let reader = Port::new(config, name, input.data_type(), &input.dims);
                     source.feeds(&reader, draft, &path);
                 }
                 (Some(_), None) => {}
                 (None, _) => {
-                    let advice = spelling::advice(name, config.input.iter().map(|it| &*it.name));
+                    let advice = draft.advice(name, config.input.iter().map(|it| &*it.name));
                     draft.error(&path, format_args!("'{model}' has no input '{name}'; {advice}"));
                 }
             }
         }
         for input in config.input.iter().filter(|input| !input.optional) {
-            if !step.inputs.iter().any(|(name, _)| *name == input.name) {
+            if !mapped.contains(input.name.as_str()) {
                 draft.error(
                     &step.path("model_name"),
                     format_args!("'{model}' needs input '{}'; add it to the input_map", input.name),
@@ -84,10 +89,10 @@ pub fn check(draft: &mut Draft, graph: &Graph, configs: &[Option<&ModelConfig>])
             }
         }
         for (name, wire) in &step.outputs {
-            let output = config.output.iter().find(|it| it.name == *name);
+            let output = outputs.get(name.as_str());
             sources[*wire] = output.map(|it| Port::new(config, name, it.data_type(), &it.dims));
             if output.is_none() {
-                let advice = spelling::advice(name, config.output.iter().map(|it| &*it.name));
+                let advice = draft.advice(name, config.output.iter().map(|it| &*it.name));
                 draft.error(
                     &step.path(&format!("output_map[{name}]")),
                     format_args!("'{model}' has no output '{name}'; {advice}"),

@@ -33,6 +33,7 @@ pub struct Step {
     pub version: i64,
     /// The model's name for each, and its wire.
     pub inputs: Vec<(Name, usize)>,
+    /// The same, in the order of their wires.
     pub outputs: Vec<(Name, usize)>,
 }
 
@@ -131,33 +132,45 @@ impl Graph {
     fn find(&self, draft: &mut Draft, path: &str, name: &str) -> Option<usize> {
         let wire = self.by_name.get(name).copied();
         if wire.is_none() {
-            let advice = spelling::advice(name, self.by_name.keys().map(Name::as_str));
+            let advice = draft.advice(name, self.by_name.keys().map(Name::as_str));
             let message = format_args!("no input and no step gives tensor '{name}'; {advice}");
             draft.error(path, message);
         }
         wire
     }
 
-    /// The first `inputs` wires are the ensemble's inputs.
-    fn sort(&mut self, draft: &mut Draft, mut waiting: Vec<Step>, inputs: usize) -> Option<()> {
-        while !waiting.is_empty() {
-            let is_known = |wire: usize| wire < inputs || self.wires[wire].writer.is_some();
-            let is_ready = |step: &Step| step.inputs.iter().all(|input| is_known(input.1));
-            let Some(at) = waiting.iter().position(is_ready) else {
-                let names = BTreeSet::from_iter(waiting.iter().map(|step| step.model.as_str()));
-                draft.error(
-                    &waiting[0].path("model_name"),
-                    format_args!(
-                        "the steps {} wait for each other in a cycle; remove one of its links",
-                        spelling::list(names.into_iter())
-                    ),
-                );
-                return None;
-            };
-            let step = waiting.remove(at);
-            step.outputs.iter().for_each(|it| self.wires[it.1].writer = Some(self.steps.len()));
+    /// The first `inputs` wires are the ensemble's inputs. Of the steps that could come next, the
+    /// first in the config does.
+    fn sort(&mut self, draft: &mut Draft, steps: Vec<Step>, inputs: usize) -> Option<()> {
+        let mut readers = vec![Vec::new(); self.wires.len()];
+        let mut unmet = vec![0; steps.len()];
+        for step in &steps {
+            for &(_, wire) in step.inputs.iter().filter(|input| input.1 >= inputs) {
+                readers[wire].push(step.at);
+                unmet[step.at] += 1;
+            }
+        }
+        let mut ready = BTreeSet::from_iter((0..steps.len()).filter(|&at| unmet[at] == 0));
+        let mut waiting = BTreeMap::from_iter(steps.into_iter().enumerate());
+        while let Some(step) = ready.pop_first().and_then(|at| waiting.remove(&at)) {
+            for &(_, wire) in &step.outputs {
+                self.wires[wire].writer = Some(self.steps.len());
+                for &reader in &readers[wire] {
+                    unmet[reader] -= 1;
+                    ready.extend((unmet[reader] == 0).then_some(reader));
+                }
+            }
             self.steps.push(step);
         }
-        Some(())
+        let Some(first) = waiting.values().next() else { return Some(()) };
+        let names = BTreeSet::from_iter(waiting.values().map(|step| step.model.as_str()));
+        draft.error(
+            &first.path("model_name"),
+            format_args!(
+                "the steps {} wait for each other in a cycle; remove one of its links",
+                spelling::list(names)
+            ),
+        );
+        None
     }
 }

@@ -7,23 +7,27 @@ mod fit;
 mod gates;
 mod graph;
 mod run;
+mod wakeups;
 
-use std::{path::Path, sync::Arc};
+use std::{collections::HashSet, path::Path, sync::Arc};
 
 use despina_proto::{ModelConfig, model_config::SchedulingChoice, model_ensembling};
 use despina_tensor::{Error, Result};
 
 use self::{gates::Gates, graph::Graph};
 use crate::{
-    Labels, Model, Models, Request, SequenceKey, Signature,
+    Labels, Model, Models, Name, Request, SequenceKey, Signature,
     backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
     config::Draft,
-    scheduler::Backlog,
+    scheduler::RelayBacklog,
     sequence::Statefulness,
     tasks::Tasks,
 };
 
 pub(crate) const PLATFORM: &str = "ensemble";
+
+/// How deep ensembles may be nested. Loading one and calling one both recurse.
+pub(crate) const MAX_DEPTH: usize = 32;
 
 pub struct EnsembleBackend;
 
@@ -78,8 +82,9 @@ pub(crate) fn steps(config: &ModelConfig) -> &[model_ensembling::Step] {
 
 /// -1 is the highest version, and so is 0, which an omitted version reads as, unless it is served.
 pub(crate) fn resolve(models: &Models, name: &str, version: i64) -> Result<Arc<Model>> {
-    let exact = models.resolve(name, u64::try_from(version).ok());
-    if version == 0 { exact.or_else(|_| models.resolve(name, None)) } else { exact }
+    let exact = u64::try_from(version).ok();
+    let exact = exact.filter(|&exact| exact > 0 || models.served_version(name, 0).is_some());
+    models.resolve_for_model(name, exact)
 }
 
 pub(crate) fn contains_itself<'a>(trail: impl IntoIterator<Item = &'a str>) -> Error {
@@ -87,12 +92,18 @@ pub(crate) fn contains_itself<'a>(trail: impl IntoIterator<Item = &'a str>) -> E
     Error::invalid(format!("the ensembles form a cycle, '{trail}'; remove one of those steps"))
 }
 
+pub(crate) fn too_deep() -> Error {
+    Error::invalid(format!("ensembles are nested more than {MAX_DEPTH} deep; flatten some of them"))
+}
+
 pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
     let (mut graph, name) = (Graph::read(&mut draft.fork())?, draft.config.name.clone());
-    let find = |step: &graph::Step| match find(&step.model, step.version)? {
-        Found::Served(model) if uses(&model, &name) => {
+    let mut cleared = HashSet::new();
+    let mut find = |step: &graph::Step| match find(&step.model, step.version)? {
+        Found::Served(model) if uses(&model, &name, &mut cleared) => {
             Err(contains_itself([&*name, &step.model, &name]))
         }
+        Found::Served(model) if depth(&model) >= MAX_DEPTH => Err(too_deep()),
         found => Ok(found),
     };
     let mut found = Vec::new();
@@ -120,8 +131,20 @@ pub(crate) fn step_models(model: &Model) -> &[Arc<Model>] {
     model.scheduler::<Ensemble>().map_or(&[], |it| &it.pipeline.models)
 }
 
-fn uses(model: &Model, name: &str) -> bool {
-    model.name() == name || step_models(model).iter().any(|model| uses(model, name))
+/// `cleared` holds the models that are known not to use it, since many steps may share one.
+fn uses(model: &Model, name: &str, cleared: &mut HashSet<(Name, u64)>) -> bool {
+    let key = (model.name().clone(), model.version());
+    let is_used = !cleared.contains(&key)
+        && (model.name() == name || step_models(model).iter().any(|it| uses(it, name, cleared)));
+    if !is_used {
+        cleared.insert(key);
+    }
+    is_used
+}
+
+/// 0 for a model that is no ensemble.
+fn depth(model: &Model) -> usize {
+    model.scheduler::<Ensemble>().map_or(0, |ensemble| ensemble.depth)
 }
 
 /// Whether a model is an ensemble that holds a step which `models` no longer serves.
@@ -167,7 +190,8 @@ impl Plan for EnsemblePlan {
     fn inherited_labels(&self, output: &str) -> Option<Labels> {
         let wire = *self.graph.by_name.get(output)?;
         let step = self.graph.wires[wire].writer?;
-        let (name, _) = self.graph.steps[step].outputs.iter().find(|output| output.1 == wire)?;
+        let outputs = &self.graph.steps[step].outputs;
+        let (name, _) = &outputs[outputs.binary_search_by_key(&wire, |output| output.1).ok()?];
         Some(Arc::clone(&self.models[step].signature().output(name).ok()?.labels))
     }
 
@@ -175,8 +199,9 @@ impl Plan for EnsemblePlan {
         let Self { graph, models } = *self;
         let (engine, gates) = (format!("{} steps", models.len()), Gates::new(context, &models));
         let scheduler = Box::new(Ensemble {
+            depth: 1 + models.iter().map(|model| depth(model)).max().unwrap_or(0),
             pipeline: Arc::new(Pipeline { graph, models, gates, _alive: context.alive.clone() }),
-            backlog: Backlog::new(context.limits),
+            backlog: RelayBacklog::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         });
         Ok(Started { engine, scheduler, attachment: None })
@@ -186,15 +211,16 @@ impl Plan for EnsemblePlan {
 struct Ensemble {
     pipeline: Arc<Pipeline>,
     /// The requests that are under way. The queues themselves are the steps'.
-    backlog: Backlog,
+    backlog: RelayBacklog,
     tasks: Tasks,
+    depth: usize,
 }
 
 impl Scheduler for Ensemble {
     fn submit(&self, job: Job) {
         let pipeline = Arc::clone(&self.pipeline);
         let turns = pipeline.gates.join(&job.request, &pipeline.models);
-        match self.backlog.enter(job.request.byte_size()) {
+        match self.backlog.enter(&job.request) {
             Ok(place) => self.tasks.run(run::run(pipeline, job, turns, place)).detach(),
             Err(full) => job.reply.finish(Err(full)),
         }

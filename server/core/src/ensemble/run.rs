@@ -13,25 +13,26 @@ use std::{
 
 use despina_tensor::{Device, Error, Lease, Outbox, Result, Shape, Tensor};
 
-use super::Pipeline;
+use super::{Pipeline, wakeups::Wakeups};
 use crate::{
     Event, Name, Named, Reply, Request, RequestedOutput, Response, Responses, Sequence,
-    backend::Job, scheduler::Place, sequence::Turn, signature::fits, statistics::Phases,
+    backend::Job, scheduler::RelayPlace, sequence::Turn, signature::fits, statistics::Phases,
 };
 
 pub async fn run(
     pipeline: Arc<Pipeline>,
     Job { request, rows, mut reply }: Job,
     turns: Vec<Option<Turn>>,
-    place: Place,
+    place: RelayPlace,
 ) {
     let started = Instant::now();
     reply.start(started);
     let mut run = Run::new(&pipeline, request, &mut reply);
-    run.nodes
-        .iter_mut()
-        .zip(turns)
-        .for_each(|(node, turn)| (node.must_finish, node.turn) = (turn.is_some(), turn));
+    for (node, turn) in run.nodes.iter_mut().zip(turns) {
+        node.must_finish = turn.is_some();
+        node.turn = turn;
+    }
+    run.owed = run.nodes.iter().filter(|node| node.must_finish).count();
     let end = poll_fn(|context| run.poll(context)).await;
     // This cancels the steps that are under way, and ends the sequence at those that were not reached.
     drop((run, place));
@@ -56,6 +57,8 @@ struct Inbox {
     wire: usize,
     is_stream: bool,
     values: VecDeque<Value>,
+    /// Its writer has finished.
+    is_closed: bool,
 }
 
 struct Node {
@@ -64,11 +67,18 @@ struct Node {
     inboxes: Vec<Inbox>,
     /// Oldest first, each with its sequence. `None` keeps the place of a turn that was skipped.
     calls: VecDeque<(Option<Responses>, Option<Sequence>)>,
+    /// How many of its inboxes have no value.
+    empty: usize,
+    /// One of those will never have one.
+    is_dry: bool,
     /// It will not fire again.
     is_spent: bool,
+    /// Its calls have ended too, and its readers have been told.
+    is_finished: bool,
     /// Its place among the steps of the request's sequence, until it is spent.
     turn: Option<Turn>,
-    /// Its model may keep state for the request's sequence, so it runs even if nothing reads it any more.
+    /// It makes responses. Or its model may keep state for the request's sequence, so it runs even if
+    /// nothing reads it any more.
     must_finish: bool,
 }
 
@@ -80,6 +90,11 @@ struct Run<'a> {
     needed: Vec<bool>,
     /// The steps first, each at its own number.
     nodes: Vec<Node>,
+    /// Each inbox as its wire, its node and its place there, in rising order.
+    readers: Vec<(usize, usize, usize)>,
+    wakeups: Wakeups,
+    /// How many nodes must finish, and have not.
+    owed: usize,
     last: Option<Response>,
 }
 
@@ -91,20 +106,26 @@ impl<'a> Run<'a> {
         let owed = pipeline.stateful_wires(reply.signature(), &request);
         let needed = graph.needed(outputs.iter().map(|output| output.1).chain(owed));
         let stream = |wire: usize| graph.wires[wire].stream;
-        let node = |step, inputs: &mut dyn Iterator<Item = &(Name, usize)>, is_spent| {
-            let inboxes = inputs.map(|(name, wire)| {
-                let (is_stream, values) = (stream(*wire).is_some(), VecDeque::new());
-                Inbox { name: name.clone(), wire: *wire, is_stream, values }
-            });
-            Node {
-                step,
-                inboxes: inboxes.collect(),
-                calls: VecDeque::new(),
-                is_spent,
-                turn: None,
-                must_finish: false,
-            }
-        };
+        let node =
+            |step: Option<usize>, inputs: &mut dyn Iterator<Item = &(Name, usize)>, is_spent| {
+                let inboxes = inputs.map(|(name, wire)| {
+                    let is_stream = stream(*wire).is_some();
+                    let values = VecDeque::new();
+                    Inbox { name: name.clone(), wire: *wire, is_stream, values, is_closed: false }
+                });
+                let inboxes = Vec::from_iter(inboxes);
+                Node {
+                    step,
+                    empty: inboxes.len(),
+                    inboxes,
+                    is_dry: false,
+                    is_finished: false,
+                    calls: VecDeque::new(),
+                    is_spent,
+                    turn: None,
+                    must_finish: step.is_none(),
+                }
+            };
         let mut nodes = Vec::from_iter(graph.steps.iter().enumerate().map(|(at, step)| {
             let is_needed = step.outputs.iter().any(|output| needed[output.1]);
             node(Some(at), &mut step.inputs.iter().filter(|_| is_needed), !is_needed)
@@ -119,49 +140,83 @@ impl<'a> Run<'a> {
             node(None, &mut outputs.iter().filter(is_read), false)
         }));
 
-        let (mut inputs, is_batched) =
-            (std::mem::take(&mut request.inputs), reply.signature().is_batched());
-        let mut run = Self { pipeline, request, reply, needed, nodes, last: None };
+        let inboxes = nodes.iter().enumerate().flat_map(|(at, node)| {
+            node.inboxes.iter().enumerate().map(move |(place, inbox)| (inbox.wire, at, place))
+        });
+        let mut readers = Vec::from_iter(inboxes);
+        readers.sort_unstable();
+
+        let inputs = ByName::new(std::mem::take(&mut request.inputs));
+        let is_batched = reply.signature().is_batched();
+        let wakeups = Wakeups::new(nodes.len());
+        let mut run =
+            Self { pipeline, request, reply, needed, nodes, readers, wakeups, owed: 0, last: None };
         for (at, wire) in graph.wires.iter().enumerate().filter(|it| it.1.writer.is_none()) {
-            let tensor = take(&mut inputs, &wire.name);
-            run.deliver(at, &Value { tensor, is_batched, sequence: None });
+            run.deliver(at, &Value { tensor: inputs.get(&wire.name), is_batched, sequence: None });
         }
         run
     }
 
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Response>>> {
+        let sinks = self.pipeline.models.len()..self.nodes.len();
         loop {
-            let mut has_moved = false;
-            for at in 0..self.nodes.len() {
+            self.wakeups.gather(context.waker());
+            // The caller may have made room for their responses.
+            sinks.clone().for_each(|at| self.wakeups.mark(at));
+            while let Some(at) = self.wakeups.next() {
                 if self.reply.is_cancelled() {
                     return Poll::Ready(Err(crate::reply::cancelled()));
                 }
-                has_moved |= self.fire(at, context)?;
-                let Node { turn, is_spent, .. } = &mut self.nodes[at];
-                turn.take_if(|_| *is_spent).into_iter().for_each(Turn::pass);
-                has_moved |= self.collect(at, context)?;
+                match self.wakeups.waker(at) {
+                    Some(waker) => self.advance(at, &mut Context::from_waker(&waker))?,
+                    None => self.advance(at, context)?,
+                }
+                if self.owed == 0 {
+                    return Poll::Ready(Ok(self.last.take()));
+                }
             }
-            let sinks = &self.nodes[self.pipeline.models.len()..];
-            let is_owed =
-                |node: &Node| node.must_finish && !(node.is_spent && node.calls.is_empty());
-            if sinks.iter().all(|node| node.is_spent) && !self.nodes.iter().any(is_owed) {
-                return Poll::Ready(Ok(self.last.take()));
-            }
-            let needs_room = sinks.iter().any(Node::is_ready);
-            if !has_moved && self.reply.poll_change(context, needs_room).is_pending() {
+            let needs_room = self.nodes[sinks.clone()].iter().any(Node::is_ready);
+            if self.reply.poll_change(context, needs_room).is_pending() {
                 return Poll::Pending;
             }
         }
     }
 
+    /// Takes one node a step further, and marks those that may then be able to move.
+    fn advance(&mut self, at: usize, context: &mut Context<'_>) -> Result<()> {
+        let graph = &self.pipeline.graph;
+        if self.fire(at, context)? {
+            // A writer may have waited for room in this node's inboxes.
+            let writers =
+                self.nodes[at].inboxes.iter().filter_map(|it| graph.wires[it.wire].writer);
+            writers.chain([at]).for_each(|node| self.wakeups.mark(node));
+        }
+        let Node { turn, is_spent, .. } = &mut self.nodes[at];
+        turn.take_if(|_| *is_spent).into_iter().for_each(Turn::pass);
+        if self.collect(at, context)? {
+            self.wakeups.mark(at);
+        }
+        let node = &mut self.nodes[at];
+        if node.is_finished || !node.is_spent || !node.calls.is_empty() {
+            return Ok(());
+        }
+        node.is_finished = true;
+        self.owed -= usize::from(node.must_finish);
+        let outputs = node.step.into_iter().flat_map(|step| &graph.steps[step].outputs);
+        for &(_, reader, place) in outputs.flat_map(|output| readers_of(&self.readers, output.1)) {
+            let node = &mut self.nodes[reader];
+            node.inboxes[place].is_closed = true;
+            node.is_dry |= node.inboxes[place].values.is_empty();
+            self.wakeups.mark(reader);
+        }
+        Ok(())
+    }
+
     /// Gives whether anything changed.
     fn fire(&mut self, at: usize, context: &Context<'_>) -> Result<bool> {
-        let (graph, node) = (&self.pipeline.graph, &self.nodes[at]);
-        let is_dry = |inbox: &Inbox| {
-            let writer = graph.wires[inbox.wire].writer.map(|step| &self.nodes[step]);
-            inbox.values.is_empty() && writer.is_some_and(|it| it.is_spent && it.calls.is_empty())
-        };
-        if !node.is_spent && node.inboxes.iter().any(is_dry) {
+        let graph = &self.pipeline.graph;
+        let node = &self.nodes[at];
+        if !node.is_spent && node.is_dry {
             self.nodes[at].is_spent = true;
             return Ok(true);
         }
@@ -187,6 +242,9 @@ impl<'a> Run<'a> {
                 if is_kept { inbox.values.front().cloned() } else { inbox.values.pop_front() };
             value.unwrap_or_default()
         }));
+        let empty = node.inboxes.iter().filter(|inbox| inbox.values.is_empty());
+        node.is_dry = empty.clone().any(|inbox| inbox.is_closed);
+        node.empty = empty.count();
         let mut pairs = node.inboxes.iter().zip(&values);
         // A response of a decoupled step need not have something for each of its readers.
         let is_skipped =
@@ -262,12 +320,12 @@ impl<'a> Run<'a> {
         let Some(step) = self.nodes[at].step.filter(|_| !self.nodes[at].calls.is_empty()) else {
             return Ok(false);
         };
-        let readers = self.nodes.iter().filter(|it| !it.is_spent).flat_map(|it| &it.inboxes);
-        let is_full = |inbox: &Inbox| {
-            graph.wires[inbox.wire].writer == Some(step)
-                && inbox.values.len() >= graph.max_in_flight
+        let wires = graph.steps[step].outputs.iter().map(|output| output.1);
+        let is_full = |&(_, reader, place): &(usize, usize, usize)| {
+            let node = &self.nodes[reader];
+            !node.is_spent && node.inboxes[place].values.len() >= graph.max_in_flight
         };
-        if readers.into_iter().any(is_full) {
+        if wires.flat_map(|wire| readers_of(&self.readers, wire)).any(is_full) {
             return Ok(false);
         }
         let (model, calls) = (&self.pipeline.models[step], &mut self.nodes[at].calls);
@@ -278,23 +336,30 @@ impl<'a> Run<'a> {
             Some(Poll::Ready(Event::End(end))) => calls.pop_front().and(end?),
             None => calls.pop_front().and(None),
         };
-        let Response { mut outputs, parameters } = response.unwrap_or_default();
+        let Response { outputs, parameters } = response.unwrap_or_default();
         if model.is_decoupled() && outputs.is_empty() {
             return Ok(true);
         }
         let sequence = Some(Sequence::read(&parameters)?).filter(|it| it.id.is_some()).or(sequence);
         let is_batched = model.signature().is_batched();
+        let outputs = ByName::new(outputs);
         for (name, wire) in &graph.steps[step].outputs {
-            let (tensor, sequence) = (take(&mut outputs, name), sequence.clone());
-            self.deliver(*wire, &Value { tensor, is_batched, sequence });
+            let value = Value { tensor: outputs.get(name), is_batched, sequence: sequence.clone() };
+            self.deliver(*wire, &value);
         }
         Ok(true)
     }
 
     fn deliver(&mut self, wire: usize, value: &Value) {
-        let inboxes =
-            self.nodes.iter_mut().filter(|it| !it.is_spent).flat_map(|it| &mut it.inboxes);
-        inboxes.filter(|it| it.wire == wire).for_each(|it| it.values.push_back(value.clone()));
+        for &(_, reader, place) in readers_of(&self.readers, wire) {
+            let node = &mut self.nodes[reader];
+            if !node.is_spent {
+                let values = &mut node.inboxes[place].values;
+                node.empty -= usize::from(values.is_empty());
+                values.push_back(value.clone());
+                self.wakeups.mark(reader);
+            }
+        }
     }
 
     fn response(
@@ -316,7 +381,7 @@ impl<'a> Run<'a> {
 
 impl Node {
     fn is_ready(&self) -> bool {
-        !self.is_spent && self.inboxes.iter().all(|inbox| !inbox.values.is_empty())
+        !self.is_spent && self.empty == 0
     }
 }
 
@@ -338,8 +403,24 @@ impl Value {
     }
 }
 
-fn take(tensors: &mut Vec<Named>, name: &str) -> Option<Tensor> {
-    tensors.iter().position(|it| it.name == name).map(|at| tensors.swap_remove(at).tensor)
+fn readers_of(readers: &[(usize, usize, usize)], wire: usize) -> &[(usize, usize, usize)] {
+    let readers = &readers[readers.partition_point(|reader| reader.0 < wire)..];
+    &readers[..readers.partition_point(|reader| reader.0 == wire)]
+}
+
+/// Tensors in the order of their names.
+struct ByName(Vec<Named>);
+
+impl ByName {
+    fn new(mut tensors: Vec<Named>) -> Self {
+        tensors.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        Self(tensors)
+    }
+
+    fn get(&self, name: &Name) -> Option<Tensor> {
+        let at = self.0.binary_search_by(|named| named.name.cmp(name)).ok()?;
+        Some(self.0[at].tensor.clone())
+    }
 }
 
 /// Has a step leave each output in whatever memory it is in.

@@ -9,7 +9,7 @@ use std::{
 };
 
 /// Symbolic links are followed, and one of them may lead to a whole disk.
-const MAX_ENTRIES: usize = 1_000_000;
+const MAX_ENTRIES: usize = if cfg!(test) { 100 } else { 1_000_000 };
 
 pub struct Listing {
     /// The root is first, and each folder is followed by its contents, in the order of their names.

@@ -10,35 +10,63 @@ mod writers;
 
 use std::sync::Arc;
 
+use despina_proto::ModelConfig;
+
 pub use self::{
     late::LateFiles,
     listing::{Entry, Kind, Listing, Stamp, is_incidental, is_log},
 };
 pub(crate) use self::{
-    tree::{Scope, Tree},
+    tree::{Scope, Tree, is_config},
     writers::Gaps,
 };
+use crate::config::Draft;
 
 /// What one version of a model was loaded from.
 #[derive(Clone)]
 pub(crate) struct LoadedFiles {
+    pub config: Arc<WrittenConfig>,
     /// The model's folder without its version folders.
     pub common: Arc<Tree>,
     pub version: Arc<Tree>,
     /// What the backend read elsewhere.
     pub named: Vec<Arc<Tree>>,
-    pub late: LateFiles,
+    /// One list for each load that started some of its instances.
+    pub late: Vec<LateFiles>,
     /// A load call carried the config, and perhaps the files.
     pub is_sent: bool,
 }
 
+/// All that a config means before the model's files have completed it.
+#[derive(PartialEq)]
+pub(crate) struct WrittenConfig {
+    pub config: ModelConfig,
+    /// A `max_batch_size` of 0 is completed only if it was left out.
+    pub states_batch_size: bool,
+    pub is_count_open: bool,
+}
+
+impl WrittenConfig {
+    pub fn of(draft: &Draft) -> Self {
+        Self {
+            config: draft.config.clone(),
+            states_batch_size: draft.is_written("max_batch_size"),
+            is_count_open: draft.is_count_open,
+        }
+    }
+}
+
 impl LoadedFiles {
-    /// Whether loading from `common` and `version` would give the same model.
+    /// Whether loading from `common` and `version`, with the same config, would give the same model.
     pub fn matches(&self, common: &Tree, version: &Tree) -> bool {
-        !self.is_sent
-            && self.common.matches(common)
+        self.common.matches(common)
             && self.version.matches(version)
-            && self.named.iter().chain(&self.late.trees()).all(|tree| tree.matches(&tree.again()))
+            && self.elsewhere().all(|tree| tree.matches(&tree.again()))
+    }
+
+    /// What it depends on outside the model's folder.
+    pub fn elsewhere(&self) -> impl Iterator<Item = Arc<Tree>> {
+        self.named.iter().cloned().chain(self.late.iter().flat_map(LateFiles::trees))
     }
 
     /// `None` if a file has changed since the load, and had not been hashed by then.

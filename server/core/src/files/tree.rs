@@ -22,9 +22,10 @@ pub(crate) struct Tree {
     scope: Scope,
     /// It is part of a copy that the server has made, and that nothing else writes.
     is_copy: bool,
-    /// A hash of every entry's path and stamp, or `None` if there were too many.
+    /// A hash of every entry's path and stamp, or `None` if there were too many. In [`Scope::Common`]
+    /// it leaves out the configs, which are compared by what they mean.
     all: Option<u64>,
-    /// The same without the incidental entries.
+    /// A hash of the entries that are not incidental.
     essential: u64,
     digest: OnceLock<Option<blake3::Hash>>,
 }
@@ -70,7 +71,9 @@ impl Tree {
                 Kind::File(stamp) if is_copy => &Kind::File(stamp.without_change_time()),
                 kind => kind,
             };
-            (path, kind).hash(&mut all);
+            if scope != Scope::Common || !(is_config(path) || is_draft_of_config(path)) {
+                (path, kind).hash(&mut all);
+            }
             if !is_incidental(path) {
                 (path, kind).hash(&mut essential);
             }
@@ -138,9 +141,8 @@ impl Tree {
         }
         let (_, listing) = Self::list(&self.root, self.scope, self.is_copy);
         for (entry, _) in listing.files() {
-            let is_config = self.scope == Scope::Common
-                && (entry.path == Path::new(CONFIG_FILE) || entry.path.starts_with("configs"));
-            if is_config || is_incidental(&entry.path) {
+            if (self.scope == Scope::Common && is_config(&entry.path)) || is_incidental(&entry.path)
+            {
                 continue;
             }
             let file = File::open(entry.under(&self.root)).ok()?;
@@ -150,6 +152,19 @@ impl Tree {
         }
         (listing.is_whole && self.again().essential == self.essential).then(|| hasher.finalize())
     }
+}
+
+/// Whether a path in a model's folder is one of its configs. Other files under `configs` may be the
+/// model's own.
+pub(crate) fn is_config(path: &Path) -> bool {
+    let is_named = path.parent() == Some(Path::new("configs"))
+        && path.extension().is_some_and(|ending| ending == "pbtxt");
+    is_named || path == Path::new(CONFIG_FILE)
+}
+
+/// Whether it is what an editor leaves beside the config, such as `.config.pbtxt.swp` or `config.pbtxt~`.
+fn is_draft_of_config(path: &Path) -> bool {
+    path.iter().count() == 1 && path.to_string_lossy().contains(CONFIG_FILE)
 }
 
 impl Scope {
@@ -186,6 +201,17 @@ mod tests {
         };
         assert_eq!(digest("1", "a"), digest("1", "b"));
         assert_ne!(digest("1", "a"), digest("2", "a"));
+    }
+
+    // Exceeds the limit "Entries under a model's folder that are compared".
+    #[test]
+    fn a_folder_with_too_many_entries_matches_nothing_and_has_no_digest() {
+        let folder = model("1", "");
+        let look = || Tree::new(folder.path(), Scope::Whole, false);
+        assert!(look().matches(&look()));
+        (0..100).for_each(|at| fs::write(folder.path().join(at.to_string()), "").unwrap());
+        assert!(!look().matches(&look()));
+        assert_eq!(look().digest(), None);
     }
 
     #[test]

@@ -1,5 +1,9 @@
 //! Keeps the loaded models within a budget of memory, by unloading the idle ones that were asked for
 //! longest ago.
+//!
+//! A load of several steps or versions gets its room piece by piece, so two could each hold what the
+//! other waits for. The one that began first wins: it takes the other's steps, and the other gives
+//! up its versions.
 
 use std::{
     cell::Cell,
@@ -13,13 +17,17 @@ use std::{
 };
 
 use despina_tensor::{Error, Result};
-use parking_lot::{FairMutex, Mutex};
+use parking_lot::Mutex;
 
-use super::{Cause, ControlMode, Repository, Turn, loader::Source, roots::Found};
-use crate::{Model, Name, footprint::BASE_BYTES, models::Versions};
+use super::{
+    ControlMode, Repository,
+    load::{Cause, Load},
+    loader::{Loaded, Source},
+};
+use crate::{Model, Name, backend::Cancellation, footprint::BASE_BYTES};
 
 /// How long a load waits for busy models to fall idle.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PATIENCE: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 30 });
 /// How long it waits for those that are on their way out, or for an earlier load, before it does without.
 const GRACE: Duration = Duration::from_secs(1);
 /// A model under steady traffic is idle only for moments, and tells no one.
@@ -28,8 +36,6 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Default)]
 pub(super) struct Budget {
     state: Mutex<State>,
-    /// Loads get room in turn, so that small models do not starve a large one.
-    line: FairMutex<()>,
     is_trimming: AtomicBool,
     evictions: AtomicU64,
 }
@@ -38,21 +44,36 @@ pub(super) struct Budget {
 struct State {
     /// For the loads that are under way.
     reserved: usize,
-    /// For each of those, its model and that model's steps.
-    wanted: Vec<BTreeSet<Name>>,
-    /// The same for each model that was loaded by name. None of them is evicted.
+    /// For each of those by its rank, its model and that model's steps.
+    wanted: BTreeMap<u64, BTreeSet<Name>>,
+    /// The ranks of those that wait for room. They get it in turn, so that small models do not starve
+    /// a large one.
+    waiting: BTreeSet<u64>,
+    /// The model and its steps, for each that was loaded by name. None of them is evicted.
     kept: BTreeMap<Name, BTreeSet<Name>>,
     /// By how much each model outgrew its backend's estimate when it last loaded.
     surprises: BTreeMap<Name, usize>,
 }
 
 /// What one model's load has reserved, until it is dropped.
-pub(super) struct Room<'a> {
-    repository: &'a Repository,
-    name: &'a Name,
+pub(super) struct Room {
+    repository: Arc<Repository>,
+    name: Name,
+    rank: u64,
+    cancellation: Cancellation,
     /// What the backend has asked for.
     likely: Cell<usize>,
     reserved: Cell<usize>,
+    standing: Cell<Standing>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Standing {
+    Usual,
+    /// An older load needs what this one holds, so it must let go and begin again.
+    GivingWay,
+    /// It has done so, and overtakes no older load.
+    Behind,
 }
 
 impl Budget {
@@ -74,47 +95,43 @@ impl Repository {
         self.budget.evictions.load(Relaxed)
     }
 
-    pub(super) fn load_and_keep(
-        &self,
-        name: &Name,
-        source: Result<Source>,
-        found: &Found,
-        cause: Cause,
-    ) -> Result<()> {
-        let Some(limit) = self.budget_bytes() else {
-            return self.bring_up(name, source, found, cause, &[]);
-        };
-        let (_held, parts) = self.load_within(limit, name, source, found, cause)?;
-        self.budget.state.lock().kept.insert(name.clone(), parts);
-        Ok(())
+    pub(super) fn load_and_keep(&self, load: Load<'_>, source: Result<Source>) -> Result<()> {
+        match self.budget_bytes() {
+            Some(limit) => self.load_within(limit, load, source).map(drop),
+            None => self.bring_up(load, source),
+        }
     }
 
-    /// Gives the model, which is not evicted while it is held, and its name with those of its steps.
+    /// Gives the model, which is not evicted while it is held, nor at all unless it was loaded on demand.
     pub(super) fn load_within(
         &self,
         limit: usize,
-        name: &Name,
+        load: Load<'_>,
         source: Result<Source>,
-        found: &Found,
-        cause: Cause,
-    ) -> Result<(Arc<Model>, BTreeSet<Name>)> {
-        let mut parts = BTreeSet::from([name.clone()]);
-        source.iter().for_each(|source| self.add_steps(source, found, &mut parts));
-        self.budget.state.lock().wanted.push(parts.clone());
-        let loaded = self.bring_up(name, source, found, cause, &[]);
+    ) -> Result<Arc<Model>> {
+        let name = load.name;
+        let rank = load.rank;
+        let is_kept = load.cause != Cause::Demand;
+        self.budget.state.lock().wanted.insert(rank, BTreeSet::from([name.clone()]));
+        let loaded = self.bring_up(load, source);
         let model = loaded.and_then(|()| self.models.resolve_for_model(name, None));
         let mut state = self.budget.state.lock();
-        let _own = state.wanted.extract_if(.., |it| *it == parts).next();
-        self.evict_down_to(limit, &state);
-        Ok((model?, parts))
+        let parts = state.wanted.remove(&rank).unwrap_or_default();
+        if is_kept && model.is_ok() {
+            state.kept.insert(name.clone(), parts);
+        }
+        self.evict_down_to(limit, &state, None);
+        model
     }
 
-    fn add_steps(&self, source: &Source, found: &Found, parts: &mut BTreeSet<Name>) {
-        for step in self.loader.peek(source).0 {
-            if parts.insert(step.clone())
-                && let Ok(source) = self.roots.locate(&step, found)
-            {
-                self.add_steps(&source, found, parts);
+    /// Spares these steps, and the steps that they are known to have, for the load of this rank.
+    pub(super) fn want(&self, rank: u64, steps: &[Name]) {
+        let mut state = self.budget.state.lock();
+        let Some(parts) = state.wanted.get_mut(&rank) else { return };
+        let mut steps = steps.to_vec();
+        while let Some(step) = steps.pop() {
+            if parts.insert(step.clone()) {
+                steps.extend(self.ledger.lock().ensemble(&step).iter().flat_map(|it| it.steps()));
             }
         }
     }
@@ -125,103 +142,178 @@ impl Repository {
         let is_over = || self.models.byte_sizes().0 > limit && !self.models.is_closed();
         while is_over() && !self.budget.is_trimming.swap(true, Relaxed) {
             thread::sleep(100 * LOOK_INTERVAL);
-            self.evict_down_to(limit, &self.budget.state.lock());
+            self.evict_down_to(limit, &self.budget.state.lock(), None);
             self.budget.is_trimming.store(false, Relaxed);
         }
     }
 
-    fn reserve(&self, byte_size: usize, limit: usize) -> Result<()> {
-        let (began, _turn) = (Instant::now(), self.budget.line.try_lock_for(GRACE));
-        loop {
-            let (mut state, waited) = (self.budget.state.lock(), began.elapsed());
-            // Another load's models may go once it has ended.
-            let staying =
-                state.kept.values().chain(state.wanted.first().filter(|_| state.wanted.len() == 1));
-            let staying = BTreeSet::from_iter(staying.flatten()).into_iter();
-            let staying: usize = staying
-                .flat_map(|it| self.models.versions(it))
-                .flatten()
-                .map(|it| it.byte_size())
-                .sum();
-            if staying + byte_size > limit {
-                return Err(Error::unavailable(format!(
-                    "it takes about {byte_size} bytes, and {staying} of the {limit} are held by its other parts or by models that were loaded by name; unload some, or raise --model-memory-budget"
-                )));
+    /// As far as there are idle models. Their memory is free a little later. With `rank`, it also
+    /// takes the steps of the younger loads that are waiting for room.
+    fn evict_down_to(&self, byte_size: usize, state: &State, rank: Option<u64>) {
+        let excess = || (self.models.byte_sizes().0 + state.reserved).saturating_sub(byte_size);
+        let mut left = excess();
+        if left == 0 {
+            return;
+        }
+        let yields =
+            |other: u64| rank.is_some_and(|own| own < other) && state.waiting.contains(&other);
+        let wanted = state.wanted.iter().filter(|(other, _)| !yields(**other)).map(|it| it.1);
+        let spared = BTreeSet::from_iter(state.kept.values().chain(wanted).flatten());
+        while left > 0 {
+            let mut has_evicted = false;
+            for name in self.models.idle().iter().filter(|name| !spared.contains(name)) {
+                let Some((freed, had_steps)) = self.evict(name) else { continue };
+                has_evicted = true;
+                left = left.saturating_sub(freed);
+                // An ensemble's steps fall idle when it goes, and may be the next in the list.
+                if left == 0 || had_steps {
+                    break;
+                }
             }
-            let lingering = if waited > GRACE { self.models.byte_sizes().1 } else { 0 };
-            self.evict_down_to((limit - byte_size).saturating_sub(lingering), &state);
-            let (served, leaving) = self.models.byte_sizes();
-            if served + leaving + state.reserved + byte_size <= limit {
-                state.reserved += byte_size;
-                return Ok(());
-            } else if waited > PATIENCE {
-                return Err(Error::unavailable(format!(
-                    "it takes about {byte_size} bytes, and busy models have left no room in {PATIENCE:?}; try again later, or raise --model-memory-budget"
-                )));
-            }
-            drop(state);
-            thread::sleep(LOOK_INTERVAL);
+            left = if has_evicted { excess() } else { 0 };
         }
     }
 
-    /// As far as there are idle models. Their memory is free a little later.
-    fn evict_down_to(&self, byte_size: usize, state: &State) {
-        let evict = |name: &Name| {
-            let is_spare = !state.kept.values().chain(&state.wanted).any(|it| it.contains(name));
-            if !is_spare || !self.ledger.lock().busy.insert(name.clone()) {
-                return false;
-            }
-            let _turn = Turn(self, name);
-            let is_gone = self.models.unload(name, true);
-            if is_gone {
-                self.ledger.lock().forget(name);
-                self.budget.evictions.fetch_add(1, Relaxed);
-                tracing::info!("unloading model '{name}' to stay within --model-memory-budget");
-            }
-            is_gone
-        };
-        // The list is made anew each time, since an ensemble's steps fall idle when it goes.
-        while self.models.byte_sizes().0 + state.reserved > byte_size
-            && self.models.idle().iter().any(evict)
-        {}
+    /// Gives the model's size and whether it was an ensemble, unless it is no longer idle.
+    fn evict(&self, name: &Name) -> Option<(usize, bool)> {
+        let _turn = self.try_turn(name)?;
+        let byte_size = self.served_bytes(name);
+        if !self.models.unload(name, true) {
+            return None;
+        }
+        let steps = self.ledger.lock().forget(name);
+        self.budget.evictions.fetch_add(1, Relaxed);
+        tracing::info!("unloading model '{name}' to stay within --model-memory-budget");
+        Some((byte_size, !steps.is_empty()))
+    }
+
+    fn served_bytes(&self, name: &Name) -> usize {
+        self.models.served(name).values().map(|model| model.byte_size()).sum()
     }
 }
 
-impl<'a> Room<'a> {
-    pub fn new(repository: &'a Repository, name: &'a Name) -> Self {
-        Self { repository, name, likely: Cell::new(0), reserved: Cell::new(0) }
+impl Room {
+    pub fn new(
+        repository: Arc<Repository>,
+        name: &Name,
+        rank: u64,
+        cancellation: &Cancellation,
+    ) -> Self {
+        Self {
+            repository,
+            name: name.clone(),
+            rank,
+            cancellation: cancellation.clone(),
+            likely: Cell::new(0),
+            reserved: Cell::new(0),
+            standing: Cell::new(Standing::Usual),
+        }
     }
 
-    /// For one more version.
-    pub fn make(&self, byte_size: usize) -> Result<()> {
+    /// For one more version. An ensemble holds its steps by now, which no other load could take. So it
+    /// does not wait for the little that it needs, and other models go afterwards if they must.
+    pub fn make(&self, byte_size: usize, is_ensemble: bool) -> Result<()> {
         let Some(limit) = self.repository.budget_bytes() else { return Ok(()) };
+        let state = &self.repository.budget.state;
         let likely = self.likely.get() + BASE_BYTES + byte_size;
         check_fit(likely, limit)?;
         // It may be smaller this time, so what it took before is no reason to refuse it.
-        let surprise = self.repository.budget.state.lock().surprises.remove(self.name).unwrap_or(0);
+        let surprise = state.lock().surprises.remove(&self.name).unwrap_or(0);
         let more = (likely + surprise).min(limit).saturating_sub(self.reserved.get());
-        self.repository.reserve(more, limit)?;
+        let outcome = self.reserve(more, limit, !is_ensemble);
+        state.lock().waiting.remove(&self.rank);
+        outcome?;
         self.likely.set(likely);
         self.reserved.update(|reserved| reserved + more);
         Ok(())
     }
 
+    fn reserve(&self, byte_size: usize, limit: usize, may_wait: bool) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            self.cancellation.check()?;
+            let mut state = self.repository.budget.state.lock();
+            let waited = began.elapsed();
+            let is_behind = state.waiting.first().is_some_and(|&first| first < self.rank);
+            let may_overtake = waited > GRACE && self.standing.get() == Standing::Usual;
+            let has_turn = !is_behind || may_overtake || !may_wait;
+            if has_turn && (self.clear(byte_size, limit, &state, waited)? || !may_wait) {
+                state.reserved += byte_size;
+                return Ok(());
+            } else if is_behind && self.reserved.get() > 0 && waited > GRACE {
+                self.standing.set(Standing::GivingWay);
+                return Err(Error::unavailable("an earlier load needs its room"));
+            } else if waited > PATIENCE {
+                return Err(Error::unavailable(format!(
+                    "it takes about {byte_size} bytes, and busy models have left no room in {PATIENCE:?}; try again later, or raise --model-memory-budget"
+                )));
+            }
+            state.waiting.insert(self.rank);
+            drop(state);
+            thread::sleep(LOOK_INTERVAL);
+        }
+    }
+
+    /// Evicts what is in the way of `byte_size`, and gives whether that much is free now.
+    fn clear(
+        &self,
+        byte_size: usize,
+        limit: usize,
+        state: &State,
+        waited: Duration,
+    ) -> Result<bool> {
+        let repository = &self.repository;
+        let fits = || {
+            let (served, leaving) = repository.models.byte_sizes();
+            served + leaving + state.reserved + byte_size <= limit
+        };
+        if fits() {
+            return Ok(true);
+        }
+        let staying = state.kept.values().chain(state.wanted.get(&self.rank)).flatten();
+        let staying = BTreeSet::from_iter(staying).into_iter();
+        let staying: usize = staying.map(|name| repository.served_bytes(name)).sum();
+        if staying + byte_size > limit {
+            return Err(Error::unavailable(format!(
+                "it takes about {byte_size} bytes, and {staying} of the {limit} are held by its other parts or by models that were loaded by name; unload some, or raise --model-memory-budget"
+            )));
+        }
+        let lingering = if waited > GRACE { repository.models.byte_sizes().1 } else { 0 };
+        let target = (limit - byte_size).saturating_sub(lingering);
+        repository.evict_down_to(target, state, None);
+        repository.evict_down_to(target, state, Some(self.rank));
+        Ok(fits())
+    }
+
+    /// Whether the load must drop its versions, [release](Self::release) this and begin again.
+    pub fn has_given_way(&self) -> bool {
+        self.standing.get() == Standing::GivingWay
+    }
+
+    pub fn release(&self) {
+        self.repository.budget.state.lock().reserved -= self.reserved.take();
+        self.likely.set(0);
+        if self.has_given_way() {
+            self.standing.set(Standing::Behind);
+        }
+    }
+
     /// Only now is their size known.
-    pub fn check(&self, versions: Versions) -> Result<Versions, (Vec<u64>, Error)> {
-        let Some(limit) = self.repository.budget_bytes() else { return Ok(versions) };
-        let byte_size = versions.values().map(|model| model.byte_size()).sum();
-        check_fit(byte_size, limit).map_err(|error| (versions.keys().copied().collect(), error))?;
+    pub fn check(&self, loaded: Loaded) -> Result<Loaded, (Vec<u64>, Error)> {
+        let Some(limit) = self.repository.budget_bytes() else { return Ok(loaded) };
+        let byte_size = loaded.byte_size();
+        check_fit(byte_size, limit).map_err(|error| (loaded.numbers(), error))?;
         if let likely @ 1.. = self.likely.get() {
             let surprise = byte_size.saturating_sub(likely);
             self.repository.budget.state.lock().surprises.insert(self.name.clone(), surprise);
         }
-        Ok(versions)
+        Ok(loaded)
     }
 }
 
-impl Drop for Room<'_> {
+impl Drop for Room {
     fn drop(&mut self) {
-        self.repository.budget.state.lock().reserved -= self.reserved.get();
+        self.release();
     }
 }
 

@@ -10,14 +10,19 @@ use std::{
 };
 
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
-use super::{Cause, ControlMode, Repository, Root, folder};
+use super::{
+    ControlMode, Repository, Root, folder,
+    load::{Cause, Load},
+};
 use crate::{
     Model, Name,
     backend::config_for,
-    scheduler::{Backlog, QueueLimits},
-    spelling, tasks,
+    scheduler::QueueLimits,
+    spelling,
+    stopping::shutting_down,
+    tasks,
     trace::{Call, SpanKind},
 };
 
@@ -28,29 +33,34 @@ const MAX_LOADS: usize = 1024;
 const RETRY_AFTER: Duration = Duration::from_secs(10);
 
 pub(super) struct Demand {
-    backlog: Backlog,
+    limits: QueueLimits,
     state: Mutex<State>,
-    has_moved: Condvar,
 }
 
 #[derive(Default)]
 struct State {
-    /// In order of arrival. The first few run.
-    loads: Vec<Load>,
+    queues: BTreeMap<Name, Queue>,
+    /// What the requests in all of them hold.
+    byte_size: usize,
     failures: BTreeMap<Name, (Instant, Error)>,
     serial: u64,
 }
 
-struct Load {
-    name: Name,
-    /// By serial, each with the model that it is, if it is one.
-    waiters: BTreeMap<u64, (Waker, Option<Name>)>,
+/// The requests that wait for one model.
+#[derive(Default)]
+struct Queue {
+    /// By serial, each with what it holds.
+    waiters: BTreeMap<u64, (Waker, usize)>,
+    /// For those that are models' calls, the model.
+    askers: BTreeMap<u64, Name>,
+    byte_size: usize,
     outcome: Arc<OnceLock<Result<Arc<Model>>>>,
 }
 
-/// Leaves its load when it is dropped.
+/// Leaves its queue when it is dropped.
 struct Waiter<'a> {
     demand: &'a Demand,
+    name: Name,
     serial: u64,
     outcome: Arc<OnceLock<Result<Arc<Model>>>>,
 }
@@ -58,46 +68,57 @@ struct Waiter<'a> {
 impl State {
     /// Whether `model`, as it loads, waits for `other` to.
     fn waits_for(&self, model: &str, other: &str) -> bool {
-        let load = self.loads.iter().find(|load| load.name == other);
-        model == other || load.is_some_and(|load| load.askers().any(|it| self.waits_for(model, it)))
+        let mut askers = self.queues.get(other).into_iter().flat_map(|it| it.askers.values());
+        model == other || askers.any(|asker| self.waits_for(model, asker))
     }
-}
 
-impl Load {
-    fn askers(&self) -> impl Iterator<Item = &Name> {
-        self.waiters.values().filter_map(|waiter| waiter.1.as_ref())
+    /// Each model has a count of its own. The bytes are shared, but a model that has less than an equal
+    /// part of them is not refused for what the others hold, and nor is a model's first request.
+    fn check_room(&self, name: &str, byte_size: usize, limits: QueueLimits) -> Result<()> {
+        let Some(queue) = self.queues.get(name).filter(|it| !it.waiters.is_empty()) else {
+            return Ok(());
+        };
+        let has_bytes = self.byte_size + byte_size <= limits.bytes
+            || queue.byte_size + byte_size <= limits.bytes / self.queues.len();
+        let full = if queue.waiters.len() >= limits.requests {
+            format!("{} requests; try again later, or raise --max-queue-size", queue.waiters.len())
+        } else if !has_bytes {
+            format!("{} bytes; try again later, or raise --max-queue-bytes", queue.byte_size)
+        } else {
+            return Ok(());
+        };
+        Err(Error::unavailable(format!("the queue is full, with {full}")))
     }
 }
 
 impl Demand {
     pub fn new(limits: QueueLimits) -> Self {
-        Self { backlog: Backlog::new(limits), state: Mutex::default(), has_moved: Condvar::new() }
+        Self { limits, state: Mutex::default() }
     }
 
-    /// Gives whether anyone still waits. If not, the load is gone.
-    fn await_turn(&self, name: &Name, threads: usize) -> bool {
+    /// Whether another model's call waits for this one.
+    pub fn is_asked_by_model(&self, name: &str) -> bool {
+        self.state.lock().queues.get(name).is_some_and(|queue| !queue.askers.is_empty())
+    }
+
+    fn is_deserted(&self, name: &str) -> bool {
+        self.state.lock().queues.get(name).is_none_or(|queue| queue.waiters.is_empty())
+    }
+
+    /// Removes the model's queue if no one is in it, and gives whether it did.
+    fn close_if_deserted(&self, name: &str) -> bool {
         let mut state = self.state.lock();
-        loop {
-            let at = state.loads.iter().position(|it| it.name == *name).expect("it has not ended");
-            if state.loads[at].waiters.is_empty() {
-                state.loads.remove(at);
-                self.has_moved.notify_all();
-                return false;
-            } else if at < threads || state.loads[at].askers().next().is_some() {
-                // A model that asks may itself be loading, and so hold up the line.
-                return true;
-            }
-            self.has_moved.wait(&mut state);
-        }
+        let is_deserted = state.queues.get(name).is_some_and(|queue| queue.waiters.is_empty());
+        is_deserted && state.queues.remove(name).is_some()
     }
 
     fn end(&self, name: &Name, outcome: Result<Arc<Model>>) {
         let mut state = self.state.lock();
-        let Some(load) = state.loads.extract_if(.., |it| it.name == *name).last() else { return };
-        load.outcome.get_or_init(|| outcome);
+        let Some(queue) = state.queues.remove(name) else { return };
+        state.byte_size -= queue.byte_size;
+        queue.outcome.get_or_init(|| outcome);
         drop(state);
-        self.has_moved.notify_all();
-        load.waiters.into_values().for_each(|waiter| waiter.0.wake());
+        queue.waiters.into_values().for_each(|(waker, _)| waker.wake());
     }
 }
 
@@ -110,100 +131,114 @@ impl Repository {
         byte_size: usize,
         asker: Option<&str>,
     ) -> Result<Arc<Model>> {
-        let served =
-            |name| self.models.resolve_for_model(name, None).inspect(|it| it.alive.0.touch());
-        if let Ok(model) = served(name) {
+        let served = |name| self.models.highest(name).inspect(|model| model.alive.0.touch());
+        if let Some(model) = served(name) {
             return Ok(model);
         }
         // A model that has no folder is also known by its source.
         let by_source = self.roots.loose.iter().find(|it| *it.1 == config_for(name));
         let name =
             by_source.filter(|_| !self.roots.loose.contains_key(name)).map_or(name, |it| it.0);
-        if let Ok(model) = served(name) {
+        if let Some(model) = served(name) {
             return Ok(model);
         }
         let about = |error: Error| error.context(format_args!("model {}", Quoted(name)));
         folder::check_name(name).map_err(|error| about(Error::not_found(error.message())))?;
-        let _place = self.demand.backlog.enter(byte_size).map_err(about)?;
-        let waiter = self.join(name.into(), asker).map_err(about)?;
+        let waiter = self.join(name.into(), byte_size, asker).map_err(about)?;
         let trace = Call::with_current(|call| call.map(|call| call.trace_for(name)));
         let span = trace.and_then(|trace| trace.span("load", SpanKind::Internal));
         let outcome = poll_fn(|context| {
             let mut state = self.demand.state.lock();
-            let waker = state.loads.iter_mut().find_map(|it| it.waiters.get_mut(&waiter.serial));
-            waker.into_iter().for_each(|waker| waker.0.clone_from(context.waker()));
+            let queue = state.queues.get_mut(name);
+            if let Some((waker, _)) = queue.and_then(|it| it.waiters.get_mut(&waiter.serial)) {
+                waker.clone_from(context.waker());
+            }
             waiter.outcome.get().cloned().map_or(Poll::Pending, Poll::Ready)
         });
         let outcome = outcome.await;
-        span.zip(outcome.as_ref().err())
-            .into_iter()
-            .for_each(|(mut span, why)| span.fail(why.message()));
+        if let (Some(mut span), Err(why)) = (span, &outcome) {
+            span.fail(why.message());
+        }
         outcome
     }
 
-    fn join(self: &Arc<Self>, name: Name, asker: Option<&str>) -> Result<Waiter<'_>> {
-        let mut state = self.demand.state.lock();
+    fn join(&self, name: Name, byte_size: usize, asker: Option<&str>) -> Result<Waiter<'_>> {
+        let state = &mut *self.demand.state.lock();
         if let Some(asker) = asker.filter(|asker| state.waits_for(&name, asker)) {
             return Err(Error::invalid(format!(
                 "it is waiting for '{asker}' to load; call it from execute, and not from initialize"
             )));
         }
-        if !state.loads.iter().any(|it| it.name == name) {
-            if state.loads.len() >= MAX_LOADS {
+        state.check_room(&name, byte_size, self.demand.limits)?;
+        if !state.queues.contains_key(&name) {
+            if state.queues.len() >= MAX_LOADS {
                 let problem = format!("{MAX_LOADS} models are waiting to load; try again later");
                 return Err(Error::unavailable(problem));
             }
-            let (repository, own) = (Arc::clone(self), name.clone());
-            tasks::spawn("load", move || {
-                let outcome = catch_unwind(AssertUnwindSafe(|| repository.supply(&own)));
-                let outcome = outcome.unwrap_or(Err(Error::internal("the load panicked")));
-                outcome.transpose().into_iter().for_each(|it| repository.demand.end(&own, it));
-                repository.budget_bytes().into_iter().for_each(|limit| repository.trim(limit));
-            })?;
-            let (waiters, outcome) = Default::default();
-            state.loads.push(Load { name: name.clone(), waiters, outcome });
+            let repository = self.shared();
+            let name = name.clone();
+            tasks::spawn("demand", move || repository.serve_demand(&name))?;
         }
         state.serial += 1;
+        state.byte_size += byte_size;
         let serial = state.serial;
-        let load = state.loads.iter_mut().find(|it| it.name == name).expect("it is there by now");
-        load.waiters.insert(serial, (Waker::noop().clone(), asker.map(Name::from)));
-        asker.inspect(|_| _ = self.demand.has_moved.notify_all());
-        Ok(Waiter { demand: &self.demand, serial, outcome: Arc::clone(&load.outcome) })
+        let queue = state.queues.entry(name.clone()).or_default();
+        queue.byte_size += byte_size;
+        queue.waiters.insert(serial, (Waker::noop().clone(), byte_size));
+        queue.askers.extend(asker.map(|asker| (serial, Name::from(asker))));
+        Ok(Waiter { demand: &self.demand, name, serial, outcome: Arc::clone(&queue.outcome) })
+    }
+
+    fn serve_demand(&self, name: &Name) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.supply(name)));
+        let outcome = outcome.unwrap_or(Err(Error::internal("the load panicked")));
+        if let Some(outcome) = outcome.transpose() {
+            self.demand.end(name, outcome);
+        }
+        if let Some(limit) = self.budget_bytes() {
+            self.trim(limit);
+        }
     }
 
     /// `None` if all its callers have gone.
     fn supply(&self, name: &Name) -> Result<Option<Arc<Model>>> {
-        let (found, quoted) = (self.roots.scan()?, Quoted(name));
+        let quoted = Quoted(name);
         let ControlMode::OnDemand { budget_bytes, threads } = self.mode else {
             return Err(Error::internal("models do not load on demand"));
         };
+        let found = self.roots.find_or_scan(name)?;
         if !found.contains_key(name) {
             let advice = spelling::advice(name, found.keys().map(Name::as_str));
             return Err(Error::not_found(format!("model {quoted} is in no repository; {advice}")));
-        } else if !self.demand.await_turn(name, threads) {
-            return Ok(None);
-        } else if let Ok(model) = self.models.resolve_for_model(name, None) {
+        }
+        // A model that asks may itself be loading, and so hold up the line.
+        let skips_line = || self.demand.is_asked_by_model(name) || self.models.is_closed();
+        let _slot = loop {
+            let slot = self.slots.take(threads, || skips_line() || self.demand.is_deserted(name));
+            if self.demand.close_if_deserted(name) {
+                return Ok(None);
+            } else if slot.is_some() || skips_line() {
+                break slot;
+            }
+        };
+        if let Some(model) = self.models.highest(name) {
             return Ok(Some(model));
         }
-        let closed =
-            || Error::unavailable("the server is shutting down; send the request to another");
-        let is_asked = |load: &Load| load.name == *name && load.askers().next().is_some();
-        if self.models.is_closed() && !self.demand.state.lock().loads.iter().any(is_asked) {
-            return Err(closed());
-        }
-        let source = self.roots.locate(name, &found);
+        let load = Load::new(self, name, Cause::Demand, None, Arc::default());
+        load.check()?;
+        let source = load.locate();
         let has_changed = self.change(name, &source).is_some();
         let mut state = self.demand.state.lock();
         state.failures.retain(|_, failure| failure.0.elapsed() < RETRY_AFTER);
-        if let Some((_, error)) = state.failures.get(name).filter(|_| !has_changed) {
-            return Err(error.clone());
-        }
+        let failure = state.failures.get(name).filter(|_| !has_changed).cloned();
         drop(state);
-        let outcome = self.load_within(budget_bytes, name, source, &found, Cause::Demand);
-        outcome.map(|it| Some(it.0)).map_err(|error| {
+        if let Some((_, error)) = failure {
+            return Err(error);
+        }
+        self.load_within(budget_bytes, load, source).map(Some).map_err(|error| {
             let message = format!("model {quoted} failed to load: {error}");
             if self.models.is_closed() {
-                return closed();
+                return shutting_down();
             } else if error.kind() == ErrorKind::Unavailable {
                 return Error::unavailable(message);
             }
@@ -223,7 +258,7 @@ impl Repository {
             }
             _ => false,
         };
-        let absent = found.keys().filter(|name| self.models.versions(name).is_err());
+        let absent = found.keys().filter(|name| !self.models.is_served(name));
         absent.filter(has_text).cloned().collect()
     }
 }
@@ -231,7 +266,11 @@ impl Repository {
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         let mut state = self.demand.state.lock();
-        let _waker = state.loads.iter_mut().find_map(|it| it.waiters.remove(&self.serial));
+        let Some(queue) = state.queues.get_mut(&self.name) else { return };
+        let Some((_waker, byte_size)) = queue.waiters.remove(&self.serial) else { return };
+        queue.askers.remove(&self.serial);
+        queue.byte_size -= byte_size;
+        state.byte_size -= byte_size;
         drop(state);
     }
 }

@@ -1,7 +1,7 @@
 //! The layout of a repository on disk: `ROOT/MODEL/VERSION/FILE`.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     fs,
     path::{Path, PathBuf},
 };
@@ -21,10 +21,19 @@ pub(crate) const CONFIG_FILE: &str = "config.pbtxt";
 pub fn model_folders(root: &Path) -> Result<Vec<(Name, PathBuf)>> {
     let entries = entries(root)
         .map_err(|error| config::unreadable(root, &error).context("model repository"))?;
-    let is_model = |(name, path): &(String, PathBuf)| {
-        !name.starts_with('.') && name != "lost+found" && path.is_dir()
-    };
-    Ok(entries.into_iter().filter(is_model).map(|(name, path)| (name.into(), path)).collect())
+    let models = entries.into_iter().filter(|(name, path)| is_model(name, path));
+    Ok(models.map(|(name, path)| (name.into(), path)).collect())
+}
+
+/// Whether [`model_folders`] would list this name.
+pub(super) fn has_model(root: &Path, name: &str) -> Result<bool> {
+    fs::read_dir(root)
+        .map_err(|error| config::unreadable(root, &error).context("model repository"))?;
+    Ok(!name.is_empty() && !name.contains('/') && is_model(name, &root.join(name)))
+}
+
+fn is_model(name: &str, path: &Path) -> bool {
+    !name.starts_with('.') && name != "lost+found" && path.is_dir()
 }
 
 /// Tells one model's folder from a repository.
@@ -90,7 +99,8 @@ pub(super) fn select(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf>
                     format_args!("version {missing} has no folder, so it is not served"),
                 );
             }
-            versions.retain(|&number, _| specific.versions.contains(&(number as i64)));
+            let wanted = BTreeSet::from_iter(specific.versions);
+            versions.retain(|&number, _| wanted.contains(&(number as i64)));
         }
         Some(PolicyChoice::All(_)) | None => {}
     }

@@ -20,6 +20,25 @@ pub struct Overrides {
 }
 
 impl Overrides {
+    pub fn byte_size(&self) -> usize {
+        let files = self.files.iter().map(|(path, content)| path.len() + content.len());
+        self.config.as_ref().map_or(0, String::len) + files.sum::<usize>()
+    }
+
+    /// Equal for equal overrides, and `None` if there are none.
+    pub(super) fn digest(&self) -> Option<blake3::Hash> {
+        if self.config.is_none() && self.files.is_empty() {
+            return None;
+        }
+        let config = self.config.as_deref().unwrap_or_default().as_bytes();
+        let files = self.files.iter().flat_map(|(path, content)| [path.as_bytes(), content]);
+        let mut hasher = blake3::Hasher::new();
+        for part in files.chain([config]) {
+            hasher.update(&part.len().to_le_bytes()).update(part);
+        }
+        Some(hasher.finalize())
+    }
+
     pub(super) fn apply(self, locate: impl FnOnce() -> Result<Source>) -> Result<Source> {
         if self.files.is_empty() {
             let source = locate()?;
@@ -56,6 +75,7 @@ impl Overrides {
             config: self.config,
             temporary: Some(Arc::new(folder)),
             is_sent: true,
+            has_sent_files: true,
         })
     }
 }

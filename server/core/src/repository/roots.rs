@@ -64,6 +64,31 @@ impl Roots {
         Ok(found)
     }
 
+    /// [`Self::scan`] for one model, at a cost that does not grow with the folders of the others.
+    pub fn find(&self, name: &Name) -> Result<Found> {
+        let mut found = Found::new();
+        if self.loose.contains_key(name) {
+            found.insert(name.clone(), Vec::new());
+        }
+        for root in &self.roots {
+            if root.has(name)? {
+                found.entry(name.clone()).or_default().push(root.clone());
+            }
+        }
+        Ok(found)
+    }
+
+    /// If the model is missing, gives all the others, among which may be the one that was meant.
+    pub fn find_or_scan(&self, name: &Name) -> Result<Found> {
+        let found = self.find(name)?;
+        if found.is_empty() { self.scan() } else { Ok(found) }
+    }
+
+    /// Whether locating the model takes a call to a store.
+    pub fn is_remote(&self, name: &str, found: &Found) -> bool {
+        matches!(found.get(name).map(Vec::as_slice), Some([Root::Bucket(_)]))
+    }
+
     /// Downloads the model, if it is in a bucket and has changed.
     pub fn locate(&self, name: &str, found: &Found) -> Result<Source> {
         let config = self.loose.get(name).cloned();
@@ -91,11 +116,18 @@ impl Roots {
                 )));
             }
         };
-        Ok(Source { folder, config, temporary, is_sent: false })
+        Ok(Source { folder, config, temporary, is_sent: false, has_sent_files: false })
     }
 }
 
 impl Root {
+    fn has(&self, name: &Name) -> Result<bool> {
+        match self {
+            Self::Folder(root) => folder::has_model(root, name),
+            Self::Bucket(_) => Ok(self.names()?.contains(name)),
+        }
+    }
+
     fn names(&self) -> Result<Vec<Name>> {
         Ok(match self {
             Self::Folder(root) => folder::model_folders(root)?.into_iter().map(|it| it.0).collect(),

@@ -42,13 +42,14 @@ enum Standing {
 }
 
 impl Ticket {
-    /// For a queue that has no priorities.
-    pub fn numbered(serial: u64) -> Self {
-        Self { priority: 0, standing: Standing::Usual, serial }
+    /// For the sequence batcher, which has a queue for each sequence in place of each priority.
+    pub fn for_step(sequence: u64, step: u64) -> Self {
+        Self { priority: sequence, standing: Standing::Usual, serial: step }
     }
 
-    pub fn number(self) -> u64 {
-        self.serial
+    /// Undoes [`Self::for_step`].
+    pub fn sequence_and_step(self) -> (u64, u64) {
+        (self.priority, self.serial)
     }
 }
 

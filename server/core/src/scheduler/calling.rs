@@ -6,7 +6,7 @@
 use std::{
     future::poll_fn,
     sync::{Arc, OnceLock},
-    task::{Poll, Waker},
+    task::{self, Poll, Waker},
 };
 
 use despina_tensor::Result;
@@ -72,7 +72,10 @@ impl Scheduler for Calling {
         let turn = (!job.request.is_recursive).then(|| self.gate.join(&job.request));
         let Some(turn) = turn.flatten() else { return self.pool.submit(job) };
         let tasks = self.tasks.get_or_init(|| Tasks::start(&self.name)).as_ref();
-        let (tasks, place) = match (tasks, self.backlog.enter(job.request.byte_size())) {
+        // A step whose turn has come does not wait here, so those of other sequences cannot keep it out.
+        let must_wait = turn.poll(&task::Context::from_waker(Waker::noop())).is_pending();
+        let place = must_wait.then(|| self.backlog.enter(job.request.byte_size())).transpose();
+        let (tasks, place) = match (tasks, place) {
             (Ok(tasks), Ok(place)) => (tasks, place),
             (Err(error), _) => return job.reply.finish(Err(error.clone())),
             (_, Err(full)) => return job.reply.finish(Err(full)),

@@ -5,6 +5,7 @@
 mod backlog;
 mod batcher;
 mod calling;
+mod handover;
 mod joined;
 mod limiter;
 mod order;
@@ -16,19 +17,21 @@ mod sequences;
 mod tuner;
 mod warm_up;
 
-use std::task::Waker;
+use std::{sync::Arc, task::Waker};
 
 use despina_tensor::Result;
 
-pub use backlog::{Backlog, Place};
+pub use backlog::{Backlog, Place, RelayBacklog, RelayPlace};
 pub(crate) use batcher::Ticket;
 pub(crate) use calling::SharedTurn;
 pub use calling::start_calling;
+pub(crate) use handover::{Handover, InstanceId, Resize, Running};
 pub use joined::{Function, Joined, call_contained};
 pub use limiter::Limiter;
 pub use policy::QueueLimits;
 
 use self::{
+    handover::Resizable,
     pool::Pool,
     sequences::{Controls, Sequences},
 };
@@ -38,6 +41,7 @@ use crate::{
 };
 
 /// Runs the config's warm-up on each instance, and starts the scheduler that the config asks for.
+/// In a reload that changes only the instances, these join the scheduler that is running instead.
 pub fn start(
     context: &Context<'_>,
     mut instances: Instances,
@@ -48,20 +52,35 @@ pub fn start(
     for instance in &mut instances {
         warm_up::warm_up(context, controls.as_ref(), instance.as_mut())?;
     }
+    let handover = context.handover;
     if let Some(limiter) = context.limiter {
-        let places = instances.into_iter().zip(backend::places(context.config));
-        let limited = places.map(|(instance, (group, gpu))| match &group.rate_limiter {
-            Some(needs) => limiter.limit(instance, needs, gpu.unwrap_or(0)),
-            None => Ok(instance),
-        });
+        let places = backend::places(context.config).into_iter().enumerate();
+        let places = places.filter(|(at, _)| !handover.is_kept(*at)).map(|(_, place)| place);
+        let limited =
+            instances.into_iter().zip(places).map(|(instance, (group, gpu))| {
+                match &group.rate_limiter {
+                    Some(needs) => limiter.limit(instance, needs, gpu.unwrap_or(0)),
+                    None => Ok(instance),
+                }
+            });
         instances = limited.collect::<Result<_>>()?;
     }
-    Ok(match batching.zip(controls) {
-        Some((batching, controls)) => {
-            Box::new(Sequences::start(context, batching, controls, instances)?)
+    let mut added = Vec::from_iter(instances.into_iter().map(|it| (InstanceId::next(), it)));
+    let mut new_ids = added.iter().map(|(id, _)| *id);
+    let mut ids =
+        Vec::from_iter(handover.kept.iter().filter_map(|id| id.or_else(|| new_ids.next())));
+    ids.extend(new_ids);
+    let earlier = handover.earlier.as_ref().and_then(|model| model.instances.as_ref());
+    let scheduler: Arc<dyn Resizable> = match (earlier, batching.zip(controls)) {
+        (Some(earlier), _) => Arc::clone(&earlier.scheduler),
+        (None, Some((batching, controls))) => {
+            Arc::new(Sequences::start(context, batching, controls, std::mem::take(&mut added))?)
         }
-        None => Box::new(Pool::start(context, instances, latitude)?),
-    })
+        (None, None) => Arc::new(Pool::start(context, std::mem::take(&mut added), latitude)?),
+    };
+    let running = Running { scheduler, ids };
+    *handover.outcome.lock() = Some(Resize { running: running.clone(), added });
+    Ok(Box::new(running))
 }
 
 type Instances = Vec<Box<dyn Instance>>;

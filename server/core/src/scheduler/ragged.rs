@@ -1,5 +1,7 @@
 //! Ragged batches: inputs of different sizes go end to end, with `batch_input`s that tell them apart.
 
+use std::collections::{HashMap, HashSet};
+
 use despina_proto::{BatchInput, ModelConfig, batch_input::Kind};
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 
@@ -7,15 +9,16 @@ use crate::{Name, Named, backend::Job, config};
 
 #[derive(Clone, Default)]
 pub(super) struct Ragged {
-    inputs: Vec<Name>,
+    inputs: HashSet<Name>,
     batch_inputs: Vec<BatchInput>,
     /// Each `batch_output`, with the input whose sizes it has.
-    scattered: Vec<(Name, Name)>,
+    scattered: HashMap<Name, Name>,
 }
 
 impl Ragged {
     pub fn new(config: &ModelConfig) -> Self {
-        let inputs = config.input.iter().filter(|input| config::is_ragged(config, &input.name));
+        let ragged = config::ragged_names(config);
+        let inputs = config.input.iter().filter(|input| ragged.contains(input.name.as_str()));
         let scattered = config.batch_output.iter().flat_map(|it| {
             it.target_name.iter().map(|target| (target.into(), (&it.source_input[0]).into()))
         });
@@ -31,7 +34,7 @@ impl Ragged {
     }
 
     pub fn scatters(&self, output: &str) -> bool {
-        self.scattered.iter().any(|it| it.0 == output)
+        self.scattered.contains_key(output)
     }
 
     pub fn join(&self, jobs: &[Job]) -> Result<Vec<Named>> {
@@ -57,7 +60,7 @@ impl Ragged {
 
     /// Cuts a batch's output into a part for each job.
     pub fn split(&self, Named { name, mut tensor }: Named, jobs: &[Job]) -> Result<Vec<Tensor>> {
-        let Some((_, source)) = self.scattered.iter().find(|it| it.0 == name) else {
+        let Some(source) = self.scattered.get(&name) else {
             return jobs.iter().map(|job| tensor.split_rows(job.rows)).collect();
         };
         // Where its dims are free, a part has the sizes of the job's input.

@@ -1,6 +1,6 @@
 //! `model_warmup`: requests that each instance runs before it serves.
 
-use std::{fs, sync::Arc};
+use std::{collections::HashSet, sync::Arc};
 
 use despina_proto::{
     ModelWarmup,
@@ -48,8 +48,9 @@ fn run(
     if let Some(controls) = controls {
         // What the sample leaves out is as for a sequence of one request.
         let alone = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };
+        let given = HashSet::<_>::from_iter(implicit.iter().map(|given| given.name.clone()));
         for Named { name, tensor } in controls.tensors(&alone)?.iter().chain(controls.initial()) {
-            if implicit.iter().all(|given| given.name != *name) {
+            if !given.contains(name) {
                 let tensor = Tensor::join(std::iter::repeat_n(tensor, rows.unwrap_or(1)))?;
                 implicit.push(Named { name: name.clone(), tensor });
             }
@@ -64,6 +65,7 @@ fn run(
             .any(|input| input.target_name.iter().any(|name| *name == it.name))
     });
     for _ in 0..sample.count.max(1) {
+        context.cancellation.check()?;
         // With statistics of their own, which no one sees.
         let (reply, mut responses) =
             Reply::new(Delivery::new(Arc::clone(context.signature)), Arc::default());
@@ -101,12 +103,10 @@ fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Resu
     match &input.input_data_type {
         Some(InputDataType::InputDataFile(file)) => {
             let path = context.folder.join("warmup").join(file);
-            let mut bytes = fs::read(&path).map_err(|error| config::unreadable(&path, &error))?;
-            if data_type != DataType::Bytes {
-                // As in Triton, a file may be longer than needed.
-                bytes.truncate(row.len());
-            }
-            row = bytes;
+            // As in Triton, a file of numbers may be longer than needed.
+            let most = MAX_INPUT_BYTES / rows.unwrap_or(1);
+            let byte_size = if data_type == DataType::Bytes { most } else { row.len() };
+            row = config::read_start(&path, byte_size)?;
         }
         Some(InputDataType::RandomData(_)) => randomise(data_type, &mut row),
         Some(InputDataType::ZeroData(_)) | None => {}

@@ -36,6 +36,8 @@ struct State {
     begun: LruCache<(Name, SequenceKey), ()>,
     /// Those that may go on while the server stops.
     open: OpenSequences,
+    /// By the model that holds a sequence's state, how many of its steps are on their way there.
+    on_their_way: HashMap<(Name, SequenceKey), usize>,
     /// The models behind which some state has turned out to lie.
     stateful: HashSet<Name>,
     /// The models that have passed a step on under another sequence's id.
@@ -79,6 +81,8 @@ pub struct Turn {
     starts: bool,
     ends: bool,
     has_passed: bool,
+    /// The models that have been told that it is on its way.
+    holders: Option<Arc<[Name]>>,
 }
 
 /// Holds a lane shut while its sequence is being ended.
@@ -94,6 +98,7 @@ impl Default for Lanes {
             ended: LruCache::unbounded(),
             begun: LruCache::unbounded(),
             open: OpenSequences::default(),
+            on_their_way: HashMap::new(),
             stateful: HashSet::new(),
             moving: HashSet::new(),
             serial: 0,
@@ -114,6 +119,11 @@ impl Lanes {
     /// Whether the sequence has begun at one of the model's gates, and has not ended there.
     pub(crate) fn is_open(&self, model: &str, sequence: &SequenceKey) -> bool {
         self.0.lock().open.contains(model, sequence)
+    }
+
+    /// Whether a step of the sequence has been [announced](Turn::announce) to the model, and has not passed.
+    pub(crate) fn is_on_its_way(&self, model: &Name, sequence: &SequenceKey) -> bool {
+        self.0.lock().on_their_way.contains_key(&(model.clone(), sequence.clone()))
     }
 
     /// The models with a step that is on its way, and that may therefore be about to open a sequence.
@@ -202,7 +212,15 @@ impl Gate {
             .entry(key.clone())
             .or_default()
             .push_back(Slot::Waiting { serial, waker: None });
-        Turn { gate: Arc::clone(self), key, serial, starts, ends: false, has_passed: false }
+        Turn {
+            gate: Arc::clone(self),
+            key,
+            serial,
+            starts,
+            ends: false,
+            has_passed: false,
+            holders: None,
+        }
     }
 }
 
@@ -225,6 +243,19 @@ impl Turn {
         if self.starts && !state.stateful.contains(&self.gate.model) {
             remember(&mut state.begun, (self.gate.model.clone(), self.key.1.clone()));
         }
+    }
+
+    /// Keeps the sequence from falling idle at these models, which hold its state, until this step has
+    /// passed. A start does not, since it needs nothing that they hold.
+    pub(crate) fn announce(&mut self, holders: &Arc<[Name]>) {
+        if self.starts || holders.is_empty() {
+            return;
+        }
+        let state = &mut *self.gate.lanes.0.lock();
+        for holder in holders.iter() {
+            *state.on_their_way.entry((holder.clone(), self.key.1.clone())).or_default() += 1;
+        }
+        self.holders = Some(Arc::clone(holders));
     }
 
     /// Notes that this step goes on under another sequence's id, which an earlier model has named.
@@ -280,6 +311,13 @@ impl Turn {
 impl Drop for Turn {
     fn drop(&mut self) {
         let mut state = self.gate.lanes.0.lock();
+        for holder in self.holders.iter().flat_map(|holders| holders.iter()) {
+            let key = (holder.clone(), self.key.1.clone());
+            match state.on_their_way.get_mut(&key) {
+                Some(count @ 2..) => *count -= 1,
+                _ => _ = state.on_their_way.remove(&key),
+            }
+        }
         let (lane, at) = self.find(&mut state.lanes);
         // Misses in a row count as one, which bounds the lane however many steps are refused.
         let is_missed = |slot: &&Slot| matches!(slot, Slot::Missed(_));
@@ -402,6 +440,26 @@ mod tests {
         assert_eq!(look(&fourth), "goes", "its model refuses it");
         fourth.pass();
         assert!(lanes.0.lock().lanes.is_empty());
+    }
+
+    // Exceeds the limit "Sequences that ensembles, remote models and gateways remember".
+    #[test]
+    fn the_sequence_that_was_called_longest_ago_is_forgotten() {
+        let lanes = Arc::<Lanes>::default();
+        let gate = Gate::new(&lanes, "m");
+        let key = |id| SequenceKey { tenant: Tenant::default(), id: SequenceId::Number(id as u64) };
+        let ids = || 0..=MAX_REMEMBERED.get();
+        for id in ids() {
+            let start = gate.enter(key(id), true);
+            start.note_start();
+            start.pass();
+        }
+        assert_eq!([0, 1].map(|id| lanes.is_open("m", &key(id))), [false, true]);
+        assert_eq!(lanes.0.lock().begun.len(), MAX_REMEMBERED.get());
+        gate.note_state();
+        ids().for_each(|id| gate.end_now(&key(id)));
+        let next = [0, 1].map(|id| gate.enter(key(id), false));
+        assert_eq!(next.each_ref().map(look), ["goes", "refused"]);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! A load call's parameters, and the right that some of them need.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
 use despina_core::{config::Draft, repository::Overrides, spelling};
@@ -25,19 +25,24 @@ impl Server {
         name: String,
         parameters: Vec<(String, LoadParameter)>,
     ) -> Result<Result<(), Refusal>> {
-        let (overrides, models) = (overrides(parameters)?, self.models.clone());
-        self.change(move |repository| {
+        let overrides = overrides(parameters)?;
+        let repository = Arc::clone(&self.repository);
+        // It parses the config and hashes the files.
+        let begun = self.offload.run(overrides.byte_size(), move || {
             if !principal.may_send_files {
-                let served = models.resolve(&name, None).ok();
+                let served = repository.models().resolve(&name, None).ok();
                 if let Some(what) = brought(&overrides, served.as_deref().map(|it| it.config())) {
                     return Ok(Err(Refusal::Denied(format!(
                         "the load call {what}, which can run code on the server; send an --admin-key, or start the server with --allow-client-files=true"
                     ))));
                 }
             }
-            repository.load(&name, overrides).map(Ok)
-        })
-        .await
+            repository.begin_load(&name, overrides).map(Ok)
+        });
+        match begun.await? {
+            Ok(change) => self.await_change(change).await.map(Ok),
+            Err(refusal) => Ok(Err(refusal)),
+        }
     }
 }
 

@@ -7,14 +7,14 @@ use std::{
 
 use despina_core::{
     IndexEntry, Model, Models,
-    repository::Repository,
+    repository::{PendingChange, Repository},
     settings::LogSettings,
     trace::{TraceSettings, TraceValues},
 };
 use despina_tensor::{Error, Quoted, Registry, Result};
 use despina_web::Offload;
 use futures_util::future::BoxFuture;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use crate::{Policy, References, regions::Exporters};
 
@@ -84,7 +84,8 @@ impl Server {
 
     pub(crate) fn is_ready(&self) -> bool {
         let is_broken = || {
-            self.models.has_start_up_failure()
+            self.repository.is_starting()
+                || self.models.has_start_up_failure()
                 || self.models.all().iter().any(|it| it.health().is_down())
         };
         !(self.models.is_closed() || (self.strict_readiness && is_broken()))
@@ -120,7 +121,15 @@ impl Server {
     }
 
     pub(crate) async fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
-        self.on_repository(move |repository| repository.index(only_ready)).await
+        // A store that is slow to list its models must not take all the threads for blocking work.
+        static LISTINGS: Semaphore = Semaphore::const_new(4);
+        let permit = if only_ready { None } else { LISTINGS.acquire().await.ok() };
+        let repository = Arc::clone(&self.repository);
+        despina_web::offload::blocking(move || {
+            let _permit = permit;
+            repository.index(only_ready)
+        })
+        .await
     }
 
     /// Each parameter comes with its value, if that is a flag.
@@ -138,25 +147,14 @@ impl Server {
                 ))
             })?;
         }
-        self.change(move |repository| repository.unload(&name, with_steps)).await
+        self.await_change(self.repository.begin_unload(&name, with_steps)?).await
     }
 
-    pub(crate) async fn change<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let outcome = self.on_repository(call).await;
+    pub(crate) async fn await_change(&self, change: PendingChange) -> Result<()> {
+        let outcome = change.await;
         if let Some(settled) = self.after_change.get() {
             settled().await;
         }
         outcome
-    }
-
-    async fn on_repository<T: Send + 'static>(
-        &self,
-        call: impl FnOnce(&Repository) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let repository = Arc::clone(&self.repository);
-        despina_web::offload::blocking(move || call(&repository)).await
     }
 }

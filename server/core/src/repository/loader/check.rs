@@ -30,8 +30,13 @@ impl Loader {
         trail: &[&str],
         findings: &mut Vec<Finding>,
     ) -> BTreeMap<u64, Draft> {
-        let source =
-            Source { folder: folder.to_owned(), config: None, temporary: None, is_sent: false };
+        let source = Source {
+            folder: folder.to_owned(),
+            config: None,
+            temporary: None,
+            is_sent: false,
+            has_sent_files: false,
+        };
         let Some(outline) =
             self.outline(trail[trail.len() - 1], folder, self.read(&source), findings)
         else {
@@ -57,13 +62,18 @@ impl Loader {
     ) -> Result<Found> {
         let trail_here = [trail, &[name]].concat();
         let root = std::path::absolute(ensemble).ok().and_then(|it| Some(it.parent()?.to_owned()));
-        let beside = folder::model_folders(&root.unwrap_or_default())?;
-        let Some((_, folder)) = beside.iter().find(|it| it.0 == name) else {
+        let root = root.unwrap_or_default();
+        let folder = &root.join(name);
+        if !folder::has_model(&root, name)? {
+            let beside = folder::model_folders(&root)?;
             let advice = crate::spelling::advice(name, beside.iter().map(|it| it.0.as_str()));
             return Err(Error::invalid(format!(
                 "the repository has no folder of that name; {advice}"
             )));
-        };
+        }
+        if trail.len() > ensemble::MAX_DEPTH {
+            return Err(ensemble::too_deep());
+        }
         if trail.contains(&name) {
             return Err(ensemble::contains_itself(trail_here));
         }

@@ -2,11 +2,12 @@
 
 mod check;
 mod renew;
+mod reuse;
+mod versions;
 mod watch;
 
 use std::{
-    collections::BTreeMap,
-    panic::{AssertUnwindSafe, catch_unwind},
+    collections::{BTreeMap, HashSet},
     path::{Path, PathBuf},
     sync::Arc,
     time::Instant,
@@ -15,16 +16,14 @@ use std::{
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-pub(super) use self::{renew::Blueprint, watch::Watch};
+pub(super) use self::{renew::Blueprint, reuse::Loaded, watch::Watch};
 use super::folder::{self, CONFIG_FILE};
 use crate::{
     Cache, Model, Models, Name, Signature,
     backend::{Alive, Backend, Cancellation, Context, Plan},
     config::{self, Draft, Finding, Severity, check_as_written, defaults, support, validate},
-    ensemble::{self, Find, Found},
-    files::{LoadedFiles, Scope},
-    models::Versions,
-    scheduler::{Limiter, QueueLimits},
+    ensemble::{self, Find},
+    scheduler::{Handover, Limiter, QueueLimits},
     scratch::Scratch,
 };
 
@@ -52,6 +51,8 @@ pub(super) struct Source {
     pub temporary: Option<Arc<Scratch>>,
     /// A load call carried the config.
     pub is_sent: bool,
+    /// It carried the files too.
+    pub has_sent_files: bool,
 }
 
 /// A config that is valid as written, and the versions to complete it for.
@@ -59,15 +60,6 @@ struct Outline {
     draft: Draft,
     backend: Arc<dyn Backend>,
     versions: BTreeMap<u64, PathBuf>,
-}
-
-/// One load of one model.
-struct Load<'a> {
-    source: &'a Source,
-    outline: &'a Outline,
-    models: &'a Models,
-    make_room: &'a dyn Fn(usize) -> Result<()>,
-    watch: &'a mut Watch,
 }
 
 struct Planned {
@@ -90,119 +82,13 @@ impl Loader {
         outline.is_some_and(|outline| outline.backend.has_text())
     }
 
-    /// Loads each version that the policy selects, or none. A version that is served is kept if its
-    /// files are unchanged. A failure comes with the versions that were to load, if that is known.
-    pub(super) fn load(
-        &self,
-        name: &str,
-        source: &Source,
-        models: &Models,
-        watch: &mut Watch,
-        make_room: &dyn Fn(usize) -> Result<()>,
-    ) -> Result<Versions, (Vec<u64>, Error)> {
-        let early = |error| (Vec::new(), error);
-        let common = watch.begin(source, &source.folder, Scope::Common).map_err(early)?;
-        let mut findings = Vec::new();
-        let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
-        let mut outline = report(outline, findings).map_err(early)?;
-        outline.draft.has_fixed_files = source.temporary.is_some();
-        let current = models.versions(name).unwrap_or_default();
-        let mut load = Load { source, outline: &outline, models, make_room, watch };
-        let load_or_keep = |(&version, folder): (&u64, &PathBuf)| {
-            let files = LoadedFiles {
-                common: Arc::clone(&common),
-                version: load.watch.begin(source, folder, Scope::Whole)?,
-                named: Vec::new(),
-                late: Default::default(),
-                is_sent: source.is_sent,
-            };
-            let earlier = current.iter().find(|model| model.version == version);
-            if let Some(model) = earlier.filter(|_| source.config.is_none())
-                && let Some(old) = &model.files
-                && old.matches(&files.common, &files.version)
-                && !ensemble::is_stale(model, models)
-            {
-                load.watch.named.extend(old.named.iter().cloned().chain(old.late.trees()));
-                model.cache.iter().for_each(|cache| cache.clear());
-                return Ok((version, Arc::clone(model)));
-            }
-            let mut attempt = || {
-                let outcome = catch_unwind(AssertUnwindSafe(|| {
-                    self.load_version(&mut load, version, folder, files.clone())
-                }));
-                outcome.unwrap_or_else(|_| {
-                    Err(Error::internal("the backend panicked; the log has the details"))
-                })
-            };
-            let first = attempt();
-            let mut model =
-                (0..self.retries).fold(first, |outcome, _| outcome.or_else(|_| attempt()))?;
-            if let Some(earlier) = earlier {
-                // Counters must not fall back to zero under a scraper.
-                model.statistics = Arc::clone(&earlier.statistics);
-            }
-            tracing::info!(
-                "loaded model '{name}' version {version} on {} in {:.0?}",
-                model.engine,
-                model.load_duration
-            );
-            Ok((version, Arc::new(model)))
-        };
-        outline
-            .versions
-            .iter()
-            .map(load_or_keep)
-            .collect::<Result<_>>()
-            .map_err(|error| (outline.versions.keys().copied().collect(), error))
-    }
-
-    fn load_version(
-        &self,
-        Load { source, outline, models, make_room, watch }: &mut Load<'_>,
-        version: u64,
-        folder: &Path,
-        mut files: LoadedFiles,
-    ) -> Result<Model> {
-        let began = Instant::now();
-        // Before the model's own code can add to its folder.
-        self.hash(&files, &*outline.backend);
-        let mut findings = Vec::new();
-        let mut draft = outline.draft.fork();
-        let find =
-            |name: &str, version| ensemble::resolve(models, name, version).map(Found::Served);
-        let sign = |config: &ModelConfig| Signature::new(config, &source.folder);
-        let planned =
-            plan(&mut draft, &*outline.backend, &sign, folder, (true, &find), &mut findings);
-        watch.has_run_code |= draft.runs_own_code;
-        files.late = draft.late_files;
-        let known = files.late.trees();
-        watch.named.extend(known.iter().cloned());
-        files.named = watch.add_named(draft.named_files, [&files.common, &files.version])?;
-        let planned = report(planned, findings)?;
-        self.hash(&files, &*outline.backend);
-        make_room(planned.plan.likely_bytes(&planned.config))?;
-        let alive = Alive::with_files(source.temporary.clone());
-        let model = self.start(planned, models, &source.folder, version, alive, began);
-        // One that has changed already may be the model's own work, and would have every poll reload it.
-        let later = files.late.trees().into_iter().skip(known.len());
-        watch.named.extend(later.filter(|tree| tree.matches(&tree.again())));
-        Ok(Model { files: Some(files), ..model? })
-    }
-
-    /// Each part of the files remembers its digest. A text model's backend hashes its own weights.
-    fn hash(&self, files: &LoadedFiles, backend: &dyn Backend) {
-        if self.hashes_files && !backend.has_text() {
-            files.digest();
-        }
-    }
-
     fn start(
         &self,
         Planned { config, signature, plan, cancellation }: Planned,
         models: &Models,
         folder: &Path,
         version: u64,
-        alive: Alive,
+        (alive, handover): (Alive, &Handover),
         began: Instant,
     ) -> Result<Model> {
         let signature = Arc::new(signature);
@@ -216,6 +102,7 @@ impl Loader {
             alive: &alive,
             lanes: models.lanes(),
             cancellation: &cancellation,
+            handover,
         };
         let started = plan
             .start(&context)
@@ -229,7 +116,8 @@ impl Loader {
             statistics: Arc::default(),
             engine: started.engine,
             load_duration: began.elapsed(),
-            scheduler: started.scheduler,
+            scheduler: started.scheduler.into(),
+            instances: handover.outcome.lock().as_ref().map(|resize| resize.running.clone()),
             attachment: started.attachment,
             alive,
             files: None,
@@ -356,13 +244,10 @@ fn plan(
     };
     let planned = steps();
     // Versions mostly share their faults.
-    for finding in
-        draft.take_findings().into_iter().chain(planned.as_ref().err().cloned().map(Finding::from))
-    {
-        if !findings.contains(&finding) {
-            findings.push(finding);
-        }
-    }
+    let mut known = HashSet::<Finding>::from_iter(findings.iter().cloned());
+    let failure = planned.as_ref().err().cloned().map(Finding::from);
+    let new = draft.take_findings().into_iter().chain(failure);
+    findings.extend(new.filter(|finding| known.insert(finding.clone())));
     planned.ok().flatten()
 }
 

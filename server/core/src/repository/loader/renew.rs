@@ -12,6 +12,7 @@ use crate::{
     config::Draft,
     ensemble::{self, EnsembleBackend, Found},
     files::LoadedFiles,
+    scheduler::Handover,
     statistics::Statistics,
 };
 
@@ -57,9 +58,9 @@ impl Loader {
         let nowhere = Path::new("");
         let planned =
             plan(&mut draft, &EnsembleBackend, &sign, nowhere, (true, &find), &mut findings);
-        let alive = Alive::with_files(None);
+        let fresh = (Alive::with_files(None), &Handover::default());
         let model =
-            self.start(report(planned, findings)?, models, nowhere, old.version, alive, began)?;
+            self.start(report(planned, findings)?, models, nowhere, old.version, fresh, began)?;
         Ok(Model { statistics: Arc::clone(&old.statistics), files: old.files.clone(), ..model })
     }
 }

@@ -1,6 +1,8 @@
 //! The threads that run a model's instances. Each pulls its next batch from the queue itself, so
 //! there is no scheduler thread, and one hand-off each way.
 
+mod resize;
+
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Weak},
@@ -12,8 +14,9 @@ use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::{
-    Cost, Instance, Latitude, Narrow,
+    Cost, Instance, InstanceId, Latitude, Narrow,
     batcher::{Batcher, Next, Ticket, Work},
+    handover::Identified,
     order::Order,
     policy::Policy,
     quick::{self, Quick},
@@ -29,7 +32,7 @@ use crate::{
 const MAX_HELD_BATCHES: usize = 64;
 
 /// A queue with dynamic batching in front of some instances.
-pub struct Pool(Arc<Shared>);
+pub struct Pool(Arc<Shared>, Alive);
 
 struct Shared {
     state: Mutex<State>,
@@ -37,7 +40,6 @@ struct Shared {
     work: Condvar,
     /// The earliest deadline has changed.
     timer: Condvar,
-    has_one_instance: bool,
     name: String,
 }
 
@@ -45,6 +47,10 @@ struct State {
     batcher: Batcher<Job>,
     /// An instance is not tied to a thread, so that a quick request can borrow one.
     idle: Vec<Slot>,
+    /// The config's instances, whether idle or running, in rising order.
+    members: Vec<InstanceId>,
+    /// Those that a reload has removed, and that have finished their batches.
+    leaving: Vec<Slot>,
     quick: Quick,
     /// `None` if the config leaves nothing open.
     tuner: Option<Tuner>,
@@ -54,6 +60,8 @@ struct State {
     /// Of the config's instances, and of the narrow ones.
     running: [usize; 2],
     order: Option<Order<Vec<Hold>>>,
+    /// The config has `preserve_ordering`, and a lone instance has kept the order so far.
+    is_order_implied: bool,
     closed: bool,
     /// For an instance that was not ready.
     waker: Waker,
@@ -63,15 +71,12 @@ struct State {
 struct Slot {
     instance: Box<dyn Instance>,
     jobs: Vec<Job>,
-    is_narrow: bool,
+    /// `None` for a narrow one.
+    id: Option<InstanceId>,
 }
 
 impl Pool {
-    pub fn start(
-        context: &Context<'_>,
-        instances: Vec<Box<dyn Instance>>,
-        latitude: Latitude,
-    ) -> Result<Self> {
+    pub fn start(context: &Context<'_>, instances: Identified, latitude: Latitude) -> Result<Self> {
         let policy = Policy::new(context.config, context.limits);
         let (count, has_timeouts) = (instances.len(), policy.has_timeouts());
         let narrow = latitude.narrow.filter(|_| !policy.preserve_ordering);
@@ -83,22 +88,25 @@ impl Pool {
             has_narrow: false,
             running: [0; 2],
             order: (policy.preserve_ordering && count > 1).then(Order::new),
+            is_order_implied: policy.preserve_ordering && count == 1,
             batcher: Batcher::new(policy),
+            members: instances.iter().map(|(id, _)| *id).collect(),
             idle: instances
                 .into_iter()
-                .map(|instance| Slot { instance, jobs: Vec::new(), is_narrow: false })
+                .map(|(id, instance)| Slot::new(Some(id), instance))
                 .collect(),
+            leaving: Vec::new(),
             quick: Quick::default(),
             closed: false,
             waker,
         };
-        let pool = Self(Arc::new_cyclic(|shared| Shared {
+        let shared = Arc::new_cyclic(|shared| Shared {
             state: Mutex::new(state(Arc::new(Alarm(shared.clone())).into())),
             work: Condvar::new(),
             timer: Condvar::new(),
-            has_one_instance: count == 1,
             name: context.config.name.clone(),
-        }));
+        });
+        let pool = Self(shared, context.alive.clone());
         for _ in 0..count {
             pool.0.spawn(context.alive, Shared::serve)?;
         }
@@ -134,7 +142,7 @@ impl Scheduler for Pool {
             let now = job.reply.arrived();
             slot.jobs.push(job);
             shared.run(&mut state, slot, now);
-            if !state.batcher.is_empty() {
+            if !state.batcher.is_empty() || !state.leaving.is_empty() {
                 shared.work.notify_one();
             }
             return;
@@ -211,11 +219,7 @@ impl Shared {
         );
         let mut state = self.state.lock();
         let threads = state.idle.len() + state.running[0] + 1;
-        state.idle.extend(instances.into_iter().map(|instance| Slot {
-            instance,
-            jobs: Vec::new(),
-            is_narrow: true,
-        }));
+        state.idle.extend(instances.into_iter().map(|instance| Slot::new(None, instance)));
         state.has_narrow = true;
         drop(state);
         (threads..narrow.count).for_each(|_| _ = self.spawn(alive, Self::serve));
@@ -225,6 +229,12 @@ impl Shared {
     fn serve(self: &Arc<Self>) {
         let mut state = self.state.lock();
         loop {
+            // There is a thread for each instance, so one ends with each that is removed.
+            if let Some(slot) = state.leaving.pop() {
+                drop(state);
+                self.work.notify_all();
+                return drop(slot);
+            }
             let now = Instant::now();
             if self.expire(&mut state, now) {
                 continue;
@@ -273,9 +283,9 @@ impl Shared {
             .order
             .as_mut()
             .map(|order| (order.start(), slot.jobs.iter().map(|job| job.reply.hold()).collect()));
-        let first = slot.jobs.first().filter(|_| self.has_one_instance);
+        let first = slot.jobs.first().filter(|_| state.members.len() == 1);
         let allowance = first.map_or(Duration::ZERO, |job| quick::allowance(&job.request));
-        let (requests, kind) = (slot.jobs.len(), usize::from(slot.is_narrow));
+        let (requests, kind) = (slot.jobs.len(), usize::from(slot.is_narrow()));
         let demand = state.demand() + requests;
         let bytes = state.tuner.as_ref().map(|_| slot.jobs.iter().map(Work::byte_size).sum());
         state.running[kind] += 1;
@@ -291,7 +301,10 @@ impl Shared {
         if let (Some(order), Some((turn, holds))) = (&mut state.order, turn) {
             order.finish(turn, holds);
         }
-        state.idle.push(slot);
+        match slot.id.is_none_or(|id| state.members.binary_search(&id).is_ok()) {
+            true => state.idle.push(slot),
+            false => state.leaving.push(slot),
+        }
     }
 
     fn watch_deadlines(self: &Arc<Self>) {
@@ -326,7 +339,10 @@ impl Shared {
 
 impl State {
     fn take_slot(&mut self) -> Option<Slot> {
-        let may_start = self.order.as_ref().is_none_or(|order| order.held() < MAX_HELD_BATCHES);
+        let may_start = match &self.order {
+            Some(order) => order.held() < MAX_HELD_BATCHES,
+            None => !self.is_order_implied || self.keep_order(),
+        };
         if !may_start {
             self.rest();
             return None;
@@ -336,8 +352,9 @@ impl State {
         if is_narrow && self.running[0] > 0 {
             return None;
         }
-        let suits =
-            |slot: &mut Slot| slot.is_narrow == is_narrow && slot.instance.poll_ready(&self.waker);
+        let suits = |slot: &mut Slot| {
+            slot.is_narrow() == is_narrow && slot.instance.poll_ready(&self.waker)
+        };
         let at = self.idle.iter_mut().rposition(suits)?;
         Some(self.idle.remove(at))
     }
@@ -352,7 +369,7 @@ impl State {
 
     /// How many of the `count` requests that could be joined go to `slot`.
     fn batch(&self, count: usize, slot: &Slot) -> usize {
-        let free = 1 + self.idle.iter().filter(|it| it.is_narrow && slot.is_narrow).count();
+        let free = 1 + self.idle.iter().filter(|it| it.is_narrow() && slot.is_narrow()).count();
         self.tuner.as_ref().map_or(count, |tuner| tuner.batch(count, self.batcher.len(), free))
     }
 
@@ -362,6 +379,14 @@ impl State {
 }
 
 impl Slot {
+    fn new(id: Option<InstanceId>, instance: Box<dyn Instance>) -> Self {
+        Self { instance, jobs: Vec::new(), id }
+    }
+
+    fn is_narrow(&self) -> bool {
+        self.id.is_none()
+    }
+
     /// Gives the shapes and duration of a lone request, if they predict those of the next.
     fn execute(&mut self, started: Instant) -> Option<(quick::Dims, Duration)> {
         for job in self.jobs.extract_if(.., |job| job.reply.is_cancelled()) {

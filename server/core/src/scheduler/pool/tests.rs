@@ -99,6 +99,25 @@ fn preserve_ordering_holds_a_response_until_earlier_ones_have_left() {
     assert_eq!((answer(first).unwrap(), answer(second).unwrap()), (vec![1], vec![2]));
 }
 
+// Exceeds the limit "Finished batches held by `preserve_ordering`".
+#[test]
+fn instances_wait_once_too_many_finished_batches_are_held() {
+    let timeouts = "default_queue_policy { allow_timeout_override: true }";
+    let (model, runs) = gated(&format!("preserve_ordering: true {timeouts}"), 2);
+    let _first = model.submit(request(&[1]));
+    let slow = runs.recv().unwrap();
+    let mut held = Vec::new();
+    for _ in 0..MAX_HELD_BATCHES {
+        held.push(model.submit(request(&[2])));
+        drop(runs.recv().unwrap());
+    }
+    let hurried = crate::Request { timeout: Some(Duration::from_millis(100)), ..request(&[3]) };
+    assert!(answer(model.submit(hurried)).unwrap_err().message().contains("timeout"));
+    let _next = model.submit(request(&[4]));
+    drop(slow);
+    assert_eq!(runs.recv().unwrap().values, [4]);
+}
+
 #[test]
 fn a_request_runs_on_its_callers_thread_only_once_it_is_known_to_be_quick() {
     struct Witness(Cost, thread::ThreadId);

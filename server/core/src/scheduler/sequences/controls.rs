@@ -1,6 +1,6 @@
 //! The inputs that the sequence batcher adds to a request: controls, and the state from the last one.
 
-use std::{fs, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
 use despina_proto::{
     ModelSequenceBatching,
@@ -24,7 +24,9 @@ pub struct Controls {
     /// Under their names as inputs.
     initial: Vec<Named>,
     /// For each of those, the output that replaces it.
-    outputs: Arc<[Name]>,
+    outputs: Vec<Name>,
+    /// The place of each in that list.
+    places: Arc<HashMap<Name, Vec<usize>>>,
 }
 
 /// What a sequence's last request left behind.
@@ -48,11 +50,17 @@ impl Controls {
                 initial(context, state).map_err(|it| it.context(format_args!("state '{name}'")))?;
             Ok(Named { name: name.into(), tensor })
         });
+        let outputs = Vec::from_iter(batching.state.iter().map(|it| Name::from(&it.output_name)));
+        let mut places = HashMap::<Name, Vec<usize>>::new();
+        for (at, name) in outputs.iter().enumerate() {
+            places.entry(name.clone()).or_default().push(at);
+        }
         Ok(Self {
             controls: controls.collect(),
             is_batched: context.signature.is_batched(),
             initial: initial.collect::<Result<_>>()?,
-            outputs: batching.state.iter().map(|state| state.output_name.as_str().into()).collect(),
+            outputs,
+            places: Arc::new(places),
         })
     }
 
@@ -88,11 +96,11 @@ impl Controls {
         job.request.inputs.extend(states.iter().cloned());
         let mut outputs = job.reply.outputs().to_vec();
         // A state must not pass through memory that a client can write.
-        outputs.retain(|output| !self.outputs.contains(&output.name));
+        outputs.retain(|output| !self.places.contains_key(&output.name));
         outputs.extend(self.outputs.iter().cloned().map(RequestedOutput::named));
         let keeper = Keeper {
             memory: Arc::clone(memory),
-            outputs: Arc::clone(&self.outputs),
+            places: Arc::clone(&self.places),
             has_answered: false,
         };
         job.reply.set_tap(outputs, Box::new(keeper));
@@ -101,7 +109,7 @@ impl Controls {
 
 struct Keeper {
     memory: Arc<Mutex<Memory>>,
-    outputs: Arc<[Name]>,
+    places: Arc<HashMap<Name, Vec<usize>>>,
     has_answered: bool,
 }
 
@@ -109,8 +117,9 @@ impl Tap for Keeper {
     fn see(&mut self, _: &[RequestedOutput], response: &Response) {
         self.has_answered = true;
         let Memory { states, has_grown, .. } = &mut *self.memory.lock();
-        for (state, name) in states.iter_mut().zip(&*self.outputs) {
-            if let Some(output) = response.outputs.iter().find(|output| output.name == *name) {
+        for output in &response.outputs {
+            for &at in self.places.get(&output.name).into_iter().flatten() {
+                let state = &mut states[at];
                 *has_grown |= output.tensor.shape() != state.tensor.shape();
                 state.tensor = output.tensor.clone();
                 state.tensor.make_private();
@@ -124,7 +133,7 @@ impl Tap for Keeper {
 
     fn failed(&mut self, is_declined: bool) {
         // A model that keeps its own state knows what its error means for that.
-        let has_run = self.has_answered || (is_declined && self.outputs.is_empty());
+        let has_run = self.has_answered || (is_declined && self.places.is_empty());
         self.memory.lock().has_gap |= !has_run;
     }
 }
@@ -182,10 +191,9 @@ fn initial(context: &Context<'_>, state: &State) -> Result<Tensor> {
         return Ok(zeros);
     };
     let path = context.folder.join("initial_state").join(file);
-    let mut bytes = fs::read(&path).map_err(|error| config::unreadable(&path, &error))?;
-    if data_type != DataType::Bytes {
-        // As in Triton, a file may be longer than needed.
-        bytes.truncate(zeros.buffer().len());
-    }
+    // As in Triton, a file of numbers may be longer than needed.
+    let is_text = data_type == DataType::Bytes;
+    let byte_size = if is_text { MAX_STATE_BYTES } else { zeros.buffer().len() };
+    let bytes = config::read_start(&path, byte_size)?;
     Tensor::new(data_type, shape, bytes).map_err(|error| error.context(path.display()))
 }

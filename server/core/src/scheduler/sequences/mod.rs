@@ -1,9 +1,11 @@
 //! The sequence batcher. A sequence's requests run one at a time, in order, on one instance.
 
 mod controls;
+mod seats;
 mod table;
 
 use std::{
+    collections::BTreeMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Weak},
     task::{Wake, Waker},
@@ -16,29 +18,34 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(super) use self::controls::Controls;
 use self::table::{Next, Table};
-use super::{Instance, Ticket};
+use super::{
+    Instance, InstanceId, Ticket,
+    handover::{Identified, Resizable},
+};
 use crate::{
-    Named, Request, Responses, Sequence, SequenceKey,
+    Name, Named, Request, Responses, Sequence, SequenceKey,
     backend::{Alive, Context, Job, Scheduler},
     channel::Withdraw,
-    sequence::Statefulness,
+    sequence::{Lanes, Statefulness},
     tasks,
 };
 
 pub struct Sequences(Arc<Shared>, Alive);
 
 struct Shared {
+    name: Name,
+    lanes: Arc<Lanes>,
     controls: Controls,
     /// The model may ask for a request again, and one with no id is a sequence of its own.
     is_iterative: bool,
     state: Mutex<State>,
-    /// For each instance.
-    work: Vec<Condvar>,
     timer: Condvar,
 }
 
 struct State {
     table: Table,
+    /// What wakes each instance's thread.
+    work: BTreeMap<InstanceId, Arc<Condvar>>,
     /// When the timer will look next.
     alarm: Option<Instant>,
     closed: bool,
@@ -57,29 +64,55 @@ impl Sequences {
         context: &Context<'_>,
         batching: &ModelSequenceBatching,
         controls: Controls,
-        instances: Vec<Box<dyn Instance>>,
+        instances: Identified,
     ) -> Result<Self> {
         let max_rows = context.config.max_batch_size.max(1) as usize;
-        let table = Table::new(batching, max_rows, instances.len(), context.limits);
-        let sequences = Self(
-            Arc::new(Shared {
-                controls,
-                is_iterative: batching.iterative_sequence,
-                state: Mutex::new(State { table, alarm: None, closed: false }),
-                work: instances.iter().map(|_| Condvar::new()).collect(),
-                timer: Condvar::new(),
-            }),
-            context.alive.clone(),
-        );
-        for (at, instance) in instances.into_iter().enumerate() {
-            let (shared, alive) = (Arc::clone(&sequences.0), context.alive.clone());
-            tasks::spawn(&context.config.name, move || {
-                shared.serve(at, instance);
-                drop(alive);
-            })?;
-        }
-        let shared = Arc::clone(&sequences.0);
+        let table = Table::new(batching, max_rows, context.limits);
+        let shared = Arc::new(Shared {
+            name: context.config.name.as_str().into(),
+            lanes: Arc::clone(context.lanes),
+            controls,
+            is_iterative: batching.iterative_sequence,
+            state: Mutex::new(State { table, work: BTreeMap::new(), alarm: None, closed: false }),
+            timer: Condvar::new(),
+        });
+        let sequences = Self(Arc::clone(&shared), context.alive.clone());
+        let ids = Vec::from_iter(instances.iter().map(|(id, _)| *id));
+        sequences.resize(&ids, instances)?;
         tasks::spawn(&context.config.name, move || shared.watch_deadlines()).map(|()| sequences)
+    }
+}
+
+impl Resizable for Sequences {
+    fn resize(&self, ids: &[InstanceId], added: Identified) -> Result<()> {
+        let mut outcome = Ok(());
+        // The new threads wait for this lock, by when the table has their instances.
+        let mut state = self.0.state.lock();
+        for (id, instance) in added {
+            let shared = Arc::clone(&self.0);
+            let alive = self.1.clone();
+            let started = tasks::spawn(&self.0.name, move || {
+                shared.serve(id, instance);
+                drop(alive);
+            });
+            match started {
+                Ok(()) => _ = state.work.insert(id, Arc::default()),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        let running = Vec::from_iter(ids.iter().copied().filter(|id| state.work.contains_key(id)));
+        // Without a thread for any of them, the old instances are better than none.
+        if !running.is_empty() {
+            state.table.set_instances(&running);
+        }
+        self.0.wake_all(&state);
+        outcome
+    }
+
+    fn end_unversioned_sequences(&self) {
+        let mut state = self.0.state.lock();
+        state.table.close_unversioned();
+        self.0.wake_all(&state);
     }
 }
 
@@ -117,12 +150,10 @@ impl Scheduler for Sequences {
             id
         });
         let key = SequenceKey { tenant: job.request.tenant, id };
-        let serial = state.table.push(key, queued, job).map(|(serial, job)| {
-            job.reply
-                .set_place(Arc::downgrade(shared) as Weak<dyn Withdraw>, Ticket::numbered(serial));
-            serial
-        });
-        shared.follow_up(&mut state, serial);
+        if let Some((ticket, job)) = state.table.push(key, queued, job) {
+            job.reply.set_place(Arc::downgrade(shared) as Weak<dyn Withdraw>, ticket);
+        }
+        shared.follow_up(&mut state);
     }
 
     fn statefulness(&self) -> Statefulness {
@@ -132,7 +163,7 @@ impl Scheduler for Sequences {
     fn abort_sequence(&self, sequence: &SequenceKey) {
         let mut state = self.0.state.lock();
         state.table.abort(sequence);
-        self.0.follow_up(&mut state, None);
+        self.0.follow_up(&mut state);
     }
 
     fn has_open_sequences(&self) -> bool {
@@ -145,7 +176,7 @@ impl Scheduler for Sequences {
         if self.1.0.is_retired() {
             state.table.retire();
         }
-        self.0.wake_all();
+        self.0.wake_all(&state);
     }
 }
 
@@ -155,40 +186,41 @@ impl Drop for Sequences {
         state.closed = true;
         state.table.hurry();
         state.table.close();
-        self.0.wake_all();
+        self.0.wake_all(&state);
     }
 }
 
 impl Withdraw for Shared {
     fn withdraw(&self, ticket: Ticket) {
         let mut state = self.state.lock();
-        state.table.withdraw(ticket.number());
-        self.follow_up(&mut state, [ticket.number()]);
+        state.table.withdraw(ticket);
+        self.follow_up(&mut state);
     }
 }
 
-struct Alarm(Weak<Shared>, usize);
+struct Alarm(Weak<Shared>, InstanceId);
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
         if let Some(shared) = self.0.upgrade() {
-            let _state = shared.state.lock();
-            shared.work[self.1].notify_one();
+            shared.state.lock().work.get(&self.1).map(|work| work.notify_one());
         }
     }
 }
 
 impl Shared {
-    fn serve(self: &Arc<Self>, at: usize, mut instance: Box<dyn Instance>) {
+    fn serve(self: &Arc<Self>, at: InstanceId, mut instance: Box<dyn Instance>) {
         let waker = Waker::from(Arc::new(Alarm(Arc::downgrade(self), at)));
-        let (mut state, mut incarnation) = (self.state.lock(), instance.incarnation());
-        while !(state.closed && state.table.is_empty()) {
+        let mut state = self.state.lock();
+        let mut incarnation = instance.incarnation();
+        let work = Arc::clone(&state.work[&at]);
+        while !(state.table.release_if_left(at) || (state.closed && state.table.is_empty())) {
             let next = state.table.next(at, Instant::now());
             if !matches!(next, Next::Run(_)) {
                 instance.rest();
             }
             match next {
-                Next::WaitUntil(due) => _ = self.work[at].wait_until(&mut state, due),
+                Next::WaitUntil(due) => _ = work.wait_until(&mut state, due),
                 Next::Run(rows) if instance.poll_ready(&waker) => {
                     let now = instance.incarnation();
                     // Implicit state is here, and so outlasts a process.
@@ -196,16 +228,18 @@ impl Shared {
                         && self.controls.initial().is_empty()
                     {
                         state.table.lose(at);
-                        self.follow_up(&mut state, None);
+                        self.follow_up(&mut state);
                     } else {
                         self.run(&mut state, &mut *instance, &rows);
                     }
                 }
-                _ => self.work[at].wait(&mut state),
+                _ => work.wait(&mut state),
             }
         }
+        state.work.remove(&at);
+        self.wake_all(&state);
+        // The instance is freed after the lock, since that may take long.
         drop(state);
-        self.wake_all();
     }
 
     fn run(
@@ -246,7 +280,7 @@ impl Shared {
             });
             state.table.finish(*serial, again, now);
         }
-        self.follow_up(state, turns.iter().map(|turn| turn.serial));
+        self.follow_up(state);
     }
 
     /// Puts zeros, marked as not ready, in the empty rows. Those stay valid while their responses are held.
@@ -273,8 +307,9 @@ impl Shared {
     fn watch_deadlines(&self) {
         let mut state = self.state.lock();
         while !(state.closed && state.table.is_empty()) {
-            state.alarm = state.table.expire(Instant::now());
-            if self.follow_up(&mut state, None) {
+            state.table.expire(Instant::now(), |key| self.lanes.is_on_its_way(&self.name, key));
+            state.alarm = state.table.next_deadline();
+            if self.follow_up(&mut state) {
                 continue;
             }
             match state.alarm {
@@ -285,16 +320,13 @@ impl Shared {
     }
 
     /// Acts on a change to the table. Gives whether the lock was released for that.
-    fn follow_up(
-        &self,
-        state: &mut MutexGuard<'_, State>,
-        changed: impl IntoIterator<Item = u64>,
-    ) -> bool {
-        let deadline = changed.into_iter().filter_map(|serial| state.table.deadline(serial)).min();
+    fn follow_up(&self, state: &mut MutexGuard<'_, State>) -> bool {
+        let deadline = state.table.next_deadline();
         if deadline.is_some_and(|it| state.alarm.is_none_or(|alarm| it < alarm)) {
             self.timer.notify_one();
         }
-        state.table.seated.drain(..).for_each(|instance| _ = self.work[instance].notify_one());
+        let State { table, work, .. } = &mut **state;
+        table.seated.drain(..).filter_map(|id| work.get(&id)).for_each(|it| _ = it.notify_one());
         let refused = std::mem::take(&mut state.table.refused);
         let has_any = !refused.is_empty();
         if has_any {
@@ -305,7 +337,8 @@ impl Shared {
         has_any
     }
 
-    fn wake_all(&self) {
-        self.work.iter().chain([&self.timer]).for_each(|it| _ = it.notify_one());
+    fn wake_all(&self, state: &State) {
+        state.work.values().for_each(|work| _ = work.notify_one());
+        self.timer.notify_one();
     }
 }

@@ -1,0 +1,164 @@
+//! The limits that take a backend which cannot be cancelled, or a thousand models, to reach.
+
+use std::{
+    path::Path,
+    pin::pin,
+    task::{self, Poll, Waker},
+    time::Duration,
+};
+
+use despina_tensor::{Error, ErrorKind};
+use parking_lot::RwLock;
+
+use super::*;
+use crate::{
+    backend::{Backend, BackendInfo, Context, Job, Plan, Scheduler, Started},
+    config::Draft,
+    scheduler::QueueLimits,
+    testing,
+};
+
+const MODEL_BYTES: usize = 8 << 20;
+
+/// Its loads wait for as long as the test holds the lock, and heed no cancellation.
+#[derive(Clone, Default)]
+struct Held(Arc<RwLock<()>>);
+
+impl Backend for Held {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: "held",
+            platform: "",
+            default_file: "",
+            default_instances: 1,
+            takes_batch_of_one: false,
+        }
+    }
+
+    fn check(&self, _: &mut Draft) {}
+
+    fn plan(&self, draft: &mut Draft, _: &Path, _: bool) -> Result<Option<Box<dyn Plan>>> {
+        drop(self.0.read());
+        let tensors = testing::config("");
+        draft.config.input = tensors.input;
+        draft.config.output = tensors.output;
+        Ok(Some(Box::new(self.clone())))
+    }
+}
+
+impl Plan for Held {
+    fn likely_bytes(&self, _: &despina_proto::ModelConfig) -> usize {
+        MODEL_BYTES
+    }
+
+    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+        context.alive.count(MODEL_BYTES);
+        Ok(Started { engine: String::new(), scheduler: self, attachment: None })
+    }
+}
+
+impl Scheduler for Held {
+    fn submit(&self, _: Job) {}
+
+    fn hurry(&self) {}
+}
+
+/// The models are named by the numbers from 0 to 1,024.
+fn open(backend: &Held, mode: ControlMode, time_limit: Option<Duration>) -> Arc<Repository> {
+    let loader = Loader {
+        backends: vec![Arc::new(backend.clone())],
+        limits: QueueLimits::DEFAULT,
+        force_cpu: true,
+        auto_complete: true,
+        config_name: None,
+        retries: 0,
+        cache: None,
+        limiter: None,
+        hashes_files: false,
+    };
+    let model = |number: usize| (number.to_string().into(), r#"{"backend": "held"}"#.to_owned());
+    let loose = (0..=1024).map(model).collect();
+    let loader = Supervisor::new(loader, time_limit);
+    Repository::open(Vec::new(), loose, mode, loader, Arc::default()).unwrap()
+}
+
+fn poll<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
+    future.poll(&mut task::Context::from_waker(Waker::noop()))
+}
+
+fn finish<F: Future>(future: F) -> F::Output {
+    let mut future = pin!(future);
+    loop {
+        match poll(future.as_mut()) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+#[track_caller]
+fn assert_unavailable(error: Option<Error>, words: &str) {
+    let error = error.expect("it must be refused");
+    assert_eq!(error.kind(), ErrorKind::Unavailable);
+    assert!(error.message().contains(words), "{error}");
+}
+
+// Exceeds the limit "Loads of one model that were given up and still run".
+#[test]
+fn loads_that_cannot_be_cancelled_do_not_pile_up() {
+    let backend = Held::default();
+    let repository = open(&backend, ControlMode::Explicit, Some(Duration::from_millis(100)));
+    let _hold = backend.0.write();
+    let mut errors = std::iter::repeat_with(|| repository.load("0", Overrides::default()).err());
+    let timed_out =
+        |error: &Option<Error>| error.as_ref().unwrap().message().contains("did not end in");
+    assert_unavailable(errors.find(|error| !timed_out(error)).unwrap(), "8 earlier loads");
+    assert_unavailable(repository.load("1", Overrides::default()).err(), "did not end in");
+}
+
+// Exceeds the limit "Load calls that wait for one model".
+#[test]
+fn waiting_calls_are_bounded_and_leave_room_for_an_unload() {
+    let backend = Held::default();
+    let repository = open(&backend, ControlMode::Explicit, None);
+    let hold = backend.0.write();
+    let load = |name: &str| repository.begin_load(name, Overrides::default());
+    let calls = Vec::from_iter((0..1024).map(|_| load("0").unwrap()));
+    assert_unavailable(load("0").err(), "1024 such calls");
+    let unload = || repository.begin_unload("0", false);
+    let unloads = Vec::from_iter((0..1024).map_while(|_| unload().ok()));
+    assert_eq!(unloads.len(), 1024);
+    unloads.into_iter().for_each(|call| finish(call).unwrap());
+    calls.into_iter().for_each(|call| assert_unavailable(finish(call).err(), "was unloaded"));
+
+    let calls = Vec::from_iter((0..1024).map(|number| load(&number.to_string()).unwrap()));
+    assert_unavailable(load("1024").err(), "1024 models");
+    drop(hold);
+    calls.into_iter().for_each(|call| finish(call).unwrap());
+}
+
+// Exceeds the limit "Models that requests wait for".
+#[test]
+fn the_models_that_requests_wait_for_are_bounded() {
+    let backend = Held::default();
+    let mode = ControlMode::OnDemand { budget_bytes: usize::MAX / 2, threads: 1 };
+    let repository = open(&backend, mode, None);
+    let _hold = backend.0.write();
+    let names = Vec::from_iter((0..1024).map(|number| number.to_string()));
+    let summon = |name| Box::pin(Arc::clone(&repository).summon(name, 0, None));
+    let mut requests = Vec::from_iter(names.iter().map(|name| summon(name.as_str())));
+    assert!(requests.iter_mut().all(|request| poll(request.as_mut()).is_pending()));
+    assert_unavailable(finish(summon("1024")).err(), "1024 models");
+}
+
+// Exceeds the limit "Memory of on-demand models".
+#[test]
+fn a_load_waits_only_so_long_for_a_busy_model_to_make_room() {
+    let mode = ControlMode::OnDemand { budget_bytes: MODEL_BYTES * 3 / 2, threads: 1 };
+    let repository = open(&Held::default(), mode, None);
+    let summon = |name| finish(Arc::clone(&repository).summon(name, 0, None));
+    let busy = summon("0").unwrap();
+    assert_unavailable(summon("1").err(), "busy models have left no room");
+    drop(busy);
+    assert!(summon("1").is_ok());
+}
