@@ -2,226 +2,192 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Error, IsTerminal, Result},
+    io::{self, IsTerminal, Read, Write},
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    sync::Arc,
-    time::Duration,
 };
 
 use indicatif::{ProgressBar, ProgressStyle};
 use sha2::{Digest, Sha256};
-use ureq::{
-    Agent, Body,
-    http::{Method, Response, StatusCode},
-    tls::{RootCerts, TlsConfig},
+use ureq::http::{Method, StatusCode};
+
+use crate::{
+    HubFile,
+    cache::RepoCache,
+    client::{Answer, Client},
+    environment::Settings,
+    failure::{Cause, Failure, Result, header},
 };
 
-use crate::{Hub, HubFile, cache::RepoCache, is_plain_name};
-
-const PATIENCE: Duration = Duration::from_secs(60);
-const MAX_REDIRECTS: usize = 8;
 /// Attempts in a row that get no further than an earlier one.
 const MAX_FRUITLESS_ATTEMPTS: u32 = 3;
 
-/// What the hub says of a file. It says so on the redirect, not on the storage that it leads to.
-#[derive(Default)]
-struct Identity {
-    commit: Option<String>,
-    etag: Option<String>,
+struct Download<'a> {
+    settings: &'a Settings,
+    client: Client<'a>,
+    /// The file's path below the endpoint.
+    path: String,
+    etag: String,
+    /// What the first answer gave as the ETag, which each later one must repeat.
+    first_etag: Option<String>,
+    byte_size: Option<u64>,
 }
 
-pub fn fetch(hub: &Hub, file: &HubFile) -> Result<PathBuf> {
-    let url = format!("{}/{}/resolve/{}/{}", hub.endpoint, file.repo, file.revision, file.path);
-    let mut client = Client { agent: agent(), hub, url, identity: Identity::default() };
-    let response = client.get(0, PATIENCE)?;
-    if client.identity.commit.is_none() || client.identity.etag.is_none() {
+/// Downloads the file as it is at `revision`, and has the cache find it under its own revision.
+pub fn fetch(settings: &Settings, file: &HubFile, revision: &str) -> Result<PathBuf> {
+    let client = Client::new(settings);
+    let path = file.url_path(revision);
+    let first = client.call(&Method::GET, &path, 0)?;
+    let first_etag = first.metadata.etag.clone();
+    let mut identity = first.metadata.commit.clone().zip(first_etag.clone());
+    if identity.is_none() {
         // A mirror may describe a file only to HEAD, which is how huggingface_hub asks.
-        client.call(Method::HEAD, 0, PATIENCE)?;
+        let described = client.call(&Method::HEAD, &path, 0)?.metadata;
+        identity = described.commit.zip(described.etag);
     }
-    let (Some(commit), Some(etag)) = (client.identity.commit.clone(), client.identity.etag.clone())
-    else {
-        return Err(Error::other(
-            "the answer lacks X-Repo-Commit or ETag; check that HF_ENDPOINT is a hub",
-        ));
-    };
-    let cache = RepoCache::new(&hub.cache, file);
-    let in_cache = |error: Error| {
-        Error::other(format!("cannot write to {}: {error}; set HF_HOME", hub.cache.display()))
-    };
-    let _lock = cache.lock(&etag).map_err(in_cache)?;
-    let blob = cache.blob(&etag);
+    let (commit, etag) = identity.ok_or_else(|| {
+        let problem = "the answer lacks X-Repo-Commit or ETag; check that HF_ENDPOINT is a hub";
+        Failure::new(Cause::Other, problem)
+    })?;
+    let byte_size = first.metadata.byte_size.or(first.response.body().content_length());
+    let download = Download { settings, client, path, etag, first_etag, byte_size };
+    let cache = RepoCache::new(settings, file);
+    let lock = cache.lock(&download.etag).map_err(|error| match error.kind() {
+        io::ErrorKind::TimedOut => Failure::new(Cause::Other, error),
+        _ => download.cannot_write(error),
+    })?;
+    let blob = cache.blob(&download.etag);
     if !blob.exists() {
-        let byte_size = response.body().content_length();
+        download.make_blob(file, first, &blob, lock.is_some())?;
+    }
+    cache.publish(&download.etag, &commit).map_err(|error| download.cannot_write(error))
+}
+
+impl Download<'_> {
+    fn make_blob(&self, file: &HubFile, first: Answer, blob: &Path, is_locked: bool) -> Result<()> {
+        let cannot_write = |error| self.cannot_write(error);
         tracing::info!(
             "downloading {file} ({:.1} MB) into {}",
-            byte_size.unwrap_or(0) as f64 / 1e6,
-            hub.cache.display()
+            self.byte_size.unwrap_or(0) as f64 / 1e6,
+            self.settings.cache.display()
         );
-        let partial = blob.with_added_extension("incomplete");
-        let bar = progress_bar(file, byte_size);
-        let outcome = client.save(response, &partial, &bar);
+        // Without a lock, another process may be writing the partial file that all of us share.
+        let private = (!is_locked).then(|| {
+            let folder = blob.parent().expect("a blob is below the cache");
+            let mut builder = tempfile::Builder::new();
+            builder.suffix(".incomplete").permissions(PermissionsExt::from_mode(0o666));
+            builder.tempfile_in(folder)
+        });
+        let private = private.transpose().map_err(cannot_write)?;
+        let partial = match &private {
+            Some(private) => private.path().to_owned(),
+            None => blob.with_added_extension("incomplete"),
+        };
+        let bar = self.progress_bar(file);
+        let outcome = self.save(first, &partial, &bar);
         bar.finish_and_clear();
         outcome?;
-        verify(&partial, &etag)?;
-        fs::rename(&partial, &blob).map_err(in_cache)?;
-    }
-    cache.publish(&etag, &commit).map_err(in_cache)
-}
-
-/// A small answer of the hub's API.
-pub fn read(hub: &Hub, path: &str) -> Result<Vec<u8>> {
-    let url = format!("{}/{path}", hub.endpoint);
-    let mut client = Client { agent: agent(), hub, url, identity: Identity::default() };
-    client.get(0, PATIENCE)?.body_mut().read_to_vec().map_err(Error::other)
-}
-
-/// With the system's certificates.
-#[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc can need CMake")]
-fn tls() -> TlsConfig {
-    TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()))
-        .build()
-}
-
-/// Takes its proxy from the environment.
-fn agent() -> Agent {
-    Agent::config_builder()
-        .tls_config(tls())
-        .user_agent(concat!("despina/", env!("CARGO_PKG_VERSION")))
-        .http_status_as_error(false)
-        .max_redirects(0)
-        .timeout_connect(Some(PATIENCE / 4))
-        .timeout_recv_response(Some(PATIENCE))
-        .build()
-        .into()
-}
-
-struct Client<'a> {
-    agent: Agent,
-    hub: &'a Hub,
-    url: String,
-    identity: Identity,
-}
-
-impl Client<'_> {
-    fn get(&mut self, offset: u64, time_limit: Duration) -> Result<Response<Body>> {
-        self.call(Method::GET, offset, time_limit)
-    }
-
-    fn call(
-        &mut self,
-        method: Method,
-        offset: u64,
-        time_limit: Duration,
-    ) -> Result<Response<Body>> {
-        let mut url = self.url.clone();
-        for _ in 0..MAX_REDIRECTS {
-            let request =
-                if method == Method::HEAD { self.agent.head(&url) } else { self.agent.get(&url) };
-            let mut request = request.config().timeout_recv_body(Some(time_limit)).build();
-            // The token is for the hub, not for wherever it sends us.
-            if let Some(token) =
-                self.hub.token.as_ref().filter(|_| origin(&url) == origin(&self.url))
-            {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
-            }
-            let response = request.call().map_err(|error| {
-                Error::other(format!("{error}; check the network, HTTPS_PROXY and SSL_CERT_FILE"))
-            })?;
-            let header =
-                |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok());
-            let name = |header: &str| {
-                Some(header.trim_start_matches("W/").trim_matches('"').to_owned())
-                    .filter(|name| is_plain_name(name))
-            };
-            let Identity { commit, etag } = &mut self.identity;
-            *commit = commit.take().or_else(|| header("x-repo-commit").and_then(name));
-            *etag = etag.take().or_else(|| header("x-linked-etag").and_then(name));
-            let advice = match (response.status().as_u16(), header("location")) {
-                (200 | 206, _) => {
-                    *etag = etag.take().or_else(|| header("etag").and_then(name));
-                    return Ok(response);
-                }
-                (300..=399, Some(target)) => {
-                    url = if target.starts_with('/') {
-                        format!("{}{target}", origin(&url))
-                    } else {
-                        target.to_owned()
-                    };
-                    continue;
-                }
-                (401 | 403, _) => {
-                    "check the name, and set HF_TOKEN if the model is private or gated"
-                }
-                (404, _) => "check the name, the revision and the path",
-                _ => "try again later",
-            };
-            let is_absent = response.status() == StatusCode::NOT_FOUND;
-            let kind = if is_absent { io::ErrorKind::NotFound } else { io::ErrorKind::Other };
-            return Err(Error::new(kind, format!("{}; {advice}", response.status())));
+        if let Some(problem) = self.find_damage(&partial).map_err(cannot_write)? {
+            fs::remove_file(&partial).map_err(cannot_write)?;
+            return Err(Failure::new(Cause::Other, format_args!("{problem}; try again")));
         }
-        Err(Error::other(format!("more than {MAX_REDIRECTS} redirects")))
+        fs::rename(&partial, blob).map_err(cannot_write)
     }
 
-    /// The client can limit only a whole body's time, not a silence. So each attempt has a time
-    /// limit, and the next carries on from where it stopped.
-    fn save(&mut self, first: Response<Body>, partial: &Path, bar: &ProgressBar) -> Result<()> {
-        let mut file = File::options().create(true).append(true).open(partial)?;
-        let mut saved = file.metadata()?.len();
-        let resumable = saved > 0 && bar.length().is_some_and(|byte_size| saved < byte_size);
-        let mut response = if resumable { self.get(saved, PATIENCE) } else { Ok(first) };
-        let (mut fruitless, mut furthest) = (0, saved);
+    /// Each attempt carries on from where the last one stopped, even if that was another process's.
+    fn save(&self, first: Answer, partial: &Path, bar: &ProgressBar) -> Result<()> {
+        let cannot_write = |error| self.cannot_write(error);
+        let mut file =
+            File::options().create(true).append(true).open(partial).map_err(cannot_write)?;
+        let mut furthest = file.metadata().map_err(cannot_write)?.len();
+        let is_resumable = furthest > 0 && self.byte_size.is_some_and(|size| furthest < size);
+        let mut answer = if is_resumable { self.resume(furthest)? } else { first };
+        let mut fruitless = 0;
         loop {
-            let outcome = response.and_then(|response| {
-                if response.status() != StatusCode::PARTIAL_CONTENT {
-                    file.set_len(0)?;
-                }
-                bar.set_position(file.metadata()?.len());
-                io::copy(&mut bar.wrap_read(response.into_body().into_reader()), &mut file)
-            });
-            saved = file.metadata()?.len();
+            let failure = match self.append(answer, &mut file, bar) {
+                Ok(()) => return file.sync_all().map_err(cannot_write),
+                Err(failure) => failure,
+            };
+            let saved = file.metadata().map_err(cannot_write)?.len();
             fruitless = if saved > furthest { 0 } else { fruitless + 1 };
             furthest = furthest.max(saved);
-            match outcome {
-                Ok(_) => return file.sync_all(),
-                Err(error) if fruitless == MAX_FRUITLESS_ATTEMPTS => return Err(error),
-                // A server that cannot resume needs longer to get further.
-                Err(_) => response = self.get(saved, PATIENCE * 4u32.pow(fruitless)),
+            if failure.cause != Cause::Network || fruitless == MAX_FRUITLESS_ATTEMPTS {
+                return Err(failure);
             }
+            answer = self.resume(saved)?;
         }
     }
-}
 
-/// The scheme, host and port.
-fn origin(url: &str) -> &str {
-    url.match_indices('/').nth(2).map_or(url, |(path, _)| &url[..path])
-}
-
-/// A large file's ETag is its SHA-256.
-fn verify(partial: &Path, etag: &str) -> Result<()> {
-    if etag.len() != 64 {
-        return Ok(());
+    fn resume(&self, offset: u64) -> Result<Answer> {
+        let answer = self.client.call(&Method::GET, &self.path, offset)?;
+        if self.first_etag.is_some() && answer.metadata.etag != self.first_etag {
+            return Err(Failure::new(Cause::Other, "it changed during the download; try again"));
+        }
+        Ok(answer)
     }
-    let mut hasher = Sha256::new();
-    io::copy(&mut File::open(partial)?, &mut hasher)?;
-    let digest = format!("{:x}", hasher.finalize());
-    if digest == etag {
-        return Ok(());
-    }
-    fs::remove_file(partial)?;
-    Err(Error::other(format!(
-        "the content has SHA-256 {digest}, but the hub says {etag}; try again"
-    )))
-}
 
-fn progress_bar(file: &HubFile, byte_size: Option<u64>) -> ProgressBar {
-    let bar =
-        if io::stderr().is_terminal() { ProgressBar::no_length() } else { ProgressBar::hidden() };
-    byte_size.inspect(|&byte_size| bar.set_length(byte_size));
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-    bar.with_style(style.expect("the template is valid")).with_message(file.repo.clone())
+    /// Writes an answer's body at the place that the answer names.
+    fn append(&self, answer: Answer, file: &mut File, bar: &ProgressBar) -> Result<()> {
+        let cannot_write = |error| self.cannot_write(error);
+        let saved = file.metadata().map_err(cannot_write)?.len();
+        let stated_start = header(&answer.response, "content-range")
+            .and_then(|range| range.strip_prefix("bytes ")?.split('-').next()?.parse().ok());
+        let mut position = match answer.response.status() {
+            StatusCode::PARTIAL_CONTENT => stated_start.unwrap_or(saved),
+            _ => 0,
+        };
+        if position > saved {
+            return Err(Failure::network("another part came than was asked for"));
+        }
+        file.set_len(position).map_err(cannot_write)?;
+        let mut body = answer.response.into_body().into_reader();
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            bar.set_position(position);
+            let outcome = body.read(&mut buffer);
+            let count = match outcome {
+                Ok(count @ 1..) => count,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                _ if self.byte_size == Some(position) => return Ok(()),
+                Ok(_) if self.byte_size.is_none() => return Ok(()),
+                Ok(_) => return Err(Failure::network("the answer ended too soon")),
+                Err(error) => return Err(Failure::network(error)),
+            };
+            position += count as u64;
+            if let Some(size) = self.byte_size.filter(|&size| position > size) {
+                file.set_len(0).map_err(cannot_write)?;
+                let problem = format!("more came than the {size} bytes that it has; try again");
+                return Err(Failure::new(Cause::Other, problem));
+            }
+            file.write_all(&buffer[..count]).map_err(cannot_write)?;
+        }
+    }
+
+    /// A large file's ETag is its SHA-256.
+    fn find_damage(&self, partial: &Path) -> io::Result<Option<String>> {
+        let etag = &self.etag;
+        if etag.len() != 64 || !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Ok(None);
+        }
+        let mut hasher = Sha256::new();
+        io::copy(&mut File::open(partial)?, &mut hasher)?;
+        let digest = format!("{:x}", hasher.finalize());
+        Ok((!digest.eq_ignore_ascii_case(etag))
+            .then(|| format!("the content has SHA-256 {digest}, but the hub says {etag}")))
+    }
+
+    fn progress_bar(&self, file: &HubFile) -> ProgressBar {
+        let is_shown = self.settings.shows_progress && io::stderr().is_terminal();
+        let bar = if is_shown { ProgressBar::no_length() } else { ProgressBar::hidden() };
+        if let Some(byte_size) = self.byte_size {
+            bar.set_length(byte_size);
+        }
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+        bar.with_style(style.expect("the template is valid")).with_message(file.repo.clone())
+    }
+
+    fn cannot_write(&self, error: io::Error) -> Failure {
+        let cache = self.settings.cache.display();
+        Failure::new(Cause::Other, format_args!("cannot write to {cache}: {error}; set HF_HOME"))
+    }
 }

@@ -3,55 +3,144 @@
 //!
 //! The `hf-hub` crate would bring a second HTTP stack and the Xet client for one kind of request.
 
+mod address;
 mod cache;
+mod client;
 mod download;
+mod environment;
+mod failure;
+mod lock;
 mod repo;
 
 use std::{
-    env, fmt, fs,
+    env,
     io::{Error, Result},
     path::PathBuf,
-    str::FromStr,
+    sync::OnceLock,
 };
 
-use self::cache::RepoCache;
-pub use self::repo::Repo;
+use ureq::http::Method;
 
-/// `hf://OWNER/NAME[@REVISION]/PATH`
-#[derive(Debug, PartialEq)]
-pub struct HubFile {
-    repo: String,
-    revision: String,
-    path: String,
+pub use self::{address::HubFile, repo::Repo};
+use self::{
+    cache::RepoCache,
+    client::Client,
+    environment::Settings,
+    failure::{Cause, Failure},
+};
+
+/// The hub and its cache, for the time of one load.
+pub struct Hub {
+    settings: Settings,
+    /// Whether the hub answers, once that has mattered. A load that has begun to do without the hub
+    /// downloads nothing after that, since it may have passed over a file that exists.
+    contact: OnceLock<failure::Result<()>>,
 }
 
-impl FromStr for HubFile {
-    type Err = Error;
-
-    fn from_str(address: &str) -> Result<Self> {
-        let parse = || {
-            let mut parts = address.strip_prefix("hf://")?.splitn(3, '/');
-            let (owner, name, path) = (parts.next()?, parts.next()?, parts.next()?);
-            let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-            let mut parts = [owner, name, revision].into_iter().chain(path.split('/'));
-            parts.all(is_plain_name).then(|| Self {
-                repo: format!("{owner}/{name}"),
-                revision: revision.to_owned(),
-                path: path.to_owned(),
-            })
-        };
-        parse().ok_or_else(|| {
-            Error::other(format!(
-                "expected hf://OWNER/NAME[@REVISION]/PATH, not {:?}",
-                address.chars().take(200).collect::<String>()
-            ))
-        })
+impl Hub {
+    /// Reads the variables that `huggingface_hub` reads.
+    pub fn from_environment() -> Self {
+        Self { settings: Settings::read(), contact: OnceLock::new() }
     }
-}
 
-impl fmt::Display for HubFile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "hf://{}@{}/{}", self.repo, self.revision, self.path)
+    /// As with `HF_HUB_OFFLINE`.
+    pub fn offline(mut self) -> Self {
+        self.settings.is_offline = true;
+        self
+    }
+
+    /// Where the file is, if it has been downloaded.
+    pub fn cached(&self, file: &HubFile) -> Option<PathBuf> {
+        RepoCache::new(&self.settings, file).find()
+    }
+
+    /// Downloads the file unless it is cached. A cached file is used without asking the hub, so a
+    /// restart needs no network and never changes the model.
+    ///
+    /// The file comes from the commit that the cache has for its branch. Only if that commit lacks it
+    /// does it come from the branch as it is now.
+    pub fn get(&self, file: &HubFile) -> Result<PathBuf> {
+        let cache = RepoCache::new(&self.settings, file);
+        if let Some(path) = cache.find() {
+            return Ok(path);
+        }
+        if self.settings.is_offline {
+            let cache = self.settings.cache.display();
+            return Err(Error::other(format!(
+                "{file} is not in {cache}, and HF_HUB_OFFLINE is set; unset it for one start"
+            )));
+        }
+        let commit = cache.commit();
+        let outcome = match self.download(file, &commit) {
+            Err(Failure { cause: Cause::NoFile { .. } | Cause::NoRevision, .. })
+                if commit != file.revision =>
+            {
+                self.download(file, &file.revision)
+            }
+            outcome => outcome,
+        };
+        outcome.map_err(|failure| self.error(file, failure))
+    }
+
+    /// [`Self::get`] for a file that the commit may lack.
+    fn get_if_present(&self, file: &HubFile) -> Result<Option<PathBuf>> {
+        let cache = RepoCache::new(&self.settings, file);
+        if let Some(path) = cache.find() {
+            return Ok(Some(path));
+        }
+        let commit = cache.commit();
+        let is_absent = self.settings.is_offline
+            || match cache.is_on_hub() {
+                Some(is_on_hub) => !is_on_hub,
+                // Whoever filled the cache need not have noted the files that do not exist.
+                None => cache.has_snapshot() && !self.answers(file, &commit),
+            };
+        if is_absent {
+            return Ok(None);
+        }
+        let outcome = match self.download(file, &commit) {
+            Err(Failure { cause: Cause::NoRevision, .. }) if commit != file.revision => {
+                self.download(file, &file.revision)
+            }
+            outcome => outcome,
+        };
+        match outcome {
+            Ok(path) => Ok(Some(path)),
+            Err(Failure { cause: Cause::NoFile { .. }, .. }) => Ok(None),
+            Err(failure) => Err(self.error(file, failure)),
+        }
+    }
+
+    fn download(&self, file: &HubFile, revision: &str) -> failure::Result<PathBuf> {
+        self.contact.get_or_init(|| Ok(())).clone()?;
+        let outcome = download::fetch(&self.settings, file, revision);
+        if let Err(Failure { cause: Cause::NoFile { commit: Some(commit) }, .. }) = &outcome {
+            // A cache that cannot be written only costs another question next time.
+            let _ = RepoCache::new(&self.settings, file).note_absent(commit);
+        }
+        outcome
+    }
+
+    /// Whether the hub answers questions about the file's repository. It is asked at most once.
+    fn answers(&self, file: &HubFile, revision: &str) -> bool {
+        let probe = || {
+            let client = Client::for_probe(&self.settings);
+            match client.call(&Method::HEAD, &file.url_path(revision), 0) {
+                Err(failure)
+                    if matches!(failure.cause, Cause::Network | Cause::Busy(_) | Cause::Denied) =>
+                {
+                    let repo = &file.repo;
+                    tracing::warn!("only the cached files of {repo} are used, after {failure}");
+                    Err(failure)
+                }
+                _ => Ok(()),
+            }
+        };
+        self.contact.get_or_init(probe).is_ok()
+    }
+
+    fn error(&self, file: &HubFile, failure: Failure) -> Error {
+        failure.into_error(format_args!("cannot download {file} from {}", self.settings.endpoint))
     }
 }
 
@@ -61,81 +150,8 @@ fn is_plain_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+=".contains(&byte))
 }
 
-pub struct Hub {
-    endpoint: String,
-    token: Option<String>,
-    offline: bool,
-    cache: PathBuf,
-}
-
-impl Hub {
-    /// Reads the variables that `huggingface_hub` reads.
-    pub fn from_environment() -> Self {
-        let var = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let home = var("HF_HOME").map_or_else(|| user_cache().join("huggingface"), PathBuf::from);
-        let token = var("HF_TOKEN").or_else(|| fs::read_to_string(home.join("token")).ok());
-        let is_on =
-            |value: String| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str());
-        Self {
-            endpoint: var("HF_ENDPOINT").map_or("https://huggingface.co".to_owned(), |url| {
-                url.trim_end_matches('/').to_owned()
-            }),
-            token: token.map(|token| token.trim().to_owned()).filter(|token| !token.is_empty()),
-            offline: var("HF_HUB_OFFLINE").is_some_and(is_on),
-            cache: var("HF_HUB_CACHE").map_or_else(|| home.join("hub"), PathBuf::from),
-        }
-    }
-
-    /// As with `HF_HUB_OFFLINE`.
-    pub fn offline(self) -> Self {
-        Self { offline: true, ..self }
-    }
-
-    /// Where the file is, if it has been downloaded.
-    pub fn cached(&self, file: &HubFile) -> Option<PathBuf> {
-        RepoCache::new(&self.cache, file).find()
-    }
-
-    /// Downloads the file unless it is cached. A cached file is used without asking the hub, so a
-    /// restart needs no network and never changes the model.
-    pub fn get(&self, file: &HubFile) -> Result<PathBuf> {
-        if let Some(path) = self.cached(file) {
-            return Ok(path);
-        }
-        if self.offline {
-            let cache = self.cache.display();
-            return Err(Error::other(format!(
-                "{file} is not in {cache}, and HF_HUB_OFFLINE is set; unset it for one start"
-            )));
-        }
-        download::fetch(self, file).map_err(|error| {
-            Error::new(
-                error.kind(),
-                format!("cannot download {file} from {}: {error}", self.endpoint),
-            )
-        })
-    }
-}
-
 /// The folder that holds each program's cache.
 pub fn user_cache() -> PathBuf {
     let chosen = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
     chosen.map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_address_names_a_repository_a_revision_and_a_path() {
-        let read = |address: &str| address.parse::<HubFile>().map(|file| file.to_string()).ok();
-        assert_eq!(read("hf://a/b/onnx/m.onnx").unwrap(), "hf://a/b@main/onnx/m.onnx");
-        assert_eq!(read("hf://a/b@v1.0/m").unwrap(), "hf://a/b@v1.0/m");
-        for address in
-            ["a/b/c", "hf://a/b", "hf://a/b/../c", "hf://a/b@../c", "hf://a/b/c?d", "hf://a//c"]
-        {
-            assert_eq!(read(address), None, "{address}");
-        }
-    }
 }

@@ -1,13 +1,14 @@
 //! Several files of one repository, all from the same commit.
 
 use std::{
-    io::{Error, ErrorKind, Result},
+    io::{Error, Result},
     path::{Path, PathBuf},
 };
 
 use serde_json::Value;
+use ureq::http::Method;
 
-use crate::{Hub, HubFile, cache::RepoCache, download};
+use crate::{Hub, HubFile, address::escape, cache::RepoCache, client::Client};
 
 pub struct Repo<'a> {
     hub: &'a Hub,
@@ -18,50 +19,36 @@ pub struct Repo<'a> {
 impl<'a> Repo<'a> {
     /// `id` is `OWNER/NAME[@REVISION]`.
     pub fn new(hub: &'a Hub, id: &str) -> Option<Self> {
-        let probe: HubFile = format!("hf://{id}/x").parse().ok()?;
-        (probe.path == "x").then_some(Self { hub, probe })
+        Some(Self { hub, probe: HubFile::new(id, "x")? })
     }
 
     /// The file in the cache that says which commit a branch or a tag is. Another program's download
     /// may change it. Ask before any file has been found.
     pub fn reference(&self) -> PathBuf {
-        RepoCache::new(&self.hub.cache, &self.probe).reference()
+        RepoCache::new(&self.hub.settings, &self.probe).reference()
     }
 
     /// With the commit, once a file has been found.
     pub fn id(&self) -> String {
-        format!("{}@{}", self.probe.repo, self.probe.revision)
+        format!("{}@{}", self.probe.repo, escape(&self.probe.revision))
     }
 
     pub fn get(&mut self, path: &str) -> Result<PathBuf> {
         let found = self.hub.get(&self.file(path)?)?;
-        let commit = found.ancestors().nth(path.split('/').count()).and_then(Path::file_name);
-        if let Some(commit) = commit.and_then(|commit| commit.to_str()) {
-            self.probe.revision = commit.to_owned();
-        }
+        self.stay_at(&found, path);
         Ok(found)
     }
 
-    /// For a file that the commit may lack. Its absence is remembered, as `huggingface_hub` does.
+    /// For a file that the commit may lack. Where the hub cannot be asked, a file that is not in the
+    /// cache is taken to be absent, and every later download through that [`Hub`] fails.
     pub fn get_if_present(&mut self, path: &str) -> Result<Option<PathBuf>> {
-        let file = self.file(path)?;
-        let cache = RepoCache::new(&self.hub.cache, &file);
-        if cache.find().is_none() && (self.hub.offline || cache.is_known_absent()) {
-            return Ok(None);
-        }
-        match self.get(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                // A cache that cannot be written only costs another question next time.
-                let _ = cache.note_absent();
-                Ok(None)
-            }
-            outcome => outcome.map(Some),
-        }
+        let found = self.hub.get_if_present(&self.file(path)?)?;
+        Ok(found.inspect(|found| self.stay_at(found, path)))
     }
 
     /// The paths of the files that have been downloaded.
     pub fn cached_paths(&self) -> Vec<String> {
-        RepoCache::new(&self.hub.cache, &self.probe).paths()
+        RepoCache::new(&self.hub.settings, &self.probe).paths()
     }
 
     /// The paths of all the files, from the hub.
@@ -70,21 +57,33 @@ impl<'a> Repo<'a> {
         let failed = |error: &dyn std::fmt::Display| {
             Error::other(format!(
                 "cannot list the files of {repo} at {}: {error}",
-                self.hub.endpoint
+                self.hub.settings.endpoint
             ))
         };
-        if self.hub.offline {
+        if self.hub.settings.is_offline {
             return Err(failed(&"HF_HUB_OFFLINE is set; unset it for one start"));
         }
-        let at = if revision == "main" { String::new() } else { format!("/revision/{revision}") };
-        let json = download::read(self.hub, &format!("api/models/{repo}{at}"));
-        let info: Value = serde_json::from_slice(&json.map_err(|error| failed(&error))?)
-            .map_err(|error| failed(&error))?;
+        let path = match revision.as_str() {
+            "main" => format!("api/models/{repo}"),
+            _ => format!("api/models/{repo}/revision/{}", escape(revision)),
+        };
+        let answer = Client::new(&self.hub.settings).call(&Method::GET, &path, 0);
+        let mut body = answer.map_err(|error| failed(&error))?.response.into_body();
+        let json = body.read_to_vec().map_err(|error| failed(&error))?;
+        let info: Value = serde_json::from_slice(&json).map_err(|error| failed(&error))?;
         let files = info["siblings"].as_array().into_iter().flatten();
         Ok(files.filter_map(|file| file["rfilename"].as_str().map(str::to_owned)).collect())
     }
 
+    /// Takes all later files from the commit that `path` was `found` in.
+    fn stay_at(&mut self, found: &Path, path: &str) {
+        let commit = found.ancestors().nth(path.split('/').count()).and_then(Path::file_name);
+        if let Some(commit) = commit.and_then(|commit| commit.to_str()) {
+            self.probe.revision = commit.to_owned();
+        }
+    }
+
     fn file(&self, path: &str) -> Result<HubFile> {
-        format!("hf://{}@{}/{path}", self.probe.repo, self.probe.revision).parse()
+        format!("hf://{}/{path}", self.id()).parse()
     }
 }
