@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import http.server
 import json
 import socket
 import subprocess
@@ -9,7 +10,8 @@ import threading
 import uuid
 
 import pytest
-from harness import PROGRAMS, UNBATCHED, eventually, floats, graph, times
+from harness import PATIENCE, PROGRAMS, UNBATCHED, eventually, floats, graph, times
+from limits import exceeds
 from pythons import write_ensemble
 from tritonclient.utils import InferenceServerException
 
@@ -22,10 +24,6 @@ IDENTITIES = [
 # With credentials given, the client never asks a cloud's metadata service for any.
 ENV = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hidden", "AWS_REGION": "us-east-1"}
 
-pytestmark = pytest.mark.skipif(
-    not WEED.exists(), reason="tests/setup needs micromamba or conda to install SeaweedFS"
-)
-
 
 def free_ports(count):
     with contextlib.ExitStack() as stack:
@@ -37,6 +35,8 @@ def free_ports(count):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
+    if not WEED.exists():
+        pytest.skip("tests/setup needs micromamba or conda to install SeaweedFS")
     folder, ports = tmp_path_factory.mktemp("weed"), free_ports(8)
     (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
     names = [
@@ -74,7 +74,10 @@ def send(address, method, key, body=b""):
 
 
 class Bucket:
-    """A repository, behind a proxy that can break off each answer after so many bytes."""
+    """A repository, behind a proxy that can break off each answer after so many bytes.
+
+    Once `budget` bytes have passed in all, it passes no more.
+    """
 
     def __init__(self, address, listener):
         self.address, self.prefix, self.limit, self.passed = (
@@ -83,6 +86,7 @@ class Bucket:
             None,
             0,
         )
+        self.budget = 1e18
         self.url = f"s3://127.0.0.1:{listener.getsockname()[1]}/{self.prefix}"
         threading.Thread(target=self.accept, args=[listener], daemon=True).start()
 
@@ -97,6 +101,8 @@ class Bucket:
         with contextlib.suppress(OSError), source:
             sent = 0
             while (part := source.recv(4096)) and (sent := sent + len(part)) < (self.limit or 1e18):
+                if self.passed > self.budget:
+                    break
                 self.passed += len(part)
                 target.sendall(part)
             target.shutdown(socket.SHUT_RDWR)
@@ -149,15 +155,67 @@ def test_an_interrupted_download_leaves_the_old_model_and_no_files(serve, bucket
     assert (bucket.passed < 5000, server.grpc.y("m", floats(1))) == (True, [2])
     bucket.put_model("m", 3)
     bucket.put("m/1/large", bytes(5_000_000))
-    bucket.limit = 100_000
+    bucket.budget = bucket.passed + 100_000
     with pytest.raises(InferenceServerException, match="m/1/large"):
         server.grpc.load_model("m")
     assert server.grpc.y("m", floats(1)) == [2]
     assert [it.name for it in (tmp_path / "copies").glob("**/m/1/*")] == ["model.onnx"]
     server.close()
-    bucket.limit = None
+    bucket.budget = 1e18
     assert serve().grpc.y("m", floats(1)) == [3]
     assert len(list((tmp_path / "copies").iterdir())) == 1
+
+
+def test_a_download_is_resumed_for_as_long_as_it_moves(serve, bucket, tmp_path):
+    content = bytes(range(251)) * 4000
+    bucket.put_model("m", 2)
+    bucket.put("m/1/large", content)
+    bucket.limit = 120_000
+    assert serve().grpc.y("m", floats(1)) == [2]
+    assert [it.read_bytes() == content for it in (tmp_path / "copies").glob("**/large")] == [True]
+
+
+@exceeds("A model's objects in storage")
+def test_too_many_objects_or_a_silent_store_fail_the_load(start):
+    is_over, asked = threading.Event(), []
+
+    class Store(http.server.BaseHTTPRequestHandler):
+        """The model "many" has 100,001 objects, and "silent" has one that never comes."""
+
+        def do_GET(self):
+            if "list-type" not in self.path:
+                asked.append(self.path)
+                return is_over.wait(PATIENCE)
+            fields = "<Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
+            name, count = ("many", 100_001) if "many" in self.path else ("silent", 1)
+            entries = [
+                f"<Contents><Key>{name}/{at}</Key>{fields}</Contents>" for at in range(count)
+            ]
+            if "delimiter" in self.path:
+                folder = "<CommonPrefixes><Prefix>{}/</Prefix></CommonPrefixes>"
+                entries = map(folder.format, ["many", "silent"])
+            page = f"<ListBucketResult>{''.join(entries)}</ListBucketResult>".encode()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(page)))
+            self.end_headers()
+            self.wfile.write(page)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as store:
+        threading.Thread(target=store.serve_forever, args=[0.01]).start()
+        try:
+            url = f"s3://127.0.0.1:{store.server_port}/bucket"
+            for name, seconds, words in [
+                ("many", 30, "at most 100000"),
+                ("silent", 1, "timed out"),
+            ]:
+                env = ENV | {"AWS_READ_TIMEOUT": f"{seconds}s"}
+                server = start("--model-control-mode=explicit", repository=url, env=env)
+                with pytest.raises(InferenceServerException, match=words):
+                    server.grpc.load_model(name)
+            assert len(asked) == 5
+        finally:
+            is_over.set()
+            store.shutdown()
 
 
 def test_wrong_credentials_stop_the_start_and_stay_out_of_the_log(serve, bucket):

@@ -13,9 +13,12 @@ use object_store::{
 
 const FORMS: &str =
     "s3://[[https://]HOST:PORT/]BUCKET/PATH, gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH";
-/// The limit is on silence, since a large model takes as long as it takes.
-const TIME_LIMITS: [(ClientConfigKey, &str); 2] =
-    [(ClientConfigKey::Timeout, "24h"), (ClientConfigKey::ReadTimeout, "30s")];
+/// The limit is on silence, since a large model takes as long as it takes. Each comes with the end of
+/// the name of the variable that overrides it.
+const TIME_LIMITS: [(ClientConfigKey, &str, &str); 2] = [
+    (ClientConfigKey::Timeout, "TIMEOUT", "24h"),
+    (ClientConfigKey::ReadTimeout, "READ_TIMEOUT", "30s"),
+];
 
 pub struct Address {
     pub objects: Arc<dyn ObjectStore>,
@@ -71,15 +74,24 @@ fn endpoint(rest: &str) -> (Option<String>, &str) {
     }
 }
 
+/// `prefix` is how the names of the store's variables begin.
+fn time_limits(prefix: &str) -> [(ClientConfigKey, String); 2] {
+    TIME_LIMITS.map(|(key, name, default)| {
+        (key, env::var(format!("{prefix}_{name}")).unwrap_or_else(|_| default.to_owned()))
+    })
+}
+
+/// Only the number of tries is limited. `retry_timeout` counts from a request's start, so it would
+/// leave a long download with none.
 fn retries() -> RetryConfig {
-    RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(60), ..Default::default() }
+    RetryConfig { max_retries: 4, retry_timeout: Duration::MAX, ..Default::default() }
 }
 
 type Opened = object_store::Result<Arc<dyn ObjectStore>>;
 
 fn amazon(endpoint: Option<String>, bucket: &str) -> Opened {
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries());
-    for (key, value) in TIME_LIMITS {
+    for (key, value) in time_limits("AWS") {
         builder = builder.with_config(AmazonS3ConfigKey::Client(key), value);
     }
     if let Some(endpoint) = endpoint {
@@ -91,7 +103,8 @@ fn amazon(endpoint: Option<String>, bucket: &str) -> Opened {
 
 fn google(bucket: &str) -> Opened {
     let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket);
-    for (key, value) in TIME_LIMITS.into_iter().chain([(ClientConfigKey::AllowHttp, "true")]) {
+    let allow_http = (ClientConfigKey::AllowHttp, "true".to_owned());
+    for (key, value) in time_limits("GOOGLE").into_iter().chain([allow_http]) {
         builder = builder.with_config(GoogleConfigKey::Client(key), value);
     }
     Ok(Arc::new(builder.with_retry(retries()).build()?))
@@ -100,7 +113,7 @@ fn google(bucket: &str) -> Opened {
 fn azure(account: &str, container: &str) -> Opened {
     let account = account.trim_end_matches(".blob.core.windows.net");
     let mut builder = MicrosoftAzureBuilder::from_env().with_account(account).with_allow_http(true);
-    for (key, value) in TIME_LIMITS {
+    for (key, value) in time_limits("AZURE") {
         builder = builder.with_config(AzureConfigKey::Client(key), value);
     }
     // Triton's name for it.

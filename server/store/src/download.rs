@@ -10,7 +10,7 @@ use std::{
 use despina_core::config::stays_inside;
 use despina_tensor::{Error, Quoted, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use object_store::{GetOptions, ObjectMeta, ObjectStore, path::Path as Key};
+use object_store::{GetOptions, GetRange, ObjectMeta, ObjectStore, path::Path as Key};
 
 use crate::failure;
 
@@ -93,28 +93,45 @@ impl Manifest {
     }
 }
 
+/// The store's client resumes a broken answer only a few times in all, however far it has come. So
+/// the download asks again for the rest for as long as each request brings more.
 async fn fetch(objects: &dyn ObjectStore, object: &ObjectMeta, file: &Path) -> Result<()> {
-    let (mut file, mut received) = (File::create(file).map_err(cannot_store)?, 0);
-    if object.size == 0 {
-        return Ok(());
+    let mut file = File::create(file).map_err(cannot_store)?;
+    let mut received = 0;
+    while received < object.size {
+        let start = received;
+        let options = GetOptions {
+            // So that no copy mixes an object's new content with the others' old, or with its own.
+            if_match: object.e_tag.clone(),
+            range: (start > 0).then_some(GetRange::Bounded(start..object.size)),
+            ..Default::default()
+        };
+        let answer = objects.get_opts(&object.location, options).await.map_err(failure)?;
+        let mut parts = answer.into_stream();
+        let cause = loop {
+            match parts.next().await {
+                Some(Ok(part)) if received + part.len() as u64 > object.size => {
+                    let problem = format!("more than its {} bytes came; try again", object.size);
+                    return Err(Error::unavailable(problem));
+                }
+                Some(Ok(part)) => {
+                    received += part.len() as u64;
+                    file.write_all(&part).map_err(cannot_store)?;
+                }
+                Some(Err(error)) => break failure(error),
+                None => {
+                    let size = object.size;
+                    break Error::unavailable(format!(
+                        "{received} of its {size} bytes came; try again"
+                    ));
+                }
+            }
+        };
+        if received < object.size && (received == start || object.e_tag.is_none()) {
+            return Err(cause);
+        }
     }
-    // So that no copy mixes an object's new content with the others' old.
-    let options = GetOptions { if_match: object.e_tag.clone(), ..Default::default() };
-    let answer = objects.get_opts(&object.location, options).await.map_err(failure)?;
-    let mut parts = answer.into_stream();
-    while let Some(part) =
-        parts.try_next().await.map_err(failure)?.filter(|_| received <= object.size)
-    {
-        received += part.len() as u64;
-        file.write_all(&part).map_err(cannot_store)?;
-    }
-    match received == object.size {
-        true => Ok(()),
-        false => Err(Error::unavailable(format!(
-            "{received} of its {} bytes came; try again",
-            object.size
-        ))),
-    }
+    Ok(())
 }
 
 pub fn cannot_store(error: io::Error) -> Error {

@@ -43,6 +43,7 @@ pub struct Store {
     /// Each is locked while its model is downloaded.
     copies: Mutex<BTreeMap<String, Arc<Mutex<Option<Copy>>>>>,
     keeps_names: bool,
+    max_spare_bytes: u64,
 }
 
 struct Copy {
@@ -61,9 +62,17 @@ impl Store {
             env::var_os(scratch_variable).map_or_else(env::temp_dir, PathBuf::from);
         // This finds a folder that cannot be written at the start, and not at the first load.
         Scratch::new_in(&scratch_parent).map_err(cannot_store)?;
-        let (names, copies) = Default::default();
-        let url = url.trim_end_matches('/').to_owned();
-        Ok(Self { url, objects, prefix, runtime, scratch_parent, names, copies, keeps_names })
+        Ok(Self {
+            url: url.trim_end_matches('/').to_owned(),
+            objects,
+            prefix,
+            runtime,
+            scratch_parent,
+            names: Mutex::default(),
+            copies: Mutex::default(),
+            keeps_names,
+            max_spare_bytes: MAX_SPARE_BYTES,
+        })
     }
 
     fn drop_spare_copies(&self) {
@@ -74,7 +83,7 @@ impl Store {
         let mut total = 0;
         for slot in &mut spare {
             total += slot.as_ref().map_or(0, |it| it.manifest.byte_size());
-            slot.take_if(|_| total > MAX_SPARE_BYTES);
+            slot.take_if(|_| total > self.max_spare_bytes);
         }
     }
 }
@@ -162,4 +171,38 @@ fn failure(error: object_store::Error) -> Error {
     let text = Vec::from_iter(words.by_ref()).join(" ");
     let text = text.split("</Message>").next().unwrap_or_default();
     Error::unavailable(format!("{text}; check the address, the credentials and the network"))
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::{PutOptions, memory::InMemory};
+
+    use super::*;
+
+    // Exceeds the limit "Downloaded copies that no loaded model uses".
+    #[test]
+    fn the_oldest_spare_copies_are_deleted_and_those_in_use_are_kept() {
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let objects = Arc::new(InMemory::new());
+        let names = ["used", "oldest", "older", "old", "new"];
+        for name in names {
+            let key = Path::from(format!("models/{name}/weights"));
+            let put = objects.put_opts(&key, vec![0; 100].into(), PutOptions::default());
+            runtime.block_on(put).unwrap();
+        }
+        let store = Store {
+            url: "memory".to_owned(),
+            objects,
+            prefix: "models".into(),
+            runtime: runtime.handle().clone(),
+            scratch_parent: env::temp_dir(),
+            names: Mutex::default(),
+            copies: Mutex::default(),
+            keeps_names: false,
+            max_spare_bytes: 250,
+        };
+        let _in_use = store.copy("used").unwrap();
+        let folders = names.map(|name| store.copy(name).unwrap().path().to_owned());
+        assert_eq!(folders.map(|folder| folder.exists()), [true, false, true, true, true]);
+    }
 }
