@@ -2,13 +2,17 @@
 
 import http.server
 import json
+import socket
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from certificates import certificate, issue, key
 from clusters import await_workers, write_llm
 from harness import UNBATCHED, eventually, floats, identity, json_body, write_model
+from limits import exceeds
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from pythons import parameter, reported, write_config, write_ensemble, write_python
@@ -73,6 +77,7 @@ def collector(repository):
             self.send_response(200)
             self.end_headers()
 
+    collector.handler = Handler
     rpc = grpc.server(ThreadPoolExecutor(2))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, rpc)
     collector.grpc_url = f"http://127.0.0.1:{rpc.add_insecure_port('127.0.0.1:0')}"
@@ -159,6 +164,68 @@ def test_the_standard_variables_suffice_and_a_stopping_server_sends_the_rest(
         "POST /v2/models/echo/infer",
         "inference.GRPCInferenceService/ModelInfer",
     ]
+
+
+@pytest.fixture
+def secure_urls(collector, tmp_path):
+    """By protocol, where the collector takes TLS from callers that have a certificate."""
+    authority = certificate(tmp_path, "ca")
+    own = issue(authority, "own")
+    rpc = grpc.server(ThreadPoolExecutor(2))
+    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, rpc)
+    pair = (key(own).read_bytes(), own.read_bytes())
+    credentials = grpc.ssl_server_credentials([pair], authority.read_bytes(), True)
+    port = rpc.add_secure_port("127.0.0.1:0", credentials)
+    rpc.start()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(own, key(own))
+    context.load_verify_locations(authority)
+    context.verify_mode = ssl.CERT_REQUIRED
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), collector.handler) as web:
+        web.socket = context.wrap_socket(web.socket, server_side=True)
+        threading.Thread(target=web.serve_forever, args=[0.02]).start()
+        yield {
+            "grpc": f"https://127.0.0.1:{port}",
+            "http/protobuf": f"https://127.0.0.1:{web.server_port}",
+        }
+        web.shutdown()
+    rpc.stop(0)
+
+
+@pytest.mark.parametrize("protocol", ["http/protobuf", "grpc"])
+def test_a_collector_is_reached_over_tls_only_if_it_is_trusted(
+    start, collector, secure_urls, tmp_path, protocol
+):
+    env = {
+        "OTEL_EXPORTER_OTLP_ENDPOINT": secure_urls[protocol],
+        "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+        "OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE": f"{tmp_path}/own",
+        "OTEL_EXPORTER_OTLP_TRACES_CLIENT_KEY": f"{tmp_path}/own.key",
+        "OTEL_BSP_SCHEDULE_DELAY": "20",
+    }
+    stranger = certificate(tmp_path, "stranger")
+    for service, trust in [
+        ("system", {"SSL_CERT_FILE": f"{tmp_path}/ca"}),
+        ("named", {"OTEL_EXPORTER_OTLP_CERTIFICATE": f"{tmp_path}/ca"}),
+        ("wary", {"OTEL_EXPORTER_OTLP_CERTIFICATE": str(stranger)}),
+    ]:
+        server = start(f"--id={service}", env=env | trust)
+        server.grpc.y("echo", floats(1))
+        if service == "wary":
+            eventually(lambda server=server: "ExportError" in server.log())
+    eventually(lambda: {service for service, _ in collector.spans} == {"system", "named"})
+    broken = start(env=env | {"OTEL_EXPORTER_OTLP_CERTIFICATE": f"{tmp_path}/own.key"})
+    assert "OTEL_EXPORTER_OTLP_CERTIFICATE: it does not hold certificates" in broken.log()
+
+
+@exceeds("Spans waiting to be exported")
+def test_spans_that_a_collector_does_not_take_are_dropped(start, repository):
+    write_model(repository, "echo", identity(), UNBATCHED)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        server = start(env={"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_MAX_QUEUE_SIZE": "8"})
+        assert [server.grpc.y("echo", floats(x)) for x in range(20)] == list(range(20))
+        eventually(lambda: "SpanDroppingStarted" in server.log())
 
 
 def test_a_file_gets_what_the_settings_pick_also_from_a_stream(start, repository, tmp_path):

@@ -1,12 +1,13 @@
 //! From Triton's trace flags and the `OTEL_` variables to where spans go.
 
+mod otlp;
+
 use std::{env, fs::File, io::Write, sync::Arc, time::Duration};
 
 use clap::Args;
 use despina_core::trace::{TraceSettings, TraceValues};
 use despina_tensor::{Error, Result};
 use opentelemetry::{Key, KeyValue};
-use opentelemetry_otlp::{Protocol, WithExportConfig};
 use opentelemetry_proto::{
     tonic::collector::trace::v1::ExportTraceServiceRequest,
     transform::{
@@ -90,7 +91,7 @@ impl TraceFlags {
             let file = file.map_err(|error| about(Error::invalid(format!("{path}: {error}"))))?;
             builder = builder.with_span_processor(plan.batches(Lines(file, Default::default())));
         }
-        match (is_asked || is_implied).then(|| otlp(plan.url.as_deref())) {
+        match (is_asked || is_implied).then(|| otlp::exporter(plan.url.as_deref())) {
             Some(Ok(exporter)) => builder = builder.with_span_processor(plan.batches(exporter)),
             Some(Err(error)) if is_asked => return Err(about(error)),
             // The variables may be meant for another program.
@@ -207,15 +208,9 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// The one for traces, or else the one for every signal.
-fn otlp_variable(name: &str) -> Option<String> {
-    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-}
-
 fn is_asked_by_environment() -> bool {
     let Some(exporters) = variable("OTEL_TRACES_EXPORTER") else {
-        return otlp_variable("ENDPOINT").is_some();
+        return otlp::setting("ENDPOINT").is_some();
     };
     for other in exporters.split(',').filter(|it| !["otlp", "none"].contains(&it.trim())) {
         tracing::warn!(
@@ -223,34 +218,6 @@ fn is_asked_by_environment() -> bool {
         );
     }
     exporters.split(',').any(|it| it.trim() == "otlp")
-}
-
-fn otlp(url: Option<&str>) -> Result<opentelemetry_otlp::SpanExporter> {
-    let builder = opentelemetry_otlp::SpanExporter::builder();
-    // Triton's may lack its scheme.
-    let url =
-        url.map(|url| if url.contains("://") { url.to_owned() } else { format!("http://{url}") });
-    let protocol = match otlp_variable("PROTOCOL").as_deref() {
-        None | Some("http/protobuf") => Protocol::HttpBinary,
-        Some("http/json") => Protocol::HttpJson,
-        Some("grpc") => Protocol::Grpc,
-        Some(other) => {
-            return Err(Error::invalid(format!(
-                "OTEL_EXPORTER_OTLP_PROTOCOL must be grpc, http/protobuf or http/json, not '{other}'"
-            )));
-        }
-    };
-    let exporter = if protocol == Protocol::Grpc {
-        url.into_iter().fold(builder.with_tonic(), WithExportConfig::with_endpoint).build()
-    } else {
-        let whole = |url: String| match url.trim_end_matches('/') {
-            bare if bare.matches('/').count() == 2 => format!("{bare}/v1/traces"),
-            _ => url,
-        };
-        let builder = builder.with_http().with_protocol(protocol);
-        url.map(whole).into_iter().fold(builder, WithExportConfig::with_endpoint).build()
-    };
-    exporter.map_err(|error| Error::invalid(error.to_string()))
 }
 
 /// OpenTelemetry's format for files: a request of OTLP in JSON on each line.
