@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 from pathlib import Path
 
@@ -11,7 +12,17 @@ import kubernetes_validate
 import pytest
 import yaml
 from clusters import await_workers, complete, metric, write_llm
-from harness import DESPINA, ROOT, UNBATCHED, Server, eventually, floats, times, write_model
+from harness import (
+    DESPINA,
+    ROOT,
+    UNBATCHED,
+    Server,
+    despina,
+    eventually,
+    floats,
+    times,
+    write_model,
+)
 
 DEPLOY = ROOT / "deploy"
 
@@ -40,6 +51,35 @@ def test_the_files_fit_their_schemas():
         validate(pod)
     check = ["check-jsonschema", "--builtin-schema=vendor.compose-spec", DEPLOY / "compose.yaml"]
     subprocess.run(check, check=True)
+
+
+def test_each_pod_is_given_the_time_that_its_server_takes_to_stop():
+    help = despina("serve", "--help").stdout
+    default = int(re.search(r"--exit-timeout-secs.*?default: (\d+)", help, re.DOTALL)[1])
+    (runtime,) = documents("kserve-runtime.yaml")
+    pods = [runtime["spec"], *(it["spec"]["template"]["spec"] for it in manifests("Deployment"))]
+    for pod in pods:
+        (container,) = pod["containers"]
+        flag = re.search(r"--exit-timeout-secs=(\d+)", " ".join(container["args"]))
+        hook = container.get("lifecycle", {}).get("preStop")
+        seconds = (int(flag[1]) if flag else default) + (
+            int(hook["exec"]["command"][1]) if hook else 0
+        )
+        assert seconds < pod.get("terminationGracePeriodSeconds", 30)
+
+
+def test_the_kserve_runtime_takes_the_flags_that_kserve_adds_for_triton(start, repository):
+    (runtime,) = documents("kserve-runtime.yaml")
+    assert runtime["metadata"]["annotations"]["serving.kserve.io/server-type"] == "tritonserver"
+    (container,) = runtime["spec"]["containers"]
+    flags = [it for it in container["args"][1:] if not re.search("-port=|-repository=", it)]
+    flags.append("--model-control-mode=explicit")
+    with socket.create_server(("127.0.0.1", 0)) as collector:
+        settings = ["mode=opentelemetry", "level=TIMESTAMPS"]
+        settings.append(f"opentelemetry,url=http://127.0.0.1:{collector.getsockname()[1]}")
+        settings.append("opentelemetry,resource=service.name=m-predictor")
+        server = start(*flags, *(word for it in settings for word in ("--trace-config", it)))
+        assert server.request("GET", container["readinessProbe"]["httpGet"]["path"])[0] == 200
 
 
 def test_the_pods_form_a_cluster_and_have_what_is_probed_and_scaled_on(cluster, repository):

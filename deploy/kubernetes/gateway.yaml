@@ -14,7 +14,7 @@ spec:
     spec:
       # A Service would otherwise add variables whose names begin with DESPINA_.
       enableServiceLinks: false
-      # Longer than --exit-timeout-secs.
+      # Longer than the preStop hook and --exit-timeout-secs together.
       terminationGracePeriodSeconds: 45
       securityContext:
         runAsNonRoot: true
@@ -48,6 +48,7 @@ spec:
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
+            timeoutSeconds: 2
           # Until the Service has stopped sending new connections.
           lifecycle:
             preStop:

@@ -48,6 +48,7 @@ spec:
           readinessProbe:
             httpGet: {path: /v2/health/ready, port: http}
             periodSeconds: 2
+            timeoutSeconds: 2
           resources:
             limits: {cpu: "4", memory: 4Gi}
 ---
