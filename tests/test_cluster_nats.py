@@ -4,16 +4,19 @@ import base64
 import binascii
 import contextlib
 import json
+import re
 import select
+import shutil
 import socket
 import subprocess
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from certificates import certificate
 from clusters import await_workers, complete, frozen, metric, write_llm
-from harness import DESPINA, UNBATCHED, despina, eventually, identity, times, write_model
+from harness import DESPINA, UNBATCHED, despina, eventually, identity, json_body, times, write_model
 
 STREAM = ["m", "text_input=a", "stream=true", "--parameter=ignore_eos=true", "--parameter=seed=1"]
 
@@ -120,18 +123,106 @@ def test_each_side_of_a_call_notices_when_the_other_has_gone(cluster):
     assert all(infer(cluster.nats.url, *STREAM) for _ in range(4))
 
 
-def test_members_join_and_are_found_whichever_of_three_nats_servers_is_lost(cluster):
-    write_model(cluster.repository, "m", identity(), UNBATCHED)
+def three_servers(cluster):
     with contextlib.ExitStack() as stack:
         ports = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
             for _ in range(3)
         ]
     routes = [f"nats://127.0.0.1:{port}" for port in ports]
-    flags = ["--cluster_name", "c", "--routes", ",".join(routes), "--cluster"]
-    nodes = [
+    flags = ["-m", "-1", "--cluster_name", "c", "--routes", ",".join(routes), "--cluster"]
+    return [
         cluster.other_nats("--name", f"n{at}", *flags, route) for at, route in enumerate(routes)
     ]
+
+
+def replicas(node):
+    """For each stream that a server holds, how many copies it is to have."""
+    address = re.search(r"http monitor on (\S+)", node.log.read_text())[1]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with opener.open(f"http://{address}/jsz?streams=1&config=1") as page:
+        accounts = json.load(page).get("account_details", [])
+    streams = [stream for account in accounts for stream in account.get("stream_detail", [])]
+    return [stream["config"]["num_replicas"] for stream in streams]
+
+
+def test_buckets_that_are_made_while_a_server_is_down_get_their_replicas_later(cluster):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    *nodes, late = three_servers(cluster)
+    late.close()
+    cluster.worker("a", url=",".join(node.url for node in nodes))
+    eventually(lambda: [count for node in nodes for count in replicas(node)] == [1, 1])
+    late.start()
+    eventually(lambda: replicas(late) == [3, 3])
+
+
+def configured(cluster, config, **options):
+    path = cluster.folder / f"{len(config)}.conf"
+    path.write_text(config)
+    return cluster.other_nats("-c", path, **options)
+
+
+def assert_cluster_works(cluster, url):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    cluster.worker("a", url=url)
+    assert cluster.gateway(url=url).post("m", json_body([1]))[0] == 200
+    assert infer(url, "m", "X=[1]")
+
+
+@pytest.mark.parametrize("domain", ["", "hub"])
+def test_a_leaf_node_may_use_its_hubs_jetstream(cluster, domain):
+    default = f'default_js_domain {{ "$G": "{domain}" }}'
+    own = f"jetstream {{ domain: {domain} }}" if domain else default
+    hub = configured(cluster, f'leafnodes {{ listen: "127.0.0.1:-1" }}\n{own}')
+    address = re.search(r"leafnode connections on (\S+)", hub.log.read_text())[1]
+    config = f'leafnodes {{ remotes [{{ url: "nats://{address}" }}] }}\n{default}'
+    assert_cluster_works(cluster, configured(cluster, config, jetstream=False).url)
+
+
+@pytest.mark.parametrize("memory", ["1MB", "0"])
+def test_an_account_may_demand_sizes_and_allow_no_memory(cluster, memory):
+    limits = f"max_bytes_required: true, max_mem: {memory}, max_file: 8MB"
+    config = f"""accounts {{
+        A {{ users [{{ user: a, password: p }}], jetstream {{ {limits} }} }}
+        B {{ users [{{ user: b, password: p }}] }} }}"""
+    url = configured(cluster, config).url
+    assert_cluster_works(cluster, url.replace("//", "//a:p@"))
+    denied = cluster.gateway(url=url.replace("//", "//b:p@"), wait=False)
+    assert (denied.process.wait(60), "for the account" in denied.log()) == (1, True)
+
+
+def test_a_worker_is_found_though_its_models_names_do_not_fit_into_a_message(cluster):
+    names = [letter * 200 for letter in "abcdefghijkl"]
+    for name in names:
+        write_model(cluster.repository, name, identity(), UNBATCHED)
+    cluster.nats = configured(cluster, "max_payload: 2048")
+    cluster.worker("a")
+    await_workers(cluster.gateway(), 1, names[-1])
+
+
+def test_a_gateway_that_starts_on_an_emptied_nats_waits_for_its_workers(cluster):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    worker = cluster.worker("a")
+    with frozen(worker):
+        cluster.nats.close()
+        shutil.rmtree(cluster.nats.store)
+        cluster.nats.start()
+        gateway = cluster.gateway(wait=False)
+        eventually(lambda: "waiting 3s for workers" in gateway.log())
+    assert gateway.wait_until_listening().post("m", json_body([1]))[0] == 200
+
+
+def test_a_model_whose_worker_cannot_be_asked_is_unavailable_and_not_unknown(cluster):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    with frozen(cluster.worker("a")):
+        gateway = cluster.gateway()
+        assert [gateway.post(name, json_body([1]))[0] for name in ("m", "other")] == [503, 404]
+    await_workers(gateway, 1)
+
+
+def test_members_join_and_are_found_whichever_of_three_nats_servers_is_lost(cluster):
+    write_model(cluster.repository, "m", identity(), UNBATCHED)
+    nodes = three_servers(cluster)
     url = ",".join(node.url for node in nodes)
     cluster.worker("a", url=url)
     for node in nodes:

@@ -7,6 +7,7 @@ import grpc
 import numpy as np
 import pytest
 from harness import UNBATCHED, eventually, floats, json_body, message, times, write_model
+from limits import exceeds
 from tritonclient.grpc import service_pb2_grpc
 
 FLAGS = ["--max-reference-bytes=100"]
@@ -68,6 +69,18 @@ def test_references_keep_their_order_on_a_stream(server):
     assert "malformed" in second.error_message
 
 
+@exceeds("Tensors on offer by")
+def test_the_oldest_of_too_many_tensors_gives_way(server, start):
+    roomy = start("--reference-lifetime-secs=600", repository=server.repository)
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(connect(roomy))
+    requests = (request(floats(1, 2), 0) for _ in range(4097))
+    references = [read(it.infer_response) for it in stub.ModelStreamInfer(requests, timeout=100)]
+    assert gauge(roomy, "tensors") == 4096
+    assert "expired" in refusal(roomy, references[0])
+    assert infer(roomy, references[1]) == infer(roomy, references[-1]) == [4, 8]
+
+
+@exceeds("Tensors on offer by")
 def test_the_oldest_unclaimed_tensors_give_way_and_all_expire(server, start):
     forty = np.ones(10, np.float32)
     first, second, third = (infer(server, forty, 0) for _ in range(3))

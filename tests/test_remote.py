@@ -3,6 +3,8 @@ test plays itself."""
 
 import contextlib
 import json
+import socket
+import struct
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -205,6 +207,31 @@ def test_a_caller_that_leaves_cancels_the_other_servers_request(start, repositor
             assert b'"text_output":"x"' in response.readline()
             assert not other.gone.is_set()
     eventually(other.gone.is_set, 10)
+
+
+def test_unread_streams_cannot_use_up_the_connections_window(start, repository):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        remote(repository, "m", f"127.0.0.1:{listener.getsockname()[1]}", TEXT)
+        front = start(wait=False)
+        # The load asks for the config, and takes the one that is written when that fails.
+        listener.accept()[0].close()
+        front.wait_until_listening()
+        client = front.client("grpc")
+        client.start_stream(lambda result, error: None)
+        client.async_stream_infer("m", client.tensors({"text_input": np.array(["a"], object)}))
+        with listener.accept()[0] as connection, connection.makefile("rb") as frames:
+            # After HTTP/2's preface, an empty SETTINGS frame answers the client's.
+            frames.read(24)
+            connection.sendall(bytes([0, 0, 0, 4, 0, 0, 0, 0, 0]))
+            payloads = {}
+            while 8 not in payloads:
+                head = frames.read(9)
+                payloads.setdefault(head[3], frames.read(int.from_bytes(head[:3])))
+        client.stop_stream(cancel_requests=True)
+    settings = dict(struct.iter_unpack(">HI", payloads[4]))
+    stream_window, connection_window = settings[4], int.from_bytes(payloads[8])
+    # That many requests can be under way by default.
+    assert 4096 * stream_window < connection_window
 
 
 def test_tls_and_keys(start, repository, other, tmp_path):

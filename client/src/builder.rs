@@ -31,6 +31,7 @@ pub struct Builder {
     nats_credentials: Option<String>,
     data_plane: Option<SocketAddr>,
     allows_plain_peers: bool,
+    has_slow_readers: bool,
 }
 
 impl Builder {
@@ -79,6 +80,13 @@ impl Builder {
     /// only to members that have TLS, and offering them takes an [`identity`](Self::identity).
     pub fn allow_plain_peers(self) -> Self {
         Self { allows_plain_peers: true, ..self }
+    }
+
+    /// For a caller that leaves many streams unread for a long time. Each then holds less, and thousands
+    /// of them still leave room on the connection for the other calls.
+    #[doc(hidden)]
+    pub fn slow_readers(self) -> Self {
+        Self { has_slow_readers: true, ..self }
     }
 
     /// Fails if the server cannot be reached in 10 seconds. A connection that breaks later is made
@@ -152,6 +160,10 @@ impl Builder {
         let endpoint = Connection::tune(
             Endpoint::from_shared(self.url.clone()).map_err(|error| invalid("the form", &error))?,
         );
+        let endpoint = match self.has_slow_readers {
+            true => Connection::tune_for_slow_readers(endpoint),
+            false => endpoint,
+        };
         let has_tls = self.ca_certificate.is_some() || self.identity.is_some();
         match endpoint.uri().scheme_str() {
             Some("http") if !has_tls => return Ok(endpoint),

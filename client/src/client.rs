@@ -1,5 +1,6 @@
 use std::{fmt, sync::Arc, time::Duration};
 
+use despina_bus::SequenceStep;
 use despina_plane::{Connection, Descriptor, Dialer, Receiver};
 use despina_proto as wire;
 use despina_proto::grpc_inference_service_client::GrpcInferenceServiceClient;
@@ -14,7 +15,7 @@ use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
     ServerMetadata,
     shared::{SharedResponses, SharedSender},
-    transport::{Affinity, Subject, Transport},
+    transport::{Subject, Transport},
 };
 
 /// For what is done in the background after a drop.
@@ -330,11 +331,16 @@ impl fmt::Debug for Client {
 }
 
 /// What decides the member that takes an inference over NATS, and the request's own headers.
-struct Route(Subject, Option<Affinity>, Vec<(AsciiMetadataKey, AsciiMetadataValue)>);
+struct Route(Subject, Option<SequenceStep>, Vec<(AsciiMetadataKey, AsciiMetadataValue)>);
 
 impl Route {
     fn of(request: &Request) -> Result<Self> {
-        let sequence = request.parameters.get("sequence_id").map(|id| Affinity(id.to_string()));
+        let is_set = |flag: &str| request.parameters.get(flag).is_some_and(|value| *value == true);
+        let sequence = request.parameters.get("sequence_id").map(|id| SequenceStep {
+            id: id.to_string(),
+            starts: is_set("sequence_start"),
+            ends: is_set("sequence_end"),
+        });
         let headers = request.headers.iter().map(|(name, value)| {
             let header = name.parse().ok().zip(value.parse().ok());
             header.ok_or_else(|| Error::invalid(format!("header {name:?} is not plain ASCII text")))

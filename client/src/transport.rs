@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use despina_bus::SequenceStep;
 use http_body_util::BodyExt;
 use tonic::{
     Status,
@@ -24,10 +25,6 @@ pub(crate) enum Transport {
 /// A request's extension: the model that it is about, and its version.
 #[derive(Clone)]
 pub(crate) struct Subject(pub String, pub Option<u64>);
-
-/// A request's extension: its `sequence_id`.
-#[derive(Clone)]
-pub(crate) struct Affinity(pub String);
 
 impl Service<http::Request<Body>> for Transport {
     type Response = http::Response<Body>;
@@ -54,8 +51,8 @@ impl Service<http::Request<Body>> for Transport {
             let (head, body) = request.into_parts();
             let body = body.collect().await?.to_bytes();
             let model = head.extensions.get().map(|Subject(name, version)| (&**name, *version));
-            let affinity = head.extensions.get().map(|Affinity(id)| id.as_str());
-            let response = cluster.directory.call(model, affinity, &head, body).await;
+            let step = head.extensions.get::<SequenceStep>();
+            let response = cluster.directory.call(model, step, &head, body).await;
             Ok(response
                 .map_err(|it| Status::new(despina_plane::code_of(it.kind()), it.message()))?)
         })

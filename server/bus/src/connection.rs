@@ -3,7 +3,10 @@
 use std::{
     fmt::{self, Display},
     net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -14,6 +17,9 @@ use rustls::{
     ClientConfig, RootCertStore,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
+use tokio::{sync::watch, time::Instant};
+
+use crate::buckets;
 
 pub const DEFAULT_NAMESPACE: &str = "default";
 /// How long an answer from NATS itself may take.
@@ -36,6 +42,10 @@ pub struct Bus {
     pub(crate) client: Client,
     pub(crate) namespace: String,
     servers: Arc<[ServerAddr]>,
+    /// When a lost connection was last made again.
+    reconnected: watch::Receiver<Option<Instant>>,
+    /// For each bucket, when it was last tried whether it can have more replicas.
+    pub(crate) replica_attempts: Arc<buckets::Attempts>,
 }
 
 impl Options {
@@ -57,6 +67,25 @@ impl Options {
     /// Fails as "unavailable" if it is worth trying again.
     pub async fn connect(&self) -> Result<Bus> {
         let (servers, options) = self.read()?;
+        let (reconnections, reconnected) = watch::channel(None);
+        let was_lost = AtomicBool::new(false);
+        let options = options.event_callback(move |event| {
+            match event {
+                Event::Connected => {
+                    tracing::info!("connected to NATS");
+                    if was_lost.load(Relaxed) {
+                        reconnections.send_replace(Some(Instant::now()));
+                    }
+                }
+                Event::Disconnected => {
+                    tracing::warn!("lost NATS; going on with the known members");
+                    was_lost.store(true, Relaxed);
+                }
+                Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
+                other => tracing::debug!("NATS: {other}"),
+            }
+            std::future::ready(())
+        });
         let client = options.connect(&servers[..]).await.map_err(|error| {
             use ConnectErrorKind::*;
             let message = format!("cannot connect to NATS at {self}: {error}");
@@ -72,12 +101,18 @@ impl Options {
                 _ => Error::invalid(message),
             }
         })?;
-        if !client.server_info().jetstream {
+        if buckets::lacks_jetstream(&client).await {
             return Err(Error::unsupported(format!(
-                "NATS at {self} has no JetStream; start nats-server with --jetstream"
+                "NATS at {self} has no JetStream for this account; start nats-server with --jetstream, enable it for the account, or give a leaf node the default_js_domain of a hub that has it"
             )));
         }
-        Ok(Bus { client, namespace: self.namespace.clone(), servers: servers.into() })
+        Ok(Bus {
+            client,
+            namespace: self.namespace.clone(),
+            servers: servers.into(),
+            reconnected,
+            replica_attempts: Arc::default(),
+        })
     }
 
     fn read(&self) -> Result<(Vec<ServerAddr>, ConnectOptions)> {
@@ -101,13 +136,7 @@ impl Options {
             .ping_interval(Duration::from_secs(5))
             .request_timeout(Some(PATIENCE))
             .reconnect_delay_callback(|tries| {
-                Duration::from_millis(100) * (tries.clamp(1, 11) as u32 - 1)
-            })
-            .event_callback(async |event| match event {
-                Event::Connected => tracing::info!("connected to NATS"),
-                Event::Disconnected => tracing::warn!("lost NATS; going on with the known members"),
-                Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
-                other => tracing::debug!("NATS: {other}"),
+                Duration::from_millis(100) * (tries.clamp(1, 6) as u32 - 1)
             });
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         options = match (servers[0].username().map(decode), servers[0].password().map(decode)) {
@@ -176,6 +205,20 @@ impl Bus {
         // Connecting a datagram socket sends nothing.
         let socket = UdpSocket::bind((any, 0)).ok()?;
         socket.connect(far).and_then(|()| socket.local_addr()).ok().map(|near| near.ip())
+    }
+
+    /// When a lost connection was last made again.
+    pub fn reconnected_at(&self) -> Option<Instant> {
+        *self.reconnected.borrow()
+    }
+
+    /// Finishes when a lost connection is next made again.
+    pub async fn reconnection(&self) {
+        let mut reconnected = self.reconnected.clone();
+        reconnected.mark_unchanged();
+        if reconnected.changed().await.is_err() {
+            std::future::pending().await
+        }
     }
 
     pub fn max_payload(&self) -> usize {

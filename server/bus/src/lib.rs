@@ -2,6 +2,7 @@
 //!
 //! The server and the client both use it. This crate knows no model.
 
+mod buckets;
 mod connection;
 mod directory;
 mod members;
@@ -9,6 +10,6 @@ pub mod tunnel;
 
 pub use self::{
     connection::{Bus, DEFAULT_NAMESPACE, Options},
-    directory::Directory,
+    directory::{Directory, SequenceStep},
     members::{Card, Role},
 };

@@ -3,11 +3,7 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::{
-    self,
-    kv::Store,
-    stream::{Config, DiscardPolicy, StorageType},
-};
+use async_nats::jetstream::stream::{Config, StorageType};
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
 use futures_util::{Stream, StreamExt, TryStreamExt, future::try_join_all};
@@ -38,6 +34,9 @@ pub struct Card {
     pub signature: String,
     /// Each name with a version.
     pub models: Vec<(String, u64)>,
+    /// It has only just found NATS again, so other members may still be on their way back.
+    #[serde(default)]
+    pub has_rejoined: bool,
 }
 
 impl Card {
@@ -51,7 +50,10 @@ impl Card {
 }
 
 impl Bus {
-    pub async fn announce(&self, card: &Card) -> Result<()> {
+    /// Leaves out the card's models. Listeners ask the member for them, and a long list would not fit
+    /// into a message.
+    pub async fn announce(&self, card: Card) -> Result<()> {
+        let card = Card { models: Vec::new(), ..card };
         ask(self.client.publish(self.subject("members"), card.encode())).await
     }
 
@@ -91,43 +93,5 @@ impl Bus {
         let created = ask(bucket.create(SECRET_KEY, Bytes::copy_from_slice(ours))).await;
         let stored = ask(bucket.get(SECRET_KEY)).await?;
         stored.ok_or_else(|| created.err().unwrap_or(Error::unavailable("NATS lost the secret")))
-    }
-
-    async fn open(&self, name: &str) -> Result<Store, jetstream::context::KeyValueError> {
-        jetstream::new(self.client.clone()).get_key_value(self.bucket_name(name)).await
-    }
-
-    /// Looked up each time, since a NATS that has restarted may have lost it.
-    async fn bucket(&self, name: &str, config: Config) -> Result<Store> {
-        if let Ok(bucket) = ask(self.open(name)).await {
-            return Ok(bucket);
-        }
-        // A bucket is such a stream. `create_key_value` first asks for fields that NATS 2.9 lacks.
-        let bucket = self.bucket_name(name);
-        let config = Config {
-            name: format!("KV_{bucket}"),
-            subjects: vec![format!("$KV.{bucket}.>")],
-            max_messages_per_subject: 1,
-            discard: DiscardPolicy::New,
-            allow_rollup: true,
-            allow_direct: true,
-            deny_delete: true,
-            ..config
-        };
-        let (jetstream, is_clustered) =
-            (jetstream::new(self.client.clone()), self.client.server_info().cluster.is_some());
-        // So that it outlasts a server, where there are enough.
-        if !is_clustered
-            || ask(jetstream.create_stream(Config { num_replicas: 3, ..config.clone() }))
-                .await
-                .is_err()
-        {
-            ask(jetstream.create_stream(config)).await?;
-        }
-        ask(self.open(name)).await
-    }
-
-    fn bucket_name(&self, name: &str) -> String {
-        format!("despina-{}-{name}", self.namespace)
     }
 }

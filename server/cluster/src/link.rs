@@ -22,13 +22,10 @@ impl Link {
     /// It connects when it is used, and again after a failure.
     pub fn new(address: &str, token: String, dialer: &Dialer) -> Result<Self> {
         let channel = dialer.dial(address, |endpoint| {
-            Connection::tune(endpoint)
+            Connection::tune_for_slow_readers(Connection::tune(endpoint))
                 .connect_timeout(PING_TIMEOUT)
                 .http2_keep_alive_interval(PING_INTERVAL)
                 .keep_alive_timeout(PING_TIMEOUT)
-                // So that thousands of streams that are not read leave room for the others.
-                .initial_stream_window_size(256 << 10)
-                .initial_connection_window_size(i32::MAX as u32)
         })?;
         Ok(Self { address: address.to_owned(), token, channel })
     }

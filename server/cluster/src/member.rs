@@ -40,6 +40,8 @@ pub struct Settings {
     pub policy: Policy,
     /// The fewest uncached tokens for which a prompt goes to a prefill worker.
     pub prefill_threshold: usize,
+    /// How long a worker's model may leave all its requests unanswered before gateways avoid it.
+    pub stall_timeout: Duration,
     pub limits: QueueLimits,
     pub threads: usize,
 }
@@ -112,9 +114,18 @@ impl Member {
                 Arc::clone(&owner),
                 receiver,
                 changes,
+                settings.stall_timeout,
             )),
         };
-        let card = Card { id, name, role, address, signature: String::new(), models: Vec::new() };
+        let card = Card {
+            id,
+            name,
+            role,
+            address,
+            signature: String::new(),
+            models: Vec::new(),
+            has_rejoined: false,
+        };
         let (shares_secret, (tasks, listener)) = (settings.secret.is_none(), Default::default());
         let member =
             Self { bus, card, secret, shares_secret, models, owner, part, tasks, listener };
@@ -148,22 +159,26 @@ impl Member {
         let mut tasks = self.tasks.lock();
         // Apart, so that a slow JetStream does not hold up the announcements.
         let member = Arc::clone(self);
-        tasks.spawn(repeat(move || {
+        tasks.spawn(repeat(self.bus.clone(), move || {
             let member = Arc::clone(&member);
-            async move { member.bus.announce(&member.card()).await }
+            async move { member.bus.announce(member.card()).await }
         }));
         let member = Arc::clone(self);
-        tasks.spawn(repeat(move || {
+        tasks.spawn(repeat(self.bus.clone(), move || {
             let member = Arc::clone(&member);
-            async move {
-                let enrolled = member.bus.enrol(&member.card()).await;
-                if member.shares_secret {
-                    member.secret.adopt(&member.bus.share_secret(&member.secret.latest()).await?);
-                }
-                enrolled
-            }
+            async move { member.renew_enrolment().await }
         }));
         Ok(())
+    }
+
+    async fn renew_enrolment(&self) -> Result<()> {
+        let mut shared = Ok(());
+        // A NATS that has come back empty may hold another secret, which the card must be signed with.
+        if self.shares_secret {
+            let stored = self.bus.share_secret(&self.secret.latest()).await;
+            shared = stored.map(|secret| self.secret.adopt(&secret));
+        }
+        self.bus.enrol(&self.card()).await.and(shared)
     }
 
     /// After a load or an unload, returns once requests through a gateway can no longer reach the old model.
@@ -220,18 +235,29 @@ impl Member {
 
     fn card(&self) -> Card {
         let models = self.models.all().into_iter().map(|it| (it.name().to_string(), it.version()));
-        let mut card = Card { models: models.collect(), ..self.card.clone() };
+        let has_rejoined =
+            self.bus.reconnected_at().is_some_and(|at| at.elapsed() < Card::LIFETIME);
+        let mut card = Card { models: models.collect(), has_rejoined, ..self.card.clone() };
         self.secret.sign(&mut card);
         card
     }
 }
 
-async fn repeat<F: Future<Output = Result<()>>>(work: impl Fn() -> F) {
+/// Begins again at once when NATS has come back, since what was asked meanwhile may get no answer.
+async fn repeat<F: Future<Output = Result<()>>>(bus: Bus, work: impl Fn() -> F) {
     loop {
-        if let Err(error) = work().await {
-            tracing::debug!("{error}");
+        let working = work();
+        let round = async {
+            if let Err(error) = working.await {
+                tracing::debug!("{error}");
+            }
+            sleep(Card::INTERVAL).await;
+        };
+        tokio::select! {
+            biased;
+            () = bus.reconnection() => {}
+            () = round => {}
         }
-        sleep(Card::INTERVAL).await;
     }
 }
 

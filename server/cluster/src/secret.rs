@@ -76,7 +76,15 @@ mod tests {
     fn a_token_opens_one_member_and_comes_only_from_its_own_card() {
         let (ours, other) = (Secret::new(b"a"), Secret::new(b"b"));
         let (name, address, signature, models) = Default::default();
-        let mut card = Card { id: 1, name, role: Role::Worker, address, signature, models };
+        let mut card = Card {
+            id: 1,
+            name,
+            role: Role::Worker,
+            address,
+            signature,
+            models,
+            has_rejoined: false,
+        };
         ours.sign(&mut card);
         let token = ours.token_for(&card).unwrap();
         assert!(ours.admits(1, &token) && !ours.admits(2, &token) && !other.admits(1, &token));

@@ -93,6 +93,7 @@ pub fn pack_event(event: Event, model: &str) -> wire::Event {
                 is_end: true,
                 code: despina_plane::code_of(error.kind()).into(),
                 error: message.strip_prefix(&subject).unwrap_or(message).to_owned(),
+                is_held_up: false,
             }
         }
     }

@@ -237,6 +237,13 @@ impl Connection {
             .max_frame_size(256 << 10)
     }
 
+    /// With windows by which 8,000 streams that are not read leave room for the others.
+    pub fn tune_for_slow_readers(endpoint: Endpoint) -> Endpoint {
+        endpoint
+            .initial_stream_window_size(256 << 10)
+            .initial_connection_window_size(i32::MAX as u32)
+    }
+
     fn client(&self) -> DataPlaneClient<Channel> {
         DataPlaneClient::new(self.0.clone())
     }

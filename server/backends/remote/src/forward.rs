@@ -3,7 +3,7 @@
 use std::{
     ops::ControlFlow::{self, Break, Continue},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use despina_client::{Client, ErrorKind};
@@ -16,21 +16,23 @@ use despina_core::{
     statistics::Phases,
 };
 use despina_tensor::{Error, Result, Shape, Tensor};
-use tokio::{runtime::Handle, sync::OnceCell};
+use tokio::sync::OnceCell;
 
-use crate::{completion, convert, session::Sessions, target::Target};
+use crate::{completion, convert, session::Sessions, target::Target, thread::Thread};
 
 /// Lets another Despina keep our callers apart, though they all come with our one key.
 const TENANT_HEADER: &str = "despina-tenant";
 /// In the metadata of a server that honours that header.
 const TENANT_EXTENSION: &str = "despina_tenants";
+/// How long a stopping server waits for a sequence's next step, if its model states no idle limit.
+const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
 pub struct Forwarder {
-    runtime: Handle,
     /// The requests that are under way. The queue itself is the other server's.
     backlog: Backlog,
     /// Calls can overtake each other, so a step waits here until the one before it has its place.
     gate: Arc<Gate>,
+    max_sequence_idle: Duration,
     link: Arc<Link>,
 }
 
@@ -45,22 +47,23 @@ struct Link {
     is_complete: OnceCell<()>,
     /// Whether the other server keeps our tenants apart. It is asked when that first matters.
     knows_tenants: OnceCell<bool>,
+    thread: Thread,
     _alive: Alive,
 }
 
 impl Forwarder {
     pub fn new(
         context: &Context<'_>,
-        runtime: Handle,
+        thread: Thread,
         client: Client,
         target: Target,
         is_reconciled: bool,
-        has_state: bool,
+        max_sequence_idle: Option<Duration>,
     ) -> Self {
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
         let gate = Gate::new(context.lanes, &context.config.name);
-        if has_state {
+        if max_sequence_idle.is_some() {
             gate.note_state();
         }
         // A call over NATS carries one request.
@@ -74,9 +77,15 @@ impl Forwarder {
             version: context.version,
             is_complete: OnceCell::new_with(is_reconciled.then_some(())),
             knows_tenants: OnceCell::new(),
+            thread,
             _alive: context.alive.clone(),
         };
-        Self { runtime, backlog: Backlog::new(context.limits), gate, link: Arc::new(link) }
+        Self {
+            backlog: Backlog::new(context.limits),
+            gate,
+            max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE),
+            link: Arc::new(link),
+        }
     }
 }
 
@@ -88,13 +97,14 @@ impl Scheduler for Forwarder {
             Err(full) => return reply.finish(Err(full)),
         };
         let link = Arc::clone(&self.link);
-        self.runtime.spawn(async move {
+        self.link.thread.runtime.spawn(async move {
             let started = Instant::now();
             reply.start(started);
             let end = link.forward(request, &mut turn, &mut reply).await;
             // Unless it has run, this ends its sequence, before its caller can send another step.
-            turn.filter(|_| end.is_ok() && !reply.is_cancelled()).into_iter().for_each(Turn::pass);
-            if end.is_ok() {
+            let has_run = end.is_ok() && !reply.is_cancelled();
+            turn.filter(|_| has_run).into_iter().for_each(Turn::pass);
+            if has_run {
                 reply.statistics().record_execution(
                     rows,
                     Phases { started, inputs_ready: started, computed: None },
@@ -107,6 +117,10 @@ impl Scheduler for Forwarder {
 
     /// Nothing waits here.
     fn hurry(&self) {}
+
+    fn has_open_sequences(&self) -> bool {
+        self.gate.has_open_sequences(self.max_sequence_idle)
+    }
 
     fn statefulness(&self) -> Statefulness {
         if self.gate.has_state() { Statefulness::Stateful } else { Statefulness::Unknown }
@@ -133,7 +147,13 @@ impl Link {
             }
         }
         if request.is_from_connector {
-            self.is_complete.get_or_try_init(|| self.check_complete(reply.signature())).await?;
+            let checking =
+                self.is_complete.get_or_try_init(|| self.check_complete(reply.signature()));
+            tokio::select! {
+                biased;
+                () = reply.cancelled() => return Ok(None),
+                checked = checking => checked.map(drop)?,
+            }
         }
         let (id, request) = (request.id.clone(), self.translate(request, reply)?);
         if let Some(sessions) = &self.sessions

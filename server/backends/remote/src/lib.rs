@@ -4,48 +4,25 @@ mod completion;
 mod forward;
 mod session;
 mod target;
+mod thread;
 
-use std::{
-    any::Any,
-    path::Path,
-    sync::{Arc, OnceLock},
-};
+use std::{any::Any, path::Path, sync::Arc, time::Duration};
 
-use despina_client::Client;
+use despina_client::{Builder, Client};
 use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, Started},
     config::Draft,
 };
 use despina_tensor::{Error, ErrorKind, Result};
 use despina_text::{Language, Parts};
-use tokio::runtime::{Builder, Handle};
 
-use self::{forward::Forwarder, target::Target};
+use self::{forward::Forwarder, target::Target, thread::Thread};
 
 const NAME: &str = "remote";
 
 #[derive(Default)]
-pub struct RemoteBackend {
-    /// One thread for every remote model, from the first on.
-    runtime: OnceLock<Result<Handle>>,
-}
-
-impl RemoteBackend {
-    fn runtime(&self) -> Result<Handle> {
-        let start = || {
-            let runtime = Builder::new_current_thread().enable_all().build()?;
-            let handle = runtime.handle().clone();
-            let run = move || runtime.block_on(std::future::pending::<()>());
-            std::thread::Builder::new().name(NAME.to_owned()).spawn(run).map(|_| handle)
-        };
-        self.runtime
-            .get_or_init(|| {
-                start()
-                    .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
-            })
-            .clone()
-    }
-}
+#[non_exhaustive]
+pub struct RemoteBackend;
 
 impl Backend for RemoteBackend {
     fn info(&self) -> BackendInfo {
@@ -94,14 +71,20 @@ impl Backend for RemoteBackend {
             );
             return Ok(None);
         }
-        let runtime = self.runtime()?;
-        let client =
-            runtime.block_on(async { target.builder.clone().connect_lazily() }).map_err(convert)?;
-        let described = runtime.block_on(completion::describe(&client, &target));
+        let thread = Thread::start()?;
+        let connect = |builder: Builder| {
+            let _runtime = thread.runtime.enter();
+            builder.connect_lazily().map_err(convert)
+        };
+        let mut client = connect(target.builder.clone())?;
+        let described = thread.runtime.block_on(completion::describe(&client, &target));
         let is_reconciled = described.is_ok();
-        let has_state = described
-            .as_ref()
-            .is_ok_and(|it| despina_core::config::sequence_batching(it).is_some());
+        let batching = described.as_ref().ok().and_then(despina_core::config::sequence_batching);
+        // To Triton, an idle limit of 0 means its default of a second.
+        let max_sequence_idle = batching.map(|batching| {
+            Duration::from_micros(batching.max_sequence_idle_microseconds)
+                .max(Duration::from_secs(1))
+        });
         match described {
             Ok(theirs) => completion::reconcile(draft, theirs),
             // Servers start in any order, so a config that stands alone does not need the other yet.
@@ -117,6 +100,10 @@ impl Backend for RemoteBackend {
             }
             Err(error) => return Err(error.context(&target.url)),
         }
+        // A stream is read only as fast as its caller reads.
+        if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
+            client = connect(target.builder.clone().slow_readers())?;
+        }
         let has = |name| draft.config.input.iter().any(|input| input.name == name);
         if has_tokenizer
             && !(has("text_input")
@@ -125,12 +112,12 @@ impl Backend for RemoteBackend {
             draft.error("", "with a tokenizer.json, the model needs the input 'text_input' and the output 'text_output'");
         }
         Ok(Some(Box::new(RemotePlan {
-            runtime,
+            thread,
             client,
             target,
             language,
             is_reconciled,
-            has_state,
+            max_sequence_idle,
         })))
     }
 }
@@ -149,14 +136,14 @@ fn language(draft: &mut Draft, folder: &Path, max_model_len: Option<usize>) -> R
 }
 
 struct RemotePlan {
-    runtime: Handle,
+    thread: Thread,
     client: Client,
     target: Target,
     language: Option<Language>,
     /// Whether the config was checked against the other server's.
     is_reconciled: bool,
-    /// Whether the other server's config says that it takes sequences.
-    has_state: bool,
+    /// The idle limit of its sequences, if the other server's config says that it takes any.
+    max_sequence_idle: Option<Duration>,
 }
 
 impl Plan for RemotePlan {
@@ -169,16 +156,16 @@ impl Plan for RemotePlan {
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { runtime, client, target, language, is_reconciled, has_state } = *self;
+        let Self { thread, client, target, language, is_reconciled, max_sequence_idle } = *self;
         Ok(Started {
             engine: format!("'{}' at {}", target.model, target.url),
             scheduler: Box::new(Forwarder::new(
                 context,
-                runtime,
+                thread,
                 client,
                 target,
                 is_reconciled,
-                has_state,
+                max_sequence_idle,
             )),
             attachment: language.map(|language| Arc::new(language) as Arc<dyn Any + Send + Sync>),
         })

@@ -18,6 +18,8 @@ use crate::Bus;
 
 /// A header on the answer to a call that the member did not take.
 pub(crate) const TURNED_AWAY: &str = "despina-turned-away";
+/// A header on a later step of a sequence, which a stopping member does not turn away.
+pub(crate) const CONTINUES: &str = "despina-continues-sequence";
 const BEAT: Duration = Duration::from_secs(1);
 /// After this, the other side is taken to have gone.
 const SILENCE: Duration = Duration::from_secs(6);

@@ -24,7 +24,7 @@ use tokio::{
 };
 use tonic::{Status, body::Body};
 
-use super::{BEAT, SILENCE, TURNED_AWAY, WINDOW_BYTES, pack, subject, unpack, weight};
+use super::{BEAT, CONTINUES, SILENCE, TURNED_AWAY, WINDOW_BYTES, pack, subject, unpack, weight};
 use crate::{Bus, connection::ask};
 
 const MAX_CALLS: usize = 8192;
@@ -63,8 +63,9 @@ impl Listener {
                     Request::post(&parcel.path).body(Full::new(parcel.body))
                 {
                     *request.headers_mut() = unpack(parcel.headers);
-                    let response =
-                        (is_open.load(Relaxed) && open.len() < MAX_CALLS).then(|| handle(request));
+                    let is_welcome =
+                        is_open.load(Relaxed) || request.headers().contains_key(CONTINUES);
+                    let response = (is_welcome && open.len() < MAX_CALLS).then(|| handle(request));
                     let (sender, read) = watch::channel((0, Instant::now()));
                     open.insert(inbox.clone(), sender);
                     let mut call = Call { client: client.clone(), inbox, number: 0, sent: 0, read };
@@ -81,7 +82,7 @@ impl Listener {
         Ok(listener)
     }
 
-    /// New callers go to another member.
+    /// New callers go to another member, other than those whose sequences began here.
     pub fn turn_away(&self) {
         self.1.store(false, Relaxed);
     }

@@ -1,6 +1,8 @@
 //! The flags that make a server a member of a cluster, and its wiring.
 
-use std::{convert::Infallible, fmt::Display, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    convert::Infallible, fmt::Display, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 use despina_cluster::{
@@ -28,6 +30,7 @@ use crate::say;
 
 pub const PLANE: &str = "Data plane";
 const USUAL_THRESHOLD: usize = 128;
+const USUAL_STALL_TIMEOUT_SECS: u32 = 120;
 
 #[derive(Args)]
 #[command(next_help_heading = "Cluster")]
@@ -51,6 +54,10 @@ pub struct ClusterFlags {
     /// The fewest uncached tokens for which a gateway uses a prefill worker [default: 128]
     #[arg(long, value_name = "TOKENS", requires = "nats_url", value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
     prefill_threshold: Option<usize>,
+
+    /// How long a worker's model may answer none of its requests before gateways avoid it [default: 120]
+    #[arg(long, value_name = "SECONDS", requires = "nats_url", value_parser = clap::value_parser!(u32).range(1..))]
+    stall_timeout_secs: Option<u32>,
 
     /// What x-despina-worker calls this member [default: the host's name and a random ending]
     #[arg(long, value_name = "NAME", requires = "nats_url")]
@@ -190,6 +197,12 @@ impl Plan {
                 "--router and --prefill-threshold have no effect on a worker; give them to the gateways"
             );
         }
+        if cluster.is_gateway() && cluster.stall_timeout_secs.is_some() {
+            tracing::warn!(
+                "--stall-timeout-secs has no effect on a gateway; give it to the workers"
+            );
+        }
+        let stall_timeout_secs = cluster.stall_timeout_secs.unwrap_or(USUAL_STALL_TIMEOUT_SECS);
         let settings = Settings {
             name: cluster.name()?,
             role: match cluster.role {
@@ -205,6 +218,7 @@ impl Plan {
                 Some(RouterName::Random) => Policy::Random,
             },
             prefill_threshold: cluster.prefill_threshold.unwrap_or(USUAL_THRESHOLD),
+            stall_timeout: Duration::from_secs(stall_timeout_secs.into()),
             limits: flags.limits.queue(),
             threads,
         };

@@ -20,7 +20,7 @@ use despina_tensor::{Error, ErrorKind, Result};
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
-    fleet::{Ticket, Wish},
+    fleet::{Fleet, Ticket, Wish},
     routing::Notice,
     sequences::Step,
     stand_in::Desk,
@@ -44,6 +44,7 @@ pub async fn run(
 ) {
     let affinity = SequenceKey::of(&request).filter(|_| !desk.fleet.is_generator);
     let mut dispatch = Dispatch {
+        fleet: Arc::clone(&desk.fleet),
         desk,
         reply,
         trace: request.trace.clone(),
@@ -77,6 +78,8 @@ pub async fn run(
 
 struct Dispatch {
     desk: Arc<Desk>,
+    /// The desk's, unless the request's sequence began on a worker of another.
+    fleet: Arc<Fleet>,
     reply: Reply,
     trace: Option<Arc<Trace>>,
     notice: Option<Notice>,
@@ -113,7 +116,7 @@ struct Generation {
 enum Outcome {
     Finished(Option<Response>),
     Prefilled,
-    /// The worker is sound, but its queue is full or it is stopping.
+    /// The worker is sound, but its queue is full or does not move, or it is stopping.
     Refused(Error),
     Lost(Error),
     /// Its sequence is not on that worker.
@@ -125,6 +128,11 @@ impl Dispatch {
         let mut work = self.prepare(request).await?;
         if let Some(step) = &self.step {
             self.unless_cancelled(step.wait()).await??;
+            if let Some(home) = step.home()
+                && let Some(fleet) = home.fleet.upgrade().filter(|it| it.has_worker(home.worker))
+            {
+                self.fleet = fleet;
+            }
         }
         // A new request that every worker refuses is not kept waiting.
         let (mut waits, mut refusal, mut may_split) = (false, None, true);
@@ -132,10 +140,14 @@ impl Dispatch {
         let is_bound = self.step.as_ref().is_some_and(Step::is_bound);
         loop {
             let (desk, mut pull) = (Arc::clone(&self.desk), None);
-            let Some((mut ticket, prefill)) = desk.fleet.choose(&self.wish(&work, may_split))
+            let Some((mut ticket, prefill)) = self.fleet.choose(&self.wish(&work, may_split))
             else {
                 if let Some(refusal) = refusal.take_if(|_| !waits || is_bound) {
                     return Err(refusal);
+                } else if !waits && self.fleet.is_leaving() {
+                    return Err(Error::unavailable(
+                        "its workers are shutting down; try again later",
+                    ));
                 } else if self.step.is_some() && !waits {
                     // The steps behind this one would each wait as long again.
                     let problem = "no worker has the model now, which ends the request's sequence";
@@ -147,7 +159,7 @@ impl Dispatch {
                     )));
                 }
                 let _ =
-                    self.unless_cancelled(timeout(RETRY, desk.fleet.arrivals.notified())).await?;
+                    self.unless_cancelled(timeout(RETRY, self.fleet.arrivals.notified())).await?;
                 self.avoid.clear();
                 continue;
             };
@@ -230,7 +242,7 @@ impl Dispatch {
         if is_quick {
             return read();
         }
-        let _thread = self.unless_cancelled(self.desk.gateway.threads.acquire()).await?;
+        let _thread = self.unless_cancelled(self.desk.threads.acquire()).await?;
         spawn_blocking(read).await.map_err(|error| Error::internal(error.to_string()))?
     }
 
@@ -244,7 +256,8 @@ impl Dispatch {
             pin,
             sequence,
             avoid: &self.avoid,
-            home: self.step.as_ref().and_then(Step::home),
+            is_bound: self.step.as_ref().is_some_and(Step::is_bound),
+            home: self.step.as_ref().and_then(Step::home).map(|home| home.worker),
             ..Wish::default()
         };
         let Work::Generation(generation) = work else { return wish };
@@ -302,7 +315,7 @@ impl Dispatch {
             Work::Generation(generation) => task(generation.relay.request(is_prefill)?)?,
             Work::Tensors { task, .. } => Task::clone(task),
         };
-        let (key, gateway) = (Some(self.desk.fleet.key.clone()), self.desk.gateway.id);
+        let (key, gateway) = (Some(self.fleet.key.clone()), self.desk.gateway.id);
         let task = Task {
             key,
             gateway,
@@ -336,6 +349,12 @@ impl Dispatch {
                     return Ok(lost(broken.err().map_or(Error::unavailable("it hung up"), cause)));
                 }
             };
+            if event.is_held_up {
+                if self.may_leave(&peer.name) {
+                    return Ok(Outcome::Refused(Error::unavailable("its worker has stalled")));
+                }
+                continue;
+            }
             let is_end = event.is_end;
             let response = match wire::unpack_event(event) {
                 Err(error) if error.kind() == ErrorKind::Unavailable && !is_accepted => {
@@ -370,6 +389,13 @@ impl Dispatch {
         }
     }
 
+    /// Whether the request may be taken out of this worker's queue, and has a better place to go.
+    fn may_leave(&self, worker: &str) -> bool {
+        self.step.is_none()
+            && self.pin() != Some(worker)
+            && self.fleet.has_responsive_worker(&self.avoid)
+    }
+
     fn is_elsewhere(&self, work: &Work, error: &Error) -> bool {
         self.step.as_ref().is_some_and(Step::is_bound)
             && matches!(work, Work::Tensors { has_answered: false, .. })
@@ -379,12 +405,13 @@ impl Dispatch {
     /// Lets the next step go, once it is sure that this one has its place on `worker`.
     fn place_step(&mut self, worker: u64, has_answered: bool) {
         let Some(step) = self.step.as_mut().filter(|step| !step.has_passed()) else { return };
-        let fleet = &self.desk.fleet;
+        let fleet = &self.fleet;
         // A sequence batcher accepts only its own sequences, while an ensemble finds out later.
         let is_batcher = config::sequence_batching(&fleet.interface.config).is_some();
-        if has_answered || is_batcher || !step.is_bound() || step.home() == Some(worker) {
+        let is_home = step.home().is_some_and(|home| home.worker == worker);
+        if has_answered || is_batcher || !step.is_bound() || is_home {
             step.evict_from(fleet, worker);
-            step.settle_on(worker);
+            step.settle_on(fleet, worker);
         }
     }
 

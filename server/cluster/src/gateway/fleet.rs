@@ -3,6 +3,7 @@
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{Arc, atomic::AtomicUsize},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -35,6 +36,8 @@ pub struct Fleet {
     pub text: Option<Unpacked>,
     pub is_generator: bool,
     pub may_have_state: bool,
+    /// How long a sequence may rest between two steps, if the workers know.
+    pub max_sequence_idle: Option<Duration>,
     /// Wakes the requests that have no worker.
     pub arrivals: Notify,
     /// Its size when the log last said that it is not used.
@@ -57,6 +60,12 @@ pub struct Member {
     context: usize,
     /// It has unloaded the model, and takes only what was already on its way.
     is_retired: bool,
+    /// It is stopping, and takes only the later steps of sequences.
+    is_leaving: bool,
+    /// Requests are waiting there, and it has answered none for its stall timeout.
+    is_stalled: bool,
+    /// The requests that it has left unanswered, since it last answered any, until their callers went.
+    abandoned: u64,
 }
 
 /// A worker's place in a fleet, until it is dropped.
@@ -75,6 +84,8 @@ pub struct Wish<'a> {
     /// The context that it needs.
     pub length: usize,
     pub sequence: Option<&'a SequenceId>,
+    /// Whether it is a later step of a sequence.
+    pub is_bound: bool,
     /// The id of the worker that had its sequence.
     pub home: Option<u64>,
     /// A worker's name.
@@ -111,6 +122,10 @@ impl Fleet {
                     .transpose()?,
                 is_generator: description.is_generator,
                 may_have_state: description.may_have_state,
+                max_sequence_idle: Some(Duration::from_micros(
+                    description.max_sequence_idle_micros,
+                ))
+                .filter(|idle| !idle.is_zero()),
                 arrivals: Notify::new(),
                 reported_size: AtomicUsize::new(0),
                 roster: Mutex::new(Roster {
@@ -131,14 +146,44 @@ impl Fleet {
         let seat = roster.router.join()?;
         let length = roster.members.len().max(seat.number() + 1);
         roster.members.resize(length, None);
-        roster.members[seat.number()] =
-            Some(Member { peer, weights: Bytes::new(), context: usize::MAX, is_retired: false });
+        roster.members[seat.number()] = Some(Member {
+            peer,
+            weights: Bytes::new(),
+            context: usize::MAX,
+            is_retired: false,
+            is_leaving: false,
+            is_stalled: false,
+            abandoned: 0,
+        });
         drop(roster);
         Some(Post(self, seat))
     }
 
+    /// The workers that take new requests.
     pub fn size(&self) -> usize {
-        self.roster.lock().members().count()
+        self.roster.lock().members().filter(|member| !member.is_leaving).count()
+    }
+
+    /// Whether it has workers, and all of them are stopping.
+    pub fn is_leaving(&self) -> bool {
+        let roster = self.roster.lock();
+        roster.members().next().is_some() && roster.members().all(|member| member.is_leaving)
+    }
+
+    /// The workers that are stalled, or have left requests unanswered since they last answered any.
+    pub fn unresponsive(&self) -> usize {
+        self.roster.lock().members().filter(|it| it.is_stalled || it.abandoned > 0).count()
+    }
+
+    pub fn has_worker(&self, id: u64) -> bool {
+        self.roster.lock().members().any(|member| member.peer.id == id)
+    }
+
+    /// Whether a worker other than these takes new requests and is not stalled.
+    pub fn has_responsive_worker(&self, except: &[u64]) -> bool {
+        let is_responsive =
+            |member: &Member| member.is_responsive() && !except.contains(&member.peer.id);
+        self.roster.lock().members().any(is_responsive)
     }
 
     /// Whether some worker is meant to answer requests, and not only to compute prompts.
@@ -174,8 +219,14 @@ impl Fleet {
         let decodes = |it: &Member| !self.is_generator || it.peer.role != Role::Prefill;
         let uncached = roster.router.uncached(wish.prompt);
         let is_home = |it: &Member| wish.home == Some(it.peer.id);
+        // A worker that has left requests unanswered gets another only once all others have as many
+        // under way. That tries it again without a timer, and is all that a stuck one can cost.
+        let least_requests = roster.least_requests();
+        let answers = |it: &Member| decodes(it) && !it.is_stalled && it.abandoned <= least_requests;
+        let is_unstalled = |it: &Member| decodes(it) && !it.is_stalled;
         // A prefill worker is better than a stream that is lost. All of a fleet compute the same.
-        let wishes: [&dyn Fn(&Member) -> bool; 4] = [&is_pinned, &is_home, &decodes, &|_| true];
+        let wishes: [&dyn Fn(&Member) -> bool; 6] =
+            [&is_pinned, &is_home, &answers, &is_unstalled, &decodes, &|_| true];
         let (seat, member) = (wishes.into_iter())
             .find_map(|fits| roster.choose(&uncached, wish, &|it| !it.is_retired && fits(it)))
             .or_else(|| roster.choose(&uncached, wish, &|_| true))?;
@@ -196,7 +247,21 @@ impl Fleet {
     }
 }
 
+impl Member {
+    fn is_responsive(&self) -> bool {
+        !(self.is_retired || self.is_leaving || self.is_stalled)
+    }
+}
+
 impl Roster {
+    /// The requests of the least busy worker that is responsive.
+    fn least_requests(&self) -> u64 {
+        let seats = self.members.iter().enumerate();
+        let responsive =
+            seats.filter(|(_, member)| member.as_ref().is_some_and(Member::is_responsive));
+        responsive.map(|(number, _)| self.router.requests(number)).min().unwrap_or(u64::MAX)
+    }
+
     fn members(&self) -> impl Iterator<Item = &Member> + Clone {
         self.members.iter().flatten().filter(|it| !it.is_retired)
     }
@@ -209,7 +274,10 @@ impl Roster {
     ) -> Option<(Seat, Member)> {
         let member = |seat: Seat| self.members[seat.number()].as_ref();
         let may_take = |it: &Member| {
-            fits(it) && it.context >= wish.length && !wish.avoid.contains(&it.peer.id)
+            fits(it)
+                && it.context >= wish.length
+                && (wish.is_bound || !it.is_leaving)
+                && !wish.avoid.contains(&it.peer.id)
         };
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let seat = match wish.sequence {
@@ -264,18 +332,37 @@ impl Post {
         });
     }
 
-    pub fn update(&self, listing: &Listing) {
-        let (Self(fleet, seat), mut roster) = (self, self.0.roster.lock());
+    /// Gives whether that may change which fleet serves the model, or with what context.
+    pub fn update(&self, listing: &Listing) -> bool {
+        let Self(fleet, seat) = self;
+        let roster = &mut *fleet.roster.lock();
+        let member = roster.members[seat.number()].as_mut().expect("a post keeps its seat");
+        let has_changed = listing.is_snapshot || listing.is_leaving != member.is_leaving;
+        let worker = &member.peer.name;
+        let model = &fleet.key.name;
+        match (member.is_stalled, listing.is_stalled) {
+            (false, true) => tracing::warn!(
+                "model '{model}' has answered nothing on worker '{worker}' for its --stall-timeout-secs, so other workers are preferred"
+            ),
+            (true, false) if listing.abandoned == 0 => {
+                tracing::info!("model '{model}' answers again on worker '{worker}'");
+            }
+            _ => {}
+        }
+        member.is_leaving = listing.is_leaving;
+        member.is_stalled = listing.is_stalled;
+        member.abandoned = listing.abandoned;
         if listing.is_snapshot {
             roster.router.reset(*seat, !listing.weights.is_empty());
-            if let Some(member) = &mut roster.members[seat.number()] {
-                // A copy, since a part of a snapshot would keep all of it.
-                member.weights = Bytes::copy_from_slice(&listing.weights);
-                member.context = listing.context as usize;
-            }
+            // A copy, since a part of a snapshot would keep all of it.
+            member.weights = Bytes::copy_from_slice(&listing.weights);
+            member.context = listing.context as usize;
             fleet.arrivals.notify_waiters();
         }
-        roster.router.update(*seat, listing.load.unwrap_or_default(), &listing.blocks);
+        let mut load = listing.load.unwrap_or_default();
+        load.requests = load.requests.saturating_add(listing.abandoned);
+        roster.router.update(*seat, load, &listing.blocks);
+        has_changed
     }
 }
 

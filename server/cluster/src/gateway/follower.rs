@@ -1,6 +1,10 @@
 //! Follows one worker. It gets requests for as long as its reports come.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use despina_proto::cluster::{ModelKey, Watcher};
 use despina_tensor::{ErrorKind, Result};
@@ -77,18 +81,18 @@ async fn watch(
                 }
                 posts.insert(key.clone(), post);
             }
-            if let Some(post) = &posts[key] {
-                post.update(listing);
-                changed.extend(listing.is_snapshot.then(|| key.name.clone()));
+            if posts[key].as_ref().is_some_and(|post| post.update(listing)) {
+                changed.push(key.name.clone());
             }
         }
-        let is_listed =
-            |key: &ModelKey| report.listings.iter().any(|it| it.key.as_ref() == Some(key));
-        for (key, post) in posts.extract_if(|key, _| !is_listed(key)) {
+        let listed: HashSet<_> = report.listings.iter().filter_map(|it| it.key.as_ref()).collect();
+        for (key, post) in posts.extract_if(|key, _| !listed.contains(key)) {
             post.into_iter().for_each(Post::retire);
             changed.push(key.name);
         }
-        changed.iter().for_each(|name| gateway.reconcile(name, report.down.contains(name)));
+        let down: HashSet<_> = report.down.iter().collect();
+        changed.iter().for_each(|name| gateway.reconcile(name, down.contains(name)));
+        down.into_iter().for_each(|name| gateway.note_unavailable(name));
         *asking = None;
     }
     Ok(())

@@ -15,7 +15,7 @@ use std::{
 };
 
 use despina_bus::{Bus, Card, Role};
-use despina_core::{Model, Models, scheduler::QueueLimits, statistics::Statistics};
+use despina_core::{Model, Models, scheduler::QueueLimits};
 use despina_plane::Dialer;
 use despina_proto::cluster::ModelKey;
 use despina_tensor::{Error, Quoted, Result};
@@ -23,18 +23,21 @@ use futures_util::StreamExt;
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
-    sync::{Semaphore, mpsc},
+    sync::mpsc,
+    time::{sleep, timeout},
 };
 
 pub use self::routing::{Routing, WORKER_HEADER};
 use self::{
     fleet::{Fleet, Peer},
-    stand_in::{Counters, StandIn},
+    stand_in::{Record, StandIn},
 };
 use crate::{Settings, link::Link, router::Policy, secret::Secret};
 
 /// Bounds what strangers on NATS can make us remember.
 const MAX_STRANGERS: usize = 1024;
+/// How long members take to connect to a NATS that has come back, learn its secret, and announce themselves.
+const REJOIN_TIME: Duration = Duration::from_secs(3);
 
 pub struct Gateway {
     id: u64,
@@ -45,15 +48,15 @@ pub struct Gateway {
     secret: Arc<Secret>,
     dialer: Dialer,
     runtime: Handle,
-    /// For reading prompts.
-    threads: Semaphore,
+    /// How many of a model's requests are read at once.
+    threads: usize,
     membership: Mutex<Membership>,
     /// The workers whose reports are coming, by id.
     connected: Mutex<HashMap<u64, Arc<Peer>>>,
     /// By name. Held while the table of models is changed.
     families: Mutex<HashMap<String, Family>>,
-    /// So that workers that join together are asked for one description.
-    describing: tokio::sync::Mutex<()>,
+    /// So that workers that join together are asked for one description. Each model has its own lock.
+    describing: Mutex<HashMap<ModelKey, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 #[derive(Default)]
@@ -71,7 +74,7 @@ struct Membership {
 struct Family {
     fleets: Vec<Weak<Fleet>>,
     /// By version. They outlast the workers, so that counters never fall.
-    records: BTreeMap<u64, (Arc<Statistics>, Arc<Counters>)>,
+    records: BTreeMap<u64, Record>,
 }
 
 impl Gateway {
@@ -84,7 +87,7 @@ impl Gateway {
     ) -> Arc<Self> {
         let &Settings { policy, prefill_threshold, limits, threads, .. } = settings;
         let (membership, connected, families, describing) = Default::default();
-        let (runtime, threads) = (Handle::current(), Semaphore::new(threads));
+        let runtime = Handle::current();
         Arc::new(Self {
             id,
             policy,
@@ -104,21 +107,46 @@ impl Gateway {
 
     /// Returns once the workers that are there already have been asked, or after `patience`.
     pub async fn start(self: &Arc<Self>, bus: &Bus, patience: Duration) -> Result<()> {
-        let (announcements, gateway) = (bus.announcements().await?, Arc::clone(self));
-        // Nothing is sent. Each follower holds a sender until its first report.
+        let announcements = bus.announcements().await?;
+        // Nothing is sent. Each follower that begins while a sender exists holds one until its first report.
         let (asking, mut asked) = mpsc::channel::<()>(1);
-        for card in bus.members().await.unwrap_or_default() {
-            self.hear(card, Some(asking.clone()));
-        }
+        let gateway = Arc::clone(self);
+        let late_asking = asking.downgrade();
         tokio::spawn(async move {
             let mut announcements = pin!(announcements);
             while let Some(card) = announcements.next().await {
-                gateway.hear(card, None);
+                gateway.hear(card, late_asking.upgrade());
             }
         });
+        let mut cards = bus.members().await.unwrap_or_default();
+        let is_recovering = cards.iter().any(|card| card.has_rejoined);
+        cards.retain(|card| card.role != Role::Gateway && self.secret.token_for(card).is_some());
+        for card in &cards {
+            self.hear(card.clone(), Some(asking.clone()));
+        }
+        // A NATS that has come back empty looks like a new one, until its workers have found it again.
+        if is_recovering || cards.is_empty() {
+            tracing::info!(
+                "waiting {REJOIN_TIME:?} for workers that may be on their way back to NATS"
+            );
+            sleep(REJOIN_TIME).await;
+        }
         drop(asking);
-        let _ = tokio::time::timeout(patience, asked.recv()).await;
+        let _ = timeout(patience, asked.recv()).await;
+        cards.retain(|card| !self.connected.lock().contains_key(&card.id));
+        for (name, _) in cards.iter().flat_map(|card| &card.models) {
+            self.note_unavailable(name);
+        }
         Ok(())
+    }
+
+    /// Some worker has this model. If none has served it here yet, it is so "unavailable", and not unknown.
+    fn note_unavailable(&self, name: &str) {
+        let mut families = self.families.lock();
+        if !families.contains_key(name) {
+            families.insert(name.to_owned(), Family::default());
+            self.models.install(name, Vec::new(), no_healthy_worker());
+        }
     }
 
     fn hear(self: &Arc<Self>, card: Card, asking: Option<mpsc::Sender<()>>) {
@@ -178,7 +206,8 @@ impl Gateway {
         if let Some(fleet) = known() {
             return Ok(fleet);
         }
-        let _turn = self.describing.lock().await;
+        let lock = self.description_lock(key);
+        let _turn = lock.lock().await;
         if let Some(fleet) = known() {
             return Ok(fleet);
         }
@@ -190,6 +219,14 @@ impl Gateway {
         Ok(fleet)
     }
 
+    fn description_lock(&self, key: &ModelKey) -> Arc<tokio::sync::Mutex<()>> {
+        let mut locks = self.describing.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(key.clone(), Arc::downgrade(&lock));
+        lock
+    }
+
     /// Brings the table in line with a model's workers. `has_gone` tells a worker's going from an unload.
     fn reconcile(self: &Arc<Self>, name: &str, has_gone: bool) {
         let mut families = self.families.lock();
@@ -199,15 +236,17 @@ impl Gateway {
             model.scheduler::<StandIn>().is_some_and(|it| it.serves(fleet))
         };
         // Workers that compute different things cannot stand in for each other, so the most win.
-        let mut fleets =
-            Vec::from_iter(fleets.iter().filter_map(Weak::upgrade).filter(|it| it.size() > 0));
+        let mut fleets = Vec::from_iter(
+            fleets.iter().filter_map(Weak::upgrade).filter(|it| it.size() > 0 || it.is_leaving()),
+        );
         fleets.sort_by_cached_key(|it| {
             let is_current = current(it.key.version).is_some_and(|model| serves(&model, it));
-            (it.has_decoder(), it.size(), is_current)
+            (it.size() > 0, it.has_decoder(), it.size(), is_current)
         });
         let mut chosen = BTreeMap::new();
         for fleet in fleets {
             if let Some(other) = chosen.insert(fleet.key.version, fleet)
+                && other.size() > 0
                 && other.reported_size.swap(other.size(), Relaxed) != other.size()
             {
                 tracing::warn!(
@@ -230,9 +269,13 @@ impl Gateway {
             })
         });
         let absence = match has_gone {
-            true => Error::unavailable("has no healthy worker; try again later"),
+            true => no_healthy_worker(),
             false => Error::not_found("is no longer served by any worker"),
         };
         self.models.install(name, models.collect(), absence);
     }
+}
+
+fn no_healthy_worker() -> Error {
+    Error::unavailable("has no healthy worker; try again later")
 }

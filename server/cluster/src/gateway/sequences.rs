@@ -3,6 +3,7 @@
 use std::{
     num::NonZeroUsize,
     sync::{Arc, Weak},
+    time::Duration,
 };
 
 use despina_core::{
@@ -23,13 +24,31 @@ use crate::wire;
 
 /// A sequence that has been forgotten is looked for on each worker in turn.
 const MAX_HOMES: usize = 1 << 16;
+/// How long a stopping gateway waits for a sequence's next step, if its model states no idle limit.
+const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
 /// One model's.
 pub struct Sequences {
     gate: Arc<Gate>,
     workers: Workers,
-    /// The id of the worker that each was last seen on.
-    homes: Mutex<LruCache<SequenceKey, u64>>,
+    homes: Arc<Homes>,
+    max_idle: Duration,
+}
+
+/// Where each sequence was last seen. This outlasts a stand-in, so that a sequence stays with its
+/// worker when workers with other files take the model over.
+pub struct Homes(Mutex<LruCache<SequenceKey, Home>>);
+
+#[derive(Clone)]
+pub struct Home {
+    pub worker: u64,
+    pub fleet: Weak<Fleet>,
+}
+
+impl Default for Homes {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(NonZeroUsize::new(MAX_HOMES).expect("it is not 0"))))
+    }
 }
 
 #[derive(Clone)]
@@ -49,7 +68,7 @@ pub struct Step {
 }
 
 impl Sequences {
-    pub fn new(gateway: &Arc<Gateway>, fleet: &Fleet) -> Arc<Self> {
+    pub fn new(gateway: &Arc<Gateway>, fleet: &Fleet, homes: Arc<Homes>) -> Arc<Self> {
         let model = &fleet.key;
         let workers = Workers { gateway: Arc::downgrade(gateway), model: model.clone() };
         let (lanes, version) = (gateway.models.lanes(), model.version.to_string());
@@ -57,8 +76,13 @@ impl Sequences {
         if config::sequence_batching(&fleet.interface.config).is_some() {
             gate.note_state();
         }
-        let homes = LruCache::sparse(NonZeroUsize::new(MAX_HOMES).expect("it is not 0"));
-        Arc::new(Self { gate, workers, homes: Mutex::new(homes) })
+        let max_idle = fleet.max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE);
+        Arc::new(Self { gate, workers, homes, max_idle })
+    }
+
+    /// Whether one that began here may still get another step.
+    pub fn has_open(&self) -> bool {
+        self.gate.has_open_sequences(self.max_idle)
     }
 
     /// Gives `None` for a request that is in no sequence.
@@ -92,17 +116,17 @@ impl Step {
         self.turn.is_none()
     }
 
-    pub fn home(&self) -> Option<u64> {
-        self.sequences.homes.lock().get(&self.key).copied().filter(|_| self.is_bound())
+    pub fn home(&self) -> Option<Home> {
+        self.sequences.homes.0.lock().get(&self.key).cloned().filter(|_| self.is_bound())
     }
 
     /// The step has its place on this worker, which has or begins its sequence.
-    pub fn settle_on(&mut self, worker: u64) {
+    pub fn settle_on(&mut self, fleet: &Arc<Fleet>, worker: u64) {
         let Some(turn) = self.turn.take() else { return };
-        let mut homes = self.sequences.homes.lock();
+        let mut homes = self.sequences.homes.0.lock();
         match self.ends {
             true => homes.pop(&self.key),
-            false => homes.put(self.key.clone(), worker),
+            false => homes.put(self.key.clone(), Home { worker, fleet: Arc::downgrade(fleet) }),
         };
         drop(homes);
         turn.pass();
@@ -119,7 +143,7 @@ impl Step {
 
     /// Its worker has turned out not to have its sequence.
     pub fn forget_home(&self) {
-        self.sequences.homes.lock().pop(&self.key);
+        self.sequences.homes.0.lock().pop(&self.key);
     }
 }
 

@@ -7,16 +7,20 @@ use std::sync::{
 
 use despina_core::{
     Model, SequenceKey,
-    backend::{Alive, Job, Scheduler, Started},
+    backend::{Alive, Health, Job, Scheduler, Started},
     metrics::{Metric, Reading},
     scheduler::Backlog,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::Language;
+use tokio::sync::Semaphore;
 
 use super::{
-    Gateway, WORKER_HEADER, dispatch, fleet::Fleet, routing::Notice, sequences::Sequences,
+    Gateway, WORKER_HEADER, dispatch,
+    fleet::Fleet,
+    routing::Notice,
+    sequences::{Homes, Sequences},
 };
 
 pub struct StandIn {
@@ -35,7 +39,17 @@ pub struct Desk {
     /// For a model whose generations can move between workers.
     pub language: Option<Arc<Language>>,
     pub counters: Arc<Counters>,
+    /// For reading requests. Each model has its own, so that its large ones delay no other model's.
+    pub threads: Semaphore,
     _alive: Alive,
+}
+
+/// What outlasts the stand-ins of one version of a model.
+#[derive(Clone, Default)]
+pub struct Record {
+    statistics: Arc<Statistics>,
+    counters: Arc<Counters>,
+    homes: Arc<Homes>,
 }
 
 #[derive(Default)]
@@ -48,13 +62,13 @@ impl StandIn {
     pub fn model(
         gateway: &Arc<Gateway>,
         fleet: &Arc<Fleet>,
-        (statistics, counters): (Arc<Statistics>, Arc<Counters>),
+        Record { statistics, counters, homes }: Record,
     ) -> Result<Model> {
         let context = fleet.context();
         let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
         let language =
             attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
-        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet));
+        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet, homes));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
         Model::stand_in(
@@ -65,7 +79,9 @@ impl StandIn {
             |alive| {
                 let (backlog, gateway, fleet) =
                     (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
-                let desk = Arc::new(Desk { gateway, fleet, language, counters, _alive: alive });
+                let threads = Semaphore::new(gateway.threads);
+                let desk =
+                    Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
                 let scheduler = Box::new(Self { context, backlog, sequences, desk });
                 Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
             },
@@ -98,6 +114,17 @@ impl Scheduler for StandIn {
     /// Nothing waits for a batch here.
     fn hurry(&self) {}
 
+    fn health(&self) -> Health {
+        match self.desk.fleet.is_leaving() {
+            true => Health::Down("its workers are shutting down".to_owned()),
+            false => Health::Ready,
+        }
+    }
+
+    fn has_open_sequences(&self) -> bool {
+        self.sequences.as_ref().is_some_and(|sequences| sequences.has_open())
+    }
+
     fn abort_sequence(&self, sequence: &SequenceKey) {
         self.sequences.iter().for_each(|sequences| sequences.abort(sequence));
     }
@@ -107,6 +134,11 @@ impl Scheduler for StandIn {
         let Desk { fleet, counters, .. } = &*self.desk;
         let all = [
             ("despina_cluster_workers", "Healthy workers", Gauge(fleet.size() as f64)),
+            (
+                "despina_cluster_unresponsive_workers",
+                "Workers that are avoided because they have left requests unanswered",
+                Gauge(fleet.unresponsive() as f64),
+            ),
             (
                 "despina_cluster_requests",
                 "Requests under way",

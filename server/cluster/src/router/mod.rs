@@ -121,6 +121,12 @@ impl Router {
         }
     }
 
+    /// The requests that a worker has from all gateways.
+    pub fn requests(&self, seat_number: usize) -> u64 {
+        let worker = self.workers[seat_number].as_ref();
+        worker.map_or(0, |worker| worker.own.requests + worker.others.requests)
+    }
+
     pub fn blocks(&self) -> usize {
         self.stored.blocks()
     }

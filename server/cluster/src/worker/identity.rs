@@ -1,6 +1,6 @@
 //! What two workers must agree on in order to stand in for each other.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use despina_core::{Model, config};
 use despina_proto::{ModelConfig, ModelSequenceBatching, model_config::SchedulingChoice};
@@ -10,12 +10,14 @@ use sha2::{Digest, Sha256};
 
 /// A model, and then all that it runs or may call, directly or not. `served` is in order of name.
 pub fn parts(model: &Arc<Model>, served: &[Arc<Model>]) -> Vec<Arc<Model>> {
-    let (mut parts, mut at) = (vec![Arc::clone(model)], 0);
+    let mut parts = vec![Arc::clone(model)];
+    let mut seen = HashSet::from([Arc::as_ptr(model)]);
+    let mut at = 0;
     while let Some(part) = parts.get(at).cloned() {
         let served = if part.may_call_models() { served } else { &[] };
         let callees = served.iter().filter(|other| part.names_model(other.name()));
         for other in part.steps().iter().chain(callees) {
-            if !parts.iter().any(|known| Arc::ptr_eq(known, other)) {
+            if seen.insert(Arc::as_ptr(other)) {
                 parts.push(Arc::clone(other));
             }
         }

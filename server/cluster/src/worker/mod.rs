@@ -3,6 +3,7 @@
 mod catalogue;
 mod identity;
 mod loads;
+mod progress;
 mod sequences;
 mod transfer;
 mod watch;
@@ -14,7 +15,7 @@ use std::{
 };
 
 use despina_core::{
-    Event, Models, Request, RequestedOutput, Responses,
+    Event, Models, Request, RequestedOutput, Responses, Sequence,
     trace::{Call, SpanKind},
 };
 use despina_plane::{Owner, Receiver};
@@ -31,12 +32,15 @@ pub(crate) use self::catalogue::LINGER;
 use self::{
     catalogue::Catalogue,
     loads::{Loads, Share},
+    progress::{Progress, Unanswered},
     sequences::Sequences,
     transfer::Transfers,
 };
 use crate::{Changes, wire};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a request with no news looks whether its model has stalled.
+const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Worker {
     models: Arc<Models>,
@@ -47,7 +51,7 @@ pub struct Worker {
     sequences: Sequences,
     transfers: Transfers,
     changes: Changes,
-    has_left: tokio::sync::watch::Sender<bool>,
+    stall_timeout: Duration,
 }
 
 impl Worker {
@@ -57,6 +61,7 @@ impl Worker {
         owner: Arc<Owner>,
         receiver: Arc<Receiver>,
         changes: Changes,
+        stall_timeout: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
             catalogue: Catalogue::default(),
@@ -66,7 +71,7 @@ impl Worker {
             models,
             transfers: Transfers::new(address, owner, receiver),
             changes,
-            has_left: Default::default(),
+            stall_timeout,
         })
     }
 
@@ -90,14 +95,14 @@ impl Worker {
 
     async fn refresh(&self) {
         let _refreshing = self.refreshing.lock().await;
-        if self.catalogue.refresh(&self.models).await {
+        if self.catalogue.refresh(&self.models, self.stall_timeout).await {
             self.changes.notify();
         }
     }
 
-    /// Tells the gateways, and still takes what they had sent by then.
+    /// Once its models have been closed, tells the gateways, and still takes what they had sent by
+    /// then. The later steps of sequences are taken after that too, for as long as any is open.
     pub async fn leave(&self) {
-        self.has_left.send_replace(true);
         self.changes.notify();
         sleep(LINGER + 2 * CHECK_INTERVAL).await;
     }
@@ -142,15 +147,29 @@ impl Worker {
             trace,
             ..Request::default()
         };
+        let starts_sequence = || Sequence::read(&request.parameters).is_ok_and(|step| step.starts);
+        if entry.description.may_have_state && self.models.is_closed() && starts_sequence() {
+            return Err(Error::unavailable("the worker is shutting down; try again"));
+        }
         self.sequences.note(gateway, &entry.model, &request);
-        let responses = entry.model.submit(request);
-        Ok(Running { name: key.name, responses, share, ledger: entry.ledger.clone() })
+        Ok(Running {
+            name: key.name,
+            // A language model's engine tells for itself when it is stuck.
+            unanswered: entry.ledger.is_none().then(|| entry.progress.begin()),
+            progress: Arc::clone(&entry.progress),
+            responses: entry.model.submit(request),
+            share,
+            ledger: entry.ledger.clone(),
+        })
     }
 }
 
 /// It does not hold the model, which can so be unloaded.
 struct Running {
     name: String,
+    /// Dropped before the share, which is what tells the gateways.
+    unanswered: Option<Unanswered>,
+    progress: Arc<Progress>,
     responses: Responses,
     share: Share,
     ledger: Option<Arc<despina_llm::Ledger>>,
@@ -160,6 +179,12 @@ impl Running {
     /// Gives itself too, unless that is the end.
     fn tell(mut self, event: Event) -> (message::Event, Option<Self>) {
         self.share.begin();
+        if let Some(unanswered) = self.unanswered.take() {
+            unanswered.settle();
+        }
+        if matches!(event, Event::Response(_)) {
+            self.progress.note_streamed();
+        }
         let event = wire::pack_event(event, &self.name);
         let rest = (!event.is_end).then_some(self);
         (event, rest)
@@ -167,10 +192,14 @@ impl Running {
 
     async fn next(mut self) -> Result<(message::Event, Option<Self>), Status> {
         loop {
-            match timeout(Duration::from_secs(5), self.responses.next()).await {
+            match timeout(STALL_CHECK_INTERVAL, self.responses.next()).await {
                 Ok(event) => return Ok(self.tell(event)),
                 Err(_) if self.ledger.as_ref().is_some_and(|ledger| ledger.is_stalled()) => {
                     return Err(Status::unavailable("its engine has stalled"));
+                }
+                Err(_) if self.unanswered.as_ref().is_some_and(Unanswered::is_held_up) => {
+                    let notice = message::Event { is_held_up: true, ..Default::default() };
+                    return Ok((notice, Some(self)));
                 }
                 Err(_) => {}
             }

@@ -19,11 +19,12 @@ pub struct Sequences {
     models: Arc<Models>,
     /// Each with the gateway that sent its latest step.
     open: Mutex<LruCache<Key, u64>>,
+    max_open: usize,
 }
 
 impl Sequences {
     pub fn new(models: Arc<Models>) -> Self {
-        Self { models, open: Mutex::new(LruCache::unbounded()) }
+        Self { models, open: Mutex::new(LruCache::unbounded()), max_open: MAX_SEQUENCES }
     }
 
     pub fn note(&self, gateway: u64, model: &Model, request: &Request) {
@@ -38,7 +39,7 @@ impl Sequences {
             true => open.pop(&key),
             false => open.put(key, gateway),
         };
-        let oldest = (open.len() > MAX_SEQUENCES).then(|| open.pop_lru()).flatten();
+        let oldest = (open.len() > self.max_open).then(|| open.pop_lru()).flatten();
         drop(open);
         oldest.into_iter().for_each(|(key, _)| self.abort(&key));
     }
@@ -53,5 +54,55 @@ impl Sequences {
         let own = Vec::from_iter(open.iter().filter(|it| *it.1 == gateway).map(|it| it.0.clone()));
         drop(open);
         own.iter().for_each(|key| self.abort(key));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use despina_core::{
+        Interface, SequenceId,
+        backend::{Job, Scheduler, Started},
+    };
+    use despina_proto::ModelConfig;
+    use despina_tensor::Error;
+
+    use super::*;
+
+    /// A stateful model that notes which sequences it is told to end.
+    struct Recorder(Arc<Mutex<Vec<SequenceId>>>);
+
+    impl Scheduler for Recorder {
+        fn submit(&self, _: Job) {}
+
+        fn hurry(&self) {}
+
+        fn statefulness(&self) -> Statefulness {
+            Statefulness::Stateful
+        }
+
+        fn abort_sequence(&self, sequence: &SequenceKey) {
+            self.0.lock().push(sequence.id.clone());
+        }
+    }
+
+    // Exceeds the limit "Sequences that gateways have open on a worker".
+    #[test]
+    fn beyond_the_limit_the_sequence_that_has_been_quiet_longest_ends() {
+        let ended = Arc::<Mutex<Vec<SequenceId>>>::default();
+        let config = ModelConfig { name: "m".to_owned(), ..Default::default() };
+        let interface = Interface { config, labels: Vec::new(), takes_batch_of_one: false };
+        let scheduler = Box::new(Recorder(Arc::clone(&ended)));
+        let start = |_| Started { engine: String::new(), scheduler, attachment: None };
+        let model = Arc::new(Model::stand_in(interface, 1, true, Arc::default(), start).unwrap());
+        let models = Arc::<Models>::default();
+        models.install("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));
+        let sequences = Sequences { max_open: 2, ..Sequences::new(models) };
+        for id in [1, 2, 1, 3] {
+            let mut request = Request::default();
+            let step = Sequence { id: Some(SequenceId::Number(id)), starts: false, ends: false };
+            step.write(&mut request.parameters);
+            sequences.note(7, &model, &request);
+        }
+        assert_eq!(*ended.lock(), [SequenceId::Number(2)]);
     }
 }

@@ -23,7 +23,7 @@ use crate::link::{Link, cause};
 /// For one batch.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 const MAX_BATCH_BYTES: usize = 64 << 20;
-/// In each direction at once.
+/// Of one model, in each direction at once.
 const MAX_BATCHES: usize = 8;
 const MAX_LINKS: usize = 256;
 
@@ -36,8 +36,21 @@ pub struct Transfers {
     links: Mutex<HashMap<String, Link>>,
     /// By the first page of each batch that is being pulled.
     pulls: Mutex<HashMap<u64, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+/// Each model has its own, so that one whose engine is stuck holds up no other's transfers.
+pub struct Slots {
     exports: Arc<Semaphore>,
     imports: Semaphore,
+}
+
+impl Default for Slots {
+    fn default() -> Self {
+        Self {
+            exports: Arc::new(Semaphore::new(MAX_BATCHES)),
+            imports: Semaphore::new(MAX_BATCHES),
+        }
+    }
 }
 
 /// Dropping it withdraws the pages.
@@ -55,8 +68,6 @@ impl Transfers {
             receiver,
             links: Mutex::default(),
             pulls: Mutex::default(),
-            exports: Arc::new(Semaphore::new(MAX_BATCHES)),
-            imports: Semaphore::new(MAX_BATCHES),
         }
     }
 
@@ -71,7 +82,10 @@ impl Transfers {
         }
         let mut chain = read_chain(&chain)?;
         chain.truncate(batch(ledger));
-        let permit = Arc::clone(&self.exports).acquire_owned().await.expect("it is never closed");
+        let permit = Arc::clone(&entry.transfer_slots.exports)
+            .acquire_owned()
+            .await
+            .expect("it is never closed");
         let pages = Buffer::from(errand(entry, move |cache| cache.export(&chain)).await?);
         let (outlet, address) = (self.outlet.clone(), self.address.clone());
         let write = move || {
@@ -91,8 +105,11 @@ impl Transfers {
                 (self.link(&pull)?, Arc::<[Prefix]>::from(read_chain(&pull.chain)?));
             let mut is_whole = false;
             while !is_whole {
-                let _permit = self.imports.acquire().await;
-                let batch = timeout(PATIENCE, self.pull_batch(entry, worker, &link, &chain)).await;
+                let batch = async {
+                    let _permit = entry.transfer_slots.imports.acquire().await;
+                    self.pull_batch(entry, worker, &link, &chain).await
+                };
+                let batch = timeout(PATIENCE, batch).await;
                 is_whole = batch.map_err(|_| Error::unavailable("it took too long"))??;
             }
             Ok::<_, Error>(())

@@ -1,6 +1,10 @@
 //! What one gateway is told of a worker, as it changes.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use despina_proto::cluster::{Listing, Report};
 use futures_util::{Stream, stream};
@@ -10,6 +14,8 @@ use super::{Worker, catalogue::Entry};
 
 /// Changes that come faster are sent together.
 const MIN_INTERVAL: Duration = Duration::from_millis(2);
+/// A report lists every model, so a worker with many reports less often.
+const INTERVAL_PER_MODEL: Duration = Duration::from_micros(50);
 
 struct Watch {
     worker: Arc<Worker>,
@@ -32,16 +38,22 @@ impl Watch {
     async fn next(&mut self) -> Option<Report> {
         loop {
             if self.last.is_some() {
-                sleep(MIN_INTERVAL).await;
+                sleep(MIN_INTERVAL.max(INTERVAL_PER_MODEL * self.cursors.len() as u32)).await;
                 self.changes.changed().await.ok()?;
             }
-            if *self.worker.has_left.borrow() {
-                return None;
+            let (mut listed, mut down) = self.worker.catalogue.listed();
+            let is_leaving = self.worker.models.is_closed();
+            if is_leaving {
+                let stateless = listed.extract_if(.., |entry| !entry.description.may_have_state);
+                down.extend(stateless.map(|entry| entry.key.name.clone()));
+                if listed.is_empty() || !self.worker.models.has_open_sequences() {
+                    return None;
+                }
             }
-            let (listed, down) = self.worker.catalogue.listed();
-            self.cursors.retain(|serial, _| listed.iter().any(|entry| entry.serial == *serial));
-            let report =
-                Report { listings: listed.iter().map(|it| self.listing(it)).collect(), down };
+            let serials = HashSet::<u64>::from_iter(listed.iter().map(|entry| entry.serial));
+            self.cursors.retain(|serial, _| serials.contains(serial));
+            let listings = listed.iter().map(|entry| Listing { is_leaving, ..self.listing(entry) });
+            let report = Report { listings: listings.collect(), down };
             let mut settled = report.clone();
             for listing in &mut settled.listings {
                 (listing.blocks, listing.is_snapshot) = Default::default();
@@ -52,12 +64,13 @@ impl Watch {
         }
     }
 
-    fn listing(&mut self, Entry { key, serial, context, ledger, .. }: &Entry) -> Listing {
+    fn listing(&mut self, Entry { key, serial, context, ledger, progress, .. }: &Entry) -> Listing {
         let is_new = !self.cursors.contains_key(serial);
         let cursor = self.cursors.entry(*serial).or_default();
         let (blocks, is_snapshot) =
             ledger.as_ref().map_or((Vec::new(), is_new), |it| it.read(cursor));
         let weights = ledger.as_ref().and_then(|ledger| ledger.fingerprint);
+        let status = progress.status();
         Listing {
             key: Some(key.clone()),
             weights: weights.map(Vec::from).unwrap_or_default().into(),
@@ -65,6 +78,9 @@ impl Watch {
             load: Some(self.worker.loads.of_others(key, self.gateway)),
             is_snapshot,
             blocks,
+            abandoned: status.abandoned,
+            is_stalled: status.is_stalled,
+            is_leaving: false,
         }
     }
 }

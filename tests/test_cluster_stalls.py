@@ -1,0 +1,86 @@
+"""A worker that is stuck harms only itself, and one that is slow loses no request."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from clusters import await_workers, metric, post
+from harness import PATIENCE, eventually, floats, json_body
+from limits import exceeds
+from pythons import parameter, write_config, write_ensemble, write_python
+
+# A negative input holds the model's only instance until the test lets it go.
+HOLDS = """
+def answer(self, request):
+    if read(request)[0] < 0:
+        wait_for(pb.get_model_dir() + f"/../../go{read(request)[0]:.0f}")
+    return respond(Y=read(request))
+"""
+
+
+def hold(gateway, repository, model, worker, number=1):
+    """Gives a call that is now running on the worker, and a function that lets it end."""
+    go = repository / f"go-{number}"
+    call = gateway.grpc.submit(model, {"X": floats(-number)}, headers={"x-despina-worker": worker})
+    eventually(go.with_name(f"{go.name}.waiting").exists)
+    return call, go.touch
+
+
+def ask(gateway, model, pin=None, **fields):
+    """The worker that answers."""
+    body = json_body([1], **fields)
+    status, worker, response = post(gateway, f"/v2/models/{model}/infer", body, pin)
+    assert (status, json.load(response)["outputs"][0]["data"]) == (200, [1])
+    return worker
+
+
+@pytest.mark.parametrize(
+    ("model", "router"), [("m", "kv"), ("ensemble", "round-robin"), ("remote", "random")]
+)
+def test_a_worker_that_left_a_caller_unanswered_is_avoided_until_it_answers(
+    cluster, repository, start, tmp_path, model, router
+):
+    write_python(repository, "m", HOLDS)
+    write_ensemble(repository, "ensemble", ["m X > Y"])
+    served = repository
+    if model == "remote":
+        served = tmp_path / "front"
+        url = parameter("url", start().address["gRPC"])
+        config = f'backend: "remote" {url} {parameter("model", "m")}'
+        write_config(served, "remote", config)
+    stuck = cluster.worker("stuck", repository=served)
+    cluster.worker("good", repository=served)
+    gateway = cluster.gateway(f"--router={router}")
+    await_workers(gateway, 2, model)
+    call, release = hold(gateway, repository, model, "stuck")
+    call.call.cancel()
+    eventually(lambda: metric(gateway, "cluster_unresponsive_workers", model) == 1)
+    if model == "remote":
+        # Both workers call one server, which goes on. The first worker cannot know that.
+        release()
+    assert {ask(gateway, model) for _ in range(12)} == {"good"}
+    release()
+    stuck.grpc.y(model, floats(1))
+    eventually(lambda: ask(gateway, model) == "stuck")
+
+
+@exceeds("Time for which a worker's model may answer nothing")
+@pytest.mark.parametrize("model", ["m", "ensemble"])
+def test_queued_requests_leave_a_stalled_worker_and_running_ones_finish(cluster, repository, model):
+    write_python(repository, "m", HOLDS)
+    write_ensemble(repository, "ensemble", ["m X > Y"])
+    slow = cluster.worker("slow", "--stall-timeout-secs=1")
+    gateway = cluster.gateway("--router=round-robin")
+    running, release = hold(gateway, repository, model, "slow")
+    eventually(lambda: "has answered nothing on worker 'slow'" in gateway.log())
+    with ThreadPoolExecutor() as pool:
+        # The only worker is still used, however slow it is.
+        queued = pool.submit(ask, gateway, model)
+        eventually(lambda: slow.pending("m") == 1)
+        assert gateway.grpc.is_model_ready(model)
+        cluster.worker("good")
+        assert queued.result(PATIENCE) == "good"
+    assert {ask(gateway, model) for _ in range(4)} == {"good"}
+    release()
+    assert running.result(PATIENCE).as_numpy("Y") == -1
+    eventually(lambda: ask(gateway, model) == "slow")
