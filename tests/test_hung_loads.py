@@ -86,6 +86,16 @@ def test_a_poll_goes_on_around_hung_loads_and_follows_their_files(start, reposit
     eventually(lambda: server.grpc.is_model_ready("whole") and not server.states("deleted"))
 
 
+def test_a_start_that_hangs_goes_on_once_the_file_is_mended(start, repository):
+    mark = write_hung(repository)
+    write_ensemble(repository, "all", ["hung X > Y"])
+    server = start(wait=False)
+    eventually(mark.exists)
+    write_python(repository, "hung")
+    eventually(lambda: "\nMetrics " in server.log() or server.process.poll() is not None)
+    assert server.wait_until_listening().grpc.y("all", floats(3)) == 3
+
+
 def test_a_hung_load_on_demand_keeps_no_other_model_waiting(start, repository):
     mark = write_hung(repository)
     write_model(repository, "other", times(2), UNBATCHED)

@@ -27,7 +27,7 @@ def cost(server, work):
 
 
 def reload_of_a_step(start, repository, scale):
-    for at in range(50 * scale):
+    for at in range(150 * scale):
         write_ensemble(repository, f"e{at}", ["m X > Y"])
     server = start(EXPLICIT, "--load-model=*")
     os.utime(repository / "m/1/model.onnx")
@@ -36,7 +36,7 @@ def reload_of_a_step(start, repository, scale):
 
 def steps_of_an_ensemble(start, repository, scale):
     """A chain, written backwards, with an output from each link."""
-    count = 150 * scale
+    count = 1500 * scale
     wires = ["X", *(f"t{at}" for at in range(count))]
     steps = [f"m X={wires[at]} > Y={wires[at + 1]}" for at in reversed(range(count))]
     write_ensemble(repository, "e", steps, outputs=" ".join(wires[1:]))
@@ -65,7 +65,7 @@ def open_sequences(start, repository, scale):
         inputs = client.tensors({"X": floats(1)})
 
         def work():
-            for at in range(300 * scale):
+            for at in range(1000 * scale):
                 client.async_stream_infer("m", inputs, sequence_id=at + 1, sequence_start=True)
                 assert arrival().as_numpy("Y") == 1
 

@@ -140,7 +140,8 @@ impl Repository {
         }
         // Nothing is sent. The channel closes when the last load has ended.
         let (running, ended) = mpsc::channel::<()>();
-        for name in names.iter().cloned() {
+        for name in &names {
+            let name = name.clone();
             let slot = self.slots.take(threads, || false);
             let repository = self.shared();
             let found = Arc::clone(&found);

@@ -1,6 +1,7 @@
-//! The limits that take a backend which cannot be cancelled, or a thousand models, to reach.
+//! Loads and downloads that cannot be cancelled, and the limits that take a thousand models to reach.
 
 use std::{
+    fmt, fs,
     path::Path,
     pin::pin,
     task::{self, Poll, Waker},
@@ -15,6 +16,7 @@ use crate::{
     backend::{Backend, BackendInfo, Context, Job, Plan, Scheduler, Started},
     config::Draft,
     scheduler::QueueLimits,
+    scratch::Scratch,
     testing,
 };
 
@@ -63,9 +65,45 @@ impl Scheduler for Held {
     fn hurry(&self) {}
 }
 
-/// The models are named by the numbers from 0 to 1,024.
-fn open(backend: &Held, mode: ControlMode, time_limit: Option<Duration>) -> Arc<Repository> {
-    let loader = Loader {
+/// It has the models "hung" and "other". The first one's download waits while the test holds the lock.
+struct HeldBucket {
+    hold: Held,
+    copy: Arc<Scratch>,
+}
+
+impl HeldBucket {
+    fn open(hold: &Held, mode: ControlMode) -> Arc<Repository> {
+        let copy = Arc::new(Scratch::new().unwrap());
+        for name in ["hung", "other"] {
+            let folder = copy.path().join(name);
+            fs::create_dir_all(folder.join("1")).unwrap();
+            fs::write(folder.join(CONFIG_FILE), "backend: 'held'").unwrap();
+        }
+        let roots = vec![Root::Bucket(Arc::new(Self { hold: hold.clone(), copy }))];
+        let loader = loader(&Held::default());
+        Repository::open(roots, BTreeMap::new(), mode, loader, Arc::default()).unwrap()
+    }
+}
+
+impl Bucket for HeldBucket {
+    fn names(&self) -> Result<Vec<String>> {
+        Ok(vec!["hung".to_owned(), "other".to_owned()])
+    }
+
+    fn copy(&self, name: &str) -> Result<Arc<Scratch>> {
+        drop((name == "hung").then(|| self.hold.0.read()));
+        Ok(Arc::clone(&self.copy))
+    }
+}
+
+impl fmt::Display for HeldBucket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("held://")
+    }
+}
+
+fn loader(backend: &Held) -> Loader {
+    Loader {
         backends: vec![Arc::new(backend.clone())],
         limits: QueueLimits::DEFAULT,
         force_cpu: true,
@@ -75,10 +113,14 @@ fn open(backend: &Held, mode: ControlMode, time_limit: Option<Duration>) -> Arc<
         cache: None,
         limiter: None,
         hashes_files: false,
-    };
+    }
+}
+
+/// The models are named by the numbers from 0 to 1,024.
+fn open(backend: &Held, mode: ControlMode, time_limit: Option<Duration>) -> Arc<Repository> {
     let model = |number: usize| (number.to_string().into(), r#"{"backend": "held"}"#.to_owned());
     let loose = (0..=1024).map(model).collect();
-    let loader = Supervisor::new(loader, time_limit);
+    let loader = Supervisor::new(loader(backend), time_limit);
     Repository::open(Vec::new(), loose, mode, loader, Arc::default()).unwrap()
 }
 
@@ -101,6 +143,27 @@ fn assert_unavailable(error: Option<Error>, words: &str) {
     let error = error.expect("it must be refused");
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.message().contains(words), "{error}");
+}
+
+#[test]
+fn a_hung_download_holds_up_no_poll_and_can_be_unloaded() {
+    let hold = Held::default();
+    let _held = hold.0.write();
+    let polling = HeldBucket::open(&hold, ControlMode::Poll);
+    polling.poll_threads.store(2, Relaxed);
+    polling.poll();
+    while !polling.models.is_served("other") {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    polling.poll();
+    assert_eq!(polling.index(false).unwrap().len(), 2);
+    polling.models.close();
+
+    let called = HeldBucket::open(&hold, ControlMode::Explicit);
+    let load = called.begin_load("hung", Overrides::default()).unwrap();
+    called.load("other", Overrides::default()).unwrap();
+    called.unload("hung", false).unwrap();
+    assert_unavailable(finish(load).err(), "was unloaded");
 }
 
 // Exceeds the limit "Loads of one model that were given up and still run".
