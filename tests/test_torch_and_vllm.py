@@ -1,5 +1,8 @@
-"""The backends that need large packages. They run only if TORCH_PYTHON or VLLM_PYTHON names an
-interpreter with torchvision, safetensors and huggingface_hub, or with vLLM."""
+"""The backends that need large packages.
+
+PyTorch is in target/venv-torch, unless TORCH_PYTHON names another interpreter with torchvision and
+safetensors. vLLM's usual build needs a GPU, so its test runs only if VLLM_PYTHON is set.
+"""
 
 import json
 import os
@@ -9,17 +12,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PATIENCE, eventually, floats
+from harness import PATIENCE, ROOT, eventually, floats
+from huggingface_hub import hf_hub_download
 from llms import user
-from pythons import streaming, texts, workers, write_config, write_ensemble, write_python
+from pythons import parameter, streaming, texts, workers, write_config, write_ensemble, write_python
 from tritonclient.utils import InferenceServerException
 
-TORCH, VLLM = os.environ.get("TORCH_PYTHON"), os.environ.get("VLLM_PYTHON")
-needs_torch = pytest.mark.skipif(not TORCH, reason="TORCH_PYTHON is not set")
+TORCH = os.environ.get("TORCH_PYTHON") or ROOT / "target/venv-torch/bin/python"
+VLLM = os.environ.get("VLLM_PYTHON")
 CPU = "instance_group { kind: KIND_CPU }\n"
 
 MODELS = """
 import torch
+from torch.jit._script import script
 from typing import Dict, List
 
 class Pair(torch.nn.Module):
@@ -30,20 +35,25 @@ class Keyed(torch.nn.Module):
         return given["a"] - given["b"], given["a"] * 2
 class Words(torch.nn.Module):
     def forward(self, words: List[str]):
-        return [word.upper() for word in words]
+        return [word.upper() if len(word) < 3 else "long" for word in words]
 class Total(torch.nn.Module):
     def forward(self, x, past):
         return x + past, x + past
 
 for name in ("named", "numbered", "ordered"):
-    torch.jit.script(Pair()).save(f"{name}/1/model.pt")
+    script(Pair()).save(f"{name}/1/model.pt")
 for model in (Keyed(), Words(), Total()):
-    torch.jit.script(model).save(f"{type(model).__name__.lower()}/1/model.pt")
+    script(model).save(f"{type(model).__name__.lower()}/1/model.pt")
 rows = {0: torch.export.Dim("rows")}
 sample = torch.ones(2, 1), torch.ones(2, 1)
 program = torch.export.export(Pair(), sample, dynamic_shapes=(rows, rows))
 for name in ("exported", "paths"):
     torch.export.save(program, f"{name}/1/model.pt2")
+import torch._inductor.config
+# These only make the compiling quicker.
+torch._inductor.config.cpp.vec_isa_ok = False
+torch._inductor.config.aot_inductor.precompile_headers = False
+torch._inductor.config.aot_inductor.compile_wrapper_opt_level = "O0"
 torch._inductor.aoti_compile_and_package(program, package_path="compiled/1/model.pt2")
 """
 # The config's tensors, and which input is a and which output is a - b.
@@ -58,30 +68,37 @@ NAMINGS = {
 }
 
 
-def run_torch(code, folder):
+def run_torch(code, folder, *arguments):
     # TorchScript reads a class's source, so it must be in a file.
     (folder.parent / "make.py").write_text(code)
-    return subprocess.check_output([TORCH, folder.parent / "make.py"], cwd=folder)
+    env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": str(folder.parent / "inductor")}
+    command = [TORCH, folder.parent / "make.py", *arguments]
+    return subprocess.check_output(command, cwd=folder, env=env)
 
 
-@needs_torch
 @pytest.mark.timeout(600)
-def test_pytorch_takes_each_format_and_naming_and_batches(start, repository):
+def test_pytorch_takes_each_format_and_naming_and_batches(start, repository, tmp_path):
     batching = "max_batch_size: 2 dynamic_batching { max_queue_delay_microseconds: 600000000 }"
     for name, (inputs, outputs, *_) in NAMINGS.items():
         platform = 'platform: "torch_aoti"' if name == "compiled" else 'backend: "pytorch"'
         write_config(repository, name, f"{CPU} {platform} {batching}", inputs, outputs)
-    write_config(repository, "words", CPU + "max_batch_size: 2", "X:STRING:1", "Y:STRING:1")
+    switches = ["ENABLE_JIT_EXECUTOR", "ENABLE_JIT_PROFILING", "ENABLE_TENSOR_FUSER"]
+    plain = CPU + "".join(parameter(name, "false") for name in switches)
+    write_config(repository, "words", plain + "max_batch_size: 2", "X:STRING:1", "Y:STRING:1")
     state = 'state { input_name: "past" output_name: "S__1" data_type: TYPE_FP32 dims: 1 }'
     write_config(repository, "total", f"{CPU} sequence_batching {{ {state} }}", "x", "Y")
     run_torch(MODELS, repository)
-    server = start(f"--python={TORCH}")
+    (tmp_path / "tmp").mkdir()
+    server = start(f"--python={TORCH}", env={"TMPDIR": str(tmp_path / "tmp")})
     for name, (inputs, _, a, difference) in NAMINGS.items():
         requests = [{it: floats([x if it == a else 1]) for it in inputs.split()} for x in (5, 9)]
         futures = [server.grpc.submit(name, request) for request in requests]
         assert [it.result(PATIENCE).as_numpy(difference).item() for it in futures] == [4, 8], name
         assert server.metric("exec_count", name) == 1
     assert server.grpc.y("words", texts("a", "bc")[:, None]).tolist() == [[b"A"], [b"BC"]]
+    no_text = np.array([[b"\xff\xfe\xfd"]], object)
+    assert server.grpc.y("words", no_text, parameters={"for_another_step": 1}) == b"long"
+    assert "no effect" not in server.log()
     for turn in (1, 2, 3):
         result = server.grpc.infer(
             "total", {"x": floats(2)}, sequence_id=1, sequence_start=turn == 1
@@ -89,15 +106,50 @@ def test_pytorch_takes_each_format_and_naming_and_batches(start, repository):
         assert result.as_numpy("Y") == 2 * turn
 
 
-RESNET = """
+OPERATORS = """
 import torch, torchvision
-from huggingface_hub import hf_hub_download
+from torch.jit._script import script
+
+torch.library.define("torch_scatter::absent", "(Tensor x) -> Tensor")
+
+class Suppress(torch.nn.Module):
+    def forward(self, boxes, scores):
+        return torchvision.ops.nms(boxes, scores, 0.5)
+class Absent(torch.nn.Module):
+    def forward(self, x):
+        return torch.ops.torch_scatter.absent(x)
+
+script(Suppress()).save("scripted/1/model.pt")
+script(Absent()).save("absent/1/model.pt")
+sample = torch.ones(3, 4), torch.ones(3)
+torch.export.save(torch.export.export(Suppress(), sample), "exported/1/model.pt2")
+"""
+
+
+@pytest.mark.timeout(600)
+def test_operators_come_from_their_package_and_a_missing_one_is_named(start, repository):
+    for name in ("scripted", "exported"):
+        write_config(repository, name, CPU, "boxes:FP32:3,4 scores:FP32:3", "KEPT:INT64")
+    write_config(repository, "absent", CPU)
+    run_torch(OPERATORS, repository)
+    server = start(f"--python={TORCH}", "--exit-on-error=false")
+    boxes = floats([0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 29, 29])
+    inputs = {"boxes": boxes, "scores": floats(0.5, 0.9, 0.7)}
+    for name in ("scripted", "exported"):
+        assert server.grpc.infer(name, inputs).as_numpy("KEPT").tolist() == [1, 2]
+    assert "-m pip install torch-scatter" in server.log()
+    assert "deprecated" not in server.log()
+
+
+RESNET = """
+import sys, torch, torchvision
+from torch.jit._script import script
 from safetensors.torch import load_file
 from PIL import Image
 
 model = torchvision.models.resnet18().eval()
-model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-torch.jit.script(model).save("resnet/1/model.pt")
+model.load_state_dict(load_file(sys.argv[1]))
+script(model).save("resnet/1/model.pt")
 Image.effect_mandelbrot((400, 300), (-2, -1, 1, 1), 99).convert("RGB").save("../image.jpg")
 prepare = torchvision.models.ResNet18_Weights.DEFAULT.transforms()
 print(model(prepare(Image.open("../image.jpg"))[None]).topk(5).indices[0].tolist())
@@ -111,7 +163,6 @@ def answer(self, request):
 """
 
 
-@needs_torch
 @pytest.mark.timeout(600)
 def test_resnet_behind_a_jpeg_decoder_gives_pytorchs_top_five(start, repository, tmp_path):
     rows, image = "max_batch_size: 1\n", "FP32:3,224,224"
@@ -120,7 +171,9 @@ def test_resnet_behind_a_jpeg_decoder_gives_pytorchs_top_five(start, repository,
     write_config(repository, "resnet", config, f"INPUT__0:{image}", "OUTPUT__0:FP32:1000")
     steps = ["decode X > Y=pixels", "resnet INPUT__0=pixels > OUTPUT__0=Y"]
     write_ensemble(repository, "m", steps, rows, "X:STRING:1", "Y:FP32:1000")
-    expected, server = json.loads(run_torch(RESNET, repository)), start(f"--python={TORCH}")
+    weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    expected = json.loads(run_torch(RESNET, repository, weights))
+    server = start(f"--python={TORCH}")
     top = [server.grpc.module.InferRequestedOutput("Y", class_count=5)]
     classes = server.grpc.y(
         "m", np.array([[(tmp_path / "image.jpg").read_bytes()]], object), outputs=top

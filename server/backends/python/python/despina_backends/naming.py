@@ -55,13 +55,14 @@ class Outputs:
             if path in found
         }
         is_nested = not self.is_flattened and any("][" in path for path in paths)
+        taken = set(named.values())
         picked = {}
         for name, index in self.indices.items():
             if name in named:
                 picked[name] = found[named[name]]
             elif name.startswith("RESULT[") or index >= len(paths):
                 raise LookupError(f"the model gave {paths}, and none is '{name}'")
-            elif is_nested or paths[index] in named.values():
+            elif is_nested or paths[index] in taken:
                 raise LookupError(
                     f"the model gave {paths}, and its place does not tell which is '{name}'; "
                     "name each output by one of those paths"

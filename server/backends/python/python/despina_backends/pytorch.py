@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -16,12 +17,21 @@ import torch
 import triton_python_backend_utils as pb_utils
 from torch.utils import _pytree as pytree
 
+from . import operators
 from .naming import Outputs, indices, leaves
 
 Inputs = dict[str, Any]
 Forward = Callable[[Inputs], Any]
 
+# These change PyTorch's own setting only if they are given. Each has the function that sets it.
+JIT_SWITCHES = {
+    "ENABLE_JIT_EXECUTOR": "_jit_set_profiling_executor",
+    "ENABLE_JIT_PROFILING": "_jit_set_profiling_mode",
+    "ENABLE_TENSOR_FUSER": "_jit_set_texpr_fuser_enabled",
+}
 PARAMETERS = {
+    *JIT_SWITCHES,
+    "DESPINA_OPTIONAL",
     "DISABLE_CUDNN",
     "DISABLE_OPTIMIZED_EXECUTION",
     "ENABLE_CACHE_CLEANING",
@@ -52,8 +62,6 @@ class TritonPythonModel:
         self.device = torch.device(f"cuda:{args['model_instance_device_id']}" if on_gpu else "cpu")
         if on_gpu:
             torch.cuda.set_device(self.device)
-        # With KIND_MODEL, each part stays on the device that it was saved from.
-        target = None if kind == "MODEL" and on_gpu else self.device
         file = os.path.join(pb_utils.get_model_dir(), config["default_model_filename"])
         if not zipfile.is_zipfile(file):
             raise pb_utils.TritonModelException(
@@ -63,14 +71,34 @@ class TritonPythonModel:
             is_scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
             is_compiled = any("aotinductor/" in name for name in archive.namelist())
         self.outputs = Outputs(outputs, states, is_flattened=not is_scripted)
-        if is_scripted:
-            self.forward = scripted(file, inputs, target)
-        elif file.endswith(".pt2") or config["platform"] == "torch_aoti":
-            self.forward = exported(file, inputs, self.device, is_compiled)
-        else:
+        if not is_scripted and not file.endswith(".pt2") and config["platform"] != "torch_aoti":
             raise pb_utils.TritonModelException(
-                f"{file} is not TorchScript; write it with torch.jit.script(model).save(...)"
+                f"{file} is not TorchScript; write a model.pt2 with torch.export.save"
             )
+        operators.load_libraries(config.get("model_operations", {}).get("op_library_filename", []))
+        advice = operators.import_providers(file)
+        try:
+            if is_scripted:
+                self.load_scripted(file, inputs, keeps_devices=kind == "MODEL" and on_gpu)
+            else:
+                self.forward = exported(file, inputs, self.device, is_compiled)
+        except pb_utils.TritonModelException:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            if not advice and reason.startswith("Unknown builtin op"):
+                advice = ["name its library in model_operations { op_library_filename: ... }"]
+            if advice:
+                raise pb_utils.TritonModelException(f"{'; '.join(advice)} ({reason})") from None
+            raise
+
+    def load_scripted(self, file: str, inputs: list[str], keeps_devices: bool) -> None:
+        """As in Triton, a model that keeps the devices it was saved from moves its own inputs."""
+        # PyTorch's notes on inference mode ask that it cover the loading too.
+        with self.mode():
+            self.forward = scripted(file, inputs, None if keeps_devices else self.device)
+        if keeps_devices:
+            self.device = torch.device("cpu")
 
     def read_parameters(self, parameters: dict[str, str]) -> None:
         def flag(name: str, usual: bool = False) -> bool:
@@ -85,6 +113,8 @@ class TritonPythonModel:
         self.cleans_cache = flag("ENABLE_CACHE_CLEANING")
         self.mode = torch.inference_mode if flag("INFERENCE_MODE", True) else torch.no_grad
         torch.backends.cudnn.enabled = not flag("DISABLE_CUDNN")
+        for name in JIT_SWITCHES.keys() & parameters.keys():
+            getattr(torch._C, JIT_SWITCHES[name])(flag(name))
         if (count := int(parameters.get("INTRA_OP_THREAD_COUNT", 0))) > 0:
             torch.set_num_threads(count)
         if (count := int(parameters.get("INTER_OP_THREAD_COUNT", 0))) > 0:
@@ -109,7 +139,8 @@ class TritonPythonModel:
 
     def to_torch(self, tensor: pb_utils.Tensor) -> Any:
         if pb_utils.triton_to_numpy_type(tensor.triton_dtype()) is np.object_:
-            return [item.decode() for item in tensor.as_numpy().ravel()]
+            # TorchScript takes bytes for a str, and so gets what is not UTF-8 too, as in Triton.
+            return tensor.as_numpy().ravel().tolist()
         return torch.from_dlpack(tensor.to_dlpack()).to(self.device)
 
     def from_torch(self, name: str, value: Any) -> pb_utils.Tensor:
@@ -143,7 +174,12 @@ def places(names: list[str], arguments: list[str], *aliases: list[str]) -> dict[
 
 
 def scripted(file: str, names: list[str], device: Any) -> Forward:
-    model = torch.jit.load(file, map_location=device).eval()
+    # Newer versions of PyTorch no longer have this function as torch.jit.load.
+    from torch.jit._serialization import load
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`torch\.jit\.load` is deprecated")
+        model = load(file, map_location=device).eval()
     arguments = model.forward.schema.arguments[1:]
     if len(arguments) == 1 and arguments[0].type.kind() == "DictType":
         return lambda inputs: model(inputs)
@@ -151,8 +187,9 @@ def scripted(file: str, names: list[str], device: Any) -> Forward:
         name: arguments[at].name
         for name, at in places(names, [it.name for it in arguments]).items()
     }
+    given = set(keywords.values())
     for argument in arguments:
-        if argument.name not in keywords.values() and not argument.has_default_value():
+        if argument.name not in given and not argument.has_default_value():
             raise pb_utils.TritonModelException(
                 f"the model needs '{argument.name}', which the config lacks"
             )

@@ -37,6 +37,7 @@ const SOURCES: &[(&str, &str)] = &sources![
     "triton_python_backend_utils.py",
     "despina_backends/__init__.py",
     "despina_backends/naming.py",
+    "despina_backends/operators.py",
     "despina_backends/pytorch.py",
     "despina_backends/vllm.py",
     "despina_worker/__init__.py",
