@@ -48,6 +48,15 @@ def execute(self, requests):
             sender.send(respond(Y=np.float32([at])))
         sender.send(flags=FINAL)
 """
+# Runs the code that it is sent, and reports what that leaves in `value`.
+RUN = """
+async def execute(self, requests):
+    scope = {**globals(), "self": self, "request": requests[0]}
+    lines = read(requests[0], "CODE").item().decode().replace("\\n", "\\n ")
+    exec(f"async def run():\\n {lines}", scope)
+    value = await scope["run"]()
+    return [value if isinstance(value, pb.InferenceResponse) else report(value)]
+"""
 
 
 def tensors(side, text):

@@ -7,21 +7,11 @@ import numpy as np
 import pytest
 from harness import PATIENCE, eventually, floats, times, write_model
 from prometheus_client.parser import text_string_to_metric_families
-from pythons import COUNT, DECOUPLED, reported, streaming, texts, write_python
+from pythons import COUNT, DECOUPLED, RUN, reported, streaming, texts, write_python
 from tritonclient.utils import InferenceServerException
 
 FLAGS = ["--model-control-mode=explicit", "--load-model=*"]
 LARGE = np.arange(100_000, dtype=np.float32)
-
-# Runs the code that it is sent, and reports what that leaves in `value`.
-RUN = """
-async def execute(self, requests):
-    scope = {**globals(), "self": self, "request": requests[0]}
-    lines = read(requests[0], "CODE").item().decode().replace("\\n", "\\n ")
-    exec(f"async def run():\\n {lines}", scope)
-    value = await scope["run"]()
-    return [value if isinstance(value, pb.InferenceResponse) else report(value)]
-"""
 
 
 def populate(repository):

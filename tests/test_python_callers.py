@@ -14,6 +14,7 @@ from pythons import (
     parameter,
     reported,
     streaming,
+    texts,
     workers,
     write_config,
     write_ensemble,
@@ -118,24 +119,53 @@ def test_a_call_to_another_model_is_made_for_the_callers_key(start, repository):
     assert "trace=request.trace()" in ask(A, "sequence")
 
 
-def test_vllm_gets_a_cache_salt_for_each_key(start, repository, tmp_path):
-    (tmp_path / "vllm").mkdir()
-    (tmp_path / "vllm/__init__.py").write_text(f"""
+def write_vllm(repository, folder):
+    """A model on a mock of vLLM, whose text is its request's cache salt and `max_tokens`."""
+    (folder / "vllm").mkdir()
+    (folder / "vllm/__init__.py").write_text(f"""
 from types import SimpleNamespace as Fields
 AsyncEngineArgs = dict
-sampling_params = Fields(SamplingParams=lambda **_: Fields(n=1), RequestOutputKind=Fields(DELTA=1))
+def SamplingParams(max_tokens=16, output_kind=0):
+    return Fields(n=1, max_tokens=max_tokens)
+sampling_params = Fields(SamplingParams=SamplingParams, RequestOutputKind=Fields(DELTA=1))
 class AsyncLLMEngine:
     errored = False
-    model_config = Fields(tokenizer="{tmp_path}", max_model_len=9, get_vocab_size=lambda: 9)
+    model_config = Fields(tokenizer="{folder}", max_model_len=9, get_vocab_size=lambda: 9)
     from_engine_args = classmethod(lambda kind, _: kind())
-    async def generate(self, prompt, *_, **__):
-        text = prompt.get("cache_salt", "none")
+    async def generate(self, prompt, sampling, *_, **__):
+        text = prompt.get("cache_salt", "none") + " " + str(sampling.max_tokens)
         output = Fields(index=0, text=text, token_ids=[], finish_reason="stop",
                         cumulative_logprob=None, logprobs=None)
         yield Fields(outputs=[output], finished=True, prompt_token_ids=[])
 """)
     config = 'backend: "vllm" instance_group { kind: KIND_MODEL }'
     (write_config(repository, "m", config, "", "") / "1/model.json").write_text("{}")
+
+
+def test_vllm_is_not_stopped_by_parameters_for_another_step(start, repository, tmp_path):
+    write_vllm(repository, tmp_path)
+    inputs = "text_input:STRING:1 sampling_parameters?:STRING:1"
+    step = "m text_input sampling_parameters > text_output"
+    write_ensemble(repository, "whole", [step], "", inputs, "text_output:STRING")
+    server = start(env={"PYTHONPATH": str(tmp_path)})
+
+    def ask(**inputs):
+        inputs = {name: texts(value) for name, value in {"text_input": "", **inputs}.items()}
+        options = {
+            "parameters": {"language": "en", "max_tokens": 3},
+            "enable_empty_final_response": True,
+        }
+        options |= {"sequence_id": 1, "sequence_start": True, "sequence_end": True}
+        return server.stream("whole", inputs, **options)[0]["text_output"]
+
+    assert [ask(), ask(), ask(sampling_parameters="{}")] == [[b"none 3"], [b"none 3"], [b"none 16"]]
+    eventually(lambda: server.log().count("parameter 'language' is not vLLM's") == 1)
+    with pytest.raises(InferenceServerException, match="language"):
+        ask(sampling_parameters='{"language": "en"}')
+
+
+def test_vllm_gets_a_cache_salt_for_each_key(start, repository, tmp_path):
+    write_vllm(repository, tmp_path)
     server = start(*KEYS, env={"PYTHONPATH": str(tmp_path)})
     answers = [
         server.request("POST", "/v2/models/m/generate", {"text_input": ""}, key)

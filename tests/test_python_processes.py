@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from harness import PATIENCE, ROOT, despina, eventually, floats
+from limits import exceeds
 from pythons import (
     DECOUPLED,
     ECHO,
@@ -158,6 +159,7 @@ def test_a_worker_that_exits_fails_only_what_it_held_and_is_replaced(start, repo
         assert server.grpc.y("m", floats(3)) == 3
 
 
+@exceeds("One `execute`")
 def test_restarts_that_fail_back_off_and_keep_no_request_waiting(start, repository):
     folder = write_python(repository, "m", EXITS, parameter("EXECUTION_TIMEOUT_SECONDS", 0.5)) / "1"
     server = start()
@@ -214,6 +216,7 @@ def test_a_hundred_kills_under_load_hang_nothing_and_leak_nothing(start, reposit
     assert set(os.listdir("/dev/shm")) <= named
 
 
+@exceeds("An instance's tensors in each direction", megabytes=2048)
 def test_shared_memory_stays_bounded_whatever_the_sizes(start, repository):
     write_python(repository, "m", "def answer(self, request): return respond(Y=-read(request))")
     server = start()

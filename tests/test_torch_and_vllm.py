@@ -99,6 +99,8 @@ def test_pytorch_takes_each_format_and_naming_and_batches(start, repository, tmp
     no_text = np.array([[b"\xff\xfe\xfd"]], object)
     assert server.grpc.y("words", no_text, parameters={"for_another_step": 1}) == b"long"
     assert "no effect" not in server.log()
+    # PyTorch unpacks into the server's own folder, which goes even if a worker is killed.
+    assert [it.startswith("despina-") for it in os.listdir(tmp_path / "tmp")] == [True]
     for turn in (1, 2, 3):
         result = server.grpc.infer(
             "total", {"x": floats(2)}, sequence_id=1, sequence_start=turn == 1

@@ -8,6 +8,7 @@ import numpy as np
 from despina_worker import loading, side
 from despina_worker import tensor as types
 from despina_worker.config import ModelConfig as ModelConfig
+from despina_worker.config import find_tensor
 from despina_worker.errors import TritonError as TritonError
 from despina_worker.errors import TritonModelException as TritonModelException
 from despina_worker.errors import text
@@ -30,6 +31,9 @@ TRITONSERVER_REQUEST_RELEASE_ALL = RELEASE_ALL
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = RELEASE_RESCHEDULE
 TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = MemoryType
 
+# Up to this many, a search is quicker than an index.
+_FEW_TENSORS = 8
+
 TRITON_STRING_TO_NUMPY: dict[str, Any] = {
     f"TYPE_{types.NAMES.split()[code - 1]}": dtype.type for dtype, code in types.CODES.items()
 } | {"TYPE_BOOL": bool}
@@ -49,14 +53,21 @@ def numpy_to_triton_type(data_type: Any) -> int | None:
 
 
 def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> Tensor | None:
-    return _named(inference_request._inputs, name)
+    return _named(inference_request, inference_request._inputs, name)
 
 
 def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return _named(inference_response._tensors, name)
+    return _named(inference_response, inference_response._tensors, name)
 
 
-def _named(tensors: list[Tensor], name: str) -> Tensor | None:
+def _named(
+    owner: InferenceRequest | InferenceResponse, tensors: list[Tensor], name: str
+) -> Tensor | None:
+    """Of two with one name, it gives the first."""
+    if len(tensors) > _FEW_TENSORS:
+        if owner._index is None:
+            owner._index = {tensor._name: tensor for tensor in reversed(tensors)}
+        return owner._index.get(name)
     for tensor in tensors:
         if tensor._name == name:
             return tensor
@@ -64,11 +75,11 @@ def _named(tensors: list[Tensor], name: str) -> Tensor | None:
 
 
 def get_input_config_by_name(model_config: dict[str, Any], name: str) -> Any:
-    return next((it for it in model_config.get("input", ()) if it["name"] == name), None)
+    return find_tensor(model_config, "input", name)
 
 
 def get_output_config_by_name(model_config: dict[str, Any], name: str) -> Any:
-    return next((it for it in model_config.get("output", ()) if it["name"] == name), None)
+    return find_tensor(model_config, "output", name)
 
 
 def using_decoupled_model_transaction_policy(model_config: dict[str, Any]) -> bool:

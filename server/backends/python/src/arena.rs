@@ -12,6 +12,8 @@ use despina_tensor::{Buffer, Error, Lease, Memory, Region, Result, Segment};
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags};
 
+use crate::gaps::Gaps;
+
 const HALF: usize = 8 << 30;
 pub const CAPACITY: usize = 2 * HALF;
 /// The start of each half keeps its pages between tensors. The rest go back to the system.
@@ -26,8 +28,8 @@ pub struct Arena {
 
 struct Pool {
     segment: Arc<Segment>,
-    /// The start and end of each block of ours.
-    used: Mutex<BTreeMap<usize, usize>>,
+    /// What is free in our half.
+    gaps: Mutex<Gaps>,
     /// The worker's blocks that we are done with, until it has been told.
     returned: Mutex<Vec<usize>>,
 }
@@ -41,30 +43,23 @@ struct Block {
 
 impl Arena {
     pub fn new() -> Result<Self> {
-        let (segment, (used, returned, lent)) =
-            (Arc::new(Segment::create(CAPACITY)?), Default::default());
-        Ok(Self { pool: Arc::new(Pool { segment, used, returned }), lent })
+        let pool = Pool {
+            segment: Arc::new(Segment::create(CAPACITY)?),
+            gaps: Mutex::new(Gaps::new(HALF)),
+            returned: Mutex::default(),
+        };
+        Ok(Self { pool: Arc::new(pool), lent: Mutex::default() })
     }
 
     /// Copies a buffer into a block, which is the worker's until [`Self::take_back`].
     pub fn lend(&self, buffer: &Buffer) -> Result<usize> {
-        let (size, mut used, mut offset) =
-            (buffer.len().next_multiple_of(PAGE), self.pool.used.lock(), 0);
-        // The lowest is the likeliest to be in the cache.
-        for (&start, &end) in used.iter() {
-            if start - offset >= size {
-                break;
-            }
-            offset = end;
-        }
-        if offset + size > HALF {
-            return Err(Error::unavailable(format!(
+        let offset = self.pool.gaps.lock().take(buffer.len().next_multiple_of(PAGE));
+        let offset = offset.ok_or_else(|| {
+            Error::unavailable(format!(
                 "a tensor of {} bytes does not fit in the {HALF} that an instance may hold; have the model keep copies, not inputs",
                 buffer.len()
-            )));
-        }
-        used.insert(offset, offset + size);
-        drop(used);
+            ))
+        })?;
         let lease = self.block(offset, buffer.len());
         lease.write(buffer)?;
         self.lent.lock().insert(offset, lease);
@@ -118,9 +113,28 @@ impl Drop for Block {
             let _ = fs::fallocate(&*pool.segment, punch, at as u64, beyond as u64);
         }
         if *offset < HALF {
-            pool.used.lock().remove(offset);
+            pool.gaps.lock().give_back(*offset, byte_size.next_multiple_of(PAGE));
         } else {
             pool.returned.lock().push(*offset);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+
+    // Exceeds the limit "An instance's tensors in each direction".
+    #[test]
+    fn an_input_that_does_not_fit_is_refused_until_another_is_taken_back() {
+        let arena = Arena::new().unwrap();
+        arena.pool.gaps.lock().take(HALF - PAGE).unwrap();
+        let input = Buffer::from(Bytes::from_static(b"input"));
+        let offset = arena.lend(&input).unwrap();
+        assert!(arena.lend(&input).unwrap_err().message().contains("does not fit"));
+        arena.take_back(&[offset]);
+        assert_eq!(arena.lend(&input).unwrap(), offset);
     }
 }

@@ -119,7 +119,7 @@ impl Runner {
             match parcel.request(&request, reply.outputs()) {
                 Ok(entry) => {
                     packed.push(entry);
-                    sent.push((process.open.insert(reply), request, rows));
+                    sent.push((process.open.insert(reply, self.is_pinned), request, rows));
                 }
                 Err(error) => reply.finish(Err(error)),
             }
@@ -148,7 +148,7 @@ impl Runner {
         tasks::then_run_woken(|| {
             for (job @ (key, ..), verdict) in sent.into_iter().zip(verdicts) {
                 match verdict {
-                    Verdict::Open => process.open.leave_open(key),
+                    Verdict::Open => process.leave_open(key),
                     Verdict::Again => take_back(job),
                     Verdict::Response(response) => {
                         let response = frame.response(response);

@@ -1,20 +1,17 @@
 //! Which Python runs a model, and the command that starts it.
 
 use std::{
-    env,
-    fs::{self, File},
-    io::{self, BufRead, BufReader, Read},
-    os::unix::{fs::PermissionsExt, net::UnixStream},
+    env, fs,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
     process::Command,
-    sync::{Arc, Weak},
-    time::Duration,
+    sync::Arc,
 };
 
-use despina_core::{files::Stamp, scratch::Scratch};
+use despina_core::{backend::Cancellation, scratch::Scratch};
 use despina_tensor::{Error, Result};
-use flate2::bufread::MultiGzDecoder;
-use parking_lot::Mutex;
+
+use crate::archives::Archives;
 
 pub const ENVIRONMENT: &str = "EXECUTION_ENV_PATH";
 
@@ -24,10 +21,6 @@ pub struct Interpreter {
     environment: Option<PathBuf>,
     _unpacked: Option<Arc<Scratch>>,
 }
-
-/// The archives that some model uses, each as it was when it was unpacked.
-#[derive(Default)]
-pub struct Archives(Mutex<Vec<(PathBuf, Stamp, Weak<Scratch>)>>);
 
 impl Interpreter {
     /// The one that `--python` names, or else the active one, or the one that we were installed in.
@@ -51,7 +44,11 @@ impl Interpreter {
 
     /// `path` is an environment's folder, an archive of one, or an interpreter. Without `archives`,
     /// an archive gives `None`.
-    pub fn own(path: &Path, archives: Option<&Archives>) -> Result<Option<Self>> {
+    pub fn own(
+        path: &Path,
+        archives: Option<&Archives>,
+        cancellation: &Cancellation,
+    ) -> Result<Option<Self>> {
         let failed = |problem: &dyn std::fmt::Display| {
             Error::invalid(format!("{ENVIRONMENT} {}: {problem}", path.display()))
         };
@@ -66,8 +63,8 @@ impl Interpreter {
                 }));
             }
             None => return Ok(None),
-            Some(archives) => Some(archives.unpack(path).map_err(|error| {
-                failed(&format_args!("it cannot be unpacked as a .tar.gz into TMPDIR: {error}"))
+            Some(archives) => Some(archives.unpack(path, cancellation).map_err(|error| {
+                Error::invalid(format!("cannot unpack {ENVIRONMENT} {}: {error}", path.display()))
             })?),
         };
         let folder = unpacked.as_ref().map_or(path, |folder| folder.path());
@@ -116,41 +113,6 @@ print(sys.version.split()[0], 'at', '; '.join([sys.executable] + [version(*it) f
     Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
 }
 
-impl Archives {
-    fn unpack(&self, path: &Path) -> io::Result<Arc<Scratch>> {
-        let path = path.canonicalize()?;
-        let mut all = self.0.lock();
-        let file = File::open(&path)?;
-        let stamp = Stamp::from(&file.metadata()?);
-        all.retain(|it| it.2.strong_count() > 0);
-        if let Some(folder) =
-            all.iter().find(|it| it.0 == path && it.1 == stamp).and_then(|it| it.2.upgrade())
-        {
-            return Ok(folder);
-        }
-        let folder = Arc::new(Scratch::new()?);
-        let mut file = BufReader::new(file);
-        write_programs(|| match file.fill_buf()? {
-            [0x1f, 0x8b, ..] => tar::Archive::new(MultiGzDecoder::new(file)).unpack(folder.path()),
-            _ => tar::Archive::new(file).unpack(folder.path()),
-        })?;
-        all.push((path, stamp, Arc::downgrade(&folder)));
-        Ok(folder)
-    }
-}
-
-/// A file cannot be run while it is open for writing, and a process that another thread starts holds
-/// all our files until it has loaded its own program. It holds this socket for as long.
-fn write_programs(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    let (held, mut watcher) = UnixStream::pair()?;
-    write()?;
-    drop(held);
-    // A host of the C API may have forked for good.
-    watcher.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let _ = watcher.read_to_end(&mut Vec::new());
-    Ok(())
-}
-
 /// Whether an environment is packed, and so neither a folder nor an interpreter.
 pub fn is_archive(path: &Path) -> bool {
     let has_ending =
@@ -167,37 +129,4 @@ fn inside(environment: &Path) -> Option<PathBuf> {
 
 fn is_program(path: &Path) -> bool {
     fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{os::unix::process::CommandExt, thread};
-
-    use super::*;
-
-    #[test]
-    #[allow(unsafe_code)]
-    fn a_program_can_run_though_a_process_was_started_while_it_was_written() {
-        let folder = tempfile::tempdir().unwrap();
-        let (program, mut slow) = (folder.path().join("program"), Command::new("true"));
-        let (mut forked, signal) = UnixStream::pair().unwrap();
-        let dawdle = move || {
-            io::Write::write_all(&mut &signal, b"!")?;
-            thread::sleep(Duration::from_millis(300));
-            Ok(())
-        };
-        // SAFETY: between the fork and the exec, it makes only two system calls.
-        unsafe { slow.pre_exec(dawdle) };
-        thread::scope(|scope| {
-            let write = || {
-                fs::write(&program, "#!/bin/sh")?;
-                let file = File::options().append(true).open(&program)?;
-                file.set_permissions(fs::Permissions::from_mode(0o755))?;
-                scope.spawn(move || slow.status().unwrap());
-                forked.read_exact(&mut [0])
-            };
-            write_programs(write).unwrap();
-            assert!(Command::new(&program).status().unwrap().success());
-        });
-    }
 }

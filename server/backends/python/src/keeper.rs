@@ -27,7 +27,6 @@ const BACK_OFF: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(
 const PATIENT_STARTS: u32 = 3;
 /// A restart may take this long, or ten times as long as the first start.
 const RESTART_LIMIT: Duration = Duration::from_secs(60);
-const FINALIZE_LIMIT: Duration = Duration::from_secs(30);
 
 pub struct Keeper {
     launcher: Arc<Launcher>,
@@ -96,7 +95,7 @@ impl Keeper {
             }
             child = loop {
                 let mut state = self.state.lock();
-                if !state.is_closing {
+                if !state.is_closing && !self.launcher.cancellation.is_cancelled() {
                     tracing::error!("model '{model}': {error}; starting another in {pause:?}");
                 }
                 self.changed.wait_while_for(&mut state, |state| !state.is_closing, pause);
@@ -136,13 +135,15 @@ impl Keeper {
     }
 
     fn start_process(&self, view: View) -> Result<Child> {
-        let (child, limit) = (self.launcher.spawn()?.0, Some(self.restart_limit));
+        let child = self.launcher.spawn()?;
+        let limit = Some(self.restart_limit);
         let mut state = self.state.lock();
         if state.is_closing {
             return Err(Error::unavailable("the model is being unloaded"));
         }
         state.starting = Some(Arc::clone(&child));
         drop(state);
+        child.boot()?;
         self.launcher.import(&child, view, limit)?;
         self.launcher.initialize::<Value>(&child, &self.arguments, view, limit).map(|_| child)
     }
@@ -212,8 +213,10 @@ impl Keeper {
             while process.is_alive() && process.open.is_awaited() {
                 process.wait_for(Duration::from_millis(10));
             }
-            match process.call::<()>("finalize", [(); 0], Some(FINALIZE_LIMIT)) {
-                Ok(()) => process.wait_for(FINALIZE_LIMIT),
+            let limit = self.launcher.finalize_limit;
+            let began = Instant::now();
+            match process.call::<()>("finalize", [(); 0], Some(limit)) {
+                Ok(()) => process.wait_for(limit.saturating_sub(began.elapsed())),
                 Err(error) => tracing::warn!(
                     "model '{}' did not finalize: {error}",
                     self.launcher.services.model

@@ -3,8 +3,10 @@
 //!
 //! Each instance is a process of the user's own interpreter, which runs the code in `python/`.
 
+mod archives;
 mod arena;
 mod callees;
+mod gaps;
 mod instance;
 mod interpreter;
 mod keeper;
@@ -31,17 +33,18 @@ use despina_core::{
 use despina_hub::{Hub, HubFile};
 use despina_tensor::{Device, Error, ErrorKind, Result};
 
-pub use self::{
-    interpreter::survey,
-    options::{Host, Options},
-    process::fuzzing,
-};
 use self::{
-    interpreter::{Archives, ENVIRONMENT, Interpreter, is_archive},
+    archives::Archives,
+    interpreter::{ENVIRONMENT, Interpreter, is_archive},
     options::TIME_LIMIT,
     plan::{Launcher, PythonPlan},
     process::Services,
     snapshot::{Snapshot, View},
+};
+pub use self::{
+    interpreter::survey,
+    options::{Host, Options},
+    process::fuzzing,
 };
 
 const SCRIPT: &str = "model.py";
@@ -166,7 +169,7 @@ impl Backend for PythonBackend {
         };
         let config = &draft.config;
         let interpreter = match &environment {
-            Some(path) => Interpreter::own(path, may_run.then_some(archives)),
+            Some(path) => Interpreter::own(path, may_run.then_some(archives), &draft.cancellation),
             None => Interpreter::usual(options.python.as_deref()).map(Some),
         };
         let (services, is_joined) =
@@ -184,10 +187,14 @@ impl Backend for PythonBackend {
                 version_folder,
                 snapshot,
                 threads,
+                finalize_limit: options.finalize_limit,
+                cancellation: draft.cancellation.clone(),
             });
-            launcher.spawn().map(|child| Some((launcher, child)))
+            let child = launcher.spawn()?;
+            let version = child.boot()?;
+            Ok(Some((launcher, child, version)))
         });
-        let (launcher, (first, version)) = match started {
+        let (launcher, first, version) = match started {
             Ok(Some(started)) => started,
             Ok(None) => {
                 draft.warn(
@@ -277,6 +284,12 @@ impl PythonBackend {
         if let Some(backend_folder) = Path::new(script).parent().filter(|_| is_added_backend) {
             draft.reads(backend_folder);
             snapshot.add(backend_folder, version_folder, None);
+        }
+        let libraries = draft.config.model_operations.iter().flat_map(|it| &it.op_library_filename);
+        let libraries = Vec::from_iter(libraries.map(PathBuf::from));
+        for library in libraries.iter().filter(|it| it.is_file() && !it.starts_with(model_folder)) {
+            draft.reads(library);
+            snapshot.add_needed(library);
         }
         if self.info.name == "vllm" {
             for path in vllm_paths(version_folder) {

@@ -11,7 +11,8 @@ use despina_tensor::{Error, Result};
 
 pub const TIME_LIMIT: &str = "EXECUTION_TIMEOUT_SECONDS";
 
-const OWN_KEY: &str = "execution-timeout-seconds";
+const EXECUTION_KEY: &str = "execution-timeout-seconds";
+const FINALIZE_KEY: &str = "finalize-timeout-seconds";
 const TRITONS_KEYS: [&str; 6] = [
     "shm-default-byte-size",
     "shm-growth-byte-size",
@@ -27,6 +28,8 @@ pub struct Options {
     pub threads: usize,
     pub host: Host,
     pub(crate) time_limit: Option<Duration>,
+    /// For `finalize` and the exit that follows it.
+    pub(crate) finalize_limit: Duration,
 }
 
 /// The way from a model to the other models. They do not exist yet when the backends are made.
@@ -49,17 +52,25 @@ impl Options {
             threads,
             host,
             time_limit: Some(Duration::from_secs(3600)),
+            finalize_limit: Duration::from_secs(30),
         }
     }
 
     /// Takes a `--backend-config`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        if key == OWN_KEY {
+        if key == EXECUTION_KEY {
             self.time_limit = time_limit(value)?;
+        } else if key == FINALIZE_KEY {
+            self.finalize_limit = time_limit(value).ok().flatten().ok_or_else(|| {
+                Error::invalid(format!("expected more than 0 seconds, not '{value}'"))
+            })?;
         } else if TRITONS_KEYS.contains(&key) {
             tracing::warn!("--backend-config python,{key} is not needed, and has no effect");
         } else {
-            let advice = spelling::advice(key, TRITONS_KEYS.into_iter().chain([OWN_KEY]));
+            let advice = spelling::advice(
+                key,
+                TRITONS_KEYS.into_iter().chain([EXECUTION_KEY, FINALIZE_KEY]),
+            );
             return Err(Error::invalid(format!("unknown key '{key}'; {advice}")));
         }
         Ok(())

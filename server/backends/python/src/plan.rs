@@ -11,9 +11,10 @@ use std::{
 };
 
 use despina_core::{
-    backend::{self, Context, Health, Job, Plan, Scheduler, Started},
+    backend::{self, Cancellation, Context, Health, Job, Plan, Scheduler, Started},
     config,
     scheduler::{self, Instance},
+    scratch::Scratch,
     sequence::{Gate, SequenceKey, Statefulness},
 };
 use despina_proto::{ModelConfig, model_instance_group::Kind};
@@ -43,10 +44,15 @@ pub struct Launcher {
     pub snapshot: Snapshot,
     /// For each process's numerical libraries.
     pub threads: Option<usize>,
+    pub finalize_limit: Duration,
+    /// That of the model's load. It kills each of the processes, whatever they are doing.
+    pub cancellation: Cancellation,
 }
 
 impl Launcher {
-    pub fn spawn(&self) -> Result<(Child, String)> {
+    /// The process must next be [booted](Process::boot).
+    pub fn spawn(&self) -> Result<Child> {
+        self.cancellation.check()?;
         let mut command = self.interpreter.command();
         if env::var_os("OMP_NUM_THREADS").is_none() {
             command.envs(self.threads.map(|threads| ("OMP_NUM_THREADS", threads.to_string())));
@@ -57,7 +63,12 @@ impl Launcher {
         {
             command.env_remove(format!("DESPINA_{secret}"));
         }
-        process::spawn(command, Arc::clone(&self.services))
+        // PyTorch unpacks a compiled model into TMPDIR, and a worker that is killed would leave it there.
+        let scratch = (self.script.1 == "torch").then(Scratch::new).and_then(Result::ok);
+        command.envs(scratch.as_ref().map(|folder| ("TMPDIR", folder.path())));
+        let mut child = process::spawn(command, Arc::clone(&self.services), &self.cancellation)?;
+        child.scratch = scratch;
+        Ok(child)
     }
 
     pub fn import(&self, process: &Process, view: View, limit: Option<Duration>) -> Result<()> {
@@ -124,13 +135,14 @@ impl Plan for PythonPlan {
         let start = |child: Option<Child>, arguments: Value| {
             let began = Instant::now();
             let imported = || {
-                launcher
-                    .spawn()
-                    .and_then(|(it, _)| launcher.import(&it, View::Original, None).map(|()| it))
+                let child = launcher.spawn()?;
+                child.boot()?;
+                launcher.import(&child, View::Original, None).map(|()| child)
             };
             let child = child.map_or_else(imported, Ok)?;
             let speech: Option<Speech> =
                 launcher.initialize(&child, &arguments, View::Original, None)?;
+            child.await_readiness();
             context.alive.count(child.private_bytes());
             let took = import_took + began.elapsed();
             let keeper =

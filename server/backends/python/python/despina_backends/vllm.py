@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import base64
+import inspect
 import io
 import json
 import os
@@ -30,6 +31,8 @@ INPUTS |= dict.fromkeys(["stream", "exclude_input_in_output"], "BOOL")
 INPUTS |= {f"return_{name}": "BOOL" for name in list(OUTPUTS)[1:]}
 PARAMETERS = {"EXECUTION_ENV_PATH", "EXECUTION_TIMEOUT_SECONDS", "ENABLE_VLLM_HEALTH_CHECK"}
 TEXTS = {"stop", "bad_words", "lora_name"}
+# So many request parameters that are not vLLM's get a warning, once each.
+MAX_WARNINGS = 100
 
 
 @dataclass
@@ -81,7 +84,11 @@ class TritonPythonModel:
             os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(at)] if visible else at
         # This process has threads, so a fork of it could hang.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        from vllm import AsyncEngineArgs, AsyncLLMEngine
+        from vllm import AsyncEngineArgs, AsyncLLMEngine, sampling_params
+
+        self.sampling_names = set(inspect.signature(sampling_params.SamplingParams).parameters)
+        self.sampling_names = (self.sampling_names - {"output_kind"}) | {"lora_name"}
+        self.ignored_names: set[str] = set()
 
         # Newer versions are quiet unless asked, and no longer know this.
         if not hasattr(AsyncEngineArgs, "disable_log_requests"):
@@ -128,7 +135,10 @@ class TritonPythonModel:
         if streams and first.get("exclude_input_in_output") is False:
             raise ValueError("a stream cannot repeat its input; leave exclude_input_in_output out")
         opening = "" if streams or first.get("exclude_input_in_output") else text
-        options = json.loads(first.get("sampling_parameters") or request.parameters())
+        if "sampling_parameters" in first:
+            options = json.loads(first["sampling_parameters"] or "{}")
+        else:
+            options = self.own_parameters(request)
         if not isinstance(options, dict):
             raise ValueError("sampling_parameters must be a JSON object")
         adapter, sampling = self.adapter(options.pop("lora_name", None)), read_sampling(options)
@@ -154,6 +164,17 @@ class TritonPythonModel:
                 response = respond(choices, len(step.prompt_token_ids or ()), wanted)
                 sender.send(response, FINAL if step.finished else 0)
                 choices = [Choice(reason=it.reason, total=it.total) for it in choices]
+
+    def own_parameters(self, request: pb_utils.InferenceRequest) -> dict[str, Any]:
+        """In an ensemble, a request's parameters reach every step, so some may be another's."""
+        given = json.loads(request.parameters())
+        for name in sorted({name[:100] for name in given.keys() - self.sampling_names}):
+            if name not in self.ignored_names and len(self.ignored_names) < MAX_WARNINGS:
+                self.ignored_names.add(name)
+                pb_utils.Logger.log_warn(
+                    f"request parameter {name!r} is not vLLM's, and is ignored"
+                )
+        return {name: value for name, value in given.items() if name in self.sampling_names}
 
     def adapter(self, name: str | None) -> Any:
         if name is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import collections
 import mmap
 import os
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .errors import TritonModelException
+from .gaps import Gaps
 
 PAGE = 4096
 
@@ -26,8 +26,9 @@ class Arena:
         self.memory = memoryview(whole)[len(whole) - capacity :]
         self.address = np.frombuffer(self.memory, np.uint8, 1).ctypes.data
         self.half = capacity // 2
-        # Our blocks that the server has not given back, as sorted starts and ends.
-        self.used: list[tuple[int, int]] = []
+        self.gaps = Gaps(self.half, self.half)
+        # The size of each block of ours that the server has not given back, by its start.
+        self.used: dict[int, int] = {}
         self.allocating = threading.Lock()
         # The server's blocks that some array still views, and those that none does any more.
         self.borrowed: dict[int, weakref.ref[Any]] = {}
@@ -58,23 +59,20 @@ class Arena:
         return [self.unneeded.popleft() for _ in range(len(self.unneeded))]
 
     def store(self, array: Any) -> int:
-        """Copies an array into a block of ours. The lowest is the likeliest to be in the cache."""
-        size, start = array.nbytes + -array.nbytes % PAGE, self.half
+        """Copies an array into a block of ours."""
+        size = array.nbytes + -array.nbytes % PAGE
         with self.allocating:
-            for taken, end in self.used:
-                if taken - start >= size:
-                    break
-                start = end
-            if start + size > 2 * self.half:
+            start = self.gaps.take(size)
+            if start is None:
                 raise TritonModelException(
                     f"a tensor of {array.nbytes} bytes does not fit in the {self.half} that an "
                     "instance may have under way"
                 )
-            bisect.insort(self.used, (start, start + size))
+            self.used[start] = size
         np.ndarray(array.shape, array.dtype, self.memory, start)[...] = array
         return start
 
     def free(self, offsets: list[int]) -> None:
         with self.allocating:
             for offset in offsets:
-                del self.used[bisect.bisect_left(self.used, (offset, 0))]
+                self.gaps.give_back(offset, self.used.pop(offset))

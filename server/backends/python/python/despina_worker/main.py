@@ -6,23 +6,24 @@ import atexit
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from types import CoroutineType
 from typing import Any
 
-from . import imports, loading, side, writes
+from . import imports, loading, pacing, side, writes
 from .arena import Arena
 from .config import ModelConfig
-from .errors import TritonError, TritonModelException, text
+from .errors import TritonError, TritonModelException
+from .readiness import Readiness
 from .requests import RELEASE_RESCHEDULE, InferenceRequest, batch_tenant
 from .responses import FINAL, InferenceResponse
 from .side import Logger
 from .wire import Link, Parcel
 
-READY_INTERVAL = 1.0
+# With more names than this, a set is quicker to make than a list is to search.
+FEW_OUTPUTS = 8
 
 
 def serve(questions: int, answers: int, other: int, descriptor: int, capacity: int) -> None:
@@ -53,6 +54,9 @@ def serve(questions: int, answers: int, other: int, descriptor: int, capacity: i
             parcel.settle(unneeded)
             arena.telling.release()
         link.send((server.sent, error, value), parcel.blob, unneeded)
+        # Only after the answer, which an `is_ready` that never lets go of the GIL would hold back.
+        if operation == "initialize" and worker.readiness:
+            worker.readiness.start()
     # As an interpreter ends, but without waiting for the model's threads.
     atexit._run_exitfuncs()
     sys.stdout.flush()
@@ -75,6 +79,7 @@ class Worker:
         self.count = 0
         self.kind: Any = None
         self.model: Any = None
+        self.readiness: Readiness | None = None
         self.loop: Any = None
         self.starting_loop = threading.Lock()
         # The loop itself holds tasks only weakly.
@@ -103,12 +108,15 @@ class Worker:
         self.is_decoupled, self.is_iterative, self.model = is_decoupled, is_iterative, self.kind()
         if hasattr(self.model, "initialize"):
             self.settled(self.model.initialize(args))
-        if callable(getattr(self.kind, "is_ready", None)):
-            self.tell_readiness()
-            threading.Thread(target=self.watch_readiness, name="despina", daemon=True).start()
+        pacing.standing_threads.update(threading.enumerate())
+        if callable(getattr(self.model, "is_ready", None)):
+            self.readiness = Readiness(self.model.is_ready, self.settled)
         return getattr(self.model, "despina_language", None)
 
     def finalize(self) -> None:
+        if self.readiness:
+            self.readiness.stopped.set()
+            self.readiness = None
         model, self.model = self.model, None
         if hasattr(model, "finalize"):
             self.settled(model.finalize())
@@ -131,6 +139,8 @@ class Worker:
                 it._tenant,
                 it._cache_salt,
             ) = entry
+            if len(it._outputs) > FEW_OUTPUTS:
+                it._outputs = frozenset(it._outputs)
             # A batch is one tenant's, apart from rows that only fill a place.
             tenant[0] = it._tenant or tenant[0]
             it._inputs, it._is_decoupled = self.link.unpack(inputs, blob), self.is_decoupled
@@ -239,16 +249,3 @@ class Worker:
                 self.loop = asyncio.new_event_loop()
                 threading.Thread(target=self.loop.run_forever, name="despina", daemon=True).start()
         return asyncio.run_coroutine_threadsafe(work(), self.loop)
-
-    def watch_readiness(self) -> None:
-        while self.model is not None:
-            self.tell_readiness()
-            time.sleep(READY_INTERVAL)
-
-    def tell_readiness(self) -> None:
-        try:
-            verdict = self.settled(self.model.is_ready())
-            problem = None if verdict else f"is_ready() gave {verdict!r}"
-        except Exception as raised:
-            problem = f"is_ready() raised {raised!r}"
-        side.get().tell({"readiness": problem and text(problem)})

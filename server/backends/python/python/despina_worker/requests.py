@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
@@ -62,6 +62,10 @@ class InferenceRequest:
     _sender: InferenceResponseSender | None = None
     _release_flags = RELEASE_ALL
     _model: tuple[str, int] | None = None
+    # The inputs by name, once one of many has been looked up.
+    _index: dict[str, Tensor] | None = None
+    # The names of the outputs that are wanted.
+    _outputs: Collection[str]
 
     def __init__(
         self,
@@ -136,14 +140,29 @@ class InferenceRequest:
         return self.get_response_sender().is_cancelled()
 
     def exec(self, decoupled: bool = False) -> Any:
-        return self._start(decoupled).result()
+        return self._start(decoupled)[1].result()
 
     def async_exec(self, decoupled: bool = False) -> Any:
         import asyncio
 
-        return asyncio.wrap_future(self._start(decoupled), loop=asyncio.get_running_loop())
+        loop = asyncio.get_running_loop()
+        number, call = self._start(decoupled, awaits_first=True)
 
-    def _start(self, decoupled: bool) -> Future[Any]:
+        def hang_up_if_unwanted(awaited: asyncio.Future[Any]) -> None:
+            if awaited.cancelled():
+                side.tell_if_ours({"hang_up": number})
+
+        awaited = asyncio.wrap_future(call, loop=loop)
+        if decoupled:
+            awaited.add_done_callback(hang_up_if_unwanted)
+        return awaited
+
+    def _start(self, decoupled: bool, awaits_first: bool = False) -> tuple[int, Future[Any]]:
+        """Gives the server's number for the call, and its result.
+
+        With `awaits_first`, a stream is given once its first response has come, as in Triton.
+        Reading a stream blocks, and would otherwise stop the event loop for all of that wait.
+        """
         if self._model is None:
             raise TritonModelException(
                 "make a new InferenceRequest, with a model_name, to call a model"
@@ -161,13 +180,16 @@ class InferenceRequest:
         sequence = (self._correlation_id, self._flags, self._timeout, self._trace, tenant)
 
         def settle(error: Any, value: Any, blob: bytearray) -> None:
-            if decoupled:
-                future.set_result(ResponseIterator(value, error))
+            if not decoupled:
+                return future.set_result(read_event(error, value, blob)[0])
+            stream = ResponseIterator(value, error)
+            if awaits_first:
+                stream._fetch_first(lambda: future.set_result(stream))
             else:
-                future.set_result(read_event(error, value, blob)[0])
+                future.set_result(stream)
 
-        server.start({"infer": (*self._model, bool(decoupled), request + sequence)}, settle, parcel)
-        return future
+        message = {"infer": (*self._model, bool(decoupled), request + sequence)}
+        return server.start(message, settle, parcel), future
 
 
 def running_future() -> Future[Any]:
@@ -192,11 +214,25 @@ class ResponseIterator:
 
     def __init__(self, stream: int, error: Any) -> None:
         self._side, self._stream, self._error, self._is_over = side.get(), stream, error, False
+        self._first: InferenceResponse | None = None
+
+    def _fetch_first(self, then: Callable[[], None]) -> None:
+        def keep(error: Any, event: Any, blob: bytearray) -> None:
+            self._first, self._is_over = read_event(error, event, blob)
+            then()
+
+        if self._error:
+            then()
+        else:
+            self._side.start({"next": self._stream}, keep)
 
     def __iter__(self) -> ResponseIterator:
         return self
 
     def __next__(self) -> InferenceResponse:
+        if first := self._first:
+            self._first = None
+            return first
         if self._is_over:
             raise StopIteration
         future: Future[tuple[InferenceResponse, bool]] = Future()

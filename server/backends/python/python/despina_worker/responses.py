@@ -1,13 +1,9 @@
 from __future__ import annotations
 
-import sys
-import threading
-import weakref
 from collections.abc import Container, Iterable
-from concurrent.futures import Future, wait
 from typing import Any
 
-from . import side
+from . import pacing, side
 from .errors import TritonError, TritonModelException
 from .tensor import Tensor
 from .wire import Parcel, encode
@@ -15,11 +11,6 @@ from .wire import Parcel, encode
 FINAL = 1
 # A sender asks for room after each such amount. A response counts as at least the second.
 WINDOW_BYTES, RESPONSE_BYTES = 1 << 20, 1 << 10
-# How long one slow reader may hold up a thread that has other requests to serve.
-SHARED_PATIENCE = 1.0
-
-# For each thread, the last sender that it used, and whether it has had two open at once.
-local = threading.local()
 
 
 def checked_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -42,6 +33,9 @@ def parameters_in_json(parameters: dict[str, Any] | None) -> str:
 
 
 class InferenceResponse:
+    # The tensors by name, once one of many has been looked up.
+    _index: dict[str, Tensor] | None = None
+
     def __init__(
         self,
         output_tensors: Iterable[Tensor] = (),
@@ -76,7 +70,7 @@ class InferenceResponseSender:
     def __init__(self, key: int, wanted: Container[str], is_decoupled: bool) -> None:
         self._key, self._wanted, self._is_decoupled = key, wanted, is_decoupled
         self._side, self._unasked_bytes = side.get(), 0
-        self._room: Future[Any] | None = None
+        self._pacer: pacing.Pacer | None = None
         self._has_sent = self._is_closed = self._is_cancelled = self._is_watched = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
@@ -93,32 +87,18 @@ class InferenceResponseSender:
         except BaseException:
             parcel.discard()
             raise
+        is_first = not self._has_sent
         self._has_sent, self._is_closed = True, is_final
+        pacing.history.note(self._key)
+        self._unasked_bytes += parcel.size + RESPONSE_BYTES
+        if self._unasked_bytes >= WINDOW_BYTES and not is_first and response is not None:
+            byte_size = self._unasked_bytes
+            self._unasked_bytes = 0
+            self._pacer = self._pacer or pacing.Pacer(self._key)
+            self._pacer.wait(byte_size)
         self._side.tell(
             {"respond": (self._key, packed, is_final or not self._is_decoupled)}, parcel
         )
-        last = getattr(local, "last", type(None))()
-        if last is not self:
-            local.last = weakref.ref(self)
-            if last and not last._is_closed:
-                local.is_shared = True
-        self._unasked_bytes += parcel.size + RESPONSE_BYTES
-        if self._unasked_bytes >= WINDOW_BYTES and not is_final:
-            self._unasked_bytes = 0
-            self._await_room()
-
-    def _await_room(self) -> None:
-        """Where it does not wait, the server has a limit on what is unread."""
-        if self._room and not self._room.done():
-            self._side.ask_later({"room": (self._key, False)})
-            return
-        self._room = self._side.ask_later({"room": (self._key, True)})
-        asyncio, is_main = (
-            sys.modules.get("asyncio"),
-            threading.current_thread() is threading.main_thread(),
-        )
-        if not (asyncio and asyncio._get_running_loop()):
-            wait([self._room], SHARED_PATIENCE if is_main or hasattr(local, "is_shared") else None)
 
     def is_cancelled(self) -> bool:
         if not self._is_watched and not self._is_closed:

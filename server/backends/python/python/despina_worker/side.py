@@ -15,6 +15,8 @@ from typing import Any
 from .errors import TritonModelException, text
 from .wire import Link, Parcel
 
+MAX_LOG_LENGTH = 64 << 10
+
 # The error or None, and the value.
 Answer = tuple[Any, Any]
 
@@ -128,7 +130,13 @@ class Logger:
     @staticmethod
     def log(message: Any, level: int = INFO) -> None:
         if current:
-            current.tell({"log": (int(level), text(message))})
+            line = text(message)
+            if len(line) > MAX_LOG_LENGTH:
+                # A traceback has what matters at its end.
+                half = MAX_LOG_LENGTH // 2
+                cut = f"[{len(line) - MAX_LOG_LENGTH} characters left out]"
+                line = f"{line[:half]} {cut} {line[-half:]}"
+            current.tell({"log": (int(level), line)})
         elif level != Logger.VERBOSE:
             print(message, flush=True)
 

@@ -149,8 +149,9 @@ class Parcel:
 
     def settle(self, unneeded: list[int]) -> None:
         """Copies what is in a block that the model has kept, and so may yet change."""
+        released = set(unneeded)
         for block, entry in self.referred:
-            if block not in unneeded:
+            if block not in released:
                 entry[4] = self.store(
                     np.frombuffer(self.arena.memory, np.uint8, entry[5], entry[4])
                 )

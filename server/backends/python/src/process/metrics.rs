@@ -9,6 +9,8 @@ use despina_core::metrics::custom::{Family, Kind, Labels, Registry, Series, Valu
 use despina_tensor::{Error, Result};
 
 const MAX_METRICS: usize = 10_000;
+/// For a family's name and description, and for a metric's labels.
+const MAX_TEXT_BYTES: usize = 4096;
 
 #[derive(Default)]
 pub struct Metrics {
@@ -25,6 +27,7 @@ impl Metrics {
         help: String,
         kind: u8,
     ) -> Result<()> {
+        check_text("name and description", name.len() + help.len())?;
         let kind = [Kind::Counter, Kind::Gauge, Kind::Histogram][usize::from(kind.min(2))];
         let family = registry.family(name, help, kind)?;
         self.check_room(self.families.contains_key(&family.name))?;
@@ -39,6 +42,7 @@ impl Metrics {
         labels: Labels,
         buckets: Option<Vec<f64>>,
     ) -> Result<usize> {
+        check_text("labels", labels.iter().map(|(name, value)| name.len() + value.len()).sum())?;
         let family =
             self.families.get(family).ok_or_else(|| Error::invalid("the family is unknown"))?;
         let series = family.series(labels, buckets)?;
@@ -80,4 +84,13 @@ impl Metrics {
             ))),
         }
     }
+}
+
+fn check_text(what: &str, byte_size: usize) -> Result<()> {
+    if byte_size > MAX_TEXT_BYTES {
+        return Err(Error::invalid(format!(
+            "a metric's {what} may have {MAX_TEXT_BYTES} bytes, not {byte_size}; shorten them"
+        )));
+    }
+    Ok(())
 }

@@ -10,8 +10,12 @@ mod calls;
 pub mod fuzzing;
 mod metrics;
 mod open;
+mod output;
+mod readiness;
 mod services;
+mod side;
 mod spawn;
+mod unread;
 
 use std::{
     io::{self, BufReader, Write},
@@ -25,21 +29,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::tasks::Tasks;
+use despina_core::{backend::OnCancel, scratch::Scratch, tasks::Tasks};
 use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::{callers::Callers, services::Services, spawn::spawn};
-use self::{calls::Calls, open::Open};
+use self::{calls::Calls, open::Open, output::Relay, readiness::Readiness, side::SideSocket};
 use crate::{
     arena::Arena,
     wire::{Failure, Frame, Parcel},
 };
-
-/// A model's `is_ready` is called each second, and may take five.
-const READINESS_LIFETIME: Duration = Duration::from_secs(6);
 
 pub struct Process {
     pub arena: Arena,
@@ -54,8 +55,7 @@ pub struct Process {
     answers: UnixStream,
     /// With the time limit that the socket has.
     asking: Mutex<(BufReader<UnixStream>, Option<Duration>)>,
-    side: UnixStream,
-    telling: Mutex<()>,
+    side: Arc<SideSocket>,
     /// Most workers never need it.
     tasks: OnceLock<Result<Tasks>>,
     life: Mutex<Life>,
@@ -71,12 +71,17 @@ struct Life {
     sentence: Option<String>,
     /// How it ended. From then on its id may be another's.
     end: Option<String>,
-    /// The last word of the model's `is_ready`.
-    readiness: Option<(Instant, Option<String>)>,
+    readiness: Readiness,
 }
 
 /// Dropping it kills the process, and waits until that is over.
-pub struct Child(Arc<Process>);
+pub struct Child {
+    process: Arc<Process>,
+    relays: Vec<Relay>,
+    /// A folder of its own, which is deleted once it has ended.
+    pub scratch: Option<Scratch>,
+    _kill_on_cancel: OnCancel,
+}
 
 /// The process ended before it had answered.
 pub struct Lost {
@@ -175,13 +180,17 @@ impl Process {
     /// Why it is not ready.
     pub fn problem(&self) -> Option<String> {
         let life = self.life.lock();
-        match (&life.end, &life.readiness) {
-            (Some(end), _) => Some(format!("its Python process {end}")),
-            (_, Some((since, _))) if since.elapsed() > READINESS_LIFETIME => {
-                Some("is_ready() has not returned".to_owned())
-            }
-            (_, readiness) => readiness.as_ref()?.1.clone(),
+        match &life.end {
+            Some(end) => Some(format!("its Python process {end}")),
+            None => life.readiness.problem(Instant::now()),
         }
+    }
+
+    /// Gives a quick `is_ready` the time to answer, so that its model is ready once it is loaded.
+    pub fn await_readiness(&self) {
+        let is_awaited =
+            |life: &mut Life| life.end.is_none() && matches!(life.readiness, Readiness::Awaited);
+        self.changed.wait_while_for(&mut self.life.lock(), is_awaited, readiness::FIRST_WAIT);
     }
 
     /// Answers a side message that had a number.
@@ -191,13 +200,7 @@ impl Process {
             Ok(value) => (number, None, Some(value)),
             Err(error) => (number, Some(Failure::from(error)), None),
         };
-        self.tell(&parcel.frame("answer", &answer));
-    }
-
-    fn tell(&self, frame: &[u8]) {
-        let _turn = self.telling.lock();
-        // If it has gone, its reaper says so.
-        let _ = (&self.side).write_all(frame);
+        self.side.send(parcel.frame("answer", &answer));
     }
 
     fn tasks(&self) -> Result<&Tasks> {
@@ -205,7 +208,7 @@ impl Process {
     }
 
     fn listen(self: &Arc<Self>) {
-        let mut reader = BufReader::with_capacity(16 << 10, &self.side);
+        let mut reader = BufReader::with_capacity(16 << 10, self.side.socket());
         let error = loop {
             match Frame::read(&mut reader, &self.arena) {
                 Ok(((number, message), frame)) => self.act(number, message, &frame),
@@ -213,6 +216,7 @@ impl Process {
             }
             self.life.lock().heard += 1;
             self.changed.notify_all();
+            self.side.wait_for_room();
         };
         self.kill(
             (error.kind() == io::ErrorKind::InvalidData)
@@ -226,7 +230,7 @@ impl Process {
 
     /// What a process that it forked still holds open must not keep us waiting.
     fn hang_up(&self) {
-        for socket in [&self.questions, &self.answers, &self.side] {
+        for socket in [&self.questions, &self.answers, self.side.socket()] {
             let _ = socket.shutdown(Shutdown::Both);
         }
     }
@@ -240,7 +244,7 @@ impl Deref for Child {
     type Target = Arc<Process>;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.process
     }
 }
 
@@ -248,5 +252,6 @@ impl Drop for Child {
     fn drop(&mut self) {
         self.kill(None);
         self.wait();
+        self.relays.iter().for_each(Relay::flush);
     }
 }

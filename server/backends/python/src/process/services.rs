@@ -18,7 +18,7 @@ use despina_tensor::{Error, Quoted, Result};
 use parking_lot::Mutex;
 use serde::Deserialize;
 
-use super::{Callers, Process, metrics::Metrics};
+use super::{Callers, Process, metrics::Metrics, readiness::Readiness, unread::Tally};
 use crate::{
     Host,
     modules::Modules,
@@ -35,10 +35,16 @@ pub(super) enum Message {
     /// With a request's key, and whether this ends it.
     Respond(u64, Option<PackedResponse>, bool),
     Forsake(u64),
-    /// With whether the answer is to wait for room.
-    Room(u64, bool),
+    /// It is answered once the request's caller has read enough.
+    Room(u64),
+    /// Asks whether a request that has no room may run ahead by so many bytes.
+    Backlog(u64, usize),
+    /// The request has run ahead as far as it may, and is holding up others.
+    Overflow(u64),
     Watch(u64),
     Log(u8, String),
+    /// The model has an `is_ready`, which is about to be called.
+    ExpectReadiness(()),
     Readiness(Option<String>),
     /// A model, its version, and whether the call is a stream.
     Infer(String, i64, bool, Box<PackedRequest>),
@@ -67,6 +73,8 @@ pub struct Services {
     pub modules: Mutex<Modules>,
     /// What the model's own code has added to its folder.
     pub created: Mutex<HashSet<PathBuf>>,
+    /// What its streams hold beyond their room, all together.
+    pub(super) run_ahead: Arc<Tally>,
     host: Host,
     metrics: Mutex<Metrics>,
 }
@@ -79,6 +87,7 @@ impl Services {
             callers: Mutex::default(),
             modules: Mutex::default(),
             created: Mutex::default(),
+            run_ahead: Arc::default(),
             host,
             metrics: Mutex::default(),
         })
@@ -99,7 +108,7 @@ impl Services {
 }
 
 impl Process {
-    /// Waits for nothing but the worker's own reading, or answers behind it would never be heard.
+    /// Waits for no model and no caller, or the messages behind this one would never be heard.
     pub(super) fn act(self: &Arc<Self>, number: u64, message: Message, frame: &Frame<'_>) {
         let (services, model) = (&self.services, &self.services.model);
         match message {
@@ -107,16 +116,19 @@ impl Process {
                 self.respond(key, response.map(|it| frame.response(it)), is_final)
             }
             Message::Forsake(key) => self.forsake(key),
-            Message::Room(key, true) => self.watch(number, key, true),
-            // The answer still brings it the blocks that we are done with.
-            Message::Room(_, false) => self.answer(number, |_| Ok(())),
-            Message::Watch(key) => self.watch(number, key, false),
+            Message::Room(key) => self.await_room(number, key),
+            Message::Backlog(key, byte_size) => {
+                self.answer(number, |_| Ok(self.backlog(key, byte_size)))
+            }
+            Message::Overflow(key) => self.overflow(key),
+            Message::Watch(key) => self.answer(number, |_| Ok(self.watch(key))),
             Message::Log(0, text) => tracing::info!("model '{model}': {text}"),
             Message::Log(1, text) => tracing::warn!("model '{model}': {text}"),
             Message::Log(2, text) => tracing::error!("model '{model}': {text}"),
             Message::Log(_, text) => tracing::debug!("model '{model}': {text}"),
+            Message::ExpectReadiness(()) => self.life.lock().readiness = Readiness::Awaited,
             Message::Readiness(problem) => {
-                self.life.lock().readiness = Some((Instant::now(), problem))
+                self.life.lock().readiness = Readiness::Heard { at: Instant::now(), problem }
             }
             Message::Infer(name, version, is_stream, request) => {
                 let request = frame.request(*request).and_then(|(request, tenant)| {

@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use despina_core::tasks;
+use despina_core::{backend::Cancellation, tasks};
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 use rustix::{
@@ -24,7 +24,7 @@ use rustix::{
     process::{Pid, WaitId, WaitIdOptions, waitid},
 };
 
-use super::{Child, Process, Services};
+use super::{Child, Process, Services, output, side::SideSocket};
 use crate::arena::{self, Arena};
 
 macro_rules! sources {
@@ -45,10 +45,13 @@ const SOURCES: &[(&str, &str)] = &sources![
     "despina_worker/config.py",
     "despina_worker/dlpack.py",
     "despina_worker/errors.py",
+    "despina_worker/gaps.py",
     "despina_worker/imports.py",
     "despina_worker/loading.py",
     "despina_worker/main.py",
     "despina_worker/metrics.py",
+    "despina_worker/pacing.py",
+    "despina_worker/readiness.py",
     "despina_worker/requests.py",
     "despina_worker/responses.py",
     "despina_worker/side.py",
@@ -59,8 +62,11 @@ const SOURCES: &[(&str, &str)] = &sources![
 /// For the interpreter and NumPy, perhaps from a cold network disk.
 const BOOT_LIMIT: Duration = Duration::from_secs(300);
 
-/// Gives the interpreter's version too.
-pub fn spawn(mut command: Command, services: Arc<Services>) -> Result<(Child, String)> {
+pub fn spawn(
+    mut command: Command,
+    services: Arc<Services>,
+    cancellation: &Cancellation,
+) -> Result<Child> {
     let (arena, program) = (Arena::new()?, command.get_program().display().to_string());
     let start = || {
         let ((questions, its_questions), (side, its_side)) =
@@ -82,30 +88,28 @@ pub fn spawn(mut command: Command, services: Arc<Services>) -> Result<(Child, St
         let reader = BufReader::with_capacity(32 << 10, answers.try_clone()?);
         // In a group of its own, it is spared a terminal's Ctrl-C, and can be killed with its children.
         command.args(["-c", &format!("# despina: {}\n{BOOT}", services.model)]);
+        let relays = output::relay(&mut command)?;
         let child = command.stdin(OwnedFd::from(its_questions)).process_group(0).spawn();
-        // It holds the worker's end of the socket.
+        // It holds the worker's ends of the socket and the pipes.
         drop(command);
-        io::Result::Ok((child?, questions, answers, reader, side, lifeline))
+        io::Result::Ok((child?, questions, answers, reader, side, lifeline, relays))
     };
-    let (child, questions, answers, reader, side, lifeline) =
+    let (child, questions, answers, reader, side, lifeline, relays) =
         start().map_err(|error| Error::unavailable(format!("cannot start {program}: {error}")))?;
-    let (open, has_served, calls, telling, tasks, life, changed) = Default::default();
-    let (pid, asking) = (Pid::from_child(&child), Mutex::new((reader, None)));
     let process = Arc::new(Process {
         arena,
-        open,
-        has_served,
+        open: Default::default(),
+        has_served: Default::default(),
         services,
-        calls,
-        pid,
+        calls: Default::default(),
+        pid: Pid::from_child(&child),
         questions,
         answers,
-        asking,
-        side,
-        telling,
-        tasks,
-        life,
-        changed,
+        asking: Mutex::new((reader, None)),
+        side: SideSocket::new(side),
+        tasks: Default::default(),
+        life: Default::default(),
+        changed: Default::default(),
     });
 
     let (reaper, listener) = (Arc::clone(&process), Arc::clone(&process));
@@ -114,12 +118,17 @@ pub fn spawn(mut command: Command, services: Arc<Services>) -> Result<(Child, St
         drop(lifeline);
     })?;
     tasks::spawn("python-side", move || listener.listen()).inspect_err(|_| process.kill(None))?;
-    let child = Child(process);
-    let version = child.call("boot", (SOURCES, arena::CAPACITY), Some(BOOT_LIMIT))?;
-    Ok((child, version))
+    let unwanted = Arc::clone(&process);
+    let kill = move || unwanted.kill(Some("belonged to a load that was cancelled".to_owned()));
+    Ok(Child { process, relays, scratch: None, _kill_on_cancel: cancellation.on_cancel(kill) })
 }
 
 impl Process {
+    /// Hands the worker its code, and gives the interpreter's version.
+    pub fn boot(&self) -> Result<String> {
+        self.call("boot", (SOURCES, arena::CAPACITY), Some(BOOT_LIMIT))
+    }
+
     fn reap(&self, mut child: process::Child) {
         // Until it is reaped, its id cannot be reused, so its group can safely be killed.
         let has_ended =

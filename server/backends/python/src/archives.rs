@@ -1,0 +1,207 @@
+//! Unpacks the archives that `EXECUTION_ENV_PATH` names, once for all the models that use each.
+
+use std::{
+    error::Error as _,
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use despina_core::{backend::Cancellation, files::Stamp, scratch::Scratch};
+use flate2::bufread::MultiGzDecoder;
+use parking_lot::Mutex;
+
+/// How often a load that waits for another's unpacking looks whether it is still wanted.
+const CANCELLATION_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The archives that some model uses, each as it was when it was unpacked.
+#[derive(Default)]
+pub struct Archives(Mutex<Vec<Arc<Archive>>>);
+
+struct Archive {
+    path: PathBuf,
+    stamp: Stamp,
+    /// It is locked during the unpacking, which so holds up only the models that need this archive.
+    unpacked: Mutex<Weak<Scratch>>,
+}
+
+impl Archives {
+    /// An error's text gives the cause, and the fix where one is known.
+    pub fn unpack(&self, path: &Path, cancellation: &Cancellation) -> io::Result<Arc<Scratch>> {
+        let path = path.canonicalize()?;
+        // Opening a named pipe would wait for its writer.
+        if !path.is_file() {
+            return Err(io::Error::other("it is not a regular file"));
+        }
+        let file = File::open(&path)?;
+        let archive = self.find(path, Stamp::from(&file.metadata()?));
+        let mut unpacked = loop {
+            cancellation.check().map_err(io::Error::other)?;
+            if let Some(unpacked) = archive.unpacked.try_lock_for(CANCELLATION_INTERVAL) {
+                break unpacked;
+            }
+        };
+        if let Some(folder) = unpacked.upgrade() {
+            return Ok(folder);
+        }
+        let folder = Arc::new(Scratch::new().map_err(|error| unwritable(&error))?);
+        write_programs(|| extract(file, folder.path(), cancellation))?;
+        *unpacked = Arc::downgrade(&folder);
+        Ok(folder)
+    }
+
+    fn find(&self, path: PathBuf, stamp: Stamp) -> Arc<Archive> {
+        let mut all = self.0.lock();
+        // Only a load that holds an archive locks it, so this does not wait.
+        all.retain(|archive| {
+            Arc::strong_count(archive) > 1 || archive.unpacked.lock().strong_count() > 0
+        });
+        if let Some(known) = all.iter().find(|known| known.path == path && known.stamp == stamp) {
+            return Arc::clone(known);
+        }
+        let archive = Arc::new(Archive { path, stamp, unpacked: Mutex::default() });
+        all.push(Arc::clone(&archive));
+        archive
+    }
+}
+
+fn extract(file: File, folder: &Path, cancellation: &Cancellation) -> io::Result<()> {
+    let mut file = BufReader::new(file);
+    let other_format = |name| {
+        Err(io::Error::other(format!("it is a {name} file; pack the environment as a .tar.gz")))
+    };
+    let bytes: Box<dyn Read> = match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(file)),
+        [b'P', b'K', 3, 4, ..] => return other_format("zip"),
+        [b'B', b'Z', b'h', _, b'1', b'A', ..] => return other_format("bzip2"),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => return other_format("xz"),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => return other_format("zstd"),
+        _ => Box::new(file),
+    };
+    let mut source = Source { bytes, cancellation, has_ended: false, failure: None };
+    let Err(error) = tar::Archive::new(&mut source).unpack(folder) else { return Ok(()) };
+    // The crate's own text only names the entry. The reason is at the end of its chain of causes.
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    let reason = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()).last();
+    let reason = reason.unwrap_or(&error);
+    Err(match source.failure {
+        _ if source.has_ended => io::Error::other("it ends too early; copy it again"),
+        Some(failure) => io::Error::other(format!("it cannot be read ({failure}); copy it again")),
+        None if reason.raw_os_error().is_some() => unwritable(reason),
+        None => io::Error::other(format!(
+            "it is damaged or is no .tar.gz ({}); make it with conda-pack or tar",
+            reason.to_string().escape_debug()
+        )),
+    })
+}
+
+fn unwritable(reason: &io::Error) -> io::Error {
+    let advice = "free some room there, or set TMPDIR to another folder";
+    io::Error::other(format!("its files cannot be written into TMPDIR: {reason}; {advice}"))
+}
+
+/// An archive's bytes, which stop when the load is cancelled. It remembers how reading went wrong,
+/// which tells a faulty archive from a faulty disk.
+struct Source<'a> {
+    bytes: Box<dyn Read>,
+    cancellation: &'a Cancellation,
+    has_ended: bool,
+    failure: Option<String>,
+}
+
+impl Read for Source<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let wanted = self.cancellation.check().map_err(io::Error::other);
+        let outcome = wanted.and_then(|()| self.bytes.read(buffer));
+        match &outcome {
+            Ok(count) => self.has_ended |= *count == 0 && !buffer.is_empty(),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.has_ended = true,
+            Err(error) => self.failure = Some(error.to_string()),
+        }
+        outcome
+    }
+}
+
+/// A file cannot be run while it is open for writing, and a process that another thread starts holds
+/// all our files until it has loaded its own program. It holds this socket for as long.
+fn write_programs(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+    let (held, mut watcher) = UnixStream::pair()?;
+    write()?;
+    drop(held);
+    // A host of the C API may have forked for good.
+    watcher.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let _ = watcher.read_to_end(&mut Vec::new());
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        fs,
+        os::unix::{fs::PermissionsExt, process::CommandExt},
+        process::Command,
+        thread,
+    };
+
+    use despina_tensor::Error;
+
+    use super::*;
+
+    #[test]
+    #[allow(unsafe_code)]
+    fn a_program_can_run_though_a_process_was_started_while_it_was_written() {
+        let folder = tempfile::tempdir().unwrap();
+        let (program, mut slow) = (folder.path().join("program"), Command::new("true"));
+        let (mut forked, signal) = UnixStream::pair().unwrap();
+        let dawdle = move || {
+            io::Write::write_all(&mut &signal, b"!")?;
+            thread::sleep(Duration::from_millis(300));
+            Ok(())
+        };
+        // SAFETY: between the fork and the exec, it makes only two system calls.
+        unsafe { slow.pre_exec(dawdle) };
+        thread::scope(|scope| {
+            let write = || {
+                fs::write(&program, "#!/bin/sh")?;
+                let file = File::options().append(true).open(&program)?;
+                file.set_permissions(fs::Permissions::from_mode(0o755))?;
+                scope.spawn(move || slow.status().unwrap());
+                forked.read_exact(&mut [0])
+            };
+            write_programs(write).unwrap();
+            assert!(Command::new(&program).status().unwrap().success());
+        });
+    }
+
+    fn write_archive(path: &Path) {
+        let mut builder = tar::Builder::new(File::create(path).unwrap());
+        let mut header = tar::Header::new_gnu();
+        header.set_size(1);
+        builder.append_data(&mut header, "file", &b"!"[..]).unwrap();
+        builder.finish().unwrap();
+    }
+
+    #[test]
+    fn an_unpacking_holds_up_no_other_archive_and_no_cancelled_load() {
+        let folder = tempfile::tempdir().unwrap();
+        let [slow, quick] = ["slow", "quick"].map(|name| folder.path().join(name));
+        write_archive(&slow);
+        write_archive(&quick);
+        let archives = Archives::default();
+        let under_way = archives.find(slow.canonicalize().unwrap(), Stamp::of(&slow).unwrap());
+        let _turn = under_way.unpacked.lock();
+        let cancellation = Cancellation::default();
+        thread::scope(|scope| {
+            let waiting = scope.spawn(|| archives.unpack(&slow, &cancellation).err());
+            let unpacked = archives.unpack(&quick, &Cancellation::default()).unwrap();
+            assert_eq!(fs::read(unpacked.path().join("file")).unwrap(), b"!");
+            cancellation.cancel(Error::unavailable("unloaded"));
+            assert_eq!(waiting.join().unwrap().unwrap().to_string(), "unloaded");
+        });
+        assert!(extract(File::open(&quick).unwrap(), folder.path(), &cancellation).is_err());
+        assert!(!folder.path().join("file").exists());
+    }
+}
