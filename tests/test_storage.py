@@ -76,7 +76,7 @@ def send(address, method, key, body=b""):
 class Bucket:
     """A repository, behind a proxy that can break off each answer after so many bytes.
 
-    Once `budget` bytes have passed in all, it passes no more.
+    Without `can_resume`, it hangs up on each request for the rest of an object.
     """
 
     def __init__(self, address, listener):
@@ -86,7 +86,7 @@ class Bucket:
             None,
             0,
         )
-        self.budget = 1e18
+        self.can_resume = True
         self.url = f"s3://127.0.0.1:{listener.getsockname()[1]}/{self.prefix}"
         threading.Thread(target=self.accept, args=[listener], daemon=True).start()
 
@@ -101,7 +101,7 @@ class Bucket:
         with contextlib.suppress(OSError), source:
             sent = 0
             while (part := source.recv(4096)) and (sent := sent + len(part)) < (self.limit or 1e18):
-                if self.passed > self.budget:
+                if not self.can_resume and b"\r\nrange: bytes=" in part:
                     break
                 self.passed += len(part)
                 target.sendall(part)
@@ -155,13 +155,13 @@ def test_an_interrupted_download_leaves_the_old_model_and_no_files(serve, bucket
     assert (bucket.passed < 5000, server.grpc.y("m", floats(1))) == (True, [2])
     bucket.put_model("m", 3)
     bucket.put("m/1/large", bytes(5_000_000))
-    bucket.budget = bucket.passed + 100_000
+    bucket.limit, bucket.can_resume = 100_000, False
     with pytest.raises(InferenceServerException, match="m/1/large"):
         server.grpc.load_model("m")
     assert server.grpc.y("m", floats(1)) == [2]
     assert [it.name for it in (tmp_path / "copies").glob("**/m/1/*")] == ["model.onnx"]
     server.close()
-    bucket.budget = 1e18
+    bucket.limit = None
     assert serve().grpc.y("m", floats(1)) == [3]
     assert len(list((tmp_path / "copies").iterdir())) == 1
 
