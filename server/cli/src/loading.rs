@@ -79,8 +79,10 @@ impl LoadFlags {
         host: Host,
     ) -> Result<Supervisor> {
         let is_worker = on_change.is_some();
-        let (mut onnx, mut python) =
-            (BackendOptions::new(threads), PythonOptions::new(threads, host));
+        let (mut onnx, mut python) = (
+            BackendOptions::new(threads).with_memory(despina_llm::machine_bytes()),
+            PythonOptions::new(threads, host),
+        );
         (python.python, python.backend_directory) =
             (self.python.clone(), self.backend_directory.clone());
         for setting in &self.backend_config {

@@ -67,6 +67,7 @@ impl Signature {
     ) -> Result<Self> {
         let batch = (config.max_batch_size > 0).then_some(-1);
         let whole = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
+        let ragged = config::ragged_names(config);
         let spec = |name: &str, data_type, dims, reshape: &Option<ModelTensorReshape>| {
             Ok::<_, Error>(TensorSpec {
                 name: name.into(),
@@ -75,7 +76,7 @@ impl Signature {
                 dims: whole(dims),
                 reshape: reshape.as_ref().map(|reshape| whole(&reshape.shape)),
                 optional: false,
-                is_ragged: config::is_ragged(config, name),
+                is_ragged: ragged.contains(name),
                 labels: Labels::default(),
                 has_warned: AtomicBool::new(false),
             })

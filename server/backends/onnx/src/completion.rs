@@ -59,10 +59,8 @@ pub fn reconcile(draft: &mut Draft, graph: &Graph, default_max_batch_size: i32) 
     let implicit = config::implicit_inputs(&draft.config);
     check_implicit(draft, "input", &implicit, &input_ports);
     check_implicit(draft, "output", &config::implicit_outputs(&draft.config), &output_ports);
-    let inputs = draft.config.input.iter().map(|it| &it.name);
-    let names = inputs.chain(draft.config.output.iter().map(|it| &it.name));
-    let ragged = names.filter(|name| config::is_ragged(&draft.config, name));
-    let ragged = HashSet::<_>::from_iter(ragged.cloned());
+    let ragged = config::ragged_names(&draft.config).into_iter().map(str::to_owned);
+    let ragged = HashSet::<_>::from_iter(ragged);
     let (mut inputs, mut outputs) =
         (std::mem::take(&mut draft.config.input), std::mem::take(&mut draft.config.output));
     for (at, ModelInput { name, data_type, dims, reshape, .. }) in inputs.iter_mut().enumerate() {

@@ -9,7 +9,7 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{Cost, Instance, ragged::Ragged};
-use crate::{Named, RequestedOutput, Response, backend::Job, config, statistics::Phases};
+use crate::{Named, Reply, RequestedOutput, Response, backend::Job, config, statistics::Phases};
 
 /// A batch is joined in host memory. From this size on, that costs a request whose tensors are on
 /// the GPU more than batching saves.
@@ -26,6 +26,9 @@ pub trait Function: Send {
     fn is_on_gpu(&self) -> bool {
         false
     }
+
+    /// Names the callers of the next call, which may fail early once `count` of them have left.
+    fn watch(&mut self, _callers: &mut dyn Iterator<Item = &Reply>, _count: usize) {}
 }
 
 /// Calls the function, and makes an error of a panic.
@@ -101,6 +104,7 @@ impl<F: Function> Joined<F> {
             reply.abandon();
             return Cost::Unknown;
         }
+        self.function.watch(&mut [&reply].into_iter(), 1);
         let started = Instant::now();
         let outputs = call_contained(&mut self.function, &mut request.inputs, reply.outputs());
         let computed = Instant::now();
@@ -119,6 +123,11 @@ impl<F: Function> Joined<F> {
     fn run_together(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         let started = Instant::now();
         let (mut inputs, wanted) = (self.ragged.join(jobs)?, wanted_by_any(jobs));
+        let callers = || jobs.iter().map(|job| &job.reply).filter(|reply| !reply.is_filler());
+        // The request that has left may be the one that keeps the call from ending, and the others
+        // can run again without it.
+        let count = if self.is_stateful { callers().count() } else { 1 };
+        self.function.watch(&mut callers(), count);
         let inputs_ready = Instant::now();
         let outputs = call_contained(&mut self.function, &mut inputs, &wanted)?;
         let phases = Phases { started, inputs_ready, computed: Some(Instant::now()) };

@@ -18,6 +18,8 @@ pub struct Graph {
     pub node_count: usize,
     /// Whether the shapes of the inputs settle the shapes of the outputs, and the work to be done.
     pub follows_shapes: bool,
+    /// Whether it may have a `Loop`, whose end can depend on a request's values.
+    pub has_loops: bool,
     /// The outputs that are proven to give each row of a batch what it would get alone, as long as no
     /// input overrides an initializer.
     pub independent_outputs: HashSet<String>,
@@ -55,6 +57,7 @@ impl Graph {
             outputs: graph.output.iter().map(port).collect(),
             node_count: graph.node.len(),
             follows_shapes: flow::follows_shapes(graph),
+            has_loops: flow::uses_any(model, graph, "Loop Scan"),
             independent_outputs: independent_outputs.into_iter().map(str::to_owned).collect(),
             guards,
         }

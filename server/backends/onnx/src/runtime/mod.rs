@@ -9,6 +9,7 @@ mod discovery;
 mod gpu;
 mod guard;
 mod install;
+mod interrupt;
 #[allow(unsafe_code)]
 mod library;
 mod placement;
@@ -142,6 +143,12 @@ fn convert<R>(error: ort::Error<R>) -> Error {
             "ONNX Runtime ran out of memory; ask for less, or see {}",
             limits::flag(limits::WORKING_BYTES_KEY)
         ));
+    }
+    if error.message().contains("terminate flag") {
+        return Error::new(
+            ErrorKind::Cancelled,
+            "the run was stopped, because its caller has gone",
+        );
     }
     let kind = if error.code() == ort::ErrorCode::InvalidArgument {
         ErrorKind::Invalid

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use despina_core::{Name, Named, RequestedOutput, scheduler::Function};
+use despina_core::{Name, Named, Reply, RequestedOutput, scheduler::Function};
 use despina_tensor::{Buffer, Result, Tensor};
 use ort::session::RunOptions;
 
@@ -11,6 +11,7 @@ use super::{
     allocator::{self, Activity},
     convert,
     gpu::Gpu,
+    interrupt::Interrupt,
     placement::Placement,
     session::Session,
     stage::Stage,
@@ -22,6 +23,9 @@ pub struct Runner {
     session: Arc<Session>,
     /// On a GPU, the arenas that return their memory after each run.
     arenas_to_shrink: Option<String>,
+    has_loops: bool,
+    /// For the next run, if the graph has loops.
+    interrupt: Option<Arc<Interrupt>>,
     workspace: Arc<Workspace>,
     batch_names: Arc<BatchNames>,
     follows_shapes: bool,
@@ -54,6 +58,8 @@ impl Runner {
             runners.push(Self {
                 session,
                 arenas_to_shrink: place.and_then(|gpu| options.arenas_to_shrink(gpu)),
+                has_loops: graph.has_loops,
+                interrupt: None,
                 workspace: Workspace::new(&runtime.budget, options.caches_memory()),
                 batch_names: Arc::clone(&graph.guards.batch_names),
                 follows_shapes: graph.follows_shapes,
@@ -91,8 +97,12 @@ impl Runner {
                 None => self.must_hold_still.contains(&output.name),
             });
         }
-        let options = self.arenas_to_shrink.is_some().then(|| self.run_options()).transpose()?;
-        let options = options.as_ref();
+        let interrupt = self.interrupt.take();
+        let own_options = match (&interrupt, &self.arenas_to_shrink) {
+            (None, Some(_)) => Some(self.run_options()?),
+            _ => None,
+        };
+        let options = interrupt.as_ref().map(|it| &it.options).or(own_options.as_ref());
         let mut run = |targets: &[Option<Tensor>]| match &self.gpu {
             Some(gpu) => gpu.run(&self.session, options, inputs, outputs, targets),
             None => self.session.run(options, inputs, outputs, targets),
@@ -148,6 +158,13 @@ impl Function for Runner {
 
     fn is_on_gpu(&self) -> bool {
         self.gpu.is_some()
+    }
+
+    fn watch(&mut self, callers: &mut dyn Iterator<Item = &Reply>, count: usize) {
+        if self.has_loops {
+            let options = self.run_options().ok();
+            self.interrupt = options.map(|options| Interrupt::watch(options, callers, count));
+        }
     }
 }
 
