@@ -1,13 +1,16 @@
 """Structured output, on a model whose seeded weights would write anything."""
 
+import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jsonschema
 import numpy as np
 import pytest
-from limits import exceeds
+from harness import eventually
+from limits import descendants, exceeds
 from llms import EOS, architecture, user, write_folder
 from schemas import schema
 from tritonclient.utils import InferenceServerException
@@ -143,6 +146,86 @@ def test_others_are_answered_while_a_grammar_compiles(server):
         while not slow.done():
             served += len(choices(server, max_tokens=2))
     assert (slow.result()[0], served > 5) == (200, True), (slow.result(), served)
+
+
+def costly(name):
+    """A small schema that takes minutes to compile, since each two of its patterns are compared."""
+    groups = [{f"^{name}{group}_{at}_[a-z]+$": {} for at in range(100)} for group in range(12)]
+    return {"allOf": [{"patternProperties": patterns} for patterns in groups]}
+
+
+def begin_costly(server, name):
+    """Leaves its answer unread."""
+    connection = server.connect()
+    body = {"model": "m", "prompt": "a", "guided_json": costly(name)}
+    connection.request("POST", "/v1/completions", json.dumps(body))
+    return contextlib.closing(connection)
+
+
+def ticks_of_ended_children(server):
+    fields = Path(f"/proc/{server.process.pid}/stat").read_text().rpartition(")")[2].split()
+    return int(fields[13]) + int(fields[14])
+
+
+def test_costly_constraints_hold_up_no_cheap_one_and_stop_with_their_callers(server):
+    def compilers():
+        return descendants(server.process.pid)
+
+    tensors = {"text_input": np.array(["a"], object)}
+    with contextlib.ExitStack() as callers:
+        for name in "abcd":
+            callers.enter_context(begin_costly(server, name))
+        client = server.client("grpc")
+        client.start_stream(lambda result, error: None)
+        callers.callback(client.stop_stream, cancel_requests=True)
+        parameters = {"guided_json": json.dumps(costly("e"))}
+        client.async_stream_infer("m", client.tensors(tensors), parameters=parameters)
+        eventually(lambda: len(compilers()) >= 2 and server.pending("m") == 1)
+        assert choices(server, guided_choice=["new"]) == [("new", "stop")]
+        answer = server.stream("m", tensors, parameters={"guided_regex": "newer"})
+        assert (answer, server.pending("m")) == ([{"text_output": [b"anewer"]}], 1)
+    ticks = ticks_of_ended_children(server)
+    eventually(lambda: compilers() == [] and server.pending("m") == 0)
+    # Left alone, each would have gone on to its limit of 1,000 ticks.
+    assert ticks_of_ended_children(server) - ticks < 900
+
+
+def with_many_states(opening=""):
+    """The lexer has a state for each letter that is forced, with a bit for each terminal."""
+    terminals = " | ".join(f'"{at}"' for at in range(40_000))
+    return f"start: {opening} /(a{{1000}}){{1000}}/ end\nend: {terminals}"
+
+
+@exceeds("Memory of one request's constraint", megabytes=450)
+def test_a_constraint_that_grows_too_large_after_its_first_token_fails(server):
+    status, answer = call(server, guided_grammar=with_many_states("/[bc]/"))
+    assert (status, "too many states" in answer["error"]["message"]) == (400, True), answer
+
+
+def test_tokens_that_come_late_are_the_same_through_pre_emption(server):
+    # Each token makes the next one costlier to find, so that soon no step waits for it.
+    grammar = 'start: e "!"\ne: e e | "ab" | "ab-ab" | "c"'
+    body = {"guided_grammar": grammar, "max_tokens": 70, "logit_bias": {ord("!"): -100}}
+    alone = choices(server, **body)
+    before = server.llm_metric("preemptions_total", "m")
+    with ThreadPoolExecutor() as pool:
+        others = pool.submit(choices, server, n=16, ignore_eos=True)
+        together = list(pool.map(lambda _: choices(server, n=3, **body), range(3)))
+    assert len(others.result()) == 16
+    assert together == [[*alone, *together[0][1:]]] * 3
+    assert server.llm_metric("preemptions_total", "m") > before
+
+
+@exceeds("Compiling a constraint", megabytes=768, seconds=240)
+@pytest.mark.parametrize("cost", ["time", "memory"])
+def test_a_constraint_that_is_too_costly_to_compile_is_refused(server, cost):
+    body = {"time": {"guided_json": costly("k")}, "memory": {"guided_grammar": with_many_states()}}
+    before = server.resources()["megabytes"]
+    status, answer = call(server, **body[cost])
+    assert (status, "limit of 10s or of 512 MiB" in answer["error"]["message"]) == (400, True), (
+        answer
+    )
+    assert server.resources()["megabytes"] < before + 50
 
 
 def test_options_that_rule_out_all_that_a_constraint_allows_are_the_callers_fault(server):

@@ -20,6 +20,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use despina_openai::Sandbox;
 use despina_tensor::Result;
+use despina_text::grammar::trial;
 
 pub use self::allocator::Allocator;
 
@@ -48,6 +49,9 @@ enum Command {
     /// The server runs this for a request's own chat template
     #[command(hide = true)]
     RenderTemplate,
+    /// The server runs this before it compiles a request's constraint
+    #[command(name = trial::SUBCOMMAND, hide = true)]
+    TryGrammar,
     /// The server runs this before it gives a file to llama.cpp
     #[cfg(feature = "llama-cpp")]
     #[command(name = despina_llm::REHEARSE, hide = true)]
@@ -69,6 +73,7 @@ pub fn main() -> ! {
     allocator::limit_what_glibc_keeps();
     #[cfg(feature = "llama-cpp")]
     despina_llm::allow_rehearsals();
+    trial::allow();
     let matches = environment::parse(Command::command());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
@@ -87,6 +92,8 @@ pub fn main() -> ! {
         }
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
+        Command::TryGrammar => process::confine(trial::MEMORY_BYTES, trial::CPU_TIME)
+            .and_then(|()| trial::run_for_parent()),
         #[cfg(feature = "llama-cpp")]
         Command::Rehearse { file } => process::confine(u64::MAX, despina_llm::REHEARSAL_TIME)
             .and_then(|()| despina_llm::rehearse(&file)),

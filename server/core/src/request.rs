@@ -142,6 +142,8 @@ pub struct Request {
     pub is_from_connector: bool,
     /// The model sent it to itself, as a part of a request that it is running.
     pub is_recursive: bool,
+    /// An ensemble sent it to one of its steps, so its parameters may be meant for another.
+    pub is_step: bool,
     pub parameters: Parameters,
     /// 1 is the most urgent, and 0 means the model's default.
     pub priority: u64,

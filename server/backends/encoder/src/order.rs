@@ -33,8 +33,13 @@ pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>, Fault
         .filter(|(key, _)| !Sequence::PARAMETERS.contains(&key.as_str()))
         .map(|(key, value)| (key.to_string(), value.into()));
     let mut fields = Fields::new(parameters.collect(), true);
-    let reader = encoding.reader(despina_text::encoding::truncation(&mut fields)?)?;
-    if let Some(key) = fields.unknown().next() {
+    // An ensemble gives all its parameters to each step, so one that we cannot use is another's.
+    let truncation = match despina_text::encoding::truncation(&mut fields) {
+        Err(_) if request.is_step => None,
+        outcome => outcome?,
+    };
+    let reader = encoding.reader(truncation)?;
+    if let Some(key) = fields.unknown().next().filter(|_| !request.is_step) {
         let advice = spelling::advice(key, fields.known());
         return Err(Fault::new(key, format_args!("is no option of an encoder; {advice}")));
     }

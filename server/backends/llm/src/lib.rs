@@ -14,6 +14,7 @@ mod language;
 mod ledger;
 mod memory;
 mod metrics;
+mod options;
 mod order;
 mod owner;
 mod queue;

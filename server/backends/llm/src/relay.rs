@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     answer::Answer,
     choice::Finish,
-    order::{self, Order, Returns},
+    options::{self, Returns},
+    order::Order,
 };
 
 /// The part of a generation that one worker does.
@@ -157,7 +158,7 @@ pub(crate) fn order(request: &Request, language: &Language) -> Result<Order> {
     let brief = serde_json::from_slice(strings::elements(&brief).next().unwrap_or_default());
     let Brief { sampling, seed, max_tokens, end_tokens, banned, leg } =
         brief.map_err(|error| malformed(&error))?;
-    let prompt = order::ids(&ids.tensor.buffer().to_bytes())?;
+    let prompt = options::ids(&ids.tensor.buffer().to_bytes())?;
     // This worker may have a shorter context than the one that began.
     let lengths = Sampling { max_tokens: Some(max_tokens), ..Sampling::default() };
     language.limit("input_ids", &prompt, &lengths, None)?;

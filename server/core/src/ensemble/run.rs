@@ -303,6 +303,7 @@ impl<'a> Run<'a> {
             // What a stream holds unread is measured only in our own memory.
             outbox: (!model.is_decoupled()).then(|| Arc::new(InPlace) as _),
             names_version: graph.steps[at].version > 0,
+            is_step: true,
             trace: trace.clone(),
             ..Request::default()
         };

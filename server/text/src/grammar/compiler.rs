@@ -7,7 +7,7 @@ use std::sync::{
 
 use despina_tensor::{Error, Result};
 use llguidance::{
-    ParserFactory,
+    Logger, ParserFactory,
     api::{GrammarInit, TopLevelGrammar},
     earley::SlicedBiasComputer,
     toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv},
@@ -58,7 +58,7 @@ impl Compiler {
             ParserFactory::new(&vocabulary, Default::default(), slices).map_err(|error| {
                 Error::unsupported(format!("this tokenizer cannot follow a grammar: {error}"))
             })?;
-        let limits = factory.quiet().limits_mut();
+        let limits = factory.limits_mut();
         limits.verbose_errors = false;
         limits.max_items_in_row = 8 * MAX_OPTIONAL_PROPERTIES;
         Ok(Self(factory))
@@ -71,8 +71,14 @@ impl Compiler {
         let vocabulary = Some(factory.tok_env().clone());
         let (rules, lexer) = contain(|| source.to_internal(vocabulary, factory.limits().clone()))?;
         let rule_bytes = rules.num_symbols() * SYMBOL_BYTES;
+        // Each state of the lexer has a bit for each terminal, and one token can add any number.
+        let mut limits = factory.limits().clone();
+        let affordable_states = MAX_GUIDE_BYTES / 2 / lexer.lexemes.len().div_ceil(8).max(1);
+        limits.max_lexer_states = limits.max_lexer_states.min(affordable_states);
+        let source = GrammarInit::Internal(rules, lexer);
+        let quiet = Logger::new(0, 0);
         let parser = contain(|| {
-            factory.create_parser_from_init_default(GrammarInit::Internal(rules, lexer))
+            factory.create_parser_from_init_ext(source, quiet, Default::default(), limits)
         })?;
         let start = Guide::new(parser)?;
         // The rules keep a copy of the lexer's expressions, and the cache keeps the text.

@@ -71,6 +71,8 @@ struct Rig {
     oracle: BTreeMap<(u64, usize), Vec<Outcome>>,
     rng: Rng,
     right_guesses: usize,
+    /// What the last step gave for the sequences that were made to sit this one out.
+    late: Vec<((u64, usize), Outcome)>,
 }
 
 impl Rig {
@@ -88,6 +90,7 @@ impl Rig {
             oracle,
             rng,
             right_guesses,
+            late: Vec::new(),
         }
     }
 
@@ -119,9 +122,22 @@ impl Rig {
             }
         }
         let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
-        for (chunk, outcome) in compute(&mut self.engine, self.isa, &entries).unwrap() {
+        let key = |owner: &Owner| (owner.stream, owner.choice);
+        let is_late =
+            Vec::from_iter(chunks.iter().map(|_| !self.oracle.is_empty() && self.rng.u8(..4) == 0));
+        let outcomes = compute(&mut self.engine, self.isa, &entries).unwrap();
+        let mut due = std::mem::take(&mut self.late);
+        for (chunk, outcome) in outcomes {
             let entry = &mut self.scheduler.running[chunks[chunk]];
-            let key = (entry.owner.stream, entry.owner.choice);
+            entry.is_sampling = is_late[chunk] && matches!(outcome, Outcome::Token(..));
+            let list = if entry.is_sampling { &mut self.late } else { &mut due };
+            list.push((key(&entry.owner), outcome));
+        }
+        for (sought, outcome) in due {
+            let at = self.scheduler.position(|owner| key(owner) == sought).unwrap();
+            let entry = self.scheduler.entry_mut(at);
+            entry.is_sampling &= self.late.iter().any(|late| late.0 == sought);
+            let key = sought;
             if let Outcome::Token(token, ..) = outcome {
                 self.right_guesses += usize::from(entry.extend(&mut self.engine, token));
             }
@@ -130,7 +146,7 @@ impl Rig {
         }
         self.scheduler.review(&mut self.engine, |entry| {
             entry.is_paused = pauses();
-            entry.tokens.len() < entry.owner.order.prompt.len() + entry.owner.order.max_tokens
+            entry.known().len() < entry.owner.order.prompt.len() + entry.owner.order.max_tokens
         });
         !(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty())
     }
@@ -166,7 +182,8 @@ fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
 }
 
 #[test]
-fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_or_preemption() {
+fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_delays_or_preemption()
+{
     let (model, isas) = (write_model(), Vec::from_iter(Isa::available()));
     let (mut preemptions, mut reused, mut right_guesses) = (0, 0, 0);
     for seed in 0..36 {
