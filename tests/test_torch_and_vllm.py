@@ -109,7 +109,7 @@ def test_pytorch_takes_each_format_and_naming_and_batches(start, repository, tmp
 
 
 OPERATORS = """
-import torch, torchvision
+import shutil, torch, torchvision
 from torch.jit._script import script
 
 torch.library.define("torch_scatter::absent", "(Tensor x) -> Tensor")
@@ -122,6 +122,8 @@ class Absent(torch.nn.Module):
         return torch.ops.torch_scatter.absent(x)
 
 script(Suppress()).save("scripted/1/model.pt")
+script(Suppress()).save("own/1/model.pt")
+shutil.copy(next(it for it in torch.ops.loaded_libraries if "/_C" in it), "own/libops.so")
 script(Absent()).save("absent/1/model.pt")
 sample = torch.ones(3, 4), torch.ones(3)
 torch.export.save(torch.export.export(Suppress(), sample), "exported/1/model.pt2")
@@ -130,15 +132,17 @@ torch.export.save(torch.export.export(Suppress(), sample), "exported/1/model.pt2
 
 @pytest.mark.timeout(600)
 def test_operators_come_from_their_package_and_a_missing_one_is_named(start, repository):
-    for name in ("scripted", "exported"):
-        write_config(repository, name, CPU, "boxes:FP32:3,4 scores:FP32:3", "KEPT:INT64")
+    library = 'backend: "pytorch" model_operations { op_library_filename: "libops.so" }'
+    for name, config in [("scripted", CPU), ("exported", CPU), ("own", CPU + library)]:
+        write_config(repository, name, config, "boxes:FP32:3,4 scores:FP32:3", "KEPT:INT64")
     write_config(repository, "absent", CPU)
     run_torch(OPERATORS, repository)
     server = start(f"--python={TORCH}", "--exit-on-error=false")
     boxes = floats([0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 29, 29])
     inputs = {"boxes": boxes, "scores": floats(0.5, 0.9, 0.7)}
-    for name in ("scripted", "exported"):
+    for name in ("scripted", "exported", "own"):
         assert server.grpc.infer(name, inputs).as_numpy("KEPT").tolist() == [1, 2]
+    assert sum("libops.so" in Path(f"/proc/{it}/maps").read_text() for it in workers(server)) == 1
     assert "-m pip install torch-scatter" in server.log()
     assert "deprecated" not in server.log()
 

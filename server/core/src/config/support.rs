@@ -69,7 +69,13 @@ fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
     note(has_agents, "model_repository_agents", "verify or decrypt the files before serving them");
     let has_libraries =
         config.model_operations.as_ref().is_some_and(|all| !all.op_library_filename.is_empty());
-    note(has_libraries, "model_operations", "export the model without custom operators");
+    let is_pytorch = config.backend == "pytorch"
+        || ["pytorch_libtorch", "torch_aoti"].contains(&config.platform.as_str());
+    note(
+        has_libraries && !is_pytorch,
+        "model_operations",
+        "export the model without custom operators, unless its config names backend 'pytorch'",
+    );
     for (at, input) in config.input.iter().enumerate() {
         note(input.is_shape_tensor, &format!("input[{at}].is_shape_tensor"), TENSORRT);
         note(
