@@ -80,6 +80,8 @@ impl Keeper {
         tasks::spawn("python-keeper", move || {
             own.keep(child);
             own.update(|state| {
+                // The model's other instances may go on without this one.
+                own.hopeful.fetch_sub(usize::from(state.failed_starts < PATIENT_STARTS), Relaxed);
                 (state.is_closed, state.current, state.starting) = (true, None, None)
             });
         })?;
@@ -194,6 +196,14 @@ impl Keeper {
         let mut state = self.state.lock();
         state.reported_incarnation = state.incarnation + u64::from(state.alive().is_none());
         state.reported_incarnation
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.state.lock().is_closing
+    }
+
+    pub fn has_services(&self, services: &Arc<crate::process::Services>) -> bool {
+        Arc::ptr_eq(&self.launcher.services, services)
     }
 
     pub fn problem(&self) -> Option<String> {

@@ -114,6 +114,10 @@ impl Backend for PythonBackend {
         true
     }
 
+    fn keeps_instances(&self) -> bool {
+        true
+    }
+
     fn has_loose_outputs(&self) -> bool {
         true
     }

@@ -131,7 +131,10 @@ impl Plan for PythonPlan {
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
-        let (mut first, hopeful) = (Some(first), Arc::default());
+        let mut first = Some(first);
+        // After a change to `instance_group`, the new instances join those that are running.
+        let earlier = context.earlier_scheduler::<Serving>();
+        let hopeful = earlier.map(|it| Arc::clone(&it.hopeful)).unwrap_or_default();
         let start = |child: Option<Child>, arguments: Value| {
             let began = Instant::now();
             let imported = || {
@@ -154,7 +157,8 @@ impl Plan for PythonPlan {
             ))
         };
         let outcomes: Vec<Result<_>> = thread::scope(|scope| {
-            let threads = arguments(context, &files).into_iter().map(|arguments| {
+            let all = arguments(context, &files).into_iter().enumerate();
+            let threads = all.filter(|(at, _)| !context.is_kept(*at)).map(|(_, arguments)| {
                 let (child, start) = (first.take(), &start);
                 scope.spawn(move || start(child, arguments))
             });
@@ -171,6 +175,8 @@ impl Plan for PythonPlan {
             keepers.push(Arc::downgrade(&keeper));
             speech = own;
         }
+        keepers
+            .extend(earlier.into_iter().flat_map(Serving::keepers).map(|it| Arc::downgrade(&it)));
         let attachment =
             language(context.config, &launcher.version_folder, speech).unwrap_or_else(|error| {
                 tracing::warn!(
@@ -194,7 +200,7 @@ impl Plan for PythonPlan {
         let callees = crate::callees::candidates(context.config, &launcher.version_folder);
         Ok(Started {
             engine,
-            scheduler: Box::new(Serving { inner, keepers, services, callees }),
+            scheduler: Box::new(Serving { inner, keepers, hopeful, callees }),
             attachment,
         })
     }
@@ -260,13 +266,20 @@ fn language(
 pub struct Serving {
     inner: Box<dyn Scheduler>,
     keepers: Vec<std::sync::Weak<Keeper>>,
-    services: Arc<Services>,
+    /// How many of them are up, or expected back.
+    hopeful: Arc<std::sync::atomic::AtomicUsize>,
     callees: HashSet<String>,
 }
 
 impl Serving {
     pub fn is_lone_instance_of(&self, services: &Arc<Services>) -> bool {
-        self.keepers.len() == 1 && Arc::ptr_eq(&self.services, services)
+        matches!(&self.keepers()[..], [only] if only.has_services(services))
+    }
+
+    /// Without those of the instances that a reload has removed.
+    fn keepers(&self) -> Vec<Arc<Keeper>> {
+        let keepers = self.keepers.iter().filter_map(std::sync::Weak::upgrade);
+        keepers.filter(|keeper| !keeper.is_closing()).collect()
     }
 }
 
@@ -280,10 +293,9 @@ impl Scheduler for Serving {
     }
 
     fn health(&self) -> Health {
-        let mut problems =
-            Vec::from_iter(self.keepers.iter().filter_map(|keeper| keeper.upgrade()?.problem()));
-        let health =
-            if problems.len() == self.keepers.len() { Health::Down } else { Health::Weakened };
+        let keepers = self.keepers();
+        let mut problems = Vec::from_iter(keepers.iter().filter_map(|keeper| keeper.problem()));
+        let health = if problems.len() == keepers.len() { Health::Down } else { Health::Weakened };
         problems.pop().map_or(Health::Ready, health)
     }
 
