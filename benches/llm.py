@@ -107,7 +107,7 @@ def main() -> None:
     report = Report(*(name for name, _ in contenders if name != SPECULATING))
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(options.rounds):
-            results, memory = {}, {}
+            results = {}
             # A fresh server each time, so that no prompt is in its cache.
             for name, command in contenders:
                 health = "/v2/health/ready" if name.startswith("Despina") else "/health"
@@ -115,11 +115,7 @@ def main() -> None:
                     if name == report.ours:
                         limits = Limits.measure()
                     results[name] = run(server, options.load, options.workloads)
-                    memory[name] = server.megabytes("VmHWM")
             record(report, results, model, limits)
-            # vLLM's is in several processes.
-            for name in ("Despina", "llama-server"):
-                report.add("Peak resident memory, MB", name, memory[name])
             contenders.reverse()
     report.print()
 

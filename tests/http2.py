@@ -1,6 +1,6 @@
 """HTTP/2 frames, for tests that must choose what a gRPC client sends, and when."""
 
-DATA, HEADERS, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 4, 6, 8
+DATA, HEADERS, RESET, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8
 END_STREAM = ACK = 1
 END_HEADERS = 4
 
@@ -26,3 +26,13 @@ def frames(reader):
     """The kind, flags, stream and payload of each frame, until the connection closes."""
     while head := reader.read(9):
         yield head[3], head[4], int.from_bytes(head[5:]), reader.read(int.from_bytes(head[:3]))
+
+
+def handshake(client):
+    """Waits for the server's settings and its window, and gives the frames after them."""
+    client.sendall(OPENING)
+    incoming = frames(client.makefile("rb"))
+    next(kind for kind, flags, _, _ in incoming if (kind, flags) == (SETTINGS, 0))
+    client.sendall(frame(SETTINGS, ACK, 0, b""))
+    next(kind for kind, *_ in incoming if kind == WINDOW_UPDATE)
+    return incoming

@@ -33,46 +33,6 @@ pub fn confine(byte_size: u64, time: Duration) -> Result<()> {
     })
 }
 
-/// Unmaps the pages of code and constants that start-up touched. Most held the parsers and graph
-/// optimisers, which do not run again; the kernel keeps the rest in its cache, and maps each back
-/// when it is next used.
-pub fn release_start_up_code() {
-    #[cfg(target_os = "linux")]
-    {
-        extern "C" fn release(
-            object: *mut libc::dl_phdr_info,
-            _: usize,
-            _: *mut libc::c_void,
-        ) -> libc::c_int {
-            // SAFETY: the loader passes a valid description, with that many program headers.
-            let (base, segments) = unsafe {
-                (
-                    (*object).dlpi_addr,
-                    std::slice::from_raw_parts((*object).dlpi_phdr, (*object).dlpi_phnum.into()),
-                )
-            };
-            let page = rustix::param::page_size();
-            for segment in segments.iter().filter(|segment| {
-                segment.p_type == libc::PT_LOAD && segment.p_flags & libc::PF_W == 0
-            }) {
-                let start = base.wrapping_add(segment.p_vaddr) as usize;
-                let (start, end) = (
-                    start.next_multiple_of(page),
-                    (start + segment.p_filesz as usize) / page * page,
-                );
-                // SAFETY: these whole pages were never writable, so they read the same when they
-                // come back from their file.
-                unsafe {
-                    libc::madvise(start as *mut _, end.saturating_sub(start), libc::MADV_DONTNEED)
-                };
-            }
-            0
-        }
-        // SAFETY: the callback keeps no pointer, and does not unwind.
-        unsafe { libc::dl_iterate_phdr(Some(release), std::ptr::null_mut()) };
-    }
-}
-
 /// What has been written to a socket and has not reached its peer, where the system tells.
 pub fn unsent_bytes(socket: std::os::fd::RawFd) -> usize {
     let mut count: libc::c_int = 0;

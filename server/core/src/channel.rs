@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     task::{Context, Poll, Waker},
 };
@@ -35,6 +35,24 @@ impl Event {
     }
 }
 
+/// The size of the unread responses of several requests that have one reader.
+#[derive(Clone)]
+pub struct UnreadBytes {
+    total: Arc<AtomicUsize>,
+    limit: usize,
+}
+
+impl UnreadBytes {
+    /// From `limit` on, each of the requests has room for only one unread response.
+    pub fn new(limit: usize) -> Self {
+        Self { total: Arc::default(), limit }
+    }
+
+    pub fn get(&self) -> usize {
+        self.total.load(Relaxed)
+    }
+}
+
 /// A queue that gives up a request's place when its caller leaves.
 pub(crate) trait Withdraw: Send + Sync {
     fn withdraw(&self, ticket: Ticket);
@@ -52,6 +70,8 @@ pub(crate) struct Channel {
 struct State {
     unread: VecDeque<Response>,
     unread_bytes: usize,
+    /// Where its unread responses count together with other requests', and how much they add there.
+    shared: Option<(UnreadBytes, usize)>,
     end: Option<Result<Option<Response>>>,
     ended: bool,
     held: bool,
@@ -61,20 +81,42 @@ struct State {
     place: Option<(Weak<dyn Withdraw>, Ticket)>,
 }
 
+impl State {
+    fn has_room(&self) -> bool {
+        let is_crowded =
+            self.shared.as_ref().is_some_and(|(shared, _)| shared.get() >= shared.limit);
+        self.unread_bytes < MAX_UNREAD_BYTES && (self.unread.is_empty() || !is_crowded)
+    }
+
+    /// Brings the shared count up to date.
+    fn recount(&mut self) {
+        let Some((shared, counted)) = &mut self.shared else { return };
+        let last = self.end.iter().flatten().flatten().map(Response::byte_size);
+        let byte_size = self.unread_bytes + last.sum::<usize>();
+        // Wrapping makes this a subtraction where the size has fallen.
+        shared.total.fetch_add(byte_size.wrapping_sub(*counted), Relaxed);
+        *counted = byte_size;
+    }
+}
+
 impl Channel {
     pub fn is_cancelled(&self) -> bool {
         self.cancelled.load(Relaxed)
     }
 
+    pub fn has_room(&self) -> bool {
+        self.state.lock().has_room()
+    }
+
     pub fn unread_bytes(&self) -> usize {
-        self.state.lock().unread_bytes
+        let state = self.state.lock();
+        state.shared.as_ref().map_or(state.unread_bytes, |(shared, _)| shared.get())
     }
 
     /// Ready once the caller has gone, or with `or_room`, once there is room.
     pub fn poll_change(&self, context: &Context<'_>, or_room: bool) -> Poll<()> {
         let mut state = self.state.lock();
-        if self.is_cancelled() || (or_room && (state.unread_bytes < MAX_UNREAD_BYTES || state.held))
-        {
+        if self.is_cancelled() || (or_room && (state.has_room() || state.held)) {
             return Poll::Ready(());
         }
         state.writer = Some(context.waker().clone());
@@ -84,16 +126,13 @@ impl Channel {
     pub fn send(&self, response: Response, may_wait: bool) {
         let mut state = self.state.lock();
         // A held stream is not read, so waiting for room in it would never end.
-        while may_wait
-            && state.unread_bytes >= MAX_UNREAD_BYTES
-            && !state.held
-            && !self.is_cancelled()
-        {
+        while may_wait && !state.has_room() && !state.held && !self.is_cancelled() {
             self.room.wait(&mut state);
         }
         if !self.is_cancelled() {
             state.unread_bytes += response.byte_size();
             state.unread.push_back(response);
+            state.recount();
             wake(state);
         }
     }
@@ -102,6 +141,7 @@ impl Channel {
         let mut state = self.state.lock();
         state.end = Some(end);
         state.ended = true;
+        state.recount();
         wake(state);
     }
 
@@ -138,19 +178,30 @@ impl Drop for Hold {
 pub struct Responses(pub(crate) Arc<Channel>);
 
 impl Responses {
+    /// Makes its unread responses count together with those of the reader's other requests.
+    pub fn count_in(&mut self, shared: &UnreadBytes) {
+        let mut state = self.0.state.lock();
+        state.shared = Some((shared.clone(), 0));
+        state.recount();
+    }
+
     /// After [`Event::End`], this stays pending.
     pub fn poll_event(&mut self, context: &mut Context<'_>) -> Poll<Event> {
         let mut state = self.0.state.lock();
         if !state.held {
             if let Some(response) = state.unread.pop_front() {
-                if state.unread_bytes >= MAX_UNREAD_BYTES {
+                let may_have_waited = state.unread_bytes >= MAX_UNREAD_BYTES
+                    || (state.shared.is_some() && state.unread.is_empty());
+                if may_have_waited {
                     self.0.room.notify_one();
                     state.writer.take().into_iter().for_each(Waker::wake);
                 }
                 state.unread_bytes -= response.byte_size();
+                state.recount();
                 return Poll::Ready(Event::Response(response));
             }
             if let Some(end) = state.end.take() {
+                state.recount();
                 return Poll::Ready(Event::End(end));
             }
         }
@@ -197,8 +248,14 @@ impl Responses {
 impl Drop for Responses {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
+        if let Some((shared, counted)) = state.shared.take() {
+            shared.total.fetch_sub(counted, Relaxed);
+        }
+        // A model may keep its side for long, and that must not keep these.
+        let _unread = std::mem::take(&mut state.unread);
+        state.unread_bytes = 0;
         if state.ended {
-            return;
+            return drop(state);
         }
         self.0.cancelled.store(true, Relaxed);
         self.0.room.notify_one();

@@ -4,7 +4,14 @@ use std::sync::Arc;
 
 use despina_tensor::{Buffer, Error, Lease, Result};
 
-use crate::{Named, RequestedOutput, Response, Signature, classify::classify};
+use crate::{
+    Named, RequestedOutput, Response, Signature, classify::classify, name_index::NameIndex,
+};
+
+/// So many outputs of a response are always searched for an overlap.
+const MAX_SEARCHES: usize = 64;
+/// Comparing two leases takes about as long as copying this much.
+const SEARCH_COST_BYTES: usize = 64;
 
 pub(crate) struct Delivery {
     pub signature: Arc<Signature>,
@@ -28,50 +35,53 @@ impl Delivery {
         self.verify_sources()?;
         let outputs = &mut response.outputs;
         self.move_out_of_the_way(outputs)?;
-        if self.signature.keeps_order {
-            self.prepare_in_models_order(outputs)?;
+        let is_as_asked =
+            outputs.iter().map(|it| &it.name).eq(self.outputs.iter().map(|it| &it.name));
+        let prepare = |wanted: &RequestedOutput, output: &mut Named| {
+            let about = |error: Error| error.context(format_args!("output '{}'", wanted.name));
+            self.prepare_one(wanted, output).map_err(about)
+        };
+        if is_as_asked {
+            self.outputs
+                .iter()
+                .zip(outputs)
+                .try_for_each(|(wanted, output)| prepare(wanted, output))?;
             return Ok(response);
         }
-        let mut kept = 0;
-        for wanted in &self.outputs {
-            if let Some(found) =
-                outputs[kept..].iter().position(|output| output.name == wanted.name)
-            {
-                outputs.swap(kept, kept + found);
-                self.prepare_one(wanted, &mut outputs[kept]).map_err(|error: Error| {
-                    error.context(format_args!("output '{}'", wanted.name))
-                })?;
-                kept += 1;
-            }
+        let mut chosen = self.choose(std::mem::take(outputs));
+        if !self.signature.keeps_order {
+            chosen.sort_unstable_by_key(|(position, _)| *position);
         }
-        outputs.truncate(kept);
+        for (position, mut output) in chosen {
+            prepare(&self.outputs[position], &mut output)?;
+            outputs.push(output);
+        }
         Ok(response)
     }
 
-    /// Of two outputs with one name, the first is kept.
-    fn prepare_in_models_order(&self, outputs: &mut Vec<Named>) -> Result<()> {
-        let mut kept = 0;
-        for at in 0..outputs.len() {
-            let name = &outputs[at].name;
-            let is_repeated = outputs[..kept].iter().any(|earlier| earlier.name == *name);
-            let wanted = self.outputs.iter().find(|wanted| wanted.name == *name);
-            if let Some(wanted) = wanted.filter(|_| !is_repeated) {
-                outputs.swap(kept, at);
-                self.prepare_one(wanted, &mut outputs[kept])
-                    .map_err(|error| error.context(format_args!("output '{}'", wanted.name)))?;
-                kept += 1;
-            }
-        }
-        outputs.truncate(kept);
-        Ok(())
+    /// The outputs that were requested, each with its position in the request. Of two outputs with
+    /// one name, the first is kept.
+    fn choose(&self, outputs: Vec<Named>) -> Vec<(usize, Named)> {
+        let wanted = NameIndex::new(&self.outputs, |wanted| &wanted.name);
+        let mut is_given = vec![false; self.outputs.len()];
+        Vec::from_iter(outputs.into_iter().filter_map(|output| {
+            let position = wanted.position(&output.name)?;
+            (!std::mem::replace(&mut is_given[position], true)).then_some((position, output))
+        }))
     }
 
     /// An output that is still an input's memory must not be where another output is written.
     fn move_out_of_the_way(&self, outputs: &mut [Named]) -> Result<()> {
+        let mut searches = 0;
         for Named { name, tensor } in outputs {
             let Buffer::Shared(source) = tensor.buffer() else { continue };
             let others = self.outputs.iter().filter(|other| other.name != *name);
-            if others.filter_map(|other| other.destination.as_ref()).any(|to| to.overlaps(source)) {
+            let mut destinations = others.filter_map(|other| other.destination.as_ref());
+            // Among very many, copying a small one costs less than searching for an overlap.
+            searches += 1;
+            let is_cheaper_to_copy = searches > MAX_SEARCHES
+                && source.byte_size() < SEARCH_COST_BYTES * self.outputs.len();
+            if is_cheaper_to_copy || destinations.any(|to| to.overlaps(source)) {
                 let source = source.clone();
                 tensor.make_private();
                 source.verify()?;

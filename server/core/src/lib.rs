@@ -19,6 +19,7 @@ mod labels;
 pub mod metrics;
 mod model;
 mod models;
+mod name_index;
 mod patience;
 mod reply;
 pub mod repository;
@@ -39,7 +40,7 @@ mod testing;
 pub mod trace;
 
 pub use cache::Cache;
-pub use channel::{Event, Responses};
+pub use channel::{Event, Responses, UnreadBytes};
 pub use ensemble::EnsembleBackend;
 pub use footprint::after_unload;
 pub use labels::Labels;

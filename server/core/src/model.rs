@@ -52,15 +52,10 @@ impl Model {
         let (mut reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
         reply.record = record;
         let sequence = SequenceKey::of(&request);
-        let job = Job::admit(&self.signature, request, reply);
-        let job = match &self.cache {
-            Some(cache) => job.and_then(|job| cache.consult(job)),
-            None => job,
-        };
-        match (job, sequence) {
-            (Some(job), _) => self.scheduler.submit(job),
-            (None, Some(sequence)) => self.abort_sequence(&sequence),
-            (None, None) => {}
+        match (Job::admit(&self.signature, request, reply), &self.cache) {
+            (Some(job), Some(cache)) => cache.submit(job, &self.scheduler),
+            (Some(job), None) => self.scheduler.submit(job),
+            (None, _) => sequence.iter().for_each(|sequence| self.abort_sequence(sequence)),
         }
         responses
     }

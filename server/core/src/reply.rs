@@ -12,7 +12,7 @@ use despina_tensor::{Error, ErrorKind, Result};
 
 use crate::{
     RequestedOutput, Response, Responses, Signature,
-    channel::{Channel, Hold, MAX_UNREAD_BYTES, Withdraw},
+    channel::{Channel, Hold, Withdraw},
     delivery::Delivery,
     scheduler::{SharedTurn, Ticket},
     statistics::{Failure, Phases, Statistics},
@@ -129,9 +129,10 @@ impl Reply {
     /// Whether [`Self::send`] would return at once. A model that serves many requests from one
     /// thread asks first, so that a slow reader slows only its own request.
     pub fn has_room(&self) -> bool {
-        self.unread_bytes() < MAX_UNREAD_BYTES
+        self.channel.has_room()
     }
 
+    /// What its caller has left unread, also of other requests on the same stream.
     pub fn unread_bytes(&self) -> usize {
         self.channel.unread_bytes()
     }
@@ -308,6 +309,7 @@ mod tests {
     use super::*;
     use crate::{
         Event,
+        channel::MAX_UNREAD_BYTES,
         testing::{self, response, values},
     };
 

@@ -12,6 +12,7 @@ use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 use crate::{
     Name, Named, Request, RequestedOutput, Response, classify, config,
     labels::{self, Labels},
+    name_index::NameIndex,
     spelling,
 };
 
@@ -126,6 +127,10 @@ impl Signature {
         &self.outputs.specs
     }
 
+    pub fn find_input(&self, name: &str) -> Option<&TensorSpec> {
+        self.inputs.positions.get(name).map(|&at| &self.inputs.specs[at])
+    }
+
     pub(crate) fn output(&self, name: &str) -> Result<&TensorSpec> {
         self.outputs.find(name)
     }
@@ -136,21 +141,24 @@ impl Signature {
 
     /// Warns, once for each, of a loose output that is missing or differs from the config.
     pub(crate) fn review(&self, wanted: &[RequestedOutput], response: &Response) {
-        let wanted = wanted.iter().filter(|_| self.has_loose_outputs);
+        if !self.has_loose_outputs {
+            return;
+        }
+        let given = NameIndex::new(&response.outputs, |output| &output.name);
         for spec in wanted
+            .iter()
             .filter_map(|it| self.output(&it.name).ok())
             .filter(|it| !it.has_warned.load(Relaxed))
         {
             let (name, data_type, dims) = (&spec.name, spec.data_type, spec.own_dims());
-            let problem =
-                match response.outputs.iter().find(|it| it.name == *name).map(|it| &it.tensor) {
-                    Some(it) if it.data_type() == data_type && fits(it.shape(), dims) => continue,
-                    None if self.is_decoupled => continue,
-                    Some(it) => {
-                        format!("is {} {}, and is passed on so", it.data_type(), it.shape())
-                    }
-                    None => "was left out".to_owned(),
-                };
+            let problem = match given.find(name).map(|it| &it.tensor) {
+                Some(it) if it.data_type() == data_type && fits(it.shape(), dims) => continue,
+                None if self.is_decoupled => continue,
+                Some(it) => {
+                    format!("is {} {}, and is passed on so", it.data_type(), it.shape())
+                }
+                None => "was left out".to_owned(),
+            };
             if !spec.has_warned.swap(true, Relaxed) {
                 tracing::warn!(
                     "model '{}': output '{name}' {problem}, though the config has {data_type} {dims:?}",

@@ -10,7 +10,7 @@ use despina_client::{Client, ErrorKind};
 use despina_core::{
     Named, Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature, Tenant,
     backend::{Alive, Context, Job, Scheduler},
-    scheduler::Backlog,
+    scheduler::RelayBacklog,
     sequence::{Gate, Statefulness, Turn},
     spelling,
     statistics::Phases,
@@ -29,7 +29,7 @@ const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
 pub struct Forwarder {
     /// The requests that are under way. The queue itself is the other server's.
-    backlog: Backlog,
+    backlog: RelayBacklog,
     /// Calls can overtake each other, so a step waits here until the one before it has its place.
     gate: Arc<Gate>,
     max_sequence_idle: Duration,
@@ -81,7 +81,7 @@ impl Forwarder {
             _alive: context.alive.clone(),
         };
         Self {
-            backlog: Backlog::new(context.limits),
+            backlog: RelayBacklog::new(context.limits),
             gate,
             max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE),
             link: Arc::new(link),
@@ -92,7 +92,7 @@ impl Forwarder {
 impl Scheduler for Forwarder {
     fn submit(&self, Job { request, rows, mut reply }: Job) {
         let mut turn = self.gate.join(&request).inspect(Turn::note_start);
-        let place = match self.backlog.enter(request.byte_size()) {
+        let place = match self.backlog.enter(&request) {
             Ok(place) => place,
             Err(full) => return reply.finish(Err(full)),
         };

@@ -14,7 +14,7 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 /// Less than this, such as the answers to pings, is no sign of life.
-const PROGRESS_BYTES: usize = 16 << 10;
+pub const PROGRESS_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct Activity {
@@ -75,18 +75,20 @@ impl Activity {
         self.written.fetch_add(byte_size.unwrap_or(0), Relaxed);
     }
 
+    /// How much has reached the client. The kernel takes more from us only once megabytes have gone,
+    /// but a slow reader is a reader.
+    pub fn taken_bytes(&self) -> usize {
+        self.written.load(Relaxed).saturating_sub(crate::process::unsent_bytes(self.socket))
+    }
+
     /// HTTP/2 has frames of its own between calls, so there `is_http1` is off.
     pub async fn neglect(&self, limits: TimeLimits, is_http1: bool) -> Neglect {
         let interval = limits.idle.map_or(limits.slow, |idle| idle.min(limits.slow)) / 4;
         let [mut blocked, mut begun, mut quiet] = Default::default();
         loop {
             sleep(interval).await;
-            // The kernel takes more from us only once megabytes have gone, but a slow reader is a reader.
-            let taken = self
-                .written
-                .load(Relaxed)
-                .saturating_sub(crate::process::unsent_bytes(self.socket));
-            let (calls, written) = (self.calls.load(Relaxed), taken / PROGRESS_BYTES);
+            let calls = self.calls.load(Relaxed);
+            let written = self.taken_bytes() / PROGRESS_BYTES;
             let is_quiet = self.open.load(Relaxed) == 0;
             let is_begun = is_http1 && self.is_begun.load(Relaxed);
             let idle = if calls == 0 { Some(limits.slow) } else { limits.idle };

@@ -26,7 +26,7 @@ use super::{
     ports::Ports,
     tls::Tls,
 };
-use crate::say;
+use crate::logging::say;
 
 pub const PLANE: &str = "Data plane";
 const USUAL_THRESHOLD: usize = 128;

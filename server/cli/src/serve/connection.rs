@@ -1,7 +1,7 @@
 //! One connection, from its first byte to its close.
 
 use std::{
-    future::ready,
+    future::{pending, ready},
     os::fd::AsRawFd,
     pin::{Pin, pin},
     sync::Arc,
@@ -10,9 +10,13 @@ use std::{
 
 use despina_cluster::Member;
 use despina_tensor::Error;
-use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server};
+use despina_v2::{Grpc, GrpcOptions, Http, Metrics, Server, StreamBacklog};
 use despina_web::{Cors, Peer};
-use futures_util::TryFutureExt;
+use futures_util::{
+    TryFutureExt,
+    future::{AbortHandle, AbortRegistration, Abortable},
+};
+use http_body_util::Either;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -25,10 +29,12 @@ use super::{
     activity::{Activity, Neglect, TimeLimits},
     cluster,
     exchange::{Exchange, Observer, Protocol},
+    outgoing::Outgoing,
     site::Site,
+    spool::Spool,
     stream::Stream,
     tls::Tls,
-    unsent::UnsentAnswers,
+    unsent::{Unsent, UnsentAnswers},
     workers::Closing,
 };
 
@@ -61,6 +67,7 @@ pub struct Service {
     pub tls: Option<Tls>,
     pub limits: TimeLimits,
     pub observer: Arc<Observer>,
+    pub outgoing: Arc<Outgoing>,
 }
 
 /// With a `refusal`, each call gets that and nothing else.
@@ -76,8 +83,10 @@ pub async fn serve(
         (port.tls.as_ref().map(Tls::identity), Activity::new(socket.as_raw_fd()));
     let peer = Arc::new(Peer::new(local, remote, identity.as_ref().map(|it| it.name(local.ip()))));
     let (unsent, limits) = (UnsentAnswers::default(), port.limits);
+    let (evict, eviction) = AbortHandle::new_pair();
+    let reader = &port.outgoing.reader(Arc::clone(&activity), remote, evict);
     let mut watch =
-        Watch { activity: &activity, unsent: &unsent, limits, is_http1: false, closing };
+        Watch { activity: &activity, unsent: &unsent, limits, is_http1: false, closing, eviction };
     let opening =
         Box::pin(timeout(port.limits.slow, Stream::open(socket, identity, Arc::clone(&activity))));
     let opened = tokio::select! {
@@ -98,7 +107,10 @@ pub async fn serve(
         Frontend::Http(site) => {
             let service = service_fn(|request| {
                 let (exchange, peer) = (begin(&request, Protocol::Http), &peer);
-                async move { exchange.answer(pin!(site.handle(request, peer, refusal))).await }
+                async move {
+                    let response = exchange.answer(pin!(site.handle(request, peer, refusal))).await;
+                    response.map(|it| it.map(|body| Unsent::default().track(body, reader)))
+                }
             });
             watch.is_http1 = true;
             watch
@@ -111,6 +123,7 @@ pub async fn serve(
                 let response = (refusal.map(Http::failure))
                     .or(foreign.as_ref().map(Http::refusal))
                     .unwrap_or_else(|| metrics.handle(&request));
+                let response = response.map(|body| Unsent::default().track(body, reader));
                 Exchange::default().holding(activity.begin_call()).answer(ready(Ok(response)))
             });
             watch.is_http1 = true;
@@ -120,8 +133,13 @@ pub async fn serve(
         }
         Frontend::Grpc { server, options, is_gateway, ping_after, ping_timeout } => {
             let grpc = Grpc::new(Arc::clone(server), options, peer);
-            let service = service_fn(|request| {
+            let service = service_fn(|mut request| {
                 let mut exchange = begin(&request, Protocol::Grpc);
+                let has_backlog = Grpc::has_backlog(request.uri().path());
+                let backlog = has_backlog.then(Arc::<StreamBacklog>::default);
+                if let Some(backlog) = &backlog {
+                    request.extensions_mut().insert(Arc::clone(backlog));
+                }
                 exchange.is_done_when_answered = request.uri().path().ends_with("/ModelInfer");
                 let answer = unsent.begin();
                 let response = exchange.answer(match refusal {
@@ -130,7 +148,15 @@ pub async fn serve(
                     }
                     None => cluster::call(&grpc, request, *is_gateway),
                 });
-                response.map_ok(|response| response.map(|body| answer.track(body)))
+                let reader = Arc::clone(reader);
+                let track = move |body| {
+                    let body = match backlog {
+                        Some(backlog) => Either::Left(Spool::new(body, backlog, reader.unread(0))),
+                        None => Either::Right(body),
+                    };
+                    answer.track(body, &reader)
+                };
+                response.map_ok(|response| response.map(track))
             });
             let connection = http2(*ping_after, *ping_timeout).serve_connection(io, service);
             watch.drive(connection, http2::Connection::graceful_shutdown).await
@@ -176,6 +202,8 @@ struct Watch<'a> {
     limits: TimeLimits,
     is_http1: bool,
     closing: Closing,
+    /// Says when the connection holds too many unread answers.
+    eviction: AbortRegistration,
 }
 
 impl Watch<'_> {
@@ -186,6 +214,7 @@ impl Watch<'_> {
     {
         let (mut connection, mut is_winding_down) = (pin!(connection), false);
         let failed = |error: hyper::Error| error.to_string();
+        let mut evicted = Abortable::new(pending::<()>(), self.eviction);
         loop {
             let stop = async {
                 _ = self.closing.wait_for(|closing| *closing).await;
@@ -194,6 +223,7 @@ impl Watch<'_> {
             tokio::select! {
                 biased;
                 outcome = &mut connection => return outcome.map_err(failed),
+                _ = &mut evicted => return Err("see --max-outgoing-bytes".to_owned()),
                 () = stop, if !is_winding_down => {}
                 neglect = self.activity.neglect(self.limits, self.is_http1) => {
                     if neglect != Neglect::Idle || is_winding_down {

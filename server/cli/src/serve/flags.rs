@@ -166,9 +166,13 @@ pub struct LimitFlags {
     #[arg(long, value_name = "BYTES", default_value_t = i32::MAX as usize, value_parser = at_least_one)]
     pub grpc_max_message_size: usize,
 
-    /// The most that bodies and messages hold together while they arrive; a lone one may be larger
+    /// The most that bodies and messages hold together until a model has them; a lone one may be larger
     #[arg(long, value_name = "BYTES", default_value_t = 1 << 30, value_parser = at_least_one)]
     pub max_incoming_bytes: usize,
+
+    /// The most that unread answers hold together; clients that have stopped reading get an eighth
+    #[arg(long, value_name = "BYTES", default_value_t = 4 << 30, value_parser = at_least_one)]
+    pub max_outgoing_bytes: usize,
 
     /// The most connections to each port
     #[arg(long, value_name = "N", default_value_t = 16_384, value_parser = value_parser!(u32).range(1..))]

@@ -17,11 +17,11 @@ use tokio::{
 
 use super::{
     connection::{self, Service},
+    descriptors::Share,
     workers::Workers,
 };
 
-/// Beyond a port's limit, so many connections at a time are told why, for so long. Any more are closed.
-const MAX_REFUSALS: usize = 256;
+/// Beyond a port's limit, some connections are told why, for so long. Any more are closed.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
 const BACKLOG: i32 = 4096;
 /// Finds clients that vanished without closing their connection.
@@ -54,7 +54,11 @@ impl Bound {
 
 impl Port {
     /// Starts accepting, and gives the service's name and address.
-    pub fn listen(self, workers: &Arc<Workers>) -> Result<(&'static str, SocketAddr)> {
+    pub fn listen(
+        self,
+        workers: &Arc<Workers>,
+        descriptors: Share,
+    ) -> Result<(&'static str, SocketAddr)> {
         let Self { bound: Bound { service, socket, address }, service: port, max_connections } =
             self;
         let listener = socket.listen(BACKLOG).and_then(|()| TcpListener::from_std(socket.into()));
@@ -63,7 +67,7 @@ impl Port {
         let (workers, mut closing) = (Arc::clone(workers), workers.closing());
         tokio::spawn(async move {
             tokio::select! {
-                () = accept(&listener, &workers, &port, max_connections) => {}
+                () = accept(&listener, &workers, &port, max_connections, &descriptors) => {}
                 _ = closing.wait_for(|closing| *closing) => {}
             }
         });
@@ -100,23 +104,37 @@ fn bind(host: &str, port: u16, shared: bool) -> io::Result<(Socket, SocketAddr)>
     Ok((socket, bound))
 }
 
-async fn accept(listener: &TcpListener, workers: &Workers, port: &Arc<Service>, limit: usize) {
-    let [places, refusals] = [limit, MAX_REFUSALS].map(|count| Arc::new(Semaphore::new(count)));
-    let full = format!("the port has {limit} connections; close some, or raise --max-connections");
+async fn accept(
+    listener: &TcpListener,
+    workers: &Workers,
+    port: &Arc<Service>,
+    limit: usize,
+    descriptors: &Share,
+) {
+    let places = Arc::new(Semaphore::new(limit));
+    let admit = || {
+        let place = Arc::clone(&places).try_acquire_owned().map_err(|_| {
+            format!("the port has {limit} connections; close some, or raise --max-connections")
+        })?;
+        let descriptor = descriptors.for_connection().ok_or(
+            "the server has no file descriptor for another connection; close some, or raise its limit on open files (ulimit -n)",
+        )?;
+        Ok::<_, String>((Some(place), descriptor))
+    };
     let mut warned: Option<Instant> = None;
     loop {
         // The stream leaves this runtime, to be registered with its worker's.
         match listener.accept().await.and_then(|(stream, _)| stream.into_std()) {
             Ok(stream) => {
-                let (place, refusal) = match Arc::clone(&places).try_acquire_owned() {
+                let (place, refusal) = match admit() {
                     Ok(place) => (place, None),
-                    Err(_) => {
+                    Err(why) => {
                         if warned.is_none_or(|at| at.elapsed() > Duration::from_secs(10)) {
-                            tracing::warn!("refusing connections: {full}");
+                            tracing::warn!("refusing connections: {why}");
                             warned = Some(Instant::now());
                         }
-                        let Ok(place) = Arc::clone(&refusals).try_acquire_owned() else { continue };
-                        (place, Some(Error::unavailable(&full)))
+                        let Some(descriptor) = descriptors.for_refusal() else { continue };
+                        ((None, descriptor), Some(Error::unavailable(why)))
                     }
                 };
                 let (port, closing) = (Arc::clone(port), workers.closing());

@@ -4,12 +4,15 @@ mod access;
 mod activity;
 mod cluster;
 mod connection;
+mod descriptors;
 mod exchange;
 mod flags;
 mod listener;
+mod outgoing;
 mod ports;
 mod repositories;
 mod site;
+mod spool;
 mod stream;
 mod summary;
 mod tls;
@@ -37,14 +40,21 @@ use tokio::{
 };
 
 pub use self::flags::Flags;
-use self::{flags::Mode, ports::Ports, workers::Workers};
+use self::{descriptors::Descriptors, flags::Mode, ports::Ports, workers::Workers};
 use crate::{loading::available_threads, logging, process};
 
 /// How long a stopping server waits for its references to be taken.
 const REFERENCE_GRACE: Duration = Duration::from_secs(5);
 
+/// Once the log has started, this ends the process itself, since its last words must not wait for a reader.
 pub fn run(flags: Flags) -> Result<()> {
-    let log = logging::start(flags.log.options())?;
+    let log = logging::start_unblocking(flags.log.options())?;
+    let outcome = run_with_log(flags, log);
+    logging::finish(outcome.as_ref().err());
+    process::exit(outcome.is_ok())
+}
+
+fn run_with_log(flags: Flags, log: Arc<LogSettings>) -> Result<()> {
     flags.unsupported.report()?;
     flags.access.refuse_stray_keys(&flags.sources)?;
     // For the clients of object stores and of trace collectors.
@@ -133,13 +143,13 @@ async fn serve(flags: &Flags, server: Arc<Server>, threads: usize, changes: Chan
     let (workers, address) =
         (Arc::new(Workers::start(threads)?), plane.as_ref().map(|it| it.1.clone()));
     ports.splice(..0, plane.map(|it| it.0));
-    let addresses =
-        ports.into_iter().map(|port| port.listen(&workers)).collect::<Result<Vec<_>>>()?;
+    let descriptors = Descriptors::measure();
+    let addresses = ports.into_iter().map(|port| port.listen(&workers, descriptors.share()));
+    let addresses = addresses.collect::<Result<Vec<_>>>()?;
     if let Some((member, address)) = member.as_ref().zip(address) {
         cluster::announce(&wiring, member, address).await?;
     }
     summary::print_addresses(&addresses);
-    process::release_start_up_code();
     if flags.control.model_control_mode == Mode::Poll {
         poll(&server, Duration::from_secs(flags.control.repository_poll_secs.into()));
     }

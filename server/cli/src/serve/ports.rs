@@ -18,6 +18,7 @@ use super::{
     connection::{Frontend, Service},
     exchange::Observer,
     listener::{Bound, Port},
+    outgoing::Outgoing,
     site::Site,
     tls::Tls,
 };
@@ -29,6 +30,7 @@ pub struct Ports<'a> {
     pub observer: Arc<Observer>,
     pub member: Arc<OnceLock<Arc<Member>>>,
     http_access: Access,
+    outgoing: Arc<Outgoing>,
 }
 
 impl<'a> Ports<'a> {
@@ -57,6 +59,7 @@ impl<'a> Ports<'a> {
             observer: observer.into(),
             member: Arc::default(),
             http_access,
+            outgoing: Outgoing::new(limits.max_outgoing_bytes),
         })
     }
 
@@ -111,7 +114,11 @@ impl<'a> Ports<'a> {
         let idle =
             Some(Duration::from_secs(flags.idle_timeout_secs.into())).filter(|it| !it.is_zero());
         let limits = TimeLimits { slow: self.grpc.intake.patience, idle };
-        bound.serving(Service { frontend, tls, limits, observer }, flags.max_connections as usize)
+        let outgoing = Arc::clone(&self.outgoing);
+        bound.serving(
+            Service { frontend, tls, limits, observer, outgoing },
+            flags.max_connections as usize,
+        )
     }
 
     fn site(&self) -> Result<Site> {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use despina_core::{IndexEntry, Models, State};
 
-use crate::say;
+use crate::logging::say;
 
 pub fn print_models(index: &[IndexEntry], models: &Models) {
     if index.is_empty() {

@@ -12,8 +12,6 @@ use tokio::{
     sync::watch,
 };
 
-/// For each runtime: model loads, and the parsing that is too slow to do in place.
-const MAX_BLOCKING_THREADS: usize = 64;
 const MAX_WORKERS: usize = 16;
 
 /// Says when the server stops. The server exits once every one of these has been dropped.
@@ -26,11 +24,7 @@ pub struct Workers {
 }
 
 pub fn runtime() -> Result<Runtime> {
-    Builder::new_current_thread()
-        .enable_all()
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .build()
-        .map_err(cannot_start)
+    Builder::new_current_thread().enable_all().build().map_err(cannot_start)
 }
 
 /// A runtime that runs for as long as the process does.

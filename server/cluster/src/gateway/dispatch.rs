@@ -10,7 +10,7 @@ use despina_core::{
     Reply, Request, Response, Sequence, SequenceId, SequenceKey, Tenant,
     backend::Job,
     config,
-    scheduler::Place,
+    scheduler::RelayPlace,
     statistics::Phases,
     trace::{SpanKind, Trace},
 };
@@ -40,7 +40,7 @@ pub async fn run(
     Job { request, rows, reply }: Job,
     notice: Option<Notice>,
     step: Option<Step>,
-    place: Place,
+    place: RelayPlace,
 ) {
     let affinity = SequenceKey::of(&request).filter(|_| !desk.fleet.is_generator);
     let mut dispatch = Dispatch {

@@ -9,7 +9,7 @@ use despina_core::{
     Model, SequenceKey,
     backend::{Alive, Health, Job, Scheduler, Started},
     metrics::{Metric, Reading},
-    scheduler::Backlog,
+    scheduler::RelayBacklog,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
@@ -26,7 +26,7 @@ use super::{
 pub struct StandIn {
     pub context: usize,
     /// The requests that are under way. The queues themselves are the workers'.
-    backlog: Backlog,
+    backlog: RelayBacklog,
     /// `None` for a model that has no state.
     sequences: Option<Arc<Sequences>>,
     desk: Arc<Desk>,
@@ -78,7 +78,7 @@ impl StandIn {
             statistics,
             |alive| {
                 let (backlog, gateway, fleet) =
-                    (Backlog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
+                    (RelayBacklog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
                 let threads = Semaphore::new(gateway.threads);
                 let desk =
                     Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
@@ -102,7 +102,7 @@ impl Scheduler for StandIn {
             let problem = format!("{WORKER_HEADER} is {pin}, but its workers are {names}");
             return job.reply.finish(Err(Error::not_found(problem)));
         }
-        match self.backlog.enter(job.request.byte_size()) {
+        match self.backlog.enter(&job.request) {
             Ok(place) => {
                 let work = dispatch::run(Arc::clone(&self.desk), job, notice, step, place);
                 self.desk.gateway.runtime.spawn(work);

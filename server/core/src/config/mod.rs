@@ -23,9 +23,7 @@ use prost_reflect::{DescriptorPool, MessageDescriptor};
 pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
-    scheduling::{
-        Implicit, implicit_inputs, implicit_outputs, is_ragged, ragged_names, sequence_batching,
-    },
+    scheduling::{Implicit, implicit_inputs, implicit_outputs, ragged_names, sequence_batching},
     validate::completed as check_completed,
     validate::stays_inside,
 };

@@ -72,13 +72,6 @@ pub fn ragged_names(config: &ModelConfig) -> HashSet<&str> {
     inputs.map(|input| &input.name).chain(outputs).map(String::as_str).collect()
 }
 
-/// Whether one tensor is among the [`ragged_names`]. It looks at every input.
-pub fn is_ragged(config: &ModelConfig, name: &str) -> bool {
-    let is_input = || config.input.iter().any(|it| it.allow_ragged_batch && it.name == name);
-    let mut outputs = config.batch_output.iter().flat_map(|it| &it.target_name);
-    config.max_batch_size > 0 && (is_input() || outputs.any(|it| it == name))
-}
-
 fn control_type(control: &Control) -> DataType {
     match (
         &control.int32_false_true[..],

@@ -30,16 +30,43 @@ pub enum Value {
 
 /// A family or a series is shown for as long as something holds it.
 #[derive(Default)]
-pub struct Registry(Mutex<BTreeMap<String, Weak<Family>>>);
+pub struct Registry(Mutex<WeakMap<String, Family>>);
 
 pub struct Family {
     pub name: String,
     pub help: String,
     pub kind: Kind,
-    series: Mutex<BTreeMap<Labels, Weak<Series>>>,
+    series: Mutex<WeakMap<Labels, Series>>,
 }
 
 pub struct Series(pub Mutex<Value>);
+
+/// A map whose entries last for as long as something else holds their values.
+struct WeakMap<K, V> {
+    entries: BTreeMap<K, Weak<V>>,
+    /// Dead entries are swept out once the map has doubled, which costs each insertion little.
+    length_after_sweep: usize,
+}
+
+impl<K, V> Default for WeakMap<K, V> {
+    fn default() -> Self {
+        Self { entries: BTreeMap::new(), length_after_sweep: 0 }
+    }
+}
+
+impl<K: Ord, V> WeakMap<K, V> {
+    fn get(&self, key: &K) -> Option<Arc<V>> {
+        self.entries.get(key)?.upgrade()
+    }
+
+    fn insert(&mut self, key: K, value: &Arc<V>) {
+        if self.entries.len() > 2 * self.length_after_sweep {
+            self.entries.retain(|_, value| value.strong_count() > 0);
+            self.length_after_sweep = self.entries.len();
+        }
+        self.entries.insert(key, Arc::downgrade(value));
+    }
+}
 
 impl Registry {
     pub fn family(&self, name: String, help: String, kind: Kind) -> Result<Arc<Family>> {
@@ -50,7 +77,7 @@ impl Registry {
             )));
         }
         let mut families = self.0.lock();
-        match families.get(&name).and_then(Weak::upgrade) {
+        match families.get(&name) {
             Some(family) if family.kind == kind => Ok(family),
             Some(family) => Err(Error::invalid(format!(
                 "metric '{name}' is a {:?} already; give this one another name",
@@ -58,15 +85,14 @@ impl Registry {
             ))),
             None => {
                 let family = Arc::new(Family { name, help, kind, series: Mutex::default() });
-                families.retain(|_, family| family.strong_count() > 0);
-                families.insert(family.name.clone(), Arc::downgrade(&family));
+                families.insert(family.name.clone(), &family);
                 Ok(family)
             }
         }
     }
 
     pub fn families(&self) -> Vec<Arc<Family>> {
-        self.0.lock().values().filter_map(Weak::upgrade).collect()
+        self.0.lock().entries.values().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -90,12 +116,9 @@ impl Family {
             (_, None) => Value::Number(0.0),
         };
         let mut all = self.series.lock();
-        Ok(all.get(&labels).and_then(Weak::upgrade).unwrap_or_else(|| {
+        Ok(all.get(&labels).unwrap_or_else(|| {
             let series = Arc::new(Series(Mutex::new(value)));
-            if all.len().is_power_of_two() {
-                all.retain(|_, series| series.strong_count() > 0);
-            }
-            all.insert(labels, Arc::downgrade(&series));
+            all.insert(labels, &series);
             series
         }))
     }
@@ -104,7 +127,7 @@ impl Family {
         let value = |(labels, series): (&Labels, &Weak<Series>)| {
             Some((labels.clone(), series.upgrade()?.0.lock().clone()))
         };
-        self.series.lock().iter().filter_map(value).collect()
+        self.series.lock().entries.iter().filter_map(value).collect()
     }
 }
 

@@ -5,7 +5,6 @@ use std::{
     task::{Context, Poll},
 };
 
-use bytes::Bytes;
 use despina_core::{Models, Tenant};
 use despina_text::{Fault, Fields};
 use serde_json::json;
@@ -47,7 +46,7 @@ impl Connector {
         if let Some(grammar) = &asked.grammar {
             grammar.wait(is_cancelled).map_err(|error| asked.unusable(error))?;
         }
-        let generation = Generation::start(asked, tenant, Bytes::new())?;
+        let generation = Generation::start(asked, tenant, None)?;
         Ok(Chat { writer: Writer::new(generation, id), has_begun: false })
     }
 }

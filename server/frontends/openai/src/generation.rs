@@ -7,10 +7,10 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
-use bytes::Bytes;
 use despina_core::{Event, Model, Request, Response, Responses, Tenant};
 use despina_tensor::{Error, Result, strings};
 use despina_text::{Compilation, Language, Sampling, Scored};
+use despina_web::Received;
 
 use crate::{
     dialect::Dialect,
@@ -39,7 +39,7 @@ pub struct Generation {
     unsent: VecDeque<Unsent>,
     _grammar: Option<Compilation>,
     /// It stands for what was parsed from it, in the server's count of memory.
-    _body: Bytes,
+    _body: Option<Received>,
     /// One for each choice, or none if all is prose.
     parsers: Vec<Parser>,
 }
@@ -119,7 +119,7 @@ impl Unsent {
 
 impl Generation {
     /// Fails if the model refuses a prompt at once, as it does when its queue is full.
-    pub fn start(asked: Asked, tenant: Tenant, body: Bytes) -> Result<Self> {
+    pub fn start(asked: Asked, tenant: Tenant, body: Option<Received>) -> Result<Self> {
         let Asked {
             kind,
             speaker,

@@ -32,7 +32,7 @@ use despina_core::{Models, Tenant};
 use despina_tensor::{Error, Quoted};
 use despina_text::{Fault, Fields, json};
 use despina_web::{
-    Api, Body, Incoming, JSON, Key, Need, Offload,
+    Api, Body, Incoming, JSON, Key, Need, Offload, Received,
     body::{self, Limit},
     coding, respond,
 };
@@ -49,7 +49,7 @@ use self::{generation::Generation, request::Kind, unknown::Unknown};
 const MAX_BODY_BYTES: usize = 16 << 20;
 const BULKY_BODY_BYTES: usize = 256 << 10;
 /// The least size that an [`Offload`] does not work on in place.
-const APART_BYTES: usize = 32 << 10;
+const APART_BYTES: usize = Offload::MIN_BYTES;
 /// The routes that are not OpenAI's. They are served with and without `/v1`.
 const TEXT_ROUTES: [&str; 3] = ["apply-template", "tokenize", "detokenize"];
 
@@ -87,7 +87,7 @@ struct Heading {
 /// What came of a body. The body counts against the server's limit until it is dropped.
 struct Prepared<T> {
     request: T,
-    body: Bytes,
+    body: Received,
 }
 
 type Handler = fn(&Shared, &mut Fields) -> Result<String, Fault>;
@@ -154,7 +154,7 @@ impl OpenAi {
         })
     }
 
-    async fn dispatch(&self, head: &Parts, body: Bytes) -> Result<Response<Body>, Fault> {
+    async fn dispatch(&self, head: &Parts, body: Received) -> Result<Response<Body>, Fault> {
         let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
         let route = route(&path).ok_or_else(|| {
             Error::not_found(format!(
@@ -190,7 +190,7 @@ impl OpenAi {
                     request::read(shared, kind, fields)?.begin_compiling(tenant)
                 };
                 let Prepared { request, body } = self.prepare(head, body, ids, read).await?;
-                let generation = Generation::start(request.compiled().await?, tenant, body)?;
+                let generation = Generation::start(request.compiled().await?, tenant, Some(body))?;
                 return answer::answer(generation, &self.offload).await;
             }
             Route::Respond => {
@@ -200,7 +200,7 @@ impl OpenAi {
                 };
                 let Prepared { request: (asked, settings), body } =
                     self.prepare(head, body, ids, read).await?;
-                let generation = Generation::start(asked.compiled().await?, tenant, body)?;
+                let generation = Generation::start(asked.compiled().await?, tenant, Some(body))?;
                 return responses::answer(generation, settings, &self.offload).await;
             }
             Route::Vectors(kind) => {
@@ -213,7 +213,7 @@ impl OpenAi {
                 let responses = model.submit(despina_core::Request { tenant, ..request });
                 drop(model);
                 let response = responses.single().await?;
-                let byte_size = response.byte_size() + body.as_ref().map_or(0, Bytes::len);
+                let byte_size = response.byte_size() + body.as_ref().map_or(0, |body| body.len());
                 self.offload.run(byte_size, move || pending.finish(&response)).await?
             }
         };
@@ -225,13 +225,13 @@ impl OpenAi {
     async fn prepare<T: Send + 'static>(
         &self,
         head: &Parts,
-        body: Bytes,
+        body: Received,
         ids: Option<&'static str>,
         work: impl FnOnce(&Shared, &mut Fields) -> Result<T, Fault> + Send + 'static,
     ) -> Result<Prepared<T>, Fault> {
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
         let byte_size = body.len();
-        let heading = self.heading(body.clone()).await?;
+        let heading = self.heading(body.bytes.clone()).await?;
         let _held = match &heading.model {
             Some(name) => models::summon(&self.shared, name, byte_size).await?,
             None => None,

@@ -16,7 +16,7 @@ mod server;
 mod step;
 
 pub use self::{
-    grpc::{Grpc, GrpcOptions},
+    grpc::{Grpc, GrpcOptions, StreamBacklog},
     http::{Http, fuzzing, tensor_from_json, tensor_to_json},
     metrics::Metrics,
     principal::{Policy, Principal},

@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    ops::Deref,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -18,6 +19,8 @@ use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 use smallvec::{IntoIter, SmallVec};
 
+use crate::Charge;
+
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
@@ -27,9 +30,72 @@ const MAX_RESERVED_BYTES: usize = 16 << 20;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 /// A request's body.
-pub trait Incoming: http_body::Body<Data = Bytes, Error = Error> + Unpin {}
+pub trait Incoming: http_body::Body<Data = Bytes, Error = Error> + Unpin {
+    /// Takes over the charge for what has been read so far.
+    fn take_charge(&mut self) -> Charge;
 
-impl<B: http_body::Body<Data = Bytes, Error = Error> + Unpin> Incoming for B {}
+    /// Stops counting it, because the rest will only be discarded.
+    fn give_up(&mut self);
+}
+
+impl<B: Incoming> Incoming for &mut B {
+    fn take_charge(&mut self) -> Charge {
+        B::take_charge(self)
+    }
+
+    fn give_up(&mut self) {
+        B::give_up(self);
+    }
+}
+
+/// A whole body or message. Keep its charge until a model's queue counts what was made of it.
+pub struct Received {
+    pub bytes: Bytes,
+    pub charge: Charge,
+}
+
+impl Deref for Received {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Collects the parts of a body or a message.
+pub struct Joiner {
+    whole: BufferMut,
+    padding: usize,
+    declared: usize,
+    byte_size: usize,
+}
+
+impl Joiner {
+    /// `declared` is the size that the client gave. The byte at `aligned_at` will be aligned.
+    pub fn new(declared: usize, aligned_at: usize) -> Self {
+        let padding = aligned_at.wrapping_neg() % 8;
+        let mut whole = BufferMut::with_capacity(padding + declared.min(MAX_RESERVED_BYTES));
+        whole.extend_from_slice(&[0; 8][..padding]);
+        Self { whole, padding, declared, byte_size: 0 }
+    }
+
+    pub fn byte_size(&self) -> usize {
+        self.byte_size
+    }
+
+    pub fn push(&mut self, part: &[u8]) {
+        self.whole.extend_from_slice(part);
+        self.byte_size += part.len();
+        // A body that is well under way has earned all its room, which saves copying it as it grows.
+        if self.byte_size >= self.declared / 32 {
+            self.whole.reserve(self.declared.saturating_sub(self.byte_size));
+        }
+    }
+
+    pub fn finish(self) -> Bytes {
+        self.whole.freeze().slice(self.padding..)
+    }
+}
 
 /// The largest body, before and after decompression, and what to do about one that is larger.
 #[derive(Clone, Copy)]
@@ -44,17 +110,19 @@ pub async fn read(
     mut body: impl Incoming,
     limit: Limit,
     aligned_at: impl FnOnce() -> usize,
-) -> Result<Bytes> {
+) -> Result<Received> {
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if declared > limit.byte_size {
         refuse(headers, body).await;
         return Err(too_large(&format!("the body has {declared} bytes"), limit));
     }
-    let outcome = join(&mut body, declared, limit, aligned_at).await;
-    if outcome.is_err() {
-        discard(body).await;
+    match join(&mut body, declared, limit, aligned_at).await {
+        Ok(bytes) => Ok(Received { bytes, charge: body.take_charge() }),
+        Err(error) => {
+            discard(body).await;
+            Err(error)
+        }
     }
-    outcome
 }
 
 async fn join(
@@ -67,25 +135,19 @@ async fn join(
     if first.len() == declared {
         return Ok(first);
     }
-    let padding = aligned_at().wrapping_neg() % 8;
-    let mut whole = BufferMut::with_capacity(padding + declared.min(MAX_RESERVED_BYTES));
-    whole.extend_from_slice(&[0; 8][..padding]);
-    let (mut part, mut byte_size) = (Some(first), 0);
+    let mut whole = Joiner::new(declared, aligned_at());
+    let mut part = Some(first);
     while let Some(bytes) = part {
-        byte_size += bytes.len();
+        let byte_size = whole.byte_size() + bytes.len();
         if byte_size > limit.byte_size {
             return Err(too_large(&format!("the body has at least {byte_size} bytes"), limit));
         }
-        whole.extend_from_slice(&bytes);
-        // A body that is well under way has earned all its room, which saves copying it as it grows.
-        if byte_size >= declared / 32 {
-            whole.reserve(declared.saturating_sub(byte_size));
-        }
+        whole.push(&bytes);
         // So that the connection can read into the same buffer again.
         drop(bytes);
         part = next(body).await?;
     }
-    Ok(whole.freeze().slice(padding..))
+    Ok(whole.finish())
 }
 
 /// Lets a client finish sending a body that is not wanted, or it would meet a reset and not our answer.
@@ -100,6 +162,7 @@ async fn next(body: &mut impl Incoming) -> Result<Option<Bytes>> {
 }
 
 async fn discard(mut body: impl Incoming) {
+    body.give_up();
     let to_the_end = async { while let Ok(Some(_)) = next(&mut body).await {} };
     let _ = Box::pin(tokio::time::timeout(DISCARD_TIME, to_the_end)).await;
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes, buf::Reader};
 use despina_tensor::{Error, Result};
 use flate2::{Compression, bufread, write};
 use http::{
@@ -11,10 +11,10 @@ use http::{
 };
 
 use crate::Offload;
-use crate::body::{Body, Limit, too_large};
+use crate::body::{Body, Limit, Received, too_large};
 
-/// The most that deflate can expand.
-const MAX_RATIO: usize = 1032;
+const FIRST_STEP_BYTES: usize = 16 << 10;
+const LARGEST_STEP_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Coding {
@@ -23,13 +23,13 @@ pub enum Coding {
 }
 
 impl Coding {
-    fn named(name: &str) -> Option<Self> {
+    pub fn named(name: &str) -> Option<Self> {
         [Self::Gzip, Self::Deflate]
             .into_iter()
             .find(|coding| name.trim().eq_ignore_ascii_case(coding.name()))
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Gzip => "gzip",
             Self::Deflate => "deflate",
@@ -61,61 +61,103 @@ impl Coding {
     ) -> Result<Response<Body>> {
         let (mut head, body) = response.into_parts();
         head.headers.insert(CONTENT_ENCODING, HeaderValue::from_static(self.name()));
-        let compressed = offload.run(body.byte_size(), move || {
-            let mut compressed = Vec::new();
-            let fill = |encoder: &mut dyn Write| {
-                body.parts().iter().try_for_each(|part| encoder.write_all(part))
-            };
-            // Dropping an encoder finishes it.
-            let written = match self {
-                Self::Gzip => {
-                    fill(&mut write::GzEncoder::new(&mut compressed, Compression::fast()))
-                }
-                Self::Deflate => {
-                    fill(&mut write::ZlibEncoder::new(&mut compressed, Compression::fast()))
-                }
-            };
-            written.map(|()| compressed).map_err(|error| Error::internal(error.to_string()))
-        });
+        let compressed =
+            offload.run(body.byte_size(), move || self.append(body.parts(), Vec::new()));
         Ok(Response::from_parts(head, compressed.await?.into()))
     }
 
-    fn expand(self, body: &[u8], limit: Limit) -> Result<Bytes> {
-        let (mut whole, mut rest, most) =
-            (Vec::new(), body, (limit.byte_size as u64).saturating_add(1));
-        let read = match self {
-            Self::Gzip => {
-                bufread::MultiGzDecoder::new(&mut rest).take(most).read_to_end(&mut whole)
-            }
-            Self::Deflate => {
-                bufread::ZlibDecoder::new(&mut rest).take(most).read_to_end(&mut whole)
-            }
+    /// Compresses `parts` onto the end of `output`.
+    pub fn append(self, parts: &[Bytes], mut output: Vec<u8>) -> Result<Vec<u8>> {
+        let fill =
+            |encoder: &mut dyn Write| parts.iter().try_for_each(|part| encoder.write_all(part));
+        // Dropping an encoder finishes it.
+        let written = match self {
+            Self::Gzip => fill(&mut write::GzEncoder::new(&mut output, Compression::fast())),
+            Self::Deflate => fill(&mut write::ZlibEncoder::new(&mut output, Compression::fast())),
         };
-        if whole.len() > limit.byte_size {
-            return Err(too_large("the body is larger once decompressed", limit));
-        }
-        match read.and_then(|_| {
-            if rest.is_empty() {
-                Ok(())
-            } else {
-                Err(io::Error::other("more bytes follow its end"))
+        written.map(|()| output).map_err(|error| Error::internal(error.to_string()))
+    }
+
+    /// Gives `None` if the result has more than `max_bytes`.
+    ///
+    /// The result's size is unknown until the end, so it is made in steps that grow. Each is charged
+    /// before the next begins, and waits its turn among work of its own size.
+    pub async fn expand(
+        self,
+        offload: &Offload,
+        Received { bytes, mut charge }: Received,
+        max_bytes: usize,
+    ) -> Result<Option<Received>> {
+        let compressed_bytes = bytes.len();
+        let mut expansion = Expansion { decoder: Decoder::new(self, bytes), whole: Vec::new() };
+        let mut step_bytes = FIRST_STEP_BYTES;
+        loop {
+            let wanted = step_bytes.min((max_bytes - expansion.whole.len()).saturating_add(1));
+            // Empty blocks take time and give nothing, so a step may have to read all the input.
+            let work_bytes = wanted.max(compressed_bytes);
+            let step = move || {
+                let is_done = expansion.advance(wanted).map_err(|error| {
+                    Error::invalid(format!("it is marked as {}, but is not: {error}", self.name()))
+                })?;
+                charge.resize(compressed_bytes + expansion.whole.len())?;
+                Ok((expansion, charge, is_done))
+            };
+            let is_done;
+            (expansion, charge, is_done) = offload.run(work_bytes, step).await?;
+            if expansion.whole.len() > max_bytes {
+                return Ok(None);
             }
-        }) {
-            Ok(()) => Ok(whole.into()),
-            Err(error) => Err(Error::invalid(format!(
-                "Content-Encoding says {}, but the body is not: {error}",
-                self.name()
-            ))),
+            if is_done {
+                charge.force(expansion.whole.len());
+                return Ok(Some(Received { bytes: expansion.whole.into(), charge }));
+            }
+            step_bytes = (step_bytes * 16).min(LARGEST_STEP_BYTES);
         }
+    }
+}
+
+struct Expansion {
+    decoder: Decoder,
+    whole: Vec<u8>,
+}
+
+enum Decoder {
+    Gzip(Box<bufread::MultiGzDecoder<Reader<Bytes>>>),
+    Deflate(Box<bufread::ZlibDecoder<Reader<Bytes>>>),
+}
+
+impl Decoder {
+    fn new(coding: Coding, bytes: Bytes) -> Self {
+        match coding {
+            Coding::Gzip => Self::Gzip(bufread::MultiGzDecoder::new(bytes.reader()).into()),
+            Coding::Deflate => Self::Deflate(bufread::ZlibDecoder::new(bytes.reader()).into()),
+        }
+    }
+}
+
+impl Expansion {
+    /// Makes up to `byte_size` more bytes, and says whether those were the last.
+    fn advance(&mut self, byte_size: usize) -> io::Result<bool> {
+        let whole = &mut self.whole;
+        let mut read = |decoder: &mut dyn Read| decoder.take(byte_size as u64).read_to_end(whole);
+        let (count, rest) = match &mut self.decoder {
+            Decoder::Gzip(decoder) => (read(decoder)?, decoder.get_ref()),
+            Decoder::Deflate(decoder) => (read(decoder)?, decoder.get_ref()),
+        };
+        let is_done = count < byte_size;
+        if is_done && rest.get_ref().has_remaining() {
+            return Err(io::Error::other("more bytes follow its end"));
+        }
+        Ok(is_done)
     }
 }
 
 pub async fn decompress(
     offload: &Offload,
     headers: &HeaderMap,
-    body: Bytes,
+    body: Received,
     limit: Limit,
-) -> Result<Bytes> {
+) -> Result<Received> {
     let Some(name) =
         headers.get(CONTENT_ENCODING).filter(|name| *name != "identity" && !name.is_empty())
     else {
@@ -125,7 +167,10 @@ pub async fn decompress(
     let coding = coding.ok_or_else(|| {
         Error::invalid(format!("Content-Encoding must be gzip, deflate or identity, not {name:?}"))
     })?;
-    offload.run(body.len().saturating_mul(MAX_RATIO), move || coding.expand(&body, limit)).await
+    let expanded = Box::pin(coding.expand(offload, body, limit.byte_size)).await;
+    let expanded =
+        expanded.map_err(|error| error.context("the body, with its Content-Encoding"))?;
+    expanded.ok_or_else(|| too_large("the body is larger once decompressed", limit))
 }
 
 #[cfg(test)]

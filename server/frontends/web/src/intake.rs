@@ -1,170 +1,114 @@
-//! Limits on the bodies that are still arriving: on how slowly, and on how much they hold together.
+//! The limit on what requests hold together, from their first byte until a model has them.
 
 use std::{
-    fmt::Display,
-    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use http_body::{Body, Frame, SizeHint};
-use tokio::time::{Instant, Sleep, sleep};
 
-/// A body's first bytes do not count, so that large ones cannot keep small ones out.
-const FREE_BYTES: usize = 64 << 10;
-/// To have its time limit renewed, a body must grow by this much.
-const PROGRESS_BYTES: usize = 16 << 10;
+use crate::Metered;
+
+/// Requests of up to this size have a limit of their own, so that large ones cannot keep them out.
+pub(crate) const SMALL_BYTES: usize = 64 << 10;
+const MAX_BYTES_OF_SMALL_REQUESTS: usize = 256 << 20;
 
 pub struct Intake {
+    /// How long a client has for each step of sending.
     pub patience: Duration,
+    large: Pool,
+    small: Pool,
+}
+
+struct Pool {
     max_bytes: usize,
     bytes: AtomicUsize,
 }
 
-/// A body under the limits. After an error for its size, the rest can still be read and discarded.
-pub struct Metered<B> {
-    body: B,
+/// Memory that counts against the [`Intake`] until this is dropped.
+pub struct Charge {
     intake: Arc<Intake>,
-    received: usize,
-    /// `None` once it has been refused.
-    counted: Option<usize>,
-    /// From its first wait on, with what had been received when it was set.
-    timer: Option<(Pin<Box<Sleep>>, usize)>,
-    /// For a gRPC stream, in which each message counts as a body.
-    framing: Option<Framing>,
-}
-
-/// A message is a flag, a length in four bytes, and that many more.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Framing {
-    prefix_bytes: u8,
-    /// Until the prefix is whole, the bytes of it so far.
-    left: u32,
-}
-
-impl Framing {
-    /// Gives how many of these bytes follow the last message that they end, if they end any.
-    fn advance(&mut self, mut bytes: &[u8]) -> Option<usize> {
-        let mut after_end = None;
-        while let Some((&first, rest)) = bytes.split_first() {
-            if self.prefix_bytes < 5 {
-                (self.prefix_bytes, self.left, bytes) =
-                    (self.prefix_bytes + 1, self.left << 8 | u32::from(first), rest);
-            } else {
-                let count = bytes.len().min(self.left as usize);
-                (self.left, bytes) = (self.left - count as u32, &bytes[count..]);
-            }
-            if (self.prefix_bytes, self.left) == (5, 0) {
-                (*self, after_end) = (Self::default(), Some(bytes.len()));
-            }
-        }
-        after_end
-    }
+    byte_size: usize,
 }
 
 impl Intake {
     pub fn new(max_bytes: usize, patience: Duration) -> Arc<Self> {
-        Arc::new(Self { patience, max_bytes, bytes: AtomicUsize::new(0) })
-    }
-
-    pub fn meter<B>(self: &Arc<Self>, body: B) -> Metered<B> {
-        Metered {
-            body,
-            intake: Arc::clone(self),
-            received: 0,
-            counted: Some(0),
-            timer: None,
-            framing: None,
-        }
-    }
-}
-
-impl<B> Metered<B> {
-    pub fn of_messages(mut self) -> Self {
-        self.framing = Some(Framing::default());
-        self
-    }
-
-    fn count(&mut self, bytes: &[u8]) -> Result<()> {
-        let mut byte_size = bytes.len();
-        if let Some(rest) = self.framing.as_mut().and_then(|framing| framing.advance(bytes)) {
-            self.release();
-            (self.received, self.counted, self.timer, byte_size) = (0, Some(0), None, rest);
-        }
-        self.received += byte_size;
-        let Some(counted) = self.counted.as_mut().filter(|_| self.received > FREE_BYTES) else {
-            return Ok(());
-        };
-        let (before, limit) =
-            (self.intake.bytes.fetch_add(byte_size, Relaxed), self.intake.max_bytes);
-        let is_alone = before == *counted;
-        *counted += byte_size;
-        if is_alone || before + byte_size <= limit {
-            return Ok(());
-        }
-        self.release();
-        Err(Error::unavailable(format!(
-            "other requests that are still arriving hold {limit} bytes; try again later, or raise --max-incoming-bytes"
-        )))
-    }
-
-    fn release(&mut self) {
-        if let Some(counted @ 1..) = self.counted.take() {
-            self.intake.bytes.fetch_sub(counted, Relaxed);
-        }
-    }
-
-    fn poll_patience(&mut self, context: &mut Context<'_>) -> Poll<Error> {
-        let (patience, received) = (self.intake.patience, self.received);
-        let (timer, then) = self.timer.get_or_insert_with(|| (Box::pin(sleep(patience)), received));
-        if received >= *then + PROGRESS_BYTES {
-            *then = received;
-            timer.as_mut().reset(Instant::now() + patience);
-        }
-        ready!(timer.as_mut().poll(context));
-        Poll::Ready(Error::invalid(format!(
-            "the body grew by less than {PROGRESS_BYTES} bytes in {patience:?}; send it faster, or raise --client-timeout-secs"
-        )))
-    }
-}
-
-impl<B: Body<Data = Bytes, Error: Display> + Unpin> Body for Metered<B> {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>>>> {
-        Poll::Ready(match Pin::new(&mut self.body).poll_frame(context) {
-            Poll::Ready(Some(Ok(frame))) => {
-                Some(self.count(frame.data_ref().map_or(&[], |bytes| bytes)).map(|()| frame))
-            }
-            Poll::Ready(Some(Err(error))) => {
-                Some(Err(Error::invalid(format!("the body did not arrive whole: {error}"))))
-            }
-            Poll::Ready(None) => None,
-            Poll::Pending if self.framing == Some(Framing::default()) => return Poll::Pending,
-            Poll::Pending => Some(Err(ready!(self.poll_patience(context)))),
+        let pool = |max_bytes| Pool { max_bytes, bytes: AtomicUsize::new(0) };
+        Arc::new(Self {
+            patience,
+            large: pool(max_bytes),
+            small: pool(MAX_BYTES_OF_SMALL_REQUESTS),
         })
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+    pub fn meter<B>(self: &Arc<Self>, body: B) -> Metered<B> {
+        Metered::new(body, self.charge())
     }
 
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+    /// Gives a charge of no bytes.
+    pub fn charge(self: &Arc<Self>) -> Charge {
+        Charge { intake: Arc::clone(self), byte_size: 0 }
+    }
+
+    /// Whoever could as well leave bytes with its client should do so from here on.
+    pub fn is_half_full(&self) -> bool {
+        self.large.bytes.load(Relaxed) > self.large.max_bytes / 2
+    }
+
+    fn pool(&self, byte_size: usize) -> &Pool {
+        if byte_size > SMALL_BYTES { &self.large } else { &self.small }
     }
 }
 
-impl<B> Drop for Metered<B> {
+impl Charge {
+    pub fn intake(&self) -> &Intake {
+        &self.intake
+    }
+
+    pub fn byte_size(&self) -> usize {
+        self.byte_size
+    }
+
+    /// Fails, and releases what it had, if that passes the limit. A lone charge may have any size.
+    pub fn resize(&mut self, byte_size: usize) -> Result<()> {
+        self.force(byte_size);
+        let pool = self.intake.pool(byte_size);
+        let limit = pool.max_bytes;
+        if byte_size == 0 || pool.bytes.load(Relaxed) <= limit.max(byte_size) {
+            return Ok(());
+        }
+        self.release();
+        let advice = if byte_size > SMALL_BYTES { ", or raise --max-incoming-bytes" } else { "" };
+        Err(Error::unavailable(format!(
+            "other requests that no model has yet hold {limit} bytes; try again later{advice}"
+        )))
+    }
+
+    /// [`Self::resize`] for memory that it is too late to refuse.
+    pub fn force(&mut self, byte_size: usize) {
+        if byte_size > 0 {
+            self.intake.pool(byte_size).bytes.fetch_add(byte_size, Relaxed);
+        }
+        if self.byte_size > 0 {
+            self.intake.pool(self.byte_size).bytes.fetch_sub(self.byte_size, Relaxed);
+        }
+        self.byte_size = byte_size;
+    }
+
+    pub fn release(&mut self) {
+        self.force(0);
+    }
+
+    /// Moves its bytes to a new charge.
+    pub fn take(&mut self) -> Self {
+        Self { intake: Arc::clone(&self.intake), byte_size: std::mem::take(&mut self.byte_size) }
+    }
+}
+
+impl Drop for Charge {
     fn drop(&mut self) {
         self.release();
     }
@@ -175,11 +119,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_ends_of_messages_are_found_however_a_stream_is_cut() {
-        let stream = b"\x01\0\0\0\x02ab\0\0\0\0\0\0\0\0\x01\0c";
-        let mut framing = Framing::default();
-        let ends = (1..=stream.len()).filter(|&at| framing.advance(&stream[at - 1..at]).is_some());
-        assert_eq!(Vec::from_iter(ends), [7, 12]);
-        assert_eq!((Framing::default().advance(stream), framing.left), (Some(6), 255));
+    fn a_lone_charge_may_pass_the_limit_and_keeps_out_only_large_ones() {
+        let intake = Intake::new(1 << 20, Duration::MAX);
+        let mut lone = intake.charge();
+        lone.resize(5 << 20).unwrap();
+        assert!(intake.charge().resize(SMALL_BYTES + 1).is_err());
+        intake.charge().resize(SMALL_BYTES).unwrap();
+        drop(lone);
+        intake.charge().resize(SMALL_BYTES + 1).unwrap();
     }
 }

@@ -5,14 +5,16 @@ pub mod body;
 pub mod coding;
 mod cors;
 mod intake;
+mod metered;
 pub mod offload;
 mod peer;
 
 pub use self::{
     access::{Access, Api, Credential, Key, Need, Refusal},
-    body::{Body, EVENT_STREAM, Incoming, JSON, respond},
+    body::{Body, EVENT_STREAM, Incoming, JSON, Received, respond},
     cors::Cors,
-    intake::{Intake, Metered},
+    intake::{Charge, Intake},
+    metered::Metered,
     offload::Offload,
     peer::Peer,
 };

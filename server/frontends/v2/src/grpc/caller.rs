@@ -1,15 +1,26 @@
 //! One gRPC connection's view of the server, and the references in its requests and responses.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, OnceLock},
+};
 
+use bytes::Bytes;
 use despina_core::{Model, Parameter};
 use despina_plane::{Descriptor, Outlet, REFERENCE, THRESHOLD};
 use despina_proto::{InferParameter, ModelInferRequest};
 use despina_tensor::{Buffer, DataType, Error, Lease, Outbox, Result, Shape};
-use despina_web::Peer;
+use despina_web::{Charge, Incoming, Peer, coding::Coding};
+use http::HeaderMap;
 use prost::Message;
+use tonic::Status;
 
-use super::infer::{parameter, wire_parameter};
+use super::{
+    decode::Decoded,
+    inbound::{self, Inbound},
+    infer::{parameter, wire_parameter},
+    outbound,
+};
 use crate::{Principal, Server, Source, parameters::about, step::PendingStep};
 
 pub struct Caller {
@@ -18,6 +29,8 @@ pub struct Caller {
     /// Its outlet's id, and the address at which it reached us.
     pub outlet: OnceLock<(u128, String)>,
     pub source: Option<Source>,
+    pub max_message_bytes: usize,
+    pub compresses_responses: bool,
 }
 
 /// A request that has been read, and that no model has yet.
@@ -25,6 +38,10 @@ pub struct Arrival {
     pub message: ModelInferRequest,
     pub principal: Principal,
     pub step: Option<Box<PendingStep>>,
+    /// A fault that decoding found in its contents.
+    pub fault: Option<Error>,
+    /// Counts a large one until a model's queue does.
+    pub charge: Option<Charge>,
 }
 
 /// What a request has had to wait for.
@@ -37,26 +54,44 @@ pub struct Taken {
 }
 
 impl Caller {
-    pub fn arrival(&self, principal: Principal, message: ModelInferRequest) -> Arrival {
+    /// The messages of a call. `first` is what has been read from its body already.
+    pub fn inbound<B: Incoming>(
+        &self,
+        headers: &HeaderMap,
+        body: B,
+        first: Bytes,
+    ) -> Result<Inbound<B>, Status> {
+        let offload = Arc::clone(&self.server.offload);
+        Ok(Inbound::new(body, first, inbound::coding(headers)?, self.max_message_bytes, offload))
+    }
+
+    pub fn response_coding(&self, headers: &HeaderMap) -> Option<Coding> {
+        self.compresses_responses.then(|| outbound::accepted_coding(headers))?
+    }
+
+    pub fn arrival(&self, principal: Principal, decoded: Decoded) -> Arrival {
+        let Decoded { message, fault, charge } = decoded;
         let model = (&*message.model_name, &*message.model_version);
         let step = message.parameters.get_key_value("sequence_id").and_then(|(key, id)| {
             let id = parameter(key, id.clone()).ok()?;
             PendingStep::new(&self.server, model, principal.tenant, &id)
         });
-        Arrival { message, principal, step }
+        Arrival { message, principal, step, fault, charge }
     }
 
     /// Whether [`Self::take`] has anything to do.
     pub fn must_wait(&self, message: &ModelInferRequest) -> bool {
-        self.server.models.is_on_demand()
-            || message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
+        self.server.models.is_on_demand() || has_references(message)
     }
 
     /// Takes nothing unless the model has each such input, and each reference its tensor's size.
     pub async fn take(&self, message: &ModelInferRequest) -> Result<Taken> {
         let _held = self.server.models.summon(&message.model_name, message.encoded_len()).await?;
+        if !has_references(message) {
+            return Ok(Taken { inputs: Vec::new(), _held });
+        }
         let model = self.server.model(&message.model_name, &message.model_version)?;
-        let specs = Vec::from_iter(
+        let specs = BTreeMap::from_iter(
             model.signature().inputs().iter().map(|spec| (spec.name.clone(), spec.data_type)),
         );
         // A slow owner must not keep the model from being unloaded.
@@ -70,7 +105,7 @@ impl Caller {
                     parameter(REFERENCE, reference.clone())?.to_text(REFERENCE)?.parse()?;
                 let (data_type, shape): (DataType, _) =
                     (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
-                if !specs.iter().any(|spec| (spec.0.as_str(), spec.1) == (&input.name, data_type)) {
+                if specs.get(input.name.as_str()) != Some(&data_type) {
                     let known =
                         specs.iter().map(|(name, data_type)| format!("'{name}' ({data_type})"));
                     let known = Vec::from_iter(known).join(", ");
@@ -127,4 +162,8 @@ impl Caller {
             )
         })
     }
+}
+
+fn has_references(message: &ModelInferRequest) -> bool {
+    message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
 }

@@ -1,18 +1,20 @@
 //! Inference messages to requests, and responses back to messages.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-use despina_core::{Name, Named, Parameter, Request, Response, Responses};
+use despina_core::{Model, Name, Named, Parameter, Request, Response, Responses};
 use despina_plane::{REFERENCE, THRESHOLD};
 use despina_proto::{
-    InferParameter, InferTensorContents, ModelInferRequest, ModelInferResponse,
-    infer_parameter::ParameterChoice, model_infer_request::InferInputTensor,
-    model_infer_response::InferOutputTensor,
+    InferParameter, ModelInferRequest, ModelInferResponse, infer_parameter::ParameterChoice,
+    model_infer_request::InferInputTensor, model_infer_response::InferOutputTensor,
 };
-use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
+use despina_tensor::{Buffer, Error, Quoted, Result, Shape, Tensor};
 
-use super::caller::{Arrival, Caller, Taken};
+use super::{
+    caller::{Arrival, Caller, Taken},
+    contents,
+};
 use crate::{
     Principal,
     parameters::{self, TensorParameters, about},
@@ -28,44 +30,44 @@ pub struct Head {
     pub id: String,
 }
 
-/// A request that a model has taken.
+impl Head {
+    pub fn take(message: &mut ModelInferRequest) -> Self {
+        Self {
+            model_name: std::mem::take(&mut message.model_name),
+            model_version: std::mem::take(&mut message.model_version),
+            id: std::mem::take(&mut message.id),
+        }
+    }
+}
+
+/// A request that a model has taken. Drop its model soon, which otherwise cannot be unloaded.
 pub struct Submitted {
     pub responses: Responses,
-    pub decoupled: bool,
-    pub byte_size: usize,
+    pub model: Arc<Model>,
 }
 
 pub fn submit(
     caller: &Caller,
-    Arrival { mut message, principal, mut step }: Arrival,
+    Arrival { mut message, principal, mut step, fault, charge: _charge }: Arrival,
     taken: Result<Taken>,
     streaming: bool,
 ) -> (Head, Result<Submitted>) {
-    let take = std::mem::take;
-    let mut head = Head {
-        model_name: take(&mut message.model_name),
-        model_version: take(&mut message.model_version),
-        id: take(&mut message.id),
-    };
+    let mut head = Head::take(&mut message);
     let submitted = taken.and_then(|taken| {
         let model = caller.server.model(&head.model_name, &head.model_version)?;
-        let decoupled = model.is_decoupled();
-        if decoupled && !streaming {
+        if model.is_decoupled() && !streaming {
             return Err(Error::unsupported(format!(
                 "model '{}' is decoupled; call it with ModelStreamInfer",
                 model.name()
             )));
         }
+        fault.map_or(Ok(()), Err)?;
         let names_version = names_version(&head.model_version);
         head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
         let mut request = decode(caller, principal, message, taken, head.id.as_str().into())?;
         request.names_version = names_version;
         step.iter_mut().for_each(|step| step.submitted());
-        Ok(Submitted {
-            decoupled,
-            byte_size: request.byte_size(),
-            responses: model.submit(request),
-        })
+        Ok(Submitted { responses: model.submit(request), model })
     });
     (head, submitted)
 }
@@ -98,8 +100,7 @@ fn decode(
     for mut input in message.inputs {
         let name = Name::from(std::mem::take(&mut input.name));
         let taken = if input.parameters.contains_key(REFERENCE) { taken.next() } else { None };
-        let input_is_shared =
-            taken.is_some() || input.parameters.contains_key("shared_memory_region");
+        let input_is_shared = contents::is_elsewhere(&input);
         let tensor =
             input_tensor(regions, input, taken, raw.as_mut()).map_err(about("input", &name))?;
         if has_placeholders && input_is_shared {
@@ -129,7 +130,7 @@ fn input_tensor(
 ) -> Result<Tensor> {
     let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
     let contents = input.contents.unwrap_or_default();
-    let has_contents = element_counts(&contents).iter().any(|(_, count)| *count > 0);
+    let has_contents = !contents::is_empty(&contents);
     let placed = match (tensor_parameters(input.parameters)?.lease(regions)?, taken) {
         (Some(_), Some(_)) => {
             return Err(Error::invalid("it has both a reference and shared memory; use one"));
@@ -150,94 +151,9 @@ fn input_tensor(
             .next()
             .ok_or_else(|| Error::invalid("raw_input_contents has no entry left for it"))?
             .into(),
-        (None, None) => typed(data_type, &shape, &contents)?.into(),
+        (None, None) => contents::to_bytes(data_type, &shape, &contents)?.into(),
     };
     Tensor::new(data_type, shape, buffer)
-}
-
-fn element_counts(contents: &InferTensorContents) -> [(&'static str, usize); 8] {
-    [
-        ("bool_contents", contents.bool_contents.len()),
-        ("int_contents", contents.int_contents.len()),
-        ("int64_contents", contents.int64_contents.len()),
-        ("uint_contents", contents.uint_contents.len()),
-        ("uint64_contents", contents.uint64_contents.len()),
-        ("fp32_contents", contents.fp32_contents.len()),
-        ("fp64_contents", contents.fp64_contents.len()),
-        ("bytes_contents", contents.bytes_contents.len()),
-    ]
-}
-
-fn typed(data_type: DataType, shape: &Shape, contents: &InferTensorContents) -> Result<Bytes> {
-    let field = match data_type {
-        DataType::Bool => "bool_contents",
-        DataType::Int8 | DataType::Int16 | DataType::Int32 => "int_contents",
-        DataType::Int64 => "int64_contents",
-        DataType::Uint8 | DataType::Uint16 | DataType::Uint32 => "uint_contents",
-        DataType::Uint64 => "uint64_contents",
-        DataType::Fp32 => "fp32_contents",
-        DataType::Fp64 => "fp64_contents",
-        DataType::Bytes => "bytes_contents",
-        DataType::Fp16 | DataType::Bf16 => "raw_input_contents",
-    };
-    let expected = shape.element_count();
-    let counts = element_counts(contents);
-    if let Some((other, _)) = counts.iter().find(|(name, count)| *name != field && *count > 0) {
-        return Err(Error::invalid(format!("{data_type} goes in {field}, not in {other}")));
-    }
-    let given: usize = counts.iter().map(|(_, count)| count).sum();
-    if given != expected {
-        return Err(Error::invalid(format!(
-            "shape {shape} calls for {expected} elements, but {field} has {given}"
-        )));
-    }
-
-    let text: usize = contents.bytes_contents.iter().map(Bytes::len).sum();
-    let mut buffer = BufferMut::with_capacity(
-        text + expected * data_type.byte_size().unwrap_or(strings::PREFIX_BYTES),
-    );
-    let mut packer = Packer(&mut buffer, data_type);
-    match data_type {
-        DataType::Bool => packer.pack(&contents.bool_contents, u8::to_le_bytes),
-        DataType::Int8 => packer.pack(&contents.int_contents, i8::to_le_bytes),
-        DataType::Int16 => packer.pack(&contents.int_contents, i16::to_le_bytes),
-        DataType::Int32 => packer.pack(&contents.int_contents, i32::to_le_bytes),
-        DataType::Int64 => packer.pack(&contents.int64_contents, i64::to_le_bytes),
-        DataType::Uint8 => packer.pack(&contents.uint_contents, u8::to_le_bytes),
-        DataType::Uint16 => packer.pack(&contents.uint_contents, u16::to_le_bytes),
-        DataType::Uint32 => packer.pack(&contents.uint_contents, u32::to_le_bytes),
-        DataType::Uint64 => packer.pack(&contents.uint64_contents, u64::to_le_bytes),
-        DataType::Fp32 => packer.pack(&contents.fp32_contents, f32::to_le_bytes),
-        DataType::Fp64 => packer.pack(&contents.fp64_contents, f64::to_le_bytes),
-        DataType::Bytes => contents
-            .bytes_contents
-            .iter()
-            .try_for_each(|element| strings::push(&mut buffer, element)),
-        DataType::Fp16 | DataType::Bf16 => Ok(()),
-    }?;
-    Ok(buffer.freeze())
-}
-
-struct Packer<'a>(&'a mut BufferMut, DataType);
-
-impl Packer<'_> {
-    /// Narrow types travel in wide fields, and must not wrap on the way in.
-    fn pack<Wide, Narrow, const N: usize>(
-        &mut self,
-        values: &[Wide],
-        bytes: impl Fn(Narrow) -> [u8; N],
-    ) -> Result<()>
-    where
-        Wide: Copy + std::fmt::Display + TryInto<Narrow>,
-    {
-        for &value in values {
-            let narrow = value
-                .try_into()
-                .map_err(|_| Error::invalid(format!("{value} is out of range for {}", self.1)))?;
-            self.0.extend_from_slice(&bytes(narrow));
-        }
-        Ok(())
-    }
 }
 
 fn tensor_parameters(map: BTreeMap<String, InferParameter>) -> Result<TensorParameters> {

@@ -1,19 +1,28 @@
 //! The gRPC port: `inference.GRPCInferenceService`, the data plane, health and reflection.
 
 mod caller;
+mod contents;
+mod decode;
 mod health;
+mod inbound;
 mod infer;
+mod outbound;
 mod service;
 mod stream;
 mod unary;
 
-use std::{convert::Infallible, fmt::Display, future::ready, sync::Arc};
+use std::{
+    convert::Infallible,
+    fmt::Display,
+    future::ready,
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
 use despina_plane::Service as Plane;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
 use despina_tensor::{Error, Quoted};
-use despina_web::{Access, Api, Intake, Key, Need, Peer, Refusal};
+use despina_web::{Access, Api, Intake, Key, Metered, Need, Peer, Refusal};
 use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
 use http_body_util::BodyExt;
 use tonic::{
@@ -23,11 +32,18 @@ use tonic::{
 };
 use tonic_health::pb::health_server::HealthServer;
 
+pub use self::stream::StreamBacklog;
 use self::{caller::Caller, health::Health, service::Inference};
-use crate::{Principal, Server};
+use crate::{Principal, Server, Source};
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
 const MAX_STATUS_BYTES: usize = 2400;
+/// A message begins with a flag for compression, and its length.
+const PREFIX_BYTES: usize = 5;
+/// Up to this size, copying a message or a tensor costs less than sharing it.
+const SMALL_BYTES: usize = 16 << 10;
+/// For the calls other than inference and load, which tonic reads on the connection's thread.
+const MAX_OTHER_MESSAGE_BYTES: usize = 64 << 10;
 
 #[derive(Clone)]
 pub struct GrpcOptions {
@@ -41,8 +57,6 @@ pub struct GrpcOptions {
 pub struct Grpc {
     server: Arc<Server>,
     caller: Arc<Caller>,
-    /// The largest message of a call that may go past tonic. None may if responses are compressed.
-    direct_bytes: Option<usize>,
     inference: GrpcInferenceServiceServer<Inference>,
     health: HealthServer<Health>,
     options: GrpcOptions,
@@ -50,7 +64,7 @@ pub struct Grpc {
 
 impl Grpc {
     pub fn new(server: Arc<Server>, options: &GrpcOptions, peer: Arc<Peer>) -> Self {
-        Self::of(Caller { server, peer, outlet: Default::default(), source: None }, options)
+        Self::of(server, options, peer, OnceLock::new(), None)
     }
 
     /// For a call that came with no connection. Its references are offered at `address`, and it may
@@ -63,13 +77,26 @@ impl Grpc {
         );
         let place = despina_plane::dialer::split(address).1;
         let source = place.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
-        Self::of(Caller { server, peer, outlet, source }, options)
+        Self::of(server, options, peer, outlet, source)
     }
 
-    fn of(caller: Caller, options: &GrpcOptions) -> Self {
-        let (server, caller) = (Arc::clone(&caller.server), Arc::new(caller));
+    fn of(
+        server: Arc<Server>,
+        options: &GrpcOptions,
+        peer: Arc<Peer>,
+        outlet: OnceLock<(u128, String)>,
+        source: Option<Source>,
+    ) -> Self {
+        let caller = Arc::new(Caller {
+            server: Arc::clone(&server),
+            peer,
+            outlet,
+            source,
+            max_message_bytes: options.max_message_bytes,
+            compresses_responses: options.compress_responses,
+        });
         let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::clone(&caller)))
-            .max_decoding_message_size(options.max_message_bytes);
+            .max_decoding_message_size(options.max_message_bytes.min(MAX_OTHER_MESSAGE_BYTES));
         for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {
             inference = inference.accept_compressed(encoding);
             if options.compress_responses {
@@ -78,12 +105,16 @@ impl Grpc {
         }
         Self {
             caller,
-            direct_bytes: (!options.compress_responses).then_some(options.max_message_bytes),
             inference,
             health: HealthServer::new(Health(Arc::clone(&server))),
             server,
             options: options.clone(),
         }
+    }
+
+    /// Whether a call's response should be polled as a [`StreamBacklog`] describes.
+    pub fn has_backlog(path: &str) -> bool {
+        path == stream::PATH
     }
 
     /// Whether a call takes any number of requests, for as long as its client likes.
@@ -105,14 +136,22 @@ impl Grpc {
             Ok(principal) => principal,
             Err(status) => return Box::pin(ready(Ok(status.into_http()))),
         };
-        let is_stream = Self::is_stream(request.uri().path());
-        self.route(
-            principal,
-            request.map(|body| {
-                let body = self.options.intake.meter(body);
-                if is_stream { body.of_messages() } else { body }.map_err(status)
-            }),
-        )
+        let request = request.map(|body| self.options.intake.meter(body));
+        let caller = || Arc::clone(&self.caller);
+        match request.uri().path() {
+            unary::INFER_PATH => Box::pin(unary::infer(caller(), principal, request)),
+            unary::LOAD_PATH => Box::pin(unary::load(caller(), principal, request)),
+            stream::PATH => {
+                let request = request.map(Metered::of_messages);
+                let response = stream::open(caller(), principal, request);
+                Box::pin(ready(Ok(response.unwrap_or_else(Status::into_http))))
+            }
+            path => {
+                let is_stream = Self::is_stream(path);
+                let frame = |body: Metered<B>| if is_stream { body.of_messages() } else { body };
+                self.route(principal, request.map(|body| frame(body).map_err(status)))
+            }
+        }
     }
 
     fn admit(&self, path: &str, headers: &HeaderMap) -> Result<Principal, Status> {
@@ -141,10 +180,6 @@ impl Grpc {
         B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
     {
         let (path, owner) = (request.uri().path(), &self.server.references.owner);
-        let is_direct = path == unary::PATH && !request.headers().contains_key("grpc-encoding");
-        if let Some(limit) = self.direct_bytes.filter(|_| is_direct) {
-            return Box::pin(unary::call(Arc::clone(&self.caller), principal, request, limit));
-        }
         let service = path.split('/').nth(1).unwrap_or_default();
         // Made for each call, which is rare, so that an idle server does not hold the schema.
         let reflection = || {

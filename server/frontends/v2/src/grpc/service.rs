@@ -1,19 +1,17 @@
-//! Each call of `inference.GRPCInferenceService`.
+//! The calls of `inference.GRPCInferenceService`, other than inference.
 
 use std::sync::Arc;
 
 use despina_core::{Parameter, State};
 use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
-use super::{
-    caller::Caller,
-    refusal_status, status,
-    stream::{InferStream, OnError},
-    unary,
-};
+use super::{caller::Caller, refusal_status, status};
 use crate::{Principal, describe, load::LoadParameter};
+
+/// The trait asks for the inference calls too, but [`super::Grpc`] never gives those to tonic.
+const ROUTED_ELSEWHERE: &str = "an inference call reached the wrong handler";
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -30,31 +28,17 @@ pub struct Inference(pub Arc<Caller>);
 
 #[tonic::async_trait]
 impl GrpcInferenceService for Inference {
-    type ModelStreamInferStream = InferStream<Streaming<ModelInferRequest>>;
+    type ModelStreamInferStream = BoxStream<ModelStreamInferResponse>;
 
-    async fn model_infer(&self, request: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
-        let timeout = unary::timeout(request.metadata().as_ref());
-        unary::answer(&self.0, principal(&request), request.into_inner(), timeout)
-            .await
-            .map(Response::new)
+    async fn model_infer(&self, _: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
+        Err(Status::internal(ROUTED_ELSEWHERE))
     }
 
     async fn model_stream_infer(
         &self,
-        request: Request<Streaming<ModelInferRequest>>,
+        _: Request<Streaming<ModelInferRequest>>,
     ) -> Reply<Self::ModelStreamInferStream> {
-        let asks = |name| request.metadata().get(name).is_some_and(|value| value == "true");
-        let on_error = match (asks("triton_grpc_error"), asks(despina_plane::STATUS_CODE)) {
-            (true, _) => OnError::End,
-            (_, true) => OnError::MessageWithCode,
-            _ => OnError::Message,
-        };
-        reply(Ok(InferStream::new(
-            Arc::clone(&self.0),
-            principal(&request),
-            request.into_inner(),
-            on_error,
-        )))
+        Err(Status::internal(ROUTED_ELSEWHERE))
     }
 
     async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {

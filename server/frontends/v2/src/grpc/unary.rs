@@ -1,7 +1,5 @@
-//! `ModelInfer` without compression, which is most of all calls, past tonic's generic layers.
-//!
-//! A small request is decoded from the frame that it came in, and a large output is sent from the
-//! buffer that it was computed in.
+//! The calls that take one message of any size: `ModelInfer`, which is most of all calls, and
+//! `RepositoryModelLoad`. They go past tonic's generic layers.
 
 use std::{
     convert::Infallible,
@@ -11,67 +9,87 @@ use std::{
     time::Duration,
 };
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use despina_proto::{
-    ModelInferRequest, ModelInferResponse,
-    codec::{Codec, SMALL_BYTES},
+    ModelInferRequest, ModelInferResponse, grpc_inference_service_server::GrpcInferenceService,
 };
-use futures_util::{StreamExt, stream};
-use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
-use http_body::Frame;
-use http_body_util::{BodyExt, BodyStream, StreamBody};
-use prost::{
-    Message,
-    encoding::{WireType, encode_key, encode_varint},
-};
-use smallvec::SmallVec;
-use tonic::{Status, Streaming, body::Body, codec::Codec as _, codegen::StdError};
+use despina_web::Incoming;
+use http::{HeaderMap, HeaderValue, Request, Response};
+use http_body::{Frame, SizeHint};
+use http_body_util::BodyExt;
+use prost::Message;
+use tonic::{Status, body::Body};
 
-use super::{caller::Caller, infer, status};
+use super::{
+    PREFIX_BYTES, SMALL_BYTES,
+    caller::Caller,
+    decode::{self, Decoded},
+    infer,
+    outbound::{self, Parts},
+    service::Inference,
+    status,
+};
 use crate::Principal;
 
-pub const PATH: &str = "/inference.GRPCInferenceService/ModelInfer";
-const RAW_OUTPUT_CONTENTS: u32 = 6;
-/// A flag for compression, and the message's length.
-const PREFIX_BYTES: usize = 5;
+pub const INFER_PATH: &str = "/inference.GRPCInferenceService/ModelInfer";
+pub const LOAD_PATH: &str = "/inference.GRPCInferenceService/RepositoryModelLoad";
 
-pub async fn call<B>(
+pub async fn infer(
     caller: Arc<Caller>,
     principal: Principal,
-    request: Request<B>,
-    limit: usize,
-) -> Result<Response<Body>, Infallible>
-where
-    B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
-{
-    let (http::request::Parts { mut headers, .. }, body) = request.into_parts();
-    let answer = match receive(&caller, principal, Box::pin(body), limit).await {
-        Ok(message) => answer(&caller, principal, message, timeout(&headers)).await,
-        Err(status) => Err(status),
+    request: Request<impl Incoming + Send>,
+) -> Result<Response<Body>, Infallible> {
+    let (http::request::Parts { headers, .. }, body) = request.into_parts();
+    let coding = caller.response_coding(&headers);
+    let outcome = async {
+        let request = receive(&caller, principal, &headers, body).await?;
+        let response = answer(&caller, principal, request, timeout(&headers)).await?;
+        let parts = outbound::unary_message(response);
+        let Some(coding) = coding else { return Ok(parts) };
+        Box::pin(outbound::compress(&caller.server.offload, coding, parts)).await.map_err(status)
     };
-    Ok(answer.map_or_else(Status::into_http, |answer| {
-        let mut response = Response::new(Body::new(Answer::new(answer)));
-        headers.clear();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        *response.headers_mut() = headers;
-        response
-    }))
+    Ok(match outcome.await {
+        Ok(parts) => outbound::respond(headers, coding, Answer::body(parts)),
+        Err(status) => status.into_http(),
+    })
 }
 
-pub async fn answer(
+pub async fn load(
+    caller: Arc<Caller>,
+    principal: Principal,
+    request: Request<impl Incoming + Send>,
+) -> Result<Response<Body>, Infallible> {
+    let (http::request::Parts { headers, .. }, body) = request.into_parts();
+    let outcome = async {
+        // It stays counted until the load is over, since its files are in it.
+        let message = caller.inbound(&headers, body, Bytes::new())?.only().await?;
+        let decoded = decode::load(&caller.server.offload, message.bytes.clone()).await;
+        let mut request = tonic::Request::new(decoded.map_err(status)?);
+        request.extensions_mut().insert(principal);
+        Inference(Arc::clone(&caller)).repository_model_load(request).await
+    };
+    let empty_message = Parts::from_buf([Bytes::from_static(&[0; PREFIX_BYTES])]);
+    Ok(match outcome.await {
+        Ok(_) => outbound::respond(headers, None, Answer::body(empty_message)),
+        Err(status) => status.into_http(),
+    })
+}
+
+async fn answer(
     caller: &Caller,
     principal: Principal,
-    message: ModelInferRequest,
+    request: Decoded,
     timeout: Option<Duration>,
 ) -> Result<ModelInferResponse, Status> {
     let response = std::pin::pin!(async {
-        let arrival = caller.arrival(principal, message);
+        let arrival = caller.arrival(principal, request);
         let taken = match caller.must_wait(&arrival.message) {
             true => Box::pin(caller.take(&arrival.message)).await,
             false => Ok(Default::default()),
         };
         let (head, submitted) = infer::submit(caller, arrival, taken, false);
-        infer::encode(caller, head, submitted?.responses.single().await?)
+        let responses = submitted.map(|submitted| submitted.responses)?;
+        infer::encode(caller, head, responses.single().await?)
     });
     // A client that has lost its connection cannot cancel, so its deadline is ours too.
     let outcome = match timeout {
@@ -82,50 +100,36 @@ pub async fn answer(
     outcome.map_err(status)
 }
 
-async fn receive<B>(
+async fn receive(
     caller: &Caller,
     principal: Principal,
-    mut body: Pin<Box<B>>,
-    limit: usize,
-) -> Result<ModelInferRequest, Status>
-where
-    B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
-{
-    let first = body.frame().await;
-    if let Some(Ok(frame)) = &first
-        && let Some(([0, length @ ..], wire)) =
-            frame.data_ref().and_then(|it| it.split_first_chunk::<PREFIX_BYTES>())
+    headers: &HeaderMap,
+    mut body: impl Incoming + Send,
+) -> Result<Decoded, Status> {
+    let first = body.frame().await.transpose().map_err(status)?;
+    let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
+    // A small request is decoded from the frame that it came in.
+    if let Some(([0, length @ ..], wire)) = first.split_first_chunk::<PREFIX_BYTES>()
         && u32::from_be_bytes(*length) as usize == wire.len()
-        && wire.len() <= SMALL_BYTES.min(limit)
+        && wire.len() <= SMALL_BYTES.min(caller.max_message_bytes)
         && body.is_end_stream()
         && let Ok(message) = ModelInferRequest::decode(wire)
     {
-        return Ok(message);
+        return Ok(message.into());
     }
     // A message begins with its model and its parameters.
-    let beginning = first.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-    let beginning = beginning.and_then(|data| data.get(PREFIX_BYTES..data.len().min(SMALL_BYTES)));
+    let beginning = first.get(PREFIX_BYTES..first.len().min(SMALL_BYTES));
     let beginning = beginning.map(<[u8]>::to_vec).unwrap_or_default();
-    // Anything else, and so every fault, is tonic's to read.
-    let body = StreamBody::new(stream::iter(first).chain(BodyStream::new(body)));
-    let decoder = Codec::<ModelInferResponse, ModelInferRequest>::default().decoder();
-    let mut messages = Box::new(Streaming::new_request(decoder, body, None, Some(limit)));
     let read = async move {
-        let message =
-            messages.message().await?.ok_or_else(|| Status::internal("the call has no message"))?;
-        match messages.message().await? {
-            None => Ok(message),
-            Some(_) => {
-                Err(Status::internal("the call has more than one message; use ModelStreamInfer"))
-            }
-        }
+        let message = caller.inbound(headers, body, first)?.only().await?;
+        decode::inference(&caller.server.offload, message).await.map_err(status)
     };
     Box::pin(read).await.inspect_err(|_| {
         // Decoding fails where the bytes end, and keeps the fields before that.
         let mut partial = ModelInferRequest::default();
         let _ = partial.merge(&beginning[..]);
         // This ends its sequence, if it has one.
-        drop(caller.arrival(principal, partial));
+        drop(caller.arrival(principal, partial.into()));
     })
 }
 
@@ -136,25 +140,8 @@ struct Answer {
 }
 
 impl Answer {
-    fn new(mut message: ModelInferResponse) -> Self {
-        let (byte_size, raws) =
-            (message.encoded_len(), std::mem::take(&mut message.raw_output_contents));
-        let large: usize = raws.iter().map(Bytes::len).filter(|&it| it > SMALL_BYTES).sum();
-        let (mut own, mut parts) =
-            (bytes::BytesMut::with_capacity(PREFIX_BYTES + byte_size - large), SmallVec::new());
-        own.put_u8(0);
-        own.put_u32(byte_size as u32);
-        message.encode(&mut own).expect("the buffer grows");
-        for raw in raws {
-            encode_key(RAW_OUTPUT_CONTENTS, WireType::LengthDelimited, &mut own);
-            encode_varint(raw.len() as u64, &mut own);
-            match raw.len() > SMALL_BYTES {
-                true => parts.extend([own.split().freeze(), raw]),
-                false => own.extend_from_slice(&raw),
-            }
-        }
-        parts.extend((!own.is_empty()).then(|| own.freeze()));
-        Self { parts: parts.into_iter(), is_over: false }
+    fn body(parts: Parts) -> Body {
+        Body::new(Self { parts: parts.into_iter(), is_over: false })
     }
 }
 
@@ -177,10 +164,17 @@ impl http_body::Body for Answer {
     fn is_end_stream(&self) -> bool {
         self.is_over
     }
+
+    fn size_hint(&self) -> SizeHint {
+        // An exact size would become a header.
+        let mut hint = SizeHint::new();
+        hint.set_lower(outbound::byte_size(self.parts.as_slice()) as u64);
+        hint
+    }
 }
 
 /// The `grpc-timeout` header: a number and a letter for its unit.
-pub fn timeout(headers: &HeaderMap) -> Option<Duration> {
+fn timeout(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at(text.len().checked_sub(1)?);
     let unit = match unit {

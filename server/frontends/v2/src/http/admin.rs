@@ -1,6 +1,6 @@
 //! Every route but inference.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use base64::Engine;
 use bytes::Bytes;
@@ -120,7 +120,7 @@ impl Admin<'_> {
             Self::Index => index(server, parse(&body)?).await,
             Self::Load { name } => {
                 let parameters =
-                    server.offload.run(body.len(), move || load_parameters(parse(&body)?)).await?;
+                    server.offload.run(body.len(), move || load_parameters(&body)).await?;
                 let admitted = server.load(principal, name.to_owned(), parameters).await?;
                 admitted.map_or_else(|refusal| Ok(Http::refusal(&refusal)), |()| done())
             }
@@ -207,18 +207,26 @@ async fn index(server: &Server, body: IndexBody) -> Result<Response<Body>> {
     ok(&entries.collect::<Value>())
 }
 
-fn load_parameters(body: ControlBody) -> Result<Vec<(String, LoadParameter)>> {
-    let all = body.parameters.unwrap_or_default();
-    parameters::check_count("parameters", all.len())?;
-    let parameters = all.into_iter().map(|(key, value)| match value {
-        Value::String(text) if key.starts_with("file:") => {
-            let content = from_base64(&key, text)?;
-            Ok((key, LoadParameter::Bytes(content.into())))
-        }
-        Value::String(text) => Ok((key, LoadParameter::Text(text))),
-        _ => Ok((key, LoadParameter::Other)),
-    });
-    parameters.collect()
+/// Keeps only strings, since a large body of small values would take many times its size as a tree.
+fn load_parameters(body: &[u8]) -> Result<Vec<(String, LoadParameter)>> {
+    let mut all = BTreeMap::new();
+    let mut parameter = |reader: &mut Reader<'_>, key: &str| {
+        let value = match reader.peek() {
+            Some(b'"') if key.starts_with("file:") => {
+                LoadParameter::Bytes(from_base64(key, reader.string()?.into())?.into())
+            }
+            Some(b'"') => LoadParameter::Text(reader.string()?.into()),
+            _ => reader.skip().map(|()| LoadParameter::Other)?,
+        };
+        all.insert(key.to_owned(), value);
+        parameters::check_count("parameters", all.len())
+    };
+    let mut reader = Reader::new(object(body))?;
+    reader.object(|reader, key| match key {
+        "parameters" => reader.object(&mut parameter),
+        _ => reader.skip(),
+    })?;
+    reader.finish().map(|()| all.into_iter().collect())
 }
 
 fn from_base64(name: &str, mut text: String) -> Result<Vec<u8>> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use despina_core::{Model, Parameter, Request, Responses};
 use despina_tensor::Result;
+use despina_web::{Charge, Offload};
 
 use super::json::Reader;
 use crate::{Principal, Server, server::names_version, step::PendingStep};
@@ -44,6 +45,30 @@ impl<'a> Call<'a> {
         request.tenant = self.principal.tenant;
         request.names_version = names_version(self.version);
         model.submit(request)
+    }
+}
+
+/// Counts a response while it waits for a thread that formats or compresses it.
+pub struct Formatting {
+    charge: Charge,
+    is_step: bool,
+}
+
+impl Formatting {
+    /// Takes the charge of the body, which ends here because the model's queue counts the request.
+    pub fn of(request: &Request, mut charge: Charge) -> Self {
+        charge.release();
+        Self { charge, is_step: request.parameters.iter().any(|(key, _)| key == "sequence_id") }
+    }
+
+    pub fn charge(mut self, byte_size: usize) -> Result<Charge> {
+        match byte_size {
+            ..Offload::MIN_BYTES => {}
+            // The step has run, so a client that was refused now would go on to repeat it.
+            _ if self.is_step => self.charge.force(byte_size),
+            _ => self.charge.resize(byte_size)?,
+        }
+        Ok(self.charge)
     }
 }
 

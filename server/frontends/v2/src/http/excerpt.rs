@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use despina_web::Incoming;
+use despina_web::{Charge, Incoming};
 use http_body::{Body, Frame, SizeHint};
 
 /// Clients write a request's parameters before or after its tensors.
@@ -37,6 +37,16 @@ impl<B: Incoming> Excerpt<B> {
         self.head.extend_from_slice(first);
         self.tail.extend_from_slice(&rest[rest.len().saturating_sub(END_BYTES)..]);
         self.tail.drain(..self.tail.len().saturating_sub(END_BYTES));
+    }
+}
+
+impl<B: Incoming> Incoming for Excerpt<B> {
+    fn take_charge(&mut self) -> Charge {
+        self.body.take_charge()
+    }
+
+    fn give_up(&mut self) {
+        self.body.give_up();
     }
 }
 

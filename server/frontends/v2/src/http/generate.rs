@@ -7,12 +7,12 @@ use despina_core::{
     Event, Model, Name, Named, Parameter, Request, Response, Responses, TensorSpec,
 };
 use despina_tensor::{Error, Quoted, Result, Shape, Tensor};
-use despina_web::{Body, EVENT_STREAM, JSON, respond};
+use despina_web::{Body, EVENT_STREAM, JSON, Received, respond};
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 
 use super::{
-    call::Call,
+    call::{Call, Formatting},
     elements,
     json::{Reader, write_string},
     response::write_member,
@@ -31,13 +31,19 @@ struct Head {
     id: Name,
 }
 
-pub async fn generate(call: Call<'_>, streamed: bool, body: Bytes) -> Result<http::Response<Body>> {
+pub async fn generate(
+    call: Call<'_>,
+    streamed: bool,
+    body: Received,
+) -> Result<http::Response<Body>> {
+    let Received { bytes: body, charge } = body;
     let (server, model) = (call.server, call.model().await?);
     let shared = Arc::clone(&model);
     let request = server.offload.run(body.len(), move || decode(&shared, &body)).await?;
     let (model_name, model_version) = (model.name().clone(), model.version());
     let head =
         Head { server: Arc::clone(server), model_name, model_version, id: request.id.clone() };
+    let formatting = Formatting::of(&request, charge);
     let mut responses = call.submit(model, request);
     // As in Triton, the first response settles the status.
     let first = match responses.next().await {
@@ -46,6 +52,7 @@ pub async fn generate(call: Call<'_>, streamed: bool, body: Bytes) -> Result<htt
     };
     if !streamed {
         let only = only(first, responses).await?;
+        let _charge = formatting.charge(only.byte_size())?;
         return Ok(respond(StatusCode::OK, JSON, head.encode(only).await?));
     }
     let first = head.event(first).await;
@@ -96,7 +103,7 @@ fn decode(model: &Model, json: &[u8]) -> Result<Request> {
 }
 
 fn spec<'a>(model: &'a Model, name: &str) -> Option<&'a TensorSpec> {
-    model.signature().inputs().iter().find(|spec| spec.name == name)
+    model.signature().find_input(name)
 }
 
 /// A key is an input if the model has one of that name, and otherwise a parameter.

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use despina_web::{Body, coding::Coding};
+use despina_web::{Body, Received, coding::Coding};
 use http::{HeaderMap, Response};
 
 use super::{
     HEADER_LENGTH,
-    call::Call,
+    call::{Call, Formatting},
     request,
     response::{self, Head},
 };
 
 const SMALL_JSON_BYTES: usize = 4096;
 
-pub async fn infer(call: Call<'_>, headers: &HeaderMap, mut body: Bytes) -> Result<Response<Body>> {
+pub async fn infer(call: Call<'_>, headers: &HeaderMap, body: Received) -> Result<Response<Body>> {
+    let Received { bytes: mut body, charge } = body;
     let (server, principal, model) = (call.server, call.principal, call.model().await?);
     if model.is_decoupled() {
         return Err(Error::unsupported(format!(
@@ -51,13 +52,17 @@ pub async fn infer(call: Call<'_>, headers: &HeaderMap, mut body: Bytes) -> Resu
         id: request.id.clone(),
         binary,
     };
-    let mut response = call.submit(model, request).single().await?;
+    let formatting = Formatting::of(&request, charge);
+    let responses = call.submit(model, request);
+    let mut response = responses.single().await?;
     head.model_version = response.take_version().unwrap_or(head.model_version);
-    let response = server
-        .offload
-        .run(head.text_bytes(&response), move || response::encode(&head, &response))
-        .await?;
-    match Coding::accepted(headers) {
+    let coding = Coding::accepted(headers);
+    let text_bytes = head.text_bytes(&response);
+    let _charge =
+        formatting.charge(if coding.is_some() { response.byte_size() } else { text_bytes })?;
+    let response =
+        server.offload.run(text_bytes, move || response::encode(&head, &response)).await?;
+    match coding {
         Some(coding) => Box::pin(coding.compress(&server.offload, response)).await,
         None => Ok(response),
     }

@@ -17,7 +17,7 @@ use std::{borrow::Cow, sync::Arc};
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_web::{
-    Api, Body, Incoming, JSON, Key, Need, Peer, Refusal,
+    Api, Body, Incoming, JSON, Key, Need, Peer, Received, Refusal,
     body::{self, Limit},
     coding, respond,
 };
@@ -86,7 +86,7 @@ impl Http {
             plain_inference(&head),
         ) {
             (Ok(body), Some(name)) => {
-                let call = Call::new(&self.server, principal, (name, ""), &body);
+                let call = Call::new(&self.server, principal, (name, ""), &body.bytes);
                 infer::infer(call, &head.headers, body).await
             }
             // Boxed, so that its size is not added to every inference.
@@ -118,7 +118,7 @@ impl Http {
         head: &Parts,
         peer: &Arc<Peer>,
         principal: Principal,
-        body: Bytes,
+        body: Received,
     ) -> Result<Response<Body>> {
         let path = head.uri.path();
         let segments = segments(path);
@@ -142,16 +142,18 @@ impl Http {
             coding::decompress(&self.server.offload, &head.headers, body, self.limit).await?;
         match route {
             Route::Infer { name, version } => {
-                let call = Call::new(&self.server, principal, (name, version), &body);
+                let call = Call::new(&self.server, principal, (name, version), &body.bytes);
                 infer::infer(call, &head.headers, body).await
             }
             Route::Generate { name, version, streamed } => {
-                let call = Call::new(&self.server, principal, (name, version), &body);
+                let call = Call::new(&self.server, principal, (name, version), &body.bytes);
                 generate::generate(call, streamed, body).await
             }
             Route::Admin(call) => {
-                let body = if method == "GET" { Bytes::new() } else { body };
-                call.answer(&self.server, peer, principal, body).await
+                // It stays counted until the answer, since a load keeps the files in it.
+                let Received { bytes, charge: _charge } = body;
+                let bytes = if method == "GET" { Bytes::new() } else { bytes };
+                call.answer(&self.server, peer, principal, bytes).await
             }
         }
     }

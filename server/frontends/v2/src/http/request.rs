@@ -15,15 +15,15 @@ use crate::{
 #[derive(Default)]
 pub struct Binary {
     by_default: bool,
+    /// In the order of their names, once the request has been read.
     chosen: SmallVec<[(Name, bool); 2]>,
 }
 
 impl Binary {
     pub fn includes(&self, output: &str) -> bool {
-        self.chosen
-            .iter()
-            .find(|(name, _)| name == output)
-            .map_or(self.by_default, |(_, binary)| *binary)
+        let first = self.chosen.partition_point(|(name, _)| name.as_str() < output);
+        let chosen = self.chosen.get(first).filter(|(name, _)| name == output);
+        chosen.map_or(self.by_default, |(_, binary)| *binary)
     }
 }
 
@@ -58,6 +58,7 @@ pub fn decode(regions: Reachable<'_>, json: &[u8], mut tail: Bytes) -> Result<(R
             "{tail_bytes} bytes follow the JSON, but the inputs' binary_data_size add up to {claimed}"
         )));
     }
+    binary.chosen.sort_by(|(one, _), (other, _)| one.cmp(other));
     Ok((request, binary))
 }
 

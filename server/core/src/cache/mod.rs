@@ -1,10 +1,12 @@
 //! The response cache: one store for all models, which forgets what was used least recently.
 
+mod lookups;
+
 use std::{
     collections::{BTreeMap, HashMap},
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Instant,
 };
@@ -12,7 +14,11 @@ use std::{
 use despina_tensor::{Result, Tensor};
 use parking_lot::Mutex;
 
-use crate::{Named, RequestedOutput, Response, Sequence, backend::Job, reply::Tap};
+use self::lookups::Lookups;
+use crate::{
+    Named, RequestedOutput, Response, Sequence, backend::Job, name_index::NameIndex, reply::Tap,
+    scheduler::QueueLimits,
+};
 
 /// What an entry costs beyond its response.
 const ENTRY_BYTES: usize = 256;
@@ -43,6 +49,8 @@ struct Entry {
 pub(crate) struct Shelf {
     cache: Arc<Cache>,
     owner: u64,
+    largest_response_bytes: AtomicUsize,
+    lookups: Lookups,
 }
 
 impl Cache {
@@ -50,14 +58,19 @@ impl Cache {
         Arc::new(Self { capacity, owners: AtomicU64::new(0), store: Mutex::default() })
     }
 
-    pub(crate) fn shelf(self: &Arc<Self>) -> Arc<Shelf> {
-        Arc::new(Shelf { cache: Arc::clone(self), owner: self.owners.fetch_add(1, Relaxed) })
+    pub(crate) fn shelf(self: &Arc<Self>, limits: QueueLimits) -> Arc<Shelf> {
+        Arc::new(Shelf {
+            cache: Arc::clone(self),
+            owner: self.owners.fetch_add(1, Relaxed),
+            largest_response_bytes: AtomicUsize::new(0),
+            lookups: Lookups::new(limits),
+        })
     }
 }
 
 impl Shelf {
     /// Answers a job, or gives it back with a tap that will keep its response.
-    pub fn consult(self: &Arc<Self>, mut job: Job) -> Option<Job> {
+    fn consult(self: &Arc<Self>, mut job: Job) -> Option<Job> {
         if !Sequence::read(&job.request.parameters).is_ok_and(|it| it.id.is_none()) {
             return Some(job);
         }
@@ -114,6 +127,10 @@ impl Shelf {
         Ok(hasher.finalize())
     }
 
+    fn largest_response_bytes(&self) -> usize {
+        self.largest_response_bytes.load(Relaxed)
+    }
+
     pub fn clear(&self) {
         let store = &mut *self.cache.store.lock();
         let own = store.entries.iter().filter(|(_, (_, entry))| entry.owner == self.owner);
@@ -131,8 +148,9 @@ struct Filler(Arc<Shelf>, Key);
 
 impl Tap for Filler {
     fn see(&mut self, wanted: &[RequestedOutput], response: &Response) {
-        let (Shelf { cache, owner }, key) = (&*self.0, self.1);
-        let kept = response.outputs.iter().filter(|it| wanted.iter().any(|w| w.name == it.name));
+        let (Shelf { cache, owner, largest_response_bytes, .. }, key) = (&*self.0, self.1);
+        let wanted = NameIndex::new(wanted, |wanted| &wanted.name);
+        let kept = response.outputs.iter().filter(|output| wanted.find(&output.name).is_some());
         if kept.clone().map(|it| it.tensor.buffer().len()).sum::<usize>() > cache.capacity {
             return;
         }
@@ -147,6 +165,7 @@ impl Tap for Filler {
         let response = Response { outputs, parameters: response.parameters.clone() };
         let entry = Entry { owner: *owner, response };
         let Some(room) = cache.capacity.checked_sub(entry.byte_size()) else { return };
+        largest_response_bytes.fetch_max(entry.byte_size(), Relaxed);
         let mut store = cache.store.lock();
         store.remove(key);
         while store.byte_size > room

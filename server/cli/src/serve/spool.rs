@@ -1,0 +1,125 @@
+//! Keeps a gRPC stream running while its client is not reading.
+//!
+//! hyper polls a response's body only when the client has room. But a stream's body also reads the
+//! requests, and a client that is writing those may not read until it has finished. So a task of
+//! its own polls the body, and keeps the frames. The stream sees how many wait, and bounds them.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use bytes::Bytes;
+use despina_v2::StreamBacklog;
+use hyper::body::{Body, Frame};
+use parking_lot::Mutex;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::Status;
+
+use super::outgoing::Unread;
+
+/// Larger frames are handed on in pieces, so that a slow reader's progress shows.
+const PIECE_BYTES: usize = 256 << 10;
+
+pub struct Spool {
+    queue: Arc<Mutex<Queue>>,
+    backlog: Arc<StreamBacklog>,
+    /// Dropping the body, as hyper does when the client goes, cancels the stream's requests.
+    _task: AbortOnDropHandle<()>,
+}
+
+struct Queue {
+    frames: VecDeque<Result<Frame<Bytes>, Status>>,
+    byte_size: usize,
+    unread: Unread,
+    is_over: bool,
+    reader: Option<Waker>,
+    writer: Option<Waker>,
+}
+
+impl Spool {
+    pub fn new<B>(body: B, backlog: Arc<StreamBacklog>, unread: Unread) -> Self
+    where
+        B: Body<Data = Bytes, Error = Status> + Send + 'static,
+    {
+        let frames = VecDeque::new();
+        let queue =
+            Queue { frames, byte_size: 0, unread, is_over: false, reader: None, writer: None };
+        let queue = Arc::new(Mutex::new(queue));
+        let task = tokio::spawn(fill(Filler(Arc::clone(&queue)), Arc::clone(&backlog), body));
+        Self { queue, backlog, _task: AbortOnDropHandle::new(task) }
+    }
+}
+
+/// Ends the queue when it is dropped, so that even a panic in the body ends the call.
+struct Filler(Arc<Mutex<Queue>>);
+
+impl Drop for Filler {
+    fn drop(&mut self) {
+        let mut queue = self.0.lock();
+        queue.is_over = true;
+        queue.reader.take().into_iter().for_each(Waker::wake);
+    }
+}
+
+async fn fill(
+    filler: Filler,
+    backlog: Arc<StreamBacklog>,
+    body: impl Body<Data = Bytes, Error = Status>,
+) {
+    let mut body = pin!(body);
+    poll_fn(|context| {
+        loop {
+            let polled = body.as_mut().poll_frame(context);
+            let queue = &mut *filler.0.lock();
+            if let Poll::Ready(Some(Ok(frame))) = &polled {
+                queue.byte_size += frame.data_ref().map_or(0, Bytes::len);
+            }
+            queue.unread.resize(queue.byte_size + backlog.withheld_bytes());
+            if polled.is_pending() && backlog.is_awaited() {
+                queue.writer = Some(context.waker().clone());
+            }
+            let Some(frame) = ready!(polled) else { return Poll::Ready(()) };
+            let is_last = !frame.as_ref().is_ok_and(Frame::is_data);
+            queue.frames.push_back(frame);
+            queue.reader.take().into_iter().for_each(Waker::wake);
+            if is_last {
+                return Poll::Ready(());
+            }
+        }
+    })
+    .await;
+}
+
+impl Body for Spool {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let queue = &mut *self.queue.lock();
+        let front = queue.frames.front_mut().and_then(|frame| frame.as_mut().ok()?.data_mut());
+        let frame = match front {
+            Some(data) if data.len() > PIECE_BYTES => Ok(Frame::data(data.split_to(PIECE_BYTES))),
+            _ => match queue.frames.pop_front() {
+                Some(frame) => frame,
+                None if queue.is_over => return Poll::Ready(None),
+                None => {
+                    queue.reader = Some(context.waker().clone());
+                    return Poll::Pending;
+                }
+            },
+        };
+        let byte_size = frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
+        queue.writer.take().into_iter().for_each(Waker::wake);
+        queue.byte_size -= byte_size;
+        queue.unread.resize(queue.byte_size + self.backlog.withheld_bytes());
+        self.backlog.note_read(byte_size);
+        Poll::Ready(Some(frame))
+    }
+}

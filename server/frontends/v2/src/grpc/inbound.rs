@@ -1,0 +1,133 @@
+//! Reads the messages of a call that may be large: cut from its body, counted, and decompressed.
+//!
+//! tonic would decompress on the connection's thread, and count nothing.
+
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use despina_tensor::{Error, ErrorKind};
+use despina_web::{Incoming, Offload, Received, body::Joiner, coding::Coding};
+use http::HeaderMap;
+use http_body_util::BodyExt;
+use tonic::Status;
+
+use super::{PREFIX_BYTES, status};
+
+pub const ENCODING: &str = "grpc-encoding";
+pub const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
+const RAISE_LIMIT: &str = "raise --grpc-max-message-size, or use shared memory";
+
+pub struct Inbound<B> {
+    body: B,
+    /// What is left of the last frame.
+    rest: Bytes,
+    coding: Option<Coding>,
+    max_bytes: usize,
+    pub offload: Arc<Offload>,
+}
+
+/// How a call's messages are compressed, if they are.
+pub fn coding(headers: &HeaderMap) -> Result<Option<Coding>, Status> {
+    let Some(name) = headers.get(ENCODING).filter(|name| *name != "identity") else {
+        return Ok(None);
+    };
+    name.to_str().ok().and_then(Coding::named).map(Some).ok_or_else(|| {
+        let message = format!("{ENCODING} must be gzip, deflate or identity, not {name:?}");
+        let mut status = Status::unimplemented(message);
+        let accepted = tonic::metadata::MetadataValue::from_static("gzip,deflate,identity");
+        status.metadata_mut().insert(ACCEPT_ENCODING, accepted);
+        status
+    })
+}
+
+impl<B: Incoming> Inbound<B> {
+    /// `first` is what has been read from the body already.
+    pub fn new(
+        body: B,
+        first: Bytes,
+        coding: Option<Coding>,
+        max_bytes: usize,
+        offload: Arc<Offload>,
+    ) -> Self {
+        Self { body, rest: first, coding, max_bytes, offload }
+    }
+
+    /// The message of a call that takes exactly one.
+    pub async fn only(&mut self) -> Result<Received, Status> {
+        let message = self.next().await?;
+        let message = message.ok_or_else(|| Status::internal("the call has no message"))?;
+        if self.fill().await.map_err(status)? {
+            return Err(Status::internal(
+                "the call has more than one message; use ModelStreamInfer",
+            ));
+        }
+        Ok(message)
+    }
+
+    /// A client that goes away between two messages gives `CANCELLED`.
+    pub async fn next(&mut self) -> Result<Option<Received>, Status> {
+        match self.fill().await {
+            Ok(true) => {}
+            Ok(false) => return Ok(None),
+            Err(error) if error.kind() == ErrorKind::Invalid => {
+                return Err(Status::cancelled(error.message()));
+            }
+            Err(error) => return Err(status(error)),
+        }
+        let prefix = self.take(PREFIX_BYTES).await?;
+        let byte_size = (&prefix[1..]).get_u32() as usize;
+        let max_bytes = self.max_bytes;
+        if byte_size > max_bytes {
+            return Err(Status::out_of_range(format!(
+                "the message has {byte_size} bytes, over the limit of {max_bytes}; {RAISE_LIMIT}"
+            )));
+        }
+        let coding = match (prefix[0], self.coding) {
+            (0, _) => None,
+            (1, Some(coding)) => Some(coding),
+            (flag, _) => {
+                return Err(Status::internal(format!(
+                    "the message's flag for compression is {flag}; it must be 0, or 1 with a {ENCODING}"
+                )));
+            }
+        };
+        let bytes = self.take(byte_size).await?;
+        let mut message = Received { bytes, charge: self.body.take_charge() };
+        message.charge.force(byte_size);
+        let Some(coding) = coding else { return Ok(Some(message)) };
+        match Box::pin(coding.expand(&self.offload, message, max_bytes)).await {
+            Ok(Some(message)) => Ok(Some(message)),
+            Ok(None) => Err(Status::resource_exhausted(format!(
+                "the message is larger once decompressed, over the limit of {max_bytes} bytes; {RAISE_LIMIT}"
+            ))),
+            Err(error) => Err(status(error.context("the message"))),
+        }
+    }
+
+    /// The result shares the connection's buffer only if it is small, and so is about to be copied.
+    async fn take(&mut self, byte_size: usize) -> Result<Bytes, Status> {
+        if byte_size <= self.rest.len().min(super::SMALL_BYTES) {
+            return Ok(self.rest.split_to(byte_size));
+        }
+        let mut whole = Joiner::new(byte_size, 0);
+        while whole.byte_size() < byte_size {
+            if !self.fill().await.map_err(status)? {
+                return Err(Status::internal("the call ends in the middle of a message"));
+            }
+            let count = self.rest.len().min(byte_size - whole.byte_size());
+            whole.push(&self.rest.split_to(count));
+        }
+        Ok(whole.finish())
+    }
+
+    /// Waits until `rest` has bytes. Gives false if the body has ended.
+    async fn fill(&mut self) -> Result<bool, Error> {
+        while self.rest.is_empty() {
+            // So that the connection can read into the same buffer again.
+            self.rest = Bytes::new();
+            let Some(frame) = self.body.frame().await else { return Ok(false) };
+            self.rest = frame?.into_data().unwrap_or_default();
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,39 @@
+//! What a stream and its connection tell each other about answers that the client has not read.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+/// A connection that puts one of these in a stream's request promises to poll the response's body
+/// whether or not the client reads, and again when the client reads while that [is awaited](Self::is_awaited). The stream itself
+/// then decides how much may pile up.
+#[derive(Default)]
+pub struct StreamBacklog {
+    read_bytes: AtomicUsize,
+    withheld_bytes: AtomicUsize,
+    is_awaited: AtomicBool,
+}
+
+impl StreamBacklog {
+    /// Notes that so many more bytes of the body have gone to the client.
+    pub fn note_read(&self, byte_size: usize) {
+        self.read_bytes.fetch_add(byte_size, Relaxed);
+    }
+
+    /// The size of the answers that the stream holds, and has not put into the body yet.
+    pub fn withheld_bytes(&self) -> usize {
+        self.withheld_bytes.load(Relaxed)
+    }
+
+    /// Whether the stream may be waiting for the client to read.
+    pub fn is_awaited(&self) -> bool {
+        self.is_awaited.load(Relaxed)
+    }
+
+    pub(super) fn read_bytes(&self) -> usize {
+        self.read_bytes.load(Relaxed)
+    }
+
+    pub(super) fn report(&self, withheld_bytes: usize, is_awaited: bool) {
+        self.withheld_bytes.store(withheld_bytes, Relaxed);
+        self.is_awaited.store(is_awaited, Relaxed);
+    }
+}
