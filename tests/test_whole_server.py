@@ -9,7 +9,7 @@ from whole_server.seed import play
 from whole_server.tensor_model import TensorModel
 
 # From `python tests/whole_server --choose`.
-COVERING_SEEDS = [2, 24, 51, 78, 108, 112, 135]
+COVERING_SEEDS = [18, 20, 75, 105, 135, 196, 348]
 # The others bring the time to about two minutes.
 SEEDS = sorted({*range(1, 11), *COVERING_SEEDS})
 
@@ -70,6 +70,7 @@ def is_plain(model):
         ("a wrong answer", is_plain, lambda call, other: {"responses": []}),
         ("a wrong version", is_plain, lambda call, other: {"reported_versions": {7}}),
         ("an error that nothing allows", is_plain, lambda call, other: {"error": "queue is full"}),
+        ("a request that did not end in time", is_plain, lambda call, other: {"ended": 9999}),
         (
             "a wrong step of a sequence",
             lambda model: model.is_stateful,

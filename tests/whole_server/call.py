@@ -31,6 +31,8 @@ class Step:
     sequence_id: int | str
     is_start: bool
     is_end: bool
+    # The call that starts its sequence.
+    start: "Call | None" = field(default=None, repr=False)
 
 
 @dataclass(eq=False)

@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import os
 import re
+import subprocess
 import time
+import uuid
 from dataclasses import dataclass
 from functools import partial
 
@@ -45,13 +48,28 @@ async def until(check, what):
 class Member(Server):
     """A server that the test calls from its event loop."""
 
-    def __init__(self, name, folder, repository, flags):
-        super().__init__(folder, repository, flags, env={"TMPDIR": str(folder)})
+    def __init__(self, name, folder, repository, flags, has_log_reader):
+        """A log reader is a process that copies its standard error from a pipe to a file."""
+        self.stderr_path = folder / f"{name}-{uuid.uuid4().hex}.stderr"
+        self.stderr_path.touch()
+        launcher = []
+        if has_log_reader:
+            os.mkfifo(pipe := self.stderr_path.with_suffix(".pipe"))
+            launcher = ["sh", "-c", 'exec "$@" 2>"$0"', pipe]
+        super().__init__(folder, repository, flags, {"TMPDIR": str(folder)}, launcher)
+        if has_log_reader:
+            with self.stderr_path.open("wb") as copy:
+                self.log_reader = subprocess.Popen(["cat", pipe], stdout=copy)
+            self.cleanup.callback(self.log_reader.wait)
+            self.cleanup.callback(self.log_reader.kill)
         self.name = name
         self.flags = flags
         # Whether a fault has ended it on purpose.
         self.is_ended = False
         self.log_path = self.log_path.rename(folder / f"{name}-{self.process.pid}.log")
+
+    def log(self):
+        return super().log() + self.stderr_path.read_text(errors="replace")
 
     async def listening(self):
         await until(
@@ -71,6 +89,7 @@ class Deployment:
         self.signals.mkdir()
         self.editions = {model: Editions() for model in scenario.models if model.has_editions}
         self.members = []
+        self.has_log_readers = False
         # For each site, the servers that hold its models, and the one that callers use.
         self.holders = {}
         self.entries = {}
@@ -108,6 +127,8 @@ class Deployment:
         return set(log.read_text().split()) if log.exists() else set()
 
     async def start(self):
+        for fault in (fault for each in self.scenario.rounds for fault in each.faults):
+            fault.prepare(self)
         for site in self.scenario.sites:
             for model in site.models:
                 model.write(self)
@@ -138,7 +159,7 @@ class Deployment:
 
     def common_flags(self):
         flags = ["--threads=2", f"--max-queue-size={QUEUE_SIZE}"]
-        flags.append(f"--exit-timeout-secs={PATIENCE * 3}")
+        flags.append(f"--exit-timeout-secs={PATIENCE}")
         if any(self.scenario.keys):
             flags += [f"--api-key={key}" for key in [*self.scenario.keys, REMOTE_KEY]]
             flags.append(f"--admin-key={ADMIN_KEY}")
@@ -156,7 +177,7 @@ class Deployment:
         return [*flags, "--model-control-mode=explicit", "--load-model=*"]
 
     async def launch(self, name, repository, flags):
-        member = Member(name, self.folder, repository, flags)
+        member = Member(name, self.folder, repository, flags, self.has_log_readers)
         self.cleanup.callback(member.close)
         self.members.append(member)
         await member.listening()

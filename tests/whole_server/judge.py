@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from .call import Call, brief
+from .run import TIME_LIMIT
 
 
 @dataclass
@@ -102,6 +103,12 @@ def check_versions(run):
             yield Failure("a wrong version", f"{call.reported_versions}, not {version}", call)
 
 
+def check_times(run):
+    for call in all_calls(run):
+        if call.ended - call.sent > TIME_LIMIT:
+            yield Failure("a request that did not end in time", f"{TIME_LIMIT} s", call)
+
+
 def check_errors(run):
     for each in run.scenario.rounds:
         for calls in (calls for task in each.tasks() for calls in sequences(task)):
@@ -189,6 +196,7 @@ def check_prefix_cache(run):
 CHECKS = [
     check_answers,
     check_versions,
+    check_times,
     check_errors,
     check_each_model_answered,
     check_enough_was_answered,

@@ -1,4 +1,4 @@
-"""Plays a scenario, and records what happens. It waits for events and never judges by the clock."""
+"""Plays a scenario, and records what happens. The clock only ends a hang."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,9 @@ from .reference import Reference
 
 # Ordinary callers together stay well within every queue, so that only a flood can fill one.
 MAX_WEIGHT = QUEUE_SIZE // 2
+# Seconds within which every request must end, even while others do. A whole round takes a few, so
+# a request that needs more is starving.
+TIME_LIMIT = 2 * PATIENCE
 
 
 class Run:
@@ -143,11 +146,13 @@ class Run:
         call.sent = self.now()
         request = call.route(self.deployment.connection(call.model.site), call)
         try:
-            async with self.patience("the request to end"):
+            async with asyncio.timeout(TIME_LIMIT + 1), self.patience("the request to end"):
                 await (call.fault.make(self, call, request) if call.fault else request)
         except CallError as error:
             call.error = str(error)
             call.may_be_lost |= isinstance(error, ConnectionLost)
+        except TimeoutError:
+            call.error = "given up"
         except Violation as violation:
             self.fail(call, violation)
         except (KeyError, ValueError) as error:

@@ -58,6 +58,7 @@ class Traffic:
                 call = self.call(key, model, version, question, sequence_id, len(calls), route)
                 call.step = Step(sequence_id, is_start=at == 0, is_end=at == length - 1)
                 calls.append(call)
+                call.step.start = calls[-1 - at]
         return Task(calls, waits=not is_pipelined)
 
     def flood(self, model, count):

@@ -198,10 +198,4 @@ class FullQueue(Fault):
         await run.perform(dataclasses.replace(task, calls=task.calls[-8:]), is_limited=False)
 
     def allows(self, call):
-        may_notice = self.reaches(call.model) or self.may_delay_loads_of(call.model)
-        return may_notice and says(call, "queue is full")
-
-    def may_delay_loads_of(self, model):
-        """An on-demand site has one queue for the requests that wait for any of its loads."""
-        sites = {part.site for part in self.model.parts() if part.site.is_on_demand}
-        return any(part.site in sites for part in model.parts())
+        return self.reaches(call.model) and says(call, "queue is full")

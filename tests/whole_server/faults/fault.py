@@ -38,6 +38,9 @@ class Fault:
     def fits(cls, scenario):
         return True
 
+    def prepare(self, deployment):
+        """Acts before the servers start."""
+
     def reaches(self, model):
         return self.model is None or self.model in model.parts()
 

@@ -2,9 +2,8 @@
 
 import asyncio
 
-from ..call import CallError, Violation
+from ..call import Violation
 from ..deployment import FILLERS
-from .calls import FullQueue
 from .fault import Fault, fault, was_withdrawn
 from .processes import KillPython
 
@@ -27,10 +26,13 @@ class Reload(Fault):
     async def load(self, deployment):
         editions = deployment.editions[self.model]
         editions.newest = editions.on_disk
+        await self.call_load(deployment)
+        editions.oldest = editions.on_disk
+
+    async def call_load(self, deployment):
         for member in deployment.holders[self.model.site]:
             if not member.is_ended and (error := await deployment.load(member, self.model)):
                 raise Violation("a load that failed", f"{self.model.name}: {error}")
-        editions.oldest = editions.on_disk
 
     async def strike(self, run):
         async with run.deployment.lock:
@@ -75,6 +77,41 @@ class ChangedFiles(Reload):
 
 
 @fault
+class ConfigEdit(Reload):
+    """A config changes in a way that concerns no answer, so no call and no sequence may notice."""
+
+    def __init__(self, scenario):
+        Fault.__init__(self, scenario)
+        stateful = [
+            each for each in scenario.models if each.is_stateful and each.site is scenario.sites[0]
+        ]
+        self.model = scenario.dice.choice(stateful)
+        edits = {"a comment": "# An edit.\n"}
+        if not self.model.steps:
+            edits["more instances"] = "instance_group { count: 2 }\n"
+        self.line = edits[scenario.dice.pick("config edit", edits)]
+
+    async def strike(self, run):
+        deployment = run.deployment
+        async with deployment.lock:
+            editions = [deployment.editions[it] for it in self.model.parts() if it.has_editions]
+            # The load would also find the files that another fault has changed.
+            if any(each.on_disk != each.oldest for each in editions):
+                return
+            draft = deployment.folder / "draft"
+            path = self.model.folder(deployment) / "config.pbtxt"
+            draft.write_text(path.read_text() + self.line)
+            draft.replace(path)
+            await self.call_load(deployment)
+
+    def allows(self, call):
+        return False
+
+    def ends_sequences_of(self, model):
+        return False
+
+
+@fault
 class BrokenReload(Fault):
     """A load call finds a broken file. It must fail, and change nothing."""
 
@@ -115,12 +152,5 @@ class Eviction(Fault):
         # A filler is asked twice, so that the other models have been idle for longer than it has.
         for name in [name for name in FILLERS * 2 for _ in range(2)]:
             body = {"model": name, "prompt": "a", "max_tokens": 1}
-            try:
-                async with connection.post(run.scenario.keys[0], "/v1/completions", json=body):
-                    await asyncio.sleep(0.02)
-            except CallError as error:
-                # A flood of a model that is not loaded fills the one queue of all loads.
-                [faults] = [each.faults for each in run.scenario.rounds if self in each.faults]
-                is_flooded = any(isinstance(it, FullQueue) and it in run.struck for it in faults)
-                if not (is_flooded and "queue is full" in str(error)):
-                    raise
+            async with connection.post(run.scenario.keys[0], "/v1/completions", json=body):
+                await asyncio.sleep(0.02)

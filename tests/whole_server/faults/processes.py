@@ -9,8 +9,9 @@ from pathlib import Path
 
 from pythons import workers
 
-from ..call import Violation
+from ..call import Call, CallError, Step, Violation
 from ..deployment import until
+from ..routes import own_stream
 from .fault import Fault, fault, says, was_withdrawn
 
 
@@ -108,7 +109,10 @@ class KillWorker(Fault):
 
 
 class Stop(Fault):
-    """A server gets SIGTERM, and must finish what it has begun. Every scenario ends with this."""
+    """A server gets SIGTERM, and must finish the calls and sequences that it has begun.
+
+    Every scenario ends with this.
+    """
 
     def __init__(self, scenario):
         super().__init__(scenario)
@@ -131,21 +135,40 @@ class Stop(Fault):
             await asyncio.sleep(0.05)
 
     async def recover(self, run):
+        await self.end_abandoned_sequences(run)
         await until(lambda: self.member.process.poll() is not None, "the server to stop")
         if status := self.member.process.returncode:
             raise Violation("a stop that failed", f"{self.member.name} exited with {status}")
         self.accepted = run.deployment.ids_that_ran()
 
+    async def end_abandoned_sequences(self, run):
+        """A caller who lost its connection has left a sequence open, and the server waits for it."""
+        calls = [call for each in run.scenario.rounds for call in each.calls() if call.step]
+        latest = {(it.model, it.key, it.step.sequence_id): it for it in calls if it.sent}
+        for call in latest.values():
+            if self.reaches(call.model) and not (call.step.is_end and call.is_answered):
+                step = Step(call.step.sequence_id, is_start=False, is_end=True)
+                question = call.step.start.question
+                end = Call(
+                    "end", call.key, call.model, call.version, question, own_stream, "", step
+                )
+                with contextlib.suppress(CallError):
+                    await own_stream(run.deployment.connection(call.model.site), end)
+
     def allows(self, call):
         if not self.reaches(call.model) or (self.is_worker and not call.model.is_stateful):
+            return False
+        if call.step and call.step.start.is_answered and not self.gets_plain_calls(call.model):
             return False
         if call.model.site is self.site:
             has_begun = call.responses or call.id in self.accepted
             return not has_begun and says(call, "shutting down|no connection")
         return says(call, r"shutting down|127\.0\.0\.1:\d+")
 
-    def ends_sequences_of(self, model):
-        return self.reaches(model)
+    def gets_plain_calls(self, model):
+        """Whether a model elsewhere calls the site for something that is no sequence there."""
+        remote = [part for part in model.parts() if part.is_remote and part.site is not self.site]
+        return any(not part.is_stateful for part in remote)
 
     def __str__(self):
         return f"Stop of {'a worker' if self.is_worker else 'the entry'} of {self.site.name}"
