@@ -142,7 +142,7 @@ class Stop(Fault):
         self.accepted = run.deployment.ids_that_ran()
 
     async def end_abandoned_sequences(self, run):
-        """A caller who lost its connection has left a sequence open, and the server waits for it."""
+        """A caller who lost its connection has left a sequence open, which holds the server."""
         calls = [call for each in run.scenario.rounds for call in each.calls() if call.step]
         latest = {(it.model, it.key, it.step.sequence_id): it for it in calls if it.sent}
         for call in latest.values():

@@ -69,7 +69,7 @@ impl Unsent {
     pub fn track<B: Body>(self, body: B, reader: &Arc<Reader>) -> Tracked<B> {
         let size = match body.size_hint().lower() as usize {
             0 => Size::Unknown(Arc::clone(reader)),
-            ..MIN_COUNTED_BYTES => Size::Small,
+            1..MIN_COUNTED_BYTES => Size::Small,
             byte_size => Size::Known(reader.unread(byte_size).into()),
         };
         Tracked { body, answer: self, size }

@@ -61,7 +61,7 @@ impl Sequences {
     }
 
     /// For a step that was discarded. Dropping one that the stream does not know ends its sequence.
-    pub fn lose_step(&mut self, mut step: Box<PendingStep>) {
+    pub fn lose_step(&mut self, mut step: PendingStep) {
         if let Some(address) = step.address().filter(|address| self.unfinished.contains(address)) {
             self.broken.insert(address);
             step.submitted();

@@ -147,7 +147,7 @@ impl InferStream {
     /// Drops a request that a full stream has no room for. The call ends with this as its status.
     pub(super) fn discard(&mut self, request: Decoded) {
         if let Some(step) = self.caller.arrival(self.principal, request).step {
-            self.sequences.lose_step(step);
+            self.sequences.lose_step(*step);
         }
         self.fault.get_or_insert_with(|| {
             let problem = format!(
