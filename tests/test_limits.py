@@ -281,16 +281,31 @@ def test_connections_that_leave_too_much_unread_are_closed(capped, limit, kept):
 
 
 @exceeds("Answers that wait to be read")
-def test_unread_grpc_answers_count_too(capped):
-    server = capped(f"--max-outgoing-bytes={40 << 20}")
+@pytest.mark.parametrize("method", ["ModelInfer", "ModelStreamInfer"])
+def test_unread_grpc_answers_count_too_even_on_one_connection(capped, method):
+    server = capped(f"--max-outgoing-bytes={16 << 20}")
     wire = message("echo", {"X": np.zeros(50_000, np.float32)}).SerializeToString()
     wire = b"\0" + len(wire).to_bytes(4) + wire
-    for method in ("ModelInfer", "ModelStreamInfer"):
-        client = server.socket("gRPC")
-        http2.handshake(client)
-        for stream in range(1, 40, 2):
-            client.sendall(grpc_call(stream, method) + frame(DATA, http2.END_STREAM, stream, wire))
+    client = server.socket("gRPC")
+    http2.handshake(client)
+    for stream in range(1, 40, 2):
+        client.sendall(grpc_call(stream, method) + frame(DATA, http2.END_STREAM, stream, wire))
     eventually(lambda: "--max-outgoing-bytes" in server.log())
+
+
+def test_answers_that_are_held_for_their_order_do_not_make_a_client_slow(capped, repository):
+    wait = "def answer(self, it): wait_for(pb.get_model_dir() + '/go'); return respond(Y=read(it))"
+    folder = write_python(repository, "slow", wait)
+    server = capped(f"--max-outgoing-bytes={16 << 20}")
+    with streaming(server) as one, streaming(server) as other:
+        for client, _ in (one, other):
+            for model, count in [("slow", 1), ("echo", 1 << 20)]:
+                client.async_stream_infer(model, client.tensors({"X": np.ones(count, np.float32)}))
+        eventually(lambda: server.metric("request_success", "echo") == 2)
+        time.sleep(3)
+        (folder / "1/go").touch()
+        for _, arrivals in (one, other):
+            assert [arrivals().as_numpy("Y").size for _ in range(2)] == [1, 1 << 20]
 
 
 @exceeds("An HTTP request's headers")

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 
 import grpc
 import numpy as np
@@ -20,8 +21,10 @@ steps = {}
 def answer(self, request):
     key = request.correlation_id()
     starts = request.flags() & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START
+    if key == 99:
+        wait_for(pb.get_model_dir() + "/go")
     self.steps[key] = 1 if starts else self.steps[key] + 1
-    return respond(Y=np.float32([[self.steps[key]]]))
+    return respond(Y=read(request) + self.steps[key])
 """
 TWO_SLOTS = """max_batch_size: 2
 sequence_batching {
@@ -107,15 +110,36 @@ def test_answers_with_ids_pass_a_sequence_that_waits_for_their_slot(ear):
 
 
 @exceeds("What a gRPC stream holds", megabytes=900)
-def test_a_sequence_that_fills_the_stream_while_it_has_no_slot_is_refused(ear):
+@pytest.mark.parametrize("unread_floats", [1, 2 * MEBIBYTE])
+def test_a_sequence_that_fills_the_stream_while_it_has_no_slot_is_refused(ear, unread_floats):
     stream = Stream(ear)
-    stream.write([step(key, 0, 2) for key in (1, 2)])
+    stream.write([step(key, 0, 2, width=unread_floats) for key in (1, 2)])
     stream.write(step(3, at, 70, width=MEBIBYTE) for at in range(70))
     stream.write_all([step(key, 1, 2) for key in (1, 2)])
     answers = list(stream.call)
     assert [value(it) for it in answers[:2] + answers[-2:]] == [1, 1, 2, 2]
     assert "has no slot for the sequence" in answers[2].error_message
     assert all(it.error_message for it in answers[2:-2])
+
+
+def test_a_sequence_that_has_a_slot_and_is_slow_is_only_slowed_down(ear):
+    stream = Stream(ear)
+    stream.write([step(1, 0, 2)])
+    next(stream.call)
+    stream.write(step(99, at, 70, width=MEBIBYTE) for at in range(70))
+    settled(lambda: held_megabytes(ear.process.pid))
+    (ear.repository / "ear/1/go").touch()
+    stream.write([step(1, 1, 2)])
+    assert [value(next(stream.call)) for _ in range(71)] == [*range(1, 71), 2]
+
+
+def test_a_reader_gets_a_batch_of_answers_that_is_larger_than_the_limit(start, repository):
+    widen = "(float[b, n] X) => (float[b, m] Y) <int64[2] k = {1, 5242880}> { Y = Expand(X, k) }"
+    batching = "max_batch_size: 16 dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+    write_model(repository, "m", widen, batching)
+    stream = Stream(start())
+    stream.write_all([message("m", {"X": floats([1])})] * 16)
+    assert stream.read_all() == ([("", 20 * MEBIBYTE)] * 16, grpc.StatusCode.OK)
 
 
 def test_a_model_that_is_loading_holds_up_no_other_on_its_stream(start, repository, tmp_path):
@@ -180,15 +204,20 @@ def test_answers_that_are_larger_than_expected_and_unread_become_errors(
         read(it)[0] and wait_for('{gate}')
         return respond(Y=np.ones(read(it)[0], np.float32))"""
     write_python(repository, "expand", grow, inputs="X:INT64")
+    write_model(repository, "other", EXPAND, UNBATCHED)
     server = start()
     stream = Stream(server)
     stream.write([expand(0)])
     next(stream.call)
+    # This answer goes unread for over a second before the others come.
+    stream.write([message("other", {"X": np.int64([MEBIBYTE])})])
+    eventually(lambda: server.metric("request_success", "other"))
     stream.write_all([expand(16)] * 60)
     eventually(lambda: server.pending("expand") == 59)
+    time.sleep(1.5)
     gate.touch()
     eventually(lambda: server.metric("request_success", "expand") == 61)
-    outcomes = [outcome for _, outcome in stream.read_all()[0]]
+    outcomes = [outcome for _, outcome in stream.read_all()[0][1:]]
     assert (outcomes[:15], len(outcomes)) == ([16 * MEBIBYTE] * 15, 60)
     assert "read while you write" in outcomes[20]
 

@@ -98,10 +98,10 @@ pub fn main() -> ! {
         Command::Rehearse { file } => process::confine(u64::MAX, despina_llm::REHEARSAL_TIME)
             .and_then(|()| despina_llm::rehearse(&file)),
     };
-    if let Err(error) = &outcome {
+    logging::finish(outcome.as_ref().err().map(|error| {
         let note = environment::blame(Command::command(), &matches, error);
-        let _ = write!(io::stderr(), "error: {error}\n{note}");
-    }
+        format!("error: {error}\n{note}")
+    }));
     process::exit(outcome.is_ok())
 }
 

@@ -191,6 +191,11 @@ pub trait Scheduler: Any + Send + Sync {
         false
     }
 
+    /// Whether a sequence is open and has no slot. `None` means that it cannot tell.
+    fn waits_for_slot(&self, _sequence: &SequenceKey) -> Option<bool> {
+        None
+    }
+
     fn statefulness(&self) -> Statefulness {
         Statefulness::Stateless
     }

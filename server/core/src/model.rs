@@ -87,6 +87,11 @@ impl Model {
         self.scheduler.statefulness()
     }
 
+    /// Whether a sequence is open and has no slot. `None` means that the model cannot tell.
+    pub fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
+        self.scheduler.waits_for_slot(sequence)
+    }
+
     /// Ends a sequence, one of whose steps will never be submitted.
     pub fn abort_sequence(&self, sequence: &SequenceKey) {
         self.scheduler.abort_sequence(sequence);

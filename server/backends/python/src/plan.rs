@@ -307,6 +307,10 @@ impl Scheduler for Serving {
         self.inner.abort_sequence(sequence);
     }
 
+    fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
+        self.inner.waits_for_slot(sequence)
+    }
+
     fn has_open_sequences(&self) -> bool {
         self.inner.has_open_sequences()
     }

@@ -5,7 +5,7 @@ mod sink;
 use std::{
     fmt::{Debug, Display, Write as _},
     fs::File,
-    io,
+    io::{self, Write as _},
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, OnceLock},
 };
@@ -99,11 +99,14 @@ pub fn say(line: impl Display) {
 }
 
 /// Prints the error that ends the process, if one does, and gives the readers a moment to catch up.
-pub fn finish(error: Option<&Error>) {
-    let Some(Outputs { log, stdout, stderr }) = OUTPUTS.get() else { return };
+pub fn finish(error: Option<String>) {
+    let Some(Outputs { log, stdout, stderr }) = OUTPUTS.get() else {
+        let _ = io::stderr().write_all(error.unwrap_or_default().as_bytes());
+        return;
+    };
     stdout.flush();
     if let Some(error) = error {
-        stderr.write(format!("error: {error}\n"));
+        stderr.write(error);
     }
     log.flush();
     stderr.flush();

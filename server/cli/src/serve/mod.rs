@@ -41,20 +41,13 @@ use tokio::{
 
 pub use self::flags::Flags;
 use self::{descriptors::Descriptors, flags::Mode, ports::Ports, workers::Workers};
-use crate::{loading::available_threads, logging, process};
+use crate::{loading::available_threads, logging};
 
 /// How long a stopping server waits for its references to be taken.
 const REFERENCE_GRACE: Duration = Duration::from_secs(5);
 
-/// Once the log has started, this ends the process itself, since its last words must not wait for a reader.
 pub fn run(flags: Flags) -> Result<()> {
     let log = logging::start_unblocking(flags.log.options())?;
-    let outcome = run_with_log(flags, log);
-    logging::finish(outcome.as_ref().err());
-    process::exit(outcome.is_ok())
-}
-
-fn run_with_log(flags: Flags, log: Arc<LogSettings>) -> Result<()> {
     flags.unsupported.report()?;
     flags.access.refuse_stray_keys(&flags.sources)?;
     // For the clients of object stores and of trace collectors.

@@ -21,6 +21,7 @@ use super::activity::{Activity, PROGRESS_BYTES};
 
 /// Connections that have stopped reading may hold this fraction of the limit.
 const STALLED_SHARE: usize = 8;
+const IN_TRANSIT_BYTES: usize = 1 << 20;
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// A connection has stopped reading once this many looks in a row have seen no progress.
 const STALLED_LOOKS: u32 = 8;
@@ -39,6 +40,10 @@ pub struct Reader {
     activity: Arc<Activity>,
     remote: SocketAddr,
     bytes: AtomicUsize,
+    /// Of those, the bytes that the client could read now.
+    sendable_bytes: AtomicUsize,
+    /// The most that one answer or one stream has held since the connection last held nothing.
+    largest_bytes: AtomicUsize,
     close: AbortHandle,
 }
 
@@ -46,6 +51,7 @@ pub struct Reader {
 pub struct Unread {
     reader: Arc<Reader>,
     byte_size: usize,
+    sendable_bytes: usize,
 }
 
 /// What the looks at a connection have seen.
@@ -69,7 +75,15 @@ impl Outgoing {
         close: AbortHandle,
     ) -> Arc<Reader> {
         let outgoing = Arc::clone(self);
-        let reader = Arc::new(Reader { outgoing, activity, remote, bytes: 0.into(), close });
+        let reader = Arc::new(Reader {
+            outgoing,
+            activity,
+            remote,
+            bytes: 0.into(),
+            sendable_bytes: 0.into(),
+            largest_bytes: 0.into(),
+            close,
+        });
         self.readers.lock().insert(Arc::as_ptr(&reader).addr(), Arc::downgrade(&reader));
         reader
     }
@@ -101,7 +115,10 @@ impl Outgoing {
         let mut holders = Vec::from_iter(holders.map(|reader| {
             let taken_bytes = reader.activity.taken_bytes();
             let progress = match seen.get(&reader.remote) {
-                Some(before) if taken_bytes.abs_diff(before.taken_bytes) < PROGRESS_BYTES => {
+                Some(before)
+                    if reader.sendable_bytes.load(Relaxed) > 0
+                        && taken_bytes.abs_diff(before.taken_bytes) < PROGRESS_BYTES =>
+                {
                     Progress { stalled_looks: before.stalled_looks + 1, ..*before }
                 }
                 _ => Progress { taken_bytes, stalled_looks: 0 },
@@ -114,7 +131,10 @@ impl Outgoing {
         let mut kept_stalled_bytes = 0;
         for &(reader, progress, bytes) in &holders {
             let is_stalled = progress.stalled_looks >= STALLED_LOOKS;
-            let fits = |kept: usize, limit: usize| kept == 0 || kept + bytes <= limit;
+            // One answer or one stream may pass a limit by itself, with what is on its way out of it.
+            let is_one_call = bytes <= reader.largest_bytes.load(Relaxed) + IN_TRANSIT_BYTES;
+            let fits =
+                |kept: usize, limit: usize| kept + bytes <= limit || (kept == 0 && is_one_call);
             if fits(kept_bytes, self.max_bytes)
                 && (!is_stalled || fits(kept_stalled_bytes, self.max_bytes / STALLED_SHARE))
             {
@@ -126,6 +146,7 @@ impl Outgoing {
                     reader.remote
                 );
                 reader.close.abort();
+                crate::allocator::return_memory_soon();
             }
         }
         holders.into_iter().map(|(reader, progress, _)| (reader.remote, progress)).collect()
@@ -134,8 +155,8 @@ impl Outgoing {
 
 impl Reader {
     pub fn unread(self: &Arc<Self>, byte_size: usize) -> Unread {
-        let mut unread = Unread { reader: Arc::clone(self), byte_size: 0 };
-        unread.resize(byte_size);
+        let mut unread = Unread { reader: Arc::clone(self), byte_size: 0, sendable_bytes: 0 };
+        unread.resize(byte_size, 0);
         unread
     }
 }
@@ -147,16 +168,24 @@ impl Drop for Reader {
 }
 
 impl Unread {
-    pub fn resize(&mut self, byte_size: usize) {
+    /// The client cannot read the withheld bytes yet, so it is not slow for leaving those.
+    pub fn resize(&mut self, sendable_bytes: usize, withheld_bytes: usize) {
+        let byte_size = sendable_bytes + withheld_bytes;
         let before = std::mem::replace(&mut self.byte_size, byte_size);
-        if byte_size == before {
+        let sendable_before = std::mem::replace(&mut self.sendable_bytes, sendable_bytes);
+        if (byte_size, sendable_bytes) == (before, sendable_before) {
             return;
         }
-        // Wrapping makes these subtractions where the size has fallen.
+        let reader = &self.reader;
+        let outgoing = &reader.outgoing;
+        // Wrapping makes these subtractions where a size has fallen.
         let change = byte_size.wrapping_sub(before);
-        let outgoing = &self.reader.outgoing;
-        self.reader.bytes.fetch_add(change, Relaxed);
+        reader.sendable_bytes.fetch_add(sendable_bytes.wrapping_sub(sendable_before), Relaxed);
         outgoing.bytes.fetch_add(change, Relaxed);
+        match reader.bytes.fetch_add(change, Relaxed) {
+            0 => reader.largest_bytes.store(byte_size, Relaxed),
+            _ => _ = reader.largest_bytes.fetch_max(byte_size, Relaxed),
+        }
         if byte_size > before
             && outgoing.needs_watching()
             && !outgoing.is_watched.swap(true, Relaxed)
@@ -168,6 +197,6 @@ impl Unread {
 
 impl Drop for Unread {
     fn drop(&mut self) {
-        self.resize(0);
+        self.resize(0, 0);
     }
 }

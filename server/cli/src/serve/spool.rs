@@ -78,7 +78,7 @@ async fn fill(
             if let Poll::Ready(Some(Ok(frame))) = &polled {
                 queue.byte_size += frame.data_ref().map_or(0, Bytes::len);
             }
-            queue.unread.resize(queue.byte_size + backlog.withheld_bytes());
+            queue.unread.resize(queue.byte_size, backlog.withheld_bytes());
             if polled.is_pending() && backlog.is_awaited() {
                 queue.writer = Some(context.waker().clone());
             }
@@ -118,7 +118,7 @@ impl Body for Spool {
         let byte_size = frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
         queue.writer.take().into_iter().for_each(Waker::wake);
         queue.byte_size -= byte_size;
-        queue.unread.resize(queue.byte_size + self.backlog.withheld_bytes());
+        queue.unread.resize(queue.byte_size, self.backlog.withheld_bytes());
         self.backlog.note_read(byte_size);
         Poll::Ready(Some(frame))
     }

@@ -243,6 +243,12 @@ impl Scheduler for Ensemble {
         self.pipeline.gates.abort(sequence);
     }
 
+    fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
+        // A step that has it seated says nothing of the later ones, which it may not have reached.
+        let waits = |model: &Arc<Model>| model.waits_for_slot(sequence) == Some(true);
+        self.pipeline.models.iter().any(waits).then_some(true)
+    }
+
     fn has_open_sequences(&self) -> bool {
         self.pipeline.models.iter().any(|model| model.scheduler.has_open_sequences())
     }

@@ -98,6 +98,10 @@ impl Scheduler for Running {
         self.scheduler.hurry();
     }
 
+    fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
+        self.scheduler.waits_for_slot(sequence)
+    }
+
     fn has_open_sequences(&self) -> bool {
         self.scheduler.has_open_sequences()
     }

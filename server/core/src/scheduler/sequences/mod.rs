@@ -166,6 +166,10 @@ impl Scheduler for Sequences {
         self.0.follow_up(&mut state);
     }
 
+    fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
+        self.0.state.lock().table.waits_for_slot(sequence)
+    }
+
     fn has_open_sequences(&self) -> bool {
         !self.0.state.lock().table.is_empty()
     }

@@ -137,6 +137,10 @@ impl Table {
         self.seats.release_if_left(instance)
     }
 
+    pub fn waits_for_slot(&self, key: &SequenceKey) -> Option<bool> {
+        Some(self.entries[self.serials.get(key)?].seat.is_none())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -31,7 +31,6 @@ pub struct Route {
 
 /// What submitting a request shows of its model.
 pub struct Traits {
-    pub is_decoupled: bool,
     pub max_batch_size: usize,
     /// The most that an answer takes, if the config fixes that.
     pub answer_bytes: Option<usize>,
@@ -70,6 +69,9 @@ struct Lane<T> {
     /// The next steps of sequences that have begun, and that have no step with the model. The window
     /// may be full of steps that wait for these sequences to end, so these get a second window.
     due: BTreeSet<Ticket>,
+    /// The first steps of sequences. The model may have slots for them while the window is full of
+    /// other sequences' steps, so these get half a window more.
+    starts: BTreeSet<Ticket>,
     sequences: HashMap<SequenceKey, Steps>,
     running: usize,
     window: usize,
@@ -130,8 +132,8 @@ impl<T> Admission<T> {
         }
         if let Some(sequence) = &route.sequence {
             let steps = lane.sequences.entry(sequence.clone()).or_default();
-            if steps.waiting.is_empty() && steps.running == 0 && !route.starts {
-                lane.due.insert(ticket);
+            if steps.waiting.is_empty() && steps.running == 0 {
+                if route.starts { &mut lane.starts } else { &mut lane.due }.insert(ticket);
             }
             steps.waiting.push_back(ticket);
         }
@@ -167,13 +169,13 @@ impl<T> Admission<T> {
         self.change(model, |lane| lane.is_held = is_held);
     }
 
-    pub fn learn(&mut self, model: &str, traits: impl FnOnce() -> Traits) {
-        if self.lanes.get(model).is_some_and(|lane| lane.answer_bytes.is_some()) {
-            return;
-        }
-        let Traits { is_decoupled, max_batch_size, answer_bytes } = traits();
+    pub fn learn(&mut self, model: &str, is_decoupled: bool, traits: impl FnOnce() -> Traits) {
         self.change(model, |lane| {
             lane.is_decoupled = is_decoupled;
+            if lane.answer_bytes.is_some() {
+                return;
+            }
+            let Traits { max_batch_size, answer_bytes } = traits();
             lane.answer_bytes = answer_bytes;
             let first = if answer_bytes.is_some() { WINDOW } else { max_batch_size.min(WINDOW) };
             lane.window = lane.window.max(first);
@@ -203,6 +205,7 @@ impl<T> Admission<T> {
         let mut withdrawn = Vec::new();
         for ticket in steps.waiting.drain(..) {
             lane.due.remove(&ticket);
+            lane.starts.remove(&ticket);
             let waiting = lane.waiting.remove(&ticket).expect("a listed step waits");
             self.waiting_bytes -= waiting.byte_size;
             withdrawn.push((ticket, waiting.route, waiting.request));
@@ -253,6 +256,7 @@ impl<T> Lane<T> {
         Self {
             waiting: BTreeMap::new(),
             due: BTreeSet::new(),
+            starts: BTreeSet::new(),
             sequences: HashMap::new(),
             running: 0,
             window: FIRST_WINDOW,
@@ -272,20 +276,31 @@ impl<T> Lane<T> {
         if self.is_held {
             return None;
         }
-        let free = if self.is_decoupled { room.for_decoupled_answers } else { room.for_answers };
         let answer_bytes = self.answer_bytes.unwrap_or(0);
-        // What is reserved may be for steps that wait for this very sequence. So while the client
-        // keeps up, that does not count against a step which is due.
-        let reserved_for_others = if room.is_read { 0 } else { reserved_bytes };
-        if let Some(&ticket) = self.due.first()
-            && self.running < self.window + WINDOW
-            && (reserved_for_others + answer_bytes < free || (room.is_urgent)(ticket))
-        {
-            return Some(ticket);
-        }
-        let (&ticket, oldest) = self.waiting.first_key_value()?;
-        let fits = reserved_bytes + answer_bytes.max(oldest.byte_size) <= free;
-        (self.running < self.window && (fits || (room.is_urgent)(ticket))).then_some(ticket)
+        let fits = |ticket: Ticket, is_alone: bool| {
+            // What is reserved may be for requests that wait for this very one. So while the client
+            // keeps up, that does not count against one whose sequence or model has nothing running.
+            let (own_bytes, all_bytes) = match is_alone && room.is_read {
+                true => (answer_bytes, answer_bytes),
+                false => {
+                    let bytes = answer_bytes.max(self.waiting[&ticket].byte_size);
+                    (self.reserved_bytes() + bytes, reserved_bytes + bytes)
+                }
+            };
+            let has_room = all_bytes < room.for_answers
+                && (!self.is_decoupled || own_bytes < room.for_decoupled_answers);
+            has_room || (room.is_urgent)(ticket)
+        };
+        let oldest = self.waiting.keys().next();
+        let is_idle = self.running == 0;
+        let candidates = [
+            (self.due.first(), self.window + WINDOW, true),
+            (oldest, self.window, is_idle),
+            (self.starts.first(), self.window + self.window / 2, is_idle),
+        ];
+        candidates.into_iter().find_map(|(ticket, window, is_alone)| {
+            ticket.copied().filter(|&ticket| self.running < window && fits(ticket, is_alone))
+        })
     }
 
     fn start(&mut self, ticket: Ticket) -> Waiting<T> {
@@ -294,6 +309,7 @@ impl<T> Lane<T> {
             waiting.route.sequence.as_ref().and_then(|key| self.sequences.get_mut(key))
         {
             self.due.remove(&ticket);
+            self.starts.remove(&ticket);
             steps.waiting.pop_front();
             steps.running += 1;
         }
@@ -315,7 +331,7 @@ impl<T> Lane<T> {
         match steps.waiting.front() {
             _ if steps.running > 0 => {}
             None => _ = self.sequences.remove(sequence),
-            Some(next) if self.waiting[next].route.starts => {}
+            Some(&next) if self.waiting[&next].route.starts => _ = self.starts.insert(next),
             Some(&next) => _ = self.due.insert(next),
         }
     }
@@ -363,6 +379,24 @@ mod tests {
     }
 
     #[test]
+    fn a_new_sequence_does_not_wait_for_the_backlog_of_another() {
+        let long = (0..2000).map(|at| route("m", Some(1), at == 0));
+        let mut admission = fill(long.chain([route("m", Some(2), true)]));
+        admission.note_answer("m", 1);
+        assert_eq!(admitted(&mut admission, &AMPLE).last(), Some(&2000));
+    }
+
+    #[test]
+    fn room_that_one_model_has_reserved_keeps_out_no_idle_model() {
+        let mut admission = fill(vec![route("busy", None, false); 100]);
+        admission.note_answer("busy", 1000);
+        let room = Room { for_answers: 3001, ..AMPLE };
+        assert_eq!(admitted(&mut admission, &room), [0, 1, 2]);
+        admission.push(100, route("idle", None, false), (), 500);
+        assert_eq!(admitted(&mut admission, &room), [100]);
+    }
+
+    #[test]
     fn a_full_window_holds_up_no_other_model() {
         let busy = vec![route("busy", None, false); 100];
         let mut admission = fill(busy.into_iter().chain([route("idle", None, false)]));
@@ -380,11 +414,7 @@ mod tests {
     #[test]
     fn a_decoupled_model_that_waits_for_the_end_of_a_long_sequence_gets_it() {
         let mut admission = fill((0..1500).map(|at| route("m", Some(1), at == 0)));
-        admission.learn("m", || Traits {
-            is_decoupled: true,
-            max_batch_size: 0,
-            answer_bytes: Some(8),
-        });
+        admission.learn("m", true, || Traits { max_batch_size: 0, answer_bytes: Some(8) });
         assert_eq!(admitted(&mut admission, &AMPLE).len(), WINDOW);
         (0..STALLED_TICKS).for_each(|_| admission.tick());
         assert_eq!(admitted(&mut admission, &AMPLE).len(), 1500 - WINDOW);

@@ -67,5 +67,5 @@ pub fn traits(model: &Model) -> Traits {
             dims.try_fold(element_bytes, |bytes, &dim| bytes.checked_mul(dim.try_into().ok()?));
         total.checked_add(bytes?).filter(|&total| total <= super::MAX_HELD_BYTES)
     });
-    Traits { is_decoupled: model.is_decoupled(), max_batch_size, answer_bytes }
+    Traits { max_batch_size, answer_bytes }
 }

@@ -79,6 +79,8 @@ struct InferStream {
     preparing: FuturesUnordered<BoxFuture<'static, Prepared>>,
     /// As in Triton, requests with one response are answered in the order in which they came.
     ordered: SelectAll<Call>,
+    /// The answers that those requests have, and that the stream has not taken from them.
+    deferred_bytes: UnreadBytes,
     order: Order<Answer>,
     /// Requests to decoupled models are answered as their responses come.
     decoupled: SelectAll<Call>,
@@ -117,6 +119,7 @@ pub fn open(
         charge,
         preparing: FuturesUnordered::new(),
         ordered: SelectAll::new(),
+        deferred_bytes: UnreadBytes::new(usize::MAX),
         order: Order::default(),
         decoupled: SelectAll::new(),
         decoupled_bytes: UnreadBytes::new(MAX_HELD_BYTES / 2),
@@ -146,6 +149,10 @@ fn is_set(arrival: &Arrival, key: &str) -> bool {
 impl InferStream {
     /// The size of the answers that are ready, wherever they wait.
     fn answer_bytes(&self) -> usize {
+        self.taken_answer_bytes() + self.deferred_bytes.get()
+    }
+
+    fn taken_answer_bytes(&self) -> usize {
         self.writer.unread_bytes() + self.order.byte_size() + self.decoupled_bytes.get()
     }
 
@@ -167,6 +174,7 @@ impl InferStream {
             || self.order.byte_size() > 0
             || self.fault.is_some()
             || !self.can_read()
+            || self.defers_answers()
             || (self.is_burst_over() && !self.decoupled.is_empty())
     }
 
@@ -195,7 +203,7 @@ impl InferStream {
             );
         }
         if !self.admission.is_decoupled(&route.model) {
-            self.order.reserve(ticket, route.clone());
+            self.order.reserve(ticket, &route);
         }
         // From here on, the stream's own charge covers it.
         arrival.charge = None;
@@ -242,19 +250,22 @@ impl InferStream {
             Ok(submitted) => submitted,
             Err(error) => return self.settle(Step { open, outcome: Err(error), is_last: true }),
         };
-        self.admission.learn(&open.route.model, || call::traits(&model));
+        self.admission.learn(&open.route.model, model.is_decoupled(), || call::traits(&model));
         if model.is_decoupled() {
             self.order.cancel(ticket);
             responses.count_in(&self.decoupled_bytes);
             self.decoupled.push(Call { open: Some(open), responses, wants_empty_final });
         } else {
+            // It has no place yet if the model was decoupled before a reload.
+            self.order.reserve(ticket, &open.route);
+            responses.count_in(&self.deferred_bytes);
             self.ordered.push(Call { open: Some(open), responses, wants_empty_final: true });
         }
     }
 
     fn settle(&mut self, Step { open, outcome, is_last }: Step) {
         let Open { ticket, route, head, byte_size } = open;
-        self.sequences.note_response(ticket, &route);
+        self.sequences.note_response(ticket, &route, outcome.is_err());
         if let Ok(Some(response)) = &outcome {
             self.admission.note_answer(&route.model, response.byte_size());
         }
@@ -270,7 +281,9 @@ impl InferStream {
 
     /// Takes one event from the models, if they have one.
     fn poll_models(&mut self, context: &mut Context<'_>) -> bool {
-        if let Some(mut step) = poll_calls(&mut self.ordered, context) {
+        if !self.defers_answers()
+            && let Some(mut step) = poll_calls(&mut self.ordered, context)
+        {
             self.shed_if_unread(&mut step);
             self.settle(step);
         } else if !self.is_burst_over()
@@ -373,12 +386,13 @@ impl http_body::Body for InferStream {
         if self.is_over {
             return Poll::Ready(None);
         }
-        let read_bytes = self.writer.read_bytes();
-        self.stalls.note_read(read_bytes);
+        let Self { stalls, writer, .. } = &mut *self;
+        stalls.note_reading(writer.read_bytes(), writer.unread_bytes());
         let data = self.poll_data(context);
         let waiting_bytes = self.admission.waiting_bytes();
         self.charge.force(waiting_bytes);
-        let withheld_bytes = self.order.byte_size() + self.decoupled_bytes.get();
+        let withheld_bytes =
+            self.order.byte_size() + self.decoupled_bytes.get() + self.deferred_bytes.get();
         self.writer.report(withheld_bytes, self.is_waiting());
         Poll::Ready(Some(ready!(data).map(Frame::data).or_else(|status| {
             self.is_over = true;

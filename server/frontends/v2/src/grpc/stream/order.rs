@@ -1,6 +1,6 @@
 //! Puts a stream's answers in the order of its requests. It has no lock and no clock.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque, btree_map::Entry};
 
 use despina_core::{Name, SequenceKey};
 
@@ -42,11 +42,13 @@ impl<T> Order<T> {
         self.places.is_empty() && self.released.is_empty()
     }
 
-    pub fn reserve(&mut self, ticket: Ticket, route: Route) {
+    /// Gives a request a place, unless it has one.
+    pub fn reserve(&mut self, ticket: Ticket, route: &Route) {
+        let Entry::Vacant(place) = self.places.entry(ticket) else { return };
+        place.insert(Place { route: route.clone(), answer: None });
         if let Some(groups) = &mut self.groups {
-            groups.entry(group(&route)).or_default().insert(ticket);
+            groups.entry(group(route)).or_default().insert(ticket);
         }
-        self.places.insert(ticket, Place { route, answer: None });
     }
 
     /// Gives up the place of a request whose answers keep no order.
@@ -80,10 +82,10 @@ impl<T> Order<T> {
             .is_some_and(|place| self.first(&group(&place.route)) == Some(ticket))
     }
 
-    /// Whether answers are held behind the first step of a sequence, which may be waiting for a slot.
-    pub fn is_held_by_a_start(&self) -> bool {
-        let first = self.places.first_key_value();
-        self.groups.is_none() && self.byte_size > 0 && first.is_some_and(|(_, it)| it.route.starts)
+    /// The first step of a sequence, which may be waiting for a slot, if answers are held behind one.
+    pub fn holding_start(&self) -> Option<Ticket> {
+        let (&ticket, place) = self.places.first_key_value()?;
+        (self.groups.is_none() && self.byte_size > 0 && place.route.starts).then_some(ticket)
     }
 
     /// From here on, each sequence's answers wait only for each other.
@@ -141,11 +143,11 @@ mod tests {
             let sequence = SequenceKey { tenant: Default::default(), id: SequenceId::Number(id) };
             order.reserve(
                 ticket,
-                Route { model: "m".into(), sequence: Some(sequence), starts: ticket < 2 },
+                &Route { model: "m".into(), sequence: Some(sequence), starts: ticket < 2 },
             );
         }
         [3, 2, 1].into_iter().for_each(|ticket| order.answer(ticket, ticket, 1));
-        assert!(order.pop().is_none() && order.is_held_by_a_start());
+        assert!(order.pop().is_none() && order.holding_start() == Some(0));
         order.split();
         order.answer(0, 0, 1);
         assert_eq!(Vec::from_iter(std::iter::from_fn(|| order.pop())), [1, 3, 0, 2]);

@@ -41,18 +41,29 @@ impl Sequences {
         }
     }
 
-    pub fn note_response(&mut self, ticket: Ticket, route: &Route) {
-        if route.starts {
-            self.unanswered_starts.remove(&ticket);
+    pub fn note_response(&mut self, ticket: Ticket, route: &Route, has_failed: bool) {
+        let address = route.starts.then(|| self.unanswered_starts.remove(&ticket)).flatten();
+        if let Some(address) = address.filter(|_| has_failed) {
+            self.unfinished.pop(&address);
         }
     }
 
-    /// The oldest sequence that may be waiting for a slot, if one that has a slot needs more steps.
-    pub fn waiter_in_the_way(&self) -> Option<Address> {
+    /// Whether the sequence that this request starts waits for a slot, if its model can tell.
+    pub fn waits_for_slot(&self, start: Ticket, models: &Models) -> Option<bool> {
+        waits_for_slot(self.unanswered_starts.get(&start)?, models)
+    }
+
+    /// A sequence that waits for a slot while one that has a slot needs more steps. With `may_guess`,
+    /// a first step that has no response is taken for such a wait where the model cannot tell.
+    pub fn waiter_in_the_way(&self, models: &Models, may_guess: bool) -> Option<Address> {
         let waiters = HashSet::<&Address>::from_iter(self.unanswered_starts.values());
-        let is_one_starving =
-            self.unfinished.iter().any(|(address, ())| !waiters.contains(address));
-        self.unanswered_starts.values().next().filter(|_| is_one_starving).cloned()
+        let begun = self.unfinished.iter().filter(|(address, ())| !waiters.contains(address));
+        let starving_models = HashSet::<&str>::from_iter(begun.map(|((model, ..), ())| &**model));
+        let is_in_the_way = |waiter: &&Address| match waits_for_slot(waiter, models) {
+            Some(waits) => waits && !starving_models.is_empty(),
+            None => may_guess && starving_models.contains(&*waiter.0),
+        };
+        self.unanswered_starts.values().find(is_in_the_way).cloned()
     }
 
     /// For a message that was refused unread, and so may have been a step of any of them.
@@ -76,4 +87,8 @@ impl Sequences {
             }
         }
     }
+}
+
+fn waits_for_slot((model, version, sequence): &Address, models: &Models) -> Option<bool> {
+    models.resolve_for_model(model, *version).ok()?.waits_for_slot(sequence)
 }

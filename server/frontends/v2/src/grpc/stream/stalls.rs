@@ -9,11 +9,11 @@ use std::{
 
 use despina_tensor::Error;
 use futures_util::stream::SelectAll;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 use tonic::Status;
 
 use super::{
-    InferStream, MAX_HELD_BYTES,
+    InferStream, MAX_HELD_BYTES, PLANNED_BYTES,
     call::{Call, Open, Step},
     writer::Answer,
 };
@@ -28,10 +28,14 @@ const TICK: Duration = Duration::from_millis(100);
 /// they have been held for the second.
 const QUIET_TICKS_TO_PASS: u32 = 1;
 const HELD_TICKS_TO_PASS: u32 = 20;
-/// A full stream refuses a sequence that has no slot once nothing has happened for this long.
-const QUIET_TICKS_TO_REFUSE: u32 = 3;
+/// A full stream refuses a sequence that has no slot once nothing has happened for the first of these.
+/// It takes the second if the model cannot tell whether the sequence has one.
+const QUIET_TICKS_TO_REFUSE: u32 = 2;
+const QUIET_TICKS_TO_GUESS: u32 = 100;
 /// A full stream refuses further requests once its client has read nothing for this long.
 const UNREAD_TICKS_TO_REFUSE: u32 = 50;
+/// It drops the answers that do not fit once its client has read nothing for this long.
+const UNREAD_TIME_TO_SHED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Stalls {
@@ -42,8 +46,8 @@ pub struct Stalls {
     unread_ticks: u32,
     /// How far the client had read at the last look.
     read_bytes: usize,
-    /// The size of the answers that have become ready since then.
-    bytes_since_read: usize,
+    /// Since when it has had something to read, and has read nothing.
+    unread_since: Option<Instant>,
 }
 
 impl Stalls {
@@ -51,12 +55,19 @@ impl Stalls {
         self.has_activity = true;
     }
 
-    pub fn note_read(&mut self, read_bytes: usize) {
+    pub fn note_reading(&mut self, read_bytes: usize, unread_bytes: usize) {
         if read_bytes != self.read_bytes {
             self.read_bytes = read_bytes;
             self.unread_ticks = 0;
-            self.bytes_since_read = 0;
+            self.unread_since = None;
         }
+        if unread_bytes > 0 {
+            self.unread_since.get_or_insert_with(Instant::now);
+        }
+    }
+
+    fn has_stopped_reading(&self) -> bool {
+        self.unread_since.is_some_and(|since| since.elapsed() >= UNREAD_TIME_TO_SHED)
     }
 
     /// Whether the stream has long been full of answers that its client does not read.
@@ -93,19 +104,23 @@ impl InferStream {
         let has_models_at_work =
             !self.ordered.is_empty() || !(self.decoupled.is_empty() || self.is_burst_over());
         let needs_reader = !has_models_at_work || self.answer_bytes() >= MAX_HELD_BYTES / 2;
+        let models = &self.caller.server.models;
+        let may_wait = |start| self.sequences.waits_for_slot(start, models) != Some(false);
+        let is_held = self.has_ids && self.order.holding_start().is_some_and(may_wait);
         let stalls = &mut self.stalls;
         count_while(&mut stalls.quiet_ticks, !std::mem::take(&mut stalls.has_activity));
-        count_while(&mut stalls.held_ticks, self.order.is_held_by_a_start());
+        count_while(&mut stalls.held_ticks, is_held);
         count_while(&mut stalls.unread_ticks, is_full && !is_read && needs_reader);
         let may_pass = stalls.held_ticks >= HELD_TICKS_TO_PASS
             || (stalls.held_ticks > 0 && stalls.quiet_ticks >= QUIET_TICKS_TO_PASS);
-        if may_pass && self.has_ids {
+        let may_guess = stalls.quiet_ticks >= QUIET_TICKS_TO_GUESS;
+        if may_pass {
             self.order.split();
         } else if is_full
-            && is_read
+            && (is_read || !needs_reader)
             && self.inbound.is_some()
             && stalls.quiet_ticks >= QUIET_TICKS_TO_REFUSE
-            && let Some(waiter) = self.sequences.waiter_in_the_way()
+            && let Some(waiter) = self.sequences.waiter_in_the_way(models, may_guess)
         {
             self.refuse_sequence(&waiter);
         }
@@ -136,7 +151,7 @@ impl InferStream {
             self.settle(Step { open, outcome: Err(error.clone()), is_last: true });
         }
         for (ticket, route, mut arrival) in withdrawn {
-            self.sequences.note_response(ticket, &route);
+            self.sequences.note_response(ticket, &route, true);
             let head = Head::take(&mut arrival.message);
             let answer = Answer { head, outcome: Err(error.clone()), is_last: true };
             let byte_size = answer.byte_size();
@@ -161,13 +176,20 @@ impl InferStream {
     }
 
     /// Answers may turn out larger than was expected when their requests were submitted. Those that
-    /// pass the limit become errors, unless the client is reading and so is only slower than the model.
+    /// do not fit stay with their requests until the client has made room, or has stopped reading.
+    pub(super) fn defers_answers(&self) -> bool {
+        self.writer.unread_bytes() > 0
+            && self.taken_answer_bytes() > PLANNED_BYTES
+            && !self.stalls.has_stopped_reading()
+    }
+
+    /// Turns an answer that does not fit into an error, if the client has stopped reading.
     pub(super) fn shed_if_unread(&mut self, step: &mut Step) {
         let Ok(Some(response)) = &step.outcome else { return };
         let byte_size = response.byte_size();
-        let is_unread = self.stalls.bytes_since_read > MAX_HELD_BYTES / 4;
-        if !is_unread || self.answer_bytes() + byte_size <= MAX_HELD_BYTES {
-            self.stalls.bytes_since_read += byte_size;
+        if self.taken_answer_bytes() + byte_size <= MAX_HELD_BYTES
+            || !self.stalls.has_stopped_reading()
+        {
             return;
         }
         let Open { route, head, .. } = &step.open;
