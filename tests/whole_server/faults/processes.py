@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import signal
+import subprocess
 from pathlib import Path
 
 from pythons import workers
@@ -136,10 +137,27 @@ class Stop(Fault):
 
     async def recover(self, run):
         await self.end_abandoned_sequences(run)
-        await until(lambda: self.member.process.poll() is not None, "the server to stop")
-        if status := self.member.process.returncode:
+        process = self.member.process
+        is_hurried = False
+        if self.may_have_orphans(run):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(process.wait, 2)
+            is_hurried = process.poll() is None
+            process.terminate()
+        await until(lambda: process.poll() is not None, "the server to stop")
+        if (status := process.returncode) and not (is_hurried and status == 1):
             raise Violation("a stop that failed", f"{self.member.name} exited with {status}")
         self.accepted = run.deployment.ids_that_ran()
+
+    def may_have_orphans(self, run):
+        """Whether a sequence has failed at a remote model or at a Python model that calls another.
+
+        Neither can tell the model behind it, so the sequence stays open there until its idle limit.
+        """
+        calls = [call for each in run.scenario.rounds for call in each.calls()]
+        failed = {call.model for call in calls if call.step and call.error}
+        parts = {part for model in failed if self.reaches(model) for part in model.parts()}
+        return any(it.is_stateful and it.steps and (it.is_remote or it.is_python) for it in parts)
 
     async def end_abandoned_sequences(self, run):
         """A caller who lost its connection has left a sequence open, which holds the server."""
