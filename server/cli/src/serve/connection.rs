@@ -150,7 +150,8 @@ pub async fn serve(
                 });
                 let reader = Arc::clone(reader);
                 let track = move |body| {
-                    let body = match backlog {
+                    // A refusal has its status in its headers, which must then end the call.
+                    let body = match backlog.filter(|_| !hyper::body::Body::is_end_stream(&body)) {
                         Some(backlog) => Either::Left(Spool::new(body, backlog, reader.unread(0))),
                         None => Either::Right(body),
                     };
