@@ -86,7 +86,7 @@ impl Statistics {
     }
 
     /// Whether a request has arrived and not ended.
-    pub(crate) fn is_busy(&self) -> bool {
+    pub fn is_busy(&self) -> bool {
         self.open.load(Relaxed) > 0
     }
 
