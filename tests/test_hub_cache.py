@@ -9,7 +9,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
@@ -148,7 +150,7 @@ def test_a_cache_that_huggingface_hub_filled_needs_no_hub(start, llm_hub):
 
     # Without the list of files, as older versions leave it.
     trees = (hub.folder / "trees").rename(hub.cache / "trees")
-    for answer in [(401, {"X-Error-Code": "GatedRepo"}), (503, {"Retry-After": 0})]:
+    for answer in [(401, {"X-Error-Code": "GatedRepo"}), (429, {"Retry-After": 299})]:
         hub.interfere = lambda request, answer=answer: answer
         assert start("owner/name", env=hub.env).grpc.is_model_ready("name")
     hub.stop()
@@ -249,6 +251,44 @@ def test_every_wait_for_a_download_ends(start, onnx_hub):
         patient = start(env=hub.env | {"HF_HUB_CACHE": str(locked)}, wait=False)
         eventually(lambda: "waiting for another download" in patient.log())
     assert patient.wait_until_listening().grpc.y("m", floats(1)) == 5
+
+
+@pytest.mark.parametrize("wait", ["body", "lock", "retry"])
+def test_an_unload_ends_a_download(start, onnx_hub, wait):
+    hub, name = onnx_hub, etag(graph(times(5)))
+    has_hung_up = threading.Event()
+
+    def trickle(request):
+        described = {"X-Repo-Commit": hub.refs["main"], "ETag": name, "Content-Length": 1 << 40}
+        request.answer(200, described)
+        with contextlib.suppress(OSError):
+            while not has_hung_up.wait(0.01):
+                request.wfile.write(b"x")
+        has_hung_up.set()
+
+    def load_threads():
+        names = []
+        for file in Path(f"/proc/{server.process.pid}/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                names.append(file.read_text().strip())
+        return names.count("load")
+
+    lock = hub.cache / f".locks/models--owner--name/{name}.lock"
+    lock.parent.mkdir(parents=True)
+    server = start("--model-control-mode=explicit", env=hub.env)
+    with lock.open("w") as held, ThreadPoolExecutor() as pool, contextlib.ExitStack() as stack:
+        stack.callback(has_hung_up.set)
+        if wait == "body":
+            hub.interfere = trickle
+        elif wait == "lock":
+            fcntl.flock(held, fcntl.LOCK_EX)
+        else:
+            hub.fail((429, {"Retry-After": 299}))
+        loading = pool.submit(server.grpc.load_model, "m")
+        eventually(lambda: hub.seen and load_threads())
+        server.grpc.unload_model("m")
+        assert "unloaded" in str(loading.exception(PATIENCE))
+        eventually(lambda: not load_threads())
 
 
 def test_a_cut_or_changed_file_never_enters_the_cache(start, onnx_hub):

@@ -103,7 +103,12 @@ impl<'a> RepoCache<'a> {
         fs::create_dir_all(&locks)?;
         fs::create_dir_all(self.folder("blobs"))?;
         let max_stall = self.settings.download_timeout * LOCK_TIMEOUT_FACTOR;
-        lock::acquire(&locks.join(format!("{etag}.lock")), &self.blob(etag), max_stall)
+        lock::acquire(
+            &locks.join(format!("{etag}.lock")),
+            &self.blob(etag),
+            max_stall,
+            &self.settings.interrupt,
+        )
     }
 
     /// Makes a finished blob appear under the file's path. A branch that is in the cache stays where

@@ -1,6 +1,6 @@
 //! One HTTP request to the hub, with its redirects and its further tries.
 
-use std::{sync::Arc, thread, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use ureq::{
     Agent, Body,
@@ -31,6 +31,7 @@ pub struct Client<'a> {
     agent: Agent,
     settings: &'a Settings,
     network_retries: u32,
+    busy_retries: u32,
 }
 
 pub struct Answer {
@@ -49,18 +50,24 @@ pub struct Metadata {
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings) -> Self {
         let agent = agent(settings.download_timeout);
-        Self { agent, settings, network_retries: MAX_NETWORK_RETRIES }
+        Self {
+            agent,
+            settings,
+            network_retries: MAX_NETWORK_RETRIES,
+            busy_retries: MAX_BUSY_RETRIES,
+        }
     }
 
-    /// A client that soon gives up on a hub that does not answer.
+    /// A client that soon gives up on a hub that does not answer, and at once on one that is busy.
     pub fn for_probe(settings: &'a Settings) -> Self {
-        Self { agent: agent(settings.probe_timeout), settings, network_retries: 0 }
+        Self { agent: agent(settings.probe_timeout), settings, network_retries: 0, busy_retries: 0 }
     }
 
     /// Asks for `path` below the endpoint, from byte `offset` on.
     pub fn call(&self, method: &Method, path: &str, offset: u64) -> Result<Answer> {
         let mut retries = 0;
         loop {
+            self.settings.interrupt.check()?;
             let failure = match self.call_once(method, path, offset) {
                 Ok(answer) => return Ok(answer),
                 Err(failure) => failure,
@@ -71,12 +78,12 @@ impl<'a> Client<'a> {
                     let message = format!("the hub asks for a wait of {delay:?}: {failure}");
                     return Err(Failure::new(failure.cause, message));
                 }
-                Cause::Busy(delay) if retries < MAX_BUSY_RETRIES => delay.unwrap_or(backoff),
+                Cause::Busy(delay) if retries < self.busy_retries => delay.unwrap_or(backoff),
                 Cause::Network if retries < self.network_retries => backoff,
                 _ => return Err(failure),
             };
             tracing::warn!("asking the hub for {path} again in {delay:?}, after {failure}");
-            thread::sleep(delay);
+            self.settings.interrupt.sleep(delay)?;
             retries += 1;
         }
     }

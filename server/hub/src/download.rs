@@ -53,7 +53,7 @@ pub fn fetch(settings: &Settings, file: &HubFile, revision: &str) -> Result<Path
     let download = Download { settings, client, path, etag, first_etag, byte_size };
     let cache = RepoCache::new(settings, file);
     let lock = cache.lock(&download.etag).map_err(|error| match error.kind() {
-        io::ErrorKind::TimedOut => Failure::new(Cause::Other, error),
+        io::ErrorKind::TimedOut | io::ErrorKind::Interrupted => Failure::new(Cause::Other, error),
         _ => download.cannot_write(error),
     })?;
     let blob = cache.blob(&download.etag);
@@ -143,6 +143,7 @@ impl Download<'_> {
         let mut body = answer.response.into_body().into_reader();
         let mut buffer = vec![0; 256 << 10];
         loop {
+            self.settings.interrupt.check()?;
             bar.set_position(position);
             let outcome = body.read(&mut buffer);
             let count = match outcome {

@@ -2,6 +2,8 @@
 
 use std::{env, fs, path::PathBuf, time::Duration};
 
+use crate::interrupt::Interrupt;
+
 pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
@@ -13,6 +15,7 @@ pub struct Settings {
     pub download_timeout: Duration,
     pub shows_progress: bool,
     pub makes_symlinks: bool,
+    pub interrupt: Interrupt,
 }
 
 impl Settings {
@@ -36,6 +39,7 @@ impl Settings {
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 60),
             shows_progress: !is_on(&["HF_HUB_DISABLE_PROGRESS_BARS"]),
             makes_symlinks: !is_on(&["HF_HUB_DISABLE_SYMLINKS"]),
+            interrupt: Interrupt::default(),
         }
     }
 }

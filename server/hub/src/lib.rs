@@ -9,6 +9,7 @@ mod client;
 mod download;
 mod environment;
 mod failure;
+mod interrupt;
 mod lock;
 mod repo;
 
@@ -27,6 +28,7 @@ use self::{
     client::Client,
     environment::Settings,
     failure::{Cause, Failure},
+    interrupt::Interrupt,
 };
 
 /// The hub and its cache, for the time of one load.
@@ -46,6 +48,12 @@ impl Hub {
     /// As with `HF_HUB_OFFLINE`.
     pub fn offline(mut self) -> Self {
         self.settings.is_offline = true;
+        self
+    }
+
+    /// Once `is_cancelled` holds, waits and downloads fail. A later download resumes from there.
+    pub fn until(mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.settings.interrupt = Interrupt::new(is_cancelled);
         self
     }
 

@@ -5,15 +5,21 @@ use std::{
     io::{Error, ErrorKind, Result},
     os::unix::fs::{MetadataExt, OpenOptionsExt},
     path::Path,
-    thread,
     time::{Duration, Instant, SystemTime},
 };
+
+use crate::interrupt::Interrupt;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Waits for as long as the holder's download of `blob` moves, and for `max_stall` once it does not.
 /// Gives `None` on a file system that has no locks.
-pub fn acquire(path: &Path, blob: &Path, max_stall: Duration) -> Result<Option<File>> {
+pub fn acquire(
+    path: &Path,
+    blob: &Path,
+    max_stall: Duration,
+    interrupt: &Interrupt,
+) -> Result<Option<File>> {
     let mut last_write = None;
     let mut last_progress = None;
     loop {
@@ -44,7 +50,9 @@ pub fn acquire(path: &Path, blob: &Path, max_stall: Duration) -> Result<Option<F
             );
             return Err(Error::new(ErrorKind::TimedOut, problem));
         }
-        thread::sleep(POLL_INTERVAL);
+        interrupt
+            .sleep(POLL_INTERVAL)
+            .map_err(|it| Error::new(ErrorKind::Interrupted, it.message))?;
     }
 }
 

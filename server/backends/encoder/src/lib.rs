@@ -18,7 +18,7 @@ mod worker;
 use std::{path::Path, sync::Arc};
 
 use despina_core::{
-    backend::{Backend, BackendInfo, Context, Plan, Started, source_of},
+    backend::{Backend, BackendInfo, Cancellation, Context, Plan, Started, source_of},
     config::Draft,
 };
 use despina_engine::Isa;
@@ -52,7 +52,8 @@ impl Backend for EncoderBackend {
     }
 
     fn recognises(&self, config: &ModelConfig, version_folder: &Path) -> bool {
-        let source = Source::find(source_of(config, version_folder), None, version_folder, true);
+        let name = source_of(config, version_folder);
+        let source = Source::find(name, None, version_folder, true, &Cancellation::default());
         source.is_ok_and(|mut source| recipe::is_encoder(&mut source).unwrap_or(false))
     }
 
@@ -77,7 +78,8 @@ impl Backend for EncoderBackend {
         {
             draft.reads(path);
         }
-        let mut source = Source::find(model, revision, version_folder, may_download)?;
+        let mut source =
+            Source::find(model, revision, version_folder, may_download, &draft.cancellation)?;
         if let Some(folder) = source.folder().filter(|_| model.is_some()) {
             draft.reads(folder);
         }

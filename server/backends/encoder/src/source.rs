@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use despina_core::config::read_text;
+use despina_core::{backend::Cancellation, config::read_text};
 use despina_hub::{Hub, Repo};
 use despina_tensor::{Error, Quoted, Result};
 use serde_json::Value;
@@ -28,6 +28,7 @@ impl Source {
         revision: Option<&str>,
         version_folder: &Path,
         may_download: bool,
+        cancellation: &Cancellation,
     ) -> Result<Self> {
         let Some(name) = name else {
             return Ok(Self {
@@ -43,8 +44,9 @@ impl Source {
             aliases.extend(path.file_name().map(|last| last.to_string_lossy().into_owned()));
             return Ok(Self { place: Place::Folder(path), aliases, reference: None });
         }
-        let hub =
-            if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
+        let cancellation = cancellation.clone();
+        let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
+        let hub = if may_download { hub } else { hub.offline() };
         let id = revision.map_or(name.to_owned(), |at| format!("{name}@{at}"));
         let reference = Repo::new(&hub, &id).map(|repo| repo.reference());
         if reference.is_none() || id.contains(':') || id.ends_with(".gguf") {

@@ -52,8 +52,9 @@ pub fn locate(
     version_folder: &Path,
     may_download: bool,
 ) -> Result<Option<Files>> {
-    let hub =
-        if may_download { Hub::from_environment() } else { Hub::from_environment().offline() };
+    let cancellation = draft.cancellation.clone();
+    let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
+    let hub = if may_download { hub } else { hub.offline() };
     // They are named last, since a download writes them.
     let mut references = Vec::new();
     let mut local = |source: &str| {

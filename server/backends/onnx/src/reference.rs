@@ -15,7 +15,8 @@ pub fn read(draft: &mut Draft, reference: &Path, may_download: bool) -> Result<O
             .trim()
             .parse()
             .map_err(|error| Error::invalid(format!("{}: {error}", reference.display())))?;
-    let hub = Hub::from_environment();
+    let cancellation = draft.cancellation.clone();
+    let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
     if may_download {
         return download(draft, &hub, &address).map(Some);
     }

@@ -230,7 +230,7 @@ impl Backend for PythonBackend {
             return Ok(None);
         }
 
-        let files = referenced_files(&launcher.version_folder)?;
+        let files = referenced_files(draft, &launcher.version_folder)?;
         files.values().for_each(|file| draft.reads(Path::new(file)));
         draft.runs_own_code = !is_joined;
         draft.late_files = launcher.services.modules.lock().files.clone();
@@ -361,7 +361,7 @@ impl PythonBackend {
 }
 
 /// Downloads what each `NAME.ref` in a version folder stands for, and gives its path under `file:NAME`.
-fn referenced_files(version_folder: &Path) -> Result<BTreeMap<String, String>> {
+fn referenced_files(draft: &Draft, version_folder: &Path) -> Result<BTreeMap<String, String>> {
     let mut files = BTreeMap::new();
     for entry in fs::read_dir(version_folder).into_iter().flatten().flatten() {
         let file_name = entry.file_name();
@@ -375,7 +375,9 @@ fn referenced_files(version_folder: &Path) -> Result<BTreeMap<String, String>> {
                 .trim()
                 .parse()
                 .map_err(|error| Error::invalid(format!("{}: {error}", entry.path().display())))?;
+            let cancellation = draft.cancellation.clone();
             let path = Hub::from_environment()
+                .until(move || cancellation.is_cancelled())
                 .get(&address)
                 .map_err(|error| Error::unavailable(error.to_string()))?;
             files.insert(format!("file:{name}"), path.to_string_lossy().into_owned());
