@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,9 +37,16 @@ def call(server, model, verb="load", **parameters):
     return status, answer.decode()
 
 
+def tagged(word):
+    """A config in JSON that has this word."""
+    tensor = {"data_type": "TYPE_FP32", "dims": [-1]}
+    config = {"input": [{"name": "X", **tensor}], "output": [{"name": "Y", **tensor}]}
+    return json.dumps(config | {"backend": "python", "metric_tags": {"state": word}})
+
+
 @pytest.fixture
 def background():
-    pool = ThreadPoolExecutor(8)
+    pool = ThreadPoolExecutor(16)
     yield pool.submit
     pool.shutdown(wait=False)
 
@@ -65,13 +73,48 @@ def test_a_hung_load_begins_again_when_its_files_change_or_are_sent(start, repos
     edited, replaced = (background(call, server, name) for name in ("edited", "sent"))
     eventually(lambda: all(mark.exists() for mark in marks))
     write_python(repository, "edited")
-    tensor = {"data_type": "TYPE_FP32", "dims": [-1]}
-    config = {"input": [{"name": "X", **tensor}], "output": [{"name": "Y", **tensor}]}
-    config |= {"backend": "python", "metric_tags": {"state": "mended"}}
-    assert call(server, "sent", config=json.dumps(config))[0] == 200
-    assert "a later load call" in replaced.result(PATIENCE)[1]
+    assert call(server, "sent", config=tagged("mended"))[0] == 200
+    assert replaced.result(PATIENCE)[0] == 200
     assert edited.result(PATIENCE)[0] == 200
     assert [server.grpc.y(name, floats(3)) for name in ("edited", "sent")] == [3, 3]
+
+
+def test_no_caller_fails_because_a_later_call_replaces_its_load(start, repository, background):
+    marks = {name: repository.parent / f"{name}.begun" for name in ("again", "broken", "step")}
+    for name, mark in marks.items():
+        code = f"""
+        def initialize(self, args):
+            assert "faulty" not in args["model_config"]
+            if not os.path.exists("{mark}"):
+                open("{mark}", "w").close()
+                time.sleep(600)
+        """
+        write_python(repository, name, textwrap.dedent(code) + textwrap.dedent(ECHO))
+    write_ensemble(repository, "all", ["step X > Y"])
+    marks["asked"] = write_hung(repository, "asked")
+    server = start(ON_DEMAND)
+    calls = [background(call, server, name) for name in ("again", "broken", "all")]
+    calls.append(background(server.post, "asked", json_body([1])))
+    eventually(lambda: all(mark.exists() for mark in marks.values()))
+    faulty = background(call, server, "broken", config=tagged("faulty"))
+    for name in ("again", "step", "asked"):
+        calls.append(background(call, server, name, config=tagged("mended")))
+    calls.append(background(call, server, "again"))
+    assert [it.result(PATIENCE)[0] for it in calls] == [200] * 8
+    assert "AssertionError" in faulty.result(PATIENCE)[1]
+    assert [server.grpc.y(name, floats(3)) for name in ("again", "broken", "all")] == [3, 3, 3]
+
+
+@pytest.mark.parametrize("flags", [[ON_DEMAND], POLL], ids=["on-demand", "poll"])
+def test_a_line_of_hung_loads_does_not_hold_up_a_later_one(start, repository, flags):
+    server = start(*flags, ONE_AT_A_TIME)
+    marks = [write_hung(repository, f"hung{at}") for at in range(20)]
+    if ON_DEMAND in flags:
+        _waiting = [server.grpc.submit(mark.stem, {"X": floats(1)}) for mark in marks]
+    eventually(lambda: any(mark.exists() for mark in marks))
+    write_model(repository, "other", times(2), UNBATCHED)
+    eventually(lambda: server.post("other", json_body([1]))[0] == 200)
+    assert sum(mark.exists() for mark in marks) < 10
 
 
 def test_a_poll_goes_on_around_hung_loads_and_follows_their_files(start, repository):

@@ -301,3 +301,26 @@ def test_two_loads_that_each_fit_do_not_hold_each_others_room(start, repository,
         server = start(MODE, room_for(6, 4))
         calls = [server.grpc.submit(name, {"X": floats(1)}) for name in "ab"]
         assert [call.result(60).as_numpy("Y") for call in calls] == [7, 7]
+
+
+@pytest.mark.parametrize(
+    "ensembles",
+    [
+        {"a": "a0 a1 a2 s0 s1 s2", "b": "b0 b1 b2 s0 s1 s2"},
+        {"a": "a0 a1 a2 s0 s1 s2", "b": "b0 b1 b2 s2 s1 s0", "c": "c0 s1 c1 c2 s0 s2"},
+        {"a": "a0 a1 a2 inner", "b": "b0 b1 b2 inner", "c": "c0 c1 c2 s2 s1 s0"},
+    ],
+    ids=["two", "three", "nested"],
+)
+def test_loads_that_share_steps_do_not_hold_each_others_room(start, repository, ensembles):
+    for name, steps in (ensembles | {"inner": "s0 s1 s2"}).items():
+        steps = steps.split()
+        wires = ["X", *"tuvwx"[: len(steps) - 1], "Y"]
+        wired = [f"{step} X={wires[at]} > Y={wires[at + 1]}" for at, step in enumerate(steps)]
+        write_ensemble(repository, name, wired)
+        for step in set(steps) - {"inner"}:
+            write_heavy(repository, 1, 4, step)
+    for _ in range(3):
+        server = start(MODE, room_for(7, 4))
+        calls = [server.grpc.submit(name, {"X": floats(1)}) for name in ensembles]
+        assert {call.result(60).as_numpy("Y").item() for call in calls} == {7}

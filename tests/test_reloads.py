@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from harness import PATIENCE, eventually, floats, write_model
+from harness import PATIENCE, UNBATCHED, eventually, floats, times, write_model
 from pythons import parameter, reported, workers, write_ensemble, write_python
 from tritonclient.utils import InferenceServerException
 
@@ -70,6 +70,19 @@ def test_an_edit_that_changes_no_meaning_reloads_nothing(start, repository):
     with pytest.raises(InferenceServerException, match="not open"):
         add(called, 1)
     assert add(called, 1, **START)[0] != pids[0]
+
+
+def test_documentation_reloads_only_a_model_that_could_read_it(start, repository):
+    labelled = UNBATCHED + 'output { name: "Y" label_filename: "README.md" }'
+    write_model(repository, "plain", times(2), UNBATCHED)
+    (write_model(repository, "labelled", times(2), labelled) / "README.md").write_text("old")
+    write_python(repository, "code")
+    server = start(*EXPLICIT)
+    names = ["plain", "labelled", "code"]
+    for name in names:
+        (repository / name / "README.md").write_text("new")
+        server.grpc.load_model(name)
+    assert [server.log().count(f"loaded model '{name}'") for name in names] == [1, 2, 2]
 
 
 def test_other_versions_stay_as_versions_come_and_go(start, repository):

@@ -17,7 +17,7 @@ pub use self::{
     listing::{Entry, Kind, Listing, Stamp, is_incidental, is_log},
 };
 pub(crate) use self::{
-    tree::{Scope, Tree, is_config},
+    tree::{Scope, Tree, is_config, is_documentation},
     writers::Gaps,
 };
 use crate::config::Draft;
@@ -26,8 +26,10 @@ use crate::config::Draft;
 #[derive(Clone)]
 pub(crate) struct LoadedFiles {
     pub config: Arc<WrittenConfig>,
-    /// The model's folder without its version folders.
+    /// The model's folder without its version folders and its documentation.
     pub common: Arc<Tree>,
+    /// Only for a model that could read it.
+    pub documentation: Option<Arc<Tree>>,
     pub version: Arc<Tree>,
     /// What the backend read elsewhere.
     pub named: Vec<Arc<Tree>>,
@@ -57,10 +59,15 @@ impl WrittenConfig {
 }
 
 impl LoadedFiles {
-    /// Whether loading from `common` and `version`, with the same config, would give the same model.
-    pub fn matches(&self, common: &Tree, version: &Tree) -> bool {
-        self.common.matches(common)
-            && self.version.matches(version)
+    /// Whether loading from the files as they are `now`, with the same config, would give the same model.
+    pub fn matches(&self, now: &Self) -> bool {
+        let has_same_documentation = match (&self.documentation, &now.documentation) {
+            (Some(before), Some(now)) => before.matches(now),
+            (before, now) => before.is_none() && now.is_none(),
+        };
+        self.common.matches(&now.common)
+            && has_same_documentation
+            && self.version.matches(&now.version)
             && self.elsewhere().all(|tree| tree.matches(&tree.again()))
     }
 
@@ -72,7 +79,8 @@ impl LoadedFiles {
     /// `None` if a file has changed since the load, and had not been hashed by then.
     pub fn digest(&self) -> Option<blake3::Hash> {
         let mut hasher = blake3::Hasher::new();
-        for tree in [&self.common, &self.version].into_iter().chain(&self.named) {
+        let own = [&self.common, &self.version].into_iter().chain(&self.documentation);
+        for tree in own.chain(&self.named) {
             hasher.update(tree.digest()?.as_bytes());
         }
         Some(hasher.finalize())

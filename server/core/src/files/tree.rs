@@ -33,8 +33,10 @@ pub(crate) struct Tree {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Scope {
     Whole,
-    /// A model's folder, without its version folders.
+    /// A model's folder, without its version folders and its documentation.
     Common,
+    /// The files at the top of a model's folder that are meant for people.
+    Documentation,
     /// A model's folder, without what is hidden at its top.
     Visible,
     /// Installed software. Only its changes matter, since equal installations differ in their bytes.
@@ -167,14 +169,26 @@ fn is_draft_of_config(path: &Path) -> bool {
     path.iter().count() == 1 && path.to_string_lossy().contains(CONFIG_FILE)
 }
 
+/// Whether a file's name is like `README.md`, `LICENSE` or `NOTICE.txt`.
+pub(crate) fn is_documentation(path: &Path) -> bool {
+    let Some(name) = path.file_name() else { return false };
+    let name = name.to_string_lossy().to_ascii_lowercase();
+    let stem = name.strip_suffix(".txt").unwrap_or(&name);
+    [".md", ".rst"].iter().any(|ending| name.ends_with(ending))
+        || ["readme", "license", "licence", "notice", "changelog", "copying"].contains(&stem)
+}
+
 impl Scope {
     fn skips(self, root: &Path, path: &Path) -> bool {
         let is_at_top = || path.iter().count() == 1;
         match self {
             Self::Whole | Self::Environment => false,
             Self::Common => {
-                is_at_top() && version_number(&path.to_string_lossy(), &root.join(path)).is_some()
+                is_at_top()
+                    && (version_number(&path.to_string_lossy(), &root.join(path)).is_some()
+                        || !Self::Documentation.skips(root, path))
             }
+            Self::Documentation => !(is_documentation(path) && root.join(path).is_file()),
             Self::Visible => is_at_top() && path.as_os_str().as_encoded_bytes().starts_with(b"."),
         }
     }

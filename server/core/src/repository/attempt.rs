@@ -77,7 +77,13 @@ impl Repository {
             || may_restart && load.interruption() == Some(Interruption::FilesChanged);
         // Before its turn is taken, so that no one waits for a turn while holding another.
         let loaded = self.load_steps(load, &steps);
-        let turn = match self.take_turn(name, || load.check()) {
+        let wait = || self.take_turn(name, || load.check());
+        // An ensemble must keep its steps by now, and whoever has its turn waits for no room.
+        let turn = match steps.is_empty() {
+            true => self.budget.while_blocked(load.rank, name, wait),
+            false => wait(),
+        };
+        let turn = match turn {
             _ if must_restart() => return None,
             Ok(turn) => turn,
             Err(error) => return Some(Err(error)),

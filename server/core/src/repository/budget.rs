@@ -3,7 +3,7 @@
 //!
 //! A load of several steps or versions gets its room piece by piece, so two could each hold what the
 //! other waits for. The one that began first wins: it takes the other's steps, and the other gives
-//! up its versions.
+//! up its versions. A load of a shared step counts as early as the first load that waits for it.
 
 use std::{
     cell::Cell,
@@ -46,9 +46,11 @@ struct State {
     reserved: usize,
     /// For each of those by its rank, its model and that model's steps.
     wanted: BTreeMap<u64, BTreeSet<Name>>,
-    /// The ranks of those that wait for room. They get it in turn, so that small models do not starve
-    /// a large one.
-    waiting: BTreeSet<u64>,
+    /// Those that wait for room, each with the rank that it counts as. They get it in that order, so
+    /// that small models do not starve a large one.
+    waiting: BTreeMap<u64, u64>,
+    /// Those that wait for another load of a model to end, each with that model.
+    blocked: BTreeMap<u64, Name>,
     /// The model and its steps, for each that was loaded by name. None of them is evicted.
     kept: BTreeMap<Name, BTreeSet<Name>>,
     /// By how much each model outgrew its backend's estimate when it last loaded.
@@ -76,7 +78,32 @@ enum Standing {
     Behind,
 }
 
+/// Whose steps a load that needs room may take.
+#[derive(Default)]
+struct Claim {
+    /// The rank that it counts as. It takes the steps of the younger loads that cannot go on.
+    rank: Option<u64>,
+    /// The loads that wait for its model, and would not fit with it even if they were alone.
+    hopeless: Vec<u64>,
+}
+
+impl State {
+    fn yields(&self, rank: u64, claim: &Claim) -> bool {
+        let is_held_up = self.waiting.contains_key(&rank) || self.blocked.contains_key(&rank);
+        (is_held_up && claim.rank.is_some_and(|own| own < rank)) || claim.hopeless.contains(&rank)
+    }
+}
+
 impl Budget {
+    /// Runs `wait`, in which the load of this rank waits for another load of `name`. That one may need
+    /// the room that this one's steps hold.
+    pub fn while_blocked<T>(&self, rank: u64, name: &Name, wait: impl FnOnce() -> T) -> T {
+        self.state.lock().blocked.insert(rank, name.clone());
+        let outcome = wait();
+        self.state.lock().blocked.remove(&rank);
+        outcome
+    }
+
     pub fn stop_keeping(&self, name: &str) {
         self.state.lock().kept.remove(name);
     }
@@ -120,7 +147,7 @@ impl Repository {
         if is_kept && model.is_ok() {
             state.kept.insert(name.clone(), parts);
         }
-        self.evict_down_to(limit, &state, None);
+        self.evict_down_to(limit, &state, &Claim::default());
         model
     }
 
@@ -142,22 +169,20 @@ impl Repository {
         let is_over = || self.models.byte_sizes().0 > limit && !self.models.is_closed();
         while is_over() && !self.budget.is_trimming.swap(true, Relaxed) {
             thread::sleep(100 * LOOK_INTERVAL);
-            self.evict_down_to(limit, &self.budget.state.lock(), None);
+            self.evict_down_to(limit, &self.budget.state.lock(), &Claim::default());
             self.budget.is_trimming.store(false, Relaxed);
         }
     }
 
-    /// As far as there are idle models. Their memory is free a little later. With `rank`, it also
-    /// takes the steps of the younger loads that are waiting for room.
-    fn evict_down_to(&self, byte_size: usize, state: &State, rank: Option<u64>) {
+    /// As far as there are idle models. Their memory is free a little later.
+    fn evict_down_to(&self, byte_size: usize, state: &State, claim: &Claim) {
         let excess = || (self.models.byte_sizes().0 + state.reserved).saturating_sub(byte_size);
         let mut left = excess();
         if left == 0 {
             return;
         }
-        let yields =
-            |other: u64| rank.is_some_and(|own| own < other) && state.waiting.contains(&other);
-        let wanted = state.wanted.iter().filter(|(other, _)| !yields(**other)).map(|it| it.1);
+        let wanted =
+            state.wanted.iter().filter(|(rank, _)| !state.yields(**rank, claim)).map(|it| it.1);
         let spared = BTreeSet::from_iter(state.kept.values().chain(wanted).flatten());
         while left > 0 {
             let mut has_evicted = false;
@@ -234,10 +259,13 @@ impl Room {
             self.cancellation.check()?;
             let mut state = self.repository.budget.state.lock();
             let waited = began.elapsed();
-            let is_behind = state.waiting.first().is_some_and(|&first| first < self.rank);
+            state.waiting.entry(self.rank).and_modify(|rank| *rank = self.rank);
+            let claim = self.claim(byte_size, limit, &state);
+            let rank = claim.rank.unwrap_or(self.rank);
+            let is_behind = state.waiting.values().any(|&other| other < rank);
             let may_overtake = waited > GRACE && self.standing.get() == Standing::Usual;
             let has_turn = !is_behind || may_overtake || !may_wait;
-            if has_turn && (self.clear(byte_size, limit, &state, waited)? || !may_wait) {
+            if has_turn && (self.clear(byte_size, limit, &state, &claim, waited)? || !may_wait) {
                 state.reserved += byte_size;
                 return Ok(());
             } else if is_behind && self.reserved.get() > 0 && waited > GRACE {
@@ -248,10 +276,25 @@ impl Room {
                     "it takes about {byte_size} bytes, and busy models have left no room in {PATIENCE:?}; try again later, or raise --model-memory-budget"
                 )));
             }
-            state.waiting.insert(self.rank);
+            state.waiting.insert(self.rank, rank);
             drop(state);
             thread::sleep(LOOK_INTERVAL);
         }
+    }
+
+    fn claim(&self, byte_size: usize, limit: usize, state: &State) -> Claim {
+        let blocked = state.blocked.iter().filter(|(_, name)| **name == self.name);
+        let (hopeful, hopeless): (Vec<u64>, Vec<u64>) = blocked
+            .map(|(rank, _)| *rank)
+            .partition(|&rank| self.staying_bytes(rank, state) + byte_size <= limit);
+        Claim { rank: hopeful.into_iter().chain([self.rank]).min(), hopeless }
+    }
+
+    /// What cannot be evicted for the load of this rank.
+    fn staying_bytes(&self, rank: u64, state: &State) -> usize {
+        let staying = state.kept.values().chain(state.wanted.get(&rank)).flatten();
+        let staying = BTreeSet::from_iter(staying).into_iter();
+        staying.map(|name| self.repository.served_bytes(name)).sum()
     }
 
     /// Evicts what is in the way of `byte_size`, and gives whether that much is free now.
@@ -260,6 +303,7 @@ impl Room {
         byte_size: usize,
         limit: usize,
         state: &State,
+        claim: &Claim,
         waited: Duration,
     ) -> Result<bool> {
         let repository = &self.repository;
@@ -270,9 +314,7 @@ impl Room {
         if fits() {
             return Ok(true);
         }
-        let staying = state.kept.values().chain(state.wanted.get(&self.rank)).flatten();
-        let staying = BTreeSet::from_iter(staying).into_iter();
-        let staying: usize = staying.map(|name| repository.served_bytes(name)).sum();
+        let staying = self.staying_bytes(self.rank, state);
         if staying + byte_size > limit {
             return Err(Error::unavailable(format!(
                 "it takes about {byte_size} bytes, and {staying} of the {limit} are held by its other parts or by models that were loaded by name; unload some, or raise --model-memory-budget"
@@ -280,8 +322,8 @@ impl Room {
         }
         let lingering = if waited > GRACE { repository.models.byte_sizes().1 } else { 0 };
         let target = (limit - byte_size).saturating_sub(lingering);
-        repository.evict_down_to(target, state, None);
-        repository.evict_down_to(target, state, Some(self.rank));
+        repository.evict_down_to(target, state, &Claim::default());
+        repository.evict_down_to(target, state, claim);
         Ok(fits())
     }
 

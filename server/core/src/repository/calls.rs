@@ -1,19 +1,22 @@
 //! Load and unload calls. Each model's run in their order on one thread, and a caller that waits holds none.
+//!
+//! Nothing tells a slow load from a hung one, so a load that a later one makes pointless is set aside
+//! after its grace. Its callers succeed with the later load. If that fails, theirs is run again.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     panic::{AssertUnwindSafe, catch_unwind},
-    pin::Pin,
     sync::Arc,
-    task::{Context, Poll, Waker},
+    thread,
 };
 
 use despina_tensor::{Error, Quoted, Result};
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use super::{
     ControlMode, Overrides, Repository, folder,
-    load::{self, Cause, Control, Load},
+    load::{self, CHECK_INTERVAL, Cause, Control, GRACE, Interruption, Load},
+    outcome::{Outcome, PendingChange},
     slots::Slots,
 };
 use crate::{
@@ -29,19 +32,34 @@ const MAX_MODELS: usize = 1024;
 /// Of those, so many load at once.
 const CONCURRENT_LOADS: usize = 32;
 
+const QUEUED: &str = "a model's queue has an operation for as long as its thread runs";
+
 pub(super) struct Calls {
-    /// For each model, with the operation that runs in front.
-    queues: Mutex<BTreeMap<Name, VecDeque<Operation>>>,
+    queues: Mutex<BTreeMap<Name, Queue>>,
     /// Bounds the configs and files of the calls that have not begun.
     sent: Backlog,
     slots: Arc<Slots>,
 }
 
+/// One model's.
+#[derive(Default)]
+struct Queue {
+    /// The one that runs is in front.
+    operations: VecDeque<Operation>,
+    /// The loads that wait for the result of a later one, oldest first.
+    set_aside: Vec<Operation>,
+    /// How many running loads have been set aside since one succeeded. Each doubles the next one's
+    /// grace, so that some load ends however the calls keep coming.
+    interruptions: u32,
+}
+
 /// What one or more calls have asked for.
 struct Operation {
     action: Action,
-    /// Taken when the operation begins.
-    waiting: Option<(Overrides, Option<Place>)>,
+    overrides: Overrides,
+    /// Given up when the operation begins.
+    place: Option<Place>,
+    has_begun: bool,
     control: Arc<Control>,
     outcome: Arc<Outcome>,
 }
@@ -53,25 +71,6 @@ enum Action {
     Unload {
         with_steps: bool,
     },
-}
-
-#[derive(Default)]
-struct Outcome {
-    state: Mutex<OutcomeState>,
-    has_come: Condvar,
-}
-
-#[derive(Default)]
-struct OutcomeState {
-    result: Option<Result<()>>,
-    callers: BTreeMap<u64, Waker>,
-    serial: u64,
-}
-
-/// The result of a load or unload call. The change goes on if this is dropped.
-pub struct PendingChange {
-    outcome: Arc<Outcome>,
-    serial: u64,
 }
 
 impl Calls {
@@ -109,6 +108,15 @@ impl Repository {
             .map_err(|error| action.explain(name, error))
     }
 
+    /// Waits until the model's calls have ended, for a load that one of them has replaced.
+    pub(super) fn await_calls(&self, name: &Name, check: impl Fn() -> Result<()>) -> Result<()> {
+        while self.calls.queues.lock().contains_key(name) {
+            check()?;
+            thread::sleep(CHECK_INTERVAL);
+        }
+        Ok(())
+    }
+
     fn require_explicit_mode(&self) -> Result<()> {
         if self.models.is_closed() {
             Err(Error::unavailable("the server is shutting down"))
@@ -124,15 +132,15 @@ impl Repository {
     fn enqueue(&self, name: &str, action: Action, overrides: Overrides) -> Result<PendingChange> {
         let mut queues = self.calls.queues.lock();
         let queue = queues.get(name);
-        let alike =
-            queue.into_iter().flatten().filter(|it| it.action.is_load() == action.is_load());
+        let all = queue.into_iter().flat_map(|it| it.operations.iter().chain(&it.set_aside));
+        let alike = all.filter(|it| it.action.is_load() == action.is_load());
         if alike.map(|it| it.outcome.callers().max(1)).sum::<usize>() >= MAX_CALLS {
             let problem = format!("{MAX_CALLS} such calls are waiting for it; try again later");
             return Err(Error::unavailable(problem));
         }
         // One that has begun may have read the files before this caller changed them.
-        let last = queue.and_then(VecDeque::back);
-        if let Some(same) = last.filter(|it| it.action == action && it.waiting.is_some()) {
+        let last = queue.and_then(|it| it.operations.back());
+        if let Some(same) = last.filter(|it| it.action == action && !it.has_begun) {
             return Ok(same.outcome.join());
         }
         let place =
@@ -149,45 +157,34 @@ impl Repository {
             tasks::spawn("load-calls", move || repository.serve_calls(&name))?;
         }
         let queue = queues.entry(name.clone()).or_default();
-        let reason = match action {
-            Action::Load(_) => load::replaced(),
-            Action::Unload { .. } => load::unloaded(),
-        };
-        let superseded = queue.iter().filter(|it| it.action.is_load() && it.action != action);
-        superseded.for_each(|operation| operation.control.supersede(&reason));
+        queue.operations.iter().for_each(|earlier| queue.supersede(earlier, action));
         let outcome = Arc::<Outcome>::default();
         let pending = outcome.join();
-        let waiting = Some((overrides, place));
-        queue.push_back(Operation { action, waiting, control: Arc::default(), outcome });
+        let control = Arc::default();
+        let operation = Operation { action, overrides, place, has_begun: false, control, outcome };
+        queue.operations.push_back(operation);
         Ok(pending)
     }
 
     fn serve_calls(&self, name: &Name) {
-        const QUEUED: &str = "a model's queue has an operation for as long as its thread runs";
         loop {
             let mut queues = self.calls.queues.lock();
-            let operation = queues.get_mut(name).and_then(VecDeque::front_mut).expect(QUEUED);
-            let (overrides, _) = operation.waiting.take().unwrap_or_default();
+            let operation = queues.get_mut(name).and_then(|it| it.operations.front_mut());
+            let operation = operation.expect(QUEUED);
+            operation.has_begun = true;
+            operation.place = None;
+            let overrides = operation.overrides.clone();
             let action = operation.action;
             let control = Arc::clone(&operation.control);
             drop(queues);
-            let run = || self.run_call(name, action, overrides, Arc::clone(&control));
+            let run = || self.run_call(name, action, overrides, control);
             let result = catch_unwind(AssertUnwindSafe(run))
                 .unwrap_or_else(|_| Err(Error::internal("the call panicked")));
 
             let mut queues = self.calls.queues.lock();
             let queue = queues.get_mut(name).expect(QUEUED);
-            let mut ended = vec![(queue.pop_front().expect(QUEUED), result.clone())];
-            // After a load that hung, neither its repeats nor other pointless loads get their own wait.
-            while result.is_err()
-                && control.interruption().is_some()
-                && let Some(next) = queue
-                    .pop_front_if(|it| it.action == action || it.control.superseded().is_some())
-            {
-                let result = next.control.superseded().map_or_else(|| result.clone(), Err);
-                ended.push((next, result));
-            }
-            let is_done = queue.is_empty() && queues.remove(name).is_some();
+            let ended = queue.settle(result);
+            let is_done = queue.operations.is_empty() && queues.remove(name).is_some();
             drop(queues);
             for (operation, result) in ended {
                 operation.outcome.set(result.map_err(|error| action.explain(name, error)));
@@ -224,6 +221,65 @@ impl Repository {
     }
 }
 
+impl Queue {
+    /// Has `operation` given up after its grace, if it is a load that a `later` call makes pointless.
+    fn supersede(&self, operation: &Operation, later: Action) {
+        let (reason, grace) = match later {
+            _ if !operation.action.is_load() || operation.action == later => return,
+            Action::Load(_) => (load::replaced(), GRACE * (1 << self.interruptions.min(16))),
+            Action::Unload { .. } => (load::unloaded(), GRACE),
+        };
+        operation.control.supersede(&reason, grace);
+    }
+
+    /// Takes the result of the operation that ran, and gives the operations that have ended with it.
+    fn settle(&mut self, result: Result<()>) -> Vec<(Operation, Result<()>)> {
+        let ran = self.operations.pop_front().expect(QUEUED);
+        let action = ran.action;
+        let interruption = ran.control.interruption().filter(|_| result.is_err());
+        let unload = self.operations.iter().position(|it| !it.action.is_load());
+        let mut ended = Vec::new();
+        let mut result = result;
+        match (interruption, unload) {
+            (Some(Interruption::Unwanted), Some(unload)) => {
+                if result.as_ref().is_err_and(load::is_replaced) {
+                    result = Err(load::unloaded());
+                }
+                ended.push(ran);
+                ended.append(&mut self.set_aside);
+                ended.extend(self.operations.drain(..unload));
+            }
+            (Some(Interruption::Unwanted), None) if !self.operations.is_empty() => {
+                self.interruptions += 1;
+                self.set_aside.push(ran);
+                let before_last = self.operations.len() - 1;
+                self.set_aside.extend(self.operations.drain(..before_last));
+                return Vec::new();
+            }
+            // Its repeats would hang as long again.
+            (Some(Interruption::TimedOut), _) => {
+                ended.push(ran);
+                ended.extend(self.set_aside.extract_if(.., |it| it.action == action));
+                while let Some(repeat) = self.operations.pop_front_if(|it| it.action == action) {
+                    ended.push(repeat);
+                }
+            }
+            _ if result.is_ok() => {
+                self.interruptions = 0;
+                ended.push(ran);
+                ended.append(&mut self.set_aside);
+            }
+            _ => ended.push(ran),
+        }
+        if let Some(earlier) = self.set_aside.pop() {
+            let again = Operation { control: Arc::default(), ..earlier };
+            self.operations.iter().for_each(|later| self.supersede(&again, later.action));
+            self.operations.push_front(again);
+        }
+        ended.into_iter().map(|operation| (operation, result.clone())).collect()
+    }
+}
+
 impl Action {
     fn is_load(self) -> bool {
         matches!(self, Self::Load(_))
@@ -232,58 +288,5 @@ impl Action {
     fn explain(self, name: &str, error: Error) -> Error {
         let verb = if self.is_load() { "load" } else { "unload" };
         error.context(format_args!("cannot {verb} model {}", Quoted(name)))
-    }
-}
-
-impl Outcome {
-    fn callers(&self) -> usize {
-        self.state.lock().callers.len()
-    }
-
-    fn join(self: &Arc<Self>) -> PendingChange {
-        let mut state = self.state.lock();
-        state.serial += 1;
-        let serial = state.serial;
-        state.callers.insert(serial, Waker::noop().clone());
-        PendingChange { outcome: Arc::clone(self), serial }
-    }
-
-    fn set(&self, result: Result<()>) {
-        let mut state = self.state.lock();
-        state.result = Some(result);
-        let callers = std::mem::take(&mut state.callers);
-        drop(state);
-        self.has_come.notify_all();
-        callers.into_values().for_each(Waker::wake);
-    }
-}
-
-impl PendingChange {
-    fn wait(self) -> Result<()> {
-        let mut state = self.outcome.state.lock();
-        loop {
-            if let Some(result) = state.result.clone() {
-                return result;
-            }
-            self.outcome.has_come.wait(&mut state);
-        }
-    }
-}
-
-impl Future for PendingChange {
-    type Output = Result<()>;
-
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let mut state = self.outcome.state.lock();
-        if let Some(waker) = state.callers.get_mut(&self.serial) {
-            waker.clone_from(context.waker());
-        }
-        state.result.clone().map_or(Poll::Pending, Poll::Ready)
-    }
-}
-
-impl Drop for PendingChange {
-    fn drop(&mut self) {
-        let _waker = self.outcome.state.lock().callers.remove(&self.serial);
     }
 }

@@ -11,7 +11,7 @@ use despina_tensor::Result;
 
 use super::{
     CONFIG_FILE, Repository, folder,
-    load::{Cause, FileWatch, Load},
+    load::{CHECK_INTERVAL, Cause, FileWatch, Load},
     loader::{Source, Watch},
     roots::Found,
 };
@@ -27,6 +27,9 @@ pub(super) const SETTLE_TIME: Duration = Duration::from_millis(500);
 /// How often the files of a load that is under way are looked at, in a folder and in a bucket.
 const FOLDER_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const BUCKET_LOOK_INTERVAL: Duration = Duration::from_secs(5);
+
+/// The most loads of polls that wait for a slot, each on a thread. Beyond that, the poll itself waits.
+const MAX_POLLED: usize = 256;
 
 /// Changes whenever a model's files do. It is empty for a model that cannot be located.
 #[derive(Clone, PartialEq, Eq)]
@@ -82,7 +85,10 @@ impl Repository {
             Ok(found) => found,
             Err(error) => return tracing::error!("{error}; the models stay as they are"),
         };
-        let is_at_rest = |name: &&Name| !self.ledger.lock().is_loading(name);
+        let is_at_rest = |name: &&Name| {
+            let ledger = self.ledger.lock();
+            !ledger.is_loading(name) && !ledger.polled.contains(*name)
+        };
         let attempted = Vec::from_iter(self.ledger.lock().attempted.keys().cloned());
         for name in attempted.iter().filter(|name| !found.contains_key(*name)).filter(is_at_rest) {
             self.remove(name);
@@ -108,12 +114,21 @@ impl Repository {
     }
 
     fn begin_polled_load(&self, name: Name, found: &Arc<Found>) {
-        let slot = self.slots.take(self.poll_threads.load(Relaxed), || false);
+        let mut ledger = self.ledger.lock();
+        while ledger.polled.len() >= MAX_POLLED {
+            self.ledger_changed.wait_for(&mut ledger, CHECK_INTERVAL);
+        }
+        ledger.polled.insert(name.clone());
+        drop(ledger);
+        let polled = name.clone();
         let repository = self.shared();
         let found = Arc::clone(found);
         let started = tasks::spawn("poll", move || {
-            let _slot = slot;
+            let count = repository.poll_threads.load(Relaxed);
+            let slot = repository.slots.take(count, || repository.models.is_closed());
             let load = Load::new(&repository, &name, Cause::Poll, Some(&found), Arc::default());
+            repository.ledger.lock().polled.remove(&name);
+            let Some(_slot) = slot else { return };
             let source = load.locate();
             // It may have been loaded meanwhile, as a step.
             if repository.is_due(&load, &source) {
@@ -122,6 +137,7 @@ impl Repository {
             }
         });
         if let Err(error) = started {
+            self.ledger.lock().polled.remove(&polled);
             tracing::error!("{error}; the next poll tries again");
         }
     }

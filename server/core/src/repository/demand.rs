@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::{
     ControlMode, Repository, Root, folder,
-    load::{Cause, Load},
+    load::{self, Cause, Load},
 };
 use crate::{
     Model, Name,
@@ -213,7 +213,7 @@ impl Repository {
         }
         // A model that asks may itself be loading, and so hold up the line.
         let skips_line = || self.demand.is_asked_by_model(name) || self.models.is_closed();
-        let _slot = loop {
+        let slot = loop {
             let slot = self.slots.take(threads, || skips_line() || self.demand.is_deserted(name));
             if self.demand.close_if_deserted(name) {
                 return Ok(None);
@@ -235,7 +235,13 @@ impl Repository {
         if let Some((_, error)) = failure {
             return Err(error);
         }
-        self.load_within(budget_bytes, load, source).map(Some).map_err(|error| {
+        let loaded = self.load_within(budget_bytes, load, source);
+        if loaded.as_ref().is_err_and(load::is_replaced) {
+            drop(slot);
+            self.await_calls(name, || Ok(()))?;
+            return self.supply(name);
+        }
+        loaded.map(Some).map_err(|error| {
             let message = format!("model {quoted} failed to load: {error}");
             if self.models.is_closed() {
                 return shutting_down();

@@ -10,7 +10,7 @@ use despina_tensor::{Error, Result};
 use super::{
     Repository,
     changes::Attempt,
-    load::{CHECK_INTERVAL, Control},
+    load::{CHECK_INTERVAL, Control, GRACE},
     steps::Ensemble,
 };
 use crate::Name;
@@ -21,6 +21,8 @@ pub(super) struct Ledger {
     busy: BTreeSet<Name>,
     /// Each model's loads that are under way, whether or not they have its turn.
     loads: BTreeMap<Name, Vec<Arc<Control>>>,
+    /// The models whose loads a poll has begun, and that wait for a slot.
+    pub polled: BTreeSet<Name>,
     pub attempted: BTreeMap<Name, Attempt>,
     ensembles: BTreeMap<Name, Arc<Ensemble>>,
     /// For each step, the ensembles that have it.
@@ -53,7 +55,7 @@ impl Ledger {
     }
 
     pub fn supersede_loads(&self, name: &str, reason: &Error) {
-        self.loads.get(name).into_iter().flatten().for_each(|load| load.supersede(reason));
+        self.loads.get(name).into_iter().flatten().for_each(|load| load.supersede(reason, GRACE));
     }
 
     pub fn ensemble(&self, name: &str) -> Option<Arc<Ensemble>> {

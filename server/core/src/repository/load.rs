@@ -18,9 +18,9 @@ use super::{Repository, loader::Source, roots::Found};
 use crate::{Name, stopping::shutting_down, tasks};
 
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(50);
-/// A load that another call makes pointless may still run until it is this old. So calls that merely
-/// overlap all succeed, in their order.
-const GRACE: Duration = Duration::from_secs(3);
+/// A load that another call makes pointless may still run until it is this old. So quick loads that
+/// overlap all run, in their order.
+pub(super) const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Cause {
@@ -61,8 +61,8 @@ pub(super) struct Control(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    /// Why a later call has made the load pointless.
-    superseded: Option<Error>,
+    /// Why a later call has made the load pointless, and the age at which it is given up.
+    superseded: Option<(Error, Duration)>,
     interruption: Option<(Interruption, Error)>,
     watch: Option<Arc<FileWatch>>,
 }
@@ -172,8 +172,7 @@ impl<'a> Load<'a> {
                 && !self.repository.demand.is_asked_by_model(self.name))
             .then(shutting_down),
         };
-        if let Some(reason) = unwanted.or_else(|| self.control.superseded().filter(|_| age > GRACE))
-        {
+        if let Some(reason) = unwanted.or_else(|| self.control.superseded_at(age)) {
             return Some((Interruption::Unwanted, reason));
         }
         let watch = self.control.0.lock().watch.clone()?;
@@ -191,13 +190,17 @@ impl Drop for Load<'_> {
 }
 
 impl Control {
-    /// Has the load given up once its grace is over.
-    pub fn supersede(&self, reason: &Error) {
-        self.0.lock().superseded.get_or_insert_with(|| reason.clone());
+    /// Has the load given up once it is older than `grace`. Of several, the shortest holds.
+    pub fn supersede(&self, reason: &Error, grace: Duration) {
+        let superseded = &mut self.0.lock().superseded;
+        if superseded.as_ref().is_none_or(|(_, earlier)| grace <= *earlier) {
+            *superseded = Some((reason.clone(), grace));
+        }
     }
 
-    pub fn superseded(&self) -> Option<Error> {
-        self.0.lock().superseded.clone()
+    fn superseded_at(&self, age: Duration) -> Option<Error> {
+        let superseded = self.0.lock().superseded.clone();
+        superseded.filter(|(_, grace)| age > *grace).map(|(reason, _)| reason)
     }
 
     pub fn interruption(&self) -> Option<Interruption> {
@@ -236,6 +239,10 @@ impl FileWatch {
 
 pub(super) fn replaced() -> Error {
     Error::unavailable("a later load call has replaced this load")
+}
+
+pub(super) fn is_replaced(error: &Error) -> bool {
+    error.message() == replaced().message()
 }
 
 pub(super) fn unloaded() -> Error {

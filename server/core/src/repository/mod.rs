@@ -12,6 +12,7 @@ mod folder;
 mod ledger;
 mod load;
 mod loader;
+mod outcome;
 mod overrides;
 mod roots;
 mod slots;
@@ -41,9 +42,9 @@ use self::{
     slots::Slots,
 };
 pub use self::{
-    calls::PendingChange,
     folder::{has_versions, is_model_folder, model_folders, version_number},
     loader::Loader,
+    outcome::PendingChange,
     overrides::Overrides,
     roots::{Bucket, Root},
     supervisor::Supervisor,

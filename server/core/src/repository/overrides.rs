@@ -11,7 +11,7 @@ use crate::{config::stays_inside, scratch::Scratch};
 const MAX_FILES: usize = 4096;
 
 /// They last until the model is next loaded or unloaded, and the repository is not written to.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Overrides {
     /// A ModelConfig in JSON.
     pub config: Option<String>,

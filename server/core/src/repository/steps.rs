@@ -10,7 +10,7 @@ use despina_tensor::{Error, ErrorKind, Result};
 
 use super::{
     ControlMode, Repository,
-    load::{Cause, Load},
+    load::{self, Cause, Load},
     loader::{Blueprint, Source},
 };
 use crate::{
@@ -108,6 +108,10 @@ impl Repository {
             if is_due { self.bring_up(load, source) } else { Ok(()) }
         };
         match outcome {
+            Err(error) if load::is_replaced(&error) => {
+                self.await_calls(step, || ensemble.check())?;
+                self.load_step(ensemble, step)
+            }
             // The caller must hear that trying again may help.
             Err(error)
                 if ensemble.cause == Cause::Demand && error.kind() == ErrorKind::Unavailable =>

@@ -47,7 +47,7 @@ impl Reuse {
             && agree_beyond_placement(&before.config, &now.config);
         // Clients change a model's instances by sending back the completed config that they were given.
         let is_same_model = (is_as_written || agree_beyond_placement(&model.config, &now.config))
-            && old.matches(&files.common, &files.version)
+            && old.matches(files)
             && !ensemble::is_stale(model, models);
         if !is_same_model {
             return Self::Nothing;

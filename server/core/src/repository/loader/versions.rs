@@ -18,7 +18,7 @@ use crate::{
     Model, Models, Signature,
     backend::{Alive, Backend, Cancellation},
     ensemble::{self, Found},
-    files::{LoadedFiles, Scope, WrittenConfig},
+    files::{LoadedFiles, Scope, WrittenConfig, is_documentation},
     repository::budget::Room,
     scheduler::{Handover, InstanceId, Resize},
 };
@@ -56,6 +56,9 @@ impl Loader {
         outline.draft.has_fixed_files = source.temporary.is_some();
         outline.draft.cancellation = cancellation.clone();
         let config = Arc::new(WrittenConfig::of(&outline.draft));
+        let documentation = may_read_documentation(&outline)
+            .then(|| watch.begin(source, &source.folder, Scope::Documentation));
+        let documentation = documentation.transpose().map_err(early)?;
         let mut reader = Reader {
             loader: self,
             source,
@@ -71,6 +74,7 @@ impl Loader {
             let files = LoadedFiles {
                 config: Arc::clone(&config),
                 common: Arc::clone(&common),
+                documentation: documentation.clone(),
                 version: reader.watch.begin(source, folder, Scope::Whole)?,
                 named: Vec::new(),
                 late: Vec::new(),
@@ -89,6 +93,15 @@ impl Loader {
             files.digest();
         }
     }
+}
+
+/// A model that has code may read any file in its folder, and another only those that its config names.
+fn may_read_documentation(Outline { draft, backend, .. }: &Outline) -> bool {
+    let has_no_code = backend.has_text()
+        || ["onnxruntime", "remote", ensemble::PLATFORM].contains(&backend.info().name);
+    let labels = draft.config.output.iter().map(|output| &output.label_filename);
+    let parameters = draft.config.parameters.values().map(|parameter| &parameter.string_value);
+    !has_no_code || labels.chain(parameters).any(|file| is_documentation(Path::new(file)))
 }
 
 impl Reader<'_> {
