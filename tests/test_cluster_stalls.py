@@ -48,20 +48,26 @@ def test_a_worker_that_left_a_caller_unanswered_is_avoided_until_it_answers(
         url = parameter("url", start().address["gRPC"])
         config = f'backend: "remote" {url} {parameter("model", "m")}'
         write_config(served, "remote", config)
-    stuck = cluster.worker("stuck", repository=served)
+    cluster.worker("stuck", repository=served)
     cluster.worker("good", repository=served)
     gateway = cluster.gateway(f"--router={router}")
     await_workers(gateway, 2, model)
     call, release = hold(gateway, repository, model, "stuck")
+    if model == "remote":
+        # No trial is made while a request waits.
+        waiting = gateway.grpc.submit(
+            model, {"X": floats(1)}, headers={"x-despina-worker": "stuck"}
+        )
     call.call.cancel()
     eventually(lambda: metric(gateway, "cluster_unresponsive_workers", model) == 1)
     if model == "remote":
-        # Both workers call one server, which goes on. The first worker cannot know that.
-        release()
-    assert {ask(gateway, model) for _ in range(12)} == {"good"}
+        # Both workers call one server. Only a trial can tell the first that it goes on.
+        waiting.call.cancel()
+    else:
+        assert {ask(gateway, model) for _ in range(12)} == {"good"}
     release()
-    stuck.grpc.y(model, floats(1))
     eventually(lambda: ask(gateway, model) == "stuck")
+    eventually(lambda: metric(gateway, "cluster_unresponsive_workers", model) == 0)
 
 
 @exceeds("Time for which a worker's model may answer nothing")

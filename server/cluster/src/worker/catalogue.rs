@@ -18,7 +18,7 @@ use tokio::task::spawn_blocking;
 
 use super::{
     identity::{identity, parts},
-    progress::{Progress, work_done},
+    progress::{Part, Progress},
     transfer::Slots,
 };
 
@@ -139,7 +139,8 @@ impl Entry {
         }
         // An ensemble's requests wait in the queues of its steps.
         let queued = self.parts.iter().map(|part| part.statistics().pending()).sum();
-        self.progress.review(now, work_done(self.model.statistics()), queued, stall_timeout)
+        let parts = Vec::from_iter(self.parts.iter().map(|part| Part::of(part)));
+        self.progress.review(now, &parts, queued, stall_timeout)
     }
 }
 
