@@ -90,3 +90,18 @@ def test_queued_requests_leave_a_stalled_worker_and_running_ones_finish(cluster,
     release()
     assert running.result(PATIENCE).as_numpy("Y") == -1
     eventually(lambda: ask(gateway, model) == "slow")
+
+
+def test_of_two_workers_that_differ_the_one_that_has_not_stalled_is_used(cluster, repository):
+    write_python(repository, "m", HOLDS)
+    cluster.worker("stuck", "--stall-timeout-secs=1")
+    gateway = cluster.gateway()
+    call, release = hold(gateway, repository, "m", "stuck")
+    other = repository.parent / "other"
+    write_python(other, "m")
+    cluster.worker("good", repository=other)
+    eventually(lambda: "so it is not used there" in gateway.log())
+    call.call.cancel()
+    eventually(lambda: "settings on 'stuck'" in gateway.log())
+    assert ask(gateway, "m") == "good"
+    release()

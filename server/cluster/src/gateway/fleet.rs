@@ -62,7 +62,7 @@ pub struct Member {
     is_retired: bool,
     /// It is stopping, and takes only the later steps of sequences.
     is_leaving: bool,
-    /// Requests are waiting there, and it has answered none for its stall timeout.
+    /// It has requests, and has answered none for its stall timeout.
     is_stalled: bool,
     /// The requests that it has left unanswered, since it last answered any, until their callers went.
     abandoned: u64,
@@ -337,7 +337,9 @@ impl Post {
         let Self(fleet, seat) = self;
         let roster = &mut *fleet.roster.lock();
         let member = roster.members[seat.number()].as_mut().expect("a post keeps its seat");
-        let has_changed = listing.is_snapshot || listing.is_leaving != member.is_leaving;
+        let has_changed = listing.is_snapshot
+            || listing.is_leaving != member.is_leaving
+            || listing.is_stalled != member.is_stalled;
         let worker = &member.peer.name;
         let model = &fleet.key.name;
         match (member.is_stalled, listing.is_stalled) {

@@ -241,7 +241,7 @@ impl Gateway {
         );
         fleets.sort_by_cached_key(|it| {
             let is_current = current(it.key.version).is_some_and(|model| serves(&model, it));
-            (it.size() > 0, it.has_decoder(), it.size(), is_current)
+            (it.size() > 0, it.has_decoder(), it.size(), it.has_responsive_worker(&[]), is_current)
         });
         let mut chosen = BTreeMap::new();
         for fleet in fleets {

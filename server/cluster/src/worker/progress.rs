@@ -27,7 +27,7 @@ pub struct Status {
     /// The requests whose callers have left unanswered since the model last answered any. It may
     /// still be running them.
     pub abandoned: u64,
-    /// Requests are waiting, and the model has answered none for the stall timeout.
+    /// Requests are waiting or still running, and the model has answered none for the stall timeout.
     pub is_stalled: bool,
 }
 
@@ -166,17 +166,18 @@ impl Progress {
         }
         let owes = is_waited_for || state.status.abandoned > 0;
         state.silent_since = owes.then(|| state.silent_since.unwrap_or(now));
-        state.status.is_stalled =
-            is_waited_for && state.silent_since.is_some_and(|since| now - since > stall_timeout);
+        let mut suspects = parts.iter().zip(&state.suspects);
+        let is_stuck_here = suspects.any(|(part, work)| work.is_some() && !part.is_remote);
+        state.status.is_stalled = (is_waited_for || is_stuck_here)
+            && state.silent_since.is_some_and(|since| now - since > stall_timeout);
         // A queue is served from its oldest request on.
         let queued = if state.status.is_stalled { queued as usize } else { 0 };
         state.first_queued = state.waiting.iter().rev().take(queued).min().copied();
         // Only a request can show that another server is well. After the stall timeout, so few have
         // come that the other workers have no need of this one.
         let delay = FIRST_TRIAL_DELAY * (1 << state.trials.min(16));
-        let mut suspects = parts.iter().zip(&state.suspects).filter(|(_, work)| work.is_some());
         state.is_on_trial = state.status.abandoned > 0
-            && suspects.all(|(part, _)| part.is_remote)
+            && !is_stuck_here
             && state.last_waited.is_some_and(|last| now - last > delay)
             && state.silent_since.is_some_and(|since| now - since < stall_timeout);
         std::mem::take(&mut state.has_begun_trial) || state.told() != before
@@ -265,11 +266,11 @@ mod tests {
         running.settle();
         assert_eq!(review(122, 1, 0), (0, false), "it was only slow");
         drop(queued);
-        assert_eq!(review(500, 1, 0), (1, false));
+        assert_eq!(review(500, 1, 0), (1, true), "it is busy still");
         let next = progress.begin();
         assert_eq!(review(501, 1, 1), (1, true), "its silence has gone on meanwhile");
         drop(next);
-        assert_eq!([review(1101, 1, 0), review(1102, 1, 0)], [(2, false), (0, false)]);
+        assert_eq!([review(1101, 1, 0), review(1102, 1, 0)], [(2, true), (0, false)]);
         assert!(progress.is_settled());
     }
 }
