@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -160,6 +161,41 @@ def test_a_models_unread_streams_have_a_limit_together_even_once_they_have_ended
     result = start().grpc.infer("reader", {"X": floats(200, MEBIBYTE)}, client_timeout=PATIENCE)
     *whole, cut = reported(result)
     assert (whole, 4 <= cut < 60) == ([200] * 5, True)
+
+
+@exceeds("A request's unread responses", megabytes=500)
+def test_many_threads_that_share_an_unread_stream_wait_and_lose_nothing(start, repository):
+    threads = """
+def execute(self, requests): threading.Thread(target=self.flood, args=requests).start()
+"""
+    sent = write_python(repository, "m", FLOODS + threads, DECOUPLED) / "1/sent"
+    sent.touch()
+    server = start()
+    requests = [message("m", {"X": floats(24, MEBIBYTE // 16)})] * 500
+    call = server.client("grpc").inner._client_stub.ModelStreamInfer(
+        iter(requests), timeout=2 * PATIENCE
+    )
+    eventually(lambda: sent.stat().st_size >= 128 * 16)
+    # The senders get time to pass the limit, which they must not use.
+    time.sleep(2)
+    assert sent.stat().st_size < 256 * 16
+    assert [answer.error_message for answer in call] == [""] * (500 * 24)
+
+
+@exceeds("A stream that is sent ahead of its reader", megabytes=400)
+def test_a_caller_that_reads_in_slow_bursts_is_not_taken_to_have_stopped(start, repository):
+    sent = write_flood(repository, "execute")
+    server = start()
+    with ThreadPoolExecutor() as pool, unread(server, "m", floats(400, MEBIBYTE)) as call:
+        eventually(lambda: sent() >= 250)
+        time.sleep(4)
+        values = first_values(call, 32)
+        inputs = {"X": floats(1, 1)}
+        other = pool.submit(server.stream, "m", inputs, enable_empty_final_response=True)
+        # This is longer than a caller may pause who has not been seen to read slowly.
+        time.sleep(3)
+        assert values + first_values(call, 400 - 32) == list(range(400))
+        assert other.result()[0] == {"Y": [0]}
 
 
 def test_a_stream_that_is_slow_to_begin_does_not_stop_its_callers_event_loop(

@@ -1,7 +1,8 @@
 """Decides how long a sender waits for a caller that is not reading.
 
 A thread that serves only that request waits for as long as it takes. Any other runs ahead, up to
-the server's limit on what a stream holds. There it waits too, until that holds up another request.
+the server's limit on what a stream holds. There it waits too, until that holds up another request
+and the caller has stopped reading.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from . import side
 
 # How long a shared thread waits for room before it runs ahead, if no other request needs it.
 ROOM_PATIENCE = 1.0
-# How long a stream that is at its limit may hold up other requests before it fails.
+# A stream that is at its limit may hold up other requests for at least this long.
 LIMIT_PATIENCE = 2.0
 # How often a waiting thread asks whether another request has come.
 ASK_INTERVAL = 0.05
@@ -52,6 +53,8 @@ class Pacer:
         self.key = key
         # The server answers this once the caller has little unread, or the request is over.
         self.room: Future[Any] | None = None
+        # Other requests fill its stream, so it must ask before each response.
+        self.is_crowded = False
 
     def wait(self, byte_size: int) -> None:
         """Returns when that many bytes may be sent.
@@ -60,6 +63,9 @@ class Pacer:
         """
         server = side.get()
         if threading.get_ident() in server.busy:
+            return server.tell({"unpaced": (self.key, byte_size)})
+        backlog = self.ask(byte_size)
+        if backlog["has_room"]:
             return
         is_behind = self.room is not None and not self.room.done()
         if self.room is None or not is_behind:
@@ -76,16 +82,20 @@ class Pacer:
             return
         began = time.monotonic()
         while True:
-            is_full, others_wait = server.ask({"backlog": (self.key, byte_size)})
-            if pool_queue is not None:
-                others_wait = not pool_queue.empty()
+            others_wait = backlog["others_wait"] if pool_queue is None else not pool_queue.empty()
             others_wait |= is_in_loop and loop_is_wanted.is_set()
             waited = time.monotonic() - began
-            if self.room.done() or (not is_full and (others_wait or waited >= patience)):
+            if self.room.done() or (not backlog["is_full"] and (others_wait or waited >= patience)):
                 return
-            if others_wait and waited >= LIMIT_PATIENCE:
+            if others_wait and waited >= LIMIT_PATIENCE and backlog["has_stopped"]:
                 return server.tell({"overflow": self.key})
             wait([self.room], ASK_INTERVAL)
+            backlog = self.ask(byte_size)
+
+    def ask(self, byte_size: int) -> dict[str, bool]:
+        backlog: dict[str, bool] = side.get().ask({"backlog": (self.key, byte_size)})
+        self.is_crowded = backlog["is_crowded"]
+        return backlog
 
 
 def has_running_loop() -> bool:

@@ -71,6 +71,8 @@ class InferenceResponseSender:
         self._key, self._wanted, self._is_decoupled = key, wanted, is_decoupled
         self._side, self._unasked_bytes = side.get(), 0
         self._pacer: pacing.Pacer | None = None
+        # Its stream may be one that was crowded before it began.
+        self._crowdings = 0
         self._has_sent = self._is_closed = self._is_cancelled = self._is_watched = False
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
@@ -91,13 +93,21 @@ class InferenceResponseSender:
         self._has_sent, self._is_closed = True, is_final
         pacing.history.note(self._key)
         self._unasked_bytes += parcel.size + RESPONSE_BYTES
-        if self._unasked_bytes >= WINDOW_BYTES and not is_first and response is not None:
+        if not is_first and response is not None and self._must_ask():
             byte_size = self._unasked_bytes
             self._unasked_bytes = 0
+            self._crowdings = self._side.crowdings
             self._pacer = self._pacer or pacing.Pacer(self._key)
             self._pacer.wait(byte_size)
         self._side.tell(
             {"respond": (self._key, packed, is_final or not self._is_decoupled)}, parcel
+        )
+
+    def _must_ask(self) -> bool:
+        return (
+            self._unasked_bytes >= WINDOW_BYTES
+            or self._crowdings != self._side.crowdings
+            or (self._pacer is not None and self._pacer.is_crowded)
         )
 
     def is_cancelled(self) -> bool:

@@ -46,6 +46,9 @@ class Side:
         self.waiting: dict[int, Callable[[Any, Any, bytearray], None]] = {}
         # By request, those that have asked whether they are cancelled.
         self.watched: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # How often the server has said that a stream is crowded. Each time, every sender asks for
+        # room, since only the server knows which requests share that stream.
+        self.crowdings = 0
         # A finaliser may run anywhere, even in one of these threads, which must not wait for
         # themselves. Its message is then left for another.
         self.busy: set[int] = set()
@@ -102,6 +105,8 @@ class Side:
         if operation == "answer":
             number, error, value = argument
             self.waiting.pop(number)(error, value, blob)
+        elif operation == "crowded":
+            self.crowdings += 1
         elif sender := self.watched.get(argument):
             sender._is_cancelled = True
 

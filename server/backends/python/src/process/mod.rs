@@ -12,6 +12,7 @@ mod metrics;
 mod open;
 mod output;
 mod readiness;
+mod reading;
 mod services;
 mod side;
 mod spawn;

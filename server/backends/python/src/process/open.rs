@@ -5,6 +5,7 @@ use std::{
     future::poll_fn,
     sync::Arc,
     task::{Poll, Waker, ready},
+    time::Instant,
 };
 
 use despina_core::{
@@ -16,7 +17,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Process,
-    unread::{self, Tally},
+    reading::Reading,
+    unread::{self, Backlog, Tally},
 };
 use crate::wire::Parcel;
 
@@ -65,6 +67,9 @@ struct Entry {
     follower_waker: Option<Waker>,
     /// What it holds beyond its room, once it has held any.
     run_ahead: Option<Arc<Tally>>,
+    /// Its sender has been told to ask before each response.
+    knows_crowding: bool,
+    reading: Reading,
 }
 
 impl Table {
@@ -74,8 +79,29 @@ impl Table {
 }
 
 impl Entry {
-    fn unread_bytes(&self) -> usize {
-        self.reply.unread_bytes().max(self.run_ahead.as_deref().map_or(0, Tally::bytes))
+    /// What its whole stream has unread, and what it alone holds beyond its room.
+    fn unread_bytes(&self) -> [usize; 2] {
+        [self.reply.unread_bytes(), self.run_ahead.as_deref().map_or(0, Tally::bytes)]
+    }
+
+    fn is_full(&self, model: &Tally, byte_size: usize) -> bool {
+        let [stream, own] = self.unread_bytes();
+        !self.reply.has_room() && unread::is_full(stream.max(own), model, byte_size)
+    }
+
+    fn is_crowded(&self) -> bool {
+        let [stream, own] = self.unread_bytes();
+        stream.saturating_sub(own) >= unread::CROWDED_BYTES
+    }
+
+    /// Looks whether the caller has read since the last look. Gives whether there is room.
+    fn look(&mut self) -> bool {
+        let has_room = self.reply.has_room();
+        match has_room {
+            true => self.reading.note_room(),
+            false => self.reading.note_backlog(self.unread_bytes(), Instant::now()),
+        }
+        has_room
     }
 }
 
@@ -92,6 +118,8 @@ impl Open {
             follower: None,
             follower_waker: None,
             run_ahead: None,
+            knows_crowding: false,
+            reading: Reading::default(),
         };
         let table = &mut *self.table.lock();
         table.serial += 1;
@@ -185,15 +213,21 @@ impl Process {
         let mut table = self.open.table.lock();
         let Some(entry) = table.entries.get_mut(&key) else { return Ok(()) };
         entry.has_sent = true;
-        if !entry.reply.has_room() {
-            // A sender stops short of this, unless it is where it cannot wait, such as in a finaliser.
-            if entry.unread_bytes() >= unread::MAX_STREAM_BYTES {
-                return Err(unread::overflow());
-            }
+        // This refuses nothing, since it is for the sender to wait, or to say that it cannot.
+        if entry.look() {
+            entry.reply.push(response)?;
+        } else {
             let tallies = [&*entry.run_ahead.get_or_insert_default(), &self.services.run_ahead];
             unread::count(&mut response, tallies.map(Arc::clone))?;
+            entry.reply.push(response)?;
+            entry.look();
         }
-        entry.reply.push(response)
+        if !entry.knows_crowding && entry.is_crowded() {
+            entry.knows_crowding = true;
+            drop(table);
+            self.side.send(Parcel::new(&self.arena).frame("crowded", &key));
+        }
+        Ok(())
     }
 
     /// The model has let go of a request without the final flag.
@@ -208,14 +242,29 @@ impl Process {
         self.respond(key, Some(Err(unread::overflow())), false);
     }
 
-    /// Gives whether `byte_size` more would be too much for a request to hold, and whether any other
-    /// request is open here or queued for the model.
-    pub(super) fn backlog(&self, key: u64, byte_size: usize) -> (bool, bool) {
-        let table = self.open.table.lock();
-        let Some(entry) = table.entries.get(&key) else { return (false, true) };
-        let is_full = !entry.reply.has_room()
-            && unread::is_full(entry.unread_bytes(), &self.services.run_ahead, byte_size);
-        (is_full, table.count() > 1 || entry.reply.statistics().pending() > 0)
+    /// Ends a request whose sender cannot wait, if `byte_size` more would be too much for it to hold.
+    pub(super) fn overflow_if_full(&self, key: u64, byte_size: usize) {
+        let is_full = |entry: &Entry| entry.is_full(&self.services.run_ahead, byte_size);
+        if self.open.table.lock().entries.get(&key).is_some_and(is_full) {
+            self.overflow(key);
+        }
+    }
+
+    /// For a request that is to send `byte_size` more. One that is over has room.
+    pub(super) fn backlog(&self, key: u64, byte_size: usize) -> Backlog {
+        let mut table = self.open.table.lock();
+        let has_others = table.count() > 1;
+        let Some(entry) = table.entries.get_mut(&key) else {
+            return Backlog { has_room: true, ..Backlog::default() };
+        };
+        entry.knows_crowding = entry.is_crowded();
+        Backlog {
+            has_room: entry.look(),
+            is_crowded: entry.knows_crowding,
+            is_full: entry.is_full(&self.services.run_ahead, byte_size),
+            others_wait: has_others || entry.reply.statistics().pending() > 0,
+            has_stopped: entry.reading.has_stopped(Instant::now()),
+        }
     }
 
     /// Answers a call once the request has room, or is over.

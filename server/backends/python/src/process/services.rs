@@ -37,10 +37,12 @@ pub(super) enum Message {
     Forsake(u64),
     /// It is answered once the request's caller has read enough.
     Room(u64),
-    /// Asks whether a request that has no room may run ahead by so many bytes.
+    /// Asks whether a request has room, or else may run ahead by so many bytes.
     Backlog(u64, usize),
     /// The request has run ahead as far as it may, and is holding up others.
     Overflow(u64),
+    /// A sender that cannot wait, such as a finaliser, is about to send so many bytes.
+    Unpaced(u64, usize),
     Watch(u64),
     Log(u8, String),
     /// The model has an `is_ready`, which is about to be called.
@@ -121,6 +123,7 @@ impl Process {
                 self.answer(number, |_| Ok(self.backlog(key, byte_size)))
             }
             Message::Overflow(key) => self.overflow(key),
+            Message::Unpaced(key, byte_size) => self.overflow_if_full(key, byte_size),
             Message::Watch(key) => self.answer(number, |_| Ok(self.watch(key))),
             Message::Log(0, text) => tracing::info!("model '{model}': {text}"),
             Message::Log(1, text) => tracing::warn!("model '{model}': {text}"),

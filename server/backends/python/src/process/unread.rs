@@ -11,11 +11,28 @@ use std::sync::{
 use bytes::Bytes;
 use despina_core::Response;
 use despina_tensor::{Error, Result, Tensor};
+use serde::Serialize;
 
-pub const MAX_STREAM_BYTES: usize = 256 << 20;
+const MAX_STREAM_BYTES: usize = 256 << 20;
+/// Once the other requests of its stream hold this much, a sender asks before each response. Hundreds
+/// that each asked only now and then would pass the stream's limit together.
+pub const CROWDED_BYTES: usize = MAX_STREAM_BYTES / 4;
 const MAX_MODEL_BYTES: usize = 1 << 30;
 /// What the allocations behind a small response and each of its tensors take, beyond their contents.
 const OVERHEAD_BYTES: usize = 256;
+
+/// What a sender needs to know to decide whether it waits.
+#[derive(Default, Serialize)]
+pub struct Backlog {
+    pub has_room: bool,
+    pub is_crowded: bool,
+    /// The request may not run any further ahead.
+    pub is_full: bool,
+    /// Another request is open in the worker, or is queued for the model.
+    pub others_wait: bool,
+    /// The caller is taken to have stopped reading.
+    pub has_stopped: bool,
+}
 
 #[derive(Default)]
 pub struct Tally(AtomicUsize);
