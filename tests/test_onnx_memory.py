@@ -5,7 +5,16 @@ import struct
 
 import numpy as np
 import pytest
-from harness import UNBATCHED, despina, floats, identity, message, write_model
+from harness import (
+    ONE_INSTANCE,
+    UNBATCHED,
+    despina,
+    eventually,
+    floats,
+    identity,
+    message,
+    write_model,
+)
 from limits import exceeds, status_kilobytes
 from tritonclient.utils import InferenceServerException
 
@@ -103,6 +112,22 @@ def test_idle_models_do_not_each_keep_the_memory_of_their_largest_run(start, rep
     server = start(LIMIT)
     for name in names:
         assert server.grpc.y(name, np.int64([10 << 20])) == 10 << 20
+
+
+@pytest.mark.parametrize("mode", ["0", "1"], ids=["sequential", "parallel"])
+def test_answers_that_are_not_read_take_no_working_memory(start, repository, mode):
+    text = f"""(int64[1] X) => (float[n] Y, float[n] Z) {ONE} {{
+        Y = Expand(one, X)
+        Z = ConstantOfShape(X)
+    }}"""
+    execution = f'parameters {{ key: "execution_mode" value {{ string_value: "{mode}" }} }}'
+    write_model(repository, "m", text, f"{UNBATCHED} {ONE_INSTANCE} {execution}")
+    server = start(LIMIT)
+    requests = [message("m", {"X": np.int64([1 << 19])})] * 40
+    call = server.client("grpc").inner._client_stub.ModelStreamInfer(iter(requests))
+    eventually(lambda: server.metric("request_success", "m") >= 24)
+    assert server.grpc.y("m", np.int64([5 << 20])).shape == (5 << 20,)
+    assert [answer.error_message for answer in call] == [""] * 40
 
 
 @exceeds("Strings in a request to an ONNX model", megabytes=256)

@@ -4,13 +4,16 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     ffi::c_void,
     mem, ptr,
     sync::{Arc, OnceLock},
 };
 
+use despina_core::Named;
 use despina_tensor::Result;
 use ort::{AsPointer, environment::Environment, sys};
+use parking_lot::Mutex;
 
 use super::{
     block::{ALIGNMENT, Block},
@@ -25,8 +28,14 @@ type AllocInBindings = unsafe extern "system" fn(*mut sys::OrtAllocator, usize) 
 /// It lies in front of the data of each block that ONNX Runtime holds.
 struct Header {
     block: Block,
-    /// Weights have none.
-    charge: Option<Charge>,
+    account: Account,
+}
+
+enum Account {
+    Weights,
+    Run(Charge),
+    /// Its charge is in [`OTHER_CHARGES`], unless it has become an output.
+    OtherThread,
 }
 
 const _: () = assert!(size_of::<Header>() <= ALIGNMENT);
@@ -42,6 +51,16 @@ thread_local! {
 
 /// For ONNX Runtime's own threads, which run a graph's nodes if its `execution_mode` is parallel.
 static OTHER_THREADS: OnceLock<Arc<Workspace>> = OnceLock::new();
+/// What those threads hold, by its address. Nothing tells which run a block is for until it is an output.
+static OTHER_CHARGES: Mutex<BTreeMap<usize, Charge>> = Mutex::new(BTreeMap::new());
+
+/// Ends the charges for those of a run's outputs that ONNX Runtime's own threads have made.
+pub fn hand_over<'a>(outputs: impl Iterator<Item = &'a Named>) {
+    if OTHER_THREADS.get().is_some_and(|workspace| workspace.used() > 0) {
+        let mut charges = OTHER_CHARGES.lock();
+        outputs.for_each(|output| drop(charges.remove(&output.tensor.buffer().address().addr())));
+    }
+}
 
 /// What ONNX Runtime allocates on this thread during `work` is for `activity`.
 pub fn during<T>(activity: Activity, work: impl FnOnce() -> T) -> T {
@@ -75,14 +94,19 @@ pub fn register(environment: &Environment, budget: &Arc<Budget>) -> Result<()> {
 }
 
 unsafe extern "system-unwind" fn alloc(_: *mut sys::OrtAllocator, byte_size: usize) -> *mut c_void {
-    let charged = |workspace: &Arc<Workspace>| {
-        let (block, charge) = workspace.allocate(byte_size)?;
-        Some(Header { block, charge: Some(charge) })
-    };
     let header = ACTIVITY.with_borrow(|activity| match activity {
-        Some(Activity::Loading) => Some(Header { block: Block::new(byte_size)?, charge: None }),
-        Some(Activity::Running(workspace)) => charged(workspace),
-        None => charged(OTHER_THREADS.get()?),
+        Some(Activity::Loading) => {
+            Some(Header { block: Block::new(byte_size)?, account: Account::Weights })
+        }
+        Some(Activity::Running(workspace)) => {
+            let (block, charge) = workspace.allocate(byte_size)?;
+            Some(Header { block, account: Account::Run(charge) })
+        }
+        None => {
+            let (block, charge) = OTHER_THREADS.get()?.allocate(byte_size)?;
+            OTHER_CHARGES.lock().insert(block.data().addr(), charge);
+            Some(Header { block, account: Account::OtherThread })
+        }
     });
     let Some(header) = header else { return fail() };
     let data = header.block.data();
@@ -111,9 +135,11 @@ unsafe extern "system" fn free(_: *mut sys::OrtAllocator, data: *mut c_void) {
         return;
     }
     // SAFETY: ONNX Runtime frees only what `alloc` gave it, and only once.
-    let Header { block, charge } = unsafe { data.byte_sub(ALIGNMENT).cast::<Header>().read() };
-    if let Some(charge) = charge {
-        charge.release(block);
+    let Header { block, account } = unsafe { data.byte_sub(ALIGNMENT).cast::<Header>().read() };
+    match account {
+        Account::Weights => {}
+        Account::Run(charge) => charge.release(block),
+        Account::OtherThread => drop(OTHER_CHARGES.lock().remove(&data.addr())),
     }
 }
 

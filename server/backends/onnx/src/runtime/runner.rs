@@ -135,15 +135,16 @@ impl Runner {
 impl Function for Runner {
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
         self.batch_names.check(inputs)?;
-        let used_before = self.workspace.used();
         let _strings = match self.workspace.limits().admit(inputs)? {
             0 => None,
-            byte_size => Some(self.workspace.try_charge(byte_size, used_before)?),
+            byte_size => Some(self.workspace.try_charge(byte_size)?),
         };
         let running = Activity::Running(Arc::clone(&self.workspace));
         let results = allocator::during(running, || self.run(inputs, outputs));
+        self.workspace.end_run();
+        allocator::hand_over(results.iter().flatten());
         // A run may do without memory that it asked for, so a refusal alone is no failure.
-        match (results, self.workspace.take_refusal(used_before)) {
+        match (results, self.workspace.take_refusal()) {
             (Err(_), Some(refusal)) => {
                 self.workspace.clear();
                 Err(refusal)

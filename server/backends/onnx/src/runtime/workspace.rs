@@ -35,10 +35,12 @@ impl Budget {
     }
 }
 
-/// One instance's share of the budget. Its outputs count until they have been sent.
+/// One instance's share of the budget, for one run at a time.
 pub struct Workspace {
     budget: Arc<Budget>,
     used: AtomicUsize,
+    /// How many runs have ended.
+    runs: AtomicUsize,
     peak: AtomicUsize,
     /// What the workspace would have held, had its last refused allocation been granted.
     refused: AtomicUsize,
@@ -47,10 +49,11 @@ pub struct Workspace {
     cache: Mutex<Vec<Block>>,
 }
 
-/// Bytes that count against the budget until this is dropped.
+/// Bytes that count against the budget until this is dropped, or their run ends.
 pub struct Charge {
     workspace: Arc<Workspace>,
     byte_size: usize,
+    run: usize,
 }
 
 impl Workspace {
@@ -58,6 +61,7 @@ impl Workspace {
         Arc::new(Self {
             budget: Arc::clone(budget),
             used: 0.into(),
+            runs: 0.into(),
             peak: 0.into(),
             refused: 0.into(),
             has_cache: has_cache.into(),
@@ -88,22 +92,29 @@ impl Workspace {
         if wanted > self.peak.load(Relaxed) {
             self.peak.store(wanted, Relaxed);
         }
-        Some(Charge { workspace: Arc::clone(self), byte_size })
+        Some(Charge { workspace: Arc::clone(self), byte_size, run: self.runs.load(Relaxed) })
     }
 
-    /// [`Self::charge`], for a run that began with `used_before` in use.
-    pub fn try_charge(self: &Arc<Self>, byte_size: usize, used_before: usize) -> Result<Charge> {
-        self.charge(byte_size).ok_or_else(|| {
-            self.take_refusal(used_before).expect("a refused charge leaves its size")
-        })
+    pub fn try_charge(self: &Arc<Self>, byte_size: usize) -> Result<Charge> {
+        self.charge(byte_size)
+            .ok_or_else(|| self.take_refusal().expect("a refused charge leaves its size"))
     }
 
-    /// Why memory was refused, if any was, to a run that began with `used_before` in use.
-    pub fn take_refusal(&self, used_before: usize) -> Option<Error> {
+    /// Ends the charges that a run has left, which are those of its outputs. The limits on answers
+    /// count these from here on, so a caller that does not read them takes no memory from other runs.
+    pub fn end_run(&self) {
+        self.runs.fetch_add(1, Relaxed);
+        if self.used() > 0 {
+            self.budget.used.fetch_sub(self.used.swap(0, Relaxed), Relaxed);
+        }
+    }
+
+    /// Why memory was refused to the run, if any was.
+    pub fn take_refusal(&self) -> Option<Error> {
         if self.refused.load(Relaxed) == 0 {
             return None;
         }
-        let needed = self.refused.swap(0, Relaxed).saturating_sub(used_before);
+        let needed = self.refused.swap(0, Relaxed);
         let limits = self.limits();
         Some(if needed > limits.working_bytes {
             Error::invalid(format!("the request needs {}", limits.more_than_working_bytes()))
@@ -182,8 +193,10 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.workspace.used.fetch_sub(self.byte_size, Relaxed);
-        self.workspace.budget.used.fetch_sub(self.byte_size, Relaxed);
+        if self.run == self.workspace.runs.load(Relaxed) {
+            self.workspace.used.fetch_sub(self.byte_size, Relaxed);
+            self.workspace.budget.used.fetch_sub(self.byte_size, Relaxed);
+        }
     }
 }
 
@@ -203,7 +216,7 @@ mod tests {
     fn a_full_budget_refuses_large_work_for_now_and_small_work_never() {
         let budget = budget();
         let [greedy, other] = [(); 2].map(|()| Workspace::new(&budget, true));
-        let refusal = |byte_size| other.try_charge(byte_size, 0).err().map(|error| error.kind());
+        let refusal = |byte_size| other.try_charge(byte_size).err().map(|error| error.kind());
         let all = greedy.charge(100 * MIB).unwrap();
         assert_eq!(refusal(MIB), None);
         assert_eq!(refusal(50 * MIB), Some(ErrorKind::Unavailable));
