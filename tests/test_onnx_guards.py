@@ -167,6 +167,27 @@ CASES = {
         {"A": ones(2, 3, 2), "B": ones(0, 3, 2)},
         "input 'B' has an empty batch",
     ),
+    "fused_layer_norm_spelled_out": (
+        model(
+            """(float[n, s, 2] A, float[n, s, 2] B) => (float[n, s, 2] Y)
+            <float two = {2}, float tiny = {0.00001}> {
+                sum = Add(A, B)
+                mean = ReduceMean<axes = [-1]>(sum)
+                centred = Sub(sum, mean)
+                squares = Pow(centred, two)
+                variance = ReduceMean<axes = [-1]>(squares)
+                padded = Add(variance, tiny)
+                deviation = Sqrt(padded)
+                normal = Div(centred, deviation)
+                scaled = Mul(normal, S)
+                Y = Add(scaled, S)
+            }""",
+            S=ones(2),
+        ),
+        {"A": ones(2, 3, 2), "B": ones(2, 3, 2)},
+        {"A": ones(2, 3, 2), "B": ones(0, 3, 2)},
+        "input 'B' has an empty batch",
+    ),
     "inverse": (
         model("(float[n, r, c] X) => (float[n, r, c] Y) { Y = com.microsoft.Inverse(X) }"),
         {"X": ones(2, 1, 1)},
@@ -197,6 +218,23 @@ def test_a_fatal_input_is_refused_and_a_valid_one_keeps_its_answer(server, name)
         server.grpc.infer(name, bad)
     assert refusal.value.status() == "StatusCode.INVALID_ARGUMENT"
     np.testing.assert_array_equal(server.grpc.infer(name, good).as_numpy("Y"), expected)
+
+
+def test_an_empty_batch_is_valid_where_no_sum_is_normalised(start, repository):
+    endings = {
+        "norm": "Y = LayerNormalization(c, S)",
+        "biased": "d = Add(c, S) Y = LayerNormalization(d, S)",
+        "mean": "d = Add(c, c) Y = ReduceMean(d)",
+    }
+    for name, ending in endings.items():
+        text = f"""(float[n, 4] A, float[n, 4] B) => (float[?, ?] Y) {{
+            c = Concat<axis = 0>(A, B) {ending}
+        }}"""
+        write_model(repository, name, model(text, S=ones(4)), UNBATCHED)
+    server = start()
+    inputs = {"A": ones(0, 4), "B": ones(2, 4)}
+    shapes = [server.grpc.infer(name, inputs).as_numpy("Y").shape for name in endings]
+    assert shapes == [(2, 4), (2, 4), (1, 1)]
 
 
 def test_the_requests_in_a_batch_with_a_fatal_one_get_their_answers(server):

@@ -4,19 +4,21 @@
 //! Runtime makes that node itself, from an `Add` and a layer normalisation, trusting dimensions of
 //! one name to be equal. A guard between them would prevent the fusion.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use despina_core::Named;
 use despina_tensor::{Error, Result};
 
+use super::facts::Scope;
 use crate::graph::{
-    flow::uses_any,
-    schema::{GraphProto, ModelProto},
+    flow::{is_among, uses_any},
+    schema::{Functions, GraphProto, ModelProto, NodeProto},
 };
 
 const FUSED: &str = "SkipLayerNormalization SkipSimplifiedLayerNormalization";
-/// Older graphs spell a layer normalisation with `ReduceMean`.
-const FUSIBLE: &str = "LayerNormalization RMSNormalization ReduceMean SimplifiedLayerNormalization";
+const NORMALIZATIONS: &str = "LayerNormalization RMSNormalization SimplifiedLayerNormalization";
+/// An optimiser may remove one of these from between a sum and its normalisation.
+const REMOVABLE: &str = "Cast CastLike Dropout Expand Identity Slice";
 
 /// By input, the name of its first dimension. It is empty for a graph that is not at risk.
 #[derive(Default)]
@@ -24,9 +26,8 @@ pub struct BatchNames(HashMap<String, String>);
 
 impl BatchNames {
     pub fn new(model: &ModelProto, graph: &GraphProto) -> Self {
-        let uses = |operators| uses_any(model, graph, operators);
-        let is_fused = uses(FUSED);
-        if !is_fused && !uses(FUSIBLE) {
+        let is_fused = uses_any(model, graph, FUSED);
+        if !is_fused && !may_fuse(model, graph) {
             return Self::default();
         }
         let names = graph.input.iter().filter_map(|input| {
@@ -56,5 +57,73 @@ impl BatchNames {
                 tensor.shape()
             ))),
         }
+    }
+}
+
+/// Whether the model normalises a sum of two values that are not constant.
+fn may_fuse(model: &ModelProto, graph: &GraphProto) -> bool {
+    let search =
+        || Search { functions: model.functions(), sums: HashSet::new(), squares: HashSet::new() };
+    search().finds(&graph.node, Scope::of_graph(graph, None))
+        || model.functions.iter().any(|function| {
+            // A function is inlined, so any value that it is given may be a sum.
+            let mut search = search();
+            search.sums.extend(function.node.iter().flat_map(|node| &node.input));
+            for output in function.node.iter().flat_map(|node| &node.output) {
+                search.sums.remove(output);
+            }
+            search.finds(&function.node, Scope::default())
+        })
+}
+
+struct Search<'a> {
+    functions: Functions<'a>,
+    /// The values that may be such a sum, also with a bias added or the mean taken away.
+    sums: HashSet<&'a String>,
+    /// Their squares. Older graphs spell a normalisation with the `ReduceMean` of one.
+    squares: HashSet<&'a String>,
+}
+
+impl<'a> Search<'a> {
+    fn finds<'s>(&mut self, nodes: &'a [NodeProto], mut scope: Scope<'s>) -> bool
+    where
+        'a: 's,
+    {
+        for node in nodes {
+            let is_inside =
+                |it: &'a GraphProto| self.finds(&it.node, Scope::of_graph(it, Some(&scope)));
+            if node.subgraphs().any(is_inside) {
+                return true;
+            }
+            let first = node.input.first();
+            let takes_sum = first.is_some_and(|it| self.sums.contains(it));
+            let takes_square = first.is_some_and(|it| self.squares.contains(it));
+            let is_variable = |at| !scope.input(node, at).is_constant;
+            let has_sum = node.input.iter().any(|it| self.sums.contains(it));
+            match node.op_type.as_str() {
+                // What a function or a branch gives is out of sight here, and may be inlined.
+                _ if self.functions.has(node) => self.sums.extend(&node.output),
+                "If" => self.sums.extend(&node.output),
+                _ if takes_sum && is_among(node, NORMALIZATIONS) => return true,
+                "ReduceMean" if takes_square => return true,
+                "Pow" if takes_sum => self.squares.extend(&node.output),
+                "Mul" if takes_sum && first == node.input.last() => {
+                    self.squares.extend(&node.output)
+                }
+                "Add" if has_sum || (is_variable(0) && is_variable(1)) => {
+                    self.sums.extend(&node.output)
+                }
+                "Sub" if takes_sum => self.sums.extend(&node.output),
+                // A product with 1 or a quotient by 1 is removed too.
+                "Div" | "Mul" if has_sum && !(is_variable(0) && is_variable(1)) => {
+                    self.sums.extend(&node.output)
+                }
+                _ if takes_sum && is_among(node, REMOVABLE) => self.sums.extend(&node.output),
+                _ if takes_square && is_among(node, REMOVABLE) => self.squares.extend(&node.output),
+                _ => {}
+            }
+            scope.learn(node);
+        }
+        false
     }
 }

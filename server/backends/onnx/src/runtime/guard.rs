@@ -69,7 +69,19 @@ impl Operator for Settings {
 }
 
 impl Kernel for Guard {
+    /// Instances that share a session call this at the same time, and `ort` makes its `&mut` from
+    /// one pointer with no lock. The reference is thus not exclusive, and nothing may be written
+    /// through it, so all the work is done through a shared one.
     fn compute(&mut self, context: &ComputeContext) -> ort::Result<()> {
+        fn shared<T: Sync>(kernel: &T) -> &T {
+            kernel
+        }
+        shared(self).run(context)
+    }
+}
+
+impl Guard {
+    fn run(&self, context: &ComputeContext) -> ort::Result<()> {
         let absent = || ort::Error::new("a guard lacks a tensor");
         let inputs = (0..context.num_inputs()?).map(|at| context.input(at)?.ok_or_else(absent));
         let inputs = inputs.collect::<ort::Result<Vec<_>>>()?;
@@ -84,9 +96,7 @@ impl Kernel for Guard {
         }
         Ok(())
     }
-}
 
-impl Guard {
     /// Completes a sentence that begins with the guarded node.
     fn problem(&self, examined: &[&DynValue]) -> ort::Result<Option<String>> {
         let first = examined[0];
