@@ -47,6 +47,16 @@ def test_a_request_with_many_choices_leaves_a_place_for_a_later_one(serve, large
         assert complete(server, n=3) == ["xy"] * 3
 
 
+def test_no_choice_is_preempted_for_a_prompt_that_would_still_not_fit(start, repository):
+    write_reciter(repository / "m/1", "3xy</s>", context=32_768)
+    server = start("--num-speculative-tokens=0")
+    with begin(server, prompt="a" * 100, n=8, max_tokens=3500):
+        eventually(lambda: generated(server) > 50)
+        with begin(server, prompt=[98] * 32_700, max_tokens=1):
+            eventually(lambda: generated(server) >= 8 * 3500)
+            assert server.llm_metric("preemptions_total", "m") == 0
+
+
 def test_the_prompts_of_one_request_are_one_share_through_a_gateway_too(cluster, repository):
     write_reciter(repository / "m/1", "3xy</s>", context=200_000)
     worker, gateway = cluster.worker("w", "--max-num-seqs=2"), cluster.gateway()

@@ -179,7 +179,7 @@ impl Plan for LlmPlan {
             language.context,
             kv_bytes.div_ceil(1 << 20),
         );
-        let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens };
+        let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens, kv_tokens };
         let language = Arc::new(Language { identity, ..language });
         let can_guess = engine.takes_guesses();
         let mut generator =

@@ -8,9 +8,12 @@
 
 mod shares;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+};
 
-use despina_engine::{Engine, Sequence};
+use despina_engine::{Engine, PAGE_TOKENS, Sequence};
 use despina_text::Token;
 
 pub use self::shares::Shares;
@@ -25,6 +28,8 @@ pub struct Limits {
     /// That hold KV memory at once.
     pub sequences: usize,
     pub step_tokens: usize,
+    /// How many the engine's KV memory holds.
+    pub kv_tokens: usize,
 }
 
 pub struct Entry<T> {
@@ -38,6 +43,10 @@ pub struct Entry<T> {
     pub guessed: usize,
     /// The first position whose logits are still wanted. It cannot come from the cache.
     logits_from: usize,
+    /// How much of its prompt it may share with others.
+    shareable: usize,
+    /// The scheduler's `departures` when others were last pre-empted for it in vain.
+    failed_at: Option<u64>,
     salt: Arc<[u8]>,
     sequence: Option<Sequence>,
     computed: usize,
@@ -58,6 +67,8 @@ impl<T> Entry<T> {
             arrival: 0,
             guessed: 0,
             logits_from,
+            shareable: logits_from,
+            failed_at: None,
             salt,
             sequence: None,
             computed: 0,
@@ -107,6 +118,11 @@ impl<T> Entry<T> {
         !self.is_paused && !self.is_sampling
     }
 
+    /// How many of the first `limit` tokens it has in common with another.
+    fn common(&self, other: &Self, limit: usize) -> usize {
+        self.tokens.iter().zip(&other.tokens).take(limit).take_while(|(a, b)| a == b).count()
+    }
+
     fn release(&mut self, engine: &mut dyn Engine) {
         self.sequence.take().into_iter().for_each(|sequence| engine.free(sequence));
         self.computed = 0;
@@ -119,6 +135,8 @@ pub struct Scheduler<T> {
     pub running: Vec<Entry<T>>,
     waiting: VecDeque<Entry<T>>,
     arrivals: u64,
+    /// How many running sequences have ended or been paused.
+    departures: u64,
     pub preemptions: u64,
     /// The tokens in the last plan.
     pub planned: usize,
@@ -131,6 +149,7 @@ impl<T> Scheduler<T> {
             running: Vec::new(),
             waiting: VecDeque::new(),
             arrivals: 0,
+            departures: 0,
             preemptions: 0,
             planned: 0,
         }
@@ -175,6 +194,7 @@ impl<T> Scheduler<T> {
             if !stays || self.running[at].is_paused {
                 let mut entry = self.running.remove(at);
                 entry.release(engine);
+                self.departures += 1;
                 if stays {
                     self.waiting.push_front(entry);
                 }
@@ -185,10 +205,7 @@ impl<T> Scheduler<T> {
     /// Enlists the next step's chunks. Gives the place in `running` of each one's sequence.
     pub fn plan(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
         self.planned = 0;
-        let preempted = self.make_room(engine);
-        if !preempted {
-            self.make_way(engine);
-        }
+        let preempted = self.make_room(engine) || self.make_way(engine);
         let mut chunks: Vec<_> =
             (0..self.running.len()).filter(|&at| self.running[at].missing() == 1).collect();
         chunks.iter().for_each(|&at| _ = self.enlist(engine, at, 1));
@@ -250,21 +267,60 @@ impl<T> Scheduler<T> {
     }
 
     /// Admits the sequences of groups that have far fewer running than another, at that one's cost.
-    fn make_way(&mut self, engine: &mut dyn Engine) {
+    /// Gives whether any lost its place in vain, which happens once until another sequence leaves.
+    fn make_way(&mut self, engine: &mut dyn Engine) -> bool {
         let mut tokens = 0;
         while tokens < self.limits.step_tokens
             && let Some(next) = self.next_waiting()
-            && let Some((victim, most)) = self.victim()
-            && most >= Shares::of(&self.running).count(self.waiting[next].group) + 2
+            && self.victim_for(next).is_some()
         {
-            let length = self.waiting[next].tokens.len();
+            tokens += self.waiting[next].tokens.len();
             if self.admit(engine, next) {
-                tokens += length;
-            } else {
+                continue;
+            }
+            if self.waiting[next].failed_at == Some(self.departures) || !self.may_fit(engine, next)
+            {
+                return false;
+            }
+            loop {
+                let Some(victim) = self.victim_for(next) else {
+                    self.waiting[next].failed_at = Some(self.departures);
+                    return true;
+                };
                 let entry = self.preempt(engine, victim);
                 self.waiting.push_back(entry);
+                if self.admit(engine, next) {
+                    break;
+                }
             }
         }
+        false
+    }
+
+    /// The running sequence that would give way to the one that waits at `at`.
+    fn victim_for(&self, at: usize) -> Option<usize> {
+        let (victim, most) = self.victim()?;
+        (most >= Shares::of(&self.running).count(self.waiting[at].group) + 2).then_some(victim)
+    }
+
+    /// Whether the one that waits at `at` would find memory once all had given way that must. Only the
+    /// engine knows what sequences share, so this errs towards yes.
+    fn may_fit(&self, engine: &dyn Engine, at: usize) -> bool {
+        let next = &self.waiting[at];
+        let kept = Shares::of(&self.running).count(next.group) + 1;
+        let mut free = ((1.0 - engine.usage()) * self.limits.kv_tokens as f64).ceil() as usize;
+        let mut groups = HashMap::new();
+        for entry in &self.running {
+            let Some(group) = entry.group else { continue };
+            let (oldest, count) = groups.entry(group).or_insert((entry, 0));
+            *count += 1;
+            if *count > kept {
+                let shared_pages = entry.common(oldest, entry.shareable) / PAGE_TOKENS;
+                free += (entry.tokens.len().div_ceil(PAGE_TOKENS) - shared_pages) * PAGE_TOKENS;
+            }
+        }
+        let shared = self.running.iter().map(|entry| next.common(entry, next.logits_from)).max();
+        next.tokens.len() - shared.unwrap_or(0) <= free
     }
 
     /// The youngest running sequence of the largest group, and the size of that group.

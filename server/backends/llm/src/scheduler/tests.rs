@@ -96,7 +96,12 @@ impl Rig {
 
     fn plain(pages: usize, step_tokens: usize) -> Self {
         let options = Options { isa: Isa::best(), threads: 1, quantize: None, pages };
-        Self::new(&write_model(), &options, KvFormat::F16, Limits { sequences: 8, step_tokens })
+        Self::new(
+            &write_model(),
+            &options,
+            KvFormat::F16,
+            Limits { sequences: 8, step_tokens, kv_tokens: pages * PAGE_TOKENS },
+        )
     }
 
     fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
@@ -200,7 +205,12 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_del
 
         // Each choice alone, on one thread, in one chunk, with nothing to reuse.
         let options = Options { isa, threads: 1, quantize, pages: 32 };
-        let mut alone = Rig::new(&model, &options, kv, Limits { sequences: 1, step_tokens: 1024 });
+        let mut alone = Rig::new(
+            &model,
+            &options,
+            kv,
+            Limits { sequences: 1, step_tokens: 1024, kv_tokens: 32 * PAGE_TOKENS },
+        );
         for (stream, order, choice) in choices.clone() {
             alone.add(stream, order, choice, &[stream as u8, choice as u8]);
             alone.finish();
@@ -213,6 +223,7 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_del
         let limits = Limits {
             sequences: rng.usize(2..12),
             step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],
+            kv_tokens: pages * PAGE_TOKENS,
         };
         let mut mixed = Rig::new(&model, &options, kv, limits);
         if seed % 2 == 0 {
