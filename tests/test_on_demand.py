@@ -172,6 +172,14 @@ def test_openais_routes_list_and_load_models(start, repository, tmp_path):
     assert missing["error"]["code"] == "model_not_found"
 
 
+def test_the_last_of_repeated_keys_names_the_model_to_load(start, repository):
+    write_reciter(repository / "chat/1", "1abc</s>")
+    connection = start(MODE).connect()
+    body = '{"model": [1], "model": "x", "prompt": "1", "model": "chat"}'
+    connection.request("POST", "/v1/completions", body)
+    assert json.load(connection.getresponse())["choices"][0]["text"] == "abc"
+
+
 @pytest.mark.parametrize("engine", ["onnxruntime", "built in", "llm", "encoder"])
 def test_unloading_returns_memory_to_the_system(start, repository, without_onnxruntime, engine):
     hub = {

@@ -13,6 +13,7 @@ mod foreign;
 #[doc(hidden)]
 pub mod fuzzing;
 mod generation;
+mod heading;
 mod logprobs;
 mod messages;
 mod models;
@@ -30,21 +31,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use despina_core::{Models, Tenant};
 use despina_tensor::{Error, Quoted};
-use despina_text::{Fault, Fields, json};
+use despina_text::{Fault, Fields};
 use despina_web::{
     Api, Body, Incoming, JSON, Key, Need, Offload, Received,
     body::{self, Limit},
     coding, respond,
 };
 use http::{HeaderValue, Method, Request, Response, StatusCode, header::ALLOW, request::Parts};
-use serde::{Deserialize, de::IgnoredAny};
 
 pub use self::{
     embedded::{Chat, Connector},
     error::{failure, refusal},
     sandbox::{Sandbox, render_for_parent},
 };
-use self::{generation::Generation, request::Kind, unknown::Unknown};
+use self::{generation::Generation, heading::Heading, request::Kind, unknown::Unknown};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
 const BULKY_BODY_BYTES: usize = 256 << 10;
@@ -75,13 +75,6 @@ impl Shared {
     fn new(models: Arc<Models>, sandbox: Option<Sandbox>) -> Self {
         Self { models, sandbox, unknown: Unknown::default(), started: unix_seconds() }
     }
-}
-
-/// What decides where a body is read, and what must be loaded for it.
-#[derive(Default, Deserialize)]
-struct Heading {
-    model: Option<String>,
-    chat_template: Option<IgnoredAny>,
 }
 
 /// What came of a body. The body counts against the server's limit until it is dropped.
@@ -236,10 +229,10 @@ impl OpenAi {
             Some(name) => models::summon(&self.shared, name, byte_size).await?,
             None => None,
         };
-        let offload = match heading.chat_template {
-            Some(_) => &self.foreign_templates,
-            None if byte_size > BULKY_BODY_BYTES => &self.bulky,
-            None => &*self.offload,
+        let offload = match heading.has_template {
+            true => &self.foreign_templates,
+            false if byte_size > BULKY_BODY_BYTES => &self.bulky,
+            false => &*self.offload,
         };
         let shared = Arc::clone(&self.shared);
         let read = move || {
@@ -249,15 +242,11 @@ impl OpenAi {
         offload.run(byte_size.max(APART_BYTES), read).await?
     }
 
-    /// A body that cannot be read has none, and is refused when it is parsed.
     async fn heading(&self, body: Bytes) -> Result<Heading, Error> {
         if !self.shared.models.is_on_demand() && self.shared.sandbox.is_none() {
             return Ok(Heading::default());
         }
-        let byte_size = body.len();
-        let read =
-            move || Ok(serde_json::from_slice(json::without_mark(&body)).unwrap_or_default());
-        self.offload.run(byte_size, read).await
+        self.offload.run(body.len(), move || Ok(Heading::of(&body))).await
     }
 }
 
