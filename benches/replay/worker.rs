@@ -17,7 +17,8 @@ const KV_READ: f64 = 5e-5;
 /// Attention, for each pair of a new token and an earlier one.
 const PAIR: f64 = 1e-6;
 
-const LIMITS: Limits = Limits { sequences: 256, step_tokens: 2048 };
+const MAX_SEQUENCES: usize = 256;
+const STEP_TOKENS: usize = 2048;
 
 pub struct Worker {
     /// A sequence's owner is its request's number.
@@ -50,7 +51,14 @@ impl Worker {
         let mut pages = Pages::new(kv_tokens / BLOCK_TOKENS);
         pages.changes();
         let engine = Model { pages, sequences: Vec::new(), cost: 0.0, samples: Vec::new() };
-        Self { scheduler: Scheduler::new(LIMITS), engine }
+        Self {
+            scheduler: Scheduler::new(Limits {
+                sequences: MAX_SEQUENCES,
+                step_tokens: STEP_TOKENS,
+                kv_tokens,
+            }),
+            engine,
+        }
     }
 
     /// Plans a step. Gives the places of its chunks, and its length.

@@ -23,6 +23,8 @@ use super::outgoing::Unread;
 
 /// Larger frames are handed on in pieces, so that a slow reader's progress shows.
 const PIECE_BYTES: usize = 256 << 10;
+/// Smaller ones are joined, since each frame has a cost in HTTP/2.
+const JOINED_BYTES: usize = 16 << 10;
 
 pub struct Spool {
     queue: Arc<Mutex<Queue>>,
@@ -94,6 +96,28 @@ async fn fill(
     .await;
 }
 
+impl Queue {
+    /// Takes the frames that follow `first` for as long as all fit in a small one.
+    fn join_small_frames(&mut self, first: Bytes) -> Bytes {
+        let mut byte_size = first.len();
+        let following = self.frames.iter().map_while(|frame| frame.as_ref().ok()?.data_ref());
+        let fits = |data: &&Bytes| {
+            byte_size += data.len();
+            byte_size <= JOINED_BYTES
+        };
+        let count = following.take_while(fits).count();
+        if count == 0 {
+            return first;
+        }
+        let mut joined = Vec::with_capacity(byte_size.min(JOINED_BYTES));
+        joined.extend_from_slice(&first);
+        for data in self.frames.drain(..count).filter_map(|frame| frame.ok()?.into_data().ok()) {
+            joined.extend_from_slice(&data);
+        }
+        joined.into()
+    }
+}
+
 impl Body for Spool {
     type Data = Bytes;
     type Error = Status;
@@ -115,6 +139,7 @@ impl Body for Spool {
                 }
             },
         };
+        let frame = frame.map(|frame| frame.map_data(|first| queue.join_small_frames(first)));
         let byte_size = frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
         queue.writer.take().into_iter().for_each(Waker::wake);
         queue.byte_size -= byte_size;

@@ -47,7 +47,7 @@ pub struct Room<'a> {
 }
 
 pub struct Admission<T> {
-    lanes: HashMap<Name, Lane<T>>,
+    lanes: BTreeMap<Name, Lane<T>>,
     /// The models that have requests waiting, in the order in which they are served next.
     backlogged: VecDeque<Name>,
     waiting_bytes: usize,
@@ -94,7 +94,7 @@ struct Steps {
 impl<T> Default for Admission<T> {
     fn default() -> Self {
         Self {
-            lanes: HashMap::new(),
+            lanes: BTreeMap::new(),
             backlogged: VecDeque::new(),
             waiting_bytes: 0,
             running: 0,

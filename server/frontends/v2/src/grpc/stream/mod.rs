@@ -79,8 +79,9 @@ struct InferStream {
     preparing: FuturesUnordered<BoxFuture<'static, Prepared>>,
     /// As in Triton, requests with one response are answered in the order in which they came.
     ordered: SelectAll<Call>,
-    /// The answers that those requests have, and that the stream has not taken from them.
-    deferred_bytes: UnreadBytes,
+    /// The answers that those requests have, and that the stream has not taken from them. They are
+    /// counted only from the first time that it leaves any there.
+    deferred_bytes: Option<UnreadBytes>,
     order: Order<Answer>,
     /// Requests to decoupled models are answered as their responses come.
     decoupled: SelectAll<Call>,
@@ -119,7 +120,7 @@ pub fn open(
         charge,
         preparing: FuturesUnordered::new(),
         ordered: SelectAll::new(),
-        deferred_bytes: UnreadBytes::new(usize::MAX),
+        deferred_bytes: None,
         order: Order::default(),
         decoupled: SelectAll::new(),
         decoupled_bytes: UnreadBytes::new(MAX_HELD_BYTES / 2),
@@ -149,7 +150,11 @@ fn is_set(arrival: &Arrival, key: &str) -> bool {
 impl InferStream {
     /// The size of the answers that are ready, wherever they wait.
     fn answer_bytes(&self) -> usize {
-        self.taken_answer_bytes() + self.deferred_bytes.get()
+        self.taken_answer_bytes() + self.deferred_bytes()
+    }
+
+    fn deferred_bytes(&self) -> usize {
+        self.deferred_bytes.as_ref().map_or(0, UnreadBytes::get)
     }
 
     fn taken_answer_bytes(&self) -> usize {
@@ -258,8 +263,15 @@ impl InferStream {
         } else {
             // It has no place yet if the model was decoupled before a reload.
             self.order.reserve(ticket, &open.route);
-            responses.count_in(&self.deferred_bytes);
-            self.ordered.push(Call { open: Some(open), responses, wants_empty_final: true });
+            let mut call = Call { open: Some(open), responses, wants_empty_final: true };
+            // A quick request has been answered already, and then needs no place among the calls.
+            if let Some(Some(step)) = call.next().now_or_never() {
+                self.settle(step);
+            }
+            if call.open.is_some() {
+                self.deferred_bytes.iter().for_each(|total| call.responses.count_in(total));
+                self.ordered.push(call);
+            }
         }
     }
 
@@ -281,9 +293,12 @@ impl InferStream {
 
     /// Takes one event from the models, if they have one.
     fn poll_models(&mut self, context: &mut Context<'_>) -> bool {
-        if !self.defers_answers()
-            && let Some(mut step) = poll_calls(&mut self.ordered, context)
-        {
+        let defers_answers = self.defers_answers();
+        if defers_answers && self.deferred_bytes.is_none() {
+            let total = self.deferred_bytes.insert(UnreadBytes::new(usize::MAX));
+            self.ordered.iter_mut().for_each(|call| call.responses.count_in(total));
+        }
+        if !defers_answers && let Some(mut step) = poll_calls(&mut self.ordered, context) {
             self.shed_if_unread(&mut step);
             self.settle(step);
         } else if !self.is_burst_over()
@@ -392,7 +407,7 @@ impl http_body::Body for InferStream {
         let waiting_bytes = self.admission.waiting_bytes();
         self.charge.force(waiting_bytes);
         let withheld_bytes =
-            self.order.byte_size() + self.decoupled_bytes.get() + self.deferred_bytes.get();
+            self.order.byte_size() + self.decoupled_bytes.get() + self.deferred_bytes();
         self.writer.report(withheld_bytes, self.is_waiting());
         Poll::Ready(Some(ready!(data).map(Frame::data).or_else(|status| {
             self.is_over = true;
