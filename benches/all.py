@@ -30,7 +30,7 @@ PARTS = {
     "constrained": "constrained.py --rounds 5",
     "embeddings": "embeddings.py --rounds 3",
     "minilm": "minilm.py",
-    "overhead": f"overhead.py {TRITON}",
+    "overhead": f"overhead.py {TRITON} --rounds 5",
     "counts": "counts.py --perf-analyzer {perf_analyzer}",
     "python": f"python.py {TRITON} --python {{triton_python}}",
     "transfer": f"transfer.py {TRITON}",
