@@ -62,8 +62,8 @@ impl BatchNames {
 
 /// Whether the model normalises a sum of two values that are not constant.
 fn may_fuse(model: &ModelProto, graph: &GraphProto) -> bool {
-    let search =
-        || Search { functions: model.functions(), sums: HashSet::new(), squares: HashSet::new() };
+    let functions = &model.functions();
+    let search = || Search { functions, sums: HashSet::new(), squares: HashSet::new() };
     search().finds(&graph.node, Scope::of_graph(graph, None))
         || model.functions.iter().any(|function| {
             // A function is inlined, so any value that it is given may be a sum.
@@ -77,7 +77,7 @@ fn may_fuse(model: &ModelProto, graph: &GraphProto) -> bool {
 }
 
 struct Search<'a> {
-    functions: Functions<'a>,
+    functions: &'a Functions<'a>,
     /// The values that may be such a sum, also with a bias added or the mean taken away.
     sums: HashSet<&'a String>,
     /// Their squares. Older graphs spell a normalisation with the `ReduceMean` of one.
