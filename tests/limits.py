@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+PF_FORKNOEXEC = 0x40
+
 
 def exceeds(*rows, megabytes=512, seconds=120):
     """Each of `rows` is how a row's first cell begins.
@@ -29,6 +31,14 @@ def status_kilobytes(pid, field):
         status = Path(f"/proc/{pid}/status").read_text()
         return int(re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)[1])
     return 0
+
+
+def has_own_program(pid):
+    """Between `fork` and `exec`, a process shows its parent's memory as its own."""
+    with contextlib.suppress(OSError):
+        flags = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6])
+        return not flags & PF_FORKNOEXEC
+    return False
 
 
 def held_megabytes(pid):
@@ -56,7 +66,7 @@ def memory_cap(megabytes):
 
     def watch():
         while not is_over.wait(0.02):
-            processes = descendants(os.getpid())
+            processes = filter(has_own_program, descendants(os.getpid()))
             growth = {pid: held_megabytes(pid) - before.get(pid, 0) for pid in processes}
             if sum(growth.values()) > megabytes:
                 excess.append(sum(growth.values()))
