@@ -122,8 +122,9 @@ def test_a_crowd_in_little_memory_gets_right_answers(server, model):
         answers = list(pool.map(run, prompts))
     for prompt, choices in zip(prompts, answers, strict=True):
         check_against_a_fresh_run(server, name, prompt, choices)
-    # Without attention a sequence does not grow.
-    assert (server.llm_metric("preemptions_total", name) > 0) == (model != "recurrent")
+    # Without attention a sequence does not grow, and only gives way if another request has too few.
+    if model != "recurrent":
+        assert server.llm_metric("preemptions_total", name) > 0
     assert server.llm_metric("kv_cache_usage_ratio", name) == 0
 
 
