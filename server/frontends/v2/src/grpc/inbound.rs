@@ -109,7 +109,8 @@ impl<B: Incoming> Inbound<B> {
         if byte_size <= self.rest.len().min(super::SMALL_BYTES) {
             return Ok(self.rest.split_to(byte_size));
         }
-        let mut whole = Joiner::new(byte_size, 0);
+        // A request ends with its last tensor. With an aligned end, that one needs no aligned copy.
+        let mut whole = Joiner::new(byte_size, byte_size);
         while whole.byte_size() < byte_size {
             if !self.fill().await.map_err(status)? {
                 return Err(Status::internal("the call ends in the middle of a message"));
@@ -129,5 +130,39 @@ impl<B: Incoming> Inbound<B> {
             self.rest = frame?.into_data().unwrap_or_default();
         }
         Ok(true)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use despina_proto::ModelInferRequest;
+    use despina_web::Intake;
+    use http_body_util::Full;
+    use prost::Message;
+
+    use super::*;
+    use crate::grpc::{SMALL_BYTES, decode};
+
+    #[tokio::test]
+    async fn the_last_tensor_of_a_large_request_is_aligned_whatever_comes_before_it() {
+        let intake = Intake::new(1 << 30, Duration::from_secs(60));
+        let offload = Arc::new(Offload::new(1));
+        for length in 1..=8 {
+            let request = ModelInferRequest {
+                id: "7".repeat(length),
+                raw_input_contents: vec![vec![1; 8 * SMALL_BYTES].into()],
+                ..Default::default()
+            };
+            let message = request.encode_to_vec();
+            let wire = [&[0][..], &(message.len() as u32).to_be_bytes(), &message].concat();
+            let body = intake.meter(Full::new(Bytes::from(wire)));
+            let mut inbound = Inbound::new(body, Bytes::new(), None, 1 << 30, Arc::clone(&offload));
+            let received = inbound.only().await.unwrap();
+            let decoded = decode::inference(&offload, received).await.unwrap().message;
+            assert_eq!(decoded, request);
+            assert_eq!(decoded.raw_input_contents[0].as_ptr().addr() % 8, 0);
+        }
     }
 }
