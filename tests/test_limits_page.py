@@ -1,9 +1,23 @@
 """Each row of docs/limits.md has a test that exceeds it, and each such test has its row."""
 
 import importlib
+import json
 import re
+import subprocess
+from pathlib import Path
 
+import pytest
 from harness import ROOT
+from limits import exceeds
+
+# A Rust test's file, how the row begins that it claims, and its name.
+RUST_TESTS = [
+    (path, row, name)
+    for path in sorted((ROOT / "server").rglob("*.rs"))
+    for row, name in re.findall(
+        r'// Exceeds the limit "([^"]+)".*?fn (\w+)', path.read_text(), re.S
+    )
+]
 
 
 def rows():
@@ -15,13 +29,11 @@ def rows():
 
 def claims():
     """How the rows begin that tests claim: with `exceeds` in Python, and with a comment in Rust."""
-    found = []
+    found = [row for _, row, _ in RUST_TESTS]
     for path in (ROOT / "tests").glob("test_*.py"):
         for name, test in vars(importlib.import_module(path.stem)).items():
             marks = getattr(test, "pytestmark", []) if name.startswith("test_") else []
             found += [row for mark in marks if mark.name == "exceeds" for row in mark.args]
-    for path in (ROOT / "server").rglob("*.rs"):
-        found += re.findall(r'// Exceeds the limit "([^"]+)"', path.read_text())
     return {re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", claim) for claim in found}
 
 
@@ -34,3 +46,28 @@ def test_each_limit_has_a_test_that_exceeds_it():
 def test_each_claim_names_exactly_one_row():
     page = rows()
     assert [claim for claim in claims() if sum(row.startswith(claim) for row in page) != 1] == []
+
+
+@pytest.fixture(scope="module")
+def unit_test_programs():
+    """By the folder of their crate's source. `tests/run` has built them with the same command."""
+    command = "cargo build --workspace --locked --all-targets --message-format=json"
+    lines = subprocess.check_output(command.split(), cwd=ROOT, text=True).splitlines()
+    return {
+        Path(artifact["target"]["src_path"]).parent: artifact["executable"]
+        for artifact in map(json.loads, lines)
+        if artifact.get("executable")
+        and artifact["profile"]["test"]
+        and "lib" in artifact["target"]["kind"]
+    }
+
+
+@exceeds()
+@pytest.mark.parametrize(
+    ("path", "name"), [pytest.param(path, name, id=name) for path, _, name in RUST_TESTS]
+)
+def test_a_limits_rust_test_passes_under_the_cap(unit_test_programs, path, name):
+    source = next(folder for folder in path.parents if folder in unit_test_programs)
+    command = [unit_test_programs[source], name]
+    done = subprocess.run(command, cwd=source.parent, capture_output=True, text=True)
+    assert "test result: ok. 1 passed" in done.stdout, done.stdout + done.stderr
