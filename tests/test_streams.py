@@ -249,3 +249,24 @@ def test_a_stream_may_be_compressed_both_ways(start, repository, compression):
     stream.write_all([message("echo", {"X": x}) for x in inputs])
     outputs = [answer.infer_response.raw_output_contents[0] for answer in stream.call]
     assert outputs == [x.tobytes() for x in inputs]
+
+
+def test_a_request_that_its_model_never_gets_is_answered_in_its_turn(start, repository):
+    held = """
+def answer(self, request):
+    wait_for(pb.get_model_dir() + "/go")
+    return respond(Y=read(request))
+"""
+    gates = [repository / name / "1/go" for name in "ab"]
+    for name in "ab":
+        write_python(repository, name, held)
+    requests = [message(name, {"X": floats(1)}, id=str(at)) for at, name in enumerate("aab")]
+    requests[1].model_version = "9"
+    with grpc.insecure_channel(start().address["gRPC"]) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        responses = stub.ModelStreamInfer(iter(requests), PATIENCE)
+        eventually(gates[1].with_suffix(".waiting").exists)
+        for gate in gates:
+            gate.touch()
+        answers = [(it.infer_response.id, bool(it.error_message)) for it in responses]
+    assert answers == [("0", False), ("1", True), ("2", False)]

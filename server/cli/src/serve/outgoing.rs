@@ -184,6 +184,7 @@ impl Unread {
         outgoing.bytes.fetch_add(change, Relaxed);
         match reader.bytes.fetch_add(change, Relaxed) {
             0 => reader.largest_bytes.store(byte_size, Relaxed),
+            _ if byte_size <= reader.largest_bytes.load(Relaxed) => {}
             _ => _ = reader.largest_bytes.fetch_max(byte_size, Relaxed),
         }
         if byte_size > before

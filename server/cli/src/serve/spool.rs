@@ -77,10 +77,15 @@ async fn fill(
         loop {
             let polled = body.as_mut().poll_frame(context);
             let queue = &mut *filler.0.lock();
-            if let Poll::Ready(Some(Ok(frame))) = &polled {
-                queue.byte_size += frame.data_ref().map_or(0, Bytes::len);
+            let data = match &polled {
+                Poll::Ready(Some(Ok(frame))) => frame.data_ref(),
+                _ => None,
+            };
+            queue.byte_size += data.map_or(0, Bytes::len);
+            // The counts are shared between threads, so a run of frames changes them once, at its end.
+            if data.is_none() {
+                queue.unread.resize(queue.byte_size, backlog.withheld_bytes());
             }
-            queue.unread.resize(queue.byte_size, backlog.withheld_bytes());
             if polled.is_pending() && backlog.is_awaited() {
                 queue.writer = Some(context.waker().clone());
             }

@@ -70,7 +70,8 @@ pub async fn inference(offload: &Offload, received: Received) -> Result<Decoded>
         let fault = contents::make_raw(&mut message).err();
         Ok(Decoded { message, fault, charge: Some(charge) })
     };
-    offload.run(structured_bytes, decode).await
+    // Boxed, so that a small request's future stays small.
+    Box::pin(offload.run(structured_bytes, decode)).await
 }
 
 /// Its files stay in the message's buffer.

@@ -187,7 +187,23 @@ pub fn wire_parameter(value: Parameter) -> InferParameter {
     InferParameter { parameter_choice: Some(choice) }
 }
 
-pub fn encode(caller: &Caller, head: Head, mut response: Response) -> Result<ModelInferResponse> {
+/// Passes a response that one message can hold.
+pub fn check_size(response: Response) -> Result<Response> {
+    let sizes = response.outputs.iter().map(|output| match output.tensor.buffer() {
+        Buffer::Host(bytes) => bytes.len(),
+        Buffer::Shared(_) => 0,
+    });
+    let byte_size: usize = sizes.sum();
+    if byte_size > i32::MAX as usize {
+        return Err(Error::invalid(format!(
+            "the outputs take {byte_size} bytes, over gRPC's limit of 2 GiB; put them in shared memory, or take them by reference"
+        )));
+    }
+    Ok(response)
+}
+
+/// The response must have passed [`check_size`].
+pub fn encode(caller: &Caller, head: Head, mut response: Response) -> ModelInferResponse {
     let model_version = response.take_version().map_or(head.model_version, |it| it.to_string());
     // Triton's C++ client looks up an entry for every output, even one in shared memory.
     let raw = response.outputs.iter().map(|output| match output.tensor.buffer() {
@@ -195,12 +211,6 @@ pub fn encode(caller: &Caller, head: Head, mut response: Response) -> Result<Mod
         Buffer::Shared(_) => Bytes::new(),
     });
     let raw_output_contents: Vec<_> = raw.collect();
-    let byte_size: usize = raw_output_contents.iter().map(Bytes::len).sum();
-    if byte_size > i32::MAX as usize {
-        return Err(Error::invalid(format!(
-            "the outputs take {byte_size} bytes, over gRPC's limit of 2 GiB; put them in shared memory, or take them by reference"
-        )));
-    }
     let outputs = response.outputs.iter().map(|Named { name, tensor }| InferOutputTensor {
         name: name.as_str().to_owned(),
         datatype: tensor.data_type().name().to_owned(),
@@ -211,7 +221,7 @@ pub fn encode(caller: &Caller, head: Head, mut response: Response) -> Result<Mod
         },
         ..Default::default()
     });
-    Ok(ModelInferResponse {
+    ModelInferResponse {
         model_name: head.model_name,
         model_version,
         id: head.id,
@@ -222,5 +232,5 @@ pub fn encode(caller: &Caller, head: Head, mut response: Response) -> Result<Mod
             .map(|(key, value)| (key.into(), wire_parameter(value)))
             .collect(),
         raw_output_contents,
-    })
+    }
 }

@@ -1,7 +1,10 @@
 //! Writes the messages of an inference call. A large output is sent from the buffer that it was
 //! computed in, and is compressed off the connection's thread.
 
+use std::sync::LazyLock;
+
 use bytes::{BufMut, Bytes, BytesMut};
+use despina_core::Parameter;
 use despina_proto::ModelInferResponse;
 use despina_tensor::Result;
 use despina_web::{Offload, coding::Coding};
@@ -16,12 +19,24 @@ use tonic::body::Body;
 use super::{
     PREFIX_BYTES, SMALL_BYTES,
     inbound::{ACCEPT_ENCODING, ENCODING},
+    infer::wire_parameter,
 };
 
 const RAW_OUTPUT_CONTENTS: u32 = 6;
 /// The fields of `ModelStreamInferResponse`.
 const ERROR_MESSAGE: u32 = 1;
 const INFER_RESPONSE: u32 = 2;
+
+const FINAL_RESPONSE: &str = "triton_final_response";
+
+/// Two responses that have only that parameter, as false and as true. In protobuf, joining two
+/// messages merges them, which costs less than a map for each response.
+static FINAL_FLAGS: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
+    [false, true].map(|is_final| {
+        let parameter = (FINAL_RESPONSE.to_owned(), wire_parameter(Parameter::Bool(is_final)));
+        ModelInferResponse { parameters: [parameter].into(), ..Default::default() }.encode_to_vec()
+    })
+});
 
 /// A message with its prefix, in the buffers that hold it.
 pub type Parts = SmallVec<[Bytes; 1]>;
@@ -49,8 +64,14 @@ pub fn unary_message(message: ModelInferResponse) -> Parts {
     finish(own, message)
 }
 
-pub fn stream_message(message: ModelInferResponse, error_message: String) -> Parts {
-    let inner_bytes = message.encoded_len();
+pub fn stream_message(
+    mut message: ModelInferResponse,
+    error_message: String,
+    is_final: bool,
+) -> Parts {
+    message.parameters.remove(FINAL_RESPONSE);
+    let flag = &FINAL_FLAGS[usize::from(is_final)];
+    let inner_bytes = flag.len() + message.encoded_len();
     let mut byte_size =
         encoding::key_len(INFER_RESPONSE) + prost::length_delimiter_len(inner_bytes) + inner_bytes;
     let has_error = !error_message.is_empty();
@@ -63,6 +84,7 @@ pub fn stream_message(message: ModelInferResponse, error_message: String) -> Par
     }
     encode_key(INFER_RESPONSE, WireType::LengthDelimited, &mut own);
     encode_varint(inner_bytes as u64, &mut own);
+    own.extend_from_slice(flag);
     finish(own, message)
 }
 
@@ -115,17 +137,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_stream_message_in_parts_is_what_protobuf_would_write() {
-        for error_message in ["", "it failed"] {
+    fn a_stream_message_in_parts_reads_as_the_whole_with_our_own_final_flag() {
+        let flag = |value| (FINAL_RESPONSE.to_owned(), wire_parameter(Parameter::Bool(value)));
+        let other = ("other".to_owned(), wire_parameter(Parameter::Int(1)));
+        for (error_message, is_final) in [("", false), ("it failed", true)] {
             let raw_output_contents = vec![vec![1; SMALL_BYTES + 1].into(), vec![2; 3].into()];
-            let inner =
+            let mut inner =
                 ModelInferResponse { id: "7".into(), raw_output_contents, ..Default::default() };
-            let wire = stream_message(inner.clone(), error_message.into()).concat();
+            inner.parameters.extend([other.clone(), flag(!is_final)]);
+            let wire = stream_message(inner.clone(), error_message.into(), is_final).concat();
+            inner.parameters.extend([flag(is_final)]);
             let expected = ModelStreamInferResponse {
                 error_message: error_message.into(),
                 infer_response: Some(inner),
             };
-            assert_eq!(wire[PREFIX_BYTES..], expected.encode_to_vec());
+            assert_eq!(ModelStreamInferResponse::decode(&wire[PREFIX_BYTES..]).unwrap(), expected);
             assert_eq!(wire[1..PREFIX_BYTES], (expected.encoded_len() as u32).to_be_bytes());
         }
     }

@@ -89,7 +89,7 @@ async fn answer(
         };
         let (head, submitted) = infer::submit(caller, arrival, taken, false);
         let responses = submitted.map(|submitted| submitted.responses)?;
-        infer::encode(caller, head, responses.single().await?)
+        Ok(infer::encode(caller, head, infer::check_size(responses.single().await?)?))
     });
     // A client that has lost its connection cannot cancel, so its deadline is ours too.
     let outcome = match timeout {

@@ -141,6 +141,28 @@ impl<T> Admission<T> {
         lane.waiting.insert(ticket, Waiting { request, route, byte_size });
     }
 
+    /// Counts a request as running if it need not wait at all, as most need not. Otherwise it must be
+    /// [pushed](Self::push). It is no step of a sequence.
+    pub fn start_at_once(&mut self, model: &str, byte_size: usize, for_answers: usize) -> bool {
+        let Some(lane) = self.lanes.get_mut(model) else { return false };
+        let bytes = lane.answer_bytes.unwrap_or(0).max(byte_size);
+        let must_wait = !self.backlogged.is_empty()
+            || lane.is_held
+            || lane.is_decoupled
+            || lane.running >= lane.window
+            || self.reserved_bytes + bytes >= for_answers;
+        if must_wait {
+            return false;
+        }
+        self.reserved_bytes -= lane.reserved_bytes();
+        lane.running += 1;
+        lane.running_bytes += byte_size;
+        self.reserved_bytes += lane.reserved_bytes();
+        self.running += 1;
+        self.running_bytes += byte_size;
+        true
+    }
+
     /// A request that may run now, with its size. It counts as running until [`Self::end`].
     pub fn next(&mut self, room: &Room<'_>) -> Option<(Ticket, Route, T, usize)> {
         // A client may name any number of models, so only so many get a look each time.
@@ -409,6 +431,20 @@ mod tests {
         let mut admission = fill(vec![route("m", None, false); 100]);
         admission.note_answer("m", 1000);
         assert_eq!(admitted(&mut admission, &Room { for_answers: 3500, ..AMPLE }), [0, 1, 2]);
+    }
+
+    #[test]
+    fn a_request_starts_at_once_only_with_room_a_window_and_none_waiting() {
+        let mut admission = fill([route("m", None, false)]);
+        assert!(!admission.start_at_once("m", 1, usize::MAX));
+        assert_eq!(admitted(&mut admission, &AMPLE), [0]);
+        let mut count = |room| (0..).take_while(|_| admission.start_at_once("m", 1, room)).count();
+        assert_eq!([count(4), count(usize::MAX)], [2, FIRST_WINDOW - 3]);
+        (0..FIRST_WINDOW).for_each(|_| admission.end(&route("m", None, false), 1));
+        assert_eq!(
+            [admission.running(), admission.running_bytes(), admission.reserved_bytes],
+            [0; 3]
+        );
     }
 
     #[test]

@@ -112,7 +112,7 @@ pub fn open(
     let stream = InferStream {
         caller,
         principal,
-        inbound: Some(stream::try_unfold(inbound, next_request).boxed()),
+        inbound: Some(stream::try_unfold(Box::new(inbound), next_request).boxed()),
         next_ticket: 0,
         has_ids: true,
         sequences: Sequences::new(),
@@ -136,8 +136,8 @@ pub fn open(
 }
 
 async fn next_request<B: Incoming>(
-    mut inbound: Inbound<B>,
-) -> Result<Option<(Decoded, Inbound<B>)>, Status> {
+    mut inbound: Box<Inbound<B>>,
+) -> Result<Option<(Decoded, Box<Inbound<B>>)>, Status> {
     let Some(message) = inbound.next().await? else { return Ok(None) };
     let request = decode::inference(&inbound.offload, message).await.map_err(status)?;
     Ok(Some((request, inbound)))
@@ -159,6 +159,10 @@ impl InferStream {
 
     fn taken_answer_bytes(&self) -> usize {
         self.writer.unread_bytes() + self.order.byte_size() + self.decoupled_bytes.get()
+    }
+
+    fn room_for_answers(&self) -> usize {
+        PLANNED_BYTES.saturating_sub(self.answer_bytes() + self.admission.waiting_bytes())
     }
 
     fn is_idle(&self) -> bool {
@@ -213,6 +217,12 @@ impl InferStream {
         // From here on, the stream's own charge covers it.
         arrival.charge = None;
         let byte_size = BOOKKEEPING_BYTES + decode::held_bytes(&arrival.message);
+        if route.sequence.is_none()
+            && !self.caller.must_wait(&arrival.message)
+            && self.admission.start_at_once(&route.model, byte_size, self.room_for_answers())
+        {
+            return self.submit((ticket, route, byte_size, arrival, Ok(Taken::default())));
+        }
         self.admission.push(ticket, route, arrival, byte_size);
     }
 
@@ -225,8 +235,7 @@ impl InferStream {
         let is_read = self.writer.unread_bytes() == 0;
         let is_empty = answer_bytes == 0 && self.admission.running() == 0;
         let room = Room {
-            for_answers: PLANNED_BYTES
-                .saturating_sub(answer_bytes + self.admission.waiting_bytes()),
+            for_answers: self.room_for_answers(),
             for_decoupled_answers: (MAX_HELD_BYTES / 2).saturating_sub(answer_bytes),
             is_read,
             is_urgent: &|ticket| is_read && (is_empty || self.order.is_next(ticket)),
@@ -401,8 +410,9 @@ impl http_body::Body for InferStream {
         if self.is_over {
             return Poll::Ready(None);
         }
+        let answer_bytes = self.answer_bytes();
         let Self { stalls, writer, .. } = &mut *self;
-        stalls.note_reading(writer.read_bytes(), writer.unread_bytes());
+        stalls.note_reading(writer.read_bytes(), writer.unread_bytes(), answer_bytes);
         let data = self.poll_data(context);
         let waiting_bytes = self.admission.waiting_bytes();
         self.charge.force(waiting_bytes);

@@ -10,7 +10,8 @@ use super::admission::{Route, Ticket};
 type Group = Option<(Name, SequenceKey)>;
 
 pub struct Order<T> {
-    places: BTreeMap<Ticket, Place<T>>,
+    /// They are boxed because the map moves its values whenever the first is removed.
+    places: BTreeMap<Ticket, Box<Place<T>>>,
     /// Once the order is kept only within each sequence, the tickets of each.
     groups: Option<HashMap<Group, BTreeSet<Ticket>>>,
     released: VecDeque<(T, usize)>,
@@ -45,7 +46,7 @@ impl<T> Order<T> {
     /// Gives a request a place, unless it has one.
     pub fn reserve(&mut self, ticket: Ticket, route: &Route) {
         let Entry::Vacant(place) = self.places.entry(ticket) else { return };
-        place.insert(Place { route: route.clone(), answer: None });
+        place.insert(Box::new(Place { route: route.clone(), answer: None }));
         if let Some(groups) = &mut self.groups {
             groups.entry(group(route)).or_default().insert(ticket);
         }

@@ -36,6 +36,8 @@ const QUIET_TICKS_TO_GUESS: u32 = 100;
 const UNREAD_TICKS_TO_REFUSE: u32 = 50;
 /// It drops the answers that do not fit once its client has read nothing for this long.
 const UNREAD_TIME_TO_SHED: Duration = Duration::from_secs(1);
+/// So much may be unread merely because the connection has not had its turn. It starts no clock.
+const IN_TRANSIT_BYTES: usize = 16 << 10;
 
 #[derive(Default)]
 pub struct Stalls {
@@ -55,13 +57,14 @@ impl Stalls {
         self.has_activity = true;
     }
 
-    pub fn note_reading(&mut self, read_bytes: usize, unread_bytes: usize) {
+    /// `answer_bytes` are all that the stream holds, whether or not the client could read them yet.
+    pub fn note_reading(&mut self, read_bytes: usize, unread_bytes: usize, answer_bytes: usize) {
         if read_bytes != self.read_bytes {
             self.read_bytes = read_bytes;
             self.unread_ticks = 0;
             self.unread_since = None;
         }
-        if unread_bytes > 0 {
+        if unread_bytes > 0 && answer_bytes > IN_TRANSIT_BYTES {
             self.unread_since.get_or_insert_with(Instant::now);
         }
     }

@@ -107,10 +107,8 @@ impl Writer {
 
     /// An error ends the call.
     pub fn write(&mut self, Answer { head, outcome, is_last }: Answer) -> Result<(), Status> {
-        let encoded =
-            outcome.and_then(|response| infer::encode(&self.caller, head.clone(), response));
-        let (mut message, error_message) = match encoded {
-            Ok(message) => (message, String::new()),
+        let (response, error_message) = match outcome.and_then(infer::check_size) {
+            Ok(response) => (response, String::new()),
             Err(error) if self.on_error == OnError::End => return Err(status(error)),
             Err(error) => {
                 let mut response = Response::default();
@@ -118,12 +116,11 @@ impl Writer {
                     let code = i32::from(despina_plane::code_of(error.kind())).into();
                     response.parameters.push((STATUS_CODE.into(), Parameter::Int(code)));
                 }
-                (infer::encode(&self.caller, head, response).map_err(status)?, error.to_string())
+                (response, error.to_string())
             }
         };
-        let is_final = infer::wire_parameter(Parameter::Bool(is_last));
-        message.parameters.insert("triton_final_response".to_owned(), is_final);
-        let parts = outbound::stream_message(message, error_message);
+        let message = infer::encode(&self.caller, head, response);
+        let parts = outbound::stream_message(message, error_message, is_last);
         match self.coding {
             None => self.queue(parts),
             Some(coding) => {
