@@ -111,11 +111,26 @@ def check_times(run):
 
 def check_errors(run):
     for each in run.scenario.rounds:
-        for calls in (calls for task in each.tasks() for calls in sequences(task)):
-            for call in calls:
-                if call.error and not is_allowed(run, each.faults, call, calls):
+        for task in each.tasks():
+            for calls in sequences(task):
+                failed = (it for it in calls if it.error and not lacks_start(task, it, calls))
+                unallowed = (it for it in failed if not is_allowed(run, each.faults, it, calls))
+                if call := next(unallowed, None):
                     yield Failure("an error that nothing allows", call.error, call)
-                    break
+
+
+def lacks_start(task, call, sequence):
+    """A remote model refuses an id whose step has failed, until a start reaches it. One to which an
+    ensemble's decoupled step gives no response does not reach the step after that."""
+    start = sequence[0]
+    refusers = [f"model '{part.name}': " for part in call.model.parts()[1:] if part.is_remote]
+    return (
+        start.is_answered
+        and not call.model.read(start)
+        and any(each.error for each in task.calls[: task.calls.index(start)])
+        and any(refuser in call.error for refuser in refusers)
+        and "an earlier request of it failed or was cancelled" in call.error
+    )
 
 
 def is_allowed(run, faults, call, sequence):
