@@ -1,10 +1,12 @@
 """Sequences that have begun outlive a stop signal to any server on their way."""
 
+import re
+
 import pytest
 from clusters import await_workers
 from harness import PATIENCE, eventually, floats, json_body
 from pythons import parameter, reported, streaming, write_config, write_python
-from test_sequence_paths import HISTORY, SEQUENCES, populate
+from test_sequence_paths import HISTORY, HOLD, SEQUENCES, populate
 from tritonclient.utils import InferenceServerException
 
 PATIENT = "--exit-timeout-secs=600"
@@ -65,6 +67,29 @@ def test_a_sequence_outlives_a_rollout_of_other_files(cluster, repository, tmp_p
     assert step(gateway, "m", 2, 4) == [-2, -4]
     assert step(gateway, "m", 1, 4, sequence_end=True) == [2, 4]
     assert old.process.wait(PATIENCE) == 0
+
+
+def pending(server):
+    count = r'^nv_inference_pending_request_count{model="direct".*} (\d+)$'
+    return int(re.search(count, server.metrics(), re.M)[1])
+
+
+def test_a_stopping_gateway_waits_for_no_sequence_that_lost_its_worker(cluster, repository):
+    populate(repository)
+    worker = cluster.worker("w")
+    gateway = cluster.gateway(PATIENT)
+    assert step(gateway, "direct", 1, 0, sequence_start=True) == [0]
+    cluster.worker("other")
+    await_workers(gateway, 2, "direct")
+    with streaming(gateway) as (stream, receive):
+        for x in (HOLD, 2):
+            stream.async_stream_infer("direct", stream.tensors({"X": floats(x)}), sequence_id=1)
+        # Both steps have left the gateway once the worker runs one and has the other waiting.
+        eventually(lambda: pending(worker) == 1 and pending(gateway) == 0)
+        worker.process.kill()
+        assert all("its worker was lost" in str(receive()) for _ in range(2))
+    gateway.process.terminate()
+    assert gateway.process.wait(PATIENCE) == 0
 
 
 def start_body(id):

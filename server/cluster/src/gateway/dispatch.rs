@@ -59,6 +59,9 @@ pub async fn run(
     };
     let end = dispatch.run(request).await;
     let Dispatch { desk, reply, mut notice, started, step, .. } = dispatch;
+    if let (Some(step), Err(error)) = (&step, &end) {
+        step.note_failure(error);
+    }
     // If it was missed, its sequence must end before its caller can send the next.
     drop(step);
     match (&end, started) {

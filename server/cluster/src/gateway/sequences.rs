@@ -8,10 +8,10 @@ use std::{
 
 use despina_core::{
     Request, SequenceKey, config,
-    sequence::{Destination, Fence, Gate, Turn},
+    sequence::{Destination, Fence, Gate, Passed, Turn},
 };
 use despina_proto::cluster::ModelKey;
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 use futures_util::future::join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -65,6 +65,7 @@ pub struct Step {
     ends: bool,
     /// Until the next step cannot overtake this one.
     turn: Option<Turn>,
+    passed: Option<Passed>,
 }
 
 impl Sequences {
@@ -90,7 +91,14 @@ impl Sequences {
         let turn = self.gate.join(request)?;
         let (key, starts, ends) = (turn.sequence().clone(), turn.starts(), turn.ends());
         turn.note_start();
-        Some(Step { sequences: Arc::clone(self), key, starts, ends, turn: Some(turn) })
+        Some(Step {
+            sequences: Arc::clone(self),
+            key,
+            starts,
+            ends,
+            turn: Some(turn),
+            passed: None,
+        })
     }
 
     pub fn abort(&self, sequence: &SequenceKey) {
@@ -129,7 +137,12 @@ impl Step {
             false => homes.put(self.key.clone(), Home { worker, fleet: Arc::downgrade(fleet) }),
         };
         drop(homes);
-        turn.pass();
+        self.passed = Some(turn.pass_on());
+    }
+
+    /// See [`Passed::note_failure`]. A step that has not passed ends its sequence by being dropped.
+    pub fn note_failure(&self, error: &Error) {
+        self.passed.iter().for_each(|passed| passed.note_failure(error));
     }
 
     /// For a start. An older sequence with its id may be open on others, and must get none of its steps.

@@ -11,10 +11,10 @@ use std::{
     num::NonZeroUsize,
     sync::Arc,
     task::{Context, Poll, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Error, ErrorKind, Result};
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -83,6 +83,13 @@ pub struct Turn {
     has_passed: bool,
     /// The models that have been told that it is on its way.
     holders: Option<Arc<[Name]>>,
+}
+
+/// A step that has passed its gate, and that may yet be lost on another server.
+pub struct Passed {
+    gate: Arc<Gate>,
+    sequence: SequenceKey,
+    serial: u64,
 }
 
 /// Holds a lane shut while its sequence is being ended.
@@ -206,7 +213,7 @@ impl Gate {
         let state = &mut *self.lanes.0.lock();
         state.serial += 1;
         let serial = state.serial;
-        state.open.note_step(&self.model, &key.1, starts, Instant::now());
+        state.open.note_step(&self.model, &key.1, starts.then_some(serial));
         state
             .lanes
             .entry(key.clone())
@@ -290,6 +297,14 @@ impl Turn {
         self.has_passed = true;
     }
 
+    /// As [`Self::pass`], for a step that goes to another server.
+    pub fn pass_on(self) -> Passed {
+        let (gate, sequence) = (Arc::clone(&self.gate), self.key.1.clone());
+        let passed = Passed { gate, sequence, serial: self.serial };
+        self.pass();
+        passed
+    }
+
     /// Its lane, and its place there.
     fn find<'a>(
         &self,
@@ -333,9 +348,21 @@ impl Drop for Turn {
             state.begun.pop(&(self.gate.model.clone(), self.key.1.clone()));
             state.open.note_end(&self.gate.model, &self.key.1);
         } else if self.has_passed && !self.ends {
-            state.open.note_step(&self.gate.model, &self.key.1, self.starts, Instant::now());
+            state.open.note_step(&self.gate.model, &self.key.1, self.starts.then_some(self.serial));
         }
         advance(state, &self.key);
+    }
+}
+
+impl Passed {
+    /// After an error of a kind that ends a sequence, its caller will send no further step, so a stopping
+    /// server does not wait for one. A model's own error need not end it.
+    pub fn note_failure(&self, error: &Error) {
+        let has_ended = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Cancelled)
+            || error.message().contains(Sequence::NOT_OPEN);
+        if has_ended {
+            self.gate.lanes.0.lock().open.note_loss(&self.gate.model, &self.sequence, self.serial);
+        }
     }
 }
 
@@ -440,6 +467,22 @@ mod tests {
         assert_eq!(look(&fourth), "goes", "its model refuses it");
         fourth.pass();
         assert!(lanes.0.lock().lanes.is_empty());
+    }
+
+    #[test]
+    fn a_step_that_is_lost_after_passing_closes_its_own_sequence_and_no_later_one() {
+        let gate = Gate::new(&Arc::default(), "m");
+        let is_open = || gate.has_open_sequences(Duration::MAX);
+        let [old_start, old_step, start, step] =
+            [true, false, true, false].map(|starts| join(&gate, starts).pass_on());
+        old_start.note_failure(&Error::unavailable("its worker was lost"));
+        old_step.note_failure(&Error::unavailable("its worker was lost"));
+        start.note_failure(&Error::internal("the model declines it"));
+        assert!(is_open());
+        step.note_failure(&Error::unavailable("its worker was lost"));
+        assert!(!is_open());
+        join(&gate, false).pass();
+        assert!(is_open(), "a caller that goes on is waited for again");
     }
 
     // Exceeds the limit "Sequences that ensembles, remote models and gateways remember".

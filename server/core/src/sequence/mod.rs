@@ -7,7 +7,7 @@ use std::fmt;
 
 use despina_tensor::{Error, Quoted, Result};
 
-pub use self::gate::{Destination, Fence, Gate, Lanes, Turn};
+pub use self::gate::{Destination, Fence, Gate, Lanes, Passed, Turn};
 use crate::{Name, Parameter, Parameters, Request, Tenant};
 
 const MAX_ID_BYTES: usize = 128;
