@@ -6,7 +6,7 @@ import pytest
 from clusters import await_workers
 from harness import PATIENCE, eventually, floats, json_body
 from pythons import parameter, reported, streaming, write_config, write_python
-from test_sequence_paths import HISTORY, HOLD, SEQUENCES, populate
+from test_sequence_paths import DECLINE, HISTORY, HOLD, SEQUENCES, populate
 from tritonclient.utils import InferenceServerException
 
 PATIENT = "--exit-timeout-secs=600"
@@ -89,6 +89,19 @@ def test_a_stopping_gateway_waits_for_no_sequence_that_lost_its_worker(cluster, 
         worker.process.kill()
         assert all("its worker was lost" in str(receive()) for _ in range(2))
     gateway.process.terminate()
+    assert gateway.process.wait(PATIENCE) == 0
+
+
+def test_a_stopping_gateway_waits_for_a_sequence_whose_model_declined_a_step(cluster, repository):
+    busy = HISTORY.replace('"declined"', '"declined", pb.TritonError.UNAVAILABLE')
+    write_python(repository, "m", busy, SEQUENCES, inputs="X:FP32:1", outputs="JSON")
+    cluster.worker("w")
+    gateway = cluster.gateway(PATIENT)
+    assert step(gateway, "m", 1, 0, sequence_start=True) == [0]
+    with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*declined"):
+        step(gateway, "m", 1, DECLINE)
+    stop(gateway)
+    assert step(gateway, "m", 1, 2, sequence_end=True) == [0, 2]
     assert gateway.process.wait(PATIENCE) == 0
 
 

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 
 from .call import Call, brief
+from .ensembles import Ensemble
 from .run import TIME_LIMIT
 
 
@@ -123,7 +124,11 @@ def lacks_start(task, call, sequence):
     """A remote model refuses an id whose step has failed, until a start reaches it. One to which an
     ensemble's decoupled step gives no response does not reach the step after that."""
     start = sequence[0]
-    refusers = [f"model '{part.name}': " for part in call.model.parts()[1:] if part.is_remote]
+    chains = [it for it in call.model.parts() if isinstance(it, Ensemble) and it.is_chain]
+    unreached = [
+        it for each in chains if each.steps[0].is_decoupled for it in each.steps[1].parts()
+    ]
+    refusers = [f"model '{part.name}': " for part in unreached if part.is_remote]
     return (
         start.is_answered
         and not call.model.read(start)

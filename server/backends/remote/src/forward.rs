@@ -11,7 +11,7 @@ use despina_core::{
     Named, Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature, Tenant,
     backend::{Alive, Context, Job, Scheduler},
     scheduler::RelayBacklog,
-    sequence::{Gate, Passed, Statefulness, Turn},
+    sequence::{Gate, Statefulness, Turn},
     spelling,
     statistics::Phases,
 };
@@ -184,13 +184,10 @@ impl Link {
             return Ok(None);
         };
         let mut responses = responses?;
-        let mut passed = None;
-        while let Some(response) = unless_cancelled(reply, responses.next()).await {
-            let response = response.inspect_err(|error| {
-                passed.iter().for_each(|passed: &Passed| passed.note_failure(error));
-            });
-            let Some(response) = response? else { break };
-            passed = passed.or_else(|| turn.take().map(Turn::pass_on));
+        while let Some(response) =
+            unless_cancelled(reply, responses.next()).await.transpose()?.flatten()
+        {
+            turn.take().into_iter().for_each(Turn::pass);
             if let Break(last) = self.pass_on(response, reply).await? {
                 return Ok(last);
             }

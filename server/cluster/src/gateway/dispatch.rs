@@ -59,9 +59,7 @@ pub async fn run(
     };
     let end = dispatch.run(request).await;
     let Dispatch { desk, reply, mut notice, started, step, .. } = dispatch;
-    if let (Some(step), Err(error)) = (&step, &end) {
-        step.note_failure(error);
-    }
+    step.iter().filter(|step| reply.is_cancelled() && !step.has_answer).for_each(Step::note_loss);
     // If it was missed, its sequence must end before its caller can send the next.
     drop(step);
     match (&end, started) {
@@ -185,6 +183,9 @@ impl Dispatch {
             waits |= self.started.is_some();
             // A step that may have run, or that later ones may have passed, is not sent again.
             let has_passed = self.step.as_ref().is_some_and(Step::has_passed);
+            if matches!(outcome, Outcome::Lost(_) | Outcome::Elsewhere(_)) {
+                self.step.iter().for_each(Step::note_loss);
+            }
             refusal = match outcome {
                 Outcome::Lost(error) if is_bound || has_passed => {
                     return Err(error.context("its worker was lost, which ends its sequence"));
@@ -407,7 +408,11 @@ impl Dispatch {
 
     /// Lets the next step go, once it is sure that this one has its place on `worker`.
     fn place_step(&mut self, worker: u64, has_answered: bool) {
-        let Some(step) = self.step.as_mut().filter(|step| !step.has_passed()) else { return };
+        let Some(step) = &mut self.step else { return };
+        step.has_answer |= has_answered;
+        if step.has_passed() {
+            return;
+        }
         let fleet = &self.fleet;
         // A sequence batcher accepts only its own sequences, while an ensemble finds out later.
         let is_batcher = config::sequence_batching(&fleet.interface.config).is_some();

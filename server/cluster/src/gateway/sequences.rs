@@ -11,7 +11,7 @@ use despina_core::{
     sequence::{Destination, Fence, Gate, Passed, Turn},
 };
 use despina_proto::cluster::ModelKey;
-use despina_tensor::{Error, Result};
+use despina_tensor::Result;
 use futures_util::future::join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -66,6 +66,8 @@ pub struct Step {
     /// Until the next step cannot overtake this one.
     turn: Option<Turn>,
     passed: Option<Passed>,
+    /// Whether its model has responded, after which cancelling it does not end its sequence.
+    pub has_answer: bool,
 }
 
 impl Sequences {
@@ -98,6 +100,7 @@ impl Sequences {
             ends,
             turn: Some(turn),
             passed: None,
+            has_answer: false,
         })
     }
 
@@ -140,9 +143,9 @@ impl Step {
         self.passed = Some(turn.pass_on());
     }
 
-    /// See [`Passed::note_failure`]. A step that has not passed ends its sequence by being dropped.
-    pub fn note_failure(&self, error: &Error) {
-        self.passed.iter().for_each(|passed| passed.note_failure(error));
+    /// See [`Passed::note_loss`]. A step that has not passed ends its sequence by being dropped.
+    pub fn note_loss(&self) {
+        self.passed.iter().for_each(Passed::note_loss);
     }
 
     /// For a start. An older sequence with its id may be open on others, and must get none of its steps.

@@ -14,7 +14,7 @@ use std::{
     time::Duration,
 };
 
-use despina_tensor::{Error, ErrorKind, Result};
+use despina_tensor::{Error, Result};
 use lru::LruCache;
 use parking_lot::{Mutex, MutexGuard};
 
@@ -355,14 +355,10 @@ impl Drop for Turn {
 }
 
 impl Passed {
-    /// After an error of a kind that ends a sequence, its caller will send no further step, so a stopping
-    /// server does not wait for one. A model's own error need not end it.
-    pub fn note_failure(&self, error: &Error) {
-        let has_ended = matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::Cancelled)
-            || error.message().contains(Sequence::NOT_OPEN);
-        if has_ended {
-            self.gate.lanes.0.lock().open.note_loss(&self.gate.model, &self.sequence, self.serial);
-        }
+    /// For a failure that has ended the step's sequence. Its caller will send no further step, so a
+    /// stopping server does not wait for one.
+    pub fn note_loss(&self) {
+        self.gate.lanes.0.lock().open.note_loss(&self.gate.model, &self.sequence, self.serial);
     }
 }
 
@@ -473,13 +469,12 @@ mod tests {
     fn a_step_that_is_lost_after_passing_closes_its_own_sequence_and_no_later_one() {
         let gate = Gate::new(&Arc::default(), "m");
         let is_open = || gate.has_open_sequences(Duration::MAX);
-        let [old_start, old_step, start, step] =
+        let [old_start, old_step, _, step] =
             [true, false, true, false].map(|starts| join(&gate, starts).pass_on());
-        old_start.note_failure(&Error::unavailable("its worker was lost"));
-        old_step.note_failure(&Error::unavailable("its worker was lost"));
-        start.note_failure(&Error::internal("the model declines it"));
+        old_start.note_loss();
+        old_step.note_loss();
         assert!(is_open());
-        step.note_failure(&Error::unavailable("its worker was lost"));
+        step.note_loss();
         assert!(!is_open());
         join(&gate, false).pass();
         assert!(is_open(), "a caller that goes on is waited for again");
