@@ -132,7 +132,13 @@ def test_connections_beyond_the_limit_are_told(capped):
     crowd = [server.socket() for _ in range(300)]
     assert rest(crowd[-1]) == b""
     held[0].close()
-    eventually(lambda: server.post("echo", json_body([1]))[0] == 200)
+
+    def is_served():
+        # Until the server has seen that one close, a new connection is dropped like the last.
+        with contextlib.suppress(ConnectionError):
+            return server.post("echo", json_body([1]))[0] == 200
+
+    eventually(is_served)
 
 
 @exceeds("Time for a handshake", "Time to send", "Time to read", "Time with no call")
