@@ -96,11 +96,11 @@ def splitting(server: Server) -> Measures:
                 long.append(pool.submit(generate, server, tokens((pause, at), LONG_TOKENS), 16))
             gaps = [gap for stream in streams for gap in stream.result()[1:]]
             first = statistics.mean(it.result()[0] for it in long)
-        count, title = STREAMS * STREAM_TOKENS + 16 * len(long), f"A long prompt each {pause} s"
+        count, title = STREAMS * STREAM_TOKENS + 16 * len(long), f"A long prompt every {pause} s"
         measures |= {
             f"{title}: p99 time between tokens, ms": statistics.quantiles(gaps, n=100)[98],
-            f"{title}: its mean time to first token, ms": first,
-            f"{title}: output tokens a second": count / (time.perf_counter() - began),
+            f"{title}: long prompts' mean time to first token, ms": first,
+            f"{title}: output tokens per second": count / (time.perf_counter() - began),
         }
     return measures
 

@@ -1,4 +1,4 @@
-"""What a JSON schema costs: tokens a second with one, beside the same counts of tokens without."""
+"""What a JSON schema costs: tokens per second with one, and for as many tokens without one."""
 
 import argparse
 import contextlib
@@ -68,7 +68,7 @@ def main() -> None:
             for streams in (1, 16):
                 for name, own in sides:
                     report.add(
-                        f"Tokens a second, {streams} at once", name, rate(server, streams, own)
+                        f"Tokens per second, {streams} at once", name, rate(server, streams, own)
                     )
             sides.reverse()
     report.print()

@@ -28,7 +28,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    report, cores = Report("A thread for each core", "One fewer"), sorted(os.sched_getaffinity(0))
+    report = Report("One thread per core", "One thread fewer")
+    cores = sorted(os.sched_getaffinity(0))
     fewer, flags = ",".join(map(str, cores[1:])), "--num-speculative-tokens=0 --threads="
     confined = f"taskset -c {fewer} {options.despina}"
     with (
@@ -38,14 +39,16 @@ def main() -> None:
     ):
         for turn in range(options.rounds):
             for case, ours in {
-                "All are free": full,
-                "One is busy": full,
-                "One is gone": crowded,
+                "All cores are free": full,
+                "One core is busy": full,
+                "One core is removed": crowded,
             }.items():
-                with hog(cores[0]) if case == "One is busy" else contextlib.nullcontext():
-                    for name, server in [(report.ours, ours), ("One fewer", peer)]:
+                with hog(cores[0]) if case == "One core is busy" else contextlib.nullcontext():
+                    for name, server in [(report.ours, ours), ("One thread fewer", peer)]:
                         answer = complete(server, 96, prompt=tokens((case, turn), 96))
-                        report.add(f"{case}: tokens a second", name, answer.tokens / answer.seconds)
+                        report.add(
+                            f"{case}: tokens per second", name, answer.tokens / answer.seconds
+                        )
     report.print()
 
 

@@ -13,7 +13,7 @@ from servers import Server, running
 
 CALLS = {
     "Allocations": r"^_?(mi_\w*alloc\w*|malloc|calloc|realloc|posix_memalign)$",
-    "Readings of the clock": r"^_*clock_gettime",
+    "Clock reads": r"^_*clock_gettime",
     "Calls of `memcpy`": r"^_*mem(cpy|move)",
 }
 TOOL = "valgrind --tool=callgrind --collect-systime=yes --compress-strings=no --compress-pos=no"
@@ -44,7 +44,7 @@ def read_profile(text: str) -> Counter[str]:
             if re.search(pattern, callee) and not re.search(pattern, caller):
                 counts[title] += int(calls)
     # Only valgrind makes a system call of each.
-    counts["System calls"] -= counts["Readings of the clock"]
+    counts["System calls"] -= counts["Clock reads"]
     return counts
 
 

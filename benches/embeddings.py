@@ -74,7 +74,7 @@ def compare(report: Report, source: str, server: Server, options: argparse.Names
     }
     for _ in range(options.rounds):
         for way, peer in peers.items():
-            measure = f"{Path(source).name}, texts a second, against {way}"
+            measure = f"{Path(source).name}, texts per second, against {way}"
             report.add(measure, "Despina", rate(partial(served, server, texts)))
             report.add(measure, "sentence-transformers", rate(peer))
 

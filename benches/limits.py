@@ -73,10 +73,14 @@ class Model:
 def main() -> None:
     report = Report("All cores")
     for limits in (Limits.measure() for _ in range(5)):
-        report.add("Reading one stream a core, GB a second", "All cores", limits.one_stream / 1e9)
-        report.add("Reading up to 31 streams, GB a second", "All cores", limits.bandwidth / 1e9)
-        report.add("F32 multiply-adds, billions a second", "All cores", limits.floats / 1e9)
-        report.add("8-bit multiply-adds, billions a second", "All cores", limits.bytes / 1e9)
+        report.add(
+            "Reading one stream per core, GB per second", "All cores", limits.one_stream / 1e9
+        )
+        report.add(
+            "Reading up to 31 streams per core, GB per second", "All cores", limits.bandwidth / 1e9
+        )
+        report.add("F32 multiply-adds, billions per second", "All cores", limits.floats / 1e9)
+        report.add("8-bit multiply-adds, billions per second", "All cores", limits.bytes / 1e9)
     report.print()
 
 

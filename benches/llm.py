@@ -1,4 +1,4 @@
-"""Output tokens a second: Despina beside llama-server, vLLM and the machine's limit."""
+"""Output tokens per second: Despina beside llama-server, vLLM and the machine's limit."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ WORKLOADS = {
 LLAMA_FLAGS = "-c 32768 -no-kvu -fa on"
 SPECULATING = "Despina, speculating"
 
-# Output tokens a second, and the median milliseconds to the first token and between tokens.
+# Output tokens per second, and the median milliseconds to the first token and between tokens.
 Result = tuple[float, float, float]
 
 
@@ -51,17 +51,17 @@ def record(
     for name, own in results.items():
         for workload, (rate, first, between) in own.items():
             work, title = WORKLOADS[workload], f"`{workload}`"
-            report.add(f"{title}: tokens a second", name, rate)
+            report.add(f"{title}: tokens per second", name, rate)
             if speculating:
                 ours = speculating[workload][0] if name == report.ours else rate
-                report.add(f"{title}: the same, with our speculation on", name, ours)
+                report.add(f"{title}: with speculative decoding, tokens per second", name, ours)
             most = work.streams * work.turns * work.tokens_out / model.least_seconds(work, limits)
-            report.add(f"{title}: % of the limit", name, 100 * rate / most)
-            report.add(f"{title}: first token, ms", name, first)
+            report.add(f"{title}: % of the roofline", name, 100 * rate / most)
+            report.add(f"{title}: time to first token, ms", name, first)
             if work.streams == 1:
                 read = model.step_bytes(work, work.tokens_in + work.tokens_out / 2) / between * 1e3
                 report.add(
-                    f"{title}: % of bandwidth, decoding", name, 100 * read / limits.bandwidth
+                    f"{title}: % of bandwidth while decoding", name, 100 * read / limits.bandwidth
                 )
 
 
@@ -95,7 +95,7 @@ def main() -> None:
         "its name as 'workload', 'output_tok_s', and a 'p50' in 'ttft_ms' and 'inter_token_ms'",
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=[*WORKLOADS][:3])
-    parser.add_argument("--speculate", action="store_true", help="also with our speculation on")
+    parser.add_argument("--speculate", action="store_true", help="also with speculative decoding")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

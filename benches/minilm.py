@@ -84,7 +84,7 @@ def compare(report: Report, title: str, texts: int, runners: list[Runner], round
             time.sleep(0.1)
             started = time.perf_counter()
             run()
-            report.add(f"{title}: texts a second", name, texts / (time.perf_counter() - started))
+            report.add(f"{title}: texts per second", name, texts / (time.perf_counter() - started))
         sides.reverse()
 
 

@@ -34,11 +34,11 @@ def measure(report: Report, name: str, server: Server, client: str) -> None:
     report.add("Time to ready, ms", name, server.seconds_to_ready * 1000)
     time.sleep(1)
     report.add("Idle resident memory, MB", name, server.megabytes("VmRSS"))
-    report.add("Of that, not backed by files, MB", name, server.megabytes("RssAnon"))
+    report.add("Idle anonymous memory, MB", name, server.megabytes("RssAnon"))
     for protocol, label in PROTOCOLS.items():
         busy = load(client, server, protocol, 16)
-        report.add(f"{label}, concurrency 16: server CPU a request, µs", name, busy["cpu"])
-        report.add(f"{label}, concurrency 16: requests a second", name, busy["rate"])
+        report.add(f"{label}, concurrency 16: server CPU per request, µs", name, busy["cpu"])
+        report.add(f"{label}, concurrency 16: requests per second", name, busy["rate"])
         alone = load(client, server, protocol, 1)
         report.add(f"{label}, concurrency 1: median latency, µs", name, alone["latency"])
 

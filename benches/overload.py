@@ -76,7 +76,7 @@ CASES = {
         3,
     ),
 }
-CASES["MiniLM, a connection for each"] = replace(CASES["MiniLM"], keeps_connections=False)
+CASES["MiniLM, a connection per request"] = replace(CASES["MiniLM"], keeps_connections=False)
 
 
 def write_repository(folder: Path) -> Path:
@@ -169,7 +169,7 @@ def main() -> None:
     options = parser.parse_args()
 
     *cores, own_core = sorted(os.sched_getaffinity(0))
-    report = Report("At ten times capacity", "At its peak")
+    report = Report("At ten times capacity", "At peak throughput")
     for _, title in itertools.product(range(options.rounds), options.cases):
         case = CASES[title]
         # The server inherits these, and the load then moves to a core of its own.
@@ -188,7 +188,7 @@ def main() -> None:
             # On both sides of the flood, since a shared machine's speed drifts.
             best = (best + asyncio.run(peak(server, case, 4))) / 2
             for measure, ours, usual in [
-                ("answers a second", useful, best),
+                ("answers per second", useful, best),
                 ("resident MB", flooded, held),
             ]:
                 report.add(f"{title}: {measure}", report.ours, ours)

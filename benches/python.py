@@ -29,7 +29,7 @@ WORKLOADS = {
     "16 floats": (16, "x", 0, ""),
     "An ensemble of three": (16, "x", 3, ""),
     "4 MB in shared memory": (1_000_000, "x", 0, "--shared-memory system"),
-    "The same, plus one": (1_000_000, "x + 1", 0, "--shared-memory system"),
+    "4 MB in shared memory, adding 1": (1_000_000, "x + 1", 0, "--shared-memory system"),
 }
 
 
@@ -68,8 +68,8 @@ def main() -> None:
                 for name, command in sides:
                     with running(command, repository) as server:
                         busy, alone = (load(client, server, "grpc", it) for it in (16, 1))
-                    report.add(f"{title}, concurrency 16: CPU a request, µs", name, busy["cpu"])
-                    report.add(f"{title}, concurrency 1: CPU a request, µs", name, alone["cpu"])
+                    report.add(f"{title}, concurrency 16: CPU per request, µs", name, busy["cpu"])
+                    report.add(f"{title}, concurrency 1: CPU per request, µs", name, alone["cpu"])
                     report.add(
                         f"{title}, concurrency 1: median latency, µs", name, alone["latency"]
                     )

@@ -41,7 +41,7 @@ def connections(options: argparse.Namespace, folder: Path, times: int) -> Measur
     with running(options.despina, write_repository(folder, "onnxruntime", 16)) as server:
         idle, cost = server.megabytes("RssAnon"), visit(server, 300 * times, ["echo"])
         grown = server.megabytes("RssAnon") - idle
-    return {"CPU a request, µs": cost, "memory for each, kB": 1e3 * grown / (300 * times)}
+    return {"CPU per request, µs": cost, "memory for each, kB": 1e3 * grown / (300 * times)}
 
 
 def models(options: argparse.Namespace, folder: Path, times: int) -> Measures:
@@ -51,7 +51,7 @@ def models(options: argparse.Namespace, folder: Path, times: int) -> Measures:
         shutil.copytree(folder / "echo", folder / name)
     with running(options.despina, folder) as server:
         return {
-            "CPU a request, µs": visit(server, 1, names),
+            "CPU per request, µs": visit(server, 1, names),
             "time to ready for each, ms": 1e3 * server.seconds_to_ready / len(names),
             "memory for each, kB": 1e3 * server.megabytes("RssAnon") / len(names),
         }
@@ -66,8 +66,8 @@ def tensors(options: argparse.Namespace, folder: Path, times: int) -> Measures:
             load = perf_analyzer(options.perf_analyzer, server, protocol, 1)
             subprocess.run(shlex.split(load), check=True, stdout=subprocess.DEVNULL)
             moved = megabytes * server.statistics("echo")["inference_count"]
-            measures[f"{title}, CPU a MB, µs"] = (server.cpu_seconds() - cpu) / moved * 1e6
-            measures[f"{title}, peak memory, in tensors"] = (
+            measures[f"{title}, CPU per MB, µs"] = (server.cpu_seconds() - cpu) / moved * 1e6
+            measures[f"{title}, peak memory over tensor size"] = (
                 server.megabytes("VmHWM") - idle
             ) / megabytes
     return measures
@@ -82,8 +82,8 @@ def prompts(options: argparse.Namespace, _: Path, times: int) -> Measures:
         least = model.least_seconds(Work(1, length, 0), options.limits)
         idle, answer = server.megabytes("RssAnon"), complete(server, 1, prompt=tokens(0, length))
         return {
-            "time, over the least for its arithmetic": answer.seconds / least,
-            "memory, over its keys and values": (server.megabytes("RssAnon") - idle)
+            "time over roofline time": answer.seconds / least,
+            "memory growth over KV size": (server.megabytes("RssAnon") - idle)
             * 1e6
             / (length * model.kv_bytes),
         }
@@ -107,7 +107,8 @@ def main() -> None:
 
     options.model, options.limits = Model(options.gguf), Limits.measure()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    report, sizes = Report("That", "A tenth of that"), [("That", 10), ("A tenth of that", 1)]
+    report = Report("Full size", "One tenth of the size")
+    sizes = [("Full size", 10), ("One tenth of the size", 1)]
     for _ in range(options.rounds):
         for title, case in CASES.items():
             for name, times in sizes:

@@ -1,4 +1,4 @@
-"""Output tokens a second with speculation and without, where it pays and where it cannot."""
+"""Output tokens per second with speculation and without, where it pays and where it cannot."""
 
 import argparse
 import time
@@ -23,7 +23,7 @@ STORY = "Write a story about a lighthouse."
 # Each has its streams, its prompt and its options.
 CASES: dict[str, tuple[int, str, dict[str, Any]]] = {
     "Editing a pasted text": (1, EDIT, {}),
-    "The same, 16 at once": (16, EDIT, {}),
+    "The same edit, 16 at once": (16, EDIT, {}),
     "JSON under a schema": (1, "List the crew of a ferry.", {"guided_json": SCHEMA}),
     "A story at temperature 1": (1, STORY, {"temperature": 1}),
     "A story, 16 at once": (16, STORY, {"temperature": 1}),
@@ -61,7 +61,7 @@ def main() -> None:
                 results = {name: run(server, case, turn) for name, server in sides}
                 assert results[report.ours][1] == results["Without"][1], "the answers differ"
                 for name, (rate, _) in results.items():
-                    report.add(f"{case}: tokens a second", name, rate)
+                    report.add(f"{case}: tokens per second", name, rate)
             sides.reverse()
     report.print()
 

@@ -23,7 +23,7 @@ class Answer:
 
     @property
     def rate(self) -> float:
-        """Tokens a second, after the first."""
+        """Tokens per second, after the first."""
         return (self.tokens - 1) / (self.seconds - self.first_seconds)
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-RATE = "`{}`: tokens a second".format
+RATE = "`{}`: tokens per second".format
 # The work, its peer, the part and the measure, and the least ratio that we aim for.
 TARGETS = [
     ("135M Q8_0, one stream", "llama-server", "q8", RATE("single"), 2),
@@ -17,7 +17,7 @@ TARGETS = [
     ("1B Q4_K_M, 16 streams", "llama-server", "1b-q4k", RATE("batch"), 1.8),
     ("1B Q8_0, decoding", "memory bandwidth", "1b-q8", "`single`: % of bandwidth", 0.85),
     ("Editing a pasted text", "no speculation", "speculation", "Editing", 1.5),
-    ("Tiny requests a CPU second", "Triton", "overhead", "gRPC, concurrency 16: server CPU", 4),
+    ("Tiny requests per CPU second", "Triton", "overhead", "gRPC, concurrency 16: server CPU", 4),
     ("MiniLM, mixed lengths", "ONNX Runtime", "minilm", "9 to 238", 2),
 ]
 LEFT, ROW, DOUBLING = 400, 24, 70

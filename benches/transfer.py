@@ -92,7 +92,7 @@ def main() -> None:
                     if name == "Despina":
                         in_place(memcpy, server, label, options)
         contenders.reverse()
-    print("The server's CPU time a request, in µs")
+    print("The server's CPU time per request, in µs")
     triton.print()
     memcpy.print()
 
