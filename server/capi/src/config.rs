@@ -10,7 +10,8 @@ use despina_core::{
 };
 use despina_llm::{LlmBackend, Settings, Threads};
 use despina_tensor::{Error, Result};
-use despina_text::{Fault, Fields};
+use despina_text::Fields;
+use despina_text::mismatch;
 use serde_json::{Map, Value, json};
 
 const MAX_THREADS: usize = 1024;
@@ -25,14 +26,14 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
     let source = Settings::DEFAULT.read(&mut fields)?.model;
     // A library has no log that a warning would be sure to reach.
     if let Some(key) = fields.unknown().next() {
-        return Err(Fault::new(
+        return Err(Error::invalid_field(
             key,
             format_args!("is no setting; {}", spelling::advice(key, fields.known())),
-        )
-        .into());
+        ));
     }
-    let source = source
-        .ok_or_else(|| Fault::new("model", "is required: a folder, a GGUF file or a hub id"))?;
+    let source = source.ok_or_else(|| {
+        Error::invalid_field("model", "is required: a folder, a GGUF file or a hub id")
+    })?;
 
     let parameter = |(key, value): (String, Value)| {
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -79,10 +80,6 @@ fn instance_group(device: &str) -> Result<Value> {
         ("gpu" | "cuda" | "metal", Ok(number)) => {
             Ok(json!({"kind": "KIND_GPU", "gpus": Vec::from_iter(number)}))
         }
-        _ => Err(Error::from(Fault::mismatch(
-            "device",
-            "auto, cpu, cuda, cuda:N or metal",
-            &device.into(),
-        ))),
+        _ => Err(mismatch("device", "auto, cpu, cuda, cuda:N or metal", &device.into())),
     }
 }

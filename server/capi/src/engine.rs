@@ -9,7 +9,7 @@ use std::{
 use despina_llm::Threads;
 use despina_openai::{Chat, Connector};
 use despina_tensor::{Error, Result};
-use despina_text::{Fault, Fields};
+use despina_text::Fields;
 use parking_lot::Mutex;
 
 use crate::{config, requests::Requests};
@@ -92,13 +92,12 @@ impl Engine {
 }
 
 impl Current {
-    fn chat(&self, json: &[u8], id: &str, is_ended: impl Fn() -> bool) -> Result<Chat, Fault> {
+    fn chat(&self, json: &[u8], id: &str, is_ended: impl Fn() -> bool) -> Result<Chat> {
         if json.len() > MAX_REQUEST_BYTES {
             let size = json.len();
             return Err(Error::invalid(format!(
                 "request_json has {size} bytes, over the limit of {MAX_REQUEST_BYTES}"
-            ))
-            .into());
+            )));
         }
         let mut fields = Fields::parse_request("request_json", json, None)?;
         let model = self

@@ -11,7 +11,6 @@ use std::{
 
 use despina_openai::Chat;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
-use despina_text::Fault;
 use parking_lot::{Condvar, Mutex};
 
 /// Refused ones count too, until their last chunks have been delivered.
@@ -164,20 +163,20 @@ impl State {
         };
     }
 
-    fn refused(id: &str, model: &str, fault: &Fault) -> Self {
-        Self::Ending(vec![Chat::failure(id, model, fault), Chat::empty_end(id, model)])
+    fn refused(id: &str, model: &str, error: &Error) -> Self {
+        Self::Ending(vec![Chat::failure(id, model, error), Chat::empty_end(id, model)])
     }
 }
 
 impl Place<'_> {
-    pub fn fill(mut self, model: &str, outcome: Result<Chat, Fault>) -> Result<()> {
+    pub fn fill(mut self, model: &str, outcome: Result<Chat>) -> Result<()> {
         let (state, outcome) = match outcome {
             Ok(chat) => (State::Running(Box::new(chat)), Ok(())),
             // An abort is no failure, however early it comes.
-            Err(fault) if fault.error.kind() == ErrorKind::Cancelled => {
+            Err(error) if error.kind() == ErrorKind::Cancelled => {
                 (State::Ending(vec![Chat::empty_end(self.id, model)]), Ok(()))
             }
-            Err(fault) => (State::refused(self.id, model, &fault), Err(fault.error)),
+            Err(error) => (State::refused(self.id, model, &error), Err(error)),
         };
         self.state = Some(state);
         outcome
@@ -186,8 +185,7 @@ impl Place<'_> {
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        let panicked =
-            || State::refused(self.id, "", &Error::internal("the engine panicked").into());
+        let panicked = || State::refused(self.id, "", &Error::internal("the engine panicked"));
         let mut state = self.state.take().unwrap_or_else(panicked);
         let mut table = self.requests.table.lock();
         if matches!(table.open.get(self.id), Some(State::Starting { is_ended: true })) {

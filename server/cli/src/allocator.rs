@@ -1,6 +1,7 @@
 //! The binary's allocator. A request makes dozens of small allocations, which cost less in mimalloc
 //! than in the system's, and may make a few so large that their page faults cost more than the rest.
 
+use despina_base::threads;
 use std::{
     alloc::{GlobalAlloc, Layout},
     sync::atomic::{AtomicUsize, Ordering::Relaxed},
@@ -110,7 +111,7 @@ pub fn return_memory_soon() {
             }
         }
     };
-    if ASKED.fetch_add(1, Relaxed) == 0 && despina_core::tasks::spawn("collect", collect).is_err() {
+    if ASKED.fetch_add(1, Relaxed) == 0 && threads::spawn("collect", collect).is_err() {
         ASKED.store(0, Relaxed);
     }
 }

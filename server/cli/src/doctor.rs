@@ -23,7 +23,10 @@ pub fn run(flags: &Flags) -> Result<()> {
     let lines = [
         ("Despina", Ok(env!("CARGO_PKG_VERSION").to_owned())),
         ("CPU", Ok(cpu())),
-        ("Memory", Ok(format!("{:.1} GiB", gibibytes(despina_llm::machine_bytes() as u64)))),
+        (
+            "Memory",
+            Ok(format!("{:.1} GiB", gibibytes(despina_base::memory::machine_bytes() as u64))),
+        ),
         ("Shared memory", shared_memory()),
         (
             "ONNX Runtime",

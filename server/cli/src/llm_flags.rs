@@ -5,7 +5,7 @@ use clap::{
     builder::{BoolishValueParser, RangedU64ValueParser},
 };
 use despina_engine::{Isa, KvFormat, Quantize};
-use despina_llm::{EngineChoice, LlmBackend, Settings, parse_byte_size};
+use despina_llm::{EngineChoice, LlmBackend, Settings};
 
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
@@ -31,7 +31,7 @@ pub struct LlmFlags {
     max_model_len: Option<usize>,
 
     /// Each model's KV memory, such as 2G [default: for 32,768 tokens or one context, within a quarter of memory]
-    #[arg(long, value_name = "BYTES", value_parser = |text: &str| parse_byte_size(text).map_err(|expected| format!("expected {expected}")))]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_base::byte_size::parse(text).map_err(|expected| format!("expected {expected}")))]
     kv_cache_memory_bytes: Option<usize>,
 
     /// The most choices that a model generates at once

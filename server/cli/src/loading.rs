@@ -3,6 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
+use despina_core::kv_events::OnChange;
 use despina_core::{
     Cache, EnsembleBackend,
     backend::Backend,
@@ -10,7 +11,7 @@ use despina_core::{
     scheduler::{Limiter, QueueLimits},
     spelling,
 };
-use despina_llm::{LlmBackend, OnChange};
+use despina_llm::LlmBackend;
 use despina_onnx::{BackendOptions, OnnxBackend};
 use despina_python::{Host, Options as PythonOptions};
 use despina_tensor::{Error, Result};
@@ -80,7 +81,7 @@ impl LoadFlags {
     ) -> Result<Supervisor> {
         let is_worker = on_change.is_some();
         let (mut onnx, mut python) = (
-            BackendOptions::new(threads).with_memory(despina_llm::machine_bytes()),
+            BackendOptions::new(threads).with_memory(despina_base::memory::machine_bytes()),
             PythonOptions::new(threads, host),
         );
         (python.python, python.backend_directory) =

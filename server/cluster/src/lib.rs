@@ -12,11 +12,12 @@ mod member;
 pub mod router;
 mod secret;
 mod wire;
+mod wire_resume;
 mod worker;
 
 pub use despina_bus::{Bus, Card, DEFAULT_NAMESPACE, Options, Role};
 
 pub use self::{
-    gateway::{Routing, WORKER_HEADER},
+    gateway::WORKER_HEADER,
     member::{Changes, Member, Settings},
 };

@@ -4,8 +4,8 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use despina_bus::{Bus, Card, Options, Role, tunnel::Listener};
+use despina_core::kv_events::OnChange;
 use despina_core::{Models, scheduler::QueueLimits};
-use despina_llm::OnChange;
 use despina_plane::{Owner, Receiver, Service as Plane};
 use despina_proto::cluster::worker_server::{SERVICE_NAME, WorkerServer};
 use despina_tensor::{ErrorKind, Result};

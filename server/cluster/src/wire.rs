@@ -4,7 +4,9 @@ use despina_core::{
     Event, Named, Parameter, Parameters, Response, SequenceId, SequenceKey, Tenant,
 };
 use despina_proto::cluster::{self as wire, Content, Missed, ModelKey, missed, parameter::Value};
-use despina_tensor::{Error, ErrorKind, Result, Shape, Tensor};
+use despina_tensor::{Error, ErrorCode, ErrorKind, Result, Shape, Tensor};
+
+use crate::wire_resume;
 
 /// Protobuf has no larger message.
 const MAX_BYTES: usize = i32::MAX as usize - (64 << 20);
@@ -78,33 +80,52 @@ pub fn unpack_tenant(bytes: &[u8]) -> Result<Tenant> {
     Tenant::from_bytes(bytes).ok_or_else(|| Error::invalid("the gateway's tenant cannot be read"))
 }
 
-/// The gateway's own reply names `model`, so an error need not.
-pub fn pack_event(event: Event, model: &str) -> wire::Event {
-    let (response, is_end) = match event {
-        Event::Response(response) => (Ok(Some(response)), false),
-        Event::End(end) => (end, true),
-    };
-    match response.and_then(|it| it.map(|it| pack(&it.outputs, it.parameters)).transpose()) {
-        Ok(response) => wire::Event { response, is_end, ..Default::default() },
-        Err(error) => {
-            let (message, subject) = (error.message(), format!("model '{model}': "));
-            wire::Event {
-                response: None,
-                is_end: true,
-                code: despina_plane::code_of(error.kind()).into(),
-                error: message.strip_prefix(&subject).unwrap_or(message).to_owned(),
-                is_held_up: false,
-            }
-        }
+pub fn pack_event(event: Event) -> wire::Event {
+    match event {
+        Event::Response(response) => pack_response(response),
+        Event::End(Ok(Some(response))) => wire::Event { is_end: true, ..pack_response(response) },
+        Event::End(Ok(None)) => wire::Event { is_end: true, ..Default::default() },
+        // The outermost subject is the model's name, which the gateway's own reply adds again.
+        Event::End(Err(error)) => pack_error(&error.without_outer_context()),
     }
 }
 
-/// Gives its response, if it has one.
+fn pack_response(Response { outputs, parameters, progress }: Response) -> wire::Event {
+    if let Some(progress) = progress {
+        let progress = Some(wire_resume::pack_progress(*progress));
+        return wire::Event { progress, ..Default::default() };
+    }
+    match pack(&outputs, parameters) {
+        Ok(content) => wire::Event { response: Some(content), ..Default::default() },
+        Err(error) => pack_error(&error),
+    }
+}
+
+/// Returns the event that ends a call with this error.
+pub fn pack_error(error: &Error) -> wire::Event {
+    wire::Event {
+        is_end: true,
+        code: despina_plane::code_of(error.kind()).into(),
+        error: error.message().to_owned(),
+        error_code: error.code().map(ErrorCode::name).unwrap_or_default().to_owned(),
+        ..Default::default()
+    }
+}
+
+/// Returns the event's response, if it has one.
 pub fn unpack_event(event: wire::Event) -> Result<Option<Response>> {
     if event.code != 0 {
         let kind = despina_plane::kind_of(event.code.into()).unwrap_or(ErrorKind::Internal);
-        return Err(Error::new(kind, event.error));
+        let error = Error::new(kind, event.error);
+        return Err(match ErrorCode::from_name(&event.error_code) {
+            Some(code) => error.with_code(code),
+            None => error,
+        });
+    }
+    if let Some(progress) = event.progress {
+        let progress = Some(Box::new(wire_resume::unpack_progress(progress)));
+        return Ok(Some(Response { progress, ..Response::default() }));
     }
     let content = event.response.map(unpack).transpose()?;
-    Ok(content.map(|(outputs, parameters)| Response { outputs, parameters }))
+    Ok(content.map(|(outputs, parameters)| Response::new(outputs, parameters)))
 }

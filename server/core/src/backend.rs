@@ -8,12 +8,14 @@ use std::{any::Any, path::Path, sync::Arc};
 
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::{Error, Result};
+use despina_text::TextInterface;
 
 use crate::{
     Reply, Request, Signature,
     config::Draft,
     labels::Labels,
     metrics::Metric,
+    resume::Resumable,
     scheduler::{Handover, Limiter, QueueLimits},
     sequence::{Lanes, SequenceKey, Statefulness},
 };
@@ -52,7 +54,7 @@ pub trait Backend: Send + Sync {
         false
     }
 
-    /// Whether each of its models has a tokenizer attached.
+    /// Whether each of its models has a [`TextInterface`].
     fn has_text(&self) -> bool {
         false
     }
@@ -165,8 +167,8 @@ pub struct Started {
     /// What runs the model, for the log.
     pub engine: String,
     pub scheduler: Box<dyn Scheduler>,
-    /// What a frontend needs in order to speak for the model, such as its tokenizer.
-    pub attachment: Option<Arc<dyn Any + Send + Sync>>,
+    /// What a frontend needs in order to call the model with text, such as its tokenizer.
+    pub text: Option<TextInterface>,
 }
 
 /// Dropping a scheduler must not block. It finishes the jobs that it has, and then frees the model.
@@ -203,6 +205,11 @@ pub trait Scheduler: Any + Send + Sync {
     /// A step of this sequence was lost on its way here. The steps that were submitted before it still
     /// run, and later ones are refused up to the next start.
     fn abort_sequence(&self, _sequence: &SequenceKey) {}
+
+    /// Returns the means to move its generations between workers, if it has them.
+    fn resumable(&self) -> Option<&dyn Resumable> {
+        None
+    }
 
     /// Whether its code or config names this model, as one that it may call.
     fn names_model(&self, _name: &str) -> bool {
@@ -293,6 +300,13 @@ impl Job {
             .chain(outputs.filter_map(|lease| lease.device().map(|_| lease.byte_size())))
             .sum()
     }
+}
+
+/// Returns whether a model that runs elsewhere lists the inputs of our own language models, and so
+/// [takes token ids](despina_text::Language::takes_token_ids).
+pub fn lists_token_inputs(config: &ModelConfig) -> bool {
+    let is_listed = |name| config.input.iter().any(|input| input.name == name);
+    is_listed("input_ids") && is_listed("return_num_cached_tokens")
 }
 
 /// The config, in JSON, of a model that has no folder and is only a source, such as a hub id.

@@ -7,6 +7,7 @@
 
 pub mod backend;
 mod cache;
+mod call_context;
 mod cancellation;
 mod channel;
 mod classify;
@@ -15,6 +16,7 @@ mod delivery;
 mod ensemble;
 pub mod files;
 mod footprint;
+pub mod kv_events;
 mod labels;
 pub mod metrics;
 mod model;
@@ -24,23 +26,25 @@ mod patience;
 mod reply;
 pub mod repository;
 mod request;
+pub mod resume;
+pub mod routing;
 pub mod scheduler;
 pub mod scratch;
 pub mod sequence;
 pub mod settings;
 mod signature;
-pub mod spelling;
 mod stand_in;
 pub mod statistics;
 mod stopping;
 pub mod tasks;
-mod tenant;
 #[cfg(test)]
 mod testing;
 pub mod trace;
 
 pub use cache::Cache;
+pub use call_context::CallContext;
 pub use channel::{Event, Responses, UnreadBytes};
+pub use despina_base::{Tenant, spelling};
 pub use ensemble::EnsembleBackend;
 pub use footprint::after_unload;
 pub use labels::Labels;
@@ -51,7 +55,6 @@ pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, 
 pub use sequence::{Sequence, SequenceId, SequenceKey};
 pub use signature::{Signature, TensorSpec};
 pub use stand_in::Interface;
-pub use tenant::Tenant;
 
 /// The Python environment that this program was installed in, if it came as a wheel.
 pub fn own_environment() -> Option<std::path::PathBuf> {

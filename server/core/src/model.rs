@@ -1,21 +1,23 @@
 //! One loaded version of a model. It never changes: a reload makes another.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
+use despina_text::{Encoding, Language, TextInterface};
 
 use crate::{
-    Name, Reply, Request, Responses, Signature,
+    CallContext, Name, Reply, Request, Responses, Signature,
     backend::{Alive, Health, Job, Scheduler},
     cache::Shelf,
     delivery::Delivery,
     files::LoadedFiles,
     metrics::Metric,
+    resume::{Resumable, ResumeRequest},
     scheduler::Running,
     sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
-    trace::{Call, Record},
+    trace::{CallTrace, Record, Trace},
 };
 
 /// Whoever holds one can submit to it, even after it has been unloaded or replaced. That is why a
@@ -31,7 +33,7 @@ pub struct Model {
     pub(crate) scheduler: Arc<dyn Scheduler>,
     /// What lies behind that, if the backend uses [`crate::scheduler::start`].
     pub(crate) instances: Option<Running>,
-    pub(crate) attachment: Option<Arc<dyn Any + Send + Sync>>,
+    pub(crate) text: Option<TextInterface>,
     pub(crate) alive: Alive,
     pub(crate) cache: Option<Arc<Shelf>>,
     /// `None` for a stand-in.
@@ -42,15 +44,38 @@ impl Model {
     /// Starts a request, without waiting and in the order of calls. Every outcome, a refusal
     /// included, comes through the result; dropping the result cancels the request.
     pub fn submit(&self, request: Request) -> Responses {
-        Call::with_current(|call| self.submit_within(call, request))
+        // A scheduler may run other callers' requests here, whose lines must not get this one's id.
+        CallTrace::outside_log_scope(|_| self.admit(request))
     }
 
-    fn submit_within(&self, call: Option<&Call>, mut request: Request) -> Responses {
-        let trace = request.trace.take().or_else(|| call.map(|call| call.trace_for(self.name())));
-        let record = trace.and_then(|trace| Record::begin(self, &mut request, trace));
+    /// Is [`Self::submit`] for a frontend, whose request came in a client's call.
+    pub fn submit_in(&self, context: &CallContext, mut request: Request) -> Responses {
+        context.apply_to(&mut request, self.name());
+        self.submit(request)
+    }
+
+    /// Takes over a generation from another process. Each response carries only its progress. Like
+    /// any request, it is counted and traced, and dropping the result cancels it.
+    pub fn resume(&self, mut request: ResumeRequest) -> Responses {
+        let (reply, responses) = self.begin_reply(&request.id, &mut request.trace);
+        match self.resumable() {
+            Some(model) => model.resume(request, reply),
+            None => reply.finish(Err(Error::unsupported("it cannot resume a generation"))),
+        }
+        responses
+    }
+
+    /// Counts a new request, and begins its span. `trace` then names the place inside that span.
+    fn begin_reply(&self, id: &str, trace: &mut Option<Arc<Trace>>) -> (Reply, Responses) {
+        let record = trace.as_mut().and_then(|trace| Record::begin(self, id, trace));
         let delivery = Delivery::new(Arc::clone(&self.signature));
         let (mut reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
         reply.record = record;
+        (reply, responses)
+    }
+
+    fn admit(&self, mut request: Request) -> Responses {
+        let (reply, responses) = self.begin_reply(&request.id, &mut request.trace);
         let sequence = SequenceKey::of(&request);
         match (Job::admit(&self.signature, request, reply), &self.cache) {
             (Some(job), Some(cache)) => cache.submit(job, &self.scheduler),
@@ -71,7 +96,7 @@ impl Model {
             load_duration: self.load_duration,
             scheduler: Arc::clone(&self.scheduler),
             instances: self.instances.clone(),
-            attachment: self.attachment.clone(),
+            text: self.text.clone(),
             alive: self.alive.clone(),
             cache: self.cache.clone(),
             files: self.files.clone(),
@@ -147,9 +172,25 @@ impl Model {
         self.cache.is_some()
     }
 
-    /// What the backend attached, if it is a `T`. Holding it does not keep the model loaded.
-    pub fn attachment<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        self.attachment.clone()?.downcast().ok()
+    /// Returns what a frontend needs in order to call the model with text, if it takes text.
+    /// Holding a copy does not keep the model loaded.
+    pub fn text(&self) -> Option<&TextInterface> {
+        self.text.as_ref()
+    }
+
+    /// Returns the model's tokenizer, templates and limits, if it generates text.
+    pub fn language(&self) -> Option<&Arc<Language>> {
+        self.text()?.language()
+    }
+
+    /// Returns the model's tokenizer and limits, if it embeds or scores text.
+    pub fn encoding(&self) -> Option<&Arc<Encoding>> {
+        self.text()?.encoding()
+    }
+
+    /// Returns the means to move generations and KV memory, for a language model on a worker.
+    pub fn resumable(&self) -> Option<&dyn Resumable> {
+        self.scheduler.resumable()
     }
 
     pub fn engine(&self) -> &str {

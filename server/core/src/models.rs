@@ -9,7 +9,7 @@ use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
 
 use crate::{
-    Model, Name,
+    CallContext, Model, Name,
     footprint::Footprint,
     metrics::custom::Registry,
     repository::Repository,
@@ -89,6 +89,19 @@ impl State {
 }
 
 impl Models {
+    /// Returns the model for a client's request, and first waits for it where models load on demand.
+    /// `byte_size` is the memory that the caller holds meanwhile.
+    pub async fn get(
+        &self,
+        name: &str,
+        version: Option<u64>,
+        byte_size: usize,
+        context: &CallContext,
+    ) -> Result<Arc<Model>> {
+        let _keeps_it_loaded = self.ensure_loaded(name, byte_size, context).await?;
+        self.resolve_for_client(name, version)
+    }
+
     /// The model that serves `version`, or its highest version.
     pub fn resolve(&self, name: &str, version: Option<u64>) -> Result<Arc<Model>> {
         let table = self.table.read();
@@ -113,21 +126,26 @@ impl Models {
         self.table.read().resolve(name, version)
     }
 
-    /// Whether a caller must [`Self::summon`] a model before it resolves it.
+    /// Whether a caller must [`Self::ensure_loaded`] a model before it resolves it.
     pub fn is_on_demand(&self) -> bool {
         self.supplier.get().is_some()
     }
 
     /// Where models load on demand, waits for this one. It stays loaded while the result is held.
     /// `byte_size` is what the caller holds meanwhile.
-    pub async fn summon(&self, name: &str, byte_size: usize) -> Result<Option<Arc<Model>>> {
+    pub async fn ensure_loaded(
+        &self,
+        name: &str,
+        byte_size: usize,
+        context: &CallContext,
+    ) -> Result<Option<Arc<Model>>> {
         let Some(supplier) = self.supplier.get().and_then(Weak::upgrade) else { return Ok(None) };
         // A stopping server loads nothing. It refuses the caller when that resolves the model.
         if self.is_closed() {
             return Ok(None);
         }
         // Boxed, so that its size is not added to every inference.
-        Box::pin(supplier.summon(name, byte_size, None)).await.map(Some)
+        Box::pin(supplier.ensure_loaded(name, byte_size, None, context)).await.map(Some)
     }
 
     /// The language models and encoders that a request would load. It reads their configs.

@@ -273,7 +273,10 @@ impl Reply {
         }
         self.statistics.close_request();
         let model = self.delivery.signature.name();
-        self.channel.end(end.map_err(|error| error.context(format_args!("model '{model}'"))));
+        // The field is one of this model's inputs, which a client of another API never wrote.
+        let for_caller =
+            |error: Error| error.without_field().context(format_args!("model '{model}'"));
+        self.channel.end(end.map_err(for_caller));
     }
 
     fn failure(&self, error: &Error) -> Failure {

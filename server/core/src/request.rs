@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use despina_tensor::{Error, Lease, Outbox, Quoted, Result, Tensor};
 
-use crate::{Tenant, trace::Trace};
+use crate::{Tenant, resume::Progress, routing::Routing, trace::Trace};
 
 /// The name of a model, tensor or parameter. Cloning one never allocates.
 pub type Name = smol_str::SmolStr;
@@ -151,10 +151,10 @@ pub struct Request {
     pub timeout: Option<Duration>,
     /// For the outputs that have no destination, if the caller takes them by reference.
     pub outbox: Option<Arc<dyn Outbox>>,
-    /// It is a gateway's, in a form that only the backend knows. No frontend sets this.
-    pub is_relayed: bool,
-    /// A frontend leaves it out. A model passes it on to those that it calls.
+    /// The request's place in its call's trace. A model passes it on to those that it calls.
     pub trace: Option<Arc<Trace>>,
+    /// At a gateway, where the caller asks for a worker and learns which one it got.
+    pub routing: Option<Arc<Routing>>,
 }
 
 impl Request {
@@ -186,9 +186,15 @@ impl RequestedOutput {
 pub struct Response {
     pub outputs: Vec<Named>,
     pub parameters: Parameters,
+    /// Only a [resumed](crate::Model::resume) generation has this, and then it has nothing else.
+    pub progress: Option<Box<Progress>>,
 }
 
 impl Response {
+    pub fn new(outputs: Vec<Named>, parameters: Parameters) -> Self {
+        Self { outputs, parameters, progress: None }
+    }
+
     /// A parameter, so that it stays with the response in a cache and through a gateway.
     const VERSION: &str = "despina_model_version";
 
@@ -205,7 +211,8 @@ impl Response {
 
     pub fn byte_size(&self) -> usize {
         let outputs = self.outputs.iter().map(Named::byte_size);
-        size_of::<Self>() + outputs.sum::<usize>() + parameter_bytes(&self.parameters)
+        let progress = self.progress.as_ref().map_or(0, |progress| progress.byte_size());
+        size_of::<Self>() + outputs.sum::<usize>() + parameter_bytes(&self.parameters) + progress
     }
 }
 

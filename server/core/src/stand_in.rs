@@ -48,7 +48,7 @@ impl Model {
         signature.takes_batch_of_one = takes_batch_of_one;
         signature.keeps_order = keeps_order;
         let (signature, alive) = (Arc::new(signature), Alive::default());
-        let Started { engine, scheduler, attachment } = start(alive.clone());
+        let Started { engine, scheduler, text } = start(alive.clone());
         let load_duration = Duration::ZERO;
         Ok(Self {
             version,
@@ -59,7 +59,7 @@ impl Model {
             load_duration,
             scheduler: scheduler.into(),
             instances: None,
-            attachment,
+            text,
             alive,
             cache: None,
             files: None,

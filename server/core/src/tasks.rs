@@ -2,11 +2,12 @@
 //!
 //! A model may wake its caller while it holds its own locks, so what is woken cannot run there.
 
-use std::{cell::RefCell, sync::mpsc, thread};
+use std::{cell::RefCell, sync::mpsc};
 
 use async_task::Runnable;
 pub use async_task::Task;
-use despina_tensor::{Error, Result};
+use despina_base::threads::spawn;
+use despina_tensor::Result;
 
 thread_local! {
     static WOKEN_HERE: RefCell<Option<Vec<Runnable>>> = const { RefCell::new(None) };
@@ -62,9 +63,4 @@ impl Tasks {
             })
         })
     }
-}
-
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    let thread = thread::Builder::new().name(name.to_owned()).spawn(body);
-    thread.map(drop).map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))
 }

@@ -57,7 +57,7 @@ pub fn tuned_model(
         load_duration,
         scheduler: scheduler.into(),
         instances: None,
-        attachment: None,
+        text: None,
         alive,
         cache: None,
         files: None,

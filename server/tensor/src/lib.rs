@@ -17,7 +17,7 @@ mod tensor;
 pub use buffer::{Buffer, BufferMut};
 pub use cuda::{Device, DeviceMemory, HANDLE_BYTES};
 pub use data_type::DataType;
-pub use error::{Error, ErrorKind, Quoted, Result};
+pub use error::{Error, ErrorCode, ErrorKind, Quoted, Result};
 pub use shape::Shape;
 pub use shared::{Lease, Memory, Object, Outbox, Region, Regions, Registry, Segment, Unregistered};
 pub use tensor::Tensor;

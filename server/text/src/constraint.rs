@@ -1,10 +1,11 @@
 //! What an answer must look like, under vLLM's names. It serialises to what it reads.
 
-use despina_tensor::{Error, Quoted};
+use crate::mismatch;
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Fault, Fields, json::Budget, screening};
+use crate::{Fields, json::Budget, screening};
 
 pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
 
@@ -36,7 +37,7 @@ impl Constraint {
     }
 
     /// Takes the one that a request has, with the name of its field.
-    pub fn read(fields: &mut Fields) -> Result<Option<(String, Self)>, Fault> {
+    pub fn read(fields: &mut Fields) -> Result<Option<(String, Self)>> {
         let mut given = Vec::new();
         for name in ["structured_outputs", "guided_decoding"] {
             let members = fields.object(name)?.into_iter().flatten();
@@ -48,13 +49,12 @@ impl Constraint {
         given.retain(|(.., value)| !(value.is_null() || *value == false));
         if let Some((field, ..)) = given.iter().find(|given| !KINDS.contains(&&*given.1)) {
             let problem = format_args!("is not supported; the kinds are {}", KINDS.join(", "));
-            return Err(Fault {
-                code: Some("unsupported_parameter"),
-                ..Fault::new(field, problem)
-            });
+            return Err(
+                Error::invalid_field(field, problem).with_code(ErrorCode::UnsupportedParameter)
+            );
         }
         if let [(first, ..), (second, ..), ..] = &given[..] {
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 second,
                 format_args!("cannot go with {}; send one", Quoted(first)),
             ));
@@ -73,7 +73,7 @@ impl Constraint {
                 (choices.map(Self::Choice), "an array of one string or more")
             }
         };
-        let constraint = constraint.ok_or_else(|| Fault::mismatch(&field, expected, &value))?;
+        let constraint = constraint.ok_or_else(|| mismatch(&field, expected, &value))?;
         Ok(Some((field, constraint)))
     }
 

@@ -2,9 +2,10 @@
 
 use std::{cmp::Ordering, sync::OnceLock};
 
-use despina_tensor::Error;
+use crate::mismatch;
+use despina_tensor::{Error, ErrorCode, Result};
 
-use crate::{Fault, Fields, Token, Tokenizer, portable::Identity, tokenizer::Frame};
+use crate::{Fields, Token, Tokenizer, portable::Identity, tokenizer::Frame};
 
 /// Tokenising takes hundreds of times a text's size, so only this much of one is read.
 const MAX_TEXT_BYTES: usize = 256 << 10;
@@ -13,7 +14,7 @@ const MARGIN_TOKENS: usize = 128;
 
 const OWN_IDS: &str = "send text, or ids from the model's own tokenizer; LangChain sends text with check_embedding_ctx_length=False";
 
-/// The attachment of a model that gives one vector for a text.
+/// What a frontend needs in order to call a model that returns one vector for a text.
 pub struct Encoding {
     pub tokenizer: Tokenizer,
     pub purpose: Purpose,
@@ -133,7 +134,7 @@ pub struct Reader<'a> {
 impl Encoding {
     pub const MAX_TEXTS: usize = 2048;
 
-    pub fn reader(&self, truncation: Option<usize>) -> Result<Reader<'_>, Error> {
+    pub fn reader(&self, truncation: Option<usize>) -> Result<Reader<'_>> {
         let frames = [self.tokenizer.frame(false)?, self.tokenizer.frame(true)?]
             .map(|frame| if self.has_segments { frame } else { frame.without_segments() });
         Ok(Reader {
@@ -143,10 +144,10 @@ impl Encoding {
         })
     }
 
-    pub fn check_count(field: &str, count: usize) -> Result<(), Fault> {
+    pub fn check_count(field: &str, count: usize) -> Result<()> {
         match count {
             1..=Self::MAX_TEXTS => Ok(()),
-            _ => Err(Fault::new(
+            _ => Err(Error::invalid_field(
                 field,
                 format_args!("has {count} texts, but must have 1 to {}", Self::MAX_TEXTS),
             )),
@@ -156,7 +157,7 @@ impl Encoding {
 
 impl Reader<'_> {
     /// `field` is where the text came from. The first text of an input gets the model's prompt.
-    pub fn words(&self, field: &str, text: &str, is_first: bool) -> Result<Words, Fault> {
+    pub fn words(&self, field: &str, text: &str, is_first: bool) -> Result<Words> {
         let Encoding { context, prompt, .. } = self.encoding;
         let prompted =
             if is_first && !prompt.is_empty() { &format!("{prompt}{text}") } else { text };
@@ -172,7 +173,7 @@ impl Reader<'_> {
         };
         if !is_whole && tokens.len() <= *context && self.truncation.is_none() {
             let size = text.len();
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 field,
                 format_args!(
                     "has {size} bytes, over the limit of {MAX_TEXT_BYTES}; shorten it, or set 'truncate' to true"
@@ -183,7 +184,7 @@ impl Reader<'_> {
     }
 
     /// Reads up to `size` bytes from the side that truncation keeps. Tells whether that was all.
-    fn encode_part(&self, text: &str, size: usize) -> Result<(Vec<Token>, bool), Error> {
+    fn encode_part(&self, text: &str, size: usize) -> Result<(Vec<Token>, bool)> {
         let size = size.min(MAX_TEXT_BYTES);
         let part = match self.encoding.truncates_left {
             true => &text[text.ceil_char_boundary(text.len().saturating_sub(size))..],
@@ -193,7 +194,7 @@ impl Reader<'_> {
     }
 
     /// Puts the special tokens around one text, or around two.
-    pub fn input(&self, field: &str, texts: &[&Words]) -> Result<Input, Fault> {
+    pub fn input(&self, field: &str, texts: &[&Words]) -> Result<Input> {
         let frame = &self.frames[texts.len() - 1];
         let mut lengths = Vec::from_iter(texts.iter().map(|text| text.tokens.len()));
         let count = frame.added() + lengths.iter().sum::<usize>();
@@ -222,7 +223,7 @@ impl Reader<'_> {
 
     /// How many tokens each text of a pair keeps. As in `transformers`, the longer one gives way
     /// first, and gets an odd token.
-    fn share(&self, room: usize, texts: [&Words; 2]) -> Result<[usize; 2], Fault> {
+    fn share(&self, room: usize, texts: [&Words; 2]) -> Result<[usize; 2]> {
         let [first, second] = texts.map(|text| text.tokens.len());
         let half = room / 2;
         if first <= half {
@@ -238,7 +239,7 @@ impl Reader<'_> {
     }
 
     /// Compares the lengths of two texts, and reads more of them only if it must.
-    fn compare(&self, texts: [&Words; 2]) -> Result<Ordering, Fault> {
+    fn compare(&self, texts: [&Words; 2]) -> Result<Ordering> {
         let [first, second] = texts.map(|text| Count::of(&text.tokens, text.longer.is_none()));
         if let Some(order) = first.compare(second) {
             return Ok(order);
@@ -252,7 +253,7 @@ impl Reader<'_> {
         Ok(first.compare(second).unwrap_or_else(|| first.read().cmp(&second.read())))
     }
 
-    fn recount(&self, words: &Words) -> Result<Count, Error> {
+    fn recount(&self, words: &Words) -> Result<Count> {
         let Some(text) = &words.longer else { return Ok(Count::Exactly(words.tokens.len())) };
         if let Some(&count) = words.recount.get() {
             return Ok(count);
@@ -261,13 +262,13 @@ impl Reader<'_> {
         Ok(*words.recount.get_or_init(|| Count::of(&tokens, is_whole)))
     }
 
-    pub fn text(&self, field: &str, text: &str) -> Result<Input, Fault> {
+    pub fn text(&self, field: &str, text: &str) -> Result<Input> {
         self.input(field, &[&self.words(field, text, true)?])
     }
 
     /// Ids must have the special tokens around them that the model's tokenizer gives every input.
     /// If they are cut, those stay.
-    pub fn ids(&self, field: &str, input: Input) -> Result<Input, Fault> {
+    pub fn ids(&self, field: &str, input: Input) -> Result<Input> {
         let mut input = self.checked(field, input)?;
         let Some([opening, closing]) = self.ends_of(&input.tokens) else {
             let [opening, closing] = self.frames[0].ends();
@@ -275,7 +276,7 @@ impl Reader<'_> {
                 "cannot be this model's token ids, which begin with {opening:?} and end with \
                  {closing:?}; {OWN_IDS}"
             );
-            return Err(Fault::new(field, problem));
+            return Err(Error::invalid_field(field, problem));
         };
         let count = input.tokens.len();
         let most = self.truncation.unwrap_or(self.encoding.context);
@@ -301,13 +302,13 @@ impl Reader<'_> {
         })
     }
 
-    fn checked(&self, field: &str, input: Input) -> Result<Input, Fault> {
+    fn checked(&self, field: &str, input: Input) -> Result<Input> {
         let last = self.encoding.vocabulary - 1;
         match input.tokens.iter().find(|&&token| token as usize > last) {
             _ if input.tokens.is_empty() => {
-                Err(Fault::new(field, "has no tokens; give at least one"))
+                Err(Error::invalid_field(field, "has no tokens; give at least one"))
             }
-            Some(token) => Err(Fault::new(
+            Some(token) => Err(Error::invalid_field(
                 field,
                 format_args!("has token {token}, but the model's are 0 to {last}; {OWN_IDS}"),
             )),
@@ -315,7 +316,7 @@ impl Reader<'_> {
         }
     }
 
-    fn overflow(&self, field: &str, count: usize, is_exact: bool) -> Fault {
+    fn overflow(&self, field: &str, count: usize, is_exact: bool) -> Error {
         let (context, about) = (
             self.truncation.unwrap_or(self.encoding.context),
             if is_exact { "" } else { "at least " },
@@ -325,19 +326,19 @@ impl Reader<'_> {
             "This model's maximum context length is {context} tokens, but '{field}' has {about}{count}; \
              shorten it, or set 'truncate' to true"
         ));
-        Fault { error, field: Some(field.to_owned()), code: Some("context_length_exceeded") }
+        error.with_field(field).with_code(ErrorCode::ContextLengthExceeded)
     }
 }
 
 /// Takes TEI's and Cohere's `truncate`, Voyage's `truncation`, and vLLM's `truncate_prompt_tokens`.
-pub fn truncation(fields: &mut Fields) -> Result<Option<usize>, Fault> {
+pub fn truncation(fields: &mut Fields) -> Result<Option<usize>> {
     fields.alias("truncation", "truncate");
     let is_cut = match fields.peek("truncate").and_then(|value| value.as_str()) {
         Some(side @ ("END" | "NONE")) => (side == "END", fields.take("truncate")).0,
         _ => fields.flag("truncate")?.unwrap_or(false),
     };
     match fields.integer("truncate_prompt_tokens", -1..=u32::MAX.into())? {
-        Some(0) => Err(Fault::mismatch("truncate_prompt_tokens", "-1, or 1 or more", &0.into())),
+        Some(0) => Err(mismatch("truncate_prompt_tokens", "-1, or 1 or more", &0.into())),
         Some(most) => Ok(Some(usize::try_from(most).unwrap_or(usize::MAX))),
         None => Ok(is_cut.then_some(usize::MAX)),
     }

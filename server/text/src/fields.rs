@@ -2,54 +2,27 @@
 
 use std::{fmt::Display, ops::RangeInclusive};
 
-use despina_tensor::{Error, Quoted};
+use despina_base::text_file;
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use serde_json::{Map, Value};
 
 use crate::{
     Token,
-    json::{self, Budget, Inputs},
+    json::{Budget, Inputs},
 };
 
-/// An error, and the field of a request that it is about.
-#[derive(Debug)]
-pub struct Fault {
-    pub error: Error,
-    pub field: Option<String>,
-    /// OpenAI's name for it, if it has one.
-    pub code: Option<&'static str>,
+/// Returns the error for a field whose value is of the wrong type, or out of range.
+pub fn mismatch(field: &str, expected: impl Display, given: &Value) -> Error {
+    let given = match given {
+        Value::String(text) => format!("the string {}", Quoted(text)),
+        Value::Array(items) => format!("an array of {}", items.len()),
+        Value::Object(_) => "an object".to_owned(),
+        other => other.to_string(),
+    };
+    Error::invalid_field(field, format_args!("must be {expected}, not {given}"))
 }
 
-impl Fault {
-    /// `problem` reads on from the field's name.
-    pub fn new(field: &str, problem: impl Display) -> Self {
-        let error = Error::invalid(format!("{} {problem}", Quoted(field)));
-        Self { error, field: Some(field.to_owned()), code: None }
-    }
-
-    pub fn mismatch(field: &str, expected: impl Display, given: &Value) -> Self {
-        let given = match given {
-            Value::String(text) => format!("the string {}", Quoted(text)),
-            Value::Array(items) => format!("an array of {}", items.len()),
-            Value::Object(_) => "an object".to_owned(),
-            other => other.to_string(),
-        };
-        Self::new(field, format_args!("must be {expected}, not {given}"))
-    }
-}
-
-impl From<Error> for Fault {
-    fn from(error: Error) -> Self {
-        Self { error, field: None, code: None }
-    }
-}
-
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        fault.error
-    }
-}
-
-type Taken<T> = Result<Option<T>, Fault>;
+type Taken<T> = Result<Option<T>>;
 
 /// A field that is null is as good as absent.
 #[derive(Default)]
@@ -69,19 +42,19 @@ impl Fields {
     }
 
     /// Parses a caller's JSON, within a limit. The field `ids` is left for [`Self::inputs`].
-    pub fn parse_request(what: &str, json: &[u8], ids: Option<&str>) -> Result<Self, Error> {
+    pub fn parse_request(what: &str, json: &[u8], ids: Option<&str>) -> Result<Self> {
         let body = Budget::default().parse_body(what, json, ids)?;
         Ok(Self { inputs: body.inputs, ..Self::new(body.members, false) })
     }
 
     /// [`Self::parse_request`], for an object that is yet to be merged with others.
-    pub fn parse_options(what: &str, json: &[u8]) -> Result<Map<String, Value>, Error> {
+    pub fn parse_options(what: &str, json: &[u8]) -> Result<Map<String, Value>> {
         Ok(Budget::default().parse_body(what, json, None)?.members)
     }
 
     /// For the operator's own files, which have no limit. `what` is the name of the text, for errors.
-    pub fn parse_object(what: &str, json: &[u8]) -> Result<Map<String, Value>, Error> {
-        match serde_json::from_slice(json::without_mark(json)) {
+    pub fn parse_object(what: &str, json: &[u8]) -> Result<Map<String, Value>> {
+        match serde_json::from_slice(text_file::without_bom(json)) {
             Ok(Value::Object(map)) => Ok(map),
             Ok(_) => Err(Error::invalid(format!("{what} must be a JSON object"))),
             Err(error) => Err(Error::invalid(format!("{what} is not valid JSON: {error}"))),
@@ -153,23 +126,21 @@ impl Fields {
     pub fn text(&mut self, name: &'static str) -> Taken<String> {
         match self.take(name) {
             Some(Value::String(text)) => Ok(Some(text)),
-            other => other.map_or(Ok(None), |other| Err(Fault::mismatch(name, "a string", &other))),
+            other => other.map_or(Ok(None), |other| Err(mismatch(name, "a string", &other))),
         }
     }
 
     pub fn array(&mut self, name: &'static str) -> Taken<Vec<Value>> {
         match self.take_structure(name) {
             Some(Value::Array(items)) => Ok(Some(items)),
-            other => other.map_or(Ok(None), |other| Err(Fault::mismatch(name, "an array", &other))),
+            other => other.map_or(Ok(None), |other| Err(mismatch(name, "an array", &other))),
         }
     }
 
     pub fn object(&mut self, name: &'static str) -> Taken<Map<String, Value>> {
         match self.take_structure(name) {
             Some(Value::Object(map)) => Ok(Some(map)),
-            other => {
-                other.map_or(Ok(None), |other| Err(Fault::mismatch(name, "an object", &other)))
-            }
+            other => other.map_or(Ok(None), |other| Err(mismatch(name, "an object", &other))),
         }
     }
 
@@ -177,16 +148,10 @@ impl Fields {
         self.array(name)?.map(|items| Self::read_tokens(name, &items, vocabulary)).transpose()
     }
 
-    pub fn read_tokens(
-        name: &str,
-        items: &[Value],
-        vocabulary: usize,
-    ) -> Result<Vec<Token>, Fault> {
+    pub fn read_tokens(name: &str, items: &[Value], vocabulary: usize) -> Result<Vec<Token>> {
         let token = |item| match integer(item) {
             Some(token @ 0..) if token < vocabulary as i128 => Ok(token as Token),
-            _ => {
-                Err(Fault::mismatch(name, format!("token ids from 0 to {}", vocabulary - 1), item))
-            }
+            _ => Err(mismatch(name, format!("token ids from 0 to {}", vocabulary - 1), item)),
         };
         items.iter().map(token).collect()
     }
@@ -197,11 +162,11 @@ impl Fields {
         name: &'static str,
         is_harmless: impl Fn(&Value) -> bool,
         advice: &str,
-    ) -> Result<(), Fault> {
+    ) -> Result<()> {
         match self.take(name) {
             Some(value) if !is_harmless(self.unquote(&value).as_ref().unwrap_or(&value)) => {
-                let fault = Fault::new(name, format_args!("is not supported; {advice}"));
-                Err(Fault { code: Some("unsupported_parameter"), ..fault })
+                let error = Error::invalid_field(name, format_args!("is not supported; {advice}"));
+                Err(error.with_code(ErrorCode::UnsupportedParameter))
             }
             _ => Ok(()),
         }
@@ -215,7 +180,7 @@ impl Fields {
     ) -> Taken<T> {
         let Some(value) = self.take(name) else { return Ok(None) };
         let read = read(self.unquote(&value).as_ref().unwrap_or(&value));
-        read.map(Some).ok_or_else(|| Fault::mismatch(name, expected, &value))
+        read.map(Some).ok_or_else(|| mismatch(name, expected, &value))
     }
 
     fn take_structure(&mut self, name: &'static str) -> Option<Value> {

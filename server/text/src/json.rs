@@ -5,11 +5,13 @@
 
 use std::{cell::Cell, fmt};
 
+use crate::mismatch;
+use despina_base::text_file;
 use despina_tensor::{Error, Result};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::{Fault, Fields, Token};
+use crate::{Fields, Token};
 
 /// These take up to about 50 MB.
 const MAX_VALUES: usize = 400_000;
@@ -54,7 +56,7 @@ impl Budget {
     }
 
     pub(crate) fn parse_body(&self, what: &str, json: &[u8], ids: Option<&str>) -> Result<Body> {
-        let parsed = whole(without_mark(json), BodyReader { budget: self, ids });
+        let parsed = whole(text_file::without_bom(json), BodyReader { budget: self, ids });
         self.check(what)?;
         parsed.map_err(|error| match error.is_data() {
             true => Error::invalid(format!("{what} must be a JSON object")),
@@ -76,11 +78,6 @@ impl Budget {
     }
 }
 
-/// A byte order mark is no part of the JSON.
-pub fn without_mark(json: &[u8]) -> &[u8] {
-    json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json)
-}
-
 fn whole<'de, S: DeserializeSeed<'de>>(json: &'de [u8], seed: S) -> serde_json::Result<S::Value> {
     let mut deserializer = serde_json::Deserializer::from_slice(json);
     let value = seed.deserialize(&mut deserializer)?;
@@ -89,19 +86,14 @@ fn whole<'de, S: DeserializeSeed<'de>>(json: &'de [u8], seed: S) -> serde_json::
 
 impl Input {
     /// `forms` says what `field` may be, for an input that is no array.
-    pub fn into_tokens(
-        self,
-        field: &str,
-        forms: &str,
-        vocabulary: usize,
-    ) -> Result<Vec<Token>, Fault> {
+    pub fn into_tokens(self, field: &str, forms: &str, vocabulary: usize) -> Result<Vec<Token>> {
         match self {
             Self::Ids(ids) => match ids.iter().find(|&&id| id as usize >= vocabulary) {
                 Some(&id) => Fields::read_tokens(field, &[id.into()], vocabulary),
                 None => Ok(ids),
             },
             Self::Json(Value::Array(items)) => Fields::read_tokens(field, &items, vocabulary),
-            Self::Json(other) => Err(Fault::mismatch(field, forms, &other)),
+            Self::Json(other) => Err(mismatch(field, forms, &other)),
         }
     }
 

@@ -6,27 +6,27 @@ pub mod encoding;
 mod fields;
 mod files;
 pub mod grammar;
+mod interface;
 pub mod json;
 pub mod neighbours;
 pub mod portable;
 mod sampling;
 mod scores;
 mod screening;
-mod settings;
 pub mod template;
 mod tokenizer;
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Error, ErrorCode, Result};
 
 pub use self::{
     constraint::Constraint,
     encoding::Encoding,
-    fields::{Fault, Fields},
+    fields::{Fields, mismatch},
     files::{Configured, Parts, stated_sizes, tokenizer_in, unknown_keys},
     grammar::{Compilation, Grammar, Grammars, Guide},
+    interface::TextInterface,
     sampling::Sampling,
     scores::Scored,
-    settings::read_settings,
     template::Templates,
     tokenizer::{Escaper, GgufVocabulary, Lexicon, Tokenizer},
 };
@@ -46,7 +46,7 @@ const LOGPROB_BYTES: usize = 40;
 /// Bounds the memory of an answer that is not streamed.
 const MAX_LOGPROBS: usize = 1 << 23;
 
-/// The attachment of a model that takes `input_ids` and streams text.
+/// What a frontend needs in order to chat with a model that generates text.
 pub struct Language {
     pub tokenizer: Tokenizer,
     pub templates: Templates,
@@ -61,20 +61,23 @@ pub struct Language {
     /// Other names for the model, such as its hub id.
     pub aliases: Vec<String>,
     pub grammars: Grammars,
+    /// Whether the model takes token ids and every sampling option, as our own backend does. Any
+    /// other model takes text, and one request for each choice.
+    pub takes_token_ids: bool,
     /// Only a model that a cluster's worker computes has one.
     pub identity: Option<portable::Identity>,
 }
 
 impl Language {
     /// `field` is the part of the request that the text came from.
-    pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<Token>, Fault> {
+    pub fn encode(&self, field: &str, text: &str, add_special: bool) -> Result<Vec<Token>> {
         self.check_size(field, text)?;
-        Ok(self.tokenizer.encode(text, add_special)?)
+        self.tokenizer.encode(text, add_special)
     }
 
     /// Tokenising takes hundreds of times the text's size, so a long one is first counted in
     /// slices. A cut adds a few tokens at most.
-    pub fn check_size(&self, field: &str, text: &str) -> Result<(), Fault> {
+    pub fn check_size(&self, field: &str, text: &str) -> Result<()> {
         if text.len() <= ALWAYS_COUNTED_BYTES.max(self.context.saturating_mul(4)) {
             return self.check_bytes(field, text);
         }
@@ -98,13 +101,13 @@ impl Language {
         MAX_TEXT_BYTES.max(self.context.saturating_mul(MAX_BYTES_A_TOKEN))
     }
 
-    fn check_bytes(&self, field: &str, text: &str) -> Result<(), Fault> {
+    fn check_bytes(&self, field: &str, text: &str) -> Result<()> {
         let limit = self.max_text_bytes();
         if text.len() <= limit {
             return Ok(());
         }
         let problem = format!("has {} bytes, over the limit of {limit}; shorten it", text.len());
-        Err(Fault::new(field, problem))
+        Err(Error::invalid_field(field, problem))
     }
 
     /// Checks a prompt, and gives the most tokens that may follow it. `usual` is the limit that
@@ -115,14 +118,14 @@ impl Language {
         prompt: &[Token],
         sampling: &Sampling,
         usual: Option<usize>,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize> {
         let (length, &Sampling { min_tokens, max_tokens, .. }) = (prompt.len(), sampling);
         if prompt.is_empty() {
-            return Err(Fault::new(field, "has no tokens; give at least one"));
+            return Err(Error::invalid_field(field, "has no tokens; give at least one"));
         }
         if let Some(token) = prompt.iter().find(|&&token| token as usize >= self.vocabulary) {
             let last = self.vocabulary - 1;
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 field,
                 format!("has token {token}, but the model's are 0 to {last}"),
             ));
@@ -144,19 +147,19 @@ impl Language {
         Ok(max_tokens.unwrap_or(default.clamp(needed, self.context - length)))
     }
 
-    fn overflow(&self, field: &str, finding: &str) -> Fault {
+    fn overflow(&self, field: &str, finding: &str) -> Error {
         // Applications look for these first words.
         let error = Error::invalid(format!(
             "This model's maximum context length is {} tokens, but {finding}; \
              shorten the prompt or lower max_tokens",
             self.context
         ));
-        Fault { error, field: Some(field.to_owned()), code: Some("context_length_exceeded") }
+        error.with_field(field).with_code(ErrorCode::ContextLengthExceeded)
     }
 }
 
 /// Takes the sum of [`Sampling::echo_bytes`] over a request's prompts.
-pub fn check_echo_bytes(byte_size: usize) -> Result<(), Fault> {
+pub fn check_echo_bytes(byte_size: usize) -> Result<()> {
     if byte_size <= MAX_ECHO_BYTES {
         return Ok(());
     }
@@ -164,16 +167,16 @@ pub fn check_echo_bytes(byte_size: usize) -> Result<(), Fault> {
         "would repeat {byte_size} bytes of the prompt, over the limit of {MAX_ECHO_BYTES}; lower \
          it, or leave the prompt out of the answer"
     );
-    Err(Fault::new("n", problem))
+    Err(Error::invalid_field("n", problem))
 }
 
 /// Takes the sum of [`Sampling::logprob_count`] over a request's prompts.
-pub fn check_logprob_count(count: usize) -> Result<(), Fault> {
+pub fn check_logprob_count(count: usize) -> Result<()> {
     if count <= MAX_LOGPROBS {
         return Ok(());
     }
     let problem = format!(
         "could take {count} entries, over the limit of {MAX_LOGPROBS}; lower max_tokens, n or logprobs"
     );
-    Err(Fault::new("logprobs", problem))
+    Err(Error::invalid_field("logprobs", problem))
 }

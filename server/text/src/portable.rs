@@ -1,13 +1,13 @@
 //! A model's [`Language`] or [`Encoding`] as bytes, for a process that has none of its files.
 
-use std::{any::Any, fs::File, path::Path, sync::Arc};
+use std::{fs::File, path::Path, sync::Arc};
 
-use despina_core::{Model, config::unreadable};
+use despina_base::text_file::unreadable;
 use despina_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Encoding, Language, Sampling, Templates, Token, Tokenizer,
+    Encoding, Language, Sampling, Templates, TextInterface, Token, Tokenizer,
     encoding::{Purpose, Similarity},
 };
 
@@ -37,13 +37,13 @@ impl Identity {
 }
 
 /// A digest of all that decides the answers of a language model or an encoder. Two processes may
-/// stand in for each other only if theirs are equal. `None` for a model of another kind.
-pub fn identity(model: &Model) -> Option<[u8; 32]> {
-    let Summary { traits, tokenizer, computation, .. } = Summary::of(model)?;
+/// stand in for each other only if theirs are equal.
+pub fn identity(text: &TextInterface) -> [u8; 32] {
+    let Summary { traits, tokenizer, computation, .. } = Summary::of(text);
     let rules = serde_json::to_vec(&(traits.rules, traits.vocabulary, computation)).expect(PLAIN);
     // A tokenizer that only llama.cpp has is a part of the GGUF file, which `computation` covers.
     let tokenizer = tokenizer.to_json().unwrap_or_default();
-    Some(Identity::of("text").with(&rules).with(&tokenizer).0)
+    Identity::of("text").with(&rules).with(&tokenizer).0
 }
 
 /// All that two processes must agree on in order to answer alike, but for the tokenizer.
@@ -54,6 +54,7 @@ enum Rules {
         end_tokens: Vec<Token>,
         defaults: Box<Sampling>,
         default_max_tokens: Option<usize>,
+        takes_token_ids: bool,
     },
     Encoding {
         purpose: Purpose,
@@ -96,10 +97,11 @@ struct Summary {
 }
 
 impl Summary {
-    fn of(model: &Model) -> Option<Self> {
-        let of_language =
-            model.attachment::<Language>().map(|language| Self::of_language(&language));
-        of_language.or_else(|| Some(Self::of_encoding(&*model.attachment::<Encoding>()?)))
+    fn of(text: &TextInterface) -> Self {
+        match text {
+            TextInterface::Language(language) => Self::of_language(language),
+            TextInterface::Encoding(encoding) => Self::of_encoding(encoding),
+        }
     }
 
     fn of_language(language: &Language) -> Self {
@@ -108,6 +110,7 @@ impl Summary {
             end_tokens: language.end_tokens.clone(),
             defaults: Box::new(language.defaults.clone()),
             default_max_tokens: language.default_max_tokens,
+            takes_token_ids: language.takes_token_ids,
         };
         Self {
             traits: Traits {
@@ -145,13 +148,10 @@ impl Summary {
     }
 }
 
-/// `None` for a model that has neither.
-pub fn pack(model: &Model) -> Result<Option<Packed>> {
-    let Some(Summary { traits, tokenizer, context, .. }) = Summary::of(model) else {
-        return Ok(None);
-    };
+pub fn pack(text: &TextInterface) -> Result<Packed> {
+    let Summary { traits, tokenizer, context, .. } = Summary::of(text);
     let traits = serde_json::to_vec(&traits).expect(PLAIN);
-    Ok(Some(Packed { tokenizer: tokenizer.to_json()?, traits, context }))
+    Ok(Packed { tokenizer: tokenizer.to_json()?, traits, context })
 }
 
 impl Unpacked {
@@ -162,24 +162,29 @@ impl Unpacked {
         Ok(Self { tokenizer: Tokenizer::from_json(tokenizer)?, traits })
     }
 
-    pub fn attachment(&self, context: usize) -> Arc<dyn Any + Send + Sync> {
+    pub fn interface(&self, context: usize) -> TextInterface {
         let (tokenizer, vocabulary) = (self.tokenizer.clone(), self.traits.vocabulary);
         let aliases = self.traits.aliases.clone();
         match self.traits.rules.clone() {
-            Rules::Language { templates, end_tokens, defaults, default_max_tokens } => {
-                Arc::new(Language {
-                    tokenizer,
-                    templates,
-                    context,
-                    vocabulary,
-                    end_tokens,
-                    defaults: *defaults,
-                    default_max_tokens,
-                    aliases,
-                    grammars: Default::default(),
-                    identity: None,
-                })
-            }
+            Rules::Language {
+                templates,
+                end_tokens,
+                defaults,
+                default_max_tokens,
+                takes_token_ids,
+            } => TextInterface::Language(Arc::new(Language {
+                tokenizer,
+                templates,
+                context,
+                vocabulary,
+                end_tokens,
+                defaults: *defaults,
+                default_max_tokens,
+                aliases,
+                grammars: Default::default(),
+                takes_token_ids,
+                identity: None,
+            })),
             Rules::Encoding {
                 purpose,
                 dimensions,
@@ -189,7 +194,7 @@ impl Unpacked {
                 has_segments,
                 prompt,
                 ..
-            } => Arc::new(Encoding {
+            } => TextInterface::Encoding(Arc::new(Encoding {
                 tokenizer,
                 purpose,
                 dimensions,
@@ -202,7 +207,7 @@ impl Unpacked {
                 prompt,
                 aliases,
                 identity: None,
-            }),
+            })),
         }
     }
 }

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use despina_tensor::Quoted;
+use crate::mismatch;
+use despina_tensor::{Error, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Constraint, Fault, Fields, LOGPROB_BYTES, Token};
+use crate::{Constraint, Fields, LOGPROB_BYTES, Token};
 
 const MAX_CHOICES: usize = 128;
 const MAX_TEXTS: usize = 64;
@@ -86,7 +87,7 @@ impl Sampling {
     pub const MAX_TOP_LOGPROBS: usize = 20;
 
     /// Takes the options that a model may have its own defaults for. The others stay as they are.
-    pub fn read_distribution(&self, fields: &mut Fields) -> Result<Self, Fault> {
+    pub fn read_distribution(&self, fields: &mut Fields) -> Result<Self> {
         let top_k = fields.integer("top_k", -1..=u64::MAX.into())?;
         Ok(Self {
             temperature: fields.number("temperature", 0.0..=100.0)?.unwrap_or(self.temperature),
@@ -101,7 +102,7 @@ impl Sampling {
     }
 
     /// Takes a request's options, with `self` as the model's defaults.
-    pub fn read(&self, fields: &mut Fields, vocabulary: usize) -> Result<Self, Fault> {
+    pub fn read(&self, fields: &mut Fields, vocabulary: usize) -> Result<Self> {
         let seeds = i64::MIN.into()..=u64::MAX.into();
         let sampling = Self {
             n: fields.count("n", 1..=MAX_CHOICES)?.unwrap_or(1),
@@ -142,9 +143,9 @@ impl Sampling {
         Ok(sampling)
     }
 
-    pub fn check_lengths(&self) -> Result<(), Fault> {
+    pub fn check_lengths(&self) -> Result<()> {
         match self.max_tokens.filter(|&max| max < self.min_tokens) {
-            Some(max) => Err(Fault::new(
+            Some(max) => Err(Error::invalid_field(
                 "min_tokens",
                 format_args!("is {}, but max_tokens is only {max}", self.min_tokens),
             )),
@@ -165,23 +166,25 @@ impl Sampling {
     }
 }
 
-fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, f32>, Fault> {
+fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, f32>> {
     const NAME: &str = "logit_bias";
     let entry = |(key, bias): (String, Value)| {
         let token = key.parse().ok().filter(|&token: &Token| (token as usize) < vocabulary);
         let token = token.ok_or_else(|| {
             let (key, last) = (Quoted(&key), vocabulary - 1);
-            Fault::new(NAME, format_args!("has the key {key}, but token ids are 0 to {last}"))
+            Error::invalid_field(
+                NAME,
+                format_args!("has the key {key}, but token ids are 0 to {last}"),
+            )
         })?;
         let value = bias.as_f64().filter(|bias| bias.abs() <= 100.0);
-        let value =
-            value.ok_or_else(|| Fault::mismatch(NAME, "numbers from -100 to 100", &bias))?;
+        let value = value.ok_or_else(|| mismatch(NAME, "numbers from -100 to 100", &bias))?;
         Ok((token, value as f32))
     };
     fields.object(NAME)?.into_iter().flatten().map(entry).collect()
 }
 
-fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>, Fault> {
+fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>> {
     let is_list = |value: &Value| {
         value
             .as_array()
@@ -199,17 +202,18 @@ fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>, Fault> 
         Value::String(text) if (1..=MAX_TEXT_BYTES).contains(&text.len()) => Ok(text),
         other => {
             let expected = format!("a string of 1 to {MAX_TEXT_BYTES} bytes, or an array of those");
-            Err(Fault::mismatch(name, expected, &other))
+            Err(mismatch(name, expected, &other))
         }
     };
     items.into_iter().map(text).collect()
 }
 
-fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), Fault> {
+fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<()> {
     match count > limit {
-        true => {
-            Err(Fault::new(name, format_args!("has {count} {unit}, over the limit of {limit}")))
-        }
+        true => Err(Error::invalid_field(
+            name,
+            format_args!("has {count} {unit}, over the limit of {limit}"),
+        )),
         false => Ok(()),
     }
 }
@@ -218,7 +222,7 @@ fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<(), Fau
 mod tests {
     use super::*;
 
-    fn read(json: &str, lenient: bool) -> Result<Sampling, Fault> {
+    fn read(json: &str, lenient: bool) -> Result<Sampling> {
         let mut fields = Fields::new(Fields::parse_object("it", json.as_bytes())?, lenient);
         let sampling = Sampling { top_k: 20, ..Sampling::default() }.read(&mut fields, 100)?;
         assert_eq!(fields.unknown().next(), None);
@@ -238,6 +242,6 @@ mod tests {
         let json = r#"{"max_tokens": "12", "ignore_eos": "True", "top_k": null}"#;
         let Sampling { max_tokens, ignore_eos, top_k, .. } = read(json, true).unwrap();
         assert_eq!((max_tokens, ignore_eos, top_k), (Some(12), true, 20));
-        assert_eq!(read(json, false).unwrap_err().field.unwrap(), "max_tokens");
+        assert_eq!(read(json, false).unwrap_err().field().unwrap().to_owned(), "max_tokens");
     }
 }

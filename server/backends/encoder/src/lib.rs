@@ -138,7 +138,7 @@ impl Plan for EncoderPlan {
                 Arc::clone(&encoding),
                 step_tokens,
             )?),
-            attachment: Some(encoding),
+            text: Some(despina_text::TextInterface::Encoding(encoding)),
         })
     }
 }

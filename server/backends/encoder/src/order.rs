@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 use despina_core::{Request, sequence::Sequence, spelling};
-use despina_tensor::{Error, strings};
+use despina_tensor::{Error, Result, strings};
+use despina_text::mismatch;
 use despina_text::{
-    Encoding, Fault, Fields,
+    Encoding, Fields,
     encoding::{Input, Reader, Words},
 };
 
@@ -26,7 +27,7 @@ pub fn count(request: &Request) -> usize {
 }
 
 /// Checks all but the texts.
-pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>, Fault> {
+pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>> {
     let count = count(&request);
     // Those of a sequence are the protocol's own, and mean nothing to a model that keeps no state.
     let parameters = (request.parameters.into_iter())
@@ -41,13 +42,22 @@ pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>, Fault
     let reader = encoding.reader(truncation)?;
     if let Some(key) = fields.unknown().next().filter(|_| !request.is_step) {
         let advice = spelling::advice(key, fields.known());
-        return Err(Fault::new(key, format_args!("is no option of an encoder; {advice}")));
+        return Err(Error::invalid_field(
+            key,
+            format_args!("is no option of an encoder; {advice}"),
+        ));
     }
     let bytes = |name: &str| {
         let found = request.inputs.iter().find(|input| input.name == name);
         found.map(|input| input.tensor.buffer().to_bytes())
     };
-    match [bytes("text_input"), bytes("text_pair"), bytes("input_ids"), bytes("input_lengths"), bytes("token_type_ids")] {
+    match [
+        bytes("text_input"),
+        bytes("text_pair"),
+        bytes("input_ids"),
+        bytes("input_lengths"),
+        bytes("token_type_ids"),
+    ] {
         [Some(firsts), seconds, None, None, None] => {
             Encoding::check_count("text_input", count)?;
             Reading::of_texts(reader, &firsts, seconds.as_ref())
@@ -59,16 +69,12 @@ pub fn begin(request: Request, encoding: &Encoding) -> Result<Reading<'_>, Fault
         }
         _ => Err(Error::invalid(
             "the request must have either 'text_input', perhaps with 'text_pair', or 'input_ids', perhaps with 'input_lengths' and 'token_type_ids'",
-        ).into()),
+        )),
     }
 }
 
 impl<'a> Reading<'a> {
-    fn of_texts(
-        reader: Reader<'a>,
-        firsts: &Bytes,
-        seconds: Option<&Bytes>,
-    ) -> Result<Self, Fault> {
+    fn of_texts(reader: Reader<'a>, firsts: &Bytes, seconds: Option<&Bytes>) -> Result<Self> {
         let split =
             |all: &Bytes| Vec::from_iter(strings::elements(all).map(|text| all.slice_ref(text)));
         let firsts = split(firsts);
@@ -79,7 +85,7 @@ impl<'a> Reading<'a> {
                 "has {count} texts, so 'text_input' must have 1 or as many, not {}",
                 firsts.len()
             );
-            return Err(Fault::new("text_pair", problem));
+            return Err(Error::invalid_field("text_pair", problem));
         }
         let seconds = seconds.unwrap_or_default();
         Ok(Self { reader, firsts, seconds, first: None, inputs: Vec::new() })
@@ -91,12 +97,13 @@ impl<'a> Reading<'a> {
         texts.into_iter().flatten().map(Bytes::len).reduce(|first, second| first + second)
     }
 
-    pub fn read_next(&mut self) -> Result<(), Fault> {
+    pub fn read_next(&mut self) -> Result<()> {
         let at = self.inputs.len();
         let words = |name: &str, bytes: &[u8]| {
             let field = format!("{name}[{at}]");
-            let text = str::from_utf8(bytes)
-                .map_err(|error| Fault::new(&field, format_args!("must be UTF-8: {error}")))?;
+            let text = str::from_utf8(bytes).map_err(|error| {
+                Error::invalid_field(&field, format_args!("must be UTF-8: {error}"))
+            })?;
             self.reader.words(&field, text, name == "text_input").map(|words| (field, words))
         };
         if let Some(text) = self.firsts.get(at) {
@@ -118,13 +125,11 @@ fn packed(
     ids: &[u8],
     lengths: Option<&[u8]>,
     types: Option<&[u8]>,
-) -> Result<Vec<Input>, Fault> {
+) -> Result<Vec<Input>> {
     let numbers = |name: &str, bytes: &[u8], most: i32| {
         let number = |&word| match i32::from_le_bytes(word) {
             number @ 0.. if number <= most => Ok(number as u32),
-            number => {
-                Err(Fault::mismatch(name, format_args!("numbers from 0 to {most}"), &number.into()))
-            }
+            number => Err(mismatch(name, format_args!("numbers from 0 to {most}"), &number.into())),
         };
         bytes.as_chunks().0.iter().map(number).collect::<Result<Vec<_>, _>>()
     };
@@ -135,7 +140,7 @@ fn packed(
     let total: usize = lengths.iter().map(|&length| length as usize).sum();
     for (name, count) in [("input_lengths", total), ("token_type_ids", types.len())] {
         if count != ids.len() {
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 name,
                 format_args!("is for {count} tokens, but 'input_ids' has {}", ids.len()),
             ));

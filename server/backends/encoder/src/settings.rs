@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use despina_core::config::Draft;
+use despina_core::config::read_settings;
 use despina_tensor::Result;
-use despina_text::{Fault, Fields, read_settings};
+use despina_text::Fields;
+use despina_text::mismatch;
 
 use crate::pooling::Pooling;
 
@@ -32,15 +34,14 @@ impl Settings {
         Ok(Self { onnx_file: settings.onnx_file.or(is_graph.then_some(name)), ..settings })
     }
 
-    fn read(fields: &mut Fields) -> Result<Self, Fault> {
+    fn read(fields: &mut Fields) -> Result<Self> {
         let pooling = fields.text("pooling")?.map(|name| {
-            Pooling::named(&name)
-                .ok_or_else(|| Fault::mismatch("pooling", Pooling::names(), &name.into()))
+            Pooling::named(&name).ok_or_else(|| mismatch("pooling", Pooling::names(), &name.into()))
         });
         let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
             None | Some("none") => false,
             Some("q8_0") => true,
-            Some(other) => return Err(Fault::mismatch("quantize", "q8_0 or none", &other.into())),
+            Some(other) => return Err(mismatch("quantize", "q8_0 or none", &other.into())),
         };
         Ok(Self {
             model: fields.text("model")?,

@@ -100,8 +100,8 @@ impl Source {
     pub fn json(&mut self, path: &str) -> Result<Value> {
         let Some(file) = self.file(path)? else { return Ok(Value::Null) };
         let text = read_text(&file)?;
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text)).map_err(
-            |error| Error::invalid(format!("{} is not valid JSON: {error}", file.display())),
-        )
+        serde_json::from_slice(&text).map_err(|error| {
+            Error::invalid(format!("{} is not valid JSON: {error}", file.display()))
+        })
     }
 }

@@ -121,9 +121,9 @@ fn read(jobs: &mpsc::Receiver<(Job, Place)>, ready: &mpsc::Sender<Open>, encodin
             Ok((None, Reading { inputs, .. })) => {
                 let _ = ready.send(Open { inputs, vectors: Vec::new(), reply, _place: place });
             }
-            Err(fault) => {
+            Err(error) => {
                 drop(place);
-                reply.finish(Err(fault.into()));
+                reply.finish(Err(error));
             }
         }
     }

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::statistics::Phases;
+use despina_core::{kv_events::KvEventLog, statistics::Phases};
 use despina_engine::{Cache, Engine, Isa};
 use despina_tensor::{Error, Result};
 use despina_text::Language;
@@ -17,7 +17,6 @@ use crate::{
     Threads,
     guesser::Tariff,
     guided::{self, GuidedSampler, Rows, Sampled},
-    ledger::Ledger,
     metrics::Metrics,
     owner::{Outcome, Owner, compute},
     queue::{Queue, Ready},
@@ -36,7 +35,7 @@ pub struct Generator {
     pub language: Arc<Language>,
     pub metrics: Arc<Mutex<Metrics>>,
     /// In a cluster.
-    pub ledger: Option<Arc<Ledger>>,
+    pub kv_events: Option<Arc<KvEventLog>>,
     /// For one choice in one step.
     pub max_guesses: usize,
     tariff: Tariff,
@@ -63,7 +62,7 @@ impl Generator {
         Self {
             language,
             metrics: Arc::default(),
-            ledger: None,
+            kv_events: None,
             max_guesses: 0,
             tariff: Tariff::default(),
             engine,
@@ -92,7 +91,7 @@ impl Generator {
         let mut shares = self.scheduler.shares();
         while shares.have_room(0, places) {
             let begun = (self.streams.iter().filter(|(_, stream)| stream.has_choice_to_schedule()))
-                .map(|(&id, stream)| (shares.count(stream.answer.order.group), id))
+                .map(|(&id, stream)| (shares.count(stream.answer.request.group), id))
                 .min();
             let queued = self.queue.next(&shares);
             let queued = queued.filter(|queued| begun.is_none_or(|begun| queued.0 < begun.0));
@@ -121,10 +120,11 @@ impl Generator {
         self.publish();
     }
 
-    /// The ledger's first news starts the engine's record.
+    /// The kv_events's first news starts the engine's record.
     pub fn publish(&mut self) {
-        if let Some((ledger, cache)) = self.ledger.as_ref().zip(self.engine.cache()) {
-            ledger.record(&cache.changes());
+        if let Some((kv_events, cache)) = self.kv_events.as_ref().zip(self.engine.cache()) {
+            let changes = cache.changes();
+            kv_events.record(changes.iter().map(|&(page, is_stored)| (page.short(), is_stored)));
         }
     }
 
@@ -146,9 +146,9 @@ impl Generator {
         // Before the step, since what is routed here from now on will find those pages.
         self.publish();
         let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
-        self.ledger.iter().for_each(|ledger| ledger.set_stepping(true));
+        self.kv_events.iter().for_each(|kv_events| kv_events.set_stepping(true));
         let outcomes = compute(&mut *self.engine, self.isa, &entries);
-        self.ledger.iter().for_each(|ledger| ledger.set_stepping(false));
+        self.kv_events.iter().for_each(|kv_events| kv_events.set_stepping(false));
         if !chunks.is_empty() && self.scheduler.planned == chunks.len() {
             self.tariff.observe(chunks.len() + guessed, started.elapsed().as_secs_f64());
         }

@@ -10,13 +10,13 @@ use std::{
 };
 
 use despina_engine::Isa;
+use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
 use despina_text::{Grammar, Guide, Token, grammar::Interrupt};
 use parking_lot::Mutex;
 
 use crate::{
     Settings, Threads,
-    order::Order,
     owner::{self, Outcome},
 };
 
@@ -74,7 +74,7 @@ impl GuidedSampler {
         context: &Context,
         engine: Thread,
         stream: u64,
-        order: Arc<Order>,
+        order: Arc<GenerateRequest>,
         grammar: Arc<Grammar>,
     ) -> Result<Self> {
         let (rows, arrivals) = mpsc::channel();
@@ -124,7 +124,7 @@ impl Drop for GuidedSampler {
 struct Guides {
     isa: Isa,
     stream: u64,
-    order: Arc<Order>,
+    order: Arc<GenerateRequest>,
     start: Guide,
     /// For each choice that has begun and has not ended.
     guides: Vec<Option<Guide>>,

@@ -1,30 +1,23 @@
 //! The `llm` backend: a decoupled model that takes text or tokens, and streams what follows them.
 //!
-//! [`scheduler`] decides what each step computes, [`sampler`] and [`choice`] turn logits into
-//! text, and [`worker`] owns the threads. This crate knows no frontend, and renders no template.
+//! [`scheduler`] decides what each step computes, [`sampler`] turns logits into
+//! tokens, and [`worker`] owns the threads. This crate knows no frontend, and renders no template.
 
-mod answer;
-mod choice;
 mod engines;
 mod generator;
 mod gguf;
 mod guesser;
 mod guided;
 mod language;
-mod ledger;
 mod memory;
 mod metrics;
-mod options;
-mod order;
 mod owner;
 mod queue;
-mod relay;
 mod sampler;
 pub mod scheduler;
 mod settings;
 mod source;
 mod stream;
-mod tensors;
 mod threads;
 mod worker;
 
@@ -33,29 +26,22 @@ use std::{path::Path, sync::Arc};
 use despina_core::{
     backend::{Backend, BackendInfo, Context, Plan, Started, source_of},
     config::Draft,
+    kv_events::{KvEventLog, OnChange},
 };
-pub use despina_engine::machine_bytes;
 use despina_engine::{Engine, Isa, PAGE_TOKENS};
+use despina_generation::tensors;
 #[cfg(feature = "llama-cpp")]
 pub use despina_llama::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
-use despina_text::Language;
+use despina_text::{Language, TextInterface};
 
-pub use self::{
-    engines::EngineChoice,
-    ledger::{Ledger, OnChange},
-    memory::parse_byte_size,
-    relay::Relay,
-    settings::Settings,
-    source::default_name,
-    threads::Threads,
-    worker::Worker,
-};
+pub use self::{engines::EngineChoice, settings::Settings, source::default_name, threads::Threads};
 use self::{
     engines::{Candidate, Loaded, Prepared},
     generator::Generator,
     scheduler::Limits,
+    worker::Worker,
 };
 
 const NAME: &str = "llm";
@@ -67,7 +53,7 @@ pub struct LlmBackend {
     /// For what a model does not set itself.
     pub defaults: Settings,
     pub started: Threads,
-    /// Set in a cluster, whose models keep a [`Ledger`].
+    /// Set in a cluster, whose models keep a [`KvEventLog`].
     pub on_change: Option<OnChange>,
 }
 
@@ -180,12 +166,13 @@ impl Plan for LlmPlan {
             kv_bytes.div_ceil(1 << 20),
         );
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens, kv_tokens };
-        let language = Arc::new(Language { identity, ..language });
+        let language = Arc::new(Language { identity, takes_token_ids: true, ..language });
         let can_guess = engine.takes_guesses();
         let mut generator =
             Generator::new(engine, isa, Arc::clone(&language), limits, threads.clone());
         let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
-        generator.ledger = on_change.map(|it| Arc::new(Ledger::new(fingerprint, page_bytes, it)));
+        generator.kv_events =
+            on_change.map(|it| Arc::new(KvEventLog::new(fingerprint, page_bytes, it)));
         generator.max_guesses = if can_guess { settings.num_speculative_tokens } else { 0 };
         generator.publish();
         let worker = Worker::start(
@@ -195,7 +182,11 @@ impl Plan for LlmPlan {
             settings.enable_prefix_caching,
             &threads,
         )?;
-        Ok(Started { engine: description, scheduler: Box::new(worker), attachment: Some(language) })
+        Ok(Started {
+            engine: description,
+            scheduler: Box::new(worker),
+            text: Some(TextInterface::Language(language)),
+        })
     }
 }
 

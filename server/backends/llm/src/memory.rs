@@ -1,7 +1,8 @@
 //! How much KV memory a model gets, and how long a context that allows.
 
+use despina_base::memory::machine_bytes;
 use despina_core::config::Draft;
-use despina_engine::{PAGE_TOKENS, machine_bytes};
+use despina_engine::PAGE_TOKENS;
 use despina_tensor::{Error, Result};
 
 use crate::Settings;
@@ -57,21 +58,6 @@ impl Budget {
         draft.warn("", format_args!("{finding}, so that is the context; {advice}"));
         Ok(Self { pages, context: pages * PAGE_TOKENS })
     }
-}
-
-/// The error is what was expected.
-pub fn parse_byte_size(text: &str) -> Result<usize, &'static str> {
-    let digits = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
-    let shift =
-        match text[digits.len()..].to_lowercase().trim_end_matches('b').trim_end_matches('i') {
-            "" => Some(0),
-            "k" => Some(10),
-            "m" => Some(20),
-            "g" => Some(30),
-            _ => None,
-        };
-    let size = || digits.trim().parse::<usize>().ok()?.checked_mul(1 << shift?);
-    size().ok_or("a whole number of bytes, or of KiB, MiB or GiB, such as 512M")
 }
 
 /// The most of the machine's memory that a model's KV memory takes by default.

@@ -6,13 +6,13 @@ use std::sync::{
 };
 
 use despina_engine::{Engine, Isa};
+use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
 use despina_text::{Guide, Scored, Token};
 use parking_lot::Mutex;
 
 use crate::{
     guesser::{Bill, Guesser},
-    order::Order,
     sampler::{self, Sampler},
     scheduler::Entry,
 };
@@ -21,7 +21,7 @@ use crate::{
 pub struct Owner {
     pub stream: u64,
     pub choice: usize,
-    pub order: Arc<Order>,
+    pub order: Arc<GenerateRequest>,
     /// What its grammar forces next.
     pub forced: Vec<Token>,
     /// From its first token on, if the model guesses.
@@ -42,7 +42,7 @@ pub enum Outcome {
 }
 
 impl Owner {
-    pub fn new(stream: u64, choice: usize, order: Arc<Order>) -> Self {
+    pub fn new(stream: u64, choice: usize, order: Arc<GenerateRequest>) -> Self {
         Self { stream, choice, order, forced: Vec::new(), guesser: None }
     }
 
@@ -84,7 +84,7 @@ impl Owner {
 /// Gives the token that follows `tokens`, its score, and whether `guide` lets nothing follow it.
 pub fn choose(
     isa: Isa,
-    order: &Order,
+    order: &GenerateRequest,
     choice: usize,
     tokens: &[Token],
     logits: &mut [f32],

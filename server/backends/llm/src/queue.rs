@@ -8,14 +8,12 @@ use std::{
 };
 
 use despina_core::{Reply, scheduler::Place};
+use despina_generation::{GenerateRequest, unusable};
 
-use crate::{
-    order::{Order, unusable},
-    scheduler::Shares,
-};
+use crate::scheduler::Shares;
 
 pub struct Ready {
-    pub order: Order,
+    pub order: GenerateRequest,
     pub salt: Arc<[u8]>,
     pub reply: Reply,
     pub place: Place,

@@ -4,7 +4,7 @@
 use despina_engine::{Isa, exponentiate, maximum};
 use despina_text::{Guide, Sampling, Scored, Token};
 
-use crate::order::Order;
+use despina_generation::GenerateRequest;
 
 /// Under this, dividing by the temperature could overflow.
 const GREEDY_BELOW: f32 = 1e-5;
@@ -15,7 +15,7 @@ const MAX_REDRAWS: usize = 64;
 
 pub struct Sampler<'a> {
     pub isa: Isa,
-    pub order: &'a Order,
+    pub order: &'a GenerateRequest,
     pub choice: usize,
 }
 
@@ -58,7 +58,7 @@ impl Sampler<'_> {
     }
 
     fn adjust(&self, tokens: &[Token], logits: &mut [f32]) {
-        let Order { prompt, sampling, end_tokens, banned, .. } = self.order;
+        let GenerateRequest { prompt, sampling, end_tokens, banned, .. } = self.order;
         let generated = &tokens[prompt.len()..];
         for (&token, bias) in &sampling.logit_bias {
             logits[token as usize] += bias;
@@ -195,7 +195,7 @@ mod tests {
         let place = |token: Token| token * 200;
         let logit_bias =
             sampling.logit_bias.iter().map(|(&token, &bias)| (place(token), bias)).collect();
-        let mut order = Order::of(vec![place(3)], Sampling { logit_bias, ..sampling });
+        let mut order = GenerateRequest::of(vec![place(3)], Sampling { logit_bias, ..sampling });
         (order.end_tokens, order.banned) = (vec![place(0)], vec![vec![place(2), place(1)]]);
         let tokens = Vec::from_iter([3].iter().chain(generated).map(|&token| place(token)));
         let mut shares = [0.0; 4];

@@ -4,12 +4,14 @@
 use std::path::Path;
 
 use despina_core::config::Draft;
+use despina_core::config::read_settings;
 use despina_engine::{KvFormat, Quantize};
 use despina_tensor::Result;
-use despina_text::{Fault, Fields, read_settings};
+use despina_text::Fields;
+use despina_text::mismatch;
 use serde_json::{Map, Value};
 
-use crate::{EngineChoice, memory::parse_byte_size};
+use crate::EngineChoice;
 
 #[derive(Clone)]
 pub struct Settings {
@@ -63,10 +65,9 @@ impl Settings {
     }
 
     /// Takes the keys that it knows, with `self` for the rest.
-    pub fn read(&self, fields: &mut Fields) -> Result<Self, Fault> {
+    pub fn read(&self, fields: &mut Fields) -> Result<Self> {
         let quantize = fields.text("quantize")?.map(|name| {
-            Quantize::parse(&name)
-                .map_err(|expected| Fault::mismatch("quantize", expected, &name.into()))
+            Quantize::parse(&name).map_err(|expected| mismatch("quantize", expected, &name.into()))
         });
         // One of vLLM's other types is left to be warned about, as a key that has no effect.
         let kv_format =
@@ -74,12 +75,12 @@ impl Settings {
         kv_format.inspect(|_| _ = fields.take("kv_cache_dtype"));
         let engine = fields.text("engine")?.map(|name| {
             EngineChoice::parse(&name)
-                .map_err(|expected| Fault::mismatch("engine", expected, &name.into()))
+                .map_err(|expected| mismatch("engine", expected, &name.into()))
         });
         let kv_bytes = fields.take("kv_cache_memory_bytes").map(|value| {
             let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            parse_byte_size(&text)
-                .map_err(|expected| Fault::mismatch("kv_cache_memory_bytes", expected, &value))
+            despina_base::byte_size::parse(&text)
+                .map_err(|expected| mismatch("kv_cache_memory_bytes", expected, &value))
         });
         fields.refuse_unless(
             "enable_lora",

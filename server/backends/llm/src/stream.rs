@@ -2,15 +2,16 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Instant};
 
-use despina_core::{Reply, Response, scheduler::Place};
-use despina_proto::cluster::Step;
+use despina_core::{
+    Reply, Response,
+    resume::{GeneratedToken, Progress, Stage},
+    scheduler::Place,
+};
+use despina_generation::{Answer, Finish};
 use despina_tensor::Result;
 use despina_text::{Scored, Token, Tokenizer};
 
-use crate::{
-    answer::Answer, choice::Finish, guided::GuidedSampler, owner::Owner, queue::Ready, relay,
-    scheduler::Entry,
-};
+use crate::{guided::GuidedSampler, owner::Owner, queue::Ready, scheduler::Entry};
 
 pub struct Stream {
     pub answer: Answer,
@@ -27,7 +28,7 @@ pub struct Stream {
     unscheduled: VecDeque<usize>,
     salt: Arc<[u8]>,
     /// What a gateway has not been sent.
-    steps: Vec<Step>,
+    unsent_tokens: Vec<GeneratedToken>,
 }
 
 impl Stream {
@@ -53,13 +54,13 @@ impl Stream {
             answer,
             reply,
             place: Some(place),
-            steps: Vec::new(),
+            unsent_tokens: Vec::new(),
         }
     }
 
     /// Whether its reader is too far behind for it to go on.
     pub fn is_paused(&self) -> bool {
-        self.answer.order.stream && !self.reply.has_room()
+        self.answer.request.stream && !self.reply.has_room()
     }
 
     pub fn has_choice_to_schedule(&self) -> bool {
@@ -68,7 +69,7 @@ impl Stream {
 
     /// The next choice for the scheduler. Each has a copy of the prompt, so none is made early.
     pub fn next_entry(&mut self, id: u64) -> Option<Entry<Owner>> {
-        let owner = Owner::new(id, self.unscheduled.pop_front()?, Arc::clone(&self.answer.order));
+        let owner = Owner::new(id, self.unscheduled.pop_front()?, Arc::clone(&self.answer.request));
         Some(owner.into_entry(Arc::clone(&self.salt)))
     }
 
@@ -81,15 +82,21 @@ impl Stream {
         is_last: bool,
         tokenizer: &Tokenizer,
     ) {
-        let Answer { order, choices, .. } = &mut self.answer;
-        if order.leg.is_some() {
-            let score = score.as_ref().map(relay::pack);
-            self.steps.push(Step { choice: at as u32, token, score, is_last });
+        let Answer { request: order, choices, .. } = &mut self.answer;
+        if order.resumed.is_some() {
+            self.unsent_tokens.push(GeneratedToken {
+                choice: at,
+                token,
+                score: score.clone(),
+                is_last,
+            });
         }
         if let Some(token) = token {
             choices[at].push(order, tokenizer, token, score, is_last);
         }
-        if token.is_none() || order.leg.as_ref().is_some_and(|leg| leg.is_prefill) {
+        if token.is_none()
+            || order.resumed.as_ref().is_some_and(|state| state.stage == Stage::Prefill)
+        {
             choices[at].finish.get_or_insert(Finish::Length);
         }
     }
@@ -105,9 +112,18 @@ impl Stream {
 
     /// Takes what has not been sent.
     pub fn response(&mut self, tokenizer: &Tokenizer) -> Result<Response> {
-        match self.answer.order.leg {
-            Some(_) => relay::progress(std::mem::take(&mut self.steps), &mut self.answer),
-            None => self.answer.response(tokenizer),
+        if self.answer.request.resumed.is_none() {
+            return self.answer.response(tokenizer);
         }
+        // The gateway makes the text again from the tokens.
+        for choice in &mut self.answer.choices {
+            choice.unsent = Default::default();
+        }
+        let progress = Progress {
+            tokens: std::mem::take(&mut self.unsent_tokens),
+            cached_tokens: self.answer.cached_tokens.unwrap_or(0),
+            prompt_scores: self.answer.prompt_scores.take().unwrap_or_default(),
+        };
+        Ok(Response { progress: Some(Box::new(progress)), ..Response::default() })
     }
 }

@@ -9,19 +9,20 @@ use std::{
 };
 
 use despina_core::{
+    Reply, Request,
     backend::{Context, Job, Scheduler},
+    kv_events::KvEventLog,
     metrics::Metric,
+    resume::{CacheTask, KvCache, PageKey, Resumable, ResumeRequest},
     scheduler::{Backlog, Place},
 };
 use despina_engine::{Cache, PAGE_TOKENS, Reservation};
-use despina_tensor::{Error, Result};
+use despina_generation::GenerateRequest;
+use despina_tensor::Result;
 use despina_text::Language;
 use parking_lot::Mutex;
 
-use crate::{
-    Threads, generator::Generator, ledger::Ledger, metrics::Metrics, order::Order, queue::Ready,
-    relay,
-};
+use crate::{Threads, generator::Generator, metrics::Metrics, queue::Ready};
 
 /// How often to look again when every request waits for its reader or for its grammar.
 const POLL: Duration = Duration::from_millis(10);
@@ -29,20 +30,49 @@ const POLL: Duration = Duration::from_millis(10);
 const LARGE_REQUEST_BYTES: usize = 32 << 10;
 
 pub struct Worker {
-    small_jobs: mpsc::Sender<(Job, Place)>,
-    large_jobs: mpsc::Sender<(Job, Place)>,
+    small_jobs: mpsc::Sender<Unread>,
+    large_jobs: mpsc::Sender<Unread>,
     /// The requests that have not started, wherever they are. This is what bounds the channels.
     backlog: Backlog,
     metrics: Arc<Mutex<Metrics>>,
     engine: Inbox,
-    ledger: Option<Arc<Ledger>>,
+    kv_events: Option<Arc<KvEventLog>>,
 }
 
-pub type Errand = Box<dyn FnOnce(&mut dyn Cache) + Send>;
+/// A request that has a place in the backlog, and that no reader has looked at yet.
+struct Unread {
+    submission: Submission,
+    reply: Reply,
+    place: Place,
+}
+
+enum Submission {
+    /// A caller's input tensors.
+    Inputs(Request),
+    /// A generation that a gateway hands over.
+    Resumed(Box<ResumeRequest>),
+}
+
+/// Presents the engine's cache in the terms of `core`, which knows no engine.
+struct PageCache<'a>(&'a mut dyn Cache);
+
+impl KvCache for PageCache<'_> {
+    fn count(&self, chain: &[PageKey]) -> usize {
+        self.0.count(bytemuck::must_cast_slice(chain))
+    }
+
+    fn export(&self, chain: &[PageKey]) -> Vec<u8> {
+        self.0.export(bytemuck::must_cast_slice(chain))
+    }
+
+    fn import(&mut self, chain: &[PageKey], first: usize, pages: &[u8]) -> usize {
+        self.0.import(bytemuck::must_cast_slice(chain), first, pages)
+    }
+}
 
 enum Arrival {
     Request(Box<Ready>),
-    Errand(Errand),
+    CacheTask(CacheTask),
 }
 
 /// The way to the engine's thread.
@@ -79,7 +109,7 @@ impl Worker {
     ) -> Result<Self> {
         let language = Arc::clone(&generator.language);
         let metrics = Arc::clone(&generator.metrics);
-        let ledger = generator.ledger.clone();
+        let kv_events = generator.kv_events.clone();
         let alive = context.alive.clone();
         let (sender, arrivals) = mpsc::channel();
         let thread = threads.spawn(context.signature.name(), move || {
@@ -100,28 +130,43 @@ impl Worker {
             backlog: Backlog::new(context.limits),
             metrics,
             engine,
-            ledger,
+            kv_events,
         })
     }
 
-    /// `None` outside a cluster.
-    pub fn ledger(&self) -> Option<Arc<Ledger>> {
-        self.ledger.clone()
+    /// Passes a request to the reader for its size, or refuses it if the backlog is full.
+    fn enqueue(&self, submission: Submission, byte_size: usize, reply: Reply) {
+        let reader =
+            if byte_size < LARGE_REQUEST_BYTES { &self.small_jobs } else { &self.large_jobs };
+        match self.backlog.enter(byte_size) {
+            // If the threads have gone, dropping the reply answers the request.
+            Ok(place) => drop(reader.send(Unread { submission, reply, place })),
+            Err(full) => reply.finish(Err(full)),
+        }
+    }
+}
+
+impl Resumable for Worker {
+    fn resume(&self, request: ResumeRequest, reply: Reply) {
+        let byte_size = request.byte_size;
+        self.enqueue(Submission::Resumed(Box::new(request)), byte_size, reply);
     }
 
-    /// Runs on the engine's thread, or is dropped if it cannot. The caller bounds their number.
-    pub fn between_steps(&self, errand: Errand) {
-        self.engine.send(Arrival::Errand(errand));
+    fn kv_events(&self) -> &Arc<KvEventLog> {
+        self.kv_events.as_ref().expect("only a model that has a log is offered as resumable")
     }
 
-    pub fn count_transfer(&self, pages: usize, streamed_bytes: usize) {
+    fn with_cache(&self, task: CacheTask) {
+        self.engine.send(Arrival::CacheTask(task));
+    }
+
+    fn count_transfer(&self, pages: usize, streamed_bytes: usize) {
         let mut metrics = self.metrics.lock();
         metrics.imported_tokens += (pages * PAGE_TOKENS) as u64;
         metrics.streamed_bytes += streamed_bytes as u64;
     }
 
-    /// Gives how many there have been.
-    pub fn count_failed_transfer(&self) -> u64 {
+    fn count_failed_transfer(&self) -> u64 {
         let mut metrics = self.metrics.lock();
         metrics.failed_transfers += 1;
         metrics.failed_transfers
@@ -129,17 +174,15 @@ impl Worker {
 }
 
 impl Scheduler for Worker {
-    fn submit(&self, job: Job) {
+    fn submit(&self, Job { request, reply, .. }: Job) {
         // Inputs in a client's shared memory are copied as they are read.
-        let inputs = job.request.inputs.iter().map(|input| input.tensor.buffer().len());
-        let byte_size = job.request.byte_size().max(inputs.sum());
-        let jobs =
-            if byte_size < LARGE_REQUEST_BYTES { &self.small_jobs } else { &self.large_jobs };
-        match self.backlog.enter(byte_size) {
-            // If the threads have gone, dropping the job answers it.
-            Ok(place) => drop(jobs.send((job, place))),
-            Err(full) => job.reply.finish(Err(full)),
-        }
+        let inputs = request.inputs.iter().map(|input| input.tensor.buffer().len());
+        let byte_size = request.byte_size().max(inputs.sum());
+        self.enqueue(Submission::Inputs(request), byte_size, reply);
+    }
+
+    fn resumable(&self) -> Option<&dyn Resumable> {
+        self.kv_events.is_some().then_some(self)
     }
 
     /// Nothing ever waits for a batch to fill.
@@ -151,19 +194,21 @@ impl Scheduler for Worker {
 }
 
 impl Reader {
-    fn start(self, threads: &Threads) -> Result<mpsc::Sender<(Job, Place)>> {
+    fn start(self, threads: &Threads) -> Result<mpsc::Sender<Unread>> {
         let (jobs, unread) = mpsc::channel();
-        let read = move || unread.into_iter().for_each(|(job, place)| self.read(job, place));
+        let read = move || unread.into_iter().for_each(|unread| self.read(unread));
         threads.spawn("tokenizer", read).map(|_| jobs)
     }
 
-    fn read(&self, Job { request, reply, .. }: Job, place: Place) {
+    fn read(&self, Unread { submission, reply, place }: Unread) {
         if reply.is_cancelled() {
             return reply.abandon();
         }
-        let order = match request.is_relayed {
-            true => relay::order(&request, &self.language),
-            false => Order::read(request, reply.outputs(), &self.language).map_err(Error::from),
+        let order = match submission {
+            Submission::Resumed(request) => GenerateRequest::resume(*request, &self.language),
+            Submission::Inputs(request) => {
+                GenerateRequest::read(request, reply.outputs(), &self.language)
+            }
         };
         match order.and_then(|order| order.begin(&self.language, &self.groups)) {
             Ok(order) => {
@@ -189,7 +234,9 @@ fn generate(mut generator: Generator, arrivals: &mpsc::Receiver<Arrival>) {
         for arrival in Vec::from_iter(first.into_iter().chain(arrivals.try_iter())) {
             match arrival {
                 Arrival::Request(ready) => generator.add(*ready),
-                Arrival::Errand(errand) => generator.with_cache(errand),
+                Arrival::CacheTask(task) => {
+                    generator.with_cache(|cache| task(&mut PageCache(cache)))
+                }
             }
         }
         if !generator.step() && !generator.is_idle() {

@@ -186,7 +186,7 @@ impl Plan for OnnxPlan {
         Ok(Started {
             engine,
             scheduler: scheduler::start(context, instances, Latitude { batches, narrow })?,
-            attachment: None,
+            text: None,
         })
     }
 }

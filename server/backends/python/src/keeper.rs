@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::tasks;
+use despina_base::threads;
 use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex};
 use serde_json::Value;
@@ -77,7 +77,7 @@ impl Keeper {
             changed: Condvar::new(),
         });
         let own = Arc::clone(&keeper);
-        tasks::spawn("python-keeper", move || {
+        threads::spawn("python-keeper", move || {
             own.keep(child);
             own.update(|state| {
                 // The model's other instances may go on without this one.

@@ -1,7 +1,6 @@
 //! From a model that has been imported once to its running instances.
 
 use std::{
-    any::Any,
     collections::{BTreeMap, HashSet},
     env,
     path::{Path, PathBuf},
@@ -19,7 +18,7 @@ use despina_core::{
 };
 use despina_proto::{ModelConfig, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
-use despina_text::Parts;
+use despina_text::{Language, Parts, TextInterface};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -177,7 +176,7 @@ impl Plan for PythonPlan {
         }
         keepers
             .extend(earlier.into_iter().flat_map(Serving::keepers).map(|it| Arc::downgrade(&it)));
-        let attachment =
+        let text =
             language(context.config, &launcher.version_folder, speech).unwrap_or_else(|error| {
                 tracing::warn!(
                     "model '{}' is not served over OpenAI's API: {error}",
@@ -201,7 +200,7 @@ impl Plan for PythonPlan {
         Ok(Started {
             engine,
             scheduler: Box::new(Serving { inner, keepers, hopeful, callees }),
-            attachment,
+            text,
         })
     }
 }
@@ -241,7 +240,7 @@ fn language(
     config: &ModelConfig,
     version_folder: &Path,
     speech: Option<Speech>,
-) -> Result<Option<Arc<dyn Any + Send + Sync>>> {
+) -> Result<Option<TextInterface>> {
     let speaks = config.input.iter().any(|it| it.name == "text_input")
         && config.output.iter().any(|it| it.name == "text_output");
     let (folder, context, vocabulary) = match speech {
@@ -260,7 +259,8 @@ fn language(
     let language = parts.finish(vocabulary, context, |warning| {
         tracing::warn!("model '{}': {warning}", config.name)
     })?;
-    Ok(Some(Arc::new(language)))
+    let takes_token_ids = despina_core::backend::lists_token_inputs(config);
+    Ok(Some(TextInterface::Language(Arc::new(Language { takes_token_ids, ..language }))))
 }
 
 pub struct Serving {

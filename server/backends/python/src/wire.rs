@@ -67,7 +67,9 @@ pub struct PackedResponse(Option<Failure>, Vec<Packed>, String);
 
 impl From<Failure> for Error {
     fn from(Failure(code, message): Failure) -> Self {
-        Self::new(KINDS.get(code).copied().unwrap_or(ErrorKind::Internal), message)
+        let kind = KINDS.get(code).copied().unwrap_or(ErrorKind::Internal);
+        // A model may pass on the error of a stateful model that it has called.
+        despina_core::Sequence::recognise_refusal(Self::new(kind, message))
     }
 }
 
@@ -222,7 +224,7 @@ impl<'a> Frame<'a> {
         PackedResponse(failure, outputs, parameters): PackedResponse,
     ) -> Result<Response> {
         let (outputs, parameters) = (self.tensors(outputs)?, from_json(&parameters)?);
-        failure.map_or(Ok(Response { outputs, parameters }), |failure| Err(failure.into()))
+        failure.map_or(Ok(Response::new(outputs, parameters)), |failure| Err(failure.into()))
     }
 
     /// A model's call to another, and the tenant that it is for, if the worker knows that.

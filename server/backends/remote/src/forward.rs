@@ -329,5 +329,5 @@ async fn read(mut response: despina_client::Response) -> Result<Response> {
         });
     }
     let parameters = response.parameters.into_iter().map(|(key, value)| (key.into(), value.into()));
-    Ok(Response { outputs, parameters: parameters.collect() })
+    Ok(Response::new(outputs, parameters.collect()))
 }

@@ -6,7 +6,7 @@ mod session;
 mod target;
 mod thread;
 
-use std::{any::Any, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use despina_client::{Builder, Client};
 use despina_core::{
@@ -167,7 +167,13 @@ impl Plan for RemotePlan {
                 is_reconciled,
                 max_sequence_idle,
             )),
-            attachment: language.map(|language| Arc::new(language) as Arc<dyn Any + Send + Sync>),
+            text: language.map(|language| {
+                let takes_token_ids = despina_core::backend::lists_token_inputs(context.config);
+                despina_text::TextInterface::Language(Arc::new(Language {
+                    takes_token_ids,
+                    ..language
+                }))
+            }),
         })
     }
 }
@@ -181,5 +187,5 @@ fn convert(error: despina_client::Error) -> Error {
         Unavailable | TimedOut | NotFound | Cancelled => ErrorKind::Unavailable,
         _ => ErrorKind::Internal,
     };
-    Error::new(kind, error.to_string())
+    despina_core::Sequence::recognise_refusal(Error::new(kind, error.to_string()))
 }

@@ -3,6 +3,7 @@
 //!
 //! A `serde_json::Value` has no such numbers, so it holds each as a string with a mark in front.
 
+use despina_base::text_file;
 use despina_tensor::{Error, Result};
 use serde_json::Value;
 
@@ -12,12 +13,12 @@ const MARK: &str = "\\u0000";
 
 /// `what` names the file, for errors.
 pub fn read_object(what: &str, bytes: &[u8]) -> Result<Value> {
-    let (text, _, has_errors) = encoding_rs::UTF_8.decode(bytes);
-    if has_errors || text.contains('\0') {
+    let text = String::from_utf8(text_file::to_utf8(bytes)).ok();
+    let Some(text) = text.filter(|text| !text.contains('\0')) else {
         return Err(Error::invalid(format!(
             "{what} is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8"
         )));
-    }
+    };
     match parse(&text) {
         Ok(object @ Value::Object(_)) => Ok(object),
         Ok(_) => Err(Error::invalid(format!("{what} must be a JSON object"))),

@@ -12,7 +12,7 @@ use std::{
 
 use despina_core::{
     settings::{LogOptions, LogSettings},
-    trace::Call,
+    trace::CallTrace,
 };
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value};
@@ -161,9 +161,9 @@ impl<S: Subscriber> Layer<S> for Entries {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         self.sink.write(entry(&self.settings, *event.metadata().level(), |fields| {
             event.record(fields);
-            Call::with_current(|call| {
+            CallTrace::outside_log_scope(|call| {
                 let id = call.map(|call| call.request_id().to_string());
-                let ids = [("request_id", id), ("trace_id", call.and_then(Call::trace_id))];
+                let ids = [("request_id", id), ("trace_id", call.and_then(CallTrace::trace_id))];
                 fields
                     .0
                     .extend(ids.into_iter().filter_map(|(key, id)| Some((key.into(), id?.into()))));

@@ -4,9 +4,10 @@ use std::{
     convert::Infallible, fmt::Display, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration,
 };
 
+use super::worker_header::{WorkerInTrailers, begin_routing, name_worker};
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
 use despina_cluster::{
-    Bus, Changes, DEFAULT_NAMESPACE, Member, Options, Role, Routing, Settings, router::Policy,
+    Bus, Changes, DEFAULT_NAMESPACE, Member, Options, Role, Settings, router::Policy,
 };
 use despina_core::config::read_text;
 use despina_tensor::{Error, Quoted, Result};
@@ -272,10 +273,10 @@ impl Connected {
 pub async fn announce(ports: &Ports<'_>, member: &Arc<Member>, address: String) -> Result<()> {
     let (server, options) = (Arc::clone(ports.server), ports.grpc.clone());
     let (observer, is_gateway) = (Arc::clone(&ports.observer), ports.flags.cluster.is_gateway());
-    let handle = move |request| {
+    let handle = move |mut request| {
         let grpc = Grpc::detached(Arc::clone(&server), &options, &address);
-        let response =
-            observer.begin(&request, Protocol::Grpc).answer(call(&grpc, request, is_gateway));
+        let exchange = observer.begin(&mut request, Protocol::Grpc);
+        let response = exchange.answer(call(&grpc, request, is_gateway));
         async { response.await.unwrap_or_else(|never| match never {}).map(Body::new) }
     };
     member.announce(handle).await?;
@@ -286,7 +287,7 @@ pub async fn announce(ports: &Ports<'_>, member: &Arc<Member>, address: String) 
 /// A gRPC call, which on a gateway may pick its worker and is told of it.
 pub fn call<B>(
     grpc: &Grpc,
-    request: Request<B>,
+    mut request: Request<B>,
     is_gateway: bool,
 ) -> BoxFuture<Response<Body>, Infallible>
 where
@@ -298,10 +299,11 @@ where
     if !is_gateway {
         return grpc.handle(request);
     }
-    let (routing, response) = (Routing::new(request.headers()), grpc.handle(request));
+    let routing = begin_routing(&mut request);
+    let response = grpc.handle(request);
     Box::pin(async move {
-        let mut response = routing.scope(response).await?;
-        routing.name_worker(response.headers_mut());
-        Ok(response.map(|body| Body::new(routing.scope_body(body))))
+        let mut response = response.await?;
+        name_worker(&routing, response.headers_mut());
+        Ok(response.map(|body| Body::new(WorkerInTrailers { routing, body })))
     })
 }

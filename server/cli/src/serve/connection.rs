@@ -98,15 +98,15 @@ pub async fn serve(
         Ok(stream) => TokioIo::new(stream),
         Err(error) => return tracing::debug!("the handshake with {remote} failed: {error}"),
     };
-    let begin = |request: &_, protocol| {
+    let begin = |request: &mut _, protocol| {
         port.observer.begin(request, protocol).holding(activity.begin_call())
     };
     let mut http1 = http1::Builder::new();
     http1.auto_date_header(false).keep_alive(refusal.is_none());
     let outcome = match &port.frontend {
         Frontend::Http(site) => {
-            let service = service_fn(|request| {
-                let (exchange, peer) = (begin(&request, Protocol::Http), &peer);
+            let service = service_fn(|mut request| {
+                let (exchange, peer) = (begin(&mut request, Protocol::Http), &peer);
                 async move {
                     let response = exchange.answer(pin!(site.handle(request, peer, refusal))).await;
                     response.map(|it| it.map(|body| Unsent::default().track(body, reader)))
@@ -134,7 +134,7 @@ pub async fn serve(
         Frontend::Grpc { server, options, is_gateway, ping_after, ping_timeout } => {
             let grpc = Grpc::new(Arc::clone(server), options, peer);
             let service = service_fn(|mut request| {
-                let mut exchange = begin(&request, Protocol::Grpc);
+                let mut exchange = begin(&mut request, Protocol::Grpc);
                 let has_backlog = Grpc::has_backlog(request.uri().path());
                 let backlog = has_backlog.then(Arc::<StreamBacklog>::default);
                 if let Some(backlog) = &backlog {
@@ -164,9 +164,9 @@ pub async fn serve(
         }
         Frontend::Plane(_) if refusal.is_some() => Ok(()),
         Frontend::Plane(member) => {
-            let service = service_fn(|request: hyper::Request<_>| {
+            let service = service_fn(|mut request: hyper::Request<_>| {
                 let exchange = match request.uri().path().ends_with("/Call") {
-                    true => begin(&request, Protocol::Relay),
+                    true => begin(&mut request, Protocol::Relay),
                     false => Exchange::default().holding(activity.begin_call()),
                 };
                 exchange.answer(member.handle(request))

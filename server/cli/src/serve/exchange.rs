@@ -9,7 +9,8 @@ use std::{
     time::Instant,
 };
 
-use despina_core::trace::{self, Call, CallKind, Trace, TraceSettings};
+use despina_core::CallContext;
+use despina_core::trace::{self, CallKind, CallTrace, Trace, TraceSettings};
 use despina_v2::Grpc;
 use hyper::{
     HeaderMap, Request, Response,
@@ -47,7 +48,7 @@ pub struct Exchange {
 }
 
 struct Record {
-    call: Arc<Call>,
+    call: Arc<CallTrace>,
     title: String,
     protocol: Protocol,
     began: Instant,
@@ -60,7 +61,7 @@ struct Record {
 pub struct Followed<B>(B, Exchange);
 
 impl Observer {
-    pub fn begin<B>(&self, request: &Request<B>, protocol: Protocol) -> Exchange {
+    pub fn begin<B>(&self, request: &mut Request<B>, protocol: Protocol) -> Exchange {
         let is_marked = || {
             request
                 .headers()
@@ -93,7 +94,9 @@ impl Observer {
             .iter()
             .any(|it| path.starts_with(it))
             || ["Service/ServerLive", "Service/ServerReady"].iter().any(|it| path.ends_with(it));
-        let call = Call::new(origin, title.clone(), kind, Arc::clone(&self.traces));
+        let call = CallTrace::new(origin, title.clone(), kind, Arc::clone(&self.traces));
+        let context = CallContext { trace: Some(Arc::clone(&call)), routing: None };
+        request.extensions_mut().insert(context);
         let (began, is_logged) = (Instant::now(), self.logs_requests && !is_routine);
         let record = Record { call, title, protocol, began, is_logged, status: None };
         Exchange { record: Some(Box::new(record)), ..Exchange::default() }
@@ -126,7 +129,7 @@ impl Exchange {
 
     fn scope<T>(&self, work: impl FnOnce() -> T) -> T {
         match &self.record {
-            Some(record) => record.call.scope(work),
+            Some(record) => record.call.log_scope(work),
             None => work(),
         }
     }
@@ -152,7 +155,7 @@ impl Drop for Record {
         };
         if self.is_logged {
             let duration_ms = self.began.elapsed().as_micros() as f64 / 1e3;
-            self.call.scope(|| tracing::info!(status, duration_ms, "{}", self.title));
+            self.call.log_scope(|| tracing::info!(status, duration_ms, "{}", self.title));
         }
         if let Some(mut span) = self.call.end() {
             span.set(key, i64::from(status));

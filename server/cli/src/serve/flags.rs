@@ -82,7 +82,7 @@ pub struct ControlFlags {
     pub load_model: Vec<String>,
 
     /// In on-demand mode, the memory for models, such as 8G [default: half of what the process may use]
-    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_llm::parse_byte_size(text).map_err(|expected| format!("expected {expected}")))]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_base::byte_size::parse(text).map_err(|expected| format!("expected {expected}")))]
     pub model_memory_budget: Option<usize>,
 
     /// In poll mode, the time between looks at the repositories

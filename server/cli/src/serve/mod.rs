@@ -19,6 +19,7 @@ mod tls;
 mod traces;
 mod unsent;
 mod unsupported;
+mod worker_header;
 mod workers;
 
 use std::{sync::Arc, thread, time::Duration};

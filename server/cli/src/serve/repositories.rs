@@ -37,7 +37,7 @@ pub fn roots(flags: &Flags) -> Result<Vec<Root>> {
 pub fn mode(control: &ControlFlags) -> Result<ControlMode> {
     let problem = match control.model_control_mode {
         Mode::OnDemand => {
-            let usual = || despina_llm::machine_bytes() / 2;
+            let usual = || despina_base::memory::machine_bytes() / 2;
             let budget_bytes = control.model_memory_budget.unwrap_or_else(usual);
             let threads = control.model_load_thread_count.into();
             return Ok(ControlMode::OnDemand { budget_bytes, threads });

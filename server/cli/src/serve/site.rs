@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use despina_cluster::{Member, Routing};
+use despina_cluster::Member;
 use despina_console::Console;
 use despina_openai::OpenAi;
 use despina_tensor::Error;
@@ -15,6 +15,8 @@ use hyper::{
     Request, Response, StatusCode,
     header::{HeaderValue, WWW_AUTHENTICATE},
 };
+
+use super::worker_header::{begin_routing, name_worker};
 
 pub struct Site {
     pub v2: Http,
@@ -115,21 +117,23 @@ impl Site {
 
     async fn route(
         &self,
-        request: Request<impl Incoming>,
+        mut request: Request<impl Incoming>,
         peer: &Arc<Peer>,
         principal: Principal,
         owner: Owner,
     ) -> Response<Body> {
-        let routing = Routing::new(request.headers());
+        let routing = begin_routing(&mut request);
         let mut response = match owner {
-            Owner::OpenAi => routing.scope(self.openai.handle(request)).await,
-            _ => routing.scope(self.v2.handle(request, peer, principal)).await,
+            Owner::OpenAi => self.openai.handle(request).await,
+            _ => self.v2.handle(request, peer, principal).await,
         };
         if !response.status().is_success() {
-            routing.name_worker(response.headers_mut());
+            name_worker(&routing, response.headers_mut());
             return response;
         }
-        match routing.sign(response.headers_mut()).await {
+        let routed = routing.wait().await;
+        name_worker(&routing, response.headers_mut());
+        match routed {
             // A stream has not begun yet, so it can still have the error's own status.
             Err(error) if owner == Owner::OpenAi => owner.failure(&error),
             _ => response,
@@ -149,7 +153,7 @@ impl Owner {
 
     fn failure(self, error: &Error) -> Response<Body> {
         match self {
-            Self::OpenAi => despina_openai::failure(&error.clone().into()),
+            Self::OpenAi => despina_openai::failure(error),
             _ => Http::failure(error),
         }
     }

@@ -7,25 +7,27 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::{
-    Reply, Request, Response, Sequence, SequenceId, SequenceKey, Tenant,
+    Reply, Request, Response, SequenceId, SequenceKey, Tenant,
     backend::Job,
     config,
+    resume::Stage,
+    routing::RoutingNotice,
     scheduler::RelayPlace,
     statistics::Phases,
     trace::{SpanKind, Trace},
 };
-use despina_llm::Relay;
+use despina_engine::Prefix;
+use despina_generation::Relay;
 use despina_proto::cluster::{Pull, Task};
-use despina_tensor::{Error, ErrorKind, Result};
+use despina_tensor::{Error, ErrorCode, ErrorKind, Result};
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     fleet::{Fleet, Ticket, Wish},
-    routing::Notice,
     sequences::Step,
     stand_in::Desk,
 };
-use crate::{link::cause, router::Prompt, wire};
+use crate::{link::cause, router::Prompt, wire, wire_resume};
 
 /// How long a request waits when no worker takes it.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -38,7 +40,7 @@ const SMALL_BYTES: usize = 16 << 10;
 pub async fn run(
     desk: Arc<Desk>,
     Job { request, rows, reply }: Job,
-    notice: Option<Notice>,
+    notice: Option<RoutingNotice>,
     step: Option<Step>,
     place: RelayPlace,
 ) {
@@ -83,7 +85,7 @@ struct Dispatch {
     fleet: Arc<Fleet>,
     reply: Reply,
     trace: Option<Arc<Trace>>,
-    notice: Option<Notice>,
+    notice: Option<RoutingNotice>,
     tenant: Tenant,
     /// Requests with the same one go to the same worker.
     affinity: Option<SequenceId>,
@@ -238,7 +240,7 @@ impl Dispatch {
                 return Ok(Work::Tensors { task, has_answered: false });
             };
             let relay = Relay::read(request, &outputs, language)?;
-            let chain = relay.chain();
+            let chain = Prefix::chain(&relay.request().prefix_salt(), &relay.request().prompt);
             let blocks = chain.iter().map(|prefix| prefix.short()).collect();
             let chain = bytemuck::cast_slice(&chain).to_vec().into();
             Ok(Work::Generation(Box::new(Generation { relay, blocks, chain })))
@@ -251,7 +253,7 @@ impl Dispatch {
     }
 
     fn pin(&self) -> Option<&str> {
-        self.notice.as_ref().and_then(Notice::pin)
+        self.notice.as_ref().and_then(RoutingNotice::pinned_worker)
     }
 
     fn wish<'a>(&'a self, work: &'a Work, may_split: bool) -> Wish<'a> {
@@ -270,8 +272,8 @@ impl Dispatch {
         let threshold =
             (may_split && !relay.has_begun()).then_some(self.desk.gateway.prefill_threshold);
         Wish {
-            prompt: Prompt { tokens: relay.prompt_tokens(), chain },
-            length: relay.length(),
+            prompt: Prompt { tokens: relay.request().prompt.len(), chain },
+            length: relay.max_length(),
             threshold,
             ..wish
         }
@@ -316,7 +318,15 @@ impl Dispatch {
         trace: Option<Arc<Trace>>,
     ) -> Result<Outcome> {
         let task = match work {
-            Work::Generation(generation) => task(generation.relay.request(is_prefill)?)?,
+            Work::Generation(generation) => {
+                let stage = if is_prefill { Stage::Prefill } else { Stage::Decode };
+                let resumption = wire_resume::pack_resumption(generation.relay.resumption(stage));
+                Task {
+                    id: generation.relay.request().id.to_string(),
+                    resumption: Some(resumption),
+                    ..Task::default()
+                }
+            }
             Work::Tensors { task, .. } => Task::clone(task),
         };
         let (key, gateway) = (Some(self.fleet.key.clone()), self.desk.gateway.id);
@@ -403,7 +413,7 @@ impl Dispatch {
     fn is_elsewhere(&self, work: &Work, error: &Error) -> bool {
         self.step.as_ref().is_some_and(Step::is_bound)
             && matches!(work, Work::Tensors { has_answered: false, .. })
-            && error.message().contains(Sequence::NOT_OPEN)
+            && error.code() == Some(ErrorCode::SequenceNotOpen)
     }
 
     /// Lets the next step go, once it is sure that this one has its place on `worker`.
@@ -443,7 +453,8 @@ impl Work {
     fn advance(&mut self, response: Response, is_end: bool) -> Result<(Option<Response>, bool)> {
         match self {
             Self::Generation(generation) => {
-                generation.relay.advance(&response)?;
+                let malformed = || Error::internal("a worker's progress is malformed");
+                generation.relay.advance(*response.progress.ok_or_else(malformed)?)?;
                 Ok((generation.relay.response()?, generation.relay.is_finished()))
             }
             Self::Tensors { has_answered, .. } => {
@@ -469,7 +480,6 @@ fn task(
         parameters,
         priority,
         timeout,
-        is_relayed,
         names_version,
         is_from_connector,
         ..
@@ -480,7 +490,6 @@ fn task(
         content: Some(wire::pack(&inputs, parameters)?),
         priority,
         timeout_micros: timeout.map(|timeout| timeout.as_micros() as u64),
-        is_relayed,
         names_version,
         is_from_connector,
         ..Task::default()

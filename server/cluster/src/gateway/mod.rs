@@ -3,7 +3,6 @@
 mod dispatch;
 mod fleet;
 mod follower;
-mod routing;
 mod sequences;
 mod stand_in;
 
@@ -27,13 +26,14 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::routing::{Routing, WORKER_HEADER};
 use self::{
     fleet::{Fleet, Peer},
     stand_in::{Record, StandIn},
 };
 use crate::{Settings, link::Link, router::Policy, secret::Secret};
 
+/// With this header a caller picks a worker, and is told which one it got.
+pub const WORKER_HEADER: &str = "x-despina-worker";
 /// Bounds what strangers on NATS can make us remember.
 const MAX_STRANGERS: usize = 1024;
 /// How long members take to connect to a NATS that has come back, learn its secret, and announce themselves.

@@ -9,17 +9,17 @@ use despina_core::{
     Model, SequenceKey,
     backend::{Alive, Health, Job, Scheduler, Started},
     metrics::{Metric, Reading},
+    routing::RoutingNotice,
     scheduler::RelayBacklog,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::Language;
+use despina_text::{Language, TextInterface};
 use tokio::sync::Semaphore;
 
 use super::{
     Gateway, WORKER_HEADER, dispatch,
     fleet::Fleet,
-    routing::Notice,
     sequences::{Homes, Sequences},
 };
 
@@ -65,9 +65,9 @@ impl StandIn {
         Record { statistics, counters, homes }: Record,
     ) -> Result<Model> {
         let context = fleet.context();
-        let attachment = fleet.text.as_ref().map(|text| text.attachment(context));
-        let language =
-            attachment.clone().filter(|_| fleet.is_generator).and_then(|it| it.downcast().ok());
+        let text = fleet.text.as_ref().map(|text| text.interface(context));
+        let language = text.as_ref().and_then(TextInterface::language);
+        let language = language.filter(|_| fleet.is_generator).cloned();
         let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet, homes));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
@@ -83,7 +83,7 @@ impl StandIn {
                 let desk =
                     Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
                 let scheduler = Box::new(Self { context, backlog, sequences, desk });
-                Started { engine: "the cluster's workers".to_owned(), scheduler, attachment }
+                Started { engine: "the cluster's workers".to_owned(), scheduler, text }
             },
         )
     }
@@ -94,10 +94,13 @@ impl StandIn {
 }
 
 impl Scheduler for StandIn {
-    fn submit(&self, job: Job) {
-        let (notice, fleet) = (Notice::current(), &self.desk.fleet);
+    fn submit(&self, mut job: Job) {
+        let notice = job.request.routing.take().map(RoutingNotice::new);
+        let fleet = &self.desk.fleet;
         let step = self.sequences.as_ref().and_then(|sequences| sequences.join(&job.request));
-        if let Some(pin) = notice.as_ref().and_then(Notice::pin).filter(|pin| !fleet.has(pin)) {
+        if let Some(pin) =
+            notice.as_ref().and_then(RoutingNotice::pinned_worker).filter(|pin| !fleet.has(pin))
+        {
             let (pin, names) = (Quoted(pin), fleet.names());
             let problem = format!("{WORKER_HEADER} is {pin}, but its workers are {names}");
             return job.reply.finish(Err(Error::not_found(problem)));

@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use despina_core::kv_events::KvEventLog;
 use despina_core::{Interface, Model, Models, config, sequence::Statefulness};
-use despina_llm::Ledger;
 use despina_proto::cluster::{Description, Labels, ModelKey};
 use despina_tensor::{Error, Result};
 use despina_text::portable;
@@ -34,7 +34,7 @@ pub struct Entry {
     pub key: ModelKey,
     pub context: usize,
     pub description: Description,
-    pub ledger: Option<Arc<Ledger>>,
+    pub ledger: Option<Arc<KvEventLog>>,
     pub progress: Arc<Progress>,
     pub transfer_slots: Slots,
 }
@@ -162,11 +162,11 @@ fn describe_all(served: &[Arc<Model>], known: &[Arc<Entry>]) -> Vec<Arc<Entry>> 
 
 fn describe(parts: Vec<Arc<Model>>) -> Arc<Entry> {
     let model = Arc::clone(&parts[0]);
-    let text = portable::pack(&model).unwrap_or_else(|error| {
+    let text = model.text().map(portable::pack).transpose().unwrap_or_else(|error| {
         tracing::warn!("gateways serve model '{}' over v2 only: {error}", model.name());
         None
     });
-    let ledger = model.scheduler::<despina_llm::Worker>().and_then(|worker| worker.ledger());
+    let ledger = model.resumable().map(|model| Arc::clone(model.kv_events()));
     let is_generator = ledger.is_some() && text.is_some();
     let (text, Interface { config, labels, takes_batch_of_one }) =
         (text.unwrap_or_default(), model.interface());

@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use despina_core::{Model, config};
 use despina_proto::{ModelConfig, ModelSequenceBatching, model_config::SchedulingChoice};
-use despina_text::{Encoding, portable};
+use despina_text::portable;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -34,11 +34,10 @@ pub fn identity(parts: &[Arc<Model>]) -> [u8; 32] {
 
 fn own_identity(model: &Model) -> [u8; 32] {
     let mut hasher = Sha256::new();
-    hasher.update(portable::identity(model).unwrap_or_default());
+    hasher.update(model.text().map(portable::identity).unwrap_or_default());
     hasher.update(tensors(model.config()).encode_length_delimited_to_vec());
     // For these, the first hash covers the weights and settings, wherever they came from.
-    let is_on_our_engine = model.scheduler::<despina_llm::Worker>().is_some()
-        || model.attachment::<Encoding>().is_some();
+    let is_on_our_engine = model.resumable().is_some() || model.encoding().is_some();
     if !is_on_our_engine {
         hasher.update(computation(model.config()).encode_length_delimited_to_vec());
         match model.content_digest() {

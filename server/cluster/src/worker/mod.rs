@@ -15,8 +15,10 @@ use std::{
 };
 
 use despina_core::{
-    Event, Models, Request, RequestedOutput, Responses, Sequence,
-    trace::{Call, SpanKind},
+    CallContext, Event, Models, Request, RequestedOutput, Responses, Sequence,
+    kv_events::KvEventLog,
+    resume::{ResumeRequest, Resumption},
+    trace::SpanKind,
 };
 use despina_plane::{Owner, Receiver};
 use despina_proto::cluster::{
@@ -25,7 +27,10 @@ use despina_proto::cluster::{
 };
 use despina_tensor::{Error, Result};
 use futures_util::{StreamExt, stream, stream::BoxStream};
-use tokio::time::{sleep, timeout};
+use tokio::{
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 use tonic::Status;
 
 pub(crate) use self::catalogue::LINGER;
@@ -36,8 +41,9 @@ use self::{
     sequences::Sequences,
     transfer::Transfers,
 };
-use crate::{Changes, wire};
+use crate::{Changes, wire, wire_resume};
 
+const MAX_INLINE_OPTION_BYTES: usize = 16 << 10;
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 /// How often a request with no news looks whether its model has stalled.
 const STALL_CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -107,7 +113,7 @@ impl Worker {
         sleep(LINGER + 2 * CHECK_INTERVAL).await;
     }
 
-    async fn accept(&self, task: Task) -> Result<Running> {
+    async fn accept(&self, task: Task, context: &CallContext) -> Result<Running> {
         let Task {
             key,
             gateway,
@@ -117,7 +123,7 @@ impl Worker {
             outputs,
             priority,
             timeout_micros,
-            is_relayed,
+            resumption,
             pull,
             tenant,
             names_version,
@@ -125,23 +131,34 @@ impl Worker {
         } = task;
         let key = key.unwrap_or_default();
         let (entry, share) = (self.catalogue.find(&key)?, self.loads.add(&key, gateway, load));
-        let trace = Call::with_current(|call| call.map(|call| call.trace_for(&key.name)));
+        let trace = context.trace_for(&key.name);
         if let Some(pull) = pull {
             let _span = trace.as_ref().and_then(|it| it.span("pull KV", SpanKind::Client));
             self.transfers.pull(&entry, pull).await;
         }
+        let tenant = wire::unpack_tenant(&tenant)?;
+        let running = |unanswered, responses| Running {
+            unanswered,
+            progress: Arc::clone(&entry.progress),
+            responses,
+            share,
+            ledger: entry.ledger.clone(),
+        };
+        if let Some(resumption) = resumption {
+            let byte_size = resumption_bytes(&resumption);
+            let resumption = read_resumption(resumption).await?;
+            let request = ResumeRequest { id: id.into(), tenant, trace, resumption, byte_size };
+            return Ok(running(None, entry.model.resume(request)));
+        }
         let (inputs, parameters) = wire::unpack(content.unwrap_or_default())?;
-        let outputs =
-            outputs.iter().map(|name| RequestedOutput { name: name.into(), ..Default::default() });
         let request = Request {
             id: id.into(),
-            tenant: wire::unpack_tenant(&tenant)?,
+            tenant,
             inputs,
-            outputs: outputs.collect(),
+            outputs: outputs.iter().map(|name| RequestedOutput::named(name.into())).collect(),
             parameters,
             priority,
             timeout: timeout_micros.map(Duration::from_micros),
-            is_relayed,
             names_version,
             is_from_connector,
             trace,
@@ -152,27 +169,37 @@ impl Worker {
             return Err(Error::unavailable("the worker is shutting down; try again"));
         }
         self.sequences.note(gateway, &entry.model, &request);
-        Ok(Running {
-            name: key.name,
-            // A language model's engine tells for itself when it is stuck.
-            unanswered: entry.ledger.is_none().then(|| entry.progress.begin()),
-            progress: Arc::clone(&entry.progress),
-            responses: entry.model.submit(request),
-            share,
-            ledger: entry.ledger.clone(),
-        })
+        // A language model's engine tells for itself when it is stuck.
+        let unanswered = entry.ledger.is_none().then(|| entry.progress.begin());
+        Ok(running(unanswered, entry.model.submit(request)))
     }
+}
+
+/// Returns about how much memory a resumed generation holds while it waits.
+fn resumption_bytes(resumption: &message::Resumption) -> usize {
+    let generated = resumption.choices.iter().map(|choice| choice.tokens.len());
+    let banned = resumption.banned.iter().map(|banned| banned.tokens.len());
+    let tokens = resumption.prompt.len() + generated.chain(banned).sum::<usize>();
+    tokens * size_of::<u32>() + resumption.sampling.len()
+}
+
+/// Parses large sampling options, such as a long schema, away from the connection's thread.
+async fn read_resumption(resumption: message::Resumption) -> Result<Resumption> {
+    if resumption.sampling.len() < MAX_INLINE_OPTION_BYTES {
+        return wire_resume::unpack_resumption(resumption);
+    }
+    let parsing = spawn_blocking(move || wire_resume::unpack_resumption(resumption));
+    parsing.await.map_err(|error| Error::internal(error.to_string()))?
 }
 
 /// It does not hold the model, which can so be unloaded.
 struct Running {
-    name: String,
     /// Dropped before the share, which is what tells the gateways.
     unanswered: Option<Unanswered>,
     progress: Arc<Progress>,
     responses: Responses,
     share: Share,
-    ledger: Option<Arc<despina_llm::Ledger>>,
+    ledger: Option<Arc<KvEventLog>>,
 }
 
 impl Running {
@@ -185,7 +212,7 @@ impl Running {
         if matches!(event, Event::Response(_)) {
             self.progress.note_streamed();
         }
-        let event = wire::pack_event(event, &self.name);
+        let event = wire::pack_event(event);
         let rest = (!event.is_end).then_some(self);
         (event, rest)
     }
@@ -235,8 +262,10 @@ impl worker_server::Worker for Service {
     }
 
     async fn call(&self, request: tonic::Request<Task>) -> Streamed<message::Event> {
-        let (first, rest) = match self.0.accept(request.into_inner()).await {
-            Err(error) => (wire::pack_event(Event::End(Err(error)), ""), None),
+        let (_, mut extensions, task) = request.into_parts();
+        let context = extensions.remove().unwrap_or_default();
+        let (first, rest) = match self.0.accept(task, &context).await {
+            Err(error) => (wire::pack_error(&error), None),
             Ok(mut running) => {
                 // A full queue says so at once, and the gateway can then try another worker.
                 match running.responses.poll_event(&mut Context::from_waker(Waker::noop())) {

@@ -92,7 +92,7 @@ mod tests {
         let config = ModelConfig { name: "m".to_owned(), ..Default::default() };
         let interface = Interface { config, labels: Vec::new(), takes_batch_of_one: false };
         let scheduler = Box::new(Recorder(Arc::clone(&ended)));
-        let start = |_| Started { engine: String::new(), scheduler, attachment: None };
+        let start = |_| Started { engine: String::new(), scheduler, text: None };
         let model = Arc::new(Model::stand_in(interface, 1, true, Arc::default(), start).unwrap());
         let models = Arc::<Models>::default();
         models.install("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));

@@ -5,8 +5,10 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use despina_engine::{Cache, Prefix};
-use despina_llm::Ledger;
+use despina_core::{
+    kv_events::KvEventLog,
+    resume::{KvCache, PageKey, Resumable},
+};
 use despina_plane::{Connection, Descriptor, Outlet, Owner, Receiver, Route};
 use despina_proto::cluster::{Pull, Wanted};
 use despina_tensor::{Buffer, Error, Outbox, Result};
@@ -35,7 +37,7 @@ pub struct Transfers {
     /// By token, which is new each time that a worker starts.
     links: Mutex<HashMap<String, Link>>,
     /// By the first page of each batch that is being pulled.
-    pulls: Mutex<HashMap<u64, Arc<tokio::sync::Mutex<()>>>>,
+    pulls: Mutex<HashMap<PageKey, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 /// Each model has its own, so that one whose engine is stuck holds up no other's transfers.
@@ -99,10 +101,10 @@ impl Transfers {
 
     /// Takes as many of the pages that it lacks as it can.
     pub async fn pull(&self, entry: &Entry, pull: Pull) {
-        let Some(worker) = entry.model.scheduler::<despina_llm::Worker>() else { return };
+        let Some(worker) = entry.model.resumable() else { return };
         let batches = async {
             let (link, chain) =
-                (self.link(&pull)?, Arc::<[Prefix]>::from(read_chain(&pull.chain)?));
+                (self.link(&pull)?, Arc::<[PageKey]>::from(read_chain(&pull.chain)?));
             let mut is_whole = false;
             while !is_whole {
                 let batch = async {
@@ -129,9 +131,9 @@ impl Transfers {
     async fn pull_batch(
         &self,
         entry: &Entry,
-        worker: &despina_llm::Worker,
+        worker: &dyn Resumable,
         link: &Link,
-        chain: &Arc<[Prefix]>,
+        chain: &Arc<[PageKey]>,
     ) -> Result<bool> {
         let ((ledger, weights), own) = (sharing(entry)?, Arc::clone(chain));
         let first = errand(entry, move |cache| cache.count(&own)).await?;
@@ -171,10 +173,10 @@ impl Transfers {
         Ok(count == length)
     }
 
-    fn lock_for(&self, first: Prefix) -> Arc<tokio::sync::Mutex<()>> {
+    fn lock_for(&self, first: PageKey) -> Arc<tokio::sync::Mutex<()>> {
         let mut pulls = self.pulls.lock();
         pulls.retain(|_, lock| Arc::strong_count(lock) > 1);
-        Arc::clone(pulls.entry(first.short()).or_default())
+        Arc::clone(pulls.entry(first).or_default())
     }
 
     fn link(&self, Pull { address, token, .. }: &Pull) -> Result<Link> {
@@ -202,27 +204,27 @@ impl Drop for Offer {
     }
 }
 
-fn sharing(entry: &Entry) -> Result<(&Ledger, [u8; 32])> {
+fn sharing(entry: &Entry) -> Result<(&KvEventLog, [u8; 32])> {
     let both = entry.ledger.as_deref().and_then(|ledger| Some((ledger, ledger.fingerprint?)));
     both.ok_or_else(|| Error::unsupported("the model cannot share its KV memory"))
 }
 
-fn batch(ledger: &Ledger) -> usize {
+fn batch(ledger: &KvEventLog) -> usize {
     (MAX_BATCH_BYTES / ledger.page_bytes).max(1)
 }
 
-fn read_chain(bytes: &[u8]) -> Result<Vec<Prefix>> {
-    let chain = bytemuck::try_cast_slice(bytes).map(<[Prefix]>::to_vec);
+fn read_chain(bytes: &[u8]) -> Result<Vec<PageKey>> {
+    let chain = bytemuck::try_cast_slice(bytes).map(<[PageKey]>::to_vec);
     chain.map_err(|_| Error::invalid("a chain has 16 bytes for each page"))
 }
 
 async fn errand<T: Send + 'static>(
     entry: &Entry,
-    work: impl FnOnce(&mut dyn Cache) -> T + Send + 'static,
+    work: impl FnOnce(&mut dyn KvCache) -> T + Send + 'static,
 ) -> Result<T> {
     let (done, outcome) = oneshot::channel();
-    if let Some(worker) = entry.model.scheduler::<despina_llm::Worker>() {
-        worker.between_steps(Box::new(move |cache| {
+    if let Some(worker) = entry.model.resumable() {
+        worker.with_cache(Box::new(move |cache| {
             if !done.is_closed() {
                 let _ = done.send(work(cache));
             }

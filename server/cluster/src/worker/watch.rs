@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use despina_core::kv_events::KvEvents;
 use despina_proto::cluster::{Listing, Report};
 use futures_util::{Stream, stream};
 use tokio::{sync::watch, time::sleep};
@@ -67,8 +68,10 @@ impl Watch {
     fn listing(&mut self, Entry { key, serial, context, ledger, progress, .. }: &Entry) -> Listing {
         let is_new = !self.cursors.contains_key(serial);
         let cursor = self.cursors.entry(*serial).or_default();
-        let (blocks, is_snapshot) =
-            ledger.as_ref().map_or((Vec::new(), is_new), |it| it.read(cursor));
+        let KvEvents { events: blocks, is_snapshot } = match ledger {
+            Some(log) => log.read(cursor),
+            None => KvEvents { events: Vec::new(), is_snapshot: is_new },
+        };
         let weights = ledger.as_ref().and_then(|ledger| ledger.fingerprint);
         let status = progress.status();
         Listing {

@@ -9,8 +9,8 @@ use crate::{
     SequenceKey,
     backend::{Job, Scheduler},
     scheduler::{Backlog, Place, QueueLimits},
-    tasks,
 };
+use despina_base::threads;
 
 /// Copying and hashing this much takes about a tenth of a millisecond.
 const MAX_QUICK_BYTES: usize = 128 << 10;
@@ -44,7 +44,7 @@ impl Shelf {
         let place = self.lookups.backlog.enter(job.request.byte_size()).and_then(|place| {
             if waiting.is_none() {
                 let shelf = Arc::clone(self);
-                tasks::spawn("cache", move || shelf.work())?;
+                threads::spawn("cache", move || shelf.work())?;
             }
             Ok(place)
         });

@@ -109,7 +109,6 @@ impl Shelf {
         let head = (
             self.owner,
             request.tenant.cache_scope(),
-            request.is_relayed,
             reply.signature().is_proxy.then_some((request.names_outputs, request.names_version)),
             outputs,
             parameters,
@@ -162,7 +161,7 @@ impl Tap for Filler {
             Some(Named { name: name.clone(), tensor })
         };
         let Some(outputs) = kept.map(copy).collect() else { return };
-        let response = Response { outputs, parameters: response.parameters.clone() };
+        let response = Response::new(outputs, response.parameters.clone());
         let entry = Entry { owner: *owner, response };
         let Some(room) = cache.capacity.checked_sub(entry.byte_size()) else { return };
         largest_response_bytes.fetch_max(entry.byte_size(), Relaxed);

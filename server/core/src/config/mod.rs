@@ -4,6 +4,7 @@ pub(crate) mod defaults;
 mod draft;
 mod json;
 mod lexer;
+mod model_settings;
 mod scheduling;
 pub(crate) mod support;
 mod text;
@@ -16,19 +17,19 @@ use std::{
     sync::LazyLock,
 };
 
+pub use despina_base::text_file::{read as read_text, unreadable};
 use despina_proto as proto;
-use despina_tensor::{DataType, Error, Result};
+use despina_tensor::{DataType, Result};
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
+    model_settings::read_settings,
     scheduling::{Implicit, implicit_inputs, implicit_outputs, ragged_names, sequence_batching},
     validate::completed as check_completed,
     validate::stays_inside,
 };
-
-const MAX_TEXT_BYTES: u64 = 64 << 20;
 
 const DATA_TYPES: [(proto::DataType, DataType); 14] = {
     use proto::DataType::*;
@@ -68,28 +69,6 @@ fn schema() -> MessageDescriptor {
     SCHEMA.clone()
 }
 
-/// A text file as editors save it: without its byte-order mark, and converted if it is UTF-16.
-pub fn read_text(path: &Path) -> Result<Vec<u8>> {
-    let metadata = fs::metadata(path).map_err(|error| unreadable(path, &error))?;
-    if metadata.len() > MAX_TEXT_BYTES || !metadata.is_file() {
-        let path = path.display();
-        return Err(Error::invalid(format!(
-            "{path} must be a text file of at most {MAX_TEXT_BYTES} bytes"
-        )));
-    }
-    let bytes = fs::read(path).map_err(|error| unreadable(path, &error))?;
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units).into_bytes()
-    };
-    Ok(match &bytes[..] {
-        [0xEF, 0xBB, 0xBF, rest @ ..] => rest.to_vec(),
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => bytes,
-    })
-}
-
 /// At most the first `byte_size` bytes of a file. A pipe or a device, which may never end, is refused.
 pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
     let read = || {
@@ -100,10 +79,6 @@ pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
         fs::File::open(path)?.take(byte_size as u64).read_to_end(&mut bytes).map(|_| bytes)
     };
     read().map_err(|error| unreadable(path, &error))
-}
-
-pub fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::invalid(format!("cannot read {}: {error}", path.display()))
 }
 
 /// Whether a failure to load leaves the server running and ready, which Python models and ensembles may ask for.

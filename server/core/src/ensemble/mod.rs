@@ -204,7 +204,7 @@ impl Plan for EnsemblePlan {
             backlog: RelayBacklog::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         });
-        Ok(Started { engine, scheduler, attachment: None })
+        Ok(Started { engine, scheduler, text: None })
     }
 }
 

@@ -337,7 +337,7 @@ impl<'a> Run<'a> {
             Some(Poll::Ready(Event::End(end))) => calls.pop_front().and(end?),
             None => calls.pop_front().and(None),
         };
-        let Response { outputs, parameters } = response.unwrap_or_default();
+        let Response { outputs, parameters, .. } = response.unwrap_or_default();
         if model.is_decoupled() && outputs.is_empty() {
             return Ok(true);
         }

@@ -10,6 +10,7 @@ use std::{
     thread,
 };
 
+use despina_base::threads;
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::Mutex;
 
@@ -22,7 +23,6 @@ use super::{
 use crate::{
     Name,
     scheduler::{Backlog, Place, QueueLimits},
-    tasks,
 };
 
 /// The most load calls that may wait for one model, and the most unload calls.
@@ -154,7 +154,7 @@ impl Repository {
             }
             let repository = self.shared();
             let name = name.clone();
-            tasks::spawn("load-calls", move || repository.serve_calls(&name))?;
+            threads::spawn("load-calls", move || repository.serve_calls(&name))?;
         }
         let queue = queues.entry(name.clone()).or_default();
         queue.operations.iter().for_each(|earlier| queue.supersede(earlier, action));

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use despina_base::threads;
 use despina_tensor::Result;
 
 use super::{
@@ -18,7 +19,6 @@ use super::{
 use crate::{
     Name,
     files::{Kind, Listing, Scope, Stamp, Tree, is_config, is_incidental},
-    tasks,
 };
 
 /// A poll loads changed files only if they then stay as they are for this long. A copy of several
@@ -123,7 +123,7 @@ impl Repository {
         let polled = name.clone();
         let repository = self.shared();
         let found = Arc::clone(found);
-        let started = tasks::spawn("poll", move || {
+        let started = threads::spawn("poll", move || {
             let count = repository.poll_threads.load(Relaxed);
             let slot = repository.slots.take(count, || repository.models.is_closed());
             let load = Load::new(&repository, &name, Cause::Poll, Some(&found), Arc::default());

@@ -9,6 +9,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::CallContext;
+use despina_base::threads;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use parking_lot::Mutex;
 
@@ -17,13 +19,8 @@ use super::{
     load::{self, Cause, Load},
 };
 use crate::{
-    Model, Name,
-    backend::config_for,
-    scheduler::QueueLimits,
-    spelling,
-    stopping::shutting_down,
-    tasks,
-    trace::{Call, SpanKind},
+    Model, Name, backend::config_for, scheduler::QueueLimits, spelling, stopping::shutting_down,
+    trace::SpanKind,
 };
 
 /// Different models that are waited for at once.
@@ -123,13 +120,14 @@ impl Demand {
 }
 
 impl Repository {
-    /// [`Models::summon`](crate::Models::summon), for a repository that loads on demand. `asker` is the
+    /// [`Models::ensure_loaded`](crate::Models::ensure_loaded), for a repository that loads on demand. `asker` is the
     /// model that wants it, if no client does.
-    pub async fn summon(
+    pub async fn ensure_loaded(
         self: Arc<Self>,
         name: &str,
         byte_size: usize,
         asker: Option<&str>,
+        context: &CallContext,
     ) -> Result<Arc<Model>> {
         let served = |name| self.models.highest(name).inspect(|model| model.alive.0.touch());
         if let Some(model) = served(name) {
@@ -145,7 +143,7 @@ impl Repository {
         let about = |error: Error| error.context(format_args!("model {}", Quoted(name)));
         folder::check_name(name).map_err(|error| about(Error::not_found(error.message())))?;
         let waiter = self.join(name.into(), byte_size, asker).map_err(about)?;
-        let trace = Call::with_current(|call| call.map(|call| call.trace_for(name)));
+        let trace = context.trace_for(name);
         let span = trace.and_then(|trace| trace.span("load", SpanKind::Internal));
         let outcome = poll_fn(|context| {
             let mut state = self.demand.state.lock();
@@ -177,7 +175,7 @@ impl Repository {
             }
             let repository = self.shared();
             let name = name.clone();
-            tasks::spawn("demand", move || repository.serve_demand(&name))?;
+            threads::spawn("demand", move || repository.serve_demand(&name))?;
         }
         state.serial += 1;
         state.byte_size += byte_size;

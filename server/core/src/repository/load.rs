@@ -11,11 +11,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use despina_base::threads;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
 use super::{Repository, loader::Source, roots::Found};
-use crate::{Name, stopping::shutting_down, tasks};
+use crate::{Name, stopping::shutting_down};
 
 pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(50);
 /// A load that another call makes pointless may still run until it is this old. So quick loads that
@@ -219,7 +220,7 @@ impl FileWatch {
         let mut progress = self.progress.lock();
         if matches!(*progress, Look::DueAt(due) if due <= Instant::now()) {
             let watch = Arc::clone(&self);
-            if tasks::spawn("watch", move || watch.look()).is_ok() {
+            if threads::spawn("watch", move || watch.look()).is_ok() {
                 *progress = Look::Running;
             }
         }

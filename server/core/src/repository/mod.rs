@@ -28,6 +28,7 @@ use std::{
     },
 };
 
+use despina_base::threads;
 use despina_tensor::Result;
 use parking_lot::{Condvar, Mutex};
 
@@ -49,7 +50,7 @@ pub use self::{
     roots::{Bucket, Root},
     supervisor::Supervisor,
 };
-use crate::{IndexEntry, Models, Name, State, scratch, tasks};
+use crate::{IndexEntry, Models, Name, State, scratch};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ControlMode {
@@ -147,7 +148,7 @@ impl Repository {
             let repository = self.shared();
             let found = Arc::clone(&found);
             let running = running.clone();
-            tasks::spawn("start", move || {
+            threads::spawn("start", move || {
                 let _held = (slot, running);
                 let load =
                     Load::new(&repository, &name, Cause::StartUp, Some(&found), Arc::default());

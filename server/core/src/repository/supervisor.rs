@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use despina_base::threads;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
@@ -16,7 +17,7 @@ use super::{
     Loader,
     load::{CHECK_INTERVAL, Load},
 };
-use crate::{Name, backend::Cancellation, tasks};
+use crate::{Name, backend::Cancellation};
 
 /// The most threads of one model that may still run after their loads have been given up.
 const MAX_ABANDONED: usize = 8;
@@ -51,7 +52,7 @@ impl Supervisor {
         let token = Arc::new(());
         let is_running = Arc::downgrade(&token);
         let heard = cancellation.clone();
-        tasks::spawn("load", move || {
+        threads::spawn("load", move || {
             let _token = token;
             let _ = sender.send(work(&heard));
         })?;

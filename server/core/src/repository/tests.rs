@@ -55,7 +55,7 @@ impl Plan for Held {
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
         context.alive.count(MODEL_BYTES);
-        Ok(Started { engine: String::new(), scheduler: self, attachment: None })
+        Ok(Started { engine: String::new(), scheduler: self, text: None })
     }
 }
 
@@ -208,10 +208,12 @@ fn the_models_that_requests_wait_for_are_bounded() {
     let repository = open(&backend, mode, None);
     let _hold = backend.0.write();
     let names = Vec::from_iter((0..1024).map(|number| number.to_string()));
-    let summon = |name| Box::pin(Arc::clone(&repository).summon(name, 0, None));
-    let mut requests = Vec::from_iter(names.iter().map(|name| summon(name.as_str())));
+    let context = Default::default();
+    let ensure_loaded =
+        |name| Box::pin(Arc::clone(&repository).ensure_loaded(name, 0, None, &context));
+    let mut requests = Vec::from_iter(names.iter().map(|name| ensure_loaded(name.as_str())));
     assert!(requests.iter_mut().all(|request| poll(request.as_mut()).is_pending()));
-    assert_unavailable(finish(summon("1024")).err(), "1024 models");
+    assert_unavailable(finish(ensure_loaded("1024")).err(), "1024 models");
 }
 
 // Exceeds the limit "Memory of on-demand models".
@@ -219,9 +221,11 @@ fn the_models_that_requests_wait_for_are_bounded() {
 fn a_load_waits_only_so_long_for_a_busy_model_to_make_room() {
     let mode = ControlMode::OnDemand { budget_bytes: MODEL_BYTES * 3 / 2, threads: 1 };
     let repository = open(&Held::default(), mode, None);
-    let summon = |name| finish(Arc::clone(&repository).summon(name, 0, None));
-    let busy = summon("0").unwrap();
-    assert_unavailable(summon("1").err(), "busy models have left no room");
+    let context = Default::default();
+    let ensure_loaded =
+        |name| finish(Arc::clone(&repository).ensure_loaded(name, 0, None, &context));
+    let busy = ensure_loaded("0").unwrap();
+    assert_unavailable(ensure_loaded("1").err(), "busy models have left no room");
     drop(busy);
-    assert!(summon("1").is_ok());
+    assert!(ensure_loaded("1").is_ok());
 }

@@ -414,11 +414,10 @@ fn advance(mut state: MutexGuard<'_, State>, key: &LaneKey) {
 }
 
 fn missed(sequence: &SequenceKey) -> Error {
-    Error::invalid(format!(
-        "sequence {} {}: an earlier request of it failed or was cancelled, which ends it; begin one with 'sequence_start'",
-        sequence.id,
-        Sequence::NOT_OPEN
-    ))
+    Sequence::not_open(
+        &sequence.id,
+        "an earlier request of it failed or was cancelled, which ends it",
+    )
 }
 
 #[cfg(test)]

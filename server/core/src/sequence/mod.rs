@@ -5,7 +5,7 @@ mod open;
 
 use std::fmt;
 
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
 
 pub use self::gate::{Destination, Fence, Gate, Lanes, Passed, Turn};
 use crate::{Name, Parameter, Parameters, Request, Tenant};
@@ -44,8 +44,24 @@ pub struct Sequence {
 
 impl Sequence {
     pub const PARAMETERS: [&str; 3] = ["sequence_id", "sequence_start", "sequence_end"];
-    /// In the error for a sequence that a model does not have, by which a gateway knows to ask another worker.
-    pub const NOT_OPEN: &str = "is not open here";
+    const NOT_OPEN: &str = "is not open here";
+
+    /// Returns the error for a step of a sequence that the model does not have.
+    pub(crate) fn not_open(id: &SequenceId, reason: impl std::fmt::Display) -> Error {
+        Error::invalid(format!("sequence {id} {}: {reason}", Self::NOT_OPEN))
+            .with_advice("begin one with 'sequence_start'")
+            .with_code(ErrorCode::SequenceNotOpen)
+    }
+
+    /// Restores the code of such an error after it has been outside our processes, where errors
+    /// are only text: in a model's Python code, or in the answer of another server.
+    pub fn recognise_refusal(foreign: Error) -> Error {
+        if foreign.message().contains(Self::NOT_OPEN) {
+            foreign.with_code(ErrorCode::SequenceNotOpen)
+        } else {
+            foreign
+        }
+    }
 
     pub fn read(parameters: &Parameters) -> Result<Self> {
         let mut sequence = Self::default();

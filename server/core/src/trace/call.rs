@@ -8,10 +8,11 @@ use super::{Span, SpanKind, Trace, TraceSettings};
 use crate::Name;
 
 thread_local! {
-    static CURRENT: Cell<Option<Arc<Call>>> = const { Cell::new(None) };
+    /// Only the log reads this, to put a request id on each line.
+    static CURRENT: Cell<Option<Arc<CallTrace>>> = const { Cell::new(None) };
 }
 
-pub struct Call {
+pub struct CallTrace {
     /// As its headers gave it.
     origin: Trace,
     title: String,
@@ -31,7 +32,7 @@ pub enum CallKind {
     Relayed,
 }
 
-impl Call {
+impl CallTrace {
     pub fn new(
         origin: Trace,
         title: String,
@@ -42,14 +43,15 @@ impl Call {
         Arc::new(Self { origin, title, kind, began, settings, span })
     }
 
-    /// What `work` submits or logs belongs to this call.
-    pub fn scope<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
+    /// Runs `work`, whose lines in the log get this call's ids.
+    pub fn log_scope<T>(self: &Arc<Self>, work: impl FnOnce() -> T) -> T {
         let _outer = Outer(CURRENT.replace(Some(Arc::clone(self))));
         work()
     }
 
-    /// Gives the current call to `work` alone, so that what `work` sets off is not taken for the call's own.
-    pub fn with_current<T>(work: impl FnOnce(Option<&Self>) -> T) -> T {
+    /// Passes the call of the current [log scope](Self::log_scope) to `work`, and leaves that scope
+    /// meanwhile.
+    pub fn outside_log_scope<T>(work: impl FnOnce(Option<&Self>) -> T) -> T {
         let outer = Outer(CURRENT.try_with(Cell::take).ok().flatten());
         work(outer.0.as_deref())
     }
@@ -93,7 +95,7 @@ impl Call {
     }
 }
 
-struct Outer(Option<Arc<Call>>);
+struct Outer(Option<Arc<CallTrace>>);
 
 impl Drop for Outer {
     fn drop(&mut self) {

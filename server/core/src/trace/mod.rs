@@ -1,8 +1,7 @@
 //! Follows a call through the models that serve it, and on to other processes.
 //!
-//! Whoever owns the socket makes a [`Call`] and polls the frontend inside it, so no frontend knows of
-//! tracing. [`Model::submit`](crate::Model::submit) finds the call there, and from then on a [`Trace`]
-//! goes with the request. Spans go to OpenTelemetry's global provider.
+//! Whoever owns the socket makes a [`CallTrace`], which the frontend passes on unread in a
+//! [`CallContext`](crate::CallContext). From then on a [`Trace`] goes with each request. Spans go to OpenTelemetry's global provider.
 
 mod call;
 mod record;
@@ -21,7 +20,7 @@ pub use opentelemetry::{Value, trace::SpanKind};
 
 pub(crate) use self::record::Record;
 pub use self::{
-    call::{Call, CallKind},
+    call::{CallKind, CallTrace},
     settings::{TraceSettings, TraceValues},
 };
 use crate::Name;

@@ -9,7 +9,7 @@ use despina_tensor::Error;
 use opentelemetry::trace::Span as _;
 
 use super::{Span, SpanKind, Trace};
-use crate::{Model, Request};
+use crate::Model;
 
 pub(crate) struct Record {
     span: Span,
@@ -19,9 +19,9 @@ pub(crate) struct Record {
 }
 
 impl Record {
-    /// Leaves in the request the place for what the model calls in its turn.
-    pub fn begin(model: &Model, request: &mut Request, trace: Arc<Trace>) -> Option<Box<Self>> {
-        let trace = request.trace.insert(trace);
+    /// Begins the request's span if it is recorded, and moves `trace` inside that span, which is
+    /// where the model's own calls belong.
+    pub fn begin(model: &Model, request_id: &str, trace: &mut Arc<Trace>) -> Option<Box<Self>> {
         trace.is_recorded.then_some(())?;
         let arrived = (Instant::now(), SystemTime::now());
         let mut span =
@@ -30,7 +30,7 @@ impl Record {
         // Triton's names.
         span.set_text("model_name", model.name());
         span.set("model_version", model.version() as i64);
-        span.set_text("request_id", &request.id);
+        span.set_text("request_id", request_id);
         Some(Box::new(Self { span, arrived, has_responded: false }))
     }
 

@@ -4,7 +4,7 @@ use std::{fmt::Display, sync::Arc};
 
 use bytes::Bytes;
 use despina_core::Event;
-use despina_text::Fault;
+use despina_tensor::Result;
 use despina_web::{Body, EVENT_STREAM, JSON, Offload, respond};
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
@@ -16,10 +16,7 @@ use crate::{
     request::Kind,
 };
 
-pub async fn answer(
-    generation: Generation,
-    offload: &Arc<Offload>,
-) -> Result<Response<Body>, Fault> {
+pub async fn answer(generation: Generation, offload: &Arc<Offload>) -> Result<Response<Body>> {
     let prefix = if generation.kind == Kind::Chat { "chatcmpl" } else { "cmpl" };
     let mut writer = Writer::new(generation, &format!("{prefix}-{:032x}", fastrand::u128(..)));
     if writer.generation.stream {
@@ -59,7 +56,7 @@ async fn next_events(mut writer: Writer, offload: &Offload) -> (Bytes, Option<Wr
             match offload.run(weight, move || Ok((events(writer.read(next)?), Some(writer)))).await
             {
                 Ok(events) => return events,
-                Err(error) => Some(error::envelope(&error.into()).to_string()),
+                Err(error) => Some(error::envelope(&error).to_string()),
             }
         }
         None => writer.generation.include_usage.then(|| writer.usage_chunk()),

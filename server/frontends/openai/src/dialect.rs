@@ -4,8 +4,8 @@
 //! `sampling_parameters` as on Triton's vLLM backend, in tensors as on TensorRT-LLM, or in parameters.
 
 use despina_core::{Model, Name, Named, Request, TensorSpec};
-use despina_tensor::{DataType, Error, Result, Shape, Tensor};
-use despina_text::{Fault, Language, Sampling};
+use despina_tensor::{DataType, Error, ErrorCode, Result, Shape, Tensor};
+use despina_text::{Language, Sampling};
 use serde_json::{Map, Value};
 
 use crate::{request::Prompt, unknown::Unknown};
@@ -37,11 +37,11 @@ pub struct Dialect<'a> {
 impl Dialect<'_> {
     /// Whether one request gives all of a prompt's choices, with their counts and their ends.
     pub fn is_ours(model: &Model) -> bool {
-        ["input_ids", "return_num_cached_tokens"].iter().all(|name| input(model, name).is_some())
+        model.language().is_some_and(|language| language.takes_token_ids)
     }
 
     /// One for each prompt, or else one for each choice of each.
-    pub fn requests(&self, prompts: &[Prompt], unknown: &Unknown) -> Result<Vec<Request>, Fault> {
+    pub fn requests(&self, prompts: &[Prompt], unknown: &Unknown) -> Result<Vec<Request>> {
         let is_ours = Self::is_ours(self.model);
         let mut options = to_map(self.sampling);
         options.retain(|name, _| !self.left_out.contains(&name.as_str()));
@@ -52,10 +52,10 @@ impl Dialect<'_> {
         let options = Value::from(options).to_string();
         let count = prompts.len() * if is_ours { 1 } else { self.sampling.n };
         if count > 1 && count * options.len() > MAX_REPEATED_BYTES {
-            return Err(Fault::from(Error::invalid(format!(
+            return Err(Error::invalid(format!(
                 "{count} prompts times {} bytes of stop, bad_words and logit_bias is over the limit of {MAX_REPEATED_BYTES}; send fewer at once",
                 options.len()
-            ))));
+            )));
         }
         if is_ours {
             let options = Named {
@@ -68,25 +68,23 @@ impl Dialect<'_> {
             } else {
                 String::new()
             });
-            return Ok(prompts
+            return prompts
                 .iter()
                 .map(|prompt| {
                     Ok(Request { id: id.clone(), ..self.with_tokens(prompt, options.clone())? })
                 })
-                .collect::<Result<_>>()?);
+                .collect::<Result<_>>();
         }
         let lacking = [
             ("logprobs", self.sampling.logprobs.is_some()),
             ("cache_salt", !self.sampling.cache_salt.is_empty()),
         ];
         if let Some((field, _)) = lacking.into_iter().find(|lacking| lacking.1) {
-            return Err(Fault {
-                code: Some("unsupported_parameter"),
-                ..Fault::new(
-                    field,
-                    "is not supported for a model on another kind of server; leave it out",
-                )
-            });
+            return Err(Error::invalid_field(
+                field,
+                "is not supported for a model on another kind of server; leave it out",
+            )
+            .with_code(ErrorCode::UnsupportedParameter));
         }
         let choices = prompts
             .iter()
@@ -107,12 +105,7 @@ impl Dialect<'_> {
         Ok(request)
     }
 
-    fn with_text(
-        &self,
-        prompt: &Prompt,
-        choice: usize,
-        unknown: &Unknown,
-    ) -> Result<Request, Fault> {
+    fn with_text(&self, prompt: &Prompt, choice: usize, unknown: &Unknown) -> Result<Request> {
         let mut request = self.with_flags()?;
         self.set(&mut request, "text_input", &self.text(prompt)?.into())?;
         let seed =
@@ -140,8 +133,8 @@ impl Dialect<'_> {
                 if input(self.model, "max_tokens").is_some() && is_asked {
                     let problem =
                         "is not supported, as the model has no input for it; leave it out";
-                    let fault = Fault::new(&name, problem);
-                    return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+                    let error = Error::invalid_field(&name, problem);
+                    return Err(error.with_code(ErrorCode::UnsupportedParameter));
                 }
                 unknown.warn(format!("model '{}' has no input for '{name}', so that goes to it as a parameter, which it may ignore", self.model.name()));
                 request.parameters.push((name.into(), value.into()));

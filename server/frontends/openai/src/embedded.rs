@@ -6,7 +6,8 @@ use std::{
 };
 
 use despina_core::{Models, Tenant};
-use despina_text::{Fault, Fields};
+use despina_tensor::{Error, Result};
+use despina_text::Fields;
 use serde_json::json;
 
 use crate::{
@@ -37,7 +38,7 @@ impl Connector {
         id: &str,
         mut fields: Fields,
         is_cancelled: impl Fn() -> bool,
-    ) -> Result<Chat, Fault> {
+    ) -> Result<Chat> {
         fields.flag("stream")?;
         fields.take("stream_options");
         fields.set("stream", true.into());
@@ -46,7 +47,7 @@ impl Connector {
         if let Some(grammar) = &asked.grammar {
             grammar.wait(is_cancelled).map_err(|error| asked.unusable(error))?;
         }
-        let generation = Generation::start(asked, tenant, None)?;
+        let generation = Generation::start(asked, tenant, Default::default(), None)?;
         Ok(Chat { writer: Writer::new(generation, id), has_begun: false })
     }
 }
@@ -64,7 +65,7 @@ impl Chat {
                     chunks.push(Self::failure(
                         &self.writer.id,
                         &self.writer.generation.model_name,
-                        &error.into(),
+                        &error,
                     ));
                     break;
                 }
@@ -90,12 +91,12 @@ impl Chat {
         )
     }
 
-    pub fn failure(id: &str, model: &str, fault: &Fault) -> String {
-        let delta = json!({"role": "assistant", "content": fault.error.message()});
+    pub fn failure(id: &str, model: &str, error: &Error) -> String {
+        let delta = json!({"role": "assistant", "content": error.message()});
         let choice =
             json!({"index": 0, "delta": delta, "logprobs": null, "finish_reason": "error"})
                 .to_string();
-        let error = Some(("error", error::envelope(fault)["error"].take()));
+        let error = Some(("error", error::envelope(error)["error"].take()));
         chunks::wrap(id, chunks::CHAT_CHUNK, crate::unix_seconds(), model, &choice, error)
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Clients send many of them by default, so each is accepted with a value that switches it off.
 
-use despina_text::{Encoding, Fault, Fields, Sampling};
+use despina_tensor::Result;
+use despina_text::{Encoding, Fields, Sampling};
 use serde_json::Value;
 
 const OUT: &str = "leave it out";
@@ -62,7 +63,7 @@ const ENCODER_FEATURES: [&str; 7] = [
 ];
 
 /// Gives options our names. Returns whether the request asks for an answer of any length.
-pub fn rename(fields: &mut Fields) -> Result<bool, Fault> {
+pub fn rename(fields: &mut Fields) -> Result<bool> {
     if let Some(penalty) = fields.number("repeat_penalty", 0.001..=100.0)? {
         fields.set("repetition_penalty", penalty.into());
     }
@@ -82,7 +83,7 @@ pub fn rename(fields: &mut Fields) -> Result<bool, Fault> {
 }
 
 /// For the fields that are left once `sampling` has been read.
-pub fn refuse_for_generation(fields: &mut Fields, sampling: &Sampling) -> Result<(), Fault> {
+pub fn refuse_for_generation(fields: &mut Fields, sampling: &Sampling) -> Result<()> {
     for (name, off) in NUMBERS {
         fields.refuse_unless(name, |it| it.as_f64().is_some_and(|it| off.contains(&it)), OUT)?;
     }
@@ -99,7 +100,7 @@ pub fn refuse_for_generation(fields: &mut Fields, sampling: &Sampling) -> Result
     fields.refuse_unless("samplers", is_default_chain, OUT)
 }
 
-pub fn refuse_for_encoding(fields: &mut Fields, encoding: &Encoding) -> Result<(), Fault> {
+pub fn refuse_for_encoding(fields: &mut Fields, encoding: &Encoding) -> Result<()> {
     ENCODER_FEATURES.into_iter().try_for_each(|name| fields.refuse_unless(name, is_off, OUT))?;
     for name in ["add_special_tokens", "use_activation", "activation"] {
         fields.refuse_unless(name, |on| on == true, OUT)?;

@@ -7,6 +7,7 @@ use std::{
     task::{Context, Poll, Waker},
 };
 
+use despina_core::CallContext;
 use despina_core::{Event, Model, Request, Response, Responses, Tenant};
 use despina_tensor::{Error, Result, strings};
 use despina_text::{Compilation, Language, Sampling, Scored};
@@ -69,6 +70,7 @@ pub struct Delta {
 /// A call that has not been submitted.
 struct Unsent {
     model: Arc<Model>,
+    context: CallContext,
     request: Request,
     prompt: Arc<Prompt>,
     first_index: usize,
@@ -104,8 +106,8 @@ impl Delta {
 
 impl Unsent {
     fn submit(self) -> Call {
-        let Self { model, request, prompt, first_index, choices } = self;
-        let mut responses = model.submit(request);
+        let Self { model, context, request, prompt, first_index, choices } = self;
+        let mut responses = model.submit_in(&context, request);
         let early = match responses.poll_event(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(event) => Some(event),
             Poll::Pending => None,
@@ -119,7 +121,12 @@ impl Unsent {
 
 impl Generation {
     /// Fails if the model refuses a prompt at once, as it does when its queue is full.
-    pub fn start(asked: Asked, tenant: Tenant, body: Option<Received>) -> Result<Self> {
+    pub fn start(
+        asked: Asked,
+        tenant: Tenant,
+        context: CallContext,
+        body: Option<Received>,
+    ) -> Result<Self> {
         let Asked {
             kind,
             speaker,
@@ -139,6 +146,7 @@ impl Generation {
             speaker.model.signature().sort_inputs(&mut request.inputs);
             Unsent {
                 model: Arc::clone(&speaker.model),
+                context: context.clone(),
                 request: Request { tenant, is_from_connector: true, ..request },
                 prompt: Arc::clone(&prompts[first_index / sampling.n]),
                 first_index,

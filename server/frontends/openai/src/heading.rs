@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use despina_text::json;
+use despina_base::text_file;
 use serde::{
     Deserialize, Deserializer,
     de::{IgnoredAny, MapAccess, SeqAccess, Visitor},
@@ -26,7 +26,7 @@ enum Key {
 impl Heading {
     /// A body that cannot be read has none, and is refused when it is parsed.
     pub fn of(body: &[u8]) -> Self {
-        let mut deserializer = serde_json::Deserializer::from_slice(json::without_mark(body));
+        let mut deserializer = serde_json::Deserializer::from_slice(text_file::without_bom(body));
         deserializer.deserialize_map(Self::default()).unwrap_or_default()
     }
 }

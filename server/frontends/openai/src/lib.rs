@@ -29,9 +29,10 @@ mod vectors;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_core::{Models, Tenant};
-use despina_tensor::{Error, Quoted};
-use despina_text::{Fault, Fields};
+use despina_tensor::{Error, Quoted, Result};
+use despina_text::Fields;
 use despina_web::{
     Api, Body, Incoming, JSON, Key, Need, Offload, Received,
     body::{self, Limit},
@@ -83,7 +84,7 @@ struct Prepared<T> {
     body: Received,
 }
 
-type Handler = fn(&Shared, &mut Fields) -> Result<String, Fault>;
+type Handler = fn(&Shared, &mut Fields) -> Result<String>;
 
 enum Route<'a> {
     Models,
@@ -139,15 +140,15 @@ impl OpenAi {
         let (head, body) = request.into_parts();
         let outcome = match body::read(&head.headers, body, self.limit, || 0).await {
             Ok(body) => self.dispatch(&head, body).await,
-            Err(error) => Err(error.into()),
+            Err(error) => Err(error),
         };
-        outcome.unwrap_or_else(|fault| {
-            tracing::debug!("{} {}: {}", head.method, head.uri.path(), fault.error);
-            error::failure(&fault)
+        outcome.unwrap_or_else(|error| {
+            tracing::debug!("{} {}: {}", head.method, head.uri.path(), error);
+            error::failure(&error)
         })
     }
 
-    async fn dispatch(&self, head: &Parts, body: Received) -> Result<Response<Body>, Fault> {
+    async fn dispatch(&self, head: &Parts, body: Received) -> Result<Response<Body>> {
         let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
         let route = route(&path).ok_or_else(|| {
             Error::not_found(format!(
@@ -159,12 +160,13 @@ impl OpenAi {
         let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
         if method != allowed {
             let error = Error::invalid(format!("this route takes {allowed}, not {method}"));
-            let mut response = error::failure(&error.into());
+            let mut response = error::failure(&error);
             *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
             response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
             return Ok(response);
         }
         let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
+        let context = head.extensions.get::<CallContext>().cloned().unwrap_or_default();
         let ids = route.ids_field();
         let json = match route {
             Route::Models => {
@@ -173,7 +175,7 @@ impl OpenAi {
                 self.bulky.run(cost, move || Ok(models::list(&shared).to_string())).await?
             }
             Route::Model(name) => {
-                let _held = models::summon(&self.shared, name, 0).await?;
+                let _held = models::ensure_loaded(&self.shared, name, 0, &context).await?;
                 models::retrieve(&self.shared, name)?.to_string()
             }
             Route::Text(handler) => self.prepare(head, body, ids, handler).await?.request,
@@ -183,7 +185,8 @@ impl OpenAi {
                     request::read(shared, kind, fields)?.begin_compiling(tenant)
                 };
                 let Prepared { request, body } = self.prepare(head, body, ids, read).await?;
-                let generation = Generation::start(request.compiled().await?, tenant, Some(body))?;
+                let generation =
+                    Generation::start(request.compiled().await?, tenant, context, Some(body))?;
                 return answer::answer(generation, &self.offload).await;
             }
             Route::Respond => {
@@ -193,7 +196,8 @@ impl OpenAi {
                 };
                 let Prepared { request: (asked, settings), body } =
                     self.prepare(head, body, ids, read).await?;
-                let generation = Generation::start(asked.compiled().await?, tenant, Some(body))?;
+                let generation =
+                    Generation::start(asked.compiled().await?, tenant, context, Some(body))?;
                 return responses::answer(generation, settings, &self.offload).await;
             }
             Route::Vectors(kind) => {
@@ -203,7 +207,8 @@ impl OpenAi {
                     self.prepare(head, body, ids, read).await?;
                 // The model's queue counts the inputs from here on.
                 let body = pending.holds_documents().then_some(body);
-                let responses = model.submit(despina_core::Request { tenant, ..request });
+                let responses =
+                    model.submit_in(&context, despina_core::Request { tenant, ..request });
                 drop(model);
                 let response = responses.single().await?;
                 let byte_size = response.byte_size() + body.as_ref().map_or(0, |body| body.len());
@@ -220,13 +225,14 @@ impl OpenAi {
         head: &Parts,
         body: Received,
         ids: Option<&'static str>,
-        work: impl FnOnce(&Shared, &mut Fields) -> Result<T, Fault> + Send + 'static,
-    ) -> Result<Prepared<T>, Fault> {
+        work: impl FnOnce(&Shared, &mut Fields) -> Result<T> + Send + 'static,
+    ) -> Result<Prepared<T>> {
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
         let byte_size = body.len();
         let heading = self.heading(body.bytes.clone()).await?;
+        let context = head.extensions.get::<CallContext>().cloned().unwrap_or_default();
         let _held = match &heading.model {
-            Some(name) => models::summon(&self.shared, name, byte_size).await?,
+            Some(name) => models::ensure_loaded(&self.shared, name, byte_size, &context).await?,
             None => None,
         };
         let offload = match heading.has_template {
@@ -242,7 +248,7 @@ impl OpenAi {
         offload.run(byte_size.max(APART_BYTES), read).await?
     }
 
-    async fn heading(&self, body: Bytes) -> Result<Heading, Error> {
+    async fn heading(&self, body: Bytes) -> Result<Heading> {
         if !self.shared.models.is_on_demand() && self.shared.sandbox.is_none() {
             return Ok(Heading::default());
         }

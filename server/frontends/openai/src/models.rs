@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use despina_core::CallContext;
 use despina_core::{Model, spelling};
-use despina_tensor::{Error, ErrorKind, Quoted};
-use despina_text::{Encoding, Fault, Fields, Language, encoding::Purpose};
+use despina_tensor::{Error, ErrorCode, ErrorKind, Quoted, Result};
+use despina_text::{Encoding, Fields, Language, encoding::Purpose};
 use serde_json::{Value, json};
 
 use crate::Shared;
@@ -32,8 +33,8 @@ enum Skill {
 
 impl Skill {
     fn is_had_by(self, model: &Model) -> bool {
-        match (self, model.attachment::<Encoding>()) {
-            (Self::Generate, _) => model.attachment::<Language>().is_some(),
+        match (self, model.encoding()) {
+            (Self::Generate, _) => model.language().is_some(),
             (Self::Embed, encoding) => encoding.is_some_and(|it| it.purpose == Purpose::Embeds),
             (Self::Score, encoding) => encoding.is_some(),
         }
@@ -66,12 +67,13 @@ pub fn list(shared: &Shared) -> Value {
 }
 
 /// Where models load on demand, waits for this one, and keeps it while the result is held.
-pub async fn summon(
+pub async fn ensure_loaded(
     shared: &Shared,
     name: &str,
     byte_size: usize,
-) -> Result<Option<Arc<Model>>, Fault> {
-    match shared.models.summon(name, byte_size).await {
+    context: &CallContext,
+) -> Result<Option<Arc<Model>>> {
+    match shared.models.ensure_loaded(name, byte_size, context).await {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             by_alias(shared, name, error).map(Some)
         }
@@ -79,18 +81,18 @@ pub async fn summon(
     }
 }
 
-pub fn retrieve(shared: &Shared, name: &str) -> Result<Value, Fault> {
+pub fn retrieve(shared: &Shared, name: &str) -> Result<Value> {
     describe(shared, &*resolve(shared, name)?, name)
         .ok_or_else(|| lacks(shared, name, Skill::Generate))
 }
 
-pub fn named(shared: &Shared, fields: &mut Fields) -> Result<Speaker, Fault> {
+pub fn named(shared: &Shared, fields: &mut Fields) -> Result<Speaker> {
     let (model, name) = find(shared, fields, Skill::Generate)?;
-    Ok(Speaker { language: model.attachment().expect("it has the skill"), model, name })
+    Ok(Speaker { language: model.language().cloned().expect("it has the skill"), model, name })
 }
 
 /// For the routes on which a server's only language model need not be named.
-pub fn named_or_only(shared: &Shared, fields: &mut Fields) -> Result<Speaker, Fault> {
+pub fn named_or_only(shared: &Shared, fields: &mut Fields) -> Result<Speaker> {
     let able =
         Vec::from_iter(all(shared).into_iter().filter(|model| Skill::Generate.is_had_by(model)));
     if let ([only], None) = (&able[..], fields.peek("model")) {
@@ -99,25 +101,26 @@ pub fn named_or_only(shared: &Shared, fields: &mut Fields) -> Result<Speaker, Fa
     named(shared, fields)
 }
 
-pub fn encoder(shared: &Shared, fields: &mut Fields, must_embed: bool) -> Result<Encoder, Fault> {
+pub fn encoder(shared: &Shared, fields: &mut Fields, must_embed: bool) -> Result<Encoder> {
     let (model, name) = find(shared, fields, if must_embed { Skill::Embed } else { Skill::Score })?;
-    Ok(Encoder { encoding: model.attachment().expect("it has the skill"), model, name })
+    Ok(Encoder { encoding: model.encoding().cloned().expect("it has the skill"), model, name })
 }
 
-fn find(shared: &Shared, fields: &mut Fields, skill: Skill) -> Result<(Arc<Model>, String), Fault> {
-    let missing = || Fault::new("model", format_args!("is required; {}", skill.choices(shared)));
+fn find(shared: &Shared, fields: &mut Fields, skill: Skill) -> Result<(Arc<Model>, String)> {
+    let missing =
+        || Error::invalid_field("model", format_args!("is required; {}", skill.choices(shared)));
     let name = fields.text("model")?.ok_or_else(missing)?;
     let model = resolve(shared, &name)?;
     if skill.is_had_by(&model) { Ok((model, name)) } else { Err(lacks(shared, &name, skill)) }
 }
 
-fn lacks(shared: &Shared, name: &str, skill: Skill) -> Fault {
+fn lacks(shared: &Shared, name: &str, skill: Skill) -> Error {
     let problem =
         format!("model {} does not {}; {}", Quoted(name), skill.words()[0], skill.choices(shared));
-    Fault { error: Error::invalid(problem), field: Some("model".to_owned()), code: None }
+    Error::invalid(problem).with_field("model")
 }
 
-fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>, Fault> {
+fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>> {
     match shared.models.resolve(name, None) {
         Err(error) if error.kind() == ErrorKind::NotFound => by_alias(shared, name, error),
         outcome => Ok(outcome?),
@@ -125,12 +128,12 @@ fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>, Fault> {
 }
 
 /// `error` is why no model has that name.
-fn by_alias(shared: &Shared, name: &str, error: Error) -> Result<Arc<Model>, Fault> {
+fn by_alias(shared: &Shared, name: &str, error: Error) -> Result<Arc<Model>> {
     let has_alias = |model: &Arc<Model>| {
         facts(model).is_some_and(|(_, aliases)| aliases.iter().any(|alias| alias == name))
     };
-    let fault = Fault { error, field: Some("model".to_owned()), code: Some("model_not_found") };
-    all(shared).into_iter().find(has_alias).ok_or(fault)
+    let error = error.with_field("model").with_code(ErrorCode::ModelNotFound);
+    all(shared).into_iter().find(has_alias).ok_or(error)
 }
 
 /// The highest version of each model.
@@ -144,8 +147,7 @@ fn all(shared: &Shared) -> Vec<Arc<Model>> {
 
 /// The context and the other names of a model that this API can speak for.
 fn facts(model: &Model) -> Option<(usize, Vec<String>)> {
-    let language = model.attachment::<Language>().map(|it| (it.context, it.aliases.clone()));
-    language.or_else(|| model.attachment::<Encoding>().map(|it| (it.context, it.aliases.clone())))
+    model.text().map(|text| (text.context(), text.aliases().to_vec()))
 }
 
 fn describe(shared: &Shared, model: &Model, name: &str) -> Option<Value> {

@@ -3,9 +3,9 @@
 use std::{future::poll_fn, sync::Arc};
 
 use despina_core::{Request, Tenant};
-use despina_tensor::{Error, Quoted};
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use despina_text::{
-    Compilation, Constraint, Fault, Fields, Language, Sampling, Token, check_echo_bytes,
+    Compilation, Constraint, Fields, Language, Sampling, Token, check_echo_bytes,
     check_logprob_count,
     json::{Input, Inputs},
 };
@@ -50,7 +50,7 @@ pub struct Asked {
 
 impl Asked {
     /// The constraint is compiled here, so that a fault in it comes before the stream.
-    pub fn begin_compiling(mut self, tenant: Tenant) -> Result<Self, Fault> {
+    pub fn begin_compiling(mut self, tenant: Tenant) -> Result<Self> {
         if let Some(constraint) = self.sampling.constraint.take() {
             let begun = self.speaker.language.compile(&constraint, tenant);
             self.grammar = Some(begun.map_err(|error| self.unusable(error))?);
@@ -58,17 +58,21 @@ impl Asked {
         Ok(self)
     }
 
-    pub async fn compiled(self) -> Result<Self, Fault> {
+    pub async fn compiled(self) -> Result<Self> {
         if let Some(grammar) = &self.grammar {
             poll_fn(|context| grammar.poll(context)).await.map_err(|error| self.unusable(error))?;
         }
         Ok(self)
     }
 
-    pub fn unusable(&self, error: Error) -> Fault {
+    pub fn unusable(&self, error: Error) -> Error {
         let field = self.constrained_by.clone();
         let name = Quoted(field.as_deref().unwrap_or_default());
-        Fault { error: error.context(format_args!("{name} cannot be used")), field, code: None }
+        let error = error.context(format_args!("{name} cannot be used"));
+        match field {
+            Some(field) => error.with_field(&field),
+            None => error,
+        }
     }
 }
 
@@ -88,7 +92,7 @@ enum Given {
     Raw(Input),
 }
 
-pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, Fault> {
+pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked> {
     let speaker = models::named(shared, fields)?;
     speaker.model.check_load()?;
     let language = &*speaker.language;
@@ -123,11 +127,11 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
             "tools" => "leave out 'strict' and 'tool_choice'",
             _ => "leave it out",
         };
-        let fault = Fault::new(
+        let error = Error::invalid_field(
             field,
             format_args!("cannot be enforced for a model on another kind of server; {advice}"),
         );
-        return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+        return Err(error.with_code(ErrorCode::UnsupportedParameter));
     }
     let constrained_by;
     (constrained_by, sampling.constraint) = constraint.unzip();
@@ -140,7 +144,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
             given.len(),
             sampling.n
         );
-        return Err(Fault::new(field, problem));
+        return Err(Error::invalid_field(field, problem));
     }
     let prompt = |given: Given| {
         let (tokens, text) = match given {
@@ -158,7 +162,7 @@ pub fn read(shared: &Shared, kind: Kind, fields: &mut Fields) -> Result<Asked, F
         };
         Ok(Prompt { text, tokens, max_tokens, echo })
     };
-    let prompts = given.into_iter().map(prompt).collect::<Result<Vec<_>, Fault>>()?;
+    let prompts = given.into_iter().map(prompt).collect::<Result<Vec<_>>>()?;
     check_logprob_count(
         prompts.iter().map(|one| sampling.logprob_count(one.tokens.len(), one.max_tokens)).sum(),
     )?;
@@ -197,12 +201,12 @@ fn chat(
     fields: &mut Fields,
     constraint: &mut Option<(String, Constraint)>,
     add_special_tokens: bool,
-) -> Result<(ChatPrompt, Option<Outline>), Fault> {
+) -> Result<(ChatPrompt, Option<Outline>)> {
     let tools = Tools::read(fields)?;
     let prompt = Conversation::read(shared, speaker, fields)?
         .into_prompt(add_special_tokens, |text| speaker.language.check_size("messages", text))?;
     if prompt.has_escapes && !Dialect::is_ours(&speaker.model) {
-        return Err(Fault::new(
+        return Err(Error::invalid_field(
             "messages",
             "spells out one of the model's control tokens, which a model on another kind of server would obey; take it out",
         ));
@@ -234,12 +238,12 @@ fn has_special_markers(outline: &Outline, Language { tokenizer, .. }: &Language)
 
 const PROMPT_FORMS: &str = "a string, an array of token ids, or an array of either";
 
-fn split_prompts(fields: &mut Fields) -> Result<Vec<Input>, Fault> {
+fn split_prompts(fields: &mut Fields) -> Result<Vec<Input>> {
     match fields.inputs("prompt") {
         Some(Inputs::List(prompts)) if prompts.is_empty() => Ok(vec![Input::Ids(Vec::new())]),
         Some(Inputs::List(prompts)) => Ok(prompts),
         Some(Inputs::One(prompt)) => Ok(vec![prompt]),
-        None => Err(Fault::new("prompt", format_args!("is required: {PROMPT_FORMS}"))),
+        None => Err(Error::invalid_field("prompt", format_args!("is required: {PROMPT_FORMS}"))),
     }
 }
 
@@ -249,7 +253,7 @@ fn sampling(
     fields: &mut Fields,
     language: &Language,
     echoes: bool,
-) -> Result<Sampling, Fault> {
+) -> Result<Sampling> {
     let temperature = fields.number("temperature", 0.0..=2.0)?;
     let lengths = usize::from(!echoes)..=usize::MAX;
     let older = fields.count("max_tokens", lengths.clone())?;
@@ -260,7 +264,7 @@ fn sampling(
         Kind::Chat => match (fields.flag("logprobs")?, fields.count("top_logprobs", tops)?) {
             (Some(true), top) => Some(top.unwrap_or(0)),
             (_, None | Some(0)) => None,
-            _ => return Err(Fault::new("top_logprobs", "needs 'logprobs' to be true")),
+            _ => return Err(Error::invalid_field("top_logprobs", "needs 'logprobs' to be true")),
         },
     };
     let rest = language.defaults.read(fields, language.vocabulary)?;
@@ -274,18 +278,18 @@ fn sampling(
     sampling.check_lengths().map(|()| sampling)
 }
 
-fn include_usage(shared: &Shared, fields: &mut Fields, stream: bool) -> Result<bool, Fault> {
+fn include_usage(shared: &Shared, fields: &mut Fields, stream: bool) -> Result<bool> {
     let Some(options) = fields.object("stream_options")? else { return Ok(false) };
     let mut options = Fields::new(options, false);
     let include_usage = options.flag("include_usage")?.unwrap_or(false);
     if !stream {
-        return Err(Fault::new("stream_options", "needs 'stream' to be true"));
+        return Err(Error::invalid_field("stream_options", "needs 'stream' to be true"));
     }
     shared.unknown.report(&options);
     Ok(include_usage)
 }
 
-fn refuse_what_we_lack(fields: &mut Fields) -> Result<(), Fault> {
+fn refuse_what_we_lack(fields: &mut Fields) -> Result<()> {
     const OUT: &str = "leave it out";
     let is_empty = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty);
     fields.refuse_unless(

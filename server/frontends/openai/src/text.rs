@@ -1,6 +1,7 @@
 //! The routes that show what a model would be given, without running it.
 
-use despina_text::{Fault, Fields, Language, MAX_TEXT_BYTES, Token, json::Inputs};
+use despina_tensor::{Error, Result};
+use despina_text::{Fields, Language, MAX_TEXT_BYTES, Token, json::Inputs};
 use serde_json::json;
 
 use crate::{Shared, chunks::write_array, messages::Conversation, models};
@@ -10,14 +11,14 @@ const MAX_DECODED_BYTES: usize = 16 << 20;
 const TOKEN_FORMS: &str = "an array of token ids";
 
 /// It takes a whole chat request, so the fields that are about sampling go unremarked.
-pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
+pub fn apply_template(shared: &Shared, fields: &mut Fields) -> Result<String> {
     let speaker = models::named_or_only(shared, fields)?;
     Ok(json!({"prompt": Conversation::read(shared, &speaker, fields)?.apply_template()?})
         .to_string())
 }
 
 /// Takes vLLM's names, and llama-server's.
-pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
+pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String> {
     let speaker = models::named_or_only(shared, fields)?;
     let Language { tokenizer, context, .. } = &*speaker.language;
     fields.alias("content", "prompt");
@@ -26,7 +27,7 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
     let field = if is_chat { "messages" } else { "prompt" };
     let check_size = |text: &str| match text.len() {
         ..=MAX_TEXT_BYTES => Ok(()),
-        size => Err(Fault::new(
+        size => Err(Error::invalid_field(
             field,
             format_args!("has {size} bytes, over the limit of {MAX_TEXT_BYTES}; send it in parts"),
         )),
@@ -36,7 +37,7 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
         let conversation = Conversation::read(shared, &speaker, fields)?;
         conversation.into_prompt(add_special_tokens, check_size)?.tokens
     } else {
-        let missing = || Fault::new("prompt", "is required, or 'messages' in its place");
+        let missing = || Error::invalid_field("prompt", "is required, or 'messages' in its place");
         let text = fields.text("prompt")?.ok_or_else(missing)?;
         check_size(&text)?;
         tokenizer.encode(&text, add_special_tokens)?
@@ -52,7 +53,7 @@ pub fn tokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
     Ok(answer + "}")
 }
 
-pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault> {
+pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<String> {
     let speaker = models::named_or_only(shared, fields)?;
     let Language { tokenizer, vocabulary, .. } = &*speaker.language;
     let tokens = match fields.inputs("tokens") {
@@ -61,23 +62,25 @@ pub fn detokenize(shared: &Shared, fields: &mut Fields) -> Result<String, Fault>
         }
         Some(Inputs::List(items)) if items.is_empty() => Vec::new(),
         Some(Inputs::List(_)) => {
-            return Err(Fault::new("tokens", format_args!("must be {TOKEN_FORMS}")));
+            return Err(Error::invalid_field("tokens", format_args!("must be {TOKEN_FORMS}")));
         }
-        None => return Err(Fault::new("tokens", format_args!("is required: {TOKEN_FORMS}"))),
+        None => {
+            return Err(Error::invalid_field("tokens", format_args!("is required: {TOKEN_FORMS}")));
+        }
     };
     if tokens.len() > MAX_TEXT_BYTES {
         let problem = format!(
             "has {} ids, over the limit of {MAX_TEXT_BYTES}; send them in parts",
             tokens.len()
         );
-        return Err(Fault::new("tokens", problem));
+        return Err(Error::invalid_field("tokens", problem));
     }
     let byte_size: usize = tokens.iter().map(|&token| tokenizer.piece(token).len()).sum();
     if byte_size > MAX_DECODED_BYTES {
         let problem = format!(
             "spells {byte_size} bytes, over the limit of {MAX_DECODED_BYTES}; send them in parts"
         );
-        return Err(Fault::new("tokens", problem));
+        return Err(Error::invalid_field("tokens", problem));
     }
     let text = tokenizer.decode(&tokens, fields.flag("skip_special_tokens")?.unwrap_or(false))?;
     shared.unknown.report(fields);

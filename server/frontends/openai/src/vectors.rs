@@ -5,8 +5,9 @@ use std::sync::Arc;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use despina_core::{Model, Named, Request, Response};
 use despina_tensor::{DataType, Error, Quoted, Result, Tensor};
+use despina_text::mismatch;
 use despina_text::{
-    Encoding, Fault, Fields, Token,
+    Encoding, Fields, Token,
     encoding::{Input, Purpose, Reader, normalize, truncation},
     json::{self, Inputs},
 };
@@ -53,7 +54,7 @@ pub fn read(
     shared: &Shared,
     kind: Kind,
     fields: &mut Fields,
-) -> Result<(Pending, Arc<Model>, Request), Fault> {
+) -> Result<(Pending, Arc<Model>, Request)> {
     let Encoder { model, encoding, name } =
         models::encoder(shared, fields, kind == Kind::Embeddings)?;
     model.check_load()?;
@@ -66,7 +67,7 @@ pub fn read(
                 Quoted(&name),
                 encoding.dimensions
             );
-            return Err(Error::invalid(problem).into());
+            return Err(Error::invalid(problem));
         }
         _ => ranking(fields, kind, encoding.purpose, &reader)?,
     };
@@ -100,12 +101,12 @@ fn embeddings(
     fields: &mut Fields,
     encoding: &Encoding,
     reader: &Reader<'_>,
-) -> Result<(Vec<Input>, Form), Fault> {
+) -> Result<(Vec<Input>, Form)> {
     let is_base64 = match fields.text("encoding_format")?.as_deref() {
         None | Some("float") => false,
         Some("base64") => true,
         Some(other) => {
-            return Err(Fault::mismatch("encoding_format", "float or base64", &other.into()));
+            return Err(mismatch("encoding_format", "float or base64", &other.into()));
         }
     };
     let dimensions =
@@ -113,7 +114,9 @@ fn embeddings(
     let (items, is_list) = match fields.inputs("input") {
         Some(Inputs::List(items)) => (items, true),
         Some(Inputs::One(item)) => (vec![item], false),
-        None => return Err(Fault::new("input", format_args!("is required: {INPUT_FORMS}"))),
+        None => {
+            return Err(Error::invalid_field("input", format_args!("is required: {INPUT_FORMS}")));
+        }
     };
     Encoding::check_count("input", items.len())?;
     let input = |(at, item): (usize, json::Input)| {
@@ -138,26 +141,26 @@ fn ranking(
     kind: Kind,
     purpose: Purpose,
     reader: &Reader<'_>,
-) -> Result<(Vec<Input>, Form), Fault> {
-    let query =
-        fields.text("query")?.ok_or_else(|| Fault::new("query", "is required: a string"))?;
+) -> Result<(Vec<Input>, Form)> {
+    let query = fields
+        .text("query")?
+        .ok_or_else(|| Error::invalid_field("query", "is required: a string"))?;
     let given = fields
         .array("documents")?
-        .ok_or_else(|| Fault::new("documents", "is required: an array of strings"))?;
+        .ok_or_else(|| Error::invalid_field("documents", "is required: an array of strings"))?;
     Encoding::check_count("documents", given.len())?;
     if purpose == Purpose::Embeds && given.len() == Encoding::MAX_TEXTS {
         let most = Encoding::MAX_TEXTS - 1;
         let problem = format_args!("may have {most} texts for an embedding model; send fewer");
-        return Err(Fault::new("documents", problem));
+        return Err(Error::invalid_field("documents", problem));
     }
     let (query, mut inputs, mut documents) =
         (reader.words("query", &query, true)?, Vec::new(), Vec::new());
     for (at, document) in given.iter().enumerate() {
         let field = &format!("documents[{at}]");
         let text = document.as_str().or(document["text"].as_str());
-        let text = text.ok_or_else(|| {
-            Fault::mismatch(field, "a string, or an object with a 'text'", document)
-        })?;
+        let text =
+            text.ok_or_else(|| mismatch(field, "a string, or an object with a 'text'", document))?;
         inputs.push(match purpose {
             Purpose::Embeds => reader.text(field, text)?,
             Purpose::Scores => {

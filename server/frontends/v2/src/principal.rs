@@ -1,5 +1,6 @@
 //! Who is calling, and what that lets the call reach.
 
+use despina_core::CallContext;
 use despina_core::Tenant;
 use despina_web::{Credential, Peer};
 use http::{HeaderMap, HeaderName};
@@ -36,4 +37,10 @@ impl Policy {
             may_send_files: self.files.unwrap_or(is_trusted),
         }
     }
+}
+
+/// Returns what the listener has attached to a request, which for most is nothing.
+pub(crate) fn call_context(extensions: &http::Extensions) -> &CallContext {
+    static EMPTY: CallContext = CallContext { trace: None, routing: None };
+    extensions.get().unwrap_or(&EMPTY)
 }

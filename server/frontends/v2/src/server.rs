@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use despina_core::CallContext;
 use despina_core::{
     IndexEntry, Model, Models,
     repository::{PendingChange, Repository},
@@ -100,6 +101,17 @@ impl Server {
     /// An empty version means the highest.
     pub(crate) fn model(&self, name: &str, version: &str) -> Result<Arc<Model>> {
         self.models.resolve_for_client(name, version_number(version)?)
+    }
+
+    /// Is [`Self::model`], after waiting for a model that loads on demand.
+    pub(crate) async fn get(
+        &self,
+        name: &str,
+        version: &str,
+        byte_size: usize,
+        context: &CallContext,
+    ) -> Result<Arc<Model>> {
+        self.models.get(name, version_number(version)?, byte_size, context).await
     }
 
     /// An empty name means every model, and an empty version every version.

@@ -1,6 +1,6 @@
 //! Who may call what: keys for inference and for administration, and Triton's restricted APIs.
 
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use http::{HeaderMap, HeaderName, StatusCode, header::AUTHORIZATION};
 use sha2::{Digest, Sha256};
 
@@ -170,8 +170,8 @@ impl Refusal {
         if let Self::NoKey = self { StatusCode::UNAUTHORIZED } else { StatusCode::FORBIDDEN }
     }
 
-    pub fn code(&self) -> &'static str {
-        if let Self::NoKey = self { "invalid_api_key" } else { "permission_denied" }
+    pub fn code(&self) -> ErrorCode {
+        if let Self::NoKey = self { ErrorCode::InvalidApiKey } else { ErrorCode::PermissionDenied }
     }
 
     pub fn message(&self) -> String {

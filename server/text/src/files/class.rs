@@ -3,7 +3,8 @@
 
 use serde_json::{Value, json};
 
-use crate::{Fault, Fields};
+use crate::Fields;
+use despina_tensor::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
@@ -103,7 +104,7 @@ impl Class {
     }
 
     /// Writes into `spec` the rules that it builds from its settings.
-    pub fn apply(self, settings: &mut Fields, spec: &mut Value) -> Result<(), Fault> {
+    pub fn apply(self, settings: &mut Fields, spec: &mut Value) -> Result<()> {
         match self {
             Self::Bert | Self::Mpnet => {
                 spec["normalizer"] = json!({
@@ -153,14 +154,14 @@ impl Class {
         }
         if settings.take("auto_map").is_some_and(|map| map.to_string().contains("Tokenizer")) {
             let problem = "names a tokenizer's own code, which is not run; remove it if tokenizer.json alone gives the right tokens";
-            return Err(Fault::new("auto_map", problem));
+            return Err(Error::invalid_field("auto_map", problem));
         }
         for name in SETTINGS {
             if self != Self::Other || settings.peek(name).is_some_and(|value| value == false) {
                 settings.take(name);
             } else if settings.peek(name).is_some_and(|value| value == true) && lacks(spec, name) {
                 let problem = "differs from tokenizer.json, and this 'tokenizer_class' is not known here; make the two files agree";
-                return Err(Fault::new(name, problem));
+                return Err(Error::invalid_field(name, problem));
             }
         }
         Ok(())

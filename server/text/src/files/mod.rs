@@ -7,12 +7,12 @@ mod tokenizer;
 
 use std::{collections::BTreeMap, path::Path};
 
-use despina_core::{config::read_text, spelling};
+use despina_base::{spelling, text_file};
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value};
 
 pub use self::tokenizer::{Configured, tokenizer_in};
-use crate::{Fault, Fields, Language, Sampling, Templates, Token, Tokenizer, template};
+use crate::{Fields, Language, Sampling, Templates, Token, Tokenizer, template};
 
 /// A [`Language`], but for what only the model's weights tell.
 pub struct Parts {
@@ -82,7 +82,7 @@ impl Parts {
 
     /// A template's file, with its line ends as Python reads them.
     pub fn read_template(file: &Path) -> Result<String> {
-        let source = String::from_utf8(read_text(file)?).map_err(|error| {
+        let source = String::from_utf8(text_file::read(file)?).map_err(|error| {
             Error::invalid(format!("{} must be saved as UTF-8: {error}", file.display()))
         })?;
         Ok(source.replace("\r\n", "\n").replace('\r', "\n"))
@@ -118,9 +118,10 @@ impl Parts {
             }
             Ok((defaults, fields.count("max_new_tokens", 1..=usize::MAX)?))
         };
-        let (defaults, default_max_tokens) = read_defaults()
-            .map_err(|fault: Fault| fault.error.context("generation_config.json"))?;
+        let (defaults, default_max_tokens) =
+            read_defaults().map_err(|error: Error| error.context("generation_config.json"))?;
         Ok(Language {
+            takes_token_ids: false,
             tokenizer,
             templates,
             context,
@@ -189,7 +190,7 @@ fn sources(folder: &Path) -> Result<BTreeMap<String, String>> {
 fn object(folder: &Path, name: &str) -> Result<Map<String, Value>> {
     match folder.join(name) {
         file if file.exists() => {
-            Fields::parse_object(&file.display().to_string(), &read_text(&file)?)
+            Fields::parse_object(&file.display().to_string(), &text_file::read(&file)?)
         }
         _ => Ok(Map::new()),
     }

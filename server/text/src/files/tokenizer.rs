@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::mismatch;
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value, json};
 
@@ -10,7 +11,7 @@ use super::{
     class::{Class, steps_mut},
     object, unknown_keys,
 };
-use crate::{Fault, Fields, GgufVocabulary, Tokenizer};
+use crate::{Fields, GgufVocabulary, Tokenizer};
 
 const EXTRA: &str = "additional_special_tokens";
 const STANDARD_TOKENS: [&str; 7] =
@@ -96,8 +97,7 @@ pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
     let model_type = config["model_type"].as_str().unwrap_or_default();
     let class = Class::choose(class.or(config["tokenizer_class"].as_str()), model_type, &spec);
 
-    let in_settings =
-        |fault: Fault| fault.error.context(folder.join("tokenizer_config.json").display());
+    let in_settings = |error: Error| error.context(folder.join("tokenizer_config.json").display());
     let special_tokens =
         add_tokens(&mut spec, &mut stated, older_tokens, class).map_err(in_settings)?;
     stated.retain(|key, _| !HARMLESS.contains(&key.as_str()) && key != "tokenizer_class");
@@ -134,7 +134,7 @@ fn add_tokens(
     stated: &mut Map<String, Value>,
     older_tokens: Map<String, Value>,
     class: Class,
-) -> Result<Map<String, Value>, Fault> {
+) -> Result<Map<String, Value>> {
     let mut added = AddedTokens::of(spec);
     if let Some(Value::Object(by_id)) = stated.shift_remove("added_tokens_decoder") {
         added.replace_all(by_id)?;
@@ -212,7 +212,7 @@ fn set_rules(
     settings: &mut Fields,
     class: Class,
     model_type: &str,
-) -> Result<(), Fault> {
+) -> Result<()> {
     class.apply(settings, spec)?;
     settings.refuse_unless(
         "split_special_tokens",
@@ -239,10 +239,10 @@ fn set_rules(
     Ok(())
 }
 
-fn truncates_left(spec: &Value, settings: &mut Fields) -> Result<bool, Fault> {
+fn truncates_left(spec: &Value, settings: &mut Fields) -> Result<bool> {
     match settings.text("truncation_side")?.as_deref() {
         None => Ok(spec["truncation"]["direction"] == "Left"),
         Some(side @ ("left" | "right")) => Ok(side == "left"),
-        Some(other) => Err(Fault::mismatch("truncation_side", "left or right", &other.into())),
+        Some(other) => Err(mismatch("truncation_side", "left or right", &other.into())),
     }
 }

@@ -15,7 +15,7 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-use despina_core::Tenant;
+use despina_base::Tenant;
 use despina_tensor::Result;
 use parking_lot::Mutex;
 

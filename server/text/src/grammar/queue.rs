@@ -10,7 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::tasks;
+use despina_base::threads;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
@@ -137,7 +137,7 @@ fn start_due_tasks() {
         let Some((lane, task)) = LANES.lock().pop() else { return };
         let own = task.clone();
         let run = move || own.run(&Arc::new(Place { lane: Mutex::new(lane) }));
-        let started = task.is_wanted().then(|| tasks::spawn("grammar", run));
+        let started = task.is_wanted().then(|| threads::spawn("grammar", run));
         if !matches!(started, Some(Ok(()))) {
             LANES.lock().running[lane as usize] -= 1;
         }

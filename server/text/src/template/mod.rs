@@ -11,6 +11,7 @@ mod views;
 
 use std::{collections::BTreeMap, io, sync::LazyLock};
 
+use despina_base::text_file;
 use despina_tensor::{Error, Result};
 use minijinja::{Environment, ErrorKind, syntax::SyntaxConfig, value::Serde};
 use serde_json::{Map, Value};
@@ -62,7 +63,7 @@ fn environment() -> Environment<'static> {
 
 /// An editor's byte order mark is no part of a template.
 fn adapt(source: &str) -> String {
-    rewrite::rewrite(source.trim_start_matches('\u{feff}'), ENVIRONMENT.syntax().clone())
+    rewrite::rewrite(text_file::str_without_bom(source), ENVIRONMENT.syntax().clone())
 }
 
 fn explain(error: minijinja::Error) -> Error {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use despina_core::spelling;
+use despina_base::spelling;
 use despina_tensor::{Error, Quoted, Result};
 use serde_json::{Value, json};
 

@@ -3,16 +3,14 @@
 use std::{collections::BTreeMap, fs};
 
 use despina_engine::{Checkpoint, Isa, KvFormat, Native, Options, Quantize};
+use despina_generation::GenerateRequest;
 use despina_text::Sampling;
 use fastrand::Rng;
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::{
-    order::Order,
-    owner::{Outcome, Owner, compute},
-};
+use crate::owner::{Outcome, Owner, compute};
 
 const VOCABULARY: usize = 97;
 
@@ -104,7 +102,7 @@ impl Rig {
         )
     }
 
-    fn add(&mut self, stream: u64, order: &Arc<Order>, choice: usize, salt: &[u8]) {
+    fn add(&mut self, stream: u64, order: &Arc<GenerateRequest>, choice: usize, salt: &[u8]) {
         self.scheduler.add(Owner::new(stream, choice, Arc::clone(order)).into_entry(salt.into()));
     }
 
@@ -162,13 +160,16 @@ impl Rig {
     }
 }
 
-fn order(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Order> {
+fn order(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<GenerateRequest> {
     let prompt = prompt.into_iter().map(|token| token % VOCABULARY as Token).collect();
-    Arc::new(Order::of(prompt, Sampling { max_tokens: Some(max_tokens), ..Sampling::default() }))
+    Arc::new(GenerateRequest::of(
+        prompt,
+        Sampling { max_tokens: Some(max_tokens), ..Sampling::default() },
+    ))
 }
 
 /// Its prompt begins as one of `stems` does.
-fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
+fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
     let mut prompt = stems[rng.usize(..stems.len())].clone();
     prompt.truncate(rng.usize(..prompt.len()));
     prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
@@ -183,7 +184,7 @@ fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<Order> {
         prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
         ..Sampling::default()
     };
-    Arc::new(Order { group: Some(rng.u64(..3)), ..Order::of(prompt, sampling) })
+    Arc::new(GenerateRequest { group: Some(rng.u64(..3)), ..GenerateRequest::of(prompt, sampling) })
 }
 
 #[test]
@@ -269,7 +270,8 @@ fn a_short_prompt_does_not_wait_for_the_whole_of_a_long_one() {
 /// Adds the choices of one request.
 fn add_group(rig: &mut Rig, stream: u64, prompt: Vec<Token>, n: usize, max_tokens: usize) {
     let sampling = Sampling { n, max_tokens: Some(max_tokens), ..Sampling::default() };
-    let order = Arc::new(Order { group: Some(stream), ..Order::of(prompt, sampling) });
+    let order =
+        Arc::new(GenerateRequest { group: Some(stream), ..GenerateRequest::of(prompt, sampling) });
     (0..n).for_each(|choice| rig.add(stream, &order, choice, b""));
 }
 

@@ -52,7 +52,8 @@ impl Process {
         let process = Arc::clone(self);
         let call = async move {
             let byte_size = request.as_ref().map_or(0, Request::byte_size);
-            match supplier.summon(&name, byte_size, Some(&process.services.model)).await {
+            let asker = Some(&*process.services.model);
+            match supplier.ensure_loaded(&name, byte_size, asker, &Default::default()).await {
                 Ok(_held) => process.submit(number, (&name, version), is_stream, request),
                 Err(error) => process.answer::<()>(number, |_| Err(error)),
             }
@@ -151,7 +152,7 @@ impl Process {
             let mut response = response?;
             // Or a model that passes this response on would seem to have the other's version.
             response.take_version();
-            let Response { outputs, parameters } = response;
+            let Response { outputs, parameters, .. } = response;
             Ok((parcel.tensors(&outputs)?, wire::to_json(&parameters), ended.is_some()))
         });
     }

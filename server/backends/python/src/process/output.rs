@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::tasks;
+use despina_base::threads;
 use parking_lot::{Condvar, Mutex};
 use rustix::{
     fs::{FileType, Stat, fstat},
@@ -117,11 +117,11 @@ impl Sink {
         let (reader, writer) = io::pipe()?;
         let mut backlog = self.backlog.lock();
         if backlog.serial == 0 {
-            tasks::spawn("python-print", || self.write_chunks()).map_err(io::Error::other)?;
+            threads::spawn("python-print", || self.write_chunks()).map_err(io::Error::other)?;
         }
         backlog.serial += 1;
         let id = backlog.serial;
-        tasks::spawn("python-output", move || self.read_pipe(id, reader))
+        threads::spawn("python-output", move || self.read_pipe(id, reader))
             .map_err(io::Error::other)?;
         backlog.pipes.insert(id, 0);
         relays.push(Relay { sink: self, id });

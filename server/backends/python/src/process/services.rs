@@ -7,12 +7,12 @@ use std::{
     time::Instant,
 };
 
+use despina_base::threads;
 use despina_core::{
     Model, Named, Request,
     metrics::custom::Labels,
     repository::{Overrides, Repository},
     sequence::Gate,
-    tasks,
 };
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::Mutex;
@@ -199,7 +199,7 @@ impl Process {
                     "a model that is not served cannot load or unload itself",
                 ));
             }
-            tasks::spawn("python-load", move || {
+            threads::spawn("python-load", move || {
                 let outcome = change(&repository, &name);
                 process.answer(number, |_| outcome);
             })

@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, io::Write, net::Shutdown, os::unix::net::UnixStream, sync::Arc};
 
-use despina_core::tasks;
+use despina_base::threads;
 use parking_lot::{Condvar, Mutex};
 use rustix::{
     io::Errno,
@@ -48,7 +48,7 @@ impl SideSocket {
                 Err(_) => return,
             }
             let own = Arc::clone(self);
-            if tasks::spawn("python-send", move || own.write_unsent()).is_err() {
+            if threads::spawn("python-send", move || own.write_unsent()).is_err() {
                 // The worker would wait for this frame for ever. This has it replaced.
                 let _ = self.socket.shutdown(Shutdown::Both);
                 return;

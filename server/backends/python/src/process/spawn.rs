@@ -15,7 +15,8 @@ use std::{
     time::Duration,
 };
 
-use despina_core::{backend::Cancellation, tasks};
+use despina_base::threads;
+use despina_core::backend::Cancellation;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 use rustix::{
@@ -113,11 +114,11 @@ pub fn spawn(
     });
 
     let (reaper, listener) = (Arc::clone(&process), Arc::clone(&process));
-    tasks::spawn("python-reaper", move || {
+    threads::spawn("python-reaper", move || {
         reaper.reap(child);
         drop(lifeline);
     })?;
-    tasks::spawn("python-side", move || listener.listen()).inspect_err(|_| process.kill(None))?;
+    threads::spawn("python-side", move || listener.listen()).inspect_err(|_| process.kill(None))?;
     let unwanted = Arc::clone(&process);
     let kill = move || unwanted.kill(Some("belonged to a load that was cancelled".to_owned()));
     Ok(Child { process, relays, scratch: None, _kill_on_cancel: cancellation.on_cancel(kill) })

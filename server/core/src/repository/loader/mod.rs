@@ -118,7 +118,7 @@ impl Loader {
             load_duration: began.elapsed(),
             scheduler: started.scheduler.into(),
             instances: handover.outcome.lock().as_ref().map(|resize| resize.running.clone()),
-            attachment: started.attachment,
+            text: started.text,
             alive,
             files: None,
         })

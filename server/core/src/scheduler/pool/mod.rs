@@ -10,6 +10,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use despina_base::threads;
 use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
@@ -25,7 +26,6 @@ use super::{
 use crate::{
     backend::{Alive, Context, Job, Scheduler},
     channel::{Hold, Withdraw},
-    tasks,
 };
 
 /// How many finished batches `preserve_ordering` holds before instances wait for the slow one.
@@ -198,7 +198,7 @@ impl Shared {
         body: impl FnOnce(&Arc<Self>) + Send + 'static,
     ) -> Result<()> {
         let (shared, alive) = (Arc::clone(self), alive.clone());
-        tasks::spawn(&self.name, move || {
+        threads::spawn(&self.name, move || {
             body(&shared);
             drop(alive);
         })

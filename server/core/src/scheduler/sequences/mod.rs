@@ -12,6 +12,7 @@ use std::{
     time::Instant,
 };
 
+use despina_base::threads;
 use despina_proto::ModelSequenceBatching;
 use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
@@ -27,7 +28,6 @@ use crate::{
     backend::{Alive, Context, Job, Scheduler},
     channel::Withdraw,
     sequence::{Lanes, Statefulness},
-    tasks,
 };
 
 pub struct Sequences(Arc<Shared>, Alive);
@@ -79,7 +79,7 @@ impl Sequences {
         let sequences = Self(Arc::clone(&shared), context.alive.clone());
         let ids = Vec::from_iter(instances.iter().map(|(id, _)| *id));
         sequences.resize(&ids, instances)?;
-        tasks::spawn(&context.config.name, move || shared.watch_deadlines()).map(|()| sequences)
+        threads::spawn(&context.config.name, move || shared.watch_deadlines()).map(|()| sequences)
     }
 }
 
@@ -91,7 +91,7 @@ impl Resizable for Sequences {
         for (id, instance) in added {
             let shared = Arc::clone(&self.0);
             let alive = self.1.clone();
-            let started = tasks::spawn(&self.0.name, move || {
+            let started = threads::spawn(&self.0.name, move || {
                 shared.serve(id, instance);
                 drop(alive);
             });

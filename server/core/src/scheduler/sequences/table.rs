@@ -191,12 +191,13 @@ impl Table {
         let has_steps = entry.is_some_and(|entry| !entry.queue.is_empty());
         let place = match sequence.starts || entry.is_some_and(|entry| entry.is_open) {
             true => self.limits.enter(job.request.byte_size(), has_slot, has_steps),
-            false => Err(Error::invalid(format!(
-                "sequence {} {}: it never began, or it has ended, been idle for over {:?}, had a request fail or be cancelled, or lost its instance; begin one with 'sequence_start'",
-                key.id,
-                Sequence::NOT_OPEN,
-                self.max_idle
-            ))),
+            false => Err(Sequence::not_open(
+                &key.id,
+                format_args!(
+                    "it never began, or it has ended, been idle for over {:?}, had a request fail or be cancelled, or lost its instance",
+                    self.max_idle
+                ),
+            )),
         };
         let place = match place {
             Ok(place) => place,

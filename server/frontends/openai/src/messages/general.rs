@@ -1,7 +1,6 @@
 //! Writes into the messages' text, in a general form, what a template has no place for: tools,
 //! documents, earlier calls, the text beside them, their results, names, and whole messages.
 
-use despina_text::Fault;
 use serde_json::{Value, json};
 
 use super::{
@@ -9,6 +8,7 @@ use super::{
     tags::{Part, Render, lost_parts},
 };
 use crate::{parser::THINK, tools::Format};
+use despina_tensor::{Error, Result};
 
 const TOOLS: &str = "You can call these tools:";
 const HOW_TO_CALL: &str = "To call one, answer only with ";
@@ -20,7 +20,7 @@ pub fn render(
     variables: &mut Variables,
     format: &mut Option<Format>,
     render: Render<'_>,
-) -> Result<String, Fault> {
+) -> Result<String> {
     let mut text = render(variables).or_else(|refusal| {
         // Many templates refuse a role that they do not know, or two calls in one turn.
         if !write_calls_and_results(messages(variables), true) {
@@ -80,7 +80,7 @@ pub fn render(
     }
     let text = render(variables)?;
     if !lost_parts(variables, &text, render).is_empty() {
-        return Err(Fault::new(
+        return Err(Error::invalid_field(
             "messages",
             "has text that the chat template leaves out in any form; use another template, or /v1/completions",
         ));

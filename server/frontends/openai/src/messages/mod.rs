@@ -7,8 +7,9 @@ mod tags;
 
 use std::borrow::Cow;
 
-use despina_tensor::{Error, Quoted};
-use despina_text::{Escaper, Fault, Fields, Language, Token, json::Budget, template};
+use despina_tensor::{Error, Quoted, Result};
+use despina_text::mismatch;
+use despina_text::{Escaper, Fields, Language, Token, json::Budget, template};
 use serde_json::{Map, Value, json};
 
 use self::{
@@ -47,11 +48,7 @@ pub struct ChatPrompt {
 }
 
 impl<'a> Conversation<'a> {
-    pub fn read(
-        shared: &'a Shared,
-        speaker: &'a Speaker,
-        fields: &mut Fields,
-    ) -> Result<Self, Fault> {
+    pub fn read(shared: &'a Shared, speaker: &'a Speaker, fields: &mut Fields) -> Result<Self> {
         let templates = &speaker.language.templates;
         let tools = objects(fields, "tools")?.filter(|tools| !tools.is_empty());
         let foreign = fields.text("chat_template")?;
@@ -59,22 +56,22 @@ impl<'a> Conversation<'a> {
         {
             (Some(source), Some(sandbox), _) => (Cow::Owned(source), Some(sandbox)),
             (Some(_), None, _) => {
-                return Err(Fault::new(
+                return Err(Error::invalid_field(
                     "chat_template",
                     "needs a server that was started with --trust-request-chat-template",
                 ));
             }
             (None, _, Some(source)) => (Cow::Borrowed(source), None),
             (None, _, None) => {
-                return Err(Fault::from(Error::invalid(format!(
+                return Err(Error::invalid(format!(
                     "model {} has no chat template; use /v1/completions, or start the server with --chat-template FILE",
                     Quoted(&speaker.name)
-                ))));
+                )));
             }
         };
         let given = fields.array("messages")?.filter(|messages| !messages.is_empty());
         let given = given.ok_or_else(|| {
-            Fault::new("messages", "is required: an array of at least one message")
+            Error::invalid_field("messages", "is required: an array of at least one message")
         })?;
         let knows_developer = source.contains("'developer'") || source.contains("\"developer\"");
         let mut parts = Parts::default();
@@ -87,7 +84,7 @@ impl<'a> Conversation<'a> {
         let continues = fields.flag("continue_final_message")?.unwrap_or(false);
         let opens_turn = fields.flag("add_generation_prompt")?.unwrap_or(!continues);
         if continues && opens_turn {
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 "continue_final_message",
                 "cannot go with 'add_generation_prompt'",
             ));
@@ -118,7 +115,7 @@ impl<'a> Conversation<'a> {
     }
 
     /// What the template alone makes of it.
-    pub fn apply_template(&self) -> Result<String, Fault> {
+    pub fn apply_template(&self) -> Result<String> {
         self.render_with(&self.variables, !self.source.contains("tool_calls"))
     }
 
@@ -127,8 +124,8 @@ impl<'a> Conversation<'a> {
     pub fn into_prompt(
         mut self,
         add_special_tokens: bool,
-        check_size: impl Fn(&str) -> Result<(), Fault>,
-    ) -> Result<ChatPrompt, Fault> {
+        check_size: impl Fn(&str) -> Result<()>,
+    ) -> Result<ChatPrompt> {
         let mut variables = std::mem::take(&mut self.variables);
         let mut format = Format::of_template(&self.source);
         let mut text = general::render(&mut variables, &mut format, &|it| self.render(it))?;
@@ -183,14 +180,14 @@ impl<'a> Conversation<'a> {
         Vec::from_iter(plain.chain(others).filter_map(render)).join("\n")
     }
 
-    fn run(&self, variables: &Variables) -> Result<String, Error> {
+    fn run(&self, variables: &Variables) -> Result<String> {
         match self.sandbox {
             Some(sandbox) => sandbox.render(&self.source, variables),
             None => template::render(&self.source, variables),
         }
     }
 
-    fn escape(&self, escaper: &Escaper<'_>, variables: &mut Variables) -> Result<(), Error> {
+    fn escape(&self, escaper: &Escaper<'_>, variables: &mut Variables) -> Result<()> {
         let Language { templates, tokenizer, .. } = self.language;
         for (name, value) in variables {
             // A request may choose another token as `bos_token` or the like, but only one.
@@ -212,12 +209,12 @@ impl<'a> Conversation<'a> {
         Ok(())
     }
 
-    fn render(&self, variables: &Variables) -> Result<String, Fault> {
+    fn render(&self, variables: &Variables) -> Result<String> {
         self.render_with(variables, false)
     }
 
     /// With `spells_calls`, a turn that has only calls may get those as its text.
-    fn render_with(&self, variables: &Variables, spells_calls: bool) -> Result<String, Fault> {
+    fn render_with(&self, variables: &Variables, spells_calls: bool) -> Result<String> {
         let mut variables = Cow::Borrowed(variables);
         if self.parts.is_needed() {
             self.parts.apply(variables.to_mut());
@@ -241,11 +238,10 @@ impl<'a> Conversation<'a> {
             outcome = self.run(&variables);
         }
         let field = if self.sandbox.is_some() { "chat_template" } else { "messages" };
-        let mut prompt =
-            outcome.map_err(|error| Fault { error, field: Some(field.to_owned()), code: None })?;
+        let mut prompt = outcome.map_err(|error| error.with_field(field))?;
         if let Some(mark) = mark {
             let (kept, rest) = prompt.rsplit_once(&mark).ok_or_else(|| {
-                Fault::new(
+                Error::invalid_field(
                     "continue_final_message",
                     "needs a last message whose text the template keeps",
                 )
@@ -257,7 +253,7 @@ impl<'a> Conversation<'a> {
 }
 
 /// Marks each string and each key.
-fn escape(escaper: &Escaper<'_>, value: &mut Value, allowed: &[&str]) -> Result<(), Error> {
+fn escape(escaper: &Escaper<'_>, value: &mut Value, allowed: &[&str]) -> Result<()> {
     match value {
         Value::String(text) => escaper.escape(text, allowed)?,
         Value::Array(items) => {
@@ -275,10 +271,10 @@ fn escape(escaper: &Escaper<'_>, value: &mut Value, allowed: &[&str]) -> Result<
     Ok(())
 }
 
-fn objects(fields: &mut Fields, name: &'static str) -> Result<Option<Vec<Value>>, Fault> {
+fn objects(fields: &mut Fields, name: &'static str) -> Result<Option<Vec<Value>>> {
     let items = fields.array(name)?;
     match items.iter().flatten().enumerate().find(|(_, item)| !item.is_object()) {
-        Some((at, other)) => Err(Fault::mismatch(&format!("{name}[{at}]"), "an object", other)),
+        Some((at, other)) => Err(mismatch(&format!("{name}[{at}]"), "an object", other)),
         None => Ok(items),
     }
 }

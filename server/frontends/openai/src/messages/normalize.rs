@@ -1,7 +1,8 @@
 //! Checks a request's messages, and puts them in the form that templates are written for.
 
-use despina_tensor::Quoted;
-use despina_text::{Fault, json::Budget};
+use despina_tensor::{Error, Quoted, Result};
+use despina_text::json::Budget;
+use despina_text::mismatch;
 use serde_json::{Map, Value, json};
 
 use super::parts::Parts;
@@ -17,9 +18,9 @@ pub fn normalize(
     knows_developer: bool,
     given: &mut Parts,
     budget: &Budget,
-) -> Result<Value, Fault> {
+) -> Result<Value> {
     let Value::Object(mut message) = message else {
-        return Err(Fault::mismatch(path, "an object", &message));
+        return Err(mismatch(path, "an object", &message));
     };
     // Templates ask whether a key is there, and clients send every key, if only as null.
     message.retain(|key, value| {
@@ -27,7 +28,7 @@ pub fn normalize(
     });
     let mut message = Value::Object(message);
     let role = ROLES.into_iter().find(|role| message["role"] == *role).ok_or_else(|| {
-        Fault::mismatch(
+        mismatch(
             &format!("{path}.role"),
             format_args!("one of {}", ROLES.join(", ")),
             &message["role"],
@@ -47,7 +48,7 @@ pub fn normalize(
         None | Some(Value::Null) if role == "assistant" || role == "function" => {}
         other => {
             let given = other.map_or(&Value::Null, |other| other);
-            return Err(Fault::mismatch(&content, "a string or an array of parts", given));
+            return Err(mismatch(&content, "a string or an array of parts", given));
         }
     }
     match message.get_mut("tool_calls") {
@@ -57,14 +58,17 @@ pub fn normalize(
             }
         }
         Some(other) => {
-            return Err(Fault::mismatch(&format!("{path}.tool_calls"), "an array", other));
+            return Err(mismatch(&format!("{path}.tool_calls"), "an array", other));
         }
         None => {}
     }
     let mut take = |key: &str| message.as_object_mut().and_then(|it| it.shift_remove(key));
     let [function, refusal, audio] = ["function_call", "refusal", "audio"].map(&mut take);
     if audio.is_some() {
-        return Err(Fault::new(&format!("{path}.audio"), "is not supported; send its text"));
+        return Err(Error::invalid_field(
+            &format!("{path}.audio"),
+            "is not supported; send its text",
+        ));
     }
     if let Some(function) = function {
         let mut call = json!({"id": FUNCTION_CALL_ID, "type": "function", "function": function});
@@ -77,42 +81,42 @@ pub fn normalize(
     match refusal {
         Some(Value::String(text)) if text.is_empty() => {}
         Some(Value::String(text)) => super::general::append(&mut message, &text),
-        Some(other) => return Err(Fault::mismatch(&format!("{path}.refusal"), "a string", &other)),
+        Some(other) => return Err(mismatch(&format!("{path}.refusal"), "a string", &other)),
         None => {}
     }
     match message.get("name").filter(|name| !name.is_string()) {
-        Some(other) => Err(Fault::mismatch(&format!("{path}.name"), "a string", other)),
+        Some(other) => Err(mismatch(&format!("{path}.name"), "a string", other)),
         None => Ok(message),
     }
 }
 
-fn texts(path: &str, parts: &[Value]) -> Result<Vec<String>, Fault> {
+fn texts(path: &str, parts: &[Value]) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for (at, part) in parts.iter().enumerate() {
         let path = format!("{path}[{at}]");
         texts.push(match part["type"].as_str() {
-            Some(kind @ ("text" | "refusal")) => part[kind].as_str().ok_or_else(|| {
-                Fault::mismatch(&format!("{path}.{kind}"), "a string", &part[kind])
-            })?,
+            Some(kind @ ("text" | "refusal")) => part[kind]
+                .as_str()
+                .ok_or_else(|| mismatch(&format!("{path}.{kind}"), "a string", &part[kind]))?,
             Some(kind) => {
                 let problem = format_args!(
                     "has type {}, but this model takes only 'text' parts",
                     Quoted(kind)
                 );
-                return Err(Fault::new(&path, problem));
+                return Err(Error::invalid_field(&path, problem));
             }
-            None => part
-                .as_str()
-                .ok_or_else(|| Fault::mismatch(&path, "an object with a 'type'", part))?,
+            None => {
+                part.as_str().ok_or_else(|| mismatch(&path, "an object with a 'type'", part))?
+            }
         });
     }
     Ok(texts.into_iter().map(str::to_owned).collect())
 }
 
 /// Arguments that are not JSON stay a string, so that one bad turn does not end a conversation.
-fn read_call(path: &str, call: &mut Value, budget: &Budget) -> Result<(), Fault> {
+fn read_call(path: &str, call: &mut Value, budget: &Budget) -> Result<()> {
     if !call.is_object() {
-        return Err(Fault::mismatch(path, "an object", call));
+        return Err(mismatch(path, "an object", call));
     }
     // Templates know only functions.
     if let Some(custom) = call.get("custom").filter(|custom| custom.is_object()) {
@@ -120,7 +124,7 @@ fn read_call(path: &str, call: &mut Value, budget: &Budget) -> Result<(), Fault>
         *call = json!({"id": call["id"], "type": "function", "function": function});
     }
     if !call["function"]["name"].is_string() && !call["name"].is_string() {
-        return Err(Fault::new(path, "needs the 'name' of the function that was called"));
+        return Err(Error::invalid_field(path, "needs the 'name' of the function that was called"));
     }
     if let Some(arguments) = call.pointer_mut("/function/arguments")
         && let Some(text) = arguments.as_str()

@@ -3,15 +3,15 @@
 //! What a template shows can depend on the whole conversation, so each request is tried: its parts
 //! are tagged, and the tags are looked for in what the template makes of them.
 
-use despina_text::Fault;
 use serde_json::{Value, json};
 
 use super::{
     Variables,
     general::{content, items, messages},
 };
+use despina_tensor::Result;
 
-pub type Render<'a> = &'a dyn Fn(&Variables) -> Result<String, Fault>;
+pub type Render<'a> = &'a dyn Fn(&Variables) -> Result<String>;
 
 /// A number is the place of the part's message.
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +59,7 @@ pub fn lost_parts(variables: &Variables, text: &str, render: Render<'_>) -> Vec<
 }
 
 /// Gives the lost parts in the request's order.
-pub fn try_tags(variables: &Variables, render: Render<'_>) -> Result<Vec<Part>, Fault> {
+pub fn try_tags(variables: &Variables, render: Render<'_>) -> Result<Vec<Part>> {
     let mut tags = Tags { prefix: fastrand::u64(10u64.pow(18)..).to_string(), parts: Vec::new() };
     let mut tagged = variables.clone();
     tags.request(&mut tagged);

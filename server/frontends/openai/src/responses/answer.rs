@@ -5,7 +5,6 @@ use std::{fmt::Write, sync::Arc};
 use bytes::Bytes;
 use despina_core::Event;
 use despina_tensor::{Error, Result};
-use despina_text::Fault;
 use despina_web::{Body, EVENT_STREAM, JSON, Offload, respond};
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
@@ -44,7 +43,7 @@ pub async fn answer(
     generation: Generation,
     settings: String,
     offload: &Arc<Offload>,
-) -> Result<Response<Body>, Fault> {
+) -> Result<Response<Body>> {
     let head = json!({"id": new_id("resp"), "object": "response", "created_at": crate::unix_seconds(), "model": generation.model_name});
     let constants = [members(&settings), members(&head.to_string())].join(",");
     let (done, open, events) = Default::default();

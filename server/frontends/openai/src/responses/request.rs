@@ -1,7 +1,8 @@
 //! Rewrites a request as a chat's.
 
-use despina_tensor::Quoted;
-use despina_text::{Fault, Fields};
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
+use despina_text::Fields;
+use despina_text::mismatch;
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -15,7 +16,7 @@ const RENAMED: [(&str, &str); 2] = [("messages", "input"), ("response_format", "
 
 /// Also gives the settings that each response repeats. They are JSON text, since a tree would take
 /// many times the memory for as long as the answer runs.
-pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, String), Fault> {
+pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, String)> {
     refuse_what_we_lack(fields)?;
     let defaults = json!({
         "instructions": null, "max_output_tokens": null, "metadata": {}, "parallel_tool_calls": true,
@@ -36,7 +37,7 @@ pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, String), Fau
                 .try_for_each(|(at, item)| add(&mut messages, &format!("input[{at}]"), item))?;
         }
         other => {
-            return Err(Fault::mismatch(
+            return Err(mismatch(
                 "input",
                 "a string, or an array of one item or more",
                 &other.into(),
@@ -70,7 +71,7 @@ pub fn read(shared: &Shared, fields: &mut Fields) -> Result<(Asked, String), Fau
     Ok((Asked { constrained_by, ..asked }, Value::from(settings).to_string()))
 }
 
-fn refuse_what_we_lack(fields: &mut Fields) -> Result<(), Fault> {
+fn refuse_what_we_lack(fields: &mut Fields) -> Result<()> {
     for name in [
         "previous_response_id",
         "conversation",
@@ -113,11 +114,9 @@ fn nest(mut tool: Value) -> Value {
 }
 
 /// A turn's reasoning, text and calls are items of their own here, and one message in a chat.
-fn add(messages: &mut Vec<Value>, path: &str, item: &Value) -> Result<(), Fault> {
+fn add(messages: &mut Vec<Value>, path: &str, item: &Value) -> Result<()> {
     let string = |key: &str| {
-        item[key]
-            .as_str()
-            .ok_or_else(|| Fault::mismatch(&format!("{path}.{key}"), "a string", &item[key]))
+        item[key].as_str().ok_or_else(|| mismatch(&format!("{path}.{key}"), "a string", &item[key]))
     };
     let text = |key: &str| join(&format!("{path}.{key}"), &item[key]);
     let mut turn = |key: &str| {
@@ -131,7 +130,7 @@ fn add(messages: &mut Vec<Value>, path: &str, item: &Value) -> Result<(), Fault>
         messages.len() - 1
     };
     match item["type"].as_str() {
-        _ if !item.is_object() => return Err(Fault::mismatch(path, "an object", item)),
+        _ if !item.is_object() => return Err(mismatch(path, "an object", item)),
         Some("message") | None if item["role"] == "assistant" => {
             let at = turn("content");
             messages[at]["content"] = text("content")?.into();
@@ -142,7 +141,7 @@ fn add(messages: &mut Vec<Value>, path: &str, item: &Value) -> Result<(), Fault>
             let role =
                 ["user", "system", "developer"].into_iter().find(|role| item["role"] == *role);
             let mismatch = || {
-                Fault::mismatch(
+                mismatch(
                     &format!("{path}.role"),
                     "user, assistant, system or developer",
                     &item["role"],
@@ -177,17 +176,17 @@ fn add(messages: &mut Vec<Value>, path: &str, item: &Value) -> Result<(), Fault>
             } else {
                 "messages, reasoning and function calls are"
             };
-            let fault = Fault::new(
+            let error = Error::invalid_field(
                 path,
                 format_args!("has type {}, which is not supported; {advice}", Quoted(kind)),
             );
-            return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+            return Err(error.with_code(ErrorCode::UnsupportedParameter));
         }
     }
     Ok(())
 }
 
-fn join(path: &str, content: &Value) -> Result<String, Fault> {
+fn join(path: &str, content: &Value) -> Result<String> {
     let text = |(at, part): (usize, &Value)| {
         let text = match part["type"].as_str() {
             Some("input_text" | "output_text" | "reasoning_text" | "text") => &part["text"],
@@ -195,12 +194,12 @@ fn join(path: &str, content: &Value) -> Result<String, Fault> {
             Some(kind) => {
                 let problem =
                     format_args!("has type {}, but this model takes only text", Quoted(kind));
-                return Err(Fault::new(&format!("{path}[{at}]"), problem));
+                return Err(Error::invalid_field(&format!("{path}[{at}]"), problem));
             }
             None => &Value::Null,
         };
         text.as_str().map(str::to_owned).ok_or_else(|| {
-            Fault::mismatch(&format!("{path}[{at}]"), "an object with a 'type' and a 'text'", part)
+            mismatch(&format!("{path}[{at}]"), "an object with a 'type' and a 'text'", part)
         })
     };
     match content {
@@ -208,7 +207,7 @@ fn join(path: &str, content: &Value) -> Result<String, Fault> {
         Value::Array(parts) => {
             Ok(parts.iter().enumerate().map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
         }
-        other => Err(Fault::mismatch(path, "a string or an array of parts", other)),
+        other => Err(mismatch(path, "a string or an array of parts", other)),
     }
 }
 
@@ -217,14 +216,11 @@ fn own_name(field: &str) -> String {
     RENAMED.iter().fold(field, |field, (chat, own)| field.replacen(chat, own, 1))
 }
 
-fn rename(Fault { mut error, field, code }: Fault) -> Fault {
-    let own = field.as_deref().map(own_name);
-    if let Some((field, own)) = field.zip(own.as_ref()) {
-        let message = error.message().replacen(&format!("'{field}'"), &format!("'{own}'"), 1);
-        error = despina_tensor::Error::new(
-            error.kind(),
-            message.replace("max_tokens", "max_output_tokens"),
-        );
-    }
-    Fault { error, field: own, code }
+fn rename(error: Error) -> Error {
+    let Some(field) = error.field() else { return error };
+    let own = own_name(field);
+    let message = error.message().replacen(&format!("'{field}'"), &format!("'{own}'"), 1);
+    let message = message.replace("max_tokens", "max_output_tokens");
+    let renamed = Error::new(error.kind(), message).with_field(&own);
+    error.code().into_iter().fold(renamed, Error::with_code)
 }

@@ -1,7 +1,7 @@
 //! One grammar for all of a chat's answer: its reasoning, and then its calls or its content.
 
-use despina_tensor::Quoted;
-use despina_text::{Constraint, Fault, Tokenizer, constraint::literal};
+use despina_tensor::{Error, Quoted, Result};
+use despina_text::{Constraint, Tokenizer, constraint::literal};
 
 use super::{Format, Outline, Reasoning, Tools};
 use crate::parser::THINK;
@@ -16,7 +16,7 @@ pub fn constrain(
     tools: &Tools,
     outline: &mut Outline,
     tokenizer: &Tokenizer,
-) -> Result<Named, Fault> {
+) -> Result<Named> {
     let mut grammar = Grammar { tokenizer, rules: vec![TEXT.to_owned()] };
     let is_strict = tools.functions.iter().any(|function| function.is_strict);
     let reasoning = outline.reasoning;
@@ -25,10 +25,8 @@ pub fn constrain(
     let held = held.map(|it| ("tools", format!("tool {}", Quoted(&it.name)), it.schema()));
     let own = content.iter().map(|(field, it)| (&**field, Quoted(field).to_string(), it.clone()));
     for (field, name, constraint) in own.chain(held) {
-        constraint.screen().map_err(|error| Fault {
-            error: error.context(format_args!("{name} cannot be used")),
-            field: Some(field.to_owned()),
-            code: None,
+        constraint.screen().map_err(|error| {
+            error.context(format_args!("{name} cannot be used")).with_field(field)
         })?;
     }
     let (field, answer) = match (&content, outline.format) {
@@ -36,7 +34,10 @@ pub fn constrain(
             Some((field, Constraint::Regex(_) | Constraint::Choice(_) | Constraint::Grammar(_))),
             _,
         ) if tools.is_forced => {
-            return Err(Fault::new(field, "cannot go with a 'tool_choice' that forces a call"));
+            return Err(Error::invalid_field(
+                field,
+                "cannot go with a 'tool_choice' that forces a call",
+            ));
         }
         (_, Some(format)) if tools.is_forced => {
             let opener = grammar.calls(format, tools);

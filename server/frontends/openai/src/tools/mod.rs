@@ -4,8 +4,9 @@ mod format;
 mod grammar;
 
 use despina_core::spelling;
-use despina_tensor::Quoted;
-use despina_text::{Constraint, Fault, Fields};
+use despina_tensor::{Error, ErrorCode, Quoted, Result};
+use despina_text::mismatch;
+use despina_text::{Constraint, Fields};
 use serde_json::{Value, json};
 
 pub use self::{format::Format, grammar::constrain};
@@ -59,10 +60,10 @@ pub struct Function {
 
 impl Tools {
     /// Leaves `tools` for the template.
-    pub fn read(fields: &mut Fields) -> Result<Self, Fault> {
+    pub fn read(fields: &mut Fields) -> Result<Self> {
         let listed = fields.peek("tools").and_then(Value::as_array).map_or(&[][..], Vec::as_slice);
         if listed.len() > MAX_TOOLS {
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 "tools",
                 format_args!("has {}, over the limit of {MAX_TOOLS}", listed.len()),
             ));
@@ -93,7 +94,7 @@ impl Tools {
                 names.iter().find(|name| functions.iter().all(|it| it.name != **name))
             {
                 let known = spelling::list(functions.iter().map(|function| function.name.as_str()));
-                return Err(Fault::new(
+                return Err(Error::invalid_field(
                     "tool_choice",
                     format_args!("names {}, but the tools are {known}", Quoted(absent)),
                 ));
@@ -104,11 +105,14 @@ impl Tools {
         match mode.as_str() {
             Some("none") => functions.clear(),
             Some("required") if functions.is_empty() => {
-                return Err(Fault::new("tool_choice", "is 'required', so 'tools' must have one"));
+                return Err(Error::invalid_field(
+                    "tool_choice",
+                    "is 'required', so 'tools' must have one",
+                ));
             }
             Some("auto" | "required") => {}
             _ => {
-                return Err(Fault::mismatch(
+                return Err(mismatch(
                     "tool_choice",
                     "none, auto, required, or an object that names a function",
                     mode,
@@ -121,21 +125,21 @@ impl Tools {
 }
 
 impl Function {
-    fn read(path: &str, tool: &Value) -> Result<Self, Fault> {
+    fn read(path: &str, tool: &Value) -> Result<Self> {
         if !tool.is_object() {
-            return Err(Fault::mismatch(path, "an object", tool));
+            return Err(mismatch(path, "an object", tool));
         } else if let Some(kind) = tool["type"].as_str().filter(|kind| *kind != "function") {
-            let fault = Fault::new(
+            let error = Error::invalid_field(
                 path,
                 format_args!(
                     "has type {}, which is not supported; only 'function' is",
                     Quoted(kind)
                 ),
             );
-            return Err(Fault { code: Some("unsupported_parameter"), ..fault });
+            return Err(error.with_code(ErrorCode::UnsupportedParameter));
         }
         let Value::String(name) = &tool["function"]["name"] else {
-            return Err(Fault::mismatch(
+            return Err(mismatch(
                 &format!("{path}.function.name"),
                 "a string",
                 &tool["function"]["name"],
@@ -143,12 +147,12 @@ impl Function {
         };
         let parameters = match &tool["function"]["parameters"] {
             _ if name.is_empty() => {
-                return Err(Fault::new(&format!("{path}.function.name"), "is empty"));
+                return Err(Error::invalid_field(&format!("{path}.function.name"), "is empty"));
             }
             Value::Null => json!({}),
             schema @ Value::Object(_) => schema.clone(),
             other => {
-                return Err(Fault::mismatch(
+                return Err(mismatch(
                     &format!("{path}.function.parameters"),
                     "a JSON schema",
                     other,
@@ -187,7 +191,7 @@ impl Function {
 }
 
 /// Takes a request's one constraint, with the name of its field.
-pub fn read_constraint(fields: &mut Fields) -> Result<Option<(String, Constraint)>, Fault> {
+pub fn read_constraint(fields: &mut Fields) -> Result<Option<(String, Constraint)>> {
     const NAME: &str = "response_format";
     let mut format = fields.object(NAME)?.map(Value::Object).unwrap_or(json!({"type": "text"}));
     let own = match format["type"].as_str() {
@@ -199,11 +203,11 @@ pub fn read_constraint(fields: &mut Fields) -> Result<Option<(String, Constraint
         Some("json_schema") => {
             let schema = &format["json_schema"]["schema"];
             let mismatch =
-                || Fault::mismatch("response_format.json_schema.schema", "a JSON schema", schema);
+                || mismatch("response_format.json_schema.schema", "a JSON schema", schema);
             Some(Constraint::schema(schema.clone()).ok_or_else(mismatch)?)
         }
         _ => {
-            return Err(Fault::mismatch(
+            return Err(mismatch(
                 "response_format.type",
                 "text, json_object or json_schema",
                 &format["type"],
@@ -212,7 +216,7 @@ pub fn read_constraint(fields: &mut Fields) -> Result<Option<(String, Constraint
     };
     match (own, Constraint::read(fields)?) {
         (Some(_), Some((other, _))) => {
-            Err(Fault::new(&other, format_args!("cannot go with '{NAME}'; send one")))
+            Err(Error::invalid_field(&other, format_args!("cannot go with '{NAME}'; send one")))
         }
         (own, other) => Ok(own.map(|own| (NAME.to_owned(), own)).or(other)),
     }

@@ -6,6 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_core::{Model, Parameter};
 use despina_plane::{Descriptor, Outlet, REFERENCE, THRESHOLD};
 use despina_proto::{InferParameter, ModelInferRequest};
@@ -85,8 +86,12 @@ impl Caller {
     }
 
     /// Takes nothing unless the model has each such input, and each reference its tensor's size.
-    pub async fn take(&self, message: &ModelInferRequest) -> Result<Taken> {
-        let _held = self.server.models.summon(&message.model_name, message.encoded_len()).await?;
+    pub async fn take(&self, message: &ModelInferRequest, context: &CallContext) -> Result<Taken> {
+        let _held = self
+            .server
+            .models
+            .ensure_loaded(&message.model_name, message.encoded_len(), context)
+            .await?;
         if !has_references(message) {
             return Ok(Taken { inputs: Vec::new(), _held });
         }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_core::{Model, Name, Named, Parameter, Request, Response, Responses};
 use despina_plane::{REFERENCE, THRESHOLD};
 use despina_proto::{
@@ -48,6 +49,7 @@ pub struct Submitted {
 
 pub fn submit(
     caller: &Caller,
+    context: &CallContext,
     Arrival { mut message, principal, mut step, fault, charge: _charge }: Arrival,
     taken: Result<Taken>,
     streaming: bool,
@@ -67,7 +69,7 @@ pub fn submit(
         let mut request = decode(caller, principal, message, taken, head.id.as_str().into())?;
         request.names_version = names_version;
         step.iter_mut().for_each(|step| step.submitted());
-        Ok(Submitted { responses: model.submit(request), model })
+        Ok(Submitted { responses: model.submit_in(context, request), model })
     });
     (head, submitted)
 }

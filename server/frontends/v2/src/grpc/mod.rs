@@ -239,7 +239,7 @@ fn need(path: &str) -> Need {
 }
 
 fn refusal_status(refusal: Refusal) -> Status {
-    let message = format!("{}: {}", refusal.code(), refusal.message());
+    let message = format!("{}: {}", refusal.code().name(), refusal.message());
     match refusal {
         Refusal::NoKey => Status::unauthenticated(message),
         // Triton's code and words, which clients match on.

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::principal::call_context;
 use despina_core::{Parameter, State};
 use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
@@ -65,8 +66,13 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelMetadataRequest>,
     ) -> Reply<ModelMetadataResponse> {
-        let _held =
-            self.0.server.models.summon(&request.get_ref().name, 0).await.map_err(status)?;
+        let _held = self
+            .0
+            .server
+            .models
+            .ensure_loaded(&request.get_ref().name, 0, call_context(request.extensions()))
+            .await
+            .map_err(status)?;
         reply(describe::model(&self.0.server, &request.get_ref().name, &request.get_ref().version))
     }
 
@@ -74,8 +80,13 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelConfigRequest>,
     ) -> Reply<ModelConfigResponse> {
-        let _held =
-            self.0.server.models.summon(&request.get_ref().name, 0).await.map_err(status)?;
+        let _held = self
+            .0
+            .server
+            .models
+            .ensure_loaded(&request.get_ref().name, 0, call_context(request.extensions()))
+            .await
+            .map_err(status)?;
         let model = self.0.server.model(&request.get_ref().name, &request.get_ref().version);
         reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
     }

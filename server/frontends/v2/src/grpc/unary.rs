@@ -9,7 +9,9 @@ use std::{
     time::Duration,
 };
 
+use crate::principal::call_context;
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_proto::{
     ModelInferRequest, ModelInferResponse, grpc_inference_service_server::GrpcInferenceService,
 };
@@ -39,11 +41,13 @@ pub async fn infer(
     principal: Principal,
     request: Request<impl Incoming + Send>,
 ) -> Result<Response<Body>, Infallible> {
-    let (http::request::Parts { headers, .. }, body) = request.into_parts();
+    let (http::request::Parts { headers, extensions, .. }, body) = request.into_parts();
     let coding = caller.response_coding(&headers);
     let outcome = async {
         let request = receive(&caller, principal, &headers, body).await?;
-        let response = answer(&caller, principal, request, timeout(&headers)).await?;
+        let response =
+            answer(&caller, principal, call_context(&extensions), request, timeout(&headers))
+                .await?;
         let parts = outbound::unary_message(response);
         let Some(coding) = coding else { return Ok(parts) };
         Box::pin(outbound::compress(&caller.server.offload, coding, parts)).await.map_err(status)
@@ -78,16 +82,17 @@ pub async fn load(
 async fn answer(
     caller: &Caller,
     principal: Principal,
+    context: &CallContext,
     request: Decoded,
     timeout: Option<Duration>,
 ) -> Result<ModelInferResponse, Status> {
     let response = std::pin::pin!(async {
         let arrival = caller.arrival(principal, request);
         let taken = match caller.must_wait(&arrival.message) {
-            true => Box::pin(caller.take(&arrival.message)).await,
+            true => Box::pin(caller.take(&arrival.message, context)).await,
             false => Ok(Default::default()),
         };
-        let (head, submitted) = infer::submit(caller, arrival, taken, false);
+        let (head, submitted) = infer::submit(caller, context, arrival, taken, false);
         let responses = submitted.map(|submitted| submitted.responses)?;
         Ok(infer::encode(caller, head, infer::check_size(responses.single().await?)?))
     });

@@ -4,6 +4,8 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use base64::Engine;
 use bytes::Bytes;
+use despina_base::text_file;
+use despina_core::CallContext;
 use despina_core::{Parameters, config, trace::TraceValues};
 use despina_tensor::{Error, Quoted, Result};
 use despina_web::{Api, Key, Need, Peer};
@@ -85,6 +87,7 @@ impl Admin<'_> {
         server: &Arc<Server>,
         peer: &Arc<Peer>,
         principal: Principal,
+        context: &CallContext,
         body: Bytes,
     ) -> Result<Response<Body>> {
         if body.len() > MAX_BODY_BYTES && !matches!(self, Self::Load { .. }) {
@@ -95,7 +98,7 @@ impl Admin<'_> {
         }
         let _held = match self {
             Self::ModelMetadata { name, .. } | Self::ModelConfig { name, .. } => {
-                server.models.summon(name, 0).await?
+                server.models.ensure_loaded(name, 0, context).await?
             }
             _ => None,
         };
@@ -169,7 +172,7 @@ fn ok(value: &impl Serialize) -> Result<Response<Body>> {
 
 /// An empty body is an empty object.
 fn object(body: &[u8]) -> &[u8] {
-    match body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(body).trim_ascii() {
+    match text_file::without_bom(body).trim_ascii() {
         b"" => b"{}",
         json => json,
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_core::{Model, Parameter, Request, Responses};
 use despina_tensor::Result;
 use despina_web::{Charge, Offload};
@@ -18,6 +19,7 @@ const MAX_VALUE_BYTES: usize = 1024;
 pub struct Call<'a> {
     pub server: &'a Arc<Server>,
     pub principal: Principal,
+    context: &'a CallContext,
     name: &'a str,
     version: &'a str,
     /// Empty once it has been submitted.
@@ -28,15 +30,15 @@ impl<'a> Call<'a> {
     pub fn new(
         server: &'a Arc<Server>,
         principal: Principal,
+        context: &'a CallContext,
         (name, version): (&'a str, &'a str),
         body: &Bytes,
     ) -> Self {
-        Self { server, principal, name, version, body: body.clone() }
+        Self { server, principal, context, name, version, body: body.clone() }
     }
 
     pub async fn model(&self) -> Result<Arc<Model>> {
-        let _held = self.server.models.summon(self.name, self.body.len()).await?;
-        self.server.model(self.name, self.version)
+        self.server.get(self.name, self.version, self.body.len(), self.context).await
     }
 
     /// It takes the model, since one that has been unloaded stays for as long as someone holds it.
@@ -44,7 +46,7 @@ impl<'a> Call<'a> {
         self.body = Bytes::new();
         request.tenant = self.principal.tenant;
         request.names_version = names_version(self.version);
-        model.submit(request)
+        model.submit_in(self.context, request)
     }
 }
 

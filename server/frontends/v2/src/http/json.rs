@@ -5,6 +5,7 @@
 
 use std::{borrow::Cow, fmt::Display};
 
+use despina_base::text_file;
 use despina_core::Parameter;
 use despina_tensor::{Error, Quoted, Result};
 
@@ -40,7 +41,7 @@ impl<'a> Reader<'a> {
         })?;
         // C clients send the string's terminator too.
         let text = text.trim_end_matches('\0');
-        Ok(Self { text, at: text.len() - text.trim_start_matches('\u{FEFF}').len(), depth: 0 })
+        Ok(Self { text, at: text.len() - text_file::str_without_bom(text).len(), depth: 0 })
     }
 
     pub fn remaining(&self) -> usize {

@@ -14,6 +14,7 @@ mod response;
 
 use std::{borrow::Cow, sync::Arc};
 
+use crate::principal::call_context;
 use bytes::Bytes;
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_web::{
@@ -62,7 +63,7 @@ impl Http {
     }
 
     pub fn refusal(refusal: &Refusal) -> Response<Body> {
-        failure(refusal.status(), &format!("{}: {}", refusal.code(), refusal.message()))
+        failure(refusal.status(), &format!("{}: {}", refusal.code().name(), refusal.message()))
     }
 
     pub fn failure(error: &Error) -> Response<Body> {
@@ -86,7 +87,13 @@ impl Http {
             plain_inference(&head),
         ) {
             (Ok(body), Some(name)) => {
-                let call = Call::new(&self.server, principal, (name, ""), &body.bytes);
+                let call = Call::new(
+                    &self.server,
+                    principal,
+                    call_context(&head.extensions),
+                    (name, ""),
+                    &body.bytes,
+                );
                 infer::infer(call, &head.headers, body).await
             }
             // Boxed, so that its size is not added to every inference.
@@ -109,7 +116,13 @@ impl Http {
         if let Some((Route::Infer { name, version } | Route::Generate { name, version, .. }, _)) =
             route(&segments)
         {
-            drop(Call::new(&self.server, principal, (name, version), excerpt));
+            drop(Call::new(
+                &self.server,
+                principal,
+                call_context(&head.extensions),
+                (name, version),
+                excerpt,
+            ));
         }
     }
 
@@ -142,18 +155,31 @@ impl Http {
             coding::decompress(&self.server.offload, &head.headers, body, self.limit).await?;
         match route {
             Route::Infer { name, version } => {
-                let call = Call::new(&self.server, principal, (name, version), &body.bytes);
+                let call = Call::new(
+                    &self.server,
+                    principal,
+                    call_context(&head.extensions),
+                    (name, version),
+                    &body.bytes,
+                );
                 infer::infer(call, &head.headers, body).await
             }
             Route::Generate { name, version, streamed } => {
-                let call = Call::new(&self.server, principal, (name, version), &body.bytes);
+                let call = Call::new(
+                    &self.server,
+                    principal,
+                    call_context(&head.extensions),
+                    (name, version),
+                    &body.bytes,
+                );
                 generate::generate(call, streamed, body).await
             }
             Route::Admin(call) => {
                 // It stays counted until the answer, since a load keeps the files in it.
                 let Received { bytes, charge: _charge } = body;
                 let bytes = if method == "GET" { Bytes::new() } else { bytes };
-                call.answer(&self.server, peer, principal, bytes).await
+                call.answer(&self.server, peer, principal, call_context(&head.extensions), bytes)
+                    .await
             }
         }
     }

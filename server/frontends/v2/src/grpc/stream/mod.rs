@@ -19,6 +19,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_core::{Parameter, UnreadBytes};
 use despina_tensor::Result;
 use despina_web::{Charge, Incoming};
@@ -67,6 +68,7 @@ type Prepared = (Ticket, Route, usize, Arrival, Result<Taken>);
 struct InferStream {
     caller: Arc<Caller>,
     principal: Principal,
+    context: CallContext,
     /// `None` once the client has finished sending.
     inbound: Option<BoxStream<'static, Result<Decoded, Status>>>,
     next_ticket: Ticket,
@@ -112,6 +114,7 @@ pub fn open(
     let stream = InferStream {
         caller,
         principal,
+        context: head.extensions.remove().unwrap_or_default(),
         inbound: Some(stream::try_unfold(Box::new(inbound), next_request).boxed()),
         next_ticket: 0,
         has_ids: true,
@@ -248,9 +251,10 @@ impl InferStream {
             return true;
         }
         self.admission.hold(&route.model, true);
+        let context = self.context.clone();
         let caller = Arc::clone(&self.caller);
         self.preparing.push(Box::pin(async move {
-            let taken = caller.take(&arrival.message).await;
+            let taken = caller.take(&arrival.message, &context).await;
             (ticket, route, byte_size, arrival, taken)
         }));
         true
@@ -258,7 +262,7 @@ impl InferStream {
 
     fn submit(&mut self, (ticket, route, byte_size, arrival, taken): Prepared) {
         let wants_empty_final = is_set(&arrival, EMPTY_FINAL);
-        let (head, submitted) = infer::submit(&self.caller, arrival, taken, true);
+        let (head, submitted) = infer::submit(&self.caller, &self.context, arrival, taken, true);
         let open = Open { ticket, route, head, byte_size };
         let infer::Submitted { mut responses, model } = match submitted {
             Ok(submitted) => submitted,

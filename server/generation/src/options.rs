@@ -1,8 +1,9 @@
 //! A request's prompt and options, from its tensors and parameters.
 
 use despina_core::{Named, Parameter, Parameters, Request, sequence::Sequence, spelling};
-use despina_tensor::{DataType, Error, Quoted, Result, strings};
-use despina_text::{Fault, Fields, Language, Sampling, Token};
+use despina_tensor::{DataType, Error, ErrorCode, Quoted, Result, strings};
+use despina_text::mismatch;
+use despina_text::{Fields, Language, Sampling, Token};
 use serde_json::{Map, Value};
 
 /// vLLM's, for a request that sets no limit.
@@ -56,7 +57,7 @@ impl Options {
         mut request: Request,
         is_named: &dyn Fn(&str) -> bool,
         language: &Language,
-    ) -> Result<(Prompt, Self), Fault> {
+    ) -> Result<(Prompt, Self)> {
         // These are the protocol's own, and mean nothing to a model that keeps no state.
         request.parameters.retain(|(key, _)| !Sequence::PARAMETERS.contains(&key.as_str()));
         if request.is_step {
@@ -67,7 +68,7 @@ impl Options {
         let options = Self::take(&mut fields, is_named, language)?;
         if let Some(key) = fields.unknown().next() {
             let advice = spelling::advice(key, fields.known());
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 key,
                 format_args!("is no option of a language model; {advice}"),
             ));
@@ -79,9 +80,9 @@ impl Options {
         fields: &mut Fields,
         is_named: &dyn Fn(&str) -> bool,
         language: &Language,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self> {
         let sampling = language.defaults.read(fields, language.vocabulary)?;
-        let mut flag = |name| Ok::<_, Fault>(fields.flag(name)?.unwrap_or(is_named(name)));
+        let mut flag = |name| Ok::<_, Error>(fields.flag(name)?.unwrap_or(is_named(name)));
         let returns = Returns {
             finish_reason: flag("return_finish_reason")?,
             cumulative_logprob: flag("return_cumulative_logprob")?,
@@ -96,7 +97,7 @@ impl Options {
         let usual_max_tokens = (!flag("use_model_max_tokens")?).then_some(USUAL_MAX_TOKENS);
         let echoes = !fields.flag("exclude_input_in_output")?.unwrap_or(stream);
         if stream && echoes {
-            return Err(Fault::new(
+            return Err(Error::invalid_field(
                 "exclude_input_in_output",
                 "cannot be false for a stream; leave it out",
             ));
@@ -137,7 +138,7 @@ fn leave_to_other_steps(parameters: &mut Parameters, has_own: bool, language: &L
         let alone = Map::from_iter([(name.to_owned(), value.clone().into())]);
         match try_alone(&mut Fields::new(alone, true)) {
             Ok(()) => true,
-            Err(fault) => !has_own && fault.code != Some("unsupported_parameter"),
+            Err(error) => !has_own && error.code() != Some(ErrorCode::UnsupportedParameter),
         }
     });
 }
@@ -148,7 +149,7 @@ fn own_name(key: &str) -> &str {
 
 /// Puts every option into one object. A tensor wins over `sampling_parameters`, and that over the
 /// request's parameters.
-fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
+fn gather(request: Request) -> Result<(Prompt, Fields)> {
     let mut prompt = None;
     let mut options = Map::new();
     let mut set = |key: &str, value: Value| {
@@ -167,7 +168,10 @@ fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
         match name.as_str() {
             "text_input" => prompt = Some(Prompt::Text(text(&name, first)?)),
             "input_ids" if prompt.is_some() => {
-                return Err(Fault::new("input_ids", "cannot go with text_input; send one of them"));
+                return Err(Error::invalid_field(
+                    "input_ids",
+                    "cannot go with text_input; send one of them",
+                ));
             }
             "input_ids" => prompt = Some(Prompt::Ids(ids(&bytes)?)),
             "sampling_parameters" if first.is_empty() => {}
@@ -185,7 +189,7 @@ fn gather(request: Request) -> Result<(Prompt, Fields), Fault> {
     Ok((prompt, Fields::new(options, true)))
 }
 
-fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault> {
+fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value> {
     small(name, bytes)?;
     let word = bytes.first_chunk().copied().unwrap_or_default();
     Ok(match data_type {
@@ -193,7 +197,10 @@ fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault>
             // TensorRT-LLM's clients send one empty string for no words.
             let texts = strings::elements(bytes).filter(|element| !element.is_empty());
             if let count @ MAX_LISTED_TEXTS.. = strings::elements(bytes).count() {
-                return Err(Fault::new(name, format_args!("has {count} strings; send fewer")));
+                return Err(Error::invalid_field(
+                    name,
+                    format_args!("has {count} strings; send fewer"),
+                ));
             }
             texts.map(|element| text(name, element)).collect::<Result<Vec<_>, _>>()?.into()
         }
@@ -204,24 +211,23 @@ fn option(name: &str, data_type: DataType, bytes: &[u8]) -> Result<Value, Fault>
     })
 }
 
-fn text(name: &str, bytes: &[u8]) -> Result<String, Fault> {
+fn text(name: &str, bytes: &[u8]) -> Result<String> {
     String::from_utf8(bytes.to_vec())
-        .map_err(|error| Fault::new(name, format_args!("must be UTF-8: {error}")))
+        .map_err(|error| Error::invalid_field(name, format_args!("must be UTF-8: {error}")))
 }
 
-pub fn ids(bytes: &[u8]) -> Result<Vec<Token>, Fault> {
+pub fn ids(bytes: &[u8]) -> Result<Vec<Token>> {
     let id = |&word| {
         let id = i32::from_le_bytes(word);
-        Token::try_from(id)
-            .map_err(|_| Fault::mismatch("input_ids", "token ids, 0 or more", &id.into()))
+        Token::try_from(id).map_err(|_| mismatch("input_ids", "token ids, 0 or more", &id.into()))
     };
     bytes.as_chunks().0.iter().map(id).collect()
 }
 
-fn small(name: &str, bytes: &[u8]) -> Result<(), Fault> {
+fn small(name: &str, bytes: &[u8]) -> Result<()> {
     match bytes.len() {
         ..=MAX_OPTION_BYTES => Ok(()),
-        size => Err(Fault::new(
+        size => Err(Error::invalid_field(
             name,
             format_args!("has {size} bytes, over the limit of {MAX_OPTION_BYTES}"),
         )),

@@ -2,7 +2,7 @@
 
 use despina_text::{Scored, Token, Tokenizer};
 
-use crate::order::Order;
+use crate::request::GenerateRequest;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
@@ -33,18 +33,18 @@ pub struct Unsent {
 impl Choice {
     pub fn push(
         &mut self,
-        order: &Order,
+        request: &GenerateRequest,
         tokenizer: &Tokenizer,
         token: Token,
         score: Option<Scored>,
         is_last: bool,
     ) {
-        let sampling = &order.sampling;
+        let sampling = &request.sampling;
         self.generated += 1;
         self.unsent.tokens.push(token);
         self.cumulative_logprob += score.as_ref().map_or(0.0, |score| score.logprob);
-        let is_end = order.end_tokens.contains(&token);
-        let is_listed = order.returns.logprobs && !(is_end && order.returns.omits_end_logprob);
+        let is_end = request.end_tokens.contains(&token);
+        let is_listed = request.returns.logprobs && !(is_end && request.returns.omits_end_logprob);
         if let Some(score) = score.filter(|_| is_listed) {
             score.append_to(&mut self.unsent.scores, tokenizer);
         }
@@ -54,7 +54,7 @@ impl Choice {
         let piece = if is_hidden { &[] } else { tokenizer.piece(token) };
         let is_stopped = self.append(piece, stops, sampling.include_stop_str_in_output);
         let is_over = is_stopped || is_end || is_last;
-        if is_over || self.generated >= order.max_tokens {
+        if is_over || self.generated >= request.max_tokens {
             self.finish = Some(if is_over { Finish::Stop } else { Finish::Length });
             self.release(&[]);
         } else {

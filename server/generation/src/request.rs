@@ -5,19 +5,15 @@ use std::{
     sync::Arc,
 };
 
-use despina_core::{Name, Request, RequestedOutput, Tenant};
+use despina_core::{Name, Request, RequestedOutput, Tenant, resume::ResumeState};
 use despina_tensor::{Error, Result};
 use despina_text::{
-    Compilation, Constraint, Fault, Language, Sampling, Token, check_echo_bytes,
-    check_logprob_count,
+    Compilation, Constraint, Language, Sampling, Token, check_echo_bytes, check_logprob_count,
 };
 
-use crate::{
-    options::{Options, Prompt, Returns},
-    relay::Leg,
-};
+use crate::options::{Options, Prompt, Returns};
 
-pub struct Order {
+pub struct GenerateRequest {
     pub tenant: Tenant,
     pub id: Name,
     /// What its sequences have in common with others that count as one request's.
@@ -36,16 +32,16 @@ pub struct Order {
     pub returns: Returns,
     /// Takes the place of the sampling's constraint where the request is to run.
     pub grammar: Option<Compilation>,
-    /// Our part, if it is a gateway's.
-    pub leg: Option<Leg>,
+    /// What has been generated elsewhere, if this worker takes the generation over.
+    pub resumed: Option<ResumeState>,
 }
 
-impl Order {
+impl GenerateRequest {
     pub fn read(
         request: Request,
         outputs: &[RequestedOutput],
         language: &Language,
-    ) -> Result<Self, Fault> {
+    ) -> Result<Self> {
         let tenant = request.tenant;
         let id = request.id.clone();
         let names_outputs = request.names_outputs;
@@ -106,7 +102,7 @@ impl Order {
             echo,
             returns,
             grammar: None,
-            leg: None,
+            resumed: None,
         })
     }
 
@@ -131,7 +127,7 @@ impl Order {
 
     /// What a choice has generated elsewhere. `None` if it has finished there.
     pub fn earlier(&self, choice: usize) -> Option<&[Token]> {
-        self.leg.as_ref().map_or(Some(&[]), |leg| leg.earlier[choice].as_deref())
+        self.resumed.as_ref().map_or(Some(&[]), |state| state.generated[choice].as_deref())
     }
 
     /// How many of the likeliest tokens to list, if the chosen ones are scored at all.
@@ -144,8 +140,9 @@ pub fn unusable(error: Error) -> Error {
     error.context("the constraint cannot be used")
 }
 
-#[cfg(test)]
-impl Order {
+impl GenerateRequest {
+    /// Makes a request that has not been checked, for the tests of a scheduler or a sampler.
+    #[doc(hidden)]
     pub fn of(prompt: Vec<Token>, sampling: Sampling) -> Self {
         Self {
             tenant: Tenant::default(),
@@ -161,7 +158,7 @@ impl Order {
             echo: String::new(),
             returns: Returns::default(),
             grammar: None,
-            leg: None,
+            resumed: None,
         }
     }
 }

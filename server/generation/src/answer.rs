@@ -8,11 +8,11 @@ use despina_text::{Scored, Tokenizer};
 
 use crate::{
     choice::{Choice, Finish, Unsent},
-    order::Order,
+    request::GenerateRequest,
 };
 
 pub struct Answer {
-    pub order: Arc<Order>,
+    pub request: Arc<GenerateRequest>,
     pub choices: Vec<Choice>,
     /// From the prompt's second token on. They go with the first response after they are whole.
     pub prompt_scores: Option<Vec<Scored>>,
@@ -21,11 +21,11 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub fn new(order: Arc<Order>) -> Self {
+    pub fn new(request: Arc<GenerateRequest>) -> Self {
         Self {
-            prompt_scores: order.sampling.prompt_logprobs.map(|_| Vec::new()),
-            choices: (0..order.sampling.n).map(|_| Choice::default()).collect(),
-            order,
+            prompt_scores: request.sampling.prompt_logprobs.map(|_| Vec::new()),
+            choices: (0..request.sampling.n).map(|_| Choice::default()).collect(),
+            request,
             cached_tokens: None,
         }
     }
@@ -37,14 +37,15 @@ impl Answer {
     /// Whether a response is due before the end. None is until the first choice has begun.
     pub fn has_news(&self) -> bool {
         let has_tokens = self.choices.iter().any(|choice| !choice.unsent.tokens.is_empty());
-        self.order.stream && self.cached_tokens.is_some() && has_tokens
+        self.request.stream && self.cached_tokens.is_some() && has_tokens
     }
 
     /// Takes what has not been sent. Each output has an element, or a row, for each choice.
     pub fn response(&mut self, tokenizer: &Tokenizer) -> Result<Response> {
         let unsent: Vec<_> =
             self.choices.iter_mut().map(|choice| std::mem::take(&mut choice.unsent)).collect();
-        let (choices, returns, mut outputs) = (self.choices.iter(), self.order.returns, Vec::new());
+        let (choices, returns, mut outputs) =
+            (self.choices.iter(), self.request.returns, Vec::new());
         let mut add = |is_wanted: bool, name: &'static str, tensor: &dyn Fn() -> Result<Tensor>| {
             if is_wanted {
                 outputs.push(Named { name: name.into(), tensor: tensor()? });
@@ -53,7 +54,7 @@ impl Answer {
         };
         // Only a request with a single response has an echo.
         add(true, "text_output", &|| {
-            Tensor::of_strings(unsent.iter().map(|unsent| self.order.echo.clone() + &unsent.text))
+            Tensor::of_strings(unsent.iter().map(|unsent| self.request.echo.clone() + &unsent.text))
         })?;
         add(returns.finish_reason, "finish_reason", &|| {
             Tensor::of_strings(choices.clone().map(|choice| match choice.finish {
@@ -72,7 +73,7 @@ impl Answer {
                 unsent.iter().map(|unsent| [b"[", &unsent.scores[..], b"]"].concat()),
             )
         })?;
-        add(returns.num_input_tokens, "num_input_tokens", &|| counts([self.order.prompt.len()]))?;
+        add(returns.num_input_tokens, "num_input_tokens", &|| counts([self.request.prompt.len()]))?;
         add(returns.num_output_tokens, "num_output_tokens", &|| {
             counts(unsent.iter().map(|unsent| unsent.tokens.len()))
         })?;
