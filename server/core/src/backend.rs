@@ -17,7 +17,7 @@ use crate::{
     metrics::Metric,
     resume::Resumable,
     scheduler::{Handover, Limiter, QueueLimits},
-    sequence::{Lanes, SequenceKey, Statefulness},
+    sequence::{SequenceKey, SequenceLanes, Statefulness},
 };
 pub use crate::{
     cancellation::{Cancellation, OnCancel},
@@ -128,7 +128,7 @@ pub struct Context<'a> {
     pub limits: QueueLimits,
     pub limiter: Option<&'a Arc<Limiter>>,
     pub alive: &'a Alive,
-    pub lanes: &'a Arc<Lanes>,
+    pub lanes: &'a Arc<SequenceLanes>,
     /// The same as the draft's, from which the plan was made.
     pub cancellation: &'a Cancellation,
     pub(crate) handover: &'a Handover,
@@ -177,7 +177,7 @@ pub trait Scheduler: Any + Send + Sync {
     fn submit(&self, job: Job);
 
     /// Stops waiting for batches to fill, because no more work is coming.
-    fn hurry(&self);
+    fn stop_delaying(&self);
 
     fn metrics(&self) -> Vec<Metric> {
         Vec::new()

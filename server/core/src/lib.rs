@@ -18,11 +18,12 @@ pub mod files;
 mod footprint;
 pub mod kv_events;
 mod labels;
+mod load_shedder;
 pub mod metrics;
 mod model;
 mod models;
 mod name_index;
-mod patience;
+mod proxy;
 mod reply;
 pub mod repository;
 mod request;
@@ -33,7 +34,6 @@ pub mod scratch;
 pub mod sequence;
 pub mod settings;
 mod signature;
-mod stand_in;
 pub mod statistics;
 mod stopping;
 pub mod tasks;
@@ -50,11 +50,11 @@ pub use footprint::after_unload;
 pub use labels::Labels;
 pub use model::Model;
 pub use models::{IndexEntry, Models, State};
+pub use proxy::TensorInterface;
 pub use reply::Reply;
 pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, Response};
 pub use sequence::{Sequence, SequenceId, SequenceKey};
 pub use signature::{Signature, TensorSpec};
-pub use stand_in::Interface;
 
 /// The Python environment that this program was installed in, if it came as a wheel.
 pub fn own_environment() -> Option<std::path::PathBuf> {

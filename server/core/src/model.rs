@@ -9,7 +9,7 @@ use despina_text::{Encoding, Language, TextInterface};
 use crate::{
     CallContext, Name, Reply, Request, Responses, Signature,
     backend::{Alive, Health, Job, Scheduler},
-    cache::Shelf,
+    cache::ModelCache,
     delivery::Delivery,
     files::LoadedFiles,
     metrics::Metric,
@@ -17,7 +17,7 @@ use crate::{
     scheduler::Running,
     sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
-    trace::{CallTrace, Record, Trace},
+    trace::{CallTrace, RequestSpans, Trace},
 };
 
 /// Whoever holds one can submit to it, even after it has been unloaded or replaced. That is why a
@@ -35,7 +35,7 @@ pub struct Model {
     pub(crate) instances: Option<Running>,
     pub(crate) text: Option<TextInterface>,
     pub(crate) alive: Alive,
-    pub(crate) cache: Option<Arc<Shelf>>,
+    pub(crate) cache: Option<Arc<ModelCache>>,
     /// `None` for a stand-in.
     pub(crate) files: Option<LoadedFiles>,
 }
@@ -67,7 +67,7 @@ impl Model {
 
     /// Counts a new request, and begins its span. `trace` then names the place inside that span.
     fn begin_reply(&self, id: &str, trace: &mut Option<Arc<Trace>>) -> (Reply, Responses) {
-        let record = trace.as_mut().and_then(|trace| Record::begin(self, id, trace));
+        let record = trace.as_mut().and_then(|trace| RequestSpans::begin(self, id, trace));
         let delivery = Delivery::new(Arc::clone(&self.signature));
         let (mut reply, responses) = Reply::new(delivery, Arc::clone(&self.statistics));
         reply.record = record;
@@ -125,7 +125,7 @@ impl Model {
     /// For a frontend that is about to spend time on a request. Under overload, most of that would
     /// be taken from the model for nothing.
     pub fn check_load(&self) -> Result<()> {
-        match self.statistics.patience.admits(self.statistics.pending()) {
+        match self.statistics.load_shedder.admits(self.statistics.pending()) {
             true => Ok(()),
             false => Err(Error::unavailable(format!(
                 "model '{}' is overloaded, and callers are giving up in its queue; try again later, or add a server",

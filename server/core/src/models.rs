@@ -13,7 +13,7 @@ use crate::{
     footprint::Footprint,
     metrics::custom::Registry,
     repository::Repository,
-    sequence::{Lanes, SequenceKey},
+    sequence::{SequenceKey, SequenceLanes},
     spelling,
     stopping::shutting_down,
 };
@@ -24,7 +24,7 @@ pub(crate) type Versions = BTreeMap<u64, Arc<Model>>;
 pub struct Models {
     table: RwLock<Table>,
     custom_metrics: Registry,
-    lanes: Arc<Lanes>,
+    lanes: Arc<SequenceLanes>,
     /// Set where models load on demand.
     pub(crate) supplier: OnceLock<Weak<Repository>>,
 }
@@ -149,11 +149,15 @@ impl Models {
     }
 
     /// The language models and encoders that a request would load. It reads their configs.
-    pub fn dormant(&self) -> Vec<Name> {
-        self.supplier.get().and_then(Weak::upgrade).map(|it| it.dormant()).unwrap_or_default()
+    pub fn loadable_text_models(&self) -> Vec<Name> {
+        self.supplier
+            .get()
+            .and_then(Weak::upgrade)
+            .map(|it| it.loadable_text_models())
+            .unwrap_or_default()
     }
 
-    pub fn lanes(&self) -> &Arc<Lanes> {
+    pub fn lanes(&self) -> &Arc<SequenceLanes> {
         &self.lanes
     }
 
@@ -245,7 +249,7 @@ impl Models {
     /// finish what it has.
     pub fn close(&self) {
         self.table.write().closed = true;
-        self.table.read().models().for_each(|model| model.scheduler.hurry());
+        self.table.read().models().for_each(|model| model.scheduler.stop_delaying());
         self.draining();
     }
 
@@ -427,7 +431,7 @@ impl Entry {
             .retain(|retired| retired.is_alive() || !leaving.contains_key(&retired.version));
         for (&version, model) in &leaving {
             model.alive.0.retire();
-            model.scheduler.hurry();
+            model.scheduler.stop_delaying();
             let (model, alive) = (Arc::downgrade(model), Arc::downgrade(&model.alive.0));
             self.retired.push(Retired { version, model, alive });
         }

@@ -16,7 +16,7 @@ use crate::{
     delivery::Delivery,
     scheduler::{SharedTurn, Ticket},
     statistics::{Failure, Phases, Statistics},
-    trace::Record,
+    trace::RequestSpans,
 };
 
 /// Carries zero or more responses and exactly one end. Dropping it ends the request with an error.
@@ -30,7 +30,7 @@ pub struct Reply {
     /// With the outputs that the model is asked for, in place of the caller's.
     tap: Option<(Vec<RequestedOutput>, Box<dyn Tap>)>,
     origin: Origin,
-    pub(crate) record: Option<Box<Record>>,
+    pub(crate) record: Option<Box<RequestSpans>>,
     /// What the next step of its sequence waits for.
     pub(crate) turn: Option<SharedTurn>,
     /// Its error is the model's own answer to it.
@@ -118,12 +118,12 @@ impl Reply {
 
     /// Under overload, the times in the queue after which callers have been leaving unanswered. Such a
     /// request should start only if no other waits.
-    pub fn hopeless_waits(&self) -> Option<Range<Duration>> {
-        self.statistics.patience.hopeless()
+    pub fn likely_abandoned_waits(&self) -> Option<Range<Duration>> {
+        self.statistics.load_shedder.likely_abandoned()
     }
 
-    pub fn is_hopeless(&self) -> bool {
-        self.hopeless_waits().is_some_and(|waits| waits.contains(&self.arrived.elapsed()))
+    pub fn is_likely_abandoned(&self) -> bool {
+        self.likely_abandoned_waits().is_some_and(|waits| waits.contains(&self.arrived.elapsed()))
     }
 
     /// Whether [`Self::send`] would return at once. A model that serves many requests from one
@@ -159,7 +159,7 @@ impl Reply {
 
     pub fn set_phases(&mut self, phases: Phases) {
         if self.phases.replace(phases).is_none() {
-            self.statistics.patience.note_started();
+            self.statistics.load_shedder.note_started();
             self.statistics.leave_queue();
         }
     }
@@ -253,13 +253,13 @@ impl Reply {
             // Memory that went away is the likelier cause of whatever the model ran into.
             Err(error) => self.delivery.verify_sources().and(Err(error)),
         };
-        let (patience, arrived) = (&self.statistics.patience, self.arrived);
+        let (load_shedder, arrived) = (&self.statistics.load_shedder, self.arrived);
         match self.phases {
             None => self.statistics.leave_queue(),
             Some(it) if self.is_cancelled() => {
-                patience.note_wasted(it.started - arrived, arrived.elapsed())
+                load_shedder.note_wasted(it.started - arrived, arrived.elapsed())
             }
-            Some(_) => patience.note_answered(),
+            Some(_) => load_shedder.note_answered(),
         }
         // Counted before it is sent, so that a caller never sees counters trail its response.
         match &end {

@@ -8,14 +8,14 @@ use std::{
 
 use parking_lot::Mutex;
 
-use crate::patience::Patience;
+use crate::load_shedder::LoadShedder;
 
 #[derive(Default)]
 pub struct Statistics {
     totals: Mutex<Totals>,
     pending: AtomicU64,
     open: AtomicU64,
-    pub(crate) patience: Patience,
+    pub(crate) load_shedder: LoadShedder,
 }
 
 #[derive(Clone, Default)]
@@ -113,7 +113,7 @@ impl Statistics {
 
     pub(crate) fn leave_queue(&self) {
         if self.pending.fetch_sub(1, Relaxed) == 1 {
-            self.patience.note_empty_queue();
+            self.load_shedder.note_empty_queue();
         }
     }
 

@@ -8,7 +8,7 @@ use crate::{
     Model, Sequence, SequenceKey,
     backend::{Job, Scheduler},
     config,
-    sequence::Lanes,
+    sequence::SequenceLanes,
 };
 
 pub(crate) fn shutting_down() -> Error {
@@ -19,11 +19,11 @@ pub(crate) fn shutting_down() -> Error {
 /// from other models do not come through here, since their own requests have been accepted.
 struct BegunSequences {
     model: Arc<Model>,
-    lanes: Arc<Lanes>,
+    lanes: Arc<SequenceLanes>,
 }
 
 impl Model {
-    pub(crate) fn for_begun_sequences(self: Arc<Self>, lanes: &Arc<Lanes>) -> Self {
+    pub(crate) fn for_begun_sequences(self: Arc<Self>, lanes: &Arc<SequenceLanes>) -> Self {
         let front = self.sharing_scheduler();
         let scheduler = Arc::new(BegunSequences { model: self, lanes: Arc::clone(lanes) });
         Self { scheduler, cache: None, ..front }
@@ -48,7 +48,7 @@ impl Scheduler for BegunSequences {
     }
 
     /// The model itself has been told.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 
     fn abort_sequence(&self, sequence: &SequenceKey) {
         self.model.abort_sequence(sequence);

@@ -28,9 +28,11 @@ impl Packer {
         self.0.retain(|waiting| waiting.request != request);
     }
 
-    /// Puts behind the others those that have not begun, and that `is_hopeless` picks.
-    pub fn defer(&mut self, is_hopeless: impl Fn(u64) -> bool) {
-        self.0.make_contiguous().sort_by_cached_key(|it| it.next == 0 && is_hopeless(it.request));
+    /// Puts behind the others those that have not begun, and that `is_likely_abandoned` picks.
+    pub fn defer(&mut self, is_likely_abandoned: impl Fn(u64) -> bool) {
+        self.0
+            .make_contiguous()
+            .sort_by_cached_key(|it| it.next == 0 && is_likely_abandoned(it.request));
     }
 
     /// Gives each text's request and its place there. A text that is over the budget goes alone.

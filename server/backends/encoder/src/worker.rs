@@ -10,7 +10,7 @@ use std::{
 use despina_core::{
     Named, Reply, Response,
     backend::{Context, Job, Scheduler},
-    scheduler::{Backlog, Place},
+    scheduler::{Backlog, QueuePermit},
     statistics::Phases,
 };
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
@@ -24,7 +24,7 @@ use crate::{
 };
 
 pub struct Worker {
-    jobs: mpsc::Sender<(Job, Place)>,
+    jobs: mpsc::Sender<(Job, QueuePermit)>,
     /// The requests that have not been answered. This is what bounds both channels.
     backlog: Backlog,
     vector_bytes: usize,
@@ -37,7 +37,7 @@ struct Open {
     /// The vectors so far.
     vectors: Vec<u8>,
     reply: Reply,
-    _place: Place,
+    _place: QueuePermit,
 }
 
 impl Worker {
@@ -89,14 +89,18 @@ impl Scheduler for Worker {
     }
 
     /// Nothing ever waits for a step to fill.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 }
 
 /// Tokenises a text at a time, of the request that will then have had the least. So a small request
 /// waits for one text of a large one, and a request whose caller has gone costs no more.
-fn read(jobs: &mpsc::Receiver<(Job, Place)>, ready: &mpsc::Sender<Open>, encoding: &Encoding) {
+fn read(
+    jobs: &mpsc::Receiver<(Job, QueuePermit)>,
+    ready: &mpsc::Sender<Open>,
+    encoding: &Encoding,
+) {
     // By the bytes that each will have had after its next turn, and then by arrival.
-    let mut turns = BTreeMap::<(usize, u64), (Reading<'_>, Reply, Place)>::new();
+    let mut turns = BTreeMap::<(usize, u64), (Reading<'_>, Reply, QueuePermit)>::new();
     let mut arrivals = 0;
     loop {
         let job = if turns.is_empty() { jobs.recv().ok() } else { jobs.try_recv().ok() };
@@ -162,7 +166,7 @@ impl Steps {
                 self.packer.remove(id);
                 gone.reply.abandon();
             }
-            self.packer.defer(|id| self.open[&id].reply.is_hopeless());
+            self.packer.defer(|id| self.open[&id].reply.is_likely_abandoned());
             let step = self.packer.next(step_tokens);
             self.step(&step);
         }

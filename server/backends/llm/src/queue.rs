@@ -7,7 +7,7 @@ use std::{
     thread::{self, Thread},
 };
 
-use despina_core::{Reply, scheduler::Place};
+use despina_core::{Reply, scheduler::QueuePermit};
 use despina_generation::{GenerateRequest, unusable};
 
 use crate::scheduler::Shares;
@@ -16,7 +16,7 @@ pub struct Ready {
     pub order: GenerateRequest,
     pub salt: Arc<[u8]>,
     pub reply: Reply,
-    pub place: Place,
+    pub place: QueuePermit,
 }
 
 #[derive(Default)]
@@ -75,7 +75,7 @@ impl Queue {
     pub fn next(&self, shares: &Shares) -> Option<(usize, usize)> {
         let mut best = None;
         for (at, request) in self.ready.iter().enumerate() {
-            let rank = (shares.count(request.order.group), request.reply.is_hopeless(), at);
+            let rank = (shares.count(request.order.group), request.reply.is_likely_abandoned(), at);
             best = Some(best.unwrap_or(rank).min(rank));
             if let (0, false, _) = rank {
                 break;

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Instant};
 use despina_core::{
     Reply, Response,
     resume::{GeneratedToken, Progress, Stage},
-    scheduler::Place,
+    scheduler::QueuePermit,
 };
 use despina_generation::{Answer, Finish};
 use despina_tensor::Result;
@@ -17,7 +17,7 @@ pub struct Stream {
     pub answer: Answer,
     pub reply: Reply,
     /// Held until it starts.
-    pub place: Option<Place>,
+    pub place: Option<QueuePermit>,
     /// When each choice last got a token.
     pub last_tokens: Vec<Option<Instant>>,
     /// The first choice that runs here, which speaks for the prompt.

@@ -14,7 +14,7 @@ use despina_core::{
     kv_events::KvEventLog,
     metrics::Metric,
     resume::{CacheTask, KvCache, PageKey, Resumable, ResumeRequest},
-    scheduler::{Backlog, Place},
+    scheduler::{Backlog, QueuePermit},
 };
 use despina_engine::{Cache, PAGE_TOKENS, Reservation};
 use despina_generation::GenerateRequest;
@@ -43,7 +43,7 @@ pub struct Worker {
 struct Unread {
     submission: Submission,
     reply: Reply,
-    place: Place,
+    place: QueuePermit,
 }
 
 enum Submission {
@@ -186,7 +186,7 @@ impl Scheduler for Worker {
     }
 
     /// Nothing ever waits for a batch to fill.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 
     fn metrics(&self) -> Vec<Metric> {
         self.metrics.lock().read(self.backlog.requests())

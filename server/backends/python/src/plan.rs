@@ -14,7 +14,7 @@ use despina_core::{
     config,
     scheduler::{self, Instance},
     scratch::Scratch,
-    sequence::{Gate, SequenceKey, Statefulness},
+    sequence::{SequenceGate, SequenceKey, Statefulness},
 };
 use despina_proto::{ModelConfig, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
@@ -189,7 +189,7 @@ impl Plan for PythonPlan {
             // PyTorch's modules call no other model.
             true => scheduler::start(context, instances, Default::default())?,
             false => {
-                let gate = Gate::new(context.lanes, &context.config.name);
+                let gate = SequenceGate::new(context.lanes, &context.config.name);
                 let _ = services.gate.set(Arc::clone(&gate));
                 scheduler::start_calling(context, instances, gate)?
             }
@@ -288,8 +288,8 @@ impl Scheduler for Serving {
         self.inner.submit(job);
     }
 
-    fn hurry(&self) {
-        self.inner.hurry();
+    fn stop_delaying(&self) {
+        self.inner.stop_delaying();
     }
 
     fn health(&self) -> Health {

@@ -10,8 +10,8 @@ use despina_client::{Client, ErrorKind};
 use despina_core::{
     Named, Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature, Tenant,
     backend::{Alive, Context, Job, Scheduler},
-    scheduler::RelayBacklog,
-    sequence::{Gate, Statefulness, Turn},
+    scheduler::ProxyBacklog,
+    sequence::{SequenceGate, Statefulness, Turn},
     spelling,
     statistics::Phases,
 };
@@ -29,9 +29,9 @@ const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
 pub struct Forwarder {
     /// The requests that are under way. The queue itself is the other server's.
-    backlog: RelayBacklog,
+    backlog: ProxyBacklog,
     /// Calls can overtake each other, so a step waits here until the one before it has its place.
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     max_sequence_idle: Duration,
     link: Arc<Link>,
 }
@@ -62,7 +62,7 @@ impl Forwarder {
     ) -> Self {
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
-        let gate = Gate::new(context.lanes, &context.config.name);
+        let gate = SequenceGate::new(context.lanes, &context.config.name);
         if max_sequence_idle.is_some() {
             gate.note_state();
         }
@@ -81,7 +81,7 @@ impl Forwarder {
             _alive: context.alive.clone(),
         };
         Self {
-            backlog: RelayBacklog::new(context.limits),
+            backlog: ProxyBacklog::new(context.limits),
             gate,
             max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE),
             link: Arc::new(link),
@@ -116,7 +116,7 @@ impl Scheduler for Forwarder {
     }
 
     /// Nothing waits here.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 
     fn has_open_sequences(&self) -> bool {
         self.gate.has_open_sequences(self.max_sequence_idle)

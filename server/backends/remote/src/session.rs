@@ -14,7 +14,7 @@ use despina_client::{
 };
 use despina_core::{
     SequenceKey,
-    sequence::{Gate, Turn},
+    sequence::{SequenceGate, Turn},
 };
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
@@ -25,7 +25,7 @@ use crate::convert;
 /// One model's.
 pub struct Sessions {
     client: Client,
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     /// A session lasts for as long as one of its steps is open.
     open: Mutex<HashMap<SequenceKey, Weak<Session>>>,
 }
@@ -66,7 +66,7 @@ pub struct Step {
 }
 
 impl Sessions {
-    pub fn new(client: Client, gate: Arc<Gate>) -> Arc<Self> {
+    pub fn new(client: Client, gate: Arc<SequenceGate>) -> Arc<Self> {
         Arc::new(Self { client, gate, open: Mutex::default() })
     }
 

@@ -12,7 +12,7 @@ use despina_core::{
     config,
     resume::Stage,
     routing::RoutingNotice,
-    scheduler::RelayPlace,
+    scheduler::ProxyPermit,
     statistics::Phases,
     trace::{SpanKind, Trace},
 };
@@ -24,8 +24,8 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{
     fleet::{Fleet, Ticket, Wish},
+    proxy::Desk,
     sequences::Step,
-    stand_in::Desk,
 };
 use crate::{link::cause, router::Prompt, wire, wire_resume};
 
@@ -42,7 +42,7 @@ pub async fn run(
     Job { request, rows, reply }: Job,
     notice: Option<RoutingNotice>,
     step: Option<Step>,
-    place: RelayPlace,
+    place: ProxyPermit,
 ) {
     let affinity = SequenceKey::of(&request).filter(|_| !desk.fleet.is_generator);
     let mut dispatch = Dispatch {

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use despina_bus::Role;
-use despina_core::{Interface, SequenceId, spelling};
+use despina_core::{SequenceId, TensorInterface, spelling};
 use despina_engine::PAGE_TOKENS;
 use despina_proto::cluster::{Listing, Load, ModelKey};
 use despina_tensor::{Error, Result};
@@ -32,7 +32,7 @@ pub struct Peer {
 
 pub struct Fleet {
     pub key: ModelKey,
-    pub interface: Interface,
+    pub interface: TensorInterface,
     pub text: Option<Unpacked>,
     pub is_generator: bool,
     pub may_have_state: bool,
@@ -112,7 +112,7 @@ impl Fleet {
             let router = Router::new(policy, PAGE_TOKENS, fastrand::u64(..));
             Ok(Arc::new(Self {
                 key,
-                interface: Interface {
+                interface: TensorInterface {
                     config,
                     labels,
                     takes_batch_of_one: description.takes_batch_of_one,

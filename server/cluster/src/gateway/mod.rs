@@ -3,8 +3,8 @@
 mod dispatch;
 mod fleet;
 mod follower;
+mod proxy;
 mod sequences;
-mod stand_in;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -28,7 +28,7 @@ use tokio::{
 
 use self::{
     fleet::{Fleet, Peer},
-    stand_in::{Record, StandIn},
+    proxy::{ProxyModel, Record},
 };
 use crate::{Settings, link::Link, router::Policy, secret::Secret};
 
@@ -233,7 +233,7 @@ impl Gateway {
         let Some(Family { fleets, records }) = families.get_mut(name) else { return };
         let current = |version| self.models.resolve(name, Some(version)).ok();
         let serves = |model: &Model, fleet: &Arc<Fleet>| {
-            model.scheduler::<StandIn>().is_some_and(|it| it.serves(fleet))
+            model.scheduler::<ProxyModel>().is_some_and(|it| it.serves(fleet))
         };
         // Workers that compute different things cannot stand in for each other, so the most win.
         let mut fleets = Vec::from_iter(
@@ -258,11 +258,13 @@ impl Gateway {
         let models = chosen.into_iter().filter_map(|(version, fleet)| {
             let is_current = |model: &Arc<Model>| {
                 serves(model, &fleet)
-                    && model.scheduler::<StandIn>().is_some_and(|it| it.context == fleet.context())
+                    && model
+                        .scheduler::<ProxyModel>()
+                        .is_some_and(|it| it.context == fleet.context())
             };
             current(version).filter(is_current).or_else(|| {
                 let made =
-                    StandIn::model(self, &fleet, records.entry(version).or_default().clone());
+                    ProxyModel::model(self, &fleet, records.entry(version).or_default().clone());
                 made.inspect_err(|error| tracing::warn!("model '{name}': {error}"))
                     .ok()
                     .map(Arc::new)

@@ -8,7 +8,7 @@ use std::{
 
 use despina_core::{
     Request, SequenceKey, config,
-    sequence::{Destination, Fence, Gate, Passed, Turn},
+    sequence::{Destination, Fence, Passed, SequenceGate, Turn},
 };
 use despina_proto::cluster::ModelKey;
 use despina_tensor::Result;
@@ -29,7 +29,7 @@ const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
 /// One model's.
 pub struct Sequences {
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     workers: Workers,
     homes: Arc<Homes>,
     max_idle: Duration,
@@ -75,7 +75,7 @@ impl Sequences {
         let model = &fleet.key;
         let workers = Workers { gateway: Arc::downgrade(gateway), model: model.clone() };
         let (lanes, version) = (gateway.models.lanes(), model.version.to_string());
-        let gate = Gate::before(lanes, &model.name, &version, workers.clone());
+        let gate = SequenceGate::before(lanes, &model.name, &version, workers.clone());
         if config::sequence_batching(&fleet.interface.config).is_some() {
             gate.note_state();
         }

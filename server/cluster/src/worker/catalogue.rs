@@ -7,7 +7,7 @@ use std::{
 };
 
 use despina_core::kv_events::KvEventLog;
-use despina_core::{Interface, Model, Models, config, sequence::Statefulness};
+use despina_core::{Model, Models, TensorInterface, config, sequence::Statefulness};
 use despina_proto::cluster::{Description, Labels, ModelKey};
 use despina_tensor::{Error, Result};
 use despina_text::portable;
@@ -168,7 +168,7 @@ fn describe(parts: Vec<Arc<Model>>) -> Arc<Entry> {
     });
     let ledger = model.resumable().map(|model| Arc::clone(model.kv_events()));
     let is_generator = ledger.is_some() && text.is_some();
-    let (text, Interface { config, labels, takes_batch_of_one }) =
+    let (text, TensorInterface { config, labels, takes_batch_of_one }) =
         (text.unwrap_or_default(), model.interface());
     let mut description = Description {
         labels: labels

@@ -60,7 +60,7 @@ impl Sequences {
 #[cfg(test)]
 mod tests {
     use despina_core::{
-        Interface, SequenceId,
+        SequenceId, TensorInterface,
         backend::{Job, Scheduler, Started},
     };
     use despina_proto::ModelConfig;
@@ -74,7 +74,7 @@ mod tests {
     impl Scheduler for Recorder {
         fn submit(&self, _: Job) {}
 
-        fn hurry(&self) {}
+        fn stop_delaying(&self) {}
 
         fn statefulness(&self) -> Statefulness {
             Statefulness::Stateful
@@ -90,10 +90,10 @@ mod tests {
     fn beyond_the_limit_the_sequence_that_has_been_quiet_longest_ends() {
         let ended = Arc::<Mutex<Vec<SequenceId>>>::default();
         let config = ModelConfig { name: "m".to_owned(), ..Default::default() };
-        let interface = Interface { config, labels: Vec::new(), takes_batch_of_one: false };
+        let interface = TensorInterface { config, labels: Vec::new(), takes_batch_of_one: false };
         let scheduler = Box::new(Recorder(Arc::clone(&ended)));
         let start = |_| Started { engine: String::new(), scheduler, text: None };
-        let model = Arc::new(Model::stand_in(interface, 1, true, Arc::default(), start).unwrap());
+        let model = Arc::new(Model::proxy(interface, 1, true, Arc::default(), start).unwrap());
         let models = Arc::<Models>::default();
         models.install("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));
         let sequences = Sequences { max_open: 2, ..Sequences::new(models) };

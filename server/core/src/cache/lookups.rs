@@ -4,11 +4,11 @@ use std::{collections::VecDeque, sync::Arc};
 
 use parking_lot::Mutex;
 
-use super::Shelf;
+use super::ModelCache;
 use crate::{
     SequenceKey,
     backend::{Job, Scheduler},
-    scheduler::{Backlog, Place, QueueLimits},
+    scheduler::{Backlog, QueueLimits, QueuePermit},
 };
 use despina_base::threads;
 
@@ -24,7 +24,7 @@ pub(super) struct Lookups {
 struct Lookup {
     job: Job,
     scheduler: Arc<dyn Scheduler>,
-    _place: Place,
+    _place: QueuePermit,
 }
 
 impl Lookups {
@@ -33,7 +33,7 @@ impl Lookups {
     }
 }
 
-impl Shelf {
+impl ModelCache {
     /// Answers a job from the cache, or passes it to the scheduler. Jobs get there in their order.
     pub fn submit(self: &Arc<Self>, job: Job, scheduler: &Arc<dyn Scheduler>) {
         let mut waiting = self.lookups.waiting.lock();
@@ -43,8 +43,8 @@ impl Shelf {
         }
         let place = self.lookups.backlog.enter(job.request.byte_size()).and_then(|place| {
             if waiting.is_none() {
-                let shelf = Arc::clone(self);
-                threads::spawn("cache", move || shelf.work())?;
+                let model_cache = Arc::clone(self);
+                threads::spawn("cache", move || model_cache.work())?;
             }
             Ok(place)
         });

@@ -46,7 +46,7 @@ struct Entry {
 }
 
 /// One loaded model's part of the cache, which goes when the model does.
-pub(crate) struct Shelf {
+pub(crate) struct ModelCache {
     cache: Arc<Cache>,
     owner: u64,
     largest_response_bytes: AtomicUsize,
@@ -58,8 +58,8 @@ impl Cache {
         Arc::new(Self { capacity, owners: AtomicU64::new(0), store: Mutex::default() })
     }
 
-    pub(crate) fn shelf(self: &Arc<Self>, limits: QueueLimits) -> Arc<Shelf> {
-        Arc::new(Shelf {
+    pub(crate) fn model_cache(self: &Arc<Self>, limits: QueueLimits) -> Arc<ModelCache> {
+        Arc::new(ModelCache {
             cache: Arc::clone(self),
             owner: self.owners.fetch_add(1, Relaxed),
             largest_response_bytes: AtomicUsize::new(0),
@@ -68,7 +68,7 @@ impl Cache {
     }
 }
 
-impl Shelf {
+impl ModelCache {
     /// Answers a job, or gives it back with a tap that will keep its response.
     fn consult(self: &Arc<Self>, mut job: Job) -> Option<Job> {
         if !Sequence::read(&job.request.parameters).is_ok_and(|it| it.id.is_none()) {
@@ -137,17 +137,17 @@ impl Shelf {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for ModelCache {
     fn drop(&mut self) {
         self.clear();
     }
 }
 
-struct Filler(Arc<Shelf>, Key);
+struct Filler(Arc<ModelCache>, Key);
 
 impl Tap for Filler {
     fn see(&mut self, wanted: &[RequestedOutput], response: &Response) {
-        let (Shelf { cache, owner, largest_response_bytes, .. }, key) = (&*self.0, self.1);
+        let (ModelCache { cache, owner, largest_response_bytes, .. }, key) = (&*self.0, self.1);
         let wanted = NameIndex::new(wanted, |wanted| &wanted.name);
         let kept = response.outputs.iter().filter(|output| wanted.find(&output.name).is_some());
         if kept.clone().map(|it| it.tensor.buffer().len()).sum::<usize>() > cache.capacity {

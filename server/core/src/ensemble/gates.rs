@@ -11,12 +11,12 @@ use crate::{
     Model, Name, Request, SequenceKey,
     backend::Context,
     config,
-    sequence::{Destination, Fence, Gate, Statefulness, Turn},
+    sequence::{Destination, Fence, SequenceGate, Statefulness, Turn},
 };
 
 pub struct Gates {
     /// For each step.
-    gates: Vec<Option<Arc<Gate>>>,
+    gates: Vec<Option<Arc<SequenceGate>>>,
     /// For each step, the models within it that have a sequence batcher.
     holders: Vec<Arc<[Name]>>,
     /// Held while a request joins them, so that all have the same order.
@@ -37,7 +37,7 @@ impl Gates {
             let name = format!("{}/{occurrence}", model.name());
             let step = Step { model: Arc::clone(model) };
             (model.statefulness() > Statefulness::Stateless)
-                .then(|| Gate::before(context.lanes, &context.config.name, &name, step))
+                .then(|| SequenceGate::before(context.lanes, &context.config.name, &name, step))
         };
         let gates = models.iter().map(gate).collect();
         let holders = models.iter().map(|model| holders(model).into_iter().collect()).collect();

@@ -19,7 +19,7 @@ use crate::{
     Labels, Model, Models, Name, Request, SequenceKey, Signature,
     backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
     config::Draft,
-    scheduler::RelayBacklog,
+    scheduler::ProxyBacklog,
     sequence::Statefulness,
     tasks::Tasks,
 };
@@ -201,7 +201,7 @@ impl Plan for EnsemblePlan {
         let scheduler = Box::new(Ensemble {
             depth: 1 + models.iter().map(|model| depth(model)).max().unwrap_or(0),
             pipeline: Arc::new(Pipeline { graph, models, gates, _alive: context.alive.clone() }),
-            backlog: RelayBacklog::new(context.limits),
+            backlog: ProxyBacklog::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         });
         Ok(Started { engine, scheduler, text: None })
@@ -211,7 +211,7 @@ impl Plan for EnsemblePlan {
 struct Ensemble {
     pipeline: Arc<Pipeline>,
     /// The requests that are under way. The queues themselves are the steps'.
-    backlog: RelayBacklog,
+    backlog: ProxyBacklog,
     tasks: Tasks,
     depth: usize,
 }
@@ -227,7 +227,7 @@ impl Scheduler for Ensemble {
     }
 
     /// Nothing waits for a batch here.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 
     fn health(&self) -> Health {
         let models = self.pipeline.models.iter();

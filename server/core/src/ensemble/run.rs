@@ -16,14 +16,14 @@ use despina_tensor::{Device, Error, Lease, Outbox, Result, Shape, Tensor};
 use super::{Pipeline, wakeups::Wakeups};
 use crate::{
     Event, Name, Named, Reply, Request, RequestedOutput, Response, Responses, Sequence,
-    backend::Job, scheduler::RelayPlace, sequence::Turn, signature::fits, statistics::Phases,
+    backend::Job, scheduler::ProxyPermit, sequence::Turn, signature::fits, statistics::Phases,
 };
 
 pub async fn run(
     pipeline: Arc<Pipeline>,
     Job { request, rows, mut reply }: Job,
     turns: Vec<Option<Turn>>,
-    place: RelayPlace,
+    place: ProxyPermit,
 ) {
     let started = Instant::now();
     reply.start(started);

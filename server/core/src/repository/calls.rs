@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     Name,
-    scheduler::{Backlog, Place, QueueLimits},
+    scheduler::{Backlog, QueueLimits, QueuePermit},
 };
 
 /// The most load calls that may wait for one model, and the most unload calls.
@@ -58,7 +58,7 @@ struct Operation {
     action: Action,
     overrides: Overrides,
     /// Given up when the operation begins.
-    place: Option<Place>,
+    place: Option<QueuePermit>,
     has_begun: bool,
     control: Arc<Control>,
     outcome: Arc<Outcome>,

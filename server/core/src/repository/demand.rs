@@ -253,7 +253,7 @@ impl Repository {
     }
 
     /// Those in buckets are left out, since only a download would tell.
-    pub(crate) fn dormant(&self) -> Vec<Name> {
+    pub(crate) fn loadable_text_models(&self) -> Vec<Name> {
         let found = self.roots.scan().unwrap_or_default();
         let has_text = |name: &&Name| match &found[*name][..] {
             [] => true,

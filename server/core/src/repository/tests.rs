@@ -62,7 +62,7 @@ impl Plan for Held {
 impl Scheduler for Held {
     fn submit(&self, _: Job) {}
 
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 }
 
 /// It has the models "hung" and "other". The first one's download waits while the test holds the lock.

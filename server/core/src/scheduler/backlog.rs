@@ -26,7 +26,7 @@ struct Counts {
 }
 
 /// A request's part of the limits, until it is dropped.
-pub struct Place {
+pub struct QueuePermit {
     counts: Arc<Counts>,
     bytes: usize,
 }
@@ -41,8 +41,8 @@ impl Backlog {
     }
 
     /// An empty backlog takes a request of any size.
-    pub fn enter(&self, byte_size: usize) -> Result<Place> {
-        let place = Place { counts: Arc::clone(&self.counts), bytes: byte_size };
+    pub fn enter(&self, byte_size: usize) -> Result<QueuePermit> {
+        let place = QueuePermit { counts: Arc::clone(&self.counts), bytes: byte_size };
         let (requests, bytes) = (
             self.counts.requests.fetch_add(1, Relaxed),
             self.counts.bytes.fetch_add(byte_size, Relaxed),
@@ -58,7 +58,7 @@ impl Backlog {
     }
 }
 
-impl Drop for Place {
+impl Drop for QueuePermit {
     fn drop(&mut self) {
         self.counts.requests.fetch_sub(1, Relaxed);
         self.counts.bytes.fetch_sub(self.bytes, Relaxed);
@@ -80,7 +80,7 @@ impl SequenceBacklog {
         Self { without_slot, with_slot, reserve }
     }
 
-    pub fn enter(&self, byte_size: usize, has_slot: bool, has_steps: bool) -> Result<Place> {
+    pub fn enter(&self, byte_size: usize, has_slot: bool, has_steps: bool) -> Result<QueuePermit> {
         if !has_slot {
             return self.without_slot.enter(byte_size);
         }
@@ -91,7 +91,7 @@ impl SequenceBacklog {
 
 /// The same for a model that passes sequences on, and counts each request until it has been answered.
 /// A sequence is taken to have a slot once its start has been answered.
-pub struct RelayBacklog {
+pub struct ProxyBacklog {
     backlog: SequenceBacklog,
     sequences: Arc<Mutex<HashMap<SequenceKey, UnderWay>>>,
 }
@@ -102,9 +102,9 @@ struct UnderWay {
     starts: usize,
 }
 
-/// A request's part of a [`RelayBacklog`], until it is dropped.
-pub struct RelayPlace {
-    _place: Place,
+/// A request's part of a [`ProxyBacklog`], until it is dropped.
+pub struct ProxyPermit {
+    _place: QueuePermit,
     step: Option<RelayedStep>,
 }
 
@@ -114,7 +114,7 @@ struct RelayedStep {
     starts: bool,
 }
 
-impl RelayBacklog {
+impl ProxyBacklog {
     pub fn new(limits: QueueLimits) -> Self {
         Self { backlog: SequenceBacklog::new(limits), sequences: Arc::default() }
     }
@@ -124,10 +124,10 @@ impl RelayBacklog {
         without_slot.requests() + with_slot.requests() + reserve.requests()
     }
 
-    pub fn enter(&self, request: &Request) -> Result<RelayPlace> {
+    pub fn enter(&self, request: &Request) -> Result<ProxyPermit> {
         let byte_size = request.byte_size();
         let Some(key) = SequenceKey::of(request) else {
-            return Ok(RelayPlace {
+            return Ok(ProxyPermit {
                 _place: self.backlog.enter(byte_size, false, false)?,
                 step: None,
             });
@@ -140,11 +140,11 @@ impl RelayBacklog {
         let place = self.backlog.enter(byte_size, after.starts == 0, before.steps > 0)?;
         sequences.insert(key.clone(), after);
         let step = RelayedStep { sequences: Arc::clone(&self.sequences), key, starts };
-        Ok(RelayPlace { _place: place, step: Some(step) })
+        Ok(ProxyPermit { _place: place, step: Some(step) })
     }
 }
 
-impl Drop for RelayPlace {
+impl Drop for ProxyPermit {
     fn drop(&mut self) {
         let Some(RelayedStep { sequences, key, starts }) = &self.step else { return };
         let mut sequences = sequences.lock();

@@ -18,8 +18,8 @@ pub(super) trait Work {
     fn timeout(&self) -> Option<Duration>;
     fn can_join(&self, other: &Self) -> bool;
 
-    /// As [`Reply::hopeless_waits`](crate::Reply::hopeless_waits).
-    fn hopeless_waits(&self) -> Option<Range<Duration>> {
+    /// As [`Reply::likely_abandoned_waits`](crate::Reply::likely_abandoned_waits).
+    fn likely_abandoned_waits(&self) -> Option<Range<Duration>> {
         None
     }
 }
@@ -101,7 +101,7 @@ impl<T: Work> Batcher<T> {
     }
 
     /// From now on, no batch waits to grow.
-    pub fn hurry(&mut self) {
+    pub fn stop_delaying(&mut self) {
         self.hurried = true;
     }
 
@@ -166,7 +166,7 @@ impl<T: Work> Batcher<T> {
     /// outlasted that back.
     pub fn triage(&mut self, now: Instant) {
         let Some((&Ticket { priority, .. }, first)) = self.queue.first_key_value() else { return };
-        let waits = first.work.hopeless_waits().filter(|_| !self.policy.preserve_ordering);
+        let waits = first.work.likely_abandoned_waits().filter(|_| !self.policy.preserve_ordering);
         let waits = waits.unwrap_or_default();
         let of = |standing| {
             Ticket { priority, standing, serial: 0 }..Ticket {
@@ -293,12 +293,12 @@ mod tests {
         width: usize,
         priority: u64,
         timeout: Option<Duration>,
-        hopeless: Option<Range<Duration>>,
+        likely_abandoned: Option<Range<Duration>>,
     }
 
     impl Work for Fake {
-        fn hopeless_waits(&self) -> Option<Range<Duration>> {
-            self.hopeless.clone()
+        fn likely_abandoned_waits(&self) -> Option<Range<Duration>> {
+            self.likely_abandoned.clone()
         }
         fn rows(&self) -> usize {
             self.rows
@@ -351,7 +351,7 @@ mod tests {
         ] {
             let (mut batcher, start) = (batcher(batching), Instant::now());
             for id in 0..4 {
-                let work = Fake { hopeless: Some(10 * MS..30 * MS), ..one(id) };
+                let work = Fake { likely_abandoned: Some(10 * MS..30 * MS), ..one(id) };
                 batcher.push(work, start + 10 * MS * id as u32).unwrap();
             }
             times.iter().for_each(|&time| batcher.triage(start + time * MS));
@@ -457,7 +457,7 @@ mod tests {
             let (mut now, mut left, mut tickets) = (Instant::now(), Vec::new(), Vec::new());
             for (id, &(rows, width, priority, action)) in steps.iter().enumerate() {
                 now += MS;
-                match batcher.push(Fake { id, rows, width, priority, timeout: None, hopeless: None }, now) {
+                match batcher.push(Fake { id, rows, width, priority, timeout: None, likely_abandoned: None }, now) {
                     Ok((ticket, _)) => tickets.push(ticket),
                     Err(_) => left.push(id),
                 }

@@ -18,15 +18,15 @@ use crate::{
     backend::{Context, Job, Scheduler},
     config,
     reply::cancelled,
-    sequence::{Gate, SequenceKey, Statefulness, Turn},
+    sequence::{SequenceGate, SequenceKey, Statefulness, Turn},
     tasks::Tasks,
 };
 
-/// [`super::start`] for such a model. It must call [`Gate::note_state`] whenever it passes a sequence on.
+/// [`super::start`] for such a model. It must call [`SequenceGate::note_state`] whenever it passes a sequence on.
 pub fn start_calling(
     context: &Context<'_>,
     mut instances: Instances,
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
 ) -> Result<Box<dyn Scheduler>> {
     if config::sequence_batching(context.config).is_some() {
         return super::start(context, instances, Latitude::default());
@@ -58,7 +58,7 @@ impl SharedTurn {
 
 struct Calling {
     pool: Arc<dyn Scheduler>,
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     /// The steps that wait for their turn.
     backlog: Backlog,
     name: Name,
@@ -97,8 +97,8 @@ impl Scheduler for Calling {
         tasks.run(step).detach();
     }
 
-    fn hurry(&self) {
-        self.pool.hurry();
+    fn stop_delaying(&self) {
+        self.pool.stop_delaying();
     }
 
     fn statefulness(&self) -> Statefulness {

@@ -94,8 +94,8 @@ impl Scheduler for Running {
         self.scheduler.submit(job);
     }
 
-    fn hurry(&self) {
-        self.scheduler.hurry();
+    fn stop_delaying(&self) {
+        self.scheduler.stop_delaying();
     }
 
     fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {

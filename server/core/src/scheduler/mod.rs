@@ -21,7 +21,7 @@ use std::{sync::Arc, task::Waker};
 
 use despina_tensor::Result;
 
-pub use backlog::{Backlog, Place, RelayBacklog, RelayPlace};
+pub use backlog::{Backlog, ProxyBacklog, ProxyPermit, QueuePermit};
 pub(crate) use batcher::Ticket;
 pub(crate) use calling::SharedTurn;
 pub use calling::start_calling;

@@ -1,7 +1,7 @@
 //! Keeps a sequence's steps in order on their way to the model that holds its state.
 //!
 //! An ensemble, a remote model, a gateway and a Python model each take some time to pass a request on,
-//! and may fail to. Each therefore takes a [`Turn`] at a [`Gate`] as the request is submitted, and passes the
+//! and may fail to. Each therefore takes a [`Turn`] at a [`SequenceGate`] as the request is submitted, and passes the
 //! request on only when that turn has come. A turn that is dropped is a step that was missed. The gate
 //! then ends the sequence, after the steps before that one and before those that follow.
 
@@ -25,7 +25,7 @@ use crate::{Name, Request};
 pub(super) const MAX_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1 << 18).unwrap();
 
 /// The steps that wait at any of a server's gates. It outlasts the models, so that a reload cannot reorder them.
-pub struct Lanes(Mutex<State>);
+pub struct SequenceLanes(Mutex<State>);
 
 struct State {
     /// One for each sequence at each gate, with the step whose turn it is in front.
@@ -54,7 +54,7 @@ enum Slot {
         waker: Option<Waker>,
     },
     /// Once the steps before it have passed, this gate ends the sequence.
-    Missed(Arc<Gate>),
+    Missed(Arc<SequenceGate>),
     /// The sequence is being ended.
     Aborting,
 }
@@ -65,8 +65,8 @@ pub trait Destination: Send + Sync {
     fn abort(&self, fence: Fence);
 }
 
-pub struct Gate {
-    lanes: Arc<Lanes>,
+pub struct SequenceGate {
+    lanes: Arc<SequenceLanes>,
     model: Name,
     name: Name,
     /// Without one, what lies behind cannot be told to end a sequence, so the gate remembers the end.
@@ -75,7 +75,7 @@ pub struct Gate {
 
 /// A step's place in its sequence's lane.
 pub struct Turn {
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     key: LaneKey,
     serial: u64,
     starts: bool,
@@ -87,18 +87,18 @@ pub struct Turn {
 
 /// A step that has passed its gate, and that may yet be lost on another server.
 pub struct Passed {
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     sequence: SequenceKey,
     serial: u64,
 }
 
 /// Holds a lane shut while its sequence is being ended.
 pub struct Fence {
-    gate: Arc<Gate>,
+    gate: Arc<SequenceGate>,
     key: LaneKey,
 }
 
-impl Default for Lanes {
+impl Default for SequenceLanes {
     fn default() -> Self {
         Self(Mutex::new(State {
             lanes: HashMap::new(),
@@ -113,7 +113,7 @@ impl Default for Lanes {
     }
 }
 
-impl Lanes {
+impl SequenceLanes {
     /// Has the gates of `model` refuse the sequence until it starts again, if there may be state for it.
     pub(crate) fn remember_end(&self, model: &Name, sequence: &SequenceKey) {
         let (state, key) = (&mut *self.0.lock(), (model.clone(), sequence.clone()));
@@ -148,17 +148,17 @@ fn remember(sequences: &mut LruCache<(Name, SequenceKey), ()>, key: (Name, Seque
     }
 }
 
-impl Gate {
+impl SequenceGate {
     /// The gate of a model that cannot tell what lies behind it to end a sequence. A missed step
     /// matters there only after [`Self::note_state`] or [`Turn::note_start`].
-    pub fn new(lanes: &Arc<Lanes>, model: &str) -> Arc<Self> {
+    pub fn new(lanes: &Arc<SequenceLanes>, model: &str) -> Arc<Self> {
         let lanes = Arc::clone(lanes);
         Arc::new(Self { lanes, model: model.into(), name: model.into(), destination: None })
     }
 
     /// A gate within `model`. Gates with the same `name` share their lanes.
     pub fn before(
-        lanes: &Arc<Lanes>,
+        lanes: &Arc<SequenceLanes>,
         model: &str,
         name: &str,
         destination: impl Destination + 'static,
@@ -434,7 +434,7 @@ mod tests {
         }
     }
 
-    fn join(gate: &Arc<Gate>, starts: bool) -> Turn {
+    fn join(gate: &Arc<SequenceGate>, starts: bool) -> Turn {
         gate.enter(SequenceKey { tenant: Tenant::default(), id: SequenceId::Number(1) }, starts)
     }
 
@@ -448,9 +448,9 @@ mod tests {
 
     #[test]
     fn a_missed_step_ends_its_sequence_after_the_earlier_steps_and_before_the_later() {
-        let lanes = Arc::<Lanes>::default();
+        let lanes = Arc::<SequenceLanes>::default();
         let fences = Fences::default();
-        let gate = Gate::before(&lanes, "m", "", fences.clone());
+        let gate = SequenceGate::before(&lanes, "m", "", fences.clone());
         let [first, second, third, fourth] = [true, false, false, false].map(|it| join(&gate, it));
         drop((second, third));
         assert_eq!([&first, &fourth].map(look), ["goes", "waits"]);
@@ -466,7 +466,7 @@ mod tests {
 
     #[test]
     fn a_step_that_is_lost_after_passing_closes_its_own_sequence_and_no_later_one() {
-        let gate = Gate::new(&Arc::default(), "m");
+        let gate = SequenceGate::new(&Arc::default(), "m");
         let is_open = || gate.has_open_sequences(Duration::MAX);
         let [old_start, old_step, _, step] =
             [true, false, true, false].map(|starts| join(&gate, starts).pass_on());
@@ -482,8 +482,8 @@ mod tests {
     // Exceeds the limit "Sequences that ensembles, remote models and gateways remember".
     #[test]
     fn the_sequence_that_was_called_longest_ago_is_forgotten() {
-        let lanes = Arc::<Lanes>::default();
-        let gate = Gate::new(&lanes, "m");
+        let lanes = Arc::<SequenceLanes>::default();
+        let gate = SequenceGate::new(&lanes, "m");
         let key = |id| SequenceKey { tenant: Tenant::default(), id: SequenceId::Number(id as u64) };
         let ids = || 0..=MAX_REMEMBERED.get();
         for id in ids() {
@@ -501,15 +501,15 @@ mod tests {
 
     #[test]
     fn a_gate_that_cannot_end_a_sequence_refuses_it_until_it_starts_again() {
-        let lanes = Arc::<Lanes>::default();
-        let gate = Gate::new(&lanes, "m");
+        let lanes = Arc::<SequenceLanes>::default();
+        let gate = SequenceGate::new(&lanes, "m");
         drop(join(&gate, false));
         assert_eq!(look(&join(&gate, false)), "goes", "a stateless model misses nothing");
         let first = join(&gate, true);
         drop(join(&gate, false));
         gate.note_state();
         first.pass();
-        let reloaded = Gate::new(&lanes, "m");
+        let reloaded = SequenceGate::new(&lanes, "m");
         assert_eq!(look(&join(&reloaded, false)), "refused");
         let [start, next] = [true, false].map(|starts| join(&reloaded, starts));
         assert_eq!(look(&start), "goes");

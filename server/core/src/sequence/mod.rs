@@ -7,7 +7,7 @@ use std::fmt;
 
 use despina_tensor::{Error, ErrorCode, Quoted, Result};
 
-pub use self::gate::{Destination, Fence, Gate, Lanes, Passed, Turn};
+pub use self::gate::{Destination, Fence, Passed, SequenceGate, SequenceLanes, Turn};
 use crate::{Name, Parameter, Parameters, Request, Tenant};
 
 const MAX_ID_BYTES: usize = 128;

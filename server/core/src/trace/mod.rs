@@ -18,7 +18,7 @@ use opentelemetry::{
 };
 pub use opentelemetry::{Value, trace::SpanKind};
 
-pub(crate) use self::record::Record;
+pub(crate) use self::record::RequestSpans;
 pub use self::{
     call::{CallKind, CallTrace},
     settings::{TraceSettings, TraceValues},

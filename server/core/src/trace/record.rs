@@ -11,14 +11,14 @@ use opentelemetry::trace::Span as _;
 use super::{Span, SpanKind, Trace};
 use crate::Model;
 
-pub(crate) struct Record {
+pub(crate) struct RequestSpans {
     span: Span,
     /// One moment on both clocks.
     arrived: (Instant, SystemTime),
     has_responded: bool,
 }
 
-impl Record {
+impl RequestSpans {
     /// Begins the request's span if it is recorded, and moves `trace` inside that span, which is
     /// where the model's own calls belong.
     pub fn begin(model: &Model, request_id: &str, trace: &mut Arc<Trace>) -> Option<Box<Self>> {

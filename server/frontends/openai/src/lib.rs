@@ -20,6 +20,7 @@ mod models;
 mod parser;
 mod request;
 mod responses;
+mod routes;
 mod sandbox;
 mod text;
 mod tools;
@@ -31,14 +32,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use despina_core::CallContext;
 use despina_core::{Models, Tenant};
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::Result;
 use despina_text::Fields;
-use despina_web::{
-    Api, Body, Incoming, JSON, Key, Need, Offload, Received,
-    body::{self, Limit},
-    coding, respond,
-};
-use http::{HeaderValue, Method, Request, Response, StatusCode, header::ALLOW, request::Parts};
+use despina_web::{Body, JSON, Offload, Received, body::Limit, coding, respond};
+use http::{Response, StatusCode, request::Parts};
 
 pub use self::{
     embedded::{Chat, Connector},
@@ -51,8 +48,6 @@ const MAX_BODY_BYTES: usize = 16 << 20;
 const BULKY_BODY_BYTES: usize = 256 << 10;
 /// The least size that an [`Offload`] does not work on in place.
 const APART_BYTES: usize = Offload::MIN_BYTES;
-/// The routes that are not OpenAI's. They are served with and without `/v1`.
-const TEXT_ROUTES: [&str; 3] = ["apply-template", "tokenize", "detokenize"];
 
 pub struct OpenAi {
     shared: Arc<Shared>,
@@ -84,24 +79,28 @@ struct Prepared<T> {
     body: Received,
 }
 
-type Handler = fn(&Shared, &mut Fields) -> Result<String>;
-
-enum Route<'a> {
-    Models,
-    Model(&'a str),
-    Generate(Kind),
-    Respond,
-    Vectors(vectors::Kind),
-    Text(Handler),
+/// What a request to one of this frontend's routes asks for.
+#[derive(Clone, Copy)]
+pub enum Endpoint {
+    ListModels,
+    RetrieveModel,
+    ChatCompletions,
+    Completions,
+    Responses,
+    Embeddings,
+    Rerank,
+    Relevance,
+    ApplyTemplate,
+    Tokenize,
     Detokenize,
 }
 
-impl Route<'_> {
+impl Endpoint {
     /// The field of its body that may hold token ids.
     fn ids_field(&self) -> Option<&'static str> {
         match self {
-            Self::Generate(Kind::Completion) => Some("prompt"),
-            Self::Vectors(vectors::Kind::Embeddings) => Some("input"),
+            Self::Completions => Some("prompt"),
+            Self::Embeddings => Some("input"),
             Self::Detokenize => Some("tokens"),
             _ => None,
         }
@@ -123,64 +122,38 @@ impl OpenAi {
         Self { shared, offload, foreign_templates: Offload::new(1), bulky: Offload::new(2), limit }
     }
 
-    pub fn owns(path: &str) -> bool {
-        let first = path.trim_start_matches('/').split('/').next().unwrap_or_default();
-        matches!(first, "v1" | "api") || TEXT_ROUTES.contains(&first)
-    }
-
-    pub fn need(path: &str) -> Need {
-        match route(&percent_encoding::percent_decode_str(path).decode_utf8_lossy()) {
-            Some(Route::Models | Route::Model(_)) | None => (Api::Metadata, Key::Either),
-            Some(_) => (Api::Inference, Key::Inference),
-        }
-    }
-
-    /// Dropping the future, or the response's body, cancels the request.
-    pub async fn handle(&self, request: Request<impl Incoming>) -> Response<Body> {
-        let (head, body) = request.into_parts();
-        let outcome = match body::read(&head.headers, body, self.limit, || 0).await {
-            Ok(body) => self.dispatch(&head, body).await,
-            Err(error) => Err(error),
-        };
-        outcome.unwrap_or_else(|error| {
-            tracing::debug!("{} {}: {}", head.method, head.uri.path(), error);
-            error::failure(&error)
-        })
-    }
-
-    async fn dispatch(&self, head: &Parts, body: Received) -> Result<Response<Body>> {
-        let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
-        let route = route(&path).ok_or_else(|| {
-            Error::not_found(format!(
-                "there is no route {}; OpenAI's are /v1/models, /v1/chat/completions, /v1/completions, /v1/responses, /v1/embeddings and /v1/rerank",
-                Quoted(&path)
-            ))
-        })?;
-        let allowed = if matches!(route, Route::Models | Route::Model(_)) { "GET" } else { "POST" };
-        let method = if head.method == Method::HEAD { "GET" } else { head.method.as_str() };
-        if method != allowed {
-            let error = Error::invalid(format!("this route takes {allowed}, not {method}"));
-            let mut response = error::failure(&error);
-            *response.status_mut() = StatusCode::METHOD_NOT_ALLOWED;
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
-            return Ok(response);
-        }
+    /// Answers a request whose body has been read. `name` is the model that the path names, if any.
+    async fn serve(
+        &self,
+        endpoint: Endpoint,
+        name: &str,
+        head: &Parts,
+        body: Received,
+    ) -> Result<Response<Body>> {
         let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
         let context = head.extensions.get::<CallContext>().cloned().unwrap_or_default();
-        let ids = route.ids_field();
-        let json = match route {
-            Route::Models => {
+        let ids = endpoint.ids_field();
+        let json = match endpoint {
+            Endpoint::ListModels => {
                 let shared = Arc::clone(&self.shared);
                 let cost = if shared.models.is_on_demand() { APART_BYTES } else { 0 };
                 self.bulky.run(cost, move || Ok(models::list(&shared).to_string())).await?
             }
-            Route::Model(name) => {
+            Endpoint::RetrieveModel => {
                 let _held = models::ensure_loaded(&self.shared, name, 0, &context).await?;
                 models::retrieve(&self.shared, name)?.to_string()
             }
-            Route::Text(handler) => self.prepare(head, body, ids, handler).await?.request,
-            Route::Detokenize => self.prepare(head, body, ids, text::detokenize).await?.request,
-            Route::Generate(kind) => {
+            Endpoint::ApplyTemplate => {
+                self.prepare(head, body, ids, text::apply_template).await?.request
+            }
+            Endpoint::Tokenize => self.prepare(head, body, ids, text::tokenize).await?.request,
+            Endpoint::Detokenize => self.prepare(head, body, ids, text::detokenize).await?.request,
+            Endpoint::ChatCompletions | Endpoint::Completions => {
+                let kind = if let Endpoint::Completions = endpoint {
+                    Kind::Completion
+                } else {
+                    Kind::Chat
+                };
                 let read = move |shared: &Shared, fields: &mut Fields| {
                     request::read(shared, kind, fields)?.begin_compiling(tenant)
                 };
@@ -189,7 +162,7 @@ impl OpenAi {
                     Generation::start(request.compiled().await?, tenant, context, Some(body))?;
                 return answer::answer(generation, &self.offload).await;
             }
-            Route::Respond => {
+            Endpoint::Responses => {
                 let read = move |shared: &Shared, fields: &mut Fields| {
                     let (asked, settings) = responses::read(shared, fields)?;
                     Ok((asked.begin_compiling(tenant)?, settings))
@@ -200,7 +173,12 @@ impl OpenAi {
                     Generation::start(asked.compiled().await?, tenant, context, Some(body))?;
                 return responses::answer(generation, settings, &self.offload).await;
             }
-            Route::Vectors(kind) => {
+            Endpoint::Embeddings | Endpoint::Rerank | Endpoint::Relevance => {
+                let kind = match endpoint {
+                    Endpoint::Embeddings => vectors::Kind::Embeddings,
+                    Endpoint::Rerank => vectors::Kind::Rerank,
+                    _ => vectors::Kind::Relevance,
+                };
                 let read =
                     move |shared: &Shared, fields: &mut Fields| vectors::read(shared, kind, fields);
                 let Prepared { request: (pending, model, request), body } =
@@ -254,24 +232,6 @@ impl OpenAi {
         }
         self.offload.run(body.len(), move || Ok(Heading::of(&body))).await
     }
-}
-
-fn route(path: &str) -> Option<Route<'_>> {
-    let path = path.trim_matches('/');
-    let path = path.strip_prefix("api/").unwrap_or(path);
-    Some(match path.strip_prefix("v1/").unwrap_or(path).trim_start_matches('/') {
-        "models" => Route::Models,
-        "chat/completions" => Route::Generate(Kind::Chat),
-        "completions" => Route::Generate(Kind::Completion),
-        "responses" => Route::Respond,
-        "embeddings" => Route::Vectors(vectors::Kind::Embeddings),
-        "rerank" => Route::Vectors(vectors::Kind::Rerank),
-        "beta/relevance" => Route::Vectors(vectors::Kind::Relevance),
-        "apply-template" => Route::Text(text::apply_template),
-        "tokenize" => Route::Text(text::tokenize),
-        "detokenize" => Route::Detokenize,
-        other => Route::Model(other.strip_prefix("models/")?),
-    })
 }
 
 fn unix_seconds() -> u64 {

@@ -62,7 +62,7 @@ impl Skill {
 pub fn list(shared: &Shared) -> Value {
     let all = all(shared);
     let loaded = all.iter().filter_map(|one| describe(shared, one, one.name()));
-    let dormant = shared.models.dormant().into_iter().map(|name| card(shared, &name));
+    let dormant = shared.models.loadable_text_models().into_iter().map(|name| card(shared, &name));
     json!({"object": "list", "data": Vec::from_iter(loaded.chain(dormant))})
 }
 

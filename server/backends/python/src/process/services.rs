@@ -12,7 +12,7 @@ use despina_core::{
     Model, Named, Request,
     metrics::custom::Labels,
     repository::{Overrides, Repository},
-    sequence::Gate,
+    sequence::SequenceGate,
 };
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::Mutex;
@@ -70,7 +70,7 @@ pub(super) enum Message {
 pub struct Services {
     pub model: String,
     /// Where the steps of its callers' sequences wait.
-    pub gate: OnceLock<Arc<Gate>>,
+    pub gate: OnceLock<Arc<SequenceGate>>,
     pub callers: Mutex<Callers>,
     pub modules: Mutex<Modules>,
     /// What the model's own code has added to its folder.

@@ -109,7 +109,11 @@ impl Loader {
             .map_err(|error| error.context(format_args!("version {version}")))?;
         let is_cached = config.response_cache.is_some_and(|it| it.enable) && !streams(&config);
         Ok(Model {
-            cache: self.cache.as_ref().filter(|_| is_cached).map(|cache| cache.shelf(self.limits)),
+            cache: self
+                .cache
+                .as_ref()
+                .filter(|_| is_cached)
+                .map(|cache| cache.model_cache(self.limits)),
             version,
             config,
             signature,

@@ -166,8 +166,8 @@ impl Scheduler for Pool {
         }
     }
 
-    fn hurry(&self) {
-        self.0.state.lock().batcher.hurry();
+    fn stop_delaying(&self) {
+        self.0.state.lock().batcher.stop_delaying();
         self.0.work.notify_all();
     }
 }
@@ -175,7 +175,7 @@ impl Scheduler for Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         self.0.state.lock().closed = true;
-        self.hurry();
+        self.stop_delaying();
         self.0.timer.notify_one();
     }
 }
@@ -409,8 +409,8 @@ impl Slot {
 }
 
 impl Work for Job {
-    fn hopeless_waits(&self) -> Option<std::ops::Range<Duration>> {
-        self.reply.hopeless_waits()
+    fn likely_abandoned_waits(&self) -> Option<std::ops::Range<Duration>> {
+        self.reply.likely_abandoned_waits()
     }
 
     fn rows(&self) -> usize {

@@ -27,14 +27,14 @@ use crate::{
     Name, Named, Request, Responses, Sequence, SequenceKey,
     backend::{Alive, Context, Job, Scheduler},
     channel::Withdraw,
-    sequence::{Lanes, Statefulness},
+    sequence::{SequenceLanes, Statefulness},
 };
 
 pub struct Sequences(Arc<Shared>, Alive);
 
 struct Shared {
     name: Name,
-    lanes: Arc<Lanes>,
+    lanes: Arc<SequenceLanes>,
     controls: Controls,
     /// The model may ask for a request again, and one with no id is a sequence of its own.
     is_iterative: bool,
@@ -174,9 +174,9 @@ impl Scheduler for Sequences {
         !self.0.state.lock().table.is_empty()
     }
 
-    fn hurry(&self) {
+    fn stop_delaying(&self) {
         let mut state = self.0.state.lock();
-        state.table.hurry();
+        state.table.stop_delaying();
         if self.1.0.is_retired() {
             state.table.retire();
         }
@@ -188,7 +188,7 @@ impl Drop for Sequences {
     fn drop(&mut self) {
         let mut state = self.0.state.lock();
         state.closed = true;
-        state.table.hurry();
+        state.table.stop_delaying();
         state.table.close();
         self.0.wake_all(&state);
     }

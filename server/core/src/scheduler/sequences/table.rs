@@ -19,7 +19,7 @@ use crate::{
     Name, Named, Sequence, SequenceId, SequenceKey,
     backend::Job,
     scheduler::{
-        InstanceId, Place, QueueLimits, Ticket, backlog::SequenceBacklog, batcher::Work,
+        InstanceId, QueueLimits, QueuePermit, Ticket, backlog::SequenceBacklog, batcher::Work,
         policy::micros,
     },
 };
@@ -78,7 +78,7 @@ struct Waiting {
     number: u64,
     job: Job,
     sequence: Sequence,
-    _place: Option<Place>,
+    _place: Option<QueuePermit>,
 }
 
 pub enum Next {
@@ -146,7 +146,7 @@ impl Table {
     }
 
     /// No batch waits to grow.
-    pub fn hurry(&mut self) {
+    pub fn stop_delaying(&mut self) {
         self.max_delay = Duration::ZERO;
     }
 

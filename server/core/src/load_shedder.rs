@@ -20,7 +20,7 @@ const MAX_PLACES: u64 = 256;
 const SHORT_QUEUE: u64 = 16;
 
 #[derive(Default)]
-pub struct Patience {
+pub struct LoadShedder {
     wasted: AtomicU64,
     /// In nanoseconds. An end of 0 means that nothing is known.
     start: AtomicU64,
@@ -28,9 +28,9 @@ pub struct Patience {
     places: AtomicU64,
 }
 
-impl Patience {
+impl LoadShedder {
     /// The times in the queue after which a request is not worth starting before others.
-    pub fn hopeless(&self) -> Option<Range<Duration>> {
+    pub fn likely_abandoned(&self) -> Option<Range<Duration>> {
         let end = Some(self.end.load(Relaxed)).filter(|&end| end > 0)?;
         Some(Duration::from_nanos(self.start.load(Relaxed))..Duration::from_nanos(end))
     }
@@ -39,12 +39,12 @@ impl Patience {
     pub(crate) fn admits(&self, queued: u64) -> bool {
         let take = |places: u64| places.checked_sub(1);
         queued < SHORT_QUEUE
-            || self.hopeless().is_none()
+            || self.likely_abandoned().is_none()
             || self.places.fetch_update(Relaxed, Relaxed, take).is_ok()
     }
 
     pub(crate) fn note_started(&self) {
-        if self.hopeless().is_some() && self.places.load(Relaxed) < MAX_PLACES {
+        if self.likely_abandoned().is_some() && self.places.load(Relaxed) < MAX_PLACES {
             self.places.fetch_add(PLACES_A_START, Relaxed);
         }
     }
@@ -58,7 +58,7 @@ impl Patience {
         if waited < life / 4 || self.wasted.fetch_add(1, Relaxed) + 1 < EVIDENCE {
             return;
         }
-        let start = self.hopeless().map_or(waited / 2, |known| known.start.min(waited / 2));
+        let start = self.likely_abandoned().map_or(waited / 2, |known| known.start.min(waited / 2));
         self.start.store(start.as_nanos() as u64, Relaxed);
         self.end.fetch_max(2 * life.as_nanos() as u64, Relaxed);
     }
@@ -76,20 +76,21 @@ mod tests {
 
     #[test]
     fn only_a_row_of_runs_that_were_wasted_after_a_wait_teaches_it() {
-        let patience = Patience::default();
-        let waste =
-            |count, waited| (0..count).for_each(|_| patience.note_wasted(waited * MS, 100 * MS));
+        let load_shedder = LoadShedder::default();
+        let waste = |count, waited| {
+            (0..count).for_each(|_| load_shedder.note_wasted(waited * MS, 100 * MS))
+        };
         waste(9, 10);
         waste(2, 90);
-        patience.note_answered();
+        load_shedder.note_answered();
         waste(2, 90);
-        assert_eq!(patience.hopeless(), None);
+        assert_eq!(load_shedder.likely_abandoned(), None);
         waste(1, 90);
-        assert_eq!(patience.hopeless(), Some(45 * MS..200 * MS));
-        assert_eq!([0, 15, 16].map(|queued| patience.admits(queued)), [true, true, false]);
-        patience.note_started();
-        assert_eq!([16; 3].map(|queued| patience.admits(queued)), [true, true, false]);
-        patience.note_empty_queue();
-        assert_eq!((patience.hopeless(), patience.admits(16)), (None, true));
+        assert_eq!(load_shedder.likely_abandoned(), Some(45 * MS..200 * MS));
+        assert_eq!([0, 15, 16].map(|queued| load_shedder.admits(queued)), [true, true, false]);
+        load_shedder.note_started();
+        assert_eq!([16; 3].map(|queued| load_shedder.admits(queued)), [true, true, false]);
+        load_shedder.note_empty_queue();
+        assert_eq!((load_shedder.likely_abandoned(), load_shedder.admits(16)), (None, true));
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 
 /// All that a caller can see of a model's tensors.
 #[derive(Clone)]
-pub struct Interface {
+pub struct TensorInterface {
     pub config: ModelConfig,
     /// For each output.
     pub labels: Vec<Labels>,
@@ -22,8 +22,8 @@ pub struct Interface {
 }
 
 impl Model {
-    pub fn interface(&self) -> Interface {
-        Interface {
+    pub fn interface(&self) -> TensorInterface {
+        TensorInterface {
             config: self.config.clone(),
             labels: self.signature.outputs().iter().map(|spec| spec.labels.clone()).collect(),
             takes_batch_of_one: self.signature.takes_batch_of_one,
@@ -32,8 +32,8 @@ impl Model {
 
     /// Its jobs keep their callers' shapes, since the real model reshapes them. With `keeps_order`,
     /// the order of inputs and outputs is left to the real model too.
-    pub fn stand_in(
-        Interface { config, labels, takes_batch_of_one }: Interface,
+    pub fn proxy(
+        TensorInterface { config, labels, takes_batch_of_one }: TensorInterface,
         version: u64,
         keeps_order: bool,
         statistics: Arc<Statistics>,

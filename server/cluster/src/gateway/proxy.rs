@@ -10,7 +10,7 @@ use despina_core::{
     backend::{Alive, Health, Job, Scheduler, Started},
     metrics::{Metric, Reading},
     routing::RoutingNotice,
-    scheduler::RelayBacklog,
+    scheduler::ProxyBacklog,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
@@ -23,10 +23,10 @@ use super::{
     sequences::{Homes, Sequences},
 };
 
-pub struct StandIn {
+pub struct ProxyModel {
     pub context: usize,
     /// The requests that are under way. The queues themselves are the workers'.
-    backlog: RelayBacklog,
+    backlog: ProxyBacklog,
     /// `None` for a model that has no state.
     sequences: Option<Arc<Sequences>>,
     desk: Arc<Desk>,
@@ -58,7 +58,7 @@ pub struct Counters {
     pub splits: AtomicU64,
 }
 
-impl StandIn {
+impl ProxyModel {
     pub fn model(
         gateway: &Arc<Gateway>,
         fleet: &Arc<Fleet>,
@@ -71,21 +71,15 @@ impl StandIn {
         let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet, homes));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
-        Model::stand_in(
-            fleet.interface.clone(),
-            fleet.key.version,
-            keeps_order,
-            statistics,
-            |alive| {
-                let (backlog, gateway, fleet) =
-                    (RelayBacklog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
-                let threads = Semaphore::new(gateway.threads);
-                let desk =
-                    Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
-                let scheduler = Box::new(Self { context, backlog, sequences, desk });
-                Started { engine: "the cluster's workers".to_owned(), scheduler, text }
-            },
-        )
+        Model::proxy(fleet.interface.clone(), fleet.key.version, keeps_order, statistics, |alive| {
+            let (backlog, gateway, fleet) =
+                (ProxyBacklog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
+            let threads = Semaphore::new(gateway.threads);
+            let desk =
+                Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
+            let scheduler = Box::new(Self { context, backlog, sequences, desk });
+            Started { engine: "the cluster's workers".to_owned(), scheduler, text }
+        })
     }
 
     pub fn serves(&self, fleet: &Arc<Fleet>) -> bool {
@@ -93,7 +87,7 @@ impl StandIn {
     }
 }
 
-impl Scheduler for StandIn {
+impl Scheduler for ProxyModel {
     fn submit(&self, mut job: Job) {
         let notice = job.request.routing.take().map(RoutingNotice::new);
         let fleet = &self.desk.fleet;
@@ -115,7 +109,7 @@ impl Scheduler for StandIn {
     }
 
     /// Nothing waits for a batch here.
-    fn hurry(&self) {}
+    fn stop_delaying(&self) {}
 
     fn health(&self) -> Health {
         match self.desk.fleet.is_leaving() {
