@@ -1,6 +1,7 @@
-//! Lists a server's models, and calls one.
+//! Lists a server's models, and calls one of them.
 //!
-//! `cargo run -p despina-client --example infer -- [URL]`, with a server that has `add_sub`.
+//! Run it with `cargo run -p despina-client --example infer -- [URL]`. The server must serve
+//! `add_sub`.
 
 use std::time::Duration;
 

@@ -1,13 +1,16 @@
-//! Passes tensors through shared memory, or through a GPU's.
+//! Passes tensors through shared memory, or through a GPU's memory if the second argument is
+//! `cuda`.
 //!
-//! `cargo run -p despina-client --example regions -- [URL] [cuda]`, with a server that has `add_sub`.
+//! Run it with `cargo run -p despina-client --example regions -- [URL] [cuda]`. The server must be
+//! on this machine and serve `add_sub`.
 
 use despina_client::{Client, Request, Result, ndarray::array};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let client =
-        Client::connect(&std::env::args().nth(1).unwrap_or("127.0.0.1:8001".to_owned())).await?;
+    let url = std::env::args().nth(1).unwrap_or("127.0.0.1:8001".to_owned());
+    let client = Client::connect(&url).await?;
+    // The region holds three tensors of 16 bytes each: the two inputs, and then the output.
     let region = match std::env::args().nth(2).as_deref() {
         Some("cuda") => client.cuda_region(0, 48).await?,
         _ => client.shared_region(48).await?,

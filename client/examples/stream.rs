@@ -1,6 +1,6 @@
-//! Streams text from a decoupled model.
+//! Streams text from a language model, which is a decoupled model.
 //!
-//! `cargo run -p despina-client --example stream -- [URL] [MODEL] [PROMPT]`
+//! Run it with `cargo run -p despina-client --example stream -- [URL] [MODEL] [PROMPT]`.
 
 use std::io::Write;
 
@@ -8,7 +8,7 @@ use despina_client::{Client, Request, Tensor, ndarray::array};
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let argument = |at, default: &str| std::env::args().nth(at).unwrap_or(default.to_owned());
+    let argument = |index, default: &str| std::env::args().nth(index).unwrap_or(default.to_owned());
     let client = Client::connect(&argument(1, "127.0.0.1:8001")).await?;
     let request = Request::new(argument(2, "SmolLM2-135M-Instruct"))
         .input("text_input", Tensor::from_strings([argument(3, "Monday, Tuesday,")])?)

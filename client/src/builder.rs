@@ -1,3 +1,5 @@
+//! Collects a client's settings, checks them, and opens the connection.
+
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use despina_bus::{DEFAULT_NAMESPACE, Options};
@@ -6,13 +8,14 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use crate::{Client, Error, ErrorKind, Result, cluster::Cluster, transport::Transport};
 
-/// A connection's settings.
+/// The settings of a [`Client`] that is not connected yet. [`Client::builder`] makes one, and
+/// [`connect`](Self::connect) finishes it.
 ///
 /// ```no_run
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let client = despina_client::Client::builder("https://models.example:8001")
 ///     .api_key(std::env::var("API_KEY")?)
-///     .ca_certificate(std::fs::read("ca.pem")?)
+///     .ca_certificate(std::fs::decode("ca.pem")?)
 ///     .timeout(std::time::Duration::from_secs(30))
 ///     .connect()
 ///     .await?;
@@ -26,6 +29,7 @@ pub struct Builder {
     api_key: Option<String>,
     timeout: Option<Duration>,
     ca_certificate: Option<Vec<u8>>,
+    /// The client's certificate and its private key, in PEM.
     identity: Option<(Vec<u8>, Vec<u8>)>,
     namespace: Option<String>,
     nats_credentials: Option<String>,
@@ -40,61 +44,75 @@ impl Builder {
         Self { url: format!("{scheme}{url}"), ..Self::default() }
     }
 
-    /// Sent with each call as `Authorization: Bearer KEY`.
+    /// Sets the API key, which is sent with each call as `Authorization: Bearer KEY`.
     pub fn api_key(self, key: impl Into<String>) -> Self {
         Self { api_key: Some(key.into()), ..self }
     }
 
-    /// The deadline of each call that has none of its own. By default there is none.
+    /// Sets how long a call may take before it fails with [`ErrorKind::TimedOut`]. By default there
+    /// is no limit. [`Request::timeout`](crate::Request::timeout) overrides this for one request.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Trusts these certificates, in PEM, in place of the system's.
+    /// Trusts the certificate authorities in `pem` instead of the system's.
     pub fn ca_certificate(self, pem: impl AsRef<[u8]>) -> Self {
         Self { ca_certificate: Some(pem.as_ref().to_vec()), ..self }
     }
 
-    /// The certificate and key, in PEM, to show to a server that asks for one.
+    /// Sets the certificate and private key, both in PEM, that the client presents for mutual TLS.
     pub fn identity(self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
         Self { identity: Some((certificate.as_ref().to_vec(), key.as_ref().to_vec())), ..self }
     }
 
-    /// Over NATS, which of its clusters to call. By default it is the one named `default`.
+    /// Chooses which cluster to call, where several share one NATS. The default namespace is
+    /// `default`. This needs a NATS URL.
     pub fn namespace(self, namespace: impl Into<String>) -> Self {
         Self { namespace: Some(namespace.into()), ..self }
     }
 
-    /// The content of a NATS `.creds` file, or an NKey's seed. A password or a token goes in the URL.
+    /// Sets the credentials for NATS: the content of a `.creds` file, or an NKey's seed. A password
+    /// or a token goes in the URL instead. This needs a NATS URL.
     pub fn nats_credentials(self, credentials: impl Into<String>) -> Self {
         Self { nats_credentials: Some(credentials.into()), ..self }
     }
 
-    /// Over NATS, where this process offers its large inputs. By default that is its address on the
-    /// way to NATS, with any free port.
+    /// Sets the address on which this process offers inputs that are too large for a NATS message.
+    /// The cluster's members must be able to reach it. This needs a NATS URL.
+    ///
+    /// The default is the address through which this machine reaches NATS, with any free port.
     pub fn data_plane(self, address: SocketAddr) -> Self {
         Self { data_plane: Some(address), ..self }
     }
 
-    /// Over NATS with TLS, lets large tensors go to and from members in the clear. By default they go
-    /// only to members that have TLS, and offering them takes an [`identity`](Self::identity).
+    /// Lets large tensors travel to and from a cluster's members unencrypted, even though NATS is
+    /// reached with TLS.
+    ///
+    /// Without this, such a client exchanges large tensors only with members that have TLS, and
+    /// needs an [`identity`](Self::identity) to offer its own.
     pub fn allow_plain_peers(self) -> Self {
         Self { allows_plain_peers: true, ..self }
     }
 
-    /// For a caller that leaves many streams unread for a long time. Each then holds less, and thousands
-    /// of them still leave room on the connection for the other calls.
+    /// Shrinks each stream's flow-control window, for a caller that leaves many streams unread for
+    /// a long time. Thousands of such streams then still leave room on the connection for other
+    /// calls.
     #[doc(hidden)]
     pub fn slow_readers(self) -> Self {
         Self { has_slow_readers: true, ..self }
     }
 
-    /// Fails if the server cannot be reached in 10 seconds. A connection that breaks later is made
-    /// again by the next call.
+    /// Connects to the server, or to the cluster's NATS. If the connection breaks later, the next
+    /// call opens it again.
+    ///
+    /// # Errors
+    /// Fails with [`ErrorKind::Invalid`] if a setting is wrong, with [`ErrorKind::Unavailable`] if
+    /// the server or NATS cannot be reached, and with [`ErrorKind::Unsupported`] if NATS has no
+    /// JetStream. A server has 10 seconds to accept the connection.
     pub async fn connect(self) -> Result<Client> {
         if let Some(cluster) = self.cluster()? {
-            cluster.directory.bus().await.map_err(Error::of)?;
-            return self.over(Transport::Nats(cluster));
+            cluster.directory.bus().await.map_err(Error::from_internal)?;
+            return self.build(Transport::Nats(cluster));
         }
         let message = format!("cannot connect to {}", self.url);
         let endpoint = self.endpoint()?;
@@ -102,30 +120,34 @@ impl Builder {
         let channel = connected.map_err(|_| {
             Error::new(ErrorKind::Unavailable, format!("{message}: it does not answer"))
         })?;
-        let channel = channel
-            .map_err(|error| Error::caused(ErrorKind::Unavailable, &message, Some(&error)))?;
-        self.over(Transport::Direct(channel))
+        let channel = channel.map_err(|error| {
+            Error::with_root_cause(ErrorKind::Unavailable, &message, Some(&error))
+        })?;
+        self.build(Transport::Direct(channel))
     }
 
-    /// Leaves connecting to the first call.
+    /// Checks the settings and returns a client that connects on its first call.
+    ///
+    /// # Panics
+    /// Panics if it is called outside a tokio runtime.
     pub fn connect_lazily(self) -> Result<Client> {
         let transport = match self.cluster()? {
             Some(cluster) => Transport::Nats(cluster),
             None => Transport::Direct(self.endpoint()?.connect_lazy()),
         };
-        self.over(transport)
+        self.build(transport)
     }
 
-    fn over(self, transport: Transport) -> Result<Client> {
+    fn build(self, transport: Transport) -> Result<Client> {
         let credentials = Credentials { authorities: self.ca_certificate, identity: self.identity };
         let mut dialer = Dialer::new(move || Ok(credentials.clone()));
         if matches!(&transport, Transport::Nats(cluster) if cluster.requires_tls) {
             dialer = dialer.requiring_tls("give it --tls-cert, or call allow_plain_peers()");
         }
-        Client::over(transport, self.api_key, self.timeout, dialer)
+        Client::new(transport, self.api_key, self.timeout, dialer)
     }
 
-    /// `None` if the URL is a server's.
+    /// Returns the cluster that a NATS URL names, or `None` if the URL names a single server.
     fn cluster(&self) -> Result<Option<Arc<Cluster>>> {
         let Self {
             url,
@@ -137,33 +159,33 @@ impl Builder {
             ..
         } = self.clone();
         if !Options::is_nats(&url) {
-            return match namespace.or(credentials).is_some() || data_plane.is_some() {
-                true => Err(Error::invalid(format!(
+            if namespace.is_some() || credentials.is_some() || data_plane.is_some() {
+                return Err(Error::invalid(format!(
                     "a namespace, NATS credentials and a data plane need nats://, not {url}"
-                ))),
-                false => Ok(None),
-            };
+                )));
+            }
+            return Ok(None);
         }
         let namespace = namespace.unwrap_or(DEFAULT_NAMESPACE.to_owned());
         let options = Options { url, namespace, credentials, ca_certificate, identity };
         Ok(Some(Arc::new(Cluster::new(options, data_plane, self.allows_plain_peers)?)))
     }
 
+    /// Returns the gRPC endpoint of a single server, with TLS if the URL is `https://`.
     fn endpoint(&self) -> Result<Endpoint> {
         let invalid = |what: &str, error: &tonic::transport::Error| {
-            Error::caused(
+            Error::with_root_cause(
                 ErrorKind::Invalid,
                 &format!("{what} of {} is not valid", self.url),
                 Some(error),
             )
         };
-        let endpoint = Connection::tune(
-            Endpoint::from_shared(self.url.clone()).map_err(|error| invalid("the form", &error))?,
-        );
-        let endpoint = match self.has_slow_readers {
-            true => Connection::tune_for_slow_readers(endpoint),
-            false => endpoint,
-        };
+        let endpoint =
+            Endpoint::from_shared(self.url.clone()).map_err(|error| invalid("the form", &error))?;
+        let mut endpoint = Connection::tune(endpoint);
+        if self.has_slow_readers {
+            endpoint = Connection::tune_for_slow_readers(endpoint);
+        }
         let has_tls = self.ca_certificate.is_some() || self.identity.is_some();
         match endpoint.uri().scheme_str() {
             Some("http") if !has_tls => return Ok(endpoint),

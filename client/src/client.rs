@@ -1,55 +1,71 @@
+//! The [`Client`], with one method for each call of the KServe v2 protocol.
+
 use std::{fmt, sync::Arc, time::Duration};
 
-use despina_bus::SequenceStep;
 use despina_plane::{Connection, Descriptor, Dialer, Receiver};
 use despina_proto as wire;
 use despina_proto::grpc_inference_service_client::GrpcInferenceServiceClient;
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, task::JoinSet, time::Instant};
-use tonic::{
-    Code, Status,
-    metadata::{AsciiMetadataKey, AsciiMetadataValue},
-};
+use tokio::{runtime::Handle, task::JoinSet};
+use tonic::{Status, metadata::AsciiMetadataValue};
 
 use crate::{
     Builder, Error, ErrorKind, ModelEntry, ModelMetadata, Request, Response, Responses, Result,
     ServerMetadata,
+    call::{CallMetadata, deadline_after, with_deadline, with_target},
+    request::version_string,
     shared::{SharedResponses, SharedSender},
-    transport::{Subject, Transport},
+    transport::Transport,
 };
 
-/// For what is done in the background after a drop.
-pub(crate) const CLEAN_UP_TIME: Duration = Duration::from_secs(40);
+/// How long a background task may take to unregister a region or release a reference.
+const CLEANUP_TIMEOUT: Duration = Duration::from_secs(40);
 
-type Service = GrpcInferenceServiceClient<Transport>;
+type GrpcClient = GrpcInferenceServiceClient<Transport>;
 
-/// A connection to a server. Clones share it, and any number of calls may be under way at once.
+/// A connection to one inference server, or to a Despina cluster.
+///
+/// Clones are cheap and share the connection, and any number of calls may be under way at once.
+/// Call [`close`](Self::close) before the program ends, so that the server learns of the regions
+/// and references that were dropped.
 #[derive(Clone)]
-pub struct Client(pub(crate) Arc<Shared>);
+pub struct Client(pub(crate) Arc<ClientState>);
 
-pub(crate) struct Shared {
-    /// `None` once it is closed.
+/// What all clones of a client share.
+pub(crate) struct ClientState {
+    /// The transport, or `None` once the client is closed.
     transport: Mutex<Option<Transport>>,
+    /// The value of each call's `authorization` header.
     authorization: Option<AsciiMetadataValue>,
+    /// The timeout of a call that has none of its own.
     timeout: Option<Duration>,
+    /// Takes the outputs that come by reference.
     pub receiver: Arc<Receiver>,
+    /// Runs the cleanup tasks, since a drop may happen on a thread that has no runtime.
     runtime: Handle,
-    chores: Mutex<JoinSet<()>>,
+    cleanup_tasks: Mutex<JoinSet<()>>,
 }
 
 impl Client {
-    /// Connects to a server's gRPC port, given as `http://HOST:PORT`, `https://HOST:PORT` or `HOST:PORT`;
-    /// or to a Despina cluster's NATS, given as `nats://HOST:PORT` or `tls://HOST:PORT`.
+    /// Connects with the default settings. [`Builder::connect`] lists the errors.
+    ///
+    /// | `url` | Connects to |
+    /// |---|---|
+    /// | `HOST:PORT` or `http://HOST:PORT` | A server's gRPC port |
+    /// | `https://HOST:PORT` | A server's gRPC port, with TLS |
+    /// | `nats://HOST:PORT` | A Despina cluster's NATS |
+    /// | `tls://HOST:PORT` | A Despina cluster's NATS, with TLS |
     pub async fn connect(url: &str) -> Result<Self> {
         Self::builder(url).connect().await
     }
 
-    /// For a connection with a key, a deadline or certificates.
+    /// Returns a builder for a client with an API key, a timeout or certificates. `url` is as for
+    /// [`connect`](Self::connect).
     pub fn builder(url: &str) -> Builder {
         Builder::new(url)
     }
 
-    pub(crate) fn over(
+    pub(crate) fn new(
         transport: Transport,
         key: Option<String>,
         timeout: Option<Duration>,
@@ -58,130 +74,158 @@ impl Client {
         let authorization = key.map(|key| format!("Bearer {key}").parse()).transpose();
         let mut authorization: Option<AsciiMetadataValue> =
             authorization.map_err(|_| Error::invalid("an API key must be visible ASCII"))?;
-        authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-        Ok(Self(Arc::new(Shared {
+        if let Some(value) = &mut authorization {
+            value.set_sensitive(true);
+        }
+        Ok(Self(Arc::new(ClientState {
             transport: Mutex::new(Some(transport)),
             authorization,
             timeout,
             receiver: Receiver::new(usize::MAX, dialer),
             runtime: Handle::current(),
-            chores: Mutex::default(),
+            cleanup_tasks: Mutex::default(),
         })))
     }
 
-    /// Waits until the server has heard of each region and reference that was dropped, and then
-    /// refuses new calls on every clone. Those that are under way go on.
+    /// Closes this client and all its clones.
+    ///
+    /// It first waits until the server has been told of each [`Region`](crate::Region) and
+    /// [`Reference`](crate::Reference) that was dropped. After that, new calls fail. Calls that are
+    /// already under way go on.
     pub async fn close(self) {
-        let mut chores = std::mem::take(&mut *self.0.chores.lock());
-        while chores.join_next().await.is_some() {}
+        let mut cleanup_tasks = std::mem::take(&mut *self.0.cleanup_tasks.lock());
+        while cleanup_tasks.join_next().await.is_some() {}
         self.0.transport.lock().take();
     }
 
-    /// Whether the server is running.
+    /// Returns whether the server is running.
     pub async fn is_live(&self) -> Result<bool> {
-        Ok(self
-            .call(wire::ServerLiveRequest {}, async |mut to, it| to.server_live(it).await)
-            .await?
-            .live)
+        let request = wire::ServerLiveRequest {};
+        let response =
+            self.call(request, async |mut grpc, request| grpc.server_live(request).await).await?;
+        Ok(response.live)
     }
 
-    /// Whether the server should be sent requests.
+    /// Returns whether the server is ready for inference requests.
     pub async fn is_ready(&self) -> Result<bool> {
-        Ok(self
-            .call(wire::ServerReadyRequest {}, async |mut to, it| to.server_ready(it).await)
-            .await?
-            .ready)
+        let request = wire::ServerReadyRequest {};
+        let response =
+            self.call(request, async |mut grpc, request| grpc.server_ready(request).await).await?;
+        Ok(response.ready)
     }
 
-    /// Whether the server serves that version of a model, or with `None`, any version.
+    /// Returns whether the server serves that version of a model, or any version if `version` is
+    /// `None`. A model that the server does not know is not ready, which is no error.
     pub async fn is_model_ready(&self, name: &str, version: Option<u64>) -> Result<bool> {
-        let request = wire::ModelReadyRequest { name: name.to_owned(), version: spell(version) };
-        match self
-            .call(request, async |mut to, it| to.model_ready(about(it, name, version)).await)
-            .await
-        {
+        let request =
+            wire::ModelReadyRequest { name: name.to_owned(), version: version_string(version) };
+        let call = self.call(request, async |mut grpc, request| {
+            grpc.model_ready(with_target(request, name, version)).await
+        });
+        match call.await {
+            Ok(response) => Ok(response.ready),
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-            answer => Ok(answer?.ready),
+            Err(error) => Err(error),
         }
     }
 
+    /// Returns the server's name, its version, and the protocol extensions that it supports.
     pub async fn metadata(&self) -> Result<ServerMetadata> {
-        let answer = self
-            .call(wire::ServerMetadataRequest {}, async |mut to, it| to.server_metadata(it).await)
+        let request = wire::ServerMetadataRequest {};
+        let response = self
+            .call(request, async |mut grpc, request| grpc.server_metadata(request).await)
             .await?;
         Ok(ServerMetadata {
-            name: answer.name,
-            version: answer.version,
-            extensions: answer.extensions,
+            name: response.name,
+            version: response.version,
+            extensions: response.extensions,
         })
     }
 
-    /// With `None`, of the version that the server prefers.
+    /// Returns a model's inputs and outputs. If `version` is `None`, the server chooses a version.
     pub async fn model_metadata(&self, name: &str, version: Option<u64>) -> Result<ModelMetadata> {
-        let request = wire::ModelMetadataRequest { name: name.to_owned(), version: spell(version) };
-        ModelMetadata::read(
-            self.call(request, async |mut to, it| {
-                to.model_metadata(about(it, name, version)).await
-            })
-            .await?,
-        )
+        let request =
+            wire::ModelMetadataRequest { name: name.to_owned(), version: version_string(version) };
+        let call = self.call(request, async |mut grpc, request| {
+            grpc.model_metadata(with_target(request, name, version)).await
+        });
+        ModelMetadata::decode(call.await?)
     }
 
-    /// Not part of the stable interface, since its type is not.
+    /// Returns a model's config. The result is a generated protobuf type that may change, so this
+    /// method is not part of the stable interface.
     #[doc(hidden)]
     pub async fn model_config(
         &self,
         name: &str,
         version: Option<u64>,
     ) -> Result<wire::ModelConfig> {
-        let request = wire::ModelConfigRequest { name: name.to_owned(), version: spell(version) };
-        Ok(self
-            .call(request, async |mut to, it| to.model_config(about(it, name, version)).await)
-            .await?
-            .config
-            .unwrap_or_default())
+        let request =
+            wire::ModelConfigRequest { name: name.to_owned(), version: version_string(version) };
+        let call = self.call(request, async |mut grpc, request| {
+            grpc.model_config(with_target(request, name, version)).await
+        });
+        Ok(call.await?.config.unwrap_or_default())
     }
 
-    /// Every version of every model that the server knows, loaded or not.
+    /// Lists every version of every model in the server's repositories, loaded or not. For a
+    /// cluster, it lists the versions that some member serves.
     pub async fn models(&self) -> Result<Vec<ModelEntry>> {
         if let Transport::Nats(cluster) = self.transport()? {
             return cluster.models().await;
         }
-        let answer = self.call(wire::RepositoryIndexRequest::default(), async |mut to, it| {
-            to.repository_index(it).await
-        });
-        Ok(answer.await?.models.into_iter().map(ModelEntry::read).collect())
+        let request = wire::RepositoryIndexRequest::default();
+        let response = self
+            .call(request, async |mut grpc, request| grpc.repository_index(request).await)
+            .await?;
+        Ok(response.models.into_iter().map(ModelEntry::decode).collect())
     }
 
-    /// Loads or reloads a model, and waits for that. The server must be in explicit mode.
+    /// Loads or reloads a model, and waits until that has finished.
+    ///
+    /// The server must run with `--model-control-mode=explicit`. On a cluster this fails with
+    /// [`ErrorKind::Unsupported`].
     pub async fn load(&self, name: &str) -> Result<()> {
         self.require_one_server("loading")?;
         let request =
             wire::RepositoryModelLoadRequest { model_name: name.to_owned(), ..Default::default() };
-        self.call(request, async |mut to, it| to.repository_model_load(it).await).await.map(drop)
+        self.call(request, async |mut grpc, request| grpc.repository_model_load(request).await)
+            .await?;
+        Ok(())
     }
 
+    /// Unloads a model. The conditions of [`load`](Self::load) apply here too.
     pub async fn unload(&self, name: &str) -> Result<()> {
         self.require_one_server("unloading")?;
         let request = wire::RepositoryModelUnloadRequest {
             model_name: name.to_owned(),
             ..Default::default()
         };
-        self.call(request, async |mut to, it| to.repository_model_unload(it).await).await.map(drop)
+        self.call(request, async |mut grpc, request| grpc.repository_model_unload(request).await)
+            .await?;
+        Ok(())
     }
 
-    /// For a model that gives exactly one response.
+    /// Runs one inference and returns its response. A decoupled model, which may return any number
+    /// of responses, needs [`stream`](Self::stream) instead.
+    ///
+    /// Dropping the future cancels the request.
     pub async fn infer(&self, request: Request) -> Result<Response> {
         let timeout = request.timeout.or(self.0.timeout);
-        let route = Route::of(&request)?;
-        let (message, mut held) = self.lighten(request).await?.encode(self)?;
-        let answer = self
-            .call_within(timeout, message, async |mut to, it| to.model_infer(route.mark(it)).await)
-            .await?;
-        Response::read(self, answer, &mut held, true)
+        let metadata = CallMetadata::new(&request)?;
+        let (message, mut memory) = self.offload_large_inputs(request).await?.encode(self)?;
+        let call = self.call_with_timeout(timeout, message, async |mut grpc, request| {
+            grpc.model_infer(metadata.apply(request)).await
+        });
+        let response = call.await?;
+        let is_final = true;
+        Response::decode(self, response, &mut memory, is_final)
     }
 
-    /// For any model, and above all one that gives many responses. The deadline is for the whole stream.
+    /// Runs one inference and returns its responses as they arrive. This works for any model, and
+    /// is the only way to call a decoupled one.
+    ///
+    /// The timeout covers the whole stream. Dropping the [`Responses`] cancels the request.
     ///
     /// ```no_run
     /// # use despina_client::{Client, Request, Tensor};
@@ -200,19 +244,23 @@ impl Client {
     /// ```
     pub async fn stream(&self, request: Request) -> Result<Responses> {
         let timeout = request.timeout.or(self.0.timeout);
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let route = Route::of(&request)?;
-        let (message, held) = self.lighten(request).await?.encode_for_stream(self)?;
-        let mut request = route.mark(self.wrap(futures_util::stream::iter([message]), timeout));
-        // So that a failure has a status code, and not only a text.
+        let deadline = deadline_after(timeout);
+        let metadata = CallMetadata::new(&request)?;
+        let (message, memory) =
+            self.offload_large_inputs(request).await?.encode_for_stream(self)?;
+        let messages = futures_util::stream::iter([message]);
+        let mut request = metadata.apply(self.grpc_request(messages, timeout));
+        // With this header, a failure arrives as a gRPC status with a code, and not only as text.
         request.metadata_mut().insert("triton_grpc_error", AsciiMetadataValue::from_static("true"));
-        let mut service = self.service()?;
-        let stream = until(deadline, service.model_stream_infer(request)).await?.into_inner();
-        Ok(Responses::new(self.clone(), stream, held, deadline))
+        let mut grpc = self.grpc_client()?;
+        let stream = with_deadline(deadline, grpc.model_stream_infer(request)).await?.into_inner();
+        Ok(Responses::new(self.clone(), stream, memory, deadline))
     }
 
-    /// A stream for any number of requests, which the server takes in order. Their tensors must be
-    /// in-band, and their headers are those of `like`. The call begins once the future is polled.
+    /// Opens one stream for any number of requests, which the server takes in order.
+    ///
+    /// The stream's headers are those of the request `like`. Tensors must travel inside the
+    /// messages, not in regions or by reference. The call begins once the future is polled.
     #[doc(hidden)]
     pub fn shared_stream(
         &self,
@@ -221,58 +269,66 @@ impl Client {
         self.require_one_server("a shared stream")?;
         let (sender, mut receiver) = tokio::sync::mpsc::unbounded_channel();
         let messages = futures_util::stream::poll_fn(move |context| receiver.poll_recv(context));
-        let mut request = Route::of(like)?.mark(self.wrap(messages, None));
+        let mut request = CallMetadata::new(like)?.apply(self.grpc_request(messages, None));
         request
             .metadata_mut()
             .insert(despina_plane::STATUS_CODE, AsciiMetadataValue::from_static("true"));
-        let (client, mut service) = (self.clone(), self.service()?);
-        Ok((SharedSender { client: self.clone(), sender }, async move {
-            let stream = until(None, service.model_stream_infer(request)).await?.into_inner();
+        let client = self.clone();
+        let mut grpc = self.grpc_client()?;
+        let responses = async move {
+            let stream = with_deadline(None, grpc.model_stream_infer(request)).await?.into_inner();
             Ok(SharedResponses { client, stream })
-        }))
+        };
+        Ok((SharedSender { client: self.clone(), sender }, responses))
     }
 
+    /// Makes a unary call with the client's default timeout. `method` picks the gRPC method.
     pub(crate) async fn call<M, T, F>(
         &self,
         message: M,
-        method: impl FnOnce(Service, tonic::Request<M>) -> F,
+        method: impl FnOnce(GrpcClient, tonic::Request<M>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        self.call_within(self.0.timeout, message, method).await
+        self.call_with_timeout(self.0.timeout, message, method).await
     }
 
-    pub(crate) async fn call_within<M, T, F>(
+    pub(crate) async fn call_with_timeout<M, T, F>(
         &self,
         timeout: Option<Duration>,
         message: M,
-        method: impl FnOnce(Service, tonic::Request<M>) -> F,
+        method: impl FnOnce(GrpcClient, tonic::Request<M>) -> F,
     ) -> Result<T>
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        Ok(until(deadline, method(self.service()?, self.wrap(message, timeout)))
-            .await?
-            .into_inner())
+        let deadline = deadline_after(timeout);
+        let call = method(self.grpc_client()?, self.grpc_request(message, timeout));
+        Ok(with_deadline(deadline, call).await?.into_inner())
     }
 
     fn transport(&self) -> Result<Transport> {
         self.0.transport.lock().clone().ok_or_else(|| Error::invalid("the client has been closed"))
     }
 
-    pub(crate) fn owner_of(&self, descriptor: &Descriptor) -> Result<Connection> {
+    /// Returns a connection to the process that holds a referenced output. A single server is
+    /// reached over the client's own connection, and a cluster's member at the descriptor's
+    /// address.
+    pub(crate) fn connection_to_owner(&self, descriptor: &Descriptor) -> Result<Connection> {
         match self.transport()? {
             Transport::Direct(channel) => Ok(Connection(channel)),
             Transport::Nats(_) => {
+                // Making a channel spawns a task, and a reference may be dropped outside the
+                // runtime.
                 let _runtime = self.0.runtime.enter();
-                self.0.receiver.connect(descriptor).map_err(Error::of)
+                self.0.receiver.connect(descriptor).map_err(Error::from_internal)
             }
         }
     }
 
-    /// Over NATS, each call may reach another member.
+    /// Refuses an operation that changes one server's state if this client calls a cluster, where
+    /// each call may reach another member. `what` names the operation in the error.
     pub(crate) fn require_one_server(&self, what: &str) -> Result<()> {
         match self.transport()? {
             Transport::Direct(_) => Ok(()),
@@ -285,32 +341,35 @@ impl Client {
         }
     }
 
-    async fn lighten(&self, request: Request) -> Result<Request> {
+    /// Replaces inputs that are too large for the transport with references.
+    async fn offload_large_inputs(&self, request: Request) -> Result<Request> {
         match self.transport()? {
             Transport::Direct(_) => Ok(request),
-            Transport::Nats(cluster) => cluster.lighten(request).await,
+            Transport::Nats(cluster) => cluster.offload_large_inputs(request).await,
         }
     }
 
-    /// Runs in the background, for a drop. [`Self::close`] waits for it.
-    pub(crate) fn later(&self, chore: impl Future<Output = ()> + Send + 'static) {
-        let mut chores = self.0.chores.lock();
-        while chores.try_join_next().is_some() {}
-        chores.spawn_on(
-            async { _ = tokio::time::timeout(CLEAN_UP_TIME, chore).await },
-            &self.0.runtime,
-        );
+    /// Runs the asynchronous part of a drop in the background. [`Self::close`] waits for it.
+    pub(crate) fn spawn_cleanup(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut cleanup_tasks = self.0.cleanup_tasks.lock();
+        // Finished tasks stay in the set until they are joined.
+        while cleanup_tasks.try_join_next().is_some() {}
+        let bounded = async { _ = tokio::time::timeout(CLEANUP_TIMEOUT, task).await };
+        cleanup_tasks.spawn_on(bounded, &self.0.runtime);
     }
 
-    fn service(&self) -> Result<Service> {
-        Ok(Service::new(self.transport()?).max_decoding_message_size(i32::MAX as usize))
+    fn grpc_client(&self) -> Result<GrpcClient> {
+        Ok(GrpcClient::new(self.transport()?).max_decoding_message_size(i32::MAX as usize))
     }
 
-    fn wrap<M>(&self, message: M, timeout: Option<Duration>) -> tonic::Request<M> {
-        // The header has eight digits, and tonic panics beyond them.
+    /// Wraps a message in a request that carries the timeout and the API key.
+    fn grpc_request<M>(&self, message: M, timeout: Option<Duration>) -> tonic::Request<M> {
+        // The `grpc-timeout` header has room for eight digits, and tonic panics beyond them.
         const LONGEST: Duration = Duration::from_secs(99_999_999);
         let mut request = tonic::Request::new(message);
-        timeout.into_iter().for_each(|timeout| request.set_timeout(timeout.min(LONGEST)));
+        if let Some(timeout) = timeout {
+            request.set_timeout(timeout.min(LONGEST));
+        }
         if let Some(value) = &self.0.authorization {
             request.metadata_mut().insert("authorization", value.clone());
         }
@@ -318,9 +377,10 @@ impl Client {
     }
 }
 
-impl Drop for Shared {
+impl Drop for ClientState {
     fn drop(&mut self) {
-        self.chores.get_mut().detach_all();
+        // A `JoinSet` aborts its tasks when it is dropped, but the cleanup should still finish.
+        self.cleanup_tasks.get_mut().detach_all();
     }
 }
 
@@ -328,72 +388,4 @@ impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Client").finish_non_exhaustive()
     }
-}
-
-/// What decides the member that takes an inference over NATS, and the request's own headers.
-struct Route(Subject, Option<SequenceStep>, Vec<(AsciiMetadataKey, AsciiMetadataValue)>);
-
-impl Route {
-    fn of(request: &Request) -> Result<Self> {
-        let is_set = |flag: &str| request.parameters.get(flag).is_some_and(|value| *value == true);
-        let sequence = request.parameters.get("sequence_id").map(|id| SequenceStep {
-            id: id.to_string(),
-            starts: is_set("sequence_start"),
-            ends: is_set("sequence_end"),
-        });
-        let headers = request.headers.iter().map(|(name, value)| {
-            let header = name.parse().ok().zip(value.parse().ok());
-            header.ok_or_else(|| Error::invalid(format!("header {name:?} is not plain ASCII text")))
-        });
-        let headers = headers.collect::<Result<_>>()?;
-        Ok(Self(Subject(request.model.clone(), request.version), sequence, headers))
-    }
-
-    fn mark<M>(&self, request: tonic::Request<M>) -> tonic::Request<M> {
-        let mut request = about(request, &self.0.0, self.0.1);
-        for (name, value) in self.2.iter().cloned() {
-            request.metadata_mut().append(name, value);
-        }
-        self.1.iter().for_each(|it| _ = request.extensions_mut().insert(it.clone()));
-        request
-    }
-}
-
-fn about<M>(
-    mut request: tonic::Request<M>,
-    model: &str,
-    version: Option<u64>,
-) -> tonic::Request<M> {
-    request.extensions_mut().insert(Subject(model.to_owned(), version));
-    request
-}
-
-async fn until<T>(
-    deadline: Option<Instant>,
-    call: impl Future<Output = Result<T, Status>>,
-) -> Result<T> {
-    let outcome = match deadline {
-        Some(deadline) => {
-            tokio::time::timeout_at(deadline, call).await.map_err(|_| Error::timed_out())?
-        }
-        None => call.await,
-    };
-    outcome.map_err(|status| failure(status, deadline))
-}
-
-/// A server may reset a call whose deadline has passed, a moment before our own timer fires.
-pub(crate) fn failure(status: Status, deadline: Option<Instant>) -> Error {
-    match deadline {
-        Some(deadline)
-            if status.code() == Code::Cancelled
-                && Instant::now() + Duration::from_millis(5) >= deadline =>
-        {
-            Error::timed_out()
-        }
-        _ => Error::of_status(status),
-    }
-}
-
-pub(crate) fn spell(version: Option<u64>) -> String {
-    version.map(|version| version.to_string()).unwrap_or_default()
 }

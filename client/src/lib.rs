@@ -1,5 +1,7 @@
-//! A client for any KServe v2 server, such as Despina or Triton, over gRPC, or for a Despina
-//! cluster over NATS. It needs a tokio runtime.
+//! An asynchronous client for any KServe v2 inference server, such as Despina or Triton.
+//!
+//! A [`Client`] calls one server over gRPC, or a Despina cluster over NATS. It must be made and
+//! used inside a tokio runtime.
 //!
 //! ```no_run
 //! use despina_client::{Client, Request, ndarray::array};
@@ -16,15 +18,32 @@
 //! # }
 //! ```
 //!
-//! Dropping a call's future or stream cancels it. A large tensor need not cross the socket: see
-//! [`Region`] for shared and CUDA memory, and [`Reference`] for tensors that are taken lazily.
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | Set an API key, TLS or a default timeout | [`Client::builder`] |
+//! | Make a tensor, or read one | [`Tensor`] |
+//! | Call a model that returns one response | [`Client::infer`] |
+//! | Call a decoupled model, such as a language model | [`Client::stream`] |
+//! | Pass tensors through shared or CUDA memory | [`Region`] |
+//! | Leave an output on the server until it is needed | [`Reference`] |
+//! | Offer an input that the server then takes from this process | [`Exporter`] |
+//! | Decide whether to retry a failed call | [`Error::kind`] |
+//!
+//! To cancel a call, drop its future or its [`Responses`].
+//!
+//! This crate knows only the wire protocols. It never depends on the server's models, schedulers
+//! or backends.
 
 mod builder;
+mod call;
 mod client;
 mod cluster;
 mod error;
 mod exporter;
 mod metadata;
+mod parameters;
 mod reference;
 mod region;
 mod request;
@@ -56,7 +75,7 @@ pub use self::{
     tensor::{Element, Tensor},
 };
 
-/// The wrappers that [`Tensor::to_dlpack`] and [`Tensor::from_dlpack`] take.
+/// The DLPack structures that [`Tensor::to_dlpack`] returns and [`Tensor::from_dlpack`] takes.
 pub mod dlpack {
     pub use despina_tensor::dlpack::{Managed, Unversioned, Versioned};
 }

@@ -1,3 +1,5 @@
+//! The client's tensor type, and its conversions to and from `ndarray` arrays, strings and bytes.
+
 use bytemuck::{CheckedBitPattern, NoUninit, checked};
 use bytes::Bytes;
 use despina_tensor::{Buffer, Shape, strings};
@@ -6,8 +8,14 @@ use ndarray::{Array, ArrayView, CowArray, Dimension, IxDyn};
 
 use crate::{DataType, Error, Result};
 
-/// A type, a shape and row-major elements: in this process, in a [`Region`](crate::Region), or in
-/// memory that its owner lent. Clones share the elements.
+/// An n-dimensional array with a data type, a shape and row-major elements.
+///
+/// Make one from an `ndarray` array with `From`, or with [`from_strings`](Self::from_strings) or
+/// [`from_bytes`](Self::from_bytes). Read it with [`view`](Self::view), [`strings`](Self::strings)
+/// or [`to_bytes`](Self::to_bytes).
+///
+/// The elements may be in this process's memory, in a [`Region`](crate::Region), or in memory that
+/// a server or a library has lent. Clones are cheap and share the elements.
 ///
 /// ```
 /// use despina_client::{Tensor, half::f16, ndarray::Array2};
@@ -23,8 +31,10 @@ use crate::{DataType, Error, Result};
 #[derive(Clone, Debug)]
 pub struct Tensor(pub(crate) despina_tensor::Tensor);
 
-/// The Rust type of a tensor's elements.
+/// A Rust type that a tensor's elements can have: `bool`, the integers of 8 to 64 bits,
+/// [`f16`](struct@f16), [`bf16`], `f32` or `f64`. Other crates cannot implement this trait.
 pub trait Element: NoUninit + CheckedBitPattern + Send + sealed::Sealed {
+    /// The protocol's data type for this Rust type.
     const DATA_TYPE: DataType;
 }
 
@@ -45,55 +55,76 @@ elements!(bool: Bool, u8: Uint8, u16: Uint16, u32: Uint32, u64: Uint64, i8: Int8
 elements!(i64: Int64, f16: Fp16, bf16: Bf16, f32: Fp32, f64: Fp64);
 
 impl Tensor {
-    /// From the protocol's own layout: little-endian, with a 4-byte length before each BYTES element.
+    /// Makes a tensor from bytes in the protocol's raw layout, without a copy. Elements are
+    /// row-major and little-endian, and each BYTES element follows its length in 4 bytes.
+    ///
+    /// # Errors
+    /// Fails unless the bytes hold exactly the elements that the shape calls for.
     pub fn from_bytes(
         data_type: DataType,
         shape: &[usize],
         bytes: impl Into<Bytes>,
     ) -> Result<Self> {
-        Self::over(data_type, shape, Buffer::Host(bytes.into()))
+        Self::from_buffer(data_type, shape, Buffer::Host(bytes.into()))
     }
 
-    /// A BYTES tensor of one dimension.
+    /// Makes a one-dimensional BYTES tensor from strings or byte strings. Use
+    /// [`reshape`](Self::reshape) to add a batch dimension.
     pub fn from_strings(elements: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Self> {
-        despina_tensor::Tensor::of_strings(elements).map(Self).map_err(Error::of)
+        despina_tensor::Tensor::of_strings(elements).map(Self).map_err(Error::from_internal)
     }
 
-    pub(crate) fn over(data_type: DataType, shape: &[usize], buffer: Buffer) -> Result<Self> {
-        let tensor = Shape::new(shape.iter().copied())
-            .and_then(|shape| despina_tensor::Tensor::new(data_type, shape, buffer));
-        tensor.map(Self).map_err(Error::of)
+    pub(crate) fn from_buffer(
+        data_type: DataType,
+        shape: &[usize],
+        buffer: Buffer,
+    ) -> Result<Self> {
+        let shape = Shape::new(shape.iter().copied()).map_err(Error::from_internal)?;
+        despina_tensor::Tensor::new(data_type, shape, buffer)
+            .map(Self)
+            .map_err(Error::from_internal)
     }
 
+    /// Returns the type of the elements.
     pub fn data_type(&self) -> DataType {
         self.0.data_type()
     }
 
+    /// Returns the dimensions. A scalar has none.
     pub fn shape(&self) -> &[usize] {
         self.0.shape()
     }
 
+    /// Returns the size of the data in bytes, which for a BYTES tensor includes the lengths.
     pub fn byte_size(&self) -> usize {
         self.0.buffer().len()
     }
 
-    /// The CUDA device that holds the elements, if one does.
+    /// Returns the number of the CUDA device that holds the elements, or `None` if they are in host
+    /// memory.
     pub fn device(&self) -> Option<u32> {
         self.0.buffer().device().map(|device| device.ordinal())
     }
 
-    /// The same elements in another shape.
+    /// Returns the same elements in another shape, without a copy.
+    ///
+    /// # Errors
+    /// Fails if the new shape has a different number of elements.
     pub fn reshape(mut self, shape: &[usize]) -> Result<Self> {
-        Shape::new(shape.iter().copied())
-            .and_then(|shape| self.0.reshape(shape))
-            .map_err(Error::of)?;
+        let shape = Shape::new(shape.iter().copied()).map_err(Error::from_internal)?;
+        self.0.reshape(shape).map_err(Error::from_internal)?;
         Ok(self)
     }
 
-    /// Borrows the elements. They are copied only if they are misaligned, in a region, which can
-    /// change, or on a GPU.
+    /// Returns the elements as an `ndarray` array.
+    ///
+    /// The array borrows the elements where it can. They are copied if they are misaligned, on a
+    /// GPU, or in a region, whose content may change at any moment.
+    ///
+    /// # Errors
+    /// Fails if `T` is not the tensor's element type, or if a BOOL element is neither 0 nor 1.
     pub fn view<T: Element>(&self) -> Result<CowArray<'_, T, IxDyn>> {
-        self.expect(T::DATA_TYPE)?;
+        self.require_type(T::DATA_TYPE)?;
         const FITS: &str = "a tensor's size is what its shape calls for";
         match self.0.buffer() {
             Buffer::Host(bytes) if self.0.is_aligned() => {
@@ -101,19 +132,21 @@ impl Tensor {
             }
             buffer => {
                 let copy = cast(&buffer.aligned_copy())?.to_vec();
-                buffer.verify().map_err(Error::of)?;
+                buffer.verify().map_err(Error::from_internal)?;
                 Ok(Array::from_shape_vec(self.shape(), copy).expect(FITS).into())
             }
         }
     }
 
-    /// The elements of a BYTES tensor.
+    /// Returns the elements of a BYTES tensor, in row-major order. Any other data type is an error.
     pub fn byte_strings(&self) -> Result<Vec<Bytes>> {
-        let bytes = self.expect(DataType::Bytes).and_then(|()| self.to_bytes())?;
+        self.require_type(DataType::Bytes)?;
+        let bytes = self.to_bytes()?;
         Ok(strings::elements(&bytes).map(|element| bytes.slice_ref(element)).collect())
     }
 
-    /// The elements of a BYTES tensor that holds UTF-8.
+    /// Returns the elements of a BYTES tensor as text. This fails if an element is not UTF-8, in
+    /// which case [`byte_strings`](Self::byte_strings) still works.
     pub fn strings(&self) -> Result<Vec<String>> {
         let texts = self.byte_strings()?.into_iter().map(|bytes| String::from_utf8(bytes.into()));
         texts
@@ -121,40 +154,46 @@ impl Tensor {
             .map_err(|_| Error::invalid("an element is not UTF-8; use byte_strings"))
     }
 
-    /// In the layout of [`Self::from_bytes`]. They are copied only out of a region or a GPU.
+    /// Returns the data in the layout that [`Self::from_bytes`] takes. It is copied only if it is
+    /// in a region or on a GPU.
     pub fn to_bytes(&self) -> Result<Bytes> {
         let bytes = self.0.buffer().to_bytes();
-        self.0.buffer().verify().map(|()| bytes).map_err(Error::of)
+        self.0.buffer().verify().map_err(Error::from_internal)?;
+        Ok(bytes)
     }
 
-    fn expect(&self, wanted: DataType) -> Result<()> {
-        match self.data_type() {
-            own if own == wanted => Ok(()),
-            own => Err(Error::invalid(format!("the tensor is {own}, not {wanted}"))),
+    fn require_type(&self, wanted: DataType) -> Result<()> {
+        let actual = self.data_type();
+        if actual != wanted {
+            return Err(Error::invalid(format!("the tensor is {actual}, not {wanted}")));
         }
+        Ok(())
     }
 }
 
+/// Reinterprets aligned bytes as elements. Only `bool` has bit patterns that are not valid.
 fn cast<T: Element>(bytes: &[u8]) -> Result<&[T]> {
     match bytes {
+        // An empty slice's pointer need not be aligned for `T`.
         [] => Ok(&[]),
         _ => checked::try_cast_slice(bytes)
             .map_err(|_| Error::invalid("a BOOL element is neither 0 nor 1; use to_bytes")),
     }
 }
 
-struct Elements<T, D>(Array<T, D>);
+/// Lets a `Bytes` own a row-major array, so that its elements need no copy.
+struct ArrayBytes<T, D>(Array<T, D>);
 
-impl<T: Element, D: Dimension> AsRef<[u8]> for Elements<T, D> {
+impl<T: Element, D: Dimension> AsRef<[u8]> for ArrayBytes<T, D> {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(self.0.as_slice().expect("it is in row-major order"))
     }
 }
 
-/// Without a copy, if the array is in row-major order.
+/// Takes over the array's elements. They are copied only if they are not in row-major order.
 ///
 /// # Panics
-/// If it has more than 64 dimensions.
+/// Panics if the array has more than 64 dimensions.
 impl<T: Element, D: Dimension + 'static> From<Array<T, D>> for Tensor {
     fn from(array: Array<T, D>) -> Self {
         let array = if array.is_standard_layout() {
@@ -163,12 +202,12 @@ impl<T: Element, D: Dimension + 'static> From<Array<T, D>> for Tensor {
             array.as_standard_layout().into_owned()
         };
         let shape = array.shape().to_vec();
-        Self::from_bytes(T::DATA_TYPE, &shape, Bytes::from_owner(Elements(array)))
+        Self::from_bytes(T::DATA_TYPE, &shape, Bytes::from_owner(ArrayBytes(array)))
             .expect("it has at most 64 dimensions")
     }
 }
 
-/// With one copy.
+/// Copies the view's elements once.
 impl<T: Element, D: Dimension + 'static> From<ArrayView<'_, T, D>> for Tensor {
     fn from(view: ArrayView<'_, T, D>) -> Self {
         view.as_standard_layout().into_owned().into()
@@ -202,12 +241,7 @@ mod tests {
         let view = tensor.view::<u16>().unwrap();
         assert_eq!((view.is_owned(), view[0]), (true, 0x0201));
         assert!(Tensor::from_bytes(DataType::Bool, &[4], bytes).unwrap().view::<bool>().is_err());
-        assert!(
-            Tensor::from_bytes(DataType::Fp64, &[0, 2], vec![])
-                .unwrap()
-                .view::<f64>()
-                .unwrap()
-                .is_empty()
-        );
+        let empty = Tensor::from_bytes(DataType::Fp64, &[0, 2], vec![]).unwrap();
+        assert!(empty.view::<f64>().unwrap().is_empty());
     }
 }

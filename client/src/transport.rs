@@ -1,4 +1,4 @@
-//! What carries a call: a connection to one server, or a cluster's NATS.
+//! Carries the generated gRPC client's calls, either to one server or over a cluster's NATS.
 
 use std::{
     sync::Arc,
@@ -14,17 +14,16 @@ use tonic::{
     transport::Channel,
 };
 
-use crate::cluster::Cluster;
+use crate::{call::TargetModel, cluster::Cluster};
 
+/// The HTTP service underneath the gRPC client.
 #[derive(Clone)]
 pub(crate) enum Transport {
+    /// An HTTP/2 connection to one server.
     Direct(Channel),
+    /// A tunnel over NATS, to whichever member suits each call.
     Nats(Arc<Cluster>),
 }
-
-/// A request's extension: the model that it is about, and its version.
-#[derive(Clone)]
-pub(crate) struct Subject(pub String, pub Option<u64>);
 
 impl Service<http::Request<Body>> for Transport {
     type Response = http::Response<Body>;
@@ -47,14 +46,17 @@ impl Service<http::Request<Body>> for Transport {
             Self::Nats(cluster) => Arc::clone(cluster),
         };
         Box::pin(async move {
-            // Each of our calls sends one message.
+            // Every call that goes over NATS sends exactly one message, so the body can be read to
+            // its end before anything is sent.
             let (head, body) = request.into_parts();
             let body = body.collect().await?.to_bytes();
-            let model = head.extensions.get().map(|Subject(name, version)| (&**name, *version));
+            let target = head.extensions.get::<TargetModel>();
+            let model = target.map(|target| (target.name.as_str(), target.version));
             let step = head.extensions.get::<SequenceStep>();
             let response = cluster.directory.call(model, step, &head, body).await;
-            Ok(response
-                .map_err(|it| Status::new(despina_plane::code_of(it.kind()), it.message()))?)
+            Ok(response.map_err(|error| {
+                Status::new(despina_plane::code_of(error.kind()), error.message())
+            })?)
         })
     }
 }

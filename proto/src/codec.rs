@@ -1,4 +1,5 @@
-//! tonic's protobuf codec, with buffers that start small.
+//! tonic's protobuf codec, with buffers that start small. `build.rs` makes every generated service
+//! use it.
 
 use std::marker::PhantomData;
 
@@ -6,11 +7,13 @@ use prost::Message;
 use tonic::codec::BufferSettings;
 use tonic_prost::{ProstDecoder, ProstEncoder};
 
-/// tonic's default takes 8 KiB each way for every call. A larger message reserves its own size.
-fn settings() -> BufferSettings {
+/// Returns settings with which a buffer starts at 512 bytes, where tonic's default allocates 8 KiB
+/// in each direction for every call. A larger message reserves its own size.
+fn buffer_settings() -> BufferSettings {
     BufferSettings::new(512, 32 << 10)
 }
 
+/// Encodes messages of the type `Sent`, and decodes those of the type `Received`.
 pub struct Codec<Sent, Received>(PhantomData<(Sent, Received)>);
 
 impl<Sent, Received> Default for Codec<Sent, Received> {
@@ -30,10 +33,10 @@ where
     type Decoder = ProstDecoder<Received>;
 
     fn encoder(&mut self) -> Self::Encoder {
-        ProstEncoder::new(settings())
+        ProstEncoder::new(buffer_settings())
     }
 
     fn decoder(&mut self) -> Self::Decoder {
-        ProstDecoder::new(settings())
+        ProstDecoder::new(buffer_settings())
     }
 }

@@ -1,4 +1,4 @@
-//! A client's view of a cluster: which member to call for a model.
+//! A client's view of a cluster, which decides which member to call for a model.
 
 use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
@@ -19,23 +19,28 @@ use tonic::body::Body;
 
 use crate::{
     Bus, Card, Options, Role,
-    tunnel::{self, Failure},
+    tunnel::{self, CallError},
 };
 
-/// How long a list of members is used, unless it lacks what a call needs.
-const FRESH: Duration = Duration::from_secs(3);
-/// A sequence that has been forgotten goes to the member that its id hashes to.
-const MAX_HOMES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
+/// How long a list of members is reused, unless it lacks the model that a call needs.
+const MEMBER_LIST_MAX_AGE: Duration = Duration::from_secs(3);
+/// The number of open sequences whose member is remembered. A sequence that has been forgotten goes
+/// to the member that its id hashes to.
+const MAX_SEQUENCES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 
+/// Routes a client's calls to the members of a cluster. It connects to NATS on first use.
 pub struct Directory {
     options: Options,
     bus: OnceCell<Bus>,
-    lookup: Mutex<Option<Lookup>>,
-    /// The member that took each open sequence's last step, by the model's name and the sequence's id.
-    homes: parking_lot::Mutex<LruCache<(String, String), u64>>,
+    /// The lock is held during a lookup, so that concurrent callers share one.
+    lookup: Mutex<Option<MemberLookup>>,
+    /// The member that took each open sequence's last step, by the model's name and the sequence's
+    /// id.
+    sequence_members: parking_lot::Mutex<LruCache<(String, String), u64>>,
 }
 
-/// A call's place in its sequence.
+/// A call's position in a sequence, from its request's `sequence_id`, `sequence_start` and
+/// `sequence_end` parameters.
 #[derive(Clone)]
 pub struct SequenceStep {
     pub id: String,
@@ -44,43 +49,84 @@ pub struct SequenceStep {
 }
 
 /// The latest attempt to read the list of members.
-struct Lookup {
+struct MemberLookup {
     began: Instant,
     ended: Instant,
     outcome: Result<Arc<[Card]>>,
 }
 
+/// How well a member suits a call. Fields are compared in order, and the greatest member is called.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Preference {
+    /// A member without the model is called only as a last resort, and its answer then says why the
+    /// model is not served.
+    has_model: bool,
+    is_gateway: bool,
+    /// The highest version that the member has and the call accepts.
+    version: Option<u64>,
+    tie_breaker: u64,
+}
+
+impl Preference {
+    fn new(card: &Card, model: Option<(&str, Option<u64>)>, affinity: Option<&str>) -> Self {
+        let version = model.and_then(|(name, wanted)| highest_version(card, name, wanted));
+        let tie_breaker = match affinity {
+            // This is rendezvous hashing: one key always ranks the same members alike.
+            Some(key) => BuildHasherDefault::<DefaultHasher>::default().hash_one((key, card.id)),
+            None => fastrand::u64(..),
+        };
+        Self {
+            has_model: version.is_some(),
+            is_gateway: card.role == Role::Gateway,
+            version,
+            tie_breaker,
+        }
+    }
+}
+
+/// Returns the member's highest version of a model, or only the version `wanted` if that is set.
+fn highest_version(card: &Card, model: &str, wanted: Option<u64>) -> Option<u64> {
+    let versions =
+        card.models.iter().filter(|(name, _)| name == model).map(|&(_, version)| version);
+    versions.filter(|&version| wanted.is_none_or(|wanted| wanted == version)).max()
+}
+
 impl Directory {
+    /// Checks the options, but does not connect yet.
     pub fn new(options: Options) -> Result<Self> {
         options.check()?;
-        let homes = parking_lot::Mutex::new(LruCache::sparse(MAX_HOMES));
-        Ok(Self { options, bus: OnceCell::new(), lookup: Mutex::default(), homes })
+        let sequence_members = parking_lot::Mutex::new(LruCache::sparse(MAX_SEQUENCES));
+        Ok(Self { options, bus: OnceCell::new(), lookup: Mutex::default(), sequence_members })
     }
 
-    /// Connects, the first time.
+    /// Returns the connection to NATS, which the first call makes.
     pub async fn bus(&self) -> Result<&Bus> {
         self.bus.get_or_try_init(|| self.options.connect()).await
     }
 
-    /// Gives a list that was read at `since` or later.
+    /// Returns the members, from a lookup that began at `since` or later.
     pub async fn members(&self, since: Instant) -> Result<Arc<[Card]>> {
         let asked = Instant::now();
         let mut latest = self.lookup.lock().await;
-        // Callers that waited for a failure share it. Each would otherwise wait for its own in turn.
-        let applies = |lookup: &&Lookup| match lookup.outcome {
+        // Callers that waited while a lookup failed share its failure. Otherwise each of them would
+        // wait in turn for a failure of its own.
+        let is_usable = |lookup: &&MemberLookup| match lookup.outcome {
             Ok(_) => lookup.began >= since,
             Err(_) => lookup.ended > asked,
         };
-        if let Some(lookup) = latest.as_ref().filter(applies) {
+        if let Some(lookup) = latest.as_ref().filter(is_usable) {
             return lookup.outcome.clone();
         }
         let began = Instant::now();
         let outcome = async { self.bus().await?.members().await.map(Arc::from) }.await;
-        latest.insert(Lookup { began, ended: Instant::now(), outcome }).outcome.clone()
+        latest.insert(MemberLookup { began, ended: Instant::now(), outcome }).outcome.clone()
     }
 
-    /// Calls a member that has the model, if one is named. One that does not answer is passed over.
-    /// A sequence stays with the member that it began on, even while that one is stopping.
+    /// Makes a gRPC call to a member that serves `model`, which is a name and perhaps a version. A
+    /// member that does not take the call is skipped.
+    ///
+    /// The steps of a sequence stay with the member that it began on, even while that member is
+    /// stopping.
     pub async fn call(
         &self,
         model: Option<(&str, Option<u64>)>,
@@ -89,33 +135,36 @@ impl Directory {
         body: Bytes,
     ) -> Result<Response<Body>> {
         let Some(((name, _), step)) = model.zip(step) else {
-            return Ok(self.call_any(model, None, head, body).await?.1);
+            let (_, response) = self.call_any(model, None, head, body).await?;
+            return Ok(response);
         };
         let key = (name.to_owned(), step.id.clone());
-        let home = self.homes.lock().get(&key).copied().filter(|_| !step.starts);
+        let last_member = self.sequence_members.lock().get(&key).copied().filter(|_| !step.starts);
         let mut answer = None;
-        if let Some(home) = home {
+        if let Some(last_member) = last_member {
             let mut head = head.clone();
-            head.headers.insert(tunnel::CONTINUES, 1.into());
-            match tunnel::call(self.bus().await?, home, &head, body.clone()).await {
-                Ok(response) => answer = Some((home, response)),
-                Err(Failure::Absent) => {}
-                Err(Failure::Other(error)) => return Err(error),
+            head.headers.insert(tunnel::CONTINUES_SEQUENCE_HEADER, 1.into());
+            match tunnel::call(self.bus().await?, last_member, &head, body.clone()).await {
+                Ok(response) => answer = Some((last_member, response)),
+                Err(CallError::NotTaken) => {}
+                Err(CallError::Other(error)) => return Err(error),
             }
         }
         let (member, response) = match answer {
             Some(answer) => answer,
             None => self.call_any(model, Some(&step.id), head, body).await?,
         };
-        match step.ends {
-            true => self.homes.lock().pop(&key),
-            false => self.homes.lock().put(key, member),
-        };
+        if step.ends {
+            self.sequence_members.lock().pop(&key);
+        } else {
+            self.sequence_members.lock().put(key, member);
+        }
         Ok(response)
     }
 
-    /// Gives the id of the member that answered too. Calls with the same `affinity` go to the same
-    /// member while the members stay the same.
+    /// Calls the most suitable member that takes the call, and returns its id with the response.
+    /// Calls with the same `affinity` go to the same member for as long as the members stay the
+    /// same.
     async fn call_any(
         &self,
         model: Option<(&str, Option<u64>)>,
@@ -123,24 +172,20 @@ impl Directory {
         head: &Parts,
         body: Bytes,
     ) -> Result<(u64, Response<Body>)> {
-        let (began, mut silent) = (Instant::now(), Vec::new());
-        let mut since = began.checked_sub(FRESH).unwrap_or(began);
+        let began = Instant::now();
+        let mut skipped = Vec::new();
+        let mut since = began.checked_sub(MEMBER_LIST_MAX_AGE).unwrap_or(began);
         loop {
             let members = self.members(since).await?;
-            let answering = members.iter().filter(|card| !silent.contains(&card.id));
-            // A gateway, then the highest version, and then any. One without the model says why.
-            let rank = |card: &&Card| {
-                let versions = card.models.iter().filter(|(name, version)| {
-                    model.is_some_and(|it| it.0 == name && it.1.is_none_or(|it| it == *version))
-                });
-                let (version, hasher) =
-                    (versions.map(|it| it.1).max(), BuildHasherDefault::<DefaultHasher>::default());
-                let luck =
-                    affinity.map_or_else(|| fastrand::u64(..), |it| hasher.hash_one((it, card.id)));
-                (version.is_some(), card.role == Role::Gateway, version, luck)
+            let best = members
+                .iter()
+                .filter(|card| !skipped.contains(&card.id))
+                .max_by_key(|card| Preference::new(card, model, affinity));
+            let lacks_model = |card: &Card| {
+                model.is_some_and(|(name, wanted)| highest_version(card, name, wanted).is_none())
             };
-            let best = answering.max_by_key(rank);
-            if best.is_none_or(|card| model.is_some() && !rank(&card).0) && since < began {
+            // If a cached list has no suitable member, it may be stale, so it is read once more.
+            if best.is_none_or(lacks_model) && since < began {
                 since = began;
                 continue;
             }
@@ -152,15 +197,16 @@ impl Directory {
                 )));
             };
             match tunnel::call(self.bus().await?, member.id, head, body.clone()).await {
+                // The last member's refusal is passed on to the caller.
                 Ok(response)
-                    if response.headers().contains_key(tunnel::TURNED_AWAY)
-                        && silent.len() + 1 < members.len() =>
+                    if response.headers().contains_key(tunnel::REFUSED_HEADER)
+                        && skipped.len() + 1 < members.len() =>
                 {
-                    silent.push(member.id)
+                    skipped.push(member.id)
                 }
                 Ok(response) => return Ok((member.id, response)),
-                Err(Failure::Absent) => silent.push(member.id),
-                Err(Failure::Other(error)) => return Err(error),
+                Err(CallError::NotTaken) => skipped.push(member.id),
+                Err(CallError::Other(error)) => return Err(error),
             }
         }
     }

@@ -1,15 +1,19 @@
-//! A cluster's NATS: the connection, the list of members, and gRPC calls that are carried over it.
+//! A cluster's use of NATS: the connection, the list of members, and gRPC calls that are tunnelled
+//! over NATS subjects.
 //!
-//! The server and the client both use it. This crate knows no model.
+//! The server and the client both use this crate. It must never know what a model is or what a call
+//! carries: it treats models as names, and calls as bytes.
 
 mod buckets;
 mod connection;
 mod directory;
 mod members;
+mod options;
 pub mod tunnel;
 
 pub use self::{
-    connection::{Bus, DEFAULT_NAMESPACE, Options},
+    connection::Bus,
     directory::{Directory, SequenceStep},
     members::{Card, Role},
+    options::{DEFAULT_NAMESPACE, Options},
 };

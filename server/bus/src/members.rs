@@ -1,5 +1,7 @@
-//! Who is in the cluster. Each member repeats its card on a subject, for those who are listening, and
-//! keeps it in a bucket, for those who come later.
+//! The cluster's membership, and its shared secret.
+//!
+//! Each member describes itself in a [`Card`]. It repeats the card on a subject, for members that
+//! are listening, and keeps it in a bucket, for clients and for members that start later.
 
 use std::time::Duration;
 
@@ -9,39 +11,50 @@ use despina_tensor::{Error, Result};
 use futures_util::{Stream, StreamExt, TryStreamExt, future::try_join_all};
 use serde::{Deserialize, Serialize};
 
-use crate::{Bus, connection::ask};
+use crate::{Bus, connection::with_timeout};
 
+/// The only key in the bucket that holds the cluster's secret.
 const SECRET_KEY: &str = "secret";
 
+/// What a member does in the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
+    /// Serves models, and runs a generation from its prompt to its end.
     Worker,
+    /// Computes prompts, whose KV cache then moves to another worker.
     Prefill,
+    /// Continues generations whose prompts a prefill worker has computed.
     Decode,
+    /// Routes requests to workers.
     Gateway,
 }
 
+/// A member's description of itself. Released clients read its JSON, so the fields keep their
+/// names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
-    /// New at each start.
+    /// A random id, which is new each time that the member starts.
     pub id: u64,
+    /// The name by which operators know the member.
     pub name: String,
     pub role: Role,
-    /// `[TLS-NAME@]HOST:PORT` of its data plane.
+    /// The address of the member's data plane, as `[TLS-NAME@]HOST:PORT`.
     pub address: String,
-    /// Of the four above, with the cluster's secret.
+    /// A signature of the four fields above, made with the cluster's secret.
     pub signature: String,
-    /// Each name with a version.
+    /// The name and version of each model that the member serves.
     pub models: Vec<(String, u64)>,
-    /// It has only just found NATS again, so other members may still be on their way back.
+    /// Whether the member has only just reconnected to NATS, in which case other members may still
+    /// be on their way back.
     #[serde(default)]
     pub has_rejoined: bool,
 }
 
 impl Card {
-    /// How often a member repeats it.
+    /// How often a member repeats its card.
     pub const INTERVAL: Duration = Duration::from_secs(1);
+    /// How long a card stays valid if it is not repeated.
     pub const LIFETIME: Duration = Duration::from_secs(6);
 
     fn encode(&self) -> Bytes {
@@ -50,48 +63,56 @@ impl Card {
 }
 
 impl Bus {
-    /// Leaves out the card's models. Listeners ask the member for them, and a long list would not fit
-    /// into a message.
+    /// Publishes a card to the members that are listening.
+    ///
+    /// The card's models are left out, since a long list would not fit into a message. Listeners
+    /// ask the member for them.
     pub async fn announce(&self, card: Card) -> Result<()> {
         let card = Card { models: Vec::new(), ..card };
-        ask(self.client.publish(self.subject("members"), card.encode())).await
+        with_timeout(self.client.publish(self.subject("members"), card.encode())).await
     }
 
-    /// Every card from now on, our own included.
+    /// Returns a stream of every card that is announced from now on, our own included.
     pub async fn announcements(&self) -> Result<impl Stream<Item = Card> + use<>> {
-        let messages = ask(self.client.subscribe(self.subject("members"))).await?;
+        let messages = with_timeout(self.client.subscribe(self.subject("members"))).await?;
         Ok(messages.filter_map(async |message| serde_json::from_slice(&message.payload).ok()))
     }
 
+    /// Stores or renews a card in the members' bucket, where it expires after [`Card::LIFETIME`].
     pub async fn enrol(&self, card: &Card) -> Result<()> {
         let config =
             Config { max_age: Card::LIFETIME, storage: StorageType::Memory, ..Config::default() };
-        let bucket = self.bucket("members", config).await?;
-        ask(bucket.put(card.id.to_string(), card.encode())).await.map(drop)
+        let bucket = self.open_or_create_bucket("members", config).await?;
+        with_timeout(bucket.put(card.id.to_string(), card.encode())).await.map(drop)
     }
 
+    /// Deletes a member's card from the bucket.
     pub async fn resign(&self, id: u64) -> Result<()> {
-        ask(ask(self.open("members")).await?.delete(id.to_string())).await
+        let bucket = with_timeout(self.open_bucket("members")).await?;
+        with_timeout(bucket.delete(id.to_string())).await
     }
 
+    /// Returns the cards in the members' bucket, skipping any that cannot be parsed.
     pub async fn members(&self) -> Result<Vec<Card>> {
-        let bucket = ask(self.open("members")).await.map_err(|error| {
+        let bucket = with_timeout(self.open_bucket("members")).await.map_err(|error| {
             error.context(format_args!("no member of namespace '{}' was found", self.namespace))
         })?;
-        let keys: Vec<String> = ask(ask(bucket.keys()).await?.try_collect()).await?;
-        let cards = ask(try_join_all(keys.into_iter().map(|key| bucket.get(key)))).await?;
+        let keys = with_timeout(bucket.keys()).await?;
+        let keys: Vec<String> = with_timeout(keys.try_collect()).await?;
+        let cards = with_timeout(try_join_all(keys.into_iter().map(|key| bucket.get(key)))).await?;
         Ok(cards.iter().flatten().filter_map(|card| serde_json::from_slice(card).ok()).collect())
     }
 
-    /// Gives the secret that NATS holds, which is `ours` if it held none.
+    /// Returns the cluster's secret as NATS holds it. If NATS holds none, `ours` becomes the
+    /// secret.
     pub async fn share_secret(&self, ours: &[u8]) -> Result<Bytes> {
-        let bucket = self.bucket("secret", Config::default()).await?;
-        if let Some(stored) = ask(bucket.get(SECRET_KEY)).await? {
+        let bucket = self.open_or_create_bucket("secret", Config::default()).await?;
+        if let Some(stored) = with_timeout(bucket.get(SECRET_KEY)).await? {
             return Ok(stored);
         }
-        // Of those who start together, one wins.
-        let created = ask(bucket.create(SECRET_KEY, Bytes::copy_from_slice(ours))).await;
-        let stored = ask(bucket.get(SECRET_KEY)).await?;
+        // Of several members that start together, only one can create the key. All read it back.
+        let created = with_timeout(bucket.create(SECRET_KEY, Bytes::copy_from_slice(ours))).await;
+        let stored = with_timeout(bucket.get(SECRET_KEY)).await?;
         stored.ok_or_else(|| created.err().unwrap_or(Error::unavailable("NATS lost the secret")))
     }
 }

@@ -1,4 +1,4 @@
-//! The address of one file on the hub.
+//! Parses `hf://` addresses, each of which names one file on the hub.
 
 use std::{
     fmt,
@@ -8,21 +8,24 @@ use std::{
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use crate::is_plain_name;
-
-/// What is escaped in one part of a URL's path.
+/// The characters that are percent-encoded in one segment of a URL's path.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
 
-/// `hf://OWNER/NAME[@REVISION]/PATH`. A slash in a revision is written `%2F`, except in `refs/pr/N`.
+/// A file on the hub, written `hf://OWNER/NAME[@REVISION]/PATH`. A slash in a revision is written
+/// `%2F`, except in `refs/pr/N`.
 #[derive(Debug, PartialEq)]
 pub struct HubFile {
+    /// The repository, as `OWNER/NAME`.
     pub(crate) repo: String,
+    /// A branch, a tag or a commit, without percent-encoding.
     pub(crate) revision: String,
+    /// The file's path inside the repository.
     pub(crate) path: String,
 }
 
 impl HubFile {
-    /// `id` is `OWNER/NAME[@REVISION]`.
+    /// Makes the address of `path` in the repository `id`, which is `OWNER/NAME[@REVISION]`.
+    /// Returns `None` if any part could lead out of the cache or change the meaning of a URL.
     pub(crate) fn new(id: &str, path: &str) -> Option<Self> {
         let (repo, revision) = id.split_once('@').unwrap_or((id, "main"));
         let (owner, name) = repo.split_once('/')?;
@@ -31,18 +34,25 @@ impl HubFile {
             !matches!(name, "" | "." | "..")
                 && !name.contains(|letter: char| letter.is_control() || "?#\\".contains(letter))
         };
-        let is_valid = [owner, name].into_iter().chain(revision.split('/')).all(is_plain_name)
+        let is_valid = [owner, name].into_iter().chain(revision.split('/')).all(is_safe_name)
             && path.split('/').all(is_file_name);
         is_valid.then(|| Self { repo: repo.to_owned(), revision, path: path.to_owned() })
     }
 
-    /// Where the hub serves the file as it is at `revision`, below the endpoint.
+    /// Returns the URL path, relative to the endpoint, of the file as it is at `revision`.
     pub(crate) fn url_path(&self, revision: &str) -> String {
-        let path = Vec::from_iter(self.path.split('/').map(escape)).join("/");
+        let path = self.path.split('/').map(escape).collect::<Vec<_>>().join("/");
         format!("{}/resolve/{}/{path}", self.repo, escape(revision))
     }
 }
 
+/// Returns whether a name is safe both as a segment of a URL and as a file's name.
+pub fn is_safe_name(name: &str) -> bool {
+    !matches!(name, "" | "." | "..")
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+=".contains(&byte))
+}
+
+/// Percent-encodes one segment of a URL's path.
 pub fn escape(part: &str) -> String {
     utf8_percent_encode(part, ESCAPED).to_string()
 }
@@ -53,11 +63,13 @@ impl FromStr for HubFile {
     fn from_str(address: &str) -> Result<Self> {
         let parse = || {
             let rest = address.strip_prefix("hf://")?;
-            let (_, name) = rest.split_once('/')?;
-            let (first, after) = name.split_once('/')?;
-            let is_pull_request = first.ends_with("@refs") && after.starts_with("pr/");
-            let (end, _) = rest.match_indices('/').nth(if is_pull_request { 3 } else { 1 })?;
-            Self::new(&rest[..end], &rest[end + 1..])
+            let (_owner, after_owner) = rest.split_once('/')?;
+            let (name, after_name) = after_owner.split_once('/')?;
+            // The repository's id has one slash, or three if it ends in `@refs/pr/N`.
+            let is_pull_request = name.ends_with("@refs") && after_name.starts_with("pr/");
+            let slashes_in_id = if is_pull_request { 3 } else { 1 };
+            let (id_end, _) = rest.match_indices('/').nth(slashes_in_id)?;
+            Self::new(&rest[..id_end], &rest[id_end + 1..])
         };
         parse().ok_or_else(|| {
             Error::other(format!(

@@ -1,20 +1,20 @@
-//! Files from the Hugging Face hub, kept in the cache that `huggingface_hub` uses, so that a model
-//! is on the disk once. This crate knows nothing about what the files hold.
+//! Downloads files from the Hugging Face hub into the cache that Python's `huggingface_hub` uses,
+//! so that a model is on the disk only once. This crate must never know what the files hold.
 //!
-//! The `hf-hub` crate would bring a second HTTP stack and the Xet client for one kind of request.
+//! It has its own small client, since the `hf-hub` crate would bring a second HTTP stack and the
+//! Xet client for the sake of one kind of request.
 
 mod address;
 mod cache;
+mod cancellation;
 mod client;
 mod download;
-mod environment;
-mod failure;
-mod interrupt;
+mod error;
 mod lock;
 mod repo;
+mod settings;
 
 use std::{
-    env,
     io::{Error, Result},
     path::PathBuf,
     sync::OnceLock,
@@ -22,51 +22,54 @@ use std::{
 
 use ureq::http::Method;
 
-pub use self::{address::HubFile, repo::Repo};
+pub use self::{address::HubFile, repo::Repo, settings::user_cache};
 use self::{
     cache::RepoCache,
-    client::Client,
-    environment::Settings,
-    failure::{Cause, Failure},
-    interrupt::Interrupt,
+    cancellation::CancellationCheck,
+    client::HubClient,
+    error::{HubError, HubErrorKind},
+    settings::HubSettings,
 };
 
-/// The hub and its cache, for the time of one load.
+/// Access to the hub and its cache, for the duration of one model's load.
 pub struct Hub {
-    settings: Settings,
-    /// Whether the hub answers, once that has mattered. A load that has begun to do without the hub
-    /// downloads nothing after that, since it may have passed over a file that exists.
-    contact: OnceLock<failure::Result<()>>,
+    settings: HubSettings,
+    /// Whether the hub can be reached, which is decided the first time that it matters. A load that
+    /// has begun to do without the hub downloads nothing after that, since it may have skipped a
+    /// file that exists.
+    reachability: OnceLock<error::Result<()>>,
 }
 
 impl Hub {
-    /// Reads the variables that `huggingface_hub` reads.
+    /// Takes its settings from the environment variables that `huggingface_hub` reads.
     pub fn from_environment() -> Self {
-        Self { settings: Settings::read(), contact: OnceLock::new() }
+        Self { settings: HubSettings::from_environment(), reachability: OnceLock::new() }
     }
 
-    /// As with `HF_HUB_OFFLINE`.
+    /// Uses only the cache, as if `HF_HUB_OFFLINE` were set.
     pub fn offline(mut self) -> Self {
         self.settings.is_offline = true;
         self
     }
 
-    /// Once `is_cancelled` holds, waits and downloads fail. A later download resumes from there.
+    /// Makes waits and downloads fail once `is_cancelled` returns true. A later download resumes
+    /// where a cancelled one stopped.
     pub fn until(mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.settings.interrupt = Interrupt::new(is_cancelled);
+        self.settings.cancellation = CancellationCheck::new(is_cancelled);
         self
     }
 
-    /// Where the file is, if it has been downloaded.
+    /// Returns the file's path in the cache, if it has been downloaded.
     pub fn cached(&self, file: &HubFile) -> Option<PathBuf> {
         RepoCache::new(&self.settings, file).find()
     }
 
-    /// Downloads the file unless it is cached. A cached file is used without asking the hub, so a
-    /// restart needs no network and never changes the model.
+    /// Returns the file's path in the cache, and downloads it first if it is not there. A cached
+    /// file is used without asking the hub, so a restart needs no network and never changes the
+    /// model.
     ///
-    /// The file comes from the commit that the cache has for its branch. Only if that commit lacks it
-    /// does it come from the branch as it is now.
+    /// The file comes from the commit that the cache has recorded for its branch. Only if that
+    /// commit lacks the file does it come from the branch's current commit.
     pub fn get(&self, file: &HubFile) -> Result<PathBuf> {
         let cache = RepoCache::new(&self.settings, file);
         if let Some(path) = cache.find() {
@@ -79,18 +82,17 @@ impl Hub {
             )));
         }
         let commit = cache.commit();
-        let outcome = match self.download(file, &commit) {
-            Err(Failure { cause: Cause::NoFile { .. } | Cause::NoRevision, .. })
-                if commit != file.revision =>
-            {
-                self.download(file, &file.revision)
-            }
-            outcome => outcome,
+        let result = match self.download(file, &commit) {
+            Err(HubError {
+                kind: HubErrorKind::FileNotFound { .. } | HubErrorKind::RevisionNotFound,
+                ..
+            }) if commit != file.revision => self.download(file, &file.revision),
+            result => result,
         };
-        outcome.map_err(|failure| self.error(file, failure))
+        result.map_err(|error| self.download_error(file, error))
     }
 
-    /// [`Self::get`] for a file that the commit may lack.
+    /// Works like [`Self::get`], but returns `None` if the commit lacks the file.
     fn get_if_present(&self, file: &HubFile) -> Result<Option<PathBuf>> {
         let cache = RepoCache::new(&self.settings, file);
         if let Some(path) = cache.find() {
@@ -100,66 +102,64 @@ impl Hub {
         let is_absent = self.settings.is_offline
             || match cache.is_on_hub() {
                 Some(is_on_hub) => !is_on_hub,
-                // Whoever filled the cache need not have noted the files that do not exist.
-                None => cache.has_snapshot() && !self.answers(file, &commit),
+                // Whoever filled the cache need not have marked the files that do not exist. So if
+                // the hub cannot be reached, a snapshot is taken to be complete.
+                None => cache.has_snapshot() && !self.is_reachable(file, &commit),
             };
         if is_absent {
             return Ok(None);
         }
-        let outcome = match self.download(file, &commit) {
-            Err(Failure { cause: Cause::NoRevision, .. }) if commit != file.revision => {
+        let result = match self.download(file, &commit) {
+            Err(HubError { kind: HubErrorKind::RevisionNotFound, .. })
+                if commit != file.revision =>
+            {
                 self.download(file, &file.revision)
             }
-            outcome => outcome,
+            result => result,
         };
-        match outcome {
+        match result {
             Ok(path) => Ok(Some(path)),
-            Err(Failure { cause: Cause::NoFile { .. }, .. }) => Ok(None),
-            Err(failure) => Err(self.error(file, failure)),
+            Err(HubError { kind: HubErrorKind::FileNotFound { .. }, .. }) => Ok(None),
+            Err(error) => Err(self.download_error(file, error)),
         }
     }
 
-    fn download(&self, file: &HubFile, revision: &str) -> failure::Result<PathBuf> {
-        self.contact.get_or_init(|| Ok(())).clone()?;
-        let outcome = download::fetch(&self.settings, file, revision);
-        if let Err(Failure { cause: Cause::NoFile { commit: Some(commit) }, .. }) = &outcome {
-            // A cache that cannot be written only costs another question next time.
-            let _ = RepoCache::new(&self.settings, file).note_absent(commit);
+    fn download(&self, file: &HubFile, revision: &str) -> error::Result<PathBuf> {
+        // This fails if a probe has found the hub unreachable. Otherwise it rules out any probe.
+        self.reachability.get_or_init(|| Ok(())).clone()?;
+        let result = download::fetch(&self.settings, file, revision);
+        if let Err(HubError { kind: HubErrorKind::FileNotFound { commit: Some(commit) }, .. }) =
+            &result
+        {
+            // If the cache cannot be written, the only cost is another request next time.
+            let _ = RepoCache::new(&self.settings, file).mark_absent(commit);
         }
-        outcome
+        result
     }
 
-    /// Whether the hub answers questions about the file's repository. It is asked at most once.
-    fn answers(&self, file: &HubFile, revision: &str) -> bool {
+    /// Returns whether the hub answers requests about the file's repository. The hub is probed at
+    /// most once for each load.
+    fn is_reachable(&self, file: &HubFile, revision: &str) -> bool {
         let probe = || {
-            let client = Client::for_probe(&self.settings);
+            let client = HubClient::for_probe(&self.settings);
             match client.call(&Method::HEAD, &file.url_path(revision), 0) {
-                Err(failure)
-                    if matches!(failure.cause, Cause::Network | Cause::Busy(_) | Cause::Denied) =>
+                Err(error)
+                    if matches!(
+                        error.kind,
+                        HubErrorKind::Network | HubErrorKind::Busy(_) | HubErrorKind::Denied
+                    ) =>
                 {
                     let repo = &file.repo;
-                    tracing::warn!("only the cached files of {repo} are used, after {failure}");
-                    Err(failure)
+                    tracing::warn!("only the cached files of {repo} are used, after {error}");
+                    Err(error)
                 }
                 _ => Ok(()),
             }
         };
-        self.contact.get_or_init(probe).is_ok()
+        self.reachability.get_or_init(probe).is_ok()
     }
 
-    fn error(&self, file: &HubFile, failure: Failure) -> Error {
-        failure.into_error(format_args!("cannot download {file} from {}", self.settings.endpoint))
+    fn download_error(&self, file: &HubFile, error: HubError) -> Error {
+        error.into_io_error(format_args!("cannot download {file} from {}", self.settings.endpoint))
     }
-}
-
-/// Safe both as a part of a URL and as a file's name.
-fn is_plain_name(name: &str) -> bool {
-    !matches!(name, "" | "." | "..")
-        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.+=".contains(&byte))
-}
-
-/// The folder that holds each program's cache.
-pub fn user_cache() -> PathBuf {
-    let chosen = env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
-    chosen.map_or_else(|| env::home_dir().unwrap_or_default().join(".cache"), PathBuf::from)
 }

@@ -1,4 +1,5 @@
-//! The lock that keeps two processes from downloading one blob. `huggingface_hub` takes the same.
+//! The file lock that keeps two processes from downloading the same blob. `huggingface_hub` takes
+//! the same lock.
 
 use std::{
     fs::{self, File, TryLockError},
@@ -8,26 +9,30 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::interrupt::Interrupt;
+use crate::cancellation::CancellationCheck;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Waits for as long as the holder's download of `blob` moves, and for `max_stall` once it does not.
-/// Gives `None` on a file system that has no locks.
+/// Takes the lock at `path`, which is held until the returned file is dropped. Returns `None` on a
+/// file system that has no locks.
+///
+/// This waits for as long as the holder's download of `blob` makes progress, and fails once that
+/// has stalled for `max_stall`.
 pub fn acquire(
     path: &Path,
     blob: &Path,
     max_stall: Duration,
-    interrupt: &Interrupt,
+    cancellation: &CancellationCheck,
 ) -> Result<Option<File>> {
     let mut last_write = None;
     let mut last_progress = None;
     loop {
-        // Another user's lock file may be closed to our writes, and can be locked all the same.
+        // We may lack the right to write to another user's lock file, but can still lock it.
         let created = File::options().append(true).create(true).mode(0o664).open(path);
         let file = created.or_else(|error| File::open(path).map_err(|_| error))?;
         match file.try_lock() {
-            // A holder may delete the file as it lets go, and a lock on that keeps nobody out.
+            // A holder may delete the file as it unlocks, and a lock on a deleted file keeps nobody
+            // out.
             Ok(()) if file.metadata()?.nlink() > 0 => return Ok(Some(file)),
             Ok(()) | Err(TryLockError::WouldBlock) => {}
             Err(TryLockError::Error(error)) if error.kind() == ErrorKind::Unsupported => {
@@ -50,13 +55,14 @@ pub fn acquire(
             );
             return Err(Error::new(ErrorKind::TimedOut, problem));
         }
-        interrupt
+        cancellation
             .sleep(POLL_INTERVAL)
-            .map_err(|it| Error::new(ErrorKind::Interrupted, it.message))?;
+            .map_err(|error| Error::new(ErrorKind::Interrupted, error.message))?;
     }
 }
 
-/// When a partial copy of the blob was last written to. The name of each begins with the blob's.
+/// Returns when a partial copy of the blob was last written to. The name of each partial copy
+/// begins with the blob's name.
 fn latest_write(blob: &Path) -> Option<SystemTime> {
     let name = blob.file_name()?.as_encoded_bytes();
     let entries = fs::read_dir(blob.parent()?).ok()?.flatten();

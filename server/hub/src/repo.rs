@@ -1,4 +1,4 @@
-//! Several files of one repository, all from the same commit.
+//! Gets several files of one repository, all from the same commit.
 
 use std::{
     io::{Error, Result},
@@ -8,52 +8,63 @@ use std::{
 use serde_json::Value;
 use ureq::http::Method;
 
-use crate::{Hub, HubFile, address::escape, cache::RepoCache, client::Client};
+use crate::{Hub, HubFile, address::escape, cache::RepoCache, client::HubClient};
 
+/// A repository on the hub. The first file that is found pins it to that file's commit, so a branch
+/// that moves during a load cannot mix two versions of a model.
 pub struct Repo<'a> {
     hub: &'a Hub,
-    /// Its revision becomes a commit once a file has been found.
-    probe: HubFile,
+    /// The repository and its revision, with a placeholder for the path. The revision becomes a
+    /// commit once a file has been found.
+    address: HubFile,
 }
 
 impl<'a> Repo<'a> {
-    /// `id` is `OWNER/NAME[@REVISION]`.
+    /// Returns the repository `id`, or `None` if that is not of the form `OWNER/NAME[@REVISION]`.
     pub fn new(hub: &'a Hub, id: &str) -> Option<Self> {
-        Some(Self { hub, probe: HubFile::new(id, "x")? })
+        Some(Self { hub, address: HubFile::new(id, "x")? })
     }
 
-    /// The file in the cache that says which commit a branch or a tag is. Another program's download
-    /// may change it. Ask before any file has been found.
+    /// Returns the path of the cache's file that records which commit the branch or tag stands for.
+    /// Another program's download may change that file.
+    ///
+    /// Call this before any file has been found, since the revision is then replaced by its commit.
     pub fn reference(&self) -> PathBuf {
-        RepoCache::new(&self.hub.settings, &self.probe).reference()
+        RepoCache::new(&self.hub.settings, &self.address).ref_path()
     }
 
-    /// With the commit, once a file has been found.
+    /// Returns `OWNER/NAME@REVISION`, where the revision is a commit once a file has been found.
     pub fn id(&self) -> String {
-        format!("{}@{}", self.probe.repo, escape(&self.probe.revision))
+        format!("{}@{}", self.address.repo, escape(&self.address.revision))
     }
 
+    /// Returns a file's path in the cache, and downloads it first if it is not there.
     pub fn get(&mut self, path: &str) -> Result<PathBuf> {
         let found = self.hub.get(&self.file(path)?)?;
-        self.stay_at(&found, path);
+        self.pin_commit(&found, path);
         Ok(found)
     }
 
-    /// For a file that the commit may lack. Where the hub cannot be asked, a file that is not in the
-    /// cache is taken to be absent, and every later download through that [`Hub`] fails.
+    /// Works like [`Self::get`], but returns `None` if the commit lacks the file.
+    ///
+    /// If the hub cannot be asked, a file that is not in the cache is taken to be absent, and every
+    /// later download through the same [`Hub`] fails.
     pub fn get_if_present(&mut self, path: &str) -> Result<Option<PathBuf>> {
         let found = self.hub.get_if_present(&self.file(path)?)?;
-        Ok(found.inspect(|found| self.stay_at(found, path)))
+        if let Some(found) = &found {
+            self.pin_commit(found, path);
+        }
+        Ok(found)
     }
 
-    /// The paths of the files that have been downloaded.
+    /// Returns the paths, inside the repository, of the files that have been downloaded.
     pub fn cached_paths(&self) -> Vec<String> {
-        RepoCache::new(&self.hub.settings, &self.probe).paths()
+        RepoCache::new(&self.hub.settings, &self.address).paths()
     }
 
-    /// The paths of all the files, from the hub.
+    /// Asks the hub for the paths of all the repository's files.
     pub fn paths(&self) -> Result<Vec<String>> {
-        let HubFile { repo, revision, .. } = &self.probe;
+        let HubFile { repo, revision, .. } = &self.address;
         let failed = |error: &dyn std::fmt::Display| {
             Error::other(format!(
                 "cannot list the files of {repo} at {}: {error}",
@@ -67,7 +78,7 @@ impl<'a> Repo<'a> {
             "main" => format!("api/models/{repo}"),
             _ => format!("api/models/{repo}/revision/{}", escape(revision)),
         };
-        let answer = Client::new(&self.hub.settings).call(&Method::GET, &path, 0);
+        let answer = HubClient::new(&self.hub.settings).call(&Method::GET, &path, 0);
         let mut body = answer.map_err(|error| failed(&error))?.response.into_body();
         let json = body.read_to_vec().map_err(|error| failed(&error))?;
         let info: Value = serde_json::from_slice(&json).map_err(|error| failed(&error))?;
@@ -75,11 +86,12 @@ impl<'a> Repo<'a> {
         Ok(files.filter_map(|file| file["rfilename"].as_str().map(str::to_owned)).collect())
     }
 
-    /// Takes all later files from the commit that `path` was `found` in.
-    fn stay_at(&mut self, found: &Path, path: &str) {
+    /// Makes all later files come from the commit in whose snapshot `path` was `found`. That
+    /// location is `snapshots/COMMIT/PATH`.
+    fn pin_commit(&mut self, found: &Path, path: &str) {
         let commit = found.ancestors().nth(path.split('/').count()).and_then(Path::file_name);
         if let Some(commit) = commit.and_then(|commit| commit.to_str()) {
-            self.probe.revision = commit.to_owned();
+            self.address.revision = commit.to_owned();
         }
     }
 

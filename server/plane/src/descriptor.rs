@@ -1,45 +1,54 @@
-//! What stands for a tensor's bytes. Its text is fields of `key=value`, with spaces between, and a
-//! reader passes over keys that it does not know.
+//! The text that stands for a tensor's bytes in a request or a response.
+//!
+//! It is `key=value` fields with spaces between them, such as `address=HOST:PORT bytes=N owner=HEX
+//! id=HEX segment=HEX turn=N`. A reader skips the keys that it does not know. Released clients read
+//! this format, so its keys cannot change.
 
 use std::{fmt, str::FromStr};
 
 use despina_tensor::{Error, Result};
 
+/// The length of the longest descriptor that is parsed.
 const MAX_BYTES: usize = 1024;
 
+/// Everything that a receiver needs to take one tensor from its owner.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Descriptor {
-    /// `HOST:PORT` of the owner's gRPC service.
+    /// The `HOST:PORT` of the owner's gRPC service.
     pub address: String,
-    /// A name in its certificate, if it takes TLS.
+    /// A name in the owner's certificate, if its service uses TLS.
     pub(crate) tls_name: Option<String>,
     pub byte_size: usize,
+    /// The owner's random id, which also names its handover socket.
     pub(crate) owner: u128,
+    /// The tensor's random id. Whoever knows it may take the tensor.
     pub(crate) id: u128,
-    pub(crate) home: Home,
+    pub(crate) location: Location,
 }
 
+/// Where the owner keeps a tensor, which tells a receiver whether it might share the memory.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Home {
-    /// A segment's own id, and which of the tensors that it has held this is.
-    Segment {
-        serial: u128,
-        turn: u64,
-    },
-    /// A GPU's UUID.
+pub(crate) enum Location {
+    /// The tensor is in a shared-memory segment. `serial` identifies the segment, and `turn` tells
+    /// this tensor from the others that the segment holds over time.
+    Segment { serial: u128, turn: u64 },
+    /// The tensor is on the GPU with this UUID.
     Device(u128),
+    /// The tensor can only be fetched as a stream.
     Unknown,
 }
 
 impl fmt::Display for Descriptor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, tls_name, byte_size, owner, id, home } = self;
+        let Self { address, tls_name, byte_size, owner, id, location } = self;
         write!(f, "address={address} bytes={byte_size} owner={owner:x} id={id:x}")?;
-        tls_name.iter().try_for_each(|name| write!(f, " tls={name}"))?;
-        match home {
-            Home::Segment { serial, turn } => write!(f, " segment={serial:x} turn={turn}"),
-            Home::Device(uuid) => write!(f, " gpu={uuid:x}"),
-            Home::Unknown => Ok(()),
+        if let Some(name) = tls_name {
+            write!(f, " tls={name}")?;
+        }
+        match location {
+            Location::Segment { serial, turn } => write!(f, " segment={serial:x} turn={turn}"),
+            Location::Device(uuid) => write!(f, " gpu={uuid:x}"),
+            Location::Unknown => Ok(()),
         }
     }
 }
@@ -48,30 +57,38 @@ impl FromStr for Descriptor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text).ok_or_else(|| {
+            Error::invalid(
+                "the reference is malformed; pass on the string that its owner gave, unchanged",
+            )
+        })
+    }
+}
+
+impl Descriptor {
+    fn parse(text: &str) -> Option<Self> {
+        if text.len() > MAX_BYTES {
+            return None;
+        }
         let field = |key: &str| {
             text.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
         };
         let hex = |key| u128::from_str_radix(field(key)?, 16).ok();
-        let segment =
-            || Some(Home::Segment { serial: hex("segment")?, turn: field("turn")?.parse().ok()? });
-        // Anything more would let a URL's host differ from the one that was checked.
+        let segment = || {
+            Some(Location::Segment { serial: hex("segment")?, turn: field("turn")?.parse().ok()? })
+        };
+        // With any other character, such as `@` or `/`, the host of a URL that is made from the
+        // address could differ from the host that was checked.
         let is_plain = |address: &&str| {
             address.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-_:[]".contains(&byte))
         };
-        let read = || {
-            Some(Self {
-                address: field("address").filter(is_plain)?.to_owned(),
-                tls_name: field("tls").filter(is_plain).map(str::to_owned),
-                byte_size: field("bytes")?.parse().ok()?,
-                owner: hex("owner")?,
-                id: hex("id")?,
-                home: segment().or(hex("gpu").map(Home::Device)).unwrap_or(Home::Unknown),
-            })
-        };
-        (text.len() <= MAX_BYTES).then(read).flatten().ok_or_else(|| {
-            Error::invalid(
-                "the reference is malformed; pass on the string that its owner gave, unchanged",
-            )
+        Some(Self {
+            address: field("address").filter(is_plain)?.to_owned(),
+            tls_name: field("tls").filter(is_plain).map(str::to_owned),
+            byte_size: field("bytes")?.parse().ok()?,
+            owner: hex("owner")?,
+            id: hex("id")?,
+            location: segment().or(hex("gpu").map(Location::Device)).unwrap_or(Location::Unknown),
         })
     }
 }

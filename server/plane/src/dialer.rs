@@ -1,7 +1,8 @@
-//! Connects to the address that an owner or a worker gave for itself.
+//! Opens gRPC channels to the addresses that tensors' owners and workers advertise.
 //!
-//! That is `HOST:PORT`, or for a port that takes TLS, `NAME@HOST:PORT` with a name in its certificate.
-//! So a certificate need not list addresses that are known only once a process runs.
+//! Such an address is `HOST:PORT`, or `NAME@HOST:PORT` for a port that uses TLS, where `NAME` is a
+//! name in the peer's certificate. A certificate therefore need not list IP addresses that are
+//! known only once a process runs.
 
 use std::{
     sync::Arc,
@@ -20,64 +21,69 @@ use tonic::{
 
 use crate::pem;
 
-/// In PEM.
+/// The certificates with which this process verifies its peers and proves itself to them, in PEM.
 #[derive(Clone, Default)]
 pub struct Credentials {
-    /// Without any, the system's are trusted.
+    /// The certificate authorities to trust, or `None` to trust the system's.
     pub authorities: Option<Vec<u8>>,
-    /// A certificate and its key.
+    /// This process's certificate and its private key, for mutual TLS.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
 }
 
+/// Opens channels to peers, with TLS for those whose address has a name.
 #[derive(Clone)]
 pub struct Dialer {
     credentials: Arc<dyn Fn() -> Result<Credentials> + Send + Sync>,
-    /// If it calls nobody in the clear, what it advises for a peer that has no TLS.
+    /// If this is set, peers without TLS are refused, and the error ends with this advice.
     advice_for_plain: Option<&'static str>,
 }
 
-/// Makes one channel's connections.
+/// Makes the connections of one channel that must use TLS.
 #[derive(Clone)]
-struct Connector {
+struct TlsOnlyConnector {
     dialer: Dialer,
-    /// Without one the peer has no TLS, and each connection is refused.
+    /// The name to verify. `None` means that the peer has no TLS, so every connection is refused.
     name: Option<ServerName<'static>>,
-    place: String,
+    host_port: String,
 }
 
 impl Dialer {
-    /// `credentials` is asked for each connection, so that they can be renewed.
+    /// Makes a dialer that calls `credentials` for each connection, so that they can be renewed.
     pub fn new(credentials: impl Fn() -> Result<Credentials> + Send + Sync + 'static) -> Self {
         Self { credentials: Arc::new(credentials), advice_for_plain: None }
     }
 
-    /// Makes it refuse a peer that has no TLS, with this advice.
+    /// Makes the dialer refuse peers that have no TLS, with an error that ends in `advice`.
     pub fn requiring_tls(self, advice: &'static str) -> Self {
         Self { advice_for_plain: Some(advice), ..self }
     }
 
-    /// The channel connects when it is used, and again after a failure.
+    /// Returns a channel that connects on first use, and again after a failure. `tune` sets the
+    /// endpoint's timeouts and windows.
     pub fn dial(&self, address: &str, tune: impl FnOnce(Endpoint) -> Endpoint) -> Result<Channel> {
-        let (name, place) = split(address);
+        let (name, host_port) = split(address);
         let malformed = || Error::invalid(format!("the address {address} is not HOST:PORT"));
         let endpoint =
-            tune(Endpoint::from_shared(format!("http://{place}")).map_err(|_| malformed())?);
+            tune(Endpoint::from_shared(format!("http://{host_port}")).map_err(|_| malformed())?);
         if name.is_none() && self.advice_for_plain.is_none() {
             return Ok(endpoint.connect_lazy());
         }
-        // A refusal waits for the first use, since a peer on this host may never need a connection.
+        // A peer without TLS is refused on first use and not here, since a peer on this host may
+        // hand its tensors over without any connection.
         let name = name.map(|name| ServerName::try_from(name.to_owned()).map_err(|_| malformed()));
         let name = name.transpose()?;
-        let connector = Connector { dialer: self.clone(), name, place: place.to_owned() };
+        let connector =
+            TlsOnlyConnector { dialer: self.clone(), name, host_port: host_port.to_owned() };
         Ok(endpoint.connect_with_connector_lazy(connector))
     }
 }
 
-impl Connector {
+impl TlsOnlyConnector {
     async fn connect(self) -> Result<TokioIo<TlsStream<TcpStream>>, StdError> {
         let Some(name) = self.name else {
-            let (place, advice) = (self.place, self.dialer.advice_for_plain.unwrap_or_default());
-            return Err(format!("{place} has no TLS, so it is not called; {advice}").into());
+            let advice = self.dialer.advice_for_plain.unwrap_or_default();
+            let message = format!("{} has no TLS, so it is not called; {advice}", self.host_port);
+            return Err(message.into());
         };
         let Credentials { authorities, identity } = (self.dialer.credentials)()?;
         let builder = ClientConfig::builder_with_provider(pem::provider())
@@ -89,13 +95,13 @@ impl Connector {
             None => builder.with_no_client_auth(),
         };
         config.alpn_protocols = vec![b"h2".to_vec()];
-        let stream = TcpStream::connect(&self.place).await?;
+        let stream = TcpStream::connect(&self.host_port).await?;
         stream.set_nodelay(true)?;
         Ok(TokioIo::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
     }
 }
 
-impl Service<Uri> for Connector {
+impl Service<Uri> for TlsOnlyConnector {
     type Response = TokioIo<TlsStream<TcpStream>>;
     type Error = StdError;
     type Future = BoxFuture<Self::Response, StdError>;
@@ -109,11 +115,18 @@ impl Service<Uri> for Connector {
     }
 }
 
-/// The certificate's name, if there is one, and `HOST:PORT`.
+/// Splits an advertised address into the certificate's name, if it has one, and `HOST:PORT`.
 pub fn split(address: &str) -> (Option<&str>, &str) {
-    address.rsplit_once('@').map_or((None, address), |(name, place)| (Some(name), place))
+    match address.rsplit_once('@') {
+        Some((name, host_port)) => (Some(name), host_port),
+        None => (None, address),
+    }
 }
 
-pub fn join(name: Option<&str>, place: impl std::fmt::Display) -> String {
-    name.map_or_else(|| place.to_string(), |name| format!("{name}@{place}"))
+/// Writes the address that [`split`] takes apart.
+pub fn join(name: Option<&str>, host_port: impl std::fmt::Display) -> String {
+    match name {
+        Some(name) => format!("{name}@{host_port}"),
+        None => host_port.to_string(),
+    }
 }

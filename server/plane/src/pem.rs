@@ -1,4 +1,4 @@
-//! Certificates and keys, from PEM.
+//! Parses certificates and private keys from PEM, for `rustls`.
 
 use std::sync::Arc;
 
@@ -9,38 +9,43 @@ use rustls::{
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
 };
 
+/// Returns the cryptography that `rustls` is to use.
 #[allow(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc can need CMake")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// At least one.
+/// Parses a list of certificates, which must hold at least one.
 pub fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let all = CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    all.ok()
-        .filter(|all| !all.is_empty())
-        .ok_or_else(|| Error::invalid("it does not hold certificates in PEM"))
+    match CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>() {
+        Ok(certificates) if !certificates.is_empty() => Ok(certificates),
+        _ => Err(Error::invalid("it does not hold certificates in PEM")),
+    }
 }
 
-/// A name for which a certificate is valid, if it has any.
+/// Returns a DNS name for which a certificate is valid, if it has any. A wildcard is replaced with
+/// a label that it matches.
 pub fn dns_name(certificate: &CertificateDer<'_>) -> Option<String> {
     let certificate = webpki::EndEntityCert::try_from(certificate).ok()?;
     Some(certificate.valid_dns_names().next()?.replace('*', "any"))
 }
 
-/// An error never repeats the text.
+/// Parses a private key. The parser's error is dropped, since it could quote the secret text.
 pub fn private_key(pem: &[u8]) -> Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_slice(pem)
         .map_err(|_| Error::invalid("it does not hold a private key in PEM, with no passphrase"))
 }
 
-/// Without any, the system's.
+/// Returns the certificate authorities in `pem`, or the system's if `pem` is `None`.
 pub fn roots(pem: Option<&[u8]>) -> Result<RootCertStore> {
-    let system = || Ok(rustls_native_certs::load_native_certs().certs);
+    let authorities = match pem {
+        Some(pem) => certificates(pem)?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
     let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(pem.map_or_else(system, certificates)?);
-    match roots.is_empty() {
-        true => Err(Error::invalid("no certificate was found that can be trusted")),
-        false => Ok(roots),
+    roots.add_parsable_certificates(authorities);
+    if roots.is_empty() {
+        return Err(Error::invalid("no certificate was found that can be trusted"));
     }
+    Ok(roots)
 }

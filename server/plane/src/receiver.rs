@@ -1,78 +1,78 @@
-//! Takes tensors that another process has offered. It keeps mappings and connections for the next.
+//! Takes the tensors that other processes have offered, and keeps mappings and connections for the
+//! next ones.
 
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytes::Bytes;
-use despina_proto::plane::{TensorId, data_plane_client::DataPlaneClient};
 use despina_tensor::{
-    Buffer, BufferMut, Device, DeviceMemory, Error, ErrorKind, Lease, Memory, Region, Result,
-    Segment,
+    Buffer, BufferMut, Device, DeviceMemory, Error, Lease, Memory, Region, Result, Segment,
 };
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     task::spawn_blocking,
-    time::{sleep, timeout},
-};
-use tonic::{
-    Code, Request, Status,
-    transport::{Channel, Endpoint},
+    time::sleep,
 };
 
 use crate::{
-    Descriptor, Dialer, ID_HEADER,
-    descriptor::Home,
+    Descriptor, Dialer,
+    connection::{Connection, await_owner},
+    descriptor::Location,
     dialer, handover,
-    owner::{IDLE_TIME, SWEEP_INTERVAL},
+    owner::{SEGMENT_IDLE_TIME, SWEEP_INTERVAL},
+    status::tensor_gone,
 };
 
+/// The number of mappings that are kept. A further segment is mapped for one tensor only.
 const MAX_MAPPINGS: usize = 256;
+/// The number of connections that are kept. When it is reached, the cache is emptied.
 const MAX_CONNECTIONS: usize = 256;
-/// The longest silence from an owner.
-const PATIENCE: Duration = Duration::from_secs(30);
-/// The unit of the budget.
+/// The unit of the budget. It counts pages, since a semaphore's permits are taken as a `u32`.
 const PAGE_BYTES: usize = 4096;
 
-/// How a tensor came.
+/// The way in which a tensor that was passed by reference reached this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Route {
-    /// The owner's own memory, mapped into this process.
+    /// The owner's shared memory was mapped into this process, so nothing was copied.
     Mapping,
-    /// The owner's own memory on a GPU.
+    /// The owner's GPU memory was opened through CUDA IPC, so nothing was copied.
     CudaIpc,
-    /// A copy, over gRPC.
+    /// The bytes were copied, which between processes happens over a gRPC stream.
     Stream,
 }
 
+/// The taking side of the data plane.
 pub struct Receiver {
-    /// By serial, with when each was last used.
+    /// The mapped segments by their serials, each with the time of its last use.
     mappings: Mutex<HashMap<u128, (Arc<Segment>, Instant)>>,
+    /// The connections to owners, by their addresses.
     connections: Mutex<HashMap<String, Connection>>,
+    /// One permit for each page that fetched copies may occupy.
     budget: Arc<Semaphore>,
     max_bytes: usize,
     pub dialer: Dialer,
 }
 
-/// To one owner.
-#[derive(Clone)]
-pub struct Connection(pub Channel);
+/// A claim on the tensor in a segment. Dropping it tells the owner that it may reuse the segment.
+struct SegmentClaim {
+    segment: Arc<Segment>,
+    turn: u64,
+}
 
-/// Tells the owner that its segment may be written again.
-struct Claim(Arc<Segment>, u64);
-
-impl Drop for Claim {
+impl Drop for SegmentClaim {
     fn drop(&mut self) {
-        self.0.release(self.1);
+        self.segment.release(self.turn);
     }
 }
 
 impl Receiver {
-    /// `max_bytes` bounds the copies that are alive at once.
+    /// Makes a receiver whose fetched copies may occupy at most `max_bytes` at once. Memory that is
+    /// shared with an owner does not count.
     pub fn new(max_bytes: usize, dialer: Dialer) -> Arc<Self> {
         let budget =
             Arc::new(Semaphore::new(max_bytes.div_ceil(PAGE_BYTES).min(Semaphore::MAX_PERMITS)));
@@ -85,7 +85,8 @@ impl Receiver {
         })
     }
 
-    /// A connection to a descriptor's address, which is made when it is first used and then kept.
+    /// Returns a connection to a descriptor's owner. It connects on first use, and is kept for
+    /// later tensors.
     pub fn connect(&self, descriptor: &Descriptor) -> Result<Connection> {
         let address = dialer::join(descriptor.tls_name.as_deref(), &descriptor.address);
         let mut connections = self.connections.lock();
@@ -100,19 +101,20 @@ impl Receiver {
         Ok(connection)
     }
 
-    /// Dropping the buffer releases the tensor. With `may_share` off, it is always a copy.
+    /// Takes a tensor by the cheapest route, or always as a copy if `may_share` is false. Dropping
+    /// the buffer releases the tensor.
     pub async fn take(
         self: &Arc<Self>,
         descriptor: &Descriptor,
         owner: &Connection,
         may_share: bool,
     ) -> Result<(Buffer, Route)> {
-        let shared = match descriptor.home {
-            Home::Segment { serial, turn } if may_share => {
+        let shared = match descriptor.location {
+            Location::Segment { serial, turn } if may_share => {
                 self.map(descriptor, serial, turn).await?.map(|lease| (lease, Route::Mapping))
             }
-            Home::Device(uuid) if may_share => {
-                import(descriptor, uuid, owner).await.map(|lease| (lease, Route::CudaIpc))
+            Location::Device(uuid) if may_share => {
+                import_from_gpu(descriptor, uuid, owner).await.map(|lease| (lease, Route::CudaIpc))
             }
             _ => None,
         };
@@ -122,42 +124,47 @@ impl Receiver {
         }
     }
 
-    /// Lets a tensor go without taking it.
+    /// Tells the owner that a tensor will not be taken.
     pub async fn release(&self, descriptor: &Descriptor, owner: &Connection) {
-        // If the owner cannot be told, the tensor expires.
-        let _ = owner.answer(descriptor, owner.client().release(call(descriptor))).await;
+        // If the owner cannot be told, the tensor expires instead.
+        let _ = owner.release(descriptor).await;
     }
 
+    /// Claims a tensor in its owner's segment. Returns `None` if the segment cannot be had, as when
+    /// the owner is on another host.
     async fn map(
         self: &Arc<Self>,
         descriptor: &Descriptor,
         serial: u128,
         turn: u64,
     ) -> Result<Option<Lease>> {
-        let known = self.mappings.lock().get_mut(&serial).map(|(segment, used)| {
-            *used = Instant::now();
+        let known = self.mappings.lock().get_mut(&serial).map(|(segment, last_used)| {
+            *last_used = Instant::now();
             Arc::clone(segment)
         });
         let segment = match known {
             Some(segment) => segment,
-            None => match handover::ask(descriptor.owner, descriptor.id).await {
-                Some(file) => self.remember(serial, Segment::adopt(file)?),
+            None => match handover::request_segment(descriptor.owner, descriptor.id).await {
+                Some(file) => self.cache_mapping(serial, Segment::adopt(file)?),
                 None => return Ok(None),
             },
         };
         if descriptor.byte_size > segment.capacity() {
             return Err(wrong_size(descriptor, segment.capacity()));
-        } else if !segment.claim(turn) {
-            return Err(crate::gone());
+        }
+        if !segment.claim(turn) {
+            return Err(tensor_gone());
         }
         let region = Region::new("reference", Memory::Segment(Arc::clone(&segment)));
-        Ok(Some(region.kept_by(Claim(segment, turn)).slice(0..descriptor.byte_size)))
+        Ok(Some(region.kept_by(SegmentClaim { segment, turn }).slice(0..descriptor.byte_size)))
     }
 
-    fn remember(self: &Arc<Self>, serial: u128, segment: Segment) -> Arc<Segment> {
-        let (segment, mut mappings) = (Arc::new(segment), self.mappings.lock());
+    fn cache_mapping(self: &Arc<Self>, serial: u128, segment: Segment) -> Arc<Segment> {
+        let segment = Arc::new(segment);
+        let mut mappings = self.mappings.lock();
+        // The evicting task ends whenever the cache is empty, so the first mapping starts it again.
         if mappings.is_empty() {
-            tokio::spawn(forget_idle(Arc::downgrade(self)));
+            tokio::spawn(evict_idle_mappings(Arc::downgrade(self)));
         }
         if mappings.len() < MAX_MAPPINGS {
             mappings.insert(serial, (Arc::clone(&segment), Instant::now()));
@@ -165,8 +172,10 @@ impl Receiver {
         segment
     }
 
+    /// Copies a tensor over a gRPC stream, into memory that counts against the budget.
     async fn fetch(&self, descriptor: &Descriptor, owner: &Connection) -> Result<Bytes> {
-        let (byte_size, limit) = (descriptor.byte_size, self.max_bytes);
+        let byte_size = descriptor.byte_size;
+        let limit = self.max_bytes;
         let pages =
             u32::try_from(byte_size.div_ceil(PAGE_BYTES)).ok().filter(|_| byte_size <= limit);
         let pages = pages.ok_or_else(|| {
@@ -177,108 +186,52 @@ impl Receiver {
                 "other tensors take up the limit of {limit} bytes for references; try again later, or raise --max-reference-bytes"
             ))
         })?;
-        let mut chunks =
-            owner.answer(descriptor, owner.client().fetch(call(descriptor))).await?.into_inner();
-        let (mut whole, mut received) = (BufferMut::try_with_capacity(byte_size)?, 0);
-        while let Some(chunk) = owner.answer(descriptor, chunks.message()).await? {
+        let mut chunks = owner.fetch(descriptor).await?;
+        let mut copy = BufferMut::try_with_capacity(byte_size)?;
+        let mut received = 0;
+        while let Some(chunk) = await_owner(descriptor, chunks.message()).await? {
             received += chunk.data.len();
+            // An owner that sends too much, or empty chunks without end, must not keep us here.
             if received > byte_size || chunk.data.is_empty() {
                 break;
             }
-            whole.extend_from_slice(&chunk.data);
+            copy.extend_from_slice(&chunk.data);
         }
         if received != byte_size {
             return Err(wrong_size(descriptor, received));
         }
-        Ok(Bytes::from_owner(Counted { bytes: whole.freeze(), _permit: permit }))
+        Ok(Bytes::from_owner(BudgetedBytes { bytes: copy.freeze(), _permit: permit }))
     }
 }
 
-/// `None` if we cannot use the owner's GPU.
-async fn import(descriptor: &Descriptor, uuid: u128, owner: &Connection) -> Option<Lease> {
+/// Opens a tensor on its owner's GPU through CUDA IPC. Returns `None` if this process cannot use
+/// that GPU, or if any step fails, so that the caller falls back on a stream.
+async fn import_from_gpu(descriptor: &Descriptor, uuid: u128, owner: &Connection) -> Option<Lease> {
     let device = spawn_blocking(move || Device::find(uuid)).await.ok()?.ok()?;
-    let mut hold =
-        owner.answer(descriptor, owner.client().hold(call(descriptor))).await.ok()?.into_inner();
-    let handle =
-        owner.answer(descriptor, hold.message()).await.ok()??.raw_handle[..].try_into().ok()?;
+    let mut hold = owner.hold(descriptor).await.ok()?;
+    let message = await_owner(descriptor, hold.message()).await.ok()??;
+    let handle = message.raw_handle[..].try_into().ok()?;
     let byte_size = descriptor.byte_size as u64;
-    let memory = spawn_blocking(move || DeviceMemory::import(device, &handle, byte_size))
-        .await
-        .ok()?
-        .ok()?;
-    owner.answer(descriptor, owner.client().release(call(descriptor))).await.ok()?;
-    // The handle is closed first, and then the call, at which the owner frees the memory.
+    let import = move || DeviceMemory::import(device, &handle, byte_size);
+    let memory = spawn_blocking(import).await.ok()?.ok()?;
+    // From here on it is the open `Hold` call, and not the offer, that keeps the memory alive.
+    owner.release(descriptor).await.ok()?;
+    // The region closes the IPC handle first and then the call, upon which the owner frees the
+    // memory. The mutex only makes the stream `Sync`.
     Some(Region::new("reference", Memory::Device(memory)).kept_by(Mutex::new(hold)))
 }
 
-async fn forget_idle(receiver: Weak<Receiver>) {
-    let is_done = || {
+/// Unmaps segments that have not been used lately, until none is left or the receiver is dropped.
+async fn evict_idle_mappings(receiver: Weak<Receiver>) {
+    let evict_and_check_empty = || {
         let Some(receiver) = receiver.upgrade() else { return true };
         let mut mappings = receiver.mappings.lock();
-        mappings.retain(|_, (_, used)| used.elapsed() < IDLE_TIME);
+        mappings.retain(|_, (_, last_used)| last_used.elapsed() < SEGMENT_IDLE_TIME);
         mappings.is_empty()
     };
-    while !is_done() {
+    while !evict_and_check_empty() {
         sleep(SWEEP_INTERVAL).await;
     }
-}
-
-impl Connection {
-    /// With windows that keep a fast link full.
-    pub fn tune(endpoint: Endpoint) -> Endpoint {
-        endpoint
-            .connect_timeout(Duration::from_secs(10))
-            .tcp_keepalive(Some(Duration::from_secs(60)))
-            // This ends the calls to a frozen server. gRPC's own hang up on pings under 5 minutes apart.
-            .http2_keep_alive_interval(Duration::from_secs(310))
-            .keep_alive_timeout(Duration::from_secs(50))
-            .initial_stream_window_size(4 << 20)
-            .initial_connection_window_size(1 << 30)
-            .max_frame_size(256 << 10)
-    }
-
-    /// With windows by which 8,000 streams that are not read leave room for the others.
-    pub fn tune_for_slow_readers(endpoint: Endpoint) -> Endpoint {
-        endpoint
-            .initial_stream_window_size(256 << 10)
-            .initial_connection_window_size(i32::MAX as u32)
-    }
-
-    fn client(&self) -> DataPlaneClient<Channel> {
-        DataPlaneClient::new(self.0.clone())
-    }
-
-    async fn answer<T>(
-        &self,
-        descriptor: &Descriptor,
-        call: impl Future<Output = Result<T, Status>>,
-    ) -> Result<T> {
-        let address = &descriptor.address;
-        match timeout(PATIENCE, call).await {
-            Ok(Ok(answer)) => Ok(answer),
-            // An id that is on offer is its own key.
-            Ok(Err(status)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
-                Err(crate::gone())
-            }
-            Ok(Err(status)) => {
-                let kind = crate::kind_of(status.code()).unwrap_or(ErrorKind::Unavailable);
-                Err(Error::new(
-                    kind,
-                    format!("cannot take the tensor from {address}: {}", status.message()),
-                ))
-            }
-            Err(_) => Err(Error::unavailable(format!(
-                "the tensor's owner at {address} was silent for {PATIENCE:?}"
-            ))),
-        }
-    }
-}
-
-fn call(descriptor: &Descriptor) -> Request<TensorId> {
-    let mut request = Request::new(TensorId { id: descriptor.id.to_be_bytes().to_vec().into() });
-    let id = format!("{:x}", descriptor.id).parse().expect("hex digits are ASCII");
-    request.metadata_mut().insert(ID_HEADER, id);
-    request
 }
 
 fn wrong_size(descriptor: &Descriptor, found: usize) -> Error {
@@ -288,12 +241,13 @@ fn wrong_size(descriptor: &Descriptor, found: usize) -> Error {
     ))
 }
 
-struct Counted {
+/// A fetched copy, which holds its share of the budget until it is dropped.
+struct BudgetedBytes {
     bytes: Bytes,
     _permit: OwnedSemaphorePermit,
 }
 
-impl AsRef<[u8]> for Counted {
+impl AsRef<[u8]> for BudgetedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

@@ -1,4 +1,5 @@
-//! Triton's forms of a repository's URL, with credentials from the environment.
+//! Parses the URL of a model repository in Triton's forms, and opens its object store with
+//! credentials from the environment.
 
 use std::{env, sync::Arc, time::Duration};
 
@@ -11,27 +12,30 @@ use object_store::{
     path::Path,
 };
 
-const FORMS: &str =
+const URL_FORMS: &str =
     "s3://[[https://]HOST:PORT/]BUCKET/PATH, gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH";
-/// The limit is on silence, since a large model takes as long as it takes. Each comes with the end of
-/// the name of the variable that overrides it.
-const TIME_LIMITS: [(ClientConfigKey, &str, &str); 2] = [
+/// The client's timeouts, each with the suffix of the variable that overrides it and its default.
+/// The one that matters is on silence, since a large model may take any time to download.
+const TIMEOUTS: [(ClientConfigKey, &str, &str); 2] = [
     (ClientConfigKey::Timeout, "TIMEOUT", "24h"),
     (ClientConfigKey::ReadTimeout, "READ_TIMEOUT", "30s"),
 ];
 
-pub struct Address {
+/// A model repository's place in an object store.
+pub struct StoreAddress {
     pub objects: Arc<dyn ObjectStore>,
+    /// The key prefix under which each model has a folder.
     pub prefix: Path,
-    /// Triton's name for where its copies go.
+    /// The name of Triton's environment variable for the folder that holds this store's copies.
     pub scratch_variable: &'static str,
 }
 
+/// Returns whether a repository is given as a URL rather than as a local folder.
 pub fn is_url(repository: &str) -> bool {
     repository.contains("://")
 }
 
-impl Address {
+impl StoreAddress {
     pub fn parse(url: &str) -> Result<Self> {
         if url.contains(['@', '?']) {
             return Err(Error::invalid(
@@ -43,16 +47,17 @@ impl Address {
                 "TRITON_CLOUD_CREDENTIAL_PATH is not supported, and has no effect; use the store's own variables"
             );
         }
-        let malformed = || Error::invalid(format!("{url} is not a folder, nor {FORMS}"));
+        let malformed = || Error::invalid(format!("{url} is not a folder, nor {URL_FORMS}"));
         let (scheme, rest) = url.split_once("://").ok_or_else(malformed)?;
-        let (endpoint, rest) = if scheme == "s3" { endpoint(rest) } else { (None, rest) };
-        let (bucket, path) = first_part(rest).ok_or_else(malformed)?;
+        let (endpoint, rest) = if scheme == "s3" { split_endpoint(rest) } else { (None, rest) };
+        let (bucket, path) = split_first_segment(rest).ok_or_else(malformed)?;
         let (objects, path, scratch_variable) = match scheme {
-            "s3" => (amazon(endpoint, bucket), path, "TRITON_AWS_MOUNT_DIRECTORY"),
-            "gs" => (google(bucket), path, "TRITON_GCS_MOUNT_DIRECTORY"),
+            "s3" => (open_s3(endpoint, bucket), path, "TRITON_AWS_MOUNT_DIRECTORY"),
+            "gs" => (open_gcs(bucket), path, "TRITON_GCS_MOUNT_DIRECTORY"),
             "as" => {
-                let (container, path) = first_part(path).ok_or_else(malformed)?;
-                (azure(bucket, container), path, "TRITON_AZURE_MOUNT_DIRECTORY")
+                // For Azure the first segment is the account, and the second is the container.
+                let (container, path) = split_first_segment(path).ok_or_else(malformed)?;
+                (open_azure(bucket, container), path, "TRITON_AZURE_MOUNT_DIRECTORY")
             }
             _ => return Err(malformed()),
         };
@@ -61,62 +66,70 @@ impl Address {
     }
 }
 
-fn first_part(path: &str) -> Option<(&str, &str)> {
-    Some(path.split_once('/').unwrap_or((path, ""))).filter(|it| !it.0.is_empty())
+/// Splits a path at its first slash. Returns `None` if the first segment is empty.
+fn split_first_segment(path: &str) -> Option<(&str, &str)> {
+    let (first, rest) = path.split_once('/').unwrap_or((path, ""));
+    (!first.is_empty()).then_some((first, rest))
 }
 
-/// As in Triton, a host with a port and no scheme takes plain HTTP.
-fn endpoint(rest: &str) -> (Option<String>, &str) {
-    let (scheme, place) = rest.split_once("://").map_or((None, rest), |it| (Some(it.0), it.1));
-    match first_part(place).filter(|(host, _)| scheme.is_some() || host.contains(':')) {
+/// Splits what follows `s3://` into the server's URL, if it names one, and `BUCKET/PATH`. As in
+/// Triton, a host with a port and no scheme uses plain HTTP.
+fn split_endpoint(rest: &str) -> (Option<String>, &str) {
+    let (scheme, after_scheme) = match rest.split_once("://") {
+        Some((scheme, after_scheme)) => (Some(scheme), after_scheme),
+        None => (None, rest),
+    };
+    match split_first_segment(after_scheme)
+        .filter(|(host, _)| scheme.is_some() || host.contains(':'))
+    {
         Some((host, rest)) => (Some(format!("{}://{host}", scheme.unwrap_or("http"))), rest),
         None => (None, rest),
     }
 }
 
-/// `prefix` is how the names of the store's variables begin.
-fn time_limits(prefix: &str) -> [(ClientConfigKey, String); 2] {
-    TIME_LIMITS.map(|(key, name, default)| {
+/// Returns the timeouts for a store whose environment variables begin with `prefix`.
+fn timeouts(prefix: &str) -> [(ClientConfigKey, String); 2] {
+    TIMEOUTS.map(|(key, name, default)| {
         (key, env::var(format!("{prefix}_{name}")).unwrap_or_else(|_| default.to_owned()))
     })
 }
 
-/// Only the number of tries is limited. `retry_timeout` counts from a request's start, so it would
-/// leave a long download with none.
+/// Limits only the number of retries. `retry_timeout` counts from a request's start, so it would
+/// leave a long download without any.
 fn retries() -> RetryConfig {
     RetryConfig { max_retries: 4, retry_timeout: Duration::MAX, ..Default::default() }
 }
 
-type Opened = object_store::Result<Arc<dyn ObjectStore>>;
+type OpenResult = object_store::Result<Arc<dyn ObjectStore>>;
 
-fn amazon(endpoint: Option<String>, bucket: &str) -> Opened {
+fn open_s3(endpoint: Option<String>, bucket: &str) -> OpenResult {
     let mut builder = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retries());
-    for (key, value) in time_limits("AWS") {
+    for (key, value) in timeouts("AWS") {
         builder = builder.with_config(AmazonS3ConfigKey::Client(key), value);
     }
     if let Some(endpoint) = endpoint {
         builder = builder.with_config(AmazonS3ConfigKey::S3Endpoint, endpoint);
     }
-    // Only an endpoint that the user has written with http:// is plain.
+    // This only permits plain HTTP, which is used if the user has written the endpoint that way.
     Ok(Arc::new(builder.with_allow_http(true).build()?))
 }
 
-fn google(bucket: &str) -> Opened {
+fn open_gcs(bucket: &str) -> OpenResult {
     let mut builder = GoogleCloudStorageBuilder::from_env().with_bucket_name(bucket);
     let allow_http = (ClientConfigKey::AllowHttp, "true".to_owned());
-    for (key, value) in time_limits("GOOGLE").into_iter().chain([allow_http]) {
+    for (key, value) in timeouts("GOOGLE").into_iter().chain([allow_http]) {
         builder = builder.with_config(GoogleConfigKey::Client(key), value);
     }
     Ok(Arc::new(builder.with_retry(retries()).build()?))
 }
 
-fn azure(account: &str, container: &str) -> Opened {
+fn open_azure(account: &str, container: &str) -> OpenResult {
     let account = account.trim_end_matches(".blob.core.windows.net");
     let mut builder = MicrosoftAzureBuilder::from_env().with_account(account).with_allow_http(true);
-    for (key, value) in time_limits("AZURE") {
+    for (key, value) in timeouts("AZURE") {
         builder = builder.with_config(AzureConfigKey::Client(key), value);
     }
-    // Triton's name for it.
+    // This is Triton's name for the account's key.
     if let Ok(key) = env::var("AZURE_STORAGE_KEY") {
         builder = builder.with_access_key(key);
     }
@@ -134,7 +147,7 @@ mod tests {
             ("host:9000/bucket/a", Some("http://host:9000"), "bucket/a"),
             ("https://host/bucket", Some("https://host"), "bucket"),
         ] {
-            assert_eq!(endpoint(rest), (server.map(str::to_owned), left));
+            assert_eq!(split_endpoint(rest), (server.map(str::to_owned), left));
         }
     }
 }

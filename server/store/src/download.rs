@@ -1,9 +1,9 @@
-//! One model's objects, and making a folder of them.
+//! Lists one model's objects, and downloads them into a folder.
 
 use std::{
     collections::BTreeMap,
     fs::{self, File},
-    io::{self, Write},
+    io::Write,
     path::{Path, PathBuf},
 };
 
@@ -12,29 +12,31 @@ use despina_tensor::{Error, Quoted, Result};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::{GetOptions, GetRange, ObjectMeta, ObjectStore, path::Path as Key};
 
-use crate::failure;
+use crate::error::{disk_error, store_error};
 
 const MAX_OBJECTS: usize = 100_000;
-const DOWNLOADS_AT_ONCE: usize = 8;
+const MAX_CONCURRENT_DOWNLOADS: usize = 8;
 
-/// By path inside the model's folder.
+/// A model's objects, by their paths inside the model's folder. Two manifests are equal if no
+/// object has changed between them.
 #[derive(PartialEq)]
 pub struct Manifest(BTreeMap<PathBuf, ObjectMeta>);
 
 impl Manifest {
+    /// Lists the objects under a model's prefix, and refuses any whose key leads out of it.
     pub async fn list(objects: &dyn ObjectStore, prefix: &Key) -> Result<Self> {
-        let (mut listing, mut files) = (objects.list(Some(prefix)), BTreeMap::new());
-        while let Some(object) = listing.try_next().await.map_err(failure)? {
+        let mut listing = objects.list(Some(prefix));
+        let mut files = BTreeMap::new();
+        while let Some(object) = listing.try_next().await.map_err(store_error)? {
             let key = object.location.as_ref();
-            let Some(path) = key.strip_prefix(prefix.as_ref()).and_then(|it| it.strip_prefix('/'))
-            else {
-                continue;
-            };
+            let path = key.strip_prefix(prefix.as_ref()).and_then(|rest| rest.strip_prefix('/'));
+            let Some(path) = path else { continue };
             if !stays_inside(path) {
                 let problem =
                     format!("object {} leaves the model's folder; rename it", Quoted(key));
                 return Err(Error::invalid(problem));
-            } else if files.len() == MAX_OBJECTS {
+            }
+            if files.len() == MAX_OBJECTS {
                 return Err(Error::invalid(format!(
                     "a model may have at most {MAX_OBJECTS} objects"
                 )));
@@ -48,65 +50,81 @@ impl Manifest {
         self.0.values().map(|object| object.size).sum()
     }
 
-    /// Takes what is unchanged from an `earlier` copy. Gives how many bytes it had to fetch.
+    /// Fills `folder` with the objects, and returns how many bytes had to be fetched.
+    ///
+    /// `earlier` is the manifest and the folder of an earlier copy. Files that have not changed
+    /// since then are linked or copied from there.
     pub async fn download(
         &self,
         objects: &dyn ObjectStore,
         folder: &Path,
         earlier: Option<(&Self, PathBuf)>,
     ) -> Result<u64> {
-        let (mut fetches, mut links) = (Vec::new(), Vec::new());
+        let mut fetches = Vec::new();
+        let mut links = Vec::new();
         for (path, object) in &self.0 {
-            let (file, is_folder) = (folder.join(path), self.is_folder(path, object));
-            let inside = if is_folder { &file } else { file.parent().unwrap_or(folder) };
-            fs::create_dir_all(inside).map_err(cannot_store)?;
-            match earlier.as_ref().filter(|it| it.0.0.get(path) == Some(object)) {
-                _ if is_folder => {}
-                Some((_, old)) if old.join(path).is_file() => links.push((old.join(path), file)),
-                _ => fetches.push((object, file)),
+            let file = folder.join(path);
+            if self.is_folder_marker(path, object) {
+                fs::create_dir_all(&file).map_err(disk_error)?;
+                continue;
+            }
+            fs::create_dir_all(file.parent().unwrap_or(folder)).map_err(disk_error)?;
+            if let Some((earlier_manifest, earlier_folder)) = &earlier
+                && earlier_manifest.0.get(path) == Some(object)
+                && earlier_folder.join(path).is_file()
+            {
+                links.push((earlier_folder.join(path), file));
+            } else {
+                fetches.push((object, file));
             }
         }
-        let byte_size = fetches.iter().map(|it| it.0.size).sum();
+        let byte_size = fetches.iter().map(|(object, _)| object.size).sum();
         let fetch = async |(object, file): (&ObjectMeta, PathBuf)| {
-            fetch(objects, object, &file)
-                .await
-                .map_err(|it| it.context(Quoted(object.location.as_ref())))
+            let fetched = fetch_object(objects, object, &file).await;
+            fetched.map_err(|error| error.context(Quoted(object.location.as_ref())))
         };
         stream::iter(fetches)
             .map(fetch)
-            .buffer_unordered(DOWNLOADS_AT_ONCE)
+            .buffer_unordered(MAX_CONCURRENT_DOWNLOADS)
             .try_collect::<()>()
             .await?;
         for (old, new) in links {
             fs::hard_link(&old, &new)
                 .or_else(|_| fs::copy(old, new).map(drop))
-                .map_err(cannot_store)?;
+                .map_err(disk_error)?;
         }
         Ok(byte_size)
     }
 
-    /// Consoles mark a folder with an empty object whose name ends in a slash, which a listing drops.
-    fn is_folder(&self, path: &Path, object: &ObjectMeta) -> bool {
+    /// Returns whether an object only stands for a folder.
+    ///
+    /// Web consoles mark a folder with an empty object whose key ends in a slash, but a listing
+    /// drops that slash. So an empty object counts as a folder if it is named like a version, or if
+    /// other objects lie below it.
+    fn is_folder_marker(&self, path: &Path, object: &ObjectMeta) -> bool {
         let is_version = path.to_string_lossy().bytes().all(|byte| byte.is_ascii_digit());
         let next = self.0.range(path.to_owned()..).nth(1);
         object.size == 0 && (is_version || next.is_some_and(|(next, _)| next.starts_with(path)))
     }
 }
 
-/// The store's client resumes a broken answer only a few times in all, however far it has come. So
-/// the download asks again for the rest for as long as each request brings more.
-async fn fetch(objects: &dyn ObjectStore, object: &ObjectMeta, file: &Path) -> Result<()> {
-    let mut file = File::create(file).map_err(cannot_store)?;
+/// Downloads one object into `file`.
+///
+/// The store's client resumes a broken response only a few times in all, however far it has come.
+/// So this requests the rest again for as long as each request brings more.
+async fn fetch_object(objects: &dyn ObjectStore, object: &ObjectMeta, file: &Path) -> Result<()> {
+    let mut file = File::create(file).map_err(disk_error)?;
     let mut received = 0;
     while received < object.size {
         let start = received;
         let options = GetOptions {
-            // So that no copy mixes an object's new content with the others' old, or with its own.
+            // This fails the download if the object has changed since the listing, so that a copy
+            // never mixes old content with new.
             if_match: object.e_tag.clone(),
             range: (start > 0).then_some(GetRange::Bounded(start..object.size)),
             ..Default::default()
         };
-        let answer = objects.get_opts(&object.location, options).await.map_err(failure)?;
+        let answer = objects.get_opts(&object.location, options).await.map_err(store_error)?;
         let mut parts = answer.into_stream();
         let cause = loop {
             match parts.next().await {
@@ -116,9 +134,9 @@ async fn fetch(objects: &dyn ObjectStore, object: &ObjectMeta, file: &Path) -> R
                 }
                 Some(Ok(part)) => {
                     received += part.len() as u64;
-                    file.write_all(&part).map_err(cannot_store)?;
+                    file.write_all(&part).map_err(disk_error)?;
                 }
-                Some(Err(error)) => break failure(error),
+                Some(Err(error)) => break store_error(error),
                 None => {
                     let size = object.size;
                     break Error::unavailable(format!(
@@ -127,13 +145,10 @@ async fn fetch(objects: &dyn ObjectStore, object: &ObjectMeta, file: &Path) -> R
                 }
             }
         };
+        // Without an ETag, a further request could bring the rest of another version.
         if received < object.size && (received == start || object.e_tag.is_none()) {
             return Err(cause);
         }
     }
     Ok(())
-}
-
-pub fn cannot_store(error: io::Error) -> Error {
-    Error::unavailable(format!("cannot store the copy: {error}; set TMPDIR to a folder with room"))
 }

@@ -1,13 +1,15 @@
-//! Model repositories in S3, Google Cloud Storage and Azure. This crate knows no model's format.
+//! Model repositories in S3, Google Cloud Storage and Azure. This crate must never know the format
+//! of a model's files.
 //!
-//! A model is served from a copy on disk. A copy is made in a folder of its own, is handed out only when
-//! it is whole, and is never changed. So a download that breaks off harms nothing.
+//! A model is served from a copy on disk. Each copy is made in a folder of its own, is handed out
+//! only when it is whole, and is never changed. A download that breaks off therefore harms nothing.
 
 mod address;
 mod download;
+mod error;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     env, fmt,
     path::PathBuf,
     sync::Arc,
@@ -22,46 +24,54 @@ use tokio::runtime::Handle;
 
 pub use self::address::is_url;
 use self::{
-    address::Address,
-    download::{Manifest, cannot_store},
+    address::StoreAddress,
+    download::Manifest,
+    error::{disk_error, store_error},
 };
 
-/// Copies that no loaded model uses are kept for the next load, up to this much.
+/// The limit on spare copies, which no loaded model uses but which are kept for the next load.
 const MAX_SPARE_BYTES: u64 = 16 << 30;
-/// So that a run of requests for unknown models is not a run of listings.
+/// How long a list of model names is reused, so that a burst of requests for unknown models does
+/// not become a burst of listings.
 const NAMES_LIFETIME: Duration = Duration::from_secs(1);
 
+/// One model repository in an object store, with the local copies of its models.
 pub struct Store {
     url: String,
     objects: Arc<dyn ObjectStore>,
     prefix: Path,
     runtime: Handle,
-    /// Where the copies go.
+    /// The folder in which copies are made.
     scratch_parent: PathBuf,
-    /// With when they were asked for.
+    /// The latest list of model names, with the time at which it was requested.
     names: Mutex<Option<(Instant, Vec<String>)>>,
-    /// Each is locked while its model is downloaded.
-    copies: Mutex<BTreeMap<String, Arc<Mutex<Option<Copy>>>>>,
-    keeps_names: bool,
+    /// Each model's latest copy, by the model's name. The inner lock is held during a download.
+    copies: Mutex<BTreeMap<String, Arc<Mutex<Option<LocalCopy>>>>>,
+    caches_names: bool,
     max_spare_bytes: u64,
 }
 
-struct Copy {
+/// A downloaded model.
+struct LocalCopy {
+    /// The folder, which is deleted once neither the store nor a loaded model holds it.
     folder: Arc<Scratch>,
     manifest: Manifest,
-    used: Instant,
+    last_used: Instant,
 }
 
 impl Store {
-    /// Asks nothing of the store yet. Its calls wait for `runtime`, so none may be made on it.
-    /// With `keeps_names`, a new model may take a second to be seen, and a failed listing does not keep
-    /// other repositories' models from loading.
-    pub fn open(url: &str, runtime: Handle, keeps_names: bool) -> Result<Self> {
-        let Address { objects, prefix, scratch_variable } = Address::parse(url)?;
+    /// Prepares to use the repository at `url`, without a request to the store yet.
+    ///
+    /// The store's methods block on `runtime`, so they must not be called from it. With
+    /// `caches_names`, a new model may take a second to be seen, and a failed listing falls back on
+    /// the last one, so that it does not keep other repositories' models from loading.
+    pub fn open(url: &str, runtime: Handle, caches_names: bool) -> Result<Self> {
+        let StoreAddress { objects, prefix, scratch_variable } = StoreAddress::parse(url)?;
         let scratch_parent =
             env::var_os(scratch_variable).map_or_else(env::temp_dir, PathBuf::from);
-        // This finds a folder that cannot be written at the start, and not at the first load.
-        Scratch::new_in(&scratch_parent).map_err(cannot_store)?;
+        // A folder that cannot be written is thereby reported at start-up, and not at the first
+        // load.
+        Scratch::new_in(&scratch_parent).map_err(disk_error)?;
         Ok(Self {
             url: url.trim_end_matches('/').to_owned(),
             objects,
@@ -70,20 +80,24 @@ impl Store {
             scratch_parent,
             names: Mutex::default(),
             copies: Mutex::default(),
-            keeps_names,
+            caches_names,
             max_spare_bytes: MAX_SPARE_BYTES,
         })
     }
 
+    /// Deletes the least recently used spare copies until the rest are within the limit.
     fn drop_spare_copies(&self) {
-        let slots = Vec::from_iter(self.copies.lock().values().cloned());
-        let mut spare = Vec::from_iter(slots.iter().filter_map(|slot| slot.try_lock()));
-        spare.retain(|slot| slot.as_ref().is_some_and(|it| Arc::strong_count(&it.folder) == 1));
-        spare.sort_by_key(|slot| std::cmp::Reverse(slot.as_ref().map(|it| it.used)));
-        let mut total = 0;
+        let slots: Vec<_> = self.copies.lock().values().cloned().collect();
+        // A slot that is locked is being loaded, so its copy is not spare.
+        let mut spare: Vec<_> = slots.iter().filter_map(|slot| slot.try_lock()).collect();
+        spare.retain(|slot| slot.as_ref().is_some_and(|copy| Arc::strong_count(&copy.folder) == 1));
+        spare.sort_by_key(|slot| std::cmp::Reverse(slot.as_ref().map(|copy| copy.last_used)));
+        let mut total_bytes = 0;
         for slot in &mut spare {
-            total += slot.as_ref().map_or(0, |it| it.manifest.byte_size());
-            slot.take_if(|_| total > self.max_spare_bytes);
+            total_bytes += slot.as_ref().map_or(0, |copy| copy.manifest.byte_size());
+            if total_bytes > self.max_spare_bytes {
+                **slot = None;
+            }
         }
     }
 }
@@ -91,56 +105,60 @@ impl Store {
 impl Bucket for Store {
     fn names(&self) -> Result<Vec<String>> {
         let asked = Instant::now();
-        let is_fresh = |it: &&(Instant, _)| self.keeps_names && asked - it.0 < NAMES_LIFETIME;
-        if let Some((_, names)) = self.names.lock().as_ref().filter(is_fresh) {
+        if let Some((listed_at, names)) = &*self.names.lock()
+            && self.caches_names
+            && asked - *listed_at < NAMES_LIFETIME
+        {
             return Ok(names.clone());
         }
         let listing = self.runtime.block_on(self.objects.list_with_delimiter(Some(&self.prefix)));
-        let folders = match listing.map_err(|error| failure(error).context(&self.url)) {
+        let folders = match listing.map_err(|error| store_error(error).context(&self.url)) {
             Ok(listing) => listing.common_prefixes,
             Err(error) => {
                 let mut known = self.names.lock();
-                let Some((at, names)) = known.as_mut().filter(|_| self.keeps_names) else {
+                let Some((listed_at, names)) = known.as_mut().filter(|_| self.caches_names) else {
                     return Err(error);
                 };
                 tracing::warn!("{error}; its models are taken to be the same");
-                *at = Instant::now();
+                *listed_at = Instant::now();
                 return Ok(names.clone());
             }
         };
-        let names = Vec::from_iter(folders.iter().filter_map(Path::filename).map(str::to_owned));
-        let present = std::collections::BTreeSet::from_iter(&names);
-        let _gone =
-            Vec::from_iter(self.copies.lock().extract_if(.., |name, _| !present.contains(name)));
+        let names: Vec<_> = folders.iter().filter_map(Path::filename).map(str::to_owned).collect();
+        let present: BTreeSet<_> = names.iter().collect();
+        // The copies of models that have gone are collected, so that their folders are deleted only
+        // after the lock is released.
+        let _removed: Vec<_> =
+            self.copies.lock().extract_if(.., |name, _| !present.contains(name)).collect();
         *self.names.lock() = Some((asked, names.clone()));
         Ok(names)
     }
 
     fn copy(&self, name: &str) -> Result<Arc<Scratch>> {
-        let about = |error: Error| error.context(format_args!("{}/{name}", self.url));
+        let with_model = |error: Error| error.context(format_args!("{}/{name}", self.url));
         let slot = Arc::clone(self.copies.lock().entry(name.to_owned()).or_default());
         let mut slot = slot.lock();
-        // Parsed, since joining would escape the name.
+        // The key is parsed, since joining the name to the prefix would percent-encode it.
         let prefix = Path::parse(format!("{}/{name}", self.prefix))
-            .map_err(|it| about(failure(it.into())))?;
+            .map_err(|error| with_model(store_error(error.into())))?;
         let manifest =
-            self.runtime.block_on(Manifest::list(&*self.objects, &prefix)).map_err(about)?;
+            self.runtime.block_on(Manifest::list(&*self.objects, &prefix)).map_err(with_model)?;
         if let Some(copy) = slot.as_mut().filter(|copy| copy.manifest == manifest) {
-            copy.used = Instant::now();
+            copy.last_used = Instant::now();
             return Ok(Arc::clone(&copy.folder));
         }
         let began = Instant::now();
-        let folder = Arc::new(Scratch::new_in(&self.scratch_parent).map_err(cannot_store)?);
-        let earlier = slot.as_ref().map(|it| (&it.manifest, it.folder.path().join(name)));
+        let folder = Arc::new(Scratch::new_in(&self.scratch_parent).map_err(disk_error)?);
+        let earlier = slot.as_ref().map(|copy| (&copy.manifest, copy.folder.path().join(name)));
         let target = folder.path().join(name);
         let fetched = manifest.download(&*self.objects, &target, earlier);
-        let byte_size = self.runtime.block_on(fetched).map_err(about)?;
+        let byte_size = self.runtime.block_on(fetched).map_err(with_model)?;
         tracing::info!(
             "downloaded {byte_size} bytes of {}/{name} in {:.0?}",
             self.url,
             began.elapsed()
         );
-        *slot = Some(Copy { folder: Arc::clone(&folder), manifest, used: began });
+        *slot = Some(LocalCopy { folder: Arc::clone(&folder), manifest, last_used: began });
         drop(slot);
         self.drop_spare_copies();
         Ok(folder)
@@ -151,26 +169,6 @@ impl fmt::Display for Store {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.url)
     }
-}
-
-fn failure(error: object_store::Error) -> Error {
-    if let object_store::Error::InvalidPath { source } = &error {
-        return Error::invalid(format!(
-            "an object's key cannot be a file's path; rename or delete it: {source}"
-        ));
-    }
-    let root = std::iter::successors(std::error::Error::source(&error), |it| it.source()).last();
-    let mut text = error.to_string();
-    text.extend(
-        root.map(ToString::to_string).filter(|it| !text.contains(it)).map(|it| format!(": {it}")),
-    );
-    // A URL's query may hold a signature, and so may the store's account of a request.
-    let mut words = text
-        .split_whitespace()
-        .map(|word| word.split_once('?').filter(|it| it.0.contains("://")).map_or(word, |it| it.0));
-    let text = Vec::from_iter(words.by_ref()).join(" ");
-    let text = text.split("</Message>").next().unwrap_or_default();
-    Error::unavailable(format!("{text}; check the address, the credentials and the network"))
 }
 
 #[cfg(test)]
@@ -198,7 +196,7 @@ mod tests {
             scratch_parent: env::temp_dir(),
             names: Mutex::default(),
             copies: Mutex::default(),
-            keeps_names: false,
+            caches_names: false,
             max_spare_bytes: 250,
         };
         let _in_use = store.copy("used").unwrap();

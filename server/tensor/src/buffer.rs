@@ -1,4 +1,4 @@
-//! The bytes of a tensor, left where they arrived.
+//! The bytes of a tensor, which stay in the memory in which they arrived.
 
 use std::ops::Range;
 
@@ -6,12 +6,14 @@ use bytes::{Buf, Bytes};
 
 use crate::{Device, Error, Lease, Result};
 
-/// Cheap to clone and to slice. It may have any alignment.
+/// A tensor's bytes, wherever they are. A buffer is cheap to clone and to slice, and may have any
+/// alignment.
 #[derive(Clone, Debug)]
 pub enum Buffer {
+    /// Immutable bytes in this process's memory.
     Host(Bytes),
-    /// Another process's memory, which can change at any moment, or a GPU's. It is never lent as
-    /// a slice.
+    /// A GPU's memory, or memory that another process can change at any moment. It is therefore
+    /// never lent as a Rust slice.
     Shared(Lease),
 }
 
@@ -27,17 +29,24 @@ impl Buffer {
         self.len() == 0
     }
 
+    /// Returns the GPU that holds the bytes, or `None` if they are in host memory.
     pub fn device(&self) -> Option<Device> {
-        if let Self::Shared(lease) = self { lease.device() } else { None }
+        match self {
+            Self::Host(_) => None,
+            Self::Shared(lease) => lease.device(),
+        }
     }
 
-    /// Valid for reads of `len` bytes for as long as the buffer lives. It must not be on a GPU.
+    /// Returns a pointer that is valid for reads of `len` bytes for as long as the buffer lives.
+    ///
+    /// # Panics
+    /// Panics if the buffer is on a GPU.
     pub fn as_ptr(&self) -> *const u8 {
         assert!(self.device().is_none(), "a GPU's memory must be copied first");
         self.address()
     }
 
-    /// Where it begins, on the host or on [`Self::device`].
+    /// Returns the address of the first byte, on the host or on [`Self::device`].
     pub fn address(&self) -> *const u8 {
         match self {
             Self::Host(bytes) => bytes.as_ptr(),
@@ -45,11 +54,16 @@ impl Buffer {
         }
     }
 
-    /// Whether what has been read from it so far can be trusted.
+    /// Checks that what has been read from the buffer so far can be trusted. It cannot be if a
+    /// client has shrunk the shared memory, or if a copy from the GPU has failed.
     pub fn verify(&self) -> Result<()> {
-        if let Self::Shared(lease) = self { lease.verify() } else { Ok(()) }
+        match self {
+            Self::Host(_) => Ok(()),
+            Self::Shared(lease) => lease.verify(),
+        }
     }
 
+    /// Returns a range of the buffer, without a copy.
     pub fn slice(&self, range: Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(bytes.slice(range)),
@@ -57,7 +71,8 @@ impl Buffer {
         }
     }
 
-    /// The bytes in our own memory. Only shared memory is copied, so [`Self::verify`] it afterwards.
+    /// Returns the bytes in this process's own memory. Only a shared buffer is copied, and the
+    /// caller must [`verify`](Self::verify) it afterwards.
     pub fn to_bytes(&self) -> Bytes {
         match self {
             Self::Host(bytes) => bytes.clone(),
@@ -65,6 +80,8 @@ impl Buffer {
         }
     }
 
+    /// Returns a copy that is aligned for every element type. As with [`Self::to_bytes`], the
+    /// caller must verify the buffer afterwards.
     pub fn aligned_copy(&self) -> Bytes {
         let mut copy = BufferMut::with_capacity(self.len());
         copy.append(self);
@@ -84,9 +101,11 @@ impl From<Vec<u8>> for Buffer {
     }
 }
 
-/// Builds a buffer. If it stays within its capacity, it is aligned for every element type.
+/// Builds a host buffer. If it stays within its initial capacity, the result is aligned for every
+/// element type.
 pub struct BufferMut {
     bytes: Vec<u8>,
+    /// The number of unused bytes at the start of `bytes`, which align the rest.
     padding: usize,
 }
 
@@ -97,7 +116,8 @@ impl BufferMut {
         Self::aligned(Vec::with_capacity(byte_size + Self::ALIGNMENT))
     }
 
-    /// For a size that another process claims.
+    /// Works like [`Self::with_capacity`], but returns an error instead of aborting if memory is
+    /// short. Use it for a size that another process claims.
     pub fn try_with_capacity(byte_size: usize) -> Result<Self> {
         let mut bytes = Vec::new();
         let reserved = bytes.try_reserve_exact(byte_size.saturating_add(Self::ALIGNMENT));
@@ -116,11 +136,13 @@ impl BufferMut {
         self.bytes.extend_from_slice(bytes);
     }
 
-    /// Makes room for so many more bytes.
+    /// Makes room for `byte_size` more bytes. If that moves the bytes, they may lose their
+    /// alignment.
     pub fn reserve(&mut self, byte_size: usize) {
         self.bytes.reserve_exact(byte_size);
     }
 
+    /// Appends a copy of a buffer, which the caller must [`verify`](Buffer::verify) afterwards.
     pub fn append(&mut self, buffer: &Buffer) {
         match buffer {
             Buffer::Host(bytes) => self.extend_from_slice(bytes),
@@ -128,6 +150,7 @@ impl BufferMut {
         }
     }
 
+    /// Returns the finished bytes, without a copy.
     pub fn freeze(self) -> Bytes {
         let mut bytes = Bytes::from(self.bytes);
         bytes.advance(self.padding);

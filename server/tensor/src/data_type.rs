@@ -1,29 +1,46 @@
-//! Element types, under their names in the v2 protocol.
+//! The types of a tensor's elements, with their names in the KServe v2 protocol.
 
 use std::{fmt, str::FromStr};
 
 use crate::{Error, Quoted, Result};
 
+/// The type of a tensor's elements. `Display` and `FromStr` use the protocol's names, such as
+/// `FP32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DataType {
+    /// A boolean in one byte, which is 0 or 1.
     Bool,
+    /// An unsigned integer of 8 bits.
     Uint8,
+    /// An unsigned integer of 16 bits.
     Uint16,
+    /// An unsigned integer of 32 bits.
     Uint32,
+    /// An unsigned integer of 64 bits.
     Uint64,
+    /// A signed integer of 8 bits.
     Int8,
+    /// A signed integer of 16 bits.
     Int16,
+    /// A signed integer of 32 bits.
     Int32,
+    /// A signed integer of 64 bits.
     Int64,
+    /// An IEEE 754 half-precision float.
     Fp16,
+    /// A bfloat16, which is the upper half of a single-precision float.
     Bf16,
+    /// An IEEE 754 single-precision float.
     Fp32,
+    /// An IEEE 754 double-precision float.
     Fp64,
-    /// Byte strings, laid out as [`crate::strings`] describes.
+    /// A byte string of any length. In raw data, each element follows its length, which is a
+    /// little-endian `u32`.
     Bytes,
 }
 
 impl DataType {
+    /// Every data type. The most common come first, since parsing a name searches this list.
     pub const ALL: [Self; 14] = {
         use DataType::*;
         [
@@ -32,6 +49,7 @@ impl DataType {
         ]
     };
 
+    /// Returns the type's name in the protocol.
     pub fn name(self) -> &'static str {
         match self {
             Self::Bool => "BOOL",
@@ -51,7 +69,8 @@ impl DataType {
         }
     }
 
-    /// The size of one element, which is also its alignment. BYTES elements vary.
+    /// Returns the size of one element in bytes, which is also its alignment. Returns `None` for
+    /// BYTES, whose elements vary in size.
     pub fn byte_size(self) -> Option<usize> {
         match self {
             Self::Bool | Self::Uint8 | Self::Int8 => Some(1),

@@ -1,7 +1,7 @@
-//! DLPack: tensors to and from other libraries in this process, without a copy.
+//! Exchanges tensors with other libraries in this process through DLPack, without a copy.
 //!
-//! The `dlpack` crate has the description of a tensor. It lacks the codes for BF16 and booleans,
-//! the versioned wrapper, and a deleter that may be null, which are added here.
+//! The `dlpack` crate provides the description of a tensor. It lacks the codes for BF16 and
+//! booleans, the versioned wrapper, and a deleter that may be null, so those are defined here.
 
 use std::{ffi::c_void, ptr::NonNull, slice};
 
@@ -10,11 +10,15 @@ use dlpack::{data_type_codes::*, device_type_codes::*};
 
 use crate::{Buffer, DataType, Device, DeviceMemory, Error, Memory, Region, Result, Shape, Tensor};
 
+/// DLPack's type code `kDLBfloat`.
 const BFLOAT: u8 = 4;
+/// DLPack's type code `kDLBool`.
 const BOOL: u8 = 6;
+/// The bit of [`Versioned`]'s flags that forbids writing to the elements.
 const READ_ONLY: u64 = 1;
 
-/// `DLManagedTensorVersioned`, which Python passes in a capsule named `dltensor_versioned`.
+/// DLPack's `DLManagedTensorVersioned`, which Python passes in a capsule named
+/// `dltensor_versioned`.
 #[repr(C)]
 pub struct Versioned {
     version: [u32; 2],
@@ -24,7 +28,8 @@ pub struct Versioned {
     tensor: dlpack::Tensor,
 }
 
-/// `DLManagedTensor`, from before DLPack 1.0, which Python passes in a capsule named `dltensor`.
+/// DLPack's `DLManagedTensor`, from before version 1.0, which Python passes in a capsule named
+/// `dltensor`. It has no way to mark a tensor as read-only.
 #[repr(C)]
 pub struct Unversioned {
     tensor: dlpack::Tensor,
@@ -32,7 +37,7 @@ pub struct Unversioned {
     deleter: Option<unsafe extern "C" fn(*mut Self)>,
 }
 
-/// Either wrapper.
+/// A DLPack tensor with its deleter: either [`Versioned`] or [`Unversioned`].
 pub trait Managed: Sized + 'static {
     #[doc(hidden)]
     fn wrap(tensor: dlpack::Tensor, is_read_only: bool) -> Self;
@@ -82,25 +87,31 @@ impl Managed for Unversioned {
     }
 }
 
+/// An exported tensor, with everything that its description points to.
 #[repr(C)]
-struct Export<M> {
-    /// First, so that its address is the whole's.
+struct ExportedTensor<M> {
+    /// This must be the first field, so that a pointer to it is also a pointer to the whole struct.
     managed: M,
     _shape_and_strides: Vec<i64>,
     _buffer: Buffer,
 }
 
-/// The tensor lives until the deleter is called. It is copied only if it is misaligned.
+/// Lends a tensor to another library. The tensor lives until that calls the deleter, and is copied
+/// only if it is misaligned.
 pub fn export<M: Managed>(mut tensor: Tensor) -> Result<NonNull<M>> {
-    let (code, size) = code_of(tensor.data_type())
+    let (code, size) = type_code_and_size(tensor.data_type())
         .ok_or_else(|| Error::invalid("DLPack has no type for BYTES"))?;
     tensor.align();
     tensor.buffer().verify()?;
-    let (buffer, rank) = (tensor.buffer().clone(), tensor.shape().len());
+    let buffer = tensor.buffer().clone();
+    let rank = tensor.shape().len();
+    // One vector holds the shape and then the strides.
     let mut dims: Vec<i64> = tensor.shape().signed().collect();
     dims.extend(strides(tensor.shape()));
-    let (device_type, device_id) =
-        buffer.device().map_or((CPU, 0), |device| (GPU, device.ordinal() as i32));
+    let (device_type, device_id) = match buffer.device() {
+        Some(device) => (GPU, device.ordinal() as i32),
+        None => (CPU, 0),
+    };
     let description = dlpack::Tensor {
         data: buffer.address().cast_mut().cast(),
         ctx: dlpack::Context { device_type, device_id },
@@ -110,55 +121,63 @@ pub fn export<M: Managed>(mut tensor: Tensor) -> Result<NonNull<M>> {
         strides: dims.as_mut_ptr().wrapping_add(rank),
         byte_offset: 0,
     };
-    let managed = M::wrap(description, matches!(buffer, Buffer::Host(_)));
-    let export = Box::new(Export { managed, _shape_and_strides: dims, _buffer: buffer });
+    let is_read_only = matches!(buffer, Buffer::Host(_));
+    let managed = M::wrap(description, is_read_only);
+    let export = Box::new(ExportedTensor { managed, _shape_and_strides: dims, _buffer: buffer });
     Ok(NonNull::from(Box::leak(export)).cast())
 }
 
+/// The deleter of the tensors that [`export`] makes.
 unsafe extern "C" fn delete<M>(managed: *mut M) {
     // SAFETY: only `export` hands this function out, with a box that begins with `managed`.
-    drop(unsafe { Box::from_raw(managed.cast::<Export<M>>()) });
+    drop(unsafe { Box::from_raw(managed.cast::<ExportedTensor<M>>()) });
 }
 
-/// Takes over a tensor. Its deleter is called once, when the last clone goes or on an error.
+/// Takes ownership of another library's tensor. Its deleter is called exactly once: when the last
+/// clone of the result is dropped, or before an error is returned.
 ///
 /// # Safety
-/// It must be a valid DLPack tensor that nothing else will delete, and whose deleter any thread
-/// may call. On the CPU, its elements must not change while a clone lives.
+/// `managed` must point to a valid DLPack tensor that nothing else will delete, and whose deleter
+/// any thread may call. On the CPU, its elements must not change while a clone of the result lives.
 pub unsafe fn import<M: Managed>(managed: NonNull<M>) -> Result<Tensor> {
-    let mut owner = Import { managed, data: NonNull::dangling().as_ptr(), byte_size: 0 };
-    // SAFETY: the caller vouches for it.
-    let given = unsafe { managed.as_ref() }.tensor()?;
-    let dlpack::DataType { code, bits, lanes } = given.dtype;
-    let is_it = |&known: &DataType| {
-        lanes == 1 && code_of(known) == Some((code, usize::from(bits) / 8)) && bits % 8 == 0
+    // The owner is made first, so that every error below calls the deleter.
+    let mut owner = ImportedTensor { managed, data: NonNull::dangling().as_ptr(), byte_size: 0 };
+    // SAFETY: the caller promises that `managed` points to a valid tensor.
+    let description = unsafe { managed.as_ref() }.tensor()?;
+    let dlpack::DataType { code, bits, lanes } = description.dtype;
+    let has_this_type = |&known: &DataType| {
+        lanes == 1
+            && type_code_and_size(known) == Some((code, usize::from(bits) / 8))
+            && bits % 8 == 0
     };
-    let data_type = DataType::ALL.into_iter().find(is_it).ok_or_else(|| {
+    let data_type = DataType::ALL.into_iter().find(has_this_type).ok_or_else(|| {
         Error::unsupported(format!(
             "DLPack type {code} of {lanes} x {bits} bits has no v2 type; convert it"
         ))
     })?;
-    let rank =
-        usize::try_from(given.ndim).map_err(|_| Error::invalid("the tensor's rank is negative"))?;
-    // SAFETY: a valid tensor has that many dimensions, and as many strides or none.
-    let list = |at: *mut i64| (!at.is_null()).then(|| unsafe { slice::from_raw_parts(at, rank) });
-    let shape = Shape::from_signed(list(given.shape).unwrap_or_default())?;
-    let steps = list(given.strides).unwrap_or_default().iter().zip(strides(&shape));
-    if steps.zip(shape.iter()).any(|((&step, dense), &dim)| dim > 1 && step != dense)
-        && shape.element_count() > 0
-    {
+    let rank = usize::try_from(description.ndim)
+        .map_err(|_| Error::invalid("the tensor's rank is negative"))?;
+    let read_list = |pointer: *mut i64| -> &[i64] {
+        if pointer.is_null() {
+            return &[];
+        }
+        // SAFETY: a valid tensor has `rank` dimensions, and either as many strides or none.
+        unsafe { slice::from_raw_parts(pointer, rank) }
+    };
+    let shape = Shape::from_signed(read_list(description.shape))?;
+    if !is_row_major(&shape, read_list(description.strides)) {
         return Err(Error::invalid(
             "the tensor is not contiguous in row-major order; copy it into one that is",
         ));
     }
     owner.byte_size = shape.element_count() * usize::from(bits / 8);
     if owner.byte_size > 0 {
-        owner.data = given.data.cast::<u8>().wrapping_add(given.byte_offset as usize);
+        owner.data = description.data.cast::<u8>().wrapping_add(description.byte_offset as usize);
     }
-    let buffer = match given.ctx.device_type {
+    let buffer = match description.ctx.device_type {
         CPU | CPU_PINNED => Buffer::Host(Bytes::from_owner(owner)),
         GPU => {
-            let device = Device::open(given.ctx.device_id.into())?;
+            let device = Device::open(description.ctx.device_id.into())?;
             let address = owner.data.addr() as u64;
             // SAFETY: a valid tensor has that many bytes there, and the region keeps its owner.
             let memory = unsafe { DeviceMemory::borrow(device, address, owner.byte_size) };
@@ -173,39 +192,54 @@ pub unsafe fn import<M: Managed>(managed: NonNull<M>) -> Result<Tensor> {
     Tensor::new(data_type, shape, buffer)
 }
 
-struct Import<M: Managed> {
+/// Owns an imported tensor, and calls its deleter when it is dropped.
+struct ImportedTensor<M: Managed> {
     managed: NonNull<M>,
     data: *mut u8,
     byte_size: usize,
 }
 
-// SAFETY: the caller of `import` vouches that any thread may read and delete it.
-unsafe impl<M: Managed> Send for Import<M> {}
-// SAFETY: as above.
-unsafe impl<M: Managed> Sync for Import<M> {}
+// SAFETY: the caller of `import` promises that any thread may read and delete the tensor.
+unsafe impl<M: Managed> Send for ImportedTensor<M> {}
+// SAFETY: the same promise covers reads from several threads at once.
+unsafe impl<M: Managed> Sync for ImportedTensor<M> {}
 
-impl<M: Managed> AsRef<[u8]> for Import<M> {
+impl<M: Managed> AsRef<[u8]> for ImportedTensor<M> {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: this is called only for a tensor on the CPU, which holds that many bytes there.
         unsafe { slice::from_raw_parts(self.data, self.byte_size) }
     }
 }
 
-impl<M: Managed> Drop for Import<M> {
+impl<M: Managed> Drop for ImportedTensor<M> {
     fn drop(&mut self) {
-        // SAFETY: it is ours to delete, and this is the only place that does.
-        unsafe { self.managed.as_ref().deleter().inspect(|delete| delete(self.managed.as_ptr())) };
+        // SAFETY: the tensor is valid and ours to delete, and this is the only place that does so.
+        unsafe {
+            if let Some(delete) = self.managed.as_ref().deleter() {
+                delete(self.managed.as_ptr());
+            }
+        }
     }
 }
 
-/// In elements, for row-major order.
-fn strides(shape: &Shape) -> impl Iterator<Item = i64> {
-    (1..=shape.len())
-        .map(|after| shape[after..].iter().fold(1i64, |all, &dim| all.saturating_mul(dim as i64)))
+/// Returns whether a tensor with these strides is contiguous in row-major order. No strides mean
+/// that it is. The stride of a dimension of size 1 does not matter, and an empty tensor's strides
+/// do not either.
+fn is_row_major(shape: &Shape, given_strides: &[i64]) -> bool {
+    let mut dims = shape.iter().zip(given_strides).zip(strides(shape));
+    shape.element_count() == 0
+        || dims.all(|((&dim, &given), expected)| dim <= 1 || given == expected)
 }
 
-/// With the size of an element.
-fn code_of(data_type: DataType) -> Option<(u8, usize)> {
+/// Returns the strides of a row-major tensor, in elements.
+fn strides(shape: &Shape) -> impl Iterator<Item = i64> {
+    let product =
+        |dims: &[usize]| dims.iter().fold(1i64, |product, &dim| product.saturating_mul(dim as i64));
+    (0..shape.len()).map(move |axis| product(&shape[axis + 1..]))
+}
+
+/// Returns DLPack's code for a data type and the size of an element in bytes, or `None` for BYTES.
+fn type_code_and_size(data_type: DataType) -> Option<(u8, usize)> {
     use DataType::*;
     let code = match data_type {
         Bool => BOOL,

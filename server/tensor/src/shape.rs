@@ -1,4 +1,4 @@
-//! The dimensions of a tensor that exists. Patterns with wildcards belong to a model's signature.
+//! The dimensions of an actual tensor. Shapes with wildcards belong to a model's signature instead.
 
 use std::{fmt, ops::Deref};
 
@@ -6,7 +6,8 @@ use smallvec::SmallVec;
 
 use crate::{Error, Result};
 
-/// Dimensions whose product, times the size of any element, is known not to overflow.
+/// A tensor's dimensions, checked so that their product times the size of any element cannot
+/// overflow. It dereferences to a slice.
 #[derive(PartialEq, Eq)]
 pub struct Shape(SmallVec<[usize; 4]>);
 
@@ -14,16 +15,20 @@ impl Shape {
     pub const MAX_RANK: usize = 64;
     const MAX_ELEMENTS: usize = isize::MAX as usize / 8;
 
+    /// Fails if there are too many dimensions, or if their product is too large.
     pub fn new(dims: impl IntoIterator<Item = usize>) -> Result<Self> {
         let mut shape = Self(SmallVec::new());
-        dims.into_iter().take(Self::MAX_RANK + 1).for_each(|dim| shape.0.push(dim));
+        for dim in dims.into_iter().take(Self::MAX_RANK + 1) {
+            shape.0.push(dim);
+        }
         if shape.len() > Self::MAX_RANK {
             return Err(Error::invalid(format!(
                 "a shape may have at most {} dimensions",
                 Self::MAX_RANK
             )));
         }
-        // Zeros count as ones: engines multiply any subset of the dimensions to get strides.
+        // A zero counts as a one here, since engines multiply any subset of the dimensions to get
+        // strides.
         match shape.iter().try_fold(1usize, |product, &dim| product.checked_mul(dim.max(1))) {
             Some(product) if product <= Self::MAX_ELEMENTS => Ok(shape),
             _ => {
@@ -32,7 +37,7 @@ impl Shape {
         }
     }
 
-    /// From dimensions as protocols and engines write them.
+    /// Converts dimensions as protocols and engines write them, and refuses negative ones.
     pub fn from_signed(dims: &[i64]) -> Result<Self> {
         if let Some(dim) = dims.iter().find(|&&dim| dim < 0) {
             return Err(Error::invalid(format!(
@@ -42,6 +47,7 @@ impl Shape {
         Self::new(dims.iter().map(|&dim| usize::try_from(dim).unwrap_or(usize::MAX)))
     }
 
+    /// Returns the dimensions as protocols and engines write them.
     pub fn signed(&self) -> impl ExactSizeIterator<Item = i64> + '_ {
         self.iter().map(|&dim| dim as i64)
     }
@@ -50,14 +56,15 @@ impl Shape {
         self.iter().product()
     }
 
-    /// The same shape with another first dimension.
+    /// Returns the same shape with another first dimension.
     pub fn with_rows(&self, rows: usize) -> Result<Self> {
         Self::new([rows].into_iter().chain(self.iter().skip(1).copied()))
     }
 }
 
 impl Clone for Shape {
-    /// SmallVec's own goes element by element, and a request clones several shapes.
+    /// Copies the dimensions at once. `SmallVec`'s own `clone` goes element by element, and every
+    /// request clones several shapes.
     fn clone(&self) -> Self {
         Self(SmallVec::from_slice(self))
     }

@@ -1,9 +1,12 @@
-//! The layout of BYTES tensors: each element is a little-endian `u32` length and then its bytes.
+//! Reads and writes the layout of BYTES tensors, in which each element is a little-endian `u32`
+//! length followed by that many bytes.
 
 use crate::{BufferMut, Error, Result};
 
+/// The size of the length in front of each element.
 pub const PREFIX_BYTES: usize = 4;
 
+/// Appends one element with its length.
 pub fn push(buffer: &mut BufferMut, element: &[u8]) -> Result<()> {
     let length = u32::try_from(element.len()).map_err(|_| {
         Error::invalid(format!(
@@ -16,7 +19,7 @@ pub fn push(buffer: &mut BufferMut, element: &[u8]) -> Result<()> {
     Ok(())
 }
 
-/// The elements, up to the first that is cut short.
+/// Returns the elements in order. It stops before the first one that is cut short.
 pub fn elements(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (length, rest) = bytes.split_first_chunk()?;
@@ -26,13 +29,19 @@ pub fn elements(mut bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// The size of the first `count` elements, or of all the whole ones, and how many that is.
+/// Measures the first `count` elements, or all the whole ones if there are fewer. Returns their
+/// size in bytes, lengths included, and their number.
 pub(crate) fn measure(bytes: &[u8], count: usize) -> (usize, usize) {
-    elements(bytes)
-        .take(count)
-        .fold((0, 0), |(size, found), element| (size + PREFIX_BYTES + element.len(), found + 1))
+    let mut byte_size = 0;
+    let mut found = 0;
+    for element in elements(bytes).take(count) {
+        byte_size += PREFIX_BYTES + element.len();
+        found += 1;
+    }
+    (byte_size, found)
 }
 
+/// Checks that `bytes` holds exactly `count` elements and nothing else.
 pub(crate) fn validate(bytes: &[u8], count: usize) -> Result<()> {
     let (byte_size, found) = measure(bytes, count);
     let left = bytes.len() - byte_size;

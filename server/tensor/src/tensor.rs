@@ -1,8 +1,8 @@
-//! A data type, a shape and a buffer that agree with one another.
+//! A tensor: a data type, a shape and a buffer that agree with one another.
 
 use crate::{Buffer, BufferMut, DataType, Error, Lease, Result, Shape, strings};
 
-/// Row-major, little-endian elements. Cheap to clone.
+/// A tensor whose elements are row-major and little-endian. Clones are cheap and share the buffer.
 #[derive(Clone, Debug)]
 pub struct Tensor {
     data_type: DataType,
@@ -11,7 +11,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Checks that the buffer holds exactly what the shape calls for.
+    /// Makes a tensor, and checks that the buffer holds exactly what the shape calls for.
     pub fn new(data_type: DataType, shape: Shape, buffer: impl Into<Buffer>) -> Result<Self> {
         let mut buffer = buffer.into();
         match data_type.byte_size().map(|size| size * shape.element_count()) {
@@ -23,7 +23,8 @@ impl Tensor {
                 )));
             }
             None => {
-                // A client could rewrite the lengths in its shared memory after we checked them.
+                // A shared BYTES buffer is copied, since a client could rewrite the lengths in its
+                // shared memory after we have checked them.
                 let bytes = buffer.to_bytes();
                 buffer.verify()?;
                 strings::validate(&bytes, shape.element_count())?;
@@ -33,9 +34,10 @@ impl Tensor {
         Ok(Self { data_type, shape, buffer })
     }
 
-    /// A BYTES tensor of one dimension.
+    /// Makes a one-dimensional BYTES tensor.
     pub fn of_strings(elements: impl IntoIterator<Item: AsRef<[u8]>>) -> Result<Self> {
-        let (mut buffer, mut count) = (BufferMut::with_capacity(64), 0);
+        let mut buffer = BufferMut::with_capacity(64);
+        let mut count = 0;
         for element in elements {
             strings::push(&mut buffer, element.as_ref())?;
             count += 1;
@@ -47,12 +49,12 @@ impl Tensor {
         })
     }
 
-    /// A tensor of one dimension, from each element's bytes.
+    /// Makes a one-dimensional tensor from each element's little-endian bytes.
     pub fn of_elements<const N: usize>(
         data_type: DataType,
         elements: impl IntoIterator<Item = [u8; N]>,
     ) -> Result<Self> {
-        let bytes = Vec::from_iter(elements).into_flattened();
+        let bytes = elements.into_iter().collect::<Vec<_>>().into_flattened();
         Self::new(data_type, Shape::new([bytes.len() / N])?, bytes)
     }
 
@@ -68,6 +70,7 @@ impl Tensor {
         &self.buffer
     }
 
+    /// Replaces the shape with one that has the same number of elements.
     pub fn reshape(&mut self, shape: Shape) -> Result<()> {
         if shape.element_count() != self.shape.element_count() {
             return Err(Error::invalid(format!("shape {} cannot become {shape}", self.shape)));
@@ -76,7 +79,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Points the tensor at the shared memory that its bytes were written to.
+    /// Points the tensor at a copy of its bytes that has been written to shared memory.
     pub fn move_to(&mut self, copy: Lease) {
         assert_eq!(copy.byte_size(), self.buffer.len());
         self.buffer = Buffer::Shared(copy);
@@ -90,16 +93,18 @@ impl Tensor {
         }
     }
 
-    /// Copies the elements if they are in a client's memory or on a GPU, so that they cannot change.
+    /// Copies the elements if they are in a client's memory or on a GPU, so that they cannot
+    /// change.
     pub fn make_private(&mut self) {
         self.buffer = self.buffer.to_bytes().into();
     }
 
+    /// Returns whether the elements start at a multiple of their size.
     pub fn is_aligned(&self) -> bool {
         self.buffer.address().addr().is_multiple_of(self.data_type.byte_size().unwrap_or(1))
     }
 
-    /// Joins tensors along their first dimension.
+    /// Concatenates tensors along their first dimension, into a new host buffer.
     pub fn join<'a>(parts: impl Iterator<Item = &'a Self> + Clone) -> Result<Self> {
         let first = parts.clone().next().ok_or_else(|| Error::internal("no tensors to join"))?;
         if !parts.clone().all(|part| part.can_join(first)) {
@@ -108,26 +113,33 @@ impl Tensor {
         let shape = first.shape.with_rows(parts.clone().map(|part| part.shape[0]).sum())?;
         let mut joined =
             BufferMut::with_capacity(parts.clone().map(|part| part.buffer.len()).sum());
-        parts.for_each(|part| joined.append(&part.buffer));
+        for part in parts {
+            joined.append(&part.buffer);
+        }
         Ok(Self { data_type: first.data_type, shape, buffer: joined.freeze().into() })
     }
 
-    /// Whether the two differ at most in their first dimension.
+    /// Returns whether the two tensors have the same type, and shapes that differ at most in their
+    /// first dimension.
     pub fn can_join(&self, other: &Self) -> bool {
         self.data_type == other.data_type
             && !self.shape.is_empty()
             && self.shape.get(1..) == other.shape.get(1..)
     }
 
-    /// Takes the first `rows` rows off this tensor, without a copy.
+    /// Removes the first `rows` rows from this tensor and returns them, without a copy.
     pub fn split_rows(&mut self, rows: usize) -> Result<Self> {
-        let Some(left) = self.shape.first().and_then(|all| all.checked_sub(rows)) else {
+        let Some(left) = self.shape.first().and_then(|total| total.checked_sub(rows)) else {
             return Err(Error::internal(format!("shape {} has no {rows} rows", self.shape)));
         };
         let shape = self.shape.with_rows(rows)?;
         let byte_size = match self.data_type.byte_size() {
             Some(size) => size * shape.element_count(),
-            None => strings::measure(&self.buffer.to_bytes(), shape.element_count()).0,
+            None => {
+                let (byte_size, _) =
+                    strings::measure(&self.buffer.to_bytes(), shape.element_count());
+                byte_size
+            }
         };
         let buffer = self.buffer.slice(0..byte_size);
         self.buffer = self.buffer.slice(byte_size..self.buffer.len());

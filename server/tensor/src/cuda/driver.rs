@@ -1,4 +1,5 @@
-//! Loads the driver, and makes errors of everything that `cudarc` would panic on.
+//! Loads the CUDA driver and opens GPUs. Wherever `cudarc` would panic, as on a missing library or
+//! function, this returns an error.
 
 use std::{collections::BTreeMap, ffi::CStr, fmt, ptr, sync::OnceLock};
 
@@ -7,46 +8,54 @@ use parking_lot::Mutex;
 
 use crate::{Error, ErrorKind, Result};
 
-/// Calls a function of the driver, if it has one of that name. [`start`] must have succeeded.
+/// Calls a function of the driver and converts its result, or fails if the driver is too old to
+/// have the function. [`start`] must have succeeded.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {{
-        static IS_THERE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
-        match IS_THERE.get_or_init(|| $crate::cuda::driver::has(stringify!($function))) {
-            true => $crate::cuda::driver::check(stringify!($function), sys::$function($($argument),*)),
-            false => Err($crate::cuda::driver::too_old(stringify!($function))),
+        static IS_PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+        let name = stringify!($function);
+        if *IS_PRESENT.get_or_init(|| $crate::cuda::driver::has_function(name)) {
+            $crate::cuda::driver::check(name, sys::$function($($argument),*))
+        } else {
+            Err($crate::cuda::driver::driver_too_old(name))
         }
     }};
 }
 pub(super) use call;
 
-/// A GPU, with the primary context that the CUDA runtime and ONNX Runtime use too.
+/// A GPU, with its primary context, which the CUDA runtime and ONNX Runtime use too.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Device {
     ordinal: u32,
     handle: sys::CUdevice,
-    /// Its address. It is never released, since starting one again takes most of a second.
+    /// The primary context's address. The context is never released, since creating it again would
+    /// take most of a second.
     context: usize,
 }
 
 impl Device {
+    /// Returns the number of GPUs that this process sees.
     pub fn count() -> Result<u32> {
         let mut count = 0;
-        // SAFETY: it only writes the count.
-        start().and_then(|()| unsafe { call!(cuDeviceGetCount(&mut count)) })?;
+        start()?;
+        // SAFETY: the driver only writes `count`.
+        unsafe { call!(cuDeviceGetCount(&mut count)) }?;
         Ok(count.unsigned_abs())
     }
 
-    /// The first call for a GPU is slow.
+    /// Opens the GPU with this number. The first call for each GPU is slow, since it creates the
+    /// context.
     pub fn open(ordinal: i64) -> Result<Self> {
         static OPEN: Mutex<BTreeMap<i64, Device>> = Mutex::new(BTreeMap::new());
         let mut open = OPEN.lock();
         if let Some(&device) = open.get(&ordinal) {
             return Ok(device);
         }
-        let (mut handle, mut context) = (0, ptr::null_mut());
+        let mut handle = 0;
+        let mut context = ptr::null_mut();
         let number = i32::try_from(ordinal).unwrap_or(-1);
         start()?;
-        // SAFETY: each only writes its first argument.
+        // SAFETY: each function only writes its first argument.
         unsafe {
             call!(cuDeviceGet(&mut handle, number)).map_err(|error| {
                 let count =
@@ -62,18 +71,21 @@ impl Device {
         Ok(*open.entry(ordinal).or_insert(device))
     }
 
-    /// The GPU that another process, which may count them differently, knows by this id.
+    /// Opens the GPU with this UUID. Processes name a GPU to each other in this way, since they may
+    /// number their GPUs differently.
     pub fn find(uuid: u128) -> Result<Self> {
-        let is_it = |&ordinal: &u32| {
+        let has_uuid = |&ordinal: &u32| {
             let mut handle = 0;
-            // SAFETY: it only writes the handle.
+            // SAFETY: the driver only writes `handle`.
             let found = unsafe { call!(cuDeviceGet(&mut handle, ordinal as i32)) };
             found.and_then(|()| uuid_of(handle)) == Ok(uuid)
         };
-        let ordinal = (0..Self::count()?).find(is_it);
-        Self::open(ordinal.ok_or_else(|| Error::not_found("that GPU is not one of ours"))?.into())
+        let ordinal = (0..Self::count()?).find(has_uuid);
+        let ordinal = ordinal.ok_or_else(|| Error::not_found("that GPU is not one of ours"))?;
+        Self::open(ordinal.into())
     }
 
+    /// Returns the GPU's number in this process, counted from 0.
     pub fn ordinal(self) -> u32 {
         self.ordinal
     }
@@ -82,18 +94,20 @@ impl Device {
         uuid_of(self.handle)
     }
 
-    /// Runs `work` with the context current. A thread that had another gets that back.
+    /// Runs `work` with this GPU's context current. If the thread had another context, that is
+    /// restored afterwards.
     pub(super) fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (ours, mut earlier) = (ptr::with_exposed_provenance_mut(self.context), ptr::null_mut());
-        // SAFETY: both contexts are the driver's own, and ours is retained for good.
+        let ours = ptr::with_exposed_provenance_mut(self.context);
+        let mut previous = ptr::null_mut();
+        // SAFETY: both contexts come from the driver, and ours is never released.
         unsafe {
-            let _ = call!(cuCtxGetCurrent(&mut earlier));
+            let _ = call!(cuCtxGetCurrent(&mut previous));
             call!(cuCtxSetCurrent(ours))?;
-            let outcome = work();
-            if !earlier.is_null() && earlier != ours {
-                call!(cuCtxSetCurrent(earlier))?;
+            let result = work();
+            if !previous.is_null() && previous != ours {
+                call!(cuCtxSetCurrent(previous))?;
             }
-            outcome
+            result
         }
     }
 }
@@ -106,53 +120,62 @@ impl fmt::Display for Device {
 
 fn uuid_of(handle: sys::CUdevice) -> Result<u128> {
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
-    // SAFETY: it only writes the id.
+    // SAFETY: the driver only writes `uuid`.
     unsafe { call!(cuDeviceGetUuid(&mut uuid, handle))? };
     Ok(u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
 }
 
+/// Loads and initialises the driver on the first call. Later calls return the same result.
 fn start() -> Result<()> {
-    static OUTCOME: OnceLock<Result<()>> = OnceLock::new();
-    // SAFETY: loading runs the driver's initialisers, which are trusted as the system is.
-    let start = || match unsafe { sys::is_culib_present() } {
-        // SAFETY: it takes no pointer.
-        true => unsafe { call!(cuInit(0)) }.map_err(|error| {
-            Error::unsupported(format!(
-                "the CUDA driver cannot start: {error}; check nvidia-smi and CUDA_VISIBLE_DEVICES"
-            ))
-        }),
-        false => Err(Error::unsupported(
-            "there is no CUDA driver (libcuda.so.1); install NVIDIA's, and run a container with --gpus",
-        )),
-    };
-    OUTCOME.get_or_init(start).clone()
+    static RESULT: OnceLock<Result<()>> = OnceLock::new();
+    RESULT.get_or_init(load_and_initialise).clone()
 }
 
-pub(super) fn has(function: &str) -> bool {
+fn load_and_initialise() -> Result<()> {
+    // SAFETY: loading runs the driver's initialisers, which we trust as we do the operating system.
+    let is_present = unsafe { sys::is_culib_present() };
+    if !is_present {
+        return Err(Error::unsupported(
+            "there is no CUDA driver (libcuda.so.1); install NVIDIA's, and run a container with --gpus",
+        ));
+    }
+    // SAFETY: `cuInit` takes no pointer.
+    unsafe { call!(cuInit(0)) }.map_err(|error| {
+        Error::unsupported(format!(
+            "the CUDA driver cannot start: {error}; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        ))
+    })
+}
+
+/// Returns whether the driver's library exports a function.
+pub(super) fn has_function(function: &str) -> bool {
     // SAFETY: `start` found the library, and the symbol is not used here.
     unsafe { sys::culib().get::<*const ()>(function.as_bytes()).is_ok() }
 }
 
-pub(super) fn too_old(function: &str) -> Error {
+pub(super) fn driver_too_old(function: &str) -> Error {
     Error::unsupported(format!(
         "the CUDA driver is too old to have {function}; install one for CUDA 11.4 or later"
     ))
 }
 
+/// Converts a driver function's result. Running out of memory is `Unavailable`, since it may pass,
+/// and any other failure is `Internal`.
 pub(super) fn check(function: &str, result: sys::CUresult) -> Result<()> {
-    let (code, mut name) = (result as u32, ptr::null());
+    let code = result as u32;
     if code == 0 {
         return Ok(());
     }
-    // SAFETY: the driver gives a static string, or null. It also knows codes that are newer than
-    // the bindings, which is why they are not asked for the name.
+    let mut name = ptr::null();
+    // The driver is asked for the code's name, since it may know codes that the bindings do not.
+    // SAFETY: the driver sets `name` to a static string, or leaves it null.
     let name = unsafe {
-        if has("cuGetErrorName") {
+        if has_function("cuGetErrorName") {
             sys::cuGetErrorName(result, &mut name);
         }
         if name.is_null() { c"an error" } else { CStr::from_ptr(name) }
     };
-    let is_memory = code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
-    let kind = if is_memory { ErrorKind::Unavailable } else { ErrorKind::Internal };
+    let is_out_of_memory = code == sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+    let kind = if is_out_of_memory { ErrorKind::Unavailable } else { ErrorKind::Internal };
     Err(Error::new(kind, format!("{function} gave {} ({code})", name.to_string_lossy())))
 }

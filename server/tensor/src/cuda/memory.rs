@@ -1,4 +1,5 @@
-//! A range of a GPU's memory. Every copy has finished by the time that its method returns.
+//! Allocates, shares and copies a GPU's memory. Every copy has finished by the time that its method
+//! returns.
 
 use std::{ops::Range, ptr, sync::Arc};
 
@@ -7,20 +8,23 @@ use cudarc::driver::sys;
 use super::driver::{Device, call};
 use crate::{Error, Result};
 
+/// The size of a CUDA IPC handle.
 pub const HANDLE_BYTES: usize = 64;
-/// Smaller allocations share a block, all of which a handle would lay open.
-const EXPORT_BYTES: usize = 2 << 20;
+/// Allocations are rounded up to a multiple of this. The driver packs smaller ones into one block,
+/// and an IPC handle would expose all of that block to the process that opens it.
+const EXPORT_GRANULARITY_BYTES: usize = 2 << 20;
 
+/// A range of one GPU's memory, which this process has allocated, imported or borrowed.
 pub struct DeviceMemory {
     device: Device,
     address: u64,
     byte_size: usize,
-    /// `None` if it is borrowed.
-    owner: Option<Arc<Owner>>,
+    /// Keeps the memory alive. It is `None` if the memory is borrowed.
+    allocation: Option<Arc<DeviceAllocation>>,
 }
 
-/// Frees or closes the memory once its last alias has gone.
-struct Owner {
+/// Frees allocated memory, or closes an imported handle, once the last alias has been dropped.
+struct DeviceAllocation {
     device: Device,
     address: u64,
     origin: Origin,
@@ -32,26 +36,27 @@ enum Origin {
 }
 
 impl DeviceMemory {
-    /// What [`Self::allocate`] takes from the GPU.
+    /// Returns how many bytes [`Self::allocate`] takes from the GPU for a request of `byte_size`.
     pub fn footprint(byte_size: usize) -> usize {
-        byte_size.max(1).checked_next_multiple_of(EXPORT_BYTES).unwrap_or(usize::MAX)
+        byte_size.max(1).checked_next_multiple_of(EXPORT_GRANULARITY_BYTES).unwrap_or(usize::MAX)
     }
 
-    /// Memory that can be exported.
+    /// Allocates memory that can be [exported](Self::export).
     pub fn allocate(device: Device, byte_size: usize) -> Result<Self> {
-        let (mut address, whole) = (0, Self::footprint(byte_size));
-        // SAFETY: it only writes the address.
-        let allocate = || unsafe { call!(cuMemAlloc_v2(&mut address, whole)) };
+        let mut address = 0;
+        let allocated_bytes = Self::footprint(byte_size);
+        // SAFETY: the driver only writes `address`.
+        let allocate = || unsafe { call!(cuMemAlloc_v2(&mut address, allocated_bytes)) };
         device.enter(allocate)?;
-        Ok(Self::owned(Owner { device, address, origin: Origin::Allocated }, byte_size))
+        Ok(Self::owned(DeviceAllocation { device, address, origin: Origin::Allocated }, byte_size))
     }
 
-    /// Opens the first `byte_size` bytes of what another process exported.
+    /// Opens the first `byte_size` bytes of memory that another process has exported.
     pub fn import(device: Device, handle: &[u8; HANDLE_BYTES], byte_size: u64) -> Result<Self> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let lazy_peer_access = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
-        let (mut address, mut base, mut whole) = (0, 0, 0);
-        // SAFETY: the driver checks the handle, and only writes the address.
+        let mut address = 0;
+        // SAFETY: the driver checks the handle, and only writes `address`.
         let opened = device.enter(|| unsafe {
             call!(cuIpcOpenMemHandle_v2(&mut address, handle, lazy_peer_access))
         });
@@ -62,43 +67,50 @@ impl DeviceMemory {
             )),
             _ => error,
         })?;
-        // From here on, dropping it closes the handle.
-        let memory =
-            Self::owned(Owner { device, address, origin: Origin::Imported }, byte_size as usize);
-        // SAFETY: it only writes the base and the size.
-        let measure = || unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut whole, address)) };
+        // From here on, an early return drops `memory`, which closes the handle.
+        let memory = Self::owned(
+            DeviceAllocation { device, address, origin: Origin::Imported },
+            byte_size as usize,
+        );
+        let mut base = 0;
+        let mut allocated_bytes = 0;
+        // SAFETY: the driver only writes `base` and `allocated_bytes`.
+        let measure =
+            || unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut allocated_bytes, address)) };
         device.enter(measure)?;
-        match (base + whole as u64).saturating_sub(address) {
-            held if held < byte_size => Err(Error::invalid(format!(
+        let held = (base + allocated_bytes as u64).saturating_sub(address);
+        if held < byte_size {
+            return Err(Error::invalid(format!(
                 "the allocation holds {held} bytes, too few for {byte_size}"
-            ))),
-            _ => Ok(memory),
+            )));
         }
+        Ok(memory)
     }
 
-    fn owned(owner: Owner, byte_size: usize) -> Self {
-        let Owner { device, address, .. } = owner;
-        Self { device, address, byte_size, owner: Some(Arc::new(owner)) }
+    fn owned(allocation: DeviceAllocation, byte_size: usize) -> Self {
+        let DeviceAllocation { device, address, .. } = allocation;
+        Self { device, address, byte_size, allocation: Some(Arc::new(allocation)) }
     }
 
-    /// Memory that something else owns.
+    /// Wraps memory that something else owns, and never frees it.
     ///
     /// # Safety
-    /// That many bytes at that address must be memory of this GPU, which may be read and written for
-    /// as long as the result or an alias of it lives. With unified addressing, the driver would
-    /// also copy to and from an address of the host.
+    /// The `byte_size` bytes at `address` must be memory of this GPU that may be read and written
+    /// for as long as the result or an alias of it lives. The driver does not check this: with
+    /// unified addressing, it would also copy to and from an address of the host.
     pub unsafe fn borrow(device: Device, address: u64, byte_size: usize) -> Self {
-        Self { device, address, byte_size, owner: None }
+        Self { device, address, byte_size, allocation: None }
     }
 
-    /// The same memory, which then stays until both have gone.
+    /// Returns another handle to the same memory, which stays until both have been dropped.
     pub fn alias(&self) -> Self {
-        Self { owner: self.owner.clone(), ..*self }
+        Self { allocation: self.allocation.clone(), ..*self }
     }
 
+    /// Returns a CUDA IPC handle, with which another process can [import](Self::import) the memory.
     pub fn export(&self) -> Result<[u8; HANDLE_BYTES]> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; HANDLE_BYTES] };
-        // SAFETY: it only writes the handle.
+        // SAFETY: the driver only writes `handle`.
         self.device.enter(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
         Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
     }
@@ -111,14 +123,16 @@ impl DeviceMemory {
         self.byte_size
     }
 
+    /// Returns the device address of a range's first byte. Panics if the range is out of bounds.
     pub(crate) fn address_of(&self, range: &Range<usize>) -> u64 {
         assert!(range.start <= range.end && range.end <= self.byte_size);
         self.address + range.start as u64
     }
 
-    /// Adds nothing if it fails.
+    /// Copies a range to the end of `bytes`. If the copy fails, nothing is appended.
     pub(crate) fn append_to(&self, range: &Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
-        let (source, count) = (self.address_of(range), range.len());
+        let source = self.address_of(range);
+        let count = range.len();
         bytes.reserve(count);
         // SAFETY: the room was just reserved, and a copy that succeeds initialises all of it.
         unsafe {
@@ -129,37 +143,48 @@ impl DeviceMemory {
         Ok(())
     }
 
+    /// Copies bytes from the host to `offset`.
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let (target, count) = (self.address_of(&(offset..offset + bytes.len())), bytes.len());
-        // SAFETY: both ranges have that size.
+        let count = bytes.len();
+        let target = self.address_of(&(offset..offset + count));
+        // SAFETY: `address_of` checked the target's range, and the source slice has `count` bytes.
         self.copy(count, || unsafe { call!(cuMemcpyHtoD_v2(target, bytes.as_ptr().cast(), count)) })
     }
 
-    /// The two must be on one GPU, and must not overlap.
+    /// Copies a range of `source` to `offset`. The two must be on the same GPU, and must not
+    /// overlap.
     pub(crate) fn write_from(
         &self,
         offset: usize,
         source: &Self,
         range: &Range<usize>,
     ) -> Result<()> {
-        let (target, count) = (self.address_of(&(offset..offset + range.len())), range.len());
-        // SAFETY: both ranges have that size, and neither is in our address space.
+        let count = range.len();
+        let target = self.address_of(&(offset..offset + count));
+        // SAFETY: `address_of` checks both ranges, and neither is in our address space.
         self.copy(count, || unsafe {
             call!(cuMemcpyDtoD_v2(target, source.address_of(range), count))
         })
     }
 
-    /// A copy to the GPU may return while it is still under way.
+    /// Runs a copy of `count` bytes and waits for it, since the driver may return from a copy to
+    /// the GPU while that is still under way.
     fn copy(&self, count: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: null is the default stream, which the copies use.
         let wait = || unsafe { call!(cuStreamSynchronize(ptr::null_mut())) };
-        if count == 0 { Ok(()) } else { self.device.enter(|| copy().and_then(|()| wait())) }
+        if count == 0 {
+            return Ok(());
+        }
+        self.device.enter(|| {
+            copy()?;
+            wait()
+        })
     }
 }
 
-impl Drop for Owner {
+impl Drop for DeviceAllocation {
     fn drop(&mut self) {
-        // SAFETY: the address is the one that we were given, and no lease on it is left.
+        // SAFETY: the driver gave us this address, and no lease on the memory is left.
         let _ = self.device.enter(|| unsafe {
             match self.origin {
                 Origin::Allocated => call!(cuMemFree_v2(self.address)),

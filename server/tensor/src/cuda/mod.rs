@@ -1,4 +1,5 @@
-//! Memory on NVIDIA GPUs, through a driver that is found at run time and may be absent.
+//! Access to the memory of NVIDIA GPUs, through a driver that is found at run time and may be
+//! absent.
 
 #[allow(unsafe_code)]
 mod driver;

@@ -1,4 +1,8 @@
-//! Memory that other processes lend to us or we to them, on the host or on a GPU.
+//! Memory that other processes lend to us, or that we lend to them, on the host or on a GPU.
+//!
+//! A [`Region`] is a named block of such memory, and a [`Lease`] is a tensor's range of one. The
+//! memory is a client's POSIX shared-memory [`Object`], a sealed [`Segment`], or a GPU's. The
+//! [`Registry`] holds the regions that clients have registered.
 
 #[allow(unsafe_code)]
 mod fault;
@@ -17,30 +21,36 @@ pub use self::{
 };
 use crate::{Device, Result};
 
-/// Gives room to the outputs that a caller takes by reference.
+/// Allocates the memory of the outputs that a caller takes by reference.
 pub trait Outbox: Send + Sync + std::fmt::Debug {
-    /// `None` if a tensor of that size is to be sent as usual.
+    /// Returns memory for an output, on `device` if that is set. Returns `None` if an output of
+    /// this size is to be sent in the response as usual.
     fn allocate(&self, byte_size: usize, device: Option<Device>) -> Result<Option<Lease>>;
 
-    /// Whether [`Self::allocate`] gave this.
+    /// Returns whether this lease is output memory from [`Self::allocate`].
     fn holds(&self, lease: &Lease) -> bool;
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{fs::File, os::unix::fs::FileExt, sync::Arc};
+    use std::{
+        fs::File,
+        os::{fd::AsFd, unix::fs::FileExt},
+        sync::Arc,
+    };
 
     use rustix::{fs::Mode, shm};
 
     use super::*;
     use crate::Buffer;
 
-    struct Object {
+    /// A shared-memory object as a client holds it, which the test can write and shrink.
+    struct ClientObject {
         key: String,
         file: File,
     }
 
-    impl Object {
+    impl ClientObject {
         fn new(test: &str, byte_size: u64) -> Self {
             let key = format!("/despina-{}-{test}", std::process::id());
             let flags = shm::OFlags::CREATE | shm::OFlags::RDWR;
@@ -50,12 +60,12 @@ mod tests {
         }
 
         fn region(&self, offset: u64, byte_size: u64) -> Arc<Region> {
-            let object = super::Object::open(&self.key, offset, byte_size).unwrap();
+            let object = Object::open(&self.key, offset, byte_size).unwrap();
             Arc::new(Region::new("r", Memory::Object(object)))
         }
     }
 
-    impl Drop for Object {
+    impl Drop for ClientObject {
         fn drop(&mut self) {
             shm::unlink(&self.key).unwrap();
         }
@@ -63,7 +73,7 @@ mod tests {
 
     #[test]
     fn each_offset_applies_once_even_off_a_page_boundary() {
-        let object = Object::new("offsets", 8192);
+        let object = ClientObject::new("offsets", 8192);
         object.file.write_all_at(b"here", 4100 + 64).unwrap();
         let lease = object.region(4100, 128).lease(64, 4).unwrap();
         assert_eq!(Buffer::Shared(lease).to_bytes(), &b"here"[..]);
@@ -71,7 +81,7 @@ mod tests {
 
     #[test]
     fn a_lease_stays_inside_its_region() {
-        let object = Object::new("bounds", 4096);
+        let object = ClientObject::new("bounds", 4096);
         let region = object.region(0, 64);
         assert!(region.lease(0, 64).is_ok());
         for (offset, byte_size) in [(1, 64), (65, 0), (u64::MAX, 2)] {
@@ -81,7 +91,7 @@ mod tests {
 
     #[test]
     fn touching_memory_that_has_gone_fails_the_lease_and_not_the_process() {
-        let object = Object::new("shrunk", 1 << 16);
+        let object = ClientObject::new("shrunk", 1 << 16);
         let region = object.region(0, 1 << 16);
         let lease = region.lease(0, 1 << 16).unwrap();
         object.file.set_len(0).unwrap();
@@ -95,7 +105,7 @@ mod tests {
 
     #[test]
     fn shrinking_within_a_page_is_noticed_though_nothing_faults() {
-        let object = Object::new("tail", 64);
+        let object = ClientObject::new("tail", 64);
         let lease = object.region(0, 64).lease(0, 64).unwrap();
         object.file.set_len(16).unwrap();
         assert!(lease.verify().is_err());
@@ -104,24 +114,32 @@ mod tests {
     #[test]
     fn a_segment_goes_to_one_receiver_and_is_reused_only_once_that_is_done() {
         let owner = Segment::create(10).unwrap();
-        let receiver =
-            Segment::adopt(std::os::fd::AsFd::as_fd(&owner).try_clone_to_owned().unwrap()).unwrap();
+        let receiver = Segment::adopt(owner.as_fd().try_clone_to_owned().unwrap()).unwrap();
+
         owner.offer(1);
-        assert!(!receiver.claim(2) && receiver.claim(1) && !receiver.claim(1) && owner.is_out(1));
+        assert!(!receiver.claim(2), "another turn's tensor was claimed");
+        assert!(receiver.claim(1));
+        assert!(!receiver.claim(1), "one tensor was claimed twice");
+        assert!(owner.is_outstanding(1));
         receiver.release(1);
-        assert!(!owner.is_out(1) && owner.withdraw());
+        assert!(!owner.is_outstanding(1));
+        assert!(owner.withdraw());
+
         owner.offer(2);
-        assert!(owner.withdraw() && !receiver.claim(2));
+        assert!(owner.withdraw());
+        assert!(!receiver.claim(2), "a withdrawn tensor was claimed");
+
         owner.offer(3);
-        assert!(receiver.claim(3) && !owner.withdraw());
-        assert!(
-            Segment::adopt(Object::new("unsealed", 8192).file.try_clone().unwrap().into()).is_err()
-        );
+        assert!(receiver.claim(3));
+        assert!(!owner.withdraw(), "a segment that is still read was called reusable");
+
+        let unsealed = ClientObject::new("unsealed", 8192);
+        assert!(Segment::adopt(unsealed.file.try_clone().unwrap().into()).is_err());
     }
 
     #[test]
     fn overlap_is_seen_across_regions_of_one_object() {
-        let object = Object::new("overlap", 256);
+        let object = ClientObject::new("overlap", 256);
         let low = object.region(0, 128).lease(0, 100).unwrap();
         let high = object.region(64, 128);
         assert!(low.overlaps(&high.lease(35, 8).unwrap()));

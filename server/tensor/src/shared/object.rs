@@ -1,24 +1,29 @@
-//! A mapped range of a POSIX shared-memory object, which its owner can shrink.
+//! Opens and creates POSIX shared-memory objects, which back the protocol's system shared-memory
+//! regions.
 
 use std::{fs::File, os::unix::fs::MetadataExt};
 
 use rustix::{fs::Mode, io::Errno, shm};
 
-use super::{fault::Guard, mapping::Mapping};
+use super::{fault::SigbusGuard, mapping::Mapping};
 use crate::{Error, Quoted, Result};
 
+/// A mapped range of a POSIX shared-memory object. The process that made the object can shrink it
+/// at any moment.
 pub struct Object {
+    /// The object's name, such as `/input`.
     pub key: String,
+    /// The position in the object at which the range begins.
     pub offset: u64,
-    /// Kept open to ask for its size.
+    /// The open object, which is kept so that its current size can be read.
     file: File,
-    /// Device and inode: two keys or two regions can mean one object.
+    /// The object's device and inode. They tell when two keys or two regions mean the same object.
     pub(super) identity: (u64, u64),
     pub(super) mapping: Mapping,
 }
 
 impl Object {
-    /// One that a client made.
+    /// Maps a range of an object that a client has made.
     pub fn open(key: &str, offset: u64, byte_size: u64) -> Result<Self> {
         let file = shm::open(key, shm::OFlags::RDWR, Mode::empty()).map_err(|errno| {
             let advice = match errno {
@@ -34,10 +39,11 @@ impl Object {
                 Quoted(key)
             ))
         })?;
-        Self::map(key, file.into(), offset, byte_size, Some(Guard::claim()?))
+        Self::map(key, file.into(), offset, byte_size, Some(SigbusGuard::claim()?))
     }
 
-    /// A new one of our own. Its pages are set aside at once, so touching them cannot fault.
+    /// Creates and maps an object of our own. Its pages are allocated at once, so touching them
+    /// cannot fault.
     pub fn create(key: &str, byte_size: u64) -> Result<Self> {
         let failed = |errno| {
             Error::unavailable(format!(
@@ -52,7 +58,7 @@ impl Object {
         object.inspect_err(|_| Self::unlink(key))
     }
 
-    /// Frees the name. Whoever has the object open keeps it.
+    /// Removes an object's name. Any process that has the object open keeps it.
     pub fn unlink(key: &str) {
         let _ = shm::unlink(key);
     }
@@ -62,7 +68,7 @@ impl Object {
         file: File,
         offset: u64,
         byte_size: u64,
-        guard: Option<Guard>,
+        guard: Option<SigbusGuard>,
     ) -> Result<Self> {
         let metadata = file.metadata().map_err(|error| Error::internal(error.to_string()))?;
         if byte_size == 0 {
@@ -85,16 +91,17 @@ impl Object {
         })
     }
 
-    /// What is wrong with the mapping up to `end`, if anything.
-    pub(super) fn damage(&self, end: usize) -> Option<String> {
-        // A cut inside the last page raises no fault, so the size has to be asked for as well.
+    /// Describes what is wrong with the mapping's first `end` bytes, or returns `None` if they are
+    /// intact.
+    pub(super) fn find_damage(&self, end: usize) -> Option<String> {
+        // Truncation inside the last page raises no fault, so the size has to be checked as well.
         let size = rustix::fs::fstat(&self.file).map_or(0, |stat| stat.st_size as u64);
         if size < self.offset + end as u64 {
             Some(format!("has shrunk to {size} bytes"))
+        } else if self.mapping.is_poisoned() {
+            Some("shrank while in use, or its file system is full".to_owned())
         } else {
-            self.mapping
-                .is_poisoned()
-                .then(|| "shrank while in use, or its file system is full".to_owned())
+            None
         }
     }
 }

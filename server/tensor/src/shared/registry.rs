@@ -1,4 +1,4 @@
-//! The regions that clients have registered, by owner and name.
+//! The shared-memory and CUDA regions that clients have registered, by tenant and name.
 
 use std::{
     collections::BTreeMap,
@@ -13,33 +13,39 @@ use crate::{Device, DeviceMemory, Error, ErrorKind, Quoted, Result};
 const MAX_NAME_BYTES: usize = 1024;
 const MAX_REGIONS: usize = 4096;
 
-/// Stands for a caller's key.
-type Owner = [u8; 16];
+/// Identifies the API key of the caller that registered a region. Each tenant sees only its own
+/// regions.
+type TenantId = [u8; 16];
 
-/// Every owner's regions.
+/// The regions of all tenants.
 #[derive(Default)]
 pub struct Registry {
-    named: RwLock<BTreeMap<Owner, BTreeMap<String, Arc<Region>>>>,
-    /// Unregistered, and perhaps still in use.
-    draining: Mutex<Vec<(Owner, Weak<Region>)>>,
+    registered: RwLock<BTreeMap<TenantId, BTreeMap<String, Arc<Region>>>>,
+    /// The regions that have been unregistered, but that requests may still be using.
+    draining: Mutex<Vec<(TenantId, Weak<Region>)>>,
 }
 
-/// One owner's regions. As in Triton, system and CUDA regions share one set of names.
+/// One tenant's part of the [`Registry`]. As in Triton, system and CUDA regions share one set of
+/// names.
 #[derive(Clone, Copy)]
 pub struct Regions<'a> {
     registry: &'a Registry,
-    owner: Owner,
+    tenant: TenantId,
 }
 
-/// Regions that no new request can name.
+/// Regions that have been unregistered, so that no new request can name them. The caller keeps this
+/// until no request uses them any more.
 pub struct Unregistered {
+    /// The regions that this call unregistered.
     own: Vec<Arc<Region>>,
-    /// From a call that did not wait to the end, and is now repeated.
+    /// The regions that an earlier call unregistered without waiting to the end. A call that is
+    /// repeated must wait for these too.
     earlier: Vec<Weak<Region>>,
 }
 
 impl Unregistered {
-    /// Whether a request may yet read or write any of them. If not, dropping this closes them.
+    /// Returns whether a request may still read or write any of the regions. If none may, dropping
+    /// this value closes them.
     pub fn is_leased(&self) -> bool {
         self.own.iter().any(|region| Arc::strong_count(region) > 1)
             || self.earlier.iter().any(|region| region.strong_count() > 0)
@@ -47,25 +53,29 @@ impl Unregistered {
 }
 
 impl Registry {
-    pub fn of(&self, owner: Owner) -> Regions<'_> {
-        Regions { registry: self, owner }
+    /// Returns one tenant's regions.
+    pub fn of(&self, tenant: TenantId) -> Regions<'_> {
+        Regions { registry: self, tenant }
     }
 
-    /// Frees the names at once. The memory stays mapped until the last lease on it ends.
+    /// Unregisters the regions that `is_chosen` selects. Their names are free at once, but their
+    /// memory stays mapped until the last lease on it ends.
     pub fn unregister(
         &self,
-        mut is_chosen: impl FnMut(&Owner, &Arc<Region>) -> bool,
+        mut is_chosen: impl FnMut(&TenantId, &Arc<Region>) -> bool,
     ) -> Unregistered {
         let mut draining = self.draining.lock();
         draining.retain(|(_, region)| region.strong_count() > 0);
-        let earlier = draining
-            .iter()
-            .filter(|(owner, region)| region.upgrade().is_some_and(|it| is_chosen(owner, &it)));
-        let earlier = Vec::from_iter(earlier.map(|(_, region)| region.clone()));
+        let mut earlier = Vec::new();
+        for (tenant, weak) in draining.iter() {
+            if weak.upgrade().is_some_and(|region| is_chosen(tenant, &region)) {
+                earlier.push(Weak::clone(weak));
+            }
+        }
         let mut own = Vec::new();
-        self.named.write().retain(|owner, regions| {
-            for (_, region) in regions.extract_if(.., |_, region| is_chosen(owner, region)) {
-                draining.push((*owner, Arc::downgrade(&region)));
+        self.registered.write().retain(|tenant, regions| {
+            for (_, region) in regions.extract_if(.., |_, region| is_chosen(tenant, region)) {
+                draining.push((*tenant, Arc::downgrade(&region)));
                 own.push(region);
             }
             !regions.is_empty()
@@ -75,11 +85,13 @@ impl Registry {
 }
 
 impl Regions<'_> {
+    /// Registers a range of the POSIX shared-memory object `key` under `name`.
     pub fn register(&self, name: &str, key: &str, offset: u64, byte_size: u64) -> Result<()> {
         self.insert(name, || Object::open(key, offset, byte_size).map(Memory::Object)).map(drop)
     }
 
-    /// May take a second, for the first region on a GPU.
+    /// Registers the memory behind a CUDA IPC handle under `name`. The first region on a GPU may
+    /// block for a second.
     pub fn register_cuda(
         &self,
         name: &str,
@@ -105,6 +117,7 @@ impl Regions<'_> {
         })
     }
 
+    /// Checks the name, opens the memory outside the lock, and adds the region.
     fn insert(&self, name: &str, open: impl FnOnce() -> Result<Memory>) -> Result<Weak<Region>> {
         if name.is_empty() || name.len() > MAX_NAME_BYTES {
             return Err(Error::invalid(format!(
@@ -115,41 +128,45 @@ impl Regions<'_> {
         let memory = open().map_err(|error| {
             error.context(format_args!("cannot register region {}", Quoted(name)))
         })?;
-        // Declared before the lock is taken, so that a refused region is closed after it is released.
+        // The region is declared before the lock is taken, so that a refused region is closed only
+        // after the lock is released.
         let region = Arc::new(Region::new(name, memory));
-        let mut named = self.registry.named.write();
-        let others = named.iter().filter(|(owner, _)| **owner != self.owner);
+        let mut registered = self.registry.registered.write();
+        let others = registered.iter().filter(|(tenant, _)| **tenant != self.tenant);
         let quoted = Quoted(name);
-        if named.get(&self.owner).is_some_and(|own| own.contains_key(name)) {
+        if registered.get(&self.tenant).is_some_and(|own| own.contains_key(name)) {
             let problem = format!("region {quoted} is already registered; unregister it first");
             return Err(Error::new(ErrorKind::AlreadyExists, problem));
-        } else if others.flat_map(|(_, all)| all.values()).any(|other| other.overlaps(&region)) {
+        }
+        if others.flat_map(|(_, regions)| regions.values()).any(|other| other.overlaps(&region)) {
             return Err(Error::invalid(format!(
                 "cannot register region {quoted}: its memory is registered under another API key; use memory of your own"
             )));
-        } else if named.values().map(BTreeMap::len).sum::<usize>() >= MAX_REGIONS {
+        }
+        if registered.values().map(BTreeMap::len).sum::<usize>() >= MAX_REGIONS {
             return Err(Error::unavailable(format!(
                 "cannot register region {quoted}: there are {MAX_REGIONS} already; unregister some"
             )));
         }
-        named.entry(self.owner).or_default().insert(name.to_owned(), Arc::clone(&region));
+        registered.entry(self.tenant).or_default().insert(name.to_owned(), Arc::clone(&region));
         Ok(Arc::downgrade(&region))
     }
 
-    /// [`Registry::unregister`], among this owner's regions.
+    /// Works like [`Registry::unregister`], but chooses only among this tenant's regions.
     pub fn unregister(&self, mut is_chosen: impl FnMut(&Arc<Region>) -> bool) -> Unregistered {
-        self.registry.unregister(|owner, region| *owner == self.owner && is_chosen(region))
+        self.registry.unregister(|tenant, region| *tenant == self.tenant && is_chosen(region))
     }
 
     pub fn get(&self, name: &str) -> Result<Arc<Region>> {
-        let named = self.registry.named.read();
-        named.get(&self.owner).and_then(|own| own.get(name)).cloned().ok_or_else(|| {
+        let registered = self.registry.registered.read();
+        registered.get(&self.tenant).and_then(|own| own.get(name)).cloned().ok_or_else(|| {
             Error::not_found(format!("shared-memory region {} is not registered", Quoted(name)))
         })
     }
 
+    /// Returns this tenant's regions, in the order of their names.
     pub fn all(&self) -> Vec<Arc<Region>> {
-        let named = self.registry.named.read();
-        named.get(&self.owner).into_iter().flat_map(BTreeMap::values).cloned().collect()
+        let registered = self.registry.registered.read();
+        registered.get(&self.tenant).into_iter().flat_map(BTreeMap::values).cloned().collect()
     }
 }

@@ -1,7 +1,9 @@
-//! Memory that one process lends to another, a tensor at a time.
+//! Shared memory that one process lends to another, for one tensor at a time.
 //!
-//! It has no name, so it cannot outlive its users, and it is sealed, so it cannot shrink. A word
-//! before the data says whose turn it is, so that taking and releasing a tensor needs no message.
+//! A segment is a memfd. It has no name, so it cannot outlive its users, and it is sealed, so it
+//! cannot shrink. Each tensor that it holds has a number, called its turn. An atomic word in the
+//! segment's header holds the current turn and its state, so that taking and releasing a tensor
+//! need no message.
 
 use std::{
     fs::File,
@@ -14,26 +16,30 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use super::mapping::Mapping;
 use crate::{Error, Result};
 
-/// A page, so that the data is aligned for anything.
+/// The size of the header. It is a whole page, so that the data is aligned for any element.
 pub(super) const HEADER_BYTES: usize = 4096;
 
-/// The word is 0, or a turn's number and one of these.
+/// The state of a tensor that can be taken.
 const OFFERED: u64 = 1;
+/// The state of a tensor that a receiver has taken and not yet released.
 const CLAIMED: u64 = 2;
 
-fn word(turn: u64, state: u64) -> u64 {
+/// Returns the header's word for a turn in a state. The word is 0 while no tensor is outstanding.
+fn state_word(turn: u64, state: u64) -> u64 {
     turn << 2 | state
 }
 
+/// A mapped, sealed memfd, as either its owner or a receiver holds it.
 pub struct Segment {
     file: File,
     pub(super) mapping: Mapping,
 }
 
 impl Segment {
-    /// Where in its file the data begins.
+    /// The position in the segment's file at which the data begins.
     pub const DATA_OFFSET: usize = HEADER_BYTES;
 
+    /// Creates and maps a segment with room for `capacity` bytes of data.
     pub fn create(capacity: usize) -> Result<Self> {
         let create = || {
             let file = fs::memfd_create(
@@ -50,54 +56,63 @@ impl Segment {
         Self::adopt(file?)
     }
 
-    /// Maps one that another process sent, if touching it can never fault.
+    /// Maps a segment that another process has sent. It must be a sealed file in ordinary memory,
+    /// so that touching it can never fault.
     pub fn adopt(file: OwnedFd) -> Result<Self> {
         let is_sealed =
             fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
-        let is_plain = fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
-        let (byte_size, file) =
-            (fs::fstat(&file).map_or(0, |stat| stat.st_size as usize), File::from(file));
-        if !is_sealed || !is_plain || byte_size < HEADER_BYTES {
+        let is_tmpfs = fs::fstatfs(&file).is_ok_and(|system| system.f_type == libc::TMPFS_MAGIC);
+        let byte_size = fs::fstat(&file).map_or(0, |stat| stat.st_size as usize);
+        let file = File::from(file);
+        if !is_sealed || !is_tmpfs || byte_size < HEADER_BYTES {
             return Err(Error::invalid("the tensor's memory is not a sealed memfd"));
         }
         Ok(Self { mapping: Mapping::new(&file, 0, byte_size, None)?, file })
     }
 
+    /// Returns how many bytes of data the segment holds.
     pub fn capacity(&self) -> usize {
         self.mapping.byte_size() - HEADER_BYTES
     }
 
-    /// The owner has written a tensor.
+    /// Marks the tensor that the owner has written as ready to be taken.
     pub fn offer(&self, turn: u64) {
-        self.mapping.first_word().store(word(turn, OFFERED), Release);
+        self.mapping.first_word().store(state_word(turn, OFFERED), Release);
     }
 
-    /// Whether that turn's tensor has been neither released nor withdrawn.
-    pub fn is_out(&self, turn: u64) -> bool {
+    /// Returns whether this turn's tensor has been neither released nor withdrawn.
+    pub fn is_outstanding(&self, turn: u64) -> bool {
         self.mapping.first_word().load(Acquire) >> 2 == turn
     }
 
-    /// Whether that turn's tensor can still be taken.
+    /// Returns whether this turn's tensor can still be taken.
     pub fn is_offered(&self, turn: u64) -> bool {
-        self.mapping.first_word().load(Acquire) == word(turn, OFFERED)
+        self.mapping.first_word().load(Acquire) == state_word(turn, OFFERED)
     }
 
-    /// The owner ends the offer. Gives false if a receiver still reads the memory, which may then
-    /// never be written again.
+    /// Ends the owner's offer, and returns whether the segment can be reused. It cannot if a
+    /// receiver still reads the memory, which must then never be written again.
     pub fn withdraw(&self) -> bool {
         self.mapping.first_word().swap(0, AcqRel) & CLAIMED == 0
     }
 
-    /// A receiver takes the tensor, unless another has or it has been withdrawn.
+    /// Takes this turn's tensor for a receiver. Returns false if another receiver has taken it, or
+    /// if it has been withdrawn.
     pub fn claim(&self, turn: u64) -> bool {
         self.mapping
             .first_word()
-            .compare_exchange(word(turn, OFFERED), word(turn, CLAIMED), AcqRel, Acquire)
+            .compare_exchange(state_word(turn, OFFERED), state_word(turn, CLAIMED), AcqRel, Acquire)
             .is_ok()
     }
 
+    /// Tells the owner that the receiver has finished with this turn's tensor.
     pub fn release(&self, turn: u64) {
-        let _ = self.mapping.first_word().compare_exchange(word(turn, CLAIMED), 0, AcqRel, Acquire);
+        let _ = self.mapping.first_word().compare_exchange(
+            state_word(turn, CLAIMED),
+            0,
+            AcqRel,
+            Acquire,
+        );
     }
 }
 

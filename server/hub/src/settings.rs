@@ -1,13 +1,18 @@
-//! The settings that `huggingface_hub` takes from the environment, read as it reads them.
+//! The settings that `huggingface_hub` takes from the environment, read in the same way as it reads
+//! them.
 
 use std::{env, fs, path::PathBuf, time::Duration};
 
-use crate::interrupt::Interrupt;
+use crate::cancellation::CancellationCheck;
 
-pub struct Settings {
+/// Where the hub and its cache are, and how to use them.
+pub struct HubSettings {
+    /// The URL of the hub or of a mirror, without a slash at its end.
     pub endpoint: String,
     pub token: Option<String>,
+    /// Whether only the cache may be used.
     pub is_offline: bool,
+    /// The folder that holds a folder for each repository.
     pub cache: PathBuf,
     /// How long the hub may be silent when the cache could do without its answer.
     pub probe_timeout: Duration,
@@ -15,14 +20,14 @@ pub struct Settings {
     pub download_timeout: Duration,
     pub shows_progress: bool,
     pub makes_symlinks: bool,
-    pub interrupt: Interrupt,
+    pub cancellation: CancellationCheck,
 }
 
-impl Settings {
-    pub fn read() -> Self {
+impl HubSettings {
+    pub fn from_environment() -> Self {
         let home = path(&["HF_HOME"])
             .or_else(|| Some(path(&["XDG_CACHE_HOME"])?.join("huggingface")))
-            .unwrap_or_else(|| crate::user_cache().join("huggingface"));
+            .unwrap_or_else(|| user_cache().join("huggingface"));
         let token_file = path(&["HF_TOKEN_PATH"]).unwrap_or_else(|| home.join("token"));
         let token = variable(&["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"])
             .or_else(|| fs::read_to_string(token_file).ok())
@@ -39,12 +44,20 @@ impl Settings {
             download_timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 60),
             shows_progress: !is_on(&["HF_HUB_DISABLE_PROGRESS_BARS"]),
             makes_symlinks: !is_on(&["HF_HUB_DISABLE_SYMLINKS"]),
-            interrupt: Interrupt::default(),
+            cancellation: CancellationCheck::default(),
         }
     }
 }
 
-/// The first of these variables that is set and not empty.
+/// Returns the user's cache folder, in which each program has a folder of its own.
+pub fn user_cache() -> PathBuf {
+    match env::var_os("XDG_CACHE_HOME") {
+        Some(folder) if !folder.is_empty() => folder.into(),
+        _ => env::home_dir().unwrap_or_default().join(".cache"),
+    }
+}
+
+/// Returns the value of the first of these variables that is set and not empty.
 fn variable(names: &[&str]) -> Option<String> {
     names.iter().find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
 }
@@ -54,12 +67,14 @@ fn is_on(names: &[&str]) -> bool {
         .is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
+/// Reads a variable that holds a positive number of seconds. Any other value means the default.
 fn seconds(name: &str, default: u32) -> Duration {
     let given = variable(&[name]).and_then(|value| value.trim().parse().ok());
     Duration::from_secs(given.filter(|&seconds| seconds > 0).unwrap_or(default).into())
 }
 
-/// No shell reads a value from a unit file or a manifest, so `~` and `$NAME` are expanded here.
+/// Reads a variable that holds a path. No shell has read a value that comes from a unit file or a
+/// manifest, so `~` and `$NAME` are expanded here.
 fn path(names: &[&str]) -> Option<PathBuf> {
     let value = variable(names)?;
     let home = || env::home_dir()?.into_os_string().into_string().ok();
