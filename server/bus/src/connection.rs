@@ -91,7 +91,7 @@ impl Options {
             )),
             // `async_nats` reports a failed TLS handshake like any other failure of the socket, so
             // only its text tells them apart.
-            _ if message.contains("certificate") => Error::invalid(format!(
+            _ if error.to_string().contains("certificate") => Error::invalid(format!(
                 "{message}; check the certificates, and the one that is to be trusted"
             )),
             Dns | Io | TimedOut | MaxReconnects => Error::unavailable(message),
@@ -188,5 +188,25 @@ pub(crate) async fn with_timeout<T, E: Display>(
     match timeout(NATS_TIMEOUT, call).await {
         Ok(answer) => answer.map_err(|error| Error::unavailable(format!("NATS: {error}"))),
         Err(_) => Err(Error::unavailable(format!("NATS did not answer in {NATS_TIMEOUT:?}"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use despina_tensor::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn a_server_that_is_down_is_tried_again_whatever_its_name() {
+        let options = Options {
+            url: "nats://certificates.example".to_owned(),
+            namespace: String::new(),
+            credentials: None,
+            ca_certificate: None,
+            identity: None,
+        };
+        let error = options.connect_error(&ConnectErrorKind::Dns.into());
+        assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}");
     }
 }
