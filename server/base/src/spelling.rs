@@ -1,7 +1,11 @@
 //! Help for a name that was not found.
 
-/// The candidate that `given` is most likely a misspelling of, if any is close.
+/// Names that are less alike than this, on a scale from 0 to 1, are not suggested.
+const MIN_LIKENESS: f64 = 0.55;
+
+/// Returns the candidate that `given` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    // Case and the kind of separator do not count, and only the start of a long name does.
     let fold =
         |name: &str| name.chars().take(100).collect::<String>().to_lowercase().replace('-', "_");
     let given = fold(given);
@@ -13,12 +17,12 @@ pub fn nearest<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str>) -
         (if is_part { 0.7 + 0.3 * likeness } else { likeness }, candidate)
     });
     scored
-        .filter(|(score, _)| *score >= 0.55)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .filter(|(score, _)| *score >= MIN_LIKENESS)
+        .max_by(|(one, _), (other, _)| one.total_cmp(other))
         .map(|(_, name)| name)
 }
 
-/// "did you mean ...?", or else the choices.
+/// Returns "did you mean ...?" if a candidate is close, or else a list of them all.
 pub fn advice<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str> + Clone) -> String {
     match nearest(given, candidates.clone()) {
         Some(name) => format!("did you mean '{name}'?"),
@@ -26,7 +30,7 @@ pub fn advice<'a>(given: &str, candidates: impl IntoIterator<Item = &'a str> + C
     }
 }
 
-/// Names in quotes, cut short where there are many.
+/// Lists names in quotes, cut short where there are many.
 pub fn list<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
     let mut names = names.into_iter();
     let shown: Vec<_> = names.by_ref().take(30).map(|name| format!("'{name}'")).collect();

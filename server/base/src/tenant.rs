@@ -1,7 +1,7 @@
 //! Whose a request is. Each API key is a tenant, and what one tenant leaves in the server (cached
 //! prompts and responses, regions, sequences) is out of every other's reach.
 
-/// The default is the one tenant of a server that has no keys.
+/// The owner of a request. The default is the one tenant of a server that has no keys.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Tenant {
     id: [u8; Self::ID_BYTES],
@@ -11,8 +11,8 @@ pub struct Tenant {
 impl Tenant {
     const ID_BYTES: usize = 16;
 
-    /// A tenant within this one: a key of this server, or a caller of the server that holds that key.
-    /// No `name` gives a tenant that lies outside this one.
+    /// Returns a tenant within this one: a key of this server, or a caller of the server that holds that key.
+    /// No `name` leads to a tenant that lies outside this one.
     pub fn child(self, name: &[u8]) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("despina tenant");
         let mut id = [0; Self::ID_BYTES];
@@ -20,22 +20,22 @@ impl Tenant {
         Self { id, ..self }
     }
 
-    /// The same tenant, with the caches that every such tenant has in common.
+    /// Returns the same tenant, but with the caches that all such tenants share.
     pub fn sharing_caches(self) -> Self {
         Self { shares_caches: true, ..self }
     }
 
-    /// What must be part of the key of whatever belongs to this tenant.
+    /// Returns what must be part of the key of whatever belongs to this tenant.
     pub fn id(self) -> [u8; Self::ID_BYTES] {
         self.id
     }
 
-    /// What must be part of the key of everything that is cached for this tenant.
+    /// Returns what must be part of the key of everything that is cached for this tenant.
     pub fn cache_scope(self) -> [u8; Self::ID_BYTES] {
         if self.shares_caches { [0; Self::ID_BYTES] } else { self.id }
     }
 
-    /// For another member of the cluster. The default tenant has no bytes.
+    /// Encodes the tenant for another member of the cluster. The default tenant has no bytes.
     pub fn to_bytes(self) -> Vec<u8> {
         if self == Self::default() {
             return Vec::new();

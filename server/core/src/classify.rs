@@ -5,13 +5,15 @@ use std::{cmp::Ordering, io::Write};
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 use half::{bf16, f16};
 
-/// Each class becomes a string many times the size of its score.
+/// The most classes in one output. Each becomes a string many times the size of its score.
 const MAX_CLASSES: usize = 1_000_000;
 
 pub(crate) fn supports(data_type: DataType) -> bool {
     !matches!(data_type, DataType::Bytes | DataType::Bool)
 }
 
+/// Returns a BYTES tensor with the `classes` highest elements of each row. A tensor that is not
+/// `batched` counts as one row.
 pub(crate) fn classify(
     tensor: &Tensor,
     batched: bool,
@@ -29,7 +31,7 @@ pub(crate) fn classify(
     }
     let bytes = tensor.buffer().to_bytes();
     tensor.buffer().verify()?;
-    let top = Top { bytes: &bytes, width, classes, labels };
+    let top = TopClasses { bytes: &bytes, width, classes, labels };
     let text = match tensor.data_type() {
         DataType::Uint8 => top.write(u8::from_le_bytes),
         DataType::Uint16 => top.write(u16::from_le_bytes),
@@ -51,14 +53,17 @@ pub(crate) fn classify(
     Tensor::new(DataType::Bytes, shape, text.freeze())
 }
 
-struct Top<'a> {
+/// A tensor's scores, and how many classes to take from each of its rows.
+struct TopClasses<'a> {
     bytes: &'a [u8],
+    /// The number of elements in a row.
     width: usize,
     classes: usize,
     labels: &'a [Vec<u8>],
 }
 
-impl Top<'_> {
+impl TopClasses<'_> {
+    /// Writes the classes of every row as BYTES elements. `read` decodes one score.
     fn write<T, const N: usize>(&self, read: impl Fn([u8; N]) -> T) -> Result<BufferMut>
     where
         T: PartialOrd + std::fmt::Display,
@@ -76,7 +81,7 @@ impl Top<'_> {
             order.sort_unstable_by(by_rank);
             for index in order {
                 text.clear();
-                // Six decimals, as Triton writes them. An integer ignores the precision.
+                // Triton writes six decimals. An integer ignores the precision.
                 let _ = write!(text, "{:.6}:{index}", read(row[index]));
                 if let Some(label) = self.labels.get(index).filter(|label| !label.is_empty()) {
                     text.push(b':');
@@ -89,7 +94,7 @@ impl Top<'_> {
     }
 }
 
-/// A total order, with NaN last.
+/// Compares in a total order that has the highest score first and NaN last.
 fn descending<T: PartialOrd>(a: &T, b: &T) -> Ordering {
     let is_nan = |value: &T| value.partial_cmp(value).is_none();
     b.partial_cmp(a).unwrap_or_else(|| is_nan(a).cmp(&is_nan(b)))

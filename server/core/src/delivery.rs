@@ -8,16 +8,19 @@ use crate::{
     Named, RequestedOutput, Response, Signature, classify::classify, name_index::NameIndex,
 };
 
-/// So many outputs of a response are always searched for an overlap.
+/// The first so many outputs of a response are always checked for an overlap, whatever that costs.
 const MAX_SEARCHES: usize = 64;
 /// Comparing two leases takes about as long as copying this much.
 const SEARCH_COST_BYTES: usize = 64;
 
+/// What one request's caller has asked for: which outputs, in which form, and in which memory.
 pub(crate) struct Delivery {
     pub signature: Arc<Signature>,
     pub outputs: Vec<RequestedOutput>,
+    /// The size of the request's batch dimension.
     pub rows: usize,
-    /// The inputs in shared memory. An answer is only as good as they still are.
+    /// The request's inputs that are in shared memory. If a client has taken that memory away, the
+    /// model may have read zeros, so its answer must not be sent.
     pub sources: Vec<Lease>,
 }
 
@@ -26,26 +29,26 @@ impl Delivery {
         Self { signature, outputs: Vec::new(), rows: 1, sources: Vec::new() }
     }
 
+    /// Fails if the shared memory of an input has gone.
     pub fn verify_sources(&self) -> Result<()> {
         self.sources.iter().try_for_each(Lease::verify)
     }
 
-    /// Keeps the requested outputs, each in the form and place requested.
+    /// Keeps only the requested outputs, and puts each in the form and the memory that was asked for.
     pub fn prepare(&self, mut response: Response) -> Result<Response> {
         self.verify_sources()?;
         let outputs = &mut response.outputs;
-        self.move_out_of_the_way(outputs)?;
-        let is_as_asked =
-            outputs.iter().map(|it| &it.name).eq(self.outputs.iter().map(|it| &it.name));
+        self.copy_overlapping_outputs(outputs)?;
+        let given_names = outputs.iter().map(|output| &output.name);
+        let is_as_asked = given_names.eq(self.outputs.iter().map(|wanted| &wanted.name));
         let prepare = |wanted: &RequestedOutput, output: &mut Named| {
             let about = |error: Error| error.context(format_args!("output '{}'", wanted.name));
             self.prepare_one(wanted, output).map_err(about)
         };
         if is_as_asked {
-            self.outputs
-                .iter()
-                .zip(outputs)
-                .try_for_each(|(wanted, output)| prepare(wanted, output))?;
+            for (wanted, output) in self.outputs.iter().zip(outputs) {
+                prepare(wanted, output)?;
+            }
             return Ok(response);
         }
         let mut chosen = self.choose(std::mem::take(outputs));
@@ -59,29 +62,36 @@ impl Delivery {
         Ok(response)
     }
 
-    /// The outputs that were requested, each with its position in the request. Of two outputs with
+    /// Returns the outputs that were requested, each with its position in the request. Of two outputs with
     /// one name, the first is kept.
     fn choose(&self, outputs: Vec<Named>) -> Vec<(usize, Named)> {
         let wanted = NameIndex::new(&self.outputs, |wanted| &wanted.name);
         let mut is_given = vec![false; self.outputs.len()];
-        Vec::from_iter(outputs.into_iter().filter_map(|output| {
-            let position = wanted.position(&output.name)?;
-            (!std::mem::replace(&mut is_given[position], true)).then_some((position, output))
-        }))
+        let mut chosen = Vec::new();
+        for output in outputs {
+            if let Some(position) = wanted.position(&output.name)
+                && !is_given[position]
+            {
+                is_given[position] = true;
+                chosen.push((position, output));
+            }
+        }
+        chosen
     }
 
-    /// An output that is still an input's memory must not be where another output is written.
-    fn move_out_of_the_way(&self, outputs: &mut [Named]) -> Result<()> {
+    /// A model may pass an input on as an output, still in the client's shared memory. This copies
+    /// such an output if another output is about to be written over it.
+    fn copy_overlapping_outputs(&self, outputs: &mut [Named]) -> Result<()> {
         let mut searches = 0;
         for Named { name, tensor } in outputs {
             let Buffer::Shared(source) = tensor.buffer() else { continue };
             let others = self.outputs.iter().filter(|other| other.name != *name);
             let mut destinations = others.filter_map(|other| other.destination.as_ref());
-            // Among very many, copying a small one costs less than searching for an overlap.
+            // Among very many outputs, copying a small one costs less than searching for an overlap.
             searches += 1;
             let is_cheaper_to_copy = searches > MAX_SEARCHES
                 && source.byte_size() < SEARCH_COST_BYTES * self.outputs.len();
-            if is_cheaper_to_copy || destinations.any(|to| to.overlaps(source)) {
+            if is_cheaper_to_copy || destinations.any(|destination| destination.overlaps(source)) {
                 let source = source.clone();
                 tensor.make_private();
                 source.verify()?;
@@ -90,6 +100,7 @@ impl Delivery {
         Ok(())
     }
 
+    /// Reshapes one output, classifies it if that was asked for, and moves it to its destination.
     fn prepare_one(
         &self,
         wanted: &RequestedOutput,

@@ -1,5 +1,5 @@
 //! The waist of the server. Everything that computes is a [`Model`]: named tensors in, a stream of
-//! named tensors out. Frontends find one with [`Models::resolve`] and call [`Model::submit`];
+//! named tensors out. Frontends find one with [`Models::get`] and call [`Model::submit`];
 //! backends implement the traits in [`backend`].
 //!
 //! This crate knows no wire message, HTTP type, async runtime or particular backend. From

@@ -20,23 +20,26 @@ use crate::{
     trace::{CallTrace, RequestSpans, Trace},
 };
 
-/// Whoever holds one can submit to it, even after it has been unloaded or replaced. That is why a
-/// reload loses no request.
+/// One loaded version of a model.
+///
+/// Whoever holds a model can submit to it, even after it has been unloaded or replaced. That is why
+/// a reload loses no request.
 pub struct Model {
     pub(crate) version: u64,
     pub(crate) config: ModelConfig,
     pub(crate) signature: Arc<Signature>,
     pub(crate) statistics: Arc<Statistics>,
+    /// What runs the model, in words for the log.
     pub(crate) engine: String,
     pub(crate) load_duration: Duration,
-    /// A reload that leaves it running shares it between the old model and the new.
+    /// A reload that leaves the scheduler running shares it between the old model and the new.
     pub(crate) scheduler: Arc<dyn Scheduler>,
-    /// What lies behind that, if the backend uses [`crate::scheduler::start`].
+    /// The instances behind the scheduler, if the backend uses [`crate::scheduler::start`].
     pub(crate) instances: Option<Running>,
     pub(crate) text: Option<TextInterface>,
     pub(crate) alive: Alive,
     pub(crate) cache: Option<Arc<ModelCache>>,
-    /// `None` for a stand-in.
+    /// The files that the model was loaded from, or `None` for a proxy model.
     pub(crate) files: Option<LoadedFiles>,
 }
 
@@ -74,18 +77,24 @@ impl Model {
         (reply, responses)
     }
 
+    /// Checks a request, and passes it to the response cache or to the scheduler.
     fn admit(&self, mut request: Request) -> Responses {
         let (reply, responses) = self.begin_reply(&request.id, &mut request.trace);
         let sequence = SequenceKey::of(&request);
         match (Job::admit(&self.signature, request, reply), &self.cache) {
             (Some(job), Some(cache)) => cache.submit(job, &self.scheduler),
             (Some(job), None) => self.scheduler.submit(job),
-            (None, _) => sequence.iter().for_each(|sequence| self.abort_sequence(sequence)),
+            // The request was refused, so its sequence has missed a step.
+            (None, _) => {
+                if let Some(sequence) = &sequence {
+                    self.abort_sequence(sequence);
+                }
+            }
         }
         responses
     }
 
-    /// Another model with the same queue, instances, sequences and statistics.
+    /// Returns another model with the same queue, instances, sequences and statistics.
     pub(crate) fn sharing_scheduler(&self) -> Self {
         Self {
             version: self.version,
@@ -103,7 +112,7 @@ impl Model {
         }
     }
 
-    /// Whether the two are one running model, with at most another config.
+    /// Returns whether the two are one running model, with at most another config.
     pub(crate) fn is_continued_by(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.alive.0, &other.alive.0)
     }
@@ -112,7 +121,7 @@ impl Model {
         self.scheduler.statefulness()
     }
 
-    /// Whether a sequence is open and has no slot. `None` means that the model cannot tell.
+    /// Returns whether a sequence is open and has no batch slot. `None` means that the model cannot tell.
     pub fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
         self.scheduler.waits_for_slot(sequence)
     }
@@ -122,16 +131,16 @@ impl Model {
         self.scheduler.abort_sequence(sequence);
     }
 
-    /// For a frontend that is about to spend time on a request. Under overload, most of that would
-    /// be taken from the model for nothing.
+    /// Refuses a request early if the model is overloaded. A frontend calls this before it spends
+    /// time on a request, since most of that time would be taken from the model for nothing.
     pub fn check_load(&self) -> Result<()> {
-        match self.statistics.load_shedder.admits(self.statistics.pending()) {
-            true => Ok(()),
-            false => Err(Error::unavailable(format!(
-                "model '{}' is overloaded, and callers are giving up in its queue; try again later, or add a server",
-                self.name()
-            ))),
+        if self.statistics.load_shedder.admits(self.statistics.pending()) {
+            return Ok(());
         }
+        Err(Error::unavailable(format!(
+            "model '{}' is overloaded, and callers are giving up in its queue; try again later, or add a server",
+            self.name()
+        )))
     }
 
     pub fn name(&self) -> &Name {
@@ -142,7 +151,7 @@ impl Model {
         self.version
     }
 
-    /// With every default filled in.
+    /// Returns the config, with every default filled in.
     pub fn config(&self) -> &ModelConfig {
         &self.config
     }
@@ -151,7 +160,7 @@ impl Model {
         &self.signature
     }
 
-    /// Whether a request may get any number of responses, and not exactly one.
+    /// Returns whether a request may get any number of responses, and not exactly one.
     pub fn is_decoupled(&self) -> bool {
         self.config.model_transaction_policy.is_some_and(|policy| policy.decoupled)
     }
@@ -197,28 +206,28 @@ impl Model {
         &self.engine
     }
 
-    /// The memory that its backend has reported.
+    /// Returns the memory that the model's backend has reported.
     pub fn byte_size(&self) -> usize {
         self.alive.0.byte_size()
     }
 
-    /// Whether only the table of models holds it, and unloading it would take nothing from a caller.
+    /// Returns whether only the table of models holds it, and unloading it would take nothing from a caller.
     pub(crate) fn is_idle(self: &Arc<Self>) -> bool {
         Arc::strong_count(self) == 1
             && !self.statistics.is_busy()
             && !self.scheduler.has_open_sequences()
     }
 
-    /// A hash of the files that it was loaded from, without its config.
-    /// Equal copies on two machines have the same.
+    /// Returns a hash of the files that the model was loaded from, without its config.
+    /// Equal copies on two machines have the same hash.
     ///
     /// Unless the loader [hashes files](crate::repository::Loader::hashes_files), the first call reads
-    /// them all, and gives `None` if they have changed since the load. A stand-in has none.
+    /// them all, and returns `None` if they have changed since the load. A proxy model has none.
     pub fn content_digest(&self) -> Option<[u8; 32]> {
         self.files.as_ref()?.digest().map(|digest| *digest.as_bytes())
     }
 
-    /// The models that it runs, if it is an ensemble.
+    /// Returns the models of an ensemble's steps. Any other model has none.
     pub fn steps(&self) -> &[Arc<Self>] {
         crate::ensemble::step_models(self)
     }
@@ -227,7 +236,7 @@ impl Model {
         self.scheduler.may_call_models()
     }
 
-    /// Whether its code or config names this model, as one that it may call.
+    /// Returns whether the model's code or config names another model, as one that it may call.
     pub fn names_model(&self, name: &str) -> bool {
         self.scheduler.names_model(name)
     }

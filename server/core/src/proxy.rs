@@ -1,4 +1,4 @@
-//! A model that runs in other processes, and has no files here.
+//! A proxy model, with which a gateway serves a model that runs on its workers.
 
 use std::{any::Any, sync::Arc, time::Duration};
 
@@ -12,11 +12,11 @@ use crate::{
     statistics::Statistics,
 };
 
-/// All that a caller can see of a model's tensors.
+/// All that a caller can see of a model's tensors. A worker sends this to its gateways.
 #[derive(Clone)]
 pub struct TensorInterface {
     pub config: ModelConfig,
-    /// For each output.
+    /// The labels of each output.
     pub labels: Vec<Labels>,
     pub takes_batch_of_one: bool,
 }
@@ -30,6 +30,8 @@ impl Model {
         }
     }
 
+    /// Makes a model that has no files here, around the scheduler that `start` returns.
+    ///
     /// Its jobs keep their callers' shapes, since the real model reshapes them. With `keeps_order`,
     /// the order of inputs and outputs is left to the real model too.
     pub fn proxy(
@@ -39,15 +41,20 @@ impl Model {
         statistics: Arc<Statistics>,
         start: impl FnOnce(Alive) -> Started,
     ) -> Result<Self> {
-        let mut plain = config.clone();
-        plain.input.iter_mut().for_each(|input| input.reshape = None);
-        plain.output.iter_mut().for_each(|output| output.reshape = None);
+        let mut without_reshapes = config.clone();
+        for input in &mut without_reshapes.input {
+            input.reshape = None;
+        }
+        for output in &mut without_reshapes.output {
+            output.reshape = None;
+        }
         let mut labels = labels.into_iter();
         let mut signature =
-            Signature::with_labels(&plain, |_| Ok(labels.next().unwrap_or_default()))?;
+            Signature::with_labels(&without_reshapes, |_| Ok(labels.next().unwrap_or_default()))?;
         signature.takes_batch_of_one = takes_batch_of_one;
         signature.keeps_order = keeps_order;
-        let (signature, alive) = (Arc::new(signature), Alive::default());
+        let signature = Arc::new(signature);
+        let alive = Alive::default();
         let Started { engine, scheduler, text } = start(alive.clone());
         let load_duration = Duration::ZERO;
         Ok(Self {
@@ -66,7 +73,8 @@ impl Model {
         })
     }
 
-    /// What takes its jobs, if that is a `T`.
+    /// Returns the model's scheduler if that is a `T`. A crate uses this only to recognise the models
+    /// that it made itself. What other crates need is a capability, such as [`Self::resumable`].
     pub fn scheduler<T: Any>(&self) -> Option<&T> {
         (&*self.scheduler as &dyn Any).downcast_ref()
     }

@@ -11,6 +11,7 @@ pub type Name = smol_str::SmolStr;
 
 pub type Parameters = Vec<(Name, Parameter)>;
 
+/// The value of one of a request's or a response's `parameters`.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Parameter {
     Bool(bool),
@@ -24,10 +25,11 @@ pub enum Parameter {
 
 impl Parameter {
     const JSON_PREFIX: &str = "JSON:";
-    /// Parsed, it takes many times this.
+    /// The limit on a structured value's text. Once parsed, the value takes many times this.
     const MAX_JSON_BYTES: usize = 1 << 20;
 
-    /// The protocol has no structured values, so one travels as `JSON:` and then its JSON.
+    /// Parses a string that holds a structured value. The protocol has no such values, so one
+    /// travels as `JSON:` and then its JSON. `key` names the parameter, for errors.
     pub fn decoded(self, key: &str) -> Result<Self> {
         let json = match &self {
             Self::Text(text) => text.strip_prefix(Self::JSON_PREFIX),
@@ -46,7 +48,7 @@ impl Parameter {
         Err(Error::invalid(format!("what follows 'JSON:' in parameter {} {problem}", Quoted(key))))
     }
 
-    /// Undoes [`Self::decoded`], and so is never [`Self::Json`].
+    /// Undoes [`Self::decoded`], and so never returns [`Self::Json`].
     pub fn encoded(self) -> Self {
         match self {
             Self::Text(ref text) if !text.starts_with(Self::JSON_PREFIX) => self,
@@ -60,7 +62,7 @@ impl Parameter {
     pub fn to_bool(&self, key: &str) -> Result<bool> {
         match self {
             Self::Bool(value) => Ok(*value),
-            _ => Err(self.is_not(key, "true or false")),
+            _ => Err(self.mismatch(key, "true or false")),
         }
     }
 
@@ -68,18 +70,19 @@ impl Parameter {
         match *self {
             Self::Uint(value) => Ok(value),
             Self::Int(value) if value >= 0 => Ok(value.unsigned_abs()),
-            _ => Err(self.is_not(key, "an integer, 0 or more")),
+            _ => Err(self.mismatch(key, "an integer, 0 or more")),
         }
     }
 
     pub fn to_text(&self, key: &str) -> Result<&str> {
         match self {
             Self::Text(value) => Ok(value),
-            _ => Err(self.is_not(key, "a string")),
+            _ => Err(self.mismatch(key, "a string")),
         }
     }
 
-    fn is_not(&self, key: &str, expected: &str) -> Error {
+    /// Returns the error for a value of the wrong type.
+    fn mismatch(&self, key: &str, expected: &str) -> Error {
         let given = match self {
             Self::Bool(value) => value.to_string(),
             Self::Int(value) => value.to_string(),
@@ -120,36 +123,40 @@ impl From<Parameter> for serde_json::Value {
     }
 }
 
+/// An input or an output.
 #[derive(Clone, Debug)]
 pub struct Named {
     pub name: Name,
     pub tensor: Tensor,
 }
 
+/// One inference request.
 #[derive(Debug, Default)]
 pub struct Request {
+    /// The caller's own id for the request, which may be empty.
     pub id: Name,
-    /// A frontend sets it from the caller's key. A model passes it on to those that it calls.
+    /// A frontend sets the tenant from the caller's key. A model passes it on to those that it calls.
     pub tenant: Tenant,
     pub inputs: Vec<Named>,
-    /// Empty means every output.
+    /// The outputs that the caller wants. An empty list means every output.
     pub outputs: Vec<RequestedOutput>,
     /// Whether the caller listed any outputs. It is set when the request is admitted.
     pub names_outputs: bool,
     /// Whether the caller asked for this version of the model by its number.
     pub names_version: bool,
-    /// OpenAI's connector made it, from the inputs that the model's config lists.
+    /// Whether the chat layer made the request, from the inputs that the model's config lists.
     pub is_from_connector: bool,
-    /// The model sent it to itself, as a part of a request that it is running.
+    /// Whether the model sent the request to itself, as a part of a request that it is running.
     pub is_recursive: bool,
-    /// An ensemble sent it to one of its steps, so its parameters may be meant for another.
+    /// Whether an ensemble sent the request to one of its steps. Its parameters may then be meant
+    /// for another step.
     pub is_step: bool,
     pub parameters: Parameters,
     /// 1 is the most urgent, and 0 means the model's default.
     pub priority: u64,
     /// How long the request may wait in the queue, where the model's policy lets it choose.
     pub timeout: Option<Duration>,
-    /// For the outputs that have no destination, if the caller takes them by reference.
+    /// Provides memory for the outputs that have no destination, if the caller takes them by reference.
     pub outbox: Option<Arc<dyn Outbox>>,
     /// The request's place in its call's trace. A model passes it on to those that it calls.
     pub trace: Option<Arc<Trace>>,
@@ -158,21 +165,22 @@ pub struct Request {
 }
 
 impl Request {
-    /// How much of our own memory the request holds while it waits.
+    /// Returns how much of our own memory the request holds while it waits.
     pub fn byte_size(&self) -> usize {
         let inputs = self.inputs.iter().map(Named::byte_size);
         self.id.len() + inputs.sum::<usize>() + parameter_bytes(&self.parameters)
     }
 }
 
+/// An output that a caller wants, and how it wants it.
 #[derive(Clone, Debug, Default)]
 pub struct RequestedOutput {
     pub name: Name,
-    /// If not 0, the output is replaced by this many of its highest classes.
+    /// If this is not 0, the output is replaced by this many of its highest classes.
     pub classes: usize,
-    /// Where to write the output, in place of sending it.
+    /// The client's shared memory to write the output to, in place of sending it.
     pub destination: Option<Lease>,
-    /// Without a destination, where to get one once the output's size is known.
+    /// Provides a destination once the output's size is known, if it has none.
     pub outbox: Option<Arc<dyn Outbox>>,
 }
 
@@ -182,6 +190,7 @@ impl RequestedOutput {
     }
 }
 
+/// One response of a model. A decoupled model may send any number for a request.
 #[derive(Clone, Debug, Default)]
 pub struct Response {
     pub outputs: Vec<Named>,
@@ -195,18 +204,19 @@ impl Response {
         Self { outputs, parameters, progress: None }
     }
 
-    /// A parameter, so that it stays with the response in a cache and through a gateway.
+    /// The version is kept in this parameter, so that it stays with the response in a cache and through a gateway.
     const VERSION: &str = "despina_model_version";
 
-    /// For a model that stands for another, whose version has another number.
+    /// Records the version that answered, for a remote model whose own version has another number.
     pub fn set_version(&mut self, version: u64) {
         self.parameters.push((Self::VERSION.into(), Parameter::Uint(version)));
     }
 
-    /// The version that a frontend reports in place of the model's own, if there is one.
+    /// Takes out the version that a frontend reports in place of the model's own, if there is one.
     pub fn take_version(&mut self) -> Option<u64> {
-        let at = self.parameters.iter().position(|(key, _)| key == Self::VERSION)?;
-        self.parameters.remove(at).1.to_unsigned(Self::VERSION).ok()
+        let position = self.parameters.iter().position(|(key, _)| key == Self::VERSION)?;
+        let (_, version) = self.parameters.remove(position);
+        version.to_unsigned(Self::VERSION).ok()
     }
 
     pub fn byte_size(&self) -> usize {
@@ -226,12 +236,13 @@ impl Named {
 }
 
 fn parameter_bytes(parameters: &Parameters) -> usize {
-    let text = |value: &Parameter| match value {
+    let heap_bytes = |value: &Parameter| match value {
         Parameter::Text(text) => text.len(),
         Parameter::Json(value) => json_bytes(value),
         _ => 0,
     };
-    parameters.iter().map(|entry| size_of_val(entry) + entry.0.len() + text(&entry.1)).sum()
+    let entries = parameters.iter().map(|(key, value)| key.len() + heap_bytes(value));
+    size_of_val(&parameters[..]) + entries.sum::<usize>()
 }
 
 fn json_bytes(value: &serde_json::Value) -> usize {

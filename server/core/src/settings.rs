@@ -1,10 +1,12 @@
 //! The log settings, which clients can read and change while the server runs.
 
+use despina_base::spelling;
 use despina_tensor::{Error, Quoted, Result};
 use parking_lot::RwLock;
 
-use crate::{Parameter, Parameters, spelling};
+use crate::{Parameter, Parameters};
 
+/// The settings of Triton's logging extension.
 #[derive(Clone, Debug)]
 pub struct LogOptions {
     pub file: String,
@@ -13,10 +15,11 @@ pub struct LogOptions {
     pub error: bool,
     pub verbose_level: u32,
     pub iso8601: bool,
-    /// Only the command line sets it, and it comes before `iso8601`.
+    /// Whether each line is a JSON object. Only the command line sets this, and it overrides `iso8601`.
     pub is_json: bool,
 }
 
+/// The current [`LogOptions`], which the log and the frontends share.
 pub struct LogSettings(RwLock<LogOptions>);
 
 impl LogSettings {
@@ -28,7 +31,7 @@ impl LogSettings {
         look(&self.0.read())
     }
 
-    /// Under their names in the protocol.
+    /// Returns the settings under their names in the protocol.
     pub fn list(&self) -> [(&'static str, Parameter); 6] {
         let options = self.0.read();
         [

@@ -6,6 +6,7 @@ use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
 
+use despina_base::spelling;
 use despina_proto::{ModelConfig, ModelTensorReshape};
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 
@@ -13,14 +14,15 @@ use crate::{
     Name, Named, Request, RequestedOutput, Response, classify, config,
     labels::{self, Labels},
     name_index::NameIndex,
-    spelling,
 };
 
+/// The tensors that a model takes and returns, and how it wants to be called.
 pub struct Signature {
     name: Name,
     max_batch_size: usize,
+    /// Whether an input may come with a batch dimension of 1 that the config does not have.
     pub(crate) takes_batch_of_one: bool,
-    /// Outputs that differ from the config pass, with a warning.
+    /// Whether outputs that differ from the config pass, with a warning.
     pub(crate) has_loose_outputs: bool,
     /// See [`Plan::keeps_order`](crate::backend::Plan::keeps_order).
     pub(crate) keeps_order: bool,
@@ -29,31 +31,35 @@ pub struct Signature {
     /// See [`Plan::separates_tenants`](crate::backend::Plan::separates_tenants).
     pub(crate) separates_tenants: bool,
     is_decoupled: bool,
-    inputs: Side,
-    outputs: Side,
+    inputs: TensorSpecs,
+    outputs: TensorSpecs,
 }
 
+/// One input or output of a model.
 pub struct TensorSpec {
     pub name: Name,
     pub data_type: DataType,
-    /// With the batch dimension, if there is one. -1 is any size.
+    /// The shape that clients see, with the batch dimension if there is one. -1 is any size.
     pub dims: Vec<i64>,
-    /// What the model sees instead, with the same wildcards in the same order.
+    /// The shape that the model sees instead, with the same wildcards in the same order.
     reshape: Option<Vec<i64>>,
     pub optional: bool,
     pub(crate) is_ragged: bool,
     pub(crate) labels: Labels,
+    /// Whether the log has said that this output differs from the config.
     has_warned: AtomicBool,
 }
 
-struct Side {
+/// All of a model's inputs, or all of its outputs, in the config's order.
+struct TensorSpecs {
+    /// "input" or "output", for errors.
     noun: &'static str,
     specs: Vec<TensorSpec>,
     positions: BTreeMap<Name, usize>,
 }
 
 impl Signature {
-    /// From a config that has passed validation. Label files are read from `folder`.
+    /// Reads the signature from a config that has passed validation. Label files are read from `folder`.
     pub(crate) fn new(config: &ModelConfig, folder: &Path) -> Result<Self> {
         Self::with_labels(config, |file| match file {
             "" => Ok(Labels::default()),
@@ -61,21 +67,22 @@ impl Signature {
         })
     }
 
-    /// `labels` is given each output's `label_filename` in turn.
+    /// Is [`Self::new`] with labels from `labels`, which is called with each output's
+    /// `label_filename` in turn.
     pub(crate) fn with_labels(
         config: &ModelConfig,
         mut labels: impl FnMut(&str) -> Result<Labels>,
     ) -> Result<Self> {
         let batch = (config.max_batch_size > 0).then_some(-1);
-        let whole = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
+        let with_batch = |dims: &[i64]| batch.into_iter().chain(dims.iter().copied()).collect();
         let ragged = config::ragged_names(config);
         let spec = |name: &str, data_type, dims, reshape: &Option<ModelTensorReshape>| {
             Ok::<_, Error>(TensorSpec {
                 name: name.into(),
                 data_type: config::data_type(data_type)
                     .ok_or_else(|| Error::invalid(format!("'{name}' has no data_type")))?,
-                dims: whole(dims),
-                reshape: reshape.as_ref().map(|reshape| whole(&reshape.shape)),
+                dims: with_batch(dims),
+                reshape: reshape.as_ref().map(|reshape| with_batch(&reshape.shape)),
                 optional: false,
                 is_ragged: ragged.contains(name),
                 labels: Labels::default(),
@@ -99,12 +106,12 @@ impl Signature {
             is_proxy: false,
             separates_tenants: false,
             is_decoupled: config.model_transaction_policy.is_some_and(|policy| policy.decoupled),
-            inputs: Side::new("input", inputs.collect::<Result<_>>()?),
-            outputs: Side::new("output", outputs.collect::<Result<_>>()?),
+            inputs: TensorSpecs::new("input", inputs.collect::<Result<_>>()?),
+            outputs: TensorSpecs::new("output", outputs.collect::<Result<_>>()?),
         })
     }
 
-    /// Gives each output that has no labels those that `inherited` has for its name.
+    /// Sets the labels of each output that has none to those that `inherited` has for its name.
     pub(crate) fn inherit_labels(&mut self, inherited: impl Fn(&str) -> Option<Labels>) {
         for spec in self.outputs.specs.iter_mut().filter(|spec| spec.labels.is_empty()) {
             spec.labels = inherited(&spec.name).unwrap_or_default();
@@ -128,7 +135,7 @@ impl Signature {
     }
 
     pub fn find_input(&self, name: &str) -> Option<&TensorSpec> {
-        self.inputs.positions.get(name).map(|&at| &self.inputs.specs[at])
+        self.inputs.positions.get(name).map(|&position| &self.inputs.specs[position])
     }
 
     pub(crate) fn output(&self, name: &str) -> Result<&TensorSpec> {
@@ -139,23 +146,25 @@ impl Signature {
         self.inputs.find(name)
     }
 
-    /// Warns, once for each, of a loose output that is missing or differs from the config.
-    pub(crate) fn review(&self, wanted: &[RequestedOutput], response: &Response) {
+    /// For a model that may return what it likes, warns of each output that is missing or differs
+    /// from the config. Each output is reported once.
+    pub(crate) fn warn_of_loose_outputs(&self, wanted: &[RequestedOutput], response: &Response) {
         if !self.has_loose_outputs {
             return;
         }
         let given = NameIndex::new(&response.outputs, |output| &output.name);
-        for spec in wanted
-            .iter()
-            .filter_map(|it| self.output(&it.name).ok())
-            .filter(|it| !it.has_warned.load(Relaxed))
-        {
-            let (name, data_type, dims) = (&spec.name, spec.data_type, spec.own_dims());
-            let problem = match given.find(name).map(|it| &it.tensor) {
-                Some(it) if it.data_type() == data_type && fits(it.shape(), dims) => continue,
+        let specs = wanted.iter().filter_map(|output| self.output(&output.name).ok());
+        for spec in specs.filter(|spec| !spec.has_warned.load(Relaxed)) {
+            let TensorSpec { name, data_type, .. } = spec;
+            let dims = spec.own_dims();
+            let problem = match given.find(name).map(|output| &output.tensor) {
+                Some(tensor) if tensor.data_type() == *data_type && fits(tensor.shape(), dims) => {
+                    continue;
+                }
+                // A decoupled model may spread its outputs over several responses.
                 None if self.is_decoupled => continue,
-                Some(it) => {
-                    format!("is {} {}, and is passed on so", it.data_type(), it.shape())
+                Some(tensor) => {
+                    format!("is {} {}, and is passed on so", tensor.data_type(), tensor.shape())
                 }
                 None => "was left out".to_owned(),
             };
@@ -174,10 +183,11 @@ impl Signature {
         inputs.sort_unstable_by_key(|input| self.inputs.positions.get(&input.name));
     }
 
-    /// Checks a request and puts it in the form that [`Job`](crate::backend::Job) describes. Gives
-    /// its number of rows.
+    /// Checks a request and puts it in the form that [`Job`](crate::backend::Job) describes.
+    /// Returns its number of rows.
     pub(crate) fn admit(&self, request: &mut Request) -> Result<usize> {
         self.order_inputs(&mut request.inputs)?;
+        // The first input's name and number of rows, which every other input must match.
         let mut rows = None;
         for Named { name, tensor } in &mut request.inputs {
             let spec = self.inputs.find(name)?;
@@ -200,11 +210,12 @@ impl Signature {
         Ok(rows.map_or(1, |(_, rows)| rows))
     }
 
+    /// Checks that no input is missing, unknown or repeated, and sorts them if the model wants that.
     fn order_inputs(&self, inputs: &mut [Named]) -> Result<()> {
         if inputs.iter().map(|input| &input.name).eq(self.inputs().iter().map(|spec| &spec.name)) {
             return Ok(());
         }
-        let given = self.inputs.mark(inputs.iter().map(|input| &input.name))?;
+        let given = self.inputs.which_are_named(inputs.iter().map(|input| &input.name))?;
         let missing: Vec<_> = (self.inputs().iter().zip(given))
             .filter(|(spec, given)| !given && !spec.optional)
             .map(|(spec, _)| format!("'{}' ({} {:?})", spec.name, spec.data_type, spec.dims))
@@ -236,13 +247,14 @@ impl Signature {
         }
     }
 
+    /// Checks the requested outputs, or lists every output if the request names none.
     fn list_outputs(&self, outputs: &mut Vec<RequestedOutput>) -> Result<()> {
         if outputs.is_empty() {
             let every = self.outputs().iter().map(|spec| spec.name.clone());
-            outputs.extend(every.map(|name| RequestedOutput { name, ..Default::default() }));
+            outputs.extend(every.map(RequestedOutput::named));
             return Ok(());
         }
-        if self.outputs.mark(outputs.iter().map(|output| &output.name)).is_err() {
+        if self.outputs.which_are_named(outputs.iter().map(|output| &output.name)).is_err() {
             // Triton lets an output be named twice. That is harmless unless the two differ.
             let mut seen = BTreeSet::new();
             outputs.retain(|output| {
@@ -250,7 +262,7 @@ impl Signature {
                     || output.destination.is_some()
                     || seen.insert(output.name.clone())
             });
-            self.outputs.mark(outputs.iter().map(|output| &output.name))?;
+            self.outputs.which_are_named(outputs.iter().map(|output| &output.name))?;
         }
         for output in outputs.iter().filter(|output| output.classes > 0) {
             let TensorSpec { name, data_type, .. } = self.output(&output.name)?;
@@ -264,15 +276,18 @@ impl Signature {
     }
 }
 
-impl Side {
+impl TensorSpecs {
     fn new(noun: &'static str, specs: Vec<TensorSpec>) -> Self {
-        let positions =
-            specs.iter().enumerate().map(|(at, spec)| (spec.name.clone(), at)).collect();
+        let positions = specs
+            .iter()
+            .enumerate()
+            .map(|(position, spec)| (spec.name.clone(), position))
+            .collect();
         Self { noun, specs, positions }
     }
 
     fn find(&self, name: &str) -> Result<&TensorSpec> {
-        self.position(name).map(|at| &self.specs[at])
+        self.position(name).map(|position| &self.specs[position])
     }
 
     fn position(&self, name: &str) -> Result<usize> {
@@ -286,8 +301,8 @@ impl Side {
         })
     }
 
-    /// Which of the tensors are among `names`, each of which must be known and come once.
-    fn mark<'a>(
+    /// Returns for each tensor whether it is among `names`, each of which must be known and come once.
+    fn which_are_named<'a>(
         &self,
         names: impl Iterator<Item = &'a Name>,
     ) -> Result<smallvec::SmallVec<[bool; 16]>> {
@@ -320,11 +335,12 @@ impl TensorSpec {
         Ok(())
     }
 
-    /// As the model sees it.
+    /// Returns the shape that the model sees.
     pub(crate) fn own_dims(&self) -> &[i64] {
         self.reshape.as_ref().unwrap_or(&self.dims)
     }
 
+    /// Undoes the config's `reshape` on an output. If `is_loose`, one that does not fit stays as it is.
     pub(crate) fn reshape_for_client(&self, tensor: &mut Tensor, is_loose: bool) -> Result<()> {
         match &self.reshape {
             None => Ok(()),
@@ -340,15 +356,17 @@ impl TensorSpec {
     }
 }
 
+/// Returns whether a shape matches a pattern, in which -1 is any size.
 pub(crate) fn fits(shape: &Shape, pattern: &[i64]) -> bool {
     shape.len() == pattern.len()
         && shape.signed().zip(pattern).all(|(dim, &want)| want == -1 || want == dim)
 }
 
-/// The shape that fits `to`, with the sizes that `shape` has at the wildcards of `from`.
+/// Returns the shape that fits `to`, with the sizes that `shape` has at the wildcards of `from`.
 fn carry_wildcards(shape: &Shape, from: &[i64], to: &[i64]) -> Result<Shape> {
     let mut sizes = shape.iter().zip(from).filter(|(_, dim)| **dim == -1).map(|(size, _)| *size);
-    Shape::new(
-        to.iter().map(|&dim| usize::try_from(dim).ok().or_else(|| sizes.next()).unwrap_or(1)),
-    )
+    Shape::new(to.iter().map(|&dim| match usize::try_from(dim) {
+        Ok(fixed) => fixed,
+        Err(_) => sizes.next().unwrap_or(1),
+    }))
 }

@@ -10,38 +10,44 @@ use parking_lot::Mutex;
 
 use crate::load_shedder::LoadShedder;
 
+/// One model's live counters, which each of its requests updates.
 #[derive(Default)]
 pub struct Statistics {
     totals: Mutex<Totals>,
+    /// The number of requests that have arrived and not started.
     pending: AtomicU64,
+    /// The number of requests that have arrived and not ended.
     open: AtomicU64,
     pub(crate) load_shedder: LoadShedder,
 }
 
+/// The sums since the model was loaded, under the names of Triton's statistics extension.
 #[derive(Clone, Default)]
 pub struct Totals {
     pub last_inference: Option<Instant>,
-    /// Rows in the requests that succeeded, other than from the cache.
+    /// The number of rows in the requests that succeeded, other than from the cache.
     pub inference_count: u64,
     pub execution_count: u64,
     pub success: Spent,
     pub fail: Spent,
-    /// By [`Failure`].
+    /// The number of failures for each reason, indexed by [`Failure`].
     pub failures: [u64; 4],
     pub queue: Spent,
     pub compute: Compute,
     pub cache_hit: Spent,
     pub cache_miss: Spent,
-    /// Executions by their number of rows.
+    /// The time of executions, by their batch size.
     pub batches: BTreeMap<usize, Compute>,
 }
 
+/// How often something has happened, and how long it took in all.
 #[derive(Clone, Copy, Default)]
 pub struct Spent {
     pub count: u64,
     pub nanos: u64,
 }
 
+/// The time spent on gathering inputs, on running the model, and on sending outputs.
 #[derive(Clone, Copy, Default)]
 pub struct Compute {
     pub input: Spent,
@@ -49,9 +55,10 @@ pub struct Compute {
     pub output: Spent,
 }
 
+/// Why a request failed, as Triton's metrics label it.
 #[derive(Clone, Copy, Debug)]
 pub enum Failure {
-    /// By the scheduler: a full queue or a timeout.
+    /// The scheduler refused it, for a full queue or a timeout.
     Rejected,
     Cancelled,
     Backend,
@@ -63,7 +70,7 @@ pub enum Failure {
 pub struct Phases {
     pub started: Instant,
     pub inputs_ready: Instant,
-    /// `None` counts everything up to the end as computing.
+    /// When the model's outputs were ready. `None` counts everything up to the end as computing.
     pub computed: Option<Instant>,
 }
 
@@ -72,7 +79,7 @@ impl Statistics {
         self.totals.lock().clone()
     }
 
-    /// Requests that have arrived and not started.
+    /// Returns the number of requests that have arrived and not started.
     pub fn pending(&self) -> u64 {
         self.pending.load(Relaxed)
     }
@@ -85,7 +92,7 @@ impl Statistics {
         totals.batches.entry(rows).or_default().add(phases, now);
     }
 
-    /// Whether a request has arrived and not ended.
+    /// Returns whether any request has arrived and not ended.
     pub fn is_busy(&self) -> bool {
         self.open.load(Relaxed) > 0
     }
@@ -94,13 +101,17 @@ impl Statistics {
         self.open.fetch_sub(1, Relaxed);
     }
 
+    /// Counts a lookup in the response cache.
     pub(crate) fn record_lookup(&self, is_hit: bool, took: Duration) {
         let totals = &mut *self.totals.lock();
-        if is_hit { &mut totals.cache_hit } else { &mut totals.cache_miss }.add(took);
+        let lookups = if is_hit { &mut totals.cache_hit } else { &mut totals.cache_miss };
+        lookups.add(took);
     }
 
+    /// Counts a request that the response cache has answered.
     pub(crate) fn record_hit(&self, arrived: Instant) {
-        let (now, mut totals) = (Instant::now(), self.totals.lock());
+        let now = Instant::now();
+        let mut totals = self.totals.lock();
         totals.last_inference = Some(now);
         totals.success.add(now - arrived);
         totals.queue.add(Duration::ZERO);

@@ -1,6 +1,8 @@
-//! A thread for futures that only pass responses on.
+//! A tiny executor, for futures that only pass one model's responses on to another, as an
+//! ensemble's do. It exists so that this crate needs no async runtime.
 //!
-//! A model may wake its caller while it holds its own locks, so what is woken cannot run there.
+//! A model may wake its caller while it holds its own locks, so a woken future cannot run at once
+//! on the waking thread. It goes to the executor's thread instead.
 
 use std::{cell::RefCell, sync::mpsc};
 
@@ -10,34 +12,39 @@ use despina_base::threads::spawn;
 use despina_tensor::Result;
 
 thread_local! {
+    /// Collects the futures that this thread wakes while it is inside [`then_run_woken`].
     static WOKEN_HERE: RefCell<Option<Vec<Runnable>>> = const { RefCell::new(None) };
 }
 
-/// For a caller that holds no lock. The futures that `work` wakes run on this thread as soon as it
-/// returns, which saves a hand-off.
+/// Runs `work`, and then on this thread the futures that it has woken, which saves a hand-off to the
+/// executor's thread. The caller must hold no lock.
 pub fn then_run_woken(work: impl FnOnce()) {
-    struct Scope(Option<Vec<Runnable>>);
-    impl Drop for Scope {
+    struct RunWokenOnDrop(Option<Vec<Runnable>>);
+    impl Drop for RunWokenOnDrop {
         fn drop(&mut self) {
-            WOKEN_HERE.replace(self.0.take()).into_iter().flatten().for_each(run);
+            let woken = WOKEN_HERE.replace(self.0.take());
+            for runnable in woken.unwrap_or_default() {
+                run(runnable);
+            }
         }
     }
-    let _scope = Scope(WOKEN_HERE.replace(Some(Vec::new())));
+    let _scope = RunWokenOnDrop(WOKEN_HERE.replace(Some(Vec::new())));
     work();
 }
 
-/// A future that panics is dropped, which answers its request.
+/// Polls a future once. A future that panics is dropped, which answers its request.
 fn run(runnable: Runnable) {
     let _ = std::panic::catch_unwind(|| runnable.run());
 }
 
-/// The thread ends once this and every future on it have gone.
+/// An executor with one thread, which ends once this value and every future on it have gone.
 pub struct Tasks(mpsc::Sender<Runnable>);
 
 impl Tasks {
     pub fn start(name: &str) -> Result<Self> {
         let (sender, woken) = mpsc::channel::<Runnable>();
-        spawn(name, move || woken.into_iter().for_each(run)).map(|()| Self(sender))
+        spawn(name, move || woken.into_iter().for_each(run))?;
+        Ok(Self(sender))
     }
 
     /// Runs `future` here until it first waits. Dropping the result drops the future.
@@ -47,7 +54,7 @@ impl Tasks {
         task
     }
 
-    /// [`Self::run`], for a caller that holds a lock which the future takes.
+    /// Is [`Self::run`] without the first poll, for a caller that holds a lock which the future takes.
     pub fn run_later(&self, future: impl Future<Output = ()> + Send + 'static) -> Task<()> {
         let (runnable, task) = self.prepare(future);
         runnable.schedule();
@@ -59,7 +66,8 @@ impl Tasks {
         async_task::spawn(future, move |runnable| {
             WOKEN_HERE.with_borrow_mut(|here| match here {
                 Some(woken) => woken.push(runnable),
-                None => _ = sender.send(runnable),
+                // The executor's thread lives for as long as this sender does.
+                None => drop(sender.send(runnable)),
             })
         })
     }

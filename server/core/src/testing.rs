@@ -13,6 +13,7 @@ use crate::{
     scheduler::{self, Instance, QueueLimits},
 };
 
+/// Returns the config of a model named `m`, with `more` text at its end.
 pub fn config(more: &str) -> ModelConfig {
     let text = format!(
         r#"name: "m"
@@ -31,7 +32,9 @@ pub fn tuned_model(
     instances: Vec<Box<dyn Instance>>,
     latitude: scheduler::Latitude,
 ) -> Model {
-    let (config, folder, alive) = (config(more), Path::new(""), Alive::default());
+    let config = config(more);
+    let folder = Path::new("");
+    let alive = Alive::default();
     let signature = Arc::new(Signature::new(&config, folder).unwrap());
     let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
     let context = Context {
@@ -47,14 +50,13 @@ pub fn tuned_model(
         handover: &Default::default(),
     };
     let scheduler = scheduler::start(&context, instances, latitude).unwrap();
-    let (statistics, engine, load_duration) = Default::default();
     Model {
         version: 1,
         config,
         signature,
-        statistics,
-        engine,
-        load_duration,
+        statistics: Arc::default(),
+        engine: String::new(),
+        load_duration: Default::default(),
         scheduler: scheduler.into(),
         instances: None,
         text: None,
@@ -78,7 +80,7 @@ fn row(name: &str, values: &[u8]) -> Vec<Named> {
     }]
 }
 
-/// One row, for a model that batches.
+/// Returns a request with one row, for a model that batches.
 pub fn request(values: &[u8]) -> Request {
     Request { inputs: row("X", values), ..Default::default() }
 }
@@ -91,6 +93,7 @@ pub fn values(response: &Response) -> Vec<u8> {
     response.outputs[0].tensor.buffer().to_bytes().to_vec()
 }
 
+/// Waits for a request's one response, and returns its values.
 pub fn answer(mut responses: Responses) -> Result<Vec<u8>> {
     match responses.wait() {
         Event::End(end) => end.map(|last| values(&last.unwrap())),

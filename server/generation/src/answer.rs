@@ -11,10 +11,12 @@ use crate::{
     request::GenerateRequest,
 };
 
+/// All that has been generated for one request, and not yet sent.
 pub struct Answer {
     pub request: Arc<GenerateRequest>,
     pub choices: Vec<Choice>,
-    /// From the prompt's second token on. They go with the first response after they are whole.
+    /// The prompt's log-probabilities from its second token on, if they were asked for. They go with
+    /// the first response.
     pub prompt_scores: Option<Vec<Scored>>,
     /// How many of the prompt's tokens came from the cache, once the first choice has them all.
     pub cached_tokens: Option<usize>,
@@ -34,59 +36,60 @@ impl Answer {
         self.choices.iter().all(|choice| choice.finish.is_some())
     }
 
-    /// Whether a response is due before the end. None is until the first choice has begun.
+    /// Returns whether a response is due before the end. None is due until the first choice has begun.
     pub fn has_news(&self) -> bool {
         let has_tokens = self.choices.iter().any(|choice| !choice.unsent.tokens.is_empty());
         self.request.stream && self.cached_tokens.is_some() && has_tokens
     }
 
-    /// Takes what has not been sent. Each output has an element, or a row, for each choice.
+    /// Moves what has not been sent into a response. Each output has an element, or a row, for each choice.
     pub fn response(&mut self, tokenizer: &Tokenizer) -> Result<Response> {
         let unsent: Vec<_> =
             self.choices.iter_mut().map(|choice| std::mem::take(&mut choice.unsent)).collect();
-        let (choices, returns, mut outputs) =
-            (self.choices.iter(), self.request.returns, Vec::new());
-        let mut add = |is_wanted: bool, name: &'static str, tensor: &dyn Fn() -> Result<Tensor>| {
-            if is_wanted {
-                outputs.push(Named { name: name.into(), tensor: tensor()? });
-            }
-            Ok(()) as Result<()>
-        };
+        let returns = self.request.returns;
+        let mut outputs = Vec::new();
+        let mut add =
+            |name: &'static str, tensor| outputs.push(Named { name: name.into(), tensor });
         // Only a request with a single response has an echo.
-        add(true, "text_output", &|| {
-            Tensor::of_strings(unsent.iter().map(|unsent| self.request.echo.clone() + &unsent.text))
-        })?;
-        add(returns.finish_reason, "finish_reason", &|| {
-            Tensor::of_strings(choices.clone().map(|choice| match choice.finish {
-                Some(Finish::Stop) => "stop",
-                Some(Finish::Length) => "length",
-                // As Python spells it, for the clients of Triton's vLLM backend.
-                None => "None",
-            }))
-        })?;
-        add(returns.cumulative_logprob, "cumulative_logprob", &|| {
-            let sums = choices.clone().map(|choice| choice.cumulative_logprob.to_le_bytes());
-            Tensor::of_elements(DataType::Fp32, sums)
-        })?;
-        add(returns.logprobs, "logprobs", &|| {
-            Tensor::of_strings(
-                unsent.iter().map(|unsent| [b"[", &unsent.scores[..], b"]"].concat()),
-            )
-        })?;
-        add(returns.num_input_tokens, "num_input_tokens", &|| counts([self.request.prompt.len()]))?;
-        add(returns.num_output_tokens, "num_output_tokens", &|| {
-            counts(unsent.iter().map(|unsent| unsent.tokens.len()))
-        })?;
-        add(returns.output_ids, "output_ids", &|| ids(&unsent))?;
-        add(returns.num_cached_tokens, "num_cached_tokens", &|| {
-            counts([self.cached_tokens.unwrap_or(0)])
-        })?;
+        let texts = unsent.iter().map(|unsent| self.request.echo.clone() + &unsent.text);
+        add("text_output", Tensor::of_strings(texts)?);
+        if returns.finish_reason {
+            let reasons = self.choices.iter().map(|choice| finish_reason(choice.finish));
+            add("finish_reason", Tensor::of_strings(reasons)?);
+        }
+        if returns.cumulative_logprob {
+            let sums = self.choices.iter().map(|choice| choice.cumulative_logprob.to_le_bytes());
+            add("cumulative_logprob", Tensor::of_elements(DataType::Fp32, sums)?);
+        }
+        if returns.logprobs {
+            let arrays = unsent.iter().map(|unsent| [b"[", &unsent.scores[..], b"]"].concat());
+            add("logprobs", Tensor::of_strings(arrays)?);
+        }
+        if returns.num_input_tokens {
+            add("num_input_tokens", counts([self.request.prompt.len()])?);
+        }
+        if returns.num_output_tokens {
+            add("num_output_tokens", counts(unsent.iter().map(|unsent| unsent.tokens.len()))?);
+        }
+        if returns.output_ids {
+            add("output_ids", output_ids(&unsent)?);
+        }
+        if returns.num_cached_tokens {
+            add("num_cached_tokens", counts([self.cached_tokens.unwrap_or(0)])?);
+        }
         if let Some(scores) = self.prompt_scores.take() {
-            add(true, "prompt_logprobs", &|| {
-                Tensor::of_strings([Scored::write_all(&scores, tokenizer)])
-            })?;
+            add("prompt_logprobs", Tensor::of_strings([Scored::write_all(&scores, tokenizer)])?);
         }
         Ok(Response { outputs, ..Response::default() })
+    }
+}
+
+fn finish_reason(finish: Option<Finish>) -> &'static str {
+    match finish {
+        Some(Finish::Stop) => "stop",
+        Some(Finish::Length) => "length",
+        // The clients of Triton's vLLM backend expect Python's spelling.
+        None => "None",
     }
 }
 
@@ -97,12 +100,13 @@ fn counts(counts: impl IntoIterator<Item = usize>) -> Result<Tensor> {
     )
 }
 
-/// The shorter rows end in -1.
-fn ids(unsent: &[Unsent]) -> Result<Tensor> {
+/// Returns a row of new token ids for each choice. The shorter rows are padded with -1.
+fn output_ids(unsent: &[Unsent]) -> Result<Tensor> {
     let width = unsent.iter().map(|unsent| unsent.tokens.len()).max().unwrap_or(0);
     let rows = unsent.iter().flat_map(|unsent| {
         (0..width).map(|at| unsent.tokens.get(at).map_or(-1, |&token| token as i32).to_le_bytes())
     });
     let mut tensor = Tensor::of_elements(DataType::Int32, rows)?;
-    tensor.reshape(Shape::new([unsent.len(), width])?).map(|()| tensor)
+    tensor.reshape(Shape::new([unsent.len(), width])?)?;
+    Ok(tensor)
 }

@@ -1,36 +1,46 @@
-//! One choice's tokens become text: whole characters only, and nothing of a stop string.
+//! Detokenises one choice as its tokens come. Only whole characters are released, and no part of a
+//! stop string.
 
 use despina_text::{Scored, Token, Tokenizer};
 
 use crate::request::GenerateRequest;
 
+/// Why a choice has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Finish {
+    /// It reached an end token, a stop string or the end of its constraint.
     Stop,
+    /// It reached `max_tokens`.
     Length,
 }
 
+/// One continuation of a prompt.
 #[derive(Default)]
 pub struct Choice {
     pub unsent: Unsent,
     pub finish: Option<Finish>,
     pub cumulative_logprob: f32,
+    /// The number of its tokens so far.
     pub generated: usize,
-    /// The start of a character.
+    /// The first bytes of a character that a later token may complete.
     partial: Vec<u8>,
-    /// Text that could begin a stop string.
+    /// Text that is held back, because it could be the start of a stop string.
     held: String,
 }
 
+/// What a choice has gained since the last response.
 #[derive(Default)]
 pub struct Unsent {
     pub text: String,
     pub tokens: Vec<Token>,
-    /// The items of a JSON array. They are written as they come, so that no step has all to write.
+    /// The tokens' log-probabilities, as the items of a JSON array. Each is written as it comes, so
+    /// that no step has to write them all.
     pub scores: Vec<u8>,
 }
 
 impl Choice {
+    /// Adds a token, and finishes the choice if that is its last. `is_last` says that the request's
+    /// constraint lets nothing follow it.
     pub fn push(
         &mut self,
         request: &GenerateRequest,
@@ -62,23 +72,26 @@ impl Choice {
         }
     }
 
-    /// Gives whether the new text completes one of `stops`, where it is then cut.
+    /// Adds a token's bytes to the held text. Returns whether they complete one of `stops`, in which
+    /// case the text is cut there.
     fn append(&mut self, piece: &[u8], stops: &[String], keeps_stop: bool) -> bool {
-        let old = self.held.len();
+        let old_length = self.held.len();
         self.partial.extend_from_slice(piece);
-        let whole = self.partial.len() - unfinished(&self.partial);
+        let whole = self.partial.len() - incomplete_bytes(&self.partial);
         self.held += &String::from_utf8_lossy(&self.partial[..whole]);
         self.partial.drain(..whole);
         let found = stops.iter().filter_map(|stop| {
-            let from = self.held.ceil_char_boundary((old + 1).saturating_sub(stop.len()).min(old));
+            // Only a match that reaches into the new text counts.
+            let earliest = (old_length + 1).saturating_sub(stop.len()).min(old_length);
+            let from = self.held.ceil_char_boundary(earliest);
             self.held[from..].find(stop).map(|at| (from + at, from + at + stop.len()))
         });
-        let found = found.min();
-        found
-            .inspect(|&(start, end)| self.held.truncate(if keeps_stop { end } else { start }))
-            .is_some()
+        let Some((start, end)) = found.min() else { return false };
+        self.held.truncate(if keeps_stop { end } else { start });
+        true
     }
 
+    /// Moves the held text to the unsent text, up to where one of `stops` could begin.
     fn release(&mut self, stops: &[String]) {
         let could_begin = |at: &usize| stops.iter().any(|stop| stop.starts_with(&self.held[*at..]));
         let safe = self.held.char_indices().map(|(at, _)| at).find(could_begin);
@@ -86,8 +99,8 @@ impl Choice {
     }
 }
 
-/// How many of the last bytes begin a character that more bytes could finish.
-fn unfinished(bytes: &[u8]) -> usize {
+/// Returns how many of the last bytes begin a character that more bytes could finish.
+fn incomplete_bytes(bytes: &[u8]) -> usize {
     let last = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     if str::from_utf8(last).is_err_and(|error| error.error_len().is_none()) {
         last.len()
@@ -100,11 +113,12 @@ fn unfinished(bytes: &[u8]) -> usize {
 mod tests {
     use super::*;
 
-    /// What each piece releases, up to the one that stops.
+    /// Checks the text that each piece releases, up to the piece that completes a stop string.
     #[track_caller]
     fn check(stops: &[&str], pieces: &[&[u8]], expected: &[&str]) {
-        let (mut choice, mut released) = (Choice::default(), Vec::new());
-        let stops = Vec::from_iter(stops.iter().map(|&stop| stop.to_owned()));
+        let mut choice = Choice::default();
+        let mut released = Vec::new();
+        let stops: Vec<_> = stops.iter().map(|&stop| stop.to_owned()).collect();
         for piece in pieces {
             let is_stopped = choice.append(piece, &stops, false);
             choice.release(if is_stopped { &[] } else { &stops });

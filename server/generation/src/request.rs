@@ -1,4 +1,4 @@
-//! What one request asks for, checked and tokenised.
+//! What one request asks a language model for, checked and tokenised.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -11,32 +11,35 @@ use despina_text::{
     Compilation, Constraint, Language, Sampling, Token, check_echo_bytes, check_logprob_count,
 };
 
-use crate::options::{Options, Prompt, Returns};
+use crate::options::{Options, PromptInput, Returns};
 
+/// A request for `sampling.n` continuations of one prompt, each of which is called a choice.
 pub struct GenerateRequest {
     pub tenant: Tenant,
     pub id: Name,
-    /// What its sequences have in common with others that count as one request's.
+    /// Sequences with the same group get one share of the engine's batch between them.
     pub group: Option<u64>,
     pub prompt: Vec<Token>,
     pub sampling: Sampling,
+    /// The caller's seed, or a random one.
     pub seed: u64,
     pub max_tokens: usize,
     /// The tokens that end a choice.
     pub end_tokens: Vec<Token>,
-    /// No choice may generate one of these sequences.
+    /// The tokens of `bad_words`. No choice may generate one of these sequences.
     pub banned: Vec<Vec<Token>>,
     pub stream: bool,
-    /// What each choice's text begins with.
+    /// The prompt's text if each choice is to begin with it, and otherwise empty.
     pub echo: String,
     pub returns: Returns,
-    /// Takes the place of the sampling's constraint where the request is to run.
+    /// The compiled form of the sampling's constraint, once [`Self::begin`] has taken that.
     pub grammar: Option<Compilation>,
     /// What has been generated elsewhere, if this worker takes the generation over.
     pub resumed: Option<ResumeState>,
 }
 
 impl GenerateRequest {
+    /// Reads a request from its input tensors and parameters. This tokenises, which may take a while.
     pub fn read(
         request: Request,
         outputs: &[RequestedOutput],
@@ -45,7 +48,8 @@ impl GenerateRequest {
         let tenant = request.tenant;
         let id = request.id.clone();
         let names_outputs = request.names_outputs;
-        // A request that names no outputs has them all listed, and one that names some means them.
+        // Naming an output is as good as setting its `return_` flag. A request that names no
+        // outputs has them all listed, which does not mean that it wants them.
         let is_named = |flag: &str| {
             names_outputs
                 && outputs.iter().any(|output| flag.strip_prefix("return_") == Some(&output.name))
@@ -64,14 +68,13 @@ impl GenerateRequest {
         sampling.constraint = grammar.map_err(unusable)?;
         sampling.logprobs = sampling.logprobs.or(returns.logprobs.then_some(0));
 
-        let (field, prompt, text) = match prompt {
-            Prompt::Text(text) => (
-                "text_input",
-                language.encode("text_input", &text, add_special_tokens)?,
-                Some(text),
-            ),
-            Prompt::Ids(ids) => ("input_ids", ids, None),
+        let (prompt, text) = match prompt {
+            PromptInput::Text(text) => {
+                (language.encode("text_input", &text, add_special_tokens)?, Some(text))
+            }
+            PromptInput::Ids(ids) => (ids, None),
         };
+        let field = if text.is_some() { "text_input" } else { "input_ids" };
         let max_tokens = language.limit(field, &prompt, &sampling, usual_max_tokens)?;
         check_logprob_count(sampling.logprob_count(prompt.len(), max_tokens))?;
         let returns = Returns { output_ids: returns.output_ids || text.is_none(), ..returns };
@@ -81,6 +84,7 @@ impl GenerateRequest {
             None => language.tokenizer.decode(&prompt, sampling.skip_special_tokens)?,
         };
         check_echo_bytes(sampling.echo_bytes(prompt.len(), &echo))?;
+        // A word has other tokens after a space than at the start of a text, and both are banned.
         let spellings = sampling
             .bad_words
             .iter()
@@ -106,12 +110,15 @@ impl GenerateRequest {
         })
     }
 
-    /// Makes it ready for the engine. Requests with one id are one group, which is how the prompts
-    /// of a caller's one request to OpenAI's routes are known.
+    /// Makes the request ready for the engine: sets its group, and begins to compile its constraint.
+    ///
+    /// Requests with one id form one group. That is how the prompts of a single call to OpenAI's
+    /// routes are kept from taking more than one call's share.
     pub fn begin(mut self, language: &Arc<Language>, groups: &RandomState) -> Result<Self> {
-        self.group = match self.id.is_empty() {
-            true => (self.sampling.n > 1).then(|| fastrand::u64(..)),
-            false => Some(groups.hash_one((self.tenant, &self.id))),
+        self.group = if self.id.is_empty() {
+            (self.sampling.n > 1).then(|| fastrand::u64(..))
+        } else {
+            Some(groups.hash_one((self.tenant, &self.id)))
         };
         if let Some(constraint) = self.sampling.constraint.take() {
             self.grammar = Some(language.compile(&constraint, self.tenant).map_err(unusable)?);
@@ -119,23 +126,25 @@ impl GenerateRequest {
         Ok(self)
     }
 
-    /// Requests share pages of the prefix cache only if this is equal. The tenant's part has a fixed
+    /// Returns the salt of the prefix cache. Requests share pages only if theirs are equal. The tenant's part has a fixed
     /// length, so no `cache_salt` reaches another tenant's pages.
     pub fn prefix_salt(&self) -> Vec<u8> {
         [&self.tenant.cache_scope(), self.sampling.cache_salt.as_bytes()].concat()
     }
 
-    /// What a choice has generated elsewhere. `None` if it has finished there.
+    /// Returns the tokens that a choice has generated on other workers, or `None` if it has finished.
     pub fn earlier(&self, choice: usize) -> Option<&[Token]> {
         self.resumed.as_ref().map_or(Some(&[]), |state| state.generated[choice].as_deref())
     }
 
-    /// How many of the likeliest tokens to list, if the chosen ones are scored at all.
+    /// Returns how many top log-probabilities to list for each token, or `None` if the request needs
+    /// no log-probabilities at all.
     pub fn scores(&self) -> Option<usize> {
         self.sampling.logprobs.or(self.returns.cumulative_logprob.then_some(0))
     }
 }
 
+/// Says of an error that it comes from the request's constraint.
 pub fn unusable(error: Error) -> Error {
     error.context("the constraint cannot be used")
 }

@@ -1,11 +1,13 @@
-//! The model's inputs and outputs: those of Triton's vLLM backend, then those of its TensorRT-LLM
+//! A language model's inputs and outputs: those of Triton's vLLM backend, then those of its TensorRT-LLM
 //! ensemble, and token ids.
 
-use despina_core::{config::Draft, spelling};
+use despina_base::spelling;
+use despina_core::config::Draft;
 use despina_proto::{
     DataType, DataType::*, ModelConfig, ModelInput, ModelOutput, ModelTransactionPolicy,
 };
 
+/// A tensor's name, data type and dimensions.
 type Spec = (&'static str, DataType, &'static [i64]);
 
 const ONE: &[i64] = &[1];
@@ -58,7 +60,7 @@ const OUTPUTS: [Spec; 9] = [
     ("prompt_logprobs", TypeString, ONE),
 ];
 
-/// Notes what a config asks for that a language model cannot have.
+/// Notes on the draft what its config asks for that a language model cannot have.
 pub fn check(draft: &mut Draft) {
     let config = draft.config.clone();
     let inputs = config.input.iter().map(|input| (&input.name, input.data_type()));
@@ -78,11 +80,15 @@ pub fn check(draft: &mut Draft) {
             "the model is always decoupled",
         ),
     ];
-    for (field, _, why) in unused.into_iter().filter(|unused| unused.1) {
-        draft.warn(field, format_args!("'{field}' has no effect, because {why}"));
+    for (field, is_set, why) in unused {
+        if is_set {
+            draft.warn(field, format_args!("'{field}' has no effect, because {why}"));
+        }
     }
 }
 
+/// Notes each listed tensor that a language model lacks, or has with another type. `side` is
+/// "input" or "output".
 fn check_side<'a>(
     draft: &mut Draft,
     side: &str,
@@ -90,12 +96,15 @@ fn check_side<'a>(
     specs: &[Spec],
 ) {
     for (at, (name, data_type)) in listed.enumerate() {
-        let problem = match specs.iter().find(|spec| spec.0 == name) {
-            Some(spec) if spec.1 == data_type || data_type == TypeInvalid => continue,
-            Some(spec) => format!("is {}, not {}", spec.1.as_str_name(), data_type.as_str_name()),
+        let problem = match specs.iter().find(|(known, ..)| known == name) {
+            // A config that leaves out `data_type` has TYPE_INVALID.
+            Some((_, own, _)) if *own == data_type || data_type == TypeInvalid => continue,
+            Some((_, own, _)) => {
+                format!("is {}, not {}", own.as_str_name(), data_type.as_str_name())
+            }
             None => format!(
                 "does not exist; {}",
-                spelling::advice(name, specs.iter().map(|spec| spec.0))
+                spelling::advice(name, specs.iter().map(|(known, ..)| *known))
             ),
         };
         draft.error(
@@ -105,12 +114,13 @@ fn check_side<'a>(
     }
 }
 
+/// Replaces the config's tensors and scheduling with those that every language model has.
 pub fn complete(config: &mut ModelConfig) {
     let input = |(name, data_type, dims): Spec| ModelInput {
         name: name.to_owned(),
         data_type: data_type.into(),
         dims: dims.to_vec(),
-        // Even text_input, since input_ids can stand for it.
+        // Even `text_input` is optional, since `input_ids` can take its place.
         optional: true,
         ..ModelInput::default()
     };
@@ -120,8 +130,10 @@ pub fn complete(config: &mut ModelConfig) {
         dims: dims.to_vec(),
         ..ModelOutput::default()
     };
-    (config.input, config.output) = (INPUTS.map(input).into(), OUTPUTS.map(output).into());
-    (config.max_batch_size, config.scheduling_choice) = (0, None);
+    config.input = INPUTS.map(input).into();
+    config.output = OUTPUTS.map(output).into();
+    config.max_batch_size = 0;
+    config.scheduling_choice = None;
     config.model_warmup.clear();
     config.model_transaction_policy = Some(ModelTransactionPolicy { decoupled: true });
 }

@@ -1,4 +1,4 @@
-//! The data plane: data types, shapes, and the memory that a tensor's bytes live in.
+//! Tensors: their data types, their shapes, and the memory that a tensor's bytes live in.
 //!
 //! This is the innermost crate, so it also holds the one [`Error`] that all the others use. It
 //! knows no model, protocol or runtime.

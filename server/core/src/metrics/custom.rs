@@ -1,4 +1,7 @@
-//! Metrics that models' own code defines. Those with one name and the same labels are one series.
+//! Custom metrics, which a model's own code defines.
+//!
+//! As in Prometheus, a family has a name, and holds one series for each set of labels. Models that
+//! use the same name and labels share a series.
 
 use std::{
     collections::BTreeMap,
@@ -10,7 +13,9 @@ use parking_lot::Mutex;
 
 use super::Histogram;
 
-const RESERVED: [&str; 5] = ["despina_", "nv_inference_", "nv_cpu_", "nv_cache_", "nv_model_"];
+/// The server's own metrics begin with these.
+const RESERVED_PREFIXES: [&str; 5] =
+    ["despina_", "nv_inference_", "nv_cpu_", "nv_cache_", "nv_model_"];
 const MAX_BUCKETS: usize = 1024;
 
 pub type Labels = BTreeMap<String, String>;
@@ -28,10 +33,11 @@ pub enum Value {
     Histogram(Histogram),
 }
 
-/// A family or a series is shown for as long as something holds it.
+/// All of a server's custom metrics. A family or a series is shown for as long as something holds it.
 #[derive(Default)]
 pub struct Registry(Mutex<WeakMap<String, Family>>);
 
+/// The metrics that have one name.
 pub struct Family {
     pub name: String,
     pub help: String,
@@ -39,6 +45,7 @@ pub struct Family {
     series: Mutex<WeakMap<Labels, Series>>,
 }
 
+/// The value of a family for one set of labels.
 pub struct Series(pub Mutex<Value>);
 
 /// A map whose entries last for as long as something else holds their values.
@@ -69,9 +76,10 @@ impl<K: Ord, V> WeakMap<K, V> {
 }
 
 impl Registry {
+    /// Returns the family with this name, and makes it if there is none.
     pub fn family(&self, name: String, help: String, kind: Kind) -> Result<Arc<Family>> {
         check_name("metric", &name, ":")?;
-        if let Some(prefix) = RESERVED.iter().find(|prefix| name.starts_with(*prefix)) {
+        if let Some(prefix) = RESERVED_PREFIXES.iter().find(|prefix| name.starts_with(*prefix)) {
             return Err(Error::invalid(format!(
                 "names that begin with '{prefix}' are the server's own; rename '{name}'"
             )));
@@ -97,8 +105,11 @@ impl Registry {
 }
 
 impl Family {
+    /// Returns the series with these labels, and makes it if there is none.
     pub fn series(&self, labels: Labels, buckets: Option<Vec<f64>>) -> Result<Arc<Series>> {
-        labels.keys().try_for_each(|name| check_name("label", name, ""))?;
+        for name in labels.keys() {
+            check_name("label", name, "")?;
+        }
         let value = match (self.kind, buckets) {
             (Kind::Histogram, Some(bounds))
                 if bounds.len() <= MAX_BUCKETS
@@ -116,11 +127,12 @@ impl Family {
             (_, None) => Value::Number(0.0),
         };
         let mut all = self.series.lock();
-        Ok(all.get(&labels).unwrap_or_else(|| {
-            let series = Arc::new(Series(Mutex::new(value)));
-            all.insert(labels, &series);
-            series
-        }))
+        if let Some(existing) = all.get(&labels) {
+            return Ok(existing);
+        }
+        let series = Arc::new(Series(Mutex::new(value)));
+        all.insert(labels, &series);
+        Ok(series)
     }
 
     pub fn values(&self) -> Vec<(Labels, Value)> {
@@ -131,9 +143,12 @@ impl Family {
     }
 }
 
-fn check_name(what: &str, name: &str, also: &str) -> Result<()> {
-    let is_allowed = |it: char| it.is_ascii_alphanumeric() || it == '_' || also.contains(it);
-    if name.chars().all(is_allowed) && name.starts_with(|it: char| !it.is_ascii_digit()) {
+/// Checks a name against Prometheus's rules. `also_allowed` lists further characters that it may have.
+fn check_name(what: &str, name: &str, also_allowed: &str) -> Result<()> {
+    let is_allowed = |character: char| {
+        character.is_ascii_alphanumeric() || character == '_' || also_allowed.contains(character)
+    };
+    if name.chars().all(is_allowed) && name.starts_with(|first: char| !first.is_ascii_digit()) {
         return Ok(());
     }
     Err(Error::invalid(format!(

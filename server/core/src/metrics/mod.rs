@@ -4,6 +4,7 @@ pub mod custom;
 
 use std::borrow::Cow;
 
+/// One metric of one model. The frontend adds the labels that name the model.
 pub struct Metric {
     /// The whole name, as Prometheus is to have it.
     pub name: &'static str,
@@ -17,10 +18,12 @@ pub enum Reading {
     Histogram(Histogram),
 }
 
+/// A Prometheus histogram.
 #[derive(Clone)]
 pub struct Histogram {
+    /// The upper bound of each bucket, in rising order.
     bounds: Cow<'static, [f64]>,
-    /// One for each bound, and one for what is beyond them.
+    /// The number of values in each bucket, and last the number beyond the highest bound.
     counts: Vec<u64>,
     sum: f64,
 }
@@ -36,7 +39,7 @@ impl Histogram {
         self.sum += value;
     }
 
-    /// Each bound, ending with infinity, and how many values are no greater.
+    /// Returns each bound, ending with infinity, and how many values are no greater.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let totals = self.counts.iter().scan(0, |total, count| {
             *total += count;

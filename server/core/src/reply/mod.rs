@@ -1,5 +1,8 @@
 //! The model's side of a request, and the only way back to its caller.
 
+mod accounting;
+mod tap;
+
 use std::{
     future::poll_fn,
     ops::Range,
@@ -10,68 +13,49 @@ use std::{
 
 use despina_tensor::{Error, ErrorKind, Result};
 
+pub(crate) use self::tap::Tap;
+use self::{
+    accounting::{Accounting, AnswerSource},
+    tap::AttachedTap,
+};
 use crate::{
     RequestedOutput, Response, Responses, Signature,
     channel::{Channel, Hold, Withdraw},
     delivery::Delivery,
     scheduler::{SharedTurn, Ticket},
-    statistics::{Failure, Phases, Statistics},
+    statistics::{Phases, Statistics},
     trace::RequestSpans,
 };
 
-/// Carries zero or more responses and exactly one end. Dropping it ends the request with an error.
+/// Carries zero or more responses and exactly one end to a request's caller.
+///
+/// Dropping a reply ends the request with an error, so a backend that returns early or panics
+/// cannot leave a caller waiting.
 pub struct Reply {
     channel: Arc<Channel>,
     delivery: Delivery,
-    statistics: Arc<Statistics>,
-    arrived: Instant,
-    phases: Option<Phases>,
-    ended: bool,
-    /// With the outputs that the model is asked for, in place of the caller's.
-    tap: Option<(Vec<RequestedOutput>, Box<dyn Tap>)>,
-    origin: Origin,
+    accounting: Accounting,
+    has_ended: bool,
+    tap: Option<AttachedTap>,
+    /// The request's spans, if it is being traced.
     pub(crate) record: Option<Box<RequestSpans>>,
-    /// What the next step of its sequence waits for.
+    /// The next step of the request's sequence waits for this until the first response or the end.
     pub(crate) turn: Option<SharedTurn>,
-    /// Its error is the model's own answer to it.
+    /// Whether the request's error is the model's own answer to it. See [`Self::decline`].
     is_declined: bool,
 }
 
-/// Sees each response as the model gave it.
-pub(crate) trait Tap: Send + Sync {
-    fn see(&mut self, wanted: &[RequestedOutput], response: &Response);
-
-    /// Whether it is to see a response whose caller has gone, which the model may have cut short.
-    fn sees_cancelled(&self) -> bool {
-        false
-    }
-
-    /// The request has failed or been cancelled. `is_declined` is as for [`Reply::decline`].
-    fn failed(&mut self, _is_declined: bool) {}
-}
-
-#[derive(PartialEq)]
-enum Origin {
-    Model,
-    Cache,
-    /// It has no caller, and is not counted.
-    Filler,
-}
-
 impl Reply {
+    /// Counts a new request, and returns the model's side of it and the caller's.
     pub(crate) fn new(delivery: Delivery, statistics: Arc<Statistics>) -> (Self, Responses) {
         let channel = Arc::<Channel>::default();
         let responses = Responses(Arc::clone(&channel));
-        statistics.enter_queue();
         let reply = Self {
             channel,
             delivery,
-            statistics,
-            arrived: Instant::now(),
-            phases: None,
-            ended: false,
+            accounting: Accounting::begin(statistics),
+            has_ended: false,
             tap: None,
-            origin: Origin::Model,
             record: None,
             turn: None,
             is_declined: false,
@@ -79,119 +63,129 @@ impl Reply {
         (reply, responses)
     }
 
-    /// For a row that only fills a place in this request's batch.
+    /// Makes the reply for a row that only fills an empty slot in this request's batch.
     pub(crate) fn filler(&self) -> (Self, Responses) {
         let delivery = Delivery::new(Arc::clone(&self.delivery.signature));
-        let (mut reply, responses) = Self::new(delivery, Arc::clone(&self.statistics));
-        let outputs = self.outputs().iter().map(|it| RequestedOutput::named(it.name.clone()));
-        reply.set_tap(outputs.collect(), Box::new(()));
-        reply.origin = Origin::Filler;
-        reply.start(reply.arrived);
+        let (mut reply, responses) = Self::new(delivery, Arc::clone(self.statistics()));
+        let names = self.outputs().iter().map(|output| output.name.clone());
+        reply.set_tap(names.map(RequestedOutput::named).collect(), Box::new(()));
+        reply.accounting.source = AnswerSource::Filler;
+        reply.start(reply.arrived());
         (reply, responses)
     }
 
-    /// Whether it only fills a place in a batch, and has no caller.
+    /// Returns whether the request only fills a slot in a batch, and has no caller.
     pub fn is_filler(&self) -> bool {
-        self.origin == Origin::Filler
+        self.accounting.source == AnswerSource::Filler
     }
 
     pub fn signature(&self) -> &Signature {
         &self.delivery.signature
     }
 
-    /// The outputs that the caller wants. Any others are dropped from a response.
+    /// Returns the outputs that the model must compute. Any others are dropped from a response.
     pub fn outputs(&self) -> &[RequestedOutput] {
-        self.tap.as_ref().map_or(&self.delivery.outputs, |tap| &tap.0)
+        match &self.tap {
+            Some(attached) => &attached.outputs,
+            None => &self.delivery.outputs,
+        }
     }
 
     pub fn arrived(&self) -> Instant {
-        self.arrived
+        self.accounting.arrived
     }
 
     pub fn statistics(&self) -> &Arc<Statistics> {
-        &self.statistics
+        &self.accounting.statistics
     }
 
+    /// Returns whether the caller has gone.
     pub fn is_cancelled(&self) -> bool {
         self.channel.is_cancelled()
     }
 
-    /// Under overload, the times in the queue after which callers have been leaving unanswered. Such a
-    /// request should start only if no other waits.
+    /// Under overload, returns the range of waits after which callers have been giving up. A request
+    /// that has waited so long should start only if no other is waiting.
     pub fn likely_abandoned_waits(&self) -> Option<Range<Duration>> {
-        self.statistics.load_shedder.likely_abandoned()
+        self.statistics().load_shedder.likely_abandoned()
     }
 
+    /// Returns whether this request's wait is among the [`Self::likely_abandoned_waits`].
     pub fn is_likely_abandoned(&self) -> bool {
-        self.likely_abandoned_waits().is_some_and(|waits| waits.contains(&self.arrived.elapsed()))
+        self.likely_abandoned_waits().is_some_and(|waits| waits.contains(&self.arrived().elapsed()))
     }
 
-    /// Whether [`Self::send`] would return at once. A model that serves many requests from one
-    /// thread asks first, so that a slow reader slows only its own request.
+    /// Returns whether [`Self::send`] would return at once. A model that serves many requests from
+    /// one thread asks first, so that a slow reader slows only its own request.
     pub fn has_room(&self) -> bool {
         self.channel.has_room()
     }
 
-    /// What its caller has left unread, also of other requests on the same stream.
+    /// Returns how much the caller has left unread, also of other requests on the same stream.
     pub fn unread_bytes(&self) -> usize {
         self.channel.unread_bytes()
     }
 
-    /// Ready once the caller has gone, or with `or_room`, once there is room.
+    /// Is ready once the caller has gone. With `or_room`, it is also ready once there is room.
     pub fn poll_change(&self, context: &Context<'_>, or_room: bool) -> Poll<()> {
         self.channel.poll_change(context, or_room)
     }
 
-    /// Finishes once [`Self::send`] would return at once.
+    /// Waits until [`Self::send`] would return at once.
     pub async fn room(&self) {
-        poll_fn(|context| self.channel.poll_change(context, true)).await
+        let or_room = true;
+        poll_fn(|context| self.channel.poll_change(context, or_room)).await
     }
 
-    /// Finishes once the caller has gone.
+    /// Waits until the caller has gone.
     pub async fn cancelled(&self) {
-        poll_fn(|context| self.channel.poll_change(context, false)).await
+        let or_room = false;
+        poll_fn(|context| self.channel.poll_change(context, or_room)).await
     }
 
-    /// Marks the end of the wait in the queue.
+    /// Marks the end of the request's wait in the queue.
     pub fn start(&mut self, now: Instant) {
         self.set_phases(Phases { started: now, inputs_ready: now, computed: None });
     }
 
+    /// Is [`Self::start`] for a backend that times the stages of an execution itself.
     pub fn set_phases(&mut self, phases: Phases) {
-        if self.phases.replace(phases).is_none() {
-            self.statistics.load_shedder.note_started();
-            self.statistics.leave_queue();
-        }
+        self.accounting.set_phases(phases);
     }
 
-    /// Sends a response that is not the last, waiting while too much is unread. After an error
+    /// Sends a response that is not the last, and waits while too much is unread. After an error
     /// the model should stop, and pass that error to [`Self::finish`].
     pub fn send(&mut self, response: Response) -> Result<()> {
-        self.pass(response, true)
+        self.deliver(response, Channel::send)
     }
 
-    /// [`Self::send`] that never waits, for a model that bounds [`Self::unread_bytes`] itself.
+    /// Is [`Self::send`] without the wait, for a model that bounds [`Self::unread_bytes`] itself.
     pub fn push(&mut self, response: Response) -> Result<()> {
-        self.pass(response, false)
+        self.deliver(response, Channel::push)
     }
 
-    fn pass(&mut self, response: Response, may_wait: bool) -> Result<()> {
-        self.show(&response);
-        self.turn.take().into_iter().for_each(|turn| turn.settle(true));
-        self.record.iter_mut().for_each(|record| record.respond());
+    fn deliver(&mut self, response: Response, send: fn(&Channel, Response)) -> Result<()> {
+        self.observe(&response);
+        if let Some(turn) = self.turn.take() {
+            let has_run = true;
+            turn.settle(has_run);
+        }
+        if let Some(spans) = &mut self.record {
+            spans.note_response();
+        }
         if !self.is_cancelled() {
-            self.channel.send(self.delivery.prepare(response)?, may_wait);
+            send(&self.channel, self.delivery.prepare(response)?);
         }
         if self.is_cancelled() { Err(cancelled()) } else { Ok(()) }
     }
 
-    /// Ends the request, with a last response or an error. Never waits.
+    /// Ends the request, with a last response or an error. This never waits.
     pub fn finish(mut self, end: Result<Option<Response>>) {
         self.end(end);
     }
 
-    /// Ends the request with an error that the model gave for it alone. The model has seen the request,
-    /// so a sequence whose state the model keeps goes on.
+    /// Ends the request with an error that the model gave for it alone. The model has seen the
+    /// request, so a sequence whose state the model keeps goes on.
     pub fn decline(mut self, error: Error) {
         self.is_declined = true;
         self.end(Err(error));
@@ -203,19 +197,21 @@ impl Reply {
     }
 
     pub(crate) fn finish_from_cache(mut self, response: Response) {
-        self.origin = Origin::Cache;
+        self.accounting.source = AnswerSource::ResponseCache;
         self.finish(Ok(Some(response)));
     }
 
+    /// Asks the model for `outputs` in place of the caller's, and shows each response to `tap`.
     pub(crate) fn set_tap(&mut self, outputs: Vec<RequestedOutput>, tap: Box<dyn Tap>) {
-        self.tap = Some((outputs, tap));
+        self.tap = Some(AttachedTap { outputs, tap });
     }
 
-    fn show(&mut self, response: &Response) {
-        if self.origin == Origin::Model {
-            self.delivery.signature.review(&self.delivery.outputs, response);
+    /// Compares a response with the config and shows it to the tap, before anything changes it.
+    fn observe(&mut self, response: &Response) {
+        if self.accounting.source == AnswerSource::Model {
+            self.delivery.signature.warn_of_loose_outputs(&self.delivery.outputs, response);
         }
-        if let Some((outputs, tap)) = &mut self.tap
+        if let Some(AttachedTap { outputs, tap }) = &mut self.tap
             && (tap.sees_cancelled() || !self.channel.is_cancelled())
         {
             tap.see(outputs, response);
@@ -226,26 +222,22 @@ impl Reply {
         &mut self.delivery
     }
 
+    /// Names the queue that holds the request, so that a caller who leaves can withdraw it at once.
     pub(crate) fn set_place(&self, queue: Weak<dyn Withdraw>, ticket: Ticket) {
-        self.channel.set_place(queue, ticket);
+        self.channel.set_queue(queue, ticket);
     }
 
+    /// Keeps the responses from the caller until the result is dropped.
     pub(crate) fn hold(&self) -> Hold {
         self.channel.hold()
     }
 
     fn end(&mut self, end: Result<Option<Response>>) {
-        self.ended = true;
-        end.iter().flatten().for_each(|response| self.show(response));
-        let is_cancelled = self.is_cancelled();
-        let is_declined = self.is_declined && !is_cancelled;
-        let has_failed = end.is_err() || is_cancelled;
-        if let Some((_, mut tap)) = self.tap.take().filter(|_| has_failed) {
-            tap.failed(is_declined);
+        self.has_ended = true;
+        if let Ok(Some(last)) = &end {
+            self.observe(last);
         }
-        if let Some(turn) = self.turn.take() {
-            turn.settle(!has_failed || is_declined);
-        }
+        self.tell_scheduler(end.is_err());
         let end = match end {
             // Above all, this keeps us out of shared memory that the client may have reused.
             _ if self.is_cancelled() => Err(cancelled()),
@@ -253,44 +245,35 @@ impl Reply {
             // Memory that went away is the likelier cause of whatever the model ran into.
             Err(error) => self.delivery.verify_sources().and(Err(error)),
         };
-        let (load_shedder, arrived) = (&self.statistics.load_shedder, self.arrived);
-        match self.phases {
-            None => self.statistics.leave_queue(),
-            Some(it) if self.is_cancelled() => {
-                load_shedder.note_wasted(it.started - arrived, arrived.elapsed())
-            }
-            Some(_) => load_shedder.note_answered(),
+        // The end is counted before it is sent, so a caller never sees counters trail its response.
+        self.accounting.count_end(self.delivery.rows, end.as_ref().err(), self.is_cancelled());
+        if let Some(spans) = self.record.take() {
+            let started = self.accounting.phases.map(|phases| phases.started);
+            spans.end(started, end.as_ref().err());
         }
-        // Counted before it is sent, so that a caller never sees counters trail its response.
-        match &end {
-            _ if self.origin == Origin::Filler => {}
-            Ok(_) if self.origin == Origin::Cache => self.statistics.record_hit(self.arrived),
-            Ok(_) => self.statistics.record_success(self.delivery.rows, self.arrived, self.phases),
-            Err(error) => self.statistics.record_failure(self.failure(error), self.arrived),
-        }
-        if let Some(record) = self.record.take() {
-            record.end(self.phases.map(|phases| phases.started), end.as_ref().err());
-        }
-        self.statistics.close_request();
+        self.statistics().close_request();
         let model = self.delivery.signature.name();
-        // The field is one of this model's inputs, which a client of another API never wrote.
+        // An error's field is one of this model's inputs, which a client of another API never wrote.
         let for_caller =
             |error: Error| error.without_field().context(format_args!("model '{model}'"));
         self.channel.end(end.map_err(for_caller));
     }
 
-    fn failure(&self, error: &Error) -> Failure {
-        match error.kind() {
-            ErrorKind::Cancelled => Failure::Cancelled,
-            _ if self.phases.is_some() => Failure::Backend,
-            ErrorKind::Unavailable => Failure::Rejected,
-            _ => Failure::Other,
+    /// Tells the tap and the next step of the request's sequence how the request has ended.
+    fn tell_scheduler(&mut self, is_error: bool) {
+        let is_cancelled = self.is_cancelled();
+        let is_declined = self.is_declined && !is_cancelled;
+        let has_failed = is_error || is_cancelled;
+        if let Some(mut attached) = self.tap.take()
+            && has_failed
+        {
+            attached.tap.failed(is_declined);
+        }
+        if let Some(turn) = self.turn.take() {
+            let has_run = !has_failed || is_declined;
+            turn.settle(has_run);
         }
     }
-}
-
-impl Tap for () {
-    fn see(&mut self, _: &[RequestedOutput], _: &Response) {}
 }
 
 pub(crate) fn cancelled() -> Error {
@@ -299,7 +282,7 @@ pub(crate) fn cancelled() -> Error {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        if !self.ended {
+        if !self.has_ended {
             self.end(Err(Error::internal("the backend dropped the request without answering it")));
         }
     }

@@ -28,37 +28,40 @@ use crate::Name;
 pub const REQUEST_ID: &str = "x-request-id";
 pub const TRACEPARENT: &str = "traceparent";
 pub const TRACESTATE: &str = "tracestate";
-/// For a client's text in a span, and W3C's least for a `tracestate`.
+/// The most of a client's text that goes into a span. W3C asks that a `tracestate` of this size be
+/// passed on.
 const MAX_TEXT_BYTES: usize = 512;
 
-/// A request's place in its call.
+/// Where a request's spans belong in a trace, and the id that its call has in the log.
 #[derive(Clone, Debug)]
 pub struct Trace {
     pub request_id: Name,
-    /// The span that further ones hang from. Without one, the next begins a trace.
+    /// The parent of the next span. Without one, that span begins a new trace.
     parent: Option<SpanContext>,
-    /// If not, the caller's context is only passed on.
+    /// Whether we record spans. If not, the caller's trace context is only passed on.
     pub is_recorded: bool,
 }
 
-/// It ends when it is dropped.
+/// A span that is being recorded. It ends when it is dropped.
 pub struct Span {
     inner: BoxedSpan,
-    /// For what happens inside it.
+    /// Makes this span the parent of further ones.
     pub trace: Arc<Trace>,
 }
 
 impl Trace {
-    /// From W3C's two headers. A malformed one counts as absent.
+    /// Reads W3C's two trace headers. A malformed one counts as absent.
     pub fn new(request_id: Name, traceparent: &str, tracestate: &str, is_recorded: bool) -> Self {
         Self { request_id, parent: parse(traceparent, tracestate), is_recorded }
     }
 
-    /// The headers that carry it to another process.
+    /// Returns the headers that carry the trace to another process.
     pub fn headers(&self) -> impl Iterator<Item = (&'static str, String)> + use<> {
-        let state = self.parent.as_ref().map(|it| it.trace_state().header()).unwrap_or_default();
-        let parent = self.parent.as_ref().map(|it| {
-            format!("00-{}-{}-{:02x}", it.trace_id(), it.span_id(), u8::from(it.is_sampled()))
+        let state =
+            self.parent.as_ref().map(|parent| parent.trace_state().header()).unwrap_or_default();
+        let parent = self.parent.as_ref().map(|parent| {
+            let flags = u8::from(parent.is_sampled());
+            format!("00-{}-{}-{flags:02x}", parent.trace_id(), parent.span_id())
         });
         let id = self.request_id.to_string();
         [(REQUEST_ID, id), (TRACEPARENT, parent.unwrap_or_default()), (TRACESTATE, state)]
@@ -66,20 +69,26 @@ impl Trace {
             .filter(|(_, value)| !value.is_empty())
     }
 
-    /// `None` if the request is not being recorded.
+    /// Begins a span now, or returns `None` if the request is not being recorded.
     pub fn span(&self, name: impl Into<Cow<'static, str>>, kind: SpanKind) -> Option<Span> {
-        self.is_recorded.then(|| self.begin(name.into(), kind, SystemTime::now()))?
+        if !self.is_recorded {
+            return None;
+        }
+        self.begin(name.into(), kind, SystemTime::now())
     }
 
-    /// The provider's sampler has the last word.
+    /// Begins a span at the time given, unless OpenTelemetry's own sampler drops it.
     fn begin(&self, name: Cow<'static, str>, kind: SpanKind, at: SystemTime) -> Option<Span> {
-        let context = self.parent.clone().map(|it| Context::new().with_remote_span_context(it));
+        let context =
+            self.parent.clone().map(|parent| Context::new().with_remote_span_context(parent));
         let inner = SpanBuilder::from_name(name)
             .with_kind(kind)
             .with_start_time(at)
             .start_with_context(&global::tracer("despina"), &context.unwrap_or_default());
-        let parent = Some(inner.span_context().clone()).filter(|_| inner.is_recording());
-        parent.as_ref()?;
+        if !inner.is_recording() {
+            return None;
+        }
+        let parent = Some(inner.span_context().clone());
         Some(Span {
             inner,
             trace: Arc::new(Self {
@@ -113,21 +122,28 @@ fn clipped(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_TEXT_BYTES)].to_owned()
 }
 
+/// Parses `VERSION-TRACE-SPAN-FLAGS`, whose fields are lower-case hex of fixed lengths.
 fn parse(traceparent: &str, tracestate: &str) -> Option<SpanContext> {
     let mut fields = traceparent.trim().split('-');
     let mut hex = |digits: usize| {
-        let is_hex = |it: &&str| it.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
-        u128::from_str_radix(fields.next().filter(|it| it.len() == digits).filter(is_hex)?, 16).ok()
+        let field = fields.next()?;
+        let is_hex = field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        if field.len() != digits || !is_hex {
+            return None;
+        }
+        u128::from_str_radix(field, 16).ok()
     };
-    let (version, trace, span, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    let version = hex(2)?;
+    let trace = TraceId::from(hex(32)?);
+    let span = SpanId::from(hex(16)? as u64);
+    let flags = TraceFlags::new(hex(2)? as u8 & 1);
     // Later versions may have more fields.
     if version == 0xff || (version == 0 && fields.next().is_some()) {
         return None;
     }
     let state = (tracestate.len() <= MAX_TEXT_BYTES).then(|| tracestate.parse().ok()).flatten();
-    let (trace, span) = (TraceId::from(trace), SpanId::from(span as u64));
-    let flags = TraceFlags::new(flags as u8 & 1);
-    Some(SpanContext::new(trace, span, flags, true, state.unwrap_or_default()))
+    let is_remote = true;
+    Some(SpanContext::new(trace, span, flags, is_remote, state.unwrap_or_default()))
         .filter(SpanContext::is_valid)
 }
 
@@ -139,7 +155,8 @@ mod tests {
     fn only_a_well_formed_traceparent_is_passed_on() {
         let ids = "0af7651916cd43dd8448eb211c80319c-00ad6b7169203331";
         let passed = |header: &str| {
-            Vec::from_iter(Trace::new("".into(), header, "a=b", false).headers().map(|it| it.1))
+            let trace = Trace::new("".into(), header, "a=b", false);
+            trace.headers().map(|(_, value)| value).collect::<Vec<_>>()
         };
         assert_eq!(passed(&format!("00-{ids}-03")), [&format!("00-{ids}-01"), "a=b"]);
         assert_eq!(passed(&format!("07-{ids}-00-more"))[0], format!("00-{ids}-00"));

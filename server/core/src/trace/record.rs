@@ -11,10 +11,12 @@ use opentelemetry::trace::Span as _;
 use super::{Span, SpanKind, Trace};
 use crate::Model;
 
+/// A request's span, which gets a `queue` span and a `compute` span inside it when the request ends.
 pub(crate) struct RequestSpans {
     span: Span,
-    /// One moment on both clocks.
-    arrived: (Instant, SystemTime),
+    /// The request's arrival on both clocks, so that later instants can be turned into wall time.
+    arrived: Instant,
+    arrived_wall_time: SystemTime,
     has_responded: bool,
 }
 
@@ -22,35 +24,45 @@ impl RequestSpans {
     /// Begins the request's span if it is recorded, and moves `trace` inside that span, which is
     /// where the model's own calls belong.
     pub fn begin(model: &Model, request_id: &str, trace: &mut Arc<Trace>) -> Option<Box<Self>> {
-        trace.is_recorded.then_some(())?;
-        let arrived = (Instant::now(), SystemTime::now());
+        if !trace.is_recorded {
+            return None;
+        }
+        let arrived = Instant::now();
+        let arrived_wall_time = SystemTime::now();
         let mut span =
-            trace.begin(model.name().to_string().into(), SpanKind::Internal, arrived.1)?;
+            trace.begin(model.name().to_string().into(), SpanKind::Internal, arrived_wall_time)?;
         *trace = Arc::clone(&span.trace);
-        // Triton's names.
+        // These attributes have Triton's names.
         span.set_text("model_name", model.name());
         span.set("model_version", model.version() as i64);
         span.set_text("request_id", request_id);
-        Some(Box::new(Self { span, arrived, has_responded: false }))
+        Some(Box::new(Self { span, arrived, arrived_wall_time, has_responded: false }))
     }
 
-    pub fn respond(&mut self) {
+    pub fn note_response(&mut self) {
         if !std::mem::replace(&mut self.has_responded, true) {
             self.span.inner.add_event("first response", Vec::new());
         }
     }
 
-    /// `started` is `None` if it never left the queue.
+    /// Ends the request's spans. `started` is `None` if the request never left the queue.
     pub fn end(mut self, started: Option<Instant>, failure: Option<&Error>) {
-        let at = |moment: Instant| self.arrived.1 + (moment - self.arrived.0);
-        let (started, ended) = (started.map(at), at(Instant::now()));
-        let queue = ("queue", self.arrived.1, started.unwrap_or(ended));
-        for (name, from, to) in [queue].into_iter().chain(started.map(|it| ("compute", it, ended)))
-        {
-            if let Some(mut phase) = self.span.trace.begin(name.into(), SpanKind::Internal, from) {
-                phase.inner.end_with_timestamp(to);
-            }
+        let ended = Instant::now();
+        self.add_phase("queue", self.arrived, started.unwrap_or(ended));
+        if let Some(started) = started {
+            self.add_phase("compute", started, ended);
         }
-        failure.into_iter().for_each(|error| self.span.fail(error.message()));
+        if let Some(error) = failure {
+            self.span.fail(error.message());
+        }
+    }
+
+    fn add_phase(&self, name: &'static str, from: Instant, to: Instant) {
+        let wall_time = |moment: Instant| self.arrived_wall_time + (moment - self.arrived);
+        if let Some(mut phase) =
+            self.span.trace.begin(name.into(), SpanKind::Internal, wall_time(from))
+        {
+            phase.inner.end_with_timestamp(wall_time(to));
+        }
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::settings::{bad_value, fixed_at_start, unknown};
 
-/// Values by key. Only `trace_level` may have more than one.
+/// The values of settings, by key. Only `trace_level` may have more than one.
 pub type TraceValues = BTreeMap<String, Vec<String>>;
 
 const DEFAULTS: [(&str, &str); 6] = [
@@ -22,36 +22,41 @@ const DEFAULTS: [(&str, &str); 6] = [
     ("trace_mode", "triton"),
 ];
 
+/// Only the command line sets these.
 const FIXED: [&str; 2] = ["trace_file", "trace_mode"];
 
+/// The server's trace settings, and those in which single models differ from them.
 #[derive(Default)]
 pub struct TraceSettings {
-    /// By model, and under the empty name for the server.
-    scopes: Mutex<BTreeMap<String, Scope>>,
-    /// What the command line set, which a cleared setting of the server's returns to.
+    /// Each model's own settings by its name, and the server's under the empty name.
+    scopes: Mutex<BTreeMap<String, ScopeSettings>>,
+    /// What the command line set. A setting of the server's returns to this when it is cleared.
     initial: TraceValues,
     has_exporter: bool,
     is_on: AtomicBool,
 }
 
+/// The settings that were made for one model, or for the server.
 #[derive(Default)]
-struct Scope {
+struct ScopeSettings {
     values: TraceValues,
-    /// The requests that its rate has been applied to.
+    /// The number of requests that this scope's rate has been applied to.
     seen: u64,
 }
 
 impl TraceSettings {
     pub fn new(initial: TraceValues, has_exporter: bool) -> Result<Self> {
         let settings = Self { initial, has_exporter, ..Self::default() };
-        settings.update("", settings.initial.clone()).map(|()| settings)
+        settings.update("", settings.initial.clone())?;
+        Ok(settings)
     }
 
-    /// Whether any request may be traced.
+    /// Returns whether any request may be traced.
     pub fn is_on(&self) -> bool {
         self.is_on.load(Relaxed)
     }
 
+    /// Returns the settings that hold for a model, or for the server if `model` is empty.
     pub fn get(&self, model: &str) -> TraceValues {
         let mut values: TraceValues =
             DEFAULTS.map(|(key, value)| (key.into(), vec![value.into()])).into();
@@ -67,8 +72,9 @@ impl TraceSettings {
         let current = self.get("");
         for (key, values) in &mut changes {
             let initial = self.initial.get(key).or(current.get(key).filter(|_| is_fixed(key)));
-            let is_kept = values.iter().all(String::is_empty) || initial == Some(values);
-            if !(is_fixed(key) && is_kept) {
+            // A client may send a fixed setting back as it is.
+            let is_unchanged = values.iter().all(String::is_empty) || initial == Some(values);
+            if !(is_fixed(key) && is_unchanged) {
                 check(key, values)?;
             }
             if is_fixed(key) || (values.is_empty() && model.is_empty()) {
@@ -85,9 +91,10 @@ impl TraceSettings {
         Ok(())
     }
 
+    /// Warns of the changes that will not do what they do in Triton.
     fn warn(&self, changes: &TraceValues) {
         let has = |key: &str, test: fn(&String) -> bool| {
-            changes.get(key).is_some_and(|it| it.iter().any(test))
+            changes.get(key).is_some_and(|values| values.iter().any(test))
         };
         if has_level(changes) && !self.has_exporter {
             tracing::warn!(
@@ -104,28 +111,34 @@ impl TraceSettings {
         }
     }
 
-    /// As in Triton, a request that brings a trace `is_followed` whatever the rate and the count.
-    pub(super) fn wants(&self, model: &str, is_followed: bool) -> bool {
+    /// Decides whether to trace a request, and counts it. As in Triton, a request whose caller
+    /// `has_trace` of its own is traced whatever the rate and the count.
+    pub(super) fn wants(&self, model: &str, has_trace: bool) -> bool {
         if !self.is_on() {
             return false;
         }
         let mut scopes = self.scopes.lock();
-        let owner = |key| match scopes.get(model) {
+        // Returns the name of the scope whose value of a setting holds for this model.
+        let scope_of = |key| match scopes.get(model) {
             Some(scope) if scope.values.contains_key(key) => model,
             _ => "",
         };
-        let (level, rate, count) =
-            (owner("trace_level"), owner("trace_rate"), owner("trace_count"));
-        if !has_level(&scopes[level].values) || is_followed {
-            return has_level(&scopes[level].values);
+        let level_scope = scope_of("trace_level");
+        let rate_scope = scope_of("trace_rate");
+        let count_scope = scope_of("trace_count");
+        if !has_level(&scopes[level_scope].values) {
+            return false;
         }
-        let number = |scope: &Scope, key| scope.values.get(key)?[0].parse::<i64>().ok();
-        let scope = scopes.get_mut(rate).expect("the server has a scope");
+        if has_trace {
+            return true;
+        }
+        let number = |scope: &ScopeSettings, key| scope.values.get(key)?[0].parse::<i64>().ok();
+        let scope = scopes.get_mut(rate_scope).expect("the server has a scope");
         scope.seen += 1;
         if !scope.seen.is_multiple_of(number(scope, "trace_rate").unwrap_or(1000) as u64) {
             return false;
         }
-        let scope = scopes.get_mut(count).expect("the server has a scope");
+        let scope = scopes.get_mut(count_scope).expect("the server has a scope");
         let left = number(scope, "trace_count").unwrap_or(-1);
         if left > 0 {
             scope.values.insert("trace_count".to_owned(), vec![(left - 1).to_string()]);
@@ -138,6 +151,7 @@ fn is_fixed(key: &str) -> bool {
     FIXED.contains(&key)
 }
 
+/// Returns whether these settings turn tracing on.
 fn has_level(values: &TraceValues) -> bool {
     values.get("trace_level").is_some_and(|levels| levels.iter().any(|level| level != "OFF"))
 }
