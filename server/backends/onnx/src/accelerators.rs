@@ -1,22 +1,25 @@
-//! A config's `execution_accelerators`, as options for ONNX Runtime's providers.
+//! Checks a config's `optimization.execution_accelerators`, and translates Triton's names in it to
+//! the options of ONNX Runtime's execution providers.
 
 use std::collections::BTreeMap;
 
 use despina_core::config::Draft;
 use despina_proto::{ModelConfig, model_optimization_policy::ExecutionAccelerators};
 
-const PATH: &str = "optimization.execution_accelerators";
+const FIELD_PATH: &str = "optimization.execution_accelerators";
 
-/// The older place for these options of the CUDA provider, with the names that its numbers stand for.
-const PARAMETERS: [(&str, &[&str]); 4] = [
+/// The options of the CUDA provider that older configs give as model `parameters`. Where such a
+/// parameter is a number, it indexes the list of names beside it.
+const CUDA_PARAMETERS: [(&str, &[&str]); 4] = [
     ("cudnn_conv_algo_search", &["EXHAUSTIVE", "HEURISTIC", "DEFAULT"]),
     ("arena_extend_strategy", &["kNextPowerOfTwo", "kSameAsRequested"]),
     ("gpu_mem_limit", &[]),
     ("do_copy_in_default_stream", &[]),
 ];
 
-/// These take addresses, or tie a session to the buffers of its first request.
-const REFUSED: [&str; 7] = [
+/// The options that a config may not switch on. They choose a device, take a memory address, or tie
+/// a session to the buffers of its first request.
+const REFUSED_OPTIONS: [&str; 7] = [
     "device_id",
     "user_compute_stream",
     "gpu_external_alloc",
@@ -26,44 +29,56 @@ const REFUSED: [&str; 7] = [
     "trt_cuda_graph_enable",
 ];
 
+/// An execution provider with its options.
 #[derive(Debug, PartialEq)]
 pub struct Accelerator {
-    pub is_tensorrt: bool,
-    /// Under ONNX Runtime's names. It refuses those that it does not know.
+    pub provider: ExecutionProvider,
+    /// The options under ONNX Runtime's names. ONNX Runtime refuses any that it does not know.
     pub options: BTreeMap<String, String>,
 }
 
+/// The execution providers that can run a session on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExecutionProvider {
+    TensorRt,
+    Cuda,
+}
+
+/// Whether any of the config's instance groups is on a GPU.
 pub fn has_gpu(config: &ModelConfig) -> bool {
     config.instance_group.iter().any(|group| !group.gpus.is_empty())
 }
 
-pub fn is_parameter(key: &str) -> bool {
-    PARAMETERS.iter().any(|(name, _)| *name == key)
+/// Whether a key of a model's `parameters` is an option of the CUDA provider.
+pub fn is_cuda_parameter(key: &str) -> bool {
+    CUDA_PARAMETERS.iter().any(|(name, _)| *name == key)
 }
 
+/// Reports the accelerators that are unsupported or have no effect.
 pub fn check(draft: &mut Draft) {
-    let ExecutionAccelerators { gpu_execution_accelerator: gpu, cpu_execution_accelerator: cpu } =
-        listed(&draft.config);
-    for (at, one) in cpu.iter().enumerate() {
-        let path = format!("{PATH}.cpu_execution_accelerator[{at}]");
+    let listed = listed_accelerators(&draft.config);
+    for (index, accelerator) in listed.cpu_execution_accelerator.iter().enumerate() {
+        let path = format!("{FIELD_PATH}.cpu_execution_accelerator[{index}]");
+        let name = &accelerator.name;
         draft.warn(
             &path,
-            format_args!("CPU accelerator '{}' is not supported, and has no effect", one.name),
+            format_args!("CPU accelerator '{name}' is not supported, and has no effect"),
         );
     }
-    for (at, one) in gpu.iter().enumerate() {
-        let (path, name) = (format!("{PATH}.gpu_execution_accelerator[{at}]"), &one.name);
-        let is_set = |key: &&str| {
-            one.parameters.get(*key).is_some_and(|value| !["0", "false"].contains(&&**value))
+    for (index, accelerator) in listed.gpu_execution_accelerator.iter().enumerate() {
+        let path = format!("{FIELD_PATH}.gpu_execution_accelerator[{index}]");
+        let name = &accelerator.name;
+        let parameters = &accelerator.parameters;
+        let is_switched_on = |key: &&str| {
+            parameters.get(*key).is_some_and(|value| !matches!(value.as_str(), "0" | "false"))
         };
-        let precision = one
-            .parameters
+        let unknown_precision = parameters
             .get("precision_mode")
-            .filter(|mode| !["FP32", "FP16", "INT8"].contains(&mode.as_str()));
+            .filter(|mode| !matches!(mode.as_str(), "FP32" | "FP16" | "INT8"));
         if !has_gpu(&draft.config) {
             draft.warn(
                 &path,
-                format_args!("'{PATH}' has no effect, because no instance is on a GPU"),
+                format_args!("'{FIELD_PATH}' has no effect, because no instance is on a GPU"),
             );
         } else if name != "tensorrt" && name != "cuda" {
             draft.error(
@@ -72,44 +87,52 @@ pub fn check(draft: &mut Draft) {
                     "GPU accelerator '{name}' is not supported; 'tensorrt' and 'cuda' are"
                 ),
             );
-        } else if let Some(key) = REFUSED.into_iter().find(is_set) {
+        } else if let Some(key) = REFUSED_OPTIONS.into_iter().find(is_switched_on) {
             draft.error(
                 &path,
                 format_args!("the accelerator's parameter '{key}' is not supported; remove it"),
             );
-        } else if let Some(mode) = precision {
+        } else if let Some(mode) = unknown_precision {
             draft.error(
                 &path,
                 format_args!("precision_mode must be FP32, FP16 or INT8, not '{mode}'"),
             );
-        } else if one.parameters.contains_key("device_id") {
+        } else if parameters.contains_key("device_id") {
             draft.warn(&path, "'device_id' has no effect; 'instance_group' chooses the GPUs");
         }
     }
 }
 
-/// TensorRT if it is listed, and then CUDA for whatever that leaves.
+/// Returns the providers for an instance on a GPU, in order of preference: TensorRT if the config
+/// lists it, and then always CUDA, for the nodes that TensorRT leaves.
 pub fn read(config: &ModelConfig) -> Vec<Accelerator> {
-    let (mut tensorrt, mut cuda) = (None::<BTreeMap<_, _>>, BTreeMap::new());
-    for (key, names) in PARAMETERS {
-        if let Some(value) = config.parameters.get(key).map(|parameter| &*parameter.string_value) {
-            let name = value.parse().ok().and_then(|number: usize| names.get(number));
-            cuda.insert(key.to_owned(), name.map_or(value, |name| name).to_owned());
+    let mut cuda_options = BTreeMap::new();
+    for (key, value_names) in CUDA_PARAMETERS {
+        let Some(parameter) = config.parameters.get(key) else { continue };
+        let value = parameter.string_value.as_str();
+        let name = value.parse().ok().and_then(|index: usize| value_names.get(index).copied());
+        cuda_options.insert(key.to_owned(), name.unwrap_or(value).to_owned());
+    }
+    let mut tensorrt_options: Option<BTreeMap<_, _>> = None;
+    for accelerator in listed_accelerators(config).gpu_execution_accelerator {
+        if accelerator.name == "tensorrt" {
+            let options = accelerator.parameters.into_iter().filter_map(to_tensorrt_option);
+            tensorrt_options.get_or_insert_default().extend(options);
+        } else {
+            cuda_options.extend(accelerator.parameters);
         }
     }
-    for one in listed(config).gpu_execution_accelerator {
-        match one.name.as_str() {
-            "tensorrt" => tensorrt
-                .get_or_insert_default()
-                .extend(one.parameters.into_iter().filter_map(for_tensorrt)),
-            _ => cuda.extend(one.parameters),
-        }
+    let mut accelerators = Vec::new();
+    if let Some(options) = tensorrt_options {
+        accelerators.push(Accelerator { provider: ExecutionProvider::TensorRt, options });
     }
-    let tensorrt = tensorrt.map(|options| Accelerator { is_tensorrt: true, options });
-    tensorrt.into_iter().chain([Accelerator { is_tensorrt: false, options: cuda }]).collect()
+    accelerators.push(Accelerator { provider: ExecutionProvider::Cuda, options: cuda_options });
+    accelerators
 }
 
-fn for_tensorrt((key, value): (String, String)) -> Option<(String, String)> {
+/// Translates one of Triton's parameters for TensorRT. Returns `None` for FP32, which is the default
+/// and has no option.
+fn to_tensorrt_option((key, value): (String, String)) -> Option<(String, String)> {
     Some(match key.as_str() {
         "precision_mode" if value == "FP32" => return None,
         "precision_mode" => (format!("trt_{}_enable", value.to_lowercase()), "1".to_owned()),
@@ -119,12 +142,9 @@ fn for_tensorrt((key, value): (String, String)) -> Option<(String, String)> {
     })
 }
 
-fn listed(config: &ModelConfig) -> ExecutionAccelerators {
-    config
-        .optimization
-        .as_ref()
-        .and_then(|all| all.execution_accelerators.clone())
-        .unwrap_or_default()
+fn listed_accelerators(config: &ModelConfig) -> ExecutionAccelerators {
+    let policy = config.optimization.as_ref();
+    policy.and_then(|policy| policy.execution_accelerators.clone()).unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -140,13 +160,14 @@ mod tests {
               { name: "tensorrt"
                 parameters { key: "precision_mode" value: "FP16" }
                 parameters { key: "max_workspace_size_bytes" value: "9" } } ] } }"#;
-        let all = read(&Draft::from_text("", text.as_bytes()).unwrap().config);
-        let shown = all.iter().map(|one| format!("{} {:?}", one.is_tensorrt, one.options));
+        let accelerators = read(&Draft::from_text("", text.as_bytes()).unwrap().config);
+        let show = |Accelerator { provider, options }| format!("{provider:?} {options:?}");
+        let shown: Vec<_> = accelerators.into_iter().map(show).collect();
         assert_eq!(
-            Vec::from_iter(shown),
+            shown,
             [
-                r#"true {"trt_fp16_enable": "1", "trt_max_workspace_size": "9"}"#,
-                r#"false {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}"#
+                r#"TensorRt {"trt_fp16_enable": "1", "trt_max_workspace_size": "9"}"#,
+                r#"Cuda {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": "0"}"#
             ]
         );
     }

@@ -1,32 +1,40 @@
-//! How much memory requests may make ONNX models use.
+//! The limits on how much memory requests can make ONNX models use, which both engines apply.
 
 use despina_core::Named;
 use despina_tensor::{DataType, Error, Result};
 
+/// The backend's name in a config, and in `--backend-config`.
+pub const BACKEND_NAME: &str = "onnxruntime";
+/// The key of `--backend-config` that sets [`MemoryLimits::working_bytes`].
 pub const WORKING_BYTES_KEY: &str = "max-working-bytes";
+/// The key of `--backend-config` that sets [`MemoryLimits::string_count`].
 pub const STRING_COUNT_KEY: &str = "max-string-count";
 
-/// ONNX Runtime holds each element of a BYTES tensor as a `std::string`, which is this large when empty.
-const STRING_BYTES: usize = 32;
+/// ONNX Runtime holds each element of a BYTES tensor as a `std::string`, which takes this many bytes
+/// even when it is empty.
+const STRING_OVERHEAD_BYTES: usize = 32;
 
+/// The configured limits.
 #[derive(Clone, Copy)]
-pub struct Limits {
-    /// For the tensors that the runs of all models compute, together.
+pub struct MemoryLimits {
+    /// The most bytes in the tensors that the runs of all models compute, together.
     pub working_bytes: usize,
-    /// For the elements of one run's BYTES inputs.
+    /// The most elements in the BYTES inputs of one run.
     pub string_count: usize,
 }
 
-impl Limits {
+impl MemoryLimits {
     pub const DEFAULT: Self = Self { working_bytes: 4 << 30, string_count: 1 << 21 };
 
-    /// Refuses inputs that cost far more than their bytes. Gives what a copy of their strings takes.
-    pub fn admit(&self, inputs: &[Named]) -> Result<usize> {
+    /// Refuses inputs that would cost far more memory than their own bytes. Otherwise it returns the
+    /// number of bytes that ONNX Runtime's copy of their strings will take.
+    pub fn check_inputs(&self, inputs: &[Named]) -> Result<usize> {
         let mut string_count = 0;
         let mut string_bytes = 0;
         for Named { name, tensor } in inputs {
             if tensor.buffer().is_empty() {
-                // An operator that drops the empty axis fills all the others, and some loop over them.
+                // A tensor of shape [0, 1 << 40] has no bytes. But an operator that reduces the empty
+                // axis must fill the others, and some operators loop over them.
                 let extent: usize = tensor.shape().iter().map(|&size| size.max(1)).product();
                 if extent > self.working_bytes / size_of::<f32>() {
                     return Err(Error::invalid(format!(
@@ -44,22 +52,23 @@ impl Limits {
             return Err(Error::invalid(format!(
                 "the inputs hold {string_count} strings, and the limit is {}; send fewer at a time, or raise {}",
                 self.string_count,
-                flag(STRING_COUNT_KEY)
+                backend_flag(STRING_COUNT_KEY)
             )));
         }
-        Ok(string_bytes + string_count * STRING_BYTES)
+        Ok(string_bytes + string_count * STRING_OVERHEAD_BYTES)
     }
 
-    /// Completes a sentence such as "the request needs".
+    /// Returns the end of an error message that begins with words such as "the request needs".
     pub fn more_than_working_bytes(&self) -> String {
         format!(
             "more than the {} bytes of working memory that ONNX models have; ask for less, or raise {}",
             self.working_bytes,
-            flag(WORKING_BYTES_KEY)
+            backend_flag(WORKING_BYTES_KEY)
         )
     }
 }
 
-pub fn flag(key: &str) -> String {
-    format!("--backend-config={},{key}", crate::NAME)
+/// Returns the command-line flag that sets one of the backend's keys, for an error message.
+pub fn backend_flag(key: &str) -> String {
+    format!("--backend-config={BACKEND_NAME},{key}")
 }

@@ -1,5 +1,5 @@
-//! Triton's settings for ONNX Runtime: `--backend-config` for the server, and `parameters` for
-//! one model.
+//! Parses Triton's settings for ONNX Runtime: `--backend-config` for the whole server, and a config's
+//! `parameters` for one model.
 
 use despina_core::{config::Draft, spelling};
 use despina_proto::ModelConfig;
@@ -7,26 +7,48 @@ use despina_tensor::{Error, Result};
 
 use crate::{
     accelerators::{self, Accelerator},
-    limits::{self, Limits},
+    limits::{self, MemoryLimits, STRING_COUNT_KEY, WORKING_BYTES_KEY},
 };
 
 const MAX_THREADS: usize = 1024;
-const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
 
+const MAX_BATCH_SIZE_KEY: &str = "default-max-batch-size";
+const GLOBAL_POOL_KEY: &str = "enable-global-threadpool";
+const INTRA_THREADS_KEY: &str = "intra_op_thread_count";
+const INTER_THREADS_KEY: &str = "inter_op_thread_count";
+const SPINNING_KEY: &str = "session.intra_op.allow_spinning";
+const SHRINKAGE_KEY: &str = "memory.enable_memory_arena_shrinkage";
+
+/// The keys of `--backend-config`.
+const BACKEND_KEYS: [&str; 6] = [
+    MAX_BATCH_SIZE_KEY,
+    GLOBAL_POOL_KEY,
+    INTRA_THREADS_KEY,
+    INTER_THREADS_KEY,
+    WORKING_BYTES_KEY,
+    STRING_COUNT_KEY,
+];
+
+/// The settings that apply to all ONNX models.
 pub struct BackendOptions {
-    /// The server's CPU budget.
+    /// The number of threads that the server may keep busy.
     pub(crate) threads: usize,
+    /// The `max_batch_size` that a model gets if its config leaves that to the backend.
     pub(crate) default_max_batch_size: i32,
+    /// Whether all sessions share one thread pool.
     pub(crate) global_thread_pool: bool,
-    /// 0 leaves the choice to us.
+    /// The threads that compute one operator together, or 0 to leave the choice to the backend.
     pub(crate) intra_threads: usize,
+    /// The threads that run operators side by side, or 0 to leave the choice to the backend.
     pub(crate) inter_threads: usize,
-    pub(crate) limits: Limits,
+    pub(crate) limits: MemoryLimits,
 }
 
 impl BackendOptions {
-    pub const BACKEND: &str = crate::NAME;
+    /// The backend's name in `--backend-config`.
+    pub const BACKEND: &str = limits::BACKEND_NAME;
 
+    /// Returns the defaults for a server that may keep this many threads busy.
     pub fn new(threads: usize) -> Self {
         Self {
             threads,
@@ -34,115 +56,162 @@ impl BackendOptions {
             global_thread_pool: false,
             intra_threads: 0,
             inter_threads: 0,
-            limits: Limits::DEFAULT,
+            limits: MemoryLimits::DEFAULT,
         }
     }
 
-    /// For a process that may use this much memory, of which runs get a quarter.
+    /// Sets the working memory to a quarter of `byte_size`, which is what the process may use.
     pub fn with_memory(mut self, byte_size: usize) -> Self {
         self.limits.working_bytes = byte_size / 4;
         self
     }
 
-    /// One `KEY=VALUE` of `--backend-config`.
+    /// Applies one `KEY=VALUE` of `--backend-config`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        const KEYS: [&str; 6] = [
-            "default-max-batch-size",
-            "enable-global-threadpool",
-            "intra_op_thread_count",
-            "inter_op_thread_count",
-            limits::WORKING_BYTES_KEY,
-            limits::STRING_COUNT_KEY,
-        ];
-        let outcome = match KEYS.iter().position(|known| *known == key) {
-            Some(0) => count(value, i32::MAX as usize)
-                .map(|size| self.default_max_batch_size = size as i32),
-            Some(1) => switch(value).map(|on| self.global_thread_pool = on),
-            Some(2) => count(value, MAX_THREADS).map(|threads| self.intra_threads = threads),
-            Some(3) => count(value, MAX_THREADS).map(|threads| self.inter_threads = threads),
-            Some(4) => positive(value).map(|byte_size| self.limits.working_bytes = byte_size),
-            Some(_) => positive(value).map(|count| self.limits.string_count = count),
-            None => {
-                return Err(Error::invalid(format!(
-                    "unknown key '{key}'; {}",
-                    spelling::advice(key, KEYS)
-                )));
+        let invalid =
+            |expected: String| Error::invalid(format!("'{key}' must be {expected}, not '{value}'"));
+        match key {
+            MAX_BATCH_SIZE_KEY => {
+                let size = parse_count(value, i32::MAX as usize).map_err(invalid)?;
+                self.default_max_batch_size = size as i32;
             }
-        };
-        outcome.map_err(|expected| {
-            Error::invalid(format!("'{key}' must be {expected}, not '{value}'"))
-        })
+            GLOBAL_POOL_KEY => self.global_thread_pool = parse_bool(value).map_err(invalid)?,
+            INTRA_THREADS_KEY => {
+                self.intra_threads = parse_count(value, MAX_THREADS).map_err(invalid)?;
+            }
+            INTER_THREADS_KEY => {
+                self.inter_threads = parse_count(value, MAX_THREADS).map_err(invalid)?;
+            }
+            WORKING_BYTES_KEY => {
+                self.limits.working_bytes = parse_positive(value).map_err(invalid)?;
+            }
+            STRING_COUNT_KEY => {
+                self.limits.string_count = parse_positive(value).map_err(invalid)?;
+            }
+            _ => {
+                let advice = spelling::advice(key, BACKEND_KEYS);
+                return Err(Error::invalid(format!("unknown key '{key}'; {advice}")));
+            }
+        }
+        Ok(())
     }
 }
 
+/// The settings for one model's sessions.
 #[derive(Default)]
 pub(crate) struct SessionOptions {
     pub intra_threads: usize,
     pub inter_threads: usize,
-    pub parallel: bool,
-    pub no_arena: bool,
+    /// Whether independent nodes run side by side, which is Triton's `execution_mode` 1.
+    pub parallel_execution: bool,
+    pub disable_arena: bool,
+    /// The value of `enable_mem_pattern`, or `None` to choose by the size of the graph.
     pub memory_pattern: Option<bool>,
-    /// The arenas that return their memory after each run: the CPU's as `None`, or a GPU's.
-    arena_shrinkage: Vec<Option<u32>>,
+    /// The arenas that return their memory after each run.
+    arena_shrinkage: Vec<ArenaDevice>,
     pub initializers_outside_arena: bool,
-    pub no_spinning: bool,
+    pub disable_spinning: bool,
     /// Triton's `optimization.graph.level`.
-    pub level: i32,
-    /// Whether the instances run one session, and so share its weights and threads.
-    pub shared: bool,
+    pub optimization_level: i32,
+    /// Whether the instances on the CPU run one session, and so share its weights and threads.
+    pub shares_session: bool,
     /// Whether the config or a flag says how to use threads.
-    pub has_own_threads: bool,
-    /// For an instance on a GPU, in order of preference.
+    pub has_thread_settings: bool,
+    /// The execution providers for an instance on a GPU, in order of preference.
     pub accelerators: Vec<Accelerator>,
 }
 
-/// Applies a value, or says what it should have been.
-type Setter = fn(&mut SessionOptions, &str) -> Result<(), String>;
+/// The device that one of ONNX Runtime's memory arenas is on.
+#[derive(Clone, Copy, PartialEq)]
+enum ArenaDevice {
+    Cpu,
+    Gpu(u32),
+}
 
-const PARAMETERS: [(&str, Setter); 8] = [
-    ("intra_op_thread_count", |to, value| {
-        count(value, MAX_THREADS).map(|threads| to.intra_threads = threads)
+/// Applies a parameter's value. The error says what the value should have been.
+type ParameterSetter = fn(&mut SessionOptions, &str) -> Result<(), String>;
+
+/// The keys of a config's `parameters`.
+const PARAMETERS: [(&str, ParameterSetter); 8] = [
+    (INTRA_THREADS_KEY, |options, value| {
+        options.intra_threads = parse_count(value, MAX_THREADS)?;
+        Ok(())
     }),
-    ("inter_op_thread_count", |to, value| {
-        count(value, MAX_THREADS).map(|threads| to.inter_threads = threads)
+    (INTER_THREADS_KEY, |options, value| {
+        options.inter_threads = parse_count(value, MAX_THREADS)?;
+        Ok(())
     }),
-    ("execution_mode", |to, value| count(value, 1).map(|mode| to.parallel = mode == 1)),
-    ("enable_mem_arena", |to, value| switch(value).map(|on| to.no_arena = !on)),
-    ("enable_mem_pattern", |to, value| switch(value).map(|on| to.memory_pattern = Some(on))),
-    ("session.use_device_allocator_for_initializers", |to, value| {
-        switch(value).map(|on| to.initializers_outside_arena = on)
+    ("execution_mode", |options, value| {
+        options.parallel_execution = parse_count(value, 1)? == 1;
+        Ok(())
     }),
-    ("session.intra_op.allow_spinning", |to, value| switch(value).map(|on| to.no_spinning = !on)),
-    (SHRINKAGE, |to, value| {
-        let arena =
-            |device: &str| match device.trim().split_once(':').unwrap_or((device.trim(), "0")) {
-                ("cpu", "0") => Some(None),
-                ("gpu", ordinal) => ordinal.parse().ok().map(Some),
-                _ => None,
-            };
-        let devices = value.split(';').filter(|device| !device.trim().is_empty());
-        let arenas = devices.map(arena).collect::<Option<_>>();
-        to.arena_shrinkage = arenas.ok_or("a list of devices such as 'cpu:0;gpu:0'")?;
+    ("enable_mem_arena", |options, value| {
+        options.disable_arena = !parse_bool(value)?;
+        Ok(())
+    }),
+    ("enable_mem_pattern", |options, value| {
+        options.memory_pattern = Some(parse_bool(value)?);
+        Ok(())
+    }),
+    ("session.use_device_allocator_for_initializers", |options, value| {
+        options.initializers_outside_arena = parse_bool(value)?;
+        Ok(())
+    }),
+    (SPINNING_KEY, |options, value| {
+        options.disable_spinning = !parse_bool(value)?;
+        Ok(())
+    }),
+    (SHRINKAGE_KEY, |options, value| {
+        options.arena_shrinkage = parse_arenas(value)?;
         Ok(())
     }),
 ];
 
 impl SessionOptions {
+    /// Reads the options for a model with `instance_count` instances, from a config that has passed
+    /// [`Self::check`].
+    pub fn read(config: &ModelConfig, backend: &BackendOptions, instance_count: usize) -> Self {
+        let mut options = Self { accelerators: accelerators::read(config), ..Self::default() };
+        for (key, set) in PARAMETERS {
+            if let Some(parameter) = config.parameters.get(key) {
+                // `check` reports a value that is invalid.
+                let _ = set(&mut options, &parameter.string_value);
+            }
+        }
+        let graph_policy = config.optimization.as_ref().and_then(|policy| policy.graph);
+        options.optimization_level = graph_policy.map_or(0, |graph| graph.level);
+
+        // The model's setting comes before the server's, and 0 means that it is not set.
+        let first_set = |choices: [usize; 2]| choices.into_iter().find(|&threads| threads > 0);
+        let intra_threads = first_set([options.intra_threads, backend.intra_threads]);
+        options.has_thread_settings =
+            intra_threads.is_some() || options.parallel_execution || backend.global_thread_pool;
+        // As in Triton, an explicit count is for each instance, which then needs a session of its own.
+        options.shares_session = intra_threads.is_none_or(|threads| threads == 1);
+        // Each instance's own thread computes too, so the pool makes up the rest of the budget.
+        let rest_of_budget = (backend.threads + 1).saturating_sub(instance_count).max(1);
+        options.intra_threads = intra_threads.unwrap_or(rest_of_budget);
+        options.inter_threads =
+            first_set([options.inter_threads, backend.inter_threads]).unwrap_or(backend.threads);
+        options
+    }
+
+    /// Reports each of a config's parameters that is invalid, unknown or without effect.
     pub fn check(draft: &mut Draft, backend: &BackendOptions) {
         for (key, parameter) in draft.config.parameters.clone() {
-            let (path, value) = (format!("parameters[{key}]"), &parameter.string_value);
-            match PARAMETERS
-                .iter()
-                .find(|(name, _)| *name == key)
-                .map(|(_, set)| set(&mut Self::default(), value))
-            {
-                Some(Ok(())) => {}
+            let path = format!("parameters[{key}]");
+            let value = &parameter.string_value;
+            match PARAMETERS.iter().find(|(name, _)| *name == key) {
+                Some((_, set)) => {
+                    if let Err(expected) = set(&mut Self::default(), value) {
+                        draft.error(
+                            &path,
+                            format_args!("parameter '{key}' must be {expected}, not '{value}'"),
+                        );
+                    }
+                }
                 None if accelerators::has_gpu(&draft.config)
-                    && accelerators::is_parameter(&key) => {}
-                Some(Err(expected)) => draft.error(
-                    &path,
-                    format_args!("parameter '{key}' must be {expected}, not '{value}'"),
-                ),
+                    && accelerators::is_cuda_parameter(&key) => {}
                 None => {
                     let nearest = spelling::nearest(&key, PARAMETERS.map(|(name, _)| name));
                     let advice =
@@ -154,124 +223,102 @@ impl SessionOptions {
                 }
             }
         }
-        Self::read(&draft.config, backend, 1).warn_of_idle_settings(draft, backend);
+        Self::read(&draft.config, backend, 1).warn_of_ineffective_settings(draft, backend);
     }
 
-    /// Names each setting that is valid, but that the others leave without effect.
-    fn warn_of_idle_settings(&self, draft: &mut Draft, backend: &BackendOptions) {
-        let mut idle = Vec::new();
+    /// Warns of each setting that is valid, but that other settings leave without effect.
+    fn warn_of_ineffective_settings(&self, draft: &mut Draft, backend: &BackendOptions) {
         let groups = draft.config.instance_group.iter().filter(|group| !group.passive);
-        let gpus =
-            Vec::from_iter(groups.flat_map(|group| &group.gpus).map(|gpu| gpu.unsigned_abs()));
-        for arena in &self.arena_shrinkage {
-            match arena {
-                None if self.no_arena => {
-                    idle.push((
-                        SHRINKAGE,
-                        "on 'cpu:0', because 'enable_mem_arena' is off".to_owned(),
-                    ));
-                }
-                Some(gpu) if !gpus.contains(gpu) => {
-                    idle.push((
-                        SHRINKAGE,
-                        format!("on 'gpu:{gpu}', because no instance is on that GPU"),
-                    ));
-                }
-                _ => {}
-            }
-        }
-        if backend.global_thread_pool {
-            let keys = [
-                "intra_op_thread_count",
-                "inter_op_thread_count",
-                "session.intra_op.allow_spinning",
-            ];
-            idle.extend(keys.map(|key| (key, "with 'enable-global-threadpool'".to_owned())));
-        } else if !self.parallel
-            && draft
-                .config
-                .parameters
-                .get("inter_op_thread_count")
-                .is_some_and(|it| count(&it.string_value, 1).is_err())
-        {
-            idle.push(("inter_op_thread_count", "unless 'execution_mode' is 1".to_owned()));
-        }
-        for (key, why) in idle {
+        let gpus: Vec<_> =
+            groups.flat_map(|group| &group.gpus).map(|gpu| gpu.unsigned_abs()).collect();
+        let inter_threads = draft.config.parameters.get(INTER_THREADS_KEY);
+        let inter_threads_above_one =
+            inter_threads.is_some_and(|count| parse_count(&count.string_value, 1).is_err());
+        let mut warn_if_set = |key: &str, why: &str| {
             if draft.config.parameters.contains_key(key) {
                 draft.warn(
                     &format!("parameters[{key}]"),
                     format_args!("parameter '{key}' has no effect {why}"),
                 );
             }
+        };
+        for arena in &self.arena_shrinkage {
+            match arena {
+                ArenaDevice::Cpu if self.disable_arena => {
+                    warn_if_set(SHRINKAGE_KEY, "on 'cpu:0', because 'enable_mem_arena' is off");
+                }
+                ArenaDevice::Gpu(gpu) if !gpus.contains(gpu) => {
+                    let why = format!("on 'gpu:{gpu}', because no instance is on that GPU");
+                    warn_if_set(SHRINKAGE_KEY, &why);
+                }
+                _ => {}
+            }
         }
-        if !(-1..=2).contains(&self.level) {
+        if backend.global_thread_pool {
+            for key in [INTRA_THREADS_KEY, INTER_THREADS_KEY, SPINNING_KEY] {
+                warn_if_set(key, "with 'enable-global-threadpool'");
+            }
+        } else if !self.parallel_execution && inter_threads_above_one {
+            warn_if_set(INTER_THREADS_KEY, "unless 'execution_mode' is 1");
+        }
+        let level = self.optimization_level;
+        if !(-1..=2).contains(&level) {
             draft.warn(
                 "optimization.graph.level",
-                format_args!("level {} has no effect; the levels are -1 (basic), 0 (all), 1 (extended) and 2 (none)", self.level),
+                format_args!("level {level} has no effect; the levels are -1 (basic), 0 (all), 1 (extended) and 2 (none)"),
             );
         }
     }
 
     /// Whether an instance on the CPU keeps memory from one run for the next.
     pub fn caches_memory(&self) -> bool {
-        !self.no_arena && !self.arena_shrinkage.contains(&None)
+        !self.disable_arena && !self.arena_shrinkage.contains(&ArenaDevice::Cpu)
     }
 
-    /// Those that a session on this GPU has, in ONNX Runtime's words. It would fail every run that
-    /// named another.
+    /// Returns the arenas to shrink for a session on this GPU, in ONNX Runtime's syntax, or `None` if
+    /// there are none. An arena that the session lacks is left out, since naming it fails every run.
     pub fn arenas_to_shrink(&self, gpu: u32) -> Option<String> {
-        let names = self.arena_shrinkage.iter().filter_map(|&arena| match arena {
-            None => (!self.no_arena).then(|| "cpu:0".to_owned()),
-            Some(ordinal) => (ordinal == gpu).then(|| format!("gpu:{ordinal}")),
-        });
-        Some(Vec::from_iter(names).join(";")).filter(|names| !names.is_empty())
-    }
-
-    /// From a config that has passed [`Self::check`].
-    pub fn read(config: &ModelConfig, backend: &BackendOptions, instances: usize) -> Self {
-        let mut options = Self { accelerators: accelerators::read(config), ..Self::default() };
-        for (name, set) in PARAMETERS {
-            if let Some(parameter) = config.parameters.get(name) {
-                let _ = set(&mut options, &parameter.string_value);
+        let mut names = Vec::new();
+        for &arena in &self.arena_shrinkage {
+            match arena {
+                ArenaDevice::Cpu if !self.disable_arena => names.push("cpu:0".to_owned()),
+                ArenaDevice::Gpu(ordinal) if ordinal == gpu => names.push(format!("gpu:{gpu}")),
+                _ => {}
             }
         }
-        options.level =
-            config.optimization.as_ref().and_then(|all| all.graph).map_or(0, |graph| graph.level);
-        let first_set = |choices: [usize; 2]| choices.into_iter().find(|&threads| threads > 0);
-        let intra_threads = first_set([options.intra_threads, backend.intra_threads]);
-        options.has_own_threads =
-            intra_threads.is_some() || options.parallel || backend.global_thread_pool;
-        // A count that was asked for is for each instance, as in Triton.
-        options.shared = intra_threads.is_none_or(|threads| threads == 1);
-        // Each instance's own thread computes too, so the pool makes up the rest of the budget.
-        options.intra_threads =
-            intra_threads.unwrap_or((backend.threads + 1).saturating_sub(instances).max(1));
-        options.inter_threads =
-            first_set([options.inter_threads, backend.inter_threads]).unwrap_or(backend.threads);
-        options
+        (!names.is_empty()).then(|| names.join(";"))
     }
 }
 
-fn count(value: &str, most: usize) -> Result<usize, String> {
-    value
-        .trim()
-        .parse()
-        .ok()
-        .filter(|count| *count <= most)
-        .ok_or_else(|| format!("an integer from 0 to {most}"))
+// The error of each parser below says what the value should have been.
+
+fn parse_count(value: &str, max: usize) -> Result<usize, String> {
+    let count = value.trim().parse().ok().filter(|&count| count <= max);
+    count.ok_or_else(|| format!("an integer from 0 to {max}"))
 }
 
-fn positive(value: &str) -> Result<usize, String> {
+fn parse_positive(value: &str) -> Result<usize, String> {
     let count = value.trim().parse().ok().filter(|&count| count > 0);
     count.ok_or_else(|| "a whole number, 1 or more".to_owned())
 }
 
-fn switch(value: &str) -> Result<bool, String> {
+fn parse_bool(value: &str) -> Result<bool, String> {
     match value.trim().to_lowercase().as_str() {
         "1" | "true" | "on" => Ok(true),
         "0" | "false" | "off" => Ok(false),
         _ => Err("0 or 1".to_owned()),
     }
+}
+
+fn parse_arenas(value: &str) -> Result<Vec<ArenaDevice>, String> {
+    let parse_device = |device: &str| match device.split_once(':').unwrap_or((device, "0")) {
+        ("cpu", "0") => Some(ArenaDevice::Cpu),
+        ("gpu", ordinal) => ordinal.parse().ok().map(ArenaDevice::Gpu),
+        _ => None,
+    };
+    let devices = value.split(';').map(str::trim).filter(|device| !device.is_empty());
+    let arenas: Option<_> = devices.map(parse_device).collect();
+    arenas.ok_or_else(|| "a list of devices such as 'cpu:0;gpu:0'".to_owned())
 }
 
 #[cfg(test)]
@@ -280,8 +327,9 @@ mod tests {
 
     #[test]
     fn a_session_shrinks_the_listed_arenas_that_it_has() {
-        let text =
-            format!("parameters {{ key: '{SHRINKAGE}' value {{ string_value: 'gpu:1;cpu:0' }} }}");
+        let text = format!(
+            "parameters {{ key: '{SHRINKAGE_KEY}' value {{ string_value: 'gpu:1;cpu:0' }} }}"
+        );
         let config = Draft::from_text("", text.as_bytes()).unwrap().config;
         let options = SessionOptions::read(&config, &BackendOptions::new(1), 1);
         assert_eq!(options.arenas_to_shrink(1).unwrap(), "gpu:1;cpu:0");
@@ -300,7 +348,7 @@ mod tests {
         ] {
             let config = Draft::from_text("", text.as_bytes()).unwrap().config;
             let options = SessionOptions::read(&config, &BackendOptions::new(budget), instances);
-            assert_eq!((options.intra_threads, options.shared), expected);
+            assert_eq!((options.intra_threads, options.shares_session), expected);
         }
     }
 }

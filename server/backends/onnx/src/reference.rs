@@ -1,6 +1,10 @@
-//! A `.ref` file, which stands for a graph on the hub and for the external data beside it.
+//! Resolves a `.ref` file, which takes the place of a model's file and holds the address of a graph
+//! on the Hugging Face Hub, such as `hf://owner/name/onnx/model.onnx`.
 
-use std::path::{Component, Path};
+use std::{
+    io,
+    path::{Component, Path},
+};
 
 use despina_core::config::{self, Draft};
 use despina_hub::{Hub, HubFile, Repo};
@@ -8,13 +12,14 @@ use despina_tensor::{Error, Result};
 
 use crate::files::ModelFile;
 
-/// `None` if the graph would have to be downloaded, and may not be.
+/// Reads the graph that a `.ref` file names. Returns `None` if the graph is not in the cache and
+/// `may_download` is false.
 pub fn read(draft: &mut Draft, reference: &Path, may_download: bool) -> Result<Option<ModelFile>> {
-    let address: HubFile =
-        String::from_utf8_lossy(&config::read_text(reference)?)
-            .trim()
-            .parse()
-            .map_err(|error| Error::invalid(format!("{}: {error}", reference.display())))?;
+    let text = config::read_text(reference)?;
+    let address: HubFile = String::from_utf8_lossy(&text)
+        .trim()
+        .parse()
+        .map_err(|error| Error::invalid(format!("{}: {error}", reference.display())))?;
     let cancellation = draft.cancellation.clone();
     let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
     if may_download {
@@ -29,21 +34,23 @@ pub fn read(draft: &mut Draft, reference: &Path, may_download: bool) -> Result<O
     ModelFile::read(&path).map(Some)
 }
 
-/// All of the files come from one commit, even if the branch moves meanwhile.
+/// Downloads a graph and its external data. All of the files come from one commit, even if the
+/// branch moves meanwhile.
 fn download(draft: &mut Draft, hub: &Hub, address: &HubFile) -> Result<ModelFile> {
     let address = address.to_string();
-    let parts = Vec::from_iter(address.trim_start_matches("hf://").splitn(3, '/'));
-    let [owner, name, graph] = parts[..] else { unreachable!("an address has three parts") };
+    let parts: Vec<_> = address.trim_start_matches("hf://").splitn(3, '/').collect();
+    let [owner, name, graph_path] = parts[..] else { unreachable!("an address has three parts") };
     let mut repo = Repo::new(hub, &format!("{owner}/{name}")).expect("the address was valid");
-    let unavailable = |error: std::io::Error| Error::unavailable(error.to_string());
-    let path = repo.get(graph).map_err(unavailable)?;
-    draft.reads(&path);
-    let file = ModelFile::read(&path)?;
-    for location in file.usable_locations() {
-        let beside = Path::new(graph).with_file_name(location);
-        let names = beside.components().filter(|part| *part != Component::CurDir);
-        let names = Vec::from_iter(names.map(|name| name.as_os_str().to_string_lossy()));
-        repo.get(&names.join("/")).map_err(unavailable)?;
+    let unavailable = |error: io::Error| Error::unavailable(error.to_string());
+    let local_path = repo.get(graph_path).map_err(unavailable)?;
+    draft.reads(&local_path);
+    let file = ModelFile::read(&local_path)?;
+    for location in file.valid_external_locations() {
+        // A location may hold `./`, which a path on the hub must not.
+        let data_path = Path::new(graph_path).with_file_name(location);
+        let parts = data_path.components().filter(|part| *part != Component::CurDir);
+        let parts: Vec<_> = parts.map(|part| part.as_os_str().to_string_lossy()).collect();
+        repo.get(&parts.join("/")).map_err(unavailable)?;
     }
     Ok(file)
 }

@@ -1,48 +1,61 @@
-//! Writes the nodes of the graph that rten is given.
+//! Builds the list of nodes that rten is given.
 //!
-//! rten reads an attribute or an input alike in every opset, so added nodes take whichever is handier.
+//! Values in a graph are known by name. Each method that adds a node takes the names of its inputs
+//! and returns the name of its output, so calls compose like arithmetic:
+//!
+//! ```text
+//! let zero = builder.float(0.0);
+//! let is_zero = builder.add("Equal", &[input, &zero]);
+//! ```
+//!
+//! Some parameters, such as `axes`, are an attribute in one opset and an input in another. rten
+//! accepts both forms in every opset, so added nodes use whichever is handier.
 
 use std::collections::HashMap;
 
 use crate::graph::schema::{AttributeProto, GraphProto, NodeProto, TensorProto};
 
-/// The names of added values begin with this, so no name in a model may.
-pub const PREFIX: &str = "despina::";
+/// The names of added values begin with this prefix, so a model's own names must not.
+pub const NAME_PREFIX: &str = "despina::";
 
-pub struct Builder<'a> {
+/// The new graph's nodes so far, in the order of execution.
+pub struct GraphBuilder<'a> {
+    /// The model's version of the standard operators.
     pub opset: i64,
     pub nodes: Vec<NodeProto>,
-    /// What the model itself holds, by name.
+    /// The original graph's initializers and `Constant` nodes, by name.
     constants: HashMap<&'a str, &'a TensorProto>,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> GraphBuilder<'a> {
+    /// Starts an empty list of nodes that will replace those of `graph`.
     pub fn new(graph: &'a GraphProto, opset: i64) -> Self {
         let initializers = graph.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor));
-        let nodes = graph.node.iter().filter(|node| node.op_type == "Constant");
-        let in_nodes = nodes.filter_map(|node| {
+        let constant_nodes = graph.node.iter().filter(|node| node.op_type == "Constant");
+        let node_values = constant_nodes.filter_map(|node| {
             Some((node.output.first()?.as_str(), node.attribute("value")?.t.as_ref()?))
         });
-        Self { opset, nodes: Vec::new(), constants: initializers.chain(in_nodes).collect() }
+        Self { opset, nodes: Vec::new(), constants: initializers.chain(node_values).collect() }
     }
 
-    /// A node's input, if it is a constant of the model.
-    pub fn constant(&self, node: &NodeProto, at: usize) -> Option<&'a TensorProto> {
-        self.constants.get(node.given(at)?).copied()
+    /// Returns the value of a node's input, if that input is a constant of the original graph.
+    pub fn constant_input(&self, node: &NodeProto, index: usize) -> Option<&'a TensorProto> {
+        self.constants.get(node.input_name(index)?).copied()
     }
 
-    /// Adds a node, and gives the name of its output.
+    /// Adds a node, and returns the name of its output.
     pub fn add(&mut self, operator: &str, inputs: &[&str]) -> String {
         self.add_with(operator, inputs, [])
     }
 
+    /// Adds a node that has attributes, and returns the name of its output.
     pub fn add_with(
         &mut self,
         operator: &str,
         inputs: &[&str],
         attributes: impl IntoIterator<Item = AttributeProto>,
     ) -> String {
-        let output = format!("{PREFIX}{}", self.nodes.len());
+        let output = format!("{NAME_PREFIX}{}", self.nodes.len());
         self.nodes.push(NodeProto {
             input: inputs.iter().map(|&name| name.to_owned()).collect(),
             output: vec![output.clone()],
@@ -54,14 +67,17 @@ impl<'a> Builder<'a> {
         output
     }
 
+    /// Adds a constant scalar.
     pub fn float(&mut self, value: f32) -> String {
         self.add_with("Constant", &[], [AttributeProto::float("value_float", value)])
     }
 
+    /// Adds a constant scalar.
     pub fn integer(&mut self, value: i64) -> String {
         self.add_with("Constant", &[], [AttributeProto::int("value_int", value)])
     }
 
+    /// Adds a constant list.
     pub fn integers(&mut self, values: &[i64]) -> String {
         self.add_with("Constant", &[], [AttributeProto::ints("value_ints", values.to_vec())])
     }
@@ -74,13 +90,13 @@ impl<'a> Builder<'a> {
         self.add("Shape", &[input])
     }
 
-    /// As a list of one integer.
+    /// Adds the rank of `input`, as a list of one integer.
     pub fn rank(&mut self, input: &str) -> String {
         let shape = self.shape(input);
         self.shape(&shape)
     }
 
-    /// A 0 in `shape` is a size like any other.
+    /// Adds a `Reshape` in which a 0 in `shape` is a size like any other, and copies no dimension.
     pub fn reshape(&mut self, input: &str, shape: &str) -> String {
         self.add_with("Reshape", &[input, shape], [AttributeProto::int("allowzero", 1)])
     }
@@ -91,14 +107,14 @@ impl<'a> Builder<'a> {
         self.add("Expand", &[input, &shape])
     }
 
-    /// The first `count` elements of a list, where `count` is a list of one integer.
-    pub fn prefix(&mut self, list: &str, count: &str) -> String {
+    /// Takes the first `count` elements of a list, where `count` is a list of one integer.
+    pub fn take_first(&mut self, list: &str, count: &str) -> String {
         let start = self.integers(&[0]);
         self.add("Slice", &[list, &start, count])
     }
 
     /// Reduces a whole tensor to a scalar.
-    pub fn reduce(&mut self, operator: &str, input: &str) -> String {
+    pub fn reduce_all(&mut self, operator: &str, input: &str) -> String {
         self.add_with(operator, &[input], [AttributeProto::int("keepdims", 0)])
     }
 }

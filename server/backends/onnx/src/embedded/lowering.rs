@@ -1,56 +1,60 @@
-//! Turns a model into the graph that rten is given.
+//! Translates a model into the ONNX file that rten is given.
 //!
-//! That graph holds only what the allowlist has seen, with its weights inside it, its guards added,
-//! and its nodes rewritten where rten would read them otherwise than ONNX Runtime does.
+//! The model may hold only nodes that the allowlist allows. The result has its weights inside it, its
+//! guards added, and its nodes rewritten where rten would read them differently from ONNX Runtime.
 
 use despina_tensor::Quoted;
 use prost::Message;
 
 use super::{
-    builder::{Builder, PREFIX},
-    guards::{self, Refusals},
+    builder::{GraphBuilder, NAME_PREFIX},
+    guards::{self, RefusalMessages},
     rewrites, types,
 };
 use crate::{
     graph::schema::{GraphProto, ModelProto},
-    limits::Limits,
+    limits::MemoryLimits,
 };
 
-pub struct Lowered {
-    /// An ONNX file.
+/// A model that is ready for rten.
+pub struct LoweredModel {
+    /// The contents of an ONNX file.
     pub bytes: Vec<u8>,
-    pub refusals: Refusals,
+    pub refusals: RefusalMessages,
+    /// The number of nodes, including those that were added.
     pub node_count: usize,
 }
 
-/// The graph must have no external data. Without `limits`, the sizes of its results are not checked.
-/// The error completes "it ...".
+/// Translates a model whose main graph is `graph`, which must have no external data.
+///
+/// Without `size_limits`, the sizes of results are not guarded. The error completes a sentence that
+/// begins with the model, as in "it has a sparse initializer".
 pub fn lower(
     model: &ModelProto,
     mut graph: GraphProto,
-    limits: Option<&Limits>,
-) -> Result<Lowered, String> {
+    size_limits: Option<&MemoryLimits>,
+) -> Result<LoweredModel, String> {
     let opset = model.opset().ok_or("does not name one version of ONNX's operators")?;
     if !graph.sparse_initializer.is_empty() {
         return Err("has a sparse initializer".to_owned());
     }
-    let functions = model.functions();
-    if let Some(node) = graph.node.iter().find(|node| functions.has(node)) {
+    let functions = model.local_functions();
+    if let Some(node) = graph.node.iter().find(|node| functions.is_called_by(node)) {
         return Err(format!("defines {} as a function of its own", Quoted(&node.op_type)));
     }
-    if names(&graph).any(|name| name.starts_with(PREFIX)) {
-        return Err(format!("has a name that begins with '{PREFIX}'"));
+    if defined_names(&graph).any(|name| name.starts_with(NAME_PREFIX)) {
+        return Err(format!("has a name that begins with '{NAME_PREFIX}'"));
     }
-    let typed = types::infer(&graph, opset)?;
-    let mut builder = Builder::new(&graph, opset);
-    let mut refusals = Refusals::new();
-    for (node, typed) in graph.node.iter().zip(&typed) {
+    let node_types = types::infer(&graph, opset)?;
+    let mut builder = GraphBuilder::new(&graph, opset);
+    let mut refusals = RefusalMessages::new();
+    for (node, types) in graph.node.iter().zip(&node_types) {
         let mut node = node.clone();
-        if let Some(limits) = limits {
-            guards::bound_size(&mut builder, &mut node, limits, &mut refusals);
+        if let Some(limits) = size_limits {
+            guards::guard_result_size(&mut builder, &mut node, limits, &mut refusals);
         }
-        guards::add(&mut builder, &mut node, typed, &mut refusals);
-        rewrites::apply(&mut builder, &mut node, typed)
+        guards::guard_preconditions(&mut builder, &mut node, types, &mut refusals);
+        rewrites::apply(&mut builder, &mut node, types)
             .map_err(|what| format!("uses {} {what}, which is unsupported", node.op_type))?;
         builder.nodes.push(node);
     }
@@ -62,10 +66,11 @@ pub fn lower(
         opset_import: model.opset_import.clone(),
         functions: Vec::new(),
     };
-    Ok(Lowered { bytes: model.encode_to_vec(), refusals, node_count })
+    Ok(LoweredModel { bytes: model.encode_to_vec(), refusals, node_count })
 }
 
-fn names(graph: &GraphProto) -> impl Iterator<Item = &String> {
+/// Returns the names of a graph's nodes, and of all the values that it defines.
+fn defined_names(graph: &GraphProto) -> impl Iterator<Item = &String> {
     let in_nodes = graph.node.iter().flat_map(|node| node.output.iter().chain([&node.name]));
     in_nodes
         .chain(graph.input.iter().map(|input| &input.name))

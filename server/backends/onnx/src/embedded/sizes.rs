@@ -1,140 +1,160 @@
-//! Bounds the results that can be far larger than the request, since rten aborts the process when it
-//! cannot allocate one. Any other result is at most a fixed multiple of the request's size.
+//! Adds nodes that predict the size of a result, so that a guard can refuse it before it is made.
 //!
-//! Sizes are computed in floats, which do not wrap around.
+//! rten aborts the process when it cannot allocate a tensor, and some operators make a huge result
+//! from a tiny request. A `ConstantOfShape` of `[100000, 100000]` does, and so does adding a long
+//! column to a long row. Only such operators get a bound. Any other result is at most a fixed multiple
+//! of the request's size.
+//!
+//! The functions here build graph nodes, and return the names of their outputs. Sizes are computed in
+//! floats, which do not wrap around.
 
-use super::builder::Builder;
-use crate::graph::{
-    flow::is_among,
-    schema::{AttributeProto, FLOAT, NodeProto},
-};
+use super::builder::GraphBuilder;
+use crate::graph::schema::{AttributeProto, FLOAT, NodeProto};
 
-const BROADCAST: &str = "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod \
+/// The operators that broadcast their inputs against each other.
+const BROADCASTING: &str = "Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod \
     Mul Or Pow Sub Sum Where Xor";
 
-/// Shapes are brought to this length before they are compared.
+/// Shapes are padded to this rank before they are compared.
 const RANK: usize = despina_tensor::Shape::MAX_RANK;
 
-/// A scalar that is about the number of elements in the node's result, or more. `None` if the node
-/// needs no bound.
-pub fn result_size(builder: &mut Builder, node: &NodeProto) -> Option<String> {
-    let varies = |at: usize| node.given(at).is_some() && builder.constant(node, at).is_none();
-    let mut varying = Vec::from_iter((0..node.input.len()).filter(|&at| varies(at)));
-    varying.dedup_by_key(|at| &node.input[*at]);
-    let input = |at: usize| node.input[at].as_str();
-    let axis = |default| node.attribute("axis").map_or(default, |axis| axis.i);
+/// Adds a scalar that is about the number of elements in the node's result, or more. Returns `None`
+/// if the node needs no bound.
+pub fn result_size(builder: &mut GraphBuilder, node: &NodeProto) -> Option<String> {
+    let is_variable = |index: usize| {
+        node.input_name(index).is_some() && builder.constant_input(node, index).is_none()
+    };
+    let mut variable_inputs: Vec<_> =
+        (0..node.input.len()).filter(|&index| is_variable(index)).collect();
+    // A tensor that is combined with itself, as in `x * x`, does not grow.
+    variable_inputs.dedup_by_key(|index| &node.input[*index]);
+    let input = |index: usize| node.input[index].as_str();
+    let axis = |default| node.int_attribute("axis", default);
+    // The size is the product of all the elements of these tensors.
     let factors = match node.op_type.as_str() {
-        "ConstantOfShape" if varies(0) => vec![magnitudes(builder, input(0))],
-        "Resize" if varies(3) => vec![magnitudes(builder, input(3))],
-        "Expand" if varies(1) => {
+        "ConstantOfShape" if is_variable(0) => vec![sizes_from_list(builder, input(0))],
+        "Resize" if is_variable(3) => vec![sizes_from_list(builder, input(3))],
+        "Expand" if is_variable(1) => {
             let shape = builder.shape(input(0));
-            let shapes = [aligned(builder, &shape), aligned(builder, input(1))];
+            let shapes = [align_shape(builder, &shape), align_shape(builder, input(1))];
             vec![builder.add("Max", &[&shapes[0], &shapes[1]])]
         }
-        "Tile" if varies(1) => vec![sizes(builder, input(0)), magnitudes(builder, input(1))],
-        "OneHot" if varies(1) => vec![sizes(builder, input(0)), magnitudes(builder, input(1))],
-        "Pad" if varies(1) => vec![padded(builder, input(0), input(1))],
-        "Range" if !varying.is_empty() => vec![steps(builder, node)],
-        "Gather" if varies(0) && varies(1) => {
-            vec![slice_size(builder, input(0), axis(0)), sizes(builder, input(1))]
+        "Tile" if is_variable(1) => {
+            vec![sizes_of_tensor(builder, input(0)), sizes_from_list(builder, input(1))]
+        }
+        "OneHot" if is_variable(1) => {
+            vec![sizes_of_tensor(builder, input(0)), sizes_from_list(builder, input(1))]
+        }
+        "Pad" if is_variable(1) => vec![padded_shape(builder, input(0), input(1))],
+        "Range" if !variable_inputs.is_empty() => vec![range_length(builder, node)],
+        "Gather" if is_variable(0) && is_variable(1) => {
+            vec![slice_size(builder, input(0), axis(0)), sizes_of_tensor(builder, input(1))]
         }
         // rten allocates the result before it compares `k` with the axis.
-        "TopK" if varies(1) => {
-            vec![slice_size(builder, input(0), axis(-1)), magnitudes(builder, input(1))]
+        "TopK" if is_variable(1) => {
+            vec![slice_size(builder, input(0), axis(-1)), sizes_from_list(builder, input(1))]
         }
-        "Gemm" if varies(0) && varies(1) => {
-            let is_set = |name| node.attribute(name).is_some_and(|flag| flag.i != 0);
-            let left = sizes(builder, input(0));
-            let right = sizes(builder, input(1));
-            let rows = element(builder, &left, is_set("transA").into());
-            vec![rows, element(builder, &right, (!is_set("transB")).into())]
+        "Gemm" if is_variable(0) && is_variable(1) => {
+            let is_set = |flag| node.int_attribute(flag, 0) != 0;
+            let row_axis = if is_set("transA") { 1 } else { 0 };
+            let column_axis = if is_set("transB") { 0 } else { 1 };
+            let left = sizes_of_tensor(builder, input(0));
+            let right = sizes_of_tensor(builder, input(1));
+            let rows = list_element(builder, &left, row_axis);
+            let columns = list_element(builder, &right, column_axis);
+            vec![rows, columns]
         }
-        "MatMul" if varies(0) && varies(1) => {
-            let left = without_axis(builder, input(0), RANK - 1);
-            let right = without_axis(builder, input(1), RANK - 2);
+        "MatMul" if is_variable(0) && is_variable(1) => {
+            let left = shape_without_axis(builder, input(0), RANK - 1);
+            let right = shape_without_axis(builder, input(1), RANK - 2);
             vec![builder.add("Max", &[&left, &right])]
         }
-        _ if is_among(node, BROADCAST) && varying.len() > 1 => {
-            let shapes = varying.iter().map(|&at| {
-                let shape = builder.shape(input(at));
-                aligned(builder, &shape)
-            });
-            let shapes = Vec::from_iter(shapes);
-            vec![builder.add("Max", &Vec::from_iter(shapes.iter().map(String::as_str)))]
+        _ if node.is_one_of(BROADCASTING) && variable_inputs.len() > 1 => {
+            let mut shapes = Vec::new();
+            for &index in &variable_inputs {
+                let shape = builder.shape(input(index));
+                shapes.push(align_shape(builder, &shape));
+            }
+            let shapes: Vec<_> = shapes.iter().map(String::as_str).collect();
+            vec![builder.add("Max", &shapes)]
         }
         _ => return None,
     };
-    let products = Vec::from_iter(factors.iter().map(|it| builder.reduce("ReduceProd", it)));
+    let products: Vec<_> =
+        factors.iter().map(|factor| builder.reduce_all("ReduceProd", factor)).collect();
     products.into_iter().reduce(|left, right| builder.add("Mul", &[&left, &right]))
 }
 
-/// Each counts as at least 1, so that an empty result cannot hide a huge dimension.
-fn magnitudes(builder: &mut Builder, integers: &str) -> String {
+/// Converts a list of integers to their magnitudes as floats. Each counts as at least 1, so that an
+/// empty result cannot hide a huge dimension.
+fn sizes_from_list(builder: &mut GraphBuilder, integers: &str) -> String {
     let floats = builder.cast(integers, FLOAT);
     let absolute = builder.add("Abs", &[&floats]);
     let one = builder.float(1.0);
     builder.add("Max", &[&absolute, &one])
 }
 
-fn sizes(builder: &mut Builder, tensor: &str) -> String {
+/// Adds a tensor's shape, converted as [`sizes_from_list`] does.
+fn sizes_of_tensor(builder: &mut GraphBuilder, tensor: &str) -> String {
     let shape = builder.shape(tensor);
-    magnitudes(builder, &shape)
+    sizes_from_list(builder, &shape)
 }
 
-fn element(builder: &mut Builder, list: &str, at: i64) -> String {
-    let at = builder.integer(at);
-    builder.add("Gather", &[list, &at])
+fn list_element(builder: &mut GraphBuilder, list: &str, index: i64) -> String {
+    let index = builder.integer(index);
+    builder.add("Gather", &[list, &index])
 }
 
-/// How many elements a tensor has for each place along one axis.
-fn slice_size(builder: &mut Builder, tensor: &str, axis: i64) -> String {
-    let sizes = sizes(builder, tensor);
-    let whole = builder.reduce("ReduceProd", &sizes);
-    let length = element(builder, &sizes, axis);
+/// Adds the number of elements that a tensor has at each index along one axis.
+fn slice_size(builder: &mut GraphBuilder, tensor: &str, axis: i64) -> String {
+    let sizes = sizes_of_tensor(builder, tensor);
+    let whole = builder.reduce_all("ReduceProd", &sizes);
+    let length = list_element(builder, &sizes, axis);
     builder.add("Div", &[&whole, &length])
 }
 
-/// A shape with ones in front, as broadcasting has it.
-fn aligned(builder: &mut Builder, shape: &str) -> String {
+/// Pads a shape to [`RANK`] dimensions with ones in front, as broadcasting does.
+fn align_shape(builder: &mut GraphBuilder, shape: &str) -> String {
     let ones = builder.integers(&[1; RANK]);
     let longer = builder.add_with("Concat", &[&ones, shape], [AttributeProto::int("axis", 0)]);
     let start = builder.integers(&[-(RANK as i64)]);
     let end = builder.integers(&[i32::MAX.into()]);
     let last = builder.add("Slice", &[&longer, &start, &end]);
-    magnitudes(builder, &last)
+    sizes_from_list(builder, &last)
 }
 
-/// A tensor's aligned shape, with 1 for the axis that a product sums over.
-fn without_axis(builder: &mut Builder, tensor: &str, axis: usize) -> String {
+/// Adds a tensor's aligned shape, with 1 at `axis`, which a matrix product sums over.
+fn shape_without_axis(builder: &mut GraphBuilder, tensor: &str, axis: usize) -> String {
     let shape = builder.shape(tensor);
     let mut caps = [i32::MAX.into(); RANK];
     caps[axis] = 1;
     let caps = builder.integers(&caps);
     let caps = builder.cast(&caps, FLOAT);
-    let sizes = aligned(builder, &shape);
+    let sizes = align_shape(builder, &shape);
     builder.add("Min", &[&sizes, &caps])
 }
 
-fn padded(builder: &mut Builder, tensor: &str, pads: &str) -> String {
+/// Adds the shape that a tensor has after a `Pad`.
+fn padded_shape(builder: &mut GraphBuilder, tensor: &str, pads: &str) -> String {
     let rank = builder.rank(tensor);
     let end = builder.integers(&[i32::MAX.into()]);
     let pads = builder.cast(pads, FLOAT);
-    let before = builder.prefix(&pads, &rank);
+    let before = builder.take_first(&pads, &rank);
     let after = builder.add("Slice", &[&pads, &rank, &end]);
     let shape = builder.shape(tensor);
     let shape = builder.cast(&shape, FLOAT);
     let sum = builder.add("Sum", &[&shape, &before, &after]);
-    magnitudes(builder, &sum)
+    sizes_from_list(builder, &sum)
 }
 
-/// How many steps a `Range` takes, which is negative for one that leads away from its limit.
-fn steps(builder: &mut Builder, range: &NodeProto) -> String {
-    let [start, limit, delta] = [0, 1, 2].map(|at| builder.cast(&range.input[at], FLOAT));
+/// Adds the number of steps that a `Range` takes, which is 0 if it leads away from its limit.
+fn range_length(builder: &mut GraphBuilder, range: &NodeProto) -> String {
+    let [start, limit, delta] = [0, 1, 2].map(|index| builder.cast(&range.input[index], FLOAT));
     let span = builder.add("Sub", &[&limit, &start]);
     let steps = builder.add("Div", &[&span, &delta]);
     let zero = builder.float(0.0);
-    // rten refuses a step of 0 in words of its own.
-    let is_still = builder.add("Equal", &[&delta, &zero]);
-    let steps = builder.add("Where", &[&is_still, &zero, &steps]);
+    // A step of 0 passes this guard, since rten refuses it with a message of its own.
+    let is_zero_step = builder.add("Equal", &[&delta, &zero]);
+    let steps = builder.add("Where", &[&is_zero_step, &zero, &steps]);
     builder.add("Max", &[&steps, &zero])
 }

@@ -1,5 +1,7 @@
-//! The few fields of ONNX's protobuf schema that are needed to describe a graph, and to write one
-//! for rten. Decoding skips the rest.
+//! The part of ONNX's protobuf schema that is needed to analyse a graph, and to write one for rten.
+//!
+//! Messages and fields follow `onnx.proto`, which documents them. Decoding skips every field that
+//! is not declared here, so a model that is decoded and encoded again loses those fields.
 
 use std::collections::HashSet;
 
@@ -25,6 +27,7 @@ const ELEMENT_TYPES: [(i32, DataType); 14] = [
     (16, DataType::Bf16),
 ];
 
+// These are the values of `TensorProto.DataType` that other modules refer to by name.
 pub const FLOAT: i32 = 1;
 pub const UINT8: i32 = 2;
 pub const INT8: i32 = 3;
@@ -39,10 +42,13 @@ pub mod attribute_type {
     pub const INTS: i32 = 7;
 }
 
+/// Returns the v2 protocol's type for one of ONNX's element types, if the protocol has one.
 pub fn data_type(element_type: i32) -> Option<DataType> {
-    ELEMENT_TYPES.iter().find(|pair| pair.0 == element_type).map(|pair| pair.1)
+    let (_, data_type) = ELEMENT_TYPES.iter().find(|(number, _)| *number == element_type)?;
+    Some(*data_type)
 }
 
+/// The contents of an `.onnx` file.
 #[derive(Clone, Message)]
 pub struct ModelProto {
     #[prost(int64, tag = "1")]
@@ -56,24 +62,31 @@ pub struct ModelProto {
 }
 
 impl ModelProto {
-    /// The version of the standard operators, unless the model names none or several.
+    /// Returns the version of the standard operator set, or `None` if the model imports no version
+    /// or several different ones.
     pub fn opset(&self) -> Option<i64> {
         let standard = self.opset_import.iter().filter(|opset| is_standard(&opset.domain));
         let mut versions = standard.map(|opset| opset.version);
-        versions.next().filter(|&first| versions.all(|version| version == first))
+        let first = versions.next()?;
+        versions.all(|version| version == first).then_some(first)
     }
 
-    pub fn functions(&self) -> Functions<'_> {
-        Functions(self.functions.iter().map(|it| Functions::key(&it.domain, &it.name)).collect())
+    pub fn local_functions(&self) -> LocalFunctions<'_> {
+        let functions = self.functions.iter();
+        let keys = functions.map(|function| LocalFunctions::key(&function.domain, &function.name));
+        LocalFunctions(keys.collect())
     }
 }
 
-/// The domains and names of a model's own functions.
-pub struct Functions<'a>(HashSet<(&'a str, &'a str)>);
+/// The domains and names of the functions that a model defines itself.
+///
+/// Such a function can take the name of a standard operator, so an analysis must not trust a node's
+/// `op_type` before it has looked here.
+pub struct LocalFunctions<'a>(HashSet<(&'a str, &'a str)>);
 
-impl Functions<'_> {
-    /// Whether a node may be a call of one of them.
-    pub fn has(&self, node: &NodeProto) -> bool {
+impl LocalFunctions<'_> {
+    /// Whether the node may be a call of one of the functions.
+    pub fn is_called_by(&self, node: &NodeProto) -> bool {
         self.0.contains(&Self::key(&node.domain, &node.op_type))
     }
 
@@ -82,10 +95,12 @@ impl Functions<'_> {
     }
 }
 
+/// Whether this is one of the two spellings of ONNX's standard domain.
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+/// An operator that the model defines as a list of nodes.
 #[derive(Clone, Message)]
 pub struct FunctionProto {
     #[prost(string, tag = "1")]
@@ -94,12 +109,13 @@ pub struct FunctionProto {
     pub node: Vec<NodeProto>,
     #[prost(string, tag = "10")]
     pub domain: String,
-    /// The defaults of its attributes.
+    /// The default values of the function's attributes.
     #[prost(message, repeated, tag = "11")]
     pub attribute_proto: Vec<AttributeProto>,
 }
 
 impl FunctionProto {
+    /// Adds to `found` every tensor that the function holds, including those of its subgraphs.
     pub fn collect_tensors<'a>(&'a self, found: &mut Vec<&'a TensorProto>) {
         let attributes = self.node.iter().flat_map(|node| &node.attribute);
         for attribute in attributes.chain(&self.attribute_proto) {
@@ -108,6 +124,7 @@ impl FunctionProto {
     }
 }
 
+/// The version of one domain's operators that a model or a function uses.
 #[derive(Clone, Message)]
 pub struct OperatorSetIdProto {
     #[prost(string, tag = "1")]
@@ -116,6 +133,7 @@ pub struct OperatorSetIdProto {
     pub version: i64,
 }
 
+/// A main graph or a subgraph, with its nodes in topological order.
 #[derive(Clone, Message)]
 pub struct GraphProto {
     #[prost(message, repeated, tag = "1")]
@@ -131,7 +149,7 @@ pub struct GraphProto {
 }
 
 impl GraphProto {
-    /// Those of its nodes and subgraphs too.
+    /// Adds to `found` every tensor that the graph holds, including those of its nodes and subgraphs.
     pub fn collect_tensors<'a>(&'a self, found: &mut Vec<&'a TensorProto>) {
         found.extend(&self.initializer);
         found.extend(self.sparse_initializer.iter().flat_map(SparseTensorProto::parts));
@@ -141,6 +159,7 @@ impl GraphProto {
     }
 }
 
+/// One use of an operator. An optional input or output that is left out has an empty name.
 #[derive(Clone, Message)]
 pub struct NodeProto {
     #[prost(string, repeated, tag = "1")]
@@ -158,24 +177,38 @@ pub struct NodeProto {
 }
 
 impl NodeProto {
+    /// Whether the node's operator is in ONNX's standard domain.
     pub fn is_standard(&self) -> bool {
         is_standard(&self.domain)
     }
 
-    /// The name of an input, unless it is left out.
-    pub fn given(&self, at: usize) -> Option<&str> {
-        self.input.get(at).map(String::as_str).filter(|name| !name.is_empty())
+    /// Whether `op_type` is in a space-separated list of operators. The domain is not compared.
+    pub fn is_one_of(&self, operators: &str) -> bool {
+        operators.split(' ').any(|operator| operator == self.op_type)
+    }
+
+    /// Returns the name of an input, or `None` if that input is left out.
+    pub fn input_name(&self, index: usize) -> Option<&str> {
+        self.input.get(index).map(String::as_str).filter(|name| !name.is_empty())
     }
 
     pub fn attribute(&self, name: &str) -> Option<&AttributeProto> {
         self.attribute.iter().find(|attribute| attribute.name == name)
     }
 
+    /// Returns the value of an integer attribute, or `default` if the node does not have it.
+    pub fn int_attribute(&self, name: &str, default: i64) -> i64 {
+        self.attribute(name).map_or(default, |attribute| attribute.i)
+    }
+
+    /// Returns the graphs that the node holds, such as the branches of an `If`.
     pub fn subgraphs(&self) -> impl Iterator<Item = &GraphProto> {
         self.attribute.iter().filter_map(|attribute| attribute.g.as_ref())
     }
 }
 
+/// A named constant of a node. `type` says which field holds the value: `f` for a float, `i` for an
+/// integer, `s` for a string, `t` for a tensor, `g` for a graph, or one of the lists.
 #[derive(Clone, Message)]
 pub struct AttributeProto {
     #[prost(string, tag = "1")]
@@ -200,7 +233,7 @@ pub struct AttributeProto {
     pub graphs: Vec<GraphProto>,
     #[prost(int32, tag = "20")]
     pub r#type: i32,
-    /// In a function, the attribute of the call that gives this one its value.
+    /// Inside a function, the name of the caller's attribute from which this attribute takes its value.
     #[prost(string, tag = "21")]
     pub ref_attr_name: String,
     #[prost(message, optional, tag = "22")]
@@ -228,10 +261,13 @@ impl AttributeProto {
     fn collect_tensors<'a>(&'a self, found: &mut Vec<&'a TensorProto>) {
         found.extend(self.t.iter().chain(&self.tensors));
         found.extend(self.sparse_tensor.iter().flat_map(SparseTensorProto::parts));
-        self.g.iter().chain(&self.graphs).for_each(|graph| graph.collect_tensors(found));
+        for graph in self.g.iter().chain(&self.graphs) {
+            graph.collect_tensors(found);
+        }
     }
 }
 
+/// A constant tensor. Its elements are in `raw_data`, in the list for their type, or in another file.
 #[derive(Clone, Message)]
 pub struct TensorProto {
     #[prost(int64, repeated, packed = "false", tag = "1")]
@@ -250,37 +286,40 @@ pub struct TensorProto {
     pub raw_data: Bytes,
     #[prost(message, repeated, tag = "13")]
     pub external_data: Vec<StringStringEntryProto>,
-    /// Not 0 if the data is in another file.
+    /// The value 0 if the data is in this message, and any other if it is in another file.
     #[prost(int32, tag = "14")]
     pub data_location: i32,
 }
 
 impl TensorProto {
-    /// The file that holds its data, relative to the model's folder, if the data is external.
-    pub fn location(&self) -> Option<&str> {
-        (self.data_location != 0).then(|| self.external("location").unwrap_or_default())
+    /// Returns the path of the tensor's external data, relative to the model's folder, or `None` if
+    /// the data is not external.
+    pub fn external_location(&self) -> Option<&str> {
+        (self.data_location != 0).then(|| self.external_field("location").unwrap_or_default())
     }
 
-    pub fn external(&self, key: &str) -> Option<&str> {
+    /// Returns one field of the description of external data, such as its `offset`.
+    pub fn external_field(&self, key: &str) -> Option<&str> {
         self.external_data.iter().rfind(|entry| entry.key == key).map(|entry| entry.value.as_str())
     }
 
-    /// The elements of an INT32 or INT64 tensor, unless they are external.
+    /// Returns the elements of an INT32 or INT64 tensor. External data is not read.
     pub fn integers(&self) -> impl Iterator<Item = i64> {
         let raw = |data_type| if self.data_type == data_type { &self.raw_data[..] } else { &[] };
-        let narrow = raw(INT32).as_chunks().0.iter().copied().map(i32::from_le_bytes);
-        let wide = raw(INT64).as_chunks().0.iter().copied().map(i64::from_le_bytes);
-        let narrow = narrow.chain(self.int32_data.iter().copied()).map(i64::from);
-        narrow.chain(wide).chain(self.int64_data.iter().copied())
+        let raw_int32 = raw(INT32).as_chunks().0.iter().copied().map(i32::from_le_bytes);
+        let raw_int64 = raw(INT64).as_chunks().0.iter().copied().map(i64::from_le_bytes);
+        let int32 = raw_int32.chain(self.int32_data.iter().copied()).map(i64::from);
+        int32.chain(raw_int64).chain(self.int64_data.iter().copied())
     }
 
-    /// The elements of an FP32 tensor, unless they are external.
+    /// Returns the elements of an FP32 tensor. External data is not read.
     pub fn floats(&self) -> impl Iterator<Item = f32> {
         let raw = self.raw_data.as_chunks().0.iter().copied().map(f32::from_le_bytes);
         raw.chain(self.float_data.iter().copied())
     }
 }
 
+/// A key and its value.
 #[derive(Clone, Message)]
 pub struct StringStringEntryProto {
     #[prost(string, tag = "1")]
@@ -289,6 +328,7 @@ pub struct StringStringEntryProto {
     pub value: String,
 }
 
+/// A constant tensor that is stored as its non-zero values and their indices.
 #[derive(Clone, Message)]
 pub struct SparseTensorProto {
     #[prost(message, optional, tag = "1")]
@@ -303,6 +343,7 @@ impl SparseTensorProto {
     }
 }
 
+/// The name and the declared type of a graph's input or output.
 #[derive(Clone, Message)]
 pub struct ValueInfoProto {
     #[prost(string, tag = "1")]
@@ -312,18 +353,25 @@ pub struct ValueInfoProto {
 }
 
 impl ValueInfoProto {
-    /// `None` for a sequence, a map or an optional.
+    /// Returns the tensor's type, or `None` if the value is a sequence, a map or an optional.
     pub fn tensor(&self) -> Option<&TensorTypeProto> {
         self.r#type.as_ref()?.tensor_type.as_ref()
     }
+
+    /// Returns the declared dimensions, or `None` if the value is no tensor or declares no shape.
+    pub fn dims(&self) -> Option<&[DimensionProto]> {
+        Some(&self.tensor()?.shape.as_ref()?.dim)
+    }
 }
 
+/// The type of a value. Only tensor types are decoded.
 #[derive(Clone, Message)]
 pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorTypeProto>,
 }
 
+/// `TypeProto.Tensor` in `onnx.proto`.
 #[derive(Clone, Message)]
 pub struct TensorTypeProto {
     #[prost(int32, tag = "1")]
@@ -332,12 +380,14 @@ pub struct TensorTypeProto {
     pub shape: Option<ShapeProto>,
 }
 
+/// `TensorShapeProto` in `onnx.proto`.
 #[derive(Clone, Message)]
 pub struct ShapeProto {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<DimensionProto>,
 }
 
+/// A declared dimension, which has a size, a symbolic name such as "batch", or neither.
 #[derive(Clone, Message)]
 pub struct DimensionProto {
     #[prost(int64, optional, tag = "1")]
@@ -347,7 +397,7 @@ pub struct DimensionProto {
 }
 
 impl DimensionProto {
-    /// `None` if it can vary.
+    /// Returns the static size, or `None` if the dimension is dynamic.
     pub fn size(&self) -> Option<i64> {
         self.dim_value.filter(|&size| size > 0)
     }

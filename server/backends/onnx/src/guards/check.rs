@@ -1,104 +1,129 @@
-//! What a guard checks, and how its node spells that.
+//! The conditions that a guard can check, and how a guard node stores one in its attributes.
 
 use std::collections::HashSet;
 
 use crate::graph::schema::AttributeProto;
 
-const NAME: &str = "check";
-const AXES: &str = "axes";
+/// The domain of the custom operator.
+pub const DOMAIN: &str = "despina";
+/// The name of the custom operator.
+pub const OPERATOR: &str = "Guard";
+/// The attribute that names the guarded node, as an error message should show it.
+pub const SUBJECT_ATTRIBUTE: &str = "subject";
+const CHECK_ATTRIBUTE: &str = "check";
+const AXES_ATTRIBUTE: &str = "axes";
 
-/// A condition on the tensors that a guard examines.
+/// A condition that the tensors which a guard checks must meet.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Check {
-    /// No dimension is 0, other than those at these axes.
-    NotEmpty(Vec<i64>),
+pub enum GuardCheck {
+    /// No dimension is 0, except at the exempt axes.
+    NotEmpty { exempt_axes: Vec<i64> },
     /// The last two dimensions are equal, and not 0.
     Square,
     /// Each integer is above 0.
     Positive,
-    /// The first tensor can be divided by the second, if they hold integers.
+    /// If the tensors hold integers, dividing the first by the second does not trap.
     Quotient,
-    /// The same for the remainder.
+    /// If the tensors hold integers, taking the first modulo the second does not trap.
     Remainder,
-    /// The strings that an `Expand` makes of the first tensor fit in memory.
+    /// The strings that an `Expand` makes of the first tensor fit in the working memory.
     ExpandedStrings,
-    /// The same for `Tile`.
+    /// The strings that a `Tile` makes of the first tensor fit in the working memory.
     TiledStrings,
-    /// The same for `Gather` along this axis.
-    GatheredStrings(i64),
+    /// The strings that a `Gather` takes from the first tensor fit in the working memory.
+    GatheredStrings { axis: i64 },
 }
 
-impl Check {
+impl GuardCheck {
+    /// Whether the check depends on the integers in a tensor, and not only on shapes and strings.
     pub fn reads_values(&self) -> bool {
-        !matches!(self, Self::NotEmpty(_) | Self::Square | Self::GatheredStrings(_))
+        !matches!(self, Self::NotEmpty { .. } | Self::Square | Self::GatheredStrings { .. })
     }
 
-    pub(super) fn attributes(&self) -> Vec<AttributeProto> {
+    /// Encodes the check as the attributes of a guard node.
+    pub(super) fn to_attributes(&self) -> Vec<AttributeProto> {
         let (name, axes) = match self {
-            Self::NotEmpty(axes) => ("not-empty", axes.clone()),
+            Self::NotEmpty { exempt_axes } => ("not-empty", exempt_axes.clone()),
             Self::Square => ("square", Vec::new()),
             Self::Positive => ("positive", Vec::new()),
             Self::Quotient => ("quotient", Vec::new()),
             Self::Remainder => ("remainder", Vec::new()),
             Self::ExpandedStrings => ("expanded-strings", Vec::new()),
             Self::TiledStrings => ("tiled-strings", Vec::new()),
-            Self::GatheredStrings(axis) => ("gathered-strings", vec![*axis]),
+            Self::GatheredStrings { axis } => ("gathered-strings", vec![*axis]),
         };
-        let axes = (!axes.is_empty()).then(|| AttributeProto::ints(AXES, axes));
-        [AttributeProto::string(NAME, name)].into_iter().chain(axes).collect()
+        let mut attributes = vec![AttributeProto::string(CHECK_ATTRIBUTE, name)];
+        if !axes.is_empty() {
+            attributes.push(AttributeProto::ints(AXES_ATTRIBUTE, axes));
+        }
+        attributes
     }
 
-    /// Undoes [`Self::attributes`], given a way to read an attribute of each type.
-    pub fn read(
-        string: impl Fn(&str) -> Option<String>,
-        integers: impl Fn(&str) -> Option<Vec<i64>>,
+    /// Decodes what [`Self::to_attributes`] wrote. Each argument looks up an attribute by its name.
+    pub fn from_attributes(
+        get_string: impl Fn(&str) -> Option<String>,
+        get_integers: impl Fn(&str) -> Option<Vec<i64>>,
     ) -> Option<Self> {
-        let axes = integers(AXES).unwrap_or_default();
-        Some(match string(NAME)?.as_str() {
-            "not-empty" => Self::NotEmpty(axes),
+        let axes = get_integers(AXES_ATTRIBUTE).unwrap_or_default();
+        Some(match get_string(CHECK_ATTRIBUTE)?.as_str() {
+            "not-empty" => Self::NotEmpty { exempt_axes: axes },
             "square" => Self::Square,
             "positive" => Self::Positive,
             "quotient" => Self::Quotient,
             "remainder" => Self::Remainder,
             "expanded-strings" => Self::ExpandedStrings,
             "tiled-strings" => Self::TiledStrings,
-            "gathered-strings" => Self::GatheredStrings(*axes.first()?),
+            "gathered-strings" => Self::GatheredStrings { axis: *axes.first()? },
             _ => return None,
         })
     }
 }
 
-/// Whether broadcasting puts `lowest` in the dividend against -1 in the divisor. Each is a shape and
-/// its elements. The cost follows the sizes of the two, and not that of the result.
+/// A borrowed tensor whose elements a guard reads.
+#[derive(Clone, Copy)]
+pub struct Operand<'a, T> {
+    pub shape: &'a [i64],
+    pub elements: &'a [T],
+}
+
+/// Whether a broadcast division would divide `lowest`, the type's minimum, by -1.
+///
+/// The cost is proportional to the sizes of the operands, and not to that of the result, which can
+/// be far larger.
 pub fn has_overflowing_pair<T: Copy + PartialEq + From<i8>>(
-    dividend: (&[i64], &[T]),
-    divisor: (&[i64], &[T]),
+    dividend: Operand<'_, T>,
+    divisor: Operand<'_, T>,
     lowest: T,
 ) -> bool {
     let minus_one = T::from(-1);
-    if !divisor.1.contains(&minus_one) || !dividend.1.contains(&lowest) {
+    if !divisor.elements.contains(&minus_one) || !dividend.elements.contains(&lowest) {
         return false;
     }
-    let places = HashSet::<_>::from_iter(common_places(dividend, divisor.0, lowest));
-    common_places(divisor, dividend.0, minus_one).any(|place| places.contains(&place))
+    let lowest_positions: HashSet<_> = shared_positions(dividend, divisor.shape, lowest).collect();
+    shared_positions(divisor, dividend.shape, minus_one)
+        .any(|position| lowest_positions.contains(&position))
 }
 
-/// For each element that equals `wanted`, its place along the axes that neither tensor is broadcast over.
-fn common_places<T: Copy + PartialEq>(
-    (shape, elements): (&[i64], &[T]),
+/// For each element that equals `wanted`, returns its position along the axes on which both
+/// operands have the same size, as one number.
+///
+/// Along a broadcast axis, every element meets every other. So two elements meet exactly if their
+/// positions along the remaining axes are equal.
+fn shared_positions<T: Copy + PartialEq>(
+    operand: Operand<'_, T>,
     other_shape: &[i64],
     wanted: T,
 ) -> impl Iterator<Item = i64> {
-    let found = (0..).zip(elements).filter(move |(_, element)| **element == wanted);
-    found.map(move |(mut rest, _)| {
-        let mut place = 0;
-        for (&size, &other_size) in shape.iter().rev().zip(other_shape.iter().rev()) {
+    let matches = (0..).zip(operand.elements).filter(move |(_, element)| **element == wanted);
+    matches.map(move |(mut flat_index, _)| {
+        let mut position = 0;
+        for (&size, &other_size) in operand.shape.iter().rev().zip(other_shape.iter().rev()) {
             if size == other_size {
-                place = place * size + rest % size;
+                position = position * size + flat_index % size;
             }
-            rest /= size;
+            flat_index /= size;
         }
-        place
+        position
     })
 }
 
@@ -106,16 +131,20 @@ fn common_places<T: Copy + PartialEq>(
 mod tests {
     use super::*;
 
+    fn tensor<'a>(shape: &'a [i64], elements: &'a [i32]) -> Operand<'a, i32> {
+        Operand { shape, elements }
+    }
+
     #[test]
     fn only_elements_that_meet_can_overflow() {
         const LOW: i32 = i32::MIN;
-        let check = |dividend, divisor| has_overflowing_pair::<i32>(dividend, divisor, LOW);
-        assert!(check((&[2], &[1, LOW]), (&[2], &[1, -1])));
-        assert!(!check((&[2], &[LOW, 1]), (&[2], &[1, -1])));
-        assert!(check((&[2], &[LOW, 1]), (&[], &[-1])));
-        assert!(check((&[2, 1], &[LOW, 1]), (&[2], &[1, -1])));
-        assert!(check((&[2, 2], &[1, 1, 1, LOW]), (&[2], &[1, -1])));
-        assert!(!check((&[2, 2], &[1, 1, LOW, 1]), (&[2], &[1, -1])));
-        assert!(!check((&[2, 2], &[1, LOW, 1, 1]), (&[2, 1], &[1, -1])));
+        let overflows = |dividend, divisor| has_overflowing_pair(dividend, divisor, LOW);
+        assert!(overflows(tensor(&[2], &[1, LOW]), tensor(&[2], &[1, -1])));
+        assert!(!overflows(tensor(&[2], &[LOW, 1]), tensor(&[2], &[1, -1])));
+        assert!(overflows(tensor(&[2], &[LOW, 1]), tensor(&[], &[-1])));
+        assert!(overflows(tensor(&[2, 1], &[LOW, 1]), tensor(&[2], &[1, -1])));
+        assert!(overflows(tensor(&[2, 2], &[1, 1, 1, LOW]), tensor(&[2], &[1, -1])));
+        assert!(!overflows(tensor(&[2, 2], &[1, 1, LOW, 1]), tensor(&[2], &[1, -1])));
+        assert!(!overflows(tensor(&[2, 2], &[1, LOW, 1, 1]), tensor(&[2, 1], &[1, -1])));
     }
 }

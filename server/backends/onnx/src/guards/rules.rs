@@ -1,61 +1,72 @@
-//! The inputs on which ONNX Runtime's CPU kernels end the process, or never return.
+//! The table of operators whose CPU kernels in ONNX Runtime can end the process or never return,
+//! with the check that prevents each fault.
 //!
-//! `tests/onnx_faults.py` finds them, by giving each operator empty tensors and extreme numbers.
+//! `tests/onnx_faults.py` finds such faults, by giving each operator empty tensors and extreme numbers.
 
 use super::{
-    Check,
-    facts::{Kind, Scope},
+    check::GuardCheck,
+    facts::{ElementClass, FactScope},
 };
 use crate::graph::schema::NodeProto;
 
-pub struct Guard {
-    pub check: Check,
-    /// The places of the inputs that are checked.
-    pub examined: Vec<usize>,
-    /// The place of the input that waits for the check. ONNX Runtime no longer knows its shape
-    /// beforehand, so it is one that the node's outputs do not take theirs from, where there is one.
-    pub carrier: usize,
+/// The guard that one node needs.
+pub struct GuardSpec {
+    pub check: GuardCheck,
+    /// The indices of the node's inputs that the guard checks.
+    pub checked_inputs: Vec<usize>,
+    /// The index of the input that is held back until the check has passed. ONNX Runtime can no
+    /// longer infer that input's shape at load. So where there is a choice, it is an input from
+    /// which the node's outputs do not take their shape.
+    pub gated_input: usize,
 }
 
-pub fn guard(node: &NodeProto, scope: &Scope<'_>) -> Option<Guard> {
-    let input = |at| scope.input(node, at);
-    let guard = |check, examined: &[usize], carrier| {
-        Some(Guard { check, examined: examined.to_vec(), carrier })
+/// Returns the guard that the node needs, or `None` if no request can make the node fault.
+pub fn guard_for(node: &NodeProto, scope: &FactScope<'_>) -> Option<GuardSpec> {
+    let facts = |index| scope.input_facts(node, index);
+    let has_input = |index| node.input_name(index).is_some();
+    let guard = |check, checked_inputs: &[usize], gated_input| {
+        Some(GuardSpec { check, checked_inputs: checked_inputs.to_vec(), gated_input })
     };
-    let not_empty = |at, exempt_axes: &[i64], carrier| {
-        let check = Check::NotEmpty(exempt_axes.to_vec());
-        guard(check, &[at], carrier).filter(|_| !input(at).has_fixed_shape)
+    let not_empty = |checked_input, exempt_axes: &[i64], gated_input| {
+        if facts(checked_input).has_fixed_shape {
+            return None;
+        }
+        let check = GuardCheck::NotEmpty { exempt_axes: exempt_axes.to_vec() };
+        guard(check, &[checked_input], gated_input)
     };
-    let is_float = |at| input(at).kind == Some(Kind::Float);
-    let may_trap = || !is_float(0) && !is_float(1) && !input(1).is_positive;
+    let is_float = |index| facts(index).class == Some(ElementClass::Float);
+    let division_may_trap = || !is_float(0) && !is_float(1) && !facts(1).is_positive;
     // A string's characters lie outside the memory that `runtime::workspace` counts.
-    let copies_strings = input(0).kind == Some(Kind::String) && !input(0).is_constant;
-    // In a function, the caller may choose an attribute.
-    let axis = node.attribute("axis").filter(|axis| axis.ref_attr_name.is_empty()).map(|it| it.i);
+    let copies_strings = facts(0).class == Some(ElementClass::String) && !facts(0).is_constant;
+    // Inside a function, the caller may choose the attribute's value, which is then unknown here.
+    let axis_attribute = node.attribute("axis").filter(|axis| axis.ref_attr_name.is_empty());
+    let axis = axis_attribute.map(|axis| axis.i);
     let domain = if node.is_standard() { "" } else { node.domain.as_str() };
     match (domain, node.op_type.as_str()) {
-        ("", "Div") if may_trap() => guard(Check::Quotient, &[0, 1], 1),
-        ("", "Mod") if may_trap() => guard(Check::Remainder, &[0, 1], 1),
+        ("", "Div") if division_may_trap() => guard(GuardCheck::Quotient, &[0, 1], 1),
+        ("", "Mod") if division_may_trap() => guard(GuardCheck::Remainder, &[0, 1], 1),
         ("", "LSTM") | ("com.microsoft", "DynamicQuantizeLSTM") => not_empty(0, &[0, 2], 0),
         ("", "GRU") => not_empty(0, &[], 0),
         ("", "InstanceNormalization") => not_empty(0, &[0, 1], 1),
         ("", "Conv") | ("com.microsoft", "FusedConv") => not_empty(1, &[0, 1], 1),
-        // It is safe over one or two axes.
-        ("", "ConvTranspose") if input(1).rank.is_none_or(|rank| rank > 4) => {
-            not_empty(0, &[0, 1], if node.given(2).is_some() { 2 } else { 0 })
+        // The kernel is safe over one or two spatial axes, where the weights have a rank of 3 or 4.
+        ("", "ConvTranspose") if facts(1).rank.is_none_or(|rank| rank > 4) => {
+            not_empty(0, &[0, 1], if has_input(2) { 2 } else { 0 })
         }
-        ("", "STFT") if node.given(2).is_some() => not_empty(2, &[], 1),
-        ("", "STFT") if !input(3).is_positive => guard(Check::Positive, &[3], 3),
+        // Input 2 is the window, and input 3 is the frame length.
+        ("", "STFT") if has_input(2) => not_empty(2, &[], 1),
+        ("", "STFT") if !facts(3).is_positive => guard(GuardCheck::Positive, &[3], 3),
         ("", "Unique") if node.attribute("axis").is_some() => not_empty(0, axis.as_slice(), 0),
-        ("", "Expand") if copies_strings => guard(Check::ExpandedStrings, &[0, 1], 1),
-        ("", "Tile") if copies_strings => guard(Check::TiledStrings, &[0, 1], 1),
+        ("", "Expand") if copies_strings => guard(GuardCheck::ExpandedStrings, &[0, 1], 1),
+        ("", "Tile") if copies_strings => guard(GuardCheck::TiledStrings, &[0, 1], 1),
         ("", "Gather") if copies_strings => {
-            guard(Check::GatheredStrings(axis.unwrap_or(0)), &[0, 1], 1)
+            guard(GuardCheck::GatheredStrings { axis: axis.unwrap_or(0) }, &[0, 1], 1)
         }
         ("com.microsoft", "QAttention") => not_empty(0, &[1, 2], 3),
-        ("com.microsoft", "Inverse") => guard(Check::Square, &[0], 0),
+        ("com.microsoft", "Inverse") => guard(GuardCheck::Square, &[0], 0),
         ("ai.onnx.ml", "FeatureVectorizer") => {
-            guard(Check::NotEmpty(vec![1]), &Vec::from_iter(0..node.input.len()), 0)
+            let all_inputs: Vec<_> = (0..node.input.len()).collect();
+            guard(GuardCheck::NotEmpty { exempt_axes: vec![1] }, &all_inputs, 0)
         }
         _ => None,
     }

@@ -1,4 +1,5 @@
-//! `despina install onnxruntime`: takes the library out of the official wheel.
+//! Implements `despina install onnxruntime`, which takes the library out of the official wheel and
+//! puts it in the user's cache folder.
 
 use std::{
     fs, io,
@@ -14,10 +15,12 @@ use super::{
     library::probe,
 };
 
-/// Each knows the user's index, proxy and certificates.
+/// The commands that can fetch a wheel, in the order of trying. They are used because they already
+/// know the user's package index, proxy and certificates.
 const INSTALLERS: [&[&str]; 3] = [&["python3", "-m", "pip"], &["uv", "pip"], &["pip"]];
 
-/// Gives the library's path and version. What was there before is replaced only on success.
+/// Installs the library from the wheel of this name, and returns the library's path and version. An
+/// earlier installation is replaced only on success.
 pub fn install(wheel: &str) -> Result<(PathBuf, String)> {
     let target = cache_folder();
     let cache = target.parent().unwrap_or(&target);
@@ -33,34 +36,35 @@ pub fn install(wheel: &str) -> Result<(PathBuf, String)> {
     })?;
     let version = probe(&library)
         .map_err(|why| Error::unsupported(format!("the wheel's library cannot be used: {why}")))?;
-    let (staged, name) = (scratch.path().join("staged"), library.file_name().unwrap_or_default());
-    fs::create_dir(&staged)
-        .and_then(|()| fs::rename(&library, staged.join(name)))
-        .map_err(unwritable)?;
+
+    // The files are gathered in one folder, which then takes the place of the old installation.
+    let staged = scratch.path().join("staged");
+    let library_name = library.file_name().unwrap_or_default();
+    fs::create_dir(&staged).map_err(unwritable)?;
+    fs::rename(&library, staged.join(library_name)).map_err(unwritable)?;
     let providers = ["shared", "cuda", "tensorrt"]
         .map(|name| package.join(format!("capi/libonnxruntime_providers_{name}.so")));
-    for extra in providers
-        .into_iter()
-        .chain(["LICENSE", "ThirdPartyNotices.txt"].map(|file| package.join(file)))
-    {
-        // Which of these a wheel has depends on its platform.
+    let notices = ["LICENSE", "ThirdPartyNotices.txt"].map(|file| package.join(file));
+    for extra in providers.into_iter().chain(notices) {
+        // Which of these files a wheel has depends on its platform, so a missing one is no error.
         let _ = fs::rename(&extra, staged.join(extra.file_name().unwrap_or_default()));
     }
     if target.exists() {
         fs::rename(&target, scratch.path().join("old")).map_err(unwritable)?;
     }
     fs::rename(&staged, &target).map_err(unwritable)?;
-    Ok((target.join(name), version))
+    Ok((target.join(library_name), version))
 }
 
-/// Gives the folder that the wheel was unpacked into.
+/// Fetches the wheel with the first installer that works, and returns the folder that it was
+/// unpacked into.
 fn download(wheel: &str, scratch: &Path) -> Result<PathBuf> {
     let mut failures = Vec::new();
-    for (attempt, words) in INSTALLERS.iter().enumerate() {
+    for (attempt, installer) in INSTALLERS.iter().enumerate() {
         let folder = scratch.join(attempt.to_string());
-        let mut command = Command::new(words[0]);
+        let mut command = Command::new(installer[0]);
         command
-            .args(&words[1..])
+            .args(&installer[1..])
             .args(["install", "--no-deps", "--only-binary", ":all:", "--target"])
             .arg(&folder);
         let why = match command.arg(wheel).stdin(Stdio::null()).output() {
@@ -68,7 +72,7 @@ fn download(wheel: &str, scratch: &Path) -> Result<PathBuf> {
             Ok(output) => String::from_utf8_lossy(&output.stderr).trim().to_owned(),
             Err(error) => error.to_string(),
         };
-        failures.push(format!("  {}: {why}", words.join(" ")));
+        failures.push(format!("  {}: {why}", installer.join(" ")));
     }
     Err(Error::unavailable(format!(
         "cannot fetch the {wheel} wheel; install pip or uv, or set ORT_DYLIB_PATH to a library that you have\n{}",

@@ -1,0 +1,126 @@
+//! The backend as `core` sees it: what it is called, which configs it accepts, and how it reads a
+//! model's folder.
+
+use std::{path::Path, sync::Arc};
+
+use despina_core::{
+    backend::{Backend, BackendInfo, Plan, REFERENCE_SUFFIX},
+    config::Draft,
+};
+use despina_tensor::{Device, Error, Result};
+
+use crate::{
+    accelerators, completion,
+    engines::Engines,
+    files::ModelFile,
+    graph_info::GraphInfo,
+    limits::BACKEND_NAME,
+    options::{BackendOptions, SessionOptions},
+    plan::OnnxPlan,
+    reference,
+};
+
+/// Triton's `onnxruntime` backend. Clones share their engines.
+#[derive(Clone)]
+pub struct OnnxBackend {
+    pub(crate) engines: Arc<Engines>,
+}
+
+impl OnnxBackend {
+    /// Creates the backend. ONNX Runtime is not loaded until it is needed.
+    pub fn new(options: BackendOptions) -> Self {
+        Self { engines: Arc::new(Engines::new(options)) }
+    }
+}
+
+impl Backend for OnnxBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: BACKEND_NAME,
+            platform: "onnxruntime_onnx",
+            default_file: "model.onnx",
+            // Triton's default is two. With few threads, the second instance would take half of them
+            // from a lone request.
+            default_instances: if self.engines.options.threads >= 4 { 2 } else { 1 },
+            takes_batch_of_one: false,
+        }
+    }
+
+    fn gpus(&self) -> Result<u32> {
+        let count = Device::count()?;
+        let runtime = self.engines.onnx_runtime()?;
+        if count == 0 {
+            return Err(Error::unsupported("the CUDA driver sees no GPU"));
+        }
+        if !runtime.is_some_and(|runtime| runtime.has_cuda()) {
+            return Err(Error::unsupported(
+                "ONNX Runtime's CUDA build is not in use; run `despina install onnxruntime-gpu`, or set ORT_DYLIB_PATH, and restart",
+            ));
+        }
+        Ok(count)
+    }
+
+    fn has_instances(&self) -> bool {
+        true
+    }
+
+    fn check(&self, draft: &mut Draft) {
+        accelerators::check(draft);
+        SessionOptions::check(draft, &self.engines.options);
+        if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
+            draft.error(
+                "model_transaction_policy",
+                "an ONNX model gives one response to a request; remove 'decoupled'",
+            );
+        }
+    }
+
+    fn plan(
+        &self,
+        draft: &mut Draft,
+        version_folder: &Path,
+        may_download: bool,
+    ) -> Result<Option<Box<dyn Plan>>> {
+        let Some(file) = read_model(draft, version_folder, may_download)? else { return Ok(None) };
+        for external in file.external_files() {
+            draft.reads(&external);
+        }
+        let graph = GraphInfo::new(&file);
+        let had_scheduler = draft.config.scheduling_choice.is_some();
+        completion::reconcile(draft, &graph, self.engines.options.default_max_batch_size);
+        let added_batching = !had_scheduler && draft.config.scheduling_choice.is_some();
+        Ok(Some(Box::new(OnnxPlan {
+            engines: Arc::clone(&self.engines),
+            file,
+            graph,
+            may_choose_instance_count: draft.is_count_open,
+            added_batching,
+        })))
+    }
+}
+
+/// Finds and reads the graph of one version of a model. Returns `None` if the graph would have to be
+/// downloaded, and `may_download` is false.
+fn read_model(
+    draft: &mut Draft,
+    version_folder: &Path,
+    may_download: bool,
+) -> Result<Option<ModelFile>> {
+    let name = &draft.config.default_model_filename;
+    let mut path = version_folder.join(name);
+    let reference = version_folder.join(format!("{name}{REFERENCE_SUFFIX}"));
+    if path.is_dir() {
+        // This is Triton's layout for a graph whose weights are in files of their own.
+        path.push("model.onnx");
+    } else if !path.exists() {
+        if reference.exists() {
+            return reference::read(draft, &reference, may_download);
+        }
+        return Err(Error::invalid(format!(
+            "{} does not exist; put the model there, or name it with default_model_filename",
+            path.display()
+        )));
+    }
+    draft.reads(&path);
+    ModelFile::read(&path).map(Some)
+}
