@@ -8,11 +8,12 @@ use despina_core::{
     repository::{Loader, has_versions, is_model_folder, model_folders},
     scheduler::QueueLimits,
 };
+use despina_telemetry::log;
 use despina_tensor::{Error, Result};
 
 use crate::{
     loading::{LoadFlags, available_threads},
-    logging, say,
+    say,
 };
 
 #[derive(Args)]
@@ -34,7 +35,7 @@ pub fn run(flags: &Flags) -> Result<()> {
         say(format_args!("{:#}", config::as_written(&Draft::from_file(path)?.config)));
         return Ok(());
     }
-    logging::start(logging::defaults())?;
+    log::start_blocking(log::default_options())?;
     let loader = flags.loading.loader(
         available_threads(),
         QueueLimits::DEFAULT,

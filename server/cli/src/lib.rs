@@ -10,7 +10,6 @@ mod doctor;
 mod environment;
 mod llm_flags;
 mod loading;
-mod logging;
 #[allow(unsafe_code)]
 mod process;
 mod serve;
@@ -31,7 +30,7 @@ enum Command {
     /// Serve models over KServe v2 and OpenAI's API
     // KServe's Triton runtime passes the program's name as the first argument.
     #[command(alias = "tritonserver")]
-    Serve(Box<serve::Flags>),
+    Serve(Box<serve::ServeFlags>),
     /// Validate a repository, a model's folder or a config, without serving it
     Check(check::Flags),
     /// Put a library that is found at run time into Despina's cache
@@ -98,7 +97,7 @@ pub fn main() -> ! {
         Command::Rehearse { file } => process::confine(u64::MAX, despina_llm::REHEARSAL_TIME)
             .and_then(|()| despina_llm::rehearse(&file)),
     };
-    logging::finish(outcome.as_ref().err().map(|error| {
+    despina_telemetry::log::finish(outcome.as_ref().err().map(|error| {
         let note = environment::blame(Command::command(), &matches, error);
         format!("error: {error}\n{note}")
     }));

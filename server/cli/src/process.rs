@@ -33,14 +33,6 @@ pub fn confine(byte_size: u64, time: Duration) -> Result<()> {
     })
 }
 
-/// What has been written to a socket and has not reached its peer, where the system tells.
-pub fn unsent_bytes(socket: std::os::fd::RawFd) -> usize {
-    let mut count: libc::c_int = 0;
-    // SAFETY: it writes one `int`, or fails if this is no socket.
-    unsafe { libc::ioctl(socket, libc::TIOCOUTQ, &mut count) };
-    count.max(0) as usize
-}
-
 /// Skips the libraries' destructors, which would pull an engine from under a model that hangs.
 pub fn exit(success: bool) -> ! {
     let _ = io::stdout().flush();

@@ -1,68 +1,48 @@
-//! `despina serve`: from flags to a running server, and from a signal to a clean exit.
+//! `despina serve`: builds a server from its flags, starts it, and stops it at a signal.
 
-mod access;
-mod activity;
 mod cluster;
-mod connection;
-mod descriptors;
-mod exchange;
 mod flags;
-mod listener;
-mod outgoing;
 mod ports;
 mod repositories;
-mod site;
-mod spool;
-mod stream;
+mod shutdown;
 mod summary;
-mod tls;
-mod traces;
-mod unsent;
-mod unsupported;
-mod worker_header;
-mod workers;
 
 use std::{sync::Arc, thread, time::Duration};
 
-use despina_cluster::{Changes, Member};
-use despina_core::{
-    Models,
-    repository::{Repository, Root},
-    settings::LogSettings,
-    trace::TraceSettings,
-};
+use despina_cluster::Changes;
+use despina_core::{Models, repository::Repository, settings::LogSettings, trace::TraceSettings};
+use despina_net::threads::{NetworkThreads, new_runtime};
+use despina_telemetry::log;
 use despina_tensor::{Error, Result};
 use despina_v2::{References, Server};
 use despina_web::Offload;
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    task,
-    time::{Instant, sleep, timeout_at},
+use tokio::task;
+
+pub use self::flags::ServeFlags;
+use self::{
+    cluster::{ClusterConfig, ClusterMembership},
+    flags::ControlModeFlag,
+    ports::PortWiring,
+    shutdown::StopSignals,
 };
+use crate::{allocator, loading::available_threads};
 
-pub use self::flags::Flags;
-use self::{descriptors::Descriptors, flags::Mode, ports::Ports, workers::Workers};
-use crate::{loading::available_threads, logging};
-
-/// How long a stopping server waits for its references to be taken.
-const REFERENCE_GRACE: Duration = Duration::from_secs(5);
-
-pub fn run(flags: Flags) -> Result<()> {
-    let log = logging::start_unblocking(flags.log.options())?;
+/// Runs a server until it is stopped.
+pub fn run(flags: ServeFlags) -> Result<()> {
+    let log = log::start_non_blocking(flags.log.options())?;
     flags.unsupported.report()?;
     flags.access.refuse_stray_keys(&flags.sources)?;
-    // For the clients of object stores and of trace collectors.
+    // The clients of object stores and of trace collectors use rustls's default provider.
     let _ = Arc::unwrap_or_clone(despina_plane::pem::provider()).install_default();
-    despina_core::after_unload(crate::allocator::return_memory_soon);
-    let threads = flags.threads.map_or_else(available_threads, usize::from);
-    let runtime = workers::runtime()?;
+    despina_core::after_unload(allocator::return_memory_soon);
+    let cpu_budget = flags.threads.map_or_else(available_threads, usize::from);
+    let runtime = new_runtime()?;
     let outcome = runtime.block_on(async {
         let changes = Changes::default();
-        let (traces, roots) = (flags.traces.start(&flags.id)?, repositories::roots(&flags)?);
-        let settings = (log, Arc::clone(&traces.settings));
-        let server = Arc::new(build_server(&flags, roots, settings, threads, &changes)?);
-        let outcome = serve(&flags, server, threads, changes).await;
-        traces.flush().await;
+        let traces = flags.traces.start_exporters(&flags.id)?;
+        let server = build_server(&flags, log, Arc::clone(&traces.settings), cpu_budget, &changes)?;
+        let outcome = serve(&flags, Arc::new(server), cpu_budget, changes).await;
+        traces.shut_down().await;
         outcome
     });
     // A load that is still under way must not hold up the exit.
@@ -70,28 +50,38 @@ pub fn run(flags: Flags) -> Result<()> {
     outcome
 }
 
+/// Opens the repositories, and builds the state that the frontends act on. No model is loaded yet.
+/// In a cluster, `changes` is told whenever a model comes or goes.
 fn build_server(
-    flags: &Flags,
-    roots: Vec<Root>,
-    (log, trace): (Arc<LogSettings>, Arc<TraceSettings>),
-    threads: usize,
+    flags: &ServeFlags,
+    log: Arc<LogSettings>,
+    trace: Arc<TraceSettings>,
+    cpu_budget: usize,
     changes: &Changes,
 ) -> Result<Server> {
-    let control = &flags.control;
-    let mode = repositories::mode(control)?;
+    let roots = repositories::open_roots(flags)?;
+    let mode = repositories::control_mode(&flags.control)?;
     let on_change = flags.cluster.is_on().then(|| changes.notifier());
-    let host = despina_python::Host::default();
+    let python_host = despina_python::Host::default();
     let loader = flags.loading.loader(
-        threads,
+        cpu_budget,
         flags.limits.queue(),
-        control.model_load_retry_count,
+        flags.control.model_load_retry_count,
         on_change,
-        host.clone(),
+        python_host.clone(),
     )?;
     let models = Arc::<Models>::default();
-    let loose = repositories::loose_models(&flags.sources)?;
-    let repository = Repository::open(roots, loose, mode, loader, Arc::clone(&models))?;
-    host.attach(&repository);
+    let source_configs = repositories::source_configs(&flags.sources)?;
+    let repository = Repository::open(roots, source_configs, mode, loader, Arc::clone(&models))?;
+    python_host.attach(&repository);
+    let references = References::start(
+        despina_plane::Limits {
+            bytes: flags.limits.max_reference_bytes,
+            lifetime: Duration::from_secs(flags.limits.reference_lifetime_secs),
+        },
+        flags.access.allow_reference_from.clone(),
+        flags.tls.dialer()?,
+    );
     Ok(Server {
         name: flags.id.clone(),
         repository,
@@ -99,67 +89,84 @@ fn build_server(
         policy: flags.access.policy(),
         regions: Default::default(),
         exporters: Default::default(),
-        references: References::start(
-            despina_plane::Limits {
-                bytes: flags.limits.max_reference_bytes,
-                lifetime: Duration::from_secs(flags.limits.reference_lifetime_secs),
-            },
-            flags.access.allow_reference_from.clone(),
-            flags.tls.dialer()?,
-        ),
+        references,
         log,
         trace,
-        strict_readiness: control.strict_readiness,
-        offload: Arc::new(Offload::new(threads)),
+        strict_readiness: flags.control.strict_readiness,
+        offload: Arc::new(Offload::new(cpu_budget)),
         after_change: Default::default(),
         closed: Default::default(),
     })
 }
 
-async fn serve(flags: &Flags, server: Arc<Server>, threads: usize, changes: Changes) -> Result<()> {
-    let (mut signals, plan) = (Signals::new()?, cluster::Plan::read(flags, threads)?);
-    // Bound now, so that a port in use is reported before a long load. They listen only after it,
-    // because some platforms take an open port to mean ready.
-    let wiring = Ports::new(flags, &server)?;
-    let mut ports = wiring.bind()?;
-    let starting = async {
-        let Some(plan) = plan else { return load_models(flags, &server).await.map(|()| None) };
-        let connected = plan.connect(flags).await?;
-        if !flags.cluster.is_gateway() {
-            load_models(flags, &server).await?;
-        }
-        connected.start(&wiring, changes).await.map(Some)
-    };
-    let (member, plane) = tokio::select! {
-        started = starting => started?.unzip(),
+/// Loads the models, opens the ports, and waits for a signal to stop.
+async fn serve(
+    flags: &ServeFlags,
+    server: Arc<Server>,
+    cpu_budget: usize,
+    changes: Changes,
+) -> Result<()> {
+    let mut signals = StopSignals::new()?;
+    let cluster = ClusterConfig::from_flags(flags, cpu_budget)?;
+    // The ports are bound now, so that a port in use is reported before a long load. They listen
+    // only after the load, because some platforms take an open port to mean that a server is ready.
+    let wiring = PortWiring::new(flags, &server)?;
+    let mut ports = wiring.bind_client_ports()?;
+    let joined = tokio::select! {
+        joined = load_and_join(flags, &wiring, cluster, changes) => joined?,
         () = signals.next() => return Ok(()),
     };
-    let (workers, address) =
-        (Arc::new(Workers::start(threads)?), plane.as_ref().map(|it| it.1.clone()));
-    ports.splice(..0, plane.map(|it| it.0));
-    let descriptors = Descriptors::measure();
-    let addresses = ports.into_iter().map(|port| port.listen(&workers, descriptors.share()));
-    let addresses = addresses.collect::<Result<Vec<_>>>()?;
-    if let Some((member, address)) = member.as_ref().zip(address) {
-        cluster::announce(&wiring, member, address).await?;
+    let (membership, data_plane) = joined.unzip();
+    if let Some(data_plane) = data_plane {
+        ports.insert(0, data_plane);
+    }
+
+    let threads = Arc::new(NetworkThreads::start(cpu_budget)?);
+    let addresses = despina_net::listen(ports, &threads)?;
+    if let Some(membership) = &membership {
+        membership.announce(Arc::clone(&wiring.grpc)).await?;
     }
     summary::print_addresses(&addresses);
-    if flags.control.model_control_mode == Mode::Poll {
-        poll(&server, Duration::from_secs(flags.control.repository_poll_secs.into()));
+    if flags.control.model_control_mode == ControlModeFlag::Poll {
+        start_polling(&server, Duration::from_secs(flags.control.repository_poll_secs.into()));
     }
 
     signals.next().await;
+    let member = membership.as_ref().map(|membership| &*membership.member);
+    let exit_timeout = Duration::from_secs(flags.exit_timeout_secs.into());
     tokio::select! {
-        stopped = stop(&server, &workers, member.as_deref(), Duration::from_secs(flags.exit_timeout_secs.into())) => stopped,
+        stopped = shutdown::stop(&server, &threads, member, exit_timeout) => stopped,
         () = signals.next() => Err(Error::unavailable("stopped at once by a second signal")),
     }
 }
 
-async fn load_models(flags: &Flags, server: &Server) -> Result<()> {
-    let (repository, names) = (Arc::clone(&server.repository), flags.control.load_model.clone());
+/// Loads the models. A server in a cluster also becomes a member, and gets its data plane's port.
+async fn load_and_join(
+    flags: &ServeFlags,
+    wiring: &PortWiring<'_>,
+    cluster: Option<ClusterConfig>,
+    changes: Changes,
+) -> Result<Option<(ClusterMembership, despina_net::Port)>> {
+    let Some(cluster) = cluster else {
+        load_models(flags, wiring.server).await?;
+        return Ok(None);
+    };
+    // NATS is reached before the models load, so that a wrong address is reported early.
+    let connection = cluster.connect(flags).await?;
+    if !flags.cluster.is_gateway() {
+        load_models(flags, wiring.server).await?;
+    }
+    connection.join(wiring, changes).await.map(Some)
+}
+
+async fn load_models(flags: &ServeFlags, server: &Server) -> Result<()> {
+    let repository = Arc::clone(&server.repository);
+    let names = flags.control.load_model.clone();
     let threads = flags.control.model_load_thread_count.into();
     let loading = task::spawn_blocking(move || {
-        repository.start(&names, threads).and_then(|()| repository.index(false))
+        repository.start(&names, threads)?;
+        let only_ready = false;
+        repository.index(only_ready)
     });
     let index = loading.await.map_err(|error| Error::internal(error.to_string()))??;
     summary::print_models(&index, &server.models);
@@ -171,7 +178,8 @@ async fn load_models(flags: &Flags, server: &Server) -> Result<()> {
     Ok(())
 }
 
-fn poll(server: &Arc<Server>, interval: Duration) {
+/// Starts the thread that follows changes to the repositories, until the server stops.
+fn start_polling(server: &Arc<Server>, interval: Duration) {
     let server = Arc::clone(server);
     thread::spawn(move || {
         thread::sleep(interval);
@@ -180,71 +188,4 @@ fn poll(server: &Arc<Server>, interval: Duration) {
             thread::sleep(interval);
         }
     });
-}
-
-/// The ports stay open until the models have finished, so that a late caller hears "unavailable".
-async fn stop(
-    server: &Server,
-    workers: &Workers,
-    member: Option<&Member>,
-    limit: Duration,
-) -> Result<()> {
-    tracing::info!("stopping; waiting up to {limit:?} for the requests that were accepted");
-    server.close();
-    if let Some(member) = member {
-        member.leave().await;
-    }
-    // Even with no time to wait, idle models get a moment to see that they are done.
-    let deadline = Instant::now() + limit.max(Duration::from_millis(200));
-    let drained = async {
-        while !server.models.draining().is_empty() {
-            sleep(Duration::from_millis(5)).await;
-        }
-    };
-    if timeout_at(deadline, drained).await.is_err() {
-        let busy = server.models.draining().join("', '");
-        return Err(Error::unavailable(format!(
-            "model '{busy}' was still busy when --exit-timeout-secs ran out"
-        )));
-    }
-    if let Some(member) = member {
-        member.finish().await;
-    }
-    // A response that names a tensor is not whole until that has been taken.
-    let taken = async {
-        while server.has_untaken_references() {
-            sleep(Duration::from_millis(5)).await;
-        }
-    };
-    let _ = timeout_at(deadline.min(Instant::now() + REFERENCE_GRACE), taken).await;
-    server.close_references();
-    if timeout_at(deadline, workers.close()).await.is_err() {
-        tracing::warn!("closing connections that were still open when --exit-timeout-secs ran out");
-    }
-    Ok(())
-}
-
-struct Signals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl Signals {
-    fn new() -> Result<Self> {
-        let watch = |kind| {
-            signal(kind)
-                .map_err(|error| Error::internal(format!("cannot watch for signals: {error}")))
-        };
-        Ok(Self {
-            terminate: watch(SignalKind::terminate())?,
-            interrupt: watch(SignalKind::interrupt())?,
-        })
-    }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
 }

@@ -1,13 +1,16 @@
-//! One reading of the server. The page makes rates of the totals in two of them.
+//! The JSON at `/ui/state`, which is a snapshot of the server. Its counters are totals, and the page
+//! computes rates from the difference between two snapshots.
 
 use despina_core::{IndexEntry, Model, metrics::Reading, repository::Repository};
 use despina_tensor::Result;
 use serde_json::{Map, Value, json};
 
-pub fn read(name: &str, repository: &Repository, members: Option<Result<Value>>) -> Value {
+/// Takes a snapshot. `members` is `None` for a server that is not in a cluster.
+pub fn read(server_name: &str, repository: &Repository, members: Option<Result<Value>>) -> Value {
     let models = repository.models();
     let row = |entry: IndexEntry| {
-        let served = entry.version.and_then(|it| models.resolve(&entry.name, Some(it)).ok());
+        let served =
+            entry.version.and_then(|version| models.resolve(&entry.name, Some(version)).ok());
         json!({
             "name": entry.name.as_str(),
             "version": entry.version,
@@ -21,11 +24,15 @@ pub fn read(name: &str, repository: &Repository, members: Option<Result<Value>>)
         Ok(index) => (index, Vec::new()),
         Err(error) => (repository.index(true).unwrap_or_default(), vec![error.to_string()]),
     };
-    let members = members.and_then(|it| it.map_err(|error| problems.push(error.to_string())).ok());
+    let members = members.transpose().unwrap_or_else(|error| {
+        problems.push(error.to_string());
+        None
+    });
+    let rows: Vec<Value> = index.into_iter().map(row).collect();
     json!({
-        "name": name,
+        "name": server_name,
         "version": env!("CARGO_PKG_VERSION"),
-        "models": Vec::from_iter(index.into_iter().map(row)),
+        "models": rows,
         "memory": models.byte_sizes().0,
         "budget": repository.budget_bytes(),
         "members": members,
@@ -33,6 +40,7 @@ pub fn read(name: &str, repository: &Repository, members: Option<Result<Value>>)
     })
 }
 
+/// Returns the engine, the statistics and the backend's own metrics of a model that is loaded.
 fn served_model(model: &Model) -> Value {
     let totals = model.statistics().totals();
     let metrics = model.metrics().into_iter().filter_map(|metric| match metric.reading {
@@ -47,6 +55,6 @@ fn served_model(model: &Model) -> Value {
         "nanos": totals.success.nanos,
         "queueNanos": totals.queue.nanos,
         "waiting": model.statistics().pending(),
-        "metrics": Map::from_iter(metrics),
+        "metrics": metrics.collect::<Map<_, _>>(),
     })
 }

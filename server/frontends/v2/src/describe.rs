@@ -5,7 +5,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use despina_core::{Model, TensorSpec, statistics::Spent};
+use despina_core::{CallContext, Model, TensorSpec, statistics::Spent};
 use despina_proto::{
     InferBatchStatistics, InferStatistics, ModelMetadataResponse, ModelStatistics,
     ModelStatisticsResponse, ServerMetadataResponse, StatisticDuration,
@@ -45,8 +45,14 @@ pub fn server(server: &Server) -> ServerMetadataResponse {
     }
 }
 
-pub fn model(server: &Server, name: &str, version: &str) -> Result<ModelMetadataResponse> {
-    let model = server.model(name, version)?;
+/// Returns a model's metadata, and first waits for the model if it loads on demand.
+pub async fn model(
+    server: &Server,
+    name: &str,
+    version: &str,
+    context: &CallContext,
+) -> Result<ModelMetadataResponse> {
+    let model = server.get(name, version, 0, context).await?;
     let despina_proto::ModelConfig { platform, backend, .. } = model.config();
     let tensor = |spec: &TensorSpec| TensorMetadata {
         name: spec.name.to_string(),

@@ -1,7 +1,7 @@
 //! The KServe v2 protocol with Triton's extensions, over gRPC and HTTP, and Triton's metrics.
 //!
-//! Each frontend is a function from an HTTP request to a response. This crate knows no backend,
-//! and owns no socket.
+//! Each frontend is a function from an HTTP request to a response. `despina-net` finds the
+//! request's endpoint and checks its key first. This crate must never know a backend or a socket.
 
 mod describe;
 mod grpc;
@@ -16,8 +16,10 @@ mod server;
 mod step;
 
 pub use self::{
-    grpc::{Grpc, GrpcOptions, StreamBacklog},
-    http::{Http, fuzzing, tensor_from_json, tensor_to_json},
+    grpc::{Grpc, GrpcCall, GrpcEndpoint, GrpcOptions, StreamBacklog},
+    http::{
+        AdminEndpoint, Http, HttpCall, HttpEndpoint, fuzzing, tensor_from_json, tensor_to_json,
+    },
     metrics::Metrics,
     principal::{Policy, Principal},
     references::{References, Source},

@@ -1,6 +1,5 @@
 //! Who is calling, and what that lets the call reach.
 
-use despina_core::CallContext;
 use despina_core::Tenant;
 use despina_web::{Credential, Peer};
 use http::{HeaderMap, HeaderName};
@@ -30,17 +29,11 @@ impl Policy {
             .chain(headers.get(TENANT_HEADER).map(|name| name.as_bytes()));
         let tenant = names.fold(Tenant::default(), Tenant::child);
         let is_local = peer.is_local(headers);
-        let is_trusted = if credential.has_keys { credential.is_admin } else { is_local };
+        let is_trusted = if credential.server_has_keys { credential.is_admin } else { is_local };
         Principal {
             tenant: if self.shares_caches { tenant.sharing_caches() } else { tenant },
             may_share_memory: self.shared_memory.unwrap_or(is_local),
             may_send_files: self.files.unwrap_or(is_trusted),
         }
     }
-}
-
-/// Returns what the listener has attached to a request, which for most is nothing.
-pub(crate) fn call_context(extensions: &http::Extensions) -> &CallContext {
-    static EMPTY: CallContext = CallContext { trace: None, routing: None };
-    extensions.get().unwrap_or(&EMPTY)
 }

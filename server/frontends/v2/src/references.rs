@@ -2,8 +2,10 @@
 
 use std::{net::IpAddr, str::FromStr, sync::Arc};
 
-use despina_plane::{Descriptor, Dialer, Limits, Owner, Receiver};
+use despina_plane::{Descriptor, Dialer, Limits, Owner, Receiver, Service as Plane};
 use despina_tensor::{Buffer, Error, Result};
+use http::HeaderMap;
+use ipnet::IpNet;
 
 pub struct References {
     pub(crate) owner: Arc<Owner>,
@@ -15,7 +17,7 @@ pub struct References {
 #[derive(Clone, Debug)]
 pub enum Source {
     Host(String, Option<u16>),
-    Network(IpAddr, u32),
+    Network(IpNet),
 }
 
 impl References {
@@ -26,6 +28,12 @@ impl References {
 
     pub fn ends(&self) -> (Arc<Owner>, Arc<Receiver>) {
         (Arc::clone(&self.owner), Arc::clone(&self.receiver))
+    }
+
+    /// Returns whether the headers of a call to the data plane name a tensor that is on offer. Such
+    /// a call needs no API key, since the tensor's id cannot be guessed.
+    pub fn is_named_by(&self, headers: &HeaderMap) -> bool {
+        Plane::admits(&self.owner, headers)
     }
 
     /// `extra` is a source that this caller alone may name.
@@ -53,13 +61,7 @@ impl Source {
             Self::Host(ours, our_port) => {
                 *ours == host && (our_port.is_none() || *our_port == port)
             }
-            Self::Network(network, bits) => host.parse().is_ok_and(|ip: IpAddr| {
-                let prefix = |ip: IpAddr| match ip {
-                    IpAddr::V4(ip) => u128::from(ip.to_bits()).checked_shr(32 - bits),
-                    IpAddr::V6(ip) => ip.to_bits().checked_shr(128 - bits),
-                };
-                ip.is_ipv4() == network.is_ipv4() && prefix(ip) == prefix(*network)
-            }),
+            Self::Network(network) => host.parse().is_ok_and(|ip: IpAddr| network.contains(&ip)),
         }
     }
 }
@@ -80,10 +82,11 @@ impl FromStr for Source {
                     is_name.then(|| host.to_ascii_lowercase())
                 }
             };
+        // The halves are parsed here, since `IpNet`'s own parser refuses a prefix length that is
+        // written as `008` or `+8`.
         let network = || {
-            let (ip, bits) = text.split_once('/')?;
-            let (ip, bits): (IpAddr, u32) = (ip.parse().ok()?, bits.parse().ok()?);
-            (bits <= if ip.is_ipv4() { 32 } else { 128 }).then_some(Self::Network(ip, bits))
+            let (address, prefix_bits) = text.split_once('/')?;
+            IpNet::new(address.parse().ok()?, prefix_bits.parse().ok()?).ok().map(Self::Network)
         };
         let with_port = || {
             text.rsplit_once(':')
@@ -111,6 +114,10 @@ mod tests {
             ("10.1.0.0/16", "10.1.200.3:9", true),
             ("10.1.0.0/16", "10.2.0.3:9", false),
             ("10.1.0.0/16", "[::ffff:10.1.0.1]:9", true),
+            ("10.1.2.3/16", "10.1.200.3:9", true),
+            ("fd00::/8", "[fd12::1]:9", true),
+            ("0.0.0.0/0", "192.0.2.1:9", true),
+            ("10.0.0.0/008", "10.9.9.9:9", true),
             ("0.0.0.0/0", "[::2]:9", false),
             ("0.0.0.0/0", "name:9", false),
         ] {
@@ -121,7 +128,9 @@ mod tests {
             );
         }
         assert!(
-            ["*", "", "10.0.0.0/33", "a:b"].iter().all(|source| source.parse::<Source>().is_err())
+            ["*", "", "10.0.0.0/33", "010.0.0.0/8", "::/129", "a:b"]
+                .iter()
+                .all(|source| source.parse::<Source>().is_err())
         );
     }
 }

@@ -1,4 +1,4 @@
-//! Reading a request's body within the limit, and sending a response's without joining its parts.
+//! Reads a request's body within its limit, and sends a response's body without joining its parts.
 
 use std::{
     convert::Infallible,
@@ -24,31 +24,33 @@ use crate::Charge;
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 pub const EVENT_STREAM: HeaderValue = HeaderValue::from_static("text/event-stream; charset=utf-8");
 
-/// A length in a header costs a client nothing, so it earns only this much room in advance.
+/// The most memory that is reserved before a body's bytes arrive. A client can declare any length
+/// at no cost to itself.
 const MAX_RESERVED_BYTES: usize = 16 << 20;
 /// How long the rest of a refused body is read, so that its sender gets to see the refusal.
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
-/// A request's body.
-pub trait Incoming: http_body::Body<Data = Bytes, Error = Error> + Unpin {
+/// A request's body that counts against the [`IncomingBudget`](crate::IncomingBudget).
+pub trait RequestBody: http_body::Body<Data = Bytes, Error = Error> + Unpin {
     /// Takes over the charge for what has been read so far.
     fn take_charge(&mut self) -> Charge;
 
-    /// Stops counting it, because the rest will only be discarded.
-    fn give_up(&mut self);
+    /// Stops counting the body against the budget, because the rest of it will only be discarded.
+    fn stop_counting(&mut self);
 }
 
-impl<B: Incoming> Incoming for &mut B {
+impl<B: RequestBody> RequestBody for &mut B {
     fn take_charge(&mut self) -> Charge {
         B::take_charge(self)
     }
 
-    fn give_up(&mut self) {
-        B::give_up(self);
+    fn stop_counting(&mut self) {
+        B::stop_counting(self);
     }
 }
 
-/// A whole body or message. Keep its charge until a model's queue counts what was made of it.
+/// A whole HTTP body or gRPC message. Keep its charge until a model's queue counts the request that
+/// was decoded from it.
 pub struct Received {
     pub bytes: Bytes,
     pub charge: Charge,
@@ -62,16 +64,20 @@ impl Deref for Received {
     }
 }
 
-/// Collects the parts of a body or a message.
-pub struct Joiner {
+/// Collects the parts of an HTTP body or a gRPC message into one buffer.
+pub struct BodyBuffer {
     whole: BufferMut,
+    /// The zeros in front of the body, which align a chosen byte of it.
     padding: usize,
+    /// The size that the client has declared.
     declared: usize,
+    /// The bytes that have been pushed so far.
     byte_size: usize,
 }
 
-impl Joiner {
-    /// `declared` is the size that the client gave. The byte at `aligned_at` will be aligned.
+impl BodyBuffer {
+    /// Makes a buffer for a body whose client has declared this size. The byte at the offset
+    /// `aligned_at` will be aligned to 8 bytes, so that a tensor which begins there needs no copy.
     pub fn new(declared: usize, aligned_at: usize) -> Self {
         let padding = aligned_at.wrapping_neg() % 8;
         let mut whole = BufferMut::with_capacity(padding + declared.min(MAX_RESERVED_BYTES));
@@ -86,7 +92,7 @@ impl Joiner {
     pub fn push(&mut self, part: &[u8]) {
         self.whole.extend_from_slice(part);
         self.byte_size += part.len();
-        // A body that is well under way has earned all its room, which saves copying it as it grows.
+        // Once a 32nd of the body has arrived, all of it is reserved, which saves copying it as it grows.
         if self.byte_size >= self.declared / 32 {
             self.whole.reserve(self.declared.saturating_sub(self.byte_size));
         }
@@ -97,17 +103,21 @@ impl Joiner {
     }
 }
 
-/// The largest body, before and after decompression, and what to do about one that is larger.
+/// The limit on a body's size, which applies both before and after decompression.
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub byte_size: usize,
+    /// What the error tells the sender of a larger body to do.
     pub advice: &'static str,
 }
 
-/// A body that has to be joined is placed so that the byte at `aligned_at` is aligned.
+/// Reads a whole body, or fails if it is over the limit.
+///
+/// A body that arrives in one part is not copied. Any other is placed so that the byte at the offset
+/// `aligned_at()` is aligned.
 pub async fn read(
     headers: &HeaderMap,
-    mut body: impl Incoming,
+    mut body: impl RequestBody,
     limit: Limit,
     aligned_at: impl FnOnce() -> usize,
 ) -> Result<Received> {
@@ -116,7 +126,7 @@ pub async fn read(
         refuse(headers, body).await;
         return Err(too_large(&format!("the body has {declared} bytes"), limit));
     }
-    match join(&mut body, declared, limit, aligned_at).await {
+    match read_parts(&mut body, declared, limit, aligned_at).await {
         Ok(bytes) => Ok(Received { bytes, charge: body.take_charge() }),
         Err(error) => {
             discard(body).await;
@@ -125,17 +135,17 @@ pub async fn read(
     }
 }
 
-async fn join(
-    body: &mut impl Incoming,
+async fn read_parts(
+    body: &mut impl RequestBody,
     declared: usize,
     limit: Limit,
     aligned_at: impl FnOnce() -> usize,
 ) -> Result<Bytes> {
-    let Some(first) = next(body).await? else { return Ok(Bytes::new()) };
+    let Some(first) = next_part(body).await? else { return Ok(Bytes::new()) };
     if first.len() == declared {
         return Ok(first);
     }
-    let mut whole = Joiner::new(declared, aligned_at());
+    let mut whole = BodyBuffer::new(declared, aligned_at());
     let mut part = Some(first);
     while let Some(bytes) = part {
         let byte_size = whole.byte_size() + bytes.len();
@@ -143,27 +153,29 @@ async fn join(
             return Err(too_large(&format!("the body has at least {byte_size} bytes"), limit));
         }
         whole.push(&bytes);
-        // So that the connection can read into the same buffer again.
+        // Dropping the part lets the connection read into the same buffer again.
         drop(bytes);
-        part = next(body).await?;
+        part = next_part(body).await?;
     }
     Ok(whole.finish())
 }
 
-/// Lets a client finish sending a body that is not wanted, or it would meet a reset and not our answer.
-pub async fn refuse(headers: &HeaderMap, body: impl Incoming) {
+/// Reads and drops a body that is not wanted. A client that is still sending would otherwise get a
+/// TCP reset in place of the response. A client that sent `Expect` waits to be asked for its body.
+pub async fn refuse(headers: &HeaderMap, body: impl RequestBody) {
     if !headers.contains_key(EXPECT) {
         discard(body).await;
     }
 }
 
-async fn next(body: &mut impl Incoming) -> Result<Option<Bytes>> {
+async fn next_part(body: &mut impl RequestBody) -> Result<Option<Bytes>> {
     Ok(body.frame().await.transpose()?.and_then(|frame| frame.into_data().ok()))
 }
 
-async fn discard(mut body: impl Incoming) {
-    body.give_up();
-    let to_the_end = async { while let Ok(Some(_)) = next(&mut body).await {} };
+/// Reads and drops the rest of a body, for at most [`DISCARD_TIME`].
+async fn discard(mut body: impl RequestBody) {
+    body.stop_counting();
+    let to_the_end = async { while let Ok(Some(_)) = next_part(&mut body).await {} };
     let _ = Box::pin(tokio::time::timeout(DISCARD_TIME, to_the_end)).await;
 }
 
@@ -171,14 +183,15 @@ pub(crate) fn too_large(finding: &str, Limit { byte_size, advice }: Limit) -> Er
     Error::invalid(format!("{finding}, over the limit of {byte_size} bytes; {advice}"))
 }
 
-/// A response's bytes: in the buffers that they were made in, or as they are made.
+/// A response's body. It is either a few finished parts, which stay in the buffers that they were
+/// made in, or a stream of parts that are sent as they are made.
 pub struct Body {
     parts: IntoIter<[Bytes; 2]>,
     stream: Option<Pin<Box<dyn Stream<Item = Bytes> + Send>>>,
 }
 
 impl Body {
-    /// The stream is dropped when the client goes.
+    /// Makes a streamed body. The stream is dropped when the client disconnects.
     pub fn stream(stream: impl Stream<Item = Bytes> + Send + 'static) -> Self {
         Self { stream: Some(Box::pin(stream)), ..Self::from_iter([]) }
     }
@@ -232,6 +245,7 @@ impl http_body::Body for Body {
     }
 }
 
+/// Makes a response. A streamed one also gets the headers that keep proxies from buffering it.
 pub fn respond(
     status: StatusCode,
     content_type: HeaderValue,
@@ -241,7 +255,7 @@ pub fn respond(
     *response.status_mut() = status;
     if response.body().stream.is_some() {
         response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-        // Or nginx would hold the events back.
+        // Without this header, nginx would hold the events back.
         response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
     }
     response.headers_mut().insert(CONTENT_TYPE, content_type);

@@ -1,4 +1,4 @@
-//! Compressed bodies. HTTP's `deflate` is the zlib format.
+//! Compresses and decompresses bodies, in the content codings `gzip` and `deflate`.
 
 use std::io::{self, Read, Write};
 
@@ -10,20 +10,25 @@ use http::{
     header::{ACCEPT_ENCODING, CONTENT_ENCODING},
 };
 
-use crate::Offload;
-use crate::body::{Body, Limit, Received, too_large};
+use crate::{
+    Offload,
+    body::{Body, Limit, Received, too_large},
+};
 
+/// A body is decompressed in steps, whose outputs grow from the first of these sizes to the second.
 const FIRST_STEP_BYTES: usize = 16 << 10;
 const LARGEST_STEP_BYTES: usize = 4 << 20;
 
+/// A compression format, which HTTP calls a content coding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Coding {
     Gzip,
+    /// HTTP's `deflate` is the zlib format, and not a raw deflate stream.
     Deflate,
 }
 
 impl Coding {
-    pub fn named(name: &str) -> Option<Self> {
+    pub fn from_name(name: &str) -> Option<Self> {
         [Self::Gzip, Self::Deflate]
             .into_iter()
             .find(|coding| name.trim().eq_ignore_ascii_case(coding.name()))
@@ -36,9 +41,11 @@ impl Coding {
         }
     }
 
-    /// The first of ours with the highest weight, unless the client prefers none.
+    /// Returns the supported coding with the highest weight in `Accept-Encoding`, and the first of
+    /// equals. Returns `None` if the client accepts neither coding, or prefers `identity`.
     pub fn accepted(headers: &HeaderMap) -> Option<Self> {
-        let mut best = (0.0, None);
+        let mut best = None;
+        let mut best_weight = 0.0;
         for choice in headers.get(ACCEPT_ENCODING)?.to_str().ok()?.split(',') {
             let (name, weight) = choice.split_once(';').unwrap_or((choice, "q=1"));
             let weight: f32 = weight
@@ -46,14 +53,16 @@ impl Coding {
                 .strip_prefix("q=")
                 .and_then(|weight| weight.parse().ok())
                 .unwrap_or(0.0);
-            let coding = Self::named(name);
-            if weight > best.0 && (coding.is_some() || name.trim() == "identity") {
-                best = (weight, coding);
+            let coding = Self::from_name(name);
+            if weight > best_weight && (coding.is_some() || name.trim() == "identity") {
+                best = coding;
+                best_weight = weight;
             }
         }
-        best.1
+        best
     }
 
+    /// Compresses a finished response, and sets its `Content-Encoding`.
     pub async fn compress(
         self,
         offload: &Offload,
@@ -78,47 +87,48 @@ impl Coding {
         written.map(|()| output).map_err(|error| Error::internal(error.to_string()))
     }
 
-    /// Gives `None` if the result has more than `max_bytes`.
+    /// Decompresses a body. Returns `None` if the result would have more than `max_bytes`.
     ///
     /// The result's size is unknown until the end, so it is made in steps that grow. Each is charged
     /// before the next begins, and waits its turn among work of its own size.
-    pub async fn expand(
+    pub async fn decompress(
         self,
         offload: &Offload,
         Received { bytes, mut charge }: Received,
         max_bytes: usize,
     ) -> Result<Option<Received>> {
         let compressed_bytes = bytes.len();
-        let mut expansion = Expansion { decoder: Decoder::new(self, bytes), whole: Vec::new() };
+        let mut state = Decompression { decoder: Decoder::new(self, bytes), output: Vec::new() };
         let mut step_bytes = FIRST_STEP_BYTES;
         loop {
-            let wanted = step_bytes.min((max_bytes - expansion.whole.len()).saturating_add(1));
-            // Empty blocks take time and give nothing, so a step may have to read all the input.
+            let wanted = step_bytes.min((max_bytes - state.output.len()).saturating_add(1));
+            // Empty blocks take time and yield no bytes, so a step may have to read all the input.
             let work_bytes = wanted.max(compressed_bytes);
             let step = move || {
-                let is_done = expansion.advance(wanted).map_err(|error| {
+                let is_done = state.advance(wanted).map_err(|error| {
                     Error::invalid(format!("it is marked as {}, but is not: {error}", self.name()))
                 })?;
-                charge.resize(compressed_bytes + expansion.whole.len())?;
-                Ok((expansion, charge, is_done))
+                charge.resize(compressed_bytes + state.output.len())?;
+                Ok((state, charge, is_done))
             };
             let is_done;
-            (expansion, charge, is_done) = offload.run(work_bytes, step).await?;
-            if expansion.whole.len() > max_bytes {
+            (state, charge, is_done) = offload.run(work_bytes, step).await?;
+            if state.output.len() > max_bytes {
                 return Ok(None);
             }
             if is_done {
-                charge.force(expansion.whole.len());
-                return Ok(Some(Received { bytes: expansion.whole.into(), charge }));
+                charge.force(state.output.len());
+                return Ok(Some(Received { bytes: state.output.into(), charge }));
             }
             step_bytes = (step_bytes * 16).min(LARGEST_STEP_BYTES);
         }
     }
 }
 
-struct Expansion {
+/// A body that has been decompressed in part.
+struct Decompression {
     decoder: Decoder,
-    whole: Vec<u8>,
+    output: Vec<u8>,
 }
 
 enum Decoder {
@@ -135,11 +145,11 @@ impl Decoder {
     }
 }
 
-impl Expansion {
-    /// Makes up to `byte_size` more bytes, and says whether those were the last.
+impl Decompression {
+    /// Decompresses up to `byte_size` more bytes, and returns whether those were the last.
     fn advance(&mut self, byte_size: usize) -> io::Result<bool> {
-        let whole = &mut self.whole;
-        let mut read = |decoder: &mut dyn Read| decoder.take(byte_size as u64).read_to_end(whole);
+        let output = &mut self.output;
+        let mut read = |decoder: &mut dyn Read| decoder.take(byte_size as u64).read_to_end(output);
         let (count, rest) = match &mut self.decoder {
             Decoder::Gzip(decoder) => (read(decoder)?, decoder.get_ref()),
             Decoder::Deflate(decoder) => (read(decoder)?, decoder.get_ref()),
@@ -152,6 +162,7 @@ impl Expansion {
     }
 }
 
+/// Decompresses a request's body as its `Content-Encoding` says, or returns it as it is.
 pub async fn decompress(
     offload: &Offload,
     headers: &HeaderMap,
@@ -163,14 +174,14 @@ pub async fn decompress(
     else {
         return Ok(body);
     };
-    let coding = name.to_str().ok().and_then(Coding::named);
+    let coding = name.to_str().ok().and_then(Coding::from_name);
     let coding = coding.ok_or_else(|| {
         Error::invalid(format!("Content-Encoding must be gzip, deflate or identity, not {name:?}"))
     })?;
-    let expanded = Box::pin(coding.expand(offload, body, limit.byte_size)).await;
-    let expanded =
-        expanded.map_err(|error| error.context("the body, with its Content-Encoding"))?;
-    expanded.ok_or_else(|| too_large("the body is larger once decompressed", limit))
+    let decompressed = Box::pin(coding.decompress(offload, body, limit.byte_size)).await;
+    let decompressed =
+        decompressed.map_err(|error| error.context("the body, with its Content-Encoding"))?;
+    decompressed.ok_or_else(|| too_large("the body is larger once decompressed", limit))
 }
 
 #[cfg(test)]

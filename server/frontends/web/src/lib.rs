@@ -1,20 +1,21 @@
-//! What the HTTP frontends share. This crate knows no route and no model.
+//! What the HTTP frontends share: request and response bodies, the limits on them, compression, and
+//! what is known about a caller.
+//!
+//! This crate must never know a route, a model or a socket.
 
-mod access;
 pub mod body;
+mod budget;
 pub mod coding;
-mod cors;
-mod intake;
+mod credential;
 mod metered;
 pub mod offload;
 mod peer;
 
 pub use self::{
-    access::{Access, Api, Credential, Key, Need, Refusal},
-    body::{Body, EVENT_STREAM, Incoming, JSON, Received, respond},
-    cors::Cors,
-    intake::{Charge, Intake},
-    metered::Metered,
+    body::{Body, EVENT_STREAM, JSON, Received, RequestBody, respond},
+    budget::{Charge, IncomingBudget},
+    credential::{Credential, Refusal},
+    metered::MeteredBody,
     offload::Offload,
     peer::Peer,
 };

@@ -1,26 +1,31 @@
-//! Keeps slow work off the threads that serve connections.
+//! Keeps slow work off the network threads, each of which serves many connections.
 
 use std::sync::Arc;
 
 use despina_tensor::{Error, Result};
 use tokio::sync::Semaphore;
 
-/// The sizes at which a slower lane begins. Work in the first takes milliseconds at most.
-const LANE_STARTS: [usize; 2] = [1 << 20, 16 << 20];
+/// The sizes at which a further size class begins. Work in the first takes milliseconds at most.
+const SIZE_CLASS_STARTS: [usize; 2] = [1 << 20, 16 << 20];
 
-/// Runs parsing, formatting and compression. Work waits only behind work of about its own size, and
-/// each such lane may use the CPU budget.
-pub struct Offload([Arc<Semaphore>; LANE_STARTS.len() + 1]);
+/// Runs parsing, formatting and compression on tokio's blocking threads.
+///
+/// Work waits only behind work of its own size class, and each class may use the whole CPU budget.
+pub struct Offload {
+    /// The threads that each size class may still use.
+    permits: [Arc<Semaphore>; SIZE_CLASS_STARTS.len() + 1],
+}
 
 impl Offload {
-    /// Less than this takes well under a millisecond, and is done in place.
+    /// Work on fewer bytes takes well under a millisecond, and is done on the calling thread.
     pub const MIN_BYTES: usize = 32 << 10;
 
     pub fn new(threads: usize) -> Self {
-        Self(std::array::from_fn(|_| Arc::new(Semaphore::new(threads))))
+        Self { permits: std::array::from_fn(|_| Arc::new(Semaphore::new(threads))) }
     }
 
-    /// `byte_size` is how much `work` has to go through element by element.
+    /// Runs `work` and returns its result. `byte_size` is how much it has to go through element by
+    /// element, which decides where it runs.
     pub async fn run<T: Send + 'static>(
         &self,
         byte_size: usize,
@@ -29,10 +34,10 @@ impl Offload {
         if byte_size < Self::MIN_BYTES {
             return work();
         }
-        // Boxed, so that the quick case does not carry its state.
+        // This future is boxed, so that its size is not added to the quick case.
         Box::pin(async {
-            let lane = LANE_STARTS.partition_point(|&start| start <= byte_size);
-            let permit = Arc::clone(&self.0[lane]).acquire_owned().await;
+            let size_class = SIZE_CLASS_STARTS.partition_point(|&start| start <= byte_size);
+            let permit = Arc::clone(&self.permits[size_class]).acquire_owned().await;
             blocking(move || {
                 let _permit = permit;
                 work()
@@ -43,6 +48,7 @@ impl Offload {
     }
 }
 
+/// Runs `work` on one of tokio's blocking threads. A panic in it becomes an internal error.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

@@ -1,4 +1,4 @@
-//! The two ends of a connection, and the process at the far one.
+//! The two ends of a connection, and the client's process if that is on this machine.
 
 use std::{
     fs,
@@ -7,21 +7,34 @@ use std::{
 };
 
 use http::HeaderMap;
+use procfs_core::{ExplicitSystemInfo, FromRead, FromReadSI, net::TcpNetEntries, process::Stat};
 
+/// The parser of `/proc/net/tcp` uses only the byte order.
+const SYSTEM_INFO: ExplicitSystemInfo = ExplicitSystemInfo {
+    is_little_endian: cfg!(target_endian = "little"),
+    boot_time_secs: 0,
+    ticks_per_second: 0,
+    page_size: 0,
+};
+
+/// What the server knows about the client at the other end of one connection.
 pub struct Peer {
+    /// The address at which the client reached the server.
     pub local: SocketAddr,
     pub remote: SocketAddr,
-    /// Over TLS, a name in our certificate.
+    /// A name in the server's certificate, or `None` if the connection has no TLS.
     pub tls_name: Option<Arc<str>>,
-    holder: OnceLock<Option<u32>>,
+    /// The id of the client's process, which is looked up at most once.
+    client_pid: OnceLock<Option<u32>>,
 }
 
 impl Peer {
     pub fn new(local: SocketAddr, remote: SocketAddr, tls_name: Option<Arc<str>>) -> Self {
-        Self { local, remote, tls_name, holder: OnceLock::new() }
+        Self { local, remote, tls_name, client_pid: OnceLock::new() }
     }
 
-    /// Whether a call with these headers began on this machine. A proxy on loopback calls for others.
+    /// Returns whether a call with these headers began on this machine. A call through a proxy on
+    /// loopback does not count, since the proxy calls on behalf of other machines.
     pub fn is_local(&self, headers: &HeaderMap) -> bool {
         let is_from_proxy = |name: &str| {
             matches!(name, "forwarded" | "via" | "x-real-ip") || name.starts_with("x-forwarded-")
@@ -30,62 +43,57 @@ impl Peer {
             && !headers.keys().any(|name| is_from_proxy(name.as_str()))
     }
 
-    /// The client's process, if it is on this host, we may look into it, and it has the CUDA
-    /// driver loaded. This reads much of /proc, so it must not run on a connection's thread.
+    /// Returns the id of the client's process, if that process is on this host, may be inspected,
+    /// and has loaded the CUDA driver.
+    ///
+    /// This reads much of `/proc`, so it must not run on a network thread.
     pub fn cuda_process(&self) -> Option<u32> {
-        let pid = (*self.holder.get_or_init(|| first_holder(&self.far_socket()?)))?;
-        fs::read_to_string(format!("/proc/{pid}/maps")).ok()?.contains("/libcuda.so").then_some(pid)
+        let find_pid = || process_with_socket(self.client_socket_inode()?);
+        let pid = (*self.client_pid.get_or_init(find_pid))?;
+        let mappings = fs::read_to_string(format!("/proc/{pid}/maps")).ok()?;
+        mappings.contains("/libcuda.so").then_some(pid)
     }
 
-    /// The inode of the client's end.
-    fn far_socket(&self) -> Option<String> {
-        // The kernel writes each 32 bits of an address as a number in the machine's byte order.
-        let spell = |address: SocketAddr, is_v6: bool| {
-            let bytes = match address.ip().to_canonical() {
-                std::net::IpAddr::V4(ip) if is_v6 => ip.to_ipv6_mapped().octets().to_vec(),
-                std::net::IpAddr::V4(ip) => ip.octets().to_vec(),
-                std::net::IpAddr::V6(ip) => ip.octets().to_vec(),
-            };
-            let words =
-                bytes.as_chunks().0.iter().map(|&word| format!("{:08X}", u32::from_ne_bytes(word)));
-            format!("{}:{:04X}", words.collect::<String>(), address.port())
-        };
-        [("tcp", false), ("tcp6", true)].into_iter().find_map(|(table, is_v6)| {
-            let ends = format!(" {} {} ", spell(self.remote, is_v6), spell(self.local, is_v6));
-            let table = fs::read_to_string(format!("/proc/net/{table}")).ok()?;
-            Some(
-                table
-                    .lines()
-                    .find(|line| line.contains(&ends))?
-                    .split_whitespace()
-                    .nth(9)?
-                    .to_owned(),
-            )
+    /// Returns the inode of the client's end of the connection, if the kernel lists that end.
+    fn client_socket_inode(&self) -> Option<u64> {
+        // An IPv6 socket shows an IPv4 address in its mapped form.
+        let canonical = |address: SocketAddr| (address.ip().to_canonical(), address.port());
+        ["/proc/net/tcp", "/proc/net/tcp6"].into_iter().find_map(|table| {
+            let TcpNetEntries(sockets) = TcpNetEntries::from_file(table, &SYSTEM_INFO).ok()?;
+            let client_end = sockets.iter().find(|socket| {
+                canonical(socket.local_address) == canonical(self.remote)
+                    && canonical(socket.remote_address) == canonical(self.local)
+            })?;
+            Some(client_end.inode)
         })
     }
 }
 
-/// After a fork there are several. A child cannot use its parent's CUDA memory, so the parent counts.
-fn first_holder(inode: &str) -> Option<u32> {
-    let socket = format!("socket:[{inode}]");
-    let holds = |pid: &u32| {
-        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
-        files.any(|file| {
-            fs::read_link(file.path()).is_ok_and(|target| target.as_os_str() == &*socket)
+/// Returns the id of the process that has this socket open.
+///
+/// After a fork several processes have it open. A child cannot use its parent's CUDA memory, so the
+/// parent is returned. If the processes have no single parent among them, `None` is returned.
+fn process_with_socket(inode: u64) -> Option<u32> {
+    let link_target = format!("socket:[{inode}]");
+    let has_socket = |pid: &u32| {
+        let Ok(descriptors) = fs::read_dir(format!("/proc/{pid}/fd")) else { return false };
+        descriptors.flatten().any(|descriptor| {
+            fs::read_link(descriptor.path()).is_ok_and(|target| target.as_os_str() == &*link_target)
         })
     };
-    let pids = fs::read_dir("/proc")
-        .ok()?
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let holders = Vec::from_iter(pids.filter(holds));
-    let parent = |pid: &u32| {
-        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-        stat.rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()
-    };
-    let mut roots =
-        holders.iter().filter(|pid| parent(pid).is_some_and(|it| !holders.contains(&it)));
-    roots.next().filter(|_| roots.next().is_none()).copied()
+    let entries = fs::read_dir("/proc").ok()?.flatten();
+    let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let holders: Vec<u32> = pids.filter(has_socket).collect();
+
+    let is_topmost =
+        |pid: &&u32| parent_pid(**pid).is_some_and(|parent| !holders.contains(&parent));
+    let mut topmost = holders.iter().filter(is_topmost);
+    let pid = *topmost.next()?;
+    topmost.next().is_none().then_some(pid)
+}
+
+fn parent_pid(pid: u32) -> Option<u32> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()?.ppid.try_into().ok()
 }
 
 #[cfg(test)]
@@ -105,5 +113,16 @@ mod tests {
         for remote in ["192.0.2.1:9", "192.0.2.7:9", "0.0.0.0:0", "[2001:db8::1]:9"] {
             assert!(!is_local(remote, "host"));
         }
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn the_process_of_a_client_on_loopback_is_found() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let local = listener.local_addr().unwrap();
+        let client = std::net::TcpStream::connect(local).unwrap();
+        let peer = Peer::new(local, client.local_addr().unwrap(), None);
+        let inode = peer.client_socket_inode().unwrap();
+        assert_eq!(process_with_socket(inode), Some(std::process::id()));
     }
 }

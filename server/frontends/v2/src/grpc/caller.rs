@@ -11,7 +11,7 @@ use despina_core::{Model, Parameter};
 use despina_plane::{Descriptor, Outlet, REFERENCE, THRESHOLD};
 use despina_proto::{InferParameter, ModelInferRequest};
 use despina_tensor::{Buffer, DataType, Error, Lease, Outbox, Result, Shape};
-use despina_web::{Charge, Incoming, Peer, coding::Coding};
+use despina_web::{Charge, Peer, RequestBody, coding::Coding};
 use http::HeaderMap;
 use prost::Message;
 use tonic::Status;
@@ -56,7 +56,7 @@ pub struct Taken {
 
 impl Caller {
     /// The messages of a call. `first` is what has been read from its body already.
-    pub fn inbound<B: Incoming>(
+    pub fn inbound<B: RequestBody>(
         &self,
         headers: &HeaderMap,
         body: B,

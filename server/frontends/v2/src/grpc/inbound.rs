@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use despina_tensor::{Error, ErrorKind};
-use despina_web::{Incoming, Offload, Received, body::Joiner, coding::Coding};
+use despina_web::{Offload, Received, RequestBody, body::BodyBuffer, coding::Coding};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tonic::Status;
@@ -31,7 +31,7 @@ pub fn coding(headers: &HeaderMap) -> Result<Option<Coding>, Status> {
     let Some(name) = headers.get(ENCODING).filter(|name| *name != "identity") else {
         return Ok(None);
     };
-    name.to_str().ok().and_then(Coding::named).map(Some).ok_or_else(|| {
+    name.to_str().ok().and_then(Coding::from_name).map(Some).ok_or_else(|| {
         let message = format!("{ENCODING} must be gzip, deflate or identity, not {name:?}");
         let mut status = Status::unimplemented(message);
         let accepted = tonic::metadata::MetadataValue::from_static("gzip,deflate,identity");
@@ -40,7 +40,7 @@ pub fn coding(headers: &HeaderMap) -> Result<Option<Coding>, Status> {
     })
 }
 
-impl<B: Incoming> Inbound<B> {
+impl<B: RequestBody> Inbound<B> {
     /// `first` is what has been read from the body already.
     pub fn new(
         body: B,
@@ -95,7 +95,7 @@ impl<B: Incoming> Inbound<B> {
         let mut message = Received { bytes, charge: self.body.take_charge() };
         message.charge.force(byte_size);
         let Some(coding) = coding else { return Ok(Some(message)) };
-        match Box::pin(coding.expand(&self.offload, message, max_bytes)).await {
+        match Box::pin(coding.decompress(&self.offload, message, max_bytes)).await {
             Ok(Some(message)) => Ok(Some(message)),
             Ok(None) => Err(Status::resource_exhausted(format!(
                 "the message is larger once decompressed, over the limit of {max_bytes} bytes; {RAISE_LIMIT}"
@@ -110,7 +110,7 @@ impl<B: Incoming> Inbound<B> {
             return Ok(self.rest.split_to(byte_size));
         }
         // A request ends with its last tensor. With an aligned end, that one needs no aligned copy.
-        let mut whole = Joiner::new(byte_size, byte_size);
+        let mut whole = BodyBuffer::new(byte_size, byte_size);
         while whole.byte_size() < byte_size {
             if !self.fill().await.map_err(status)? {
                 return Err(Status::internal("the call ends in the middle of a message"));
@@ -138,7 +138,7 @@ mod tests {
     use std::time::Duration;
 
     use despina_proto::ModelInferRequest;
-    use despina_web::Intake;
+    use despina_web::IncomingBudget;
     use http_body_util::Full;
     use prost::Message;
 
@@ -147,7 +147,7 @@ mod tests {
 
     #[tokio::test]
     async fn the_last_tensor_of_a_large_request_is_aligned_whatever_comes_before_it() {
-        let intake = Intake::new(1 << 30, Duration::from_secs(60));
+        let intake = IncomingBudget::new(1 << 30, Duration::from_secs(60));
         let offload = Arc::new(Offload::new(1));
         for length in 1..=8 {
             let request = ModelInferRequest {

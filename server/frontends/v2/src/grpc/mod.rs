@@ -19,12 +19,13 @@ use std::{
 };
 
 use bytes::Bytes;
+use despina_core::CallContext;
 use despina_plane::Service as Plane;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
-use despina_tensor::{Error, Quoted};
-use despina_web::{Access, Api, Intake, Key, Metered, Need, Peer, Refusal};
-use http::{HeaderMap, HeaderValue, Request, Response, header::CONTENT_TYPE};
-use http_body_util::BodyExt;
+use despina_tensor::Error;
+use despina_web::{IncomingBudget, MeteredBody, Peer, Refusal, RequestBody};
+use http::{Request, Response};
+use http_body_util::{BodyExt, combinators::MapErr};
 use tonic::{
     Status,
     codec::CompressionEncoding,
@@ -33,7 +34,11 @@ use tonic::{
 use tonic_health::pb::health_server::HealthServer;
 
 pub use self::stream::StreamBacklog;
-use self::{caller::Caller, health::Health, service::Inference};
+use self::{
+    caller::Caller,
+    health::Health,
+    service::{CallExtension, Inference},
+};
 use crate::{Principal, Server, Source};
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
@@ -44,13 +49,36 @@ const PREFIX_BYTES: usize = 5;
 const SMALL_BYTES: usize = 16 << 10;
 /// For the calls other than inference and load, which tonic reads on the connection's thread.
 const MAX_OTHER_MESSAGE_BYTES: usize = 64 << 10;
+const VALID_DESCRIPTORS: &str = "the descriptors were made by the build";
 
 #[derive(Clone)]
 pub struct GrpcOptions {
     pub max_message_bytes: usize,
     pub compress_responses: bool,
-    pub access: Arc<Access>,
-    pub intake: Arc<Intake>,
+    pub incoming: Arc<IncomingBudget>,
+}
+
+/// The handler of a gRPC method.
+#[derive(Clone, Copy, PartialEq)]
+pub enum GrpcEndpoint {
+    Infer,
+    StreamInfer,
+    LoadModel,
+    /// Any other method of `inference.GRPCInferenceService`, which tonic dispatches.
+    Admin,
+    DataPlane,
+    Health,
+    Reflection,
+    ReflectionV1Alpha,
+}
+
+/// What is known about a gRPC call once it has been routed and admitted.
+pub struct GrpcCall {
+    pub endpoint: GrpcEndpoint,
+    pub principal: Principal,
+    pub context: CallContext,
+    /// For [`GrpcEndpoint::StreamInfer`], the backlog that the connection keeps, if it keeps one.
+    pub backlog: Option<Arc<StreamBacklog>>,
 }
 
 /// For one connection.
@@ -112,18 +140,14 @@ impl Grpc {
         }
     }
 
-    /// Whether a call's response should be polled as a [`StreamBacklog`] describes.
-    pub fn has_backlog(path: &str) -> bool {
-        path == stream::PATH
+    pub fn peer(&self) -> &Peer {
+        &self.caller.peer
     }
 
-    /// Whether a call takes any number of requests, for as long as its client likes.
-    pub fn is_stream(path: &str) -> bool {
-        matches!(path.rsplit('/').next(), Some("ModelStreamInfer" | "ServerReflectionInfo"))
-    }
-
+    /// Answers a call. Dropping the future, or the response's body, cancels the call's requests.
     pub fn handle<B>(
         &self,
+        call: GrpcCall,
         request: Request<B>,
     ) -> BoxFuture<Response<tonic::body::Body>, Infallible>
     where
@@ -132,122 +156,65 @@ impl Grpc {
             + Send
             + 'static,
     {
-        let principal = match self.admit(request.uri().path(), request.headers()) {
-            Ok(principal) => principal,
-            Err(status) => return Box::pin(ready(Ok(status.into_http()))),
-        };
-        let request = request.map(|body| self.options.intake.meter(body));
+        let GrpcCall { endpoint, principal, context, backlog } = call;
+        let mut request = request.map(|body| self.options.incoming.meter(body));
         let caller = || Arc::clone(&self.caller);
-        match request.uri().path() {
-            unary::INFER_PATH => Box::pin(unary::infer(caller(), principal, request)),
-            unary::LOAD_PATH => Box::pin(unary::load(caller(), principal, request)),
-            stream::PATH => {
-                let request = request.map(Metered::of_messages);
-                let response = stream::open(caller(), principal, request);
+        // tonic's services are always ready, so none is polled for that first.
+        match endpoint {
+            GrpcEndpoint::Infer => Box::pin(unary::infer(caller(), principal, context, request)),
+            GrpcEndpoint::LoadModel => Box::pin(unary::load(caller(), principal, request)),
+            GrpcEndpoint::StreamInfer => {
+                let request = request.map(MeteredBody::with_grpc_framing);
+                let response = stream::open(caller(), principal, context, backlog, request);
                 Box::pin(ready(Ok(response.unwrap_or_else(Status::into_http))))
             }
-            path => {
-                let is_stream = Self::is_stream(path);
-                let frame = |body: Metered<B>| if is_stream { body.of_messages() } else { body };
-                self.route(principal, request.map(|body| frame(body).map_err(status)))
+            GrpcEndpoint::Admin => {
+                request.extensions_mut().insert(CallExtension { principal, context });
+                self.inference.clone().call(for_tonic(request))
+            }
+            GrpcEndpoint::DataPlane => {
+                let owner = Arc::clone(&self.server.references.owner);
+                Plane::server(owner).call(for_tonic(request))
+            }
+            GrpcEndpoint::Health => self.health.clone().call(for_tonic(request)),
+            GrpcEndpoint::Reflection => {
+                let request = request.map(MeteredBody::with_grpc_framing);
+                reflection().build_v1().expect(VALID_DESCRIPTORS).call(for_tonic(request))
+            }
+            GrpcEndpoint::ReflectionV1Alpha => {
+                let request = request.map(MeteredBody::with_grpc_framing);
+                reflection().build_v1alpha().expect(VALID_DESCRIPTORS).call(for_tonic(request))
             }
         }
     }
 
-    fn admit(&self, path: &str, headers: &HeaderMap) -> Result<Principal, Status> {
-        // Over TLS a browser speaks HTTP/2, but no page may give a request gRPC's type unasked.
-        let is_grpc = |kind: &HeaderValue| kind.as_bytes().starts_with(b"application/grpc");
-        if self.caller.peer.tls_name.is_some() && !headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
-            return Err(Status::invalid_argument("the content type must be application/grpc"));
-        }
-        let is_receiver = || {
-            path.split('/').nth(1) == Some(Plane::NAME)
-                && Plane::admits(&self.server.references.owner, headers)
-        };
-        match self.options.access.check(headers, || need(path)) {
-            Ok(key) => Ok(self.server.policy.principal(key, &self.caller.peer, headers)),
-            Err(_) if is_receiver() => Ok(Principal::default()),
-            Err(refusal) => Err(refusal_status(refusal)),
-        }
-    }
-
-    fn route<B>(
-        &self,
-        principal: Principal,
-        request: Request<B>,
-    ) -> BoxFuture<Response<tonic::body::Body>, Infallible>
-    where
-        B: http_body::Body<Data = Bytes, Error: Into<StdError> + Send> + Send + 'static,
-    {
-        let (path, owner) = (request.uri().path(), &self.server.references.owner);
-        let service = path.split('/').nth(1).unwrap_or_default();
-        // Made for each call, which is rare, so that an idle server does not hold the schema.
-        let reflection = || {
-            tonic_reflection::server::Builder::configure()
-                .register_encoded_file_descriptor_set(despina_proto::DESCRIPTORS)
-                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-        };
-        const VALID: &str = "the descriptors were made by the build";
-        // tonic's services are always ready, so none is asked.
-        match service {
-            Plane::NAME => Plane::server(Arc::clone(owner)).call(request),
-            "inference.GRPCInferenceService" => {
-                let mut request = request;
-                request.extensions_mut().insert(principal);
-                self.inference.clone().call(request)
-            }
-            "grpc.health.v1.Health" => self.health.clone().call(request),
-            "grpc.reflection.v1.ServerReflection" => {
-                reflection().build_v1().expect(VALID).call(request)
-            }
-            "grpc.reflection.v1alpha.ServerReflection" => {
-                reflection().build_v1alpha().expect(VALID).call(request)
-            }
-            other => {
-                let message = format!(
-                    "there is no service {}; use inference.GRPCInferenceService",
-                    Quoted(other)
-                );
-                Box::pin(ready(Ok(Status::unimplemented(message).into_http())))
-            }
+    /// Returns the status for a call that its caller may not make.
+    pub fn refusal(refusal: Refusal) -> Status {
+        let message = format!("{}: {}", refusal.code().name(), refusal.message());
+        match refusal {
+            Refusal::NoKey => Status::unauthenticated(message),
+            // These are Triton's code and words, which clients match on.
+            Refusal::Restricted(header) => Status::unavailable(format!(
+                "This protocol is restricted, expecting header '{header}'"
+            )),
+            _ => Status::permission_denied(message),
         }
     }
 }
 
-fn need(path: &str) -> Need {
-    let Some(method) = path.strip_prefix("/inference.GRPCInferenceService/") else {
-        return match path.split('/').nth(1).unwrap_or_default() {
-            "grpc.health.v1.Health" => (Api::Health, Key::None),
-            Plane::NAME => (Api::Inference, Key::Inference),
-            _ => (Api::Metadata, Key::Either),
-        };
-    };
-    match method {
-        "ServerLive" | "ServerReady" => (Api::Health, Key::None),
-        "ModelReady" => (Api::Health, Key::Either),
-        "ServerMetadata" | "ModelMetadata" => (Api::Metadata, Key::Either),
-        "ModelConfig" => (Api::ModelConfig, Key::Either),
-        "ModelStatistics" => (Api::Statistics, Key::Either),
-        "ModelInfer" | "ModelStreamInfer" => (Api::Inference, Key::Inference),
-        "RepositoryIndex" => (Api::ModelRepository, Key::Either),
-        "TraceSetting" => (Api::Trace, Key::Admin),
-        "LogSettings" => (Api::Logging, Key::Admin),
-        _ if method.contains("SharedMemory") => (Api::SharedMemory, Key::Inference),
-        // Loading, unloading, and whatever is added without a line here.
-        _ => (Api::ModelRepository, Key::Admin),
-    }
+/// Turns the errors of a request's body into the statuses that tonic's services expect.
+fn for_tonic<B: RequestBody>(
+    request: Request<B>,
+) -> Request<MapErr<B, impl FnMut(Error) -> Status + use<B>>> {
+    request.map(|body| body.map_err(status))
 }
 
-fn refusal_status(refusal: Refusal) -> Status {
-    let message = format!("{}: {}", refusal.code().name(), refusal.message());
-    match refusal {
-        Refusal::NoKey => Status::unauthenticated(message),
-        // Triton's code and words, which clients match on.
-        Refusal::Restricted(header) => {
-            Status::unavailable(format!("This protocol is restricted, expecting header '{header}'"))
-        }
-        _ => Status::permission_denied(message),
-    }
+/// Begins to build the reflection service. It is built for each call, since calls are rare and an
+/// idle server should not hold the schema.
+fn reflection() -> tonic_reflection::server::Builder<'static> {
+    tonic_reflection::server::Builder::configure()
+        .register_encoded_file_descriptor_set(despina_proto::DESCRIPTORS)
+        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }
 
 fn status(error: Error) -> Status {

@@ -43,7 +43,7 @@ pub type Parts = SmallVec<[Bytes; 1]>;
 
 /// The first of our codings that the client takes.
 pub fn accepted_coding(headers: &HeaderMap) -> Option<Coding> {
-    headers.get(ACCEPT_ENCODING)?.to_str().ok()?.split(',').find_map(Coding::named)
+    headers.get(ACCEPT_ENCODING)?.to_str().ok()?.split(',').find_map(Coding::from_name)
 }
 
 /// `headers` are the request's, whose room is used again.

@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use crate::principal::call_context;
-use despina_core::{Parameter, State};
+use despina_core::{CallContext, Parameter, State};
 use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
-use super::{caller::Caller, refusal_status, status};
+use super::{Grpc, caller::Caller, status};
 use crate::{Principal, describe, load::LoadParameter};
 
 /// The trait asks for the inference calls too, but [`super::Grpc`] never gives those to tonic.
@@ -20,9 +19,21 @@ fn reply<T>(result: Result<T, Error>) -> Reply<T> {
     result.map(Response::new).map_err(status)
 }
 
-/// Every call is given one as it is admitted. The default has no rights.
+/// What a handler needs besides its message. tonic's trait has no argument for it, so it travels in
+/// the request's extensions.
+#[derive(Clone)]
+pub struct CallExtension {
+    pub principal: Principal,
+    pub context: CallContext,
+}
+
+/// Returns the caller's rights. Every call is given them as it is admitted, and the default has none.
 fn principal<T>(request: &Request<T>) -> Principal {
-    request.extensions().get().copied().unwrap_or_default()
+    request.extensions().get::<CallExtension>().map(|call| call.principal).unwrap_or_default()
+}
+
+fn call_context<T>(request: &Request<T>) -> CallContext {
+    request.extensions().get::<CallExtension>().map(|call| call.context.clone()).unwrap_or_default()
 }
 
 pub struct Inference(pub Arc<Caller>);
@@ -66,28 +77,16 @@ impl GrpcInferenceService for Inference {
         &self,
         request: Request<ModelMetadataRequest>,
     ) -> Reply<ModelMetadataResponse> {
-        let _held = self
-            .0
-            .server
-            .models
-            .ensure_loaded(&request.get_ref().name, 0, call_context(request.extensions()))
-            .await
-            .map_err(status)?;
-        reply(describe::model(&self.0.server, &request.get_ref().name, &request.get_ref().version))
+        let ModelMetadataRequest { name, version } = request.get_ref();
+        reply(describe::model(&self.0.server, name, version, &call_context(&request)).await)
     }
 
     async fn model_config(
         &self,
         request: Request<ModelConfigRequest>,
     ) -> Reply<ModelConfigResponse> {
-        let _held = self
-            .0
-            .server
-            .models
-            .ensure_loaded(&request.get_ref().name, 0, call_context(request.extensions()))
-            .await
-            .map_err(status)?;
-        let model = self.0.server.model(&request.get_ref().name, &request.get_ref().version);
+        let ModelConfigRequest { name, version } = request.get_ref();
+        let model = self.0.server.get(name, version, 0, &call_context(&request)).await;
         reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
     }
 
@@ -131,7 +130,7 @@ impl GrpcInferenceService for Inference {
                 _ => (key, LoadParameter::Other),
             });
         let loaded = self.0.server.load(principal, request.model_name, parameters.collect());
-        loaded.await.map_err(status)?.map_err(refusal_status)?;
+        loaded.await.map_err(status)?.map_err(Grpc::refusal)?;
         reply(Ok(Default::default()))
     }
 

@@ -9,13 +9,12 @@ use std::{
     time::Duration,
 };
 
-use crate::principal::call_context;
 use bytes::Bytes;
 use despina_core::CallContext;
 use despina_proto::{
     ModelInferRequest, ModelInferResponse, grpc_inference_service_server::GrpcInferenceService,
 };
-use despina_web::Incoming;
+use despina_web::RequestBody;
 use http::{HeaderMap, HeaderValue, Request, Response};
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
@@ -28,26 +27,22 @@ use super::{
     decode::{self, Decoded},
     infer,
     outbound::{self, Parts},
-    service::Inference,
+    service::{CallExtension, Inference},
     status,
 };
 use crate::Principal;
 
-pub const INFER_PATH: &str = "/inference.GRPCInferenceService/ModelInfer";
-pub const LOAD_PATH: &str = "/inference.GRPCInferenceService/RepositoryModelLoad";
-
 pub async fn infer(
     caller: Arc<Caller>,
     principal: Principal,
-    request: Request<impl Incoming + Send>,
+    context: CallContext,
+    request: Request<impl RequestBody + Send>,
 ) -> Result<Response<Body>, Infallible> {
-    let (http::request::Parts { headers, extensions, .. }, body) = request.into_parts();
+    let (http::request::Parts { headers, .. }, body) = request.into_parts();
     let coding = caller.response_coding(&headers);
     let outcome = async {
         let request = receive(&caller, principal, &headers, body).await?;
-        let response =
-            answer(&caller, principal, call_context(&extensions), request, timeout(&headers))
-                .await?;
+        let response = answer(&caller, principal, &context, request, timeout(&headers)).await?;
         let parts = outbound::unary_message(response);
         let Some(coding) = coding else { return Ok(parts) };
         Box::pin(outbound::compress(&caller.server.offload, coding, parts)).await.map_err(status)
@@ -61,7 +56,7 @@ pub async fn infer(
 pub async fn load(
     caller: Arc<Caller>,
     principal: Principal,
-    request: Request<impl Incoming + Send>,
+    request: Request<impl RequestBody + Send>,
 ) -> Result<Response<Body>, Infallible> {
     let (http::request::Parts { headers, .. }, body) = request.into_parts();
     let outcome = async {
@@ -69,7 +64,9 @@ pub async fn load(
         let message = caller.inbound(&headers, body, Bytes::new())?.only().await?;
         let decoded = decode::load(&caller.server.offload, message.bytes.clone()).await;
         let mut request = tonic::Request::new(decoded.map_err(status)?);
-        request.extensions_mut().insert(principal);
+        request
+            .extensions_mut()
+            .insert(CallExtension { principal, context: CallContext::default() });
         Inference(Arc::clone(&caller)).repository_model_load(request).await
     };
     let empty_message = Parts::from_buf([Bytes::from_static(&[0; PREFIX_BYTES])]);
@@ -109,7 +106,7 @@ async fn receive(
     caller: &Caller,
     principal: Principal,
     headers: &HeaderMap,
-    mut body: impl Incoming + Send,
+    mut body: impl RequestBody + Send,
 ) -> Result<Decoded, Status> {
     let first = body.frame().await.transpose().map_err(status)?;
     let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();

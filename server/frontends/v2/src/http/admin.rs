@@ -5,16 +5,14 @@ use std::{collections::BTreeMap, sync::Arc};
 use base64::Engine;
 use bytes::Bytes;
 use despina_base::text_file;
-use despina_core::CallContext;
 use despina_core::{Parameters, config, trace::TraceValues};
 use despina_tensor::{Error, Quoted, Result};
-use despina_web::{Api, Key, Need, Peer};
 use http::{Response, StatusCode};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use super::{
-    Body, Http, JSON, failure,
+    Body, Http, HttpCall, JSON, failure,
     json::{Reader, write_list},
     respond,
     response::write_member,
@@ -24,22 +22,27 @@ use crate::{Principal, Server, describe, load::LoadParameter, parameters};
 /// For every body here but a load's, which may hold a model.
 const MAX_BODY_BYTES: usize = 64 << 10;
 
-pub enum Admin<'a> {
-    Live,
-    Ready,
+/// The endpoints that run no model.
+#[derive(Clone, Copy)]
+pub enum AdminEndpoint {
+    ServerLive,
+    ServerReady,
     ServerMetadata,
-    ModelReady { name: &'a str, version: &'a str },
-    ModelMetadata { name: &'a str, version: &'a str },
-    ModelConfig { name: &'a str, version: &'a str },
-    Statistics { name: &'a str, version: &'a str },
-    Index,
-    Load { name: &'a str },
-    Unload { name: &'a str },
-    RegionStatus { name: &'a str, cuda: bool },
-    Register { name: &'a str, cuda: bool },
-    Unregister { name: &'a str, cuda: bool },
-    Log,
-    Trace { name: &'a str },
+    ModelReady,
+    ModelMetadata,
+    ModelConfig,
+    ModelStatistics,
+    RepositoryIndex,
+    LoadModel,
+    UnloadModel,
+    SystemRegionStatus,
+    RegisterSystemRegion,
+    UnregisterSystemRegion,
+    CudaRegionStatus,
+    RegisterCudaRegion,
+    UnregisterCudaRegion,
+    LogSettings,
+    TraceSettings,
 }
 
 #[derive(Deserialize)]
@@ -64,84 +67,57 @@ struct RawHandle {
     b64: String,
 }
 
-impl Admin<'_> {
-    pub fn need(&self) -> Need {
-        match self {
-            Self::Live | Self::Ready => (Api::Health, Key::None),
-            Self::ModelReady { .. } => (Api::Health, Key::Either),
-            Self::ServerMetadata | Self::ModelMetadata { .. } => (Api::Metadata, Key::Either),
-            Self::ModelConfig { .. } => (Api::ModelConfig, Key::Either),
-            Self::Statistics { .. } => (Api::Statistics, Key::Either),
-            Self::Index => (Api::ModelRepository, Key::Either),
-            Self::Load { .. } | Self::Unload { .. } => (Api::ModelRepository, Key::Admin),
-            Self::RegionStatus { .. } | Self::Register { .. } | Self::Unregister { .. } => {
-                (Api::SharedMemory, Key::Inference)
-            }
-            Self::Log => (Api::Logging, Key::Admin),
-            Self::Trace { .. } => (Api::Trace, Key::Admin),
-        }
-    }
-
-    pub async fn answer(
+impl AdminEndpoint {
+    pub(super) async fn answer(
         self,
         server: &Arc<Server>,
-        peer: &Arc<Peer>,
-        principal: Principal,
-        context: &CallContext,
+        call: &HttpCall<'_>,
         body: Bytes,
     ) -> Result<Response<Body>> {
-        if body.len() > MAX_BODY_BYTES && !matches!(self, Self::Load { .. }) {
+        let &HttpCall { name, version, peer, principal, context, .. } = call;
+        if body.len() > MAX_BODY_BYTES && !matches!(self, Self::LoadModel) {
             return Err(Error::invalid(format!(
                 "this route takes at most {MAX_BODY_BYTES} bytes, not {}",
                 body.len()
             )));
         }
-        let _held = match self {
-            Self::ModelMetadata { name, .. } | Self::ModelConfig { name, .. } => {
-                server.models.ensure_loaded(name, 0, context).await?
-            }
-            _ => None,
-        };
         match self {
-            Self::Live => done(),
-            Self::Ready if server.is_ready() => done(),
+            Self::ServerLive => done(),
+            Self::ServerReady if server.is_ready() => done(),
             // Triton's status for "no", on both routes.
-            Self::Ready => Ok(failure(
+            Self::ServerReady => Ok(failure(
                 StatusCode::BAD_REQUEST,
                 "the server is stopping, or a model failed at start-up or is down; see /v2/repository/index",
             )),
-            Self::ModelReady { name, version } => server.check_ready(name, version).map_or_else(
+            Self::ModelReady => server.check_ready(name, version).map_or_else(
                 |error| Ok(failure(StatusCode::BAD_REQUEST, error.message())),
                 |_| done(),
             ),
             Self::ServerMetadata => ok(&describe::server(server)),
-            Self::ModelMetadata { name, version } => ok(&describe::model(server, name, version)?),
-            Self::ModelConfig { name, version } => {
-                ok(&config::as_served(server.model(name, version)?.config()))
+            Self::ModelMetadata => ok(&describe::model(server, name, version, context).await?),
+            Self::ModelConfig => {
+                let model = server.get(name, version, 0, context).await?;
+                ok(&config::as_served(model.config()))
             }
-            Self::Statistics { name, version } => ok(&describe::statistics(server, name, version)?),
-            Self::Index => index(server, parse(&body)?).await,
-            Self::Load { name } => {
+            Self::ModelStatistics => ok(&describe::statistics(server, name, version)?),
+            Self::RepositoryIndex => index(server, parse(&body)?).await,
+            Self::LoadModel => {
                 let parameters =
                     server.offload.run(body.len(), move || load_parameters(&body)).await?;
                 let admitted = server.load(principal, name.to_owned(), parameters).await?;
                 admitted.map_or_else(|refusal| Ok(Http::refusal(&refusal)), |()| done())
             }
-            Self::Unload { name } => {
+            Self::UnloadModel => {
                 let parameters = parse::<ControlBody>(&body)?.parameters.unwrap_or_default();
                 let parameters = parameters.into_iter().map(|(key, value)| (key, value.as_bool()));
                 server.unload(name.to_owned(), parameters.collect()).await.and_then(|()| done())
             }
-            Self::RegionStatus { name, cuda: false } => {
-                ok(&describe::regions(server, principal, name)?)
-            }
-            Self::RegionStatus { name, cuda: true } => {
-                ok(&describe::cuda_regions(server, principal, name)?)
-            }
-            Self::Register { name, cuda: false } => {
+            Self::SystemRegionStatus => ok(&describe::regions(server, principal, name)?),
+            Self::CudaRegionStatus => ok(&describe::cuda_regions(server, principal, name)?),
+            Self::RegisterSystemRegion => {
                 register(server, principal, name, &members(&body)?).and_then(|()| done())
             }
-            Self::Register { name, cuda: true } => {
+            Self::RegisterCudaRegion => {
                 let about = |error: Error| {
                     error.context(format_args!("cannot register region {}", Quoted(name)))
                 };
@@ -152,11 +128,12 @@ impl Admin<'_> {
                     .await
                     .and_then(|()| done())
             }
-            Self::Unregister { name, cuda } => {
-                server.unregister(principal, name, cuda).await.and_then(|()| done())
+            Self::UnregisterSystemRegion | Self::UnregisterCudaRegion => {
+                let is_cuda = matches!(self, Self::UnregisterCudaRegion);
+                server.unregister(principal, name, is_cuda).await.and_then(|()| done())
             }
-            Self::Log => log(server, &members(&body)?),
-            Self::Trace { name } => trace(server, name, parse(&body)?),
+            Self::LogSettings => log(server, &members(&body)?),
+            Self::TraceSettings => trace(server, name, parse(&body)?),
         }
     }
 }

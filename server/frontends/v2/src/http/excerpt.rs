@@ -7,7 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use despina_web::{Charge, Incoming};
+use despina_web::{Charge, RequestBody};
 use http_body::{Body, Frame, SizeHint};
 
 /// Clients write a request's parameters before or after its tensors.
@@ -21,7 +21,7 @@ pub struct Excerpt<B> {
     tail: Vec<u8>,
 }
 
-impl<B: Incoming> Excerpt<B> {
+impl<B: RequestBody> Excerpt<B> {
     pub fn new(body: B, limit: usize) -> Self {
         let is_small = |size: u64| size <= END_BYTES.min(limit) as u64;
         let may_be_refused = !body.size_hint().exact().is_some_and(is_small);
@@ -40,17 +40,17 @@ impl<B: Incoming> Excerpt<B> {
     }
 }
 
-impl<B: Incoming> Incoming for Excerpt<B> {
+impl<B: RequestBody> RequestBody for Excerpt<B> {
     fn take_charge(&mut self) -> Charge {
         self.body.take_charge()
     }
 
-    fn give_up(&mut self) {
-        self.body.give_up();
+    fn stop_counting(&mut self) {
+        self.body.stop_counting();
     }
 }
 
-impl<B: Incoming> Body for Excerpt<B> {
+impl<B: RequestBody> Body for Excerpt<B> {
     type Data = Bytes;
     type Error = Error;
 

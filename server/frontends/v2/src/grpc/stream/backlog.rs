@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-/// A connection that puts one of these in a stream's request promises to poll the response's body
+/// A connection that passes one of these with a stream's call promises to poll the response's body
 /// whether or not the client reads, and again when the client reads while that [is awaited](Self::is_awaited). The stream itself
 /// then decides how much may pile up.
 #[derive(Default)]

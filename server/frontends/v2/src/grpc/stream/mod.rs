@@ -22,7 +22,7 @@ use bytes::Bytes;
 use despina_core::CallContext;
 use despina_core::{Parameter, UnreadBytes};
 use despina_tensor::Result;
-use despina_web::{Charge, Incoming};
+use despina_web::{Charge, RequestBody};
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, MaybeDone, maybe_done},
@@ -49,8 +49,6 @@ use super::{
     infer, outbound, status,
 };
 use crate::{Principal, parameters::EMPTY_FINAL};
-
-pub const PATH: &str = "/inference.GRPCInferenceService/ModelStreamInfer";
 
 /// The most that a stream holds, in requests and answers together.
 const MAX_HELD_BYTES: usize = 256 << 20;
@@ -103,18 +101,20 @@ struct InferStream {
 pub fn open(
     caller: Arc<Caller>,
     principal: Principal,
-    request: Request<impl Incoming + Send + 'static>,
+    context: CallContext,
+    backlog: Option<Arc<StreamBacklog>>,
+    request: Request<impl RequestBody + Send + 'static>,
 ) -> Result<Response<Body>, Status> {
-    let (mut head, mut body) = request.into_parts();
+    let (head, mut body) = request.into_parts();
     let charge = body.take_charge();
     let inbound = caller.inbound(&head.headers, body, Bytes::new())?;
-    let writer = Writer::new(Arc::clone(&caller), &head.headers, head.extensions.remove());
+    let writer = Writer::new(Arc::clone(&caller), &head.headers, backlog);
     let coding = writer.coding;
     let mut closed = caller.server.closed.subscribe();
     let stream = InferStream {
         caller,
         principal,
-        context: head.extensions.remove().unwrap_or_default(),
+        context,
         inbound: Some(stream::try_unfold(Box::new(inbound), next_request).boxed()),
         next_ticket: 0,
         has_ids: true,
@@ -138,7 +138,7 @@ pub fn open(
     Ok(outbound::respond(head.headers, coding, Body::new(stream)))
 }
 
-async fn next_request<B: Incoming>(
+async fn next_request<B: RequestBody>(
     mut inbound: Box<Inbound<B>>,
 ) -> Result<Option<(Decoded, Box<Inbound<B>>)>, Status> {
     let Some(message) = inbound.next().await? else { return Ok(None) };
@@ -177,7 +177,7 @@ impl InferStream {
         let waiting_bytes = self.admission.waiting_bytes();
         waiting_bytes < MAX_HELD_BYTES / 2
             && waiting_bytes + self.admission.running_bytes() + self.answer_bytes() < MAX_HELD_BYTES
-            && !(waiting_bytes > 0 && self.charge.intake().is_half_full())
+            && !(waiting_bytes > 0 && self.charge.budget().is_half_full())
     }
 
     /// Whether anything on it waits for room, for its turn, or for the client to read.
