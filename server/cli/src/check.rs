@@ -1,4 +1,4 @@
-//! `despina check`
+//! `despina check`: reports whether models would load, without serving them.
 
 use std::path::{self, Path, PathBuf};
 
@@ -17,7 +17,7 @@ use crate::{
 };
 
 #[derive(Args)]
-pub struct Flags {
+pub struct CheckFlags {
     /// A repository, a model's folder or a config file
     path: PathBuf,
 
@@ -29,19 +29,22 @@ pub struct Flags {
     loading: LoadFlags,
 }
 
-pub fn run(flags: &Flags) -> Result<()> {
+pub fn run(flags: &CheckFlags) -> Result<()> {
     let path = &flags.path;
     if flags.json {
         say(format_args!("{:#}", config::as_written(&Draft::from_file(path)?.config)));
         return Ok(());
     }
     log::start_blocking(log::default_options())?;
+    let retries = 0;
+    let on_change = None;
+    let python_host = despina_python::Host::default();
     let loader = flags.loading.loader(
         available_threads(),
         QueueLimits::DEFAULT,
-        0,
-        None,
-        Default::default(),
+        retries,
+        on_change,
+        python_host,
     )?;
     let reports = if !path.is_dir() {
         vec![(path.display().to_string(), check_file(&loader, path))]
@@ -59,14 +62,17 @@ pub fn run(flags: &Flags) -> Result<()> {
             path.display()
         )));
     }
-    let failed = reports.iter().filter(|(name, findings)| !print(name, findings)).count();
+    for (name, findings) in &reports {
+        print_report(name, findings);
+    }
+    let failed = reports.iter().filter(|(_, findings)| !would_load(findings)).count();
     if failed > 0 {
         return Err(Error::invalid(format!("{failed} of {} would not load", reports.len())));
     }
     Ok(())
 }
 
-/// A config that sits beside version folders is checked against them.
+/// Checks a config file. If it sits beside version folders, it is checked against them too.
 fn check_file(loader: &Loader, file: &Path) -> Vec<Finding> {
     let folder =
         file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -77,8 +83,9 @@ fn check_file(loader: &Loader, file: &Path) -> Vec<Finding> {
     }
 }
 
+/// Returns the name that a model in this folder would have.
 fn folder_name(folder: &Path) -> String {
-    // A link keeps its own name, as it does in a repository.
+    // A link keeps its own name, as it does in a repository. Only a path that ends in `..` is resolved.
     let named = path::absolute(folder)
         .ok()
         .filter(|path| path.file_name().is_some())
@@ -86,10 +93,13 @@ fn folder_name(folder: &Path) -> String {
     named.as_deref().and_then(Path::file_name).unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// Gives whether the model would load.
-fn print(name: &str, findings: &[Finding]) -> bool {
-    let passes = findings.iter().all(|finding| finding.severity == Severity::Warning);
-    say(format_args!("{name}: {}", if passes { "ok" } else { "failed" }));
-    findings.iter().for_each(|finding| say(format_args!("  {finding}")));
-    passes
+fn would_load(findings: &[Finding]) -> bool {
+    findings.iter().all(|finding| finding.severity == Severity::Warning)
+}
+
+fn print_report(name: &str, findings: &[Finding]) {
+    say(format_args!("{name}: {}", if would_load(findings) { "ok" } else { "failed" }));
+    for finding in findings {
+        say(format_args!("  {finding}"));
+    }
 }

@@ -1,4 +1,7 @@
 //! The `despina` command: flags, wiring, start-up and shutdown. Only this crate knows all the others.
+//!
+//! It must never handle a request or a socket itself. The network server is `despina-net`, and the
+//! log is `despina-telemetry`.
 
 #[allow(unsafe_code)]
 mod allocator;
@@ -32,13 +35,13 @@ enum Command {
     #[command(alias = "tritonserver")]
     Serve(Box<serve::ServeFlags>),
     /// Validate a repository, a model's folder or a config, without serving it
-    Check(check::Flags),
+    Check(check::CheckFlags),
     /// Put a library that is found at run time into Despina's cache
     Install { library: Library },
     /// List a running v2 server's models, or show one
-    Models(call::ModelsFlags),
+    Models(call::models::ModelsFlags),
     /// Call a running v2 server's model, with JSON or .npy files
-    Infer(call::InferFlags),
+    Infer(call::infer::InferFlags),
     /// Talk to a running server's language model
     Chat(chat::Flags),
     /// Show what was found on this machine, and how to get the rest
@@ -65,30 +68,25 @@ enum Library {
     OnnxruntimeGpu,
 }
 
-/// Must be the first thing that the process does.
+/// Runs the command line, and exits. This must be the first thing that the process does.
 pub fn main() -> ! {
     process::prepare();
     allocator::allow_huge_pages();
-    allocator::limit_what_glibc_keeps();
+    allocator::limit_glibc_free_memory();
     #[cfg(feature = "llama-cpp")]
     despina_llm::allow_rehearsals();
     trial::allow();
-    let matches = environment::parse(Command::command());
+    let matches = environment::parse_with_variables(Command::command());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
         Command::Check(flags) => check::run(&flags),
         Command::Install { library: Library::Onnxruntime } => install("onnxruntime"),
         Command::Install { library: Library::OnnxruntimeGpu } => install("onnxruntime-gpu"),
-        Command::Models(flags) => call::models(&flags),
-        Command::Infer(flags) => call::infer(&flags),
+        Command::Models(flags) => call::models::run(&flags),
+        Command::Infer(flags) => call::infer::run(&flags),
         Command::Chat(flags) => chat::run(&flags),
         Command::Doctor(flags) => doctor::run(&flags),
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "despina", &mut script);
-            say(String::from_utf8_lossy(&script));
-            Ok(())
-        }
+        Command::Completions { shell } => print_completions(shell),
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
         Command::TryGrammar => process::confine(trial::MEMORY_BYTES, trial::CPU_TIME)
@@ -98,12 +96,20 @@ pub fn main() -> ! {
             .and_then(|()| despina_llm::rehearse(&file)),
     };
     despina_telemetry::log::finish(outcome.as_ref().err().map(|error| {
-        let note = environment::blame(Command::command(), &matches, error);
+        let note = environment::note_for_error(Command::command(), &matches, error);
         format!("error: {error}\n{note}")
     }));
     process::exit(outcome.is_ok())
 }
 
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "despina", &mut script);
+    say(String::from_utf8_lossy(&script));
+    Ok(())
+}
+
+/// Installs ONNX Runtime from the Python wheel of this name.
 fn install(wheel: &str) -> Result<()> {
     say(format_args!("Fetching the {wheel} wheel..."));
     let (path, version) = despina_onnx::install(wheel)?;
@@ -111,7 +117,7 @@ fn install(wheel: &str) -> Result<()> {
     Ok(())
 }
 
-/// Like `println!`, but a reader that has gone is no reason to panic.
+/// Prints a line to standard output. Unlike `println!`, it does not panic if the pipe has closed.
 fn say(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }

@@ -1,4 +1,4 @@
-//! What concerns the process as a whole.
+//! Sets the process's environment and resource limits, and ends the process.
 
 use std::{
     env,
@@ -9,7 +9,7 @@ use std::{
 use despina_tensor::{Error, Result};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// Must run before any thread is started.
+/// Sets the environment and the limit on open files. This must run before any thread is started.
 pub fn prepare() {
     // The official ONNX Runtime sends usage reports to Microsoft unless this is set as it loads.
     const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
@@ -22,21 +22,24 @@ pub fn prepare() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
-/// Ends this process if it takes more memory or CPU time than this, even if its parent has gone.
+/// Limits the memory and the CPU time of this process, which is a child that does risky work for a
+/// server. The kernel enforces the limits even if the server has gone.
 pub fn confine(byte_size: u64, time: Duration) -> Result<()> {
     let limits =
         [(Resource::Data, byte_size), (Resource::Cpu, time.as_secs() + 1), (Resource::Core, 0)];
-    limits.into_iter().try_for_each(|(resource, limit)| {
+    for (resource, limit) in limits {
         let limit = Some(getrlimit(resource).maximum.map_or(limit, |maximum| maximum.min(limit)));
         setrlimit(resource, Rlimit { current: limit, maximum: limit })
-            .map_err(|error| Error::internal(format!("cannot limit the process: {error}")))
-    })
+            .map_err(|error| Error::internal(format!("cannot limit the process: {error}")))?;
+    }
+    Ok(())
 }
 
-/// Skips the libraries' destructors, which would pull an engine from under a model that hangs.
+/// Ends the process without running the libraries' destructors. Those would tear down an engine
+/// that a hung model is still using.
 pub fn exit(success: bool) -> ! {
     let _ = io::stdout().flush();
     despina_core::scratch::remove_all();
-    // SAFETY: it takes no pointer and does not return.
+    // SAFETY: `_exit` takes no pointer and does not return.
     unsafe { libc::_exit(i32::from(!success)) }
 }
