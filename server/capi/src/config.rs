@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, thread};
 
 use despina_core::{
     Models,
+    backend::BackendRegistry,
     repository::{ControlMode, Loader, Repository},
     scheduler::QueueLimits,
     spelling,
@@ -51,7 +52,7 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         on_change: None,
     };
     let loader = Loader {
-        backends: vec![Arc::new(backend)],
+        backends: BackendRegistry::with_only(Arc::new(backend)),
         limits: QueueLimits::DEFAULT,
         force_cpu: false,
         auto_complete: true,

@@ -4,9 +4,10 @@
 use std::{path::Path, sync::Arc};
 
 use despina_core::{
-    backend::{Backend, BackendInfo, Plan, REFERENCE_SUFFIX},
+    backend::{Backend, BackendInfo, BackendTraits, OptionalField, Plan, REFERENCE_SUFFIX},
     config::Draft,
 };
+use despina_proto::ModelConfig;
 use despina_tensor::{Device, Error, Result};
 
 use crate::{
@@ -60,8 +61,21 @@ impl Backend for OnnxBackend {
         Ok(count)
     }
 
-    fn has_instances(&self) -> bool {
-        true
+    fn traits(&self) -> BackendTraits {
+        BackendTraits {
+            honoured_fields: &[
+                OptionalField::SequenceBatching,
+                OptionalField::RaggedBatching,
+                OptionalField::RateLimiter,
+                OptionalField::ExecutionAccelerators,
+            ],
+            ..BackendTraits::default()
+        }
+    }
+
+    /// Short forms such as `onnx` count, so that such a config is told only to correct the name.
+    fn is_named_by(&self, config: &ModelConfig) -> bool {
+        config.backend.starts_with("onnx") || config.platform.starts_with("onnx")
     }
 
     fn check(&self, draft: &mut Draft) {

@@ -26,7 +26,7 @@ use std::{
 };
 
 use despina_core::{
-    backend::{self, Backend, BackendInfo, Plan, REFERENCE_SUFFIX},
+    backend::{self, Backend, BackendInfo, BackendTraits, OptionalField, Plan, REFERENCE_SUFFIX},
     config::{self, Draft},
     repository::model_folders,
 };
@@ -110,16 +110,23 @@ impl Backend for PythonBackend {
             .ok_or_else(|| Error::unsupported("the CUDA driver sees no GPU"))
     }
 
-    fn has_instances(&self) -> bool {
-        true
-    }
-
-    fn keeps_instances(&self) -> bool {
-        true
-    }
-
-    fn has_loose_outputs(&self) -> bool {
-        true
+    fn traits(&self) -> BackendTraits {
+        use OptionalField::*;
+        let honoured_fields: &[_] = match self.info.name {
+            Options::BACKEND => {
+                &[SequenceBatching, RaggedBatching, RateLimiter, ScriptRuntime, OptionalLoad]
+            }
+            "pytorch" => {
+                &[SequenceBatching, RaggedBatching, RateLimiter, ScriptRuntime, ModelOperations]
+            }
+            _ => &[SequenceBatching, RaggedBatching, RateLimiter, ScriptRuntime],
+        };
+        BackendTraits {
+            honoured_fields,
+            runs_model_code: true,
+            keeps_instances: true,
+            has_loose_outputs: true,
+        }
     }
 
     fn check(&self, draft: &mut Draft) {
@@ -211,7 +218,8 @@ impl Backend for PythonBackend {
             }
             Err(error)
                 if !may_run
-                    && config::is_optional(config)
+                    && self.traits().honours(OptionalField::OptionalLoad)
+                    && config::asks_to_be_optional(config)
                     && error.kind() == ErrorKind::Unavailable =>
             {
                 draft.warn("", format_args!("this optional model would not be served: {error}"));

@@ -10,7 +10,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use despina_client::{Builder, Client};
 use despina_core::{
-    backend::{Backend, BackendInfo, Context, Plan, Started},
+    backend::{Backend, BackendInfo, BackendTraits, Context, OptionalField, Plan, Started},
     config::Draft,
 };
 use despina_tensor::{Error, ErrorKind, Result};
@@ -32,6 +32,14 @@ impl Backend for RemoteBackend {
             default_file: "",
             default_instances: 1,
             takes_batch_of_one: false,
+        }
+    }
+
+    fn traits(&self) -> BackendTraits {
+        BackendTraits {
+            // A remote model passes sequences and ragged inputs on to the other server.
+            honoured_fields: &[OptionalField::SequenceBatching, OptionalField::RaggedBatching],
+            ..BackendTraits::default()
         }
     }
 

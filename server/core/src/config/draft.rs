@@ -10,7 +10,7 @@ use std::{
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-use super::{json, lexer::Position, read_text, text};
+use super::{FieldSupport, json, lexer::Position, read_text, text};
 use crate::{
     backend::Cancellation,
     files::{LateFiles, Scope, Tree},
@@ -37,6 +37,8 @@ pub struct Draft {
     pub late_files: LateFiles,
     /// Tells when the load that this draft is for has been given up.
     pub cancellation: Cancellation,
+    /// The optional fields that the model's backend honours.
+    pub(crate) field_support: FieldSupport,
     origin: String,
     /// By field path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
@@ -109,6 +111,7 @@ impl Draft {
             runs_own_code: false,
             late_files: LateFiles::default(),
             cancellation: Cancellation::default(),
+            field_support: FieldSupport::default(),
             origin: origin.to_string(),
             positions,
             json_fields: Vec::new(),
@@ -162,6 +165,10 @@ impl Draft {
         std::mem::take(&mut self.findings)
     }
 
+    pub(crate) fn add_findings(&mut self, findings: Vec<Finding>) {
+        self.findings.extend(findings);
+    }
+
     /// A copy to complete for one version.
     pub(crate) fn fork(&self) -> Self {
         Self {
@@ -169,6 +176,7 @@ impl Draft {
             is_count_open: self.is_count_open,
             has_fixed_files: self.has_fixed_files,
             cancellation: self.cancellation.clone(),
+            field_support: self.field_support.clone(),
             json_fields: self.json_fields.clone(),
             ..Self::new(&self.origin, self.config.clone(), self.positions.clone())
         }

@@ -22,11 +22,13 @@ use despina_proto as proto;
 use despina_tensor::{DataType, Result};
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
+pub(crate) use self::support::FieldSupport;
 pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
     model_settings::read_settings,
     scheduling::{Implicit, implicit_inputs, implicit_outputs, ragged_names, sequence_batching},
+    support::RefusalAdvice,
     validate::completed as check_completed,
     validate::stays_inside,
 };
@@ -81,10 +83,15 @@ pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
     read().map_err(|error| unreadable(path, &error))
 }
 
-/// Whether a failure to load leaves the server running and ready, which Python models and ensembles may ask for.
-pub fn is_optional(config: &proto::ModelConfig) -> bool {
-    let may_ask = config.backend == "python" || !crate::ensemble::steps(config).is_empty();
-    may_ask && config.parameters.get("DESPINA_OPTIONAL").is_some_and(|it| it.string_value == "true")
+/// Returns whether a config asks that a failure to load leave the server running and ready.
+pub fn asks_to_be_optional(config: &proto::ModelConfig) -> bool {
+    let parameter = config.parameters.get("DESPINA_OPTIONAL");
+    parameter.is_some_and(|parameter| parameter.string_value == "true")
+}
+
+/// Returns whether a config has a `backend` or a `platform` field.
+pub(crate) fn names_backend(config: &proto::ModelConfig) -> bool {
+    !config.backend.is_empty() || !config.platform.is_empty()
 }
 
 /// What can be judged before a backend has completed the config.

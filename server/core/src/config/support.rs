@@ -1,51 +1,100 @@
-//! Names each feature that a config asks for and this server lacks.
+//! Reports each field that a config sets and that the server, or the model's backend, does not honour.
 //!
-//! One that would change the answers is an error. One that only tunes is a warning.
+//! A field that would change the model's answers is an error. A field that only tunes is a warning.
+
+use despina_proto::{ModelConfig, ModelOptimizationPolicy};
 
 use super::Draft;
-use crate::{backend::Backend, ensemble, repository::Loader};
+use crate::{
+    backend::{Backend, OptionalField},
+    ensemble,
+};
 
+/// The optional fields that one config may set, and what to advise if it sets others.
+#[derive(Clone, Default)]
+pub(crate) struct FieldSupport {
+    pub honoured: Vec<OptionalField>,
+    pub advice: RefusalAdvice,
+}
+
+/// The fixes that error messages suggest. The wiring supplies them, because good advice names
+/// particular backends.
+#[derive(Clone, Copy)]
+pub struct RefusalAdvice {
+    /// The advice for a `backend` or `platform` that resembles no known one.
+    pub unknown_backend: &'static str,
+    /// The advice for a `runtime` that is neither a script nor one of Triton's own libraries.
+    pub custom_runtime: &'static str,
+    /// The advice for [`OptionalField::ModelOperations`].
+    pub model_operations: &'static str,
+    /// The advice for [`OptionalField::TensorFormats`].
+    pub tensor_formats: &'static str,
+}
+
+impl Default for RefusalAdvice {
+    fn default() -> Self {
+        Self {
+            unknown_backend: "name another",
+            custom_runtime: "remove it",
+            model_operations: "remove it",
+            tensor_formats: "remove it",
+        }
+    }
+}
+
+/// The shared services that the server's flags have switched on.
+#[derive(Clone, Copy)]
+pub struct ServerFeatures {
+    pub has_response_cache: bool,
+    pub has_rate_limiter: bool,
+}
+
+/// Reports the fields that can be judged even if the model's backend was not found.
 pub fn check(draft: &mut Draft) {
-    for (path, advice) in refused(draft) {
+    for (path, advice) in refused_fields(&draft.config, &draft.field_support) {
         draft.error(&path, format_args!("'{path}' is not supported; {advice}"));
     }
-    for path in ignored(draft) {
+    for path in ignored_fields(&draft.config, &draft.field_support) {
         draft.warn(&path, format_args!("'{path}' is not supported, and has no effect"));
     }
 }
 
-/// What depends on the backend, and on the server's flags.
-pub fn check_for(draft: &mut Draft, backend: &dyn Backend, loader: &Loader) {
-    let (config, name) = (draft.config.clone(), backend.info().name);
+/// Reports the fields whose messages name the backend, or a flag that the server needs.
+pub fn check_for_backend(draft: &mut Draft, backend: &dyn Backend, server: ServerFeatures) {
+    let config = draft.config.clone();
+    let name = backend.info().name;
+    let traits = backend.traits();
+    let has_sequences = super::sequence_batching(&config).is_some();
     let is_ragged = config.input.iter().any(|input| input.allow_ragged_batch);
-    // An ensemble or another server only passes its requests on.
-    let schedules = backend.has_instances() || [ensemble::PLATFORM, "remote"].contains(&name);
-    let lacking = [
-        ("sequence_batching", super::sequence_batching(&config).is_some() && !schedules),
-        ("batch_input", !config.batch_input.is_empty() && !schedules),
-        ("batch_output", !config.batch_output.is_empty() && !schedules),
-        ("allow_ragged_batch", is_ragged && !schedules),
-        ("ensemble_scheduling", !ensemble::steps(&config).is_empty() && name != ensemble::PLATFORM),
-        ("runtime", config.runtime.ends_with(".py") && !backend.has_loose_outputs()),
+    let has_steps = !ensemble::steps(&config).is_empty();
+    let fields = [
+        ("sequence_batching", has_sequences, OptionalField::SequenceBatching),
+        ("batch_input", !config.batch_input.is_empty(), OptionalField::RaggedBatching),
+        ("batch_output", !config.batch_output.is_empty(), OptionalField::RaggedBatching),
+        ("allow_ragged_batch", is_ragged, OptionalField::RaggedBatching),
+        ("ensemble_scheduling", has_steps, OptionalField::EnsembleScheduling),
+        ("runtime", is_script(&config.runtime), OptionalField::ScriptRuntime),
     ];
-    for (field, _) in lacking.into_iter().filter(|it| it.1) {
-        draft.error(
-            field,
-            format_args!("'{field}' is not supported by backend '{name}'; remove it"),
-        );
+    for (path, is_set, field) in fields {
+        if is_set && !traits.honours(field) {
+            let message = format!("'{path}' is not supported by backend '{name}'; remove it");
+            draft.error(path, message);
+        }
     }
-    if config.response_cache.is_some_and(|cache| cache.enable) && loader.cache.is_none() {
+    if config.response_cache.is_some_and(|cache| cache.enable) && !server.has_response_cache {
         draft.warn(
             "response_cache",
             "'response_cache' has no effect without --cache-config local,size=BYTES",
         );
     }
-    for (at, _) in config.instance_group.iter().enumerate().filter(|it| it.1.rate_limiter.is_some())
-    {
-        let path = format!("instance_group[{at}].rate_limiter");
-        if !backend.has_instances() {
+    for (index, group) in config.instance_group.iter().enumerate() {
+        if group.rate_limiter.is_none() {
+            continue;
+        }
+        let path = format!("instance_group[{index}].rate_limiter");
+        if !traits.honours(OptionalField::RateLimiter) {
             draft.warn(&path, format_args!("'{path}' has no effect on backend '{name}'"));
-        } else if loader.limiter.is_none() {
+        } else if !server.has_rate_limiter {
             draft.warn(
                 &path,
                 format_args!("'{path}' has no effect without --rate-limit=execution_count"),
@@ -54,82 +103,108 @@ pub fn check_for(draft: &mut Draft, backend: &dyn Backend, loader: &Loader) {
     }
 }
 
-fn refused(Draft { config, .. }: &Draft) -> Vec<(String, &'static str)> {
-    const TENSORRT: &str = "it applies to TensorRT alone, so remove it";
-    let mut found = Vec::new();
-    let mut note =
-        |used: bool, path: &str, advice| found.extend(used.then(|| (path.to_owned(), advice)));
-    // A library of Triton's own is the backend that `backend` names already.
-    let is_custom = !config.runtime.is_empty()
-        && !config.runtime.starts_with("libtriton_")
-        && !config.runtime.ends_with(".py");
-    note(is_custom, "runtime", "a backend is built in or is a Python file, so remove it");
-    let has_agents =
-        config.model_repository_agents.as_ref().is_some_and(|all| !all.agents.is_empty());
-    note(has_agents, "model_repository_agents", "verify or decrypt the files before serving them");
-    let has_libraries =
-        config.model_operations.as_ref().is_some_and(|all| !all.op_library_filename.is_empty());
-    let is_pytorch = config.backend == "pytorch"
-        || ["pytorch_libtorch", "torch_aoti"].contains(&config.platform.as_str());
-    note(
-        has_libraries && !is_pytorch,
-        "model_operations",
-        "export the model without custom operators, unless its config names backend 'pytorch'",
-    );
-    for (at, input) in config.input.iter().enumerate() {
-        note(input.is_shape_tensor, &format!("input[{at}].is_shape_tensor"), TENSORRT);
-        note(
-            input.is_non_linear_format_io,
-            &format!("input[{at}].is_non_linear_format_io"),
-            TENSORRT,
-        );
+/// Returns the path of each field that stops the load, with the advice for it.
+fn refused_fields(config: &ModelConfig, support: &FieldSupport) -> Vec<(String, &'static str)> {
+    let FieldSupport { honoured, advice } = support;
+    let mut refused = Vec::new();
+    let runtime = &config.runtime;
+    if !runtime.is_empty() && !is_triton_library(runtime) && !is_script(runtime) {
+        refused.push(("runtime".to_owned(), advice.custom_runtime));
     }
-    for (at, output) in config.output.iter().enumerate() {
-        note(output.is_shape_tensor, &format!("output[{at}].is_shape_tensor"), TENSORRT);
-        note(
-            output.is_non_linear_format_io,
-            &format!("output[{at}].is_non_linear_format_io"),
-            TENSORRT,
-        );
+    let agents = config.model_repository_agents.as_ref();
+    if agents.is_some_and(|list| !list.agents.is_empty()) {
+        let advice = "verify or decrypt the files before serving them";
+        refused.push(("model_repository_agents".to_owned(), advice));
     }
-    found
+    // Native libraries are loaded only for a config that names their backend, and never because
+    // the backend was inferred from a file.
+    let may_load_libraries =
+        honoured.contains(&OptionalField::ModelOperations) && super::names_backend(config);
+    let operations = config.model_operations.as_ref();
+    if operations.is_some_and(|list| !list.op_library_filename.is_empty()) && !may_load_libraries {
+        refused.push(("model_operations".to_owned(), advice.model_operations));
+    }
+    if !honoured.contains(&OptionalField::TensorFormats) {
+        let paths = tensor_format_fields(config);
+        refused.extend(paths.into_iter().map(|path| (path, advice.tensor_formats)));
+    }
+    refused
 }
 
-fn ignored(Draft { config, .. }: &Draft) -> Vec<String> {
-    let mut found = Vec::new();
-    let mut note = |used: bool, path: &str| found.extend(used.then(|| path.to_owned()));
-    note(config.runtime.starts_with("libtriton_"), "runtime");
-    note(config.model_metrics.is_some(), "model_metrics");
-    note(!config.cc_model_filenames.is_empty(), "cc_model_filenames");
+/// Returns the path of each field of [`OptionalField::TensorFormats`] that the config sets.
+fn tensor_format_fields(config: &ModelConfig) -> Vec<String> {
+    let mut paths = Vec::new();
+    let mut add = |tensor: String, is_shape_tensor: bool, is_non_linear: bool| {
+        if is_shape_tensor {
+            paths.push(format!("{tensor}.is_shape_tensor"));
+        }
+        if is_non_linear {
+            paths.push(format!("{tensor}.is_non_linear_format_io"));
+        }
+    };
+    for (index, input) in config.input.iter().enumerate() {
+        add(format!("input[{index}]"), input.is_shape_tensor, input.is_non_linear_format_io);
+    }
+    for (index, output) in config.output.iter().enumerate() {
+        add(format!("output[{index}]"), output.is_shape_tensor, output.is_non_linear_format_io);
+    }
+    paths
+}
+
+/// Returns the path of each field that the config sets and that has no effect.
+fn ignored_fields(config: &ModelConfig, support: &FieldSupport) -> Vec<String> {
+    let mut ignored: Vec<String> = paths_that_are_set([
+        ("runtime", is_triton_library(&config.runtime)),
+        ("model_metrics", config.model_metrics.is_some()),
+        ("cc_model_filenames", !config.cc_model_filenames.is_empty()),
+    ])
+    .map(str::to_owned)
+    .collect();
     if let Some(optimization) = &config.optimization {
-        note(optimization.priority != 0, "optimization.priority");
-        note(optimization.cuda.is_some(), "optimization.cuda");
-        // The ONNX backend says which of them it can use.
-        let is_onnx = config.backend.starts_with("onnx") || config.platform.starts_with("onnx");
-        let may_be_onnx = is_onnx || (config.backend.is_empty() && config.platform.is_empty());
-        note(
-            optimization.execution_accelerators.is_some() && !may_be_onnx,
-            "optimization.execution_accelerators",
-        );
-        note(
-            optimization.input_pinned_memory.is_some_and(|memory| memory.enable),
-            "optimization.input_pinned_memory",
-        );
-        note(
-            optimization.output_pinned_memory.is_some_and(|memory| memory.enable),
-            "optimization.output_pinned_memory",
-        );
-        note(
-            optimization.gather_kernel_buffer_threshold != 0,
-            "optimization.gather_kernel_buffer_threshold",
-        );
-        note(optimization.eager_batching, "optimization.eager_batching");
+        // A config that names no backend may be meant for one that has accelerators.
+        let may_accelerate = support.honoured.contains(&OptionalField::ExecutionAccelerators)
+            || !super::names_backend(config);
+        let fields = ignored_optimizations(optimization, may_accelerate);
+        ignored.extend(fields.map(|field| format!("optimization.{field}")));
     }
-    for (at, group) in config.instance_group.iter().enumerate() {
-        let path = |field| format!("instance_group[{at}].{field}");
-        note(!group.secondary_devices.is_empty(), &path("secondary_devices"));
-        note(!group.profile.is_empty(), &path("profile"));
-        note(!group.host_policy.is_empty(), &path("host_policy"));
+    for (index, group) in config.instance_group.iter().enumerate() {
+        let fields = paths_that_are_set([
+            ("secondary_devices", !group.secondary_devices.is_empty()),
+            ("profile", !group.profile.is_empty()),
+            ("host_policy", !group.host_policy.is_empty()),
+        ]);
+        ignored.extend(fields.map(|field| format!("instance_group[{index}].{field}")));
     }
-    found
+    ignored
+}
+
+fn ignored_optimizations(
+    policy: &ModelOptimizationPolicy,
+    may_accelerate: bool,
+) -> impl Iterator<Item = &'static str> {
+    paths_that_are_set([
+        ("priority", policy.priority != 0),
+        ("cuda", policy.cuda.is_some()),
+        ("execution_accelerators", policy.execution_accelerators.is_some() && !may_accelerate),
+        ("input_pinned_memory", policy.input_pinned_memory.is_some_and(|memory| memory.enable)),
+        ("output_pinned_memory", policy.output_pinned_memory.is_some_and(|memory| memory.enable)),
+        ("gather_kernel_buffer_threshold", policy.gather_kernel_buffer_threshold != 0),
+        ("eager_batching", policy.eager_batching),
+    ])
+}
+
+fn paths_that_are_set<const N: usize>(
+    fields: [(&'static str, bool); N],
+) -> impl Iterator<Item = &'static str> {
+    fields.into_iter().filter_map(|(path, is_set)| is_set.then_some(path))
+}
+
+/// Returns whether a `runtime` is one of Triton's own libraries, which only repeats what `backend`
+/// says.
+fn is_triton_library(runtime: &str) -> bool {
+    runtime.starts_with("libtriton_")
+}
+
+fn is_script(runtime: &str) -> bool {
+    runtime.ends_with(".py")
 }

@@ -17,7 +17,10 @@ use despina_tensor::{Error, Result};
 use self::{gates::Gates, graph::Graph};
 use crate::{
     Labels, Model, Models, Name, Request, SequenceKey, Signature,
-    backend::{Alive, Backend, BackendInfo, Context, Health, Job, Plan, Scheduler, Started},
+    backend::{
+        Alive, Backend, BackendInfo, BackendTraits, Context, Health, Job, OptionalField, Plan,
+        Scheduler, Started,
+    },
     config::Draft,
     scheduler::ProxyBacklog,
     sequence::Statefulness,
@@ -39,6 +42,18 @@ impl Backend for EnsembleBackend {
             default_file: "",
             default_instances: 0,
             takes_batch_of_one: false,
+        }
+    }
+
+    fn traits(&self) -> BackendTraits {
+        BackendTraits {
+            // An ensemble passes sequences and ragged inputs on to its steps.
+            honoured_fields: &[
+                OptionalField::EnsembleScheduling,
+                OptionalField::SequenceBatching,
+                OptionalField::RaggedBatching,
+            ],
+            ..BackendTraits::default()
         }
     }
 

@@ -13,7 +13,7 @@ use parking_lot::RwLock;
 
 use super::*;
 use crate::{
-    backend::{Backend, BackendInfo, Context, Job, Plan, Scheduler, Started},
+    backend::{Backend, BackendInfo, BackendRegistry, Context, Job, Plan, Scheduler, Started},
     config::Draft,
     scheduler::QueueLimits,
     scratch::Scratch,
@@ -104,7 +104,7 @@ impl fmt::Display for HeldBucket {
 
 fn loader(backend: &Held) -> Loader {
     Loader {
-        backends: vec![Arc::new(backend.clone())],
+        backends: BackendRegistry::with_only(Arc::new(backend.clone())),
         limits: QueueLimits::DEFAULT,
         force_cpu: true,
         auto_complete: true,

@@ -10,7 +10,7 @@ use despina_tensor::{Error, Result};
 use super::{Loader, Source, folder, plan};
 use crate::{
     Signature,
-    config::{Draft, Finding, Severity, check_as_written, validate},
+    config::{self, Draft, Finding, Severity, validate},
     ensemble::{self, Found},
 };
 
@@ -99,13 +99,12 @@ impl Loader {
             Err(error) => return vec![error.into()],
         };
         let config = &draft.config;
-        let names_backend = !(config.backend.is_empty()
-            && config.platform.is_empty()
-            && ensemble::steps(config).is_empty());
+        let can_choose = config::names_backend(config) || !ensemble::steps(config).is_empty();
+        let choice = can_choose.then(|| self.backends.choose(config, None));
         let lists_tensors = !config.input.is_empty() && !config.output.is_empty();
-        check_as_written(&mut draft);
-        if names_backend {
-            self.settle_backend(&mut draft, None);
+        self.check_fields(&mut draft, choice.as_ref());
+        if let Some(choice) = choice {
+            self.apply_backend(&mut draft, choice);
         }
         if lists_tensors {
             validate::batching(&mut draft);

@@ -20,15 +20,19 @@ pub(super) use self::{renew::Blueprint, reuse::Loaded, watch::Watch};
 use super::folder::{self, CONFIG_FILE};
 use crate::{
     Cache, Model, Models, Name, Signature,
-    backend::{Alive, Backend, Cancellation, Context, Plan},
-    config::{self, Draft, Finding, Severity, check_as_written, defaults, support, validate},
+    backend::{Alive, Backend, BackendChoice, BackendRegistry, Cancellation, Context, Plan},
+    config::{
+        self, Draft, Finding, Severity, check_as_written, defaults,
+        support::{self, ServerFeatures},
+        validate,
+    },
     ensemble::{self, Find},
     scheduler::{Handover, Limiter, QueueLimits},
     scratch::Scratch,
 };
 
 pub struct Loader {
-    pub backends: Vec<Arc<dyn Backend>>,
+    pub backends: BackendRegistry,
     pub limits: QueueLimits,
     pub force_cpu: bool,
     pub auto_complete: bool,
@@ -74,7 +78,7 @@ impl Loader {
     pub(super) fn peek(&self, source: &Source) -> (Vec<Name>, bool) {
         let config = self.read(source).map(|draft| draft.config).unwrap_or_default();
         let steps = ensemble::steps(&config).iter().map(|step| step.model_name.as_str().into());
-        (steps.collect(), config::is_optional(&config))
+        (steps.collect(), self.backends.is_optional(&config))
     }
 
     pub(super) fn has_text(&self, name: &str, source: &Source) -> bool {
@@ -162,10 +166,6 @@ impl Loader {
         let mut draft = draft.map_err(|error| findings.push(error.into())).ok()?;
         draft.may_complete = self.auto_complete;
         let written = std::mem::replace(&mut draft.config.name, name.to_owned());
-        if !written.is_empty() && written != name {
-            draft.error("name", format_args!("the config names the model '{written}', but its folder is '{name}'; make them agree"));
-        }
-        check_as_written(&mut draft);
         defaults::version_policy(&mut draft);
         // An ensemble's version folder is empty, and so is often lost on its way here.
         let is_bare = !ensemble::steps(&draft.config).is_empty() && !folder::has_versions(folder);
@@ -174,22 +174,43 @@ impl Loader {
             false => folder::select(&mut draft, folder),
         };
         let newest = versions.values().next_back().map(PathBuf::as_path);
-        let can_tell = newest.is_some()
-            || !(draft.config.backend.is_empty() && draft.config.platform.is_empty());
-        let backend = can_tell.then(|| self.settle_backend(&mut draft, newest)).flatten();
+        let can_choose = newest.is_some() || config::names_backend(&draft.config);
+        let choice = can_choose.then(|| self.backends.choose(&draft.config, newest));
+        // The versions were needed to choose the backend, but the config's own faults are listed first.
+        let version_findings = draft.take_findings();
+        if !written.is_empty() && written != name {
+            draft.error("name", format_args!("the config names the model '{written}', but its folder is '{name}'; make them agree"));
+        }
+        self.check_fields(&mut draft, choice.as_ref());
+        draft.add_findings(version_findings);
+        let backend = choice.and_then(|choice| self.apply_backend(&mut draft, choice));
         let backend = backend.filter(|_| !draft.has_errors());
         findings.extend(draft.take_findings());
         Some(Outline { draft, backend: backend?, versions })
     }
 
-    fn settle_backend(
-        &self,
-        draft: &mut Draft,
-        version_folder: Option<&Path>,
-    ) -> Option<Arc<dyn Backend>> {
-        let backend = defaults::choose_backend(draft, &self.backends, version_folder)?;
+    /// Checks the config as it was written, whether or not a backend was found for it.
+    fn check_fields(&self, draft: &mut Draft, choice: Option<&BackendChoice>) {
+        let backend = choice.and_then(|choice| choice.as_ref().ok());
+        draft.field_support = self.backends.field_support(&draft.config, backend);
+        check_as_written(draft);
+    }
+
+    /// Fills in the backend's defaults and runs its checks, or reports why there is no backend.
+    fn apply_backend(&self, draft: &mut Draft, choice: BackendChoice) -> Option<Arc<dyn Backend>> {
+        let backend = match choice {
+            Ok(backend) => backend,
+            Err(failure) => {
+                draft.error(failure.field, failure.message);
+                return None;
+            }
+        };
         defaults::for_backend(draft, &*backend, self.force_cpu);
-        support::check_for(draft, &*backend, self);
+        let server = ServerFeatures {
+            has_response_cache: self.cache.is_some(),
+            has_rate_limiter: self.limiter.is_some(),
+        };
+        support::check_for_backend(draft, &*backend, server);
         backend.check(draft);
         Some(backend)
     }
@@ -231,7 +252,7 @@ fn plan(
         let mut signature = sign(&draft.config)?;
         signature.inherit_labels(|output| plan.inherited_labels(output));
         signature.takes_batch_of_one = backend.info().takes_batch_of_one;
-        signature.has_loose_outputs = backend.has_loose_outputs();
+        signature.has_loose_outputs = backend.traits().has_loose_outputs;
         signature.keeps_order = plan.keeps_order();
         signature.is_proxy = plan.is_proxy();
         // A batch that fails is not run again row by row if the model keeps state, so all get one error.

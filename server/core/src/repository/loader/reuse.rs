@@ -52,7 +52,7 @@ impl Reuse {
         if !is_same_model {
             return Self::Nothing;
         }
-        let keeps_instances = outline.backend.keeps_instances();
+        let keeps_instances = outline.backend.traits().keeps_instances;
         let has_sequences = config::sequence_batching(&model.config).is_some();
         let running = model.instances.as_ref().filter(|_| keeps_instances || has_sequences);
         // Any other backend may choose its own instances when the config gives no count.

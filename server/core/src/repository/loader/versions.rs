@@ -97,11 +97,10 @@ impl Loader {
 
 /// A model that has code may read any file in its folder, and another only those that its config names.
 fn may_read_documentation(Outline { draft, backend, .. }: &Outline) -> bool {
-    let has_no_code = backend.has_text()
-        || ["onnxruntime", "remote", ensemble::PLATFORM].contains(&backend.info().name);
     let labels = draft.config.output.iter().map(|output| &output.label_filename);
     let parameters = draft.config.parameters.values().map(|parameter| &parameter.string_value);
-    !has_no_code || labels.chain(parameters).any(|file| is_documentation(Path::new(file)))
+    backend.traits().runs_model_code
+        || labels.chain(parameters).any(|file| is_documentation(Path::new(file)))
 }
 
 impl Reader<'_> {

@@ -4,12 +4,22 @@
 //! [`Scheduler`], which takes [`Job`]s. Most backends need no scheduler of their own: they hand
 //! their instances to [`crate::scheduler::start`].
 
+mod provider;
+mod registry;
+mod traits;
+
 use std::{any::Any, path::Path, sync::Arc};
 
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::{Error, Result};
 use despina_text::TextInterface;
 
+pub(crate) use self::registry::BackendChoice;
+pub use self::{
+    provider::{BackendList, BackendNames, BackendProvider, BackendQuery, Criterion, Provided},
+    registry::BackendRegistry,
+    traits::{BackendTraits, OptionalField},
+};
 use crate::{
     Reply, Request, Signature,
     config::Draft,
@@ -27,6 +37,16 @@ pub use crate::{
 pub trait Backend: Send + Sync {
     fn info(&self) -> BackendInfo;
 
+    fn traits(&self) -> BackendTraits {
+        BackendTraits::default()
+    }
+
+    /// Returns whether a config's `backend` or `platform` field refers to this backend.
+    fn is_named_by(&self, config: &ModelConfig) -> bool {
+        let BackendInfo { name, platform, .. } = self.info();
+        config.backend == name || (!platform.is_empty() && config.platform == platform)
+    }
+
     /// Whether a folder with no default file, for a config that names no backend, is this one's.
     fn recognises(&self, _config: &ModelConfig, _version_folder: &Path) -> bool {
         false
@@ -35,23 +55,6 @@ pub trait Backend: Send + Sync {
     /// How many GPUs its instances can use, which is at least one, or why they can use none.
     fn gpus(&self) -> Result<u32> {
         Err(Error::unsupported(format!("backend '{}' has no instances on a GPU", self.info().name)))
-    }
-
-    /// Whether it hands its instances to [`crate::scheduler::start`], and so has sequences, ragged
-    /// batches and rate limits.
-    fn has_instances(&self) -> bool {
-        false
-    }
-
-    /// Whether its plans start only the instances that are not [kept](Context::is_kept), when a reload
-    /// changes nothing but `instance_group`.
-    fn keeps_instances(&self) -> bool {
-        false
-    }
-
-    /// Whether outputs that differ from the config pass, with a warning.
-    fn has_loose_outputs(&self) -> bool {
-        false
     }
 
     /// Whether each of its models has a [`TextInterface`].
@@ -85,6 +88,12 @@ pub struct BackendInfo {
     pub default_instances: i32,
     /// Whether an input may come with a batch dimension of 1 that the config does not have.
     pub takes_batch_of_one: bool,
+}
+
+impl BackendInfo {
+    fn names(self) -> BackendNames {
+        BackendNames { name: self.name, platform: self.platform, default_file: self.default_file }
+    }
 }
 
 pub trait Plan {
@@ -136,7 +145,7 @@ pub struct Context<'a> {
 
 impl Context<'_> {
     /// Whether the instance at this place among the config's [`places`] is running already, and must
-    /// not be started. That is never so unless the backend [keeps instances](Backend::keeps_instances).
+    /// not be started. That is never so unless the backend [keeps instances](BackendTraits::keeps_instances).
     pub fn is_kept(&self, at: usize) -> bool {
         self.handover.is_kept(at)
     }
@@ -323,7 +332,7 @@ pub fn source_of<'a>(config: &'a ModelConfig, version_folder: &Path) -> Option<&
 /// A file with this after its name stands for the model file, and holds the address to get it from.
 pub const REFERENCE_SUFFIX: &str = ".ref";
 
-pub(crate) fn has_model_file(version_folder: &Path, file: &str) -> bool {
+fn has_model_file(version_folder: &Path, file: &str) -> bool {
     let has =
         |name: &str| !version_folder.as_os_str().is_empty() && version_folder.join(name).exists();
     has(file) || has(&format!("{file}{REFERENCE_SUFFIX}"))

@@ -1,12 +1,14 @@
 //! The flags that decide how a model is read, which `serve` and `check` share, and the backends.
 
+mod unsupported;
+
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use despina_core::kv_events::OnChange;
 use despina_core::{
     Cache, EnsembleBackend,
-    backend::Backend,
+    backend::{Backend, BackendList, BackendRegistry},
     repository::{Loader, Supervisor},
     scheduler::{Limiter, QueueLimits},
     spelling,
@@ -16,6 +18,7 @@ use despina_onnx::{BackendOptions, OnnxBackend};
 use despina_python::{Host, Options as PythonOptions};
 use despina_tensor::{Error, Result};
 
+use self::unsupported::{REFUSAL_ADVICE, UnsupportedBackends};
 use crate::llm_flags::LlmFlags;
 
 /// Keys that Triton takes for all backends at once, and that have no meaning here.
@@ -107,6 +110,10 @@ impl LoadFlags {
             Arc::new(EnsembleBackend),
         ];
         backends.extend(despina_python::backends(python));
+        let backends = BackendRegistry {
+            providers: vec![Box::new(BackendList(backends)), Box::new(UnsupportedBackends)],
+            advice: REFUSAL_ADVICE,
+        };
         let is_limited = !self.rate_limit.eq_ignore_ascii_case("off");
         if !is_limited && !self.rate_limit_resource.is_empty() {
             tracing::warn!(
