@@ -79,7 +79,7 @@ impl Destination for Step {
     fn abort(&self, fence: Fence) {
         self.model.abort_sequence(fence.sequence());
         // The model may know the sequence by an id that only the missed step would have told.
-        if fence.may_have_moved() {
+        if fence.may_have_changed_id() {
             fence.remember();
         }
     }

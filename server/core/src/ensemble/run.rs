@@ -309,7 +309,7 @@ impl<'a> Run<'a> {
         };
         if let Some(sequence) = sequence {
             let is_moved = |turn: &&Turn| Some(&turn.sequence().id) != sequence.id.as_ref();
-            self.nodes[at].turn.iter().filter(is_moved).for_each(Turn::note_move);
+            self.nodes[at].turn.iter().filter(is_moved).for_each(Turn::note_id_change);
             sequence.write(&mut request.parameters);
         }
         Ok(model.submit(request))

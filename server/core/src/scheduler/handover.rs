@@ -1,91 +1,106 @@
-//! Changes the instances of a scheduler that goes on running, with its queue and its sequences.
+//! Hands a running scheduler over to the reloaded model, when a reload changes only its instances.
+//!
+//! Starting a second scheduler would lose the first one's sequences, and would load again the
+//! instances that have not changed. So the scheduler goes on, with its queue, and is resized:
+//!
+//! 1. The loader fills in a [`Handover`] with the earlier model and the instances to keep.
+//! 2. The backend starts the other instances, and passes them to [`start`](super::start) as usual.
+//! 3. `start` warms them up, and leaves them in the `Handover` as a [`Resize`]. The scheduler has not
+//!    changed yet, so a reload that fails only has to drop that value.
+//! 4. Once the whole reload has succeeded, the loader calls [`Resize::apply`].
+//!
+//! A reload that only removes instances needs no backend, and gets its change from [`Running::keeping`].
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
 use despina_tensor::Result;
 use parking_lot::Mutex;
 
-use super::Instance;
+use super::instance::{IdentifiedInstances, InstanceId};
 use crate::{
     Model, SequenceKey,
     backend::{Job, Scheduler},
     sequence::Statefulness,
 };
 
-/// Higher for an instance that was started later.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct InstanceId(u64);
-
-pub(super) type Identified = Vec<(InstanceId, Box<dyn Instance>)>;
-
-pub(super) trait Resizable: Scheduler {
-    /// Takes `added` into service. Each running instance that is not in `ids` gets no new work, and is
-    /// dropped once it has finished what it has.
-    fn resize(&self, ids: &[InstanceId], added: Identified) -> Result<()>;
-
-    /// Ends the sequences whose callers name no version.
-    fn end_unversioned_sequences(&self) {}
-}
-
-/// A scheduler and the instances that one config gives it. The scheduler stops once every clone has gone.
-#[derive(Clone)]
-pub(crate) struct Running {
-    pub(super) scheduler: Arc<dyn Resizable>,
-    /// In the config's order.
-    pub(super) ids: Vec<InstanceId>,
-}
-
-/// A change that has been prepared. Dropping it leaves the scheduler as it was.
-pub(crate) struct Resize {
-    pub running: Running,
-    pub(super) added: Identified,
-}
-
-/// Passes between the loader and [`super::start`], through the backend.
+/// What the loader and [`start`](super::start) tell each other. The backend between them passes it on
+/// unread, inside its context.
 #[derive(Default)]
 pub(crate) struct Handover {
-    /// The model whose scheduler goes on, if any.
+    /// The model whose scheduler goes on, or `None` if a new scheduler is to start.
     pub earlier: Option<Arc<Model>>,
-    /// If so, for each instance of the new config, the running one that it is.
+    /// For each instance of the new config, the running instance that is kept for it, if there is one.
+    /// The list is empty if a new scheduler is to start.
     pub kept: Vec<Option<InstanceId>>,
-    /// What [`super::start`] has made.
+    /// The scheduler and the instances that `start` has prepared.
     pub outcome: Mutex<Option<Resize>>,
 }
 
-impl InstanceId {
-    pub(super) fn next() -> Self {
-        static COUNT: AtomicU64 = AtomicU64::new(0);
-        Self(COUNT.fetch_add(1, Relaxed))
+/// A scheduler whose instances can change while it serves.
+pub(super) trait Resizable: Scheduler {
+    /// Makes `ids` the scheduler's instances, of which `added` are new. A running instance that is not
+    /// in `ids` gets no new work, and is dropped once it has finished the work that it has.
+    fn resize(&self, ids: &[InstanceId], added: IdentifiedInstances) -> Result<()>;
+
+    /// Ends the sequences whose callers name no version of the model.
+    fn end_unversioned_sequences(&self) {}
+}
+
+/// A handle to a scheduler, with the instances that one config gives it. The models before and after
+/// a reload each have their own handle, and the scheduler stops once the last handle is dropped.
+#[derive(Clone)]
+pub(crate) struct Running {
+    pub(super) scheduler: Arc<dyn Resizable>,
+    /// The ids of the instances, in the config's order.
+    pub(super) ids: Vec<InstanceId>,
+}
+
+/// A prepared change to a scheduler's instances. Dropping it leaves the scheduler as it was.
+pub(crate) struct Resize {
+    /// The scheduler, with the instances that it will have after the change.
+    pub running: Running,
+    /// The new instances, which are warmed up and do not serve yet.
+    pub(super) added: IdentifiedInstances,
+}
+
+impl Handover {
+    /// Returns whether the new config's instance at this index is one that is running already.
+    pub fn is_kept(&self, index: usize) -> bool {
+        self.kept.get(index).is_some_and(Option::is_some)
+    }
+
+    /// Returns the ids of the new config's instances, in its order. The `added` instances fill the
+    /// gaps between those that are kept.
+    pub(super) fn merge_ids(&self, added: &IdentifiedInstances) -> Vec<InstanceId> {
+        let mut added_ids = added.iter().map(|(id, _)| *id);
+        let mut ids: Vec<InstanceId> =
+            self.kept.iter().filter_map(|kept| kept.or_else(|| added_ids.next())).collect();
+        ids.extend(added_ids);
+        ids
     }
 }
 
 impl Running {
+    /// Returns the ids of the instances, in the config's order.
     pub fn ids(&self) -> &[InstanceId] {
         &self.ids
     }
 
-    /// The change after which only these of its instances are left.
+    /// Prepares a change that removes every instance except these.
     pub fn keeping(&self, ids: Vec<InstanceId>) -> Resize {
         Resize { running: Self { scheduler: Arc::clone(&self.scheduler), ids }, added: Vec::new() }
     }
 
+    /// Ends the sequences whose callers name no version of the model.
     pub fn end_unversioned_sequences(&self) {
         self.scheduler.end_unversioned_sequences();
     }
 }
 
 impl Resize {
+    /// Makes the change. It fails if the thread for a new instance cannot be started.
     pub fn apply(self) -> Result<()> {
         self.running.scheduler.resize(&self.running.ids, self.added)
-    }
-}
-
-impl Handover {
-    pub fn is_kept(&self, at: usize) -> bool {
-        self.kept.get(at).is_some_and(Option::is_some)
     }
 }
 

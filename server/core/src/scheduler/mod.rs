@@ -1,131 +1,143 @@
-//! Queues requests for a model's instances, and joins them into batches.
+//! Queues the requests for a model, forms batches of them, and runs those on the model's instances.
 //!
-//! [`batcher`], [`quick`] and [`tuner`] decide, given the time. [`pool`] owns the threads and the lock.
+//! A backend whose model runs one batch at a time implements [`Instance`] and hands its instances to
+//! [`start`]. It then gets the scheduling that a Triton config can ask for. There are two schedulers:
+//!
+//! - [`dynamic_batcher`] serves a stateless model from one queue. It also serves a model whose config
+//!   names no scheduler, one request at a time.
+//! - [`sequence_batcher`] serves a stateful model. It binds each sequence to a batch slot of one
+//!   instance, and runs the sequence's requests in order.
+//!
+//! The other files hold what both schedulers use, or what wraps them:
+//!
+//! | File | Holds |
+//! |---|---|
+//! | [`instance`] | The trait that a backend implements |
+//! | [`function`], [`ragged`] | An instance for a model that maps whole tensors to whole tensors |
+//! | [`warm_up`] | The requests that an instance runs before it serves |
+//! | [`rate_limiter`] | A wrapper that makes instances of any models share counted resources |
+//! | [`gated`] | A wrapper that keeps sequences in order at a model that calls other models |
+//! | [`handover`] | Changing the instances of a running scheduler at a reload |
+//! | [`quota`] | The limits of a queue, which backends with their own scheduler use too |
+//! | [`batchable`], [`ticket`], [`duration`] | What a queue knows of a request, and its timeouts |
 
-mod backlog;
-mod batcher;
-mod calling;
+mod batchable;
+mod duration;
+mod dynamic_batcher;
+mod function;
+mod gated;
 mod handover;
-mod joined;
-mod limiter;
-mod order;
-mod policy;
-mod pool;
-mod quick;
+mod instance;
+mod quota;
 mod ragged;
-mod sequences;
-mod tuner;
+mod rate_limiter;
+mod sequence_batcher;
+mod ticket;
 mod warm_up;
 
-use std::{sync::Arc, task::Waker};
+use std::{mem, sync::Arc};
 
 use despina_tensor::Result;
 
-pub use backlog::{Backlog, ProxyBacklog, ProxyPermit, QueuePermit};
-pub(crate) use batcher::Ticket;
-pub(crate) use calling::SharedTurn;
-pub use calling::start_calling;
-pub(crate) use handover::{Handover, InstanceId, Resize, Running};
-pub use joined::{Function, Joined, call_contained};
-pub use limiter::Limiter;
-pub use policy::QueueLimits;
-
 use self::{
+    dynamic_batcher::DynamicBatcher,
+    gated::{DecoupledInstance, GatedScheduler},
     handover::Resizable,
-    pool::Pool,
-    sequences::{Controls, Sequences},
+    instance::{IdentifiedInstances, Instances},
+    sequence_batcher::{ImplicitInputs, SequenceBatcher},
 };
+pub use self::{
+    dynamic_batcher::{Latitude, Narrow},
+    function::{Function, Joined, call_contained},
+    instance::{Cost, Instance},
+    quota::{Backlog, ProxyBacklog, ProxyPermit, QueueLimits, QueuePermit},
+    rate_limiter::Limiter,
+};
+pub(crate) use self::{
+    handover::{Handover, Resize, Running},
+    instance::InstanceId,
+    ticket::Ticket,
+};
+pub(crate) use crate::sequence::SharedTurn;
 use crate::{
-    backend::{self, Context, Job, Scheduler},
+    backend::{self, Context, Scheduler},
     config,
+    sequence::SequenceGate,
 };
 
-/// Runs the config's warm-up on each instance, and starts the scheduler that the config asks for.
-/// In a reload that changes only the instances, these join the scheduler that is running instead.
+/// Warms up each instance, and starts the scheduler that the config asks for.
+///
+/// In a reload that changes only the instances, no scheduler starts. The new instances are left in
+/// the context's [`Handover`], and join the running scheduler when the loader commits the reload.
 pub fn start(
     context: &Context<'_>,
     mut instances: Instances,
-    latitude: Latitude,
+    auto_tune: Latitude,
 ) -> Result<Box<dyn Scheduler>> {
-    let batching = config::sequence_batching(context.config);
-    let controls = batching.map(|batching| Controls::new(context, batching)).transpose()?;
+    let sequence_batching = config::sequence_batching(context.config);
+    let implicit_inputs =
+        sequence_batching.map(|batching| ImplicitInputs::new(context, batching)).transpose()?;
     for instance in &mut instances {
-        warm_up::warm_up(context, controls.as_ref(), instance.as_mut())?;
+        warm_up::warm_up(context, implicit_inputs.as_ref(), instance.as_mut())?;
     }
-    let handover = context.handover;
     if let Some(limiter) = context.limiter {
-        let places = backend::places(context.config).into_iter().enumerate();
-        let places = places.filter(|(at, _)| !handover.is_kept(*at)).map(|(_, place)| place);
-        let limited =
-            instances.into_iter().zip(places).map(|(instance, (group, gpu))| {
-                match &group.rate_limiter {
-                    Some(needs) => limiter.limit(instance, needs, gpu.unwrap_or(0)),
-                    None => Ok(instance),
-                }
-            });
-        instances = limited.collect::<Result<_>>()?;
+        instances = apply_rate_limits(context, limiter, instances)?;
     }
-    let mut added = Vec::from_iter(instances.into_iter().map(|it| (InstanceId::next(), it)));
-    let mut new_ids = added.iter().map(|(id, _)| *id);
-    let mut ids =
-        Vec::from_iter(handover.kept.iter().filter_map(|id| id.or_else(|| new_ids.next())));
-    ids.extend(new_ids);
+
+    let handover = context.handover;
+    let mut added: IdentifiedInstances =
+        instances.into_iter().map(|instance| (InstanceId::next(), instance)).collect();
+    let ids = handover.merge_ids(&added);
     let earlier = handover.earlier.as_ref().and_then(|model| model.instances.as_ref());
-    let scheduler: Arc<dyn Resizable> = match (earlier, batching.zip(controls)) {
-        (Some(earlier), _) => Arc::clone(&earlier.scheduler),
-        (None, Some((batching, controls))) => {
-            Arc::new(Sequences::start(context, batching, controls, std::mem::take(&mut added))?)
-        }
-        (None, None) => Arc::new(Pool::start(context, std::mem::take(&mut added), latitude)?),
+    // A new scheduler takes the instances at once, which leaves none for the loader to add.
+    let scheduler: Arc<dyn Resizable> = if let Some(earlier) = earlier {
+        Arc::clone(&earlier.scheduler)
+    } else if let Some((batching, inputs)) = sequence_batching.zip(implicit_inputs) {
+        Arc::new(SequenceBatcher::start(context, batching, inputs, mem::take(&mut added))?)
+    } else {
+        Arc::new(DynamicBatcher::start(context, mem::take(&mut added), auto_tune)?)
     };
     let running = Running { scheduler, ids };
     *handover.outcome.lock() = Some(Resize { running: running.clone(), added });
     Ok(Box::new(running))
 }
 
-type Instances = Vec<Box<dyn Instance>>;
-
-/// What a config leaves for the scheduler to choose, by the model's measured cost.
-#[derive(Default)]
-pub struct Latitude {
-    /// Whether a batch may be smaller than what waits would allow.
-    pub batches: bool,
-    pub narrow: Option<Narrow>,
-}
-
-/// Instances that share the threads among them, and stand in for the config's under a crowd.
-pub struct Narrow {
-    pub count: usize,
-    /// It is called when they are first wanted, on a thread of its own.
-    pub load: Box<dyn FnOnce() -> Result<Instances> + Send>,
-}
-
-/// One copy of a model, which runs one batch at a time, on any thread.
-pub trait Instance: Send {
-    /// Takes the jobs out of the list and answers each, now or later. In an iterative sequence, one
-    /// that it leaves there comes again.
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost;
-
-    /// Whether it can take a batch now. If not, it has `waker` woken when it may, though never from
-    /// within one of these calls, which come under the scheduler's lock.
-    fn poll_ready(&mut self, _waker: &Waker) -> bool {
-        true
+/// Does what [`start`] does, for a model that may call other models and pass its callers' sequences
+/// on to them. The model must call [`SequenceGate::note_state`] whenever it passes a sequence on.
+pub fn start_calling(
+    context: &Context<'_>,
+    mut instances: Instances,
+    gate: Arc<SequenceGate>,
+) -> Result<Box<dyn Scheduler>> {
+    // The sequence batcher keeps each sequence in order by itself.
+    if config::sequence_batching(context.config).is_some() {
+        return start(context, instances, Latitude::default());
     }
-
-    /// There is no batch for it after all.
-    fn rest(&mut self) {}
-
-    /// Changes when it has lost what it knew of its sequences.
-    fn incarnation(&self) -> u64 {
-        0
+    if context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
+        instances = instances.into_iter().map(DecoupledInstance::wrap).collect();
     }
+    let inner = start(context, instances, Latitude::default())?;
+    Ok(Box::new(GatedScheduler::new(context, inner.into(), gate)))
 }
 
-/// What the time that an execution took says about the next.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cost {
-    Unknown,
-    /// It did all its work in this time, and inputs no larger in any dimension cannot take longer,
-    /// whatever values they hold.
-    FollowsShapes(std::time::Duration),
+/// Wraps each instance whose `instance_group` has a `rate_limiter`.
+fn apply_rate_limits(
+    context: &Context<'_>,
+    limiter: &Arc<Limiter>,
+    instances: Instances,
+) -> Result<Instances> {
+    // The backend has started no instance for a placement that a reload keeps.
+    let placements = backend::places(context.config)
+        .into_iter()
+        .enumerate()
+        .filter(|(index, _)| !context.handover.is_kept(*index))
+        .map(|(_, placement)| placement);
+    instances
+        .into_iter()
+        .zip(placements)
+        .map(|(instance, (group, gpu))| match &group.rate_limiter {
+            Some(config) => limiter.limit(instance, config, gpu.unwrap_or(0)),
+            None => Ok(instance),
+        })
+        .collect()
 }

@@ -1,4 +1,8 @@
-//! Ragged batches: inputs of different sizes go end to end, with `batch_input`s that tell them apart.
+//! Concatenates the inputs of a batch and splits its outputs, including those of a ragged batch.
+//!
+//! An ordinary input is concatenated along its batch dimension. An input with `allow_ragged_batch` may
+//! have another shape in each request, so it is flattened first. The config's `batch_input`s then tell
+//! the model where each request's part lies, and its `batch_output`s say how to split an output.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,72 +11,78 @@ use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 
 use crate::{Name, Named, backend::Job, config};
 
+/// How the requests of a batch are laid out in a model's tensors.
 #[derive(Clone, Default)]
-pub(super) struct Ragged {
-    inputs: HashSet<Name>,
+pub(super) struct BatchLayout {
+    ragged_inputs: HashSet<Name>,
     batch_inputs: Vec<BatchInput>,
-    /// Each `batch_output`, with the input whose sizes it has.
-    scattered: HashMap<Name, Name>,
+    /// The name of each `batch_output`, and of the input whose shapes say how to split it.
+    batch_outputs: HashMap<Name, Name>,
 }
 
-impl Ragged {
+impl BatchLayout {
     pub fn new(config: &ModelConfig) -> Self {
-        let ragged = config::ragged_names(config);
-        let inputs = config.input.iter().filter(|input| ragged.contains(input.name.as_str()));
-        let scattered = config.batch_output.iter().flat_map(|it| {
-            it.target_name.iter().map(|target| (target.into(), (&it.source_input[0]).into()))
-        });
-        Self {
-            inputs: inputs.map(|input| input.name.as_str().into()).collect(),
-            batch_inputs: config.batch_input.clone(),
-            scattered: scattered.collect(),
+        let ragged_names = config::ragged_names(config);
+        let input_names = config.input.iter().map(|input| input.name.as_str());
+        let ragged_inputs =
+            input_names.filter(|name| ragged_names.contains(name)).map(Name::from).collect();
+        let mut batch_outputs = HashMap::new();
+        for output in &config.batch_output {
+            for target in &output.target_name {
+                batch_outputs.insert(Name::from(target), Name::from(&output.source_input[0]));
+            }
         }
+        Self { ragged_inputs, batch_inputs: config.batch_input.clone(), batch_outputs }
     }
 
-    pub fn is_used(&self) -> bool {
-        !(self.inputs.is_empty() && self.batch_inputs.is_empty() && self.scattered.is_empty())
+    /// Returns whether the config uses any feature of ragged batches. If it does, even a lone request
+    /// must go through [`Self::join`] and [`Self::split`].
+    pub fn is_ragged(&self) -> bool {
+        !self.ragged_inputs.is_empty()
+            || !self.batch_inputs.is_empty()
+            || !self.batch_outputs.is_empty()
     }
 
-    pub fn scatters(&self, output: &str) -> bool {
-        self.scattered.contains_key(output)
+    pub fn is_batch_output(&self, output: &str) -> bool {
+        self.batch_outputs.contains_key(output)
     }
 
+    /// Returns the model's inputs for a batch: the jobs' inputs concatenated, then the `batch_input`s.
     pub fn join(&self, jobs: &[Job]) -> Result<Vec<Named>> {
-        let mut joined = Vec::new();
-        for (at, Named { name, .. }) in jobs[0].request.inputs.iter().enumerate() {
-            let mut parts =
-                Vec::from_iter(jobs.iter().map(|it| it.request.inputs[at].tensor.clone()));
-            if self.inputs.contains(name) {
-                parts.iter_mut().try_for_each(flatten)?;
+        let mut inputs = Vec::new();
+        for (index, Named { name, .. }) in jobs[0].request.inputs.iter().enumerate() {
+            let mut parts: Vec<Tensor> =
+                jobs.iter().map(|job| job.request.inputs[index].tensor.clone()).collect();
+            if self.ragged_inputs.contains(name) {
+                for part in &mut parts {
+                    flatten(part)?;
+                }
             }
             let tensor =
                 if parts.len() == 1 { parts.remove(0) } else { Tensor::join(parts.iter())? };
-            joined.push(Named { name: name.clone(), tensor });
+            inputs.push(Named { name: name.clone(), tensor });
         }
-        for input in &self.batch_inputs {
-            let shapes = jobs.iter().map(|job| shape_of(job, &input.source_input[0]));
-            let tensor = describe(input, &shapes.collect::<Result<Vec<_>>>()?)?;
-            let named = |name: &String| Named { name: name.into(), tensor: tensor.clone() };
-            joined.extend(input.target_name.iter().map(named));
+        for batch_input in &self.batch_inputs {
+            let shapes = jobs.iter().map(|job| input_shape(job, &batch_input.source_input[0]));
+            let tensor = make_batch_input(batch_input, &shapes.collect::<Result<Vec<_>>>()?)?;
+            for name in &batch_input.target_name {
+                inputs.push(Named { name: name.into(), tensor: tensor.clone() });
+            }
         }
-        Ok(joined)
+        Ok(inputs)
     }
 
-    /// Cuts a batch's output into a part for each job.
-    pub fn split(&self, Named { name, mut tensor }: Named, jobs: &[Job]) -> Result<Vec<Tensor>> {
-        let Some(source) = self.scattered.get(&name) else {
+    /// Splits one of a batch's outputs into a part for each job.
+    pub fn split(&self, output: Named, jobs: &[Job]) -> Result<Vec<Tensor>> {
+        let Named { name, mut tensor } = output;
+        let Some(source) = self.batch_outputs.get(&name) else {
             return jobs.iter().map(|job| tensor.split_rows(job.rows)).collect();
         };
-        // Where its dims are free, a part has the sizes of the job's input.
         let dims = jobs[0].reply.signature().output(&name)?.own_dims();
-        let shape = |job| {
-            let source = shape_of(job, source)?;
-            let size = |(at, &dim): (usize, &i64)| {
-                usize::try_from(dim).ok().or(source.get(at).copied()).unwrap_or(1)
-            };
-            Shape::new(dims.iter().enumerate().map(size))
-        };
-        let shapes = jobs.iter().map(shape).collect::<Result<Vec<_>>>()?;
+        let shapes = jobs
+            .iter()
+            .map(|job| fill_variable_dims(dims, input_shape(job, source)?))
+            .collect::<Result<Vec<_>>>()?;
         let expected: usize = shapes.iter().map(Shape::element_count).sum();
         if expected != tensor.shape().element_count() {
             return Err(Error::internal(format!(
@@ -81,11 +91,12 @@ impl Ragged {
             )));
         }
         flatten(&mut tensor)?;
-        let part = |shape: Shape| {
+        let take_part = |shape: Shape| {
             let mut part = tensor.split_rows(shape.element_count())?;
-            part.reshape(shape).map(|()| part)
+            part.reshape(shape)?;
+            Ok(part)
         };
-        shapes.into_iter().map(part).collect()
+        shapes.into_iter().map(take_part).collect()
     }
 }
 
@@ -93,40 +104,56 @@ fn flatten(tensor: &mut Tensor) -> Result<()> {
     tensor.reshape(Shape::new([tensor.shape().element_count()])?)
 }
 
-fn shape_of<'a>(job: &'a Job, name: &str) -> Result<&'a Shape> {
+/// Replaces each -1 in `dims` with the size that `source` has there, or with 1 if it has none.
+fn fill_variable_dims(dims: &[i64], source: &Shape) -> Result<Shape> {
+    Shape::new(dims.iter().enumerate().map(|(axis, &dim)| match usize::try_from(dim) {
+        Ok(size) => size,
+        Err(_) => source.get(axis).copied().unwrap_or(1),
+    }))
+}
+
+fn input_shape<'a>(job: &'a Job, name: &str) -> Result<&'a Shape> {
     let input = job.request.inputs.iter().find(|input| input.name == name);
     input.map(|input| input.tensor.shape()).ok_or_else(|| {
         Error::invalid(format!("the request lacks '{name}', which describes its part of the batch"))
     })
 }
 
-fn describe(input: &BatchInput, shapes: &[&Shape]) -> Result<Tensor> {
+/// Computes a `batch_input` from the shape that its source input has in each request.
+fn make_batch_input(input: &BatchInput, shapes: &[&Shape]) -> Result<Tensor> {
     let counts = shapes.iter().map(|shape| shape.element_count());
-    let totals = counts.clone().scan(0, |total, count| {
+    let running_totals = counts.clone().scan(0, |total, count| {
         *total += count;
         Some(*total)
     });
-    let items =
-        shapes.iter().flat_map(|it| it[1..].iter().copied().cycle().take(it[0] * (it.len() - 1)));
+    // An item is one row of a request, so each request repeats its rows' shape once for each row.
+    let item_shapes = shapes.iter().flat_map(|shape| {
+        let item_shape = &shape[1..];
+        item_shape.iter().copied().cycle().take(shape[0] * item_shape.len())
+    });
     let values: Vec<usize> = match input.kind() {
         Kind::BatchElementCount => counts.collect(),
-        Kind::BatchAccumulatedElementCount => totals.collect(),
-        Kind::BatchAccumulatedElementCountWithZero => [0].into_iter().chain(totals).collect(),
+        Kind::BatchAccumulatedElementCount => running_totals.collect(),
+        Kind::BatchAccumulatedElementCountWithZero => {
+            [0].into_iter().chain(running_totals).collect()
+        }
         Kind::BatchMaxElementCountAsShape => vec![0; counts.max().unwrap_or(0)],
-        Kind::BatchItemShape | Kind::BatchItemShapeFlatten => items.collect(),
+        Kind::BatchItemShape | Kind::BatchItemShapeFlatten => item_shapes.collect(),
     };
     let values = values.into_iter();
     let mut tensor = match config::data_type(input.data_type()) {
-        Some(kind @ DataType::Fp32) => {
-            Tensor::of_elements(kind, values.map(|it| (it as f32).to_le_bytes()))
+        Some(DataType::Fp32) => {
+            Tensor::of_elements(DataType::Fp32, values.map(|value| (value as f32).to_le_bytes()))
         }
-        Some(kind @ DataType::Int64) => {
-            Tensor::of_elements(kind, values.map(|it| (it as i64).to_le_bytes()))
+        Some(DataType::Int64) => {
+            Tensor::of_elements(DataType::Int64, values.map(|value| (value as i64).to_le_bytes()))
         }
-        _ => Tensor::of_elements(DataType::Int32, values.map(|it| (it as i32).to_le_bytes())),
+        _ => Tensor::of_elements(DataType::Int32, values.map(|value| (value as i32).to_le_bytes())),
     }?;
     if input.kind() == Kind::BatchItemShape {
-        tensor.reshape(Shape::new([shapes.iter().map(|it| it[0]).sum(), shapes[0].len() - 1])?)?;
+        let items = shapes.iter().map(|shape| shape[0]).sum();
+        let item_rank = shapes[0].len() - 1;
+        tensor.reshape(Shape::new([items, item_rank])?)?;
     }
     Ok(tensor)
 }

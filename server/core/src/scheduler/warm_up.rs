@@ -1,14 +1,14 @@
-//! `model_warmup`: requests that each instance runs before it serves.
+//! Runs the sample requests of a config's `model_warmup` on an instance before it serves.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, iter, sync::Arc};
 
 use despina_proto::{
-    ModelWarmup,
+    ModelConfig, ModelWarmup,
     model_warmup::{Input, input::InputDataType},
 };
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 
-use super::{Instance, sequences::Controls};
+use super::{instance::Instance, sequence_batcher::ImplicitInputs};
 use crate::{
     Event, Named, Reply, Request, Sequence, SequenceId,
     backend::{Context, Job},
@@ -18,61 +18,58 @@ use crate::{
 
 const MAX_INPUT_BYTES: usize = 2 << 30;
 
+/// Runs each of the config's samples on the instance, and stops at the first that fails.
+/// `implicit_inputs` is `Some` for a model that has a sequence batcher.
 pub(super) fn warm_up(
     context: &Context<'_>,
-    controls: Option<&Controls>,
+    implicit_inputs: Option<&ImplicitInputs>,
     instance: &mut dyn Instance,
 ) -> Result<()> {
-    context.config.model_warmup.iter().try_for_each(|sample| {
-        run(context, controls, sample, instance)
-            .map_err(|error| error.context(format_args!("model_warmup '{}'", sample.name)))
-    })
+    for sample in &context.config.model_warmup {
+        run_sample(context, implicit_inputs, sample, instance)
+            .map_err(|error| error.context(format_args!("model_warmup '{}'", sample.name)))?;
+    }
+    Ok(())
 }
 
-fn run(
+fn run_sample(
     context: &Context<'_>,
-    controls: Option<&Controls>,
+    implicit_inputs: Option<&ImplicitInputs>,
     sample: &ModelWarmup,
     instance: &mut dyn Instance,
 ) -> Result<()> {
     let rows = context.signature.is_batched().then_some(sample.batch_size.max(1) as usize);
-    let inputs = sample.inputs.iter().map(|(name, input)| {
+    // A sample may also give inputs that the server supplies, such as controls. The signature would
+    // refuse those, so they are added after it has checked the others.
+    let mut inputs = Vec::new();
+    let mut server_inputs = Vec::new();
+    for (name, input) in &sample.inputs {
         let tensor = make_input(context, input, rows)
             .map_err(|error| error.context(format_args!("input '{name}'")))?;
-        Ok(Named { name: name.into(), tensor })
-    });
-    let (mut inputs, mut implicit): (Vec<_>, Vec<_>) =
-        (inputs.collect::<Result<Vec<_>>>()?.into_iter())
-            .partition(|input| context.signature.input(&input.name).is_ok());
-    context.signature.sort_inputs(&mut inputs);
-    if let Some(controls) = controls {
-        // What the sample leaves out is as for a sequence of one request.
-        let alone = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };
-        let given = HashSet::<_>::from_iter(implicit.iter().map(|given| given.name.clone()));
-        for Named { name, tensor } in controls.tensors(&alone)?.iter().chain(controls.initial()) {
-            if !given.contains(name) {
-                let tensor = Tensor::join(std::iter::repeat_n(tensor, rows.unwrap_or(1)))?;
-                implicit.push(Named { name: name.clone(), tensor });
-            }
+        let input = Named { name: name.into(), tensor };
+        if context.signature.input(name).is_ok() {
+            inputs.push(input);
+        } else {
+            server_inputs.push(input);
         }
     }
-    // A batch's own inputs are made from the others.
-    implicit.retain(|it| {
-        !context
-            .config
-            .batch_input
-            .iter()
-            .any(|input| input.target_name.iter().any(|name| *name == it.name))
-    });
+    context.signature.sort_inputs(&mut inputs);
+    if let Some(implicit_inputs) = implicit_inputs {
+        add_missing_sequence_inputs(&mut server_inputs, implicit_inputs, rows.unwrap_or(1))?;
+    }
+    // The instance computes each `batch_input` from the other inputs.
+    server_inputs.retain(|input| !is_batch_input(context.config, &input.name));
+
     for _ in 0..sample.count.max(1) {
         context.cancellation.check()?;
-        // With statistics of their own, which no one sees.
+        // The request gets statistics of its own, so that the model's do not count it.
         let (reply, mut responses) =
             Reply::new(Delivery::new(Arc::clone(context.signature)), Arc::default());
         let request = Request { inputs: inputs.clone(), ..Default::default() };
         if let Some(mut job) = Job::admit(context.signature, request, reply) {
-            job.request.inputs.extend(implicit.iter().cloned());
-            // Nothing reads while the model runs, so it must not wait for room.
+            job.request.inputs.extend(server_inputs.iter().cloned());
+            // Nothing reads the responses while the model runs. The hold keeps the model from
+            // waiting for a reader.
             let _hold = job.reply.hold();
             instance.execute(&mut vec![job]);
         }
@@ -86,13 +83,37 @@ fn run(
     Ok(())
 }
 
-/// The config describes one row, which is repeated to fill the batch.
+/// Adds the controls and states that a sample leaves out, as for a sequence of one request.
+fn add_missing_sequence_inputs(
+    inputs: &mut Vec<Named>,
+    implicit_inputs: &ImplicitInputs,
+    rows: usize,
+) -> Result<()> {
+    let given: HashSet<_> = inputs.iter().map(|input| input.name.clone()).collect();
+    let only_step = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };
+    let controls = implicit_inputs.controls.tensors(&only_step)?;
+    for Named { name, tensor } in controls.iter().chain(implicit_inputs.states.initial()) {
+        if !given.contains(name) {
+            let tensor = Tensor::join(iter::repeat_n(tensor, rows))?;
+            inputs.push(Named { name: name.clone(), tensor });
+        }
+    }
+    Ok(())
+}
+
+fn is_batch_input(config: &ModelConfig, name: &str) -> bool {
+    config.batch_input.iter().flat_map(|input| &input.target_name).any(|target| target == name)
+}
+
+/// Makes one of a sample's inputs. The config describes one row, which is repeated `rows` times.
+/// `rows` is `None` for a model that has no batch dimension.
 fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Result<Tensor> {
     let data_type = config::data_type(input.data_type())
         .ok_or_else(|| Error::invalid("data_type is missing"))?;
     let row_shape = Shape::from_signed(&input.dims)?;
     let shape = Shape::new(rows.into_iter().chain(row_shape.iter().copied()))?;
-    // Zeros make empty strings.
+    let row_count = rows.unwrap_or(1);
+    // A string is a length and then its bytes, so a zeroed length is an empty string.
     let element_bytes = data_type.byte_size().unwrap_or(strings::PREFIX_BYTES);
     if shape.element_count() * element_bytes > MAX_INPUT_BYTES {
         return Err(Error::invalid(format!(
@@ -104,20 +125,22 @@ fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Resu
         Some(InputDataType::InputDataFile(file)) => {
             let path = context.folder.join("warmup").join(file);
             // As in Triton, a file of numbers may be longer than needed.
-            let most = MAX_INPUT_BYTES / rows.unwrap_or(1);
-            let byte_size = if data_type == DataType::Bytes { most } else { row.len() };
-            row = config::read_start(&path, byte_size)?;
+            let max_bytes =
+                if data_type == DataType::Bytes { MAX_INPUT_BYTES / row_count } else { row.len() };
+            row = config::read_start(&path, max_bytes)?;
         }
         Some(InputDataType::RandomData(_)) => randomise(data_type, &mut row),
         Some(InputDataType::ZeroData(_)) | None => {}
     }
-    let mut buffer = BufferMut::with_capacity(row.len() * rows.unwrap_or(1));
-    (0..rows.unwrap_or(1)).for_each(|_| buffer.extend_from_slice(&row));
+    let mut buffer = BufferMut::with_capacity(row.len() * row_count);
+    for _ in 0..row_count {
+        buffer.extend_from_slice(&row);
+    }
     Tensor::new(data_type, shape, buffer.freeze())
 }
 
-/// Floats from 0 to 1, and integers that are 0 or 1: random bits would make NaNs and indices that
-/// are out of range, and fail the load.
+/// Fills zeroed elements with floats from 0 to 1, or with integers that are 0 or 1. Strings stay empty.
+/// Random bits would make NaNs and indices that are out of range, and so fail the load.
 fn randomise(data_type: DataType, bytes: &mut [u8]) {
     let mut random = fastrand::Rng::with_seed(0);
     for element in bytes.chunks_exact_mut(data_type.byte_size().unwrap_or(1)) {
