@@ -7,17 +7,17 @@ use crate::{Named, backend::Job};
 /// A cryptographic hash, so that a hit needs no comparison of the requests themselves.
 pub(super) type CacheKey = blake3::Hash;
 
-/// Returns the key of a job at the model with this id. It copies any input that is in shared memory, and
-/// fails if that memory has gone.
+/// Returns the key of a job at the model with this id. It copies any input that is in shared
+/// memory, and fails if that memory has gone.
 ///
-/// The outputs' classification and destinations are not part of the key, since they are applied to the
-/// response after the cache.
+/// The outputs' classification and destinations are not part of the key, since they are applied to
+/// the response after the cache.
 pub(super) fn cache_key(model_id: u64, job: &mut Job) -> Result<CacheKey> {
     let Job { request, reply, .. } = job;
     let signature = reply.signature();
     let mut outputs: Vec<_> = reply.outputs().iter().map(|output| &output.name).collect();
-    // A model that keeps the caller's order may answer two orders differently. The inputs of any other
-    // model have been sorted already.
+    // A model that keeps the caller's order may answer two orders differently. The inputs of any
+    // other model have been sorted already.
     if !signature.keeps_order {
         outputs.sort_unstable();
     }

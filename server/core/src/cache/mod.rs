@@ -1,9 +1,10 @@
 //! The response cache, which answers a repeated request without running the model.
 //!
-//! The server has one [`Cache`] of a fixed size, and all models whose configs enable `response_cache`
-//! share it. When it is full, it evicts the response that was used least recently. Each loaded model
-//! reaches it through a [`ModelCache`], which stands in front of the model's scheduler. A hit is answered
-//! at once. A miss goes on to the scheduler, and its response is copied into the cache on its way back.
+//! The server has one [`Cache`] of a fixed size, and all models whose configs enable
+//! `response_cache` share it. When it is full, it evicts the response that was used least recently.
+//! Each loaded model reaches it through a [`ModelCache`], which stands in front of the model's
+//! scheduler. A hit is answered at once. A miss goes on to the scheduler, and its response is
+//! copied into the cache on its way back.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -37,8 +38,8 @@ impl Cache {
         Arc::new(Self { store, next_model_id: AtomicU64::new(0) })
     }
 
-    /// Returns a part of the cache for a model that has just been loaded. `limits` bounds the requests
-    /// that may wait for a look-up.
+    /// Returns a part of the cache for a model that has just been loaded. `limits` bounds the
+    /// requests that may wait for a look-up.
     pub(crate) fn model_cache(&self, limits: QueueLimits) -> Arc<ModelCache> {
         let model_id = self.next_model_id.fetch_add(1, Relaxed);
         Arc::new(ModelCache::new(Arc::clone(&self.store), model_id, limits))

@@ -1,8 +1,10 @@
-//! Looks up one model's requests in the response cache, and stores the responses to those that miss.
+//! Looks up one model's requests in the response cache, and stores the responses to those that
+//! miss.
 //!
-//! A small request is looked up on the thread that submits it. That thread also serves other models, so
-//! a request that takes long to hash or to answer goes to a look-up thread instead. While that thread has
-//! work, every request of the model goes to it, so that requests reach the scheduler in their order.
+//! A small request is looked up on the thread that submits it. That thread also serves other
+//! models, so a request that takes long to hash or to answer goes to a look-up thread instead.
+//! While that thread has work, every request of the model goes to it, so that requests reach the
+//! scheduler in their order.
 
 use std::{
     collections::VecDeque,
@@ -70,8 +72,8 @@ impl ModelCache {
         }
     }
 
-    /// Answers a job from the cache, or passes it to the scheduler. It does not wait, and jobs reach the
-    /// scheduler in the order in which they were submitted.
+    /// Answers a job from the cache, or passes it to the scheduler. It does not wait, and jobs
+    /// reach the scheduler in the order in which they were submitted.
     pub fn submit(self: &Arc<Self>, job: Job, scheduler: &Arc<dyn Scheduler>) {
         let mut pending = self.pending.lock();
         let has_thread = pending.is_some();
@@ -110,8 +112,9 @@ impl ModelCache {
         self.store.remove_model(self.model_id);
     }
 
-    /// Returns whether a job may be looked up on the submitting thread. Its inputs must all be hashed.
-    /// An output of a hit costs nothing, unless it must be classified or copied to a destination.
+    /// Returns whether a job may be looked up on the submitting thread. Its inputs must all be
+    /// hashed. An output of a hit costs nothing, unless it must be classified or copied to a
+    /// destination.
     fn is_cheap_to_look_up(&self, job: &Job) -> bool {
         let largest_entry_bytes = self.largest_entry_bytes.load(Relaxed);
         let input_bytes = job.request.inputs.iter().map(|input| input.tensor.buffer().len());
@@ -139,7 +142,8 @@ impl ModelCache {
         }
     }
 
-    /// Takes the next pending request. If there is none, it notes that the look-up thread is ending.
+    /// Takes the next pending request. If there is none, it notes that the look-up thread is
+    /// ending.
     fn next_pending(&self) -> Option<PendingLookup> {
         let mut pending = self.pending.lock();
         let next = pending.as_mut()?.pop_front();
@@ -149,10 +153,11 @@ impl ModelCache {
         next
     }
 
-    /// Answers a job if its response is in the cache. Otherwise it returns the job, with a tap that will
-    /// store the response.
+    /// Answers a job if its response is in the cache. Otherwise it returns the job, with a tap that
+    /// will store the response.
     fn look_up(self: &Arc<Self>, mut job: Job) -> Option<Job> {
-        // A step of a sequence bypasses the cache, since its response depends on the steps before it.
+        // A step of a sequence bypasses the cache, since its response depends on the steps before
+        // it.
         let is_cacheable =
             Sequence::read(&job.request.parameters).is_ok_and(|sequence| sequence.id.is_none());
         if !is_cacheable {
@@ -210,8 +215,8 @@ impl Tap for CacheTap {
     }
 }
 
-/// Copies an output, or returns `None` if its memory has gone. Sharing the buffer would not do, since
-/// the output may be a small part of a batch's buffer, and would keep all of that alive.
+/// Copies an output, or returns `None` if its memory has gone. Sharing the buffer would not do,
+/// since the output may be a small part of a batch's buffer, and would keep all of that alive.
 fn copy_output(Named { name, tensor }: &Named) -> Option<Named> {
     let bytes = tensor.buffer().aligned_copy();
     tensor.buffer().verify().ok()?;

@@ -1,4 +1,5 @@
-//! Holds the cached responses of all models, and evicts the least recently used to stay within its size.
+//! Holds the cached responses of all models, and evicts the least recently used to stay within its
+//! size.
 
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -17,7 +18,8 @@ pub(super) struct ResponseStore {
 }
 
 struct CacheEntries {
-    /// The entries. `LruCache` can only limit their number, so it is unbounded and the store evicts.
+    /// The entries. `LruCache` can only limit their number, so it is unbounded and the store
+    /// evicts.
     by_key: LruCache<CacheKey, CacheEntry>,
     byte_size: usize,
 }
@@ -43,8 +45,8 @@ impl ResponseStore {
         self.entries.lock().by_key.get(key).map(|entry| entry.response.clone())
     }
 
-    /// Adds or replaces an entry, and evicts others to make room. The entry must not be larger than the
-    /// capacity.
+    /// Adds or replaces an entry, and evicts others to make room. The entry must not be larger than
+    /// the capacity.
     pub fn insert(&self, key: CacheKey, entry: CacheEntry) {
         let byte_size = entry.byte_size();
         let mut entries = self.entries.lock();
@@ -96,8 +98,8 @@ mod tests {
         CacheEntry { model_id, response: testing::response(&[0; 100]) }
     }
 
-    /// Returns a store that has room for three entries, and holds those with the keys 0, 1 and 2. Each
-    /// belongs to the model with the same number.
+    /// Returns a store that has room for three entries, and holds those with the keys 0, 1 and 2.
+    /// Each belongs to the model with the same number.
     fn full_store() -> ResponseStore {
         let store = ResponseStore::new(3 * entry(0).byte_size());
         for number in 0..3 {

@@ -1,41 +1,53 @@
 //! Takes one request through an ensemble.
 //!
-//! A node fires once each of its inputs has a value. One that reads a stream fires for each of its
-//! values, with the same values of its other inputs, and passes its results on in order.
+//! A run is a future, and a small data-flow machine. It has a [node](RunNode) for each step, and
+//! one or more sinks, which make the responses. A node fires once each of its inputs has a value. A
+//! node that reads the stream of a decoupled step fires for each value of that stream, with the
+//! same values at its other inputs, and passes its results on in order.
+//!
+//! Streams have back-pressure. A sink fires only while the caller has room for a response, a step
+//! only while it has few enough requests in flight, and a step's responses are read only while its
+//! readers have few enough values waiting.
 
 use std::{
-    collections::{BTreeSet, VecDeque},
+    collections::BTreeSet,
     future::poll_fn,
+    mem,
     sync::Arc,
     task::{Context, Poll},
     time::Instant,
 };
 
-use despina_tensor::{Device, Error, Lease, Outbox, Result, Shape, Tensor};
+use despina_tensor::{Device, Error, Lease, Outbox, Result, Tensor};
 
-use super::{Pipeline, wakeups::Wakeups};
+use super::{
+    graph::{EnsembleGraph, TensorMapping},
+    node::{RunNode, StepRequest, TensorValue},
+    pipeline::Pipeline,
+    wakeups::Wakeups,
+};
 use crate::{
     Event, Name, Named, Reply, Request, RequestedOutput, Response, Responses, Sequence,
-    backend::Job, scheduler::ProxyPermit, sequence::Turn, signature::fits, statistics::Phases,
+    backend::Job, reply::cancelled, scheduler::ProxyPermit, sequence::Turn, statistics::Phases,
 };
 
-pub async fn run(
+/// Runs a job through the pipeline, and answers it. `turns` are the job's turns at the steps'
+/// gates.
+pub(super) async fn run_request(
     pipeline: Arc<Pipeline>,
     Job { request, rows, mut reply }: Job,
     turns: Vec<Option<Turn>>,
-    place: ProxyPermit,
+    permit: ProxyPermit,
 ) {
     let started = Instant::now();
     reply.start(started);
-    let mut run = Run::new(&pipeline, request, &mut reply);
-    for (node, turn) in run.nodes.iter_mut().zip(turns) {
-        node.must_finish = turn.is_some();
-        node.turn = turn;
-    }
-    run.owed = run.nodes.iter().filter(|node| node.must_finish).count();
+    let mut run = EnsembleRun::new(&pipeline, request, &mut reply, turns);
     let end = poll_fn(|context| run.poll(context)).await;
-    // This cancels the steps that are under way, and ends the sequence at those that were not reached.
-    drop((run, place));
+    // Dropping the run cancels the steps that are in flight, and ends the sequence at those that
+    // were not reached. Both that and the permit's release happen before the caller learns of the
+    // end.
+    drop(run);
+    drop(permit);
     if end.is_ok() {
         let phases = Phases { started, inputs_ready: started, computed: None };
         reply.statistics().record_execution(rows, phases);
@@ -43,185 +55,155 @@ pub async fn run(
     reply.finish(end);
 }
 
-#[derive(Clone, Default)]
-struct Value {
-    /// `None` if it was left out.
-    tensor: Option<Tensor>,
-    is_batched: bool,
-    /// A step's response can move what follows into another sequence.
-    sequence: Option<Sequence>,
-}
-
-struct Inbox {
-    name: Name,
-    wire: usize,
-    is_stream: bool,
-    values: VecDeque<Value>,
-    /// Its writer has finished.
-    is_closed: bool,
-}
-
-struct Node {
-    /// `None` for one that makes the ensemble's responses.
-    step: Option<usize>,
-    inboxes: Vec<Inbox>,
-    /// Oldest first, each with its sequence. `None` keeps the place of a turn that was skipped.
-    calls: VecDeque<(Option<Responses>, Option<Sequence>)>,
-    /// How many of its inboxes have no value.
-    empty: usize,
-    /// One of those will never have one.
-    is_dry: bool,
-    /// It will not fire again.
-    is_spent: bool,
-    /// Its calls have ended too, and its readers have been told.
-    is_finished: bool,
-    /// Its place among the steps of the request's sequence, until it is spent.
-    turn: Option<Turn>,
-    /// It makes responses. Or its model may keep state for the request's sequence, so it runs even if
-    /// nothing reads it any more.
-    must_finish: bool,
-}
-
-struct Run<'a> {
+/// The state of one request in an ensemble.
+struct EnsembleRun<'a> {
     pipeline: &'a Pipeline,
-    /// Without its inputs.
+    /// The caller's request. Its inputs have moved to the nodes that read them.
     request: Request,
     reply: &'a mut Reply,
+    /// For each of the graph's tensors, whether this request needs it.
     needed: Vec<bool>,
-    /// The steps first, each at its own number.
-    nodes: Vec<Node>,
-    /// Each inbox as its wire, its node and its place there, in rising order.
-    readers: Vec<(usize, usize, usize)>,
+    /// The steps, each at its index in the graph, and then the sinks.
+    nodes: Vec<RunNode>,
+    readers: TensorReaders,
     wakeups: Wakeups,
-    /// How many nodes must finish, and have not.
-    owed: usize,
-    last: Option<Response>,
+    /// How many of the nodes that must finish have not. The run ends when there are none.
+    unfinished: usize,
+    /// The response of a sink that reads no stream, which is sent together with the end.
+    final_response: Option<Response>,
 }
 
-impl<'a> Run<'a> {
-    fn new(pipeline: &'a Pipeline, mut request: Request, reply: &'a mut Reply) -> Self {
+impl<'a> EnsembleRun<'a> {
+    fn new(
+        pipeline: &'a Pipeline,
+        mut request: Request,
+        reply: &'a mut Reply,
+        turns: Vec<Option<Turn>>,
+    ) -> Self {
         let graph = &pipeline.graph;
-        let outputs = reply.outputs().iter().map(|it| (it.name.clone(), graph.by_name[&it.name]));
-        let outputs = Vec::from_iter(outputs);
-        let owed = pipeline.stateful_wires(reply.signature(), &request);
-        let needed = graph.needed(outputs.iter().map(|output| output.1).chain(owed));
-        let stream = |wire: usize| graph.wires[wire].stream;
-        let node =
-            |step: Option<usize>, inputs: &mut dyn Iterator<Item = &(Name, usize)>, is_spent| {
-                let inboxes = inputs.map(|(name, wire)| {
-                    let is_stream = stream(*wire).is_some();
-                    let values = VecDeque::new();
-                    Inbox { name: name.clone(), wire: *wire, is_stream, values, is_closed: false }
-                });
-                let inboxes = Vec::from_iter(inboxes);
-                Node {
-                    step,
-                    empty: inboxes.len(),
-                    inboxes,
-                    is_dry: false,
-                    is_finished: false,
-                    calls: VecDeque::new(),
-                    is_spent,
-                    turn: None,
-                    must_finish: step.is_none(),
-                }
-            };
-        let mut nodes = Vec::from_iter(graph.steps.iter().enumerate().map(|(at, step)| {
-            let is_needed = step.outputs.iter().any(|output| needed[output.1]);
-            node(Some(at), &mut step.inputs.iter().filter(|_| is_needed), !is_needed)
-        }));
-        // Each stream makes responses of its own.
-        let mut streams = BTreeSet::from_iter(outputs.iter().map(|output| stream(output.1)));
-        if streams.len() > 1 {
-            streams.remove(&None);
+        let outputs: Vec<TensorMapping> = reply
+            .outputs()
+            .iter()
+            .map(|output| TensorMapping {
+                name: output.name.clone(),
+                tensor: graph.tensors_by_name[&output.name],
+            })
+            .collect();
+        let stateful_tensors = pipeline.tensors_of_stateful_steps(reply.signature(), &request);
+        let needed =
+            graph.needed_for(outputs.iter().map(|output| output.tensor).chain(stateful_tensors));
+
+        let mut nodes = make_nodes(graph, &needed, &outputs);
+        for (node, turn) in nodes.iter_mut().zip(turns) {
+            node.must_finish = turn.is_some();
+            node.turn = turn;
         }
-        nodes.extend(streams.into_iter().map(|own| {
-            let is_read = |it: &&(Name, usize)| [None, own].contains(&stream(it.1));
-            node(None, &mut outputs.iter().filter(is_read), false)
-        }));
-
-        let inboxes = nodes.iter().enumerate().flat_map(|(at, node)| {
-            node.inboxes.iter().enumerate().map(move |(place, inbox)| (inbox.wire, at, place))
-        });
-        let mut readers = Vec::from_iter(inboxes);
-        readers.sort_unstable();
-
-        let inputs = ByName::new(std::mem::take(&mut request.inputs));
-        let is_batched = reply.signature().is_batched();
-        let wakeups = Wakeups::new(nodes.len());
-        let mut run =
-            Self { pipeline, request, reply, needed, nodes, readers, wakeups, owed: 0, last: None };
-        for (at, wire) in graph.wires.iter().enumerate().filter(|it| it.1.writer.is_none()) {
-            run.deliver(at, &Value { tensor: inputs.get(&wire.name), is_batched, sequence: None });
+        let inputs = SortedTensors::new(mem::take(&mut request.inputs));
+        let has_batch_dimension = reply.signature().is_batched();
+        let mut run = Self {
+            pipeline,
+            request,
+            reply,
+            needed,
+            readers: TensorReaders::new(&nodes),
+            wakeups: Wakeups::new(nodes.len()),
+            unfinished: nodes.iter().filter(|node| node.must_finish).count(),
+            nodes,
+            final_response: None,
+        };
+        for (index, tensor) in graph.tensors.iter().enumerate() {
+            if tensor.writer.is_none() {
+                let tensor = inputs.get(&tensor.name);
+                run.deliver(index, &TensorValue { tensor, has_batch_dimension, sequence: None });
+            }
         }
         run
     }
 
+    /// Advances the nodes until none can move. When ready, it returns how the request ends.
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Response>>> {
         let sinks = self.pipeline.models.len()..self.nodes.len();
         loop {
-            self.wakeups.gather(context.waker());
-            // The caller may have made room for their responses.
-            sinks.clone().for_each(|at| self.wakeups.mark(at));
-            while let Some(at) = self.wakeups.next() {
+            self.wakeups.schedule_woken(context.waker());
+            // The caller may have made room for the sinks' responses.
+            for sink in sinks.clone() {
+                self.wakeups.schedule(sink);
+            }
+            while let Some(index) = self.wakeups.next_due() {
                 if self.reply.is_cancelled() {
-                    return Poll::Ready(Err(crate::reply::cancelled()));
+                    return Poll::Ready(Err(cancelled()));
                 }
-                match self.wakeups.waker(at) {
-                    Some(waker) => self.advance(at, &mut Context::from_waker(&waker))?,
-                    None => self.advance(at, context)?,
+                match self.wakeups.waker(index) {
+                    Some(waker) => self.advance(index, &mut Context::from_waker(&waker))?,
+                    None => self.advance(index, context)?,
                 }
-                if self.owed == 0 {
-                    return Poll::Ready(Ok(self.last.take()));
+                if self.unfinished == 0 {
+                    return Poll::Ready(Ok(self.final_response.take()));
                 }
             }
-            let needs_room = self.nodes[sinks.clone()].iter().any(Node::is_ready);
-            if self.reply.poll_change(context, needs_room).is_pending() {
+            let waits_for_room = self.nodes[sinks.clone()].iter().any(RunNode::is_ready);
+            if self.reply.poll_change(context, waits_for_room).is_pending() {
                 return Poll::Pending;
             }
         }
     }
 
-    /// Takes one node a step further, and marks those that may then be able to move.
-    fn advance(&mut self, at: usize, context: &mut Context<'_>) -> Result<()> {
+    /// Lets a node fire at most once and pass on at most one result. It schedules each node that
+    /// may be able to move as a result, including this one.
+    fn advance(&mut self, index: usize, context: &mut Context<'_>) -> Result<()> {
         let graph = &self.pipeline.graph;
-        if self.fire(at, context)? {
-            // A writer may have waited for room in this node's inboxes.
-            let writers =
-                self.nodes[at].inboxes.iter().filter_map(|it| graph.wires[it.wire].writer);
-            writers.chain([at]).for_each(|node| self.wakeups.mark(node));
+        if self.try_fire(index, context)? {
+            // A writer may have been waiting for room at this node's inputs.
+            for input in &self.nodes[index].inputs {
+                if let Some(writer) = graph.tensors[input.tensor].writer {
+                    self.wakeups.schedule(writer);
+                }
+            }
+            self.wakeups.schedule(index);
         }
-        let Node { turn, is_spent, .. } = &mut self.nodes[at];
-        turn.take_if(|_| *is_spent).into_iter().for_each(Turn::pass);
-        if self.collect(at, context)? {
-            self.wakeups.mark(at);
+        let node = &mut self.nodes[index];
+        // The node has submitted all that it will, so the sequence's next request cannot overtake
+        // it.
+        if node.is_done_firing
+            && let Some(turn) = node.turn.take()
+        {
+            turn.pass();
         }
-        let node = &mut self.nodes[at];
-        if node.is_finished || !node.is_spent || !node.calls.is_empty() {
-            return Ok(());
+        if self.try_forward_result(index, context)? {
+            self.wakeups.schedule(index);
         }
-        node.is_finished = true;
-        self.owed -= usize::from(node.must_finish);
-        let outputs = node.step.into_iter().flat_map(|step| &graph.steps[step].outputs);
-        for &(_, reader, place) in outputs.flat_map(|output| readers_of(&self.readers, output.1)) {
-            let node = &mut self.nodes[reader];
-            node.inboxes[place].is_closed = true;
-            node.is_dry |= node.inboxes[place].values.is_empty();
-            self.wakeups.mark(reader);
+        let node = &self.nodes[index];
+        if !node.is_finished && node.is_done_firing && node.in_flight.is_empty() {
+            self.finish_node(index);
         }
         Ok(())
     }
 
-    /// Gives whether anything changed.
-    fn fire(&mut self, at: usize, context: &Context<'_>) -> Result<bool> {
-        let graph = &self.pipeline.graph;
-        let node = &self.nodes[at];
-        if !node.is_spent && node.is_dry {
-            self.nodes[at].is_spent = true;
+    /// Marks a node as finished, and tells its readers that no more values will come.
+    fn finish_node(&mut self, index: usize) {
+        let node = &mut self.nodes[index];
+        node.is_finished = true;
+        if node.must_finish {
+            self.unfinished -= 1;
+        }
+        let Some(step) = node.step else { return };
+        for tensor in self.pipeline.graph.steps[step].output_tensors() {
+            for reader in self.readers.of(tensor) {
+                self.nodes[reader.node].close_input(reader.input);
+                self.wakeups.schedule(reader.node);
+            }
+        }
+    }
+
+    /// Fires a node if it can fire, or notes that it never will. Returns whether it did either.
+    fn try_fire(&mut self, index: usize, context: &Context<'_>) -> Result<bool> {
+        let node = &mut self.nodes[index];
+        if !node.is_done_firing && node.is_starved {
+            node.is_done_firing = true;
             return Ok(true);
         }
         let has_room = match node.step {
-            Some(_) => node.calls.len() < graph.max_in_flight,
+            Some(_) => node.in_flight.len() < self.pipeline.graph.max_in_flight,
             None => self.reply.has_room(),
         };
         if !node.is_ready() || !has_room {
@@ -233,202 +215,264 @@ impl<'a> Run<'a> {
             return Ok(false);
         }
 
-        let node = &mut self.nodes[at];
-        let is_repeated = node.inboxes.iter().any(|inbox| inbox.is_stream);
-        node.is_spent = !is_repeated;
-        let values = Vec::from_iter(node.inboxes.iter_mut().map(|inbox| {
-            let is_kept = is_repeated && !inbox.is_stream;
-            let value =
-                if is_kept { inbox.values.front().cloned() } else { inbox.values.pop_front() };
-            value.unwrap_or_default()
-        }));
-        let empty = node.inboxes.iter().filter(|inbox| inbox.values.is_empty());
-        node.is_dry = empty.clone().any(|inbox| inbox.is_closed);
-        node.empty = empty.count();
-        let mut pairs = node.inboxes.iter().zip(&values);
-        // A response of a decoupled step need not have something for each of its readers.
-        let is_skipped =
-            is_repeated && pairs.all(|(inbox, value)| !inbox.is_stream || value.tensor.is_none());
+        let values = node.take_values();
+        let reads_stream = node.reads_stream();
+        // A response of a decoupled step need not have a tensor for each of the step's readers.
+        let is_skipped = reads_stream && !node.has_streamed_tensor(&values);
         let sequence = values.iter().find_map(|value| value.sequence.clone());
         match node.step {
             Some(step) => {
-                let call = (!is_skipped).then(|| self.call(step, values, &sequence)).transpose()?;
-                self.nodes[at].calls.push_back((call, sequence));
+                let responses = if is_skipped {
+                    None
+                } else {
+                    Some(self.submit_step(step, values, sequence.as_ref())?)
+                };
+                self.nodes[index].in_flight.push_back(StepRequest { responses, sequence });
             }
             None if is_skipped => {}
-            None if is_repeated => self.reply.send(self.response(at, values, sequence)?)?,
-            None => self.last = Some(self.response(at, values, sequence)?),
+            None if reads_stream => {
+                self.reply.send(self.make_response(index, values, sequence)?)?
+            }
+            None => self.final_response = Some(self.make_response(index, values, sequence)?),
         }
         Ok(true)
     }
 
-    fn call(
+    /// Submits a request to a step's model. `sequence` replaces the caller's sequence parameters.
+    fn submit_step(
         &self,
-        at: usize,
-        values: Vec<Value>,
-        sequence: &Option<Sequence>,
+        index: usize,
+        values: Vec<TensorValue>,
+        sequence: Option<&Sequence>,
     ) -> Result<Responses> {
-        let (graph, model) = (&self.pipeline.graph, &self.pipeline.models[at]);
-        let (signature, mut inputs) = (model.signature(), Vec::with_capacity(values.len()));
-        for ((name, wire), value) in graph.steps[at].inputs.iter().zip(values) {
-            let (spec, wire) = (signature.input(name)?, &graph.wires[*wire]);
-            let (tensor, step) = (value.shaped(&spec.dims, signature.is_batched())?, model.name());
-            match (tensor, wire.writer) {
-                (Some(tensor), _) => inputs.push(Named { name: name.clone(), tensor }),
-                _ if spec.optional => {}
-                (_, None) => {
-                    let problem =
-                        format!("the request lacks '{}', which '{step}' needs", wire.name);
-                    return Err(Error::invalid(problem));
-                }
-                (_, Some(writer)) => {
-                    return Err(Error::internal(format!(
-                        "step '{}' left out tensor '{}', which '{step}' needs",
-                        graph.steps[writer].model, wire.name
-                    )));
-                }
-            }
-        }
-        signature.sort_inputs(&mut inputs);
-        let outputs = graph.steps[at].outputs.iter().filter(|output| self.needed[output.1]);
+        let step = &self.pipeline.graph.steps[index];
+        let model = &self.pipeline.models[index];
+        let inputs = self.step_inputs(index, values)?;
+        let outputs = step.outputs.iter().filter(|output| self.needed[output.tensor]);
         let Request { id, tenant, parameters, priority, timeout, trace, .. } = &self.request;
         let mut request = Request {
             id: id.clone(),
             tenant: *tenant,
             inputs,
-            outputs: outputs.map(|output| RequestedOutput::named(output.0.clone())).collect(),
+            outputs: outputs.map(|output| RequestedOutput::named(output.name.clone())).collect(),
             parameters: parameters.clone(),
             priority: *priority,
             timeout: *timeout,
-            // What a stream holds unread is measured only in our own memory.
-            outbox: (!model.is_decoupled()).then(|| Arc::new(InPlace) as _),
-            names_version: graph.steps[at].version > 0,
+            // The outputs of a decoupled step must come into our own memory, because the limit on a
+            // stream's unread responses counts only that.
+            outbox: (!model.is_decoupled()).then(|| Arc::new(InPlaceOutbox) as _),
+            names_version: step.version > 0,
             is_step: true,
             trace: trace.clone(),
             ..Request::default()
         };
         if let Some(sequence) = sequence {
-            let is_moved = |turn: &&Turn| Some(&turn.sequence().id) != sequence.id.as_ref();
-            self.nodes[at].turn.iter().filter(is_moved).for_each(Turn::note_id_change);
+            if let Some(turn) = &self.nodes[index].turn
+                && sequence.id.as_ref() != Some(&turn.sequence().id)
+            {
+                turn.note_id_change();
+            }
             sequence.write(&mut request.parameters);
         }
         Ok(model.submit(request))
     }
 
-    /// Passes on one result of a step's oldest call, and gives whether there was one.
-    fn collect(&mut self, at: usize, context: &mut Context<'_>) -> Result<bool> {
+    /// Makes the inputs for a step's model from a value for each entry of the step's `input_map`.
+    fn step_inputs(&self, index: usize, values: Vec<TensorValue>) -> Result<Vec<Named>> {
         let graph = &self.pipeline.graph;
-        let Some(step) = self.nodes[at].step.filter(|_| !self.nodes[at].calls.is_empty()) else {
-            return Ok(false);
-        };
-        let wires = graph.steps[step].outputs.iter().map(|output| output.1);
-        let is_full = |&(_, reader, place): &(usize, usize, usize)| {
-            let node = &self.nodes[reader];
-            !node.is_spent && node.inboxes[place].values.len() >= graph.max_in_flight
-        };
-        if wires.flat_map(|wire| readers_of(&self.readers, wire)).any(is_full) {
+        let model = &self.pipeline.models[index];
+        let signature = model.signature();
+        let mut inputs = Vec::with_capacity(values.len());
+        for (mapping, value) in graph.steps[index].inputs.iter().zip(values) {
+            let spec = signature.input(&mapping.name)?;
+            match value.into_tensor_for(&spec.dims, signature.is_batched())? {
+                Some(tensor) => inputs.push(Named { name: mapping.name.clone(), tensor }),
+                None if spec.optional => {}
+                None => return Err(missing_input(graph, mapping.tensor, model.name())),
+            }
+        }
+        signature.sort_inputs(&mut inputs);
+        Ok(inputs)
+    }
+
+    /// Delivers one result of a step's oldest request to the readers of the step's outputs. Returns
+    /// whether there was a result, and room for it.
+    fn try_forward_result(&mut self, index: usize, context: &mut Context<'_>) -> Result<bool> {
+        let node = &self.nodes[index];
+        let Some(step) = node.step else { return Ok(false) };
+        if node.in_flight.is_empty() || self.has_full_reader(step) {
             return Ok(false);
         }
-        let (model, calls) = (&self.pipeline.models[step], &mut self.nodes[at].calls);
-        let sequence = calls[0].1.clone();
-        let response = match calls[0].0.as_mut().map(|call| call.poll_event(context)) {
-            Some(Poll::Pending) => return Ok(false),
-            Some(Poll::Ready(Event::Response(response))) => Some(response),
-            Some(Poll::Ready(Event::End(end))) => calls.pop_front().and(end?),
-            None => calls.pop_front().and(None),
+        let in_flight = &mut self.nodes[index].in_flight;
+        let oldest = &mut in_flight[0];
+        let inherited_sequence = oldest.sequence.clone();
+        let event = match &mut oldest.responses {
+            Some(responses) => responses.poll_event(context),
+            // A skipped firing ends at once, with no response.
+            None => Poll::Ready(Event::End(Ok(None))),
         };
+        let response = match event {
+            Poll::Pending => return Ok(false),
+            Poll::Ready(Event::Response(response)) => Some(response),
+            Poll::Ready(Event::End(end)) => {
+                in_flight.pop_front();
+                end?
+            }
+        };
+
+        let model = &self.pipeline.models[step];
         let Response { outputs, parameters, .. } = response.unwrap_or_default();
+        // An empty response or a bare end adds nothing to a stream that begins at this step.
         if model.is_decoupled() && outputs.is_empty() {
             return Ok(true);
         }
-        let sequence = Some(Sequence::read(&parameters)?).filter(|it| it.id.is_some()).or(sequence);
-        let is_batched = model.signature().is_batched();
-        let outputs = ByName::new(outputs);
-        for (name, wire) in &graph.steps[step].outputs {
-            let value = Value { tensor: outputs.get(name), is_batched, sequence: sequence.clone() };
-            self.deliver(*wire, &value);
+        let own_sequence = Sequence::read(&parameters)?;
+        let sequence =
+            if own_sequence.id.is_some() { Some(own_sequence) } else { inherited_sequence };
+        let has_batch_dimension = model.signature().is_batched();
+        let outputs = SortedTensors::new(outputs);
+        for mapping in &self.pipeline.graph.steps[step].outputs {
+            let tensor = outputs.get(&mapping.name);
+            let value = TensorValue { tensor, has_batch_dimension, sequence: sequence.clone() };
+            self.deliver(mapping.tensor, &value);
         }
         Ok(true)
     }
 
-    fn deliver(&mut self, wire: usize, value: &Value) {
-        for &(_, reader, place) in readers_of(&self.readers, wire) {
-            let node = &mut self.nodes[reader];
-            if !node.is_spent {
-                let values = &mut node.inboxes[place].values;
-                node.empty -= usize::from(values.is_empty());
-                values.push_back(value.clone());
-                self.wakeups.mark(reader);
+    /// Returns whether any reader of a step's outputs has as many values waiting as it may have.
+    fn has_full_reader(&self, step: usize) -> bool {
+        let graph = &self.pipeline.graph;
+        let mut readers =
+            graph.steps[step].output_tensors().flat_map(|tensor| self.readers.of(tensor));
+        readers.any(|reader| {
+            let node = &self.nodes[reader.node];
+            !node.is_done_firing && node.inputs[reader.input].values.len() >= graph.max_in_flight
+        })
+    }
+
+    /// Gives a tensor's new value to each of its readers that may still fire.
+    fn deliver(&mut self, tensor: usize, value: &TensorValue) {
+        for reader in self.readers.of(tensor) {
+            let node = &mut self.nodes[reader.node];
+            if !node.is_done_firing {
+                node.push_value(reader.input, value.clone());
+                self.wakeups.schedule(reader.node);
             }
         }
     }
 
-    fn response(
+    /// Makes one of the ensemble's responses from a value for each of a sink's inputs.
+    fn make_response(
         &self,
-        at: usize,
-        values: Vec<Value>,
+        sink: usize,
+        values: Vec<TensorValue>,
         sequence: Option<Sequence>,
     ) -> Result<Response> {
-        let (signature, mut response) = (self.reply.signature(), Response::default());
-        for (Inbox { name, .. }, value) in self.nodes[at].inboxes.iter().zip(values) {
-            let tensor =
-                value.shaped(signature.output(name)?.own_dims(), signature.is_batched())?;
-            response.outputs.extend(tensor.map(|tensor| Named { name: name.clone(), tensor }));
+        let signature = self.reply.signature();
+        let mut response = Response::default();
+        for (input, value) in self.nodes[sink].inputs.iter().zip(values) {
+            let dims = signature.output(&input.name)?.own_dims();
+            if let Some(tensor) = value.into_tensor_for(dims, signature.is_batched())? {
+                response.outputs.push(Named { name: input.name.clone(), tensor });
+            }
         }
-        sequence.iter().for_each(|sequence| sequence.write(&mut response.parameters));
+        if let Some(sequence) = sequence {
+            sequence.write(&mut response.parameters);
+        }
         Ok(response)
     }
 }
 
-impl Node {
-    fn is_ready(&self) -> bool {
-        !self.is_spent && self.empty == 0
+/// Returns a node for each of the graph's steps, and then the sinks for the requested `outputs`.
+fn make_nodes(graph: &EnsembleGraph, needed: &[bool], outputs: &[TensorMapping]) -> Vec<RunNode> {
+    let steps = graph.steps.iter().enumerate();
+    let mut nodes: Vec<RunNode> = steps
+        .map(|(index, step)| RunNode::for_step(graph, index, step.writes_any(needed)))
+        .collect();
+
+    // Each stream among the outputs has a sink, and so responses, of its own. An output that is in
+    // no stream goes into every response. Such outputs get their own sink only if there is no
+    // stream.
+    let stream_of = |output: &TensorMapping| graph.tensors[output.tensor].stream;
+    let mut streams: BTreeSet<Option<usize>> = outputs.iter().map(stream_of).collect();
+    if streams.len() > 1 {
+        streams.remove(&None);
     }
+    nodes.extend(streams.into_iter().map(|stream| {
+        let belongs = |output: &&TensorMapping| [None, stream].contains(&stream_of(output));
+        RunNode::sink(graph, outputs.iter().filter(belongs))
+    }));
+    nodes
 }
 
-impl Value {
-    /// Between a model that batches and one that does not, a batch of one comes or goes as needed.
-    fn shaped(self, dims: &[i64], is_batched: bool) -> Result<Option<Tensor>> {
-        let Some(mut tensor) = self.tensor else { return Ok(None) };
-        let shape = tensor.shape().clone();
-        match (self.is_batched, is_batched, &*shape) {
-            (false, true, _) if fits(&shape, &dims[1..]) => {
-                tensor.reshape(Shape::new([1].into_iter().chain(shape.iter().copied()))?)?;
-            }
-            (true, false, [1, rest @ ..]) if !fits(&shape, dims) => {
-                tensor.reshape(Shape::new(rest.iter().copied())?)?;
-            }
-            _ => {}
+/// Returns the error for a tensor that has no value, although the model `reader` needs it.
+fn missing_input(graph: &EnsembleGraph, tensor: usize, reader: &str) -> Error {
+    let tensor = &graph.tensors[tensor];
+    match tensor.writer {
+        None => {
+            Error::invalid(format!("the request lacks '{}', which '{reader}' needs", tensor.name))
         }
-        Ok(Some(tensor))
+        Some(writer) => Error::internal(format!(
+            "step '{}' left out tensor '{}', which '{reader}' needs",
+            graph.steps[writer].model, tensor.name
+        )),
     }
 }
 
-fn readers_of(readers: &[(usize, usize, usize)], wire: usize) -> &[(usize, usize, usize)] {
-    let readers = &readers[readers.partition_point(|reader| reader.0 < wire)..];
-    &readers[..readers.partition_point(|reader| reader.0 == wire)]
+/// The inputs of all of a run's nodes, sorted by the tensor that they read. One flat list costs a
+/// request a single allocation, however many tensors there are.
+struct TensorReaders(Vec<TensorReader>);
+
+/// An input of a node, and the tensor that it reads. All three fields are indices.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct TensorReader {
+    tensor: usize,
+    node: usize,
+    input: usize,
 }
 
-/// Tensors in the order of their names.
-struct ByName(Vec<Named>);
+impl TensorReaders {
+    fn new(nodes: &[RunNode]) -> Self {
+        let mut readers = Vec::with_capacity(nodes.iter().map(|node| node.inputs.len()).sum());
+        for (node_index, node) in nodes.iter().enumerate() {
+            for (input_index, input) in node.inputs.iter().enumerate() {
+                readers.push(TensorReader {
+                    tensor: input.tensor,
+                    node: node_index,
+                    input: input_index,
+                });
+            }
+        }
+        readers.sort_unstable();
+        Self(readers)
+    }
 
-impl ByName {
+    fn of(&self, tensor: usize) -> &[TensorReader] {
+        let from_first = &self.0[self.0.partition_point(|reader| reader.tensor < tensor)..];
+        &from_first[..from_first.partition_point(|reader| reader.tensor == tensor)]
+    }
+}
+
+/// Tensors in the order of their names, so that each can be found by a binary search.
+struct SortedTensors(Vec<Named>);
+
+impl SortedTensors {
     fn new(mut tensors: Vec<Named>) -> Self {
-        tensors.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        tensors.sort_unstable_by(|left, right| left.name.cmp(&right.name));
         Self(tensors)
     }
 
     fn get(&self, name: &Name) -> Option<Tensor> {
-        let at = self.0.binary_search_by(|named| named.name.cmp(name)).ok()?;
-        Some(self.0[at].tensor.clone())
+        let index = self.0.binary_search_by(|named| named.name.cmp(name)).ok()?;
+        Some(self.0[index].tensor.clone())
     }
 }
 
-/// Has a step leave each output in whatever memory it is in.
+/// An outbox that lets a step leave each output in whatever memory it is in, such as a GPU's.
 #[derive(Debug)]
-struct InPlace;
+struct InPlaceOutbox;
 
-impl Outbox for InPlace {
+impl Outbox for InPlaceOutbox {
     fn allocate(&self, _: usize, _: Option<Device>) -> Result<Option<Lease>> {
         Ok(None)
     }

@@ -1,79 +1,115 @@
-//! Which of a run's nodes need a look, so that an event costs the same however many nodes there are.
+//! Tracks which of a run's nodes are due to be polled.
+//!
+//! A run has a single waker, which does not say which step has responded. In a small ensemble, the
+//! run simply polls every node. In a large one, each node gets a waker of its own, so that an event
+//! costs the same however many nodes there are.
 
 use std::{
     collections::VecDeque,
+    mem,
     sync::Arc,
     task::{Wake, Waker},
 };
 
 use parking_lot::Mutex;
 
-/// A look at each of this many nodes costs less than a waker for each.
-const FEW_NODES: usize = 16;
+/// Up to this many nodes, polling all of them costs less than making a waker for each.
+const MAX_NODES_WITHOUT_WAKERS: usize = 16;
 
-pub struct Wakeups {
+/// The queue of the nodes that a run must poll. Nodes are known by their indices.
+pub(super) struct Wakeups {
     due: VecDeque<usize>,
+    /// For each node, whether it is in `due`.
     is_due: Vec<bool>,
-    /// `None` if there are few nodes, which all get a look whenever the run is woken.
-    wakers: Option<(Arc<Mutex<Woken>>, Vec<Waker>)>,
+    /// The nodes' own wakers, or `None` if there are few nodes.
+    node_wakers: Option<NodeWakers>,
 }
 
-struct Woken {
+struct NodeWakers {
+    woken: Arc<Mutex<WokenNodes>>,
+    wakers: Vec<Waker>,
+}
+
+/// The nodes that have been woken since the run last looked, and the waker of the run itself.
+struct WokenNodes {
     nodes: Vec<usize>,
-    run: Waker,
+    run_waker: Waker,
 }
 
+/// Notes its node as woken, and then wakes the run.
 struct NodeWaker {
-    woken: Arc<Mutex<Woken>>,
+    woken: Arc<Mutex<WokenNodes>>,
     node: usize,
 }
 
 impl Wakeups {
-    /// Every node is due at first.
-    pub fn new(count: usize) -> Self {
-        let wakers = (count > FEW_NODES).then(|| {
-            let woken = Woken { nodes: Vec::new(), run: Waker::noop().clone() };
-            let woken = Arc::new(Mutex::new(woken));
-            let waker = |node| Waker::from(Arc::new(NodeWaker { woken: Arc::clone(&woken), node }));
-            let wakers = (0..count).map(waker).collect();
-            (woken, wakers)
-        });
-        Self { due: (0..count).collect(), is_due: vec![true; count], wakers }
+    /// Makes a queue in which each of the nodes is due.
+    pub fn new(node_count: usize) -> Self {
+        Self {
+            due: (0..node_count).collect(),
+            is_due: vec![true; node_count],
+            node_wakers: (node_count > MAX_NODES_WITHOUT_WAKERS)
+                .then(|| NodeWakers::new(node_count)),
+        }
     }
 
-    /// Marks the nodes that may have woken the run, which `run` wakes again.
-    pub fn gather(&mut self, run: &Waker) {
-        let Some((woken, _)) = &self.wakers else {
-            return (0..self.is_due.len()).for_each(|node| self.mark(node));
+    /// Schedules the nodes that may have woken the run. From now on, they wake it through
+    /// `run_waker`.
+    pub fn schedule_woken(&mut self, run_waker: &Waker) {
+        let Some(node_wakers) = &self.node_wakers else {
+            for node in 0..self.is_due.len() {
+                self.schedule(node);
+            }
+            return;
         };
-        let mut woken = woken.lock();
-        woken.run.clone_from(run);
-        let nodes = std::mem::take(&mut woken.nodes);
+        let mut woken = node_wakers.woken.lock();
+        woken.run_waker.clone_from(run_waker);
+        let nodes = mem::take(&mut woken.nodes);
         drop(woken);
-        nodes.into_iter().for_each(|node| self.mark(node));
+        for node in nodes {
+            self.schedule(node);
+        }
     }
 
-    pub fn mark(&mut self, node: usize) {
-        if !std::mem::replace(&mut self.is_due[node], true) {
+    /// Makes a node due, unless it is due already.
+    pub fn schedule(&mut self, node: usize) {
+        if !self.is_due[node] {
+            self.is_due[node] = true;
             self.due.push_back(node);
         }
     }
 
-    pub fn next(&mut self) -> Option<usize> {
-        self.due.pop_front().inspect(|&node| self.is_due[node] = false)
+    /// Takes out the node that has been due longest.
+    pub fn next_due(&mut self) -> Option<usize> {
+        let node = self.due.pop_front()?;
+        self.is_due[node] = false;
+        Some(node)
     }
 
-    /// The node's own waker, if it has one.
+    /// Returns the node's own waker, or `None` if it is to be polled with the run's.
     pub fn waker(&self, node: usize) -> Option<Waker> {
-        self.wakers.as_ref().map(|(_, wakers)| wakers[node].clone())
+        Some(self.node_wakers.as_ref()?.wakers[node].clone())
+    }
+}
+
+impl NodeWakers {
+    fn new(node_count: usize) -> Self {
+        let woken = WokenNodes { nodes: Vec::new(), run_waker: Waker::noop().clone() };
+        let woken = Arc::new(Mutex::new(woken));
+        let make_waker =
+            |node| Waker::from(Arc::new(NodeWaker { woken: Arc::clone(&woken), node }));
+        let wakers = (0..node_count).map(make_waker).collect();
+        Self { woken, wakers }
     }
 }
 
 impl Drop for Wakeups {
     fn drop(&mut self) {
-        // A step that outlasts the run must not keep the run's task in memory.
-        if let Some((woken, _)) = &self.wakers {
-            let _run = std::mem::replace(&mut woken.lock().run, Waker::noop().clone());
+        // A step that outlasts the run still holds its node's waker, which must not keep the run's
+        // task in memory. The old waker is dropped after the lock has been released.
+        if let Some(NodeWakers { woken, .. }) = &self.node_wakers {
+            let run_waker = mem::replace(&mut woken.lock().run_waker, Waker::noop().clone());
+            drop(run_waker);
         }
     }
 }
@@ -82,8 +118,8 @@ impl Wake for NodeWaker {
     fn wake(self: Arc<Self>) {
         let mut woken = self.woken.lock();
         woken.nodes.push(self.node);
-        let run = woken.run.clone();
+        let run_waker = woken.run_waker.clone();
         drop(woken);
-        run.wake();
+        run_waker.wake();
     }
 }

@@ -41,8 +41,8 @@ impl Batchable for Job {
         self.request.timeout
     }
 
-    /// Both requests must have the same inputs. Each input must have the same type and the same shape
-    /// beyond the batch dimension, unless it is ragged.
+    /// Both requests must have the same inputs. Each input must have the same type and the same
+    /// shape beyond the batch dimension, unless it is ragged.
     fn can_batch_with(&self, other: &Self) -> bool {
         let our_inputs = &self.request.inputs;
         let their_inputs = &other.request.inputs;

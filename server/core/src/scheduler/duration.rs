@@ -1,4 +1,5 @@
-//! Caps the durations that configs and requests give, since adding a huge one to an `Instant` panics.
+//! Caps the durations that configs and requests give, since adding a huge one to an `Instant`
+//! panics.
 
 use std::time::Duration;
 

@@ -1,4 +1,5 @@
-//! Makes an [`Instance`] of a model that maps whole tensors to whole tensors, such as an ONNX graph.
+//! Makes an [`Instance`] of a model that maps whole tensors to whole tensors, such as an ONNX
+//! graph.
 //!
 //! The backend implements [`Function`], and never sees a batch's separate requests.
 
@@ -22,19 +23,20 @@ const RUN_ALONE_DEVICE_BYTES: usize = 1 << 20;
 
 /// A model that computes named output tensors from named input tensors.
 pub trait Function: Send {
-    /// Returns at least the requested outputs, in any order. The function may write an output straight
-    /// to its destination, and return a tensor that points there.
+    /// Returns at least the requested outputs, in any order. The function may write an output
+    /// straight to its destination, and return a tensor that points there.
     fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>>;
 
-    /// Returns whether the duration of a call depends only on the inputs' shapes, and grows with them.
+    /// Returns whether the duration of a call depends only on the inputs' shapes, and grows with
+    /// them.
     fn cost_follows_shapes(&self) -> bool;
 
     fn is_on_gpu(&self) -> bool {
         false
     }
 
-    /// Tells the function which requests the next call serves. That call may fail early once `count`
-    /// of them have been cancelled.
+    /// Tells the function which requests the next call serves. That call may fail early once
+    /// `count` of them have been cancelled.
     fn watch(&mut self, _callers: &mut dyn Iterator<Item = &Reply>, _count: usize) {}
 }
 
@@ -137,8 +139,8 @@ impl<F: Function> Joined<F> {
         if follows_shapes { Cost::FollowsShapes(computed - started) } else { Cost::Unknown }
     }
 
-    /// Runs the jobs in one call, and answers them. If joining their inputs or the call itself fails,
-    /// this returns the error and leaves the jobs unanswered in the list.
+    /// Runs the jobs in one call, and answers them. If joining their inputs or the call itself
+    /// fails, this returns the error and leaves the jobs unanswered in the list.
     fn run_batch(&mut self, jobs: &mut Vec<Job>) -> Result<()> {
         let started = Instant::now();
         let mut inputs = self.layout.join(jobs)?;
@@ -198,8 +200,8 @@ impl<F: Function> Joined<F> {
     }
 }
 
-/// Returns the error that a failed batch's callers get. An engine's error may quote any row's values,
-/// so if the batch has several tenants, the text goes only to the log.
+/// Returns the error that a failed batch's callers get. An engine's error may quote any row's
+/// values, so if the batch has several tenants, the text goes only to the log.
 fn redact_across_tenants(error: Error, jobs: &[Job]) -> Error {
     let callers: Vec<&Job> = jobs.iter().filter(|job| !job.reply.is_filler()).collect();
     if callers.iter().all(|job| job.request.tenant == callers[0].request.tenant) {

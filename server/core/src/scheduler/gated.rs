@@ -1,8 +1,8 @@
 //! Keeps sequences in order at a model that has no sequence batcher but may call one that has.
 //!
 //! A Python model can pass its caller's sequence on to another model. Its own dynamic batcher could
-//! reorder the sequence's steps, and its instances could run two of them at once. So each step waits
-//! at a [`SequenceGate`], outside the queue, until the step before it has been run.
+//! reorder the sequence's steps, and its instances could run two of them at once. So each step
+//! waits at a [`SequenceGate`], outside the queue, until the step before it has been run.
 
 use std::{
     future::poll_fn,
@@ -49,7 +49,8 @@ impl GatedScheduler {
 
 impl Scheduler for GatedScheduler {
     fn submit(&self, mut job: Job) {
-        // A recursive request takes no turn, since it would wait for the step that is waiting for it.
+        // A recursive request takes no turn, since it would wait for the step that is waiting for
+        // it.
         let turn = if job.request.is_recursive { None } else { self.gate.join(&job.request) };
         let Some(turn) = turn else { return self.inner.submit(job) };
         let tasks = self.tasks.get_or_init(|| Tasks::start(&self.model_name)).as_ref();
@@ -102,8 +103,8 @@ impl Scheduler for GatedScheduler {
 
 /// An instance of a decoupled model, which passes each step's turn as soon as `execute` returns.
 ///
-/// Such a model may hold back a step's responses until later steps have arrived, so those steps must
-/// not wait for a response.
+/// Such a model may hold back a step's responses until later steps have arrived, so those steps
+/// must not wait for a response.
 pub(super) struct DecoupledInstance(Box<dyn Instance>);
 
 impl DecoupledInstance {

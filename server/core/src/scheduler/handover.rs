@@ -5,11 +5,12 @@
 //!
 //! 1. The loader fills in a [`Handover`] with the earlier model and the instances to keep.
 //! 2. The backend starts the other instances, and passes them to [`start`](super::start) as usual.
-//! 3. `start` warms them up, and leaves them in the `Handover` as a [`Resize`]. The scheduler has not
-//!    changed yet, so a reload that fails only has to drop that value.
+//! 3. `start` warms them up, and leaves them in the `Handover` as a [`Resize`]. The scheduler has
+//!    not changed yet, so a reload that fails only has to drop that value.
 //! 4. Once the whole reload has succeeded, the loader calls [`Resize::apply`].
 //!
-//! A reload that only removes instances needs no backend, and gets its change from [`Running::keeping`].
+//! A reload that only removes instances needs no backend, and gets its change from
+//! [`Running::keeping`].
 
 use std::sync::Arc;
 
@@ -23,14 +24,14 @@ use crate::{
     sequence::Statefulness,
 };
 
-/// What the loader and [`start`](super::start) tell each other. The backend between them passes it on
-/// unread, inside its context.
+/// What the loader and [`start`](super::start) tell each other. The backend between them passes it
+/// on unread, inside its context.
 #[derive(Default)]
 pub(crate) struct Handover {
     /// The model whose scheduler goes on, or `None` if a new scheduler is to start.
     pub earlier: Option<Arc<Model>>,
-    /// For each instance of the new config, the running instance that is kept for it, if there is one.
-    /// The list is empty if a new scheduler is to start.
+    /// For each instance of the new config, the running instance that is kept for it, if there is
+    /// one. The list is empty if a new scheduler is to start.
     pub kept: Vec<Option<InstanceId>>,
     /// The scheduler and the instances that `start` has prepared.
     pub outcome: Mutex<Option<Resize>>,
@@ -38,16 +39,17 @@ pub(crate) struct Handover {
 
 /// A scheduler whose instances can change while it serves.
 pub(super) trait Resizable: Scheduler {
-    /// Makes `ids` the scheduler's instances, of which `added` are new. A running instance that is not
-    /// in `ids` gets no new work, and is dropped once it has finished the work that it has.
+    /// Makes `ids` the scheduler's instances, of which `added` are new. A running instance that is
+    /// not in `ids` gets no new work, and is dropped once it has finished the work that it has.
     fn resize(&self, ids: &[InstanceId], added: IdentifiedInstances) -> Result<()>;
 
     /// Ends the sequences whose callers name no version of the model.
     fn end_unversioned_sequences(&self) {}
 }
 
-/// A handle to a scheduler, with the instances that one config gives it. The models before and after
-/// a reload each have their own handle, and the scheduler stops once the last handle is dropped.
+/// A handle to a scheduler, with the instances that one config gives it. The models before and
+/// after a reload each have their own handle, and the scheduler stops once the last handle is
+/// dropped.
 #[derive(Clone)]
 pub(crate) struct Running {
     pub(super) scheduler: Arc<dyn Resizable>,

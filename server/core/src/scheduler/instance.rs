@@ -14,8 +14,8 @@ pub trait Instance: Send {
     /// In an iterative sequence, a job that stays in the list is scheduled again.
     fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost;
 
-    /// Returns whether the instance can take a batch now. If it cannot, it arranges for `waker` to be
-    /// woken when that may have changed.
+    /// Returns whether the instance can take a batch now. If it cannot, it arranges for `waker` to
+    /// be woken when that may have changed.
     ///
     /// The scheduler holds its lock during this call and [`Self::release_reservation`], and `waker`
     /// takes that lock. So the instance must never wake it from within either call.
@@ -23,7 +23,8 @@ pub trait Instance: Send {
         true
     }
 
-    /// Releases whatever [`Self::poll_ready`] has reserved, because there is no batch to run after all.
+    /// Releases whatever [`Self::poll_ready`] has reserved, because there is no batch to run after
+    /// all.
     fn release_reservation(&mut self) {}
 
     /// Returns a number that changes whenever the instance loses the state of its sequences, as it
@@ -38,8 +39,8 @@ pub trait Instance: Send {
 pub enum Cost {
     /// The duration predicts nothing.
     Unknown,
-    /// The instance did all its work in this time. Inputs that are no larger in any dimension cannot
-    /// take longer, whatever values they hold.
+    /// The instance did all its work in this time. Inputs that are no larger in any dimension
+    /// cannot take longer, whatever values they hold.
     FollowsShapes(Duration),
 }
 

@@ -1,10 +1,11 @@
 //! Queues the requests for a model, forms batches of them, and runs those on the model's instances.
 //!
-//! A backend whose model runs one batch at a time implements [`Instance`] and hands its instances to
-//! [`start`]. It then gets the scheduling that a Triton config can ask for. There are two schedulers:
+//! A backend whose model runs one batch at a time implements [`Instance`] and hands its instances
+//! to [`start`]. It then gets the scheduling that a Triton config can ask for. There are two
+//! schedulers:
 //!
-//! - [`dynamic_batcher`] serves a stateless model from one queue. It also serves a model whose config
-//!   names no scheduler, one request at a time.
+//! - [`dynamic_batcher`] serves a stateless model from one queue. It also serves a model whose
+//!   config names no scheduler, one request at a time.
 //! - [`sequence_batcher`] serves a stateful model. It binds each sequence to a batch slot of one
 //!   instance, and runs the sequence's requests in order.
 //!

@@ -1,7 +1,8 @@
 //! Bounds how many requests, and how many bytes of them, may wait at a model.
 //!
-//! The dynamic batcher applies [`QueueLimits`] to its own queue. Every other scheduler takes a permit
-//! from one of the quotas here for each request that it holds, and drops the permit with the request.
+//! The dynamic batcher applies [`QueueLimits`] to its own queue. Every other scheduler takes a
+//! permit from one of the quotas here for each request that it holds, and drops the permit with the
+//! request.
 
 use std::{
     collections::HashMap,
@@ -57,8 +58,8 @@ impl Backlog {
         self.usage.requests.load(Relaxed)
     }
 
-    /// Returns a permit for a request of this size, or an error if the queue is full. An empty queue
-    /// takes a request of any size.
+    /// Returns a permit for a request of this size, or an error if the queue is full. An empty
+    /// queue takes a request of any size.
     pub fn enter(&self, byte_size: usize) -> Result<QueuePermit> {
         // If the request is refused, dropping the permit undoes the two additions.
         let permit = QueuePermit { usage: Arc::clone(&self.usage), bytes: byte_size };
@@ -95,7 +96,8 @@ pub(super) struct SequenceQuota {
     reserve: Backlog,
 }
 
-/// What a sequence holds when one of its steps arrives. It decides which quota the step counts against.
+/// What a sequence holds when one of its steps arrives. It decides which quota the step counts
+/// against.
 #[derive(Clone, Copy)]
 pub(super) struct SequenceHoldings {
     pub has_slot: bool,
@@ -129,8 +131,9 @@ impl SequenceQuota {
 
 /// The quota of a model that passes requests on: an ensemble, a remote model or a proxy model.
 ///
-/// A request counts until it has been answered. Such a model cannot see the batch slots of the model
-/// behind it, so it assumes that a sequence has a slot once the sequence's start has been answered.
+/// A request counts until it has been answered. Such a model cannot see the batch slots of the
+/// model behind it, so it assumes that a sequence has a slot once the sequence's start has been
+/// answered.
 pub struct ProxyBacklog {
     quota: SequenceQuota,
     unanswered: UnansweredBySequence,

@@ -1,8 +1,9 @@
 //! Concatenates the inputs of a batch and splits its outputs, including those of a ragged batch.
 //!
-//! An ordinary input is concatenated along its batch dimension. An input with `allow_ragged_batch` may
-//! have another shape in each request, so it is flattened first. The config's `batch_input`s then tell
-//! the model where each request's part lies, and its `batch_output`s say how to split an output.
+//! An ordinary input is concatenated along its batch dimension. An input with `allow_ragged_batch`
+//! may have another shape in each request, so it is flattened first. The config's `batch_input`s
+//! then tell the model where each request's part lies, and its `batch_output`s say how to split an
+//! output.
 
 use std::collections::{HashMap, HashSet};
 
@@ -35,8 +36,8 @@ impl BatchLayout {
         Self { ragged_inputs, batch_inputs: config.batch_input.clone(), batch_outputs }
     }
 
-    /// Returns whether the config uses any feature of ragged batches. If it does, even a lone request
-    /// must go through [`Self::join`] and [`Self::split`].
+    /// Returns whether the config uses any feature of ragged batches. If it does, even a lone
+    /// request must go through [`Self::join`] and [`Self::split`].
     pub fn is_ragged(&self) -> bool {
         !self.ragged_inputs.is_empty()
             || !self.batch_inputs.is_empty()
@@ -47,7 +48,8 @@ impl BatchLayout {
         self.batch_outputs.contains_key(output)
     }
 
-    /// Returns the model's inputs for a batch: the jobs' inputs concatenated, then the `batch_input`s.
+    /// Returns the model's inputs for a batch: the jobs' inputs concatenated, then the
+    /// `batch_input`s.
     pub fn join(&self, jobs: &[Job]) -> Result<Vec<Named>> {
         let mut inputs = Vec::new();
         for (index, Named { name, .. }) in jobs[0].request.inputs.iter().enumerate() {

@@ -2,8 +2,8 @@
 //!
 //! An instance runs a batch only while it holds the resources that its `instance_group` asks for.
 //! Instances that wait are served by stride scheduling. Each has a counter called its *pass*, the
-//! lowest pass goes first, and each execution adds the instance's `priority` to its pass. So an instance
-//! of priority 2 gets half as many executions as one of priority 1.
+//! lowest pass goes first, and each execution adds the instance's `priority` to its pass. So an
+//! instance of priority 2 gets half as many executions as one of priority 1.
 
 use std::{collections::BTreeMap, mem, sync::Arc, task::Waker};
 
@@ -16,12 +16,12 @@ use crate::{backend::Job, tasks::Tasks};
 
 /// The server's rate limiter.
 pub struct Limiter {
-    /// The counts that `--rate-limit-resource` gives. A count with no device applies to each device.
-    /// A resource that is not listed has as much as its largest consumer needs.
+    /// The counts that `--rate-limit-resource` gives. A count with no device applies to each
+    /// device. A resource that is not listed has as much as its largest consumer needs.
     configured: BTreeMap<Resource, u32>,
     state: Mutex<LimiterState>,
-    /// The thread that wakes waiting schedulers. Waking a scheduler takes its lock, and the scheduler
-    /// that calls the limiter may be holding its own.
+    /// The thread that wakes waiting schedulers. Waking a scheduler takes its lock, and the
+    /// scheduler that calls the limiter may be holding its own.
     tasks: Tasks,
 }
 
@@ -79,7 +79,8 @@ impl Limiter {
         Ok(Arc::new(Self { configured, state: Mutex::default(), tasks }))
     }
 
-    /// Registers an instance that runs on `device`, and wraps it so that it waits for its resources.
+    /// Registers an instance that runs on `device`, and wraps it so that it waits for its
+    /// resources.
     pub(super) fn limit(
         self: &Arc<Self>,
         inner: Box<dyn Instance>,
@@ -189,9 +190,9 @@ impl Limiter {
 }
 
 impl LimiterState {
-    /// Returns how much of a resource is out of reach for the instance with this pass and id. That is
-    /// what other instances hold, and also what those ahead of it in line need. Without the second
-    /// part, an instance that needs much would starve.
+    /// Returns how much of a resource is out of reach for the instance with this pass and id. That
+    /// is what other instances hold, and also what those ahead of it in line need. Without the
+    /// second part, an instance that needs much would starve.
     fn claimed_ahead_of(&self, resource: &Resource, pass: u64, id: u64) -> u64 {
         let mut claimed = 0;
         for (&other_id, other) in &self.consumers {

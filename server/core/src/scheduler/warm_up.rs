@@ -139,8 +139,8 @@ fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Resu
     Tensor::new(data_type, shape, buffer.freeze())
 }
 
-/// Fills zeroed elements with floats from 0 to 1, or with integers that are 0 or 1. Strings stay empty.
-/// Random bits would make NaNs and indices that are out of range, and so fail the load.
+/// Fills zeroed elements with floats from 0 to 1, or with integers that are 0 or 1. Strings stay
+/// empty. Random bits would make NaNs and indices that are out of range, and so fail the load.
 fn randomise(data_type: DataType, bytes: &mut [u8]) {
     let mut random = fastrand::Rng::with_seed(0);
     for element in bytes.chunks_exact_mut(data_type.byte_size().unwrap_or(1)) {

@@ -1,10 +1,11 @@
 //! Sequences: series of requests that share state in a model, and that must reach it in order.
 //!
-//! Each request of a sequence is a *step*. The [sequence batcher](crate::scheduler) runs the steps in
-//! the order in which they reach it. But a step often passes through another model first: an ensemble,
-//! a remote model, a gateway's proxy model, or a Python model that calls others. There a later step
-//! could overtake an earlier one, or a step could fail, and the stateful model would never know that it
-//! had missed one. Such a model therefore puts a [`SequenceGate`] in the way of its steps.
+//! Each request of a sequence is a *step*. The [sequence batcher](crate::scheduler) runs the steps
+//! in the order in which they reach it. But a step often passes through another model first: an
+//! ensemble, a remote model, a gateway's proxy model, or a Python model that calls others. There a
+//! later step could overtake an earlier one, or a step could fail, and the stateful model would
+//! never know that it had missed one. Such a model therefore puts a [`SequenceGate`] in the way of
+//! its steps.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -25,8 +26,8 @@ pub use self::{
     parameters::{Sequence, SequenceId, SequenceKey},
 };
 
-/// Whether the order of a sequence's steps matters to a model. The variants go from least to most, so
-/// an ensemble has the maximum of its steps' values.
+/// Whether the order of a sequence's steps matters to a model. The variants go from least to most,
+/// so an ensemble has the maximum of its steps' values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Statefulness {
     Stateless,

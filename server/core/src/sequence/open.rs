@@ -1,7 +1,8 @@
 //! Tracks the sequences that are open at models which only pass them on.
 //!
-//! A stopping server lets open sequences finish. A sequence batcher knows which of its own are open.
-//! A remote model or a proxy model can only infer that from the steps that go through its gate.
+//! A stopping server lets open sequences finish. A sequence batcher knows which of its own are
+//! open. A remote model or a proxy model can only infer that from the steps that go through its
+//! gate.
 
 use std::{collections::HashMap, time::Instant};
 
@@ -23,8 +24,8 @@ pub(super) struct OpenSequences {
 }
 
 struct OpenSequence {
-    /// The time of the latest step, or `None` if that step was lost. A sequence with a lost step counts
-    /// as less recently used than all the others of its model.
+    /// The time of the latest step, or `None` if that step was lost. A sequence with a lost step
+    /// counts as less recently used than all the others of its model.
     last_step: Option<Instant>,
     /// The serial number of the turn that last started the sequence.
     start_serial: u64,
@@ -62,8 +63,9 @@ impl OpenSequences {
         }
     }
 
-    /// Notes that the step whose turn had this serial number was lost. The sequence then counts as over
-    /// until it has another step. Nothing changes if the sequence has started again since that turn.
+    /// Notes that the step whose turn had this serial number was lost. The sequence then counts as
+    /// over until it has another step. Nothing changes if the sequence has started again since that
+    /// turn.
     pub fn note_loss(&mut self, model: &str, sequence: &SequenceKey, serial: u64) {
         let Some(sequences) = self.by_model.get_mut(model) else { return };
         if let Some(open) = sequences.peek_mut(sequence)

@@ -1,7 +1,7 @@
 //! Reads and writes a request's `sequence_id`, `sequence_start` and `sequence_end`.
 //!
-//! They travel as ordinary request parameters, so a model that passes its parameters on also passes the
-//! sequence on.
+//! They travel as ordinary request parameters, so a model that passes its parameters on also passes
+//! the sequence on.
 
 use std::fmt;
 
@@ -18,7 +18,8 @@ pub enum SequenceId {
     Text(Name),
 }
 
-/// Identifies a sequence among all of a model's. The id alone does not, since each tenant has its own ids.
+/// Identifies a sequence among all of a model's. The id alone does not, since each tenant has its
+/// own ids.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SequenceKey {
     pub tenant: Tenant,
@@ -48,8 +49,8 @@ impl Sequence {
             .with_code(ErrorCode::SequenceNotOpen)
     }
 
-    /// Restores [`ErrorCode::SequenceNotOpen`] on an error that has been outside our processes, where
-    /// errors are only text: in a model's Python code, or in the answer of another server.
+    /// Restores [`ErrorCode::SequenceNotOpen`] on an error that has been outside our processes,
+    /// where errors are only text: in a model's Python code, or in the answer of another server.
     pub fn recognise_refusal(foreign: Error) -> Error {
         if foreign.message().contains(Self::NOT_OPEN) {
             foreign.with_code(ErrorCode::SequenceNotOpen)
@@ -87,8 +88,8 @@ impl Sequence {
 }
 
 impl SequenceKey {
-    /// Returns the sequence that a request names, even if its other parameters are invalid. A request
-    /// that is refused still ends its sequence.
+    /// Returns the sequence that a request names, even if its other parameters are invalid. A
+    /// request that is refused still ends its sequence.
     pub fn of(request: &Request) -> Option<Self> {
         let (_, value) = request.parameters.iter().rfind(|(key, _)| key == "sequence_id")?;
         let id = SequenceId::read(value).ok().flatten()?;
@@ -97,7 +98,8 @@ impl SequenceKey {
 }
 
 impl SequenceId {
-    /// Reads the value of the parameter `sequence_id`. Returns `None` for 0 and for the empty string.
+    /// Reads the value of the parameter `sequence_id`. Returns `None` for 0 and for the empty
+    /// string.
     pub fn read(value: &Parameter) -> Result<Option<Self>> {
         let number = match *value {
             Parameter::Text(ref text) if text.len() > MAX_ID_BYTES => {
@@ -116,8 +118,8 @@ impl SequenceId {
         Ok((number != 0).then_some(Self::Number(number)))
     }
 
-    /// Returns the id as a model that takes string ids gets it. Such a model cannot tell a number from
-    /// the string of its digits.
+    /// Returns the id as a model that takes string ids gets it. Such a model cannot tell a number
+    /// from the string of its digits.
     pub(crate) fn to_text(&self) -> Name {
         match self {
             Self::Number(number) => smol_str::format_smolstr!("{number}"),

@@ -1,8 +1,9 @@
 //! What a server's gates remember about sequences and models, apart from the steps that wait.
 //!
-//! Most of it serves a gate that cannot tell the model behind it to end a sequence. Such a gate must
-//! itself refuse the steps that follow a missed one. It does so only where there may be state, because
-//! a caller may give a stateless model a `sequence_id` too, and one failure there harms no later request.
+//! Most of it serves a gate that cannot tell the model behind it to end a sequence. Such a gate
+//! must itself refuse the steps that follow a missed one. It does so only where there may be state,
+//! because a caller may give a stateless model a `sequence_id` too, and one failure there harms no
+//! later request.
 
 use std::collections::{HashMap, HashSet};
 
@@ -19,9 +20,11 @@ type ModelSequence = (Name, SequenceKey);
 
 /// The records of all of a server's gates. Each is kept under the name of a model.
 pub(super) struct SequenceRegistry {
-    /// The sequences that have missed a step, and that their model must refuse until they start again.
+    /// The sequences that have missed a step, and that their model must refuse until they start
+    /// again.
     aborted: LruCache<ModelSequence, ()>,
-    /// The sequences that a caller has started and not ended, at models that are not known to be stateful.
+    /// The sequences that a caller has started and not ended, at models that are not known to be
+    /// stateful.
     started: LruCache<ModelSequence, ()>,
     /// The sequences that may go on while the server stops.
     pub open: OpenSequences,
@@ -35,7 +38,8 @@ pub(super) struct SequenceRegistry {
 
 impl SequenceRegistry {
     pub fn new() -> Self {
-        // A bounded `LruCache` would allocate its whole table at once, so `insert_bounded` keeps the limit.
+        // A bounded `LruCache` would allocate its whole table at once, so `insert_bounded` keeps
+        // the limit.
         Self {
             aborted: LruCache::unbounded(),
             started: LruCache::unbounded(),
@@ -46,7 +50,8 @@ impl SequenceRegistry {
         }
     }
 
-    /// Notes that a caller has started a sequence, which suggests that something keeps state for it.
+    /// Notes that a caller has started a sequence, which suggests that something keeps state for
+    /// it.
     pub fn note_start(&mut self, model: &Name, sequence: &SequenceKey) {
         if !self.stateful_models.contains(model) {
             insert_bounded(&mut self.started, key(model, sequence));

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::gate::Turn;
 
-/// A [`Turn`] with several holders. Whichever event comes first settles it: the step's first response,
-/// its end, or, at a decoupled model, the return of `execute`.
+/// A [`Turn`] with several holders. Whichever event comes first settles it: the step's first
+/// response, its end, or, at a decoupled model, the return of `execute`.
 #[derive(Clone)]
 pub(crate) struct SharedTurn(Arc<Mutex<Option<Turn>>>);
 
@@ -16,8 +16,8 @@ impl SharedTurn {
         Self(Arc::new(Mutex::new(Some(turn))))
     }
 
-    /// Passes the turn if the step has run, and otherwise drops it, which ends the sequence. Only the
-    /// first call has an effect.
+    /// Passes the turn if the step has run, and otherwise drops it, which ends the sequence. Only
+    /// the first call has an effect.
     pub fn settle(&self, has_run: bool) {
         // The lock is released first, since passing or dropping a turn can run other steps' code.
         let turn = self.0.lock().take();

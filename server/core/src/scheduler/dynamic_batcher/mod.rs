@@ -1,9 +1,9 @@
 //! The dynamic batcher: one queue in front of the instances of a stateless model.
 //!
-//! There is no scheduler thread. The model has a thread for each instance, and a thread that is free
-//! takes the lock, forms the next batch itself, and runs it on any idle instance. So a request crosses
-//! threads once on its way in and once on its way out. A request that is known to be very quick skips
-//! even that, and runs on the thread that submits it.
+//! There is no scheduler thread. The model has a thread for each instance, and a thread that is
+//! free takes the lock, forms the next batch itself, and runs it on any idle instance. So a request
+//! crosses threads once on its way in and once on its way out. A request that is known to be very
+//! quick skips even that, and runs on the thread that submits it.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -15,8 +15,8 @@
 //! | [`quick_path`] | The choice of the requests that run on their caller's thread |
 //! | [`tuner`] | Auto-tuning of the batch size and the instances |
 //!
-//! The queue, the quick path and the tuner have no lock, thread or clock: they are given the time, and
-//! return a decision.
+//! The queue, the quick path and the tuner have no lock, thread or clock: they are given the time,
+//! and return a decision.
 
 mod ordering;
 mod policy;
@@ -43,8 +43,8 @@ use crate::{
     channel::Withdraw,
 };
 
-/// The scheduler of a stateless model. When it is dropped, its threads finish the queue and then free
-/// the instances.
+/// The scheduler of a stateless model. When it is dropped, its threads finish the queue and then
+/// free the instances.
 pub(super) struct DynamicBatcher {
     pool: Arc<InstancePool>,
     /// The model's lease, of which each thread holds a clone.
@@ -90,7 +90,8 @@ impl Scheduler for DynamicBatcher {
             let now = job.reply.arrived();
             instance.jobs.push(job);
             pool.run_batch(&mut state, instance, now);
-            // Meanwhile, a request may have queued for this instance, or a reload may have removed it.
+            // Meanwhile, a request may have queued for this instance, or a reload may have removed
+            // it.
             if !state.queue.is_empty() || !state.removed.is_empty() {
                 pool.work_available.notify_one();
             }

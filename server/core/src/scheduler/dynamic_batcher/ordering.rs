@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-/// Keeps a value for each finished batch until all earlier batches have finished, and then drops it.
-/// The value is the holds on the batch's responses, so dropping it lets those responses leave.
+/// Keeps a value for each finished batch until all earlier batches have finished, and then drops
+/// it. The value is the holds on the batch's responses, so dropping it lets those responses leave.
 pub(super) struct ResponseOrder<T> {
     /// The number of the batch that started last. Batches are numbered from 1.
     last_started: u64,

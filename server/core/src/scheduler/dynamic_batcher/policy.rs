@@ -14,10 +14,11 @@ use crate::scheduler::{
 
 /// The rules for a model's queue and batches.
 pub(super) struct BatchPolicy {
-    /// The most rows in a batch of several requests. It is 1 without `dynamic_batching`, so that each
-    /// request runs alone, however many rows it has.
+    /// The most rows in a batch of several requests. It is 1 without `dynamic_batching`, so that
+    /// each request runs alone, however many rows it has.
     pub max_batch_size: usize,
-    /// The preferred batch sizes, in rising order. If the config lists none, the maximum is preferred.
+    /// The preferred batch sizes, in rising order. If the config lists none, the maximum is
+    /// preferred.
     pub preferred_batch_sizes: Vec<usize>,
     /// How long a request may wait for its batch to grow.
     pub max_queue_delay: Duration,
@@ -72,7 +73,8 @@ impl BatchPolicy {
         }
     }
 
-    /// Returns a request's priority level. As in Triton, a level that the model lacks means its default.
+    /// Returns a request's priority level. As in Triton, a level that the model lacks means its
+    /// default.
     pub fn priority(&self, requested: u64) -> u64 {
         if (1..=self.priority_levels).contains(&requested) {
             requested

@@ -60,7 +60,8 @@ impl InstancePool {
         })
     }
 
-    /// The body of a serving thread. It runs batches until the batcher is closed and the queue is empty.
+    /// The body of a serving thread. It runs batches until the batcher is closed and the queue is
+    /// empty.
     pub fn serve(self: &Arc<Self>) {
         let mut state = self.state.lock();
         loop {
@@ -98,7 +99,8 @@ impl InstancePool {
         drop(instances);
     }
 
-    /// Runs up to `count` requests from the front of the queue, or waits if no instance can take them.
+    /// Runs up to `count` requests from the front of the queue, or waits if no instance can take
+    /// them.
     fn run_or_wait(
         self: &Arc<Self>,
         state: &mut MutexGuard<'_, PoolState>,
@@ -136,8 +138,8 @@ impl InstancePool {
         state.finish_batch(instance, batch, timing);
     }
 
-    /// Loads the single-threaded instances, starts the further threads that they need, and then serves
-    /// as one of those threads. If loading fails, the model goes on as it was.
+    /// Loads the single-threaded instances, starts the further threads that they need, and then
+    /// serves as one of those threads. If loading fails, the model goes on as it was.
     fn load_single_threaded_and_serve(self: &Arc<Self>, single_threaded: Narrow, lease: &Alive) {
         let instances = match (single_threaded.load)() {
             Ok(instances) => instances,

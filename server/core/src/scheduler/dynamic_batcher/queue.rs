@@ -81,8 +81,8 @@ impl<T: Batchable> BatchQueue<T> {
                 || request.rows() >= self.policy.largest_preferred_size())
     }
 
-    /// Queues a request and returns its ticket. If the queue is full, this hands the request back with
-    /// the error for its caller.
+    /// Queues a request and returns its ticket. If the queue is full, this hands the request back
+    /// with the error for its caller.
     pub fn push(&mut self, request: T, now: Instant) -> Result<(Ticket, &T), (T, Error)> {
         let priority = self.policy.priority(request.priority());
         let byte_size = request.byte_size();
@@ -130,9 +130,9 @@ impl<T: Batchable> BatchQueue<T> {
             .map(|queued| queued.request)
     }
 
-    /// Sheds load at the most urgent priority level. A request that has waited about as long as those
-    /// whose callers have been leaving goes behind the level's other requests. Once it has waited longer
-    /// than that, or the overload has ended, it returns to its old position.
+    /// Sheds load at the most urgent priority level. A request that has waited about as long as
+    /// those whose callers have been leaving goes behind the level's other requests. Once it has
+    /// waited longer than that, or the overload has ended, it returns to its old position.
     pub fn demote_likely_abandoned(&mut self, now: Instant) {
         let Some((first_ticket, first)) = self.requests.first_key_value() else { return };
         let priority = first_ticket.priority;
@@ -162,8 +162,8 @@ impl<T: Batchable> BatchQueue<T> {
         }
     }
 
-    /// Returns the tickets in one tier of a priority level, each with how long its request has waited.
-    /// The oldest comes first.
+    /// Returns the tickets in one tier of a priority level, each with how long its request has
+    /// waited. The oldest comes first.
     fn waits_in_tier(
         &self,
         priority: u64,
@@ -212,7 +212,8 @@ impl<T: Batchable> BatchQueue<T> {
     }
 
     /// Decides on the next batch, by Triton's rule. Within the queue delay, a batch runs only at a
-    /// preferred size or when it cannot grow. After the delay, all the requests that fit run together.
+    /// preferred size or when it cannot grow. After the delay, all the requests that fit run
+    /// together.
     pub fn next_batch(&self, now: Instant) -> NextBatch {
         let policy = &self.policy;
         let mut queued = self.requests.values();

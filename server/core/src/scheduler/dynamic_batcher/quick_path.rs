@@ -1,12 +1,12 @@
 //! Learns which requests take less time to run than to hand to another thread.
 //!
 //! Handing a request to a serving thread, and its response back, costs two wake-ups and tens of
-//! microseconds of CPU time. A request that is known to be quicker than that takes the *quick path*:
-//! it runs on the thread that submits it.
+//! microseconds of CPU time. A request that is known to be quicker than that takes the *quick
+//! path*: it runs on the thread that submits it.
 //!
-//! "Known" is strict, because that thread also serves other connections, and they wait meanwhile. The
-//! model's cost must [follow from shapes alone](crate::scheduler::Cost::FollowsShapes), and a request
-//! that is at least as large in every dimension must have been timed as quick.
+//! "Known" is strict, because that thread also serves other connections, and they wait meanwhile.
+//! The model's cost must [follow from shapes alone](crate::scheduler::Cost::FollowsShapes), and a
+//! request that is at least as large in every dimension must have been timed as quick.
 //!
 //! Inputs in shared memory earn a request an *allowance* of extra time, which is far less than the
 //! submitting thread would have spent on reading them from a socket. Only a model with one instance

@@ -1,7 +1,8 @@
 //! What the dynamic batcher's lock guards, and the choice of an instance for each batch.
 //!
-//! There are two kinds of instance. The *configured* ones are those of the config's `instance_group`.
-//! The *single-threaded* ones are those that the [tuner](super::tuner) adds under load.
+//! There are two kinds of instance. The *configured* ones are those of the config's
+//! `instance_group`. The *single-threaded* ones are those that the [tuner](super::tuner) adds under
+//! load.
 
 use std::{
     iter, mem,
@@ -32,8 +33,8 @@ pub(super) const MAX_HELD_BATCHES: usize = 64;
 /// The queue and the instances of a dynamic batcher.
 pub(super) struct PoolState {
     pub queue: BatchQueue<Job>,
-    /// The instances that run no batch. An instance is not tied to a thread, so that a request on the
-    /// quick path can borrow one.
+    /// The instances that run no batch. An instance is not tied to a thread, so that a request on
+    /// the quick path can borrow one.
     idle: Vec<PooledInstance>,
     /// The ids of the configured instances, whether idle or running, in rising order.
     configured_ids: Vec<InstanceId>,
@@ -121,7 +122,8 @@ impl PoolState {
             return None;
         }
         let use_single_threaded = self.has_single_threaded && self.wants_single_threaded();
-        // A configured instance takes every core while it runs, so the others wait until it finishes.
+        // A configured instance takes every core while it runs, so the others wait until it
+        // finishes.
         if use_single_threaded && self.running_configured > 0 {
             return None;
         }
@@ -151,8 +153,8 @@ impl PoolState {
         true
     }
 
-    /// Moves requests from the front of the queue to the instance: `count` of them, unless the tuner
-    /// chooses fewer.
+    /// Moves requests from the front of the queue to the instance: `count` of them, unless the
+    /// tuner chooses fewer.
     pub fn fill_batch(&mut self, instance: &mut PooledInstance, mut count: usize) {
         if let Some(tuner) = &self.tuner {
             let mut free_instances = 1;
@@ -182,8 +184,8 @@ impl PoolState {
         BatchInFlight { started, held_responses, allowance, requests, bytes, demand }
     }
 
-    /// Learns from a batch that has run, releases the responses that are now in order, and takes the
-    /// instance back. `timing` is what [`PooledInstance::execute`] returned.
+    /// Learns from a batch that has run, releases the responses that are now in order, and takes
+    /// the instance back. `timing` is what [`PooledInstance::execute`] returned.
     pub fn finish_batch(
         &mut self,
         instance: PooledInstance,
@@ -231,7 +233,8 @@ impl PoolState {
         self.idle.extend(added.into_iter().map(PooledInstance::configured));
     }
 
-    /// Returns the means to load the single-threaded instances, the first time that the tuner wants them.
+    /// Returns the means to load the single-threaded instances, the first time that the tuner wants
+    /// them.
     pub fn take_single_threaded_to_load(&mut self) -> Option<(Narrow, Alive)> {
         if self.wants_single_threaded() { self.unloaded_single_threaded.take() } else { None }
     }

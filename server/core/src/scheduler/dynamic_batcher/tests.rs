@@ -176,7 +176,8 @@ fn concurrent_requests_move_to_single_threaded_instances_and_a_lone_request_come
         let auto_tune = Latitude { batches: false, narrow: Some(Narrow { count: 3, load }) };
         let configured = Box::new(LabelledInstance(0));
         let model = testing::tuned_model("max_batch_size: 1", vec![configured], auto_tune);
-        // Submits this many requests at once, and counts those that a single-threaded instance answers.
+        // Submits this many requests at once, and counts those that a single-threaded instance
+        // answers.
         let count_single_threaded = |concurrency| -> usize {
             let pending: Vec<_> = (0..concurrency).map(|_| model.submit(request(&[0]))).collect();
             pending.into_iter().map(|responses| usize::from(answer(responses).unwrap()[0])).sum()

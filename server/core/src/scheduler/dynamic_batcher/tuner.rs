@@ -2,14 +2,15 @@
 //!
 //! The tuner makes two choices. It has no lock, thread or clock.
 //!
-//! **Which instances to use.** A lone request finishes soonest on an instance that has all the threads.
-//! Under load, many single-threaded instances get more done, because their threads never wait for each
-//! other. So the tuner asks for those once the model has been *saturated* for a while, which means that
-//! there were enough requests to occupy all of them. The log calls them narrow instances.
+//! **Which instances to use.** A lone request finishes soonest on an instance that has all the
+//! threads. Under load, many single-threaded instances get more done, because their threads never
+//! wait for each other. So the tuner asks for those once the model has been *saturated* for a
+//! while, which means that there were enough requests to occupy all of them. The log calls them
+//! narrow instances.
 //!
-//! **Whether to batch.** Cheap requests are always batched. Expensive ones are batched only if that has
-//! been measured to save time. No batch is ever delayed: where the CPU is the limit, the queue fills
-//! by itself.
+//! **Whether to batch.** Cheap requests are always batched. Expensive ones are batched only if that
+//! has been measured to save time. No batch is ever delayed: where the CPU is the limit, the queue
+//! fills by itself.
 
 use std::time::Duration;
 
@@ -17,8 +18,8 @@ use despina_tensor::Result;
 
 use crate::scheduler::instance::Instances;
 
-/// A shorter run is no reason for single-threaded instances, since handing it to another thread costs
-/// much of what that gains.
+/// A shorter run is no reason for single-threaded instances, since handing it to another thread
+/// costs much of what that gains.
 const MIN_PARALLEL_RUN: Duration = Duration::from_micros(200);
 /// A run this long may take much memory, so no more such runs go at once than the config says.
 const MAX_PARALLEL_RUN: Duration = Duration::from_secs(1);
@@ -59,7 +60,8 @@ pub(super) struct Tuner {
     tunes_batch_size: bool,
     /// The share of recent runs that began while the model was saturated, from 0 to 1.
     saturation: f64,
-    /// A count that rises with each saturated run of a suitable length, and falls with any other run.
+    /// A count that rises with each saturated run of a suitable length, and falls with any other
+    /// run.
     saturated_runs: u32,
     runs: u32,
     /// The cost of a request that runs alone, once one has been measured.
@@ -80,8 +82,8 @@ impl Tuner {
         Self { single_threaded_count, tunes_batch_size, ..Self::default() }
     }
 
-    /// Learns from a run of this many requests and bytes. `demand` is the number of requests that were
-    /// queued, plus the number of batches that were running, when the run began.
+    /// Learns from a run of this many requests and bytes. `demand` is the number of requests that
+    /// were queued, plus the number of batches that were running, when the run began.
     pub fn observe(&mut self, requests: usize, bytes: usize, duration: Duration, demand: usize) {
         let sample = RequestCost {
             seconds: duration.as_secs_f64() / requests as f64,
@@ -115,8 +117,9 @@ impl Tuner {
         self.saturated_runs >= MIN_SATURATED_RUNS && demand >= min_demand
     }
 
-    /// Returns how many requests the next batch should have, of the `max_requests` that it could have.
-    /// A batch takes no more than an equal share of the `queued` requests among the `free_instances`.
+    /// Returns how many requests the next batch should have, of the `max_requests` that it could
+    /// have. A batch takes no more than an equal share of the `queued` requests among the
+    /// `free_instances`.
     pub fn batch_size(&self, max_requests: usize, queued: usize, free_instances: usize) -> usize {
         if !self.tunes_batch_size {
             max_requests

@@ -1,7 +1,8 @@
-//! Implicit state: tensors that the batcher carries from one step's outputs to the next step's inputs.
+//! Implicit state: tensors that the batcher carries from one step's outputs to the next step's
+//! inputs.
 //!
-//! With a config's `state`, a model that keeps nothing itself can serve sequences. The same means, a
-//! [`Tap`] on each step's reply, also tells the batcher of any model when a step has failed.
+//! With a config's `state`, a model that keeps nothing itself can serve sequences. The same means,
+//! a [`Tap`] on each step's reply, also tells the batcher of any model when a step has failed.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -75,16 +76,16 @@ impl ImplicitStates {
         &self.initial
     }
 
-    /// Appends a sequence's states to a job's inputs, and asks the model for their next values, which
-    /// will go to `memory`.
+    /// Appends a sequence's states to a job's inputs, and asks the model for their next values,
+    /// which will go to `memory`.
     pub(super) fn add_to(&self, job: &mut Job, memory: &Arc<Mutex<SequenceMemory>>) {
         let states = &mut memory.lock().states;
         if states.is_empty() {
             states.clone_from(&self.initial);
         }
         job.request.inputs.extend(states.iter().cloned());
-        // A caller may ask for a state's output too. The model gets that request without the caller's
-        // destination, since a state must not pass through memory that a client can write.
+        // A caller may ask for a state's output too. The model gets that request without the
+        // caller's destination, since a state must not pass through memory that a client can write.
         let mut outputs = job.reply.outputs().to_vec();
         outputs.retain(|output| !self.states_by_output.contains_key(&output.name));
         outputs.extend(self.output_names.iter().cloned().map(RequestedOutput::named));
@@ -117,8 +118,8 @@ impl Tap for StateTap {
     }
 
     fn failed(&mut self, is_declined: bool) {
-        // A model that keeps its own state, and gives an error for this step alone, has seen the step
-        // and knows what the error means for that state. So its sequence goes on.
+        // A model that keeps its own state, and gives an error for this step alone, has seen the
+        // step and knows what the error means for that state. So its sequence goes on.
         let model_keeps_state = self.states_by_output.is_empty();
         let has_run = self.has_responded || (is_declined && model_keeps_state);
         self.memory.lock().has_lost_step |= !has_run;

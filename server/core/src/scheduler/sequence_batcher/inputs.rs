@@ -29,8 +29,8 @@ impl ImplicitInputs {
         })
     }
 
-    /// Appends the controls and then the states to a job's inputs. The states that the model returns
-    /// will go to `memory`.
+    /// Appends the controls and then the states to a job's inputs. The states that the model
+    /// returns will go to `memory`.
     pub(super) fn add_to(&self, job: &mut Job, memory: &Arc<Mutex<SequenceMemory>>) {
         // Neither call can fail, since both succeeded when the job was submitted.
         if let Ok(sequence) = Sequence::read(&job.request.parameters)
@@ -41,8 +41,8 @@ impl ImplicitInputs {
         self.states.add_to(job, memory);
     }
 
-    /// Puts a filler in each empty row of a batch, as the direct strategy needs. Returns the batch, and
-    /// the fillers' responses. A filler counts as cancelled once its responses are dropped.
+    /// Puts a filler in each empty row of a batch, as the direct strategy needs. Returns the batch,
+    /// and the fillers' responses. A filler counts as cancelled once its responses are dropped.
     pub(super) fn fill_empty_rows(&self, rows: Vec<Option<Job>>) -> (Vec<Job>, Vec<Responses>) {
         let mut fillers = Vec::new();
         let mut filler_responses = Vec::new();
@@ -59,8 +59,8 @@ impl ImplicitInputs {
         (jobs, filler_responses)
     }
 
-    /// Makes a job that has no caller. Its inputs are zeros in the shapes of the template's, and its
-    /// controls tell the model that the row is not ready.
+    /// Makes a job that has no caller. Its inputs are zeros in the shapes of the template's, and
+    /// its controls tell the model that the row is not ready.
     fn make_filler(&self, template: &Job) -> Option<(Job, Responses)> {
         let controls = self.controls.tensors(&Sequence::default()).ok()?;
         let blank_input = |Named { name, tensor }: &Named| {

@@ -18,12 +18,12 @@ use crate::{
 
 /// A sequence that has a batch slot or waits for one.
 ///
-/// A caller may start the same id again before the earlier steps have run. The new steps then join the
-/// same queue, so the queue can hold a start in its middle.
+/// A caller may start the same id again before the earlier steps have run. The new steps then join
+/// the same queue, so the queue can hold a start in its middle.
 pub(super) struct LiveSequence {
     pub key: SequenceKey,
-    /// The id that the model is told. It is the caller's id, unless another sequence was using that,
-    /// as one of another tenant may.
+    /// The id that the model is told. It is the caller's id, unless another sequence was using
+    /// that, as one of another tenant may.
     pub model_facing_id: SequenceId,
     /// The sequence's slot, or `None` while it is in the backlog.
     pub slot: Option<BatchSlot>,
@@ -104,8 +104,8 @@ impl LiveSequence {
 }
 
 impl QueuedStep {
-    /// Returns when the step's caller stops waiting for a slot, with the step's serial number to tell
-    /// equal times apart. Returns `None` if the request has no timeout.
+    /// Returns when the step's caller stops waiting for a slot, with the step's serial number to
+    /// tell equal times apart. Returns `None` if the request has no timeout.
     pub fn timeout(&self) -> Option<(Instant, u64)> {
         let deadline = self.job.reply.arrived().checked_add(self.job.request.timeout?)?;
         Some((deadline, self.serial))

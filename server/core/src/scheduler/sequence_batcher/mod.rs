@@ -1,13 +1,13 @@
 //! The sequence batcher, which schedules a stateful model.
 //!
-//! A *sequence* is a series of requests with one `sequence_id`, and each request is a *step*. The steps
-//! of a sequence must run one at a time, in order, on the instance that holds its state. So each
-//! instance has a fixed number of *batch slots*. A sequence takes a slot when it starts, and keeps it
-//! until it ends or has been idle for too long. If no slot is free, it waits in the *backlog*. A batch
-//! is made of one step from each of several of an instance's sequences.
+//! A *sequence* is a series of requests with one `sequence_id`, and each request is a *step*. The
+//! steps of a sequence must run one at a time, in order, on the instance that holds its state. So
+//! each instance has a fixed number of *batch slots*. A sequence takes a slot when it starts, and
+//! keeps it until it ends or has been idle for too long. If no slot is free, it waits in the
+//! *backlog*. A batch is made of one step from each of several of an instance's sequences.
 //!
-//! A step that fails or is cancelled ends its sequence, since the later steps would otherwise run on a
-//! state that lacks it. They are refused, up to the next step that has `sequence_start`.
+//! A step that fails or is cancelled ends its sequence, since the later steps would otherwise run
+//! on a state that lacks it. They are refused, up to the next step that has `sequence_start`.
 //!
 //! | File | Holds |
 //! |---|---|
@@ -107,8 +107,8 @@ impl Scheduler for SequenceBatcher {
             Some(id) => id.clone(),
             None => {
                 // At an iterative model, a request with no id is a sequence of its own. The table
-                // knows that it is the last step, but the model is not told so, since the model itself
-                // decides how often the request runs.
+                // knows that it is the last step, but the model is not told so, since the model
+                // itself decides how often the request runs.
                 let id = state.table.unused_id();
                 sequence = Sequence { id: Some(id.clone()), starts: true, ends: false };
                 sequence.write(&mut job.request.parameters);

@@ -37,8 +37,8 @@ pub(super) struct SequenceRunner {
     /// The server's gates, which know whether a sequence's next step is on its way to this model.
     lanes: Arc<SequenceLanes>,
     pub implicit_inputs: ImplicitInputs,
-    /// Whether the config has `iterative_sequence`. The model may then ask to run a request again, and
-    /// a request with no id is a sequence of its own.
+    /// Whether the config has `iterative_sequence`. The model may then ask to run a request again,
+    /// and a request with no id is a sequence of its own.
     pub is_iterative: bool,
     pub state: Mutex<RunnerState>,
     /// Wakes the timeout thread.
@@ -102,8 +102,8 @@ impl SequenceRunner {
         }
     }
 
-    /// The body of an instance's thread. It runs batches until a reload has removed the instance or the
-    /// batcher has closed, and the remaining sequences have ended.
+    /// The body of an instance's thread. It runs batches until a reload has removed the instance or
+    /// the batcher has closed, and the remaining sequences have ended.
     pub fn serve(self: &Arc<Self>, id: InstanceId, mut instance: Box<dyn Instance>) {
         let waker = InstanceWaker { runner: Arc::downgrade(self), instance: id };
         let waker = Waker::from(Arc::new(waker));
@@ -118,7 +118,8 @@ impl SequenceRunner {
             match next {
                 NextSequenceBatch::Run(rows) if instance.poll_ready(&waker) => {
                     let earlier = mem::replace(&mut incarnation, instance.incarnation());
-                    // Implicit state is kept in the batcher, so it outlasts a restart of the instance.
+                    // Implicit state is kept in the batcher, so it outlasts a restart of the
+                    // instance.
                     if incarnation != earlier && self.implicit_inputs.states.is_empty() {
                         state.table.end_sequences_on(id);
                         self.apply_effects(&mut state);
@@ -207,8 +208,9 @@ impl SequenceRunner {
         }
     }
 
-    /// Does what a change to the table calls for: wakes the threads that it concerns, and answers the
-    /// requests that it has refused. Returns whether the lock was released, which answering takes.
+    /// Does what a change to the table calls for: wakes the threads that it concerns, and answers
+    /// the requests that it has refused. Returns whether the lock was released, which answering
+    /// takes.
     pub fn apply_effects(&self, state: &mut MutexGuard<'_, RunnerState>) -> bool {
         if let Some(deadline) = state.table.next_deadline()
             && state.timer_due.is_none_or(|timer_due| deadline < timer_due)
@@ -250,8 +252,8 @@ impl RunnerState {
 }
 
 impl RunningStep {
-    /// Takes this step's job out of `rescheduled`, if it is there, and prepares it to be queued again.
-    /// The job loses its implicit inputs, and no longer starts its sequence.
+    /// Takes this step's job out of `rescheduled`, if it is there, and prepares it to be queued
+    /// again. The job loses its implicit inputs, and no longer starts its sequence.
     fn take_rescheduled(
         &self,
         rescheduled: &mut Vec<(SequenceId, Job)>,

@@ -54,8 +54,8 @@ impl BatchSlots {
         }
     }
 
-    /// Forgets the instance if a reload has removed it and its last sequence has ended. Returns whether
-    /// it was forgotten.
+    /// Forgets the instance if a reload has removed it and its last sequence has ended. Returns
+    /// whether it was forgotten.
     pub fn forget_if_drained(&mut self, instance: InstanceId) -> bool {
         let slots = &self.instances[&instance];
         let is_drained = slots.is_draining && slots.free.len() == slots.sequences.len();
@@ -65,8 +65,8 @@ impl BatchSlots {
         is_drained
     }
 
-    /// Returns the free slot with the lowest index on any instance. That choice spreads the sequences
-    /// over the instances, and keeps batches short under the direct strategy.
+    /// Returns the free slot with the lowest index on any instance. That choice spreads the
+    /// sequences over the instances, and keeps batches short under the direct strategy.
     pub fn first_free(&self) -> Option<BatchSlot> {
         self.instances
             .iter()

@@ -1,8 +1,8 @@
 //! Triton's two strategies for forming a batch from the sequences of one instance.
 //!
-//! Under the *direct* strategy, a sequence's slot is its row in every batch, so the model can keep state
-//! by row. A row whose sequence has no step is padded. Under the *oldest* strategy, a batch is simply the
-//! oldest waiting steps, and an instance may have more slots than a batch has rows.
+//! Under the *direct* strategy, a sequence's slot is its row in every batch, so the model can keep
+//! state by row. A row whose sequence has no step is padded. Under the *oldest* strategy, a batch
+//! is simply the oldest waiting steps, and an instance may have more slots than a batch has rows.
 
 use std::time::{Duration, Instant};
 
@@ -16,8 +16,8 @@ pub(super) struct BatchStrategy {
     is_direct: bool,
     pub max_batch_size: usize,
     pub slots_per_instance: usize,
-    /// The batch sizes that need not wait, in rising order. The direct strategy has at most one, which
-    /// comes from `minimum_slot_utilization`.
+    /// The batch sizes that need not wait, in rising order. The direct strategy has at most one,
+    /// which comes from `minimum_slot_utilization`.
     preferred_batch_sizes: Vec<usize>,
     max_queue_delay: Duration,
 }
@@ -28,7 +28,8 @@ pub(super) enum NextSequenceBatch {
     Idle,
     /// The batch may still grow until this time.
     WaitUntil(Instant),
-    /// For each row of the batch, the serial number of its sequence, or `None` if the row is padding.
+    /// For each row of the batch, the serial number of its sequence, or `None` if the row is
+    /// padding.
     Run(Vec<Option<u64>>),
 }
 
@@ -78,7 +79,8 @@ impl BatchStrategy {
     /// Decides whether a batch runs now, and assigns its rows.
     ///
     /// `batch` lists the slots whose steps fit together, from the oldest step, which arrived at
-    /// `oldest_arrival`. `ready_count` is the number of the instance's slots that have a step waiting.
+    /// `oldest_arrival`. `ready_count` is the number of the instance's slots that have a step
+    /// waiting.
     pub fn decide(
         &self,
         mut batch: Vec<ReadySlot>,

@@ -36,10 +36,11 @@ use crate::{
 const MAX_SKIPPED_STEPS: usize = 256;
 /// The idle timeout of a model that no client can reach any more.
 const RETIRED_IDLE_TIMEOUT: Duration = Duration::from_secs(1);
-/// The shortest extension of an idle timeout. A tiny timeout would otherwise keep the timer spinning.
+/// The shortest extension of an idle timeout. A tiny timeout would otherwise keep the timer
+/// spinning.
 const MIN_IDLE_EXTENSION: Duration = Duration::from_millis(10);
-/// The ids that the batcher makes up. They fit every type in which a model may take ids, and are far
-/// from those of callers that count up from 1.
+/// The ids that the batcher makes up. They fit every type in which a model may take ids, and are
+/// far from those of callers that count up from 1.
 const GENERATED_IDS: Range<u64> = 1 << 30..1 << 31;
 
 /// The sequences of one model. Each is known by a serial number, which is never used again.
@@ -122,8 +123,8 @@ impl SequenceTable {
         self.strategy.stop_delaying();
     }
 
-    /// Makes idle sequences give their slots to the backlog soon. This is for a model that no client can
-    /// reach any more, where they would wait in vain.
+    /// Makes idle sequences give their slots to the backlog soon. This is for a model that no
+    /// client can reach any more, where they would wait in vain.
     pub fn shorten_idle_timeout(&mut self) {
         self.idle_timeout = self.idle_timeout.min(RETIRED_IDLE_TIMEOUT);
         self.refresh_all();
@@ -163,7 +164,8 @@ impl SequenceTable {
         mut sequence: Sequence,
         mut job: Job,
     ) -> Option<(Ticket, &Job)> {
-        // A decoupled model may fail a step long after its execution, when `finish` has already looked.
+        // A decoupled model may fail a step long after its execution, when `finish` has already
+        // looked.
         if let Some(&serial) = self.serials_by_key.get(&key) {
             self.end_if_step_was_lost(serial);
         }
@@ -198,8 +200,8 @@ impl SequenceTable {
         Some((Ticket::for_step(serial, step.serial), &step.job))
     }
 
-    /// Returns a permit for a step, if the step starts its sequence or that is open, and there is room.
-    /// `known` is the sequence, if the table has it already.
+    /// Returns a permit for a step, if the step starts its sequence or that is open, and there is
+    /// room. `known` is the sequence, if the table has it already.
     fn admit(
         &self,
         key: &SequenceKey,
@@ -287,8 +289,8 @@ impl SequenceTable {
         Some(PoppedStep { serial, job, sequence, memory })
     }
 
-    /// Notes that a sequence's step has been executed. `rescheduled` is that step, if an iterative model
-    /// wants to run it again.
+    /// Notes that a sequence's step has been executed. `rescheduled` is that step, if an iterative
+    /// model wants to run it again.
     pub fn finish(&mut self, serial: u64, rescheduled: Option<(Job, Sequence)>, now: Instant) {
         let Some(live) = self.sequences.get_mut(&serial) else { return };
         live.is_running = false;
@@ -297,7 +299,8 @@ impl SequenceTable {
             live.queue.push_front(QueuedStep { serial: 0, job, sequence, _permit: None });
         }
         self.end_if_step_was_lost(serial);
-        // If a rescheduled step was cancelled while it ran, there was nothing to withdraw at the time.
+        // If a rescheduled step was cancelled while it ran, there was nothing to withdraw at the
+        // time.
         self.withdraw_cancelled_at(serial, 0);
     }
 
@@ -322,8 +325,8 @@ impl SequenceTable {
         self.withdraw_cancelled_at(serial, index);
     }
 
-    /// If the step at `index` has been cancelled, refuses it and those that follow, up to the next start.
-    /// That start may have been cancelled too, and is then treated in the same way.
+    /// If the step at `index` has been cancelled, refuses it and those that follow, up to the next
+    /// start. That start may have been cancelled too, and is then treated in the same way.
     fn withdraw_cancelled_at(&mut self, serial: u64, index: usize) {
         while let Some(live) = self.sequences.get(&serial)
             && live.queue.get(index).is_some_and(|step| step.job.reply.is_cancelled())
@@ -346,8 +349,8 @@ impl SequenceTable {
         }
     }
 
-    /// Ends the sequences that have been idle, or in the backlog, for too long. A sequence gets more
-    /// time if it `has_step_in_transit`, which means that its next step is inside an ensemble.
+    /// Ends the sequences that have been idle, or in the backlog, for too long. A sequence gets
+    /// more time if it `has_step_in_transit`, which means that its next step is inside an ensemble.
     pub fn expire(&mut self, now: Instant, has_step_in_transit: impl Fn(&SequenceKey) -> bool) {
         while let Some(&(deadline, serial)) = self.deadlines.first()
             && deadline <= now
@@ -371,8 +374,8 @@ impl SequenceTable {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }
 
-    /// Refuses a sequence's steps from `index` up to its next start. If no start is queued, this also
-    /// closes the sequence.
+    /// Refuses a sequence's steps from `index` up to its next start. If no start is queued, this
+    /// also closes the sequence.
     fn refuse_until_next_start(&mut self, serial: u64, index: usize, error: &Error) {
         let Some(live) = self.sequences.get_mut(&serial) else { return };
         let end = match live.queue.range(index..).position(|step| step.sequence.starts) {
@@ -396,8 +399,8 @@ impl SequenceTable {
         }
     }
 
-    /// Brings the table up to date after a change that may have ended a sequence. A sequence that is
-    /// over is forgotten, and its slot goes to the backlog.
+    /// Brings the table up to date after a change that may have ended a sequence. A sequence that
+    /// is over is forgotten, and its slot goes to the backlog.
     fn refresh(&mut self, serial: u64) {
         self.reindex(serial);
         if self.sequences.get(&serial).is_some_and(LiveSequence::is_over)

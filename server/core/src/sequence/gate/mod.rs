@@ -4,18 +4,19 @@
 //!
 //! 1. While the step is being submitted, the model [joins](SequenceGate::join) the gate and gets a
 //!    [`Turn`]. The turns of one sequence at one gate form a queue, which is called a *lane*.
-//! 2. The model does whatever comes first, and then [waits](Turn::wait) until the turn is at the front.
-//! 3. It submits the step to the next model, and [passes](Turn::pass) the turn as soon as no later step
-//!    could overtake this one.
+//! 2. The model does whatever comes first, and then [waits](Turn::wait) until the turn is at the
+//!    front.
+//! 3. It submits the step to the next model, and [passes](Turn::pass) the turn as soon as no later
+//!    step could overtake this one.
 //!
 //! A turn that is dropped without being passed is a *missed* step. So every error path and every
-//! cancellation is covered, even one that nobody has thought of. The miss keeps the step's position in
-//! the lane. When it reaches the front, the gate ends the sequence: the steps before it have gone
-//! through, and those after it are refused until the sequence starts again.
+//! cancellation is covered, even one that nobody has thought of. The miss keeps the step's position
+//! in the lane. When it reaches the front, the gate ends the sequence: the steps before it have
+//! gone through, and those after it are refused until the sequence starts again.
 //!
-//! If the gate has a [`Destination`], that ends the sequence in the stateful model, which frees its batch
-//! slot and does the refusing. A [`Fence`] holds the lane shut meanwhile. A gate with no destination
-//! [remembers](super::registry) the sequence as aborted, and refuses its steps itself.
+//! If the gate has a [`Destination`], that ends the sequence in the stateful model, which frees its
+//! batch slot and does the refusing. A [`Fence`] holds the lane shut meanwhile. A gate with no
+//! destination [remembers](super::registry) the sequence as aborted, and refuses its steps itself.
 //!
 //! One lock guards all the lanes. It is released before a waker or a destination is called.
 
@@ -39,13 +40,14 @@ use super::{
 };
 use crate::{Name, Request};
 
-/// A point that the steps of each sequence pass one at a time, in the order in which they joined it.
+/// A point that the steps of each sequence pass one at a time, in the order in which they joined
+/// it.
 pub struct SequenceGate {
     lanes: Arc<SequenceLanes>,
     /// The name of the model that the gate belongs to. A model may have several gates.
     model: Name,
-    /// The name of the model, and then a slash and a label if the gate has a destination. Gates that have
-    /// the same name share their lanes, as those of a model before and after a reload do.
+    /// The name of the model, and then a slash and a label if the gate has a destination. Gates
+    /// that have the same name share their lanes, as those of a model before and after a reload do.
     name: Name,
     destination: Option<Box<dyn Destination>>,
 }
@@ -109,15 +111,15 @@ enum LaneEntry {
 }
 
 impl SequenceGate {
-    /// Makes the gate of a model that cannot tell what lies behind it to end a sequence. A missed step
-    /// ends its sequence there only after [`Self::note_state`] or [`Turn::note_start`].
+    /// Makes the gate of a model that cannot tell what lies behind it to end a sequence. A missed
+    /// step ends its sequence there only after [`Self::note_state`] or [`Turn::note_start`].
     pub fn new(lanes: &Arc<SequenceLanes>, model: &str) -> Arc<Self> {
         let lanes = Arc::clone(lanes);
         Arc::new(Self { lanes, model: model.into(), name: model.into(), destination: None })
     }
 
-    /// Makes a gate of `model` that stands before a destination. `label` tells the gate from the model's
-    /// others, and gates with the same model and label share their lanes.
+    /// Makes a gate of `model` that stands before a destination. `label` tells the gate from the
+    /// model's others, and gates with the same model and label share their lanes.
     pub fn before(
         lanes: &Arc<SequenceLanes>,
         model: &str,
@@ -142,17 +144,17 @@ impl SequenceGate {
         self.lanes.0.lock().registry.stateful_models.contains(&self.model)
     }
 
-    /// Returns whether a sequence has started at this gate's model, has not ended, and has had a step
-    /// within `max_idle`. A scheduler that passes sequences on to another server returns this from its
-    /// [`has_open_sequences`](crate::backend::Scheduler::has_open_sequences), so that a stopping server
-    /// waits for them.
+    /// Returns whether a sequence has started at this gate's model, has not ended, and has had a
+    /// step within `max_idle`. A scheduler that passes sequences on to another server returns this
+    /// from its [`has_open_sequences`](crate::backend::Scheduler::has_open_sequences), so that a
+    /// stopping server waits for them.
     pub fn has_open_sequences(&self, max_idle: Duration) -> bool {
         let last_step = self.lanes.0.lock().registry.open.last_step(&self.model);
         last_step.is_some_and(|time| time.elapsed() < max_idle)
     }
 
-    /// Returns a turn for the request, or `None` if it is in no sequence. A sequence's turns come in the
-    /// order in which this method was called.
+    /// Returns a turn for the request, or `None` if it is in no sequence. A sequence's turns come
+    /// in the order in which this method was called.
     pub fn join(self: &Arc<Self>, request: &Request) -> Option<Turn> {
         let sequence = SequenceKey::of(request)?;
         let Sequence { starts, ends, .. } = Sequence::read(&request.parameters).unwrap_or_default();
@@ -212,8 +214,8 @@ impl Turn {
         }
     }
 
-    /// Keeps the sequence from timing out as idle at these models, which hold its state, for as long as
-    /// this turn lasts. A start is not announced, since it needs nothing that they hold.
+    /// Keeps the sequence from timing out as idle at these models, which hold its state, for as
+    /// long as this turn lasts. A start is not announced, since it needs nothing that they hold.
     pub(crate) fn announce(&mut self, state_holders: &Arc<[Name]>) {
         if self.starts || state_holders.is_empty() {
             return;
@@ -225,14 +227,14 @@ impl Turn {
         self.announced_to = Some(Arc::clone(state_holders));
     }
 
-    /// Notes that this step goes on under another sequence's id, which an earlier step of its ensemble
-    /// has given it.
+    /// Notes that this step goes on under another sequence's id, which an earlier step of its
+    /// ensemble has given it.
     pub(crate) fn note_id_change(&self) {
         self.gate.lanes.0.lock().registry.id_changing_models.insert(self.gate.model.clone());
     }
 
-    /// Is ready once every earlier step of the lane has left it. The result is an error if the gate has
-    /// ended the sequence, and this step does not start it again.
+    /// Is ready once every earlier step of the lane has left it. The result is an error if the gate
+    /// has ended the sequence, and this step does not start it again.
     pub fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
         let LanesState { lanes, registry, .. } = &mut *self.gate.lanes.0.lock();
         let (lane, index) = self.locate(lanes);
@@ -280,8 +282,8 @@ impl Turn {
             LaneEntry::Pending { serial, .. } => *serial == self.serial,
             _ => false,
         };
-        // A step that is refused on arrival is the last, and one that passes is the first. So neither
-        // of the usual cases searches a long lane.
+        // A step that is refused on arrival is the last, and one that passes is the first. So
+        // neither of the usual cases searches a long lane.
         let index = if lane.back().is_some_and(is_own) {
             lane.len() - 1
         } else {
@@ -329,8 +331,8 @@ impl Drop for Turn {
 }
 
 impl Passed {
-    /// Notes that the step has failed in a way that ended its sequence. Its caller will send no further
-    /// step, so a stopping server does not wait for one.
+    /// Notes that the step has failed in a way that ended its sequence. Its caller will send no
+    /// further step, so a stopping server does not wait for one.
     pub fn note_loss(&self) {
         let mut state = self.gate.lanes.0.lock();
         state.registry.open.note_loss(&self.gate.model, &self.sequence, self.serial);
@@ -342,13 +344,14 @@ impl Fence {
         &self.key.sequence
     }
 
-    /// Returns whether the destination may know the sequence by another id. See [`Turn::note_id_change`].
+    /// Returns whether the destination may know the sequence by another id. See
+    /// [`Turn::note_id_change`].
     pub(crate) fn may_have_changed_id(&self) -> bool {
         self.gate.lanes.0.lock().registry.id_changing_models.contains(&self.gate.model)
     }
 
-    /// Makes the gate's model refuse the sequence itself. A destination calls this if it may have failed
-    /// to end the sequence.
+    /// Makes the gate's model refuse the sequence itself. A destination calls this if it may have
+    /// failed to end the sequence.
     pub fn remember(&self) {
         self.gate.lanes.remember_end(&self.gate.model, self.sequence());
     }
@@ -373,23 +376,26 @@ impl Default for SequenceLanes {
 }
 
 impl SequenceLanes {
-    /// Makes the gates of `model` refuse the sequence until it starts again, if there may be state for it.
+    /// Makes the gates of `model` refuse the sequence until it starts again, if there may be state
+    /// for it.
     pub(crate) fn remember_end(&self, model: &Name, sequence: &SequenceKey) {
         self.0.lock().registry.note_abort(model, sequence);
     }
 
-    /// Returns whether the sequence has started at one of the model's gates, and has not ended there.
+    /// Returns whether the sequence has started at one of the model's gates, and has not ended
+    /// there.
     pub(crate) fn is_open(&self, model: &str, sequence: &SequenceKey) -> bool {
         self.0.lock().registry.open.contains(model, sequence)
     }
 
-    /// Returns whether a step of the sequence has been [announced](Turn::announce) to the model, and
-    /// still has its turn.
+    /// Returns whether a step of the sequence has been [announced](Turn::announce) to the model,
+    /// and still has its turn.
     pub(crate) fn is_in_transit(&self, model: &Name, sequence: &SequenceKey) -> bool {
         self.0.lock().registry.is_in_transit(model, sequence)
     }
 
-    /// Returns the models that have a step at a gate, and that may therefore be about to open a sequence.
+    /// Returns the models that have a step at a gate, and that may therefore be about to open a
+    /// sequence.
     pub(crate) fn models_with_steps(&self) -> HashSet<Name> {
         // A model's name has no slash, and the name of each of its gates begins with it.
         let model_of = |key: &LaneKey| key.gate_name.split('/').next().unwrap_or_default().into();
@@ -407,8 +413,8 @@ impl LaneEntry {
     }
 }
 
-/// Releases the lock, and acts on the entry that is now at the front of a lane: it wakes a waiting step,
-/// or ends the sequence at a missed one.
+/// Releases the lock, and acts on the entry that is now at the front of a lane: it wakes a waiting
+/// step, or ends the sequence at a missed one.
 fn advance_lane(mut state: MutexGuard<'_, LanesState>, key: &LaneKey) {
     let Some(lane) = state.lanes.get_mut(key) else { return };
     match lane.front_mut() {
