@@ -1,10 +1,21 @@
 //! Prints the mean KL divergence of each variant of a model from the first, on the tokens and at the
 //! positions that `llama-perplexity` scores.
 
-use std::{error::Error, fs::File, io::Read, path::PathBuf, sync::Mutex, thread};
+use std::{
+    error::Error,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    sync::Mutex,
+    thread,
+};
 
 use clap::Parser;
-use despina_engine::{Checkpoint, Engine, Isa, KvFormat, Native, Options, Quantize, Token};
+use despina_cpu::{CpuExecutor, CpuOptions, Isa};
+use despina_engine::{Engine, KvFormat, PAGE_TOKENS, PagedEngine, Program, Prompt, Token};
+use despina_models::{Checkpoint, Quantization};
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 #[derive(Parser)]
 struct Arguments {
@@ -14,58 +25,72 @@ struct Arguments {
     variants: Vec<String>,
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<()> {
     let Arguments { base, variants } = Arguments::parse();
-    let mut file = File::open(base)?;
-    let mut words = |count: usize| {
-        let mut bytes = vec![0; 4 * count];
-        file.read_exact(&mut bytes)?;
-        std::io::Result::Ok(Vec::from_iter(
-            bytes.as_chunks().0.iter().map(|it| u32::from_le_bytes(*it)),
-        ))
-    };
-    // Eight bytes of a name, and then the context, the vocabulary and the count of chunks.
-    let head = words(5)?;
-    let texts = (0..head[4]).map(|_| words(head[2] as usize)).collect::<Result<Vec<_>, _>>()?;
-    let mut first = None;
+    let texts = read_texts(&base)?;
+    let context = texts.first().ok_or("the file holds no text")?.len();
+    let mut reference = None;
     for variant in variants {
-        let mut engine = load(&variant)?;
-        let own = texts
-            .iter()
-            .map(|text| score(&mut engine, text))
-            .collect::<Result<Vec<_>, _>>()?
-            .concat();
-        let Some(base) = &first else {
-            first = Some(own);
+        let mut engine = load(&variant, context)?;
+        let mut rows = Vec::new();
+        for text in &texts {
+            rows.extend(log_probabilities(&mut engine, text)?);
+        }
+        let Some(reference) = &reference else {
+            reference = Some(rows);
             continue;
         };
-        let pairs = base.iter().flatten().zip(own.iter().flatten());
-        let sum: f64 = pairs.map(|(p, q)| f64::from(p.exp() * (p - q))).sum();
-        println!("{}", sum / own.len() as f64);
+        let pairs = reference.iter().flatten().zip(rows.iter().flatten());
+        let divergence: f64 = pairs.map(|(p, q)| f64::from(p.exp() * (p - q))).sum();
+        println!("{}", divergence / rows.len() as f64);
     }
     Ok(())
 }
 
-fn load(variant: &str) -> Result<Native, Box<dyn Error>> {
-    let [kv, quantize, file] = Vec::from_iter(variant.rsplitn(3, ','))[..] else {
-        return Err("a variant is FILE,QUANTIZE,KV_CACHE_DTYPE".into());
+/// Reads the tokens of each chunk of text that `llama-perplexity` scored.
+fn read_texts(path: &Path) -> io::Result<Vec<Vec<Token>>> {
+    let mut file = File::open(path)?;
+    let mut read_words = |count: u32| -> io::Result<Vec<u32>> {
+        let mut bytes = vec![0; 4 * count as usize];
+        file.read_exact(&mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
     };
-    let mut checkpoint = Checkpoint::open(file.as_ref())?;
-    checkpoint.shape.kv_format = KvFormat::parse(kv)?;
-    let (threads, quantize) = (thread::available_parallelism()?.get(), Quantize::parse(quantize)?);
-    Ok(Native::load(checkpoint, &Options { isa: Isa::best(), threads, quantize, pages: 1024 })?)
+    // The header has eight bytes of a name, and then the context, the size of the vocabulary and the
+    // count of chunks.
+    let header = read_words(5)?;
+    let context = header[2];
+    let chunks = header[4];
+    (0..chunks).map(|_| read_words(context)).collect()
 }
 
-/// Every token's log-probability, after each position of the second half but the last.
-fn score(engine: &mut Native, text: &[Token]) -> Result<Vec<Vec<f32>>, Box<dyn Error>> {
-    let (text, first) = (&text[..text.len() - 1], text.len() / 2);
-    let rows = Mutex::new(vec![Vec::new(); text.len() - first]);
-    let sequence = engine.admit(text, 0, b"").ok_or("the context is too long")?;
-    engine.enlist(sequence, text, first);
+fn load(variant: &str, context: usize) -> Result<impl Engine + use<>> {
+    let fields: Vec<_> = variant.rsplitn(3, ',').collect();
+    let [kv_cache_dtype, quantize, file] = fields[..] else {
+        return Err("a variant is FILE,QUANTIZE,KV_CACHE_DTYPE".into());
+    };
+    let model = Checkpoint::open(file.as_ref())?.resolve(context)?;
+    let program = Program::lower(&model.spec, KvFormat::parse(kv_cache_dtype)?);
+    let options = CpuOptions {
+        isa: Isa::best(),
+        threads: thread::available_parallelism()?.get(),
+        quantization: Quantization::parse(quantize)?,
+        pages: context.div_ceil(PAGE_TOKENS),
+    };
+    Ok(PagedEngine::new(CpuExecutor::load(program, &model.tensors, &options)?))
+}
+
+/// Returns every token's log-probability after each position in the second half of a text, except
+/// the last position.
+fn log_probabilities(engine: &mut impl Engine, text: &[Token]) -> Result<Vec<Vec<f32>>> {
+    let first_scored = text.len() / 2;
+    let prompt = Prompt { tokens: &text[..text.len() - 1], salt: b"" };
+    let rows = Mutex::new(vec![Vec::new(); prompt.tokens.len() - first_scored]);
+    let sequence = engine.admit(prompt, 0).expect("KV memory holds the context");
+    engine.add_chunk(sequence, prompt, first_scored);
     engine.step(&|_, position, logits| {
-        let total = logits.iter().map(|&it| f64::from(it).exp()).sum::<f64>().ln();
-        let row = logits.iter().map(|&it| (f64::from(it) - total) as f32).collect();
-        rows.lock().expect("nothing panics under it")[position - first] = row;
+        let log_total = logits.iter().map(|&logit| f64::from(logit).exp()).sum::<f64>().ln();
+        let row = logits.iter().map(|&logit| (f64::from(logit) - log_total) as f32).collect();
+        rows.lock().expect("nothing panics under the lock")[position - first_scored] = row;
     })?;
     engine.free(sequence);
     Ok(rows.into_inner()?)

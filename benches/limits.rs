@@ -1,52 +1,65 @@
-//! Prints in JSON how fast all cores together can read memory and multiply, each the best of several tries.
+//! Prints in JSON how fast all cores together can read memory and multiply. Each figure is the best
+//! of several tries.
 
 use std::{num::NonZero, thread, time::Instant};
 
-use despina_engine::{Isa, peaks};
+use despina_cpu::{
+    Isa,
+    peaks::{self, Operands},
+};
 use memmap2::MmapMut;
 
-/// Far more than any cache holds.
+/// The memory to read, which is far more than any cache holds.
 const BYTES: usize = 1 << 30;
-const ROUNDS: usize = 5_000_000;
+const MULTIPLY_ROUNDS: usize = 5_000_000;
+const TRIES: usize = 5;
 
-type Read = fn(Isa, &[u8], usize);
+/// One instance of [`peaks::read`].
+type ReadLoop = fn(Isa, &[u8], usize);
 
 fn main() -> std::io::Result<()> {
-    let (isa, threads) = (Isa::best(), thread::available_parallelism().map_or(1, NonZero::get));
+    let isa = Isa::best();
+    let threads = thread::available_parallelism().map_or(1, NonZero::get);
     let mut memory = MmapMut::map_anon(BYTES)?;
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     memory.fill(1);
-    let share = BYTES / threads / 64 * 64;
-    let read = |(read, ahead): (Read, usize)| {
-        rate(threads, |at| {
-            read(isa, &memory[at * share..][..share], ahead);
-            share
+
+    let bytes_per_thread = BYTES / threads / 64 * 64;
+    let read_rate = |read: ReadLoop, prefetch_lead: usize| {
+        best_rate(threads, |thread| {
+            read(isa, &memory[thread * bytes_per_thread..][..bytes_per_thread], prefetch_lead);
+            bytes_per_thread
         })
     };
-    let ways: [Read; 4] =
+    let read_loops: [ReadLoop; 4] =
         [peaks::read::<1>, peaks::read::<8>, peaks::read::<17>, peaks::read::<31>];
-    let ways = ways.into_iter().flat_map(|way| [(way, 0), (way, 6)]);
-    let multiply = |on_bytes| rate(threads, |_| peaks::multiply_add(isa, on_bytes, ROUNDS));
+    let read_rates =
+        read_loops.into_iter().flat_map(|read| [read_rate(read, 0), read_rate(read, 6)]);
+    let multiply_rate =
+        |operands| best_rate(threads, |_| peaks::multiply_add(isa, operands, MULTIPLY_ROUNDS));
     let limits = serde_json::json!({
-        "one_stream": read((peaks::read::<1>, 0)),
-        "bandwidth": ways.map(read).fold(0.0, f64::max),
-        "floats": multiply(false),
-        "bytes": multiply(true),
+        "one_stream": read_rate(peaks::read::<1>, 0),
+        "bandwidth": read_rates.fold(0.0, f64::max),
+        "floats": multiply_rate(Operands::F32),
+        "bytes": multiply_rate(Operands::Int8),
     });
     println!("{limits}");
     Ok(())
 }
 
-/// Units a second. `work` takes a thread's number, and gives the units that it did.
-fn rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
-    let once = |_| {
-        let (began, work) = (Instant::now(), &work);
+/// Returns the units of work that all threads do in a second. `work` is given a thread's number, and
+/// returns the units that it did.
+fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
+    let work = &work;
+    let measure_once = |_| {
+        let began = Instant::now();
         let units: usize = thread::scope(|scope| {
-            let all = Vec::from_iter((0..threads).map(|at| scope.spawn(move || work(at))));
-            all.into_iter().map(|thread| thread.join().expect("it only computes")).sum()
+            let spawn = |number| scope.spawn(move || work(number));
+            let handles: Vec<_> = (0..threads).map(spawn).collect();
+            handles.into_iter().map(|handle| handle.join().expect("the work only computes")).sum()
         });
         units as f64 / began.elapsed().as_secs_f64()
     };
-    (0..5).map(once).fold(0.0, f64::max)
+    (0..TRIES).map(measure_once).fold(0.0, f64::max)
 }

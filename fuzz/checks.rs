@@ -4,7 +4,7 @@ use std::io::Write;
 
 pub use despina_cluster::fuzzing::cluster_messages;
 use despina_core::config::{self, Draft};
-use despina_engine::{Checkpoint, Metadata};
+use despina_models::{Checkpoint, Metadata};
 pub use despina_openai::fuzzing::tool_calls;
 pub use despina_python::fuzzing::python_channel;
 use despina_tensor::{DataType, Shape, Tensor, strings};
@@ -39,12 +39,14 @@ pub fn bytes_framing(data: &[u8]) {
     assert_eq!(joined.buffer().to_bytes(), bytes);
 }
 
-/// The weights of a file that opens can all be read.
+/// The weights of a file that opens can all be read, and can be checked against its spec.
 pub fn gguf(data: &[u8]) {
     let mut file = tempfile::NamedTempFile::new().expect("TMPDIR can be written");
     file.write_all(data).expect("TMPDIR has room");
     if let Ok(checkpoint) = Checkpoint::open(file.path()) {
-        assert!(Metadata::read(file.path()).is_ok());
-        assert!(checkpoint.fingerprint(None).is_ok());
+        assert!(Metadata::read_gguf(file.path()).is_ok());
+        assert!(checkpoint.tensors.digest(&checkpoint.spec).is_ok());
+        let context = checkpoint.spec.max_context;
+        drop(checkpoint.resolve(context));
     }
 }

@@ -68,6 +68,17 @@ def test_logits_match_transformers(server):
     assert errors.mean() < 0.005
 
 
+@pytest.mark.parametrize("name", ["granite", "phi3-longrope", "smollm3"])
+def test_llama_cpp_reads_the_seeded_files_as_the_native_engine_does(start, repository, name):
+    """This checks that write_gguf keeps to llama.cpp's conventions for each family."""
+    folder = version_folder(repository, name, engine="llama-cpp")
+    write_gguf(folder / "m.gguf", *architecture(name))
+    errors = abs(prompt_logprobs(start(), name) - GOLDENS[name])
+    # SmolLM3 has more layers than the other models, and so gathers more rounding.
+    assert errors.max() < 2 * TOLERANCE
+    assert errors.mean() < 0.01
+
+
 def test_the_log_says_what_was_chosen_and_why(server):
     for line in [
         "'asked' takes llama.cpp on the CPU, because 'engine' is llama-cpp and no GPU was found",

@@ -26,11 +26,30 @@ SMALL = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 STRETCHED = {"original_max_position_embeddings": 128}
 SLIDING = {"use_sliding_window": True, "sliding_window": 50, "max_window_layers": 1}
+BIASED = {"attention_bias": True, "mlp_bias": True}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+}
+# The default padding tokens of Phi-3 and SmolLM3 lie outside the small vocabulary.
+UNPADDED = {"pad_token_id": None}
+PHI3 = UNPADDED | {
+    "partial_rotary_factor": 0.5,
+    "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+    "resid_pdrop": 0.0,
+}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.3, 1.9], "long_factor": [1.5, 3.0, 5.0]}
+SMOLLM3_LAYERS = {
+    "no_rope_layers": [0, 1, 0],
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+}
 
 # Each is a model_type, the type of its weights, and how its config differs from SMALL.
 ARCHITECTURES = {
     "llama": ("llama", "float32", {"num_key_value_heads": 6}),
-    "llama-biased": ("llama", "float16", {"attention_bias": True, "mlp_bias": True}),
+    "llama-biased": ("llama", "float16", BIASED),
     "llama-linear": ("llama", "float32", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
     "llama3": ("llama", "bfloat16", {"rope_scaling": LLAMA3 | STRETCHED, "head_dim": 64}),
     "mistral": ("mistral", "bfloat16", {"sliding_window": 40, "head_dim": 16}),
@@ -42,9 +61,37 @@ ARCHITECTURES = {
         "float16",
         {"head_dim": 128, "rope_scaling": {"type": "yarn", "factor": 4.0} | STRETCHED},
     ),
+    "granite": ("granite", "bfloat16", MULTIPLIERS | BIASED | {"tie_word_embeddings": True}),
+    "granite-defaults": ("granite", "float32", {"num_hidden_layers": 1}),
+    "phi3": ("phi3", "bfloat16", PHI3 | {"sliding_window": 40}),
+    "phi3-longrope": ("phi3", "float32", PHI3 | STRETCHED | {"rope_scaling": LONGROPE}),
+    "phi3-defaults": (
+        "phi3",
+        "float16",
+        PHI3 | {"rope_scaling": LONGROPE | {"type": "su", "attention_factor": 1.3}},
+    ),
+    "smollm3": ("smollm3", "bfloat16", UNPADDED | {"num_hidden_layers": 5}),
+    "smollm3-pattern": ("smollm3", "float32", UNPADDED | {"no_rope_layers": [1, 0, 1]}),
+    "smollm3-interval": ("smollm3", "float32", UNPADDED | SLIDING | {"no_rope_layer_interval": 2}),
+    "smollm3-listed": ("smollm3", "float32", UNPADDED | BIASED | SLIDING | SMOLLM3_LAYERS),
+    "smollm3-defaults": (
+        "smollm3",
+        "float16",
+        UNPADDED
+        | {"num_attention_heads": 12, "num_key_value_heads": 4, "tie_word_embeddings": True},
+    ),
 }
+# A model whose name ends in -defaults has none of these keys, so its family's defaults hold.
+OPTIONAL_KEYS = ["max_position_embeddings", "rms_norm_eps", "rope_theta", "tie_word_embeddings"]
+# GGUF has no place for the windows of these models.
+NOT_IN_GGUF = ["mistral", "qwen2-sliding", "smollm3-interval", "smollm3-listed"]
+IN_GGUF = [name for name in ARCHITECTURES if name not in NOT_IN_GGUF and "-defaults" not in name]
+# llama.cpp's converter permutes the query and key weights of these architectures.
+PERMUTED_IN_GGUF = ["llama", "granite", "smollm3"]
 # Long enough for three spans of attention.
 PROMPT = [int(token) for token in np.random.RandomState(0).randint(0, 270, 300)]
+# Within the original context of phi3-longrope, where transformers takes the short factors.
+SHORT_PROMPT = PROMPT[:127]
 
 
 def seeded(config, dtype="float32"):
@@ -62,6 +109,13 @@ def seeded(config, dtype="float32"):
         "mlp.up_proj": (wide, hidden),
         "mlp.down_proj": (hidden, wide),
     }
+    if kind == "phi3":
+        matrices = {
+            "self_attn.qkv_proj": (queries + 2 * keys, hidden),
+            "self_attn.o_proj": (hidden, queries),
+            "mlp.gate_up_proj": (2 * wide, hidden),
+            "mlp.down_proj": (hidden, wide),
+        }
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
     if kind == "qwen3":
         norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
@@ -83,7 +137,11 @@ def seeded(config, dtype="float32"):
 def architecture(name):
     kind, dtype, changes = ARCHITECTURES[name]
     config = SMALL | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]} | changes
-    return config, seeded(config, dtype)
+    weights = seeded(config, dtype)
+    if name.endswith("-defaults"):
+        omitted = [*OPTIONAL_KEYS, *["num_key_value_heads"] * (kind == "smollm3")]
+        config = {key: value for key, value in config.items() if key not in omitted}
+    return config, weights
 
 
 def byte_tokenizer(words=()):
@@ -172,7 +230,17 @@ def write_gguf(path, config, weights, vocabulary=None):
     writer.add_key_length(size)
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    add_scaling(writer, config.get("rope_scaling", {}), config["rope_theta"], size)
+    if kind == "phi3":
+        add_phi3_settings(writer, config, size)
+    else:
+        add_scaling(writer, config.get("rope_scaling", {}), config["rope_theta"], size)
+    if kind == "granite":
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    if pattern := config.get("no_rope_layers"):
+        writer.add_array(f"{kind}.attention.rope_pattern", [bool(flag) for flag in pattern])
     if vocabulary:
         vocabulary(writer)
     else:
@@ -180,10 +248,11 @@ def write_gguf(path, config, weights, vocabulary=None):
         writer.add_bos_token_id(BOS)
         writer.add_eos_token_id(EOS)
         writer.add_chat_template(TEMPLATE)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config["num_hidden_layers"])
+    (own_arch,) = (arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
+    names = gguf.get_tensor_name_map(own_arch, config["num_hidden_layers"])
     for name, weight in weights.items():
         raw, weight = weight if isinstance(weight, tuple) else (None, weight.astype(np.float32))
-        if kind == "llama" and (".q_proj" in name or ".k_proj" in name):
+        if kind in PERMUTED_IN_GGUF and (".q_proj" in name or ".k_proj" in name):
             rows = np.arange(len(weight)).reshape(-1, 2, size // 2).swapaxes(1, 2)
             weight = weight[rows.ravel()]
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight, raw_dtype=raw)
@@ -192,6 +261,19 @@ def write_gguf(path, config, weights, vocabulary=None):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def add_phi3_settings(writer, config, head_size):
+    context = config["max_position_embeddings"]
+    original = config.get("original_max_position_embeddings", context)
+    writer.add_rope_scaling_orig_ctx_len(original)
+    writer.add_rope_dimension_count(int(head_size * config["partial_rotary_factor"]))
+    writer.add_sliding_window(config.get("sliding_window", 0))
+    if scaling := config.get("rope_scaling"):
+        attention_factor = np.sqrt(1 + np.log(context / original) / np.log(original))
+        writer.add_rope_scaling_attn_factors(attention_factor)
+        for side in ("short", "long"):
+            writer.add_tensor(f"rope_factors_{side}.weight", np.float32(scaling[f"{side}_factor"]))
 
 
 def add_scaling(writer, scaling, theta, size):

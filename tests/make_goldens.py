@@ -1,35 +1,46 @@
 """Writes goldens.json: what transformers and sentence-transformers compute for each seeded model,
 and the start of what the latter gives for the real ones, in float32.
 
-It needs PyTorch, which the tests themselves do not:
+It computes only the entries that the file lacks, so delete an entry to have it computed again. For
+language models, the two environments that tests/setup makes have all that it needs between them:
+
+    PYTHONPATH=$(echo target/venv/lib/*/site-packages) \\
+        target/venv-torch/bin/python tests/make_goldens.py
+
+For encoders it needs sentence-transformers too:
 
     uv run --no-project --with ml-dtypes --with gguf --with sentence-transformers \\
         tests/make_goldens.py
 """
 
 import json
+import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
-import sentence_transformers
 import torch
 import transformers
 from encoders import ENCODERS, QUERY, REAL, TEXTS, write_encoder
-from llms import ARCHITECTURES, PROMPT, architecture, write_folder
+from llms import ARCHITECTURES, PROMPT, SHORT_PROMPT, architecture, write_folder
+
+GOLDENS = Path(__file__).with_name("goldens.json")
 
 
-def logprobs(name):
-    """Of each token of the prompt after the first."""
+def logprobs(name, prompt=PROMPT):
+    """Returns the log-probability of each token of the prompt after the first."""
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_pretrained(
             write_folder(Path(folder, name), *architecture(name)), dtype=torch.float32
         )
-        scores = model(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
-    return [round(scores[at, token].item(), 4) for at, token in enumerate(PROMPT[1:])]
+        scores = model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+    return [round(scores[at, token].item(), 4) for at, token in enumerate(prompt[1:])]
 
 
 def outputs(source, name):
-    """The last pair is too long, and is cut."""
+    """Returns an encoder's vectors or scores. The last pair of texts is too long, and is cut."""
+    import sentence_transformers
+
     if "cross" in name:
         model = sentence_transformers.CrossEncoder(source)
         values = [model.predict((QUERY, text)) for text in TEXTS]
@@ -39,14 +50,23 @@ def outputs(source, name):
     return torch.tensor([value.tolist() for value in values]).double().round(decimals=5).tolist()
 
 
-if __name__ == "__main__":
-    goldens = {
-        module.__name__: module.__version__ for module in (transformers, sentence_transformers)
-    }
-    goldens |= {name: logprobs(name) for name in ARCHITECTURES}
+def seeded_outputs(name):
     with tempfile.TemporaryDirectory() as folder:
-        for name in ENCODERS:
-            goldens[name] = outputs(str(write_encoder(Path(folder, name), name)), name)
-    goldens |= {name: outputs(source, name) for name, source in REAL.items()}
+        return outputs(str(write_encoder(Path(folder, name), name)), name)
+
+
+if __name__ == "__main__":
+    makers = {name: partial(logprobs, name) for name in ARCHITECTURES}
+    makers["phi3-longrope-short"] = partial(logprobs, "phi3-longrope", SHORT_PROMPT)
+    makers |= {name: partial(seeded_outputs, name) for name in ENCODERS}
+    makers |= {name: partial(outputs, source, name) for name, source in REAL.items()}
+    known = json.loads(GOLDENS.read_text()) if GOLDENS.exists() else {}
+    values = {name: known.get(name) or make() for name, make in makers.items()}
+    versions = {
+        name: sys.modules[name].__version__ if name in sys.modules else known[name]
+        for name in ("transformers", "sentence_transformers")
+    }
+    goldens = versions | values
     lines = [f'"{name}": {json.dumps(values)}' for name, values in goldens.items()]
-    Path(__file__).with_name("goldens.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    GOLDENS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    print("Computed:", ", ".join(name for name in makers if name not in known) or "nothing")

@@ -8,9 +8,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+from clusters import await_workers, post
 from harness import despina
 from llms import (
     ARCHITECTURES,
+    IN_GGUF,
+    LONGROPE,
+    SHORT_PROMPT,
     SMALL,
     architecture,
     prompt_logprobs,
@@ -23,8 +27,6 @@ from llms import (
 GOLDENS = json.loads(Path(__file__).with_name("goldens.json").read_text())
 TYPES = ["F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 TABLES = ["model.embed_tokens.weight", "lm_head.weight"]
-# GGUF has no place for a window.
-IN_GGUF = [name for name in ARCHITECTURES if name not in ("mistral", "qwen2-sliding")]
 WIDE = SMALL | {"model_type": "llama", "hidden_size": 256, "intermediate_size": 512, "head_dim": 64}
 WIDE |= {"num_attention_heads": 4, "num_hidden_layers": 2}
 
@@ -47,6 +49,58 @@ def test_logits_match_transformers(server, name):
     # Keys and values are kept in F16.
     assert errors.max() < 0.02
     assert errors.mean() < 0.002
+
+
+def test_every_key_of_the_seeded_models_is_known(server):
+    assert "not known" not in server.log()
+
+
+def test_the_served_context_chooses_longropes_factors(server, start):
+    short = start("--max-model-len=128", repository=server.repository)
+    warning = "every sequence uses longrope's long factors"
+    assert warning in server.log()
+    assert warning not in short.log()
+    expected = GOLDENS["phi3-longrope-short"]
+    for name in ("phi3-longrope", "phi3-longrope-gguf"):
+        assert abs(prompt_logprobs(short, name, SHORT_PROMPT) - expected).max() < 0.02
+        # With the longer context, a short prompt scores as it does at the start of a long one.
+        scores = prompt_logprobs(server, name, SHORT_PROMPT)
+        np.testing.assert_array_equal(scores, prompt_logprobs(server, name)[: len(scores)])
+        assert abs(scores - expected).max() > 0.5
+
+
+def test_workers_with_other_longrope_factors_do_not_stand_in_for_each_other(cluster, repository):
+    write_folder(repository / "m/1", *architecture("phi3-longrope"))
+    for worker, context in [("a", 512), ("b", 256), ("c", 128)]:
+        cluster.worker(worker, f"--max-model-len={context}", repository=repository)
+    gateway = cluster.gateway("--router=round-robin")
+    await_workers(gateway, 2, "m")
+    body = {"model": "m", "prompt": "a", "max_tokens": 1}
+    assert {post(gateway, "/v1/completions", body)[1] for _ in range(6)} == {"a", "b"}
+
+
+def test_a_familys_own_settings_are_checked(start, repository):
+    custom_code = {"AutoModelForCausalLM": "modeling_own.Phi3ForCausalLM"}
+    cases = {
+        "'auto_map'": ("phi3", {"auto_map": custom_code}),
+        "'linear' is not supported; longrope is": ("phi3", {"rope_scaling": {"type": "linear"}}),
+        "'long_factor' has 1 entries": ("phi3", {"rope_scaling": LONGROPE | {"long_factor": [1]}}),
+        "not finite": ("phi3", {"rope_scaling": LONGROPE | {"short_factor": [1, 0, 1]}}),
+        "rotates 3 dimensions": ("phi3", {"partial_rotary_factor": 0.25}),
+        "rotates 24 dimensions": ("phi3", {"partial_rotary_factor": 2}),
+        "sliding_window is 0": ("phi3", {"sliding_window": 0}),
+        "'no_rope_layers' has 2 entries": ("smollm3", {"no_rope_layers": [1, 0]}),
+        "no_rope_layer_interval is 0": ("smollm3", {"no_rope_layer_interval": 0}),
+        "'partial_rotary_factor'": ("granite", {"partial_rotary_factor": 0.5}),
+        "'logits_scaling' is not valid": ("granite", {"logits_scaling": "8"}),
+    }
+    for number, (name, changes) in enumerate(cases.values()):
+        config, weights = architecture(name)
+        write_folder(repository / f"m{number}/1", config | changes, weights)
+    index = start("--exit-on-error=false").http.get_model_repository_index()
+    reasons = {entry["name"]: entry.get("reason", "") for entry in index}
+    for number, words in enumerate(cases):
+        assert words in reasons[f"m{number}"]
 
 
 def test_every_kernel_set_agrees_and_quantising_stays_close(server, start):

@@ -1,115 +1,135 @@
-//! The clock: arrivals, and each worker's steps. Messages take no time.
+//! The simulation's clock, which orders arrivals and each worker's steps. Messages take no time.
 
 use std::{cmp::Reverse, collections::BinaryHeap, time::Instant};
 
 use despina_cluster::router::{Booking, Load, Prompt};
-use despina_engine::Prefix;
+use despina_engine::PrefixKey;
 use despina_llm::scheduler::Entry;
 
 use crate::{
-    Line,
-    rules::{Dispatcher, Rule},
-    worker::{Worker, thin},
+    rules::{RoutingRule, RuleRouter},
+    trace::{TraceRequest, block_keys},
+    worker::SimulatedWorker,
 };
 
+/// What one simulation measured. Each list has a value for each request.
 #[derive(Default)]
-pub struct Measures {
+pub struct Measurements {
     pub cached_tokens: usize,
-    /// These two are in simulated milliseconds, and the last in real microseconds.
-    pub first_token: Vec<f64>,
-    pub whole: Vec<f64>,
-    pub decisions: Vec<f64>,
+    /// The simulated time to the first token.
+    pub first_token_ms: Vec<f64>,
+    /// The simulated time to the last token.
+    pub whole_request_ms: Vec<f64>,
+    /// The real time that the router took.
+    pub decision_us: Vec<f64>,
 }
 
-struct Cluster<'a> {
-    lines: &'a [Line],
-    dispatcher: Dispatcher,
-    /// Each with the chunks of the step that it is in.
-    workers: Vec<(Worker, Vec<usize>)>,
-    /// When each step ends, in microseconds.
-    steps: BinaryHeap<Reverse<(u64, usize)>>,
-    open: Vec<Option<(Booking, Vec<u64>)>>,
-    measures: Measures,
+struct Simulation<'a> {
+    requests: &'a [TraceRequest],
+    router: RuleRouter,
+    workers: Vec<SimulatedWorker>,
+    /// For each step that is under way, the microsecond at which it ends, and its worker.
+    step_ends: BinaryHeap<Reverse<(u64, usize)>>,
+    /// Each request that has arrived, by its number, or `None` once it has ended.
+    in_flight: Vec<Option<RoutedRequest>>,
+    measured: Measurements,
 }
 
-pub fn run(lines: &[Line], workers: usize, kv_tokens: usize, rule: Rule) -> Measures {
-    let mut cluster = Cluster {
-        lines,
-        dispatcher: Dispatcher::new(rule, workers),
-        workers: (0..workers).map(|_| (Worker::new(kv_tokens), Vec::new())).collect(),
-        steps: BinaryHeap::new(),
-        open: Vec::new(),
-        measures: Measures::default(),
+struct RoutedRequest {
+    booking: Booking,
+    chain: Vec<u64>,
+}
+
+pub fn simulate(
+    requests: &[TraceRequest],
+    workers: usize,
+    kv_tokens: usize,
+    rule: RoutingRule,
+) -> Measurements {
+    let mut simulation = Simulation {
+        requests,
+        router: RuleRouter::new(rule, workers),
+        workers: (0..workers).map(|_| SimulatedWorker::new(kv_tokens)).collect(),
+        step_ends: BinaryHeap::new(),
+        in_flight: Vec::new(),
+        measured: Measurements::default(),
     };
-    for line in lines {
-        cluster.advance(1000 * line.timestamp);
-        cluster.arrive(line);
+    for request in requests {
+        simulation.run_until(1000 * request.timestamp);
+        simulation.route(request);
     }
-    cluster.advance(u64::MAX);
-    assert_eq!(cluster.measures.whole.len(), lines.len(), "a request never ended");
-    cluster.measures
+    simulation.run_until(u64::MAX);
+    assert_eq!(simulation.measured.whole_request_ms.len(), requests.len(), "a request never ended");
+    simulation.measured
 }
 
-impl Cluster<'_> {
-    fn advance(&mut self, until: u64) {
-        while let Some(&Reverse((now, at))) = self.steps.peek().filter(|next| next.0.0 <= until) {
-            self.steps.pop();
-            self.end_step(at, now);
-            self.begin_step(at, now);
+impl Simulation<'_> {
+    fn run_until(&mut self, until_us: u64) {
+        while let Some(&Reverse((now_us, worker))) = self.step_ends.peek()
+            && now_us <= until_us
+        {
+            self.step_ends.pop();
+            self.end_step(worker, now_us);
+            self.begin_step(worker, now_us);
         }
     }
 
-    fn arrive(&mut self, line: &Line) {
-        let tokens = line.tokens();
-        let chain =
-            Vec::from_iter(Prefix::chain(b"", &thin(&tokens)).into_iter().map(Prefix::short));
+    fn route(&mut self, request: &TraceRequest) {
+        let tokens = request.tokens();
+        let chain: Vec<_> = block_keys(&tokens).into_iter().map(PrefixKey::short).collect();
         let began = Instant::now();
-        let booking = self.dispatcher.book(Prompt { tokens: tokens.len(), chain: &chain });
-        self.measures.decisions.push(1e6 * began.elapsed().as_secs_f64());
-        let (at, last) = (booking.seat.number(), tokens.len() - 1);
-        self.workers[at].0.scheduler.add(Entry::new(self.open.len(), tokens, last, [].into()));
-        self.open.push(Some((booking, chain)));
-        if self.workers[at].1.is_empty() {
-            self.begin_step(at, 1000 * line.timestamp);
+        let booking = self.router.book(Prompt { tokens: tokens.len(), chain: &chain });
+        self.measured.decision_us.push(1e6 * began.elapsed().as_secs_f64());
+
+        let worker = booking.seat.number();
+        let number = self.in_flight.len();
+        let logits_from = tokens.len() - 1;
+        self.workers[worker].scheduler.add(Entry::new(number, tokens, logits_from, [].into()));
+        self.in_flight.push(Some(RoutedRequest { booking, chain }));
+        let is_idle = self.workers[worker].chunks.is_empty();
+        if is_idle {
+            self.begin_step(worker, 1000 * request.timestamp);
         }
     }
 
-    fn begin_step(&mut self, at: usize, now: u64) {
-        let (worker, chunks) = &mut self.workers[at];
-        let milliseconds;
-        (*chunks, milliseconds) = worker.plan();
-        if !chunks.is_empty() {
-            self.steps.push(Reverse((now + (1000.0 * milliseconds) as u64, at)));
+    fn begin_step(&mut self, worker: usize, now_us: u64) {
+        if let Some(step_ms) = self.workers[worker].plan_step() {
+            self.step_ends.push(Reverse((now_us + (1000.0 * step_ms) as u64, worker)));
         }
-        let changes = worker.engine.pages.changes().into_iter();
-        let changes = Vec::from_iter(
-            changes.map(|(prefix, is_stored)| prefix.short() | u64::from(is_stored)),
-        );
-        self.dispatcher.router.update(self.dispatcher.seats[at], Load::default(), &changes);
+        let events = self.workers[worker].engine.pool.take_events();
+        let changes: Vec<_> =
+            events.iter().map(|event| event.key.short() | u64::from(event.is_stored)).collect();
+        self.router.inner.update(self.router.seats[worker], Load::default(), &changes);
     }
 
-    fn end_step(&mut self, at: usize, now: u64) {
-        let Self { lines, dispatcher, workers, open, measures, .. } = self;
-        let (Worker { scheduler, engine }, chunks) = &mut workers[at];
-        for (&place, _) in chunks.iter().zip(&engine.samples).filter(|it| *it.1) {
-            let entry = &mut scheduler.running[place];
-            let line = &lines[entry.owner];
-            let waited = now as f64 / 1000.0 - line.timestamp as f64;
-            // No later prompt has it, since the trace does not say which do.
-            entry.tokens.push(u32::MAX - entry.owner as u32);
-            let generated = entry.tokens.len() - line.input_length;
+    fn end_step(&mut self, worker: usize, now_us: u64) {
+        let Self { requests, router, workers, in_flight, measured, .. } = self;
+        let SimulatedWorker { scheduler, engine, chunks } = &mut workers[worker];
+        for (&index, &samples) in chunks.iter().zip(&engine.chunk_samples) {
+            if !samples {
+                continue;
+            }
+            let sequence = &mut scheduler.running[index];
+            let number = sequence.owner;
+            let request = &requests[number];
+            let elapsed_ms = now_us as f64 / 1000.0 - request.timestamp as f64;
+            // No later prompt has this token, since the trace does not say which prompts would.
+            sequence.tokens.push(u32::MAX - number as u32);
+            let generated = sequence.tokens.len() - request.input_length;
             if generated == 1 {
-                open[entry.owner].iter_mut().for_each(|it| dispatcher.begin(&mut it.0));
-                measures.first_token.push(waited);
-                measures.cached_tokens += entry.reused.min(line.input_length);
+                if let Some(routed) = &mut in_flight[number] {
+                    router.begin(&mut routed.booking);
+                }
+                measured.first_token_ms.push(elapsed_ms);
+                measured.cached_tokens += sequence.reused.min(request.input_length);
             }
-            if let Some((booking, chain)) =
-                open[entry.owner].take_if(|_| generated >= line.output_length)
+            if generated >= request.output_length
+                && let Some(routed) = in_flight[number].take()
             {
-                dispatcher.release(booking, &chain);
-                measures.whole.push(waited);
+                router.release(routed.booking, &routed.chain);
+                measured.whole_request_ms.push(elapsed_ms);
             }
         }
-        scheduler.review(engine, |entry| open[entry.owner].is_some());
+        scheduler.review(engine, |sequence| in_flight[sequence.owner].is_some());
     }
 }

@@ -1,19 +1,22 @@
 //! Replays a trace through the real router and token scheduler, on a simulated clock.
 //!
-//! The trace is Mooncake's format: lines of JSON with `timestamp` in milliseconds, `input_length`,
+//! The trace has Mooncake's format: lines of JSON with `timestamp` in milliseconds, `input_length`,
 //! `output_length`, and `hash_ids` for blocks of 512 tokens.
 
 mod cluster;
 mod rules;
+mod trace;
 mod worker;
 
 use std::{error::Error, fs, path::PathBuf};
 
 use clap::Parser;
-use despina_engine::{Pages, Prefix};
-use serde::Deserialize;
+use despina_engine::PagePool;
 
-use self::{rules::Rule, worker::BLOCK_TOKENS};
+use self::{
+    rules::RoutingRule,
+    trace::{BLOCK_TOKENS, TraceRequest},
+};
 
 #[derive(Parser)]
 #[command(about = "Routing rules on a simulated cluster")]
@@ -28,32 +31,18 @@ struct Flags {
     #[arg(long, default_value_t = 1 << 20)]
     kv_tokens: usize,
     #[arg(long, value_delimiter = ',', default_value = "round-robin,dynamo,despina")]
-    rules: Vec<Rule>,
-}
-
-#[derive(Clone, Deserialize)]
-struct Line {
-    timestamp: u64,
-    input_length: usize,
-    output_length: usize,
-    hash_ids: Vec<u32>,
-}
-
-impl Line {
-    fn tokens(&self) -> Vec<u32> {
-        let mut tokens =
-            Vec::with_capacity(self.hash_ids.len() * BLOCK_TOKENS + self.output_length);
-        self.hash_ids.iter().for_each(|&id| tokens.resize(tokens.len() + BLOCK_TOKENS, id));
-        tokens.truncate(self.input_length);
-        tokens
-    }
+    rules: Vec<RoutingRule>,
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let flags = Flags::parse();
     let text = fs::read_to_string(&flags.trace)?;
-    let trace = text.lines().map(serde_json::from_str).collect::<Result<Vec<Line>, _>>()?;
-    if trace.iter().any(|it| it.input_length + it.output_length + BLOCK_TOKENS > flags.kv_tokens) {
+    let trace: Vec<TraceRequest> =
+        text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+    let fits = |request: &TraceRequest| {
+        request.input_length + request.output_length + BLOCK_TOKENS <= flags.kv_tokens
+    };
+    if !trace.iter().all(fits) {
         return Err("a request does not fit in --kv-tokens".into());
     }
     println!("Simulated. Only the time of a decision is measured.\n");
@@ -62,53 +51,46 @@ fn main() -> Result<(), Box<dyn Error>> {
     );
     println!("|---:|---|---:|---:|---:|---:|---:|---:|---:|");
     for &workers in &flags.workers {
-        let lines = copies(&trace, workers.div_ceil(flags.workers_a_copy));
+        let requests = trace::replicate(&trace, workers.div_ceil(flags.workers_a_copy));
         for &rule in &flags.rules {
-            let mut it = cluster::run(&lines, workers, flags.kv_tokens, rule);
-            let prompts: usize = lines.iter().map(|line| line.input_length).sum();
-            let gaps: usize = lines.iter().map(|line| line.output_length.max(1) - 1).sum();
-            let (first, whole) = (mean(&it.first_token), mean(&it.whole));
-            println!(
-                "| {workers} | {rule:?} | {:.1}% | {first:.0} | {:.0} | {:.1} | {whole:.0} | {:.1} | {:.1} |",
-                100.0 * it.cached_tokens as f64 / prompts as f64,
-                p99(&mut it.first_token),
-                (whole - first) * lines.len() as f64 / gaps as f64,
-                mean(&it.decisions),
-                p99(&mut it.decisions),
-            );
+            print_row(&requests, workers, flags.kv_tokens, rule);
         }
-        let hits = pooled_hits(&lines, workers * flags.kv_tokens);
-        println!("| {workers} | One pooled cache | {:.1}% | | | | | | |", 100.0 * hits);
+        let hit_rate = pooled_hit_rate(&requests, workers * flags.kv_tokens);
+        println!("| {workers} | One pooled cache | {:.1}% | | | | | | |", 100.0 * hit_rate);
     }
     Ok(())
 }
 
-/// Each is shifted around the trace's length by another amount, and shares no block with another.
-fn copies(trace: &[Line], count: usize) -> Vec<Line> {
-    let span = trace.iter().map(|line| line.timestamp + 1).max().unwrap_or(1);
-    let ids = trace.iter().flat_map(|line| &line.hash_ids).max().map_or(0, |id| id + 1);
-    let copy = |number: usize| {
-        trace.iter().map(move |line| Line {
-            timestamp: (line.timestamp + span * number as u64 / count as u64) % span,
-            hash_ids: line.hash_ids.iter().map(|id| id + ids * number as u32).collect(),
-            ..*line
-        })
-    };
-    let mut lines = Vec::from_iter((0..count).flat_map(copy));
-    lines.sort_by_key(|line| line.timestamp);
-    lines
+/// Simulates one rule on one size of cluster, and prints its row of the table.
+fn print_row(requests: &[TraceRequest], workers: usize, kv_tokens: usize, rule: RoutingRule) {
+    let mut measured = cluster::simulate(requests, workers, kv_tokens, rule);
+    let prompt_tokens: usize = requests.iter().map(|request| request.input_length).sum();
+    let token_gaps: usize = requests.iter().map(|request| request.output_length.max(1) - 1).sum();
+    let first_token = mean(&measured.first_token_ms);
+    let whole = mean(&measured.whole_request_ms);
+    println!(
+        "| {workers} | {rule:?} | {:.1}% | {first_token:.0} | {:.0} | {:.1} | {whole:.0} | {:.1} | {:.1} |",
+        100.0 * measured.cached_tokens as f64 / prompt_tokens as f64,
+        p99(&mut measured.first_token_ms),
+        (whole - first_token) * requests.len() as f64 / token_gaps as f64,
+        mean(&measured.decision_us),
+        p99(&mut measured.decision_us),
+    );
 }
 
-/// The share of prompt tokens that one cache of that size finds, if each prompt is stored on arrival.
-fn pooled_hits(lines: &[Line], tokens: usize) -> f64 {
-    let (mut pages, mut found, mut all) = (Pages::new(tokens / BLOCK_TOKENS), 0, 0);
-    for line in lines {
-        let chain = Prefix::chain(b"", &worker::thin(&line.tokens()[..line.input_length - 1]));
-        found += pages.lookup(&chain).count() * BLOCK_TOKENS;
-        all += line.input_length;
-        pages.import(&chain, 0, |_, _| ());
+/// Returns the share of prompt tokens that one cache of `kv_tokens` finds, if each prompt is stored
+/// as it arrives.
+fn pooled_hit_rate(requests: &[TraceRequest], kv_tokens: usize) -> f64 {
+    let mut pool = PagePool::new(kv_tokens / BLOCK_TOKENS);
+    let mut cached_tokens = 0;
+    let mut prompt_tokens = 0;
+    for request in requests {
+        let chain = trace::block_keys(&request.tokens()[..request.input_length - 1]);
+        cached_tokens += pool.lookup(&chain).count() * BLOCK_TOKENS;
+        prompt_tokens += request.input_length;
+        pool.import(&chain, 0, |_, _| ());
     }
-    found as f64 / all as f64
+    cached_tokens as f64 / prompt_tokens as f64
 }
 
 fn mean(values: &[f64]) -> f64 {

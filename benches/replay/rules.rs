@@ -1,80 +1,93 @@
-//! The rules that are compared. All of them see the same index of blocks.
+//! The routing rules that are compared. All of them see the same index of cached blocks.
 
 use std::collections::HashMap;
 
 use clap::ValueEnum;
 use despina_cluster::router::{Booking, Policy, Prompt, Router, Seat};
 
-use crate::worker::BLOCK_TOKENS;
+use crate::trace::BLOCK_TOKENS;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-pub enum Rule {
+pub enum RoutingRule {
     RoundRobin,
     /// The least sum of blocks that wait for prefill and blocks that requests hold, with this one
     Dynamo,
     Despina,
 }
 
-pub struct Dispatcher {
-    pub router: Router,
+/// The real router, with Dynamo's rule added beside its own.
+pub struct RuleRouter {
+    pub inner: Router,
     pub seats: Vec<Seat>,
-    /// Only for Dynamo's rule.
-    ledgers: Vec<Ledger>,
+    /// Each worker's load under Dynamo's rule. With any other rule this is empty.
+    dynamo_loads: Vec<DynamoLoad>,
+    /// Breaks ties under Dynamo's rule.
     random: fastrand::Rng,
 }
 
 #[derive(Clone, Default)]
-struct Ledger {
+struct DynamoLoad {
     prefill_tokens: u64,
-    /// With how many requests hold each, since a shared block counts once.
-    active: HashMap<u64, usize>,
+    /// The blocks that running requests hold, with how many hold each. A shared block counts once.
+    active_blocks: HashMap<u64, usize>,
 }
 
-impl Dispatcher {
-    pub fn new(rule: Rule, workers: usize) -> Self {
-        let policy = if rule == Rule::RoundRobin { Policy::RoundRobin } else { Policy::Kv };
-        let mut router = Router::new(policy, BLOCK_TOKENS, 1);
-        let seats = Vec::from_iter((0..workers).filter_map(|_| router.join()));
-        seats.iter().for_each(|&seat| router.reset(seat, true));
-        let ledgers = vec![Ledger::default(); if rule == Rule::Dynamo { workers } else { 0 }];
-        Self { router, seats, ledgers, random: fastrand::Rng::with_seed(1) }
+impl RuleRouter {
+    pub fn new(rule: RoutingRule, workers: usize) -> Self {
+        let policy = if rule == RoutingRule::RoundRobin { Policy::RoundRobin } else { Policy::Kv };
+        let mut inner = Router::new(policy, BLOCK_TOKENS, 1);
+        let seats: Vec<_> = (0..workers).filter_map(|_| inner.join()).collect();
+        for &seat in &seats {
+            inner.reset(seat, true);
+        }
+        let dynamo_workers = if rule == RoutingRule::Dynamo { workers } else { 0 };
+        let dynamo_loads = vec![DynamoLoad::default(); dynamo_workers];
+        Self { inner, seats, dynamo_loads, random: fastrand::Rng::with_seed(1) }
     }
 
+    /// Chooses a worker for a prompt, and adds the prompt to that worker's load.
     pub fn book(&mut self, prompt: Prompt<'_>) -> Booking {
-        let uncached = self.router.uncached(prompt);
-        let cost = |(at, ledger): (usize, &Ledger)| {
-            let shared = prompt.chain.partition_point(|block| ledger.active.contains_key(block));
-            let decode_blocks = ledger.active.len() + prompt.chain.len() - shared;
+        let uncached = self.inner.uncached(prompt);
+        let dynamo_cost = |(worker, load): (usize, &DynamoLoad)| {
+            let shared =
+                prompt.chain.partition_point(|block| load.active_blocks.contains_key(block));
+            let decode_blocks = load.active_blocks.len() + prompt.chain.len() - shared;
             let tokens =
-                ledger.prefill_tokens as usize + uncached[at] + decode_blocks * BLOCK_TOKENS;
-            (tokens, self.random.u32(..), at)
+                load.prefill_tokens as usize + uncached[worker] + decode_blocks * BLOCK_TOKENS;
+            (tokens, self.random.u32(..), worker)
         };
-        let seat = match self.ledgers.iter().enumerate().map(cost).min() {
-            Some((.., at)) => self.seats[at],
-            None => self.router.choose(&uncached, |_| true).expect("there are workers"),
+        let seat = match self.dynamo_loads.iter().enumerate().map(dynamo_cost).min() {
+            Some((.., worker)) => self.seats[worker],
+            None => self.inner.choose(&uncached, |_| true).expect("there are workers"),
         };
-        let own = uncached[seat.number()];
-        if let Some(ledger) = self.ledgers.get_mut(seat.number()) {
-            ledger.prefill_tokens += own as u64;
-            prompt.chain.iter().for_each(|&block| *ledger.active.entry(block).or_default() += 1);
-        }
-        self.router.book(seat, prompt, own, own)
-    }
-
-    pub fn begin(&mut self, booking: &mut Booking) {
-        if let Some(ledger) = self.ledgers.get_mut(booking.seat.number()) {
-            ledger.prefill_tokens -= booking.load.prefill_tokens;
-        }
-        self.router.begin(booking);
-    }
-
-    pub fn release(&mut self, mut booking: Booking, chain: &[u64]) {
-        if let Some(Ledger { active, .. }) = self.ledgers.get_mut(booking.seat.number()) {
-            for block in chain {
-                let holders = active.remove(block).unwrap_or(1) - 1;
-                active.extend((holders > 0).then_some((*block, holders)));
+        let uncached_tokens = uncached[seat.number()];
+        if let Some(load) = self.dynamo_loads.get_mut(seat.number()) {
+            load.prefill_tokens += uncached_tokens as u64;
+            for &block in prompt.chain {
+                *load.active_blocks.entry(block).or_default() += 1;
             }
         }
-        self.router.release(&mut booking);
+        self.inner.book(seat, prompt, uncached_tokens, uncached_tokens)
+    }
+
+    /// Notes that a request has its first token, so that its prompt no longer waits for prefill.
+    pub fn begin(&mut self, booking: &mut Booking) {
+        if let Some(load) = self.dynamo_loads.get_mut(booking.seat.number()) {
+            load.prefill_tokens -= booking.load.prefill_tokens;
+        }
+        self.inner.begin(booking);
+    }
+
+    /// Notes that a request has ended.
+    pub fn release(&mut self, mut booking: Booking, chain: &[u64]) {
+        if let Some(load) = self.dynamo_loads.get_mut(booking.seat.number()) {
+            for block in chain {
+                let holders = load.active_blocks.remove(block).unwrap_or(1) - 1;
+                if holders > 0 {
+                    load.active_blocks.insert(*block, holders);
+                }
+            }
+        }
+        self.inner.release(&mut booking);
     }
 }

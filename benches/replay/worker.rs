@@ -1,128 +1,147 @@
-//! The real scheduler and the real table of pages, over a model of what a step costs.
+//! A simulated worker. It has the real scheduler and the real page pool, over a model of what a step
+//! costs.
 
-use despina_engine::{Engine, OnLogits, PAGE_TOKENS, Pages, Sequence, Table, Token};
+use despina_engine::{Engine, OnLogits, PagePool, PageTable, Prompt, SequenceHandle, Token};
 use despina_llm::scheduler::{Limits, Scheduler};
 use despina_tensor::Result;
 
-/// The trace's. A page stands for one such block.
-pub const BLOCK_TOKENS: usize = 512;
-const STRIDE: usize = BLOCK_TOKENS / PAGE_TOKENS;
+use crate::trace::{BLOCK_TOKENS, DOWNSAMPLING, downsample};
 
-// In milliseconds: about a model of 8 billion weights on one large GPU.
-/// Reading the weights.
-const STEP: f64 = 8.0;
-const TOKEN: f64 = 0.05;
-/// Reading one token's keys and values, once for each chunk.
-const KV_READ: f64 = 5e-5;
-/// Attention, for each pair of a new token and an earlier one.
-const PAIR: f64 = 1e-6;
+// These costs are about those of a model of 8 billion weights on one large GPU.
+/// The time to read the weights, once for each step.
+const STEP_MS: f64 = 8.0;
+/// The time to compute one token.
+const TOKEN_MS: f64 = 0.05;
+/// The time to read one earlier token's keys and values, once for each chunk.
+const KV_READ_MS: f64 = 5e-5;
+/// The time of attention for each pair of a new token and an earlier one.
+const ATTENTION_PAIR_MS: f64 = 1e-6;
 
 const MAX_SEQUENCES: usize = 256;
 const STEP_TOKENS: usize = 2048;
 
-pub struct Worker {
-    /// A sequence's owner is its request's number.
+const IS_LIVE: &str = "the scheduler uses only the sequences that it has admitted";
+
+pub struct SimulatedWorker {
+    /// The scheduler, which knows each sequence by the number of its request.
     pub scheduler: Scheduler<usize>,
-    pub engine: Model,
+    pub engine: SimulatedEngine,
+    /// For each chunk of the current step, the index of its sequence among those that run.
+    pub chunks: Vec<usize>,
 }
 
-pub struct Model {
-    pub pages: Pages,
-    sequences: Vec<Option<Held>>,
-    /// Of the chunks that have been enlisted.
-    cost: f64,
-    /// For each of those, whether it ends with its sequence's last known token.
-    pub samples: Vec<bool>,
+/// An engine that manages pages and adds up costs, and computes nothing.
+pub struct SimulatedEngine {
+    pub pool: PagePool,
+    sequences: Vec<Option<SimulatedSequence>>,
+    /// The cost of the chunks that have been added to the current step.
+    step_ms: f64,
+    /// For each of those chunks, whether it ends in a position that gives a new token.
+    pub chunk_samples: Vec<bool>,
 }
 
-struct Held {
-    table: Table,
-    thinned: Vec<Token>,
-    computed: usize,
+struct SimulatedSequence {
+    /// The sequence's pages, which count downsampled tokens.
+    table: PageTable,
+    downsampled: Vec<Token>,
+    /// The number of the trace's tokens that are computed.
+    computed_tokens: usize,
 }
 
-/// As many tokens for each block as a page has.
-pub fn thin(tokens: &[Token]) -> Vec<Token> {
-    tokens.chunks_exact(STRIDE).map(|run| run[STRIDE - 1]).collect()
-}
-
-impl Worker {
+impl SimulatedWorker {
     pub fn new(kv_tokens: usize) -> Self {
-        let mut pages = Pages::new(kv_tokens / BLOCK_TOKENS);
-        pages.changes();
-        let engine = Model { pages, sequences: Vec::new(), cost: 0.0, samples: Vec::new() };
-        Self {
-            scheduler: Scheduler::new(Limits {
-                sequences: MAX_SEQUENCES,
-                step_tokens: STEP_TOKENS,
-                kv_tokens,
-            }),
-            engine,
-        }
+        let mut pool = PagePool::new(kv_tokens / BLOCK_TOKENS);
+        // The first call starts the recording of events.
+        pool.take_events();
+        let limits = Limits { sequences: MAX_SEQUENCES, step_tokens: STEP_TOKENS, kv_tokens };
+        let engine = SimulatedEngine {
+            pool,
+            sequences: Vec::new(),
+            step_ms: 0.0,
+            chunk_samples: Vec::new(),
+        };
+        Self { scheduler: Scheduler::new(limits), engine, chunks: Vec::new() }
     }
 
-    /// Plans a step. Gives the places of its chunks, and its length.
-    pub fn plan(&mut self) -> (Vec<usize>, f64) {
-        (self.engine.cost, self.engine.samples) = (STEP, Vec::new());
-        (self.scheduler.plan(&mut self.engine), self.engine.cost)
-    }
-}
-
-impl Held {
-    fn know(&mut self, tokens: &[Token]) {
-        self.thinned.extend(thin(tokens.get(self.thinned.len() * STRIDE..).unwrap_or_default()));
+    /// Plans the next step. Returns its length in milliseconds, or `None` if there is nothing to do.
+    pub fn plan_step(&mut self) -> Option<f64> {
+        self.engine.step_ms = STEP_MS;
+        self.engine.chunk_samples.clear();
+        self.chunks = self.scheduler.plan(&mut self.engine);
+        (!self.chunks.is_empty()).then_some(self.engine.step_ms)
     }
 }
 
-const LIVE: &str = "the scheduler uses only what it has admitted";
-
-impl Engine for Model {
-    fn admit(&mut self, tokens: &[Token], reusable: usize, salt: &[u8]) -> Option<Sequence> {
-        let thinned = thin(tokens);
-        let padded = [&thinned[..], &[0]].concat();
-        let table = self.pages.admit(&padded, reusable / STRIDE, salt)?;
-        let at = self.sequences.iter().position(Option::is_none).unwrap_or(self.sequences.len());
-        self.sequences.resize_with(self.sequences.len().max(at + 1), || None);
-        self.sequences[at] = Some(Held { computed: table.computed * STRIDE, table, thinned });
-        Some(Sequence(at))
-    }
-
-    fn reuse(&mut self, sequence: Sequence, tokens: &[Token]) -> usize {
-        let held = self.sequences[sequence.0].as_mut().expect(LIVE);
-        if tokens.len() / BLOCK_TOKENS > held.computed / BLOCK_TOKENS {
-            held.know(tokens);
-            self.pages.reuse(&mut held.table, &held.thinned[..tokens.len() / STRIDE]);
-            held.computed = held.computed.max(held.table.computed * STRIDE);
+impl SimulatedSequence {
+    /// If `prompt` fills a block that is not yet computed, returns it in downsampled tokens, with the
+    /// sequence's pages. Otherwise the page pool has nothing to do.
+    fn with_new_block<'a>(
+        &'a mut self,
+        prompt: Prompt<'a>,
+    ) -> Option<(&'a mut PageTable, Prompt<'a>)> {
+        if prompt.tokens.len() / BLOCK_TOKENS <= self.computed_tokens / BLOCK_TOKENS {
+            return None;
         }
-        held.computed
+        let new_tokens = prompt.tokens.get(self.downsampled.len() * DOWNSAMPLING..);
+        self.downsampled.extend(downsample(new_tokens.unwrap_or_default()));
+        let tokens = &self.downsampled[..prompt.tokens.len() / DOWNSAMPLING];
+        Some((&mut self.table, Prompt { tokens, ..prompt }))
     }
+}
 
-    fn grow(&mut self, sequence: Sequence, length: usize) -> bool {
-        let held = self.sequences[sequence.0].as_mut().expect(LIVE);
-        self.pages.grow(&mut held.table, length.div_ceil(STRIDE))
-    }
-
-    fn enlist(&mut self, sequence: Sequence, tokens: &[Token], logits_from: usize) {
-        let held = self.sequences[sequence.0].as_mut().expect(LIVE);
-        let (start, end) = (held.computed as f64, tokens.len() as f64);
-        self.cost += (end - start) * (TOKEN + PAIR * (start + end) / 2.0) + KV_READ * end;
-        self.samples.push(tokens.len() > logits_from);
-        if tokens.len() / BLOCK_TOKENS > held.computed / BLOCK_TOKENS {
-            held.know(tokens);
-            self.pages.advance(&mut held.table, &held.thinned[..tokens.len() / STRIDE]);
+impl Engine for SimulatedEngine {
+    fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<SequenceHandle> {
+        let downsampled = downsample(prompt.tokens);
+        // One more token stands for the prompt's last few, which downsampling drops.
+        let padded = [&downsampled[..], &[0]].concat();
+        let table =
+            self.pool.admit(Prompt { tokens: &padded, ..prompt }, reusable / DOWNSAMPLING)?;
+        let index = self.sequences.iter().position(Option::is_none).unwrap_or(self.sequences.len());
+        if index == self.sequences.len() {
+            self.sequences.push(None);
         }
-        held.computed = tokens.len();
+        let computed_tokens = table.computed_tokens * DOWNSAMPLING;
+        self.sequences[index] = Some(SimulatedSequence { table, downsampled, computed_tokens });
+        Some(SequenceHandle(index))
+    }
+
+    fn reuse_prefix(&mut self, handle: SequenceHandle, prompt: Prompt<'_>) -> usize {
+        let sequence = self.sequences[handle.0].as_mut().expect(IS_LIVE);
+        if let Some((table, downsampled)) = sequence.with_new_block(prompt) {
+            self.pool.reuse_prefix(table, downsampled);
+            let cached_tokens = table.computed_tokens * DOWNSAMPLING;
+            sequence.computed_tokens = sequence.computed_tokens.max(cached_tokens);
+        }
+        sequence.computed_tokens
+    }
+
+    fn grow(&mut self, handle: SequenceHandle, length: usize) -> bool {
+        let sequence = self.sequences[handle.0].as_mut().expect(IS_LIVE);
+        self.pool.grow(&mut sequence.table, length.div_ceil(DOWNSAMPLING))
+    }
+
+    fn add_chunk(&mut self, handle: SequenceHandle, prompt: Prompt<'_>, logits_from: usize) {
+        let sequence = self.sequences[handle.0].as_mut().expect(IS_LIVE);
+        let start = sequence.computed_tokens as f64;
+        let end = prompt.tokens.len() as f64;
+        let ms_per_token = TOKEN_MS + ATTENTION_PAIR_MS * (start + end) / 2.0;
+        self.step_ms += (end - start) * ms_per_token + KV_READ_MS * end;
+        self.chunk_samples.push(prompt.tokens.len() > logits_from);
+        if let Some((table, downsampled)) = sequence.with_new_block(prompt) {
+            self.pool.mark_computed(table, downsampled);
+        }
+        sequence.computed_tokens = prompt.tokens.len();
     }
 
     fn step(&mut self, _: OnLogits<'_>) -> Result<()> {
         unreachable!("the simulation makes up the tokens")
     }
 
-    fn free(&mut self, sequence: Sequence) {
-        self.pages.free(self.sequences[sequence.0].take().expect(LIVE).table);
+    fn free(&mut self, handle: SequenceHandle) {
+        self.pool.free(self.sequences[handle.0].take().expect(IS_LIVE).table);
     }
 
-    fn usage(&self) -> f64 {
-        self.pages.held() as f64 / self.pages.capacity() as f64
+    fn kv_usage(&self) -> f64 {
+        self.pool.usage()
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use despina_engine::Isa;
+use despina_cpu::Isa;
 use despina_tensor::{Device, Error, Result};
 
 use crate::{loading::available_threads, say};

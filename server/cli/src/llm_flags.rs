@@ -4,8 +4,10 @@ use clap::{
     ArgAction, Args,
     builder::{BoolishValueParser, RangedU64ValueParser},
 };
-use despina_engine::{Isa, KvFormat, Quantize};
+use despina_cpu::Isa;
+use despina_engine::KvFormat;
 use despina_llm::{EngineChoice, LlmBackend, Settings};
+use despina_models::Quantization;
 
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
@@ -60,7 +62,7 @@ impl LlmFlags {
     pub fn backend(&self, threads: usize) -> LlmBackend {
         let defaults = Settings {
             engine: self.engine,
-            quantize: Quantize::parse(&self.quantize).expect("clap has checked it"),
+            quantize: Quantization::parse(&self.quantize).expect("clap has checked it"),
             kv_cache_dtype: self.kv_cache_dtype,
             num_speculative_tokens: self.num_speculative_tokens,
             max_model_len: self.max_model_len,

@@ -1,6 +1,7 @@
 //! From a text's states to its vector or its scores.
 
-use despina_engine::Dense;
+use despina_cpu::apply_dense;
+use despina_models::encoder::DenseWeights;
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::portable::Identity;
 
@@ -13,7 +14,7 @@ pub struct Head {
 }
 
 pub enum Step {
-    Dense(Dense),
+    Dense(DenseWeights),
     Activate(Activation),
     Normalize,
     /// Keeps at most so many dimensions.
@@ -46,7 +47,7 @@ impl Head {
             Vec::from_iter(self.poolings.iter().flat_map(|pooling| pooling.apply(rows)));
         for step in &self.steps {
             match step {
-                Step::Dense(dense) => vector = dense.apply(&vector),
+                Step::Dense(dense) => vector = apply_dense(dense, &vector),
                 Step::Activate(activation) => {
                     vector.iter_mut().for_each(|value| *value = activation.apply(*value));
                 }
@@ -62,7 +63,7 @@ impl Head {
         let poolings = Vec::from_iter(self.poolings.iter().map(|&pooling| pooling as u8));
         self.steps.iter().fold(network.with(&poolings), |identity, step| match step {
             Step::Dense(dense) => {
-                let values = dense.parameters().into_iter().flatten();
+                let values = dense.weights.iter().chain(&dense.biases);
                 identity
                     .with(b"dense")
                     .with(&Vec::from_iter(values.flat_map(|it| it.to_le_bytes())))

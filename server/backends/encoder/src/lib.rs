@@ -21,7 +21,7 @@ use despina_core::{
     backend::{Backend, BackendInfo, Cancellation, Context, Plan, Started, source_of},
     config::Draft,
 };
-use despina_engine::Isa;
+use despina_cpu::Isa;
 use despina_onnx::OnnxBackend;
 use despina_proto::ModelConfig;
 use despina_tensor::{ErrorKind, Result};
@@ -94,7 +94,7 @@ impl Backend for EncoderBackend {
             draft.reads(&file);
         }
         recipe.warnings.drain(..).for_each(|warning| draft.warn("", warning));
-        if settings.quantize && recipe.blueprint.is_onnx() {
+        if settings.quantize.is_some() && recipe.blueprint.is_onnx() {
             draft.warn("parameters[quantize]", "'quantize' has no effect on an ONNX export");
         }
         tensors::complete(draft, &recipe.encoding);

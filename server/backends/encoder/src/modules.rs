@@ -1,6 +1,6 @@
 //! The files that sentence-transformers adds to a model. Each key is used, refused or warned of.
 
-use despina_engine::{Metadata, is_off};
+use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{encoding::Similarity, neighbours, unknown_keys};
 use serde_json::{Map, Value};
@@ -134,11 +134,11 @@ impl Modules {
         };
         config.refuse_unless("modality_config", is_plain, PLAIN)?;
         for key in ["processing_kwargs", "query_expansion", "query_length", "document_length"] {
-            config.refuse_unless(key, is_off, "all texts are tokenised in the same way")?;
+            config.refuse_unless(key, is_falsy, "all texts are tokenised in the same way")?;
         }
         config.refuse_unless(
             "tokenizer_name_or_path",
-            is_off,
+            is_falsy,
             "save the tokenizer with the model",
         )?;
         for key in ["tokenizer_args", "processor_kwargs"] {
@@ -182,7 +182,7 @@ impl Modules {
         // The weights have their own shape.
         config.ignore(|key| ["in_features", "out_features"].contains(&key));
         refuse_other_features(config)?;
-        config.refuse_unless("use_residual", is_off, "use an ONNX export of the whole model")?;
+        config.refuse_unless("use_residual", is_falsy, "use an ONNX export of the whole model")?;
         let activation: Option<String> = config.get("activation_function")?;
         self.later.push(Module::Dense {
             folder,

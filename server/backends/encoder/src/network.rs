@@ -5,7 +5,12 @@ use despina_core::{
     scheduler::{Function, call_contained},
     spelling,
 };
-use despina_engine::{Encoder, EncoderCheckpoint, EncoderShape, Reservation, Text};
+use despina_cpu::{CpuEncoder, EncoderInput, EncoderOutput};
+use despina_engine::MemoryReservation;
+use despina_models::{
+    Quantization,
+    encoder::{EncoderCheckpoint, EncoderSpec},
+};
 use despina_onnx::Export;
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 use despina_text::{encoding::Input, portable::Identity};
@@ -37,7 +42,7 @@ impl Blueprint {
         matches!(self, Self::Onnx(_))
     }
 
-    pub fn likely_bytes(&self, quantize: bool) -> usize {
+    pub fn likely_bytes(&self, quantize: Option<Quantization>) -> usize {
         match self {
             Self::Native(checkpoint) => checkpoint.likely_bytes(quantize),
             Self::Onnx(graph) => graph.export.byte_size(),
@@ -45,10 +50,10 @@ impl Blueprint {
     }
 
     /// It reads every weight.
-    pub fn identity(&self, quantize: bool) -> Result<Identity> {
+    pub fn identity(&self, quantize: Option<Quantization>) -> Result<Identity> {
         Ok(match self {
             Self::Native(checkpoint) => {
-                Identity::of("native").with(&checkpoint.fingerprint(quantize)?)
+                Identity::of("native").with(&CpuEncoder::fingerprint(checkpoint, quantize)?)
             }
             Self::Onnx(graph) => Identity::of("onnx")
                 .with(&graph.export.digest()?)
@@ -60,7 +65,7 @@ impl Blueprint {
     /// The length of each row that it gives.
     pub fn width(&self) -> usize {
         match self {
-            Self::Native(checkpoint) => checkpoint.shape.hidden,
+            Self::Native(checkpoint) => checkpoint.spec.hidden_size,
             Self::Onnx(graph) => graph.width,
         }
     }
@@ -113,7 +118,7 @@ impl Graph {
             ))
         })?;
         let first_position =
-            EncoderShape::from_config(config).map_or(0, |shape| shape.first_position());
+            EncoderSpec::from_config(config).map_or(0, |spec| spec.first_position());
         Ok(Self { inputs, output: output.into(), is_pooled, width, first_position, export })
     }
 
@@ -156,11 +161,11 @@ pub struct Network {
     body: Body,
     head: Head,
     /// The room for an export. Our own engine reserves its own.
-    _reservation: Option<Reservation>,
+    _reservation: Option<MemoryReservation>,
 }
 
 enum Body {
-    Native(Box<Encoder>),
+    Native(Box<CpuEncoder>),
     Onnx(Box<Graph>, Box<dyn Function>),
 }
 
@@ -170,16 +175,22 @@ impl Network {
         blueprint: Blueprint,
         head: Head,
         backend: &EncoderBackend,
-        quantize: bool,
+        quantize: Option<Quantization>,
     ) -> Result<(String, Self)> {
         let reservation =
-            blueprint.is_onnx().then(|| Reservation::new(blueprint.likely_bytes(false)));
+            blueprint.is_onnx().then(|| MemoryReservation::new(blueprint.likely_bytes(None)));
         let reservation = reservation.transpose()?;
         let (engine, body) = match blueprint {
             Blueprint::Native(checkpoint) => {
-                let encoder = Encoder::load(*checkpoint, backend.isa, backend.threads, quantize)?;
+                let model_type = checkpoint.spec.model_type;
+                let encoder =
+                    CpuEncoder::load(*checkpoint, backend.isa, backend.threads, quantize)?;
                 (
-                    format!("{} {} kernels", encoder.describe(), backend.isa.name()),
+                    format!(
+                        "{model_type} {:?} {} kernels",
+                        encoder.weight_format(),
+                        backend.isa.name()
+                    ),
                     Body::Native(encoder.into()),
                 )
             }
@@ -202,11 +213,14 @@ impl Network {
         let head = &self.head;
         match &mut self.body {
             Body::Native(encoder) => {
-                let texts = Vec::from_iter(
-                    inputs.iter().map(|input| Text { tokens: &input.tokens, types: &input.types }),
-                );
+                let texts = Vec::from_iter(inputs.iter().map(|input| EncoderInput {
+                    tokens: &input.tokens,
+                    token_types: &input.types,
+                }));
                 let first_only = head.needs_only_the_first();
-                let mut rows = encoder.run(&texts, first_only)?;
+                let output =
+                    if first_only { EncoderOutput::FirstToken } else { EncoderOutput::EveryToken };
+                let mut rows = encoder.run(&texts, output)?;
                 let counts =
                     inputs.iter().map(|input| if first_only { 1 } else { input.tokens.len() });
                 Ok(counts

@@ -1,7 +1,11 @@
 //! What a model's files say, read as sentence-transformers reads them.
 
 use despina_core::config::read_text;
-use despina_engine::{Dense, EncoderCheckpoint, EncoderShape, check_weights_fit, shard_names};
+use despina_engine::check_weights_fit;
+use despina_models::{
+    encoder::{DenseWeights, EncoderCheckpoint, EncoderSpec},
+    shard_names,
+};
 use despina_onnx::{Export, OnnxBackend};
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{Configured, Encoding, Parts, encoding::Purpose, neighbours, tokenizer_in};
@@ -37,7 +41,7 @@ pub fn is_encoder(source: &mut Source) -> Result<bool> {
     }
     // On the hub, to look for a file is to download it, which is a waste if its head is refused.
     let may_look_for_export = source.folder().is_some() || refuse_other_heads(class).is_ok();
-    Ok(EncoderShape::knows(config["model_type"].as_str().unwrap_or_default())
+    Ok(EncoderSpec::supports(config["model_type"].as_str().unwrap_or_default())
         || source.file(neighbours::MODULES_FILE)?.is_some()
         || class.ends_with(CLASSIFIER)
         || (may_look_for_export
@@ -62,8 +66,8 @@ impl Recipe {
             read_tokenizer(source, modules.lowercases)?;
         let activation =
             modules.activation.map_or_else(|| stated_activation(&config), |it| Ok(Some(it)))?;
-        if let Ok(shape) = EncoderShape::from_config(&config) {
-            check_length(settings, shape.context)?;
+        if let Ok(spec) = EncoderSpec::from_config(&config) {
+            check_length(settings, spec.max_context)?;
         }
 
         let blueprint = blueprint(source, settings, &config, onnx, pools).map_err(|error| {
@@ -74,7 +78,7 @@ impl Recipe {
         })?;
         let scores = match &blueprint {
             Blueprint::Native(checkpoint) => {
-                warnings.extend(Parts::unknown_config_keys(&checkpoint.shape.unknown_keys));
+                warnings.extend(Parts::unknown_config_keys(&checkpoint.spec.unknown_keys));
                 !pools && class_of(&config).ends_with(CLASSIFIER)
             }
             Blueprint::Onnx(graph) => graph.output == Graph::LOGITS,
@@ -91,10 +95,10 @@ impl Recipe {
             size(&modules.max_length.into()).or(size(&tokenizer_config["model_max_length"]));
         let (most, vocabulary) = match &blueprint {
             Blueprint::Native(checkpoint) => {
-                (checkpoint.shape.context, checkpoint.shape.vocabulary)
+                (checkpoint.spec.max_context, checkpoint.spec.vocab_size)
             }
             Blueprint::Onnx(_) => {
-                let most = EncoderShape::from_config(&config).map(|shape| shape.context).ok();
+                let most = EncoderSpec::from_config(&config).map(|spec| spec.max_context).ok();
                 let most = most
                     .or(size(&config["max_position_embeddings"]))
                     .or(stated)
@@ -181,8 +185,8 @@ fn blueprint(
     if let Some(path) = &settings.onnx_file {
         return open(source, path);
     }
-    let refusal = match EncoderShape::from_config(config) {
-        Ok(shape) => {
+    let refusal = match EncoderSpec::from_config(config) {
+        Ok(spec) => {
             let mut file = source.file("model.safetensors")?;
             if file.is_none()
                 && let Some(index) = source.file("model.safetensors.index.json")?
@@ -193,9 +197,9 @@ fn blueprint(
                 file = Some(index);
             }
             if let Some(folder) = file.as_ref().and_then(|file| file.parent()) {
-                let mut checkpoint = EncoderCheckpoint::open(folder, shape, read_text)?;
+                let mut checkpoint = EncoderCheckpoint::open(folder, spec)?;
                 if pools {
-                    checkpoint.leave_out_head();
+                    checkpoint.ignore_head();
                 }
                 return Ok(Blueprint::Native(Box::new(checkpoint)));
             }
@@ -263,8 +267,7 @@ fn embedding_head(
                 let file = source
                     .require(&format!("{folder}/model.safetensors"), "save the model again")?;
                 let inputs = head.dimensions(blueprint.width());
-                let dense =
-                    Dense::open(file.parent().unwrap_or(&file), inputs, *has_bias, read_text)?;
+                let dense = DenseWeights::open(file.parent().unwrap_or(&file), inputs, *has_bias)?;
                 head.steps.extend([Step::Dense(dense), Step::Activate(*activation)]);
             }
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use despina_core::config::Draft;
 use despina_core::config::read_settings;
+use despina_models::Quantization;
 use despina_tensor::Result;
 use despina_text::Fields;
 use despina_text::mismatch;
@@ -20,7 +21,7 @@ pub struct Settings {
     pub onnx_file: Option<String>,
     pub pooling: Option<Pooling>,
     pub normalize: Option<bool>,
-    pub quantize: bool,
+    pub quantize: Option<Quantization>,
     pub max_model_len: Option<usize>,
     pub max_num_batched_tokens: Option<usize>,
 }
@@ -39,8 +40,8 @@ impl Settings {
             Pooling::named(&name).ok_or_else(|| mismatch("pooling", Pooling::names(), &name.into()))
         });
         let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
-            None | Some("none") => false,
-            Some("q8_0") => true,
+            None | Some("none") => None,
+            Some("q8_0") => Some(Quantization::Q8_0),
             Some(other) => return Err(mismatch("quantize", "q8_0 or none", &other.into())),
         };
         Ok(Self {

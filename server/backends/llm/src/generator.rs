@@ -8,7 +8,8 @@ use std::{
 };
 
 use despina_core::{kv_events::KvEventLog, statistics::Phases};
-use despina_engine::{Cache, Engine, Isa};
+use despina_cpu::Isa;
+use despina_engine::{Engine, PrefixCache};
 use despina_tensor::{Error, Result};
 use despina_text::Language;
 use parking_lot::Mutex;
@@ -115,16 +116,16 @@ impl Generator {
     }
 
     /// Does nothing if the engine has no such cache.
-    pub fn with_cache(&mut self, errand: impl FnOnce(&mut dyn Cache)) {
-        self.engine.cache().map(errand);
+    pub fn with_cache(&mut self, errand: impl FnOnce(&mut dyn PrefixCache)) {
+        self.engine.prefix_cache().map(errand);
         self.publish();
     }
 
     /// The kv_events's first news starts the engine's record.
     pub fn publish(&mut self) {
-        if let Some((kv_events, cache)) = self.kv_events.as_ref().zip(self.engine.cache()) {
-            let changes = cache.changes();
-            kv_events.record(changes.iter().map(|&(page, is_stored)| (page.short(), is_stored)));
+        if let Some((kv_events, cache)) = self.kv_events.as_ref().zip(self.engine.prefix_cache()) {
+            let changes = cache.take_events();
+            kv_events.record(changes.iter().map(|event| (event.key.short(), event.is_stored)));
         }
     }
 
@@ -271,7 +272,8 @@ impl Generator {
         let mut metrics = self.metrics.lock();
         (metrics.running, metrics.interrupted) =
             (running.len(), started.saturating_sub(running.len()));
-        (metrics.kv_usage, metrics.preemptions) = (self.engine.usage(), self.scheduler.preemptions);
+        (metrics.kv_usage, metrics.preemptions) =
+            (self.engine.kv_usage(), self.scheduler.preemptions);
     }
 
     /// Gives the streams that failed.

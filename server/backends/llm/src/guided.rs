@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_engine::Isa;
+use despina_cpu::Isa;
 use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
 use despina_text::{Grammar, Guide, Token, grammar::Interrupt};

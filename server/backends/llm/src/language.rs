@@ -1,7 +1,7 @@
 //! A model's tokenizer, templates, end tokens and sampling defaults, from its folder or its GGUF file.
 
 use despina_core::config::Draft;
-use despina_engine::Metadata;
+use despina_models::Metadata;
 use despina_tensor::Result;
 use despina_text::{Language, Lexicon, Parts, template};
 

@@ -28,7 +28,8 @@ use despina_core::{
     config::Draft,
     kv_events::{KvEventLog, OnChange},
 };
-use despina_engine::{Engine, Isa, PAGE_TOKENS};
+use despina_cpu::Isa;
+use despina_engine::{Engine, PAGE_TOKENS, Prompt};
 use despina_generation::tensors;
 #[cfg(feature = "llama-cpp")]
 pub use despina_llama::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse};
@@ -167,7 +168,7 @@ impl Plan for LlmPlan {
         );
         let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens, kv_tokens };
         let language = Arc::new(Language { identity, takes_token_ids: true, ..language });
-        let can_guess = engine.takes_guesses();
+        let can_guess = engine.supports_drafts();
         let mut generator =
             Generator::new(engine, isa, Arc::clone(&language), limits, threads.clone());
         let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
@@ -194,11 +195,12 @@ impl Plan for LlmPlan {
 fn warm_up(engine: &mut dyn Engine, isa: Isa, language: &Language) -> Result<()> {
     let length = language.context.min(PAGE_TOKENS - 1);
     let tokens = Vec::from_iter((0..length).map(|at| (at % language.vocabulary) as u32));
-    let sequence = engine.admit(&tokens, 0, b"").expect("KV memory holds the context");
+    let prompt = Prompt { tokens: &tokens, salt: b"" };
+    let sequence = engine.admit(prompt, 0).expect("KV memory holds the context");
     let is_sound = std::sync::atomic::AtomicBool::new(false);
-    engine.enlist(sequence, &tokens, length - 1);
+    engine.add_chunk(sequence, prompt, length - 1);
     let outcome = engine.step(&|_, _, logits| {
-        let top = despina_engine::maximum(isa, logits);
+        let top = despina_cpu::maximum(isa, logits);
         is_sound.store(top.is_finite(), std::sync::atomic::Ordering::Relaxed);
     });
     engine.free(sequence);

@@ -5,7 +5,8 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use despina_engine::{Engine, Isa};
+use despina_cpu::Isa;
+use despina_engine::Engine;
 use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
 use despina_text::{Guide, Scored, Token};

@@ -1,7 +1,7 @@
 //! From logits to a token. It keeps no state: a draw depends on the seed, the choice and the
 //! position, and the penalties on the tokens so far.
 
-use despina_engine::{Isa, exponentiate, maximum};
+use despina_cpu::{Isa, exponentiate, maximum};
 use despina_text::{Guide, Sampling, Scored, Token};
 
 use despina_generation::GenerateRequest;

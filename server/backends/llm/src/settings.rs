@@ -5,7 +5,8 @@ use std::path::Path;
 
 use despina_core::config::Draft;
 use despina_core::config::read_settings;
-use despina_engine::{KvFormat, Quantize};
+use despina_engine::KvFormat;
+use despina_models::Quantization;
 use despina_tensor::Result;
 use despina_text::Fields;
 use despina_text::mismatch;
@@ -25,7 +26,7 @@ pub struct Settings {
     /// Keys that replace those of the model's generation config. A null removes one.
     pub override_generation_config: Option<Map<String, Value>>,
     pub engine: EngineChoice,
-    pub quantize: Option<Quantize>,
+    pub quantize: Option<Quantization>,
     pub kv_cache_dtype: KvFormat,
     pub num_speculative_tokens: usize,
     pub max_model_len: Option<usize>,
@@ -67,7 +68,8 @@ impl Settings {
     /// Takes the keys that it knows, with `self` for the rest.
     pub fn read(&self, fields: &mut Fields) -> Result<Self> {
         let quantize = fields.text("quantize")?.map(|name| {
-            Quantize::parse(&name).map_err(|expected| mismatch("quantize", expected, &name.into()))
+            Quantization::parse(&name)
+                .map_err(|expected| mismatch("quantize", expected, &name.into()))
         });
         // One of vLLM's other types is left to be warned about, as a key that has no effect.
         let kv_format =

@@ -10,8 +10,8 @@ use despina_core::{
     config::{Draft, read_text},
     spelling,
 };
-use despina_engine::{Shape, shard_names};
 use despina_hub::{Hub, Repo};
+use despina_models::{ModelSpec, shard_names};
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{Parts, neighbours};
 
@@ -193,7 +193,7 @@ fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf> {
         }
         outcome => outcome.map_err(unavailable)?,
     };
-    Shape::from_config(&read_text(&config)?)?;
+    ModelSpec::from_config(&read_text(&config)?)?;
     refuse_other_kinds(|name| repo.get_if_present(name).map_err(unavailable))?;
     let folder = fetch_text(repo)?;
     let has_weights = repo.cached_paths().iter().any(|path| path.ends_with(".safetensors"));

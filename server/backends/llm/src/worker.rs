@@ -16,7 +16,7 @@ use despina_core::{
     resume::{CacheTask, KvCache, PageKey, Resumable, ResumeRequest},
     scheduler::{Backlog, QueuePermit},
 };
-use despina_engine::{Cache, PAGE_TOKENS, Reservation};
+use despina_engine::{MemoryReservation, PAGE_TOKENS, PrefixCache};
 use despina_generation::GenerateRequest;
 use despina_tensor::Result;
 use despina_text::Language;
@@ -54,19 +54,19 @@ enum Submission {
 }
 
 /// Presents the engine's cache in the terms of `core`, which knows no engine.
-struct PageCache<'a>(&'a mut dyn Cache);
+struct PageCache<'a>(&'a mut dyn PrefixCache);
 
 impl KvCache for PageCache<'_> {
     fn count(&self, chain: &[PageKey]) -> usize {
-        self.0.count(bytemuck::must_cast_slice(chain))
+        self.0.count_cached(bytemuck::must_cast_slice(chain))
     }
 
     fn export(&self, chain: &[PageKey]) -> Vec<u8> {
-        self.0.export(bytemuck::must_cast_slice(chain))
+        self.0.export_pages(bytemuck::must_cast_slice(chain))
     }
 
     fn import(&mut self, chain: &[PageKey], first: usize, pages: &[u8]) -> usize {
-        self.0.import(bytemuck::must_cast_slice(chain), first, pages)
+        self.0.import_pages(bytemuck::must_cast_slice(chain), first, pages)
     }
 }
 
@@ -103,7 +103,7 @@ impl Worker {
     pub(crate) fn start(
         context: &Context<'_>,
         generator: Generator,
-        reservation: Option<Reservation>,
+        reservation: Option<MemoryReservation>,
         shares_prefixes: bool,
         threads: &Threads,
     ) -> Result<Self> {

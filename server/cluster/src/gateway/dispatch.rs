@@ -16,7 +16,6 @@ use despina_core::{
     statistics::Phases,
     trace::{SpanKind, Trace},
 };
-use despina_engine::Prefix;
 use despina_generation::Relay;
 use despina_proto::cluster::{Pull, Task};
 use despina_tensor::{Error, ErrorCode, ErrorKind, Result};
@@ -240,7 +239,9 @@ impl Dispatch {
                 return Ok(Work::Tensors { task, has_answered: false });
             };
             let relay = Relay::read(request, &outputs, language)?;
-            let chain = Prefix::chain(&relay.request().prefix_salt(), &relay.request().prompt);
+            let salt = relay.request().prefix_salt();
+            let chain = despina_engine::Prompt { tokens: &relay.request().prompt, salt: &salt }
+                .prefix_keys();
             let blocks = chain.iter().map(|prefix| prefix.short()).collect();
             let chain = bytemuck::cast_slice(&chain).to_vec().into();
             Ok(Work::Generation(Box::new(Generation { relay, blocks, chain })))

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use despina_core::config::Draft;
-use despina_engine::{Metadata, PAGE_TOKENS, Reservation};
+use despina_engine::{MemoryReservation, PAGE_TOKENS};
 use despina_llama::{Footprint, Gpu, LlamaCpp, MAX_SEQUENCES, Options, Outline};
+use despina_models::Metadata;
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, Result};
 use despina_text::{Lexicon, Token, portable::Identity};
@@ -50,7 +51,7 @@ fn free_bytes(gpus: &[Gpu]) -> usize {
 impl<'a> Opened<'a> {
     pub fn new(model: &'a Candidate<'a>, draft: &Draft) -> Result<Self> {
         let path = &model.files.weights;
-        let metadata = Metadata::read(path)?;
+        let metadata = Metadata::read_gguf(path)?;
         let outline = Outline::read(path).map_err(|error| error.context(path.display()))?;
         let needed = outline.weight_bytes() + GPU_MARGIN_BYTES;
         let gpus = gpus(draft).map_err(str::to_owned).and_then(|gpus| match free_bytes(&gpus) {
@@ -106,7 +107,7 @@ impl<'a> Opened<'a> {
         // llama.cpp takes all of its KV memory as it loads.
         let host_bytes = outline.weight_bytes() + options.cells * footprint.token_bytes;
         let load = move || {
-            let reservation = options.gpus.is_empty().then(|| Reservation::new(host_bytes));
+            let reservation = options.gpus.is_empty().then(|| MemoryReservation::new(host_bytes));
             let reservation = reservation.transpose()?;
             let identity = hashed_files.map(|parts| {
                 parts.iter().try_fold(Identity::of("llama.cpp"), |all, part| all.with_file(part))

@@ -5,7 +5,7 @@ mod llama_cpp;
 mod native;
 
 use despina_core::config::Draft;
-use despina_engine::{Engine, Reservation};
+use despina_engine::{Engine, MemoryReservation};
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, ErrorKind, Result};
 use despina_text::{Language, portable::Identity};
@@ -80,7 +80,7 @@ pub struct Loaded {
     /// Only on a cluster's worker, since it takes a pass over the weights.
     pub identity: Option<Identity>,
     /// The room for an engine that does not reserve its own.
-    pub reservation: Option<Reservation>,
+    pub reservation: Option<MemoryReservation>,
 }
 
 impl Candidate<'_> {

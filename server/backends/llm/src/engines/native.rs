@@ -1,7 +1,9 @@
-//! A model on our own engine.
+//! Prepares and loads a model on the native engine, with the CPU as its executor.
 
-use despina_core::config::{Draft, read_text};
-use despina_engine::{Checkpoint, Native, Options, PAGE_TOKENS};
+use despina_core::config::Draft;
+use despina_cpu::{CpuExecutor, CpuOptions};
+use despina_engine::{KvLayout, PAGE_TOKENS, PagedEngine, Program};
+use despina_models::Checkpoint;
 use despina_tensor::Result;
 use despina_text::{Parts, portable::Identity};
 
@@ -13,21 +15,25 @@ use crate::{
 
 pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     let Candidate { backend, settings, files } = *model;
-    let mut checkpoint = Checkpoint::open_with(&files.weights, read_text)?;
-    checkpoint.shape.kv_format = settings.kv_cache_dtype;
+    let checkpoint = Checkpoint::open(&files.weights)?;
+    let spec = &checkpoint.spec;
     let mut parts = language::read(files, settings, checkpoint.metadata.as_ref(), None)?;
-    parts.warnings.extend(Parts::unknown_config_keys(&checkpoint.shape.unknown_keys));
+    parts.warnings.extend(Parts::unknown_config_keys(&spec.unknown_keys));
     parts.warnings.extend(checkpoint.metadata.as_ref().and_then(gguf::unknown_keys));
-    let (shape, page_bytes) = (&checkpoint.shape, checkpoint.shape.page_bytes());
-    let demand = Demand { context: shape.context, page_bytes };
+
+    let kv_format = settings.kv_cache_dtype;
+    let page_bytes = CpuExecutor::page_bytes_for(&KvLayout::new(spec, kv_format));
+    let demand = Demand { context: spec.max_context, page_bytes };
     let weight_bytes = checkpoint.likely_bytes(settings.quantize);
     let share = memory::host_share(weight_bytes);
     let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
-    let language = language::finish(parts, files, shape.vocabulary, context, draft)?;
-    let options = Options {
+    parts.warnings.extend(spec.long_context_warning(context));
+    let language = language::finish(parts, files, spec.vocab_size, context, draft)?;
+
+    let options = CpuOptions {
         isa: backend.isa(),
         threads: backend.threads,
-        quantize: settings.quantize,
+        quantization: settings.quantize,
         pages,
     };
     let sequences = settings.max_num_seqs;
@@ -35,13 +41,20 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
     let shares_pages = settings.enable_prefix_caching;
     let likely_bytes = weight_bytes + pages * page_bytes;
     let load = move || {
+        let model = checkpoint.resolve(context)?;
+        let program = Program::lower(&model.spec, kv_format);
+        let executor = CpuExecutor::load(program, &model.tensors, &options)?;
         let fingerprint =
-            is_worker.then(|| checkpoint.fingerprint(options.quantize)).transpose()?;
-        let engine = Native::load(checkpoint, &options)?;
+            if is_worker { Some(despina_engine::fingerprint(&model, &executor)?) } else { None };
         Ok(Loaded {
-            description: format!("{} {} kernels", engine.describe(), options.isa.name()),
-            weight_bytes: engine.weight_bytes(),
-            engine: Box::new(engine),
+            description: format!(
+                "{} {:?} {} kernels",
+                model.spec.model_type,
+                executor.weight_format(),
+                options.isa.name()
+            ),
+            weight_bytes: executor.weight_bytes(),
+            engine: Box::new(PagedEngine::new(executor)),
             kv_bytes: pages * page_bytes,
             kv_tokens: pages * PAGE_TOKENS,
             sequences,

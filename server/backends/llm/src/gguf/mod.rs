@@ -2,7 +2,7 @@
 
 mod special;
 
-use despina_engine::{Metadata, is_off};
+use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
 use despina_text::{GgufVocabulary, Lexicon, Parts, Templates, Token, Tokenizer};
 use serde_json::{Map, Value};
@@ -170,9 +170,9 @@ fn vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
 fn refuse_other_rules(metadata: &Metadata, vocabulary: &GgufVocabulary) -> Result<()> {
     const ADVICE: &str = "set 'tokenizer' to a folder with the model's tokenizer.json";
     for name in metadata.unread().iter().filter(|name| name.starts_with(&key("normalizer."))) {
-        metadata.refuse_unless(name, is_off, ADVICE)?;
+        metadata.refuse_unless(name, is_falsy, ADVICE)?;
     }
-    let is_applied = |value: &Value| is_off(value) || vocabulary.model == "gpt2";
+    let is_applied = |value: &Value| is_falsy(value) || vocabulary.model == "gpt2";
     metadata.refuse_unless(&key("normalizer.nfc"), is_applied, ADVICE)?;
     metadata.refuse_unless(&key("metaspace.prepend_scheme"), |scheme| scheme == "never", ADVICE)
 }

@@ -1,7 +1,7 @@
 //! GGUF keeps no list of end tokens, and converters often give a control token another type. So
 //! llama.cpp knows these tokens by their names, and we do the same.
 
-use despina_engine::Metadata;
+use despina_models::Metadata;
 use despina_tensor::Result;
 use despina_text::{GgufVocabulary, Token};
 

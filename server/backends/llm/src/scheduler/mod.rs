@@ -13,7 +13,7 @@ use std::{
     sync::Arc,
 };
 
-use despina_engine::{Engine, PAGE_TOKENS, Sequence};
+use despina_engine::{Engine, PAGE_TOKENS, Prompt, SequenceHandle};
 use despina_text::Token;
 
 pub use self::shares::Shares;
@@ -48,7 +48,7 @@ pub struct Entry<T> {
     /// The scheduler's `departures` when others were last pre-empted for it in vain.
     failed_at: Option<u64>,
     salt: Arc<[u8]>,
-    sequence: Option<Sequence>,
+    sequence: Option<SequenceHandle>,
     computed: usize,
     /// The tokens that it has not had to compute.
     pub reused: usize,
@@ -85,7 +85,7 @@ impl<T> Entry<T> {
 
     /// Adds guesses to the entry's `chunk` of the planned step, if there is memory for them.
     pub fn guess(&mut self, engine: &mut dyn Engine, chunk: usize, guesses: &[Token]) {
-        if !guesses.is_empty() && engine.guess(chunk, guesses) {
+        if !guesses.is_empty() && engine.add_drafts(chunk, guesses) {
             self.tokens.extend_from_slice(guesses);
             self.guessed = guesses.len();
         }
@@ -102,12 +102,16 @@ impl<T> Entry<T> {
             return false;
         };
         (self.guessed, self.computed, self.logits_from) = (self.guessed - 1, known + 1, known + 1);
-        engine.confirm(sequence, &self.tokens[..=known]);
+        engine.accept_draft(sequence, self.prompt().prefix(known + 1));
         true
     }
 
     pub fn known(&self) -> &[Token] {
         &self.tokens[..self.tokens.len() - self.guessed]
+    }
+
+    fn prompt(&self) -> Prompt<'_> {
+        Prompt { tokens: &self.tokens, salt: &self.salt }
     }
 
     fn missing(&self) -> usize {
@@ -308,7 +312,7 @@ impl<T> Scheduler<T> {
     fn may_fit(&self, engine: &dyn Engine, at: usize) -> bool {
         let next = &self.waiting[at];
         let kept = Shares::of(&self.running).count(next.group) + 1;
-        let mut free = ((1.0 - engine.usage()) * self.limits.kv_tokens as f64).ceil() as usize;
+        let mut free = ((1.0 - engine.kv_usage()) * self.limits.kv_tokens as f64).ceil() as usize;
         let mut groups = HashMap::new();
         for entry in &self.running {
             let Some(group) = entry.group else { continue };
@@ -374,7 +378,7 @@ impl<T> Scheduler<T> {
             return false;
         }
         let entry = &mut self.waiting[at];
-        entry.sequence = engine.admit(&entry.tokens, entry.logits_from, &entry.salt);
+        entry.sequence = engine.admit(entry.prompt(), entry.logits_from);
         let is_admitted = entry.sequence.is_some();
         if is_admitted {
             self.running.extend(self.waiting.remove(at));
@@ -386,9 +390,9 @@ impl<T> Scheduler<T> {
     fn enlist(&mut self, engine: &mut dyn Engine, at: usize, budget: usize) -> usize {
         let entry = &mut self.running[at];
         let sequence = entry.sequence.expect("a running sequence has been admitted");
-        let start = engine.reuse(sequence, &entry.tokens[..entry.logits_from]);
+        let start = engine.reuse_prefix(sequence, entry.prompt().prefix(entry.logits_from));
         let end = entry.tokens.len().min(start + budget).min(entry.logits_from + MAX_SCORED_TOKENS);
-        engine.enlist(sequence, &entry.tokens[..end], entry.logits_from);
+        engine.add_chunk(sequence, entry.prompt().prefix(end), entry.logits_from);
         entry.reused += start - entry.computed;
         (entry.computed, entry.logits_from) = (end, entry.logits_from.max(end));
         self.planned += end - start;

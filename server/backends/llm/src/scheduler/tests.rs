@@ -2,8 +2,10 @@
 
 use std::{collections::BTreeMap, fs};
 
-use despina_engine::{Checkpoint, Isa, KvFormat, Native, Options, Quantize};
+use despina_cpu::{CpuExecutor, CpuOptions, Isa};
+use despina_engine::{KvFormat, PagedEngine, Program};
 use despina_generation::GenerateRequest;
+use despina_models::{Checkpoint, Quantization};
 use despina_text::Sampling;
 use fastrand::Rng;
 use serde_json::json;
@@ -60,7 +62,7 @@ fn write_model() -> TempDir {
 
 struct Rig {
     isa: Isa,
-    engine: Native,
+    engine: PagedEngine<CpuExecutor>,
     scheduler: Scheduler<Owner>,
     /// By stream and choice.
     outcomes: BTreeMap<(u64, usize), Vec<Outcome>>,
@@ -74,10 +76,12 @@ struct Rig {
 }
 
 impl Rig {
-    fn new(model: &TempDir, options: &Options, kv: KvFormat, limits: Limits) -> Self {
-        let mut checkpoint = Checkpoint::open(model.path()).unwrap();
-        checkpoint.shape.kv_format = kv;
-        let (engine, rng) = (Native::load(checkpoint, options).unwrap(), Rng::with_seed(1));
+    fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: Limits) -> Self {
+        let checkpoint = Checkpoint::open(model.path()).unwrap();
+        let model = checkpoint.resolve(limits.kv_tokens).unwrap();
+        let executor = CpuExecutor::load(Program::lower(&model.spec, kv), &model.tensors, options);
+        let engine = PagedEngine::new(executor.unwrap());
+        let rng = Rng::with_seed(1);
         let (outcomes, reused, oracle, right_guesses) = Default::default();
         Self {
             isa: options.isa,
@@ -93,7 +97,7 @@ impl Rig {
     }
 
     fn plain(pages: usize, step_tokens: usize) -> Self {
-        let options = Options { isa: Isa::best(), threads: 1, quantize: None, pages };
+        let options = CpuOptions { isa: Isa::best(), threads: 1, quantization: None, pages };
         Self::new(
             &write_model(),
             &options,
@@ -156,7 +160,7 @@ impl Rig {
 
     fn finish(&mut self) {
         assert!((0..100_000).any(|_| !self.step(|| false)), "the scheduler is stuck");
-        assert_eq!(self.engine.usage(), 0.0);
+        assert_eq!(self.engine.kv_usage(), 0.0);
     }
 }
 
@@ -202,10 +206,11 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_del
             .flat_map(|(at, order)| (0..order.sampling.n).map(move |choice| (at, order, choice)));
         let (isa, kv) =
             (isas[seed as usize % isas.len()], [KvFormat::F16, KvFormat::Int8][rng.usize(..2)]);
-        let quantize = [None, Some(Quantize::Q8_0), Some(Quantize::Q4_0)][rng.usize(..3)];
+        let quantization =
+            [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0)][rng.usize(..3)];
 
         // Each choice alone, on one thread, in one chunk, with nothing to reuse.
-        let options = Options { isa, threads: 1, quantize, pages: 32 };
+        let options = CpuOptions { isa, threads: 1, quantization, pages: 32 };
         let mut alone = Rig::new(
             &model,
             &options,
@@ -220,7 +225,7 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_del
         let longest =
             orders.iter().map(|order| order.prompt.len() + order.max_tokens).max().unwrap();
         let pages = longest.div_ceil(16) + [0, 3, 200][rng.usize(..3)];
-        let options = Options { threads: rng.usize(1..5), pages, ..options };
+        let options = CpuOptions { threads: rng.usize(1..5), pages, ..options };
         let limits = Limits {
             sequences: rng.usize(2..12),
             step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],

@@ -1,0 +1,85 @@
+//! The interface that a token scheduler drives.
+
+use despina_tensor::Result;
+
+use crate::{KvEvent, PrefixKey, Prompt, Token};
+
+/// Computes a language model's logits, and owns its KV memory.
+///
+/// The scheduler owns each sequence's tokens, and the engine counts how many of them are computed.
+/// For each step the scheduler adds a chunk for every sequence that is to advance, and then calls
+/// [`step`](Self::step).
+pub trait Engine: Send {
+    /// Starts a sequence with KV memory for all of `prompt`, or returns `None` if there is too
+    /// little. Up to `reusable` of its tokens may come from the prefix cache.
+    fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<SequenceHandle>;
+
+    /// Skips as much of `prompt`, which is a beginning of the sequence, as other sequences have
+    /// computed or are about to. Returns how many of the sequence's tokens then count as computed.
+    fn reuse_prefix(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>) -> usize;
+
+    /// Reserves KV memory for `length` tokens in all. Returns whether there was enough.
+    fn grow(&mut self, sequence: SequenceHandle, length: usize) -> bool;
+
+    /// Adds a chunk to the next step, with those tokens of `prompt` that are not yet computed. The
+    /// positions from `logits_from` on get logits. No sequence may be freed until that step.
+    fn add_chunk(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>, logits_from: usize);
+
+    /// Returns whether the engine can verify draft tokens. Only an engine with batch invariance can
+    /// do that and leave its answers as they were.
+    fn supports_drafts(&self) -> bool {
+        false
+    }
+
+    /// Appends draft tokens to the next step's chunk number `chunk`, which must want logits at its
+    /// end. Their logits follow those, in order and on the same thread. Returns whether it could.
+    fn add_drafts(&mut self, _chunk: usize, _drafts: &[Token]) -> bool {
+        false
+    }
+
+    /// Counts all of `prompt` as computed. It ends in a draft token of the last step that was right.
+    fn accept_draft(&mut self, _sequence: SequenceHandle, _prompt: Prompt<'_>) {}
+
+    /// Computes the chunks that were added. After an error, every sequence must be freed.
+    fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()>;
+
+    /// Ends a sequence. What it has computed may stay in the prefix cache.
+    fn free(&mut self, sequence: SequenceHandle);
+
+    /// Returns the share of KV memory that sequences hold, from 0 to 1.
+    fn kv_usage(&self) -> f64;
+
+    /// Returns the prefix cache, or `None` if the engine does not keep KV memory in keyed pages.
+    fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
+        None
+    }
+}
+
+/// Names a sequence from [`Engine::admit`] until [`Engine::free`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SequenceHandle(pub usize);
+
+/// Receives the number of a chunk in its step, the index of a token in that chunk's sequence, and
+/// the logits of the next token. It is called from several threads at once.
+pub type OnLogits<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
+
+/// An engine's KV memory as another process sees it: pages that are found by their keys. It is used
+/// only between steps.
+///
+/// Each `chain` holds the keys of consecutive pages of one prompt.
+pub trait PrefixCache {
+    /// Returns the pages that were stored or evicted since the last call. Nothing is recorded until
+    /// the first call.
+    fn take_events(&mut self) -> Vec<KvEvent>;
+
+    /// Returns how many of the chain's pages are cached, up to the first that is not.
+    fn count_cached(&self, chain: &[PrefixKey]) -> usize;
+
+    /// Returns the bytes of the pages that [`count_cached`](Self::count_cached) counts.
+    fn export_pages(&self, chain: &[PrefixKey]) -> Vec<u8>;
+
+    /// Stores `pages`, which are the bytes of a whole prompt's chain from page `first` on. It stops
+    /// if an earlier page is missing, or if sequences hold all the memory. Returns how many of the
+    /// chain's pages are then cached.
+    fn import_pages(&mut self, chain: &[PrefixKey], first: usize, pages: &[u8]) -> usize;
+}

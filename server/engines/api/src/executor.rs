@@ -1,0 +1,48 @@
+//! The interface that each kind of device implements.
+
+use despina_models::ResolvedModel;
+use despina_tensor::Result;
+
+use crate::{Batch, OnLogits, PAGE_TOKENS, PageId, Program};
+
+/// Runs a [`Program`] on one device, and holds the model's weights and the bytes of its KV pages.
+/// It knows no model family, and never decides which page holds what.
+///
+/// # Batch invariance
+///
+/// A row's logits must depend on the tokens of its own sequence and on nothing else, bit for bit:
+/// not on the other rows, on how the sequence was cut into chunks, or on the number of threads. The
+/// prefix cache, draft tokens and pre-emption all rely on that.
+pub trait Executor: Send {
+    fn program(&self) -> &Program;
+
+    /// Names all that the executor adds to the program's arithmetic: its kernels' numerics, the
+    /// quantisation of its weights, and the layout of its pages. Two executors with the same id may
+    /// exchange pages.
+    fn numerics_id(&self) -> String;
+
+    /// Runs the program's ops on a batch that has at least one row. Each op finishes for every row
+    /// before the next op begins, so a row may attend to a page that another row of the batch fills.
+    ///
+    /// After an error, the contents of the pages are unknown.
+    fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()>;
+
+    /// Returns the number of KV pages.
+    fn page_count(&self) -> usize;
+
+    /// Returns the size of one page, which holds all layers.
+    fn page_bytes(&self) -> usize;
+
+    /// Appends the bytes of a page to `bytes`.
+    fn read_page(&self, page: PageId, bytes: &mut Vec<u8>);
+
+    /// Replaces the contents of a page.
+    fn write_page(&mut self, page: PageId, bytes: &[u8]);
+}
+
+/// Returns a hash of all that decides a model's logits and the bytes of its KV pages. Workers with
+/// the same fingerprint can stand in for each other. It reads every weight.
+pub fn fingerprint(model: &ResolvedModel, executor: &impl Executor) -> Result<[u8; 32]> {
+    let kv_format = executor.program().kv_layout.format.name();
+    model.tensors.digest(&(&model.spec, PAGE_TOKENS, kv_format, executor.numerics_id()))
+}

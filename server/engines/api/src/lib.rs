@@ -1,0 +1,35 @@
+//! The seams between a token scheduler, a model and the hardware that computes it.
+//!
+//! ```text
+//! scheduler --Engine--> PagedEngine --Executor--> a CPU's kernels
+//!                       (KV pages)                (runs a Program on each Batch)
+//! ```
+//!
+//! A model's spec is lowered once, at load, to a [`Program`] of fused ops. An [`Executor`] runs those
+//! ops on one kind of device, and knows no model family. [`PagedEngine`] manages KV pages and the
+//! prefix cache for any executor, and so implements [`Engine`], which is all that a scheduler sees.
+//!
+//! This crate must never know a device, a kernel, text, a request or an async runtime.
+
+mod batch;
+mod engine;
+mod executor;
+mod kv_layout;
+mod lowering;
+mod memory;
+mod paged_engine;
+mod pages;
+pub mod program;
+mod prompt;
+
+pub use self::{
+    batch::{Batch, Row, RowInput, RowOutput},
+    engine::{Engine, OnLogits, PrefixCache, SequenceHandle},
+    executor::{Executor, fingerprint},
+    kv_layout::{KvFormat, KvLayout},
+    memory::{MemoryReservation, check_weights_fit},
+    paged_engine::PagedEngine,
+    pages::{KvEvent, PageId, PagePool, PageTable},
+    program::Program,
+    prompt::{PAGE_TOKENS, PrefixKey, Prompt, Token},
+};

@@ -1,0 +1,194 @@
+//! The one KV manager. With any executor, it makes an engine.
+
+use despina_tensor::Result;
+
+use crate::{
+    Batch, Engine, Executor, KvEvent, OnLogits, PagePool, PageTable, PrefixCache, PrefixKey,
+    Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
+};
+
+/// Gives KV pages to sequences, and turns each step's chunks into a [`Batch`] for its executor.
+pub struct PagedEngine<E> {
+    executor: E,
+    pool: PagePool,
+    sequences: Sequences,
+    /// The chunks of the next step.
+    chunks: Vec<Chunk>,
+}
+
+/// The page table of each sequence, indexed by its handle. A freed handle is used again.
+#[derive(Default)]
+struct Sequences(Vec<Option<PageTable>>);
+
+/// Consecutive tokens of one sequence that the next step computes.
+struct Chunk {
+    /// The chunk's number in its step, which is the order in which it was added.
+    number: usize,
+    sequence: SequenceHandle,
+    /// The tokens to compute, followed by any draft tokens.
+    tokens: Vec<Token>,
+    /// The slot of the first of `tokens`.
+    first_slot: usize,
+    /// The slot of the first draft token, or the end of the chunk if it has none.
+    first_draft_slot: usize,
+    logits_from: usize,
+}
+
+impl<E: Executor> PagedEngine<E> {
+    pub fn new(executor: E) -> Self {
+        let pool = PagePool::new(executor.page_count());
+        Self { executor, pool, sequences: Sequences::default(), chunks: Vec::new() }
+    }
+}
+
+impl<E: Executor> Engine for PagedEngine<E> {
+    fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<SequenceHandle> {
+        let table = self.pool.admit(prompt, reusable)?;
+        Some(self.sequences.insert(table))
+    }
+
+    fn reuse_prefix(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>) -> usize {
+        let table = self.sequences.get_mut(sequence);
+        self.pool.reuse_prefix(table, prompt);
+        table.computed_tokens
+    }
+
+    fn grow(&mut self, sequence: SequenceHandle, length: usize) -> bool {
+        self.pool.grow(self.sequences.get_mut(sequence), length)
+    }
+
+    fn add_chunk(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>, logits_from: usize) {
+        let table = self.sequences.get_mut(sequence);
+        let first_slot = table.computed_tokens;
+        self.pool.mark_computed(table, prompt);
+        self.chunks.push(Chunk {
+            number: self.chunks.len(),
+            sequence,
+            tokens: prompt.tokens[first_slot..].to_vec(),
+            first_slot,
+            first_draft_slot: prompt.tokens.len(),
+            logits_from,
+        });
+    }
+
+    fn supports_drafts(&self) -> bool {
+        true
+    }
+
+    /// A draft token lies in a page that has no key yet, so no other sequence can find it. A draft
+    /// that turns out wrong is simply overwritten.
+    fn add_drafts(&mut self, chunk: usize, drafts: &[Token]) -> bool {
+        let Chunk { sequence, first_draft_slot, .. } = self.chunks[chunk];
+        // A grammar can force an end token of its own, which the model does not have.
+        let vocab_size = self.executor.program().vocab_size;
+        let all_exist = drafts.iter().all(|&token| (token as usize) < vocab_size);
+        let can_add = all_exist && self.grow(sequence, first_draft_slot + drafts.len());
+        if can_add {
+            self.chunks[chunk].tokens.extend_from_slice(drafts);
+        }
+        can_add
+    }
+
+    fn accept_draft(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>) {
+        self.pool.mark_computed(self.sequences.get_mut(sequence), prompt);
+    }
+
+    fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()> {
+        let sequences = &self.sequences;
+        // Sequences with a common prefix become neighbours, so that they read it together.
+        self.chunks.sort_by_key(|chunk| &sequences.get(chunk.sequence).pages);
+        let mut rows = Vec::with_capacity(self.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
+        for chunk in self.chunks.drain(..) {
+            rows.extend(chunk.rows(sequences.get(chunk.sequence)));
+        }
+        if rows.is_empty() {
+            return Ok(());
+        }
+        let result = self.executor.run(Batch { rows }, on_logits);
+        if result.is_err() {
+            self.pool.clear_cache();
+        }
+        result
+    }
+
+    fn free(&mut self, sequence: SequenceHandle) {
+        self.pool.free(self.sequences.remove(sequence));
+    }
+
+    fn kv_usage(&self) -> f64 {
+        self.pool.usage()
+    }
+
+    fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
+        Some(self)
+    }
+}
+
+impl<E: Executor> PrefixCache for PagedEngine<E> {
+    fn take_events(&mut self) -> Vec<KvEvent> {
+        self.pool.take_events()
+    }
+
+    fn count_cached(&self, chain: &[PrefixKey]) -> usize {
+        self.pool.lookup(chain).count()
+    }
+
+    fn export_pages(&self, chain: &[PrefixKey]) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.count_cached(chain) * self.executor.page_bytes());
+        for page in self.pool.lookup(chain) {
+            self.executor.read_page(page, &mut bytes);
+        }
+        bytes
+    }
+
+    fn import_pages(&mut self, chain: &[PrefixKey], first: usize, pages: &[u8]) -> usize {
+        let page_bytes = self.executor.page_bytes();
+        let end = chain.len().min(first + pages.len() / page_bytes);
+        self.pool.import(&chain[..end], first, |index, page| {
+            self.executor.write_page(page, &pages[(index - first) * page_bytes..][..page_bytes]);
+        });
+        self.count_cached(chain)
+    }
+}
+
+impl Chunk {
+    fn rows<'a>(&self, sequence: &'a PageTable) -> impl Iterator<Item = Row<'a>> {
+        self.tokens.iter().enumerate().map(move |(index, &token)| {
+            let slot = self.first_slot + index;
+            let output = if slot < self.logits_from {
+                RowOutput::Nothing
+            } else if slot < self.first_draft_slot {
+                RowOutput::Logits
+            } else {
+                RowOutput::DraftLogits
+            };
+            let input = RowInput::Token(token);
+            Row { sequence, chunk: self.number, input, slot, position: slot, output }
+        })
+    }
+}
+
+impl Sequences {
+    const IS_LIVE: &str = "a sequence is used only until it is freed";
+
+    fn insert(&mut self, table: PageTable) -> SequenceHandle {
+        let index = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
+        if index == self.0.len() {
+            self.0.push(None);
+        }
+        self.0[index] = Some(table);
+        SequenceHandle(index)
+    }
+
+    fn get(&self, sequence: SequenceHandle) -> &PageTable {
+        self.0[sequence.0].as_ref().expect(Self::IS_LIVE)
+    }
+
+    fn get_mut(&mut self, sequence: SequenceHandle) -> &mut PageTable {
+        self.0[sequence.0].as_mut().expect(Self::IS_LIVE)
+    }
+
+    fn remove(&mut self, sequence: SequenceHandle) -> PageTable {
+        self.0[sequence.0].take().expect(Self::IS_LIVE)
+    }
+}

@@ -1,0 +1,114 @@
+//! The executor of a decoder's ops.
+
+mod attention;
+mod kv_memory;
+mod pass;
+mod weights;
+
+use despina_engine::{Batch, Executor, KvLayout, OnLogits, PageId, Program};
+use despina_models::{
+    Quantization,
+    files::{Tensors, WeightFormat},
+};
+use despina_tensor::Result;
+
+use self::{
+    kv_memory::KvMemory,
+    pass::{Buffers, Pass},
+    weights::DecoderWeights,
+};
+use crate::{
+    compute_pool::{ComputePool, catch_panic},
+    kernels::kv_page,
+    simd::Isa,
+};
+
+/// How a model is to run on the CPU.
+pub struct CpuOptions {
+    pub isa: Isa,
+    pub threads: usize,
+    /// The format that float weights are converted to as they load.
+    pub quantization: Option<Quantization>,
+    /// The number of KV pages.
+    pub pages: usize,
+}
+
+/// Runs a decoder's program on the CPU.
+pub struct CpuExecutor {
+    program: Program,
+    weights: DecoderWeights,
+    quantization: Option<Quantization>,
+    kv_memory: KvMemory,
+    pool: ComputePool,
+    buffers: Buffers,
+}
+
+impl CpuExecutor {
+    /// Starts the threads, packs the weights that the program names, and maps KV memory. The
+    /// executor keeps no file open.
+    pub fn load(program: Program, tensors: &Tensors, options: &CpuOptions) -> Result<Self> {
+        let &CpuOptions { isa, threads, quantization, pages } = options;
+        let mut pool = ComputePool::start(isa, threads)?;
+        Ok(Self {
+            weights: DecoderWeights::load(&program, tensors, quantization, &mut pool.threads)?,
+            kv_memory: KvMemory::new(&program.kv_layout, pages)?,
+            buffers: Buffers::new(&program),
+            program,
+            quantization,
+            pool,
+        })
+    }
+
+    /// Returns the size that a page will have, so that pages can be budgeted before a model loads.
+    pub fn page_bytes_for(layout: &KvLayout) -> usize {
+        kv_memory::page_bytes(layout)
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weights.arena.byte_size()
+    }
+
+    /// Returns the format that most of the loaded weights have.
+    pub fn weight_format(&self) -> WeightFormat {
+        self.weights.arena.main_format
+    }
+}
+
+impl Executor for CpuExecutor {
+    fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// The instruction set is not part of the id, so workers on different CPUs may exchange pages.
+    fn numerics_id(&self) -> String {
+        let matrices = self.weights.matrices.iter();
+        let mut parts: Vec<_> = matrices.map(|matrix| matrix.kernel.numerics_id()).collect();
+        parts.sort_unstable();
+        parts.dedup();
+        parts.extend(self.quantization.map(Quantization::name));
+        parts.push(kv_page::LAYOUT_ID);
+        parts.join(" ")
+    }
+
+    fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()> {
+        let Self { program, weights, kv_memory, pool, buffers, .. } = self;
+        let pass = Pass { program, weights, kv_memory, pool, buffers, rows: batch.rows };
+        catch_panic(|| pass.run(on_logits))
+    }
+
+    fn page_count(&self) -> usize {
+        self.kv_memory.page_count()
+    }
+
+    fn page_bytes(&self) -> usize {
+        self.kv_memory.page_bytes()
+    }
+
+    fn read_page(&self, page: PageId, bytes: &mut Vec<u8>) {
+        bytes.extend_from_slice(self.kv_memory.page(page));
+    }
+
+    fn write_page(&mut self, page: PageId, bytes: &[u8]) {
+        self.kv_memory.page_mut(page).copy_from_slice(bytes);
+    }
+}

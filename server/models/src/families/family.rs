@@ -1,0 +1,47 @@
+//! What a family's file provides, and the steps around it that are the same for every family.
+
+use despina_tensor::Result;
+
+use crate::{
+    Metadata, ModelSpec,
+    config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, screen::screen},
+    files::Tensors,
+    limits::within,
+};
+
+/// A family of decoders that share one `modeling_*.py` file in `transformers`.
+pub struct Family {
+    /// The value of `model_type` in config.json.
+    pub model_type: &'static str,
+    /// The class that generates text, as `architectures` names it in config.json.
+    pub class: &'static str,
+    /// The value of `general.architecture` in a GGUF file.
+    pub gguf_architecture: &'static str,
+    /// A Python module that published checkpoints name in `auto_map`, and that `transformers` has
+    /// since taken in. Any other custom code is refused.
+    pub upstreamed_module: Option<&'static str>,
+    pub defaults: Defaults,
+    /// Reads the family's own keys from config.json, and builds the spec.
+    pub from_config: fn(&DecoderConfig, &JsonConfig) -> Result<ModelSpec>,
+    /// Reads the family's own keys from a GGUF file, and builds the spec.
+    pub from_gguf: fn(&DecoderConfig, &GgufConfig<'_>) -> Result<ModelSpec>,
+}
+
+impl Family {
+    pub fn spec_from_config(&self, keys: Metadata) -> Result<ModelSpec> {
+        screen(&keys, self.upstreamed_module)?;
+        let json = JsonConfig::new(keys)?;
+        let config = json.decoder(self.model_type, &self.defaults)?;
+        let spec = (self.from_config)(&config, &json)?;
+        for window in spec.attentions().filter_map(|attention| attention.sliding_window) {
+            within("sliding_window", window, usize::MAX)?;
+        }
+        json.refuse_unread_windows(spec.max_context)?;
+        Ok(ModelSpec { unknown_keys: json.unknown_keys(), ..spec })
+    }
+
+    pub fn spec_from_gguf(&self, metadata: &Metadata, tensors: &Tensors) -> Result<ModelSpec> {
+        let gguf = GgufConfig { architecture: self.gguf_architecture, metadata, tensors };
+        (self.from_gguf)(&gguf.decoder(self.model_type)?, &gguf)
+    }
+}

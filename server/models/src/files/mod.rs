@@ -1,0 +1,20 @@
+//! The two kinds of weight file, safetensors and GGUF, and the formats of the weights in them.
+//!
+//! Files are read and not mapped, so one that shrinks gives an error and not a signal.
+
+mod blocks;
+mod format;
+mod gguf;
+mod metadata;
+pub(crate) mod safetensors;
+mod tensors;
+mod weight_file;
+
+pub(crate) use self::gguf::GgufHeader;
+pub use self::{
+    blocks::{QuantBlock, dequantize_row},
+    format::{BLOCK, BlockScheme, Quantization, SUPER_BLOCK, StorageUnit, WeightFormat},
+    metadata::{Metadata, is_falsy},
+    safetensors::shard_names,
+    tensors::{StoredTensor, Tensors},
+};
