@@ -187,7 +187,8 @@ impl HttpService {
     }
 }
 
-/// Waits until a worker has accepted a gateway's request, and names that worker in the response.
+/// Waits until a worker has accepted a gateway's request, and names that worker in the response. A
+/// call that has made no request to a model waits for nothing, and gets no header.
 async fn finish_at_gateway(
     routing: &Routing,
     frontend: Frontend,

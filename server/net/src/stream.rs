@@ -24,21 +24,21 @@ const USE_TLS_RESPONSE: &[u8] =
 
 /// A client's socket, whose reads and writes are noted in its [`ConnectionActivity`].
 pub struct ClientStream {
-    transport: Transport,
+    socket: ClientSocket,
     activity: Arc<ConnectionActivity>,
 }
 
-enum Transport {
+enum ClientSocket {
     Plain(TcpStream),
     Tls(Box<TlsStream<TcpStream>>),
 }
 
-/// Calls a method on whichever transport a stream has.
+/// Calls a method on whichever kind of socket a stream has.
 macro_rules! delegate {
     ($stream:expr, $method:ident $arguments:tt) => {
-        match &mut $stream.transport {
-            Transport::Plain(transport) => Pin::new(transport).$method $arguments,
-            Transport::Tls(transport) => Pin::new(transport).$method $arguments,
+        match &mut $stream.socket {
+            ClientSocket::Plain(socket) => Pin::new(socket).$method $arguments,
+            ClientSocket::Tls(socket) => Pin::new(socket).$method $arguments,
         }
     };
 }
@@ -51,7 +51,7 @@ impl ClientStream {
         activity: Arc<ConnectionActivity>,
     ) -> io::Result<Self> {
         let Some(identity) = identity else {
-            return Ok(Self { transport: Transport::Plain(socket), activity });
+            return Ok(Self { socket: ClientSocket::Plain(socket), activity });
         };
         let mut first_byte = [TLS_HANDSHAKE_RECORD];
         socket.peek(&mut first_byte).await?;
@@ -61,7 +61,7 @@ impl ClientStream {
                 .await;
         }
         match TlsAcceptor::from(identity.config).accept(socket).into_fallible().await {
-            Ok(stream) => Ok(Self { transport: Transport::Tls(Box::new(stream)), activity }),
+            Ok(stream) => Ok(Self { socket: ClientSocket::Tls(Box::new(stream)), activity }),
             Err((error, socket)) => fail_after_draining(socket, error).await,
         }
     }

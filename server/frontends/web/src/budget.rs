@@ -21,12 +21,12 @@ const MAX_BYTES_OF_SMALL_REQUESTS: usize = 256 << 20;
 pub struct IncomingBudget {
     /// How long a client may take to send each further 16 KiB of a body.
     pub client_timeout: Duration,
-    large: Pool,
-    small: Pool,
+    large: SizeClass,
+    small: SizeClass,
 }
 
 /// The bytes that requests of one size class hold, and their limit.
-struct Pool {
+struct SizeClass {
     max_bytes: usize,
     bytes: AtomicUsize,
 }
@@ -39,11 +39,11 @@ pub struct Charge {
 
 impl IncomingBudget {
     pub fn new(max_bytes: usize, client_timeout: Duration) -> Arc<Self> {
-        let pool = |max_bytes| Pool { max_bytes, bytes: AtomicUsize::new(0) };
+        let size_class = |max_bytes| SizeClass { max_bytes, bytes: AtomicUsize::new(0) };
         Arc::new(Self {
             client_timeout,
-            large: pool(max_bytes),
-            small: pool(MAX_BYTES_OF_SMALL_REQUESTS),
+            large: size_class(max_bytes),
+            small: size_class(MAX_BYTES_OF_SMALL_REQUESTS),
         })
     }
 
@@ -63,7 +63,7 @@ impl IncomingBudget {
         self.large.bytes.load(Relaxed) > self.large.max_bytes / 2
     }
 
-    fn pool(&self, byte_size: usize) -> &Pool {
+    fn size_class(&self, byte_size: usize) -> &SizeClass {
         if byte_size > SMALL_BYTES { &self.large } else { &self.small }
     }
 }
@@ -81,9 +81,9 @@ impl Charge {
     /// error is returned. A charge that is alone in the budget may have any size.
     pub fn resize(&mut self, byte_size: usize) -> Result<()> {
         self.force(byte_size);
-        let pool = self.budget.pool(byte_size);
-        let limit = pool.max_bytes;
-        if byte_size == 0 || pool.bytes.load(Relaxed) <= limit.max(byte_size) {
+        let size_class = self.budget.size_class(byte_size);
+        let limit = size_class.max_bytes;
+        if byte_size == 0 || size_class.bytes.load(Relaxed) <= limit.max(byte_size) {
             return Ok(());
         }
         self.release();
@@ -96,10 +96,10 @@ impl Charge {
     /// Sets the charge's size whatever the limit, for memory that it is too late to refuse.
     pub fn force(&mut self, byte_size: usize) {
         if byte_size > 0 {
-            self.budget.pool(byte_size).bytes.fetch_add(byte_size, Relaxed);
+            self.budget.size_class(byte_size).bytes.fetch_add(byte_size, Relaxed);
         }
         if self.byte_size > 0 {
-            self.budget.pool(self.byte_size).bytes.fetch_sub(self.byte_size, Relaxed);
+            self.budget.size_class(self.byte_size).bytes.fetch_sub(self.byte_size, Relaxed);
         }
         self.byte_size = byte_size;
     }

@@ -98,7 +98,8 @@ impl Coding {
         max_bytes: usize,
     ) -> Result<Option<Received>> {
         let compressed_bytes = bytes.len();
-        let mut state = Decompression { decoder: Decoder::new(self, bytes), output: Vec::new() };
+        let mut state =
+            Decompression { decompressor: Decompressor::new(self, bytes), output: Vec::new() };
         let mut step_bytes = FIRST_STEP_BYTES;
         loop {
             let wanted = step_bytes.min((max_bytes - state.output.len()).saturating_add(1));
@@ -127,16 +128,16 @@ impl Coding {
 
 /// A body that has been decompressed in part.
 struct Decompression {
-    decoder: Decoder,
+    decompressor: Decompressor,
     output: Vec<u8>,
 }
 
-enum Decoder {
+enum Decompressor {
     Gzip(Box<bufread::MultiGzDecoder<Reader<Bytes>>>),
     Deflate(Box<bufread::ZlibDecoder<Reader<Bytes>>>),
 }
 
-impl Decoder {
+impl Decompressor {
     fn new(coding: Coding, bytes: Bytes) -> Self {
         match coding {
             Coding::Gzip => Self::Gzip(bufread::MultiGzDecoder::new(bytes.reader()).into()),
@@ -149,10 +150,11 @@ impl Decompression {
     /// Decompresses up to `byte_size` more bytes, and returns whether those were the last.
     fn advance(&mut self, byte_size: usize) -> io::Result<bool> {
         let output = &mut self.output;
-        let mut read = |decoder: &mut dyn Read| decoder.take(byte_size as u64).read_to_end(output);
-        let (count, rest) = match &mut self.decoder {
-            Decoder::Gzip(decoder) => (read(decoder)?, decoder.get_ref()),
-            Decoder::Deflate(decoder) => (read(decoder)?, decoder.get_ref()),
+        let mut read =
+            |decompressor: &mut dyn Read| decompressor.take(byte_size as u64).read_to_end(output);
+        let (count, rest) = match &mut self.decompressor {
+            Decompressor::Gzip(decompressor) => (read(decompressor)?, decompressor.get_ref()),
+            Decompressor::Deflate(decompressor) => (read(decompressor)?, decompressor.get_ref()),
         };
         let is_done = count < byte_size;
         if is_done && rest.get_ref().has_remaining() {

@@ -2,9 +2,9 @@
 //!
 //! Until then they count against the [`OutgoingBudget`](super::OutgoingBudget).
 //!
-//! A stopping server also sends GOAWAY only once they are written. A client may begin a call just as it hears
-//! GOAWAY, and `h2` takes that call's WINDOW_UPDATE for a protocol error. It then closes the
-//! connection, and drops the answers that still wait for room in the client's window.
+//! A stopping server also sends GOAWAY only once they are written. A client may begin a call just as
+//! it hears GOAWAY, and `h2` takes that call's WINDOW_UPDATE for a protocol error. It then closes
+//! the connection, and drops the answers that still wait for room in the client's window.
 
 use std::{
     io::IoSlice,

@@ -26,14 +26,14 @@ use tracing_subscriber::{
     layer::{Context, SubscriberExt},
 };
 
-use self::sink::{GapNotice, Sink};
+use self::sink::{GapNotice, LogSink};
 
 /// The destinations of the process's output. Everything that a server prints goes through these,
 /// so that a pipe which nobody reads cannot stop the server.
 struct Outputs {
-    log: Sink,
-    stdout: Sink,
-    stderr: Sink,
+    log: LogSink,
+    stdout: LogSink,
+    stderr: LogSink,
 }
 
 static OUTPUTS: OnceLock<Outputs> = OnceLock::new();
@@ -53,20 +53,20 @@ pub fn default_options() -> LogOptions {
 
 /// Starts the log of a short command, whose writes wait for their reader as any program's do.
 pub fn start_blocking(options: LogOptions) -> Result<Arc<LogSettings>> {
-    start(options, |file, _| Ok(Sink::direct(file)))
+    start(options, |file, _| Ok(LogSink::direct(file)))
 }
 
 /// Starts the log of a server, which goes on whether or not its output is read. The process must
 /// call [`finish`] before it exits.
 pub fn start_non_blocking(options: LogOptions) -> Result<Arc<LogSettings>> {
-    let settings = start(options, Sink::non_blocking)?;
+    let settings = start(options, LogSink::non_blocking)?;
     install_panic_hook();
     Ok(settings)
 }
 
 fn start(
     options: LogOptions,
-    make_sink: fn(File, GapNotice) -> io::Result<Sink>,
+    make_sink: fn(File, GapNotice) -> io::Result<LogSink>,
 ) -> Result<Arc<LogSettings>> {
     let path = options.file.clone();
     let settings = Arc::new(LogSettings::new(options));
@@ -159,7 +159,7 @@ fn is_enabled(options: &LogOptions, metadata: &Metadata<'_>) -> bool {
 
 /// The `tracing` layer that writes each event to the log.
 struct EntryWriter {
-    sink: Sink,
+    sink: LogSink,
     settings: Arc<LogSettings>,
 }
 

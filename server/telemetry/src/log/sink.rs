@@ -20,7 +20,7 @@ pub type GapNotice = Box<dyn Fn(usize) -> String + Send>;
 
 /// An open file, pipe or terminal that entries are written to.
 #[derive(Clone)]
-pub enum Sink {
+pub enum LogSink {
     /// The thread that makes an entry writes it.
     Direct(Arc<File>),
     /// Entries are queued, and a thread of the sink's own writes them.
@@ -43,7 +43,7 @@ struct QueueState {
     dropped: usize,
 }
 
-impl Sink {
+impl LogSink {
     pub fn direct(file: File) -> Self {
         Self::Direct(Arc::new(file))
     }
