@@ -1,32 +1,36 @@
-//! Parses a caller's JSON within a limit on what it may come to.
+//! Parses a caller's JSON within a limit on the memory that the parsed values take.
 //!
 //! A parsed value takes 72 bytes, however short its text. So values are counted as they are read,
 //! and token ids, of which a request may rightly have millions, are kept as plain numbers.
 
 use std::{cell::Cell, fmt};
 
-use crate::mismatch;
 use despina_base::text_file;
 use despina_tensor::{Error, Result};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use crate::{Fields, Token};
+use crate::{
+    Token,
+    field_values::{mismatch, token_ids},
+};
 
-/// These take up to about 50 MB.
+/// The most values under one budget. That many take up to about 50 MB.
 const MAX_VALUES: usize = 400_000;
 /// An object's table takes as much memory as this many values, even for one member.
 const TABLE_VALUES: usize = 4;
 
-/// The values that one or more texts may still have.
+/// The number of JSON values that may still be parsed. Several texts can share one budget.
 pub struct Budget {
-    /// `None` once it has been exceeded.
+    /// The values that are left, or `None` once the budget has been exceeded.
     left: Cell<Option<usize>>,
 }
 
 /// A prompt, or an input of an encoder.
 pub enum Input {
+    /// An array of integers that each fit a token id.
     Ids(Vec<Token>),
+    /// Any other value, such as a string.
     Json(Value),
 }
 
@@ -36,8 +40,8 @@ pub enum Inputs {
     List(Vec<Input>),
 }
 
-/// An object, with the member that may hold token ids set apart.
-pub(crate) struct Body {
+/// A parsed object, with the member that may hold token ids set apart.
+pub(crate) struct ParsedBody {
     pub members: Map<String, Value>,
     pub inputs: Option<Inputs>,
 }
@@ -49,50 +53,74 @@ impl Default for Budget {
 }
 
 impl Budget {
-    /// Gives `None` for a text that is not JSON. `what` is the name of the text, for errors.
+    /// Parses a text, or returns `None` if it is not JSON. The only error is an exceeded budget, and
+    /// `what` names the text in that error.
     pub fn parse(&self, what: &str, json: &str) -> Result<Option<Value>> {
-        let parsed = whole(json.as_bytes(), Reader { budget: self, id_levels: 0 });
-        self.check(what).map(|()| parsed.ok().map(Inputs::into_value))
+        let parsed = parse_whole(json.as_bytes(), ValueReader { budget: self, id_levels: 0 });
+        self.check(what)?;
+        Ok(parsed.ok().map(Inputs::into_value))
     }
 
-    pub(crate) fn parse_body(&self, what: &str, json: &[u8], ids: Option<&str>) -> Result<Body> {
-        let parsed = whole(text_file::without_bom(json), BodyReader { budget: self, ids });
+    /// Parses an object, whose member `ids_field` may hold token ids.
+    pub(crate) fn parse_body(
+        &self,
+        what: &str,
+        json: &[u8],
+        ids_field: Option<&str>,
+    ) -> Result<ParsedBody> {
+        let parsed =
+            parse_whole(text_file::without_bom(json), BodyReader { budget: self, ids_field });
         self.check(what)?;
-        parsed.map_err(|error| match error.is_data() {
-            true => Error::invalid(format!("{what} must be a JSON object")),
-            false => Error::invalid(format!("{what} is not valid JSON: {error}")),
+        parsed.map_err(|error| {
+            if error.is_data() {
+                Error::invalid(format!("{what} must be a JSON object"))
+            } else {
+                Error::invalid(format!("{what} is not valid JSON: {error}"))
+            }
         })
     }
 
+    /// Counts values. The error only stops the parser, and `check` then words it for the caller.
     fn spend<E: de::Error>(&self, values: usize) -> Result<(), E> {
         self.left.set(self.left.get().and_then(|left| left.checked_sub(values)));
-        self.left.get().map(drop).ok_or_else(|| E::custom("there are too many values"))
+        if self.is_exceeded() { Err(E::custom("there are too many values")) } else { Ok(()) }
     }
 
     fn check(&self, what: &str) -> Result<()> {
-        self.left.get().map(drop).ok_or_else(|| {
-            Error::invalid(format!(
+        if self.is_exceeded() {
+            return Err(Error::invalid(format!(
                 "{what} has over {MAX_VALUES} JSON values, which is the limit; send less at once"
-            ))
-        })
+            )));
+        }
+        Ok(())
+    }
+
+    fn is_exceeded(&self) -> bool {
+        self.left.get().is_none()
     }
 }
 
-fn whole<'de, S: DeserializeSeed<'de>>(json: &'de [u8], seed: S) -> serde_json::Result<S::Value> {
+/// Parses one value, and refuses any text after it.
+fn parse_whole<'de, S: DeserializeSeed<'de>>(
+    json: &'de [u8],
+    seed: S,
+) -> serde_json::Result<S::Value> {
     let mut deserializer = serde_json::Deserializer::from_slice(json);
     let value = seed.deserialize(&mut deserializer)?;
-    deserializer.end().map(|()| value)
+    deserializer.end()?;
+    Ok(value)
 }
 
 impl Input {
-    /// `forms` says what `field` may be, for an input that is no array.
+    /// Returns the input as token ids, each of which must be below `vocabulary`. `forms` describes
+    /// what `field` may hold, for the error about an input that is not an array.
     pub fn into_tokens(self, field: &str, forms: &str, vocabulary: usize) -> Result<Vec<Token>> {
         match self {
             Self::Ids(ids) => match ids.iter().find(|&&id| id as usize >= vocabulary) {
-                Some(&id) => Fields::read_tokens(field, &[id.into()], vocabulary),
+                Some(&id) => token_ids(field, &[id.into()], vocabulary),
                 None => Ok(ids),
             },
-            Self::Json(Value::Array(items)) => Fields::read_tokens(field, &items, vocabulary),
+            Self::Json(Value::Array(items)) => token_ids(field, &items, vocabulary),
             Self::Json(other) => Err(mismatch(field, forms, &other)),
         }
     }
@@ -106,7 +134,7 @@ impl Input {
 }
 
 impl Inputs {
-    fn of(value: impl Into<Value>) -> Self {
+    fn from_json(value: impl Into<Value>) -> Self {
         Self::One(Input::Json(value.into()))
     }
 
@@ -122,14 +150,16 @@ impl Inputs {
     }
 }
 
-/// Reads any value. Token ids stay plain numbers in the outermost `id_levels` of arrays.
+/// Reads any value, and counts it against a budget.
 #[derive(Clone, Copy)]
-struct Reader<'a> {
+struct ValueReader<'a> {
     budget: &'a Budget,
+    /// How many levels of arrays, from this value inwards, may hold token ids. A field of inputs
+    /// has two, for `[1, 2]` and for `[[1, 2], [3]]`.
     id_levels: u8,
 }
 
-impl<'de> DeserializeSeed<'de> for Reader<'_> {
+impl<'de> DeserializeSeed<'de> for ValueReader<'_> {
     type Value = Inputs;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Inputs, D::Error> {
@@ -137,7 +167,7 @@ impl<'de> DeserializeSeed<'de> for Reader<'_> {
     }
 }
 
-impl<'de> Visitor<'de> for Reader<'_> {
+impl<'de> Visitor<'de> for ValueReader<'_> {
     type Value = Inputs;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -145,30 +175,31 @@ impl<'de> Visitor<'de> for Reader<'_> {
     }
 
     fn visit_unit<E>(self) -> Result<Inputs, E> {
-        Ok(Inputs::of(Value::Null))
+        Ok(Inputs::from_json(Value::Null))
     }
 
     fn visit_bool<E>(self, value: bool) -> Result<Inputs, E> {
-        Ok(Inputs::of(value))
+        Ok(Inputs::from_json(value))
     }
 
     fn visit_i64<E>(self, value: i64) -> Result<Inputs, E> {
-        Ok(Inputs::of(value))
+        Ok(Inputs::from_json(value))
     }
 
     fn visit_u64<E>(self, value: u64) -> Result<Inputs, E> {
-        Ok(Inputs::of(value))
+        Ok(Inputs::from_json(value))
     }
 
     fn visit_f64<E>(self, value: f64) -> Result<Inputs, E> {
-        Ok(Inputs::of(value))
+        Ok(Inputs::from_json(value))
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Inputs, E> {
-        Ok(Inputs::of(value))
+        Ok(Inputs::from_json(value))
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Inputs, A::Error> {
+        // The items go into `ids` for as long as all of them are token ids, and then into `items`.
         let mut ids = Vec::new();
         let mut items = Vec::new();
         let mut inner = Self { id_levels: self.id_levels.saturating_sub(1), ..self };
@@ -178,7 +209,7 @@ impl<'de> Visitor<'de> for Reader<'_> {
             if items.is_empty()
                 && let Input::Json(Value::Number(number)) = &item
             {
-                // It is one input and no list, so nothing inside it can be token ids.
+                // This array is one input and not a list of them, so no array inside it holds ids.
                 begins_with_number = true;
                 inner.id_levels = 0;
                 let id = number.as_u64().and_then(|id| Token::try_from(id).ok());
@@ -192,52 +223,54 @@ impl<'de> Visitor<'de> for Reader<'_> {
             items.push(item);
         }
         items.shrink_to_fit();
-        Ok(match Inputs::List(items) {
-            _ if !ids.is_empty() => Inputs::One(Input::Ids(ids)),
-            list if begins_with_number => Inputs::One(list.into_input()),
-            list => list,
-        })
+        if !ids.is_empty() {
+            Ok(Inputs::One(Input::Ids(ids)))
+        } else if begins_with_number {
+            Ok(Inputs::One(Inputs::List(items).into_input()))
+        } else {
+            Ok(Inputs::List(items))
+        }
     }
 
     fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Inputs, A::Error> {
-        let body = BodyReader { budget: self.budget, ids: None }.visit_map(object)?;
-        Ok(Inputs::of(body.members))
+        let body = BodyReader { budget: self.budget, ids_field: None }.visit_map(object)?;
+        Ok(Inputs::from_json(body.members))
     }
 }
 
-/// Reads an object, whose member `ids` may hold token ids.
+/// Reads an object, whose member `ids_field` may hold token ids.
 struct BodyReader<'a> {
     budget: &'a Budget,
-    ids: Option<&'a str>,
+    ids_field: Option<&'a str>,
 }
 
 impl<'de> DeserializeSeed<'de> for BodyReader<'_> {
-    type Value = Body;
+    type Value = ParsedBody;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Body, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<ParsedBody, D::Error> {
         deserializer.deserialize_any(self)
     }
 }
 
 impl<'de> Visitor<'de> for BodyReader<'_> {
-    type Value = Body;
+    type Value = ParsedBody;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("a JSON object")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<Body, A::Error> {
-        let Self { budget, ids } = self;
-        let mut body = Body { members: Map::new(), inputs: None };
+    fn visit_map<A: MapAccess<'de>>(self, mut object: A) -> Result<ParsedBody, A::Error> {
+        let Self { budget, ids_field } = self;
+        let mut body = ParsedBody { members: Map::new(), inputs: None };
         budget.spend(TABLE_VALUES)?;
         while let Some(key) = object.next_key::<String>()? {
             budget.spend(1)?;
-            if ids == Some(&key) {
-                let inputs = object.next_value_seed(Reader { budget, id_levels: 2 })?;
+            if ids_field == Some(&key) {
+                let inputs = object.next_value_seed(ValueReader { budget, id_levels: 2 })?;
                 let is_null = matches!(inputs, Inputs::One(Input::Json(Value::Null)));
                 body.inputs = (!is_null).then_some(inputs);
             } else {
-                let value = object.next_value_seed(Reader { budget, id_levels: 0 })?;
+                let value = object.next_value_seed(ValueReader { budget, id_levels: 0 })?;
                 body.members.insert(key, value.into_value());
             }
         }

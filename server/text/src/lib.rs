@@ -3,9 +3,11 @@
 
 pub mod constraint;
 pub mod encoding;
+mod field_values;
 mod fields;
 mod files;
 pub mod grammar;
+mod identity;
 mod interface;
 pub mod json;
 pub mod neighbours;
@@ -21,7 +23,8 @@ use despina_tensor::{Error, ErrorCode, Result};
 pub use self::{
     constraint::Constraint,
     encoding::Encoding,
-    fields::{Fields, mismatch},
+    field_values::mismatch,
+    fields::Fields,
     files::{Configured, Parts, stated_sizes, tokenizer_in, unknown_keys},
     grammar::{Compilation, Grammar, Grammars, Guide},
     interface::TextInterface,

@@ -1,54 +1,36 @@
-//! A model's [`Language`] or [`Encoding`] as bytes, for a process that has none of its files.
+//! Serialises a model's [`Language`] or [`Encoding`] for a process that has none of its files.
+//!
+//! A cluster's worker publishes these bytes, and a gateway builds its proxy model from them. The
+//! names and the order of the serialised fields are thus a wire format, and go into [`identity`].
 
-use std::{fs::File, path::Path, sync::Arc};
+use std::sync::Arc;
 
-use despina_base::text_file::unreadable;
 use despina_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+pub use crate::identity::Identity;
 use crate::{
     Encoding, Language, Sampling, Templates, TextInterface, Token, Tokenizer,
     encoding::{Purpose, Similarity},
 };
 
-const PLAIN: &str = "it is plain data";
+const IS_PLAIN_DATA: &str = "it is plain data";
 
-/// A hash of what a backend computes with: its engine, its settings and every byte of its weights.
-/// No path or time goes into it.
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity(pub [u8; 32]);
-
-impl Identity {
-    pub fn of(engine: &str) -> Self {
-        Self([0; 32]).with(engine.as_bytes())
-    }
-
-    pub fn with(self, bytes: &[u8]) -> Self {
-        Self(blake3::keyed_hash(&self.0, bytes).into())
-    }
-
-    /// Adds the whole content of a file.
-    pub fn with_file(self, path: &Path) -> Result<Self> {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
-        let read = File::open(path).and_then(|file| hasher.update_reader(file).map(drop));
-        read.map_err(|error| unreadable(path, &error))?;
-        Ok(Self(hasher.finalize().into()))
-    }
-}
-
-/// A digest of all that decides the answers of a language model or an encoder. Two processes may
-/// stand in for each other only if theirs are equal.
+/// Returns a digest of all that decides the answers of a language model or an encoder. Two workers
+/// may take each other's requests only if their digests are equal.
 pub fn identity(text: &TextInterface) -> [u8; 32] {
-    let Summary { traits, tokenizer, computation, .. } = Summary::of(text);
-    let rules = serde_json::to_vec(&(traits.rules, traits.vocabulary, computation)).expect(PLAIN);
+    let InterfaceSummary { settings, tokenizer, computation, .. } = InterfaceSummary::new(text);
+    let rules = serde_json::to_vec(&(settings.rules, settings.vocabulary, computation))
+        .expect(IS_PLAIN_DATA);
     // A tokenizer that only llama.cpp has is a part of the GGUF file, which `computation` covers.
     let tokenizer = tokenizer.to_json().unwrap_or_default();
     Identity::of("text").with(&rules).with(&tokenizer).0
 }
 
-/// All that two processes must agree on in order to answer alike, but for the tokenizer.
+/// The settings that two workers must agree on in order to answer alike. The fields are those of
+/// [`Language`] and [`Encoding`].
 #[derive(Clone, Serialize, Deserialize)]
-enum Rules {
+enum AnswerSettings {
     Language {
         templates: Templates,
         end_tokens: Vec<Token>,
@@ -63,49 +45,56 @@ enum Rules {
         similarity: Similarity,
         truncates_left: bool,
         has_segments: bool,
-        /// It decides where a text is cut.
+        /// An encoder's context length decides where a text is cut, and so changes its answers.
         context: usize,
         prompt: String,
     },
 }
 
+/// All that is serialised about a model besides its tokenizer.
 #[derive(Serialize, Deserialize)]
-struct Traits {
-    rules: Rules,
+struct TextSettings {
+    rules: AnswerSettings,
     vocabulary: usize,
     aliases: Vec<String>,
 }
 
+/// A serialised [`TextInterface`].
 #[derive(Default)]
 pub struct Packed {
+    /// The content of a tokenizer.json.
     pub tokenizer: Vec<u8>,
+    /// The model's other settings, as JSON.
     pub traits: Vec<u8>,
+    /// The context length, which is kept apart because it may differ between workers.
     pub context: usize,
 }
 
+/// A parsed [`Packed`], which lacks only a context length to be a [`TextInterface`] again.
 pub struct Unpacked {
     tokenizer: Tokenizer,
-    traits: Traits,
+    settings: TextSettings,
 }
 
 /// What a [`Language`] and an [`Encoding`] have in common.
-struct Summary {
-    traits: Traits,
+struct InterfaceSummary {
+    settings: TextSettings,
     tokenizer: Tokenizer,
     context: usize,
+    /// The hash of the backend's engine and weights.
     computation: Option<Identity>,
 }
 
-impl Summary {
-    fn of(text: &TextInterface) -> Self {
+impl InterfaceSummary {
+    fn new(text: &TextInterface) -> Self {
         match text {
-            TextInterface::Language(language) => Self::of_language(language),
-            TextInterface::Encoding(encoding) => Self::of_encoding(encoding),
+            TextInterface::Language(language) => Self::from_language(language),
+            TextInterface::Encoding(encoding) => Self::from_encoding(encoding),
         }
     }
 
-    fn of_language(language: &Language) -> Self {
-        let rules = Rules::Language {
+    fn from_language(language: &Language) -> Self {
+        let rules = AnswerSettings::Language {
             templates: language.templates.clone(),
             end_tokens: language.end_tokens.clone(),
             defaults: Box::new(language.defaults.clone()),
@@ -113,7 +102,7 @@ impl Summary {
             takes_token_ids: language.takes_token_ids,
         };
         Self {
-            traits: Traits {
+            settings: TextSettings {
                 rules,
                 vocabulary: language.vocabulary,
                 aliases: language.aliases.clone(),
@@ -124,8 +113,8 @@ impl Summary {
         }
     }
 
-    fn of_encoding(encoding: &Encoding) -> Self {
-        let rules = Rules::Encoding {
+    fn from_encoding(encoding: &Encoding) -> Self {
+        let rules = AnswerSettings::Encoding {
             purpose: encoding.purpose,
             dimensions: encoding.dimensions,
             is_normalized: encoding.is_normalized,
@@ -136,7 +125,7 @@ impl Summary {
             prompt: encoding.prompt.clone(),
         };
         Self {
-            traits: Traits {
+            settings: TextSettings {
                 rules,
                 vocabulary: encoding.vocabulary,
                 aliases: encoding.aliases.clone(),
@@ -148,25 +137,29 @@ impl Summary {
     }
 }
 
+/// Serialises a text interface. This fails for a tokenizer that only llama.cpp has.
 pub fn pack(text: &TextInterface) -> Result<Packed> {
-    let Summary { traits, tokenizer, context, .. } = Summary::of(text);
-    let traits = serde_json::to_vec(&traits).expect(PLAIN);
+    let InterfaceSummary { settings, tokenizer, context, .. } = InterfaceSummary::new(text);
+    let traits = serde_json::to_vec(&settings).expect(IS_PLAIN_DATA);
     Ok(Packed { tokenizer: tokenizer.to_json()?, traits, context })
 }
 
 impl Unpacked {
+    /// Parses the two fields of a [`Packed`] that have these names.
     pub fn read(tokenizer: &[u8], traits: &[u8]) -> Result<Self> {
-        let traits = serde_json::from_slice(traits).map_err(|error| {
+        let settings = serde_json::from_slice(traits).map_err(|error| {
             Error::unsupported(format!("{error}; run the same release on every member"))
         })?;
-        Ok(Self { tokenizer: Tokenizer::from_json(tokenizer)?, traits })
+        Ok(Self { tokenizer: Tokenizer::from_json(tokenizer)?, settings })
     }
 
+    /// Builds the text interface of a proxy model with this context length.
     pub fn interface(&self, context: usize) -> TextInterface {
-        let (tokenizer, vocabulary) = (self.tokenizer.clone(), self.traits.vocabulary);
-        let aliases = self.traits.aliases.clone();
-        match self.traits.rules.clone() {
-            Rules::Language {
+        let tokenizer = self.tokenizer.clone();
+        let vocabulary = self.settings.vocabulary;
+        let aliases = self.settings.aliases.clone();
+        match self.settings.rules.clone() {
+            AnswerSettings::Language {
                 templates,
                 end_tokens,
                 defaults,
@@ -185,7 +178,7 @@ impl Unpacked {
                 takes_token_ids,
                 identity: None,
             })),
-            Rules::Encoding {
+            AnswerSettings::Encoding {
                 purpose,
                 dimensions,
                 is_normalized,

@@ -1,95 +1,139 @@
-//! Refuses the constraints that llguidance would take, and then follow wrongly or too slowly.
+//! Refuses the constraints that llguidance would accept, and then follow wrongly or too slowly.
 
 use std::collections::HashMap;
 
 use despina_tensor::{Error, Result};
 use serde_json::Value;
 
+/// The most properties in a whole schema.
 const MAX_PROPERTIES: usize = 10_000;
-/// Of one object. Each is a way to go on that the parser must hold.
+/// The most optional properties of one object. Each is an alternative that the parser must hold.
 pub(crate) const MAX_OPTIONAL_PROPERTIES: usize = 1000;
-/// Of one object. The compiler's time grows with the cube of this.
+/// The most `patternProperties` of one object. The compiler's time grows with the cube of this.
 const MAX_PATTERN_PROPERTIES: usize = 100;
-/// A token's mask takes time that grows steeply with this.
+/// How deeply terminals may use other terminals. The time for a mask grows steeply with the depth.
 const MAX_TERMINAL_DEPTH: usize = 64;
-/// A larger integer would be rounded.
+/// The largest integer in `const` or `enum`. llguidance would round a larger one.
 const MAX_INTEGER: u64 = 1 << 53;
 
-const MAPS_OF_SCHEMAS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
-const SCHEMAS: [&str; 6] =
+/// The keywords whose value is an object of schemas.
+const SCHEMA_MAP_KEYWORDS: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+/// The keywords whose value is a schema or an array of schemas.
+const SCHEMA_KEYWORDS: [&str; 6] =
     ["items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
 
+/// Checks a JSON schema and all the schemas inside it.
 pub(crate) fn schema(root: &Value) -> Result<()> {
-    let (mut unseen, mut properties) = (vec![root], 0);
-    while let Some(schema) = unseen.pop() {
-        let own = schema["properties"].as_object().map_or(0, |all| all.len());
-        let required = schema["required"].as_array().map_or(0, Vec::len);
-        let patterns = schema["patternProperties"].as_object().map_or(0, |all| all.len());
-        properties += own;
-        let problem = if properties > MAX_PROPERTIES {
-            format!("it has over {MAX_PROPERTIES} properties, which is the limit")
-        } else if own > required + MAX_OPTIONAL_PROPERTIES {
-            format!(
-                "an object has {} optional properties, over the limit of {MAX_OPTIONAL_PROPERTIES}",
-                own - required
-            )
-        } else if patterns > MAX_PATTERN_PROPERTIES {
-            format!(
-                "an object has {patterns} patternProperties, over the limit of {MAX_PATTERN_PROPERTIES}"
-            )
-        } else if schema["minProperties"].as_u64() > Some(required.max(1) as u64) {
-            // A key that is written twice would count twice.
-            "minProperties is supported up to 1, or the number of required properties".to_owned()
-        } else if is_inexact(&schema["const"]) || is_inexact(&schema["enum"]) {
-            format!("const and enum take integers up to {MAX_INTEGER}; use a string")
-        } else {
-            let maps = MAPS_OF_SCHEMAS.iter().filter_map(|&key| schema[key].as_object());
-            unseen.extend(maps.flat_map(|map| map.values()));
-            for inner in SCHEMAS.iter().filter_map(|&key| schema.get(key)) {
-                unseen.extend(inner.as_array().map_or(std::slice::from_ref(inner), Vec::as_slice));
+    let mut pending = vec![root];
+    let mut total_properties = 0;
+    while let Some(schema) = pending.pop() {
+        total_properties += member_count(&schema["properties"]);
+        if total_properties > MAX_PROPERTIES {
+            return Err(Error::invalid(format!(
+                "it has over {MAX_PROPERTIES} properties, which is the limit"
+            )));
+        }
+        check_own_keywords(schema)?;
+        for keyword in SCHEMA_MAP_KEYWORDS {
+            if let Some(schemas) = schema[keyword].as_object() {
+                pending.extend(schemas.values());
             }
-            continue;
-        };
-        return Err(Error::invalid(problem));
+        }
+        for keyword in SCHEMA_KEYWORDS {
+            match schema.get(keyword) {
+                Some(Value::Array(schemas)) => pending.extend(schemas),
+                Some(inner) => pending.push(inner),
+                None => {}
+            }
+        }
     }
     Ok(())
 }
 
-fn is_inexact(value: &Value) -> bool {
+/// Checks one schema, without the schemas inside it.
+fn check_own_keywords(schema: &Value) -> Result<()> {
+    let required = schema["required"].as_array().map_or(0, Vec::len);
+    let optional = member_count(&schema["properties"]).saturating_sub(required);
+    let patterns = member_count(&schema["patternProperties"]);
+    let min_properties = schema["minProperties"].as_u64().unwrap_or(0);
+    let problem = if optional > MAX_OPTIONAL_PROPERTIES {
+        format!(
+            "an object has {optional} optional properties, over the limit of {MAX_OPTIONAL_PROPERTIES}"
+        )
+    } else if patterns > MAX_PATTERN_PROPERTIES {
+        format!(
+            "an object has {patterns} patternProperties, over the limit of {MAX_PATTERN_PROPERTIES}"
+        )
+    } else if min_properties > required.max(1) as u64 {
+        // The grammar would count a key that is written twice as two properties.
+        "minProperties is supported up to 1, or the number of required properties".to_owned()
+    } else if has_huge_integer(&schema["const"]) || has_huge_integer(&schema["enum"]) {
+        format!("const and enum take integers up to {MAX_INTEGER}; use a string")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(problem))
+}
+
+fn member_count(object: &Value) -> usize {
+    object.as_object().map_or(0, |members| members.len())
+}
+
+fn has_huge_integer(value: &Value) -> bool {
     match value {
-        Value::Array(items) => items.iter().any(is_inexact),
-        Value::Object(members) => members.values().any(is_inexact),
-        other => other.as_u64().or(other.as_i64().map(i64::unsigned_abs)) > Some(MAX_INTEGER),
+        Value::Array(items) => items.iter().any(has_huge_integer),
+        Value::Object(members) => members.values().any(has_huge_integer),
+        other => {
+            let magnitude = other.as_u64().or(other.as_i64().map(i64::unsigned_abs));
+            magnitude.is_some_and(|magnitude| magnitude > MAX_INTEGER)
+        }
     }
 }
 
-/// Looks only for names, so it leaves syntax to the compiler.
+/// Checks how deeply the terminals of a Lark grammar nest. Its syntax is left to the compiler.
 pub(crate) fn lark(grammar: &str) -> Result<()> {
-    let is_letter = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
-    let (mut uses, mut current) = (HashMap::<&str, Vec<&str>>::new(), None);
-    for line in grammar.lines().map(str::trim_start) {
-        let (head, body) = line.split_once(':').filter(|_| line.starts_with(is_letter)).unzip();
-        if let Some(name) = head.and_then(|head| head.split(|letter| !is_letter(letter)).next()) {
-            current = Some(name).filter(|name| !name.contains(char::is_lowercase));
-        }
-        if let Some(name) = current {
-            let words = body.unwrap_or(line).split(|letter| !is_letter(letter));
-            uses.entry(name).or_default().extend(words.filter(|word| *word != name));
-        }
-    }
-    // Each round takes away those that use no other that is left.
+    let mut terminals = words_by_terminal(grammar);
+    // Each round removes the terminals that use none of those that are left.
     for _ in 0..MAX_TERMINAL_DEPTH {
-        let is_leaf = |used: &[&str]| used.iter().all(|word| !uses.contains_key(word));
-        let leaves = Vec::from_iter(uses.iter().filter(|it| is_leaf(it.1)).map(|it| *it.0));
+        let is_leaf = |words: &[&str]| words.iter().all(|word| !terminals.contains_key(word));
+        let leaves: Vec<&str> =
+            terminals.iter().filter(|(_, words)| is_leaf(words)).map(|(name, _)| *name).collect();
         if leaves.is_empty() {
+            // Either no terminal is left, or those left form a cycle, which the compiler reports.
             return Ok(());
         }
-        leaves.iter().for_each(|name| _ = uses.remove(name));
+        for name in leaves {
+            terminals.remove(name);
+        }
     }
-    match uses.is_empty() {
-        true => Ok(()),
-        false => Err(Error::invalid(format!(
-            "its terminals are nested over {MAX_TERMINAL_DEPTH} deep; make the outer ones rules"
-        ))),
+    if terminals.is_empty() {
+        return Ok(());
     }
+    Err(Error::invalid(format!(
+        "its terminals are nested over {MAX_TERMINAL_DEPTH} deep; make the outer ones rules"
+    )))
+}
+
+/// Returns the words in each terminal's definition, any of which may name another terminal. In Lark,
+/// a terminal's name has no lower-case letter, and a definition may go on over several lines.
+fn words_by_terminal(grammar: &str) -> HashMap<&str, Vec<&str>> {
+    let is_name_char = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
+    let is_separator = |letter: char| !is_name_char(letter);
+    let mut terminals: HashMap<&str, Vec<&str>> = HashMap::new();
+    let mut current_terminal = None;
+    for line in grammar.lines().map(str::trim_start) {
+        let mut body = line;
+        if line.starts_with(is_name_char)
+            && let Some((head, after_colon)) = line.split_once(':')
+        {
+            let name = head.split(is_separator).next();
+            current_terminal = name.filter(|name| !name.contains(char::is_lowercase));
+            body = after_colon;
+        }
+        if let Some(name) = current_terminal {
+            let words = body.split(is_separator).filter(|word| *word != name);
+            terminals.entry(name).or_default().extend(words);
+        }
+    }
+    terminals
 }

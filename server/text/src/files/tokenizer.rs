@@ -1,25 +1,26 @@
-//! A folder's tokenizer, as `transformers` makes it from tokenizer.json and the files beside it.
+//! Builds a folder's tokenizer as `transformers` does, by amending tokenizer.json with what the
+//! files beside it say.
 
 use std::path::Path;
 
-use crate::mismatch;
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::{
-    added::{AddedTokens, content},
-    class::{Class, steps_mut},
-    object, unknown_keys,
+    added_tokens::{AddedTokens, token_text},
+    config_file::{read_object, unknown_keys},
+    tokenizer_class::{TokenizerClass, pre_tokenizer_steps_mut},
 };
-use crate::{Fields, GgufVocabulary, Tokenizer};
+use crate::{Fields, Tokenizer, mismatch, tokenizer::PreTokenizer};
 
-const EXTRA: &str = "additional_special_tokens";
+const ADDITIONAL_TOKENS_KEY: &str = "additional_special_tokens";
+/// The names of the special tokens that every class knows, in the order in which they get new ids.
 const STANDARD_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
 /// The keys of tokenizer_config.json that change no token where there is a tokenizer.json. They are
 /// about padding, paths, decoding or a slow tokenizer, or they are read elsewhere.
-const HARMLESS: [&str; 37] = [
+const HARMLESS_KEYS: [&str; 38] = [
     "add_bos_token",
     "add_eos_token",
     "backend",
@@ -27,6 +28,7 @@ const HARMLESS: [&str; 37] = [
     "clean_up_tokenization_spaces",
     "do_basic_tokenize",
     "errors",
+    "fast",
     "from_slow",
     "full_tokenizer_file",
     "is_local",
@@ -62,16 +64,25 @@ const HARMLESS: [&str; 37] = [
 /// A tokenizer, and what its files say about how to use it.
 pub struct Configured {
     pub tokenizer: Tokenizer,
-    /// By the names that templates use, such as `bos_token`.
+    /// The text of each special token, under the name that templates use, such as `bos_token`.
     pub special_tokens: Map<String, Value>,
-    /// Whether a text that is too long loses its beginning.
+    /// Whether a text that is too long loses its beginning, and not its end.
     pub truncates_left: bool,
-    /// Whether the model is told which text of a pair each token is from.
+    /// Whether the model takes `token_type_ids`, which say which text of a pair a token is from.
     pub has_segments: bool,
+    /// The warnings about keys that are not known.
     pub warnings: Vec<String>,
 }
 
-/// With `lowercases`, all of a text but its special tokens is first made lower case.
+/// The special tokens that tokenizer_config.json lists, in the order in which they get new ids.
+struct SpecialTokens {
+    /// The tokens that have names, such as `bos_token`.
+    named: Map<String, Value>,
+    unnamed: Vec<Value>,
+}
+
+/// Loads the tokenizer in a folder. With `lowercases`, all of a text but its special tokens is first
+/// made lower case, as `do_lower_case` of sentence-transformers asks.
 pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
     let file = folder.join("tokenizer.json");
     if !file.exists() {
@@ -80,140 +91,150 @@ pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
             file.display()
         )));
     }
-    let mut spec = Value::Object(object(folder, "tokenizer.json")?);
-    let config = Value::Object(object(folder, "config.json")?);
-    let mut stated = object(folder, "tokenizer_config.json")?;
-    // Only a folder that was saved before there was such a list has its tokens in the older files.
-    let mut older_tokens = Map::new();
-    if !stated.contains_key("added_tokens_decoder") {
-        let mut older = object(folder, "special_tokens_map.json")?;
-        if stated.contains_key(EXTRA) {
-            older.remove(EXTRA);
+    let mut tokenizer_json = Value::Object(read_object(folder, "tokenizer.json")?);
+    let model_config = Value::Object(read_object(folder, "config.json")?);
+    let mut config = read_object(folder, "tokenizer_config.json")?;
+    // Only a folder from before there was an `added_tokens_decoder` has its tokens in other files.
+    let mut legacy_added_tokens = Map::new();
+    if !config.contains_key("added_tokens_decoder") {
+        let mut special_tokens_map = read_object(folder, "special_tokens_map.json")?;
+        if config.contains_key(ADDITIONAL_TOKENS_KEY) {
+            special_tokens_map.remove(ADDITIONAL_TOKENS_KEY);
         }
-        stated.extend(older);
-        older_tokens = object(folder, "added_tokens.json")?;
+        config.extend(special_tokens_map);
+        legacy_added_tokens = read_object(folder, "added_tokens.json")?;
     }
-    let class = stated.get("tokenizer_class").and_then(Value::as_str);
-    let model_type = config["model_type"].as_str().unwrap_or_default();
-    let class = Class::choose(class.or(config["tokenizer_class"].as_str()), model_type, &spec);
+    let class_name = config.get("tokenizer_class").and_then(Value::as_str);
+    let class_name = class_name.or(model_config["tokenizer_class"].as_str());
+    let model_type = model_config["model_type"].as_str().unwrap_or_default();
+    let class = TokenizerClass::choose(class_name, model_type, &tokenizer_json);
 
-    let in_settings = |error: Error| error.context(folder.join("tokenizer_config.json").display());
-    let special_tokens =
-        add_tokens(&mut spec, &mut stated, older_tokens, class).map_err(in_settings)?;
-    stated.retain(|key, _| !HARMLESS.contains(&key.as_str()) && key != "tokenizer_class");
-    let mut settings = Fields::new(stated, false);
-    set_rules(&mut spec, &mut settings, class, model_type).map_err(in_settings)?;
-    if lowercases && !has_lowercase_step(&spec["normalizer"]) {
-        let steps = [json!({"type": "Lowercase"}), spec["normalizer"].take()];
-        let steps = Vec::from_iter(steps.into_iter().filter(|step| !step.is_null()));
-        spec["normalizer"] = json!({"type": "Sequence", "normalizers": steps});
+    let in_config = |error: Error| error.context(folder.join("tokenizer_config.json").display());
+    let special_tokens = add_tokens(&mut tokenizer_json, &mut config, legacy_added_tokens, class)
+        .map_err(in_config)?;
+    config.retain(|key, _| !HARMLESS_KEYS.contains(&key.as_str()) && key != "tokenizer_class");
+    let mut settings = Fields::strict(config);
+    apply_settings(&mut tokenizer_json, &mut settings, class, model_type).map_err(in_config)?;
+    if lowercases {
+        ensure_lowercase_step(&mut tokenizer_json["normalizer"]);
     }
-    let truncates_left = truncates_left(&spec, &mut settings).map_err(in_settings)?;
-    let has_segments = match settings.array("model_input_names").map_err(in_settings)? {
+    let truncates_left = truncates_left(&tokenizer_json, &mut settings).map_err(in_config)?;
+    let has_segments = match settings.array("model_input_names").map_err(in_config)? {
         Some(names) => names.iter().any(|name| name == "token_type_ids"),
-        None => class != Class::Plain,
+        None => class != TokenizerClass::Plain,
     };
-    let tokenizer = Tokenizer::from_json(spec.to_string().as_bytes());
-    Ok(Configured {
-        tokenizer: tokenizer.map_err(|error| error.context(file.display()))?,
-        special_tokens,
-        truncates_left,
-        has_segments,
-        warnings: Vec::from_iter(unknown_keys("tokenizer_config.json", settings.unknown())),
-    })
+    let tokenizer = Tokenizer::from_json(tokenizer_json.to_string().as_bytes())
+        .map_err(|error| error.context(file.display()))?;
+    let warnings = unknown_keys("tokenizer_config.json", settings.unknown()).into_iter().collect();
+    Ok(Configured { tokenizer, special_tokens, truncates_left, has_segments, warnings })
 }
 
-fn has_lowercase_step(normalizer: &Value) -> bool {
-    let mut steps = normalizer["normalizers"].as_array().into_iter().flatten().chain([normalizer]);
-    steps.any(|step| step["type"] == "Lowercase")
+/// Puts a `Lowercase` step first in a normalizer that has none.
+fn ensure_lowercase_step(normalizer: &mut Value) {
+    let listed = normalizer["normalizers"].as_array().into_iter().flatten();
+    if listed.chain([&*normalizer]).any(|step| step["type"] == "Lowercase") {
+        return;
+    }
+    let mut steps = vec![json!({"type": "Lowercase"})];
+    if !normalizer.is_null() {
+        steps.push(normalizer.take());
+    }
+    *normalizer = json!({"type": "Sequence", "normalizers": steps});
 }
 
-/// Takes the keys about tokens out of `stated`, and gives the special tokens that have names.
+/// Takes the keys about tokens out of `config`, and adds those tokens to `tokenizer_json`. Returns
+/// the text of each special token that has a name.
 fn add_tokens(
-    spec: &mut Value,
-    stated: &mut Map<String, Value>,
-    older_tokens: Map<String, Value>,
-    class: Class,
+    tokenizer_json: &mut Value,
+    config: &mut Map<String, Value>,
+    legacy_added_tokens: Map<String, Value>,
+    class: TokenizerClass,
 ) -> Result<Map<String, Value>> {
-    let mut added = AddedTokens::of(spec);
-    if let Some(Value::Object(by_id)) = stated.shift_remove("added_tokens_decoder") {
-        added.replace_all(by_id)?;
+    let mut added = AddedTokens::new(tokenizer_json);
+    if let Some(Value::Object(tokens_by_id)) = config.shift_remove("added_tokens_decoder") {
+        added.apply_decoder(tokens_by_id)?;
     }
-    for (name, token) in class.default_tokens() {
-        if !stated.contains_key(*name) {
-            stated.insert((*name).to_owned(), (*token).into());
-        }
+    for &(name, token) in class.default_special_tokens() {
+        config.entry(name).or_insert_with(|| token.into());
     }
-    let (named, extra) = take_special_tokens(stated);
-    let is_special = |text: &str| named.values().chain(&extra).any(|it| content(it) == Some(text));
-    let mut older_tokens = Vec::from_iter(older_tokens);
-    older_tokens.sort_by_key(|(_, id)| id.as_u64());
-    for (text, _) in older_tokens {
-        added.add(&text.as_str().into(), is_special(&text));
+    let SpecialTokens { named, unnamed } = take_special_tokens(config);
+    let all_special = || named.values().chain(&unnamed);
+
+    let mut legacy_added_tokens: Vec<_> = legacy_added_tokens.into_iter().collect();
+    legacy_added_tokens.sort_by_key(|(_, id)| id.as_u64());
+    for (text, _) in legacy_added_tokens {
+        let is_special = all_special().any(|token| token_text(token) == Some(&text));
+        added.add(&text.into(), is_special);
     }
     for token in named.values() {
         // A token that is also listed without a name has the flags that it has there.
-        let listed = extra.iter().find(|other| content(other) == content(token));
-        added.add(listed.unwrap_or(token), true);
+        let listed = unnamed.iter().find(|other| token_text(other) == token_text(token));
+        let is_special = true;
+        added.add(listed.unwrap_or(token), is_special);
     }
-    for token in &extra {
-        added.add(token, token["__type"].is_null() || token["special"] == true);
+    for token in &unnamed {
+        // Only a serialised `AddedToken`, which has a `__type`, can say that it is not special.
+        let is_special = token["__type"].is_null() || token["special"] == true;
+        added.add(token, is_special);
     }
-    // A token that was added as an ordinary one stays so, but for these.
-    if class != Class::Plain {
-        named.values().for_each(|token| added.mark_special(token));
-    }
-    if class == Class::Qwen2 {
-        named.values().chain(&extra).for_each(|token| added.reset_as_special(token));
-    }
-    let frame = class.frame().and_then(|(kind, names)| {
-        let [opening, closing] = names.map(|name| {
-            let text = content(named.get(name)?)?;
-            Some(json!([text, added.id(text)?]))
-        });
-        let mut frame = json!({"type": kind, "cls": opening?, "sep": closing?});
-        if kind == "RobertaProcessing" {
-            frame["trim_offsets"] = false.into();
-            frame["add_prefix_space"] = false.into();
+    // A token that was already added as an ordinary one stays so, except in these two cases.
+    if class != TokenizerClass::Plain {
+        for token in named.values() {
+            added.mark_special(token);
         }
-        Some(frame)
-    });
-    spec["added_tokens"] = added.into_json();
-    if let Some(frame) = frame {
-        spec["post_processor"] = frame;
     }
-    let texts = named.iter().filter_map(|(name, it)| Some((name.clone(), content(it)?.into())));
+    if class == TokenizerClass::Qwen2 {
+        for token in all_special() {
+            added.reset_as_special(token);
+        }
+    }
+
+    let post_processor = class.post_processor(|name| {
+        let text = token_text(named.get(name)?)?;
+        Some(json!([text, added.id(text)?]))
+    });
+    tokenizer_json["added_tokens"] = added.into_json();
+    if let Some(post_processor) = post_processor {
+        tokenizer_json["post_processor"] = post_processor;
+    }
+    let texts =
+        named.iter().filter_map(|(name, token)| Some((name.clone(), token_text(token)?.into())));
     Ok(texts.collect())
 }
 
-/// Gives those with names, and those without, each in the order in which they get new ids.
-fn take_special_tokens(stated: &mut Map<String, Value>) -> (Map<String, Value>, Vec<Value>) {
-    let is_token = |(key, value): &(&String, &Value)| {
-        key.ends_with("_token") && (value.is_string() || value.is_object())
-    };
-    let own = Vec::from_iter(stated.iter().filter(is_token).map(|(key, _)| key.clone()));
-    let mut named = Map::new();
-    for name in STANDARD_TOKENS.map(str::to_owned).into_iter().chain(own) {
-        named.extend(stated.shift_remove(&name).map(|token| (name, token)));
+fn take_special_tokens(config: &mut Map<String, Value>) -> SpecialTokens {
+    // A model may name tokens of its own, such as `image_token`.
+    let mut names: Vec<String> = STANDARD_TOKENS.map(str::to_owned).into();
+    for (key, value) in &*config {
+        if key.ends_with("_token") && (value.is_string() || value.is_object()) {
+            names.push(key.clone());
+        }
     }
-    let mut extra = Vec::new();
-    for key in ["extra_special_tokens", EXTRA, "model_specific_special_tokens"] {
-        match stated.shift_remove(key) {
+    let mut named = Map::new();
+    for name in names {
+        if let Some(token) = config.shift_remove(&name) {
+            named.insert(name, token);
+        }
+    }
+    let mut unnamed = Vec::new();
+    for key in ["extra_special_tokens", ADDITIONAL_TOKENS_KEY, "model_specific_special_tokens"] {
+        match config.shift_remove(key) {
             Some(Value::Object(tokens)) => named.extend(tokens),
-            Some(Value::Array(tokens)) if extra.is_empty() => extra = tokens,
+            Some(Value::Array(tokens)) if unnamed.is_empty() => unnamed = tokens,
             _ => {}
         }
     }
-    (named, extra)
+    SpecialTokens { named, unnamed }
 }
 
-fn set_rules(
-    spec: &mut Value,
+/// Applies or refuses the settings of tokenizer_config.json that change how a text is tokenised.
+fn apply_settings(
+    tokenizer_json: &mut Value,
     settings: &mut Fields,
-    class: Class,
+    class: TokenizerClass,
     model_type: &str,
 ) -> Result<()> {
-    class.apply(settings, spec)?;
+    class.apply(settings, tokenizer_json)?;
     settings.refuse_unless(
         "split_special_tokens",
         |splits| splits == false,
@@ -224,25 +245,27 @@ fn set_rules(
         |_| false,
         "name the file to use tokenizer.json, and remove the key",
     )?;
+    // Some of Mistral's models were published with the wrong pattern for words.
     let is_mistral = ["mistral", "ministral"].contains(&model_type);
     if settings.flag("fix_mistral_regex")? == Some(true)
         && is_mistral
-        && let [first, ..] = steps_mut(&mut spec["pre_tokenizer"])
+        && let [first, ..] = pre_tokenizer_steps_mut(tokenizer_json)
         && first["type"] == "Split"
     {
-        first["pattern"] = json!({"Regex": GgufVocabulary::tekken_pattern()});
+        first["pattern"] = json!({"Regex": PreTokenizer::Tekken.pattern()});
     }
     // Dropout is for training. It would give one text different tokens each time.
-    if let Some(dropout) = spec.pointer_mut("/model/dropout") {
+    if let Some(dropout) = tokenizer_json.pointer_mut("/model/dropout") {
         *dropout = Value::Null;
     }
     Ok(())
 }
 
-fn truncates_left(spec: &Value, settings: &mut Fields) -> Result<bool> {
+fn truncates_left(tokenizer_json: &Value, settings: &mut Fields) -> Result<bool> {
     match settings.text("truncation_side")?.as_deref() {
-        None => Ok(spec["truncation"]["direction"] == "Left"),
-        Some(side @ ("left" | "right")) => Ok(side == "left"),
+        None => Ok(tokenizer_json["truncation"]["direction"] == "Left"),
+        Some("left") => Ok(true),
+        Some("right") => Ok(false),
         Some(other) => Err(mismatch("truncation_side", "left or right", &other.into())),
     }
 }

@@ -1,4 +1,4 @@
-//! What a request holds of a grammar, from before that is compiled.
+//! The handle with which a request waits for its grammar to be compiled.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -9,29 +9,34 @@ use std::{
 use despina_tensor::{Error, ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
 
-use super::Grammar;
+use super::compiler::Grammar;
 
-/// How often a thread that waits asks whether it still should.
-const PATIENCE: Duration = Duration::from_millis(10);
+/// How often a waiting thread checks whether its request has been cancelled.
+const CANCEL_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
-/// A grammar that is compiled, or will be. The work stops once each request has dropped its own, and
-/// until then an equal constraint finds this one.
-pub struct Compilation(pub(super) Arc<Job>);
+/// One request's handle to a grammar that is compiled, or will be. Requests with equal constraints
+/// share the work, which stops once all of them have dropped their handles.
+pub struct Compilation(pub(super) Arc<CompileJob>);
 
-pub(super) struct Job {
+/// The compilation of one grammar, which its requests share.
+pub(super) struct CompileJob {
     pub lark: Arc<str>,
     outcome: OnceLock<Result<Arc<Grammar>>>,
+    /// The asynchronous tasks that wait. Its lock also goes with `finished`.
     wakers: Mutex<Vec<Waker>>,
+    /// Wakes the threads that wait.
     finished: Condvar,
 }
 
 impl Compilation {
-    /// `None` until it is compiled or refused.
+    /// Returns the grammar or the reason why it was refused, or `None` while that is not known.
     pub fn outcome(&self) -> Option<&Result<Arc<Grammar>>> {
         self.0.outcome.get()
     }
 
+    /// Returns whether the grammar compiled, or arranges for the task to be woken once that is known.
     pub fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
+        // The lock is taken first, so that `finish` cannot slip in between the check and the push.
         let mut wakers = self.0.wakers.lock();
         if let Some(outcome) = self.outcome() {
             return Poll::Ready(outcome.clone().map(drop));
@@ -42,7 +47,7 @@ impl Compilation {
         Poll::Pending
     }
 
-    /// [`Self::poll`], for a thread that may block.
+    /// Blocks until the grammar is compiled or refused, or until `is_cancelled` returns true.
     pub fn wait(&self, is_cancelled: impl Fn() -> bool) -> Result<()> {
         loop {
             if let Some(outcome) = self.outcome() {
@@ -53,13 +58,13 @@ impl Compilation {
             }
             let mut wakers = self.0.wakers.lock();
             if self.outcome().is_none() {
-                self.0.finished.wait_for(&mut wakers, PATIENCE);
+                self.0.finished.wait_for(&mut wakers, CANCEL_CHECK_INTERVAL);
             }
         }
     }
 }
 
-impl Job {
+impl CompileJob {
     pub fn new(lark: String) -> Self {
         Self {
             lark: lark.into(),
@@ -73,10 +78,13 @@ impl Job {
         self.outcome.get().is_some_and(Result::is_err)
     }
 
+    /// Stores the outcome, and wakes all who wait for it.
     pub fn finish(&self, outcome: Result<Arc<Grammar>>) {
         let _ = self.outcome.set(outcome);
         let wakers = std::mem::take(&mut *self.wakers.lock());
         self.finished.notify_all();
-        wakers.into_iter().for_each(Waker::wake);
+        for waker in wakers {
+            waker.wake();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! From Lark to a [`Grammar`], for one vocabulary.
+//! Compiles Lark into a [`Grammar`] for one vocabulary, and limits the memory of compiled grammars.
 
 use std::sync::{
     Arc,
@@ -14,46 +14,57 @@ use llguidance::{
 };
 use parking_lot::Mutex;
 
-use super::guide::{Guide, MAX_GUIDE_BYTES, contain};
+use super::{
+    errors::catch_panic,
+    matcher::{Guide, MAX_MATCHER_BYTES},
+};
 use crate::{Language, Token, Tokenizer, screening::MAX_OPTIONAL_PROPERTIES};
 
-/// Of all the grammars that requests and caches hold.
+/// The most memory for all the grammars that requests and caches hold in this process.
 const MAX_HELD_BYTES: usize = 1 << 30;
 /// A grammar up to this size is never refused for the sake of the others.
 const SMALL_GRAMMAR_BYTES: usize = 256 << 10;
-/// About what a symbol and its rules take.
+/// An estimate of the memory for one symbol and its rules.
 const SYMBOL_BYTES: usize = 256;
-/// Forced text is tokenised again for each token, so a longer one is cut in a cheaper way.
+/// The longest forced text that the model's tokenizer is given. Forced text is tokenised again for
+/// each token, so a longer text is cut greedily, which is cheaper.
 const MAX_TOKENISED_BYTES: usize = 16 << 10;
 
 static HELD_BYTES: AtomicUsize = AtomicUsize::new(0);
 
+/// The grammar compiler for one vocabulary.
 pub(super) struct Compiler(ParserFactory);
 
 /// A compiled constraint.
 pub struct Grammar {
+    /// A matcher at the start of the grammar, which each request copies.
     start: Mutex<Guide>,
-    /// It counts towards [`MAX_HELD_BYTES`] until the grammar is dropped.
+    /// An estimate of its memory, which counts towards [`MAX_HELD_BYTES`] until the grammar is dropped.
     byte_size: usize,
 }
 
 impl Compiler {
     pub fn new(language: &Language) -> Result<Self> {
         let slices = SlicedBiasComputer::general_slices();
-        Self::of_words(words(language).collect(), Some(language.tokenizer.clone()), &slices)
+        Self::from_token_bytes(
+            token_bytes(language).collect(),
+            Some(language.tokenizer.clone()),
+            &slices,
+        )
     }
 
-    /// `slices` make masks quicker, and take a while to prepare.
-    pub fn of_words(
-        mut words: Vec<Vec<u8>>,
+    /// Makes a compiler from each token's bytes. `slices` are regular expressions whose matching
+    /// tokens llguidance works out in advance, which takes a while and makes masks quicker.
+    pub fn from_token_bytes(
+        mut tokens: Vec<Vec<u8>>,
         tokenizer: Option<Tokenizer>,
         slices: &[String],
     ) -> Result<Self> {
         // Each request has its own end tokens, so the grammar's is one that the model lacks.
-        let end = words.len() as Token;
-        words.push(b"\xff<end>".to_vec());
-        let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &words);
-        let vocabulary: TokEnv = Arc::new(Vocabulary { trie, tokenizer });
+        let end = tokens.len() as Token;
+        tokens.push(b"\xff<end>".to_vec());
+        let trie = TokTrie::from(&TokRxInfo::new(end + 1, end), &tokens);
+        let vocabulary: TokEnv = Arc::new(GrammarVocabulary { trie, tokenizer });
         let mut factory =
             ParserFactory::new(&vocabulary, Default::default(), slices).map_err(|error| {
                 Error::unsupported(format!("this tokenizer cannot follow a grammar: {error}"))
@@ -64,32 +75,35 @@ impl Compiler {
         Ok(Self(factory))
     }
 
-    /// It may take any time and memory, and recurses on what the grammar nests.
+    /// Compiles a grammar. This may take any amount of time and memory, cannot be interrupted, and
+    /// recurses as deeply as the grammar nests.
     pub fn compile(&self, lark: &str) -> Result<Grammar> {
         let Self(factory) = self;
         let source = GrammarInit::Serialized(TopLevelGrammar::from_lark(lark.to_owned()));
         let vocabulary = Some(factory.tok_env().clone());
-        let (rules, lexer) = contain(|| source.to_internal(vocabulary, factory.limits().clone()))?;
+        let (rules, lexer) =
+            catch_panic(|| source.to_internal(vocabulary, factory.limits().clone()))?;
         let rule_bytes = rules.num_symbols() * SYMBOL_BYTES;
         // Each state of the lexer has a bit for each terminal, and one token can add any number.
         let mut limits = factory.limits().clone();
-        let affordable_states = MAX_GUIDE_BYTES / 2 / lexer.lexemes.len().div_ceil(8).max(1);
+        let affordable_states = MAX_MATCHER_BYTES / 2 / lexer.lexemes.len().div_ceil(8).max(1);
         limits.max_lexer_states = limits.max_lexer_states.min(affordable_states);
         let source = GrammarInit::Internal(rules, lexer);
         let quiet = Logger::new(0, 0);
-        let parser = contain(|| {
+        let parser = catch_panic(|| {
             factory.create_parser_from_init_ext(source, quiet, Default::default(), limits)
         })?;
         let start = Guide::new(parser)?;
         // The rules keep a copy of the lexer's expressions, and the cache keeps the text.
         let byte_size = rule_bytes + 2 * (lark.len() + start.shared_bytes()) + start.own_bytes();
-        count_as_held(byte_size, &HELD_BYTES)?;
+        reserve_memory(byte_size, &HELD_BYTES)?;
         Ok(Grammar { start: Mutex::new(start), byte_size })
     }
 }
 
 impl Grammar {
-    /// A guide at its start. It shares nothing with others, so no request uses up another's limits.
+    /// Returns a matcher at the start of the grammar. It shares nothing with other requests'
+    /// matchers, so that no request uses up another's limits.
     pub fn guide(&self) -> Guide {
         self.start.lock().deep_clone()
     }
@@ -98,24 +112,25 @@ impl Grammar {
         self.byte_size
     }
 
-    /// Computes the first mask, which each guide then has.
-    pub(super) fn prepare(&self) -> Result<()> {
+    /// Computes the mask for the first token, which each new matcher then starts with.
+    pub(super) fn compute_first_mask(&self) -> Result<()> {
         self.start.lock().prepare()
     }
 }
 
-fn count_as_held(byte_size: usize, held: &AtomicUsize) -> Result<()> {
-    if byte_size > MAX_GUIDE_BYTES {
+/// Adds a new grammar's size to `held`, or refuses the grammar if it does not fit.
+fn reserve_memory(byte_size: usize, held: &AtomicUsize) -> Result<()> {
+    if byte_size > MAX_MATCHER_BYTES {
         return Err(Error::invalid(format!(
             "compiled, it takes over {} MiB, which is the limit; simplify it",
-            MAX_GUIDE_BYTES >> 20
+            MAX_MATCHER_BYTES >> 20
         )));
     }
-    let take = |held: usize| {
+    let add_if_it_fits = |held: usize| {
         let fits = byte_size <= SMALL_GRAMMAR_BYTES || held + byte_size <= MAX_HELD_BYTES;
         fits.then_some(held + byte_size)
     };
-    held.fetch_update(Relaxed, Relaxed, take).map(drop).map_err(|held| {
+    held.fetch_update(Relaxed, Relaxed, add_if_it_fits).map(drop).map_err(|held| {
         Error::unavailable(format!(
             "other requests' constraints take {} MiB, of a limit of {}; try again later",
             held >> 20,
@@ -130,8 +145,8 @@ impl Drop for Grammar {
     }
 }
 
-/// Each token's bytes, as llguidance wants them.
-pub(super) fn words(language: &Language) -> impl Iterator<Item = Vec<u8>> {
+/// Returns each token's bytes as llguidance wants them, with a marker byte before a special token.
+pub(super) fn token_bytes(language: &Language) -> impl Iterator<Item = Vec<u8>> {
     let Language { tokenizer, end_tokens, vocabulary, .. } = language;
     (0..*vocabulary as Token).map(|token| {
         let is_special = tokenizer.is_special(token) || end_tokens.contains(&token);
@@ -140,23 +155,26 @@ pub(super) fn words(language: &Language) -> impl Iterator<Item = Vec<u8>> {
     })
 }
 
-struct Vocabulary {
+/// A vocabulary as llguidance sees it.
+struct GrammarVocabulary {
     trie: TokTrie,
+    /// The model's tokenizer, which a dry run does not have.
     tokenizer: Option<Tokenizer>,
 }
 
-impl TokenizerEnv for Vocabulary {
+impl TokenizerEnv for GrammarVocabulary {
     fn tok_trie(&self) -> &TokTrie {
         &self.trie
     }
 
-    /// Text that a grammar forces is cut as the model has seen it in training, if that spells it.
+    /// Tokenises text that a grammar forces. The model's own tokenizer gives the tokens that the model
+    /// saw in training, so those are used, unless its normalizer has changed the text.
     fn tokenize_bytes(&self, bytes: &[u8]) -> Vec<Token> {
-        let spells =
+        let spells_the_text =
             |tokens: &Vec<Token>| tokens.iter().flat_map(|&token| self.trie.token(token)).eq(bytes);
         let text = str::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_TOKENISED_BYTES);
-        let usual = text.and_then(|text| self.tokenizer.as_ref()?.encode(text, false).ok());
-        usual.filter(spells).unwrap_or_else(|| self.trie.greedy_tokenize(bytes))
+        let canonical = text.and_then(|text| self.tokenizer.as_ref()?.encode(text, false).ok());
+        canonical.filter(spells_the_text).unwrap_or_else(|| self.trie.greedy_tokenize(bytes))
     }
 }
 
@@ -170,9 +188,9 @@ mod tests {
     #[test]
     fn large_grammars_are_refused_alone_or_together_and_small_ones_never() {
         let held = AtomicUsize::new(0);
-        let refusal = |byte_size| count_as_held(byte_size, &held).err().map(|error| error.kind());
-        assert_eq!(refusal(MAX_GUIDE_BYTES + 1), Some(ErrorKind::Invalid));
-        assert_eq!([MAX_GUIDE_BYTES; 4].map(refusal), [None; 4]);
+        let refusal = |byte_size| reserve_memory(byte_size, &held).err().map(|error| error.kind());
+        assert_eq!(refusal(MAX_MATCHER_BYTES + 1), Some(ErrorKind::Invalid));
+        assert_eq!([MAX_MATCHER_BYTES; 4].map(refusal), [None; 4]);
         assert_eq!(refusal(1 << 20), Some(ErrorKind::Unavailable));
         assert_eq!(refusal(SMALL_GRAMMAR_BYTES), None);
     }

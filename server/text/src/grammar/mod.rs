@@ -1,129 +1,72 @@
-//! Holds an answer to a [`Constraint`], with llguidance.
+//! Constrained decoding: holds an answer to a [`Constraint`], with llguidance.
 //!
-//! llguidance cannot be stopped while it compiles, and a small constraint can keep it busy for hours.
-//! So [`queue`] first gives each new grammar a [`trial`] in a child process, which can be killed.
-//! [`compiler`] makes the [`Grammar`], and each answer follows that with a [`Guide`].
+//! A constraint is written as a Lark grammar, and compiled for the model's vocabulary into a
+//! [`Grammar`]. Each answer then follows that with a [`Guide`], which masks the logits of the tokens
+//! that may not come next.
+//!
+//! llguidance cannot be interrupted while it compiles, and a small constraint can keep it busy for
+//! hours. So each new grammar is first compiled in a child process, which can be killed. The server
+//! compiles the grammar itself only if that *dry run* stayed within its limits.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `cache.rs` | A model's compiled grammars, so that equal constraints share the work |
+//! | `compilation.rs` | The handle with which a request waits for its grammar |
+//! | `queue.rs` | The threads that take a grammar through its dry run and its compilation |
+//! | `lanes.rs` | Decides which waiting grammar starts next |
+//! | `trial.rs` | The dry run, in the parent and in the child |
+//! | `compiler.rs` | Compiles Lark for one vocabulary, within limits on memory |
+//! | `matcher.rs` | Follows one answer through its grammar |
+//! | `errors.rs` | Turns llguidance's errors and panics into ours |
 
+mod cache;
 mod compilation;
 mod compiler;
-mod guide;
+mod errors;
+mod lanes;
+mod matcher;
 mod queue;
 pub mod trial;
 
-use std::{
-    collections::{HashMap, VecDeque},
-    sync::{Arc, OnceLock, Weak},
-};
+use std::sync::Arc;
 
 use despina_base::Tenant;
 use despina_tensor::Result;
-use parking_lot::Mutex;
 
+use self::compilation::CompileJob;
 pub use self::{
     compilation::Compilation,
     compiler::Grammar,
-    guide::{Guide, Interrupt},
+    matcher::{Guide, Interrupt},
+    queue::Grammars,
 };
-use self::{compilation::Job, compiler::Compiler, trial::Sample};
 use crate::{Constraint, Language, screening};
 
-const MAX_CACHED_GRAMMARS: usize = 32;
-const MAX_CACHED_BYTES: usize = 64 << 20;
-
-/// A model's compiler, which is made when it is first needed, and its grammars.
-#[derive(Default)]
-pub struct Grammars {
-    compiler: OnceLock<Result<Compiler>>,
-    sample: OnceLock<Sample>,
-    cache: Mutex<Cache>,
-}
-
-#[derive(Default)]
-struct Cache {
-    /// Every grammar that a request or `latest` holds, compiled or not, by the hash of its text.
-    held: HashMap<blake3::Hash, Weak<Job>>,
-    /// From the least recently used on, each with its size.
-    latest: VecDeque<(Arc<Job>, usize)>,
-}
-
 impl Language {
-    /// Begins to compile a constraint, unless that has been done. Reading it takes milliseconds.
+    /// Starts to compile a constraint, unless an equal one is compiled or on its way. The call does
+    /// not wait for the compiler, but checking the constraint can take milliseconds.
     pub fn compile(
         self: &Arc<Self>,
         constraint: &Constraint,
         tenant: Tenant,
     ) -> Result<Compilation> {
         let lark = constraint.to_lark()?;
-        // The time of an answer shows whether its grammar was cached, so each tenant has its own.
+        // The time of an answer shows whether its grammar was cached, so tenants share no entries.
         let key =
             blake3::Hasher::new().update(&tenant.cache_scope()).update(lark.as_bytes()).finalize();
         if let Some(job) = self.grammars.cache.lock().find(key) {
             return Ok(Compilation(job));
         }
+        // This check runs without the lock, so another request may add the grammar meanwhile.
         screening::lark(&lark)?;
         let mut cache = self.grammars.cache.lock();
         if let Some(job) = cache.find(key) {
             return Ok(Compilation(job));
         }
-        let job = Arc::new(Job::new(lark));
+        let job = Arc::new(CompileJob::new(lark));
         cache.insert(key, &job);
         drop(cache);
         queue::submit(self, &job);
         Ok(Compilation(job))
-    }
-}
-
-impl Cache {
-    fn find(&mut self, key: blake3::Hash) -> Option<Arc<Job>> {
-        let job = self.held.get(&key)?.upgrade().filter(|job| !job.has_failed())?;
-        let at = self.latest.iter().position(|(kept, _)| Arc::ptr_eq(kept, &job));
-        let entry = at.and_then(|at| self.latest.remove(at));
-        self.latest.extend(entry);
-        Some(job)
-    }
-
-    fn insert(&mut self, key: blake3::Hash, job: &Arc<Job>) {
-        if self.held.len() == self.held.capacity() {
-            self.held.retain(|_, job| job.strong_count() > 0);
-        }
-        self.held.insert(key, Arc::downgrade(job));
-    }
-
-    /// Keeps a compiled grammar beyond its requests, unless it would push out most of the others.
-    fn keep(&mut self, job: &Arc<Job>, byte_size: usize) {
-        if byte_size > MAX_CACHED_BYTES / 2 {
-            return;
-        }
-        self.latest.push_back((Arc::clone(job), byte_size));
-        while self.latest.len() > MAX_CACHED_GRAMMARS
-            || self.latest.iter().map(|(_, size)| size).sum::<usize>() > MAX_CACHED_BYTES
-        {
-            self.latest.pop_front();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Which of the grammars of these sizes are found once their requests have gone.
-    fn kept(sizes: &[usize]) -> Vec<usize> {
-        let key = |at: usize| blake3::hash(&at.to_le_bytes());
-        let mut cache = Cache::default();
-        for (at, &byte_size) in sizes.iter().enumerate() {
-            let job = Arc::new(Job::new(String::new()));
-            cache.insert(key(at), &job);
-            cache.keep(&job, byte_size);
-        }
-        (0..sizes.len()).filter(|&at| cache.find(key(at)).is_some()).collect()
-    }
-
-    // Exceeds the limit "Compiled constraints that a model keeps".
-    #[test]
-    fn the_cache_drops_the_oldest_by_count_and_by_bytes() {
-        assert_eq!(kept(&[1; 40]), Vec::from_iter(8..40));
-        assert_eq!(kept(&[20 << 20; 5]), [2, 3, 4]);
-        assert_eq!(kept(&[1, 60 << 20, 1]), [0, 2]);
     }
 }

@@ -1,7 +1,10 @@
-//! Compiles a grammar in a child process, to learn whether this one can afford to.
+//! The dry run: compiles a grammar in a child process, to learn whether the server can afford to.
+//!
+//! The child is this same program, run with [`SUBCOMMAND`]. It reads the vocabulary and the grammar as
+//! JSON on standard input, and writes the result as JSON on standard output. The compiled grammar
+//! itself is thrown away.
 
 use std::{
-    fs,
     io::{self, Read, Write},
     path::PathBuf,
     process::{Child, Command, Stdio},
@@ -15,61 +18,68 @@ use std::{
 
 use despina_tensor::{Error, Result};
 use llguidance::toktrie::TokTrie;
+use procfs_core::{FromRead, process::Stat};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Guide,
     compiler::{self, Compiler},
+    matcher::Guide,
 };
 use crate::Language;
 
 /// Run with this subcommand, the program must limit itself to [`MEMORY_BYTES`] and [`CPU_TIME`], and
 /// then call [`run_for_parent`].
 pub const SUBCOMMAND: &str = "try-grammar";
+/// The most memory that compiling one grammar may take.
 pub const MEMORY_BYTES: u64 = 512 << 20;
+/// The most CPU time that compiling one grammar may take.
 pub const CPU_TIME: Duration = Duration::from_secs(10);
 
-static IS_ALLOWED: AtomicBool = AtomicBool::new(false);
+static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Says that this program answers to [`SUBCOMMAND`]. One that only has us as a library does not.
+/// Enables dry runs. Only a program that answers to [`SUBCOMMAND`] calls this, so a program that
+/// embeds the server as a library has none.
 pub fn allow() {
-    IS_ALLOWED.store(true, Relaxed);
+    IS_ENABLED.store(true, Relaxed);
 }
 
-pub(super) fn is_allowed() -> bool {
-    IS_ALLOWED.load(Relaxed)
+pub(super) fn is_enabled() -> bool {
+    IS_ENABLED.load(Relaxed)
 }
 
 /// A vocabulary's special tokens and single bytes. The compiler's cost hardly depends on the other
-/// tokens, and they would take a child far longer to prepare than most grammars do.
+/// tokens, and a child would take far longer to index them than to compile most grammars.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Sample {
-    vocabulary: usize,
-    words: Vec<(usize, Vec<u8>)>,
+pub(super) struct ReducedVocabulary {
+    /// The size of the whole vocabulary.
+    size: usize,
+    /// The id and the bytes of each token that is kept.
+    tokens: Vec<(usize, Vec<u8>)>,
 }
 
-impl Sample {
-    pub fn of(language: &Language) -> Self {
-        let is_needed = |word: &[u8]| matches!(word, [_] | [TokTrie::SPECIAL_TOKEN_MARKER, ..]);
-        let words = compiler::words(language).enumerate().filter(|(_, word)| is_needed(word));
-        Self { vocabulary: language.vocabulary, words: words.collect() }
+impl ReducedVocabulary {
+    pub fn new(language: &Language) -> Self {
+        let is_kept = |bytes: &[u8]| matches!(bytes, [_] | [TokTrie::SPECIAL_TOKEN_MARKER, ..]);
+        let kept = compiler::token_bytes(language).enumerate().filter(|(_, bytes)| is_kept(bytes));
+        Self { size: language.vocabulary, tokens: kept.collect() }
     }
 }
 
-/// Dropping it kills the child.
-pub(super) struct Trial {
+/// A child process that is compiling a grammar. Dropping this kills the child.
+pub(super) struct DryRun {
     child: Child,
     started: Instant,
-    answer: mpsc::Receiver<Vec<u8>>,
+    /// Receives all of the child's standard output, once the child has closed it.
+    output: mpsc::Receiver<Vec<u8>>,
 }
 
-impl Trial {
-    pub fn start(sample: &Sample, lark: &str) -> Result<Self> {
-        let question = serde_json::to_vec(&(sample, lark)).expect("it is plain data");
-        let failed = |error: io::Error| {
+impl DryRun {
+    pub fn start(vocabulary: &ReducedVocabulary, lark: &str) -> Result<Self> {
+        let input = serde_json::to_vec(&(vocabulary, lark)).expect("it is plain data");
+        let cannot_start = |error: io::Error| {
             Error::unavailable(format!("cannot start a process to compile it in: {error}"))
         };
-        let mut child = Command::new(own_program().map_err(failed)?)
+        let mut child = Command::new(own_program().map_err(cannot_start)?)
             .arg(SUBCOMMAND)
             // The allocator's usual first reservation would be over the child's limit.
             .env("MIMALLOC_ARENA_RESERVE", "32MiB")
@@ -77,52 +87,57 @@ impl Trial {
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()
-            .map_err(failed)?;
+            .map_err(cannot_start)?;
         let pipes = child.stdin.take().zip(child.stdout.take());
-        let (done, answer) = mpsc::channel();
-        let trial = Self { child, started: Instant::now(), answer };
-        let talk = move || {
-            let (mut input, mut output) = pipes?;
-            input.write_all(&question).ok()?;
-            drop(input);
-            let mut answer = Vec::new();
-            output.read_to_end(&mut answer).ok()?;
-            done.send(answer).ok()
+        let (sender, receiver) = mpsc::channel();
+        // From here on, an early return drops `run` and so kills the child.
+        let run = Self { child, started: Instant::now(), output: receiver };
+        // The pipes block, so they get a thread of their own while the caller watches the clock.
+        let exchange = move || {
+            let (mut stdin, mut stdout) = pipes?;
+            stdin.write_all(&input).ok()?;
+            drop(stdin);
+            let mut output = Vec::new();
+            stdout.read_to_end(&mut output).ok()?;
+            sender.send(output).ok()
         };
-        thread::Builder::new().name("grammar".to_owned()).spawn(talk).map_err(failed)?;
-        Ok(trial)
+        thread::Builder::new().name("grammar".to_owned()).spawn(exchange).map_err(cannot_start)?;
+        Ok(run)
     }
 
-    /// `None` if it is still running after `time`.
-    pub fn verdict(&self, time: Duration) -> Option<Result<()>> {
-        let answer = match self.answer.recv_timeout(time) {
+    /// Returns whether the grammar compiled, or `None` if the child still runs after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Result<()>> {
+        let output = match self.output.recv_timeout(timeout) {
+            Ok(output) => output,
             Err(mpsc::RecvTimeoutError::Timeout) => return None,
-            answer => answer.unwrap_or_default(),
+            Err(mpsc::RecvTimeoutError::Disconnected) => Vec::new(),
         };
-        let verdict = serde_json::from_slice::<Result<(), String>>(&answer);
-        Some(verdict.map_or_else(|_| Err(too_costly()), |verdict| verdict.map_err(Error::invalid)))
+        Some(match serde_json::from_slice::<Result<(), String>>(&output) {
+            Ok(result) => result.map_err(Error::invalid),
+            // A child that went over a limit was ended before it wrote a result.
+            Err(_) => Err(too_costly()),
+        })
     }
 
-    /// Where the system does not tell, this is the time since its start.
+    /// Returns the child's CPU time, or the time since its start on a system with no `/proc`.
     pub fn cpu_time(&self) -> Duration {
-        /// Linux reports it in these units on every machine.
-        const TICK: Duration = Duration::from_millis(10);
-        let ticks = || {
-            let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).ok()?;
-            let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
-            times.map(|ticks| ticks.parse::<u32>().ok()).sum::<Option<u32>>()
-        };
-        ticks().map_or_else(|| self.started.elapsed(), |ticks| TICK * ticks)
+        /// Linux reports CPU time in ticks of this length on every machine.
+        const TICK_MILLISECONDS: u64 = 10;
+        match Stat::from_file(format!("/proc/{}/stat", self.child.id())) {
+            Ok(stat) => Duration::from_millis((stat.utime + stat.stime) * TICK_MILLISECONDS),
+            Err(_) => self.started.elapsed(),
+        }
     }
 }
 
-impl Drop for Trial {
+impl Drop for DryRun {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
 }
 
+/// Returns the error for a grammar that took too much time or memory to compile.
 pub(super) fn too_costly() -> Error {
     Error::invalid(format!(
         "compiling it went over the limit of {CPU_TIME:?} or of {} MiB; simplify it",
@@ -130,32 +145,38 @@ pub(super) fn too_costly() -> Error {
     ))
 }
 
-/// On Linux, this is the running program even after an upgrade has replaced its file.
+/// Returns the path of this program. On Linux, the path leads to the running program even after an
+/// upgrade has replaced its file.
 fn own_program() -> io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }
 
-/// The child's side: a grammar on standard input, and the verdict on standard output.
+/// Runs the child's side of a dry run.
 pub fn run_for_parent() -> Result<()> {
-    let answer = || {
-        let (sample, lark): (Sample, String) =
-            serde_json::from_str(&io::read_to_string(io::stdin())?)?;
-        let verdict = compile(sample, &lark).map_err(|error| error.message().to_owned());
-        let mut output = io::stdout();
-        output.write_all(&serde_json::to_vec(&verdict)?).and_then(|()| output.flush())
-    };
-    // What fits in this stack leaves room to spare in those of the parent's threads.
-    let thread = thread::Builder::new().stack_size(Guide::STACK_BYTES / 2).spawn(answer);
-    let outcome =
-        thread.and_then(|thread| thread.join().map_err(|_| io::Error::other("it panicked"))?);
-    outcome.map_err(|error| Error::internal(error.to_string()))
+    // A grammar that fits in this stack leaves room to spare in those of the parent's threads.
+    let builder = thread::Builder::new().stack_size(Guide::STACK_BYTES / 2);
+    let joined = builder
+        .spawn(answer_parent)
+        .and_then(|thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("it panicked"))));
+    joined.map_err(|error| Error::internal(error.to_string()))
 }
 
-fn compile(sample: Sample, lark: &str) -> Result<()> {
-    let mut words = vec![Vec::new(); sample.vocabulary];
-    sample.words.into_iter().for_each(|(token, word)| words[token] = word);
-    let grammar = Compiler::of_words(words, None, &[])?.compile(lark)?;
-    // Only its cost matters here, since it may fail for want of a token that the sample lacks.
-    let _ = grammar.prepare();
+fn answer_parent() -> io::Result<()> {
+    let (vocabulary, lark): (ReducedVocabulary, String) =
+        serde_json::from_str(&io::read_to_string(io::stdin())?)?;
+    let result = compile(vocabulary, &lark).map_err(|error| error.message().to_owned());
+    let mut stdout = io::stdout();
+    stdout.write_all(&serde_json::to_vec(&result)?)?;
+    stdout.flush()
+}
+
+fn compile(reduced: ReducedVocabulary, lark: &str) -> Result<()> {
+    let mut token_bytes = vec![Vec::new(); reduced.size];
+    for (token, bytes) in reduced.tokens {
+        token_bytes[token] = bytes;
+    }
+    let grammar = Compiler::from_token_bytes(token_bytes, None, &[])?.compile(lark)?;
+    // Only the mask's cost matters, since it may fail for want of a token that was left out.
+    let _ = grammar.compute_first_mask();
     Ok(())
 }

@@ -1,219 +1,318 @@
-//! The methods of Python's strings that minijinja lacks, or has in another form.
+//! The methods of Python's `str` that minijinja lacks, or has in another form.
+
+use std::ops::Range;
 
 use minijinja::{Error, Value, value::Tuple};
 
 use super::{
-    MAX_PROMPT_BYTES,
     arguments::{Argument, bind},
-    python::invalid,
+    errors::{MAX_PROMPT_BYTES, invalid},
 };
 
-/// `None` for a method that is left to minijinja.
-pub fn method(text: &str, name: &str, given: &[Value]) -> Result<Option<Value>, Error> {
+/// Where a text goes within the width that it is padded to.
+#[derive(Clone, Copy)]
+pub enum Alignment {
+    Left,
+    Right,
+    Center,
+}
+
+/// The end of a text from which a method works.
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Start,
+    End,
+}
+
+/// Calls a method of a string, or returns `None` if the method is left to minijinja.
+pub fn call_method(text: &str, name: &str, args: &[Value]) -> Result<Option<Value>, Error> {
     let is_all = |test: fn(char) -> bool| !text.is_empty() && text.chars().all(test);
-    Ok(Some(match name {
-        "strip" | "lstrip" | "rstrip" => {
-            let [letters] = bind(given, ["chars"])?;
-            let letters = letters.text()?;
-            let is_stripped = |it: char| letters.map_or(is_space(it), |all| all.contains(it));
-            let text = if name == "rstrip" { text } else { text.trim_start_matches(is_stripped) };
-            if name == "lstrip" { text } else { text.trim_end_matches(is_stripped) }.into()
+    let result = match name {
+        "strip" => strip(text, args, &[Side::Start, Side::End])?.into(),
+        "lstrip" => strip(text, args, &[Side::Start])?.into(),
+        "rstrip" => strip(text, args, &[Side::End])?.into(),
+        "removeprefix" => {
+            let [prefix] = bind(args, ["affix"])?;
+            text.strip_prefix(prefix.required_text()?).unwrap_or(text).into()
         }
-        "removeprefix" | "removesuffix" => {
-            let [part] = bind(given, ["affix"])?;
-            let part = part.required_text()?;
-            let rest = if name == "removeprefix" {
-                text.strip_prefix(part)
-            } else {
-                text.strip_suffix(part)
-            };
-            rest.unwrap_or(text).into()
+        "removesuffix" => {
+            let [suffix] = bind(args, ["affix"])?;
+            text.strip_suffix(suffix.required_text()?).unwrap_or(text).into()
         }
-        "find" | "rfind" | "index" | "rindex" | "count" | "startswith" | "endswith" => {
-            search(text, name, given)?
-        }
-        "partition" | "rpartition" => {
-            let [separator] = bind(given, ["sep"])?;
-            let separator = separator.required_text()?;
-            let parts = match name {
-                "partition" => {
-                    text.split_once(separator).map_or([text, "", ""], |(a, b)| [a, separator, b])
-                }
-                _ => text.rsplit_once(separator).map_or(["", "", text], |(a, b)| [a, separator, b]),
-            };
-            Tuple::new(parts.map(Value::from).into()).into()
-        }
-        "split" | "rsplit" => {
-            let [separator, limit] = bind(given, ["sep", "maxsplit"])?;
-            let parts = split(text, separator.text()?, limit.limit()?, name == "rsplit")?;
-            parts.into_iter().map(Value::from).collect()
-        }
+        "startswith" => has_affix(text, args, Side::Start)?.into(),
+        "endswith" => has_affix(text, args, Side::End)?.into(),
+        "count" => count(text, args)?.into(),
+        "find" => find(text, args, Side::Start)?.map_or(Value::from(-1), Value::from),
+        "rfind" => find(text, args, Side::End)?.map_or(Value::from(-1), Value::from),
+        "index" => index(text, args, Side::Start)?.into(),
+        "rindex" => index(text, args, Side::End)?.into(),
+        "partition" => partition(text, args, Side::Start)?,
+        "rpartition" => partition(text, args, Side::End)?,
+        "split" => split(text, args, Side::Start)?,
+        "rsplit" => split(text, args, Side::End)?,
         "splitlines" => {
-            let [keeps_ends] = bind(given, ["keepends"])?;
-            lines(text, keeps_ends.is_true()).into_iter().map(Value::from).collect()
+            let [keeps_ends] = bind(args, ["keepends"])?;
+            split_lines(text, keeps_ends.is_true()).into_iter().map(Value::from).collect()
         }
-        "ljust" | "rjust" | "center" => {
-            let [width, fill] = bind(given, ["width", "fillchar"])?;
-            pad(text, name, width.width(0)?, fill.text()?.unwrap_or(" "))?.into()
-        }
-        "zfill" => {
-            let [width] = bind(given, ["width"])?;
-            let (sign, digits) = text.split_at(text.starts_with(['+', '-']).into());
-            let width = width.width(0)?.saturating_sub(sign.len());
-            (sign.to_owned() + &pad(digits, "rjust", width, "0")?).into()
-        }
-        "expandtabs" => expand_tabs(text, bind(given, ["tabsize"])?[0].width(8)?)?.into(),
+        "ljust" => justify(text, args, Alignment::Left)?.into(),
+        "rjust" => justify(text, args, Alignment::Right)?.into(),
+        "center" => justify(text, args, Alignment::Center)?.into(),
+        "zfill" => zero_fill(text, args)?.into(),
+        "expandtabs" => expand_tabs(text, args)?.into(),
         "title" => title(text).into(),
-        "swapcase" => {
-            let swap = |it: char| match it.is_uppercase() {
-                true => it.to_lowercase().to_string(),
-                false if it.is_lowercase() => it.to_uppercase().to_string(),
-                false => it.to_string(),
-            };
-            String::from_iter(text.chars().map(swap)).into()
-        }
+        "swapcase" => swap_case(text).into(),
+        // Going through upper case turns `ß` into `ss`, as folding does.
         "casefold" => {
-            String::from_iter(text.to_uppercase().chars().flat_map(char::to_lowercase)).into()
+            text.to_uppercase().chars().flat_map(char::to_lowercase).collect::<String>().into()
         }
         "istitle" => (text.contains(char::is_uppercase) && title(text) == text).into(),
         "isspace" => is_all(is_space).into(),
-        "isdecimal" | "isdigit" if text.is_ascii() => is_all(|it| it.is_ascii_digit()).into(),
-        "isidentifier" => (is_all(is_word) && !text.starts_with(char::is_numeric)).into(),
+        "isdecimal" | "isdigit" if text.is_ascii() => {
+            is_all(|letter| letter.is_ascii_digit()).into()
+        }
+        "isidentifier" => (is_all(is_word_char) && !text.starts_with(char::is_numeric)).into(),
         _ => return Ok(None),
-    }))
+    };
+    Ok(Some(result))
 }
 
-/// Python also counts the four separators of ASCII.
-pub fn is_space(letter: char) -> bool {
+/// Returns whether Python counts a character as white space. Unlike Rust, Python counts ASCII's four
+/// separator characters.
+fn is_space(letter: char) -> bool {
     letter.is_whitespace() || ('\x1c'..='\x1f').contains(&letter)
 }
 
-pub fn is_word(letter: char) -> bool {
+/// Returns whether a character can be part of a word or an identifier.
+pub fn is_word_char(letter: char) -> bool {
     letter.is_alphanumeric() || letter == '_'
 }
 
-pub fn lines(text: &str, keeps_ends: bool) -> Vec<&str> {
-    let is_end =
-        |it: char| matches!(it, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
+fn strip<'a>(mut text: &'a str, args: &[Value], sides: &[Side]) -> Result<&'a str, Error> {
+    let [chars] = bind(args, ["chars"])?;
+    let chars = chars.text()?;
+    let is_stripped = |letter: char| match chars {
+        Some(chars) => chars.contains(letter),
+        None => is_space(letter),
+    };
+    for side in sides {
+        text = match side {
+            Side::Start => text.trim_start_matches(is_stripped),
+            Side::End => text.trim_end_matches(is_stripped),
+        };
+    }
+    Ok(text)
+}
+
+/// Returns the indices that the arguments `start` and `end` select of `length` items, where a negative
+/// index counts from the end. Returns `None` if the range would begin after its end.
+pub fn slice_range(
+    length: usize,
+    start: &Argument,
+    end: &Argument,
+) -> Result<Option<Range<usize>>, Error> {
+    let resolve = |index: i64| {
+        usize::try_from(index).unwrap_or(length.saturating_sub(index.unsigned_abs() as usize))
+    };
+    let start = start.integer()?.map_or(0, resolve);
+    let end = end.integer()?.map_or(length, resolve).min(length);
+    Ok((start <= end).then_some(start..end))
+}
+
+/// The part of a text that a call such as `find(sub, start, end)` searches.
+struct Haystack<'a> {
+    text: &'a str,
+    /// The number of characters before this part.
+    offset: usize,
+}
+
+/// Binds the arguments `(sub, start, end)`. Returns `sub`, and the part of the text to search unless
+/// the range selects none. Python's indices count characters, where Rust's count bytes.
+fn bind_search<'a>(
+    text: &'a str,
+    args: &[Value],
+) -> Result<(Argument, Option<Haystack<'a>>), Error> {
+    let [needle, start, end] = bind(args, ["sub", "start", "end"])?;
+    if args.len() == 1 {
+        return Ok((needle, Some(Haystack { text, offset: 0 })));
+    }
+    let byte_offset = |index| text.char_indices().nth(index).map_or(text.len(), |(byte, _)| byte);
+    let haystack = slice_range(text.chars().count(), &start, &end)?.map(|range| Haystack {
+        text: &text[byte_offset(range.start)..byte_offset(range.end)],
+        offset: range.start,
+    });
+    Ok((needle, haystack))
+}
+
+/// Implements `startswith` and `endswith`, which take one string or a tuple of them.
+fn has_affix(text: &str, args: &[Value], side: Side) -> Result<bool, Error> {
+    let (needle, haystack) = bind_search(text, args)?;
+    let affixes: Vec<Argument> = match &needle.0 {
+        Some(several) if several.as_str().is_none() => {
+            several.try_iter()?.map(|affix| Argument(Some(affix))).collect()
+        }
+        _ => vec![needle],
+    };
+    let affixes: Vec<&str> =
+        affixes.iter().map(Argument::required_text).collect::<Result<_, _>>()?;
+    let Some(haystack) = haystack else { return Ok(false) };
+    Ok(affixes.iter().any(|affix| match side {
+        Side::Start => haystack.text.starts_with(affix),
+        Side::End => haystack.text.ends_with(affix),
+    }))
+}
+
+fn count(text: &str, args: &[Value]) -> Result<usize, Error> {
+    let (needle, haystack) = bind_search(text, args)?;
+    let needle = needle.required_text()?;
+    Ok(haystack.map_or(0, |haystack| haystack.text.matches(needle).count()))
+}
+
+/// Returns the index, in characters, of the match that is nearest to `side`.
+fn find(text: &str, args: &[Value], side: Side) -> Result<Option<usize>, Error> {
+    let (needle, haystack) = bind_search(text, args)?;
+    let needle = needle.required_text()?;
+    let Some(Haystack { text, offset }) = haystack else { return Ok(None) };
+    let found = match side {
+        Side::Start => text.find(needle),
+        Side::End => text.rfind(needle),
+    };
+    Ok(found.map(|byte| offset + text[..byte].chars().count()))
+}
+
+fn index(text: &str, args: &[Value], side: Side) -> Result<usize, Error> {
+    find(text, args, side)?.ok_or_else(|| invalid("substring not found"))
+}
+
+fn partition(text: &str, args: &[Value], side: Side) -> Result<Value, Error> {
+    let [separator] = bind(args, ["sep"])?;
+    let separator = separator.required_text()?;
+    let around_separator = |(before, after)| [before, separator, after];
+    let parts = match side {
+        Side::Start => text.split_once(separator).map_or([text, "", ""], around_separator),
+        Side::End => text.rsplit_once(separator).map_or(["", "", text], around_separator),
+    };
+    Ok(Tuple::new(parts.map(Value::from).into()).into())
+}
+
+fn split(text: &str, args: &[Value], side: Side) -> Result<Value, Error> {
+    let [separator, max_splits] = bind(args, ["sep", "maxsplit"])?;
+    let separator = separator.text()?;
+    let max_splits = max_splits.limit()?;
+    let max_parts = max_splits.saturating_add(1);
+    let mut parts: Vec<&str> = match separator {
+        Some("") => return Err(invalid("the separator is empty")),
+        Some(separator) if side == Side::End => text.rsplitn(max_parts, separator).collect(),
+        Some(separator) => text.splitn(max_parts, separator).collect(),
+        None => split_at_spaces(text, max_splits, side),
+    };
+    if side == Side::End {
+        parts.reverse();
+    }
+    Ok(parts.into_iter().map(Value::from).collect())
+}
+
+/// Splits a text at each run of white space, and returns the parts from `side` onwards.
+fn split_at_spaces(text: &str, max_splits: usize, side: Side) -> Vec<&str> {
+    let mut parts = Vec::new();
+    let mut rest = text;
+    loop {
+        let word_and_remainder = match side {
+            Side::Start => {
+                rest = rest.trim_start_matches(is_space);
+                rest.split_once(is_space)
+            }
+            Side::End => {
+                rest = rest.trim_end_matches(is_space);
+                rest.rsplit_once(is_space).map(|(remainder, word)| (word, remainder))
+            }
+        };
+        match word_and_remainder {
+            Some((word, remainder)) if parts.len() < max_splits => {
+                parts.push(word);
+                rest = remainder;
+            }
+            _ => break,
+        }
+    }
+    if !rest.is_empty() {
+        parts.push(rest);
+    }
+    parts
+}
+
+/// Implements `splitlines`, which knows more line ends than Rust's `lines` does.
+pub fn split_lines(text: &str, keeps_ends: bool) -> Vec<&str> {
+    let is_line_end = |letter: char| matches!(letter, '\n'..='\r' | '\x1c'..='\x1e' | '\u{85}' | '\u{2028}' | '\u{2029}');
     let mut lines = Vec::new();
     let mut rest = text;
     while !rest.is_empty() {
-        let end = rest.find(is_end).unwrap_or(rest.len());
+        let end = rest.find(is_line_end).unwrap_or(rest.len());
         let next = if rest[end..].starts_with("\r\n") {
             end + 2
         } else {
             rest.ceil_char_boundary(end + 1)
         };
-        lines.push(&rest[..if keeps_ends { next } else { end }]);
+        lines.push(if keeps_ends { &rest[..next] } else { &rest[..end] });
         rest = &rest[next..];
     }
     lines
 }
 
-/// `method` is `ljust`, `rjust` or `center`.
-pub fn pad(text: &str, method: &str, width: usize, fill: &str) -> Result<String, Error> {
+/// Implements `ljust`, `rjust` and `center`.
+fn justify(text: &str, args: &[Value], alignment: Alignment) -> Result<String, Error> {
+    let [width, fill] = bind(args, ["width", "fillchar"])?;
+    pad(text, alignment, width.width(0)?, fill.text()?.unwrap_or(" "))
+}
+
+/// Pads a text with `fill` until it has `width` characters.
+pub fn pad(text: &str, alignment: Alignment, width: usize, fill: &str) -> Result<String, Error> {
     if fill.chars().count() != 1 {
-        return Err(invalid("the fill must be exactly one character".to_owned()));
+        return Err(invalid("the fill must be exactly one character"));
     }
-    let room = width.saturating_sub(text.chars().count());
-    let left = match method {
-        "ljust" => 0,
-        "rjust" => room,
-        // The odd character goes to the left if the width is odd.
-        _ => room / 2 + (room & width & 1),
+    let padding = width.saturating_sub(text.chars().count());
+    let left = match alignment {
+        Alignment::Left => 0,
+        Alignment::Right => padding,
+        // An odd character of padding goes to the left if the width is odd too.
+        Alignment::Center => padding / 2 + (padding & width & 1),
     };
-    Ok(fill.repeat(left) + text + &fill.repeat(room - left))
+    Ok(fill.repeat(left) + text + &fill.repeat(padding - left))
 }
 
-/// The part of a sequence of `length` items that the arguments `start` and `end` select. `None` if
-/// it would begin after its end.
-pub fn window(
-    length: usize,
-    start: &Argument,
-    end: &Argument,
-) -> Result<Option<(usize, usize)>, Error> {
-    let place =
-        |at: i64| usize::try_from(at).unwrap_or(length.saturating_sub(at.unsigned_abs() as usize));
-    let start = start.integer()?.map_or(0, place);
-    let end = end.integer()?.map_or(length, place).min(length);
-    Ok((start <= end).then_some((start, end)))
+/// Implements `zfill`, which puts the zeros after any sign.
+fn zero_fill(text: &str, args: &[Value]) -> Result<String, Error> {
+    let [width] = bind(args, ["width"])?;
+    let sign_length = usize::from(text.starts_with(['+', '-']));
+    let (sign, digits) = text.split_at(sign_length);
+    let width = width.width(0)?.saturating_sub(sign_length);
+    Ok(sign.to_owned() + &pad(digits, Alignment::Right, width, "0")?)
 }
 
-/// Python counts characters, and Rust bytes.
-fn search(text: &str, method: &str, given: &[Value]) -> Result<Value, Error> {
-    let [part, start, end] = bind(given, ["sub", "start", "end"])?;
-    let byte = |at: usize| text.char_indices().nth(at).map_or(text.len(), |(byte, _)| byte);
-    let window = match given.len() {
-        1 => Some((0, text)),
-        _ => window(text.chars().count(), &start, &end)?
-            .map(|(start, end)| (start, &text[byte(start)..byte(end)])),
-    };
-    if method.ends_with("with") {
-        let parts = match part.0.as_ref().filter(|part| part.as_str().is_none()) {
-            Some(parts) => Vec::from_iter(parts.try_iter()?.map(|part| Argument(Some(part)))),
-            None => vec![part],
-        };
-        let parts = parts.iter().map(Argument::required_text).collect::<Result<Vec<_>, _>>()?;
-        let has = |text: &str, part: &str| match method {
-            "startswith" => text.starts_with(part),
-            _ => text.ends_with(part),
-        };
-        return Ok(window.is_some_and(|(_, text)| parts.iter().any(|part| has(text, part))).into());
+fn expand_tabs(text: &str, args: &[Value]) -> Result<String, Error> {
+    let [tab_size] = bind(args, ["tabsize"])?;
+    let tab_size = tab_size.width(8)?;
+    if tab_size.saturating_mul(text.matches('\t').count()) > MAX_PROMPT_BYTES {
+        return Err(invalid(format!(
+            "the text would be over the limit of {MAX_PROMPT_BYTES} bytes"
+        )));
     }
-    let part = part.required_text()?;
-    if method == "count" {
-        return Ok(window.map_or(0, |(_, text)| text.matches(part).count()).into());
-    }
-    let found = window.and_then(|(start, text)| {
-        let at = if method.starts_with('r') { text.rfind(part) } else { text.find(part) }?;
-        Some(start + text[..at].chars().count())
-    });
-    match found {
-        Some(at) => Ok(at.into()),
-        None if method.ends_with("index") => Err(invalid("substring not found".to_owned())),
-        None => Ok(Value::from(-1)),
-    }
-}
-
-fn split<'a>(
-    text: &'a str,
-    separator: Option<&str>,
-    limit: usize,
-    from_end: bool,
-) -> Result<Vec<&'a str>, Error> {
-    let mut parts = Vec::new();
-    match separator {
-        Some("") => return Err(invalid("the separator is empty".to_owned())),
-        Some(separator) if from_end => {
-            parts.extend(text.rsplitn(limit.saturating_add(1), separator))
-        }
-        Some(separator) => parts.extend(text.splitn(limit.saturating_add(1), separator)),
-        None => {
-            let mut rest = text;
-            loop {
-                rest = if from_end {
-                    rest.trim_end_matches(is_space)
-                } else {
-                    rest.trim_start_matches(is_space)
-                };
-                let cut = match from_end {
-                    true => rest.rsplit_once(is_space).map(|(others, word)| (word, others)),
-                    false => rest.split_once(is_space),
-                };
-                let Some((word, others)) = cut.filter(|_| parts.len() < limit) else { break };
-                parts.push(word);
-                rest = others;
-            }
-            parts.extend(Some(rest).filter(|rest| !rest.is_empty()));
+    let mut expanded = String::new();
+    let mut column: usize = 0;
+    for letter in text.chars() {
+        if letter == '\t' {
+            let spaces = tab_size - column.checked_rem(tab_size).unwrap_or(0);
+            expanded += &" ".repeat(spaces);
+            column += spaces;
+        } else {
+            expanded.push(letter);
+            column = if matches!(letter, '\n' | '\r') { 0 } else { column + 1 };
         }
     }
-    if from_end {
-        parts.reverse();
-    }
-    Ok(parts)
+    Ok(expanded)
 }
 
-/// A word begins after anything that has no case, so also after an apostrophe or a digit.
+/// Implements `title`. A word begins after any character that has no case, so also after an
+/// apostrophe or a digit.
 fn title(text: &str) -> String {
     let mut titled = String::new();
     let mut is_in_word = false;
@@ -221,6 +320,7 @@ fn title(text: &str) -> String {
         if is_in_word {
             titled.extend(letter.to_lowercase());
         } else {
+            // One letter can have several capitals, and `ß` becomes `Ss`.
             let mut capitals = letter.to_uppercase();
             titled.extend(capitals.next());
             titled.extend(capitals.flat_map(char::to_lowercase));
@@ -230,23 +330,16 @@ fn title(text: &str) -> String {
     titled
 }
 
-fn expand_tabs(text: &str, size: usize) -> Result<String, Error> {
-    if size.saturating_mul(text.matches('\t').count()) > MAX_PROMPT_BYTES {
-        return Err(invalid(format!(
-            "the text would be over the limit of {MAX_PROMPT_BYTES} bytes"
-        )));
-    }
-    let mut expanded = String::new();
-    let mut column = 0;
+fn swap_case(text: &str) -> String {
+    let mut swapped = String::new();
     for letter in text.chars() {
-        if letter == '\t' {
-            let spaces = size - usize::checked_rem(column, size).unwrap_or(0);
-            expanded += &" ".repeat(spaces);
-            column += spaces;
+        if letter.is_uppercase() {
+            swapped.extend(letter.to_lowercase());
+        } else if letter.is_lowercase() {
+            swapped.extend(letter.to_uppercase());
         } else {
-            expanded.push(letter);
-            column = if matches!(letter, '\n' | '\r') { 0 } else { column + 1 };
+            swapped.push(letter);
         }
     }
-    Ok(expanded)
+    swapped
 }

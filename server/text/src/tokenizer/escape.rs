@@ -1,114 +1,136 @@
 //! Keeps a caller's text from becoming control tokens on its way through a chat template.
 //!
 //! Wherever that text spells a control token, or could do so together with what a template puts
-//! beside it, a mark goes inside the spelling. The mark is a random number, which no caller can
-//! guess and no filter changes. It hides the spelling while the tokenizer looks for added tokens,
-//! and is taken out before the text between those is cut into tokens.
+//! beside it, a *mark* goes inside the spelling: `<|im_end|>` becomes `<MARK|im_end|>`. The mark is a
+//! random number, which no caller can guess and no Jinja filter changes. It hides the spelling while
+//! the tokenizer looks for added tokens, and is taken out before the text between those is cut into
+//! ordinary tokens.
 
-use std::cell::{Cell, OnceCell};
+use std::{
+    cell::{Cell, OnceCell},
+    ops::Range,
+};
 
 use despina_tensor::{Error, Result};
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Token as Word};
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
-use super::{Rules, contain, lexicon, markers::Markers, turn_for, without_doubled_opening};
+use super::{
+    control_index::ControlTokenIndex,
+    external,
+    implementation::{TokenizerImpl, catch_panic, ids_with_single_bos, lock_if_long},
+};
 use crate::{Language, Token};
 
-/// In one request. Each makes the text longer.
+/// The most marks in one request. Each mark makes the text longer.
 const MAX_MARKS: usize = 1 << 16;
-/// These divide a turn and begin none, so they are control tokens only where they are special.
-const WITHIN_A_TURN: [&str; 6] =
+/// These tokens divide a turn and begin none, so they are control tokens only if they are special.
+const TAGS_WITHIN_A_TURN: [&str; 6] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
-/// Templates often put such a token together from a message's role.
+/// Templates often build these tokens from a message's role, so their source does not spell them.
 const ROLE_TOKENS: [&str; 4] = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"];
 
-/// For one request.
+/// Escapes the texts of one chat request, and then tokenises the prompt that was rendered from them.
 pub struct Escaper<'a> {
     language: &'a Language,
-    markers: &'a Markers,
+    index: &'a ControlTokenIndex,
+    /// The source of the chat template.
     template: &'a str,
-    probe: &'a dyn Fn() -> String,
-    probed: OnceCell<String>,
-    /// The template may take words out of a text or change its case, and so form a spelling.
-    edits_text: bool,
+    render_samples: &'a dyn Fn() -> String,
+    /// What `render_samples` returned, once that has been needed.
+    samples: OnceCell<String>,
+    /// Whether the template may remove words from a text or change its case, and so form a spelling.
+    template_edits_text: bool,
     mark: String,
-    marks: Cell<usize>,
+    mark_count: Cell<usize>,
 }
 
 impl<'a> Escaper<'a> {
-    /// `template` is the source of the one that will be rendered. `probe` gives samples of what it
-    /// writes, which show the tokens that it puts together, and is called only if that matters.
-    pub fn new(language: &'a Language, template: &'a str, probe: &'a dyn Fn() -> String) -> Self {
-        let tokenizer = &language.tokenizer;
+    /// `template` is the source of the template that will be rendered. `render_samples` returns
+    /// samples of its output, which show the tokens that it builds from parts. That function is
+    /// called at most once, and only if the answer matters.
+    pub fn new(
+        language: &'a Language,
+        template: &'a str,
+        render_samples: &'a dyn Fn() -> String,
+    ) -> Self {
+        let editing_filters = ["replace", "lower", "upper"];
         Self {
             language,
-            markers: tokenizer.markers.get_or_init(|| Markers::of(tokenizer)),
+            index: language.tokenizer.control_index(),
             template,
-            probe,
-            probed: OnceCell::new(),
-            edits_text: ["replace", "lower", "upper"].iter().any(|name| template.contains(name)),
+            render_samples,
+            samples: OnceCell::new(),
+            template_edits_text: editing_filters.iter().any(|name| template.contains(name)),
             mark: fastrand::u64(10u64.pow(18)..10u64.pow(19)).to_string(),
-            marks: Cell::new(0),
+            mark_count: Cell::new(0),
         }
     }
 
-    /// Marks a text of the caller's. The control tokens that are `allowed` stay what they are.
+    /// Puts marks into one of the caller's texts. The control tokens in `allowed` get no mark.
     pub fn escape(&self, text: &mut String, allowed: &[&str]) -> Result<()> {
-        // The prompt's size has been checked, but a template need not show each text.
+        // The prompt's size has been checked, but a template need not show every text.
         self.language.check_bytes("messages", text)?;
-        let mut places = self.places(text, allowed);
-        if places.is_empty() {
+        let mut offsets = self.offsets_to_mark(text, allowed);
+        if offsets.is_empty() {
             return Ok(());
         }
-        places.sort_unstable();
-        places.dedup();
-        self.marks.set(self.marks.get() + places.len());
-        if self.marks.get() > MAX_MARKS {
+        offsets.sort_unstable();
+        offsets.dedup();
+        self.mark_count.set(self.mark_count.get() + offsets.len());
+        if self.mark_count.get() > MAX_MARKS {
             return Err(Error::invalid(format!(
                 "the request spells out over {MAX_MARKS} control tokens, which is the limit"
             )));
         }
-        *text = cut_at(text, &places).join(&self.mark);
+        *text = split_at_offsets(text, &offsets).join(&self.mark);
         Ok(())
     }
 
+    /// Returns whether any text has been given a mark.
     pub fn has_marked(&self) -> bool {
-        self.marks.get() > 0
+        self.mark_count.get() > 0
     }
 
-    /// The text of a prompt that was rendered from marked texts.
+    /// Returns a rendered prompt without its marks.
     pub fn unmarked(&self, prompt: &str) -> String {
         prompt.replace(&self.mark, "")
     }
 
-    /// Whether any mark in a rendered prompt hides a control token.
+    /// Returns whether any mark in a rendered prompt hides a control token.
     pub fn hides_control_token(&self, prompt: &str) -> bool {
-        let (text, places) = self.split(prompt);
-        let mut spans = self.control_spans(&text, &[]);
-        spans.extend(self.normalized_control_spans(&text, &[]));
-        !places_inside(&places, &spans).is_empty()
+        let (text, mark_offsets) = self.extract_marks(prompt);
+        let spans = self.control_spans(&text, &[]);
+        !first_offset_in_each(&spans, &mark_offsets).is_empty()
     }
 
-    /// Tokenises a rendered prompt, in which what is marked is ordinary text.
+    /// Tokenises a rendered prompt. A spelling that has a mark becomes ordinary tokens.
     pub fn encode(&self, prompt: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        match &*self.language.tokenizer.rules {
-            Rules::Json(inner) => {
-                let _turn = turn_for(prompt);
-                contain(|| self.encode_with(inner, prompt, add_special_tokens))
+        match &*self.language.tokenizer.implementation {
+            TokenizerImpl::HuggingFace(inner) => {
+                let _guard = lock_if_long(prompt);
+                catch_panic(|| self.encode_in_stages(inner, prompt, add_special_tokens))
             }
-            // The other library cannot be stopped halfway, so it gets the text in parts.
-            Rules::Lexicon(rules) => {
-                let (text, places) = self.split(prompt);
-                let cuts = places_inside(&places, &self.control_spans(&text, &[]));
+            // An external tokenizer cannot be stopped between its stages. So the text is cut inside
+            // each hidden spelling, and the parts are tokenised separately.
+            TokenizerImpl::External(external) => {
+                let (text, mark_offsets) = self.extract_marks(prompt);
+                let spans = self.exact_control_spans(&text, &[]);
+                let cuts = first_offset_in_each(&spans, &mark_offsets);
                 let mut tokens = Vec::new();
-                for part in cut_at(&text, &cuts) {
-                    tokens.extend(rules.encode(part)?);
+                for part in split_at_offsets(&text, &cuts) {
+                    tokens.extend(external.encode(part)?);
                 }
-                Ok(if add_special_tokens { lexicon::framed(&**rules, tokens) } else { tokens })
+                if add_special_tokens {
+                    tokens = external::with_bos_and_eos(&**external, tokens);
+                }
+                Ok(tokens)
             }
         }
     }
 
-    fn encode_with(
+    /// Runs the tokenizer's stages one by one, and removes the marks after the first stage, which
+    /// finds the added tokens.
+    fn encode_in_stages(
         &self,
         inner: &tokenizers::Tokenizer,
         prompt: &str,
@@ -116,153 +138,192 @@ impl<'a> Escaper<'a> {
     ) -> tokenizers::Result<Vec<Token>> {
         let mut parts =
             inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), prompt);
-        parts.normalize(|part| match part.get().contains(&self.mark) {
-            true => part.replace(self.mark.as_str(), ""),
-            false => Ok(()),
+        parts.normalize(|part| {
+            if part.get().contains(&self.mark) {
+                part.replace(self.mark.as_str(), "")?;
+            }
+            Ok(())
         })?;
         if let Some(pre_tokenizer) = inner.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut parts)?;
         }
-        parts.tokenize(|part| self.words(inner, part.get()))?;
+        parts.tokenize(|part| self.tokenize_as_ordinary_text(inner, part.get()))?;
         let encoding = parts.into_encoding(None, 0, OffsetType::None)?;
-        Ok(without_doubled_opening(&inner.post_process(encoding, None, add_special_tokens)?))
+        let encoding = inner.post_process(encoding, None, add_special_tokens)?;
+        Ok(ids_with_single_bos(&encoding))
     }
 
-    /// Some vocabularies also have their control tokens as ordinary entries. Those are spelt out.
-    fn words(&self, inner: &tokenizers::Tokenizer, text: &str) -> tokenizers::Result<Vec<Word>> {
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder();
-        let mut words = Vec::new();
-        for word in inner.get_model().tokenize(text)? {
-            let spelt = text.get(word.offsets.0..word.offsets.1).unwrap_or_default();
-            let is_control = added.get(&word.id).is_some_and(|token| token.content == spelt)
-                && self.is_control(spelt, word.id);
-            if !is_control {
-                words.push(word);
-                continue;
-            }
-            for letter in spelt.chars() {
-                let letters = inner.get_model().tokenize(letter.encode_utf8(&mut [0; 4]))?;
-                words.extend(letters.into_iter().map(|it| Word { offsets: word.offsets, ..it }));
+    /// Runs the tokenizer's model on one word. Some vocabularies also list their control tokens as
+    /// ordinary entries, which the model could reach. Such a token is spelt out letter by letter.
+    fn tokenize_as_ordinary_text(
+        &self,
+        inner: &tokenizers::Tokenizer,
+        word: &str,
+    ) -> tokenizers::Result<Vec<tokenizers::Token>> {
+        let added_tokens = inner.get_added_vocabulary().get_added_tokens_decoder();
+        let mut tokens = Vec::new();
+        for token in inner.get_model().tokenize(word)? {
+            let (start, end) = token.offsets;
+            let spelling = word.get(start..end).unwrap_or_default();
+            let is_added =
+                added_tokens.get(&token.id).is_some_and(|added| added.content == spelling);
+            if is_added && self.is_control(spelling, token.id) {
+                for letter in spelling.chars() {
+                    for part in inner.get_model().tokenize(letter.encode_utf8(&mut [0; 4]))? {
+                        tokens.push(tokenizers::Token { offsets: token.offsets, ..part });
+                    }
+                }
+            } else {
+                tokens.push(token);
             }
         }
-        Ok(words)
+        Ok(tokens)
     }
 
-    /// Where the marks go.
-    fn places(&self, text: &str, allowed: &[&str]) -> Vec<usize> {
-        let mut spans = self.control_spans(text, allowed);
-        spans.extend(self.normalized_control_spans(text, allowed));
-        let mut places =
-            Vec::from_iter(spans.iter().map(|&(start, _)| text.ceil_char_boundary(start + 1)));
-        if self.edits_text {
-            places.extend(self.after_openings(text));
+    /// Returns the byte offsets in a text that need a mark, in no order and perhaps with repeats.
+    fn offsets_to_mark(&self, text: &str, allowed: &[&str]) -> Vec<usize> {
+        let spans = self.control_spans(text, allowed);
+        let mut offsets: Vec<usize> =
+            spans.iter().map(|span| text.ceil_char_boundary(span.start + 1)).collect();
+        if self.template_edits_text {
+            offsets.extend(self.offsets_after_opening_symbols(text));
         }
-        // A template may trim the text, and then put more before or after it.
-        let core = text.trim();
+        // A template may trim the text, and then put more text before or after it.
+        let trimmed = text.trim();
         let start = text.len() - text.trim_start().len();
-        // A bare word is left alone, since templates compare those with their own.
-        let has_sign = |part: &str| part.contains(|it: char| !it.is_alphanumeric() && it != '_');
+        if self.start_could_join_a_token(trimmed) {
+            offsets.push(start);
+        }
+        if self.end_could_begin_a_token(trimmed) {
+            offsets.push(start + trimmed.len());
+        }
+        offsets
+    }
+
+    /// Returns whether a text begins with the end of a control token, or is the middle of one.
+    fn start_could_join_a_token(&self, text: &str) -> bool {
         let mut ends_a_token = false;
         let is_inside_a_token =
-            self.markers.suffixes.match_start(core, |suffix, _| ends_a_token |= has_sign(suffix));
-        if ends_a_token || (is_inside_a_token && has_sign(core)) {
-            places.push(start);
-        }
+            self.index.suffixes.match_start(text, |suffix, _| ends_a_token |= has_symbol(suffix));
+        ends_a_token || (is_inside_a_token && has_symbol(text))
+    }
+
+    /// Returns whether a text ends with the beginning of a control token.
+    fn end_could_begin_a_token(&self, text: &str) -> bool {
         let longest = self.language.tokenizer.longest_piece();
-        let tail = core.ceil_char_boundary(core.len().saturating_sub(longest));
-        let begins_a_token = core[tail..].char_indices().any(|(at, _)| {
-            let rest = &core[tail + at..];
-            self.markers.whole.match_start(rest, |_, _| ()) && has_sign(rest)
-        });
-        if begins_a_token {
-            places.push(start + core.len());
-        }
-        places
+        let tail = &text[text.ceil_char_boundary(text.len().saturating_sub(longest))..];
+        tail.char_indices().any(|(offset, _)| {
+            let rest = &tail[offset..];
+            self.index.whole.could_continue(rest) && has_symbol(rest)
+        })
     }
 
-    /// The place after each sign that a control token could begin with, such as `<`.
-    fn after_openings(&self, text: &str) -> impl Iterator<Item = usize> {
-        text.match_indices(|letter: char| !letter.is_alphanumeric())
-            .filter(|(_, sign)| self.markers.whole.match_start(sign, |_, _| ()))
-            .filter(|(at, _)| !WITHIN_A_TURN.iter().any(|marker| text[*at..].starts_with(marker)))
-            .filter(|(at, _)| {
-                let mut is_whole = false;
-                self.markers.whole.match_start(&text[*at..], |_, _| is_whole = true);
-                !is_whole
-            })
-            .map(|(at, sign)| at + sign.len())
+    /// Returns the offset after each symbol that a control token could begin with, such as `<`. A
+    /// template that edits the text could make a whole spelling out of what follows the symbol.
+    fn offsets_after_opening_symbols(&self, text: &str) -> impl Iterator<Item = usize> {
+        let needs_mark = |&(offset, symbol): &(usize, &str)| {
+            let rest = &text[offset..];
+            self.index.whole.could_continue(symbol)
+                && !TAGS_WITHIN_A_TURN.iter().any(|tag| rest.starts_with(tag))
+                // `control_spans` has already decided about a whole spelling.
+                && !self.index.whole.is_at_start_of(rest)
+        };
+        let symbols = text.match_indices(|letter: char| !letter.is_alphanumeric());
+        symbols.filter(needs_mark).map(|(offset, symbol)| offset + symbol.len())
     }
 
-    /// The start and the end of each control token that `text` spells exactly.
-    fn control_spans(&self, text: &str, allowed: &[&str]) -> Vec<(usize, usize)> {
+    /// Returns the byte range of each control token that the tokenizer would find in `text`.
+    fn control_spans(&self, text: &str, allowed: &[&str]) -> Vec<Range<usize>> {
+        let mut spans = self.exact_control_spans(text, allowed);
+        spans.extend(self.normalized_control_spans(text, allowed));
+        spans
+    }
+
+    /// Returns the byte range of each control token that `text` spells exactly.
+    fn exact_control_spans(&self, text: &str, allowed: &[&str]) -> Vec<Range<usize>> {
         let mut spans = Vec::new();
-        for (at, _) in text.char_indices() {
-            self.markers.whole.match_start(&text[at..], |spelling, token| {
+        for (start, _) in text.char_indices() {
+            self.index.whole.match_start(&text[start..], |spelling, token| {
                 if self.is_control(spelling, token) && !allowed.contains(&spelling) {
-                    spans.push((at, at + spelling.len()));
+                    spans.push(start..start + spelling.len());
                 }
             });
         }
         spans
     }
 
-    /// As [`Self::control_spans`], for those that only the tokenizer's normalizer brings out.
-    fn normalized_control_spans(&self, text: &str, allowed: &[&str]) -> Vec<(usize, usize)> {
-        let Rules::Json(inner) = &*self.language.tokenizer.rules else { return Vec::new() };
-        if !self.markers.are_normalized {
+    /// Returns the byte range of each control token that `text` spells once it is normalized.
+    fn normalized_control_spans(&self, text: &str, allowed: &[&str]) -> Vec<Range<usize>> {
+        let TokenizerImpl::HuggingFace(inner) = &*self.language.tokenizer.implementation else {
+            return Vec::new();
+        };
+        if !self.index.has_normalized_tokens {
             return Vec::new();
         }
         let parts =
             inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
+        let splits = parts.get_splits(OffsetReferential::Original, OffsetType::Byte);
         let mut spans = Vec::new();
-        for (_, (start, end), words) in
-            parts.get_splits(OffsetReferential::Original, OffsetType::Byte)
-        {
-            let Some(token) = words.iter().flatten().next().map(|word| word.id) else { continue };
-            let is_control = (self.markers.whole.spelling_of(token))
-                .is_some_and(|it| self.is_control(it, token) && !allowed.contains(&it));
-            if let Some(spelt) = text.get(start..end).filter(|_| is_control) {
-                spans.push((end - spelt.trim_start().len(), end));
+        for (_, (start, end), tokens) in splits {
+            // At this stage, only a part that is an added token has a token.
+            let Some(token) = tokens.iter().flatten().next() else { continue };
+            let Some(spelling) = self.index.whole.spelling_of(token.id) else { continue };
+            if self.is_control(spelling, token.id)
+                && !allowed.contains(&spelling)
+                && let Some(matched) = text.get(start..end)
+            {
+                // A match may include the white space before the token, where a mark hides nothing.
+                spans.push(end - matched.trim_start().len()..end);
             }
         }
         spans
     }
 
-    /// Many models begin their turns with added tokens that are not flagged as special.
+    /// Returns whether an added token is a control token. Many models begin their turns with tokens
+    /// that are not flagged as special, so any token that the template writes counts too.
     fn is_control(&self, spelling: &str, token: Token) -> bool {
         let Language { tokenizer, end_tokens, .. } = self.language;
+        let is_written_by_template = || {
+            self.template.contains(spelling)
+                || self.samples.get_or_init(self.render_samples).contains(spelling)
+        };
         tokenizer.is_special(token)
             || end_tokens.contains(&token)
             || ROLE_TOKENS.contains(&spelling)
-            || (!WITHIN_A_TURN.contains(&spelling)
-                && (self.template.contains(spelling)
-                    || self.probed.get_or_init(self.probe).contains(spelling)))
+            || (!TAGS_WITHIN_A_TURN.contains(&spelling) && is_written_by_template())
     }
 
-    /// A prompt without its marks, and where they were.
-    fn split(&self, prompt: &str) -> (String, Vec<usize>) {
+    /// Returns a prompt without its marks, and the offsets in that text at which the marks were.
+    fn extract_marks(&self, prompt: &str) -> (String, Vec<usize>) {
         let mut text = String::new();
-        let mut places = Vec::new();
+        let mut offsets = Vec::new();
         for part in prompt.split(&self.mark) {
             text += part;
-            places.push(text.len());
+            offsets.push(text.len());
         }
-        places.pop();
-        (text, places)
+        // No mark follows the last part.
+        offsets.pop();
+        (text, offsets)
     }
 }
 
-/// The first of the sorted `places` inside each span, in order.
-fn places_inside(places: &[usize], spans: &[(usize, usize)]) -> Vec<usize> {
-    let first_inside = |&(start, end): &(usize, usize)| {
-        let next = places.get(places.partition_point(|&place| place <= start));
-        next.copied().filter(|&place| place < end)
+/// Returns whether a text is more than a bare word. A bare word never gets a mark at its edge,
+/// because templates compare such words, as roles, with their own.
+fn has_symbol(text: &str) -> bool {
+    text.contains(|letter: char| !letter.is_alphanumeric() && letter != '_')
+}
+
+/// Returns, for each span that has any of the sorted `offsets` strictly inside, the first of them.
+fn first_offset_in_each(spans: &[Range<usize>], offsets: &[usize]) -> Vec<usize> {
+    let first_inside = |span: &Range<usize>| {
+        let next = offsets.get(offsets.partition_point(|&offset| offset <= span.start));
+        next.copied().filter(|&offset| offset < span.end)
     };
     spans.iter().filter_map(first_inside).collect()
 }
 
-fn cut_at<'a>(text: &'a str, places: &[usize]) -> Vec<&'a str> {
-    let starts = std::iter::once(0).chain(places.iter().copied());
-    let ends = places.iter().copied().chain([text.len()]);
+fn split_at_offsets<'a>(text: &'a str, offsets: &[usize]) -> Vec<&'a str> {
+    let starts = std::iter::once(0).chain(offsets.iter().copied());
+    let ends = offsets.iter().copied().chain([text.len()]);
     starts.zip(ends).map(|(start, end)| &text[start..end]).collect()
 }

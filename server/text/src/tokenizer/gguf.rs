@@ -1,4 +1,5 @@
-//! Rebuilds a tokenizer.json from what a GGUF file keeps of it.
+//! Rebuilds a tokenizer.json from the vocabulary in a GGUF file, so that the `tokenizers` crate gives
+//! a text the ids that llama.cpp does.
 
 use std::collections::HashMap;
 
@@ -6,142 +7,128 @@ use despina_base::spelling;
 use despina_tensor::{Error, Quoted, Result};
 use serde_json::{Value, json};
 
+use super::pre_tokenizer::PreTokenizer;
 use crate::Token;
 
-/// The `tokenizer.ggml` keys.
+/// The values of a GGUF file's `tokenizer.ggml` keys.
 pub struct GgufVocabulary {
-    /// `gpt2` for byte-level BPE, or `llama` for SentencePiece.
+    /// The kind of tokenizer: `gpt2` for byte-level BPE, or `llama` for SentencePiece.
     pub model: String,
-    /// The name of the rules that split a text into words.
+    /// The name of the pre-tokenizer, which splits a text into words.
     pub pre: String,
     pub tokens: Vec<String>,
+    /// Each token's type, as llama.cpp numbers them.
     pub types: Vec<i32>,
+    /// The merges of byte-level BPE, in order. Each is two tokens with a space between them.
     pub merges: Vec<String>,
+    /// Each token's SentencePiece score.
     pub scores: Vec<f32>,
     pub unknown: Option<Token>,
-    /// The tokens that go before and after a text.
+    /// The BOS token, if one goes before every text.
     pub opening: Option<Token>,
+    /// The EOS token, if one goes after every text.
     pub closing: Option<Token>,
+    /// Whether SentencePiece puts a space before a text.
     pub add_space_prefix: bool,
-    /// Whether a text is first put in Unicode's form NFC, where the file says.
+    /// Whether a text is first put in Unicode's form NFC, or `None` if the file does not say.
     pub is_nfc: Option<bool>,
-    /// Whether a special token swallows the white space after it, as Phi-3's do.
+    /// Whether an added token swallows the white space after it (`rstrip`), as Phi-3's do.
     pub strips_after_special: bool,
 }
 
+// These are the values of `tokenizer.ggml.token_type` that matter here.
 const NORMAL: i32 = 1;
 const UNKNOWN: i32 = 2;
 const CONTROL: i32 = 3;
 const USER_DEFINED: i32 = 4;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Words {
-    Gpt2,
-    /// GPT-2's, with each digit alone.
-    Digits,
-    Llama3,
-    /// Llama 3's words, but a word that is a token is still merged from its bytes.
-    Smaug,
-    Qwen2,
-    Tekken,
-}
-
-const SPLITTERS: [(&str, Words); 13] = [
-    ("gpt-2", Words::Gpt2),
-    ("olmo", Words::Gpt2),
-    ("smollm", Words::Digits),
-    ("starcoder", Words::Digits),
-    ("refact", Words::Digits),
-    ("llama-bpe", Words::Llama3),
-    ("llama3", Words::Llama3),
-    ("llama-v3", Words::Llama3),
-    ("smaug-bpe", Words::Smaug),
-    ("qwen2", Words::Qwen2),
-    ("deepseek-r1-qwen", Words::Qwen2),
-    ("megrez", Words::Qwen2),
-    ("tekken", Words::Tekken),
-];
+/// The added tokens of Phi-3 that do not swallow the white space after them.
+const NEVER_STRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
+/// The most ways of cutting one token in two that are tried, which bounds the time for a huge token.
+const MAX_CUTS_OF_A_TOKEN: usize = 256;
 
 impl GgufVocabulary {
-    /// Whether files with these rules add a first token when they do not say.
+    /// Returns whether a text gets a BOS token if the file has no `add_bos_token`.
     pub fn opens_by_default(model: &str, pre: &str) -> bool {
-        let opens = |words| matches!(words, Words::Llama3 | Words::Tekken);
-        model == "llama" || SPLITTERS.iter().any(|&(name, words)| name == pre && opens(words))
+        model == "llama"
+            || PreTokenizer::from_gguf_name(pre).is_some_and(PreTokenizer::adds_bos_by_default)
     }
 
-    /// Gives a token the type of those that are not shown, whatever type the file gave it.
+    /// Makes a token a control token, which answers do not show, whatever type the file gave it.
     pub fn make_control(&mut self, token: Token) {
         if self.types.len() < self.tokens.len() {
             self.types.resize(self.tokens.len(), NORMAL);
         }
-        if let Some(kind) = self.types.get_mut(token as usize) {
-            *kind = CONTROL;
+        if let Some(token_type) = self.types.get_mut(token as usize) {
+            *token_type = CONTROL;
         }
     }
 
-    pub(crate) fn tekken_pattern() -> Option<String> {
-        Words::Tekken.pattern()
-    }
-
+    /// Returns the content of the tokenizer.json.
     pub(super) fn to_json(&self) -> Result<Vec<u8>> {
-        // Of two tokens that are spelt alike, the first is the one that a text gets.
+        // The order is reversed so that, of two tokens that are spelt alike, a text gets the first.
         let ids: HashMap<&str, Token> =
             self.tokens.iter().enumerate().rev().map(|(id, name)| (&**name, id as Token)).collect();
         let mut tokenizer = match self.model.as_str() {
-            "gpt2" => self.byte_level()?,
-            "llama" => self.sentence_piece(&ids),
+            "gpt2" => self.byte_level_rules()?,
+            "llama" => self.sentence_piece_rules(&ids),
             other => return Err(unsupported("tokenizer", other, ["gpt2", "llama"])),
         };
         tokenizer["model"]["type"] = "BPE".into();
         tokenizer["model"]["vocab"] = json!(ids);
-        tokenizer["added_tokens"] = self.added_tokens().collect();
+        tokenizer["added_tokens"] = self.added_tokens().into();
         tokenizer["post_processor"] = self.post_processor()?;
         Ok(tokenizer.to_string().into_bytes())
     }
 
-    fn byte_level(&self) -> Result<Value> {
-        let Some(&(_, words)) = SPLITTERS.iter().find(|(name, _)| *name == self.pre) else {
-            return Err(unsupported("pre-tokenizer", &self.pre, SPLITTERS.map(|(name, _)| name)));
+    /// Returns the parts of a tokenizer.json that are particular to byte-level BPE.
+    fn byte_level_rules(&self) -> Result<Value> {
+        let Some(pre_tokenizer) = PreTokenizer::from_gguf_name(&self.pre) else {
+            return Err(unsupported("pre-tokenizer", &self.pre, PreTokenizer::gguf_names()));
         };
-        let bytes = |splits: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": splits});
-        let steps = match words.pattern() {
-            Some(pattern) => {
-                let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
-                vec![split, bytes(false)]
-            }
-            None if words == Words::Digits => {
-                vec![json!({"type": "Digits", "individual_digits": true}), bytes(true)]
-            }
-            None => vec![bytes(true)],
-        };
+        let pattern = pre_tokenizer.pattern();
+        let uses_gpt2_pattern = pattern.is_none();
+        let mut steps = Vec::new();
+        if let Some(pattern) = pattern {
+            steps.push(json!({
+                "type": "Split",
+                "pattern": {"Regex": pattern},
+                "behavior": "Isolated",
+                "invert": false,
+            }));
+        }
+        if pre_tokenizer == PreTokenizer::Gpt2SingleDigits {
+            steps.push(json!({"type": "Digits", "individual_digits": true}));
+        }
+        steps.push(json!({
+            "type": "ByteLevel",
+            "add_prefix_space": false,
+            "trim_offsets": false,
+            "use_regex": uses_gpt2_pattern,
+        }));
+        let is_nfc = self.is_nfc.unwrap_or(pre_tokenizer == PreTokenizer::Qwen2);
+        let normalizer = if is_nfc { json!({"type": "NFC"}) } else { Value::Null };
         let merges: Vec<_> = self.merges.iter().filter_map(|pair| pair.split_once(' ')).collect();
         Ok(json!({
-            "normalizer": self.is_nfc.unwrap_or(words == Words::Qwen2).then(|| json!({"type": "NFC"})),
+            "normalizer": normalizer,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
-            "decoder": bytes(true),
-            "model": {"merges": merges, "ignore_merges": matches!(words, Words::Llama3 | Words::Tekken)},
+            "decoder": {
+                "type": "ByteLevel",
+                "add_prefix_space": false,
+                "trim_offsets": false,
+                "use_regex": true,
+            },
+            "model": {"merges": merges, "ignore_merges": pre_tokenizer.ignores_merges()},
         }))
     }
 
-    /// SentencePiece joins the neighbours that make the piece with the highest score.
-    fn sentence_piece(&self, ids: &HashMap<&str, Token>) -> Value {
-        let mut merges = Vec::new();
-        // A file that was converted from tokenizer.json has no scores, and its ids follow the merges.
-        let is_unscored = self.scores.windows(2).all(|pair| pair[0] == pair[1]);
-        for ((token, &score), id) in (self.tokens.iter().zip(&self.scores).zip(0..))
-            .filter(|&(_, id)| self.types.get(id).is_none_or(|&kind| kind == NORMAL))
-        {
-            let cuts = token.char_indices().skip(1).take(256).map(|(at, _)| token.split_at(at));
-            let known =
-                cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right));
-            merges.extend(known.map(|pair| (if is_unscored { -(id as f32) } else { score }, pair)));
-        }
-        merges.sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.0.len().cmp(&a.1.0.len())));
-        let swap =
+    /// Returns the parts of a tokenizer.json that are particular to SentencePiece.
+    fn sentence_piece_rules(&self, ids: &HashMap<&str, Token>) -> Value {
+        let replace =
             |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-        let mut normalizers = vec![swap(" ", "▁")];
+        let mut normalizers = vec![replace(" ", "▁")];
         let mut decoders =
-            vec![swap("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+            vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
         if self.add_space_prefix {
             normalizers.insert(0, json!({"type": "Prepend", "prepend": "▁"}));
             decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
@@ -150,7 +137,7 @@ impl GgufVocabulary {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {
-                "merges": Vec::from_iter(merges.into_iter().map(|(_, pair)| pair)),
+                "merges": self.sentence_piece_merges(ids),
                 "unk_token": self.tokens.get(self.unknown.unwrap_or(0) as usize),
                 "byte_fallback": true,
                 "fuse_unk": true,
@@ -158,59 +145,83 @@ impl GgufVocabulary {
         })
     }
 
-    fn added_tokens(&self) -> impl Iterator<Item = Value> {
-        let tokens = self.tokens.iter().zip(&self.types).enumerate();
-        tokens.filter(|(_, (_, kind))| [UNKNOWN, CONTROL, USER_DEFINED].contains(kind)).map(
-            |(id, (content, &kind))| {
-                let strips = self.strips_after_special
-                    && !["<unk>", "<s>", "<|endoftext|>"].contains(&content.as_str());
-                json!({
-                    "id": id, "content": content, "special": kind != USER_DEFINED,
-                    "single_word": false, "lstrip": false, "rstrip": strips, "normalized": false,
-                })
-            },
-        )
+    /// Returns the BPE merges that tokenise as SentencePiece does. SentencePiece keeps no merges, but
+    /// joins the two neighbours that make the token with the highest score. So each way of cutting a
+    /// token into two others is a merge, and the merges are ranked by that token's score.
+    fn sentence_piece_merges(&self, ids: &HashMap<&str, Token>) -> Vec<(&str, &str)> {
+        // A file that was converted from tokenizer.json has no scores, and its ids follow the merges.
+        let is_unscored = self.scores.windows(2).all(|pair| pair[0] == pair[1]);
+        let mut merges = Vec::new();
+        for (id, (token, &score)) in self.tokens.iter().zip(&self.scores).enumerate() {
+            if self.types.get(id).is_some_and(|&token_type| token_type != NORMAL) {
+                continue;
+            }
+            let score = if is_unscored { -(id as f32) } else { score };
+            for (offset, _) in token.char_indices().skip(1).take(MAX_CUTS_OF_A_TOKEN) {
+                let (left, right) = token.split_at(offset);
+                if ids.contains_key(left) && ids.contains_key(right) {
+                    merges.push(ScoredMerge { score, left, right });
+                }
+            }
+        }
+        // The highest score comes first, and of equals the merge with the longer left side.
+        merges.sort_by(|a, b| b.score.total_cmp(&a.score).then(b.left.len().cmp(&a.left.len())));
+        merges.into_iter().map(|merge| (merge.left, merge.right)).collect()
     }
 
-    fn post_processor(&self) -> Result<Value> {
-        let (mut single, mut special) = (Vec::new(), json!({}));
-        for (place, token) in [("opening", self.opening), ("A", None), ("closing", self.closing)] {
-            let Some(token) = token else {
-                single
-                    .extend((place == "A").then(|| json!({"Sequence": {"id": "A", "type_id": 0}})));
+    /// Returns the tokens that are found in a text before it is split into words.
+    fn added_tokens(&self) -> Vec<Value> {
+        let mut added = Vec::new();
+        for (id, (content, &token_type)) in self.tokens.iter().zip(&self.types).enumerate() {
+            if ![UNKNOWN, CONTROL, USER_DEFINED].contains(&token_type) {
                 continue;
-            };
-            let name = self.tokens.get(token as usize).ok_or_else(|| {
-                Error::invalid(format!("the {place} token, {token}, is not in the vocabulary"))
-            })?;
-            single.push(json!({"SpecialToken": {"id": place, "type_id": 0}}));
-            special[place] = json!({"id": place, "ids": [token], "tokens": [name]});
+            }
+            let rstrip = self.strips_after_special && !NEVER_STRIPPING.contains(&content.as_str());
+            added.push(json!({
+                "id": id,
+                "content": content,
+                "special": token_type != USER_DEFINED,
+                "single_word": false,
+                "lstrip": false,
+                "rstrip": rstrip,
+                "normalized": false,
+            }));
         }
-        Ok(
-            json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": special}),
-        )
+        added
+    }
+
+    /// Returns the post-processor, which puts the BOS and EOS tokens around a text.
+    fn post_processor(&self) -> Result<Value> {
+        let mut special_tokens = json!({});
+        let mut declare = |role: &str, token: Token| -> Result<Value> {
+            let name = self.tokens.get(token as usize).ok_or_else(|| {
+                Error::invalid(format!("the {role} token, {token}, is not in the vocabulary"))
+            })?;
+            special_tokens[role] = json!({"id": role, "ids": [token], "tokens": [name]});
+            Ok(json!({"SpecialToken": {"id": role, "type_id": 0}}))
+        };
+        let mut template = Vec::new();
+        if let Some(bos) = self.opening {
+            template.push(declare("opening", bos)?);
+        }
+        template.push(json!({"Sequence": {"id": "A", "type_id": 0}}));
+        if let Some(eos) = self.closing {
+            template.push(declare("closing", eos)?);
+        }
+        Ok(json!({
+            "type": "TemplateProcessing",
+            "single": template,
+            "pair": template,
+            "special_tokens": special_tokens,
+        }))
     }
 }
 
-impl Words {
-    /// Each model was trained on exactly these splits.
-    fn pattern(self) -> Option<String> {
-        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-        const CAPITAL: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-        const SMALL: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-        let plain = format!(r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+");
-        let (word, digits, line_ends) = match self {
-            Self::Gpt2 | Self::Digits => return None,
-            Self::Llama3 | Self::Smaug => (plain, "{1,3}", r"\r\n"),
-            Self::Qwen2 => (plain, "", r"\r\n"),
-            Self::Tekken => {
-                (format!("{LEAD}{CAPITAL}*{SMALL}+|{LEAD}{CAPITAL}+{SMALL}*"), "", r"\r\n/")
-            }
-        };
-        Some(format!(
-            r"{word}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[{line_ends}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-        ))
-    }
+/// Two tokens that join into a third, with the score of the third.
+struct ScoredMerge<'a> {
+    score: f32,
+    left: &'a str,
+    right: &'a str,
 }
 
 fn unsupported<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {

@@ -1,47 +1,65 @@
-//! Text to tokens, and each token's bytes.
+//! Turns text into tokens and tokens into bytes, and keeps a caller's text from becoming control
+//! tokens.
+//!
+//! A chat template renders a conversation as one string, in which the template's `<|im_end|>` looks
+//! the same as one that a user typed. If that string were tokenised as it stands, the user could end
+//! their own turn and begin the system's. [`Escaper`] prevents this, and leaves all other text with
+//! the tokens that `transformers` gives it.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `implementation.rs` | The two libraries that can tokenise, and the guards around calls to them |
+//! | `external.rs` | The trait through which llama.cpp lends its own tokenizer |
+//! | `gguf.rs` | Rebuilds a tokenizer.json from a GGUF file's vocabulary |
+//! | `pre_tokenizer.rs` | The rules for splitting text into words that a GGUF file can name |
+//! | `pieces.rs` | Each token's bytes, for decoding a stream |
+//! | `special_token_layout.rs` | The special tokens around an encoder's text or pair |
+//! | `control_index.rs` | Finds the spellings of control tokens in a text |
+//! | `escape.rs` | Hides those spellings from the tokenizer |
 
+mod control_index;
 mod escape;
-mod frame;
+mod external;
 mod gguf;
-mod lexicon;
-mod markers;
+mod implementation;
 mod pieces;
+mod pre_tokenizer;
+mod special_token_layout;
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, OnceLock},
-};
+use std::sync::{Arc, OnceLock};
 
 use despina_tensor::{Error, Result};
-use parking_lot::{Mutex, MutexGuard};
 
-pub(crate) use self::frame::Frame;
-pub use self::{escape::Escaper, gguf::GgufVocabulary, lexicon::Lexicon};
-use self::{markers::Markers, pieces::Pieces};
+use self::{
+    control_index::ControlTokenIndex,
+    implementation::{TokenizerImpl, catch_panic, ids_with_single_bos, lock_if_long},
+    pieces::Pieces,
+};
+pub use self::{escape::Escaper, external::Lexicon, gguf::GgufVocabulary};
+pub(crate) use self::{
+    pre_tokenizer::PreTokenizer,
+    special_token_layout::{InputShape, SpecialTokenLayout},
+};
 use crate::Token;
 
+/// A model's tokenizer. Clones are cheap, since they share all of its tables.
 #[derive(Clone)]
 pub struct Tokenizer {
-    rules: Arc<Rules>,
+    implementation: Arc<TokenizerImpl>,
     pieces: Arc<Pieces>,
-    /// Made for the first chat.
-    markers: Arc<OnceLock<Markers>>,
-}
-
-enum Rules {
-    Json(Box<tokenizers::Tokenizer>),
-    Lexicon(Box<dyn Lexicon>),
+    /// Only chat needs this index, so the first chat request builds it.
+    control_index: Arc<OnceLock<ControlTokenIndex>>,
 }
 
 impl Tokenizer {
-    /// From the content of a tokenizer.json.
+    /// Parses the content of a tokenizer.json, and turns off its padding and truncation.
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let mut inner = contain(|| tokenizers::Tokenizer::from_bytes(json))?;
-        contain(|| inner.with_padding(None).with_truncation(None).map(drop))?;
+        let mut inner = catch_panic(|| tokenizers::Tokenizer::from_bytes(json))?;
+        catch_panic(|| inner.with_padding(None).with_truncation(None).map(drop))?;
         Ok(Self {
-            pieces: Pieces::of(&inner)?.into(),
-            rules: Rules::Json(Box::new(inner)).into(),
-            markers: Arc::default(),
+            pieces: Pieces::from_tokenizer(&inner)?.into(),
+            implementation: TokenizerImpl::HuggingFace(Box::new(inner)).into(),
+            control_index: Arc::default(),
         })
     }
 
@@ -49,48 +67,54 @@ impl Tokenizer {
         Self::from_json(&vocabulary.to_json()?)
     }
 
-    pub fn from_lexicon(lexicon: Box<dyn Lexicon>) -> Self {
+    /// Wraps a tokenizer that another library implements.
+    pub fn from_lexicon(external: Box<dyn Lexicon>) -> Self {
         Self {
-            pieces: Pieces::listed(lexicon.pieces()).into(),
-            rules: Rules::Lexicon(lexicon).into(),
-            markers: Arc::default(),
+            pieces: Pieces::from_list(external.pieces()).into(),
+            implementation: TokenizerImpl::External(external).into(),
+            control_index: Arc::default(),
         }
     }
 
+    /// Returns the tokenizer as a tokenizer.json. An external tokenizer has no such form.
     pub fn to_json(&self) -> Result<Vec<u8>> {
-        match &*self.rules {
-            Rules::Json(inner) => contain(|| inner.to_string(false)).map(String::into_bytes),
-            Rules::Lexicon(_) => Err(Error::unsupported(
+        match &*self.implementation {
+            TokenizerImpl::HuggingFace(inner) => {
+                catch_panic(|| inner.to_string(false)).map(String::into_bytes)
+            }
+            TokenizerImpl::External(_) => Err(Error::unsupported(
                 "only llama.cpp has its tokenizer's rules; put a tokenizer.json beside the file",
             )),
         }
     }
 
-    /// A text that already begins as the tokenizer would begin it does not get that token twice.
+    /// Tokenises a text. A text that already begins with the BOS token does not get a second.
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Token>> {
-        let inner = match &*self.rules {
-            Rules::Json(inner) => inner,
-            Rules::Lexicon(rules) if add_special_tokens => {
-                return Ok(lexicon::framed(&**rules, rules.encode(text)?));
+        match &*self.implementation {
+            TokenizerImpl::HuggingFace(inner) => {
+                let _guard = lock_if_long(text);
+                let encoding = catch_panic(|| inner.encode_fast(text, add_special_tokens))?;
+                Ok(ids_with_single_bos(&encoding))
             }
-            Rules::Lexicon(rules) => return rules.encode(text),
-        };
-        let _turn = turn_for(text);
-        let encoding = contain(|| inner.encode_fast(text, add_special_tokens))?;
-        Ok(without_doubled_opening(&encoding))
+            TokenizerImpl::External(external) if add_special_tokens => {
+                Ok(external::with_bos_and_eos(&**external, external.encode(text)?))
+            }
+            TokenizerImpl::External(external) => external.encode(text),
+        }
     }
 
     pub fn decode(&self, tokens: &[Token], skip_special_tokens: bool) -> Result<String> {
-        if let Rules::Json(inner) = &*self.rules {
-            return contain(|| inner.decode(tokens, skip_special_tokens));
+        if let TokenizerImpl::HuggingFace(inner) = &*self.implementation {
+            return catch_panic(|| inner.decode(tokens, skip_special_tokens));
         }
         let shown =
             tokens.iter().filter(|&&token| !(skip_special_tokens && self.is_special(token)));
-        let bytes = Vec::from_iter(shown.flat_map(|&token| self.piece(token)).copied());
+        let bytes: Vec<u8> = shown.flat_map(|&token| self.piece(token)).copied().collect();
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// What a token adds to a text that has begun. It may be a part of a character.
+    /// Returns the bytes that a token adds in the middle of a text. They may be only a part of a
+    /// UTF-8 character.
     pub fn piece(&self, token: Token) -> &[u8] {
         self.pieces.get(token)
     }
@@ -99,50 +123,47 @@ impl Tokenizer {
         self.pieces.is_special(token)
     }
 
+    /// Returns the id of the token with this spelling.
     pub fn find(&self, token: &str) -> Option<Token> {
-        match &*self.rules {
-            Rules::Json(inner) => inner.token_to_id(token),
-            Rules::Lexicon(_) => {
+        match &*self.implementation {
+            TokenizerImpl::HuggingFace(inner) => inner.token_to_id(token),
+            TokenizerImpl::External(_) => {
                 (0..self.size() as Token).find(|&id| self.piece(id) == token.as_bytes())
             }
         }
     }
 
-    /// Whether a text is a token of its own, as far as that is quick to tell.
+    /// Returns whether a text is a single token. The answer is always false for an external
+    /// tokenizer, whose whole vocabulary would have to be searched.
     pub fn has_added(&self, token: &str) -> bool {
-        matches!(&*self.rules, Rules::Json(inner) if inner.token_to_id(token).is_some())
+        match &*self.implementation {
+            TokenizerImpl::HuggingFace(inner) => inner.token_to_id(token).is_some(),
+            TokenizerImpl::External(_) => false,
+        }
     }
 
-    /// One more than the highest id.
+    /// Returns the size of the vocabulary, which is one more than the highest id.
     pub fn size(&self) -> usize {
         self.pieces.count()
     }
 
-    /// In bytes, and at least 1.
+    /// Returns the number of bytes in the longest token, which is at least 1.
     pub fn longest_piece(&self) -> usize {
         self.pieces.longest
     }
-}
 
-/// A long text takes hundreds of megabytes to tokenise, so the process has only one at a time.
-fn turn_for(text: &str) -> Option<MutexGuard<'static, ()>> {
-    const LONG_TEXT_BYTES: usize = 512 << 10;
-    static TURN: Mutex<()> = Mutex::new(());
-    (text.len() > LONG_TEXT_BYTES).then(|| TURN.lock())
-}
+    /// Returns the special tokens that this tokenizer puts around an input of an encoder.
+    pub(crate) fn special_token_layout(&self, shape: InputShape) -> Result<SpecialTokenLayout> {
+        match &*self.implementation {
+            TokenizerImpl::HuggingFace(inner) => SpecialTokenLayout::new(inner, shape),
+            TokenizerImpl::External(_) => {
+                Err(Error::unsupported("an encoder needs a tokenizer.json"))
+            }
+        }
+    }
 
-fn without_doubled_opening(encoding: &tokenizers::Encoding) -> Vec<Token> {
-    let is_doubled = matches!(
-        (encoding.get_ids(), encoding.get_special_tokens_mask()),
-        ([first, second, ..], [1, 0, ..]) if first == second
-    );
-    encoding.get_ids()[usize::from(is_doubled)..].to_vec()
-}
-
-/// The library panics on some files that it should refuse.
-fn contain<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T> {
-    match catch_unwind(AssertUnwindSafe(work)) {
-        Ok(outcome) => outcome.map_err(|error| Error::invalid(format!("tokenizer: {error}"))),
-        Err(_) => Err(Error::invalid("the tokenizer panicked; the log has the details")),
+    fn control_index(&self) -> &ControlTokenIndex {
+        self.control_index
+            .get_or_init(|| ControlTokenIndex::new(&self.implementation, &self.pieces))
     }
 }

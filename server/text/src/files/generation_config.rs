@@ -3,6 +3,7 @@
 
 use serde_json::{Map, Value};
 
+/// The keys that our sampler and scheduler apply.
 const APPLIED: [&str; 8] = [
     "do_sample",
     "eos_token_id",
@@ -14,7 +15,8 @@ const APPLIED: [&str; 8] = [
     "top_p",
 ];
 
-/// Each would change an answer, unless it is false, empty or one of these numbers.
+/// The keys that we do not apply, each with its neutral values. Such a key would change an answer
+/// unless its value is null, false, empty or neutral.
 const UNAPPLIED: [(&str, &[f64]); 30] = [
     ("bad_words_ids", &[]),
     ("begin_suppress_tokens", &[]),
@@ -30,7 +32,7 @@ const UNAPPLIED: [(&str, &[f64]); 30] = [
     ("forced_decoder_ids", &[]),
     ("forced_eos_token_id", &[]),
     ("guidance_scale", &[1.0]),
-    // It counts the prompt, which has at least one token.
+    // This length includes the prompt, which has at least one token.
     ("min_length", &[0.0, 1.0]),
     ("min_new_tokens", &[0.0]),
     ("no_repeat_ngram_size", &[0.0]),
@@ -43,14 +45,15 @@ const UNAPPLIED: [(&str, &[f64]); 30] = [
     ("top_h", &[]),
     ("typical_p", &[1.0]),
     ("watermarking_config", &[]),
-    // These come from GGUF files.
+    // These keys come from GGUF files.
     ("mirostat", &[0.0]),
     ("penalty_last_n", &[-1.0]),
     ("sequence", &[]),
     ("xtc_probability", &[0.0]),
 ];
 
-/// These are about speed, the form of PyTorch's result, beam search, or what a request decides.
+/// The keys that change no answer. They are about speed, the form of PyTorch's result, beam search,
+/// or something that each request decides.
 const HARMLESS: [&str; 40] = [
     "_commit_hash",
     "_from_model_config",
@@ -100,11 +103,13 @@ pub fn is_known(key: &str) -> bool {
         || UNAPPLIED.iter().any(|(name, _)| *name == key)
 }
 
-/// The keys that ask for something that we do not do.
-pub fn unapplied(generation: &Map<String, Value>) -> impl Iterator<Item = &'static str> {
+/// Returns the keys of a generation config that ask for something that we do not do.
+pub fn unapplied_keys(generation: &Map<String, Value>) -> impl Iterator<Item = &'static str> {
     let is_set = |(name, neutral): &(&str, &[f64])| match generation.get(*name) {
         None | Some(Value::Null | Value::Bool(false)) => false,
-        Some(Value::Number(number)) => number.as_f64().is_none_or(|it| !neutral.contains(&it)),
+        Some(Value::Number(number)) => {
+            number.as_f64().is_none_or(|value| !neutral.contains(&value))
+        }
         Some(Value::Array(items)) => !items.is_empty(),
         Some(Value::Object(entries)) => !entries.is_empty(),
         Some(_) => true,
