@@ -5,25 +5,28 @@ use std::{collections::BTreeMap, sync::Arc};
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
+/// The signal that a load has been given up. All its clones share one state.
+///
 /// A load is cancelled when its model is unloaded, its files change, or it runs out of time. The
 /// repository does not wait for a cancelled load, and discards its result. So a backend looks at
 /// this only to free what a hung load holds, such as a process. A load that has succeeded is never
 /// cancelled.
 #[derive(Clone, Default)]
-pub struct Cancellation(Arc<Mutex<State>>);
+pub struct Cancellation(Arc<Mutex<CancellationState>>);
 
 #[derive(Default)]
-struct State {
+struct CancellationState {
+    /// Why the load was cancelled, once it has been.
     reason: Option<Error>,
     callbacks: BTreeMap<u64, Box<dyn FnOnce() + Send>>,
-    serial: u64,
+    last_callback_id: u64,
 }
 
-/// Dropping this withdraws its callback, unless that is already being called.
+/// A registered callback. Dropping this withdraws the callback, unless that is already being called.
 #[must_use = "the callback is withdrawn when this is dropped"]
 pub struct OnCancel {
     cancellation: Cancellation,
-    serial: u64,
+    callback_id: u64,
 }
 
 impl Cancellation {
@@ -36,35 +39,37 @@ impl Cancellation {
         self.0.lock().reason.clone().map_or(Ok(()), Err)
     }
 
-    /// Has `callback` called on the thread that cancels, or here if that has happened already. It must
-    /// not wait.
+    /// Registers `callback` to be called on the thread that cancels, or calls it now if the load has been
+    /// cancelled already. The callback must not wait.
     pub fn on_cancel(&self, callback: impl FnOnce() + Send + 'static) -> OnCancel {
         let mut state = self.0.lock();
-        state.serial += 1;
-        let serial = state.serial;
+        state.last_callback_id += 1;
+        let callback_id = state.last_callback_id;
         if state.reason.is_some() {
             drop(state);
             callback();
         } else {
-            state.callbacks.insert(serial, Box::new(callback));
+            state.callbacks.insert(callback_id, Box::new(callback));
         }
-        OnCancel { cancellation: self.clone(), serial }
+        OnCancel { cancellation: self.clone(), callback_id }
     }
 
-    /// The first reason stands.
+    /// Cancels the load and calls the callbacks. If it is cancelled twice, the first reason is kept.
     pub fn cancel(&self, reason: Error) {
         let mut state = self.0.lock();
         state.reason.get_or_insert(reason);
         let callbacks = std::mem::take(&mut state.callbacks);
         drop(state);
-        callbacks.into_values().for_each(|callback| callback());
+        for callback in callbacks.into_values() {
+            callback();
+        }
     }
 }
 
 impl Drop for OnCancel {
     fn drop(&mut self) {
-        // The callback is dropped after the lock, since it may own anything.
-        let _callback = self.cancellation.0.lock().callbacks.remove(&self.serial);
+        // The callback is dropped after the lock is released, since it may own anything.
+        let _callback = self.cancellation.0.lock().callbacks.remove(&self.callback_id);
     }
 }
 
@@ -88,7 +93,7 @@ mod tests {
         cancellation.clone().cancel(Error::unavailable("first"));
         cancellation.cancel(Error::unavailable("second"));
         let _late = subscribe("late");
-        assert_eq!(Vec::from_iter(calls.try_iter()), ["early", "late"]);
+        assert_eq!(calls.try_iter().collect::<Vec<_>>(), ["early", "late"]);
         assert_eq!(cancellation.check().unwrap_err().message(), "first");
     }
 }

@@ -1,4 +1,5 @@
-//! What a loaded model takes up, for as long as any part of it is left.
+//! Accounts for the memory and the temporary files of a loaded model, for as long as any part of it is
+//! left.
 
 use std::sync::{
     Arc, OnceLock,
@@ -9,31 +10,36 @@ use parking_lot::Mutex;
 
 use crate::scratch::Scratch;
 
-/// For its threads, its config and its runtime's tables.
+/// The memory that every model is taken to use, for its threads, its config and its runtime's tables.
 pub(crate) const BASE_BYTES: usize = 256 << 10;
 
 static AFTER_UNLOAD: OnceLock<fn()> = OnceLock::new();
 
-/// `hook` is called whenever a model has gone, for the sake of the process's allocator. It must not wait.
+/// Sets a function to be called whenever a model has been freed, so that the process's allocator can
+/// return memory to the system. `hook` must not wait.
 pub fn after_unload(hook: fn()) {
     AFTER_UNLOAD.get_or_init(|| hook);
 }
 
-/// A model counts as unloading, and its temporary files stay, until every clone of this has gone.
-/// A scheduler keeps one for as long as it holds work or memory.
+/// A lease on a model's footprint. An unloaded model counts as being in memory, and its temporary files
+/// stay, until every lease has been dropped. A scheduler keeps one for as long as it holds work or memory.
 #[derive(Clone, Default)]
 pub struct Alive(pub(crate) Arc<Footprint>);
 
+/// What one version of a model takes up.
 #[derive(Default)]
 pub(crate) struct Footprint {
+    /// The temporary folders that the model was loaded from.
     files: Mutex<Vec<Arc<Scratch>>>,
+    /// The memory that the backend has reported.
     bytes: AtomicUsize,
-    /// Higher for a model that was asked for later.
-    recency: AtomicU64,
+    /// A logical time, which is higher for a model that was asked for later.
+    last_used: AtomicU64,
     is_retired: AtomicBool,
 }
 
 impl Alive {
+    /// Returns the first lease of a new model, which keeps its temporary folder if it has one.
     pub(crate) fn with_files(files: Option<Arc<Scratch>>) -> Self {
         let footprint = Footprint::default();
         footprint.files.lock().extend(files);
@@ -48,7 +54,7 @@ impl Alive {
 }
 
 impl Footprint {
-    /// Whether the model has left the table, so that no client can reach it any more.
+    /// Returns whether the model has left the table, so that no client can reach it any more.
     pub fn is_retired(&self) -> bool {
         self.is_retired.load(Relaxed)
     }
@@ -61,31 +67,35 @@ impl Footprint {
         BASE_BYTES + self.counted_bytes()
     }
 
-    /// What the backend has [reported](Alive::count).
+    /// Returns the memory that the backend has [reported](Alive::count).
     pub fn counted_bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }
 
-    /// After a change to the model's instances, takes over what the new ones hold.
+    /// After a change to the model's instances, sets its memory to `kept_bytes` plus that of the new
+    /// instances, and keeps their files too.
     pub fn absorb(&self, kept_bytes: usize, added: &Self) {
         self.bytes.store(kept_bytes + added.counted_bytes(), Relaxed);
         let mut files = self.files.lock();
         files.extend(added.files.lock().iter().cloned());
-        files.dedup_by(|one, other| Arc::ptr_eq(one, other));
+        files.dedup_by(|left, right| Arc::ptr_eq(left, right));
     }
 
-    pub fn recency(&self) -> u64 {
-        self.recency.load(Relaxed)
+    pub fn last_used(&self) -> u64 {
+        self.last_used.load(Relaxed)
     }
 
+    /// Marks the model as the one that was used most recently.
     pub fn touch(&self) {
         static CLOCK: AtomicU64 = AtomicU64::new(0);
-        self.recency.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
+        self.last_used.store(CLOCK.fetch_add(1, Relaxed), Relaxed);
     }
 }
 
 impl Drop for Footprint {
     fn drop(&mut self) {
-        AFTER_UNLOAD.get().into_iter().for_each(|hook| hook());
+        if let Some(hook) = AFTER_UNLOAD.get() {
+            hook();
+        }
     }
 }

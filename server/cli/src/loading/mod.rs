@@ -1,28 +1,28 @@
-//! The flags that decide how a model is read, which `serve` and `check` share, and the backends.
+//! The flags that decide how models are loaded, which `serve` and `check` share, and the wiring that
+//! lists the server's backends.
 
+mod backend_config;
 mod unsupported;
 
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
-use despina_core::kv_events::OnChange;
 use despina_core::{
     Cache, EnsembleBackend,
     backend::{Backend, BackendList, BackendRegistry},
-    repository::{Loader, Supervisor},
+    kv_events::OnChange,
+    repository::{Loader, SupervisedLoader},
     scheduler::{Limiter, QueueLimits},
-    spelling,
 };
+use despina_encoder::EncoderBackend;
 use despina_llm::LlmBackend;
-use despina_onnx::{BackendOptions, OnnxBackend};
+use despina_onnx::{BackendOptions as OnnxOptions, OnnxBackend};
 use despina_python::{Host, Options as PythonOptions};
+use despina_remote::RemoteBackend;
 use despina_tensor::{Error, Result};
 
 use self::unsupported::{REFUSAL_ADVICE, UnsupportedBackends};
 use crate::llm_flags::LlmFlags;
-
-/// Keys that Triton takes for all backends at once, and that have no meaning here.
-const UNUSED_GLOBAL_KEYS: [&str; 2] = ["min-compute-capability", "auto-complete-config"];
 
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
@@ -42,7 +42,7 @@ pub struct LoadFlags {
     model_config_name: Option<String>,
 
     /// Give up a load that takes longer, with its download and its steps; 0 is never
-    #[arg(long, value_name = "SECONDS", default_value_t = Supervisor::DEFAULT_TIME_LIMIT.as_secs())]
+    #[arg(long, value_name = "SECONDS", default_value_t = SupervisedLoader::DEFAULT_TIME_LIMIT.as_secs())]
     model_load_timeout_secs: u64,
 
     /// A setting for a backend; may be repeated
@@ -74,6 +74,11 @@ pub struct LoadFlags {
 }
 
 impl LoadFlags {
+    /// Builds the loader, with every backend.
+    ///
+    /// `threads` is the number of cores that models may use, `limits` bounds each model's queue, and
+    /// `retries` is how often a failed load is tried again. Only a cluster's worker has `on_change`, which
+    /// hears of its KV events. `host` is how Python models reach the server.
     pub fn loader(
         &self,
         threads: usize,
@@ -81,49 +86,22 @@ impl LoadFlags {
         retries: u32,
         on_change: Option<OnChange>,
         host: Host,
-    ) -> Result<Supervisor> {
+    ) -> Result<SupervisedLoader> {
         let is_worker = on_change.is_some();
-        let (mut onnx, mut python) = (
-            BackendOptions::new(threads).with_memory(despina_base::memory::machine_bytes()),
-            PythonOptions::new(threads, host),
-        );
-        (python.python, python.backend_directory) =
-            (self.python.clone(), self.backend_directory.clone());
-        for setting in &self.backend_config {
-            apply(&mut onnx, &mut python, setting)
-                .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
-        }
-        let (onnx, llm) =
-            (OnnxBackend::new(onnx), LlmBackend { on_change, ..self.llm.backend(threads) });
-        let encoder = despina_encoder::EncoderBackend {
-            threads,
-            isa: llm.isa(),
-            onnx: onnx.clone(),
-            is_worker,
-        };
-        // Where a config names none, the first that recognises the files is taken.
-        let mut backends: Vec<Arc<dyn Backend>> = vec![
-            Arc::new(onnx),
-            Arc::new(encoder),
-            Arc::new(llm),
-            Arc::new(despina_remote::RemoteBackend::default()),
-            Arc::new(EnsembleBackend),
-        ];
-        backends.extend(despina_python::backends(python));
-        let backends = BackendRegistry {
-            providers: vec![Box::new(BackendList(backends)), Box::new(UnsupportedBackends)],
-            advice: REFUSAL_ADVICE,
-        };
-        let is_limited = !self.rate_limit.eq_ignore_ascii_case("off");
-        if !is_limited && !self.rate_limit_resource.is_empty() {
+        let backends = self.backends(threads, on_change, host)?;
+        let has_rate_limiter = !self.rate_limit.eq_ignore_ascii_case("off");
+        if !has_rate_limiter && !self.rate_limit_resource.is_empty() {
             tracing::warn!(
                 "--rate-limit-resource has no effect without --rate-limit=execution_count"
             );
         }
+        let cache = self.cache_bytes()?.map(Cache::new);
+        let limiter =
+            if has_rate_limiter { Some(Limiter::new(&self.rate_limit_resource)?) } else { None };
         let loader = Loader {
             backends,
-            cache: self.cache_bytes()?.map(Cache::new),
-            limiter: is_limited.then(|| Limiter::new(&self.rate_limit_resource)).transpose()?,
+            cache,
+            limiter,
             limits,
             force_cpu: self.force_cpu,
             auto_complete: !self.disable_auto_complete_config,
@@ -131,15 +109,55 @@ impl LoadFlags {
             retries,
             hashes_files: is_worker,
         };
-        let time_limit = Duration::from_secs(self.model_load_timeout_secs);
-        Ok(Supervisor::new(loader, Some(time_limit).filter(|limit| !limit.is_zero())))
+        let time_limit = match self.model_load_timeout_secs {
+            0 => None,
+            seconds => Some(Duration::from_secs(seconds)),
+        };
+        Ok(SupervisedLoader::new(loader, time_limit))
     }
 
+    /// Makes the backends, and the providers that choose among them. A new backend is listed here.
+    fn backends(
+        &self,
+        threads: usize,
+        on_change: Option<OnChange>,
+        host: Host,
+    ) -> Result<BackendRegistry> {
+        let mut onnx_options =
+            OnnxOptions::new(threads).with_memory(despina_base::memory::machine_bytes());
+        let mut python_options = PythonOptions::new(threads, host);
+        python_options.python = self.python.clone();
+        python_options.backend_directory = self.backend_directory.clone();
+        for setting in &self.backend_config {
+            backend_config::apply(setting, &mut onnx_options, &mut python_options)
+                .map_err(|error| error.context(format_args!("--backend-config {setting}")))?;
+        }
+
+        let is_worker = on_change.is_some();
+        let onnx = OnnxBackend::new(onnx_options);
+        let llm = LlmBackend { on_change, ..self.llm.backend(threads) };
+        let encoder = EncoderBackend { threads, isa: llm.isa(), onnx: onnx.clone(), is_worker };
+        // Where a config names no backend, the first one that recognises the files is taken.
+        let mut backends: Vec<Arc<dyn Backend>> = vec![
+            Arc::new(onnx),
+            Arc::new(encoder),
+            Arc::new(llm),
+            Arc::new(RemoteBackend::default()),
+            Arc::new(EnsembleBackend),
+        ];
+        backends.extend(despina_python::backends(python_options));
+        Ok(BackendRegistry {
+            providers: vec![Box::new(BackendList(backends)), Box::new(UnsupportedBackends)],
+            advice: REFUSAL_ADVICE,
+        })
+    }
+
+    /// Returns the size of the response cache, or `None` if `--cache-config` asks for none.
     fn cache_bytes(&self) -> Result<Option<usize>> {
         let mut bytes = None;
         for setting in &self.cache_config {
             let Some(local) = setting.strip_prefix("local,") else {
-                // Only its name, since the rest may be a password.
+                // Only the cache's kind is logged, since the rest may be a password.
                 let kind = setting.split(',').next().unwrap_or_default();
                 tracing::warn!(
                     "--cache-config {kind} is not supported, and has no effect; write local,size=BYTES"
@@ -155,43 +173,7 @@ impl LoadFlags {
     }
 }
 
-fn apply(onnx: &mut BackendOptions, python: &mut PythonOptions, setting: &str) -> Result<()> {
-    let (name, value) =
-        setting.split_once('=').ok_or_else(|| Error::invalid("expected BACKEND,KEY=VALUE"))?;
-    match name.split_once(',') {
-        None if UNUSED_GLOBAL_KEYS.contains(&name) => {
-            tracing::warn!("--backend-config {name} is not supported, and has no effect")
-        }
-        None if name == "backend-directory" => {
-            _ = python.backend_directory.get_or_insert(value.into())
-        }
-        None => onnx.set(name, value)?,
-        Some((PythonOptions::BACKEND, key)) => python.set(key, value)?,
-        Some((BackendOptions::BACKEND, key)) => onnx.set(key, value)?,
-        Some(("llm", _)) => {
-            return Err(Error::invalid(
-                "language models have flags of their own; see despina serve --help",
-            ));
-        }
-        Some((backend, _)) => {
-            match spelling::nearest(backend, [BackendOptions::BACKEND, PythonOptions::BACKEND])
-                .filter(|_| backend != "pytorch")
-            {
-                Some(meant) => {
-                    return Err(Error::invalid(format!(
-                        "unknown backend '{backend}'; did you mean '{meant}'?"
-                    )));
-                }
-                None => tracing::warn!(
-                    "--backend-config {name} has no effect, because no backend '{backend}' takes settings"
-                ),
-            }
-        }
-    }
-    Ok(())
-}
-
-/// The cores that this process may use, within its cgroup's quota.
+/// Returns the number of cores that this process may use, within its cgroup's quota.
 pub fn available_threads() -> usize {
     thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }

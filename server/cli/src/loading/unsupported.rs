@@ -1,7 +1,7 @@
 //! The backends that Triton has and this server lacks, and what to tell a user who needs one.
 
 use despina_core::{
-    backend::{BackendNames, BackendProvider, BackendQuery, Provided},
+    backend::{BackendNames, BackendProvider, BackendQuery, ProviderAnswer},
     config::RefusalAdvice,
 };
 
@@ -46,9 +46,9 @@ const BACKENDS: [(BackendNames, &str); 4] = [
 pub struct UnsupportedBackends;
 
 impl BackendProvider for UnsupportedBackends {
-    fn find(&self, query: &BackendQuery<'_>) -> Option<Provided> {
+    fn find(&self, query: &BackendQuery<'_>) -> Option<ProviderAnswer> {
         let index = query.best_match(BACKENDS.iter().map(|(names, _)| *names))?;
         let (names, advice) = BACKENDS[index];
-        Some(Provided::Unsupported { names, advice: advice.to_owned() })
+        Some(ProviderAnswer::Unsupported { names, advice: advice.to_owned() })
     }
 }

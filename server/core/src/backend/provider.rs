@@ -7,12 +7,12 @@ use std::{path::Path, sync::Arc};
 
 use despina_proto::ModelConfig;
 
-use super::{Backend, has_model_file};
+use super::{Backend, model_source::has_model_file};
 
 /// A source of backends.
 pub trait BackendProvider: Send + Sync {
     /// Returns this provider's answer, or `None` to leave the query to the next provider.
-    fn find(&self, query: &BackendQuery<'_>) -> Option<Provided>;
+    fn find(&self, query: &BackendQuery<'_>) -> Option<ProviderAnswer>;
 
     /// Returns the backends that exist before any model is read. Error messages list them.
     fn listed(&self) -> &[Arc<dyn Backend>] {
@@ -21,7 +21,7 @@ pub trait BackendProvider: Send + Sync {
 }
 
 /// A provider's answer to a query that it recognises.
-pub enum Provided {
+pub enum ProviderAnswer {
     Backend(Arc<dyn Backend>),
     /// The model needs a backend that this server cannot run.
     Unsupported {
@@ -42,7 +42,7 @@ pub struct BackendNames {
 
 /// Asks for the backend of one model, by one criterion.
 pub struct BackendQuery<'a> {
-    pub criterion: Criterion<'a>,
+    pub criterion: BackendCriterion<'a>,
     pub config: &'a ModelConfig,
     /// The folder of the newest version to load, or `None` if there is only a config.
     pub version_folder: Option<&'a Path>,
@@ -50,7 +50,7 @@ pub struct BackendQuery<'a> {
 
 /// What selects a backend, in Triton's order of precedence.
 #[derive(Clone, Copy)]
-pub enum Criterion<'a> {
+pub enum BackendCriterion<'a> {
     /// The config's `backend` field has this value.
     Backend(&'a str),
     /// The config's `platform` field has this value.
@@ -65,7 +65,7 @@ impl BackendQuery<'_> {
     /// Returns the index of the candidate that this query selects.
     pub fn best_match(&self, mut candidates: impl Iterator<Item = BackendNames>) -> Option<usize> {
         match self.criterion {
-            Criterion::Backend(name) => {
+            BackendCriterion::Backend(name) => {
                 // One name may have several platforms. The config's wins, or else the one whose
                 // file is there.
                 let named = candidates.enumerate().filter(|(_, names)| names.name == name);
@@ -74,11 +74,13 @@ impl BackendQuery<'_> {
                 });
                 best.map(|(index, _)| index)
             }
-            Criterion::Platform(platform) => candidates.position(|names| {
+            BackendCriterion::Platform(platform) => candidates.position(|names| {
                 names.platform == platform || (names.platform.is_empty() && names.name == platform)
             }),
-            Criterion::ModelFile => candidates.position(|names| self.has_file(names.default_file)),
-            Criterion::ModelName => {
+            BackendCriterion::ModelFile => {
+                candidates.position(|names| self.has_file(names.default_file))
+            }
+            BackendCriterion::ModelName => {
                 candidates.position(|names| self.config.name.ends_with(&format!(".{}", names.name)))
             }
         }
@@ -99,16 +101,17 @@ impl BackendQuery<'_> {
 pub struct BackendList(pub Vec<Arc<dyn Backend>>);
 
 impl BackendProvider for BackendList {
-    fn find(&self, query: &BackendQuery<'_>) -> Option<Provided> {
+    fn find(&self, query: &BackendQuery<'_>) -> Option<ProviderAnswer> {
         let mut index = query.best_match(self.0.iter().map(|backend| backend.info().names()));
-        if let (Criterion::ModelFile, Some(folder)) = (query.criterion, query.version_folder) {
+        if let (BackendCriterion::ModelFile, Some(folder)) = (query.criterion, query.version_folder)
+        {
             // A backend that recognises the files wins over a later one that matches by file name.
             let earlier = &self.0[..index.unwrap_or(self.0.len())];
             let recognised =
                 earlier.iter().position(|backend| backend.recognises(query.config, folder));
             index = recognised.or(index);
         }
-        Some(Provided::Backend(Arc::clone(&self.0[index?])))
+        Some(ProviderAnswer::Backend(Arc::clone(&self.0[index?])))
     }
 
     fn listed(&self) -> &[Arc<dyn Backend>] {

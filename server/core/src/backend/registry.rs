@@ -6,8 +6,8 @@ use despina_base::spelling;
 use despina_proto::ModelConfig;
 
 use super::{
-    Backend, BackendInfo, BackendList, BackendNames, BackendProvider, BackendQuery, Criterion,
-    OptionalField, Provided,
+    Backend, BackendCriterion, BackendInfo, BackendList, BackendNames, BackendProvider,
+    BackendQuery, OptionalField, ProviderAnswer,
 };
 use crate::{
     config::{self, FieldSupport, RefusalAdvice},
@@ -51,20 +51,20 @@ impl BackendRegistry {
             let query = BackendQuery { criterion, config, version_folder };
             self.providers.iter().find_map(|provider| provider.find(&query))
         };
-        let provided = if !config.backend.is_empty() {
-            ask(Criterion::Backend(&config.backend))
+        let answer = if !config.backend.is_empty() {
+            ask(BackendCriterion::Backend(&config.backend))
         } else if !config.platform.is_empty() {
-            ask(Criterion::Platform(&config.platform))
+            ask(BackendCriterion::Platform(&config.platform))
         } else if !ensemble::steps(config).is_empty() {
-            ask(Criterion::Platform(ensemble::PLATFORM))
+            ask(BackendCriterion::Platform(ensemble::PLATFORM))
         } else {
-            ask(Criterion::ModelFile).or_else(|| ask(Criterion::ModelName))
+            ask(BackendCriterion::ModelFile).or_else(|| ask(BackendCriterion::ModelName))
         };
-        let message = match provided {
-            Some(Provided::Backend(backend)) => {
+        let message = match answer {
+            Some(ProviderAnswer::Backend(backend)) => {
                 return check_platform(config, backend.info()).map(|()| backend);
             }
-            Some(Provided::Unsupported { names, advice }) => {
+            Some(ProviderAnswer::Unsupported { names, advice }) => {
                 self.explain_unsupported(names, &advice)
             }
             None if config::names_backend(config) => self.explain_unknown(config),
@@ -76,8 +76,8 @@ impl BackendRegistry {
 
     /// Returns the optional fields that a config may set, given the backend that was `chosen` for it.
     ///
-    /// Every backend that the config names counts too. A config whose `backend` and `platform`
-    /// disagree so gets one error about that, and no more about fields that one of the two honours.
+    /// Every backend that the config names counts too. So if its `backend` and `platform` disagree, it
+    /// gets one error about that, and none about the fields that either of the two honours.
     pub(crate) fn field_support(
         &self,
         config: &ModelConfig,
@@ -93,11 +93,11 @@ impl BackendRegistry {
     /// This must be known even of a model whose files are missing, so only an ensemble, or a config
     /// with a `backend` field, can be optional.
     pub(crate) fn is_optional(&self, config: &ModelConfig) -> bool {
-        let allows_it = |backend: &Arc<dyn Backend>| {
+        let allows_optional = |backend: &Arc<dyn Backend>| {
             backend.info().name == config.backend
                 && backend.traits().honours(OptionalField::OptionalLoad)
         };
-        let may_ask = !ensemble::steps(config).is_empty() || self.listed().any(allows_it);
+        let may_ask = !ensemble::steps(config).is_empty() || self.listed().any(allows_optional);
         may_ask && config::asks_to_be_optional(config)
     }
 
@@ -200,11 +200,11 @@ mod tests {
     struct Refuser;
 
     impl BackendProvider for Refuser {
-        fn find(&self, query: &BackendQuery<'_>) -> Option<Provided> {
+        fn find(&self, query: &BackendQuery<'_>) -> Option<ProviderAnswer> {
             let refused = [("first", "model.first"), ("second", "model.second")]
                 .map(|(name, default_file)| BackendNames { name, platform: name, default_file });
             let names = refused[query.best_match(refused.into_iter())?];
-            Some(Provided::Unsupported { names, advice: "convert it".to_owned() })
+            Some(ProviderAnswer::Unsupported { names, advice: "convert it".to_owned() })
         }
     }
 

@@ -1,4 +1,4 @@
-//! A config on its way to being served, with where each field was written and what is wrong.
+//! A config on its way to being served, with where each field was written and what is wrong with it.
 
 use std::{
     collections::HashMap,
@@ -7,55 +7,66 @@ use std::{
     sync::Arc,
 };
 
+use despina_base::{spelling, text_file};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-use super::{FieldSupport, json, lexer::Position, read_text, text};
+use super::{
+    FieldSupport, json,
+    lexer::{Position, SyntaxError},
+    text,
+};
 use crate::{
-    backend::Cancellation,
-    files::{LateFiles, Scope, Tree},
-    spelling,
+    cancellation::Cancellation,
+    files::{LateFiles, TreeFingerprint, TreeOrigin, TreeScope, WrittenConfig},
 };
 
-/// Advice on a name takes a look at every other, so only this many of a config's faults get any.
+/// Advice on a misspelt name compares it with every other, so only this many of a config's faults get any.
 const MAX_ADVISED: usize = 20;
 
+/// A config that is being checked and completed.
+///
+/// A fault does not end the checks. Each is added to the draft as a [`Finding`], so that the user hears of
+/// all of them at once. A backend also tells the draft which files the model depends on.
 pub struct Draft {
     pub config: ModelConfig,
     /// Whether a backend may fill in what the config leaves out.
     pub may_complete: bool,
-    /// Only running the model would tell the rest of its config.
+    /// Whether only running the model would tell the rest of its config.
     pub is_partial: bool,
-    /// The config has at most one group of instances, and gave it no count.
+    /// Whether the config leaves the number of instances open: it has at most one group, with no count.
     pub is_count_open: bool,
-    /// The model's folder is a temporary copy, which nothing else changes.
+    /// Whether the model's folder is a temporary copy, which nothing else changes.
     pub has_fixed_files: bool,
-    /// The backend runs code of the model's own, which is free to write into the model's folder. So a
-    /// change there does not make the load begin again.
+    /// Whether the backend has run code of the model's own, which is free to write into the model's
+    /// folder. A change there then does not make the load begin again.
     pub runs_own_code: bool,
-    /// A backend that learns of files only later puts a list of its own here.
+    /// A backend that learns of the model's files only after planning puts its own list of them here.
     pub late_files: LateFiles,
-    /// Tells when the load that this draft is for has been given up.
+    /// The signal that the load which this draft is for has been given up.
     pub cancellation: Cancellation,
     /// The optional fields that the model's backend honours.
     pub(crate) field_support: FieldSupport,
+    /// The files that the backend has named with [`Self::reads`] and [`Self::runs_on`].
+    pub(crate) external_files: Vec<Arc<TreeFingerprint>>,
+    /// Where the config came from, such as its file's path. Each finding begins with it.
     origin: String,
-    /// By field path, such as `input[0].dims` or `parameters[key]`.
+    /// Where each field was written, by its path, such as `input[0].dims` or `parameters[key]`.
     positions: HashMap<String, Position>,
-    /// JSON has no positions, so its top-level fields are listed here.
+    /// The top-level fields of a config in JSON, which has no positions.
     json_fields: Vec<String>,
     findings: Vec<Finding>,
-    /// What the backend has named with [`Self::reads`].
-    pub(crate) named_files: Vec<Arc<Tree>>,
 }
 
+/// An error or a warning about a config.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Finding {
     pub severity: Severity,
-    /// Begins with the file, and the line and column if the field was written there.
+    /// The message begins with the config's file, and with the line and column if the field was written.
     pub message: String,
 }
 
+/// Whether a finding stops the model from loading.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Severity {
     /// The model cannot load.
@@ -65,36 +76,34 @@ pub enum Severity {
 }
 
 impl Draft {
-    /// For a model with no config.
+    /// Returns the draft of a model that has no config.
     pub fn empty(origin: impl Display) -> Self {
         Self::new(origin, ModelConfig::default(), HashMap::new())
     }
 
-    pub(crate) fn of(config: ModelConfig) -> Self {
+    /// Returns a draft of a config that has been loaded before.
+    pub(crate) fn from_config(config: ModelConfig) -> Self {
         Self::new("its config", config, HashMap::new())
     }
 
     pub fn from_file(path: &Path) -> Result<Self> {
-        Self::from_text(path.display(), &read_text(path)?)
+        Self::from_text(path.display(), &text_file::read(path)?)
     }
 
+    /// Parses a config in protobuf's text format.
     pub fn from_text(origin: impl Display, text: &[u8]) -> Result<Self> {
-        match text::parse(text) {
-            Ok((config, positions)) => Ok(Self::new(origin, config, positions)),
-            Err((position, problem)) => {
-                Err(Error::invalid(format!("{origin}:{position}: {problem}")))
-            }
-        }
+        let (config, positions) = text::parse(text).map_err(|error| {
+            let SyntaxError { position, problem } = error;
+            Error::invalid(format!("{origin}:{position}: {problem}"))
+        })?;
+        Ok(Self::new(origin, config, positions))
     }
 
     pub fn from_json(origin: impl Display, json: &str) -> Result<Self> {
-        match json::parse(json) {
-            Ok(config) => Ok(Self {
-                json_fields: json::fields(json),
-                ..Self::new(origin, config, HashMap::new())
-            }),
-            Err(problem) => Err(Error::invalid(format!("{origin}: {problem}"))),
-        }
+        let config =
+            json::parse(json).map_err(|problem| Error::invalid(format!("{origin}: {problem}")))?;
+        let json_fields = json::top_level_fields(json);
+        Ok(Self { json_fields, ..Self::new(origin, config, HashMap::new()) })
     }
 
     fn new(
@@ -116,44 +125,60 @@ impl Draft {
             positions,
             json_fields: Vec::new(),
             findings: Vec::new(),
-            named_files: Vec::new(),
+            external_files: Vec::new(),
         }
     }
 
-    /// Tells a top-level field that was set to its default from one that was left out.
+    /// Returns whether a top-level field was written, even if only with its default value.
     pub fn is_written(&self, field: &str) -> bool {
         self.positions.contains_key(field) || self.json_fields.iter().any(|name| name == field)
+    }
+
+    /// Returns the config as it is now, in the form that a later reload compares with its own.
+    pub(crate) fn written_config(&self) -> WrittenConfig {
+        WrittenConfig {
+            config: self.config.clone(),
+            has_max_batch_size: self.is_written("max_batch_size"),
+            is_count_open: self.is_count_open,
+        }
     }
 
     /// Names a file or folder that the model is loaded from and that may lie outside its own folder.
     /// A backend calls this before it first reads there.
     pub fn reads(&mut self, path: &Path) {
-        self.named_files.push(Arc::new(Tree::before_reading(path, Scope::Whole, false)));
+        let tree = TreeFingerprint::before_reading(path, TreeScope::Whole, TreeOrigin::Original);
+        self.external_files.push(Arc::new(tree));
     }
 
     /// Names installed software that the model runs on. A change there is a change to the model, but
     /// its contents are no part of the model's [digest](crate::Model::content_digest).
     pub fn runs_on(&mut self, environment: &Path) {
-        self.named_files.push(Arc::new(Tree::new(environment, Scope::Environment, false)));
+        let tree = TreeFingerprint::new(environment, TreeScope::Environment, TreeOrigin::Original);
+        self.external_files.push(Arc::new(tree));
     }
 
+    /// Adds an error about the field at `path`, such as `input[0].dims`. An empty path means the whole
+    /// config.
     pub fn error(&mut self, path: &str, message: impl Display) {
-        self.note(Severity::Error, path, message);
+        self.add_finding(Severity::Error, path, message);
     }
 
+    /// Adds a warning about the field at `path`.
     pub fn warn(&mut self, path: &str, message: impl Display) {
-        self.note(Severity::Warning, path, message);
+        self.add_finding(Severity::Warning, path, message);
     }
 
-    /// As [`spelling::advice`], for a fault that a config may have once for each of its tensors.
+    /// Returns [`spelling::advice`] for a fault that a config may have once for each of its tensors. After
+    /// many findings, the advice is only general.
     pub fn advice<'a>(
         &self,
         given: &str,
         candidates: impl IntoIterator<Item = &'a str> + Clone,
     ) -> String {
-        match self.findings.len() < MAX_ADVISED {
-            true => spelling::advice(given, candidates),
-            false => "correct the name".to_owned(),
+        if self.findings.len() < MAX_ADVISED {
+            spelling::advice(given, candidates)
+        } else {
+            "correct the name".to_owned()
         }
     }
 
@@ -169,7 +194,7 @@ impl Draft {
         self.findings.extend(findings);
     }
 
-    /// A copy to complete for one version.
+    /// Returns a copy to complete for one version. It has no findings and no files yet.
     pub(crate) fn fork(&self) -> Self {
         Self {
             may_complete: self.may_complete,
@@ -182,17 +207,24 @@ impl Draft {
         }
     }
 
-    fn note(&mut self, severity: Severity, mut path: &str, message: impl Display) {
-        // A field that is missing is reported at whatever should have held it.
-        let position = loop {
-            match (self.positions.get(path), path.rfind(['.', '['])) {
-                (None, Some(end)) => path = &path[..end],
-                (position, _) => break position,
-            }
+    fn add_finding(&mut self, severity: Severity, path: &str, message: impl Display) {
+        let origin = &self.origin;
+        let message = match self.position_of(path) {
+            Some(position) => format!("{origin}:{position}: {message}"),
+            None => format!("{origin}: {message}"),
         };
-        let position = position.map(|position| format!(":{position}")).unwrap_or_default();
-        self.findings
-            .push(Finding { severity, message: format!("{}{position}: {message}", self.origin) });
+        self.findings.push(Finding { severity, message });
+    }
+
+    /// Returns where a field was written. For a field that was left out, it returns the position of the
+    /// nearest field that should have held it.
+    fn position_of(&self, mut path: &str) -> Option<Position> {
+        loop {
+            if let Some(position) = self.positions.get(path) {
+                return Some(*position);
+            }
+            path = &path[..path.rfind(['.', '['])?];
+        }
     }
 }
 

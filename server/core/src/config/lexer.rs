@@ -1,31 +1,51 @@
-//! The tokens of protobuf's text format.
+//! Splits protobuf's text format into lexemes, each with its position.
 
-use std::fmt;
+use std::{fmt, ops::RangeInclusive};
 
 use despina_tensor::Quoted;
 
-/// Counted from 1, in characters.
+/// A line and a column. Both are counted from 1, and the column counts characters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
     line: usize,
     column: usize,
 }
 
-pub type Fault = (Position, String);
+/// The reason that a config cannot be parsed.
+#[derive(Debug)]
+pub struct SyntaxError {
+    pub position: Position,
+    pub problem: String,
+}
 
 #[derive(Debug, PartialEq)]
-pub enum Token<'a> {
-    /// A name or a number without its sign.
+pub enum Lexeme<'a> {
+    /// A name, or a number without its sign.
     Word(&'a str),
-    /// A string, with its escapes resolved.
-    Text(Vec<u8>),
-    Mark(char),
+    /// A quoted string, with its escapes resolved. The bytes need not be UTF-8.
+    String(Vec<u8>),
+    Punctuation(char),
     End,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum WordKind {
+    Name,
+    /// A number may also hold a point, and a sign after its exponent's `e`.
+    Number,
+}
+
 pub struct Lexer<'a> {
+    /// The text that has not been read yet.
     rest: &'a [u8],
+    /// The position of the start of `rest`.
     position: Position,
+}
+
+impl SyntaxError {
+    pub fn new(position: Position, problem: String) -> Self {
+        Self { position, problem }
+    }
 }
 
 impl<'a> Lexer<'a> {
@@ -33,37 +53,47 @@ impl<'a> Lexer<'a> {
         Self { rest: text, position: Position { line: 1, column: 1 } }
     }
 
-    pub fn next(&mut self) -> Result<(Position, Token<'a>), Fault> {
-        self.skip_blanks();
+    /// Reads the next lexeme, and returns it with the position at which it starts.
+    pub fn next(&mut self) -> Result<(Position, Lexeme<'a>), SyntaxError> {
+        self.skip_spaces_and_comments();
         let start = self.position;
-        let token = match *self.rest {
-            [] => Token::End,
+        let error_at_start = |problem| SyntaxError::new(start, problem);
+        let lexeme = match *self.rest {
+            [] => Lexeme::End,
             [quote @ (b'"' | b'\''), ..] => {
-                Token::Text(self.text(quote).map_err(|problem| (start, problem))?)
+                Lexeme::String(self.read_string(quote).map_err(error_at_start)?)
             }
-            [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => Token::Word(self.word(true)),
-            [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => Token::Word(self.word(false)),
-            [byte, ..] if byte.is_ascii_graphic() => Token::Mark(self.take(1)[0].into()),
-            _ => {
-                let first =
-                    self.rest.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
-                let first = first.unwrap_or(char::REPLACEMENT_CHARACTER);
-                let problem = format!(
-                    "unexpected character {first:?} (U+{:04X}); outside strings and comments, use plain ASCII quotes and spaces",
-                    u32::from(first)
-                );
-                return Err((start, problem));
+            [b'0'..=b'9', ..] | [b'.', b'0'..=b'9', ..] => {
+                Lexeme::Word(self.read_word(WordKind::Number))
             }
+            [b'a'..=b'z' | b'A'..=b'Z' | b'_', ..] => Lexeme::Word(self.read_word(WordKind::Name)),
+            [byte, ..] if byte.is_ascii_graphic() => {
+                self.take(1);
+                Lexeme::Punctuation(byte.into())
+            }
+            _ => return Err(error_at_start(self.describe_unexpected_character())),
         };
-        Ok((start, token))
+        Ok((start, lexeme))
     }
 
+    fn describe_unexpected_character(&self) -> String {
+        let first = self.rest.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
+        let first = first.unwrap_or(char::REPLACEMENT_CHARACTER);
+        format!(
+            "unexpected character {first:?} (U+{:04X}); outside strings and comments, use plain ASCII quotes and spaces",
+            u32::from(first)
+        )
+    }
+
+    /// Consumes `count` bytes, and moves the position past them.
     fn take(&mut self, count: usize) -> &'a [u8] {
         let (taken, rest) = self.rest.split_at(count);
-        for (at, &byte) in taken.iter().enumerate() {
-            if byte == b'\n' || (byte == b'\r' && self.rest.get(at + 1) != Some(&b'\n')) {
+        for (index, &byte) in taken.iter().enumerate() {
+            let is_lone_return = byte == b'\r' && self.rest.get(index + 1) != Some(&b'\n');
+            let is_utf8_continuation = byte & 0xC0 == 0x80;
+            if byte == b'\n' || is_lone_return {
                 self.position = Position { line: self.position.line + 1, column: 1 };
-            } else if byte & 0xC0 != 0x80 {
+            } else if !is_utf8_continuation {
                 self.position.column += 1;
             }
         }
@@ -71,13 +101,23 @@ impl<'a> Lexer<'a> {
         taken
     }
 
-    fn take_while(&mut self, limit: usize, accept: impl Fn(u8) -> bool) -> &'a [u8] {
-        self.take(self.rest.iter().take(limit).take_while(|&&byte| accept(byte)).count())
+    /// Consumes one byte, or returns `None` at the end of the text.
+    fn take_byte(&mut self) -> Option<u8> {
+        let byte = *self.rest.first()?;
+        self.take(1);
+        Some(byte)
     }
 
-    fn skip_blanks(&mut self) {
+    /// Consumes at most `limit` bytes, for as long as `accepts` is true of them.
+    fn take_while(&mut self, limit: usize, accepts: impl Fn(u8) -> bool) -> &'a [u8] {
+        let count = self.rest.iter().take(limit).take_while(|&&byte| accepts(byte)).count();
+        self.take(count)
+    }
+
+    fn skip_spaces_and_comments(&mut self) {
+        const VERTICAL_TAB: u8 = 0x0B;
         loop {
-            self.take_while(usize::MAX, |byte| byte.is_ascii_whitespace() || byte == 0x0B);
+            self.take_while(usize::MAX, |byte| byte.is_ascii_whitespace() || byte == VERTICAL_TAB);
             if self.rest.first() != Some(&b'#') {
                 return;
             }
@@ -85,73 +125,83 @@ impl<'a> Lexer<'a> {
         }
     }
 
-    fn word(&mut self, numeric: bool) -> &'a str {
-        let belongs = |at: usize| match self.rest[at] {
-            b'.' => numeric,
-            b'+' | b'-' => numeric && matches!(self.rest[at - 1], b'e' | b'E'),
+    fn read_word(&mut self, kind: WordKind) -> &'a str {
+        let is_number = kind == WordKind::Number;
+        let is_in_word = |index: usize| match self.rest[index] {
+            b'.' => is_number,
+            b'+' | b'-' => is_number && matches!(self.rest[index - 1], b'e' | b'E'),
             byte => byte.is_ascii_alphanumeric() || byte == b'_',
         };
-        let length = (0..self.rest.len()).take_while(|&at| belongs(at)).count();
+        let length = (0..self.rest.len()).take_while(|&index| is_in_word(index)).count();
         str::from_utf8(self.take(length)).expect("a word is ASCII")
     }
 
-    fn text(&mut self, quote: u8) -> Result<Vec<u8>, String> {
-        let mut text = Vec::new();
+    /// Reads a string, from its opening `quote` to its closing one.
+    fn read_string(&mut self, quote: u8) -> Result<Vec<u8>, String> {
+        let mut string = Vec::new();
         self.take(1);
         loop {
-            text.extend(
-                self.take_while(usize::MAX, |byte| !matches!(byte, b'\\' | b'\n') && byte != quote),
-            );
-            match self.take(self.rest.len().min(1)) {
-                [b'\\'] => self.escape(&mut text)?,
-                [byte] if *byte == quote => return Ok(text),
-                _ => {
-                    return Err(format!(
-                        "this string has no closing {} on its line",
-                        char::from(quote)
-                    ));
+            match self.take_byte() {
+                Some(b'\\') => self.read_escape(&mut string)?,
+                Some(byte) if byte == quote => return Ok(string),
+                Some(b'\n') | None => {
+                    let quote = char::from(quote);
+                    return Err(format!("this string has no closing {quote} on its line"));
                 }
+                Some(byte) => string.push(byte),
             }
         }
     }
 
-    fn escape(&mut self, text: &mut Vec<u8>) -> Result<(), String> {
+    /// Reads what follows a backslash, and appends the bytes that it stands for to `string`.
+    fn read_escape(&mut self, string: &mut Vec<u8>) -> Result<(), String> {
         let malformed =
             || r"this string holds a malformed escape; write a backslash as \\".to_owned();
-        if let Some(code) = self.digits(8, 1, 3) {
-            text.push(code as u8);
+        if let Some(octal) = self.read_digits(8, 1..=3) {
+            string.push(octal as u8);
             return Ok(());
         }
-        let letter = *self.take(self.rest.len().min(1)).first().ok_or_else(malformed)?;
-        match letter {
-            b'x' | b'X' => text.push(self.digits(16, 1, 2).ok_or_else(malformed)? as u8),
-            b'u' | b'U' => {
-                let character =
-                    self.character(if letter == b'u' { 4 } else { 8 }).ok_or_else(malformed)?;
-                text.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
+        let byte = match self.take_byte().ok_or_else(malformed)? {
+            letter @ (b'u' | b'U') => {
+                let digit_count = if letter == b'u' { 4 } else { 8 };
+                let character = self.read_code_point(digit_count).ok_or_else(malformed)?;
+                string.extend(character.encode_utf8(&mut [0; 4]).as_bytes());
+                return Ok(());
             }
-            _ => {
-                let at = br#"abfnrtv\?'""#.iter().position(|&known| known == letter).ok_or_else(malformed)?;
-                text.push(b"\x07\x08\x0C\n\r\t\x0B\\?'\""[at]);
-            }
-        }
+            b'x' | b'X' => self.read_digits(16, 1..=2).ok_or_else(malformed)? as u8,
+            b'a' => 0x07,
+            b'b' => 0x08,
+            b'f' => 0x0C,
+            b'n' => b'\n',
+            b'r' => b'\r',
+            b't' => b'\t',
+            b'v' => 0x0B,
+            literal @ (b'\\' | b'?' | b'\'' | b'"') => literal,
+            _ => return Err(malformed()),
+        };
+        string.push(byte);
         Ok(())
     }
 
-    fn character(&mut self, digits: usize) -> Option<char> {
-        let code = self.digits(16, digits, digits)?;
-        if (0xD800..0xDC00).contains(&code) && self.rest.starts_with(br"\u") {
+    /// Reads a code point in hexadecimal. A high surrogate takes the `\u` escape that follows it too.
+    fn read_code_point(&mut self, digit_count: usize) -> Option<char> {
+        let code = self.read_digits(16, digit_count..=digit_count)?;
+        let is_high_surrogate = (0xD800..0xDC00).contains(&code);
+        if is_high_surrogate && self.rest.starts_with(br"\u") {
             self.take(2);
-            return char::decode_utf16([code as u16, self.digits(16, 4, 4)? as u16]).next()?.ok();
+            let low_surrogate = self.read_digits(16, 4..=4)?;
+            return char::decode_utf16([code as u16, low_surrogate as u16]).next()?.ok();
         }
         char::from_u32(code)
     }
 
-    fn digits(&mut self, radix: u32, least: usize, most: usize) -> Option<u32> {
-        let digits = self.take_while(most, |byte| char::from(byte).is_digit(radix));
-        u32::from_str_radix(str::from_utf8(digits).ok()?, radix)
-            .ok()
-            .filter(|_| digits.len() >= least)
+    /// Reads a number of as many digits as `count` allows. Returns `None` if there are too few.
+    fn read_digits(&mut self, radix: u32, count: RangeInclusive<usize>) -> Option<u32> {
+        let digits = self.take_while(*count.end(), |byte| char::from(byte).is_digit(radix));
+        if !count.contains(&digits.len()) {
+            return None;
+        }
+        u32::from_str_radix(str::from_utf8(digits).ok()?, radix).ok()
     }
 }
 
@@ -161,14 +211,17 @@ impl fmt::Display for Position {
     }
 }
 
-impl fmt::Display for Token<'_> {
+/// Describes a lexeme at the end of the sentence "expected …, but found …".
+impl fmt::Display for Lexeme<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Word(word) => Quoted(word).fmt(f),
-            Self::Text(text) => write!(f, "the string {}", Quoted(&String::from_utf8_lossy(text))),
-            Self::Mark('$') => f.write_str("'$'; fill in the template's placeholders first"),
-            Self::Mark('/') => f.write_str("'/'; a comment starts with '#'"),
-            Self::Mark(mark) => write!(f, "'{mark}'"),
+            Self::String(text) => {
+                write!(f, "the string {}", Quoted(&String::from_utf8_lossy(text)))
+            }
+            Self::Punctuation('$') => f.write_str("'$'; fill in the template's placeholders first"),
+            Self::Punctuation('/') => f.write_str("'/'; a comment starts with '#'"),
+            Self::Punctuation(character) => write!(f, "'{character}'"),
             Self::End => f.write_str("the end of the file"),
         }
     }

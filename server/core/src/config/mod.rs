@@ -1,10 +1,21 @@
 //! A model's config, from the text that someone wrote to one that is checked and complete.
+//!
+//! A [`Draft`] carries the config through these stages, and collects what is wrong with it.
+//!
+//! | Stage | Files |
+//! |---|---|
+//! | Parsing `config.pbtxt`, or JSON | [`text`] on [`lexer`], or [`json`] |
+//! | Checking what was written | [`validate`], and [`support`] for the fields that a backend may lack |
+//! | Filling in Triton's defaults | [`defaults`] |
+//! | Auto-completion from the model's files | The backend's, with [`model_settings`] |
+//! | Checking the completed config | [`validate`] and [`scheduling`] |
 
 pub(crate) mod defaults;
 mod draft;
 mod json;
 mod lexer;
 mod model_settings;
+mod paths;
 mod scheduling;
 pub(crate) mod support;
 mod text;
@@ -17,6 +28,7 @@ use std::{
     sync::LazyLock,
 };
 
+use despina_base::text_file;
 pub use despina_base::text_file::{read as read_text, unreadable};
 use despina_proto as proto;
 use despina_tensor::{DataType, Result};
@@ -27,12 +39,13 @@ pub use self::{
     draft::{Draft, Finding, Severity},
     json::{as_served, as_written},
     model_settings::read_settings,
+    paths::stays_inside,
     scheduling::{Implicit, implicit_inputs, implicit_outputs, ragged_names, sequence_batching},
     support::RefusalAdvice,
     validate::completed as check_completed,
-    validate::stays_inside,
 };
 
+/// Each data type as a config writes it, and as a tensor has it.
 const DATA_TYPES: [(proto::DataType, DataType); 14] = {
     use proto::DataType::*;
     [
@@ -53,15 +66,20 @@ const DATA_TYPES: [(proto::DataType, DataType); 14] = {
     ]
 };
 
-/// `None` for TYPE_INVALID, which is what an omitted `data_type` reads as.
+/// Returns the tensor's data type for a config's. The result is `None` for TYPE_INVALID, which is what an
+/// omitted `data_type` reads as.
 pub fn data_type(written: proto::DataType) -> Option<DataType> {
-    DATA_TYPES.iter().find(|pair| pair.0 == written).map(|pair| pair.1)
+    DATA_TYPES.iter().find(|(in_config, _)| *in_config == written).map(|(_, in_tensor)| *in_tensor)
 }
 
+/// Returns the config's data type for a tensor's.
 pub fn written_data_type(data_type: DataType) -> proto::DataType {
-    DATA_TYPES.iter().find(|pair| pair.1 == data_type).expect("every data type is listed").0
+    let entry = DATA_TYPES.iter().find(|(_, in_tensor)| *in_tensor == data_type);
+    let (in_config, _) = entry.expect("every data type is listed");
+    *in_config
 }
 
+/// Returns the protobuf descriptor of `ModelConfig`, which both parsers follow.
 fn schema() -> MessageDescriptor {
     static SCHEMA: LazyLock<MessageDescriptor> = LazyLock::new(|| {
         let pool =
@@ -71,16 +89,17 @@ fn schema() -> MessageDescriptor {
     SCHEMA.clone()
 }
 
-/// At most the first `byte_size` bytes of a file. A pipe or a device, which may never end, is refused.
+/// Reads at most the first `byte_size` bytes of a file. A pipe or a device, which may never end, is refused.
 pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
     let read = || {
         if !fs::metadata(path)?.is_file() {
             return Err(io::Error::other("it is not a regular file"));
         }
         let mut bytes = Vec::new();
-        fs::File::open(path)?.take(byte_size as u64).read_to_end(&mut bytes).map(|_| bytes)
+        fs::File::open(path)?.take(byte_size as u64).read_to_end(&mut bytes)?;
+        Ok(bytes)
     };
-    read().map_err(|error| unreadable(path, &error))
+    read().map_err(|error| text_file::unreadable(path, &error))
 }
 
 /// Returns whether a config asks that a failure to load leave the server running and ready.
@@ -94,7 +113,7 @@ pub(crate) fn names_backend(config: &proto::ModelConfig) -> bool {
     !config.backend.is_empty() || !config.platform.is_empty()
 }
 
-/// What can be judged before a backend has completed the config.
+/// Reports the faults that can be judged before a backend has completed the config.
 pub fn check_as_written(draft: &mut Draft) {
     validate::as_written(draft);
     support::check(draft);

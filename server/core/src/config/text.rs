@@ -1,10 +1,11 @@
-//! Reads config.pbtxt against the ModelConfig schema.
+//! Parses `config.pbtxt`, which is in protobuf's text format, against the `ModelConfig` schema.
 //!
 //! prost-reflect's parser refuses `input [ {...} ]`, which nearly every config uses, and keeps no
 //! positions for later checks to report. The schema has no cycle, so it bounds the recursion.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt::Display};
 
+use despina_base::spelling;
 use despina_proto::ModelConfig;
 use despina_tensor::Quoted;
 use prost_reflect::{
@@ -12,160 +13,190 @@ use prost_reflect::{
 };
 
 use super::{
-    lexer::{Fault, Lexer, Position, Token},
+    lexer::{Lexeme, Lexer, Position, SyntaxError},
     schema,
 };
-use crate::spelling;
 
-pub fn parse(text: &[u8]) -> Result<(ModelConfig, HashMap<String, Position>), Fault> {
+/// Parses a config. Also returns where each field was written, by its path, such as `input[0].dims`.
+pub fn parse(text: &[u8]) -> Result<(ModelConfig, HashMap<String, Position>), SyntaxError> {
     let mut lexer = Lexer::new(text);
-    let (position, token) = lexer.next()?;
-    let mut parser = Parser { lexer, position, token, positions: HashMap::new() };
-    let message = parser.fields(schema(), "", None)?;
+    let (position, lexeme) = lexer.next()?;
+    let mut parser = TextParser { lexer, position, lexeme, positions: HashMap::new() };
+    let message = parser.message_body(schema(), "", None)?;
     Ok((message.transcode_to().expect("both come from one schema"), parser.positions))
 }
 
-/// Why a message has no field `name`, and what to write.
+/// Explains that a message has no field `name`, and suggests what to write.
 pub fn unknown_field(message: &MessageDescriptor, name: &str) -> String {
     let fields: Vec<_> = message.fields().collect();
     let advice = spelling::advice(name, fields.iter().map(FieldDescriptor::name));
     format!("{} has no field {}; {advice}", message.name(), Quoted(name))
 }
 
-pub fn unknown_value(kind: &EnumDescriptor, field: &str, name: &str) -> String {
-    let values: Vec<_> = kind.values().collect();
-    // BYTES is the protocol's name for it.
+/// Explains that the enum of `field` has no value `name`, and suggests what to write.
+pub fn unknown_value(descriptor: &EnumDescriptor, field: &str, name: &str) -> String {
+    let values: Vec<_> = descriptor.values().collect();
+    // The protocol says BYTES where a config says TYPE_STRING.
     let meant = if name.ends_with("BYTES") { "TYPE_STRING" } else { name };
-    format!(
-        "'{field}' cannot be {}; {}",
-        Quoted(name),
-        spelling::advice(meant, values.iter().map(|value| value.name()))
-    )
+    let advice = spelling::advice(meant, values.iter().map(|value| value.name()));
+    format!("'{field}' cannot be {}; {advice}", Quoted(name))
 }
 
-struct Parser<'a> {
+/// A recursive-descent parser that looks one lexeme ahead.
+struct TextParser<'a> {
     lexer: Lexer<'a>,
+    /// The next lexeme, which has not been consumed yet.
+    lexeme: Lexeme<'a>,
+    /// Where `lexeme` starts.
     position: Position,
-    token: Token<'a>,
+    /// Where each field so far was written, by its path.
     positions: HashMap<String, Position>,
 }
 
-impl<'a> Parser<'a> {
-    fn advance(&mut self) -> Result<Token<'a>, Fault> {
-        let (position, token) = self.lexer.next()?;
-        self.position = position;
-        Ok(std::mem::replace(&mut self.token, token))
+/// The bracket that began a nested message.
+#[derive(Clone, Copy)]
+struct OpenBracket {
+    closed_by: char,
+    position: Position,
+}
+
+impl<'a> TextParser<'a> {
+    fn advance(&mut self) -> Result<(), SyntaxError> {
+        (self.position, self.lexeme) = self.lexer.next()?;
+        Ok(())
     }
 
-    fn accept(&mut self, mark: char) -> Result<bool, Fault> {
-        Ok(self.token == Token::Mark(mark) && self.advance().map(|_| true)?)
+    /// Consumes the next lexeme if it is this punctuation, and returns whether it was.
+    fn accept(&mut self, punctuation: char) -> Result<bool, SyntaxError> {
+        let is_next = self.lexeme == Lexeme::Punctuation(punctuation);
+        if is_next {
+            self.advance()?;
+        }
+        Ok(is_next)
     }
 
-    fn expected<T>(&self, what: impl std::fmt::Display) -> Result<T, Fault> {
-        Err((self.position, format!("expected {what}, but found {}", self.token)))
+    /// Returns an error at the next lexeme.
+    fn error_here(&self, problem: String) -> SyntaxError {
+        SyntaxError::new(self.position, problem)
     }
 
-    /// Up to the mark that closes what was opened at a position, or to the end of the file.
-    fn fields(
+    fn expected<T>(&self, what: impl Display) -> Result<T, SyntaxError> {
+        Err(self.error_here(format!("expected {what}, but found {}", self.lexeme)))
+    }
+
+    /// Parses a message's fields, up to the end of its `bracket`, or of the file if it has none.
+    fn message_body(
         &mut self,
         descriptor: MessageDescriptor,
         path: &str,
-        close: Option<(char, Position)>,
-    ) -> Result<DynamicMessage, Fault> {
+        bracket: Option<OpenBracket>,
+    ) -> Result<DynamicMessage, SyntaxError> {
         let mut message = DynamicMessage::new(descriptor.clone());
-        loop {
-            match (&self.token, close) {
-                (Token::End, None) => return Ok(message),
-                (Token::Mark(mark), Some((close, _))) if *mark == close => {
-                    return self.advance().map(|_| message);
-                }
-                (Token::Word(name), _) => {
-                    let field = descriptor.get_field_by_name(name);
-                    let field =
-                        field.ok_or_else(|| (self.position, unknown_field(&descriptor, name)))?;
-                    self.field(&mut message, &field, path)?;
-                    _ = self.accept(',')? || self.accept(';')?;
-                }
-                (_, None) => return self.expected("a field's name"),
-                (_, Some((close, opened))) => {
-                    return self.expected(format_args!(
-                        "a field's name, or '{close}' to close what opened at {opened}"
-                    ));
-                }
+        while let Lexeme::Word(name) = self.lexeme {
+            let Some(field) = descriptor.get_field_by_name(name) else {
+                return Err(self.error_here(unknown_field(&descriptor, name)));
+            };
+            self.field(&mut message, &field, path)?;
+            // A comma or a semicolon may follow a field.
+            if !self.accept(',')? {
+                self.accept(';')?;
             }
         }
+        let Some(OpenBracket { closed_by, position }) = bracket else {
+            if self.lexeme != Lexeme::End {
+                return self.expected("a field's name");
+            }
+            return Ok(message);
+        };
+        if !self.accept(closed_by)? {
+            return self.expected(format_args!(
+                "a field's name, or '{closed_by}' to close what opened at {position}"
+            ));
+        }
+        Ok(message)
     }
 
+    /// Parses `name: value` or `name: [value, …]` into `message`, whose own path is `parent_path`.
     fn field(
         &mut self,
         message: &mut DynamicMessage,
         field: &FieldDescriptor,
-        parent: &str,
-    ) -> Result<(), Fault> {
-        let (name, start) = (field.name(), self.position);
-        let path = if parent.is_empty() { name.to_owned() } else { format!("{parent}.{name}") };
-        let repeated = field.is_list() || field.is_map();
-        if !repeated && message.has_field(field) {
-            return Err((start, format!("'{name}' is given twice; keep one")));
+        parent_path: &str,
+    ) -> Result<(), SyntaxError> {
+        let name = field.name();
+        let is_repeated = field.is_list() || field.is_map();
+        if !is_repeated && message.has_field(field) {
+            return Err(self.error_here(format!("'{name}' is given twice; keep one")));
         }
-        if let Some(rival) = field
-            .containing_oneof()
-            .and_then(|one| one.fields().find(|rival| message.has_field(rival)))
+        if let Some(oneof) = field.containing_oneof()
+            && let Some(other) = oneof.fields().find(|other| message.has_field(other))
         {
-            return Err((
-                start,
-                format!("'{name}' cannot be combined with '{}'; keep one", rival.name()),
-            ));
+            let problem = format!("'{name}' cannot be combined with '{}'; keep one", other.name());
+            return Err(self.error_here(problem));
         }
-        self.positions.entry(path.clone()).or_insert(start);
+        let path =
+            if parent_path.is_empty() { name.to_owned() } else { format!("{parent_path}.{name}") };
+        self.positions.entry(path.clone()).or_insert(self.position);
         self.advance()?;
+        // The colon is optional only before a message.
         if !self.accept(':')? && !matches!(field.kind(), Kind::Message(_)) {
             return self.expected(format_args!("':' after '{name}'"));
         }
-        if !(repeated && self.accept('[')?) {
-            return self.element(message, field, &path);
+        if is_repeated && self.accept('[')? {
+            self.list_body(message, field, &path)
+        } else {
+            self.element(message, field, &path)
         }
+    }
+
+    /// Parses the elements of a repeated field, from after the `[` to the `]`.
+    fn list_body(
+        &mut self,
+        message: &mut DynamicMessage,
+        field: &FieldDescriptor,
+        path: &str,
+    ) -> Result<(), SyntaxError> {
+        let name = field.name();
         if self.accept(']')? {
             return Ok(());
         }
         loop {
-            self.element(message, field, &path)?;
+            self.element(message, field, path)?;
             if self.accept(']')? {
                 return Ok(());
             }
             if !self.accept(',')? {
                 return self.expected(format_args!("',' or ']' in the list of '{name}'"));
             }
-            if self.token == Token::Mark(']') {
-                return Err((
-                    self.position,
-                    format!("the list of '{name}' ends in a comma; remove it"),
-                ));
+            if self.lexeme == Lexeme::Punctuation(']') {
+                let problem = format!("the list of '{name}' ends in a comma; remove it");
+                return Err(self.error_here(problem));
             }
         }
     }
 
+    /// Parses one value, and sets it in `message`, or adds it to the field's list or map.
     fn element(
         &mut self,
         message: &mut DynamicMessage,
         field: &FieldDescriptor,
         path: &str,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), SyntaxError> {
         let start = self.position;
         if field.is_map() {
             let Value::Message(entry) = self.value(field, path)? else {
                 unreachable!("a map entry is a message")
             };
-            let [key, value] = [1, 2].map(|number| {
-                entry.get_field_by_number(number).expect("an entry has both").into_owned()
-            });
-            let key = key.into_map_key().expect("the schema's keys are scalars");
-            let label = match &key {
+            let part =
+                |name| entry.get_field_by_name(name).expect("an entry has both").into_owned();
+            let key = part("key").into_map_key().expect("the schema's keys are scalars");
+            let key_text = match &key {
                 MapKey::String(text) => text.clone(),
                 number => number.as_u64().unwrap_or_default().to_string(),
             };
-            self.positions.insert(format!("{path}[{label}]"), start);
-            message.get_field_mut(field).as_map_mut().expect("it is a map").insert(key, value);
+            self.positions.insert(format!("{path}[{key_text}]"), start);
+            let map = message.get_field_mut(field).as_map_mut().expect("it is a map");
+            map.insert(key, part("value"));
         } else if field.is_list() {
             let list = message.get_field_mut(field).as_list_mut().expect("it is a list");
             let path = format!("{path}[{}]", list.len());
@@ -177,21 +208,22 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    fn value(&mut self, field: &FieldDescriptor, path: &str) -> Result<Value, Fault> {
+    fn value(&mut self, field: &FieldDescriptor, path: &str) -> Result<Value, SyntaxError> {
         let name = field.name();
         Ok(match field.kind() {
             Kind::Message(descriptor) => {
-                let close = match self.token {
-                    Token::Mark('{') => ('}', self.position),
-                    Token::Mark('<') => ('>', self.position),
+                let closed_by = match self.lexeme {
+                    Lexeme::Punctuation('{') => '}',
+                    Lexeme::Punctuation('<') => '>',
                     _ => return self.expected(format_args!("'{{' to begin '{name}'")),
                 };
+                let bracket = OpenBracket { closed_by, position: self.position };
                 self.advance()?;
-                Value::Message(self.fields(descriptor, path, Some(close))?)
+                Value::Message(self.message_body(descriptor, path, Some(bracket))?)
             }
             Kind::String => Value::String(self.string(name)?),
             Kind::Bool => Value::Bool(self.boolean(name)?),
-            Kind::Enum(kind) => Value::EnumNumber(self.enumerated(&kind, name)?),
+            Kind::Enum(descriptor) => Value::EnumNumber(self.enum_value(&descriptor, name)?),
             Kind::Int32 => Value::I32(self.integer(name)?),
             Kind::Int64 => Value::I64(self.integer(name)?),
             Kind::Uint32 => Value::U32(self.integer(name)?),
@@ -202,76 +234,88 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn string(&mut self, name: &str) -> Result<String, Fault> {
-        if !matches!(self.token, Token::Text(_)) {
+    /// Parses a string for the field `name`. As in C, strings that follow each other are joined.
+    fn string(&mut self, name: &str) -> Result<String, SyntaxError> {
+        if !matches!(self.lexeme, Lexeme::String(_)) {
             return self.expected(format_args!("a string in quotes for '{name}'"));
         }
-        let (start, mut bytes) = (self.position, Vec::new());
-        while let Token::Text(part) = &self.token {
+        let start = self.position;
+        let mut bytes = Vec::new();
+        while let Lexeme::String(part) = &self.lexeme {
             bytes.extend(part);
             self.advance()?;
         }
-        String::from_utf8(bytes)
-            .map_err(|_| (start, format!("'{name}' is not UTF-8; save the file as UTF-8")))
+        String::from_utf8(bytes).map_err(|_| {
+            SyntaxError::new(start, format!("'{name}' is not UTF-8; save the file as UTF-8"))
+        })
     }
 
-    fn boolean(&mut self, name: &str) -> Result<bool, Fault> {
-        let value = match self.token {
-            Token::Word("true" | "True" | "t" | "1") => true,
-            Token::Word("false" | "False" | "f" | "0") => false,
+    fn boolean(&mut self, name: &str) -> Result<bool, SyntaxError> {
+        let value = match self.lexeme {
+            Lexeme::Word("true" | "True" | "t" | "1") => true,
+            Lexeme::Word("false" | "False" | "f" | "0") => false,
             _ => return self.expected(format_args!("true or false for '{name}'")),
         };
-        self.advance().map(|_| value)
+        self.advance()?;
+        Ok(value)
     }
 
-    fn enumerated(&mut self, kind: &EnumDescriptor, name: &str) -> Result<i32, Fault> {
-        let value = match self.token {
-            Token::Word(word) => {
-                let by_number = || kind.get_value(magnitude(word)?.try_into().ok()?);
-                let value = kind.get_value_by_name(word).or_else(by_number);
-                value.ok_or_else(|| (self.position, unknown_value(kind, name, word)))?
-            }
-            _ => return self.expected(format_args!("a name without quotes for '{name}'")),
+    /// Parses an enum's value, which may be written as its name or its number.
+    fn enum_value(&mut self, descriptor: &EnumDescriptor, name: &str) -> Result<i32, SyntaxError> {
+        let Some(word) = self.peek_word() else {
+            return self.expected(format_args!("a name without quotes for '{name}'"));
         };
-        self.advance().map(|_| value.number())
+        let by_number = || descriptor.get_value(parse_unsigned(word)?.try_into().ok()?);
+        let Some(value) = descriptor.get_value_by_name(word).or_else(by_number) else {
+            return Err(self.error_here(unknown_value(descriptor, name, word)));
+        };
+        self.advance()?;
+        Ok(value.number())
     }
 
-    fn integer<T: TryFrom<i128>>(&mut self, name: &str) -> Result<T, Fault> {
+    fn integer<T: TryFrom<i128>>(&mut self, name: &str) -> Result<T, SyntaxError> {
         let sign = if self.accept('-')? { -1 } else { 1 };
-        let Some(value) = self.word().and_then(magnitude).map(|magnitude| sign * magnitude) else {
+        let Some(magnitude) = self.peek_word().and_then(parse_unsigned) else {
             return self.expected(format_args!("an integer for '{name}'"));
         };
-        let kind = std::any::type_name::<T>();
-        let value = T::try_from(value).map_err(|_| {
-            (self.position, format!("{value} is out of range for '{name}' ({kind})"))
-        })?;
-        self.advance().map(|_| value)
+        let number = sign * magnitude;
+        let Ok(value) = T::try_from(number) else {
+            let type_name = std::any::type_name::<T>();
+            let problem = format!("{number} is out of range for '{name}' ({type_name})");
+            return Err(self.error_here(problem));
+        };
+        self.advance()?;
+        Ok(value)
     }
 
-    fn float(&mut self, name: &str) -> Result<f64, Fault> {
+    fn float(&mut self, name: &str) -> Result<f64, SyntaxError> {
         let sign = if self.accept('-')? { -1.0 } else { 1.0 };
-        let read = |word: &str| {
-            word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse::<f64>().ok())
-        };
-        let Some(value) = self.word().and_then(read) else {
+        let Some(magnitude) = self.peek_word().and_then(parse_float) else {
             return self.expected(format_args!("a number for '{name}'"));
         };
-        self.advance().map(|_| sign * value)
+        self.advance()?;
+        Ok(sign * magnitude)
     }
 
-    fn word(&self) -> Option<&'a str> {
-        if let Token::Word(word) = self.token { Some(word) } else { None }
+    /// Returns the next lexeme if it is a word, without consuming it.
+    fn peek_word(&self) -> Option<&'a str> {
+        if let Lexeme::Word(word) = self.lexeme { Some(word) } else { None }
     }
 }
 
-/// Decimal, hexadecimal after `0x`, or octal after `0`.
-fn magnitude(word: &str) -> Option<i128> {
+/// Parses an integer in decimal, in hexadecimal after `0x`, or in octal after `0`.
+fn parse_unsigned(word: &str) -> Option<i128> {
     let (digits, radix) = match word.as_bytes() {
         [b'0', b'x' | b'X', ..] => (&word[2..], 16),
         [b'0', _, ..] => (&word[1..], 8),
         _ => (word, 10),
     };
     i128::from_str_radix(digits, radix).ok()
+}
+
+/// Parses a number that may end in `f`. The whole word is tried first, because `inf` ends so too.
+fn parse_float(word: &str) -> Option<f64> {
+    word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse().ok())
 }
 
 #[cfg(test)]
@@ -282,16 +326,16 @@ mod tests {
 
     #[track_caller]
     fn check_same(text: &str, plain: &str) {
-        let read = |text: &str| parse(text.as_bytes()).unwrap().0;
+        let read = |text: &str| parse(text.as_bytes()).map(|(config, _)| config).unwrap();
         assert_eq!(read(text), read(plain));
         assert_ne!(read(text), ModelConfig::default());
     }
 
     #[track_caller]
-    fn check_refused(text: &str, at: &str, problem: &str) {
-        let (position, message) = parse(text.as_bytes()).unwrap_err();
-        assert_eq!(position.to_string(), at, "{message}");
-        assert!(message.contains(problem), "{message}");
+    fn check_refused(text: &str, expected_position: &str, expected_words: &str) {
+        let SyntaxError { position, problem } = parse(text.as_bytes()).unwrap_err();
+        assert_eq!(position.to_string(), expected_position, "{problem}");
+        assert!(problem.contains(expected_words), "{problem}");
     }
 
     #[test]
@@ -315,7 +359,7 @@ mod tests {
     }
 
     #[test]
-    fn a_fault_gives_its_place_and_the_fix() {
+    fn a_fault_gives_its_position_and_the_fix() {
         check_refused("\r\n# é\r\n  max_bacth_size: 4", "3:3", "did you mean 'max_batch_size'?");
         check_refused("input { data_type: TYPE_BYTES }", "1:20", "did you mean 'TYPE_STRING'?");
         check_refused("input {\n name: 'x'\n", "3:1", "'}' to close what opened at 1:7");
@@ -337,12 +381,12 @@ mod tests {
             let mut text = br#"name: "m\x41\u00e9" input [ { dims: [-1, 0x2] data_type: TYPE_FP32 } ]
                 parameters { key: "k" value: { string_value: 'v' } }
                 sequence_batching { direct { minimum_slot_utilization: 1e-1f } }"#.to_vec();
-            for (at, byte) in edits {
-                let at = at % text.len();
-                text[at] = byte;
+            for (offset, byte) in edits {
+                let index = offset % text.len();
+                text[index] = byte;
             }
             text.truncate(length + 20);
-            if let Err((position, _)) = parse(&text) {
+            if let Err(SyntaxError { position, .. }) = parse(&text) {
                 let line: usize = position.to_string().split(':').next().unwrap().parse().unwrap();
                 prop_assert!(line <= text.split(|byte| b"\r\n".contains(byte)).count());
             }

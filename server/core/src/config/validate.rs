@@ -1,21 +1,57 @@
 //! The rules that a config must keep, whatever its backend.
 
-use std::{
-    collections::HashSet,
-    path::{Component, Path},
-};
+use std::collections::HashSet;
 
 use despina_proto::{
-    ModelConfig, ModelDynamicBatching, ModelTensorReshape, model_config::SchedulingChoice,
+    DataType, ModelConfig, ModelDynamicBatching, model_config::SchedulingChoice,
     model_warmup::input::InputDataType,
 };
 
-use super::Draft;
+use super::{Draft, paths::check_inside_folder};
 
-/// Each instance is a thread.
+/// The most instances of one model. Each instance is a thread.
 const MAX_INSTANCES: i64 = 1024;
 
-/// What can be judged before a backend has completed the config.
+/// The fields that an input and an output have in common.
+struct TensorFields<'a> {
+    /// "input" or "output".
+    side: &'static str,
+    /// The tensor's index among those of its side.
+    index: usize,
+    name: &'a str,
+    data_type: DataType,
+    dims: &'a [i64],
+    reshape: Option<&'a [i64]>,
+}
+
+impl TensorFields<'_> {
+    fn path(&self) -> String {
+        format!("{}[{}]", self.side, self.index)
+    }
+}
+
+/// Returns the config's inputs, and then its outputs.
+fn tensors(config: &ModelConfig) -> impl Iterator<Item = TensorFields<'_>> {
+    let inputs = config.input.iter().enumerate().map(|(index, input)| TensorFields {
+        side: "input",
+        index,
+        name: &input.name,
+        data_type: input.data_type(),
+        dims: &input.dims,
+        reshape: input.reshape.as_ref().map(|reshape| &reshape.shape[..]),
+    });
+    let outputs = config.output.iter().enumerate().map(|(index, output)| TensorFields {
+        side: "output",
+        index,
+        name: &output.name,
+        data_type: output.data_type(),
+        dims: &output.dims,
+        reshape: output.reshape.as_ref().map(|reshape| &reshape.shape[..]),
+    });
+    inputs.chain(outputs)
+}
+
+/// Reports the faults that can be judged before a backend has completed the config.
 pub fn as_written(draft: &mut Draft) {
     let config = draft.config.clone();
     if config.max_batch_size < 0 {
@@ -24,104 +60,88 @@ pub fn as_written(draft: &mut Draft) {
             format_args!("max_batch_size must be 0 or more, not {}", config.max_batch_size),
         );
     }
-    let inputs = config.input.iter().map(|input| (&input.name, &input.dims, &input.reshape));
-    let outputs = config.output.iter().map(|output| (&output.name, &output.dims, &output.reshape));
-    tensors(draft, "input", inputs);
-    tensors(draft, "output", outputs);
-    instances(draft, &config);
-    inside_folder(draft, "default_model_filename", &config.default_model_filename);
-    for (at, output) in config.output.iter().enumerate() {
-        inside_folder(draft, &format!("output[{at}].label_filename"), &output.label_filename);
-    }
-    for key in config
-        .metric_tags
-        .keys()
-        .filter(|key| !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_'))
-    {
-        draft.error(
-            &format!("metric_tags[{key}]"),
-            format_args!("metric tag '{key}' may hold only letters, digits and '_'"),
-        );
-    }
-}
-
-/// What depends on fields that a backend may complete.
-pub fn completed(draft: &mut Draft) {
-    let config = draft.config.clone();
-    let inputs =
-        config.input.iter().map(|input| ("input", &input.name, input.data_type(), &input.dims));
-    let outputs = config
-        .output
-        .iter()
-        .map(|output| ("output", &output.name, output.data_type(), &output.dims));
-    for (at, (side, name, data_type, dims)) in inputs.enumerate().chain(outputs.enumerate()) {
-        if super::data_type(data_type).is_none() {
-            draft
-                .error(&format!("{side}[{at}]"), format_args!("{side} '{name}' needs a data_type"));
+    let mut seen_names = HashSet::new();
+    for tensor in tensors(&config) {
+        let TensorFields { side, name, .. } = tensor;
+        if name.is_empty() {
+            draft.error(&tensor.path(), format_args!("this {side} needs a name"));
+        } else if !seen_names.insert((side, name)) {
+            draft.error(&tensor.path(), format_args!("{side} '{name}' is listed twice"));
         }
-        if dims.is_empty() {
-            let advice = "for a scalar, write dims: [1] and reshape { shape: [] }";
+        check_shape(draft, &tensor);
+    }
+    check_instances(draft, &config);
+    check_inside_folder(draft, "default_model_filename", &config.default_model_filename);
+    for (index, output) in config.output.iter().enumerate() {
+        let path = format!("output[{index}].label_filename");
+        check_inside_folder(draft, &path, &output.label_filename);
+    }
+    for key in config.metric_tags.keys() {
+        if !key.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
             draft.error(
-                &format!("{side}[{at}]"),
-                format_args!("{side} '{name}' needs dims; {advice}"),
+                &format!("metric_tags[{key}]"),
+                format_args!("metric tag '{key}' may hold only letters, digits and '_'"),
             );
         }
     }
-    batching(draft);
-    warm_up(draft, &config);
 }
 
+/// Reports the faults that depend on fields which a backend may complete.
+pub fn completed(draft: &mut Draft) {
+    let config = draft.config.clone();
+    for tensor in tensors(&config) {
+        let TensorFields { side, name, .. } = tensor;
+        if super::data_type(tensor.data_type).is_none() {
+            draft.error(&tensor.path(), format_args!("{side} '{name}' needs a data_type"));
+        }
+        if tensor.dims.is_empty() {
+            let advice = "for a scalar, write dims: [1] and reshape { shape: [] }";
+            draft.error(&tensor.path(), format_args!("{side} '{name}' needs dims; {advice}"));
+        }
+    }
+    batching(draft);
+    check_warm_up(draft, &config);
+}
+
+/// Reports the faults in sequence batching, ragged batching and dynamic batching.
 pub fn batching(draft: &mut Draft) {
     super::scheduling::check(draft);
     if let Some(SchedulingChoice::DynamicBatching(batching)) =
         draft.config.scheduling_choice.clone()
     {
-        dynamic_batching(draft, &batching, draft.config.max_batch_size);
+        check_dynamic_batching(draft, &batching);
     }
 }
 
-fn tensors<'a>(
-    draft: &mut Draft,
-    side: &str,
-    tensors: impl Iterator<Item = (&'a String, &'a Vec<i64>, &'a Option<ModelTensorReshape>)>,
-) {
-    let mut seen = HashSet::new();
-    for (at, (name, dims, reshape)) in tensors.enumerate() {
-        let path = format!("{side}[{at}]");
-        if name.is_empty() {
-            draft.error(&path, format_args!("this {side} needs a name"));
-        } else if !seen.insert(name) {
-            draft.error(&path, format_args!("{side} '{name}' is listed twice"));
-        }
-        let reshape = reshape.as_ref().map(|reshape| &reshape.shape);
-        if let Some(dim) =
-            dims.iter().chain(reshape.into_iter().flatten()).find(|&&dim| dim < 1 && dim != -1)
-        {
-            draft.error(
-                &format!("{path}.dims"),
-                format_args!(
-                    "{side} '{name}' has a dimension of {dim}; use 1 or more, or -1 for any size"
-                ),
-            );
-        } else if let Some(reshape) =
-            reshape.filter(|reshape| !dims.is_empty() && runs(dims) != runs(reshape))
-        {
-            draft.error(
-                &format!("{path}.reshape"),
-                format_args!("{side} '{name}' cannot be reshaped from {dims:?} to {reshape:?}; both need as many -1s, and as many elements between them"),
-            );
-        }
+fn check_shape(draft: &mut Draft, tensor: &TensorFields<'_>) {
+    let &TensorFields { side, name, dims, reshape, .. } = tensor;
+    let mut all_dims = dims.iter().chain(reshape.unwrap_or_default());
+    if let Some(dim) = all_dims.find(|&&dim| dim < 1 && dim != -1) {
+        draft.error(
+            &format!("{}.dims", tensor.path()),
+            format_args!(
+                "{side} '{name}' has a dimension of {dim}; use 1 or more, or -1 for any size"
+            ),
+        );
+    } else if let Some(reshape) = reshape
+        && !dims.is_empty()
+        && counts_around_wildcards(dims) != counts_around_wildcards(reshape)
+    {
+        draft.error(
+            &format!("{}.reshape", tensor.path()),
+            format_args!("{side} '{name}' cannot be reshaped from {dims:?} to {reshape:?}; both need as many -1s, and as many elements between them"),
+        );
     }
 }
 
-/// The number of elements before, between and after the wildcards.
-fn runs(dims: &[i64]) -> Vec<i64> {
+/// Returns the number of elements before, between and after a shape's dimensions of -1.
+fn counts_around_wildcards(dims: &[i64]) -> Vec<i64> {
     dims.split(|&dim| dim == -1)
-        .map(|run| run.iter().fold(1, |product: i64, &dim| product.saturating_mul(dim)))
+        .map(|fixed_dims| fixed_dims.iter().copied().fold(1, i64::saturating_mul))
         .collect()
 }
 
-fn instances(draft: &mut Draft, config: &ModelConfig) {
+fn check_instances(draft: &mut Draft, config: &ModelConfig) {
     let groups = &config.instance_group;
     let total: i64 = groups.iter().map(|group| i64::from(group.count.max(1))).sum();
     if total > MAX_INSTANCES {
@@ -138,18 +158,19 @@ fn instances(draft: &mut Draft, config: &ModelConfig) {
     }
 }
 
-fn dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching, max_batch_size: i32) {
-    for size in
-        batching.preferred_batch_size.iter().filter(|size| !(1..=max_batch_size).contains(size))
-    {
-        draft.error(
-            "dynamic_batching.preferred_batch_size",
-            format_args!("preferred_batch_size {size} must be from 1 to max_batch_size, which is {max_batch_size}"),
-        );
+fn check_dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching) {
+    let max_batch_size = draft.config.max_batch_size;
+    for size in &batching.preferred_batch_size {
+        if !(1..=max_batch_size).contains(size) {
+            draft.error(
+                "dynamic_batching.preferred_batch_size",
+                format_args!("preferred_batch_size {size} must be from 1 to max_batch_size, which is {max_batch_size}"),
+            );
+        }
     }
     let levels = batching.priority_levels;
-    let out_of_range = |level: &u64| !(1..=levels).contains(level);
-    if levels > 0 && out_of_range(&batching.default_priority_level) {
+    let is_out_of_range = |level: u64| !(1..=levels).contains(&level);
+    if levels > 0 && is_out_of_range(batching.default_priority_level) {
         draft.error(
             "dynamic_batching.default_priority_level",
             format_args!(
@@ -158,49 +179,52 @@ fn dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching, max_batc
             ),
         );
     }
-    for level in batching.priority_queue_policy.keys().filter(|level| out_of_range(level)) {
-        draft.error(
-            &format!("dynamic_batching.priority_queue_policy[{level}]"),
-            format_args!(
-                "priority_queue_policy {level} must be from 1 to priority_levels, which is {levels}"
-            ),
-        );
+    for &level in batching.priority_queue_policy.keys() {
+        if is_out_of_range(level) {
+            draft.error(
+                &format!("dynamic_batching.priority_queue_policy[{level}]"),
+                format_args!(
+                    "priority_queue_policy {level} must be from 1 to priority_levels, which is {levels}"
+                ),
+            );
+        }
     }
-    let delays = batching
+    // A `timeout_action` of 0 is REJECT, and the only other is DELAY.
+    let delays_on_timeout = batching
         .default_queue_policy
         .iter()
         .chain(batching.priority_queue_policy.values())
         .any(|policy| policy.timeout_action != 0);
-    if batching.preserve_ordering && (levels > 1 || delays) {
+    if batching.preserve_ordering && (levels > 1 || delays_on_timeout) {
         draft.error("dynamic_batching.preserve_ordering", "preserve_ordering cannot be combined with priority_levels or timeout_action DELAY; remove one");
     }
 }
 
-fn warm_up(draft: &mut Draft, config: &ModelConfig) {
-    let implicit = super::implicit_inputs(config);
-    let known = config.input.iter().map(|input| &input.name);
-    let known = HashSet::<&String>::from_iter(known.chain(implicit.iter().map(|it| &it.name)));
-    for (at, sample) in config.model_warmup.iter().enumerate() {
-        let limit = config.max_batch_size.max(1).unsigned_abs();
-        if sample.batch_size > limit {
-            let size = sample.batch_size;
+fn check_warm_up(draft: &mut Draft, config: &ModelConfig) {
+    let listed_names = || config.input.iter().map(|input| input.name.as_str());
+    let implicit_inputs = super::implicit_inputs(config);
+    let implicit_names = implicit_inputs.iter().map(|input| input.name.as_str());
+    let input_names: HashSet<&str> = listed_names().chain(implicit_names).collect();
+    let max_size = config.max_batch_size.max(1).unsigned_abs();
+    for (index, sample) in config.model_warmup.iter().enumerate() {
+        let size = sample.batch_size;
+        if size > max_size {
             draft.error(
-                &format!("model_warmup[{at}].batch_size"),
-                format_args!("a warm-up's batch_size must be at most {limit}, not {size}"),
+                &format!("model_warmup[{index}].batch_size"),
+                format_args!("a warm-up's batch_size must be at most {max_size}, not {size}"),
             );
         }
         for (name, input) in &sample.inputs {
-            let path = format!("model_warmup[{at}].inputs[{name}]");
-            if !known.contains(name) {
-                let advice =
-                    draft.advice(name, config.input.iter().map(|known| known.name.as_str()));
+            let path = format!("model_warmup[{index}].inputs[{name}]");
+            if !input_names.contains(name.as_str()) {
+                let advice = draft.advice(name, listed_names());
                 draft.error(
                     &path,
                     format_args!("the warm-up names '{name}', which is not an input; {advice}"),
                 );
             }
             match &input.input_data_type {
-                Some(InputDataType::InputDataFile(file)) => inside_folder(draft, &path, file),
+                Some(InputDataType::InputDataFile(file)) => check_inside_folder(draft, &path, file),
                 Some(_) => {}
                 None => draft.error(
                     &path,
@@ -211,19 +235,6 @@ fn warm_up(draft: &mut Draft, config: &ModelConfig) {
             }
         }
     }
-}
-
-/// A config can come from a client, and must not make us read, and send back, any file it likes.
-pub(super) fn inside_folder(draft: &mut Draft, path: &str, file: &str) {
-    if !stays_inside(file) {
-        draft.error(path, format_args!("'{file}' leaves the model's folder; use a relative path with no '..', or a symbolic link"));
-    }
-}
-
-pub fn stays_inside(file: &str) -> bool {
-    Path::new(file)
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Everything under one path, with enough about each file to tell when it has changed.
+//! Lists everything under one path, with enough about each file to tell when it has changed.
 
 use std::{
     collections::HashMap,
@@ -8,22 +8,25 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-/// Symbolic links are followed, and one of them may lead to a whole disk.
+/// The most entries that are listed. Symbolic links are followed, and one of them may lead to a whole disk.
 const MAX_ENTRIES: usize = if cfg!(test) { 100 } else { 1_000_000 };
 
+/// The files and folders under a root, at any depth.
 pub struct Listing {
     /// The root is first, and each folder is followed by its contents, in the order of their names.
     pub entries: Vec<Entry>,
-    /// False if there were too many entries to list.
+    /// Whether every entry is listed, which is not so if there were too many.
     pub is_whole: bool,
 }
 
+/// One file or folder of a listing.
 pub struct Entry {
-    /// Relative to the root, whose own path is empty.
+    /// The path relative to the root, whose own path is empty.
     pub path: PathBuf,
     pub kind: Kind,
 }
 
+/// What an entry is, after any symbolic link has been followed.
 #[derive(Hash)]
 pub enum Kind {
     File(Stamp),
@@ -34,48 +37,54 @@ pub enum Kind {
     Other,
 }
 
-/// Differs after any write to a file, and after its replacement. The inode and the change time give
-/// away a copy that has kept the old size and modification time.
+/// The part of a file's metadata that differs after any write to the file, and after its replacement. The
+/// inode and the change time reveal a copy that has kept the old size and modification time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stamp {
     pub byte_size: u64,
     inode: u64,
+    /// The modification time, in seconds and nanoseconds.
     modified: (i64, i64),
+    /// The time of the last change to the inode, in seconds and nanoseconds.
     changed: (i64, i64),
 }
 
 impl Listing {
-    /// Leaves out each entry whose relative path `skips` takes, with its contents. Python's bytecode is
-    /// always left out, because running a model must not look like a change to it.
+    /// Lists `root`, and leaves out each entry for whose relative path `skips` is true, with its contents.
+    /// Bytecode caches are always left out, because running a model must not look like a change to it.
     pub fn of(root: &Path, skips: impl Fn(&Path) -> bool) -> Self {
         let mut entries = Vec::new();
-        let mut folders = HashMap::new();
-        let mut waiting = vec![PathBuf::new()];
+        // The first path at which each folder was met, so that a link cannot lead in a circle.
+        let mut first_paths = HashMap::new();
+        let mut unvisited = vec![PathBuf::new()];
         while entries.len() < MAX_ENTRIES
-            && let Some(path) = waiting.pop()
+            && let Some(path) = unvisited.pop()
         {
             let location = Entry::join(root, &path);
             let kind = match fs::metadata(&location) {
-                Ok(found) if found.is_file() => Kind::File(Stamp::from(&found)),
-                Ok(found) if found.is_dir() => {
-                    let first = folders.entry((found.dev(), found.ino())).or_insert(path.clone());
+                Ok(metadata) if metadata.is_file() => Kind::File(Stamp::from(&metadata)),
+                Ok(metadata) if metadata.is_dir() => {
+                    let identity = (metadata.dev(), metadata.ino());
+                    let first = first_paths.entry(identity).or_insert(path.clone());
                     if *first == path { Kind::Folder } else { Kind::SameFolder(first.clone()) }
                 }
                 _ => Kind::Other,
             };
             if matches!(kind, Kind::Folder) {
-                let inside = fs::read_dir(&location).into_iter().flatten().flatten();
-                let mut names = Vec::from_iter(inside.map(|entry| entry.file_name()));
+                let children = fs::read_dir(&location).into_iter().flatten().flatten();
+                let mut names: Vec<_> = children.map(|child| child.file_name()).collect();
                 names.retain(|name| name != "__pycache__");
                 names.sort_unstable();
+                // The stack is popped from its end, so the first name is pushed last.
                 let paths = names.iter().rev().map(|name| path.join(name));
-                waiting.extend(paths.filter(|path| !skips(path)));
+                unvisited.extend(paths.filter(|path| !skips(path)));
             }
             entries.push(Entry { path, kind });
         }
-        Self { entries, is_whole: waiting.is_empty() }
+        Self { entries, is_whole: unvisited.is_empty() }
     }
 
+    /// Returns the regular files, each with its stamp.
     pub fn files(&self) -> impl Iterator<Item = (&Entry, Stamp)> {
         self.entries.iter().filter_map(|entry| match entry.kind {
             Kind::File(stamp) => Some((entry, stamp)),
@@ -85,7 +94,7 @@ impl Listing {
 }
 
 impl Entry {
-    /// Where it is, if `root` is what was listed.
+    /// Returns the entry's whole path, given the `root` that was listed.
     pub fn under(&self, root: &Path) -> PathBuf {
         Self::join(root, &self.path)
     }
@@ -97,19 +106,21 @@ impl Entry {
 }
 
 impl Stamp {
+    /// Returns a file's stamp, or `None` if the file cannot be found.
     pub fn of(file: &Path) -> Option<Self> {
         fs::metadata(file).ok().as_ref().map(Self::from)
     }
 
-    /// For a file that only we write, and whose change time moves when we make a hard link to it.
+    /// Returns the stamp to use for a file that only we write, and whose change time moves when we make a hard link to it.
     pub(super) fn without_change_time(self) -> Self {
         Self { changed: (0, 0), ..self }
     }
 
-    /// For how much longer another write could give the file the same times, since the clock of a file
+    /// Returns for how much longer another write could give the file the same times, since the clock of a file
     /// system moves in steps.
     pub(super) fn ambiguous_for(self, now: SystemTime) -> Duration {
         let (seconds, nanoseconds) = self.changed;
+        // A time without a fraction suggests a file system such as FAT, whose step is two seconds.
         let step = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
         let changed = Duration::new(seconds.max(0) as u64, nanoseconds as u32);
         let now = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -126,15 +137,4 @@ impl From<&Metadata> for Stamp {
             changed: (file.ctime(), file.ctime_nsec()),
         }
     }
-}
-
-/// Whether a relative path is of the kind that other programs keep writing beside a model: a log, or
-/// something hidden, such as `.git` or an editor's swap file.
-pub fn is_incidental(path: &Path) -> bool {
-    is_log(path) || path.iter().any(|name| name.as_encoded_bytes().starts_with(b"."))
-}
-
-pub fn is_log(path: &Path) -> bool {
-    path.extension().is_some_and(|ending| ending == "log" || ending == "lock")
-        || path.ends_with("nohup.out")
 }

@@ -1,21 +1,23 @@
-//! A config and files that a client sends in place of the repository's.
+//! A config and files that a client sends with a load call, in place of the repository's.
 
 use std::{fs, io, path::Path, sync::Arc};
 
 use bytes::Bytes;
 use despina_tensor::{Error, Quoted, Result};
 
-use super::loader::Source;
+use super::source::ModelSource;
 use crate::{config::stays_inside, scratch::Scratch};
 
 const MAX_FILES: usize = 4096;
 
-/// They last until the model is next loaded or unloaded, and the repository is not written to.
+/// What a load call carried. Overrides last until the model is next loaded or unloaded, and are never
+/// written to the repository.
 #[derive(Clone, Default)]
 pub struct Overrides {
     /// A ModelConfig in JSON.
     pub config: Option<String>,
-    /// By path inside the model's folder. If there are any, they are the whole folder.
+    /// Each file's path inside the model's folder, and its content. If there are any, they are the
+    /// whole folder.
     pub files: Vec<(String, Bytes)>,
 }
 
@@ -25,7 +27,7 @@ impl Overrides {
         self.config.as_ref().map_or(0, String::len) + files.sum::<usize>()
     }
 
-    /// Equal for equal overrides, and `None` if there are none.
+    /// Returns a hash that is equal for equal overrides, or `None` if there are none.
     pub(super) fn digest(&self) -> Option<blake3::Hash> {
         if self.config.is_none() && self.files.is_empty() {
             return None;
@@ -39,17 +41,32 @@ impl Overrides {
         Some(hasher.finalize())
     }
 
-    pub(super) fn apply(self, locate: impl FnOnce() -> Result<Source>) -> Result<Source> {
+    /// Returns the source to load from. `locate` finds the model in the repository, and is called only
+    /// if no files were sent.
+    pub(super) fn apply(self, locate: impl FnOnce() -> Result<ModelSource>) -> Result<ModelSource> {
         if self.files.is_empty() {
             let source = locate()?;
-            let is_sent = self.config.is_some();
-            return Ok(Source { config: self.config.or(source.config), is_sent, ..source });
+            let has_sent_config = self.config.is_some();
+            let config = self.config.or(source.config);
+            return Ok(ModelSource { config, has_sent_config, ..source });
         }
         if self.config.is_none() {
             return Err(Error::invalid(
                 "files need the 'config' parameter too; send {} to have it completed",
             ));
         }
+        let folder = self.write_files()?;
+        Ok(ModelSource {
+            folder: folder.path().to_owned(),
+            config: self.config,
+            temporary: Some(Arc::new(folder)),
+            has_sent_config: true,
+            has_sent_files: true,
+        })
+    }
+
+    /// Writes the files into a new temporary folder.
+    fn write_files(&self) -> Result<Scratch> {
         if self.files.len() > MAX_FILES {
             return Err(Error::invalid(format!(
                 "at most {MAX_FILES} files may be sent, not {}",
@@ -66,21 +83,17 @@ impl Overrides {
                     Quoted(path)
                 )));
             }
-            write(&folder.path().join(path), content).map_err(|error| {
+            write_with_parents(&folder.path().join(path), content).map_err(|error| {
                 Error::invalid(format!("cannot store file {}: {error}", Quoted(path)))
             })?;
         }
-        Ok(Source {
-            folder: folder.path().to_owned(),
-            config: self.config,
-            temporary: Some(Arc::new(folder)),
-            is_sent: true,
-            has_sent_files: true,
-        })
+        Ok(folder)
     }
 }
 
-fn write(path: &Path, content: &[u8]) -> io::Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+fn write_with_parents(path: &Path, content: &[u8]) -> io::Result<()> {
+    if let Some(parent) = path.parent() {
+        fs::create_dir_all(parent)?;
+    }
     fs::write(path, content)
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::{
     Loader,
-    load::{CHECK_INTERVAL, Load},
+    active_load::{ActiveLoad, CHECK_INTERVAL},
 };
 use crate::{Name, backend::Cancellation};
 
@@ -23,41 +23,47 @@ use crate::{Name, backend::Cancellation};
 const MAX_ABANDONED: usize = 8;
 
 /// A [`Loader`] with a limit on the time that a load may take.
-pub struct Supervisor {
+pub struct SupervisedLoader {
     loader: Loader,
     pub(super) time_limit: Option<Duration>,
-    /// For each thread that was given up, its model, and a token that it holds until it ends.
-    abandoned: Mutex<Vec<(Name, Weak<()>)>>,
+    abandoned: Mutex<Vec<AbandonedThread>>,
 }
 
-impl Supervisor {
-    /// It is long enough to download a large language model.
+/// A thread whose load has been given up.
+struct AbandonedThread {
+    model: Name,
+    /// The thread holds this token until it ends.
+    token: Weak<()>,
+}
+
+impl SupervisedLoader {
+    /// The default is long enough to download a large language model.
     pub const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(7200);
 
     pub fn new(loader: Loader, time_limit: Option<Duration>) -> Self {
         Self { loader, time_limit, abandoned: Mutex::default() }
     }
 
-    /// Gives the result of `work`, or fails once `load` has been given up. Then `work` is cancelled,
-    /// and its result is dropped whenever it comes.
+    /// Runs `work` on a new thread and returns its result, or fails once `load` has been given up.
+    /// `work` is then cancelled, and its result is dropped whenever it comes.
     pub(super) fn run<T: Send + 'static>(
         &self,
-        load: &Load<'_>,
+        load: &ActiveLoad<'_>,
         work: impl FnOnce(&Cancellation) -> T + Send + 'static,
     ) -> Result<T> {
         load.check()?;
         self.check_abandoned(load.name)?;
         let cancellation = Cancellation::default();
-        let (sender, result) = mpsc::channel();
+        let (sender, receiver) = mpsc::channel();
         let token = Arc::new(());
-        let is_running = Arc::downgrade(&token);
-        let heard = cancellation.clone();
+        let weak_token = Arc::downgrade(&token);
+        let thread_cancellation = cancellation.clone();
         threads::spawn("load", move || {
             let _token = token;
-            let _ = sender.send(work(&heard));
+            let _ = sender.send(work(&thread_cancellation));
         })?;
         loop {
-            match result.recv_timeout(CHECK_INTERVAL) {
+            match receiver.recv_timeout(CHECK_INTERVAL) {
                 Ok(value) => return Ok(value),
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(Error::internal("the load panicked; the log has the details"));
@@ -66,16 +72,18 @@ impl Supervisor {
             }
             if let Err(reason) = load.check() {
                 cancellation.cancel(reason.clone());
-                self.abandoned.lock().push((load.name.clone(), is_running));
+                let thread = AbandonedThread { model: load.name.clone(), token: weak_token };
+                self.abandoned.lock().push(thread);
                 return Err(reason);
             }
         }
     }
 
+    /// Refuses a load of a model that already has too many hung threads.
     fn check_abandoned(&self, name: &Name) -> Result<()> {
         let mut abandoned = self.abandoned.lock();
-        abandoned.retain(|(_, token)| token.strong_count() > 0);
-        if abandoned.iter().filter(|(model, _)| model == name).count() < MAX_ABANDONED {
+        abandoned.retain(|thread| thread.token.strong_count() > 0);
+        if abandoned.iter().filter(|thread| thread.model == *name).count() < MAX_ABANDONED {
             return Ok(());
         }
         Err(Error::unavailable(format!(
@@ -84,13 +92,13 @@ impl Supervisor {
     }
 }
 
-impl From<Loader> for Supervisor {
+impl From<Loader> for SupervisedLoader {
     fn from(loader: Loader) -> Self {
         Self::new(loader, Some(Self::DEFAULT_TIME_LIMIT))
     }
 }
 
-impl Deref for Supervisor {
+impl Deref for SupervisedLoader {
     type Target = Loader;
 
     fn deref(&self) -> &Loader {

@@ -1,4 +1,4 @@
-//! Loads and downloads that cannot be cancelled, and the limits that take a thousand models to reach.
+//! Tests of loads and downloads that cannot be cancelled, and of the limits that take a thousand models to reach.
 
 use std::{
     fmt, fs,
@@ -15,6 +15,7 @@ use super::*;
 use crate::{
     backend::{Backend, BackendInfo, BackendRegistry, Context, Job, Plan, Scheduler, Started},
     config::Draft,
+    files::layout::CONFIG_FILE,
     scheduler::QueueLimits,
     scratch::Scratch,
     testing,
@@ -22,11 +23,12 @@ use crate::{
 
 const MODEL_BYTES: usize = 8 << 20;
 
-/// Its loads wait for as long as the test holds the lock, and heed no cancellation.
+/// A backend whose loads wait for as long as the test holds the lock, and ignore cancellation. It is also
+/// its own plan and scheduler.
 #[derive(Clone, Default)]
-struct Held(Arc<RwLock<()>>);
+struct BlockingBackend(Arc<RwLock<()>>);
 
-impl Backend for Held {
+impl Backend for BlockingBackend {
     fn info(&self) -> BackendInfo {
         BackendInfo {
             name: "held",
@@ -48,7 +50,7 @@ impl Backend for Held {
     }
 }
 
-impl Plan for Held {
+impl Plan for BlockingBackend {
     fn likely_bytes(&self, _: &despina_proto::ModelConfig) -> usize {
         MODEL_BYTES
     }
@@ -59,50 +61,52 @@ impl Plan for Held {
     }
 }
 
-impl Scheduler for Held {
+impl Scheduler for BlockingBackend {
     fn submit(&self, _: Job) {}
 
     fn stop_delaying(&self) {}
 }
 
-/// It has the models "hung" and "other". The first one's download waits while the test holds the lock.
-struct HeldBucket {
-    hold: Held,
+/// A bucket with the models "hung" and "other". The first one's download waits while the test holds the lock.
+struct BlockingBucket {
+    blocker: BlockingBackend,
     copy: Arc<Scratch>,
 }
 
-impl HeldBucket {
-    fn open(hold: &Held, mode: ControlMode) -> Arc<Repository> {
+impl BlockingBucket {
+    fn open(blocker: &BlockingBackend, mode: ControlMode) -> Arc<Repository> {
         let copy = Arc::new(Scratch::new().unwrap());
         for name in ["hung", "other"] {
             let folder = copy.path().join(name);
             fs::create_dir_all(folder.join("1")).unwrap();
             fs::write(folder.join(CONFIG_FILE), "backend: 'held'").unwrap();
         }
-        let roots = vec![Root::Bucket(Arc::new(Self { hold: hold.clone(), copy }))];
-        let loader = loader(&Held::default());
+        let roots = vec![Root::Bucket(Arc::new(Self { blocker: blocker.clone(), copy }))];
+        let loader = loader(&BlockingBackend::default());
         Repository::open(roots, BTreeMap::new(), mode, loader, Arc::default()).unwrap()
     }
 }
 
-impl Bucket for HeldBucket {
+impl Bucket for BlockingBucket {
     fn names(&self) -> Result<Vec<String>> {
         Ok(vec!["hung".to_owned(), "other".to_owned()])
     }
 
     fn copy(&self, name: &str) -> Result<Arc<Scratch>> {
-        drop((name == "hung").then(|| self.hold.0.read()));
+        if name == "hung" {
+            drop(self.blocker.0.read());
+        }
         Ok(Arc::clone(&self.copy))
     }
 }
 
-impl fmt::Display for HeldBucket {
+impl fmt::Display for BlockingBucket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("held://")
     }
 }
 
-fn loader(backend: &Held) -> Loader {
+fn loader(backend: &BlockingBackend) -> Loader {
     Loader {
         backends: BackendRegistry::with_only(Arc::new(backend.clone())),
         limits: QueueLimits::DEFAULT,
@@ -116,22 +120,26 @@ fn loader(backend: &Held) -> Loader {
     }
 }
 
-/// The models are named by the numbers from 0 to 1,024.
-fn open(backend: &Held, mode: ControlMode, time_limit: Option<Duration>) -> Arc<Repository> {
+/// Opens a repository whose models are named by the numbers from 0 to 1,024.
+fn open(
+    backend: &BlockingBackend,
+    mode: ControlMode,
+    time_limit: Option<Duration>,
+) -> Arc<Repository> {
     let model = |number: usize| (number.to_string().into(), r#"{"backend": "held"}"#.to_owned());
-    let loose = (0..=1024).map(model).collect();
-    let loader = Supervisor::new(loader(backend), time_limit);
-    Repository::open(Vec::new(), loose, mode, loader, Arc::default()).unwrap()
+    let folderless = (0..=1024).map(model).collect();
+    let loader = SupervisedLoader::new(loader(backend), time_limit);
+    Repository::open(Vec::new(), folderless, mode, loader, Arc::default()).unwrap()
 }
 
-fn poll<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
+fn poll_once<F: Future>(future: std::pin::Pin<&mut F>) -> Poll<F::Output> {
     future.poll(&mut task::Context::from_waker(Waker::noop()))
 }
 
-fn finish<F: Future>(future: F) -> F::Output {
+fn block_on<F: Future>(future: F) -> F::Output {
     let mut future = pin!(future);
     loop {
-        match poll(future.as_mut()) {
+        match poll_once(future.as_mut()) {
             Poll::Ready(output) => return output,
             Poll::Pending => std::thread::sleep(Duration::from_millis(1)),
         }
@@ -147,9 +155,9 @@ fn assert_unavailable(error: Option<Error>, words: &str) {
 
 #[test]
 fn a_hung_download_holds_up_no_poll_and_can_be_unloaded() {
-    let hold = Held::default();
-    let _held = hold.0.write();
-    let polling = HeldBucket::open(&hold, ControlMode::Poll);
+    let blocker = BlockingBackend::default();
+    let _hold = blocker.0.write();
+    let polling = BlockingBucket::open(&blocker, ControlMode::Poll);
     polling.poll_threads.store(2, Relaxed);
     polling.poll();
     while !polling.models.is_served("other") {
@@ -159,17 +167,17 @@ fn a_hung_download_holds_up_no_poll_and_can_be_unloaded() {
     assert_eq!(polling.index(false).unwrap().len(), 2);
     polling.models.close();
 
-    let called = HeldBucket::open(&hold, ControlMode::Explicit);
-    let load = called.begin_load("hung", Overrides::default()).unwrap();
-    called.load("other", Overrides::default()).unwrap();
-    called.unload("hung", false).unwrap();
-    assert_unavailable(finish(load).err(), "was unloaded");
+    let explicit = BlockingBucket::open(&blocker, ControlMode::Explicit);
+    let load = explicit.begin_load("hung", Overrides::default()).unwrap();
+    explicit.load("other", Overrides::default()).unwrap();
+    explicit.unload("hung", false).unwrap();
+    assert_unavailable(block_on(load).err(), "was unloaded");
 }
 
 // Exceeds the limit "Loads of one model that were given up and still run".
 #[test]
 fn loads_that_cannot_be_cancelled_do_not_pile_up() {
-    let backend = Held::default();
+    let backend = BlockingBackend::default();
     let repository = open(&backend, ControlMode::Explicit, Some(Duration::from_millis(100)));
     let _hold = backend.0.write();
     let mut errors = std::iter::repeat_with(|| repository.load("0", Overrides::default()).err());
@@ -182,48 +190,54 @@ fn loads_that_cannot_be_cancelled_do_not_pile_up() {
 // Exceeds the limit "Load calls that wait for one model".
 #[test]
 fn waiting_calls_are_bounded_and_leave_room_for_an_unload() {
-    let backend = Held::default();
+    let backend = BlockingBackend::default();
     let repository = open(&backend, ControlMode::Explicit, None);
     let hold = backend.0.write();
     let load = |name: &str| repository.begin_load(name, Overrides::default());
-    let calls = Vec::from_iter((0..1024).map(|_| load("0").unwrap()));
+    let calls: Vec<_> = (0..1024).map(|_| load("0").unwrap()).collect();
     assert_unavailable(load("0").err(), "1024 such calls");
     let unload = || repository.begin_unload("0", false);
-    let unloads = Vec::from_iter((0..1024).map_while(|_| unload().ok()));
+    let unloads: Vec<_> = (0..1024).map_while(|_| unload().ok()).collect();
     assert_eq!(unloads.len(), 1024);
-    unloads.into_iter().for_each(|call| finish(call).unwrap());
-    calls.into_iter().for_each(|call| assert_unavailable(finish(call).err(), "was unloaded"));
+    for call in unloads {
+        block_on(call).unwrap();
+    }
+    for call in calls {
+        assert_unavailable(block_on(call).err(), "was unloaded");
+    }
 
-    let calls = Vec::from_iter((0..1024).map(|number| load(&number.to_string()).unwrap()));
+    let calls: Vec<_> = (0..1024).map(|number| load(&number.to_string()).unwrap()).collect();
     assert_unavailable(load("1024").err(), "1024 models");
     drop(hold);
-    calls.into_iter().for_each(|call| finish(call).unwrap());
+    for call in calls {
+        block_on(call).unwrap();
+    }
 }
 
 // Exceeds the limit "Models that requests wait for".
 #[test]
 fn the_models_that_requests_wait_for_are_bounded() {
-    let backend = Held::default();
+    let backend = BlockingBackend::default();
     let mode = ControlMode::OnDemand { budget_bytes: usize::MAX / 2, threads: 1 };
     let repository = open(&backend, mode, None);
     let _hold = backend.0.write();
-    let names = Vec::from_iter((0..1024).map(|number| number.to_string()));
+    let names: Vec<_> = (0..1024).map(|number| number.to_string()).collect();
     let context = Default::default();
     let ensure_loaded =
         |name| Box::pin(Arc::clone(&repository).ensure_loaded(name, 0, None, &context));
-    let mut requests = Vec::from_iter(names.iter().map(|name| ensure_loaded(name.as_str())));
-    assert!(requests.iter_mut().all(|request| poll(request.as_mut()).is_pending()));
-    assert_unavailable(finish(ensure_loaded("1024")).err(), "1024 models");
+    let mut requests: Vec<_> = names.iter().map(|name| ensure_loaded(name.as_str())).collect();
+    assert!(requests.iter_mut().all(|request| poll_once(request.as_mut()).is_pending()));
+    assert_unavailable(block_on(ensure_loaded("1024")).err(), "1024 models");
 }
 
 // Exceeds the limit "Memory of on-demand models".
 #[test]
 fn a_load_waits_only_so_long_for_a_busy_model_to_make_room() {
     let mode = ControlMode::OnDemand { budget_bytes: MODEL_BYTES * 3 / 2, threads: 1 };
-    let repository = open(&Held::default(), mode, None);
+    let repository = open(&BlockingBackend::default(), mode, None);
     let context = Default::default();
     let ensure_loaded =
-        |name| finish(Arc::clone(&repository).ensure_loaded(name, 0, None, &context));
+        |name| block_on(Arc::clone(&repository).ensure_loaded(name, 0, None, &context));
     let busy = ensure_loaded("0").unwrap();
     assert_unavailable(ensure_loaded("1").err(), "busy models have left no room");
     drop(busy);

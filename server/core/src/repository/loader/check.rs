@@ -1,98 +1,99 @@
-//! `despina check` takes the steps of a load, up to the point where something would run.
+//! `despina check`, which takes the steps of a load up to the point where something would run.
 
 use std::{
     collections::BTreeMap,
-    path::{Path, PathBuf},
+    path::{self, Path, PathBuf},
 };
 
+use despina_base::spelling;
 use despina_tensor::{Error, Result};
 
-use super::{Loader, Source, folder, plan};
+use super::{Loader, planning::VersionPlanner};
 use crate::{
     Signature,
     config::{self, Draft, Finding, Severity, validate},
     ensemble::{self, Found},
+    repository::{folder, source::ModelSource},
 };
 
 impl Loader {
-    /// Everything that is wrong with a model, short of running it. Downloads nothing.
+    /// Returns everything that is wrong with a model, short of running it. Nothing is downloaded.
     pub fn check_model(&self, name: &str, folder: &Path) -> Vec<Finding> {
         let mut findings = Vec::new();
-        self.inspect(folder, &[name], &mut findings);
+        self.check_versions(name, folder, &[], &mut findings);
         findings
     }
 
-    /// Gives each version's config, as far as it could be completed. `trail` ends with the model's
-    /// name, after those of the ensembles that led to it.
-    fn inspect(
+    /// Returns each version's config, as far as it could be completed. `ancestors` are the ensembles
+    /// that led to this model, outermost first.
+    fn check_versions(
         &self,
+        name: &str,
         folder: &Path,
-        trail: &[&str],
+        ancestors: &[&str],
         findings: &mut Vec<Finding>,
     ) -> BTreeMap<u64, Draft> {
-        let source = Source {
-            folder: folder.to_owned(),
-            config: None,
-            temporary: None,
-            is_sent: false,
-            has_sent_files: false,
+        let mut drafts = BTreeMap::new();
+        let source = ModelSource::from_folder(folder.to_owned());
+        let Some(checked) = self.read_checked_config(name, &source, findings) else {
+            return drafts;
         };
-        let Some(outline) =
-            self.outline(trail[trail.len() - 1], folder, self.read(&source), findings)
-        else {
-            return BTreeMap::new();
-        };
-        let find = |name: &str, version| self.inspect_step(folder, trail, name, version);
-        let inspect = |(&version, version_folder): (&u64, &PathBuf)| {
-            let mut draft = outline.draft.fork();
-            let sign = |config: &_| Signature::new(config, folder);
-            plan(&mut draft, &*outline.backend, &sign, version_folder, (false, &find), findings);
-            (version, draft)
-        };
-        outline.versions.iter().map(inspect).collect()
+        let step_ancestors = [ancestors, &[name]].concat();
+        for (&version, version_folder) in &checked.versions {
+            let mut draft = checked.draft.fork();
+            let planner = VersionPlanner {
+                backend: &*checked.backend,
+                version_folder,
+                may_download: false,
+                find_step: &|step, version| self.check_step(folder, &step_ancestors, step, version),
+                make_signature: &|config| Signature::new(config, folder),
+            };
+            planner.plan(&mut draft, findings);
+            drafts.insert(version, draft);
+        }
+        drafts
     }
 
-    /// Looks for a step beside its ensemble.
-    fn inspect_step(
+    /// Looks for a step's model beside its ensemble, checks it, and returns what is known of it.
+    /// `version` is as the ensemble's config has it, where -1 means the highest.
+    fn check_step(
         &self,
-        ensemble: &Path,
-        trail: &[&str],
+        ensemble_folder: &Path,
+        ancestors: &[&str],
         name: &str,
         version: i64,
     ) -> Result<Found> {
-        let trail_here = [trail, &[name]].concat();
-        let root = std::path::absolute(ensemble).ok().and_then(|it| Some(it.parent()?.to_owned()));
-        let root = root.unwrap_or_default();
-        let folder = &root.join(name);
+        let root = repository_of(ensemble_folder).unwrap_or_default();
         if !folder::has_model(&root, name)? {
-            let beside = folder::model_folders(&root)?;
-            let advice = crate::spelling::advice(name, beside.iter().map(|it| it.0.as_str()));
-            return Err(Error::invalid(format!(
-                "the repository has no folder of that name; {advice}"
-            )));
+            let models = folder::model_folders(&root)?;
+            let advice = spelling::advice(name, models.iter().map(|(name, _)| name.as_str()));
+            let error = Error::invalid("the repository has no folder of that name");
+            return Err(error.with_advice(advice));
         }
-        if trail.len() > ensemble::MAX_DEPTH {
+        if ancestors.len() > ensemble::MAX_DEPTH {
             return Err(ensemble::too_deep());
         }
-        if trail.contains(&name) {
-            return Err(ensemble::contains_itself(trail_here));
+        if ancestors.contains(&name) {
+            return Err(ensemble::contains_itself([ancestors, &[name]].concat()));
         }
         let mut findings = Vec::new();
-        let mut versions = self.inspect(folder, &trail_here, &mut findings);
-        if let Some(fault) = findings.into_iter().find(|it| it.severity == Severity::Error) {
-            return Err(Error::invalid(fault.message));
+        let mut drafts = self.check_versions(name, &root.join(name), ancestors, &mut findings);
+        let first_error = findings.into_iter().find(|finding| finding.severity == Severity::Error);
+        if let Some(finding) = first_error {
+            return Err(Error::invalid(finding.message));
         }
-        let exact = u64::try_from(version).ok().and_then(|it| versions.remove(&it));
-        match exact.or_else(|| versions.pop_last().filter(|_| version <= 0).map(|it| it.1)) {
-            Some(Draft { is_partial, config, .. }) if is_partial || config.output.is_empty() => {
-                Ok(Found::Unknown)
-            }
-            Some(Draft { config, .. }) => Ok(Found::Config(Box::new(config))),
+        let mut draft = u64::try_from(version).ok().and_then(|exact| drafts.remove(&exact));
+        if draft.is_none() && version <= 0 {
+            draft = drafts.pop_last().map(|(_, highest)| highest);
+        }
+        match draft {
+            Some(draft) if draft.is_partial || draft.config.output.is_empty() => Ok(Found::Unknown),
+            Some(draft) => Ok(Found::Config(Box::new(draft.config))),
             None => Err(Error::invalid(format!("it does not serve version {version}"))),
         }
     }
 
-    /// What can be said of a config with no model beside it.
+    /// Returns what can be said of a config that has no model beside it.
     pub fn check_config(&self, file: &Path) -> Vec<Finding> {
         let mut draft = match Draft::from_file(file) {
             Ok(draft) => draft,
@@ -101,6 +102,7 @@ impl Loader {
         let config = &draft.config;
         let can_choose = config::names_backend(config) || !ensemble::steps(config).is_empty();
         let choice = can_choose.then(|| self.backends.choose(config, None));
+        // A config that lists no tensors leaves them, and its batch size, to auto-completion.
         let lists_tensors = !config.input.is_empty() && !config.output.is_empty();
         self.check_fields(&mut draft, choice.as_ref());
         if let Some(choice) = choice {
@@ -111,4 +113,9 @@ impl Loader {
         }
         draft.take_findings()
     }
+}
+
+/// Returns the folder that holds a model's folder.
+fn repository_of(model_folder: &Path) -> Option<PathBuf> {
+    Some(path::absolute(model_folder).ok()?.parent()?.to_owned())
 }

@@ -1,4 +1,4 @@
-//! Loads the versions of one model, or keeps those that are served already.
+//! Loads each version of one model, or keeps the version that is already being served.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -11,144 +11,156 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{
-    Loaded, Loader, Outline, Source, Watch, plan, report,
-    reuse::{self, Reuse, Update},
+    FileTracker, LoadError, LoadedVersions, Loader,
+    model_config::CheckedConfig,
+    planning::{PlannedVersion, StartOptions, VersionPlanner},
+    report_findings,
+    reuse::{self, InstanceUpdate, Reuse},
 };
 use crate::{
     Model, Models, Signature,
-    backend::{Alive, Backend, Cancellation},
+    backend::{Alive, Cancellation},
     ensemble::{self, Found},
-    files::{LoadedFiles, Scope, WrittenConfig, is_documentation},
-    repository::budget::Room,
+    files::{LoadedFiles, TreeScope, layout::is_documentation},
+    repository::{memory_budget::MemoryReservation, source::ModelSource},
     scheduler::{Handover, InstanceId, Resize},
 };
 
-/// What the versions of one load share.
-struct Reader<'a> {
+/// What the versions of one load share, and the versions that are done so far.
+struct VersionLoader<'a> {
     loader: &'a Loader,
-    source: &'a Source,
-    outline: &'a Outline,
+    source: &'a ModelSource,
+    checked: &'a CheckedConfig,
     models: &'a Models,
-    room: &'a Room,
-    watch: &'a mut Watch,
-    loaded: Loaded,
-    /// The versions that stay as they are. If another one hangs, these must still be free to unload.
+    reservation: &'a MemoryReservation,
+    tracker: &'a mut FileTracker,
+    loaded: LoadedVersions,
+    /// The versions that stay as they are. They are held weakly, so that they can still be unloaded if
+    /// another version hangs.
     unchanged: Vec<(Weak<Model>, LoadedFiles)>,
 }
 
 impl Loader {
-    /// Loads each version that the policy selects, or none. Of a version that is served, it keeps what
-    /// has not changed. A failure comes with the versions that were to load, if that is known.
+    /// Loads every version that the config selects, or none. Of a version that is being served, it
+    /// keeps what has not changed.
     pub(in crate::repository) fn load(
         &self,
         name: &str,
-        source: &Source,
+        source: &ModelSource,
         models: &Models,
-        watch: &mut Watch,
-        room: &Room,
+        tracker: &mut FileTracker,
+        reservation: &MemoryReservation,
         cancellation: &Cancellation,
-    ) -> Result<Loaded, (Vec<u64>, Error)> {
-        let early = |error| (Vec::new(), error);
-        let common = watch.begin(source, &source.folder, Scope::Common).map_err(early)?;
+    ) -> Result<LoadedVersions, LoadError> {
+        let common = tracker.track(source, &source.folder, TreeScope::Common)?;
         let mut findings = Vec::new();
-        let outline = self.outline(name, &source.folder, self.read(source), &mut findings);
-        let mut outline = report(outline, findings).map_err(early)?;
-        outline.draft.has_fixed_files = source.temporary.is_some();
-        outline.draft.cancellation = cancellation.clone();
-        let config = Arc::new(WrittenConfig::of(&outline.draft));
-        let documentation = may_read_documentation(&outline)
-            .then(|| watch.begin(source, &source.folder, Scope::Documentation));
-        let documentation = documentation.transpose().map_err(early)?;
-        let mut reader = Reader {
+        let checked = self.read_checked_config(name, source, &mut findings);
+        let mut checked = report_findings(checked, findings)?;
+        checked.draft.has_fixed_files = source.temporary.is_some();
+        checked.draft.cancellation = cancellation.clone();
+        let config = Arc::new(checked.draft.written_config());
+        let documentation = if may_read_documentation(&checked) {
+            Some(tracker.track(source, &source.folder, TreeScope::Documentation)?)
+        } else {
+            None
+        };
+
+        let mut version_loader = VersionLoader {
             loader: self,
             source,
-            outline: &outline,
+            checked: &checked,
             models,
-            room,
-            watch,
-            loaded: Loaded::default(),
+            reservation,
+            tracker,
+            loaded: LoadedVersions::default(),
             unchanged: Vec::new(),
         };
-        let outcome = outline.versions.iter().try_for_each(|(&version, folder)| {
-            cancellation.check()?;
+        let with_versions =
+            |error| LoadError { versions: checked.versions.keys().copied().collect(), error };
+        for (&version, folder) in &checked.versions {
+            cancellation.check().map_err(with_versions)?;
+            let version_files = version_loader.tracker.track(source, folder, TreeScope::Whole);
             let files = LoadedFiles {
                 config: Arc::clone(&config),
                 common: Arc::clone(&common),
                 documentation: documentation.clone(),
-                version: reader.watch.begin(source, folder, Scope::Whole)?,
-                named: Vec::new(),
+                version: version_files.map_err(with_versions)?,
+                external: Vec::new(),
                 late: Vec::new(),
-                is_sent: source.is_sent,
+                has_sent_config: source.has_sent_config,
             };
-            reader.load_or_keep(version, folder, files)
-        });
-        outcome
-            .and_then(|()| reader.finish())
-            .map_err(|error| (outline.versions.keys().copied().collect(), error))
-    }
-
-    /// Each part of the files remembers its digest. A text model's backend hashes its own weights.
-    fn hash(&self, files: &LoadedFiles, backend: &dyn Backend) {
-        if self.hashes_files && !backend.has_text() {
-            files.digest();
+            version_loader.load_or_keep(version, folder, files).map_err(with_versions)?;
         }
+        version_loader.finish().map_err(with_versions)
     }
 }
 
-/// A model that has code may read any file in its folder, and another only those that its config names.
-fn may_read_documentation(Outline { draft, backend, .. }: &Outline) -> bool {
-    let labels = draft.config.output.iter().map(|output| &output.label_filename);
-    let parameters = draft.config.parameters.values().map(|parameter| &parameter.string_value);
-    backend.traits().runs_model_code
+/// Returns whether a change to a file such as `README.md` could change the model. A model that has code
+/// may read any file in its folder. Any other reads only the files that its config names.
+fn may_read_documentation(checked: &CheckedConfig) -> bool {
+    let config = &checked.draft.config;
+    let labels = config.output.iter().map(|output| &output.label_filename);
+    let parameters = config.parameters.values().map(|parameter| &parameter.string_value);
+    checked.backend.traits().runs_model_code
         || labels.chain(parameters).any(|file| is_documentation(Path::new(file)))
 }
 
-impl Reader<'_> {
+impl VersionLoader<'_> {
+    /// Loads one version, or keeps all or part of it if it is being served. `files` is what it would be
+    /// loaded from.
     fn load_or_keep(&mut self, version: u64, folder: &Path, files: LoadedFiles) -> Result<()> {
-        let name = &self.outline.draft.config.name;
-        let Some(earlier) = self.models.served_version(name, version) else {
+        let name = &self.checked.draft.config.name;
+        let Some(served) = self.models.served_version(name, version) else {
             let model = self.load_with_retries(version, folder, &files, &Handover::default())?;
-            self.add(model);
+            self.add_new(model);
             return Ok(());
         };
-        // A model with no folder names its source, of which only its backend can tell what is current.
-        let reuse = match self.source.folder.as_os_str().is_empty() {
-            true => Reuse::Nothing,
-            false => Reuse::of(&earlier, self.outline, &files, self.models),
+        let reuse = if self.source.has_folder() {
+            Reuse::decide(&served, self.checked, &files, self.models)
+        } else {
+            // The model only names a source, and only its backend can tell whether that has changed.
+            Reuse::Nothing
         };
         if !matches!(reuse, Reuse::Nothing) {
-            self.watch.named.extend(earlier.files.iter().flat_map(LoadedFiles::elsewhere));
-            earlier.cache.iter().for_each(|cache| cache.clear());
+            if let Some(served_files) = &served.files {
+                self.tracker.external.extend(served_files.outside_folder());
+            }
+            if let Some(cache) = &served.cache {
+                cache.clear();
+            }
         }
-        // Counters must not fall back to zero under a scraper.
-        let statistics = Arc::clone(&earlier.statistics);
+        // The new model goes on with the old statistics, so that no counter falls back to zero.
+        let statistics = Arc::clone(&served.statistics);
         let handover = match reuse {
             Reuse::Everything => {
-                self.unchanged.push((Arc::downgrade(&earlier), files));
+                self.unchanged.push((Arc::downgrade(&served), files));
                 return Ok(());
             }
+            // Every instance that the new config wants is running already.
             Reuse::Scheduler(kept) if !kept.contains(&None) => {
-                self.remove_instances(earlier, &files, kept.into_iter().flatten().collect());
+                self.remove_instances(served, &files, kept.into_iter().flatten().collect());
                 return Ok(());
             }
             Reuse::Scheduler(kept) => {
-                Handover { earlier: Some(earlier), kept, ..Default::default() }
+                Handover { earlier: Some(served), kept, ..Default::default() }
             }
             Reuse::Nothing => {
-                drop(earlier);
+                // The old version must be free to unload while the new one loads.
+                drop(served);
                 Handover::default()
             }
         };
         let model = self.load_with_retries(version, folder, &files, &handover)?;
         let model = Model { statistics, ..model };
         match handover.earlier.zip(handover.outcome.into_inner()) {
-            Some((earlier, resize)) => self.add_instances(&earlier, model, resize),
-            None => self.add(model),
+            Some((served, resize)) => self.add_instances(&served, model, resize),
+            None => self.add_new(model),
         }
         Ok(())
     }
 
-    fn add(&mut self, model: Model) {
+    /// Adds a version that shares nothing with a served one.
+    fn add_new(&mut self, model: Model) {
         tracing::info!(
             "loaded model '{}' version {} on {} in {:.0?}",
             model.name(),
@@ -159,40 +171,41 @@ impl Reader<'_> {
         self.loaded.versions.insert(model.version, Arc::new(model));
     }
 
-    fn remove_instances(
-        &mut self,
-        earlier: Arc<Model>,
-        files: &LoadedFiles,
-        kept: Vec<InstanceId>,
-    ) {
-        let running = earlier.instances.as_ref().expect("only a running scheduler is reused");
+    /// Adds a served version that goes on with only its `kept` instances.
+    fn remove_instances(&mut self, served: Arc<Model>, files: &LoadedFiles, kept: Vec<InstanceId>) {
+        let running = served.instances.as_ref().expect("only a running scheduler is reused");
         let resize = running.keeping(kept);
-        let model = reuse::continued(Arc::clone(&earlier), files).sharing_scheduler();
+        let model = reuse::with_new_config(Arc::clone(&served), files).sharing_scheduler();
         let model = Model { instances: Some(resize.running.clone()), ..model };
-        self.update(&earlier, model, resize, Alive::default());
+        self.add_resized(&served, model, resize, Alive::default());
     }
 
-    /// `model` has only the new instances' memory and files.
-    fn add_instances(&mut self, earlier: &Model, mut model: Model, resize: Resize) {
-        let added = std::mem::replace(&mut model.alive, earlier.alive.clone());
-        if let (Some(files), Some(old)) = (&mut model.files, &earlier.files) {
-            files.late.extend(old.late.iter().cloned());
+    /// Adds a served version that gets new instances. `model` comes with only those instances' memory
+    /// and files.
+    fn add_instances(&mut self, served: &Model, mut model: Model, resize: Resize) {
+        let added = std::mem::replace(&mut model.alive, served.alive.clone());
+        if let (Some(files), Some(served_files)) = (&mut model.files, &served.files) {
+            files.late.extend(served_files.late.iter().cloned());
         }
-        self.update(earlier, model, resize, added);
+        self.add_resized(served, model, resize, added);
     }
 
-    fn update(&mut self, earlier: &Model, model: Model, resize: Resize, added: Alive) {
-        let before = earlier.instances.as_ref().map_or(&[][..], |running| running.ids());
-        let kept = before.iter().filter(|id| resize.running.ids().contains(id)).count();
-        let kept_bytes = earlier.alive.0.counted_bytes() / before.len().max(1) * kept;
-        self.loaded.updates.push(Update { version: model.version, resize, kept_bytes, added });
-        self.loaded.versions.insert(model.version, Arc::new(model));
+    /// Adds a version whose instances change when the load is committed.
+    fn add_resized(&mut self, served: &Model, model: Model, resize: Resize, added: Alive) {
+        let old_ids = served.instances.as_ref().map_or(&[][..], |running| running.ids());
+        let kept_count = old_ids.iter().filter(|id| resize.running.ids().contains(id)).count();
+        let bytes_per_instance = served.alive.0.counted_bytes() / old_ids.len().max(1);
+        let kept_bytes = bytes_per_instance * kept_count;
+        let version = model.version;
+        self.loaded.updates.push(InstanceUpdate { version, resize, kept_bytes, added });
+        self.loaded.versions.insert(version, Arc::new(model));
     }
 
-    fn finish(mut self) -> Result<Loaded> {
+    /// Adds the versions that stay as they are, and returns all of them.
+    fn finish(mut self) -> Result<LoadedVersions> {
         for (model, files) in self.unchanged {
-            let gone = || Error::unavailable("it was unloaded during its load");
-            let model = reuse::continued(model.upgrade().ok_or_else(gone)?, &files);
+            let unloaded = || Error::unavailable("it was unloaded during its load");
+            let model = reuse::with_new_config(model.upgrade().ok_or_else(unloaded)?, &files);
             self.loaded.versions.insert(model.version, model);
         }
         Ok(self.loaded)
@@ -205,22 +218,24 @@ impl Reader<'_> {
         files: &LoadedFiles,
         handover: &Handover,
     ) -> Result<Model> {
-        let mut retries = self.loader.retries;
+        let mut retries_left = self.loader.retries;
         loop {
             let attempt = || self.load_version(version, folder, files.clone(), handover);
-            let outcome = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| {
+            let result = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| {
                 Err(Error::internal("the backend panicked; the log has the details"))
             });
-            let is_pointless =
-                self.outline.draft.cancellation.is_cancelled() || self.room.has_given_way();
-            if outcome.is_ok() || retries == 0 || is_pointless {
-                return outcome;
+            let is_retry_pointless =
+                self.checked.draft.cancellation.is_cancelled() || self.reservation.is_preempted();
+            if result.is_ok() || retries_left == 0 || is_retry_pointless {
+                return result;
             }
+            // The failed attempt may have left a resize behind.
             handover.outcome.lock().take();
-            retries -= 1;
+            retries_left -= 1;
         }
     }
 
+    /// Plans one version, reserves its memory and starts it.
     fn load_version(
         &mut self,
         version: u64,
@@ -228,43 +243,83 @@ impl Reader<'_> {
         mut files: LoadedFiles,
         handover: &Handover,
     ) -> Result<Model> {
-        let Self { loader, source, outline, models, room, watch, .. } = self;
         let began = Instant::now();
-        // Before the model's own code can add to its folder.
-        loader.hash(&files, &*outline.backend);
+        // The folder is hashed before the model's own code can add to it.
+        self.hash_if_wanted(&files);
         let mut findings = Vec::new();
-        let mut draft = outline.draft.fork();
-        let find =
-            |name: &str, version| ensemble::resolve(models, name, version).map(Found::Served);
-        let sign = |config: &ModelConfig| Signature::new(config, &source.folder);
-        let planned =
-            plan(&mut draft, &*outline.backend, &sign, folder, (true, &find), &mut findings);
-        watch.has_run_code |= draft.runs_own_code;
-        let late = draft.late_files;
-        let known = late.trees();
-        watch.named.extend(known.iter().cloned());
-        files.named = watch.add_named(draft.named_files, [&files.common, &files.version])?;
-        let planned = report(planned, findings)?;
-        loader.hash(&files, &*outline.backend);
-        // The model's own code may have completed the config in another way this time.
-        let fits = |earlier: &Arc<Model>| {
-            reuse::agree_beyond_placement(&earlier.config, &planned.config)
-                && planned.config.instance_group == files.config.config.instance_group
+        let mut draft = self.checked.draft.fork();
+        let planner = VersionPlanner {
+            backend: &*self.checked.backend,
+            version_folder: folder,
+            may_download: true,
+            find_step: &|name, version| {
+                ensemble::resolve(self.models, name, version).map(Found::Served)
+            },
+            make_signature: &|config| Signature::new(config, &self.source.folder),
         };
-        let afresh = Handover::default();
-        let handover = if handover.earlier.as_ref().is_none_or(fits) { handover } else { &afresh };
-        let mut byte_size = planned.plan.likely_bytes(&planned.config);
-        let kept = handover.kept.iter().flatten().count();
-        byte_size -= byte_size / handover.kept.len().max(1) * kept;
-        room.make(byte_size, !ensemble::steps(&planned.config).is_empty())?;
+        let planned = planner.plan(&mut draft, &mut findings);
+
+        // The files are tracked even if planning failed, so that a poll notices when they are mended.
+        self.tracker.has_run_code |= draft.runs_own_code;
+        let late_files = draft.late_files;
+        let found_while_planning = late_files.trees();
+        self.tracker.external.extend(found_while_planning.iter().cloned());
+        files.external =
+            self.tracker.track_external(draft.external_files, [&files.common, &files.version])?;
+        let planned = report_findings(planned, findings)?;
+        self.hash_if_wanted(&files);
+
+        let no_handover = Handover::default();
+        let handover = match &handover.earlier {
+            Some(served) if !can_share_instances(&served.config, &planned, &files) => &no_handover,
+            _ => handover,
+        };
+        let is_ensemble = !ensemble::steps(&planned.config).is_empty();
+        self.reservation.add_version(estimate_new_bytes(&planned, handover), is_ensemble)?;
         draft.cancellation.check()?;
-        let alive = Alive::with_files(source.temporary.clone());
-        let model =
-            loader.start(planned, models, &source.folder, version, (alive, handover), began);
-        // One that has changed already may be the model's own work, and would have every poll reload it.
-        let later = late.trees().into_iter().skip(known.len());
-        watch.named.extend(later.filter(|tree| tree.matches(&tree.again())));
-        files.late.push(late);
+        let options = StartOptions {
+            models: self.models,
+            folder: &self.source.folder,
+            version,
+            alive: Alive::with_files(self.source.temporary.clone()),
+            handover,
+            began,
+        };
+        let model = self.loader.start(planned, options);
+
+        // A file that has changed already may be the model's own work, and would have every poll reload
+        // the model.
+        let found_while_starting = late_files.trees().into_iter().skip(found_while_planning.len());
+        let unchanged = found_while_starting.filter(|tree| tree.matches(&tree.rescan()));
+        self.tracker.external.extend(unchanged);
+        files.late.push(late_files);
         Ok(Model { files: Some(files), ..model? })
     }
+
+    /// Computes the digests that `files` does not have yet, and that it then remembers. A text model's
+    /// backend hashes its weights itself.
+    fn hash_if_wanted(&self, files: &LoadedFiles) {
+        if self.loader.hashes_files && !self.checked.backend.has_text() {
+            files.digest();
+        }
+    }
+}
+
+/// Returns whether new instances can run beside those of the served version. The model's own code may
+/// have completed the config in another way this time.
+fn can_share_instances(
+    served: &ModelConfig,
+    planned: &PlannedVersion,
+    files: &LoadedFiles,
+) -> bool {
+    reuse::agree_beyond_placement(served, &planned.config)
+        && planned.config.instance_group == files.config.config.instance_group
+}
+
+/// Estimates the memory that starting a version adds, which leaves out the instances that are kept.
+fn estimate_new_bytes(planned: &PlannedVersion, handover: &Handover) -> usize {
+    let total_bytes = planned.plan.likely_bytes(&planned.config);
+    let bytes_per_instance = total_bytes / handover.kept.len().max(1);
+    let kept_count = handover.kept.iter().flatten().count();
+    total_bytes - bytes_per_instance * kept_count
 }
