@@ -35,7 +35,7 @@ def open_library(path: str) -> ctypes.CDLL:
 def main(path: str, source: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     library = open_library(path)
     arrivals: queue.Queue[bytes] = queue.Queue()
-    # It must outlive the engine.
+    # The callback object must outlive the engine.
     callback = OnChunks(lambda text, _: arrivals.put(text))
     engine = library.despina_engine_new(callback, None)
 

@@ -1,4 +1,4 @@
-//! From the JSON of a reload to a loaded model.
+//! Loads the model that the JSON of `despina_engine_reload` describes.
 
 use std::{num::NonZeroUsize, sync::Arc, thread};
 
@@ -11,13 +11,13 @@ use despina_core::{
 };
 use despina_llm::{LlmBackend, Settings, Threads};
 use despina_tensor::{Error, Result};
-use despina_text::Fields;
-use despina_text::mismatch;
+use despina_text::{Fields, mismatch};
 use serde_json::{Map, Value, json};
 
 const MAX_THREADS: usize = 1024;
 
-/// Gives the table that has the model, and its name there.
+/// Loads a model, and returns a table that holds only that model, with its name there. The model's
+/// threads are added to `started`.
 pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
     let given = Fields::parse_object("config_json", json)?;
     let mut fields = Fields::new(given.clone(), true);
@@ -25,7 +25,7 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
     let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
     let threads = fields.count("threads", 1..=MAX_THREADS)?.unwrap_or(cores);
     let source = Settings::DEFAULT.read(&mut fields)?.model;
-    // A library has no log that a warning would be sure to reach.
+    // An unknown key is an error, since a library has no log that a warning would be sure to reach.
     if let Some(key) = fields.unknown().next() {
         return Err(Error::invalid_field(
             key,
@@ -36,14 +36,8 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         Error::invalid_field("model", "is required: a folder, a GGUF file or a hub id")
     })?;
 
-    let parameter = |(key, value): (String, Value)| {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        (key, json!({"string_value": text}))
-    };
-    let settings = given
-        .into_iter()
-        .filter(|(key, value)| !value.is_null() && key != "device" && key != "threads");
-    let config = json!({"backend": "llm", "instance_group": [group], "parameters": Map::from_iter(settings.map(parameter))});
+    let config =
+        json!({"backend": "llm", "instance_group": [group], "parameters": model_parameters(given)});
     let backend = LlmBackend {
         threads,
         kernels: None,
@@ -62,24 +56,41 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         limiter: None,
         hashes_files: false,
     };
-    let name = Some(despina_llm::default_name(&source))
-        .filter(|name| !name.is_empty() && !name.starts_with('.'));
-    let (name, models) = (name.unwrap_or("model".to_owned()), Arc::<Models>::default());
+    let mut name = despina_llm::default_name(&source);
+    if name.is_empty() || name.starts_with('.') {
+        name = "model".to_owned();
+    }
+    let models = Arc::<Models>::default();
     let loose = [(name.as_str().into(), config.to_string())].into();
     Repository::open(Vec::new(), loose, ControlMode::Explicit, loader, Arc::clone(&models))?
         .load(&name, Default::default())?;
     Ok((models, name))
 }
 
+/// Returns the model's settings as the `parameters` of a model config, whose values are all strings.
+fn model_parameters(settings: Map<String, Value>) -> Map<String, Value> {
+    let mut parameters = Map::new();
+    for (key, value) in settings {
+        if value.is_null() || key == "device" || key == "threads" {
+            continue;
+        }
+        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        parameters.insert(key, json!({"string_value": text}));
+    }
+    parameters
+}
+
+/// Returns the `instance_group` of a model config for a device such as `cpu` or `cuda:1`.
 fn instance_group(device: &str) -> Result<Value> {
-    let (kind, number) = device
-        .split_once(':')
-        .map_or((device, None), |(kind, number)| (kind, Some(number.parse::<u16>())));
-    match (kind, number.transpose()) {
+    let (kind, number) = match device.split_once(':') {
+        Some((kind, number)) => (kind, number.parse::<u16>().map(Some)),
+        None => (device, Ok(None)),
+    };
+    match (kind, number) {
         ("auto", Ok(None)) => Ok(json!({})),
         ("cpu", Ok(None | Some(0))) => Ok(json!({"kind": "KIND_CPU"})),
         ("gpu" | "cuda" | "metal", Ok(number)) => {
-            Ok(json!({"kind": "KIND_GPU", "gpus": Vec::from_iter(number)}))
+            Ok(json!({"kind": "KIND_GPU", "gpus": number.as_slice()}))
         }
         _ => Err(mismatch("device", "auto, cpu, cuda, cuda:N or metal", &device.into())),
     }

@@ -1,4 +1,4 @@
-//! The functions that C calls. Their comments become the header's.
+//! The functions that C calls. cbindgen copies their names and doc comments into `despina.h`.
 
 use std::{
     cell::RefCell,
@@ -14,53 +14,66 @@ use std::{
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::engine::Engine;
+use crate::engine::ChatEngine;
 
-/// A model and its requests. Any thread may call it, and so may its callback.
+/// An engine holds one model and its requests. Any thread may call the engine, and so may its callback.
 pub struct DespinaEngine {
-    engine: Arc<Engine>,
-    /// Unlike an address, it is never used again.
+    engine: Arc<ChatEngine>,
+    /// A number that identifies the engine. Unlike an address, it is never used again.
     serial: u64,
+    /// The message of the last call that failed on any thread.
     latest_error: Mutex<CString>,
 }
 
 thread_local! {
-    /// The engine whose call failed last on this thread, and why.
-    static OWN_ERROR: RefCell<(u64, CString)> = RefCell::default();
+    static THREAD_ERROR: RefCell<ThreadError> = RefCell::default();
 }
 
-struct Callback(unsafe extern "C" fn(*const c_char, *mut c_void), *mut c_void);
+/// The message that `despina_engine_last_error` returns on one thread, and keeps alive for it.
+#[derive(Default)]
+struct ThreadError {
+    /// The serial of the engine whose call failed last on this thread, or 0 if the message is a copy
+    /// of another thread's.
+    engine_serial: u64,
+    message: CString,
+}
 
-// SAFETY: the caller was told that it is called on another thread.
-unsafe impl Send for Callback {}
+/// The caller's function that receives chunks, with the pointer that is passed back to it.
+struct ChunkCallback {
+    function: unsafe extern "C" fn(*const c_char, *mut c_void),
+    user: *mut c_void,
+}
 
-impl Callback {
+// SAFETY: the header tells the caller that the function is called on another thread.
+unsafe impl Send for ChunkCallback {}
+
+impl ChunkCallback {
     fn call(&self, json: String) {
         let json = CString::new(json).expect("JSON escapes a NUL");
         // SAFETY: the caller vouched for the function, and the text outlives the call.
-        unsafe { self.0(json.as_ptr(), self.1) }
+        unsafe { (self.function)(json.as_ptr(), self.user) }
     }
 }
 
-/// Starts an engine with no model. Gives NULL if `on_chunks` is NULL, or no thread can be started.
+/// Starts an engine with no model. Returns NULL if `on_chunks` is NULL, or if no thread can be started.
 ///
-/// `on_chunks` gets `user` and a JSON array of chat-completion chunks, which lasts for that call. It is
-/// called on a thread of the engine's, one call at a time. A chunk's `id` is its request's id. Each
-/// request ends with exactly one chunk that has `usage` and empty `choices`.
+/// `on_chunks` receives a JSON array of chat-completion chunks, and `user`. The JSON is valid only
+/// during that call. The calls come from one of the engine's threads, one at a time. A chunk's `id` is
+/// its request's id. Each request ends with exactly one chunk that has `usage` and empty `choices`.
 ///
 /// # Safety
-/// `on_chunks` and `user` must stay usable until the engine has been freed. It must not throw.
+/// `on_chunks` and `user` must stay usable until the engine has been freed. `on_chunks` must not throw.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_new(
     on_chunks: Option<unsafe extern "C" fn(json: *const c_char, user: *mut c_void)>,
     user: *mut c_void,
 ) -> *mut DespinaEngine {
-    static ENGINES: AtomicU64 = AtomicU64::new(1);
+    static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
     let start = || {
-        let callback = Callback(on_chunks?, user);
+        let callback = ChunkCallback { function: on_chunks?, user };
         crate::log::start();
-        let engine = Arc::new(Engine::start(move |json| callback.call(json)).ok()?);
-        let serial = ENGINES.fetch_add(1, Relaxed);
+        let engine = Arc::new(ChatEngine::start(move |json| callback.call(json)).ok()?);
+        let serial = NEXT_SERIAL.fetch_add(1, Relaxed);
         Some(Box::into_raw(Box::new(DespinaEngine {
             engine,
             serial,
@@ -72,111 +85,122 @@ pub unsafe extern "C" fn despina_engine_new(
 
 /// Ends every request, delivers their last chunks, and joins the engine's threads. NULL is allowed.
 ///
-/// Inside the callback it cannot wait for that callback's thread. There the last chunks follow once
-/// the callback has returned, and those calls must not use the engine.
+/// If the callback frees the engine, this function cannot wait for the callback's own thread. The last
+/// chunks then follow once the callback has returned, and those calls of it must not use the engine.
 ///
 /// # Safety
-/// No call on this engine may be under way or follow, other than by its callback meanwhile.
+/// No other call on this engine may be under way or follow, except the calls that its callback makes
+/// before this function returns.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_free(engine: *mut DespinaEngine) {
-    // SAFETY: it is null or live, by the contract.
-    let Some(inner) = unsafe { engine.as_ref() }.map(|it| Arc::clone(&it.engine)) else { return };
+    // SAFETY: the caller keeps this function's contract, so the pointer is null or not yet freed.
+    let Some(handle) = (unsafe { engine.as_ref() }) else { return };
+    let inner = Arc::clone(&handle.engine);
     let _ = catch_unwind(AssertUnwindSafe(|| inner.close()));
-    // SAFETY: it came from `Box::into_raw`, and the callback, which was the last other user, is done with it.
+    // SAFETY: the pointer came from `Box::into_raw`. The callback was its last other user, and is done.
     drop(unsafe { Box::from_raw(engine) });
 }
 
-/// Loads `{"model": SOURCE}` and returns when it is ready. The object may also have `device`,
+/// Loads `{"model": SOURCE}` and returns when the model is ready. The object may also have `device`,
 /// `threads`, and a language model's settings. Requests that are under way finish on the old model,
-/// which goes on serving if this fails.
+/// which goes on serving if the load fails.
 ///
 /// # Safety
-/// `engine` must be NULL or live, and each string NULL or ended by a NUL.
+/// `engine` must be NULL or not yet freed. Each string must be NULL or end with a NUL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_reload(
     engine: *mut DespinaEngine,
     config_json: *const c_char,
 ) -> bool {
-    // SAFETY: by the contract.
-    unsafe { attempt(engine, |engine| engine.reload(bytes("config_json", config_json)?)) }
+    // SAFETY: the caller keeps this function's contract.
+    unsafe { run_call(engine, |engine| engine.reload(c_bytes("config_json", config_json)?)) }
 }
 
 /// Ends every request, and returns when the model's memory has been freed.
 ///
 /// # Safety
-/// `engine` must be NULL or live.
+/// `engine` must be NULL or not yet freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_unload(engine: *mut DespinaEngine) -> bool {
-    // SAFETY: by the contract.
-    unsafe { attempt(engine, Engine::unload) }
+    // SAFETY: the caller keeps this function's contract.
+    unsafe { run_call(engine, ChatEngine::unload) }
 }
 
-/// Ends every request, and keeps later ones from reusing their prompts. The model stays.
+/// Ends every request, and keeps later requests from reusing the cached prompts. The model stays loaded.
 ///
 /// # Safety
-/// `engine` must be NULL or live.
+/// `engine` must be NULL or not yet freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_reset(engine: *mut DespinaEngine) -> bool {
-    // SAFETY: by the contract.
-    unsafe { attempt(engine, Engine::reset) }
+    // SAFETY: the caller keeps this function's contract.
+    unsafe { run_call(engine, ChatEngine::reset) }
 }
 
 /// Starts a chat completion, whose `model` is optional, and returns without waiting for a token.
 ///
-/// A request that is refused gives false, and still gets a chunk with `finish_reason: "error"` and
-/// then its last chunk. Nothing is sent for a NULL, or an id that is not UTF-8 or is in use. An id is
-/// free again from the callback that has its last chunk.
+/// Returns false if the request is refused. Such a request still gets a chunk with
+/// `finish_reason: "error"`, and then its last chunk. No chunk is sent if an argument is NULL, or if the
+/// id is not UTF-8 or is in use. An id is free again once the callback receives its last chunk.
 ///
 /// # Safety
-/// `engine` must be NULL or live, and each string NULL or ended by a NUL.
+/// `engine` must be NULL or not yet freed. Each string must be NULL or end with a NUL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_chat_completion(
     engine: *mut DespinaEngine,
     request_json: *const c_char,
     request_id: *const c_char,
 ) -> bool {
-    // SAFETY: by the contract.
+    // SAFETY: the caller keeps this function's contract.
     unsafe {
-        attempt(engine, |engine| engine.chat(bytes("request_json", request_json)?, id(request_id)?))
+        run_call(engine, |engine| {
+            engine.chat(c_bytes("request_json", request_json)?, c_id(request_id)?)
+        })
     }
 }
 
 /// Ends a request, whose last chunk follows. It is no error if the request has ended already.
 ///
 /// # Safety
-/// `engine` must be NULL or live, and each string NULL or ended by a NUL.
+/// `engine` must be NULL or not yet freed. Each string must be NULL or end with a NUL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_abort(
     engine: *mut DespinaEngine,
     request_id: *const c_char,
 ) -> bool {
-    // SAFETY: by the contract.
-    unsafe { attempt(engine, |engine| id(request_id).map(|id| engine.abort(id))) }
+    // SAFETY: the caller keeps this function's contract.
+    unsafe { run_call(engine, |engine| c_id(request_id).map(|id| engine.abort(id))) }
 }
 
-/// Why this thread's last call that gave false did so, or else any thread's. It is never NULL, and
-/// lasts until this thread's next call.
+/// Returns the reason that this thread's last failed call on the engine returned false. If this thread
+/// has no such call, the reason is that of any thread's last. The text is never NULL, and is valid until
+/// this thread's next call.
 ///
 /// # Safety
-/// `engine` must be NULL or live.
+/// `engine` must be NULL or not yet freed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn despina_engine_last_error(engine: *const DespinaEngine) -> *const c_char {
-    // SAFETY: by the contract.
+    // SAFETY: the caller keeps this function's contract.
     let Some(engine) = (unsafe { engine.as_ref() }) else { return c"the engine is NULL".as_ptr() };
-    let read = |own: &RefCell<(u64, CString)>| {
-        let mut own = own.borrow_mut();
-        if own.0 != engine.serial {
-            *own = (0, engine.latest_error.lock().clone());
+    let read = |error: &RefCell<ThreadError>| {
+        let mut error = error.borrow_mut();
+        if error.engine_serial != engine.serial {
+            *error = ThreadError { engine_serial: 0, message: engine.latest_error.lock().clone() };
         }
-        own.1.as_ptr()
+        error.message.as_ptr()
     };
-    OWN_ERROR.try_with(read).unwrap_or(c"the thread is ending".as_ptr())
+    THREAD_ERROR.try_with(read).unwrap_or(c"the thread is ending".as_ptr())
 }
 
+/// Runs the work of one C function, and returns whether it succeeded. An error or a panic is recorded
+/// for `despina_engine_last_error`.
+///
 /// # Safety
-/// `engine` must be null or live.
-unsafe fn attempt(engine: *const DespinaEngine, work: impl FnOnce(&Engine) -> Result<()>) -> bool {
-    // SAFETY: by the contract.
+/// `engine` must be null or not yet freed.
+unsafe fn run_call(
+    engine: *const DespinaEngine,
+    work: impl FnOnce(&ChatEngine) -> Result<()>,
+) -> bool {
+    // SAFETY: the caller keeps this function's contract.
     let Some(DespinaEngine { engine, serial, latest_error }) = (unsafe { engine.as_ref() }) else {
         return false;
     };
@@ -187,22 +211,29 @@ unsafe fn attempt(engine: *const DespinaEngine, work: impl FnOnce(&Engine) -> Re
     };
     let message = CString::new(error.message().replace('\0', "\\0")).unwrap_or_default();
     latest_error.lock().clone_from(&message);
-    let _ = OWN_ERROR.try_with(|own| own.replace((*serial, message)));
+    let _ = THREAD_ERROR
+        .try_with(|error| error.replace(ThreadError { engine_serial: *serial, message }));
     false
 }
 
+/// Returns the bytes of the C string in the argument `name`.
+///
 /// # Safety
-/// `text` must be null, or ended by a NUL and live for `'a`.
-unsafe fn bytes<'a>(name: &str, text: *const c_char) -> Result<&'a [u8]> {
-    // SAFETY: by the contract.
-    let bytes = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes());
-    bytes.ok_or_else(|| Error::invalid(format!("{name} is NULL")))
+/// `text` must be null, or end with a NUL and stay valid for `'a`.
+unsafe fn c_bytes<'a>(name: &str, text: *const c_char) -> Result<&'a [u8]> {
+    if text.is_null() {
+        return Err(Error::invalid(format!("{name} is NULL")));
+    }
+    // SAFETY: the caller keeps this function's contract, and the pointer is not null.
+    Ok(unsafe { CStr::from_ptr(text) }.to_bytes())
 }
 
+/// Returns the C string of a request's id as text.
+///
 /// # Safety
-/// As for [`bytes`].
-unsafe fn id<'a>(text: *const c_char) -> Result<&'a str> {
-    // SAFETY: by the contract.
-    str::from_utf8(unsafe { bytes("request_id", text)? })
+/// The contract is that of [`c_bytes`].
+unsafe fn c_id<'a>(text: *const c_char) -> Result<&'a str> {
+    // SAFETY: the caller keeps this function's contract.
+    str::from_utf8(unsafe { c_bytes("request_id", text)? })
         .map_err(|error| Error::invalid(format!("request_id must be UTF-8: {error}")))
 }

@@ -1,4 +1,4 @@
-//! Warnings go to standard error. Errors come back from their calls.
+//! The library's log, which writes only warnings, to standard error. An error is returned by its call.
 
 use std::{
     fmt,
@@ -7,14 +7,16 @@ use std::{
 
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span};
 
+/// Installs the log, unless the process has one.
 pub fn start() {
-    // After the first engine, it is there already.
-    let _ = tracing::subscriber::set_global_default(Warnings);
+    // This fails for every engine after the first, whose log stays.
+    let _ = tracing::subscriber::set_global_default(StderrWarnings);
 }
 
-struct Warnings;
+/// Writes the warnings of Despina's own crates to standard error.
+struct StderrWarnings;
 
-impl Subscriber for Warnings {
+impl Subscriber for StderrWarnings {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
         metadata.is_event()
             && *metadata.level() == Level::WARN
@@ -23,11 +25,11 @@ impl Subscriber for Warnings {
 
     fn event(&self, event: &Event<'_>) {
         event.record(&mut |_: &Field, message: &dyn fmt::Debug| {
-            _ = writeln!(io::stderr(), "despina: {message:?}")
+            let _ = writeln!(io::stderr(), "despina: {message:?}");
         });
     }
 
-    /// No span is ever enabled.
+    /// No span is ever enabled, so the id does not matter.
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
         span::Id::from_u64(1)
     }

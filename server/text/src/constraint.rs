@@ -1,17 +1,18 @@
-//! What an answer must look like, under vLLM's names. It serialises to what it reads.
+//! Constraints on an answer (structured outputs), under vLLM's names.
 
-use crate::mismatch;
 use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Fields, json::Budget, screening};
+use crate::{Fields, json::Budget, mismatch, screening};
 
+/// The limit on a constraint, once it is written as a Lark grammar.
 pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
 
+/// The keys that `structured_outputs` may have.
 const KINDS: [&str; 5] = ["json", "json_object", "regex", "choice", "grammar"];
-/// Older names of vLLM's and llama-server's, each with its kind.
-const FLAT: [(&str, &str); 6] = [
+/// The top-level fields in which older vLLM and llama-server take a constraint, each with its kind.
+const TOP_LEVEL_FIELDS: [(&str, &str); 6] = [
     ("guided_json", "json"),
     ("guided_regex", "regex"),
     ("guided_choice", "choice"),
@@ -20,46 +21,63 @@ const FLAT: [(&str, &str); 6] = [
     ("grammar", "grammar"),
 ];
 
+/// A form that the whole answer must have. It serialises to the value of `structured_outputs`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Constraint {
     /// A JSON schema.
     Json(Value),
     Regex(String),
+    /// A list of texts, of which the answer is one.
     Choice(Vec<String>),
-    /// In llguidance's form of Lark.
+    /// A grammar in llguidance's dialect of Lark.
     Grammar(String),
 }
 
+/// A constraint as a request has it, before its value is checked.
+struct GivenConstraint {
+    field: String,
+    kind: String,
+    value: Value,
+}
+
 impl Constraint {
+    /// Returns the constraint that any JSON object satisfies.
     pub fn any_object() -> Self {
         Self::Json(json!({"type": "object"}))
     }
 
-    /// Takes the one that a request has, with the name of its field.
+    /// Takes a request's constraint from `fields`, and returns it with the path of its field. A
+    /// request may have only one.
     pub fn read(fields: &mut Fields) -> Result<Option<(String, Self)>> {
         let mut given = Vec::new();
         for name in ["structured_outputs", "guided_decoding"] {
-            let members = fields.object(name)?.into_iter().flatten();
-            given.extend(members.map(|(kind, value)| (format!("{name}.{kind}"), kind, value)));
+            for (kind, value) in fields.object(name)?.into_iter().flatten() {
+                given.push(GivenConstraint { field: format!("{name}.{kind}"), kind, value });
+            }
         }
-        for (name, kind) in FLAT {
-            given.extend(fields.take(name).map(|value| (name.to_owned(), kind.to_owned(), value)));
+        for (name, kind) in TOP_LEVEL_FIELDS {
+            if let Some(value) = fields.take(name) {
+                given.push(GivenConstraint {
+                    field: name.to_owned(),
+                    kind: kind.to_owned(),
+                    value,
+                });
+            }
         }
-        given.retain(|(.., value)| !(value.is_null() || *value == false));
-        if let Some((field, ..)) = given.iter().find(|given| !KINDS.contains(&&*given.1)) {
+        given.retain(|given| !(given.value.is_null() || given.value == false));
+        if let Some(unknown) = given.iter().find(|given| !KINDS.contains(&given.kind.as_str())) {
             let problem = format_args!("is not supported; the kinds are {}", KINDS.join(", "));
-            return Err(
-                Error::invalid_field(field, problem).with_code(ErrorCode::UnsupportedParameter)
-            );
+            return Err(Error::invalid_field(&unknown.field, problem)
+                .with_code(ErrorCode::UnsupportedParameter));
         }
-        if let [(first, ..), (second, ..), ..] = &given[..] {
+        if let [first, second, ..] = &given[..] {
             return Err(Error::invalid_field(
-                second,
-                format_args!("cannot go with {}; send one", Quoted(first)),
+                &second.field,
+                format_args!("cannot go with {}; send one", Quoted(&first.field)),
             ));
         }
-        let Some((field, kind, value)) = given.pop() else { return Ok(None) };
+        let Some(GivenConstraint { field, kind, value }) = given.pop() else { return Ok(None) };
         let text = || value.as_str().map(str::to_owned);
         let (constraint, expected) = match kind.as_str() {
             "json" => (Self::schema(value.clone()), "a JSON schema"),
@@ -77,20 +95,21 @@ impl Constraint {
         Ok(Some((field, constraint)))
     }
 
-    /// From a schema, or the text of one.
+    /// Makes a constraint from a JSON schema, or from a string that holds one. Returns `None` for any
+    /// other value.
     pub fn schema(value: Value) -> Option<Self> {
-        match value {
+        let schema = match value {
             Value::String(text) => {
                 Budget::default().parse("it", &text).ok()?.filter(Value::is_object)
             }
             Value::Bool(true) => Some(json!({})),
             other => Some(other).filter(Value::is_object),
-        }
-        .map(Self::Json)
+        };
+        schema.map(Self::Json)
     }
 
-    /// Finds, without compiling it, what could not be followed.
-    pub fn screen(&self) -> despina_tensor::Result<()> {
+    /// Refuses a constraint that is known to be unenforceable, without compiling it.
+    pub fn screen(&self) -> Result<()> {
         match self {
             Self::Json(schema) => screening::schema(schema),
             Self::Grammar(grammar) => screening::lark(grammar),
@@ -101,39 +120,43 @@ impl Constraint {
     /// Lets a schema's keywords go unenforced where they are not supported.
     pub fn lenient(mut self) -> Self {
         if let Self::Json(Value::Object(schema)) = &mut self {
-            let mut options = spacing();
-            (options["lenient"], options["coerce_one_of"]) = (true.into(), true.into());
+            let mut options = whitespace_options();
+            options["lenient"] = true.into();
+            options["coerce_one_of"] = true.into();
             schema.entry("x-guidance").or_insert(options);
         }
         self
     }
 
-    /// As the right side of a rule in Lark, unless it is a whole grammar itself.
+    /// Returns the constraint as the right side of a Lark rule, or `None` if it is a whole grammar.
     pub fn expression(&self) -> Option<String> {
         Some(match self {
             Self::Json(schema) => {
                 let mut schema = schema.clone();
-                schema.as_object_mut()?.entry("x-guidance").or_insert(spacing());
+                schema.as_object_mut()?.entry("x-guidance").or_insert(whitespace_options());
                 format!("%json {schema}")
             }
             Self::Regex(pattern) => {
                 format!("/{}/", llguidance::regex_to_lark(unanchored(pattern), "dw"))
             }
-            // One pattern, since the parser would hold each alternative of a rule as an item.
+            // The choices become one pattern, since llguidance's parser would hold an item for each
+            // alternative of a rule.
             Self::Choice(choices) => {
-                format!("/({})/", Vec::from_iter(choices.iter().map(|one| pattern(one))).join("|"))
+                let patterns: Vec<_> = choices.iter().map(|choice| exact_pattern(choice)).collect();
+                format!("/({})/", patterns.join("|"))
             }
             Self::Grammar(_) => return None,
         })
     }
 
-    /// The same as a grammar, which takes a small part of the memory of a parsed schema.
-    pub fn to_grammar(&self) -> despina_tensor::Result<Self> {
+    /// Returns the same constraint as a grammar, which takes far less memory than a parsed schema.
+    pub fn to_grammar(&self) -> Result<Self> {
         self.to_lark().map(Self::Grammar)
     }
 
-    /// Refuses what is over a limit. A grammar's own terminals are screened as it is compiled.
-    pub(crate) fn to_lark(&self) -> despina_tensor::Result<String> {
+    /// Writes the constraint as a Lark grammar, and refuses one that is over a limit. The terminals
+    /// of a caller's own grammar are screened later, as that grammar is compiled.
+    pub(crate) fn to_lark(&self) -> Result<String> {
         if let Self::Json(schema) = self {
             screening::schema(schema)?;
         }
@@ -150,18 +173,19 @@ impl Constraint {
     }
 }
 
-/// A model that may write any whitespace can go on writing it.
-fn spacing() -> Value {
+/// Returns llguidance's options that allow only one space after a separator in JSON. A model that
+/// may write any whitespace can go on writing it for ever.
+fn whitespace_options() -> Value {
     json!({"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"})
 }
 
-/// A text, as Lark writes it.
+/// Returns `text` as a Lark string literal.
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string().replace('\u{7f}', r"\u007f")
 }
 
-/// A pattern that matches only this text, as it stands between Lark's slashes.
-fn pattern(text: &str) -> String {
+/// Returns a pattern that matches only `text`, escaped to stand between Lark's slashes.
+fn exact_pattern(text: &str) -> String {
     let mut pattern = String::with_capacity(text.len());
     for letter in text.chars() {
         match letter {
@@ -173,11 +197,15 @@ fn pattern(text: &str) -> String {
     pattern
 }
 
-/// A pattern must match the whole answer anyway.
+/// Removes the anchors `^` and `$`, since a pattern must match the whole answer anyway.
 fn unanchored(pattern: &str) -> &str {
     let pattern = pattern.strip_prefix('^').unwrap_or(pattern);
-    let is_plain = |rest: &&str| (rest.len() - rest.trim_end_matches('\\').len()).is_multiple_of(2);
-    match pattern.strip_suffix('$').filter(is_plain).unwrap_or(pattern) {
+    // A `$` after an odd number of backslashes is a literal dollar sign.
+    let is_anchor = |before: &&str| {
+        let backslashes = before.len() - before.trim_end_matches('\\').len();
+        backslashes.is_multiple_of(2)
+    };
+    match pattern.strip_suffix('$').filter(is_anchor).unwrap_or(pattern) {
         "" => "()",
         pattern => pattern,
     }

@@ -1,20 +1,22 @@
-//! How a request wants its tokens chosen, under vLLM's names. It serialises to what it reads.
+//! The sampling parameters of a request, under vLLM's names.
 
 use std::collections::BTreeMap;
 
-use crate::mismatch;
 use despina_tensor::{Error, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Constraint, Fields, LOGPROB_BYTES, Token};
+use crate::{Constraint, Fields, LOGPROB_BYTES, Token, mismatch};
 
+/// The limit on `n`.
 const MAX_CHOICES: usize = 128;
-const MAX_TEXTS: usize = 64;
-const MAX_TEXT_BYTES: usize = 1024;
+/// The most strings in `stop`, and in `bad_words`.
+const MAX_STRINGS: usize = 64;
+/// The longest stop string, bad word or cache salt.
+const MAX_STRING_BYTES: usize = 1024;
 const MAX_STOP_TOKENS: usize = 1024;
 
-/// vLLM's options that would change the answer, and that we lack.
+/// The options of vLLM that would change the answer, and that we do not implement.
 const UNSUPPORTED: [&str; 7] = [
     "use_beam_search",
     "allowed_token_ids",
@@ -25,12 +27,15 @@ const UNSUPPORTED: [&str; 7] = [
     "image",
 ];
 
+/// The options that decide how a request's tokens are chosen, and when its answer ends. They
+/// serialise to JSON that [`Self::read`] reads back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
+    /// The number of choices, which are independent answers to the same prompt.
     pub n: usize,
     pub temperature: f32,
     pub top_p: f32,
-    /// 0 is off.
+    /// The number of likeliest tokens to sample from, or 0 for no limit.
     pub top_k: usize,
     pub min_p: f32,
     pub seed: Option<u64>,
@@ -38,8 +43,10 @@ pub struct Sampling {
     pub frequency_penalty: f32,
     pub repetition_penalty: f32,
     pub logit_bias: BTreeMap<Token, f32>,
-    /// How many of the likeliest tokens to list beside each chosen one, and each of the prompt.
+    /// The number of top log-probabilities for each generated token. With `None`, the answer has no
+    /// log-probabilities at all.
     pub logprobs: Option<usize>,
+    /// The number of top log-probabilities for each token of the prompt, in the same way.
     pub prompt_logprobs: Option<usize>,
     pub stop: Vec<String>,
     pub stop_token_ids: Vec<Token>,
@@ -49,6 +56,7 @@ pub struct Sampling {
     pub max_tokens: Option<usize>,
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
+    /// Only requests with the same salt share pages of the prefix cache.
     pub cache_salt: String,
     #[serde(rename = "structured_outputs")]
     pub constraint: Option<Constraint>,
@@ -86,7 +94,8 @@ impl Default for Sampling {
 impl Sampling {
     pub const MAX_TOP_LOGPROBS: usize = 20;
 
-    /// Takes the options that a model may have its own defaults for. The others stay as they are.
+    /// Takes from `fields` the options that a model may have its own defaults for. All other options
+    /// are copied from `self`.
     pub fn read_distribution(&self, fields: &mut Fields) -> Result<Self> {
         let top_k = fields.integer("top_k", -1..=u64::MAX.into())?;
         Ok(Self {
@@ -101,7 +110,7 @@ impl Sampling {
         })
     }
 
-    /// Takes a request's options, with `self` as the model's defaults.
+    /// Takes a request's options from `fields`, with `self` as the model's defaults.
     pub fn read(&self, fields: &mut Fields, vocabulary: usize) -> Result<Self> {
         let seeds = i64::MIN.into()..=u64::MAX.into();
         let sampling = Self {
@@ -112,10 +121,10 @@ impl Sampling {
             logit_bias: logit_bias(fields, vocabulary)?,
             logprobs: fields.count("logprobs", 0..=Self::MAX_TOP_LOGPROBS)?,
             prompt_logprobs: fields.count("prompt_logprobs", 0..=Self::MAX_TOP_LOGPROBS)?,
-            stop: texts(fields, "stop")?,
+            stop: strings(fields, "stop")?,
             stop_token_ids: fields.tokens("stop_token_ids", vocabulary)?.unwrap_or_default(),
             include_stop_str_in_output: fields.flag("include_stop_str_in_output")?.unwrap_or(false),
-            bad_words: texts(fields, "bad_words")?,
+            bad_words: strings(fields, "bad_words")?,
             min_tokens: fields.count("min_tokens", 0..=usize::MAX)?.unwrap_or(0),
             max_tokens: fields.count("max_tokens", 0..=usize::MAX)?,
             ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
@@ -124,9 +133,9 @@ impl Sampling {
             constraint: Constraint::read(fields)?.map(|(_, constraint)| constraint),
             ..self.read_distribution(fields)?
         };
-        sampling.check_lengths()?;
+        sampling.check_lengths("max_tokens")?;
         at_most("stop_token_ids", sampling.stop_token_ids.len(), MAX_STOP_TOKENS, "ids")?;
-        at_most("cache_salt", sampling.cache_salt.len(), MAX_TEXT_BYTES, "bytes")?;
+        at_most("cache_salt", sampling.cache_salt.len(), MAX_STRING_BYTES, "bytes")?;
         fields.refuse_unless("best_of", |count| *count == 1 || *count == sampling.n, "use n")?;
         for name in ["beam_width", "length_penalty"] {
             fields.refuse_unless(
@@ -143,23 +152,25 @@ impl Sampling {
         Ok(sampling)
     }
 
-    pub fn check_lengths(&self) -> Result<()> {
+    /// Checks `min_tokens` against `max_tokens`, which the caller knows as `max_tokens_name`.
+    pub fn check_lengths(&self, max_tokens_name: &str) -> Result<()> {
         match self.max_tokens.filter(|&max| max < self.min_tokens) {
             Some(max) => Err(Error::invalid_field(
                 "min_tokens",
-                format_args!("is {}, but max_tokens is only {max}", self.min_tokens),
+                format_args!("is {}, but {max_tokens_name} is only {max}", self.min_tokens),
             )),
             None => Ok(()),
         }
     }
 
-    /// How much the choices after the first repeat of a prompt that is echoed as `text`.
+    /// Returns the number of bytes that the choices after the first repeat, for a prompt that is
+    /// echoed as `text`.
     pub fn echo_bytes(&self, prompt_tokens: usize, text: &str) -> usize {
         let scores = self.prompt_logprobs.map_or(0, |top| prompt_tokens * (top + 1));
         (self.n - 1) * (text.len() + scores * LOGPROB_BYTES)
     }
 
-    /// The most log-probabilities that the answers to one prompt could hold.
+    /// Returns the most log-probabilities that the answers to one prompt could hold.
     pub fn logprob_count(&self, prompt_tokens: usize, max_tokens: usize) -> usize {
         let count = |tokens: usize, top: Option<usize>| top.map_or(0, |top| tokens * (top + 1));
         self.n * (count(prompt_tokens, self.prompt_logprobs) + count(max_tokens, self.logprobs))
@@ -171,7 +182,8 @@ fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, 
     let entry = |(key, bias): (String, Value)| {
         let token = key.parse().ok().filter(|&token: &Token| (token as usize) < vocabulary);
         let token = token.ok_or_else(|| {
-            let (key, last) = (Quoted(&key), vocabulary - 1);
+            let key = Quoted(&key);
+            let last = vocabulary - 1;
             Error::invalid_field(
                 NAME,
                 format_args!("has the key {key}, but token ids are 0 to {last}"),
@@ -184,24 +196,25 @@ fn logit_bias(fields: &mut Fields, vocabulary: usize) -> Result<BTreeMap<Token, 
     fields.object(NAME)?.into_iter().flatten().map(entry).collect()
 }
 
-fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>> {
+/// Takes a field that holds one string, or an array of strings.
+fn strings(fields: &mut Fields, name: &'static str) -> Result<Vec<String>> {
     let is_list = |value: &Value| {
         value
             .as_array()
             .is_some_and(|items| !items.is_empty() && items.iter().all(Value::is_string))
     };
-    let items = match fields
-        .take(name)
-        .map(|value| fields.unquote(&value).filter(is_list).unwrap_or(value))
-    {
-        Some(Value::Array(items)) => items,
-        other => Vec::from_iter(other),
+    let Some(value) = fields.take(name) else { return Ok(Vec::new()) };
+    // Triton's tools send an array as a string of JSON.
+    let items = match fields.unquote(&value).filter(is_list).unwrap_or(value) {
+        Value::Array(items) => items,
+        single => vec![single],
     };
-    at_most(name, items.len(), MAX_TEXTS, "strings")?;
+    at_most(name, items.len(), MAX_STRINGS, "strings")?;
     let text = |item| match item {
-        Value::String(text) if (1..=MAX_TEXT_BYTES).contains(&text.len()) => Ok(text),
+        Value::String(text) if (1..=MAX_STRING_BYTES).contains(&text.len()) => Ok(text),
         other => {
-            let expected = format!("a string of 1 to {MAX_TEXT_BYTES} bytes, or an array of those");
+            let expected =
+                format!("a string of 1 to {MAX_STRING_BYTES} bytes, or an array of those");
             Err(mismatch(name, expected, &other))
         }
     };
@@ -209,13 +222,10 @@ fn texts(fields: &mut Fields, name: &'static str) -> Result<Vec<String>> {
 }
 
 fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<()> {
-    match count > limit {
-        true => Err(Error::invalid_field(
-            name,
-            format_args!("has {count} {unit}, over the limit of {limit}"),
-        )),
-        false => Ok(()),
+    if count <= limit {
+        return Ok(());
     }
+    Err(Error::invalid_field(name, format_args!("has {count} {unit}, over the limit of {limit}")))
 }
 
 #[cfg(test)]

@@ -1,82 +1,69 @@
-//! The connector: OpenAI's API over any model that has a [`Language`](despina_text::Language) or an
-//! [`Encoding`](despina_text::Encoding).
+//! OpenAI's API, over any model that generates or encodes text.
 //!
-//! It renders the chat template, tokenises the prompt, and turns the model's stream of tensors into
-//! JSON or events. It knows no backend, and owns no socket.
+//! Each endpoint has a codec, which reads a JSON body into a typed request and writes the answer as
+//! JSON or as server-sent events: `chat`, `completions`, `responses`, `embeddings`, `rerank` and
+//! `tokenize`. Templates, tool calls and reasoning are the job of [`despina_chat`].
+//!
+//! This crate must never know a backend, and owns no socket.
 
-mod answer;
-mod chunks;
-mod dialect;
-mod embedded;
+mod chat;
+mod choices;
+mod completions;
+mod context;
+mod conversation;
+mod embeddings;
+mod encoder;
 mod error;
-mod foreign;
-#[doc(hidden)]
-pub mod fuzzing;
-mod generation;
-mod heading;
-mod logprobs;
-mod messages;
+mod foreign_options;
+mod in_process;
+mod json_text;
 mod models;
-mod parser;
-mod request;
+mod options;
+mod peek;
+mod rerank;
 mod responses;
 mod routes;
-mod sandbox;
-mod text;
+mod tokenize;
 mod tools;
-mod unknown;
-mod vectors;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
-use despina_core::CallContext;
-use despina_core::{Models, Tenant};
+#[doc(hidden)]
+pub use despina_chat::fuzzing;
+pub use despina_chat::{Sandbox, render_for_parent};
+use despina_core::{CallContext, Models, Tenant};
 use despina_tensor::Result;
 use despina_text::Fields;
 use despina_web::{Body, JSON, Offload, Received, body::Limit, coding, respond};
 use http::{Response, StatusCode, request::Parts};
 
-pub use self::{
-    embedded::{Chat, Connector},
-    error::{failure, refusal},
-    sandbox::{Sandbox, render_for_parent},
+use self::{
+    choices::{ChoiceFormat, ChoicesRequest, ChoicesWriter},
+    context::{ApiState, DecodeContext},
+    encoder::{EncoderRequest, VectorFormat},
+    peek::BodyPeek,
 };
-use self::{generation::Generation, heading::Heading, request::Kind, unknown::Unknown};
+pub use self::{
+    error::{failure, refusal},
+    in_process::{ChatChunks, InProcessChat},
+};
 
 const MAX_BODY_BYTES: usize = 16 << 20;
-const BULKY_BODY_BYTES: usize = 256 << 10;
-/// The least size that an [`Offload`] does not work on in place.
-const APART_BYTES: usize = Offload::MIN_BYTES;
+/// A body over this size is parsed on the threads for large bodies.
+const LARGE_BODY_BYTES: usize = 256 << 10;
 
+/// The frontend that serves OpenAI's endpoints.
 pub struct OpenAi {
-    shared: Arc<Shared>,
+    state: Arc<ApiState>,
     offload: Arc<Offload>,
-    /// One at a time, and apart from other work, since they may use all the time that they get.
-    foreign_templates: Offload,
-    /// For large bodies, so that they hold up none of the usual size.
-    bulky: Offload,
+    /// Runs the requests that bring their own chat template. They run one at a time and apart from
+    /// other work, since such a template may use all the time that it is given.
+    custom_template_offload: Offload,
+    /// Runs the requests with large bodies, so that those delay no request of the usual size.
+    large_body_offload: Offload,
+    /// The limit on a request's body.
     limit: Limit,
-}
-
-struct Shared {
-    models: Arc<Models>,
-    /// `None` if a request may not bring its own template.
-    sandbox: Option<Sandbox>,
-    unknown: Unknown,
-    started: u64,
-}
-
-impl Shared {
-    fn new(models: Arc<Models>, sandbox: Option<Sandbox>) -> Self {
-        Self { models, sandbox, unknown: Unknown::default(), started: unix_seconds() }
-    }
-}
-
-/// What came of a body. The body counts against the server's limit until it is dropped.
-struct Prepared<T> {
-    request: T,
-    body: Received,
 }
 
 /// What a request to one of this frontend's routes asks for.
@@ -96,8 +83,8 @@ pub enum Endpoint {
 }
 
 impl Endpoint {
-    /// The field of its body that may hold token ids.
-    fn ids_field(&self) -> Option<&'static str> {
+    /// Returns the field of the endpoint's body that may hold token ids, which are parsed compactly.
+    fn token_ids_field(self) -> Option<&'static str> {
         match self {
             Self::Completions => Some("prompt"),
             Self::Embeddings => Some("input"),
@@ -107,19 +94,44 @@ impl Endpoint {
     }
 }
 
+/// A codec's function that reads a request's fields, and does all the work that needs no waiting.
+type Decode<T> = fn(&DecodeContext, &mut Fields) -> Result<T>;
+
+/// One HTTP request to an endpoint that takes a JSON body.
+struct JsonCall<'a> {
+    endpoint: Endpoint,
+    head: &'a Parts,
+    context: &'a CallContext,
+    body: Received,
+}
+
+/// A decoded request, with the body that it came from. In the server's count of memory, the body
+/// stands for what was decoded from it, and so must be held for as long as that is.
+struct Decoded<T> {
+    request: T,
+    body: Received,
+}
+
 impl OpenAi {
+    /// Makes the frontend. Without a `sandbox`, a request may not bring its own chat template.
     pub fn new(
         models: Arc<Models>,
         offload: Arc<Offload>,
         max_body_bytes: usize,
         sandbox: Option<Sandbox>,
     ) -> Self {
-        let limit = match max_body_bytes < MAX_BODY_BYTES {
-            true => Limit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" },
-            false => Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" },
+        let limit = if max_body_bytes < MAX_BODY_BYTES {
+            Limit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" }
+        } else {
+            Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" }
         };
-        let shared = Arc::new(Shared::new(models, sandbox));
-        Self { shared, offload, foreign_templates: Offload::new(1), bulky: Offload::new(2), limit }
+        Self {
+            state: Arc::new(ApiState::new(models, sandbox)),
+            offload,
+            custom_template_offload: Offload::new(1),
+            large_body_offload: Offload::new(2),
+            limit,
+        }
     }
 
     /// Answers a request whose body has been read. `name` is the model that the path names, if any.
@@ -130,110 +142,119 @@ impl OpenAi {
         head: &Parts,
         body: Received,
     ) -> Result<Response<Body>> {
-        let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
-        let context = head.extensions.get::<CallContext>().cloned().unwrap_or_default();
-        let ids = endpoint.ids_field();
+        let context = &head.extensions.get::<CallContext>().cloned().unwrap_or_default();
+        let call = JsonCall { endpoint, head, context, body };
         let json = match endpoint {
-            Endpoint::ListModels => {
-                let shared = Arc::clone(&self.shared);
-                let cost = if shared.models.is_on_demand() { APART_BYTES } else { 0 };
-                self.bulky.run(cost, move || Ok(models::list(&shared).to_string())).await?
-            }
+            Endpoint::ChatCompletions => return self.generate_choices(call, chat::read).await,
+            Endpoint::Completions => return self.generate_choices(call, completions::read).await,
+            Endpoint::Responses => return self.generate_response(call).await,
+            Endpoint::Embeddings => self.encode(call, embeddings::read).await?,
+            Endpoint::Rerank => self.encode(call, rerank::read_rerank).await?,
+            Endpoint::Relevance => self.encode(call, rerank::read_relevance).await?,
+            Endpoint::ApplyTemplate => self.decode(call, tokenize::apply_template).await?.request,
+            Endpoint::Tokenize => self.decode(call, tokenize::tokenize).await?.request,
+            Endpoint::Detokenize => self.decode(call, tokenize::detokenize).await?.request,
+            Endpoint::ListModels => self.list_models().await?,
             Endpoint::RetrieveModel => {
-                let _held = models::ensure_loaded(&self.shared, name, 0, &context).await?;
-                models::retrieve(&self.shared, name)?.to_string()
-            }
-            Endpoint::ApplyTemplate => {
-                self.prepare(head, body, ids, text::apply_template).await?.request
-            }
-            Endpoint::Tokenize => self.prepare(head, body, ids, text::tokenize).await?.request,
-            Endpoint::Detokenize => self.prepare(head, body, ids, text::detokenize).await?.request,
-            Endpoint::ChatCompletions | Endpoint::Completions => {
-                let kind = if let Endpoint::Completions = endpoint {
-                    Kind::Completion
-                } else {
-                    Kind::Chat
-                };
-                let read = move |shared: &Shared, fields: &mut Fields| {
-                    request::read(shared, kind, fields)?.begin_compiling(tenant)
-                };
-                let Prepared { request, body } = self.prepare(head, body, ids, read).await?;
-                let generation =
-                    Generation::start(request.compiled().await?, tenant, context, Some(body))?;
-                return answer::answer(generation, &self.offload).await;
-            }
-            Endpoint::Responses => {
-                let read = move |shared: &Shared, fields: &mut Fields| {
-                    let (asked, settings) = responses::read(shared, fields)?;
-                    Ok((asked.begin_compiling(tenant)?, settings))
-                };
-                let Prepared { request: (asked, settings), body } =
-                    self.prepare(head, body, ids, read).await?;
-                let generation =
-                    Generation::start(asked.compiled().await?, tenant, context, Some(body))?;
-                return responses::answer(generation, settings, &self.offload).await;
-            }
-            Endpoint::Embeddings | Endpoint::Rerank | Endpoint::Relevance => {
-                let kind = match endpoint {
-                    Endpoint::Embeddings => vectors::Kind::Embeddings,
-                    Endpoint::Rerank => vectors::Kind::Rerank,
-                    _ => vectors::Kind::Relevance,
-                };
-                let read =
-                    move |shared: &Shared, fields: &mut Fields| vectors::read(shared, kind, fields);
-                let Prepared { request: (pending, model, request), body } =
-                    self.prepare(head, body, ids, read).await?;
-                // The model's queue counts the inputs from here on.
-                let body = pending.holds_documents().then_some(body);
-                let responses =
-                    model.submit_in(&context, despina_core::Request { tenant, ..request });
-                drop(model);
-                let response = responses.single().await?;
-                let byte_size = response.byte_size() + body.as_ref().map_or(0, |body| body.len());
-                self.offload.run(byte_size, move || pending.finish(&response)).await?
+                let model = self.state.catalog.get(name, 0, context).await?;
+                self.state.catalog.describe(&model, name)?.to_string()
             }
         };
         Ok(respond(StatusCode::OK, JSON, json.into_bytes()))
     }
 
-    /// Templates and tokenizers take milliseconds, so they never run on a connection's thread. A body
-    /// takes far more memory once it is parsed, so it is parsed only when nothing is left to wait for.
-    async fn prepare<T: Send + 'static>(
+    async fn list_models(&self) -> Result<String> {
+        let state = Arc::clone(&self.state);
+        // Where models load on demand, listing them reads their configs from disk.
+        let cost = if state.catalog.loads_on_demand() { Offload::MIN_BYTES } else { 0 };
+        self.large_body_offload.run(cost, move || Ok(state.catalog.list().to_string())).await
+    }
+
+    /// Answers a chat or a completion.
+    async fn generate_choices<F: ChoiceFormat>(
         &self,
-        head: &Parts,
-        body: Received,
-        ids: Option<&'static str>,
-        work: impl FnOnce(&Shared, &mut Fields) -> Result<T> + Send + 'static,
-    ) -> Result<Prepared<T>> {
+        call: JsonCall<'_>,
+        read: Decode<ChoicesRequest<F>>,
+    ) -> Result<Response<Body>> {
+        let context = call.context;
+        let Decoded { request, body } = self.decode(call, read).await?;
+        let ChoicesRequest { prepared, include_usage, format } = request;
+        let stream = prepared.compiled().await?.submit(context)?;
+        let id = format!("{}-{:032x}", F::ID_PREFIX, fastrand::u128(..));
+        let writer = ChoicesWriter::new(stream, format, id, include_usage, Some(body));
+        writer.respond(&self.offload).await
+    }
+
+    async fn generate_response(&self, call: JsonCall<'_>) -> Result<Response<Body>> {
+        let context = call.context;
+        let Decoded { request, body } = self.decode(call, responses::read).await?;
+        let stream = request.prepared.compiled().await?.submit(context)?;
+        responses::ResponseWriter::new(stream, request.settings, body).respond(&self.offload).await
+    }
+
+    /// Runs an encoder, and returns the answer's JSON.
+    async fn encode<F: VectorFormat>(
+        &self,
+        call: JsonCall<'_>,
+        read: Decode<EncoderRequest<F>>,
+    ) -> Result<String> {
+        let context = call.context;
+        let Decoded { request, body } = self.decode(call, read).await?;
+        let EncoderRequest { model, request, writer } = request;
+        // From here on the model's queue counts the inputs, so the body is needed only to stand for
+        // documents that the answer repeats.
+        let body = writer.holds_documents().then_some(body);
+        let responses = model.submit_in(context, request);
+        drop(model);
+        let response = responses.single().await?;
+        let byte_size = response.byte_size() + body.as_ref().map_or(0, |body| body.len());
+        self.offload.run(byte_size, move || writer.write(&response)).await
+    }
+
+    /// Parses a body and runs `read` on it. Templates and tokenizers take milliseconds, so this never
+    /// happens on a connection's thread.
+    ///
+    /// A body takes far more memory once it is parsed, so it is parsed only when nothing is left to
+    /// wait for: neither a model that loads on demand, nor a free thread.
+    async fn decode<T: Send + 'static>(
+        &self,
+        call: JsonCall<'_>,
+        read: Decode<T>,
+    ) -> Result<Decoded<T>> {
+        let JsonCall { endpoint, head, context, body } = call;
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
         let byte_size = body.len();
-        let heading = self.heading(body.bytes.clone()).await?;
-        let context = head.extensions.get::<CallContext>().cloned().unwrap_or_default();
-        let _held = match &heading.model {
-            Some(name) => models::ensure_loaded(&self.shared, name, byte_size, &context).await?,
-            None => None,
+        let peek = self.peek(body.bytes.clone()).await?;
+        let catalog = &self.state.catalog;
+        let loaded_model = match &peek.model {
+            Some(name) if catalog.loads_on_demand() => {
+                Some(catalog.get(name, byte_size, context).await?)
+            }
+            _ => None,
         };
-        let offload = match heading.has_template {
-            true => &self.foreign_templates,
-            false if byte_size > BULKY_BODY_BYTES => &self.bulky,
-            false => &*self.offload,
+        let offload = if peek.has_template {
+            &self.custom_template_offload
+        } else if byte_size > LARGE_BODY_BYTES {
+            &self.large_body_offload
+        } else {
+            &*self.offload
         };
-        let shared = Arc::clone(&self.shared);
-        let read = move || {
-            let mut fields = Fields::parse_request("the body", &body, ids)?;
-            Ok(work(&shared, &mut fields).map(|request| Prepared { request, body }))
+        let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
+        let context = DecodeContext { state: Arc::clone(&self.state), tenant, loaded_model };
+        let work = move || {
+            let mut fields = Fields::parse_request("the body", &body, endpoint.token_ids_field())?;
+            let request = read(&context, &mut fields)?;
+            Ok(Decoded { request, body })
         };
-        offload.run(byte_size.max(APART_BYTES), read).await?
+        // An offload does smaller work in place.
+        offload.run(byte_size.max(Offload::MIN_BYTES), work).await
     }
 
-    async fn heading(&self, body: Bytes) -> Result<Heading> {
-        if !self.shared.models.is_on_demand() && self.shared.sandbox.is_none() {
-            return Ok(Heading::default());
+    /// Scans a body for what must be known before it is parsed, unless this server needs none of that.
+    async fn peek(&self, body: Bytes) -> Result<BodyPeek> {
+        if !self.state.catalog.loads_on_demand() && self.state.sandbox.is_none() {
+            return Ok(BodyPeek::default());
         }
-        self.offload.run(body.len(), move || Ok(Heading::of(&body))).await
+        self.offload.run(body.len(), move || Ok(BodyPeek::of(&body))).await
     }
-}
-
-fn unix_seconds() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
 }

@@ -1,161 +1,156 @@
-//! Finds the model that a request names, and lists those that it could.
+//! Finds the model that a request names, and describes models for `/v1/models`.
 
 use std::sync::Arc;
 
-use despina_core::CallContext;
-use despina_core::{Model, spelling};
+use despina_base::spelling;
+use despina_core::{CallContext, Model, Models};
 use despina_tensor::{Error, ErrorCode, ErrorKind, Quoted, Result};
-use despina_text::{Encoding, Fields, Language, encoding::Purpose};
+use despina_text::encoding::Purpose;
 use serde_json::{Value, json};
 
-use crate::Shared;
+use crate::json_text::unix_seconds;
 
-pub struct Speaker {
-    pub model: Arc<Model>,
-    pub language: Arc<Language>,
-    /// As the request spelt it.
-    pub name: String,
+/// The server's models, as this API sees them: only the highest version of each, under its own name
+/// and its aliases.
+pub struct ModelCatalog {
+    models: Arc<Models>,
+    /// The time at which the server started, which is given as each model's `created`.
+    started: u64,
 }
 
-pub struct Encoder {
-    pub model: Arc<Model>,
-    pub encoding: Arc<Encoding>,
-    pub name: String,
-}
-
-/// What a route needs of a model.
+/// What an endpoint needs a model to be able to do.
 #[derive(Clone, Copy)]
-enum Skill {
+pub enum Capability {
     Generate,
     Embed,
+    /// Score a document for a query, which an embedding model does by comparing their vectors.
     Score,
 }
 
-impl Skill {
-    fn is_had_by(self, model: &Model) -> bool {
-        match (self, model.encoding()) {
-            (Self::Generate, _) => model.language().is_some(),
-            (Self::Embed, encoding) => encoding.is_some_and(|it| it.purpose == Purpose::Embeds),
-            (Self::Score, encoding) => encoding.is_some(),
-        }
-    }
-
-    /// The verb, and the models that have it.
-    fn words(self) -> [&'static str; 2] {
+impl Capability {
+    pub fn is_offered_by(self, model: &Model) -> bool {
         match self {
-            Self::Generate => ["generate text", "language models"],
-            Self::Embed => ["make embeddings", "embedding models"],
-            Self::Score => ["score documents", "cross-encoders and embedding models"],
+            Self::Generate => model.language().is_some(),
+            Self::Embed => {
+                model.encoding().is_some_and(|encoding| encoding.purpose == Purpose::Embeds)
+            }
+            Self::Score => model.encoding().is_some(),
         }
     }
 
-    fn choices(self, shared: &Shared) -> String {
-        let able = Vec::from_iter(all(shared).into_iter().filter(|model| self.is_had_by(model)));
-        format!(
-            "the {} are {}",
-            self.words()[1],
-            spelling::list(able.iter().map(|model| model.name().as_str()))
-        )
-    }
-}
-
-pub fn list(shared: &Shared) -> Value {
-    let all = all(shared);
-    let loaded = all.iter().filter_map(|one| describe(shared, one, one.name()));
-    let dormant = shared.models.loadable_text_models().into_iter().map(|name| card(shared, &name));
-    json!({"object": "list", "data": Vec::from_iter(loaded.chain(dormant))})
-}
-
-/// Where models load on demand, waits for this one, and keeps it while the result is held.
-pub async fn ensure_loaded(
-    shared: &Shared,
-    name: &str,
-    byte_size: usize,
-    context: &CallContext,
-) -> Result<Option<Arc<Model>>> {
-    match shared.models.ensure_loaded(name, byte_size, context).await {
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            by_alias(shared, name, error).map(Some)
+    fn verb(self) -> &'static str {
+        match self {
+            Self::Generate => "generate text",
+            Self::Embed => "make embeddings",
+            Self::Score => "score documents",
         }
-        outcome => Ok(outcome?),
+    }
+
+    fn kinds_of_model(self) -> &'static str {
+        match self {
+            Self::Generate => "language models",
+            Self::Embed => "embedding models",
+            Self::Score => "cross-encoders and embedding models",
+        }
     }
 }
 
-pub fn retrieve(shared: &Shared, name: &str) -> Result<Value> {
-    describe(shared, &*resolve(shared, name)?, name)
-        .ok_or_else(|| lacks(shared, name, Skill::Generate))
-}
-
-pub fn named(shared: &Shared, fields: &mut Fields) -> Result<Speaker> {
-    let (model, name) = find(shared, fields, Skill::Generate)?;
-    Ok(Speaker { language: model.language().cloned().expect("it has the skill"), model, name })
-}
-
-/// For the routes on which a server's only language model need not be named.
-pub fn named_or_only(shared: &Shared, fields: &mut Fields) -> Result<Speaker> {
-    let able =
-        Vec::from_iter(all(shared).into_iter().filter(|model| Skill::Generate.is_had_by(model)));
-    if let ([only], None) = (&able[..], fields.peek("model")) {
-        fields.set("model", only.name().as_str().into());
+impl ModelCatalog {
+    pub fn new(models: Arc<Models>) -> Self {
+        Self { models, started: unix_seconds() }
     }
-    named(shared, fields)
-}
 
-pub fn encoder(shared: &Shared, fields: &mut Fields, must_embed: bool) -> Result<Encoder> {
-    let (model, name) = find(shared, fields, if must_embed { Skill::Embed } else { Skill::Score })?;
-    Ok(Encoder { encoding: model.encoding().cloned().expect("it has the skill"), model, name })
-}
-
-fn find(shared: &Shared, fields: &mut Fields, skill: Skill) -> Result<(Arc<Model>, String)> {
-    let missing =
-        || Error::invalid_field("model", format_args!("is required; {}", skill.choices(shared)));
-    let name = fields.text("model")?.ok_or_else(missing)?;
-    let model = resolve(shared, &name)?;
-    if skill.is_had_by(&model) { Ok((model, name)) } else { Err(lacks(shared, &name, skill)) }
-}
-
-fn lacks(shared: &Shared, name: &str, skill: Skill) -> Error {
-    let problem =
-        format!("model {} does not {}; {}", Quoted(name), skill.words()[0], skill.choices(shared));
-    Error::invalid(problem).with_field("model")
-}
-
-fn resolve(shared: &Shared, name: &str) -> Result<Arc<Model>> {
-    match shared.models.resolve(name, None) {
-        Err(error) if error.kind() == ErrorKind::NotFound => by_alias(shared, name, error),
-        outcome => Ok(outcome?),
+    pub fn loads_on_demand(&self) -> bool {
+        self.models.is_on_demand()
     }
-}
 
-/// `error` is why no model has that name.
-fn by_alias(shared: &Shared, name: &str, error: Error) -> Result<Arc<Model>> {
-    let has_alias = |model: &Arc<Model>| {
-        facts(model).is_some_and(|(_, aliases)| aliases.iter().any(|alias| alias == name))
-    };
-    let error = error.with_field("model").with_code(ErrorCode::ModelNotFound);
-    all(shared).into_iter().find(has_alias).ok_or(error)
-}
+    /// Returns the model with this name or alias, and first waits for it where models load on demand.
+    /// `byte_size` is the memory that the caller holds meanwhile.
+    ///
+    /// [`Models::get`] would not do here. It lets go of a model that was loaded by its alias, which
+    /// could be evicted before the alias is resolved. It also still finds a model while the server
+    /// stops, for the sake of sequences, which this API does not have.
+    pub async fn get(
+        &self,
+        name: &str,
+        byte_size: usize,
+        context: &CallContext,
+    ) -> Result<Arc<Model>> {
+        match self.models.ensure_loaded(name, byte_size, context).await {
+            Ok(_keeps_it_loaded) => self.resolve(name),
+            Err(error) => self.resolve_alias(name, error),
+        }
+    }
 
-/// The highest version of each model.
-fn all(shared: &Shared) -> Vec<Arc<Model>> {
-    let mut models = shared.models.all();
-    models.reverse();
-    models.dedup_by(|lower, higher| lower.name() == higher.name());
-    models.reverse();
-    models
-}
+    /// Returns the loaded model with this name or alias.
+    pub fn resolve(&self, name: &str) -> Result<Arc<Model>> {
+        self.models.resolve(name, None).or_else(|error| self.resolve_alias(name, error))
+    }
 
-/// The context and the other names of a model that this API can speak for.
-fn facts(model: &Model) -> Option<(usize, Vec<String>)> {
-    model.text().map(|text| (text.context(), text.aliases().to_vec()))
-}
+    /// Looks for a model that has `name` as an alias, if `error` says that none has it as its name.
+    fn resolve_alias(&self, name: &str, error: Error) -> Result<Arc<Model>> {
+        if error.kind() != ErrorKind::NotFound {
+            return Err(error);
+        }
+        let has_alias = |model: &Arc<Model>| {
+            model.text().is_some_and(|text| text.aliases().iter().any(|alias| alias == name))
+        };
+        let found = self.highest_versions().into_iter().find(has_alias);
+        found.ok_or_else(|| error.with_field("model").with_code(ErrorCode::ModelNotFound))
+    }
 
-fn describe(shared: &Shared, model: &Model, name: &str) -> Option<Value> {
-    let mut card = card(shared, name);
-    card["max_model_len"] = facts(model)?.0.into();
-    Some(card)
-}
+    pub fn capable_of(&self, capability: Capability) -> Vec<Arc<Model>> {
+        let mut models = self.highest_versions();
+        models.retain(|model| capability.is_offered_by(model));
+        models
+    }
 
-fn card(shared: &Shared, name: &str) -> Value {
-    json!({"id": name, "object": "model", "created": shared.started, "owned_by": "despina"})
+    /// Returns the advice that lists the models with a capability.
+    pub fn alternatives(&self, capability: Capability) -> String {
+        let models = self.capable_of(capability);
+        let names = spelling::list(models.iter().map(|model| model.name().as_str()));
+        format!("the {} are {names}", capability.kinds_of_model())
+    }
+
+    /// Returns the error for a model that lacks a capability.
+    pub fn incapable(&self, name: &str, capability: Capability) -> Error {
+        let error =
+            Error::invalid(format!("model {} does not {}", Quoted(name), capability.verb()));
+        error.with_advice(self.alternatives(capability)).with_field("model")
+    }
+
+    /// Returns the body of `/v1/models`: the text models that are loaded, or would be on demand.
+    pub fn list(&self) -> Value {
+        let models = self.highest_versions();
+        let loaded = models.iter().filter_map(|model| self.loaded_object(model, model.name()));
+        let loadable = self.models.loadable_text_models();
+        let loadable = loadable.iter().map(|name| self.object(name));
+        json!({"object": "list", "data": loaded.chain(loadable).collect::<Vec<_>>()})
+    }
+
+    /// Returns the body of `/v1/models/NAME`.
+    pub fn describe(&self, model: &Model, name: &str) -> Result<Value> {
+        self.loaded_object(model, name).ok_or_else(|| self.incapable(name, Capability::Generate))
+    }
+
+    /// Returns OpenAI's model object with the length of the context, or `None` for a tensor model.
+    fn loaded_object(&self, model: &Model, name: &str) -> Option<Value> {
+        let context = model.text()?.context();
+        let mut object = self.object(name);
+        object["max_model_len"] = context.into();
+        Some(object)
+    }
+
+    fn object(&self, name: &str) -> Value {
+        json!({"id": name, "object": "model", "created": self.started, "owned_by": "despina"})
+    }
+
+    fn highest_versions(&self) -> Vec<Arc<Model>> {
+        // The models are sorted by name and then version, and `dedup_by` keeps the first of a run.
+        let mut models = self.models.all();
+        models.reverse();
+        models.dedup_by(|lower, higher| lower.name() == higher.name());
+        models.reverse();
+        models
+    }
 }

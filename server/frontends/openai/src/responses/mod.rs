@@ -1,6 +1,11 @@
-//! The Responses API, without stored state: a request becomes a chat, and its answer a list of items.
+//! The codec of `/v1/responses`, without stored state. A request's `input` is a list of items, and so
+//! is the answer's `output`.
 
-mod answer;
+mod input;
 mod request;
+mod response;
 
-pub use self::{answer::answer, request::read};
+pub use self::{request::read, response::ResponseWriter};
+
+/// The advice for each feature that needs stored state.
+const STATELESS: &str = "nothing is stored, so send the whole conversation as 'input'";
