@@ -1,3 +1,3 @@
-"""Where Triton defines the classes, which a few models import them from."""
+"""Triton defines the classes of `pb_utils` in this module, and a few models import it directly."""
 
 from triton_python_backend_utils import *  # noqa: F403

@@ -1,4 +1,5 @@
-//! Unpacks the archives that `EXECUTION_ENV_PATH` names, once for all the models that use each.
+//! Unpacks the archives that `EXECUTION_ENV_PATH` names. Models that name the same archive share
+//! one unpacked copy.
 
 use std::{
     error::Error as _,
@@ -14,22 +15,25 @@ use despina_core::{backend::Cancellation, files::Stamp, scratch::Scratch};
 use flate2::bufread::MultiGzDecoder;
 use parking_lot::Mutex;
 
-/// How often a load that waits for another's unpacking looks whether it is still wanted.
+/// How often a load checks for its own cancellation while it waits for another load's unpacking.
 const CANCELLATION_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The archives that some model uses, each as it was when it was unpacked.
+/// The archives that some model uses. An archive that has changed on disk counts as another
+/// archive.
 #[derive(Default)]
-pub struct Archives(Mutex<Vec<Arc<Archive>>>);
+pub struct ArchiveCache(Mutex<Vec<Arc<CachedArchive>>>);
 
-struct Archive {
+struct CachedArchive {
     path: PathBuf,
     stamp: Stamp,
-    /// It is locked during the unpacking, which so holds up only the models that need this archive.
+    /// The unpacked folder, while a model holds it. This lock is held during the unpacking, which
+    /// therefore holds up only the models that need this archive.
     unpacked: Mutex<Weak<Scratch>>,
 }
 
-impl Archives {
-    /// An error's text gives the cause, and the fix where one is known.
+impl ArchiveCache {
+    /// Returns the folder with the archive's contents, and unpacks the archive if no model holds
+    /// that folder. An error's text names the cause, and the fix where one is known.
     pub fn unpack(&self, path: &Path, cancellation: &Cancellation) -> io::Result<Arc<Scratch>> {
         let path = path.canonicalize()?;
         // Opening a named pipe would wait for its writer.
@@ -37,7 +41,7 @@ impl Archives {
             return Err(io::Error::other("it is not a regular file"));
         }
         let file = File::open(&path)?;
-        let archive = self.find(path, Stamp::from(&file.metadata()?));
+        let archive = self.entry_for(path, Stamp::from(&file.metadata()?));
         let mut unpacked = loop {
             cancellation.check().map_err(io::Error::other)?;
             if let Some(unpacked) = archive.unpacked.try_lock_for(CANCELLATION_INTERVAL) {
@@ -53,21 +57,25 @@ impl Archives {
         Ok(folder)
     }
 
-    fn find(&self, path: PathBuf, stamp: Stamp) -> Arc<Archive> {
-        let mut all = self.0.lock();
-        // Only a load that holds an archive locks it, so this does not wait.
-        all.retain(|archive| {
+    /// Returns the entry for an archive, which is created if it is new. Unused entries are removed.
+    fn entry_for(&self, path: PathBuf, stamp: Stamp) -> Arc<CachedArchive> {
+        let mut entries = self.0.lock();
+        // Only a load that holds an archive's `Arc` locks it, so the lock below is taken only when
+        // it is free.
+        entries.retain(|archive| {
             Arc::strong_count(archive) > 1 || archive.unpacked.lock().strong_count() > 0
         });
-        if let Some(known) = all.iter().find(|known| known.path == path && known.stamp == stamp) {
+        if let Some(known) = entries.iter().find(|known| known.path == path && known.stamp == stamp)
+        {
             return Arc::clone(known);
         }
-        let archive = Arc::new(Archive { path, stamp, unpacked: Mutex::default() });
-        all.push(Arc::clone(&archive));
+        let archive = Arc::new(CachedArchive { path, stamp, unpacked: Mutex::default() });
+        entries.push(Arc::clone(&archive));
         archive
     }
 }
 
+/// Unpacks a tar file, which may be gzipped, into `folder`.
 fn extract(file: File, folder: &Path, cancellation: &Cancellation) -> io::Result<()> {
     let mut file = BufReader::new(file);
     let other_format = |name| {
@@ -81,21 +89,28 @@ fn extract(file: File, folder: &Path, cancellation: &Cancellation) -> io::Result
         [0x28, 0xb5, 0x2f, 0xfd, ..] => return other_format("zstd"),
         _ => Box::new(file),
     };
-    let mut source = Source { bytes, cancellation, has_ended: false, failure: None };
-    let Err(error) = tar::Archive::new(&mut source).unpack(folder) else { return Ok(()) };
-    // The crate's own text only names the entry. The reason is at the end of its chain of causes.
+    let mut source = ArchiveReader { bytes, cancellation, has_ended: false, read_error: None };
+    let outcome = tar::Archive::new(&mut source).unpack(folder);
+    outcome.map_err(|error| explain_failure(&error, source))
+}
+
+/// Returns an error that says whether the archive, its disk or the temporary folder is at fault.
+fn explain_failure(error: &io::Error, source: ArchiveReader<'_>) -> io::Error {
+    // The text of `tar`'s error only names the entry. The reason is at the end of its chain of causes.
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
     let reason = causes.filter_map(|cause| cause.downcast_ref::<io::Error>()).last();
-    let reason = reason.unwrap_or(&error);
-    Err(match source.failure {
+    let reason = reason.unwrap_or(error);
+    match source.read_error {
         _ if source.has_ended => io::Error::other("it ends too early; copy it again"),
-        Some(failure) => io::Error::other(format!("it cannot be read ({failure}); copy it again")),
+        Some(read_error) => {
+            io::Error::other(format!("it cannot be read ({read_error}); copy it again"))
+        }
         None if reason.raw_os_error().is_some() => unwritable(reason),
         None => io::Error::other(format!(
             "it is damaged or is no .tar.gz ({}); make it with conda-pack or tar",
             reason.to_string().escape_debug()
         )),
-    })
+    }
 }
 
 fn unwritable(reason: &io::Error) -> io::Error {
@@ -103,37 +118,42 @@ fn unwritable(reason: &io::Error) -> io::Error {
     io::Error::other(format!("its files cannot be written into TMPDIR: {reason}; {advice}"))
 }
 
-/// An archive's bytes, which stop when the load is cancelled. It remembers how reading went wrong,
-/// which tells a faulty archive from a faulty disk.
-struct Source<'a> {
+/// Reads an archive's bytes, and fails once the load is cancelled. It remembers how reading went
+/// wrong, which tells a faulty archive from a faulty disk.
+struct ArchiveReader<'a> {
     bytes: Box<dyn Read>,
     cancellation: &'a Cancellation,
     has_ended: bool,
-    failure: Option<String>,
+    read_error: Option<String>,
 }
 
-impl Read for Source<'_> {
+impl Read for ArchiveReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let wanted = self.cancellation.check().map_err(io::Error::other);
-        let outcome = wanted.and_then(|()| self.bytes.read(buffer));
+        let outcome = match self.cancellation.check() {
+            Ok(()) => self.bytes.read(buffer),
+            Err(cancelled) => Err(io::Error::other(cancelled)),
+        };
         match &outcome {
             Ok(count) => self.has_ended |= *count == 0 && !buffer.is_empty(),
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => self.has_ended = true,
-            Err(error) => self.failure = Some(error.to_string()),
+            Err(error) => self.read_error = Some(error.to_string()),
         }
         outcome
     }
 }
 
-/// A file cannot be run while it is open for writing, and a process that another thread starts holds
-/// all our files until it has loaded its own program. It holds this socket for as long.
+/// Runs `write`, and then waits until the files that it wrote can be executed.
+///
+/// A file cannot be executed while it is open for writing (`ETXTBSY`). A child that another thread
+/// forks meanwhile inherits all our descriptors, and keeps them until its `exec`. Such a child
+/// inherits `inherited_end` too, so the other end reaches its end of file only once no child is left.
 fn write_programs(write: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    let (held, mut watcher) = UnixStream::pair()?;
+    let (inherited_end, mut watching_end) = UnixStream::pair()?;
     write()?;
-    drop(held);
-    // A host of the C API may have forked for good.
-    watcher.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let _ = watcher.read_to_end(&mut Vec::new());
+    drop(inherited_end);
+    // A program that embeds the C API may have forked a child that never calls `exec`.
+    watching_end.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let _ = watching_end.read_to_end(&mut Vec::new());
     Ok(())
 }
 
@@ -154,15 +174,16 @@ mod tests {
     #[allow(unsafe_code)]
     fn a_program_can_run_though_a_process_was_started_while_it_was_written() {
         let folder = tempfile::tempdir().unwrap();
-        let (program, mut slow) = (folder.path().join("program"), Command::new("true"));
+        let program = folder.path().join("program");
+        let mut slow = Command::new("true");
         let (mut forked, signal) = UnixStream::pair().unwrap();
-        let dawdle = move || {
+        let delay_exec = move || {
             io::Write::write_all(&mut &signal, b"!")?;
             thread::sleep(Duration::from_millis(300));
             Ok(())
         };
-        // SAFETY: between the fork and the exec, it makes only two system calls.
-        unsafe { slow.pre_exec(dawdle) };
+        // SAFETY: between the fork and the exec, the closure makes only two system calls.
+        unsafe { slow.pre_exec(delay_exec) };
         thread::scope(|scope| {
             let write = || {
                 fs::write(&program, "#!/bin/sh")?;
@@ -190,9 +211,9 @@ mod tests {
         let [slow, quick] = ["slow", "quick"].map(|name| folder.path().join(name));
         write_archive(&slow);
         write_archive(&quick);
-        let archives = Archives::default();
-        let under_way = archives.find(slow.canonicalize().unwrap(), Stamp::of(&slow).unwrap());
-        let _turn = under_way.unpacked.lock();
+        let archives = ArchiveCache::default();
+        let under_way = archives.entry_for(slow.canonicalize().unwrap(), Stamp::of(&slow).unwrap());
+        let _unpacking = under_way.unpacked.lock();
         let cancellation = Cancellation::default();
         thread::scope(|scope| {
             let waiting = scope.spawn(|| archives.unpack(&slow, &cancellation).err());

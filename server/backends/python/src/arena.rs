@@ -1,6 +1,8 @@
-//! The memory that one worker shares with us. We write in the first half, and it in the second.
+//! The shared memory through which large tensors pass between the server and one worker process.
 //!
-//! It has no name, so it cannot outlive the two processes, and only pages in use take room.
+//! The server allocates in the first half and the worker in the second. Each side tells the other,
+//! in its next frame, which of the other's blocks it has released. The memory is a memfd with no
+//! name, so it cannot outlive the two processes, and only the pages in use take room.
 
 use std::{
     collections::BTreeMap,
@@ -12,84 +14,93 @@ use despina_tensor::{Buffer, Error, Lease, Memory, Region, Result, Segment};
 use parking_lot::Mutex;
 use rustix::fs::{self, FallocateFlags};
 
-use crate::gaps::Gaps;
+use crate::free_list::FreeList;
 
-const HALF: usize = 8 << 30;
-pub const CAPACITY: usize = 2 * HALF;
-/// The start of each half keeps its pages between tensors. The rest go back to the system.
-const KEPT_BYTES: usize = 128 << 20;
-const PAGE: usize = 4096;
+/// The size of each side's half.
+const HALF_BYTES: usize = 8 << 30;
+pub const CAPACITY: usize = 2 * HALF_BYTES;
+/// This many bytes at the start of each half keep their pages between tensors. Pages beyond them
+/// go back to the system when their block is freed.
+const RESIDENT_BYTES: usize = 128 << 20;
+const PAGE_BYTES: usize = 4096;
 
+/// The server's side of the shared memory.
 pub struct Arena {
-    pool: Arc<Pool>,
-    /// Our blocks that the worker still uses.
+    pool: Arc<ArenaPool>,
+    /// The server's blocks that the worker still uses, by their offsets.
     lent: Mutex<BTreeMap<usize, Lease>>,
 }
 
-struct Pool {
+/// The part of an arena that its blocks refer to, since a tensor may outlive its worker.
+struct ArenaPool {
     segment: Arc<Segment>,
-    /// What is free in our half.
-    gaps: Mutex<Gaps>,
-    /// The worker's blocks that we are done with, until it has been told.
-    returned: Mutex<Vec<usize>>,
+    /// The free ranges in the server's half.
+    free_list: Mutex<FreeList>,
+    /// The worker's blocks that the server has released, until the worker has been told.
+    released: Mutex<Vec<usize>>,
 }
 
-/// Frees a block once no tensor is in it.
-struct Block {
-    pool: Arc<Pool>,
+/// Frees a block in either half, once no tensor refers to the block.
+struct ArenaBlock {
+    pool: Arc<ArenaPool>,
     offset: usize,
     byte_size: usize,
 }
 
 impl Arena {
     pub fn new() -> Result<Self> {
-        let pool = Pool {
+        let pool = ArenaPool {
             segment: Arc::new(Segment::create(CAPACITY)?),
-            gaps: Mutex::new(Gaps::new(HALF)),
-            returned: Mutex::default(),
+            free_list: Mutex::new(FreeList::new(HALF_BYTES)),
+            released: Mutex::default(),
         };
         Ok(Self { pool: Arc::new(pool), lent: Mutex::default() })
     }
 
-    /// Copies a buffer into a block, which is the worker's until [`Self::take_back`].
+    /// Copies a buffer into a new block, and returns the block's offset. The worker may use the
+    /// block until [`Self::reclaim`].
     pub fn lend(&self, buffer: &Buffer) -> Result<usize> {
-        let offset = self.pool.gaps.lock().take(buffer.len().next_multiple_of(PAGE));
+        let offset = self.pool.free_list.lock().allocate(buffer.len().next_multiple_of(PAGE_BYTES));
         let offset = offset.ok_or_else(|| {
             Error::unavailable(format!(
-                "a tensor of {} bytes does not fit in the {HALF} that an instance may hold; have the model keep copies, not inputs",
+                "a tensor of {} bytes does not fit in the {HALF_BYTES} that an instance may hold; have the model keep copies, not inputs",
                 buffer.len()
             ))
         })?;
-        let lease = self.block(offset, buffer.len());
+        let lease = self.lease_block(offset, buffer.len());
         lease.write(buffer)?;
         self.lent.lock().insert(offset, lease);
         Ok(offset)
     }
 
-    pub fn take_back(&self, offsets: &[usize]) {
+    /// Takes back blocks that the worker has released. Each is freed once no output lies in it.
+    pub fn reclaim(&self, offsets: &[usize]) {
         for offset in offsets {
+            // The lease is dropped after the lock has been released.
             let _lease = self.lent.lock().remove(offset);
         }
     }
 
-    /// A block of the worker's, or a part of one that we lent it.
+    /// Returns a lease on a tensor from the worker. That is either a block of the worker's own, or
+    /// a part of a block that it was lent. Returns `None` for any other range.
     pub fn receive(&self, offset: usize, byte_size: usize) -> Option<Lease> {
         let end = offset.checked_add(byte_size).filter(|&end| end <= CAPACITY)?;
-        if offset >= HALF {
-            return Some(self.block(offset, byte_size));
+        if offset >= HALF_BYTES {
+            return Some(self.lease_block(offset, byte_size));
         }
         let lent = self.lent.lock();
         let (start, lease) = lent.range(..=offset).next_back()?;
         (end - start <= lease.byte_size()).then(|| lease.slice(offset - start..end - start))
     }
 
-    pub fn take_returned(&self) -> Vec<usize> {
-        std::mem::take(&mut self.pool.returned.lock())
+    /// Returns the worker's blocks that have been released since the last call, for the next frame.
+    pub fn take_released(&self) -> Vec<usize> {
+        std::mem::take(&mut self.pool.released.lock())
     }
 
-    fn block(&self, offset: usize, byte_size: usize) -> Lease {
+    fn lease_block(&self, offset: usize, byte_size: usize) -> Lease {
         let region = Region::new("python", Memory::Segment(Arc::clone(&self.pool.segment)));
-        let block = Block { pool: Arc::clone(&self.pool), offset, byte_size };
+        let block = ArenaBlock { pool: Arc::clone(&self.pool), offset, byte_size };
         region.kept_by(block).slice(offset..offset + byte_size)
     }
 }
@@ -100,22 +111,24 @@ impl AsFd for Arena {
     }
 }
 
-impl Drop for Block {
+impl Drop for ArenaBlock {
     fn drop(&mut self) {
-        let Self { pool, offset, byte_size } = self;
-        let start = (*offset).max(*offset / HALF * HALF + KEPT_BYTES);
-        if let Some(beyond @ 1..) = (*offset + byte_size.next_multiple_of(PAGE)).checked_sub(start)
-        {
-            let (punch, at) = (
+        let block_bytes = self.byte_size.next_multiple_of(PAGE_BYTES);
+        let end = self.offset + block_bytes;
+        let half_start = self.offset / HALF_BYTES * HALF_BYTES;
+        let hole_start = self.offset.max(half_start + RESIDENT_BYTES);
+        if end > hole_start {
+            let _ = fs::fallocate(
+                &*self.pool.segment,
                 FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-                Segment::DATA_OFFSET + start,
+                (Segment::DATA_OFFSET + hole_start) as u64,
+                (end - hole_start) as u64,
             );
-            let _ = fs::fallocate(&*pool.segment, punch, at as u64, beyond as u64);
         }
-        if *offset < HALF {
-            pool.gaps.lock().give_back(*offset, byte_size.next_multiple_of(PAGE));
+        if self.offset < HALF_BYTES {
+            self.pool.free_list.lock().free(self.offset, block_bytes);
         } else {
-            pool.returned.lock().push(*offset);
+            self.pool.released.lock().push(self.offset);
         }
     }
 }
@@ -128,13 +141,13 @@ mod tests {
 
     // Exceeds the limit "An instance's tensors in each direction".
     #[test]
-    fn an_input_that_does_not_fit_is_refused_until_another_is_taken_back() {
+    fn an_input_that_does_not_fit_is_refused_until_another_is_reclaimed() {
         let arena = Arena::new().unwrap();
-        arena.pool.gaps.lock().take(HALF - PAGE).unwrap();
+        arena.pool.free_list.lock().allocate(HALF_BYTES - PAGE_BYTES).unwrap();
         let input = Buffer::from(Bytes::from_static(b"input"));
         let offset = arena.lend(&input).unwrap();
         assert!(arena.lend(&input).unwrap_err().message().contains("does not fit"));
-        arena.take_back(&[offset]);
+        arena.reclaim(&[offset]);
         assert_eq!(arena.lend(&input).unwrap(), offset);
     }
 }

@@ -1,4 +1,4 @@
-//! The names of the models that a Python model may call, as far as its text shows.
+//! Guesses, from a Python model's source, which models it may call with BLS.
 
 use std::{collections::HashSet, fs, path::Path};
 
@@ -7,20 +7,31 @@ use despina_proto::ModelConfig;
 const MAX_SOURCE_BYTES: u64 = 1 << 20;
 const MAX_NAME_BYTES: usize = 255;
 
-/// For a model whose scripts make requests, whatever those or its parameters have between quotes. Most
-/// of that names no model.
+/// Returns the strings that may name a model which this model calls. Those are the pieces between
+/// quotes in its scripts and its parameters, most of which name no model. Returns none if no script
+/// mentions `InferenceRequest`.
 pub fn candidates(config: &ModelConfig, version_folder: &Path) -> HashSet<String> {
     let entries = fs::read_dir(version_folder).into_iter().flatten().flatten();
-    let scripts = entries.map(|entry| entry.path()).filter(|path| {
-        path.extension().is_some_and(|it| it == "py")
-            && path.metadata().is_ok_and(|it| it.is_file() && it.len() <= MAX_SOURCE_BYTES)
-    });
-    let sources = scripts.filter_map(|path| fs::read(path).ok());
-    let sources = Vec::from_iter(sources.map(|it| String::from_utf8_lossy(&it).into_owned()));
+    let sources: Vec<_> = entries.filter_map(|entry| read_script(&entry.path())).collect();
     if !sources.iter().any(|source| source.contains("InferenceRequest")) {
         return HashSet::new();
     }
-    let texts = sources.iter().chain(config.parameters.values().map(|it| &it.string_value));
-    let pieces = texts.flat_map(|text| text.split(['"', '\'']));
-    pieces.filter(|it| it.len() <= MAX_NAME_BYTES).map(str::to_owned).collect()
+    let parameters = config.parameters.values().map(|parameter| &parameter.string_value);
+    sources
+        .iter()
+        .chain(parameters)
+        .flat_map(|text| text.split(['"', '\'']))
+        .filter(|piece| piece.len() <= MAX_NAME_BYTES)
+        .map(str::to_owned)
+        .collect()
+}
+
+/// Returns the text of a Python file, or `None` if the file is something else or is too large.
+fn read_script(path: &Path) -> Option<String> {
+    let is_script = path.extension().is_some_and(|extension| extension == "py")
+        && path.metadata().is_ok_and(|file| file.is_file() && file.len() <= MAX_SOURCE_BYTES);
+    if !is_script {
+        return None;
+    }
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
 }

@@ -1,4 +1,4 @@
-//! What the command line and a config's parameters say to the Python backends.
+//! The settings of the Python backends, from the command line and from a config's parameters.
 
 use std::{
     path::PathBuf,
@@ -6,14 +6,17 @@ use std::{
     time::Duration,
 };
 
-use despina_core::{repository::Repository, spelling};
+use despina_base::spelling;
+use despina_core::repository::Repository;
 use despina_tensor::{Error, Result};
 
-pub const TIME_LIMIT: &str = "EXECUTION_TIMEOUT_SECONDS";
+/// The config parameter that overrides the execution timeout for one model.
+pub const TIMEOUT_PARAMETER: &str = "EXECUTION_TIMEOUT_SECONDS";
 
 const EXECUTION_KEY: &str = "execution-timeout-seconds";
 const FINALIZE_KEY: &str = "finalize-timeout-seconds";
-const TRITONS_KEYS: [&str; 6] = [
+/// Triton's keys for this backend, which are accepted with a warning and have no effect.
+const IGNORED_TRITON_KEYS: [&str; 6] = [
     "shm-default-byte-size",
     "shm-growth-byte-size",
     "shm-region-prefix-name",
@@ -22,23 +25,33 @@ const TRITONS_KEYS: [&str; 6] = [
     "thread-pool-size",
 ];
 
+/// The server-wide settings of the Python backends.
 pub struct Options {
+    /// The interpreter or environment that `--python` names.
     pub python: Option<PathBuf>,
     pub backend_directory: Option<PathBuf>,
+    /// The number of threads that each model divides among its instances.
     pub threads: usize,
     pub host: Host,
-    pub(crate) time_limit: Option<Duration>,
-    /// For `finalize` and the exit that follows it.
-    pub(crate) finalize_limit: Duration,
+    /// How long one call of `execute` may take before its process is killed.
+    pub(crate) execution_timeout: Option<Duration>,
+    /// How long `finalize`, and the exit that follows it, may take.
+    pub(crate) finalize_timeout: Duration,
 }
 
-/// The way from a model to the other models. They do not exist yet when the backends are made.
+/// A handle through which Python models reach the server's other models. It starts empty, because
+/// the backends are made before the repository is.
 #[derive(Clone, Default)]
-pub struct Host(pub(crate) Arc<OnceLock<Weak<Repository>>>);
+pub struct Host(Arc<OnceLock<Weak<Repository>>>);
 
 impl Host {
+    /// Connects every clone of this handle to the repository. Only the first call has an effect.
     pub fn attach(&self, repository: &Arc<Repository>) {
         self.0.get_or_init(|| Arc::downgrade(repository));
+    }
+
+    pub(crate) fn repository(&self) -> Option<Arc<Repository>> {
+        self.0.get()?.upgrade()
     }
 }
 
@@ -51,25 +64,25 @@ impl Options {
             backend_directory: None,
             threads,
             host,
-            time_limit: Some(Duration::from_secs(3600)),
-            finalize_limit: Duration::from_secs(30),
+            execution_timeout: Some(Duration::from_secs(3600)),
+            finalize_timeout: Duration::from_secs(30),
         }
     }
 
-    /// Takes a `--backend-config`.
+    /// Applies one `--backend-config python,KEY=VALUE`.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         if key == EXECUTION_KEY {
-            self.time_limit = time_limit(value)?;
+            self.execution_timeout = parse_timeout(value)?;
         } else if key == FINALIZE_KEY {
-            self.finalize_limit = time_limit(value).ok().flatten().ok_or_else(|| {
+            self.finalize_timeout = parse_timeout(value).ok().flatten().ok_or_else(|| {
                 Error::invalid(format!("expected more than 0 seconds, not '{value}'"))
             })?;
-        } else if TRITONS_KEYS.contains(&key) {
+        } else if IGNORED_TRITON_KEYS.contains(&key) {
             tracing::warn!("--backend-config python,{key} is not needed, and has no effect");
         } else {
             let advice = spelling::advice(
                 key,
-                TRITONS_KEYS.into_iter().chain([EXECUTION_KEY, FINALIZE_KEY]),
+                IGNORED_TRITON_KEYS.into_iter().chain([EXECUTION_KEY, FINALIZE_KEY]),
             );
             return Err(Error::invalid(format!("unknown key '{key}'; {advice}")));
         }
@@ -77,10 +90,11 @@ impl Options {
     }
 }
 
-pub fn time_limit(seconds: &str) -> Result<Option<Duration>> {
-    let limit = seconds.parse().ok().and_then(|it| Duration::try_from_secs_f64(it).ok());
-    let limit = limit.ok_or_else(|| {
-        Error::invalid(format!("expected seconds, or 0 for no limit, not '{seconds}'"))
+/// Parses a number of seconds. Returns `None` for 0, which means no timeout.
+pub fn parse_timeout(text: &str) -> Result<Option<Duration>> {
+    let timeout = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let timeout = timeout.ok_or_else(|| {
+        Error::invalid(format!("expected seconds, or 0 for no limit, not '{text}'"))
     })?;
-    Ok(Some(limit).filter(|limit| !limit.is_zero()))
+    Ok(if timeout.is_zero() { None } else { Some(timeout) })
 }

@@ -1,325 +1,233 @@
-//! From a model that has been imported once to its running instances.
+//! The second half of a load: from a model that has been imported once to its running instances.
 
 use std::{
-    collections::{BTreeMap, HashSet},
-    env,
-    path::{Path, PathBuf},
-    sync::Arc,
+    collections::BTreeMap,
+    sync::{Arc, atomic::AtomicUsize},
     thread,
     time::{Duration, Instant},
 };
 
 use despina_core::{
-    backend::{self, Cancellation, Context, Health, Job, Plan, Scheduler, Started},
+    backend::{self, Context, Plan, Started},
     config,
     scheduler::{self, Instance},
-    scratch::Scratch,
-    sequence::{SequenceGate, SequenceKey, Statefulness},
+    sequence::SequenceGate,
 };
 use despina_proto::{ModelConfig, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
-use despina_text::{Language, Parts, TextInterface};
-use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 
 use crate::{
+    callees,
     instance::PythonInstance,
-    interpreter::Interpreter,
-    keeper::Keeper,
-    process::{self, Callers, Child, Process, Services},
-    snapshot::{Snapshot, View},
+    language::{self, ReportedTokenizer},
+    launcher::{InitializeArguments, Launcher},
+    process::{SeenTenants, WorkerGuard},
+    scheduler::PythonScheduler,
+    snapshot::FileView,
+    supervisor::InstanceSupervisor,
 };
 
-/// Where a tokenizer is, with the model's context and the size of its vocabulary.
-type Speech = (PathBuf, usize, usize);
-
-/// Starts one model's processes.
-pub struct Launcher {
-    pub services: Arc<Services>,
-    pub interpreter: Interpreter,
-    /// A file's path, or a module of ours and the package that it needs.
-    pub script: (String, &'static str),
-    pub version_folder: PathBuf,
-    pub snapshot: Snapshot,
-    /// For each process's numerical libraries.
-    pub threads: Option<usize>,
-    pub finalize_limit: Duration,
-    /// That of the model's load. It kills each of the processes, whatever they are doing.
-    pub cancellation: Cancellation,
-}
-
-impl Launcher {
-    /// The process must next be [booted](Process::boot).
-    pub fn spawn(&self) -> Result<Child> {
-        self.cancellation.check()?;
-        let mut command = self.interpreter.command();
-        if env::var_os("OMP_NUM_THREADS").is_none() {
-            command.envs(self.threads.map(|threads| ("OMP_NUM_THREADS", threads.to_string())));
-        }
-        // Whatever a model prints ends up in the log.
-        for secret in
-            ["ADMIN_KEY", "CLUSTER_SECRET", "HTTP_RESTRICTED_API", "GRPC_RESTRICTED_PROTOCOL"]
-        {
-            command.env_remove(format!("DESPINA_{secret}"));
-        }
-        // PyTorch unpacks a compiled model into TMPDIR, and a worker that is killed would leave it there.
-        let scratch = (self.script.1 == "torch").then(Scratch::new).and_then(Result::ok);
-        command.envs(scratch.as_ref().map(|folder| ("TMPDIR", folder.path())));
-        let mut child = process::spawn(command, Arc::clone(&self.services), &self.cancellation)?;
-        child.scratch = scratch;
-        Ok(child)
-    }
-
-    pub fn import(&self, process: &Process, view: View, limit: Option<Duration>) -> Result<()> {
-        let (script, package) = &self.script;
-        let script = self.locate(Path::new(script), view);
-        let folder = self.locate(&self.version_folder, view);
-        process.call("load", (script, package, folder, self.snapshot.imports(view)), limit)
-    }
-
-    /// Where a restarted worker finds the files as they were loaded.
-    pub fn view(&self) -> Result<View> {
-        let created = self.services.created.lock().clone();
-        self.snapshot.view(&created)
-    }
-
-    /// `arguments` is one instance's, from [`arguments`].
-    pub fn initialize<T: DeserializeOwned>(
-        &self,
-        process: &Process,
-        arguments: &Value,
-        view: View,
-        limit: Option<Duration>,
-    ) -> Result<T> {
-        let mut arguments = arguments.clone();
-        let folder = self.version_folder.parent().unwrap_or(Path::new(""));
-        arguments[0]["model_repository"] = self.locate(folder, view).into();
-        process.call("initialize", arguments, limit)
-    }
-
-    fn locate(&self, path: &Path, view: View) -> String {
-        self.snapshot.locate(path, view).to_string_lossy().into_owned()
-    }
-}
-
+/// A model whose code has been imported and whose config is complete.
 pub struct PythonPlan {
     pub launcher: Arc<Launcher>,
-    /// The process that completed the config, which becomes the first instance's.
-    pub first: Child,
-    pub import_took: Duration,
+    /// The process that completed the config, which becomes the first instance's process.
+    pub first_worker: WorkerGuard,
+    /// How long that process took to start and to import the model.
+    pub import_time: Duration,
+    /// The interpreter's version and path, for the log.
     pub engine: String,
-    pub limit: Option<Duration>,
-    pub is_joined: bool,
-    /// More for `args`.
-    pub files: BTreeMap<String, String>,
+    pub execution_timeout: Option<Duration>,
+    /// Whether the model takes a batch as concatenated tensors, rather than as a list of requests.
+    pub joins_batches: bool,
+    /// Further entries for the `args` of `initialize`: the paths of the files that were downloaded.
+    pub downloaded_files: BTreeMap<String, String>,
+}
+
+/// An instance whose `initialize` has returned.
+struct StartedInstance {
+    instance: PythonInstance,
+    supervisor: Arc<InstanceSupervisor>,
+    tokenizer: Option<ReportedTokenizer>,
+}
+
+/// What the threads that start a model's instances share.
+struct InstanceStarter<'a, 'load> {
+    context: &'a Context<'load>,
+    launcher: &'a Arc<Launcher>,
+    viable_instances: &'a Arc<AtomicUsize>,
+    import_time: Duration,
+    execution_timeout: Option<Duration>,
+    joins_batches: bool,
 }
 
 impl Plan for PythonPlan {
     fn likely_bytes(&self, config: &ModelConfig) -> usize {
-        self.first.private_bytes() * backend::places(config).len()
+        self.first_worker.anonymous_bytes() * backend::places(config).len()
     }
 
     fn keeps_order(&self) -> bool {
-        !self.is_joined
+        !self.joins_batches
     }
 
-    /// An exception fails a whole batch, and a call to another model is made for a whole batch.
+    /// Tenants must not share a batch, since an exception fails the whole batch, and a BLS request
+    /// is made on behalf of the whole batch.
     fn separates_tenants(&self) -> bool {
-        !self.is_joined
+        !self.joins_batches
     }
 
     fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        let Self { launcher, first, import_took, engine, limit, is_joined, files } = *self;
-        let mut first = Some(first);
+        let Self {
+            launcher,
+            first_worker,
+            import_time,
+            engine,
+            execution_timeout,
+            joins_batches,
+            downloaded_files,
+        } = *self;
         // After a change to `instance_group`, the new instances join those that are running.
-        let earlier = context.earlier_scheduler::<Serving>();
-        let hopeful = earlier.map(|it| Arc::clone(&it.hopeful)).unwrap_or_default();
-        let start = |child: Option<Child>, arguments: Value| {
-            let began = Instant::now();
-            let imported = || {
-                let child = launcher.spawn()?;
-                child.boot()?;
-                launcher.import(&child, View::Original, None).map(|()| child)
-            };
-            let child = child.map_or_else(imported, Ok)?;
-            let speech: Option<Speech> =
-                launcher.initialize(&child, &arguments, View::Original, None)?;
-            child.await_readiness();
-            context.alive.count(child.private_bytes());
-            let took = import_took + began.elapsed();
-            let keeper =
-                Keeper::start(child, took, Arc::clone(&launcher), arguments, Arc::clone(&hopeful))?;
-            Ok((
-                PythonInstance::new(context, Arc::clone(&keeper), limit, is_joined),
-                keeper,
-                speech,
-            ))
+        let earlier = context.earlier_scheduler::<PythonScheduler>();
+        let viable_instances =
+            earlier.map(|earlier| Arc::clone(&earlier.viable_instances)).unwrap_or_default();
+        let starter = InstanceStarter {
+            context,
+            launcher: &launcher,
+            viable_instances: &viable_instances,
+            import_time,
+            execution_timeout,
+            joins_batches,
         };
-        let outcomes: Vec<Result<_>> = thread::scope(|scope| {
-            let all = arguments(context, &files).into_iter().enumerate();
-            let threads = all.filter(|(at, _)| !context.is_kept(*at)).map(|(_, arguments)| {
-                let (child, start) = (first.take(), &start);
-                scope.spawn(move || start(child, arguments))
-            });
-            let join = |it: thread::ScopedJoinHandle<'_, _>| {
-                it.join().unwrap_or_else(|_| Err(Error::internal("a start panicked")))
-            };
-            Vec::from_iter(threads).into_iter().map(join).collect()
-        });
-        let (mut instances, mut keepers, mut speech) =
-            (Vec::<Box<dyn Instance>>::new(), Vec::new(), None);
+        let mut first_worker = Some(first_worker);
+        let outcomes =
+            starter.start_all(&mut first_worker, initialize_arguments(context, &downloaded_files));
+
+        let mut instances: Vec<Box<dyn Instance>> = Vec::new();
+        let mut supervisors = Vec::new();
+        let mut tokenizer = None;
         for outcome in outcomes {
-            let (instance, keeper, own) = outcome?;
-            instances.push(Box::new(instance));
-            keepers.push(Arc::downgrade(&keeper));
-            speech = own;
+            let started = outcome?;
+            instances.push(Box::new(started.instance));
+            supervisors.push(Arc::downgrade(&started.supervisor));
+            tokenizer = started.tokenizer;
         }
-        keepers
-            .extend(earlier.into_iter().flat_map(Serving::keepers).map(|it| Arc::downgrade(&it)));
-        let text =
-            language(context.config, &launcher.version_folder, speech).unwrap_or_else(|error| {
-                tracing::warn!(
-                    "model '{}' is not served over OpenAI's API: {error}",
-                    context.config.name
-                );
+        if let Some(earlier) = earlier {
+            supervisors.extend(earlier.active_supervisors().iter().map(Arc::downgrade));
+        }
+
+        let model_name = &context.config.name;
+        let text = language::text_interface(context.config, &launcher.version_folder, tokenizer)
+            .unwrap_or_else(|error| {
+                tracing::warn!("model '{model_name}' is not served over OpenAI's API: {error}");
                 None
             });
-        let services = Arc::clone(&launcher.services);
-        let inner = match is_joined {
-            // PyTorch's modules call no other model.
-            true => scheduler::start(context, instances, Default::default())?,
-            false => {
-                let gate = SequenceGate::new(context.lanes, &context.config.name);
-                let _ = services.gate.set(Arc::clone(&gate));
-                scheduler::start_calling(context, instances, gate)?
-            }
+        let services = &launcher.services;
+        let inner = if joins_batches {
+            // A PyTorch module makes no BLS requests, so it needs no gate.
+            scheduler::start(context, instances, Default::default())?
+        } else {
+            let gate = SequenceGate::new(context.lanes, model_name);
+            let _ = services.gate.set(Arc::clone(&gate));
+            scheduler::start_calling(context, instances, gate)?
         };
-        // The warm-up's requests were nobody's.
-        *services.callers.lock() = Callers::Nobody;
-        let callees = crate::callees::candidates(context.config, &launcher.version_folder);
-        Ok(Started {
-            engine,
-            scheduler: Box::new(Serving { inner, keepers, hopeful, callees }),
-            text,
-        })
+        // The warm-up's requests came from no tenant.
+        *services.seen_tenants.lock() = SeenTenants::None;
+        let callees = callees::candidates(context.config, &launcher.version_folder);
+        let scheduler = PythonScheduler { inner, supervisors, viable_instances, callees };
+        Ok(Started { engine, scheduler: Box::new(scheduler), text })
     }
 }
 
-/// What each instance's `initialize` is called with, other than the model's folder.
-fn arguments(context: &Context<'_>, files: &BTreeMap<String, String>) -> Vec<Value> {
-    let (config, mut counts) = (context.config, BTreeMap::new());
-    // Triton fills this in, and models index it.
-    let mut shown = config.clone();
-    shown.optimization.get_or_insert_default();
+impl InstanceStarter<'_, '_> {
+    /// Starts, all at once, the instances that are not kept from an earlier load. The first of them
+    /// takes `first_worker`.
+    fn start_all(
+        &self,
+        first_worker: &mut Option<WorkerGuard>,
+        all_arguments: Vec<InitializeArguments>,
+    ) -> Vec<Result<StartedInstance>> {
+        thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (index, arguments) in all_arguments.into_iter().enumerate() {
+                if !self.context.is_kept(index) {
+                    let worker = first_worker.take();
+                    threads.push(scope.spawn(move || self.start(worker, arguments)));
+                }
+            }
+            let panicked = |_| Err(Error::internal("a start panicked"));
+            threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
+        })
+    }
+
+    /// Starts one instance, on a new process unless `imported` has already imported the model.
+    fn start(
+        &self,
+        imported: Option<WorkerGuard>,
+        arguments: InitializeArguments,
+    ) -> Result<StartedInstance> {
+        let started_at = Instant::now();
+        let worker = match imported {
+            Some(worker) => worker,
+            None => {
+                let worker = self.launcher.spawn()?;
+                worker.boot()?;
+                self.launcher.import_model(&worker, FileView::Original, None)?;
+                worker
+            }
+        };
+        let tokenizer = self.launcher.initialize(&worker, &arguments, FileView::Original, None)?;
+        worker.wait_for_first_readiness();
+        self.context.alive.count(worker.anonymous_bytes());
+        let supervisor = InstanceSupervisor::start(
+            worker,
+            self.import_time + started_at.elapsed(),
+            Arc::clone(self.launcher),
+            arguments,
+            Arc::clone(self.viable_instances),
+        )?;
+        let instance = PythonInstance::new(
+            self.context,
+            Arc::clone(&supervisor),
+            self.execution_timeout,
+            self.joins_batches,
+        );
+        Ok(StartedInstance { instance, supervisor, tokenizer })
+    }
+}
+
+/// Returns the arguments of each of the model's instances, with the `args` that Triton passes.
+fn initialize_arguments(
+    context: &Context<'_>,
+    downloaded_files: &BTreeMap<String, String>,
+) -> Vec<InitializeArguments> {
+    let config = context.config;
+    let mut shown_config = config.clone();
+    // Triton always fills `optimization` in, and some models look it up without checking.
+    shown_config.optimization.get_or_insert_default();
     let is_decoupled = config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
-    let is_iterative = config::sequence_batching(config).is_some_and(|it| it.iterative_sequence);
-    let places = backend::places(config).into_iter().map(|(group, gpu)| {
-        let count = counts.entry(&group.name).and_modify(|count| *count += 1).or_insert(0);
+    let is_iterative =
+        config::sequence_batching(config).is_some_and(|batching| batching.iterative_sequence);
+
+    let mut instances_by_group = BTreeMap::new();
+    let mut all_arguments = Vec::new();
+    for (group, gpu) in backend::places(config) {
+        let index_in_group = instances_by_group.entry(&group.name).or_insert(0);
         let kind = match group.kind() {
             Kind::Gpu => "GPU",
             Kind::Model => "MODEL",
             _ => "CPU",
         };
-        let mut args = files.clone();
-        let own = [
-            ("model_config", config::as_served(&shown).to_string()),
+        let triton_args = [
+            ("model_config", config::as_served(&shown_config).to_string()),
             ("model_instance_kind", kind.to_owned()),
-            ("model_instance_name", format!("{}_{count}", group.name)),
+            ("model_instance_name", format!("{}_{index_in_group}", group.name)),
             ("model_instance_device_id", gpu.unwrap_or(0).to_string()),
             ("model_version", context.version.to_string()),
             ("model_name", config.name.clone()),
         ];
-        args.extend(own.map(|(key, value)| (key.to_owned(), value)));
-        json!([args, is_decoupled, is_iterative])
-    });
-    places.collect()
-}
-
-/// What the OpenAI connector needs, for a model that takes and gives text and has a tokenizer.
-fn language(
-    config: &ModelConfig,
-    version_folder: &Path,
-    speech: Option<Speech>,
-) -> Result<Option<TextInterface>> {
-    let speaks = config.input.iter().any(|it| it.name == "text_input")
-        && config.output.iter().any(|it| it.name == "text_output");
-    let (folder, context, vocabulary) = match speech {
-        Some((folder, context, vocabulary)) => (folder, Some(context), Some(vocabulary)),
-        None if speaks && version_folder.join("tokenizer.json").exists() => {
-            let (context, vocabulary) = despina_text::stated_sizes(version_folder)?;
-            (version_folder.to_owned(), context, vocabulary)
-        }
-        None => return Ok(None),
-    };
-    let context = context.ok_or_else(|| {
-        Error::invalid("no file states its context; set model_max_length in tokenizer_config.json")
-    })?;
-    let parts = Parts::from_folder(&folder, &folder)?;
-    let vocabulary = vocabulary.unwrap_or(parts.tokenizer.size());
-    let language = parts.finish(vocabulary, context, |warning| {
-        tracing::warn!("model '{}': {warning}", config.name)
-    })?;
-    let takes_token_ids = despina_core::backend::lists_token_inputs(config);
-    Ok(Some(TextInterface::Language(Arc::new(Language { takes_token_ids, ..language }))))
-}
-
-pub struct Serving {
-    inner: Box<dyn Scheduler>,
-    keepers: Vec<std::sync::Weak<Keeper>>,
-    /// How many of them are up, or expected back.
-    hopeful: Arc<std::sync::atomic::AtomicUsize>,
-    callees: HashSet<String>,
-}
-
-impl Serving {
-    pub fn is_lone_instance_of(&self, services: &Arc<Services>) -> bool {
-        matches!(&self.keepers()[..], [only] if only.has_services(services))
+        *index_in_group += 1;
+        let mut args = downloaded_files.clone();
+        args.extend(triton_args.map(|(key, value)| (key.to_owned(), value)));
+        all_arguments.push(InitializeArguments { args, is_decoupled, is_iterative });
     }
-
-    /// Without those of the instances that a reload has removed.
-    fn keepers(&self) -> Vec<Arc<Keeper>> {
-        let keepers = self.keepers.iter().filter_map(std::sync::Weak::upgrade);
-        keepers.filter(|keeper| !keeper.is_closing()).collect()
-    }
-}
-
-impl Scheduler for Serving {
-    fn submit(&self, job: Job) {
-        self.inner.submit(job);
-    }
-
-    fn stop_delaying(&self) {
-        self.inner.stop_delaying();
-    }
-
-    fn health(&self) -> Health {
-        let keepers = self.keepers();
-        let mut problems = Vec::from_iter(keepers.iter().filter_map(|keeper| keeper.problem()));
-        let health = if problems.len() == keepers.len() { Health::Down } else { Health::Weakened };
-        problems.pop().map_or(Health::Ready, health)
-    }
-
-    fn statefulness(&self) -> Statefulness {
-        self.inner.statefulness()
-    }
-
-    fn abort_sequence(&self, sequence: &SequenceKey) {
-        self.inner.abort_sequence(sequence);
-    }
-
-    fn waits_for_slot(&self, sequence: &SequenceKey) -> Option<bool> {
-        self.inner.waits_for_slot(sequence)
-    }
-
-    fn has_open_sequences(&self) -> bool {
-        self.inner.has_open_sequences()
-    }
-
-    fn names_model(&self, name: &str) -> bool {
-        self.callees.contains(name)
-    }
-
-    fn may_call_models(&self) -> bool {
-        true
-    }
+    all_arguments
 }

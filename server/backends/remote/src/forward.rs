@@ -1,4 +1,4 @@
-//! Sends each request on, and its responses back.
+//! Forwards each request to the other server, and its responses back to the caller.
 
 use std::{
     ops::ControlFlow::{self, Break, Continue},
@@ -6,116 +6,136 @@ use std::{
     time::{Duration, Instant},
 };
 
+use despina_base::{Tenant, spelling};
 use despina_client::{Client, ErrorKind};
 use despina_core::{
-    Named, Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature, Tenant,
+    Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature,
     backend::{Alive, Context, Job, Scheduler},
     scheduler::ProxyBacklog,
     sequence::{SequenceGate, Statefulness, Turn},
-    spelling,
     statistics::Phases,
 };
-use despina_tensor::{Error, Result, Shape, Tensor};
+use despina_tensor::{Error, Result};
 use tokio::sync::OnceCell;
 
-use crate::{completion, convert, session::Sessions, target::Target, thread::Thread};
+use crate::{
+    convert::{from_client_error, from_client_response, to_client_request},
+    remote_config,
+    runtime::RuntimeThread,
+    sequence_stream::SequenceStreams,
+    target::Target,
+};
 
-/// Lets another Despina keep our callers apart, though they all come with our one key.
-const TENANT_HEADER: &str = "despina-tenant";
-/// In the metadata of a server that honours that header.
+/// A server that honours the `despina-tenant` header lists this extension in its metadata.
 const TENANT_EXTENSION: &str = "despina_tenants";
 /// How long a stopping server waits for a sequence's next step, if its model states no idle limit.
-const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
+const DEFAULT_MAX_SEQUENCE_IDLE: Duration = Duration::from_secs(10);
 
+/// A remote model's scheduler. It has no queue, and starts a call for each request at once.
 pub struct Forwarder {
-    /// The requests that are under way. The queue itself is the other server's.
+    /// Limits the requests that are under way. They queue on the other server.
     backlog: ProxyBacklog,
-    /// Calls can overtake each other, so a step waits here until the one before it has its place.
+    /// Calls can overtake each other, so a step of a sequence waits here until the step before it
+    /// can no longer be overtaken.
     gate: Arc<SequenceGate>,
     max_sequence_idle: Duration,
-    link: Arc<Link>,
+    model: Arc<RemoteModel>,
 }
 
-struct Link {
+/// What a load has set up and learnt, from which the [`Forwarder`] is made.
+pub struct RemoteConnection {
+    pub thread: RuntimeThread,
+    pub client: Client,
+    pub target: Target,
+    /// Whether the config was checked against the other server's, which may have been down.
+    pub is_config_checked: bool,
+    /// The idle limit of the model's sequences, if the other server's config says that it takes any.
+    pub max_sequence_idle: Option<Duration>,
+}
+
+/// What the tasks of one model's requests share. Each task keeps it, and so the model, in memory.
+struct RemoteModel {
     client: Client,
     target: Target,
     is_decoupled: bool,
-    sessions: Option<Arc<Sessions>>,
-    /// The number of the version that this is, on this server.
-    version: u64,
-    /// Set once the config is known to list every tensor that OpenAI's connector could use.
-    is_complete: OnceCell<()>,
+    /// The shared streams of a decoupled model's sequences, where the transport has such streams.
+    sequence_streams: Option<Arc<SequenceStreams>>,
+    /// The model's version on this server.
+    local_version: u64,
+    /// This is set once the config is known to list every tensor that the chat layer could use.
+    lists_all_tensors: OnceCell<()>,
     /// Whether the other server keeps our tenants apart. It is asked when that first matters.
-    knows_tenants: OnceCell<bool>,
-    thread: Thread,
-    _alive: Alive,
+    separates_tenants: OnceCell<bool>,
+    thread: RuntimeThread,
+    _lease: Alive,
 }
 
 impl Forwarder {
-    pub fn new(
-        context: &Context<'_>,
-        thread: Thread,
-        client: Client,
-        target: Target,
-        is_reconciled: bool,
-        max_sequence_idle: Option<Duration>,
-    ) -> Self {
+    pub fn new(context: &Context<'_>, connection: RemoteConnection) -> Self {
+        let RemoteConnection { thread, client, target, is_config_checked, max_sequence_idle } =
+            connection;
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
         let gate = SequenceGate::new(context.lanes, &context.config.name);
         if max_sequence_idle.is_some() {
             gate.note_state();
         }
-        // A call over NATS carries one request.
-        let shares_streams =
-            is_decoupled && !["nats://", "tls://"].iter().any(|it| target.url.starts_with(it));
-        let link = Link {
-            sessions: shares_streams.then(|| Sessions::new(client.clone(), Arc::clone(&gate))),
+        // A call over NATS carries only one request, so steps cannot share it.
+        let is_over_nats =
+            ["nats://", "tls://"].iter().any(|scheme| target.url.starts_with(scheme));
+        let sequence_streams = (is_decoupled && !is_over_nats)
+            .then(|| SequenceStreams::new(client.clone(), Arc::clone(&gate)));
+        let model = RemoteModel {
             client,
             target,
             is_decoupled,
-            version: context.version,
-            is_complete: OnceCell::new_with(is_reconciled.then_some(())),
-            knows_tenants: OnceCell::new(),
+            sequence_streams,
+            local_version: context.version,
+            lists_all_tensors: OnceCell::new_with(is_config_checked.then_some(())),
+            separates_tenants: OnceCell::new(),
             thread,
-            _alive: context.alive.clone(),
+            _lease: context.alive.clone(),
         };
         Self {
             backlog: ProxyBacklog::new(context.limits),
             gate,
-            max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE),
-            link: Arc::new(link),
+            max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_SEQUENCE_IDLE),
+            model: Arc::new(model),
         }
     }
 }
 
 impl Scheduler for Forwarder {
     fn submit(&self, Job { request, rows, mut reply }: Job) {
-        let mut turn = self.gate.join(&request).inspect(Turn::note_start);
-        let place = match self.backlog.enter(&request) {
-            Ok(place) => place,
+        let mut turn = self.gate.join(&request);
+        if let Some(turn) = &turn {
+            turn.note_start();
+        }
+        let permit = match self.backlog.enter(&request) {
+            Ok(permit) => permit,
             Err(full) => return reply.finish(Err(full)),
         };
-        let link = Arc::clone(&self.link);
-        self.link.thread.runtime.spawn(async move {
+        let model = Arc::clone(&self.model);
+        self.model.thread.runtime.spawn(async move {
             let started = Instant::now();
             reply.start(started);
-            let end = link.forward(request, &mut turn, &mut reply).await;
-            // Unless it has run, this ends its sequence, before its caller can send another step.
-            let has_run = end.is_ok() && !reply.is_cancelled();
-            turn.filter(|_| has_run).into_iter().for_each(Turn::pass);
-            if has_run {
-                reply.statistics().record_execution(
-                    rows,
-                    Phases { started, inputs_ready: started, computed: None },
-                );
+            let end = model.forward(request, &mut turn, &mut reply).await;
+            if end.is_ok() && !reply.is_cancelled() {
+                if let Some(turn) = turn {
+                    turn.pass();
+                }
+                let phases = Phases { started, inputs_ready: started, computed: None };
+                reply.statistics().record_execution(rows, phases);
+            } else {
+                // Dropping the turn ends the sequence, before the caller can send another step.
+                drop(turn);
             }
-            drop(place);
-            reply.finish(end.map_err(|error| error.context(&link.target.url)));
+            drop(permit);
+            reply.finish(end.map_err(|error| error.context(&model.target.url)));
         });
     }
 
-    /// Nothing waits here.
+    /// Does nothing, since no request waits here for a batch to fill.
     fn stop_delaying(&self) {}
 
     fn has_open_sequences(&self) -> bool {
@@ -131,8 +151,11 @@ impl Scheduler for Forwarder {
     }
 }
 
-impl Link {
-    /// Returning drops the call, which is how the other server hears that our caller has gone.
+impl RemoteModel {
+    /// Runs one request on the other server, and returns its last response if that has any content.
+    /// Earlier responses are sent to `reply`. A step's `turn` is taken if it is passed on the way.
+    ///
+    /// Returning drops the call, which is how the other server learns that our caller has gone.
     async fn forward(
         &self,
         mut request: Request,
@@ -140,63 +163,94 @@ impl Link {
         reply: &mut Reply,
     ) -> Result<Option<Response>> {
         if let Some(turn) = turn.as_ref() {
-            tokio::select! {
-                biased;
-                () = reply.cancelled() => return Ok(None),
-                ready = async { turn.wait().await?; self.separate_sequence(&mut request).await } => ready?,
-            }
+            let ready = async {
+                turn.wait().await?;
+                self.scope_sequence_to_tenant(&mut request).await
+            };
+            let Some(ready) = unless_cancelled(reply, ready).await else { return Ok(None) };
+            ready?;
         }
         if request.is_from_connector {
-            let checking =
-                self.is_complete.get_or_try_init(|| self.check_complete(reply.signature()));
-            tokio::select! {
-                biased;
-                () = reply.cancelled() => return Ok(None),
-                checked = checking => checked.map(drop)?,
-            }
+            let check = self
+                .lists_all_tensors
+                .get_or_try_init(|| self.check_lists_all_tensors(reply.signature()));
+            let Some(checked) = unless_cancelled(reply, check).await else { return Ok(None) };
+            checked?;
         }
-        let (id, request) = (request.id.clone(), self.translate(request, reply)?);
-        if let Some(sessions) = &self.sessions
+
+        let id = request.id.clone();
+        let version = self.target.version.or(request.names_version.then_some(self.local_version));
+        let request = to_client_request(request, &self.target.model, version, reply.outputs())?;
+        if let Some(streams) = &self.sequence_streams
             && let Some(turn) = turn.take()
         {
-            // The stream may have failed since the turn came.
-            turn.wait().await?;
-            let mut step = sessions.send(&turn, &id, request)?;
-            turn.pass();
-            loop {
-                let response = tokio::select! {
-                    biased;
-                    () = reply.cancelled() => return Ok(None),
-                    response = step.next() => response?,
-                };
-                if let Break(last) = self.pass_on(response, reply).await? {
-                    return Ok(last);
-                }
-            }
+            self.call_on_sequence_stream(streams, &id, request, turn, reply).await
+        } else if self.is_decoupled {
+            self.call_streaming(request, turn, reply).await
+        } else {
+            self.call_unary(request, reply).await
         }
-        if !self.is_decoupled {
-            let Some(response) = unless_cancelled(reply, self.client.infer(request)).await else {
-                return Ok(None);
-            };
-            return self.read(response?).await.map(Some);
-        }
+    }
+
+    async fn call_unary(
+        &self,
+        request: despina_client::Request,
+        reply: &Reply,
+    ) -> Result<Option<Response>> {
+        let Some(response) = unless_cancelled(reply, self.client.infer(request)).await else {
+            return Ok(None);
+        };
+        self.convert_response(response.map_err(from_client_error)?).await.map(Some)
+    }
+
+    /// Calls a decoupled model on a stream that carries only this request.
+    async fn call_streaming(
+        &self,
+        request: despina_client::Request,
+        turn: &mut Option<Turn>,
+        reply: &mut Reply,
+    ) -> Result<Option<Response>> {
         let Some(responses) = unless_cancelled(reply, self.client.stream(request)).await else {
             return Ok(None);
         };
-        let mut responses = responses?;
-        while let Some(response) =
-            unless_cancelled(reply, responses.next()).await.transpose()?.flatten()
-        {
-            turn.take().into_iter().for_each(Turn::pass);
-            if let Break(last) = self.pass_on(response, reply).await? {
+        let mut responses = responses.map_err(from_client_error)?;
+        while let Some(next) = unless_cancelled(reply, responses.next()).await {
+            let Some(response) = next.map_err(from_client_error)? else { break };
+            // A response shows that the other server has the step, so the next step may follow.
+            if let Some(turn) = turn.take() {
+                turn.pass();
+            }
+            if let Break(last) = self.relay_response(response, reply).await? {
                 return Ok(last);
             }
         }
         Ok(None)
     }
 
-    /// Sends a stream's response to the caller, or gives it back if it is the last.
-    async fn pass_on(
+    /// Calls a decoupled model with one step of a sequence, on the stream that its steps share.
+    async fn call_on_sequence_stream(
+        &self,
+        streams: &Arc<SequenceStreams>,
+        id: &str,
+        request: despina_client::Request,
+        turn: Turn,
+        reply: &mut Reply,
+    ) -> Result<Option<Response>> {
+        // The stream may have failed, and ended the sequence, since the turn came.
+        turn.wait().await?;
+        let mut step = streams.send(&turn, id, request)?;
+        turn.pass();
+        while let Some(response) = unless_cancelled(reply, step.next_response()).await {
+            if let Break(last) = self.relay_response(response?, reply).await? {
+                return Ok(last);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Sends a stream's response to the caller. The final response is returned in `Break` instead,
+    /// or is left out if it carries only the final flag.
+    async fn relay_response(
         &self,
         response: despina_client::Response,
         reply: &mut Reply,
@@ -205,7 +259,7 @@ impl Link {
         if is_final && response.names().next().is_none() && response.parameters.is_empty() {
             return Ok(Break(None));
         }
-        let response = self.read(response).await?;
+        let response = self.convert_response(response).await?;
         if is_final {
             return Ok(Break(Some(response)));
         }
@@ -213,39 +267,30 @@ impl Link {
         reply.send(response).map(Continue)
     }
 
-    /// To a server that knows no tenants, sends an id that is made from the tenant and the caller's id.
-    async fn separate_sequence(&self, request: &mut Request) -> Result<()> {
-        let ask = async || match self.client.metadata().await {
-            Ok(server) => Ok(server.extensions.iter().any(|it| it == TENANT_EXTENSION)),
-            Err(error) if error.kind() == ErrorKind::Unavailable => Err(convert(error)),
+    /// Keeps two tenants' sequences apart on a server that knows no tenants, by replacing the
+    /// sequence's id with a hash of the tenant and that id.
+    async fn scope_sequence_to_tenant(&self, request: &mut Request) -> Result<()> {
+        let ask_server = async || match self.client.metadata().await {
+            Ok(server) => Ok(server.extensions.iter().any(|name| name == TENANT_EXTENSION)),
+            Err(error) if error.kind() == ErrorKind::Unavailable => Err(from_client_error(error)),
             Err(_) => Ok(false),
         };
         if request.tenant.id() == Tenant::default().id()
-            || *self.knows_tenants.get_or_try_init(ask).await?
+            || *self.separates_tenants.get_or_try_init(ask_server).await?
         {
             return Ok(());
         }
         let mut sequence = Sequence::read(&request.parameters)?;
-        sequence.id = sequence.id.map(|id| {
-            let hash = |bytes: &[u8]| u128::from_le_bytes(request.tenant.child(bytes).id());
-            match id {
-                // It is positive as a signed number too, and is never 0.
-                SequenceId::Number(id) => {
-                    SequenceId::Number(hash(&id.to_le_bytes()) as u64 >> 1 | 1)
-                }
-                SequenceId::Text(id) => {
-                    SequenceId::Text(format!("{:032x}", hash(id.as_bytes())).into())
-                }
-            }
-        });
+        sequence.id = sequence.id.map(|id| hash_sequence_id(id, request.tenant));
         sequence.write(&mut request.parameters);
         Ok(())
     }
 
-    /// The connector leaves out what the config lacks, which would change the answer.
-    async fn check_complete(&self, signature: &Signature) -> Result<()> {
-        let theirs = completion::describe(&self.client, &self.target).await?;
-        let unlisted = completion::unlisted(signature, &theirs);
+    /// Fails if the other server's model has tensors that the config lacks. The chat layer would
+    /// leave those out, which would silently change the answer.
+    async fn check_lists_all_tensors(&self, signature: &Signature) -> Result<()> {
+        let remote = remote_config::fetch(&self.client, &self.target).await?;
+        let unlisted = remote_config::unlisted_tensors(signature, &remote);
         if unlisted.is_empty() {
             return Ok(());
         }
@@ -256,78 +301,36 @@ impl Link {
         )))
     }
 
-    async fn read(&self, response: despina_client::Response) -> Result<Response> {
-        // With the parameter 'version', the folder's number is only another name for that one.
-        let chosen = response.model_version.parse().ok().filter(|_| self.target.version.is_none());
-        let mut response = read(response).await?;
-        if let Some(version) = chosen.filter(|&version| version != self.version) {
+    /// Converts a response, and reports the version that the other server chose, if it had the choice.
+    async fn convert_response(&self, response: despina_client::Response) -> Result<Response> {
+        let remote_version = response.model_version.parse::<u64>();
+        let mut response = from_client_response(response).await?;
+        // Where the config fixes the remote version, our own number is only another name for it.
+        if self.target.version.is_none()
+            && let Ok(version) = remote_version
+            && version != self.local_version
+        {
             response.set_version(version);
         }
         Ok(response)
     }
+}
 
-    fn translate(&self, ours: Request, reply: &Reply) -> Result<despina_client::Request> {
-        let Request { id, tenant, inputs, parameters, priority, timeout, trace, .. } = ours;
-        let mut request = despina_client::Request::new(&self.target.model).id(id.as_str());
-        if let Some(version) = self.target.version.or(ours.names_version.then_some(self.version)) {
-            request = request.version(version);
-        }
-        for (name, value) in trace.iter().flat_map(|trace| trace.headers()) {
-            request = request.header(name, value);
-        }
-        if tenant != Tenant::default() {
-            let hex = String::from_iter(tenant.to_bytes().iter().map(|byte| format!("{byte:02x}")));
-            request = request.header(TENANT_HEADER, hex);
-        }
-        for Named { name, tensor } in inputs {
-            let bytes = tensor.buffer().to_bytes();
-            tensor.buffer().verify()?;
-            let tensor =
-                despina_client::Tensor::from_bytes(tensor.data_type(), tensor.shape(), bytes);
-            request = request.input(name.as_str(), tensor.map_err(convert)?);
-        }
-        if ours.names_outputs {
-            request = reply
-                .outputs()
-                .iter()
-                .fold(request, |request, output| request.output(output.name.as_str()));
-        }
-        let scheduling = [
-            ("priority", priority),
-            ("timeout", timeout.map_or(0, |timeout| timeout.as_micros() as u64)),
-        ];
-        let scheduling = scheduling.into_iter().filter(|(_, value)| *value > 0);
-        let request =
-            scheduling.fold(request, |request, (key, value)| request.parameter(key, value));
-        Ok(parameters
-            .into_iter()
-            .fold(request, |request, (key, value)| request.parameter(key.as_str(), value)))
+/// Returns an id of the same type as `id` that differs from one tenant to the next.
+fn hash_sequence_id(id: SequenceId, tenant: Tenant) -> SequenceId {
+    let hash = |bytes: &[u8]| u128::from_le_bytes(tenant.child(bytes).id());
+    match id {
+        // The result is positive as a signed number too, and is never 0, which means no sequence.
+        SequenceId::Number(id) => SequenceId::Number((hash(&id.to_le_bytes()) as u64 >> 1) | 1),
+        SequenceId::Text(id) => SequenceId::Text(format!("{:032x}", hash(id.as_bytes())).into()),
     }
 }
 
-/// `None` if the caller has gone, even before the call began.
-async fn unless_cancelled<T>(
-    reply: &Reply,
-    call: impl Future<Output = despina_client::Result<T>>,
-) -> Option<Result<T>> {
+/// Returns the output of `work`, or `None` if the caller has gone, even before `work` began.
+async fn unless_cancelled<T>(reply: &Reply, work: impl Future<Output = T>) -> Option<T> {
     tokio::select! {
         biased;
         () = reply.cancelled() => None,
-        outcome = call => Some(outcome.map_err(convert)),
+        output = work => Some(output),
     }
-}
-
-async fn read(mut response: despina_client::Response) -> Result<Response> {
-    let mut outputs = Vec::new();
-    for name in Vec::from_iter(response.names().map(str::to_owned)) {
-        let tensor = response.take(&name).await.map_err(convert)?;
-        let (shape, bytes) =
-            (Shape::new(tensor.shape().iter().copied())?, tensor.to_bytes().map_err(convert)?);
-        outputs.push(Named {
-            name: name.into(),
-            tensor: Tensor::new(tensor.data_type(), shape, bytes)?,
-        });
-    }
-    let parameters = response.parameters.into_iter().map(|(key, value)| (key.into(), value.into()));
-    Ok(Response::new(outputs, parameters.collect()))
 }

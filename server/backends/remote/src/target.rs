@@ -1,16 +1,14 @@
-//! Where the model is, from its config's `parameters`.
+//! Reads from a config's `parameters` where the model is, and how to connect to its server.
 
 use std::path::Path;
 
+use despina_base::{spelling, text_file};
 use despina_client::{Builder, Client};
-use despina_core::{
-    config::{Draft, read_text},
-    spelling,
-};
+use despina_core::config::Draft;
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-const KEYS: [&str; 8] = [
+const PARAMETERS: [&str; 8] = [
     "url",
     "model",
     "version",
@@ -21,26 +19,32 @@ const KEYS: [&str; 8] = [
     "private_key",
 ];
 
+/// A model on another server.
 pub struct Target {
     pub url: String,
+    /// The model's name on that server.
     pub model: String,
-    /// `None` leaves the choice to the other server, for a request that names no version.
+    /// The version to call. With `None`, the other server chooses for a request that names no
+    /// version.
     pub version: Option<u64>,
     pub max_model_len: Option<usize>,
-    pub builder: Builder,
+    /// A builder that has the server's address and the credentials.
+    pub client_builder: Builder,
 }
 
 impl Target {
+    /// Reports unknown, malformed and missing parameters on the draft.
     pub fn check(draft: &mut Draft) {
         let parameters = draft.config.parameters.clone();
         for (key, parameter) in &parameters {
-            let (path, value) = (format!("parameters[{key}]"), &parameter.string_value);
-            if !KEYS.contains(&key.as_str()) {
+            let path = format!("parameters[{key}]");
+            let value = &parameter.string_value;
+            if !PARAMETERS.contains(&key.as_str()) {
                 draft.error(
                     &path,
                     format_args!(
                         "a remote model has no parameter '{key}'; {}",
-                        spelling::advice(key, KEYS)
+                        spelling::advice(key, PARAMETERS)
                     ),
                 );
             } else if ["version", "max_model_len"].contains(&key.as_str())
@@ -63,46 +67,51 @@ impl Target {
         }
     }
 
-    /// From a config that has passed [`Self::check`]. Secrets are in files, since clients can read a config.
+    /// Reads a config that has passed [`Self::check`]. Secrets are in files, since clients can read
+    /// a config.
     pub fn read(config: &ModelConfig, version_folder: &Path) -> Result<Self> {
         let value =
             |key: &str| config.parameters.get(key).map(|parameter| parameter.string_value.as_str());
-        let file = |key: &str| {
-            let content = value(key).map(|path| read_text(&version_folder.join(path)));
-            content.transpose().map_err(|error: Error| error.context(key))
+        let read_file = |key: &str| -> Result<Option<Vec<u8>>> {
+            let Some(path) = value(key) else { return Ok(None) };
+            let content = text_file::read(&version_folder.join(path));
+            content.map(Some).map_err(|error| error.context(key))
         };
         let url = value("url").unwrap_or_default();
         let mut builder = Client::builder(url);
-        if let Some(key) = file("api_key_file")? {
+        if let Some(key) = read_file("api_key_file")? {
             builder = builder.api_key(String::from_utf8_lossy(&key).trim());
         }
-        if let Some(pem) = file("ca_certificate")? {
+        if let Some(pem) = read_file("ca_certificate")? {
             builder = builder.ca_certificate(pem);
         }
-        if let Some((certificate, key)) = file("certificate")?.zip(file("private_key")?) {
+        if let Some((certificate, key)) = read_file("certificate")?.zip(read_file("private_key")?) {
             builder = builder.identity(certificate, key);
         }
         Ok(Self {
             url: url.to_owned(),
             model: value("model").unwrap_or(&config.name).to_owned(),
-            version: version(value("version"), version_folder)?,
+            version: remote_version(value("version"), version_folder)?,
             max_model_len: value("max_model_len").and_then(|text| text.parse().ok()),
-            builder,
+            client_builder: builder,
         })
     }
 }
 
-/// Where a model has several version folders, each stands for the version with its number.
-fn version(parameter: Option<&str>, version_folder: &Path) -> Result<Option<u64>> {
+/// Returns the remote version that a version folder stands for. That is the parameter `version` if
+/// there is one. Otherwise, if the model has several version folders, it is the folder's own number.
+fn remote_version(parameter: Option<&str>, version_folder: &Path) -> Result<Option<u64>> {
     let number = |folder: &Path| folder.file_name()?.to_str()?.parse::<u64>().ok();
-    let entries = version_folder.parent().and_then(|folder| folder.read_dir().ok());
+    let entries = version_folder.parent().and_then(|model_folder| model_folder.read_dir().ok());
     let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
-    let has_several = paths.filter(|path| path.is_dir() && number(path).is_some()).count() > 1;
+    let version_count = paths.filter(|path| path.is_dir() && number(path).is_some()).count();
+    let has_several = version_count > 1;
     match parameter {
         Some(version) if has_several => Err(Error::invalid(format!(
             "each of the model's version folders would stand for version {version}; keep one folder, or drop the parameter 'version'"
         ))),
         Some(version) => Ok(version.parse().ok()),
-        None => Ok(number(version_folder).filter(|_| has_several)),
+        None if has_several => Ok(number(version_folder)),
+        None => Ok(None),
     }
 }

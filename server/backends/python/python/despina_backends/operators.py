@@ -12,8 +12,8 @@ import zipfile
 import torch
 import triton_python_backend_utils as pb_utils
 
-# For each namespace of operators, the module that registers them and the package that has it.
-# Triton links the libraries of torchvision and Torch-TensorRT.
+# This maps a namespace of operators to the module that registers them, and to that module's
+# package. Triton has the operators of torchvision and Torch-TensorRT built in, so models use them.
 PROVIDERS = {
     "torchvision": ("torchvision", "torchvision"),
     "image": ("torchvision", "torchvision"),
@@ -26,12 +26,16 @@ PROVIDERS = {
     "torch_scatter": ("torch_scatter", "torch-scatter"),
     "torch_sparse": ("torch_sparse", "torch-sparse"),
 }
-# As TorchScript and exported programs write a use of one, and as AOTInductor's packages do.
-USE = re.compile(rb'(?:\b(?:ops|classes)\.|"(?=\w+::))(\w+)(?:\.|::)(\w+)')
+# This captures an operator's namespace and name. TorchScript and exported programs write them as
+# `ops.namespace.name`, and AOTInductor's packages as `"namespace::name`.
+OPERATOR_PATTERN = re.compile(rb'(?:\b(?:ops|classes)\.|"(?=\w+::))(\w+)(?:\.|::)(\w+)')
 
 
 def load_libraries(names: list[str]) -> None:
-    """Those of `op_library_filename`. A relative path begins in the version's or model's folder."""
+    """Loads the libraries of `op_library_filename`.
+
+    A relative path is tried in the version's folder, and then in the model's folder.
+    """
     version_folder = pb_utils.get_model_dir()
     for name in names:
         folders = (version_folder, os.path.dirname(version_folder))
@@ -51,49 +55,55 @@ def load_libraries(names: list[str]) -> None:
 
 
 def import_providers(file: str) -> list[str]:
-    """Imports only what the model uses, since each package costs time and memory.
+    """Imports the packages whose operators the model uses, and no others, since each is costly.
 
-    Gives advice about each package that did not help, in case the model then fails to load.
+    Returns advice about each package that did not help, to show if the model then fails to load.
     """
     advice = {}
-    for namespace, name in sorted(uses(file)):
+    for namespace, name in sorted(used_operators(file)):
         if namespace not in PROVIDERS or is_registered(namespace, name):
             continue
         module, package = PROVIDERS[namespace]
         if package in advice:
             continue
-        install = f"`{sys.executable} -m pip install {package}`"
-        problem = None
-        if importlib.util.find_spec(module) is None:
-            problem = f"needs the package '{package}'; run {install}"
-        else:
-            try:
-                importlib.import_module(module)
-                reason = "lacks it"
-            except Exception as error:
-                reason = f"fails to import ({error})"
-            if not is_registered(namespace, name):
-                problem = (
-                    f"is from '{package}', which {reason}; install the version that fits "
-                    f"PyTorch {torch.__version__} and the model, as with {install}"
-                )
-        if problem:
+        if problem := import_provider(module, package, namespace, name):
             advice[package] = f"the operator {namespace}::{name} {problem}"
     return list(advice.values())
 
 
-def uses(file: str) -> set[tuple[str, str]]:
-    """The namespace and name of each operator and custom class in the model's code."""
+def import_provider(module: str, package: str, namespace: str, name: str) -> str | None:
+    """Imports a module. Returns why that has not registered the operator, or None if it has."""
+    install = f"`{sys.executable} -m pip install {package}`"
+    if importlib.util.find_spec(module) is None:
+        return f"needs the package '{package}'; run {install}"
+    try:
+        importlib.import_module(module)
+        reason = "lacks it"
+    except Exception as error:
+        reason = f"fails to import ({error})"
+    if is_registered(namespace, name):
+        return None
+    return (
+        f"is from '{package}', which {reason}; install the version that fits "
+        f"PyTorch {torch.__version__} and the model, as with {install}"
+    )
+
+
+def used_operators(file: str) -> set[tuple[str, str]]:
+    """Returns the namespace and name of each operator and custom class in the model's code."""
     found = set()
     with zipfile.ZipFile(file) as archive:
         for member in archive.namelist():
             if member.endswith((".py", ".json")):
-                found.update(USE.findall(archive.read(member)))
+                found.update(OPERATOR_PATTERN.findall(archive.read(member)))
     return {(namespace.decode(), name.decode()) for namespace, name in found}
 
 
 def is_registered(namespace: str, name: str) -> bool:
-    """A second registration would end the process, so a library that has it comes first."""
+    """Returns whether PyTorch already has an operator or a custom class.
+
+    If it has, the provider must not be imported, since a second registration ends the process.
+    """
     for registry in (torch.ops, torch.classes):
         try:
             getattr(getattr(registry, namespace), name)

@@ -1,4 +1,4 @@
-"""What `auto_complete_config` is given. It may add to a config, and may not contradict it."""
+"""The `ModelConfig` that `auto_complete_config` gets, and the look-up of a config's tensors."""
 
 from __future__ import annotations
 
@@ -8,48 +8,56 @@ from collections.abc import Sequence
 from typing import Any
 
 
-class Places:
-    """Finds a tensor by name in one of a config's lists, which the model may change at any time."""
+class TensorIndex:
+    """Finds a tensor by name in a config's inputs or outputs, without searching the whole list.
+
+    The model may change the list at any time, so each look-up checks that the index still fits.
+    """
 
     def __init__(self) -> None:
         self.tensors: Sequence[dict[str, Any]] = ()
-        self.counted = 0
-        self.by_name: dict[str, int] = {}
+        self.indexed_count = 0
+        self.positions: dict[str, int] = {}
 
     def find(self, tensors: Sequence[dict[str, Any]], name: str) -> dict[str, Any] | None:
-        """It may miss a tensor that has been renamed or replaced since the last call."""
-        at = self.by_name.get(name)
-        has_moved = at is not None and (at >= len(tensors) or tensors[at]["name"] != name)
-        if tensors is not self.tensors or len(tensors) < self.counted or has_moved:
+        """Returns the named tensor. It may miss one renamed or replaced since the last call."""
+        known = self.positions.get(name)
+        has_moved = known is not None and (known >= len(tensors) or tensors[known]["name"] != name)
+        if tensors is not self.tensors or len(tensors) < self.indexed_count or has_moved:
             self.tensors = tensors
-            self.counted = 0
-            self.by_name = {}
-        for place in range(self.counted, len(tensors)):
-            self.by_name.setdefault(tensors[place]["name"], place)
-        self.counted = len(tensors)
-        return tensors[self.by_name[name]] if name in self.by_name else None
+            self.indexed_count = 0
+            self.positions = {}
+        for position in range(self.indexed_count, len(tensors)):
+            self.positions.setdefault(tensors[position]["name"], position)
+        self.indexed_count = len(tensors)
+        return tensors[self.positions[name]] if name in self.positions else None
 
 
-class RecentPlaces(threading.local):
-    """For each side, those of the last config that a thread has looked into."""
+class ThreadIndexes(threading.local):
+    """The indexes of the last inputs and the last outputs that the current thread has searched."""
 
     def __init__(self) -> None:
-        self.sides = {"input": Places(), "output": Places()}
+        self.by_field = {"input": TensorIndex(), "output": TensorIndex()}
 
 
-recent = RecentPlaces()
+thread_indexes = ThreadIndexes()
 
 
-def find_tensor(config: dict[str, Any], side: str, name: str) -> dict[str, Any] | None:
-    tensors = config.get(side, ())
-    found = recent.sides[side].find(tensors, name)
-    return found or next((tensor for tensor in tensors if tensor["name"] == name), None)
+def find_tensor(config: dict[str, Any], field: str, name: str) -> dict[str, Any] | None:
+    """Returns the named tensor from the config's `field`, which is "input" or "output"."""
+    tensors = config.get(field, ())
+    if found := thread_indexes.by_field[field].find(tensors, name):
+        return found
+    # The index may be out of date, so only a search can show that there is no such tensor.
+    return next((tensor for tensor in tensors if tensor["name"] == name), None)
 
 
 class ModelConfig:
+    """A config that the model may add to, but may not contradict."""
+
     def __init__(self, model_config: str) -> None:
         self._model_config: dict[str, Any] = json.loads(model_config)
-        self._places = {"input": Places(), "output": Places()}
+        self._indexes = {"input": TensorIndex(), "output": TensorIndex()}
 
     def __str__(self) -> str:
         return json.dumps(self._model_config)
@@ -59,19 +67,19 @@ class ModelConfig:
 
     def set_max_batch_size(self, max_batch_size: int) -> None:
         if (written := self._model_config["max_batch_size"]) > max_batch_size:
-            raise clash("max_batch_size", written, max_batch_size)
+            raise conflict_error("max_batch_size", written, max_batch_size)
         self._model_config["max_batch_size"] = max_batch_size
 
     def set_dynamic_batching(self) -> None:
         if "sequence_batching" in self._model_config:
-            raise clash("the scheduler", "sequence_batching", "dynamic_batching")
+            raise conflict_error("the scheduler", "sequence_batching", "dynamic_batching")
         self._model_config.setdefault("dynamic_batching", {})
 
     def add_input(self, input: dict[str, Any]) -> None:
-        self._add("input", input, {"optional"})
+        self._add("input", input, optional_keys={"optional"})
 
     def add_output(self, output: dict[str, Any]) -> None:
-        self._add("output", output, set())
+        self._add("output", output, optional_keys=set())
 
     def set_model_transaction_policy(self, transaction_policy_dict: dict[str, bool]) -> None:
         policy = self._model_config.setdefault("model_transaction_policy", {})
@@ -79,22 +87,25 @@ class ModelConfig:
             if key != "decoupled":
                 raise ValueError(f"a transaction policy has only 'decoupled', not {key!r}")
             if policy.setdefault(key, value) != value:
-                raise clash(key, policy[key], value)
+                raise conflict_error(key, policy[key], value)
 
-    def _add(self, side: str, tensor: dict[str, Any], extra: set[str]) -> None:
-        needed = {"name", "data_type", "dims"}
-        if not needed <= tensor.keys() <= needed | extra:
-            raise ValueError(f"an {side} has the keys {sorted(needed | extra)}, unlike {tensor}")
+    def _add(self, field: str, tensor: dict[str, Any], optional_keys: set[str]) -> None:
+        """Adds an input or an output, or fills in what the config's tensor of that name lacks."""
+        required_keys = {"name", "data_type", "dims"}
+        allowed_keys = required_keys | optional_keys
+        if not required_keys <= tensor.keys() <= allowed_keys:
+            raise ValueError(f"an {field} has the keys {sorted(allowed_keys)}, unlike {tensor}")
         tensor = {**tensor, "dims": [int(dim) for dim in tensor["dims"]]}
-        written = self._places[side].find(self._model_config[side], tensor["name"])
+        written = self._indexes[field].find(self._model_config[field], tensor["name"])
         if written is None:
-            self._model_config[side].append(tensor)
+            self._model_config[field].append(tensor)
             return
         for key, value in tensor.items():
+            # The last two are how an unset data type and unset dims appear.
             if written.get(key, value) not in (value, "TYPE_INVALID", []):
-                raise clash(f"{key} of {side} '{tensor['name']}'", written[key], value)
+                raise conflict_error(f"{key} of {field} '{tensor['name']}'", written[key], value)
         written.update(tensor)
 
 
-def clash(what: str, written: Any, given: Any) -> ValueError:
+def conflict_error(what: str, written: Any, given: Any) -> ValueError:
     return ValueError(f"{what} is {written} in the config, but {given} in auto_complete_config")

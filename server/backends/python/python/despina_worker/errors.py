@@ -1,3 +1,5 @@
+"""Triton's two error types, and the conversion of a model's strings for the server."""
+
 from __future__ import annotations
 
 import enum
@@ -5,6 +7,8 @@ from typing import Any
 
 
 class TritonModelException(Exception):
+    """An exception that this library or a model raises. The caller sees only its message."""
+
     def message(self) -> str:
         return str(self)
 
@@ -21,11 +25,19 @@ class ErrorCode(enum.IntEnum):
 
 
 class TritonError:
-    UNKNOWN, INTERNAL, NOT_FOUND, INVALID_ARG = list(ErrorCode)[:4]
-    UNAVAILABLE, UNSUPPORTED, ALREADY_EXISTS, CANCELLED = list(ErrorCode)[4:]
+    """The error that a response carries in place of outputs."""
+
+    UNKNOWN = ErrorCode.UNKNOWN
+    INTERNAL = ErrorCode.INTERNAL
+    NOT_FOUND = ErrorCode.NOT_FOUND
+    INVALID_ARG = ErrorCode.INVALID_ARG
+    UNAVAILABLE = ErrorCode.UNAVAILABLE
+    UNSUPPORTED = ErrorCode.UNSUPPORTED
+    ALREADY_EXISTS = ErrorCode.ALREADY_EXISTS
+    CANCELLED = ErrorCode.CANCELLED
 
     def __init__(self, message: str | bytes, code: int = ErrorCode.INTERNAL) -> None:
-        self._message = text(message)
+        self._message = to_text(message)
         self._code = ErrorCode(code)
 
     def message(self) -> str:
@@ -37,17 +49,19 @@ class TritonError:
     def __str__(self) -> str:
         return self._message
 
-    def _packed(self) -> list[Any]:
+    def _to_wire(self) -> list[Any]:
+        """Returns the server's `WireError`."""
         return [self._code, self._message]
 
 
-def text(value: Any) -> str:
-    """Triton takes bytes wherever it takes a str. The server's JSON takes no lone surrogate."""
+def to_text(value: Any) -> str:
+    """Returns a value as a string that the server's JSON parser accepts.
+
+    Bytes are decoded, since Triton takes bytes wherever it takes a str. A lone surrogate is
+    escaped.
+    """
     if type(value) is str and value.isascii():
         return value
-    data = (
-        value
-        if isinstance(value, (bytes, bytearray))
-        else str(value).encode(errors="backslashreplace")
-    )
-    return data.decode(errors="replace")
+    if isinstance(value, (bytes, bytearray)):
+        return value.decode(errors="replace")
+    return str(value).encode(errors="backslashreplace").decode(errors="replace")

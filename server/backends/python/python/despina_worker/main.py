@@ -1,4 +1,4 @@
-"""The main thread, which does what the server asks, one thing at a time."""
+"""The worker's main thread, which runs the server's commands on the model, one at a time."""
 
 from __future__ import annotations
 
@@ -12,91 +12,121 @@ from concurrent.futures import Future
 from types import CoroutineType
 from typing import Any
 
-from . import imports, loading, pacing, side, writes
+from . import backpressure, imports, loading, messages, writes
 from .arena import Arena
 from .config import ModelConfig
 from .errors import TritonError, TritonModelException
-from .readiness import Readiness
+from .logger import Logger
+from .readiness import ReadinessMonitor
 from .requests import RELEASE_RESCHEDULE, InferenceRequest, batch_tenant
 from .responses import FINAL, InferenceResponse
-from .side import Logger
-from .wire import Link, Parcel
+from .wire import FrameBuilder, FrameChannel
 
-# With more names than this, a set is quicker to make than a list is to search.
-FEW_OUTPUTS = 8
+# With more output names than this, building a set is quicker than searching the list.
+MAX_SEARCHED_OUTPUTS = 8
 
 
-def serve(questions: int, answers: int, other: int, descriptor: int, capacity: int) -> None:
+def serve(
+    command_socket: int,
+    result_socket: int,
+    message_socket: int,
+    arena_descriptor: int,
+    arena_capacity: int,
+) -> None:
+    """Runs commands until `finalize`, and then ends the process."""
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    arena = Arena(descriptor, capacity)
-    link = Link(questions, answers, arena)
-    side.current = server = side.Side(Link(other, other, arena))
-    worker, operation = Worker(link), ""
+    arena = Arena(arena_descriptor, arena_capacity)
+    channel = FrameChannel(command_socket, result_socket, arena)
+    server = messages.ServerConnection(FrameChannel(message_socket, message_socket, arena))
+    messages.current_server = server
+    runner = ModelRunner(channel)
+    operation = ""
     while operation != "finalize":
-        operation, argument, blob = link.receive()
-        parcel, error, value = Parcel(arena, may_refer=True), None, None
+        operation, argument, blob = channel.receive()
+        builder = FrameBuilder(arena, may_alias_inputs=True)
+        error = None
+        value = None
         try:
             if operation == "execute":
-                value = worker.execute(argument, blob, parcel)
+                value = runner.execute(argument, blob, builder)
             else:
-                value = getattr(worker, operation)(*argument)
+                value = getattr(runner, operation)(*argument)
         except BaseException as raised:
-            parcel.discard()
-            error = report(raised)._packed()
-        if side.current is None:
-            # A fork of the model's has returned here.
+            builder.discard()
+            error = report_exception(raised)._to_wire()
+        if messages.current_server is None:
+            # The model has forked, and this is the child, which must not answer the server.
             os._exit(0)
-        unneeded = []
-        if arena.unneeded or parcel.referred:
-            if not parcel.referred:
-                arena.telling.acquire()
-            unneeded = arena.take_unneeded()
-            parcel.settle(unneeded)
-            arena.telling.release()
-        link.send((server.sent, error, value), parcel.blob, unneeded)
-        # Only after the answer, which an `is_ready` that never lets go of the GIL would hold back.
-        if operation == "initialize" and worker.readiness:
-            worker.readiness.start()
-    # As an interpreter ends, but without waiting for the model's threads.
+
+        released = []
+        if arena.released or builder.aliases:
+            # If there are aliases, `execute` has already taken the lock.
+            if not builder.aliases:
+                arena.release_lock.acquire()
+            released = arena.take_released()
+            builder.copy_kept_aliases(released)
+            arena.release_lock.release()
+        channel.send((server.messages_sent, error, value), builder.blob, released)
+        # The monitor starts only now, since an `is_ready` that never releases the GIL would
+        # otherwise hold back the result of `initialize`.
+        if operation == "initialize" and runner.readiness_monitor:
+            runner.readiness_monitor.start()
+
+    # The process ends as an interpreter usually does, but without waiting for the model's threads.
     atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(0)
 
 
-def report(raised: BaseException) -> TritonError:
-    """The log gets the traceback, and the caller only its last line."""
+def report_exception(raised: BaseException) -> TritonError:
+    """Logs the model's part of the traceback, and returns its last line as the caller's error."""
     lines = traceback.format_exception(type(raised), raised, raised.__traceback__)
-    is_ours = isinstance(raised, TritonModelException)
-    own = [line for line in lines if "despina_worker" not in line and "<frozen " not in line]
-    if any(line.startswith("  File") for line in own):
-        Logger.log_error("".join(own).rstrip())
-    return TritonError(str(raised) if is_ours else f"{type(raised).__name__}: {raised}")
+    model_lines = [
+        line for line in lines if "despina_worker" not in line and "<frozen " not in line
+    ]
+    if any(line.startswith("  File") for line in model_lines):
+        Logger.log_error("".join(model_lines).rstrip())
+    if isinstance(raised, TritonModelException):
+        return TritonError(str(raised))
+    return TritonError(f"{type(raised).__name__}: {raised}")
 
 
-class Worker:
-    def __init__(self, link: Link) -> None:
-        self.link, self.is_decoupled, self.is_iterative = link, False, False
-        self.count = 0
-        self.kind: Any = None
+class ModelRunner:
+    """Holds the model. Each of the server's commands calls the method that has its name.
+
+    The commands are `check`, `load`, `complete`, `initialize`, `execute` and `finalize`.
+    """
+
+    def __init__(self, channel: FrameChannel) -> None:
+        self.channel = channel
+        self.is_decoupled = False
+        self.is_iterative = False
+        self.last_request_key = 0
+        self.model_class: Any = None
         self.model: Any = None
-        self.readiness: Readiness | None = None
+        self.readiness_monitor: ReadinessMonitor | None = None
+        # The event loop for the model's async methods has its own thread, and starts on first use.
         self.loop: Any = None
-        self.starting_loop = threading.Lock()
-        # The loop itself holds tasks only weakly.
-        self.running: set[Future[Any]] = set()
+        self.loop_lock = threading.Lock()
+        # These futures are kept here because the loop itself holds its tasks only weakly.
+        self.background_executions: set[Future[Any]] = set()
 
-    check = staticmethod(loading.check)
+    check = staticmethod(loading.check_script)
 
-    def load(self, script: str, package: str, folder: str, imported: list[list[str]]) -> None:
-        imports.keep_other_sources()
-        writes.watch([seen for seen, _ in imported])
-        loading.model_dir = folder
-        self.kind = loading.load(script, package, imported)
+    def load(
+        self, script: str, package: str, version_folder: str, import_folders: list[list[str]]
+    ) -> None:
+        """Imports the model. Each of `import_folders` is a folder and the server's copy of it."""
+        imports.install_external_source_hook()
+        writes.watch([folder for folder, _copy in import_folders])
+        loading.version_folder = version_folder
+        self.model_class = loading.import_model_class(script, package, import_folders)
 
-    def complete(self, written: str) -> str | None:
-        if not hasattr(self.kind, "auto_complete_config"):
+    def complete(self, written_config: str) -> str | None:
+        """Returns the config from `auto_complete_config` as JSON, or None without that method."""
+        if not hasattr(self.model_class, "auto_complete_config"):
             return None
-        config = self.kind.auto_complete_config(ModelConfig(written))
+        config = self.model_class.auto_complete_config(ModelConfig(written_config))
         if not isinstance(config, ModelConfig):
             raise TritonModelException(
                 "auto_complete_config must return the config that it is given"
@@ -104,57 +134,73 @@ class Worker:
         return str(config)
 
     def initialize(self, args: dict[str, str], is_decoupled: bool, is_iterative: bool) -> Any:
-        """Gives where a backend of ours has found a tokenizer, with the context and vocabulary."""
-        self.is_decoupled, self.is_iterative, self.model = is_decoupled, is_iterative, self.kind()
+        """Constructs and initialises the model.
+
+        For the `vllm` backend, returns the tokenizer's folder, the context length and the size of
+        the vocabulary. For any other model, returns None.
+        """
+        self.is_decoupled = is_decoupled
+        self.is_iterative = is_iterative
+        self.model = self.model_class()
         if hasattr(self.model, "initialize"):
-            self.settled(self.model.initialize(args))
-        pacing.standing_threads.update(threading.enumerate())
+            self.await_if_coroutine(self.model.initialize(args))
+        backpressure.startup_threads.update(threading.enumerate())
         if callable(getattr(self.model, "is_ready", None)):
-            self.readiness = Readiness(self.model.is_ready, self.settled)
+            self.readiness_monitor = ReadinessMonitor(self.model.is_ready, self.await_if_coroutine)
         return getattr(self.model, "despina_language", None)
 
     def finalize(self) -> None:
-        if self.readiness:
-            self.readiness.stopped.set()
-            self.readiness = None
-        model, self.model = self.model, None
+        if self.readiness_monitor:
+            self.readiness_monitor.stopped.set()
+            self.readiness_monitor = None
+        # The model is released when this returns, so that its `__del__` runs before the exit.
+        model = self.model
+        self.model = None
         if hasattr(model, "finalize"):
-            self.settled(model.finalize())
+            self.await_if_coroutine(model.finalize())
 
-    def execute(self, packed: list[Any], blob: bytearray, parcel: Parcel) -> list[Any]:
-        """Gives for each request its response, "again" to have it once more, or "open"."""
+    def execute(
+        self, wire_requests: list[Any], blob: bytearray, builder: FrameBuilder
+    ) -> list[Any]:
+        """Calls the model's `execute` on a batch, and returns an outcome for each request."""
         requests = []
-        tenant = [""]
-        for entry in packed:
-            it = InferenceRequest.__new__(InferenceRequest)
+        tenant = ""
+        for wire_request in wire_requests:
+            # The constructor is for BLS requests, and its checks are not needed here.
+            request = InferenceRequest.__new__(InferenceRequest)
             (
-                it._id,
+                request._id,
                 inputs,
-                it._outputs,
-                it._parameters,
-                it._correlation_id,
-                it._flags,
-                it._timeout,
-                it._trace,
-                it._tenant,
-                it._cache_salt,
-            ) = entry
-            if len(it._outputs) > FEW_OUTPUTS:
-                it._outputs = frozenset(it._outputs)
-            # A batch is one tenant's, apart from rows that only fill a place.
-            tenant[0] = it._tenant or tenant[0]
-            it._inputs, it._is_decoupled = self.link.unpack(inputs, blob), self.is_decoupled
-            # The server numbers them in the same way.
-            it._key = self.count = self.count + 1
-            requests.append(it)
-        batch_tenant.set(tenant)
+                request._output_names,
+                request._parameters,
+                request._correlation_id,
+                request._flags,
+                request._timeout,
+                request._trace,
+                request._tenant,
+                request._cache_salt,
+            ) = wire_request
+            if len(request._output_names) > MAX_SEARCHED_OUTPUTS:
+                request._output_names = frozenset(request._output_names)
+            # A batch belongs to one tenant. Only its padding rows may have none.
+            tenant = request._tenant or tenant
+            request._inputs = self.channel.decode_tensors(inputs, blob)
+            request._is_decoupled = self.is_decoupled
+            # The server numbers the requests in the same way.
+            self.last_request_key += 1
+            request._key = self.last_request_key
+            requests.append(request)
+
+        tenant_holder = [tenant]
+        batch_tenant.set(tenant_holder)
         try:
+            # The model gets its own list, which it may change.
             responses = self.model.execute(list(requests))
             if type(responses) is CoroutineType and self.is_decoupled:
-                self.overlap(responses, requests, tenant[0])
+                self.execute_in_background(responses, requests, tenant)
                 responses = None
             elif type(responses) is CoroutineType:
-                responses = self.settled(responses)
+                responses = self.await_if_coroutine(responses)
             if responses is None:
                 responses = [None] * len(requests)
             elif self.is_decoupled:
@@ -164,33 +210,36 @@ class Worker:
                 raise TritonModelException(
                     f"execute must return a list of {len(requests)} responses, not {given}"
                 )
-            verdicts = []
-            for it, response in zip(requests, responses):
-                verdicts.append(self.verdict(it, response, parcel))
+            outcomes = []
+            for request, response in zip(requests, responses):
+                outcomes.append(self.outcome(request, response, builder))
         except BaseException:
-            # The server fails them.
+            # The server fails the whole batch, so the response senders must send nothing more.
             for request in requests:
                 request.get_response_sender()._is_closed = True
             raise
         finally:
-            tenant.clear()
-        if parcel.referred:
-            # Those blocks become unneeded as this returns, and only our answer may say so.
-            self.link.arena.telling.acquire()
-        return verdicts
+            tenant_holder.clear()
+        if builder.aliases:
+            # The inputs' blocks are released as this returns, but outputs still lie in them. So no
+            # other thread's message may report them before our result does. `serve` unlocks.
+            self.channel.arena.release_lock.acquire()
+        return outcomes
 
-    def verdict(self, request: InferenceRequest, response: Any, parcel: Parcel) -> Any:
+    def outcome(self, request: InferenceRequest, response: Any, builder: FrameBuilder) -> Any:
+        """Returns a request's response, "open" if that comes later, or "again" to reschedule it."""
         sender = request._sender
         if request._release_flags == RELEASE_RESCHEDULE:
             if response is not None or not self.is_iterative:
                 raise TritonModelException(
                     "to reschedule a request, set iterative_sequence, and return None for it"
                 )
-            # It comes again with a new one.
+            # The request will come again, with a new response sender.
             request.get_response_sender()._is_closed = True
             return "again"
         if response is None:
-            # If the model keeps neither the request nor this, its finaliser ends the request.
+            # The sender must exist, so that its finaliser ends the request if the model keeps
+            # neither the request nor the sender.
             request.get_response_sender()
             return "open"
         if not isinstance(response, InferenceResponse):
@@ -199,53 +248,54 @@ class Worker:
             )
         if sender:
             sender._is_closed = True
-        return {"response": response._packed(parcel, request._outputs)}
+        return {"response": response._to_wire(builder, request._output_names)}
 
-    def overlap(
-        self, execution: Coroutine[Any, Any, Any], requests: list[InferenceRequest], owner: str
+    def execute_in_background(
+        self, execution: Coroutine[Any, Any, Any], requests: list[InferenceRequest], tenant: str
     ) -> None:
-        """Lets the next batch begin while this one waits."""
+        """Runs a decoupled model's async `execute` on the loop, so the next batch can begin."""
 
-        async def guarded() -> None:
-            tenant = [owner]
-            batch_tenant.set(tenant)
+        async def run() -> None:
+            tenant_holder = [tenant]
+            batch_tenant.set(tenant_holder)
             try:
                 await execution
             except BaseException as raised:
-                failure = InferenceResponse(error=report(raised))
-                for sender in (request.get_response_sender() for request in requests):
+                failure = InferenceResponse(error=report_exception(raised))
+                for request in requests:
+                    sender = request.get_response_sender()
                     if not sender._is_closed:
                         sender.send(failure, FINAL)
             finally:
-                tenant.clear()
+                tenant_holder.clear()
 
-        future = self.schedule(guarded)
-        self.running.add(future)
-        future.add_done_callback(self.running.discard)
+        future = self.run_on_loop(run)
+        self.background_executions.add(future)
+        future.add_done_callback(self.background_executions.discard)
 
-    def settled(self, value: Any) -> Any:
-        """What a method gave, or if it was async, what that came to."""
+    def await_if_coroutine(self, value: Any) -> Any:
+        """Takes what a model's method returned. If that is a coroutine, waits for its result."""
 
-        async def guarded() -> tuple[Any, BaseException | None]:
+        async def run() -> tuple[Any, BaseException | None]:
             try:
                 return await value, None
-            # SystemExit would end the loop.
             except BaseException as raised:
+                # Exceptions are returned, because a SystemExit that escaped would end the loop.
                 return None, raised
 
         if type(value) is not CoroutineType:
             return value
-        result, raised = self.schedule(guarded).result()
+        result, raised = self.run_on_loop(run).result()
         if raised is not None:
             raise raised
         return result
 
-    def schedule(self, work: Callable[[], Coroutine[Any, Any, Any]]) -> Future[Any]:
-        # Importing this takes as long as the rest of the start.
+    def run_on_loop(self, function: Callable[[], Coroutine[Any, Any, Any]]) -> Future[Any]:
+        # asyncio is imported late, because that takes as long as all the rest of the start.
         import asyncio
 
-        with self.starting_loop:
+        with self.loop_lock:
             if self.loop is None:
                 self.loop = asyncio.new_event_loop()
                 threading.Thread(target=self.loop.run_forever, name="despina", daemon=True).start()
-        return asyncio.run_coroutine_threadsafe(work(), self.loop)
+        return asyncio.run_coroutine_threadsafe(function(), self.loop)

@@ -1,4 +1,4 @@
-"""Asks a model's `is_ready` once a second, on a thread that holds up nothing else."""
+"""Calls a model's `is_ready` once a second on a thread of its own, and tells the server."""
 
 from __future__ import annotations
 
@@ -11,45 +11,50 @@ from typing import Any
 
 import numpy as np
 
-from . import pacing, side
-from .errors import text
+from . import backpressure, messages
+from .errors import to_text
 
-INTERVAL = 1.0
-# As in Triton, an answer that takes longer than this is a no.
-TIME_LIMIT = 5.0
-MAX_REASON_LENGTH = 1000
+INTERVAL_SECONDS = 1.0
+# As in Triton, the model is not ready if `is_ready` takes longer than this.
+TIMEOUT_SECONDS = 5.0
+MAX_PROBLEM_LENGTH = 1000
 
 
-class Readiness:
-    def __init__(self, is_ready: Callable[[], Any], settled: Callable[[Any], Any]) -> None:
-        """`settled` runs a coroutine on the model's event loop. The model is not ready for now."""
+class ReadinessMonitor:
+    """From the monitor's creation until its first report, the model counts as not ready."""
+
+    def __init__(self, is_ready: Callable[[], Any], await_coroutine: Callable[[Any], Any]) -> None:
+        """`await_coroutine` runs a coroutine on the model's event loop, and returns its result."""
         self.is_ready = is_ready
-        self.settled = settled
+        self.await_coroutine = await_coroutine
         self.stopped = threading.Event()
-        side.get().tell({"expect_readiness": None})
+        messages.get_server().send({"expect_readiness": None})
 
     def start(self) -> None:
-        threading.Thread(target=self.watch, name="despina", daemon=True).start()
+        threading.Thread(target=self.run, name="despina", daemon=True).start()
 
-    def watch(self) -> None:
+    def run(self) -> None:
         while not self.stopped.is_set():
-            problem = self.problem()
-            side.get().tell({"readiness": problem and text(problem[:MAX_REASON_LENGTH])})
-            self.stopped.wait(INTERVAL)
+            problem = self.find_problem()
+            if problem is not None:
+                problem = to_text(problem[:MAX_PROBLEM_LENGTH])
+            messages.get_server().send({"readiness": problem})
+            self.stopped.wait(INTERVAL_SECONDS)
 
-    def problem(self) -> str | None:
-        began = time.monotonic()
+    def find_problem(self) -> str | None:
+        """Calls `is_ready`. Returns why the model is not ready, or None if it is ready."""
+        started_at = time.monotonic()
         try:
-            verdict = self.is_ready()
-            if type(verdict) is CoroutineType:
-                pacing.loop_is_wanted.set()
-                verdict = self.settled(verdict)
+            result = self.is_ready()
+            if type(result) is CoroutineType:
+                backpressure.is_ready_needs_loop.set()
+                result = self.await_coroutine(result)
         except BaseException as raised:
             return f"is_ready() raised {raised!r}"
         finally:
-            pacing.loop_is_wanted.clear()
-        if time.monotonic() - began > TIME_LIMIT:
-            return f"is_ready() took longer than {TIME_LIMIT:g} s"
-        if not isinstance(verdict, (bool, np.bool_)):
-            return f"is_ready() must return True or False, not {reprlib.repr(verdict)}"
-        return None if verdict else "is_ready() gave False"
+            backpressure.is_ready_needs_loop.clear()
+        if time.monotonic() - started_at > TIMEOUT_SECONDS:
+            return f"is_ready() took longer than {TIMEOUT_SECONDS:g} s"
+        if not isinstance(result, (bool, np.bool_)):
+            return f"is_ready() must return True or False, not {reprlib.repr(result)}"
+        return None if result else "is_ready() gave False"

@@ -1,4 +1,4 @@
-"""Requests to this model, and its requests to others."""
+"""`pb_utils.InferenceRequest`: a request to this model, or this model's BLS request to another."""
 
 from __future__ import annotations
 
@@ -9,21 +9,26 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any
 
-from . import side
-from .errors import TritonError, TritonModelException, text
+from . import messages
+from .errors import TritonError, TritonModelException, to_text
 from .responses import (
     InferenceResponse,
     InferenceResponseSender,
     checked_tensors,
-    parameters_in_json,
+    parameters_to_json,
 )
 from .tensor import Tensor
-from .wire import Parcel
+from .wire import FrameBuilder
 
-RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
+# These are Triton's flags for `set_flags` and `set_release_flags`.
+SEQUENCE_START = 1
+SEQUENCE_END = 2
+RELEASE_ALL = 1
+RELEASE_RESCHEDULE = 2
 
-# Holds the tenant of the batch that `execute` is running. The list is emptied when that returns,
-# since a task that was started there inherits it, and may go on to work for other tenants.
+# This holds a list with the tenant of the batch that `execute` is running. The list is emptied when
+# `execute` returns, since a task that was started there inherits the variable, and may go on to
+# work for other tenants.
 batch_tenant: ContextVar[list[str] | None] = ContextVar("batch_tenant", default=None)
 
 
@@ -33,39 +38,46 @@ class MemoryType(enum.IntEnum):
 
 
 class PreferredMemory:
-    """A wish only. Tensors always come in the CPU's memory."""
+    """The preference is accepted and has no effect: tensors always come in the CPU's memory."""
 
     def __init__(self, preferred_memory_type: MemoryType, preferred_device_id: int = 0) -> None:
-        self.memory_type, self.device_id = preferred_memory_type, preferred_device_id
+        self.memory_type = preferred_memory_type
+        self.device_id = preferred_device_id
 
 
 class InferenceTrace:
+    """Ties a BLS request to the request that caused it, by that request's trace and tenant."""
+
     def __init__(
-        self, packed: tuple[dict[str, str], bool] | None = None, tenant: str | None = None
+        self, wire_trace: tuple[dict[str, str], bool] | None = None, tenant: str | None = None
     ) -> None:
-        self._packed = packed
+        self._wire_trace = wire_trace
         self._tenant = tenant
 
     def get_context(self) -> str | None:
-        """W3C's headers in JSON, if the request is part of a trace."""
-        given = self._packed[0] if self._packed else {}
-        headers = {key: value for key, value in given.items() if key.startswith("trace")}
-        return json.dumps(headers) if headers else None
+        """Returns the W3C trace headers as JSON, or None if the request is not part of a trace."""
+        if not self._wire_trace:
+            return None
+        headers, _is_recorded = self._wire_trace
+        w3c_headers = {name: value for name, value in headers.items() if name.startswith("trace")}
+        return json.dumps(w3c_headers) if w3c_headers else None
 
 
 class InferenceRequest:
-    # The server's number for a request that it sent.
+    """The constructor makes a BLS request. `main.py` makes the server's requests without it."""
+
+    # The server's key for a request that it has sent. It is 0 for a BLS request.
     _key = 0
-    # What must be part of the key of all that a backend caches for the request.
+    # A backend that caches anything for the request must make this part of the cache's key.
     _cache_salt = ""
     _is_decoupled = False
     _sender: InferenceResponseSender | None = None
     _release_flags = RELEASE_ALL
-    _model: tuple[str, int] | None = None
-    # The inputs by name, once one of many has been looked up.
-    _index: dict[str, Tensor] | None = None
-    # The names of the outputs that are wanted.
-    _outputs: Collection[str]
+    # The name and version of the model that a BLS request is for.
+    _target: tuple[str, int] | None = None
+    # This index is built when an input is first looked up by name, if there are many inputs.
+    _tensors_by_name: dict[str, Tensor] | None = None
+    _output_names: Collection[str]
 
     def __init__(
         self,
@@ -81,20 +93,27 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: dict[str, Any] | None = None,
     ) -> None:
-        self._id, self._model = text(request_id), (text(model_name), int(model_version))
+        self._id = to_text(request_id)
+        version = int(model_version)
+        self._target = (to_text(model_name), version)
         self._correlation_id = (
-            text(correlation_id)
+            to_text(correlation_id)
             if isinstance(correlation_id, (str, bytes))
             else int(correlation_id)
         )
-        self._inputs, self._outputs = checked_tensors(inputs), [*map(text, requested_output_names)]
-        self._flags, self._timeout = int(flags), int(timeout)
-        self._parameters = parameters_in_json(parameters)
-        self._trace = trace._packed if isinstance(trace, InferenceTrace) else None
+        self._inputs = checked_tensors(inputs)
+        self._output_names = list(map(to_text, requested_output_names))
+        self._flags = int(flags)
+        self._timeout = int(timeout)
+        self._parameters = parameters_to_json(parameters)
+        self._trace = trace._wire_trace if isinstance(trace, InferenceTrace) else None
         self._tenant = trace._tenant if isinstance(trace, InferenceTrace) else None
-        numbers = [self._flags, self._timeout, self._model[1] + 1]
-        numbers += [self._correlation_id] if isinstance(self._correlation_id, int) else []
-        if not model_name or not all(0 <= number < 1 << 64 for number in numbers):
+
+        # The version is shifted by one, because -1 is valid and lets the server choose.
+        unsigned = [self._flags, self._timeout, version + 1]
+        if isinstance(self._correlation_id, int):
+            unsigned.append(self._correlation_id)
+        if not model_name or not all(0 <= number < 1 << 64 for number in unsigned):
             raise TritonModelException(
                 "a request needs a model_name, and numbers from 0 to 2^64 - 1"
             )
@@ -112,7 +131,7 @@ class InferenceRequest:
         return self._flags
 
     def set_flags(self, flags: int) -> None:
-        self._flags = int(flags) & 3
+        self._flags = int(flags) & (SEQUENCE_START | SEQUENCE_END)
 
     def timeout(self) -> int:
         return self._timeout
@@ -124,7 +143,7 @@ class InferenceRequest:
         return InferenceTrace(self._trace, self._tenant)
 
     def requested_output_names(self) -> set[str]:
-        return set(self._outputs)
+        return set(self._output_names)
 
     def set_release_flags(self, flags: int) -> None:
         self._release_flags = flags
@@ -133,120 +152,146 @@ class InferenceRequest:
         if not self._key:
             raise TritonModelException("only a request from the server has a response sender")
         if self._sender is None:
-            self._sender = InferenceResponseSender(self._key, self._outputs, self._is_decoupled)
+            self._sender = InferenceResponseSender(
+                self._key, self._output_names, self._is_decoupled
+            )
         return self._sender
 
     def is_cancelled(self) -> bool:
         return self.get_response_sender().is_cancelled()
 
     def exec(self, decoupled: bool = False) -> Any:
-        return self._start(decoupled)[1].result()
+        """Runs a BLS request. Returns its response or, with `decoupled`, an iterator of them."""
+        _bls_id, future = self._submit(decoupled)
+        return future.result()
 
     def async_exec(self, decoupled: bool = False) -> Any:
+        """Starts a BLS request, and returns an awaitable for what `exec` would return."""
         import asyncio
 
         loop = asyncio.get_running_loop()
-        number, call = self._start(decoupled, awaits_first=True)
+        bls_id, future = self._submit(decoupled, prefetches_first=True)
 
-        def hang_up_if_unwanted(awaited: asyncio.Future[Any]) -> None:
-            if awaited.cancelled():
-                side.tell_if_ours({"hang_up": number})
+        def forward_cancellation(awaitable: asyncio.Future[Any]) -> None:
+            if awaitable.cancelled():
+                messages.send_if_connected({"cancel": bls_id})
 
-        awaited = asyncio.wrap_future(call, loop=loop)
+        awaitable = asyncio.wrap_future(future, loop=loop)
         if decoupled:
-            awaited.add_done_callback(hang_up_if_unwanted)
-        return awaited
+            awaitable.add_done_callback(forward_cancellation)
+        return awaitable
 
-    def _start(self, decoupled: bool, awaits_first: bool = False) -> tuple[int, Future[Any]]:
-        """Gives the server's number for the call, and its result.
+    def _submit(self, decoupled: bool, prefetches_first: bool = False) -> tuple[int, Future[Any]]:
+        """Sends a BLS request. Returns the id by which the server knows it, and its future.
 
-        With `awaits_first`, a stream is given once its first response has come, as in Triton.
-        Reading a stream blocks, and would otherwise stop the event loop for all of that wait.
+        With `prefetches_first`, a stream's future completes only once the first response has come,
+        as in Triton. Reading a stream blocks, and would otherwise stop the event loop until then.
         """
-        if self._model is None:
+        if self._target is None:
             raise TritonModelException(
                 "make a new InferenceRequest, with a model_name, to call a model"
             )
-        server, future = side.get(), running_future()
-        parcel = Parcel(server.link.arena)
+        server = messages.get_server()
+        future = uncancellable_future()
+        builder = FrameBuilder(server.channel.arena)
         try:
-            inputs = parcel.pack(self._inputs)
+            inputs = builder.add_tensors(self._inputs)
         except BaseException:
-            parcel.discard()
+            builder.discard()
             raise
-        request = (self._id, inputs, self._outputs, self._parameters)
-        # Without either, the server decides.
+        # The running batch's tenant comes first, then the trace's. With none, the server decides.
         tenant = next(iter(batch_tenant.get() or ()), self._tenant)
-        sequence = (self._correlation_id, self._flags, self._timeout, self._trace, tenant)
+        wire_request = (
+            self._id,
+            inputs,
+            self._output_names,
+            self._parameters,
+            self._correlation_id,
+            self._flags,
+            self._timeout,
+            self._trace,
+            tenant,
+        )
 
-        def settle(error: Any, value: Any, blob: bytearray) -> None:
+        def on_answer(error: Any, value: Any, blob: bytearray) -> None:
             if not decoupled:
-                return future.set_result(read_event(error, value, blob)[0])
+                future.set_result(decode_bls_answer(error, value, blob)[0])
+                return
             stream = ResponseIterator(value, error)
-            if awaits_first:
-                stream._fetch_first(lambda: future.set_result(stream))
+            if prefetches_first:
+                stream._prefetch_first(lambda: future.set_result(stream))
             else:
                 future.set_result(stream)
 
-        message = {"infer": (*self._model, bool(decoupled), request + sequence)}
-        return server.start(message, settle, parcel), future
+        model_name, version = self._target
+        message = {"infer": (model_name, version, bool(decoupled), wire_request)}
+        return server.ask_with_callback(message, on_answer, builder), future
 
 
-def running_future() -> Future[Any]:
-    """One that cannot be cancelled under the thread that will settle it."""
+def uncancellable_future() -> Future[Any]:
+    """Returns a future that is already running, so the listener thread can always complete it."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
     return future
 
 
-def read_event(error: Any, event: Any, blob: bytearray) -> tuple[InferenceResponse, bool]:
-    """The response, and whether it is the last."""
+def decode_bls_answer(error: Any, value: Any, blob: bytearray) -> tuple[InferenceResponse, bool]:
+    """Returns the response in one of the server's answers, and whether that is the last."""
     if error:
-        return InferenceResponse(error=TritonError(error[1], error[0])), True
-    tensors, parameters, is_last = event
-    response = InferenceResponse(side.get().link.unpack(tensors, blob))
+        code, message = error
+        return InferenceResponse(error=TritonError(message, code)), True
+    tensors, parameters, is_last = value
+    response = InferenceResponse(messages.get_server().channel.decode_tensors(tensors, blob))
     response._parameters = parameters
     return response, is_last
 
 
 class ResponseIterator:
-    """As in Triton, the last response may be empty."""
+    """The responses to a decoupled BLS request. As in Triton, the last response may be empty."""
 
-    def __init__(self, stream: int, error: Any) -> None:
-        self._side, self._stream, self._error, self._is_over = side.get(), stream, error, False
-        self._first: InferenceResponse | None = None
+    def __init__(self, bls_id: int, error: Any) -> None:
+        """If the server refused the request, `error` becomes the only response."""
+        self._server = messages.get_server()
+        self._bls_id = bls_id
+        self._error = error
+        self._has_ended = False
+        self._prefetched: InferenceResponse | None = None
 
-    def _fetch_first(self, then: Callable[[], None]) -> None:
-        def keep(error: Any, event: Any, blob: bytearray) -> None:
-            self._first, self._is_over = read_event(error, event, blob)
-            then()
+    def _prefetch_first(self, on_arrival: Callable[[], None]) -> None:
+        def on_answer(error: Any, value: Any, blob: bytearray) -> None:
+            self._prefetched, self._has_ended = decode_bls_answer(error, value, blob)
+            on_arrival()
 
         if self._error:
-            then()
+            on_arrival()
         else:
-            self._side.start({"next": self._stream}, keep)
+            self._server.ask_with_callback({"next": self._bls_id}, on_answer)
 
     def __iter__(self) -> ResponseIterator:
         return self
 
     def __next__(self) -> InferenceResponse:
-        if first := self._first:
-            self._first = None
-            return first
-        if self._is_over:
+        if prefetched := self._prefetched:
+            self._prefetched = None
+            return prefetched
+        if self._has_ended:
             raise StopIteration
         future: Future[tuple[InferenceResponse, bool]] = Future()
+
+        def on_answer(error: Any, value: Any, blob: bytearray) -> None:
+            future.set_result(decode_bls_answer(error, value, blob))
+
         if self._error:
-            future.set_result(read_event(self._error, None, bytearray()))
+            on_answer(self._error, None, bytearray())
         else:
-            self._side.start({"next": self._stream}, lambda *it: future.set_result(read_event(*it)))
-        response, self._is_over = future.result()
+            self._server.ask_with_callback({"next": self._bls_id}, on_answer)
+        response, self._has_ended = future.result()
         return response
 
     def cancel(self) -> None:
-        if not self._is_over and not self._error:
-            self._side.tell({"hang_up": self._stream})
+        if not self._has_ended and not self._error:
+            self._server.send({"cancel": self._bls_id})
 
     def __del__(self) -> None:
-        if not self._is_over and not self._error:
-            side.tell_if_ours({"hang_up": self._stream})
+        if not self._has_ended and not self._error:
+            messages.send_if_connected({"cancel": self._bls_id})

@@ -1,3 +1,5 @@
+"""`pb_utils.Tensor`, the protocol's data types, and the serialisation of BYTES tensors."""
+
 from __future__ import annotations
 
 import struct
@@ -6,36 +8,62 @@ from typing import Any
 import numpy as np
 
 from . import dlpack
-from .errors import TritonModelException, text
+from .errors import TritonModelException, to_text
 
-# At their numbers in a config's DataType, from 1.
-NAMES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16"
-TYPES = "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 O u2"
-DTYPES: list[Any] = [None, *map(np.dtype, TYPES.split())]
-STRING, BF16 = 13, 14
-CODES = {dtype: code for code, dtype in enumerate(DTYPES[1:BF16], 1)}
-LENGTH = struct.Struct("<I")
+# A data type is its number in a config's DataType enum. These are the names and the NumPy types of
+# the numbers from 1 upwards.
+DATA_TYPES: list[tuple[str, Any]] = [
+    ("TYPE_BOOL", "?"),
+    ("TYPE_UINT8", "u1"),
+    ("TYPE_UINT16", "u2"),
+    ("TYPE_UINT32", "u4"),
+    ("TYPE_UINT64", "u8"),
+    ("TYPE_INT8", "i1"),
+    ("TYPE_INT16", "i2"),
+    ("TYPE_INT32", "i4"),
+    ("TYPE_INT64", "i8"),
+    ("TYPE_FP16", "f2"),
+    ("TYPE_FP32", "f4"),
+    ("TYPE_FP64", "f8"),
+    ("TYPE_STRING", "O"),
+    # NumPy has no BF16, so such a tensor is held as 16-bit words.
+    ("TYPE_BF16", "u2"),
+]
+STRING = 13
+BF16 = 14
+# The index into this list is the data type.
+DTYPES: list[Any] = [None, *(np.dtype(numpy_type) for _name, numpy_type in DATA_TYPES)]
+DATA_TYPE_BY_DTYPE = {DTYPES[data_type]: data_type for data_type in range(1, BF16)}
+
+# Each element of a serialised BYTES tensor begins with its length.
+LENGTH_PREFIX = struct.Struct("<I")
 
 
 class Tensor:
+    """A named NumPy array, which is always in the CPU's memory."""
+
     def __init__(self, name: str, array: Any) -> None:
         if type(array) is not np.ndarray:
             array = np.asarray(array)
-        code = CODES.get(array.dtype)
-        if code is None:
-            array, code = unusual(name, array)
-        # Triton copies these at once, so a model may reuse them for its next response.
-        if code == STRING or not array.flags.c_contiguous:
+        data_type = DATA_TYPE_BY_DTYPE.get(array.dtype)
+        if data_type is None:
+            array, data_type = convert_other_dtype(name, array)
+        # Triton copies such arrays at once, so a model may reuse them for its next response.
+        if data_type == STRING or not array.flags.c_contiguous:
             array = array.copy()
-        self._name, self._array, self._code = text(name), array, code
+        self._name = to_text(name)
+        self._array = array
+        self._data_type = data_type
 
     @staticmethod
     def from_dlpack(name: str, source: Any) -> Tensor:
-        # NumPy will not export an array that is read-only.
-        array, is_bf16 = (source, False) if type(source) is np.ndarray else dlpack.adopt(source)
+        # An array is taken as it is, because NumPy will not export one that is read-only.
+        if type(source) is np.ndarray:
+            return Tensor(name, source)
+        array, is_bf16 = dlpack.import_array(source)
         tensor = Tensor(name, array)
         if is_bf16:
-            tensor._code = BF16
+            tensor._data_type = BF16
         return tensor
 
     def name(self) -> str:
@@ -45,38 +73,43 @@ class Tensor:
         return list(self._array.shape)
 
     def triton_dtype(self) -> int:
-        return self._code
+        return self._data_type
 
     def is_cpu(self) -> bool:
         return True
 
     def as_numpy(self) -> Any:
-        if self._code == BF16:
+        if self._data_type == BF16:
             raise TritonModelException(f"NumPy has no BF16, so use to_dlpack() for '{self._name}'")
         return self._array
 
     def to_dlpack(self) -> Any:
-        if self._code == STRING:
+        if self._data_type == STRING:
             raise TritonModelException(
                 f"DLPack has no strings, so use as_numpy() for '{self._name}'"
             )
-        return dlpack.export(self._array, self._code == BF16)
+        return dlpack.export_array(self._array, is_bf16=self._data_type == BF16)
 
     def __dlpack__(self, stream: Any = None, **_: Any) -> Any:
         return self.to_dlpack()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU, 0
+        return dlpack.DEVICE_CPU, 0
 
 
-def unusual(name: str, array: Any) -> tuple[Any, int]:
-    native = array.dtype.newbyteorder("=") if array.dtype.kind in "iuf" else None
+def convert_other_dtype(name: str, array: Any) -> tuple[Any, int]:
+    """Returns the array to send, and its data type, for a dtype that is not in `DATA_TYPES`.
+
+    Those are NumPy's string types, `ml_dtypes.bfloat16`, and numbers in the other byte order.
+    """
     if array.dtype.kind in "SUT":
         return array, STRING
     if array.dtype.name == "bfloat16":
         return array.view(np.uint16), BF16
-    if native in CODES:
-        return array.astype(native), CODES[native]
+    if array.dtype.kind in "iuf":
+        native_dtype = array.dtype.newbyteorder("=")
+        if native_dtype in DATA_TYPE_BY_DTYPE:
+            return array.astype(native_dtype), DATA_TYPE_BY_DTYPE[native_dtype]
     raise TritonModelException(
         f"tensor '{name}' is {array.dtype}, which the protocol lacks; cast it"
     )
@@ -84,18 +117,21 @@ def unusual(name: str, array: Any) -> tuple[Any, int]:
 
 def serialize_byte_tensor(array: Any) -> bytes:
     parts: list[bytes | bytearray] = []
-    for item in array.ravel().tolist():
-        data = item if isinstance(item, (bytes, bytearray)) else str(item).encode()
-        parts += (LENGTH.pack(len(data)), data)
+    for element in array.ravel().tolist():
+        data = element if isinstance(element, (bytes, bytearray)) else str(element).encode()
+        parts += (LENGTH_PREFIX.pack(len(data)), data)
     return b"".join(parts)
 
 
 def deserialize_bytes_tensor(data: Any) -> Any:
-    view, items, at = memoryview(data), [], 0
-    while at < len(view):
-        start = at + LENGTH.size
-        at = start + LENGTH.unpack_from(view, at)[0]
-        items.append(view[start:at].tobytes())
-    array = np.empty(len(items), object)
-    array[:] = items
+    view = memoryview(data)
+    elements = []
+    position = 0
+    while position < len(view):
+        (length,) = LENGTH_PREFIX.unpack_from(view, position)
+        start = position + LENGTH_PREFIX.size
+        position = start + length
+        elements.append(view[start:position].tobytes())
+    array = np.empty(len(elements), object)
+    array[:] = elements
     return array

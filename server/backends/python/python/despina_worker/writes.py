@@ -1,6 +1,7 @@
 """Tells the server which files the model itself adds to its folder.
 
-A file that anybody else adds must be hidden from a restarted worker, and these need not be.
+A file that another program adds must be hidden from a restarted worker. The model's own files need
+not be hidden.
 """
 
 from __future__ import annotations
@@ -10,40 +11,47 @@ import os
 import sys
 from typing import Any
 
-from . import side
-from .errors import text
+from . import messages
+from .errors import to_text
 
 MAX_PATHS = 10_000
 
-# The absolute paths of the modules that this process has written, wherever they are.
-generated: set[str] = set()
+# These are the absolute paths of the modules that this process has written, in any folder.
+generated_modules: set[str] = set()
 
 
 def watch(folders: list[str]) -> None:
-    """Sees what goes through Python's own functions, and not what native code writes."""
-    spellings = (os.path.abspath, os.path.realpath)
-    prefixes = {spell(folder) + os.sep: folder for folder in folders for spell in spellings}
-    told: set[str] = set()
+    """Installs an audit hook, which sees writes by Python's functions but not by native code."""
+    # The model may reach a folder with or without its links resolved.
+    folders_by_prefix = {
+        resolve(folder) + os.sep: folder
+        for folder in folders
+        for resolve in (os.path.abspath, os.path.realpath)
+    }
+    reported_paths: set[str] = set()
 
-    def note(target: Any, replaces: bool) -> None:
+    def record_write(target: Any, replaces_content: bool) -> None:
         path = os.path.abspath(os.fsdecode(target))
-        if path.endswith(".py") and len(generated) < MAX_PATHS:
-            generated.add(path)
-        if path in told or len(told) >= MAX_PATHS or text(path) != path:
+        if path.endswith(".py") and len(generated_modules) < MAX_PATHS:
+            generated_modules.add(path)
+        fits_in_json = to_text(path) == path
+        if path in reported_paths or len(reported_paths) >= MAX_PATHS or not fits_in_json:
             return
-        for prefix, folder in prefixes.items():
-            if path.startswith(prefix) and (replaces or not os.path.lexists(path)):
-                told.add(path)
-                side.tell_if_ours({"created": os.path.join(folder, path[len(prefix) :])})
+        for prefix, folder in folders_by_prefix.items():
+            if path.startswith(prefix) and (replaces_content or not os.path.lexists(path)):
+                reported_paths.add(path)
+                messages.send_if_connected({"created": os.path.join(folder, path[len(prefix) :])})
 
-    def audit(event: str, arguments: tuple[Any, ...]) -> None:
-        # An exception here would fail the model's own call.
+    def audit_hook(event: str, arguments: tuple[Any, ...]) -> None:
+        # Exceptions are suppressed, since they would fail the model's own call.
         if event == "open":
             with contextlib.suppress(TypeError, ValueError, OSError):
-                if arguments[2] & os.O_CREAT:
-                    note(arguments[0], bool(arguments[2] & os.O_TRUNC))
+                path, _mode, flags = arguments
+                if flags & os.O_CREAT:
+                    record_write(path, replaces_content=bool(flags & os.O_TRUNC))
         elif event == "os.rename":
             with contextlib.suppress(TypeError, ValueError, OSError):
-                note(arguments[1], True)
+                destination = arguments[1]
+                record_write(destination, replaces_content=True)
 
-    sys.addaudithook(audit)
+    sys.addaudithook(audit_hook)

@@ -1,40 +1,48 @@
-//! What `fuzz/` runs.
+//! The entry point through which `fuzz/` tests the decoding of a worker's frames.
 
-use super::services::Message;
-use crate::{arena::Arena, wire::Frame};
+use despina_tensor::Buffer;
 
-/// A frame from a worker. With a zero byte in it that is not at its start, it is a head and a blob,
-/// and gets the right sizes.
+use super::{MessageId, messages::WorkerMessage};
+use crate::{arena::Arena, wire::ReceivedFrame};
+
+/// Decodes `data` as a message from a worker process, and checks that its tensors can be read.
 pub fn python_channel(data: &[u8]) {
     thread_local! {
         static ARENA: Arena = Arena::new().expect("there is room for an arena");
     }
-    let framed = match data.iter().position(|&byte| byte == 0).filter(|&at| at > 8) {
-        Some(at) => {
-            let sizes = [at, data.len() - at - 1].map(|size| (size as u32).to_le_bytes());
-            [sizes.as_flattened(), &data[..at], &data[at + 1..]].concat()
-        }
-        None => data.to_vec(),
-    };
+    let bytes = to_frame(data);
     ARENA.with(|arena| {
-        let Ok(((_, message), frame)) = Frame::read::<(u64, Message)>(&mut &framed[..], arena)
-        else {
-            return;
-        };
+        let read = ReceivedFrame::read::<(MessageId, WorkerMessage)>(&mut &bytes[..], arena);
+        let Ok(((_, message), frame)) = read else { return };
         let tensors = match message {
-            Message::Respond(_, Some(response), _) => frame.response(response).map(|it| it.outputs),
-            Message::Infer(.., request) => frame.request(*request).map(|it| it.0.inputs),
-            Message::Load(.., files) => frame.tensors(files),
+            WorkerMessage::Respond { response: Some(response), .. } => {
+                frame.decode_response(response).map(|response| response.outputs)
+            }
+            WorkerMessage::Infer { request, .. } => {
+                frame.decode_request(*request).map(|(request, _)| request.inputs)
+            }
+            WorkerMessage::Load { files, .. } => frame.decode_tensors(files),
             _ => Ok(Vec::new()),
         };
-        // Its last byte must lie inside what was mapped.
-        for buffer in tensors.iter().flatten().map(|it| it.tensor.buffer()) {
-            if let despina_tensor::Buffer::Shared(lease) = buffer {
-                let last = lease.slice(buffer.len().saturating_sub(1)..buffer.len());
-                assert!(despina_tensor::Buffer::Shared(last).to_bytes().len() <= 1);
+        // The last byte of each tensor in the arena must lie inside what was mapped.
+        for buffer in tensors.iter().flatten().map(|named| named.tensor.buffer()) {
+            if let Buffer::Shared(lease) = buffer {
+                let last_byte = lease.slice(buffer.len().saturating_sub(1)..buffer.len());
+                assert!(Buffer::Shared(last_byte).to_bytes().len() <= 1);
             }
         }
         drop(frame);
-        arena.take_returned();
+        arena.take_released();
     });
+}
+
+/// A fuzzer seldom guesses a frame's two sizes. So input whose first zero byte comes after the place
+/// of those sizes is split there into a header and a blob, and is given the right sizes.
+fn to_frame(data: &[u8]) -> Vec<u8> {
+    let first_zero = data.iter().position(|&byte| byte == 0);
+    let Some(split) = first_zero.filter(|&index| index > 8) else { return data.to_vec() };
+    let header = &data[..split];
+    let blob = &data[split + 1..];
+    let sizes = [header.len(), blob.len()].map(|size| (size as u32).to_le_bytes());
+    [sizes.as_flattened(), header, blob].concat()
 }

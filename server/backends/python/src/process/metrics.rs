@@ -1,4 +1,6 @@
-//! The metrics that a model's workers have made. Those of a worker that dies stay for the next.
+//! The custom metrics that a model has made with `pb_utils.MetricFamily`.
+//!
+//! Their values are in the server, so instances share them and they outlast a worker's restart.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -8,85 +10,108 @@ use std::{
 use despina_core::metrics::custom::{Family, Kind, Labels, Registry, Series, Value};
 use despina_tensor::{Error, Result};
 
+/// The most families and series that one model may have, counted together.
 const MAX_METRICS: usize = 10_000;
-/// For a family's name and description, and for a metric's labels.
+/// The limit for a family's name and description together, and for all labels of a series.
 const MAX_TEXT_BYTES: usize = 4096;
 
+/// The number by which a worker names a series. It is the address of the series.
+pub type SeriesId = usize;
+
+/// One model's metric families, and their series. Triton calls a series a `Metric`.
 #[derive(Default)]
-pub struct Metrics {
+pub struct CustomMetrics {
     families: BTreeMap<String, Arc<Family>>,
-    /// By address, each with the number of Python objects that stand for it.
-    series: HashMap<usize, (Arc<Series>, usize)>,
+    series: HashMap<SeriesId, SeriesHandle>,
 }
 
-impl Metrics {
-    pub fn family(
+struct SeriesHandle {
+    series: Arc<Series>,
+    /// The number of Python `Metric` objects that refer to the series.
+    references: usize,
+}
+
+impl CustomMetrics {
+    /// Registers a family. `kind` is the value of Python's `MetricKind`.
+    pub fn add_family(
         &mut self,
         registry: &Registry,
         name: String,
-        help: String,
+        description: String,
         kind: u8,
     ) -> Result<()> {
-        check_text("name and description", name.len() + help.len())?;
-        let kind = [Kind::Counter, Kind::Gauge, Kind::Histogram][usize::from(kind.min(2))];
-        let family = registry.family(name, help, kind)?;
+        check_text_size("name and description", name.len() + description.len())?;
+        let kind = match kind {
+            0 => Kind::Counter,
+            1 => Kind::Gauge,
+            _ => Kind::Histogram,
+        };
+        let family = registry.family(name, description, kind)?;
         self.check_room(self.families.contains_key(&family.name))?;
         self.families.insert(family.name.clone(), family);
         Ok(())
     }
 
-    /// Gives the number that the worker is to call it by.
-    pub fn series(
+    /// Finds or creates the series with these labels, adds a reference to it, and returns its id.
+    pub fn add_series(
         &mut self,
         family: &str,
         labels: Labels,
         buckets: Option<Vec<f64>>,
-    ) -> Result<usize> {
-        check_text("labels", labels.iter().map(|(name, value)| name.len() + value.len()).sum())?;
+    ) -> Result<SeriesId> {
+        let label_bytes = labels.iter().map(|(name, value)| name.len() + value.len()).sum();
+        check_text_size("labels", label_bytes)?;
         let family =
             self.families.get(family).ok_or_else(|| Error::invalid("the family is unknown"))?;
         let series = family.series(labels, buckets)?;
-        let number = Arc::as_ptr(&series).addr();
-        self.check_room(self.series.contains_key(&number))?;
-        self.series.entry(number).or_insert((series, 0)).1 += 1;
-        Ok(number)
+        let id = Arc::as_ptr(&series).addr();
+        self.check_room(self.series.contains_key(&id))?;
+        self.series.entry(id).or_insert(SeriesHandle { series, references: 0 }).references += 1;
+        Ok(id)
     }
 
-    pub fn release(&mut self, number: usize) {
-        match self.series.get_mut(&number) {
-            Some((_, holders @ 2..)) => *holders -= 1,
-            _ => _ = self.series.remove(&number),
+    /// Removes a reference to a series, and with the last reference the series itself.
+    pub fn release(&mut self, id: SeriesId) {
+        match self.series.get_mut(&id) {
+            Some(handle) if handle.references > 1 => handle.references -= 1,
+            _ => {
+                self.series.remove(&id);
+            }
         }
     }
 
-    pub fn record(&self, number: usize, replaces: bool, value: &str) -> Option<()> {
-        let value: f64 = value.parse().ok()?;
-        match &mut *self.series.get(&number)?.0.0.lock() {
+    /// Adds an observation to a histogram. For another series it adds `value` or, with `replaces`,
+    /// sets it. Values travel as text, since JSON has no infinity.
+    pub fn record(&self, id: SeriesId, replaces: bool, value: &str) {
+        let Ok(value) = value.parse::<f64>() else { return };
+        let Some(handle) = self.series.get(&id) else { return };
+        match &mut *handle.series.0.lock() {
             Value::Histogram(histogram) => histogram.record(value),
-            Value::Number(total) => *total = if replaces { value } else { *total + value },
+            Value::Number(total) if replaces => *total = value,
+            Value::Number(total) => *total += value,
         }
-        Some(())
     }
 
-    /// As text, since JSON has no infinity.
-    pub fn read(&self, number: usize) -> Result<String> {
-        match self.series.get(&number).map(|(series, _)| series.0.lock().clone()) {
+    /// Returns the value of a counter or a gauge, as text.
+    pub fn read(&self, id: SeriesId) -> Result<String> {
+        match self.series.get(&id).map(|handle| handle.series.0.lock().clone()) {
             Some(Value::Number(value)) => Ok(value.to_string()),
             _ => Err(Error::invalid("a histogram has no value()")),
         }
     }
 
-    fn check_room(&self, is_known: bool) -> Result<()> {
-        match is_known || self.families.len() + self.series.len() < MAX_METRICS {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
+    /// Fails if a metric is new and the model may have no more.
+    fn check_room(&self, exists_already: bool) -> Result<()> {
+        if !exists_already && self.families.len() + self.series.len() >= MAX_METRICS {
+            return Err(Error::invalid(format!(
                 "a model may have {MAX_METRICS} metrics; use fewer labels"
-            ))),
+            )));
         }
+        Ok(())
     }
 }
 
-fn check_text(what: &str, byte_size: usize) -> Result<()> {
+fn check_text_size(what: &str, byte_size: usize) -> Result<()> {
     if byte_size > MAX_TEXT_BYTES {
         return Err(Error::invalid(format!(
             "a metric's {what} may have {MAX_TEXT_BYTES} bytes, not {byte_size}; shorten them"

@@ -1,8 +1,10 @@
-//! Starts a worker, hands it its code and descriptors, and reaps it.
+//! Starts a worker process, hands it its descriptors and its code, and reaps it.
+//! `python/boot.py` is the other half of this file.
 
 use std::{
-    io::{self, BufReader, IoSlice},
+    io::{self, BufReader, IoSlice, PipeWriter},
     mem::MaybeUninit,
+    net::Shutdown,
     os::{
         fd::{AsFd, OwnedFd},
         unix::{
@@ -10,7 +12,7 @@ use std::{
             process::{CommandExt, ExitStatusExt},
         },
     },
-    process::{self, Command},
+    process::{Child, Command, ExitStatus},
     sync::Arc,
     time::Duration,
 };
@@ -25,14 +27,20 @@ use rustix::{
     process::{Pid, WaitId, WaitIdOptions, waitid},
 };
 
-use super::{Child, Process, Services, output, side::SideSocket};
+use super::{
+    ModelServices, ResultReader, WorkerGuard, WorkerProcess,
+    message_socket::MessageSocket,
+    stdio::{self, StdioRelay},
+};
 use crate::arena::{self, Arena};
 
+/// Pairs each path under `python/` with the text of that file.
 macro_rules! sources {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../python/", $name)))),*] };
 }
 
-const BOOT: &str = include_str!("../../python/boot.py");
+const BOOT_SCRIPT: &str = include_str!("../../python/boot.py");
+/// The modules that a worker process can import. A new file in `python/` must be listed here.
 const SOURCES: &[(&str, &str)] = &sources![
     "c_python_backend_utils.py",
     "triton_python_backend_utils.py",
@@ -43,112 +51,165 @@ const SOURCES: &[(&str, &str)] = &sources![
     "despina_backends/vllm.py",
     "despina_worker/__init__.py",
     "despina_worker/arena.py",
+    "despina_worker/backpressure.py",
     "despina_worker/config.py",
     "despina_worker/dlpack.py",
     "despina_worker/errors.py",
-    "despina_worker/gaps.py",
+    "despina_worker/free_list.py",
     "despina_worker/imports.py",
     "despina_worker/loading.py",
+    "despina_worker/logger.py",
     "despina_worker/main.py",
+    "despina_worker/messages.py",
     "despina_worker/metrics.py",
-    "despina_worker/pacing.py",
     "despina_worker/readiness.py",
     "despina_worker/requests.py",
     "despina_worker/responses.py",
-    "despina_worker/side.py",
     "despina_worker/tensor.py",
     "despina_worker/wire.py",
     "despina_worker/writes.py"
 ];
-/// For the interpreter and NumPy, perhaps from a cold network disk.
-const BOOT_LIMIT: Duration = Duration::from_secs(300);
+/// The time allowed to start the interpreter and import NumPy, perhaps from a cold network disk.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 
-pub fn spawn(
-    mut command: Command,
-    services: Arc<Services>,
-    cancellation: &Cancellation,
-) -> Result<Child> {
-    let (arena, program) = (Arena::new()?, command.get_program().display().to_string());
-    let start = || {
-        let ((questions, its_questions), (side, its_side)) =
-            (UnixStream::pair()?, UnixStream::pair()?);
-        let ((its_lifeline, lifeline), modules) =
-            (io::pipe()?, memfd_create("despina-python", MemfdFlags::CLOEXEC)?);
-        let (answers, its_answers) = UnixStream::pair()?;
-        let passed = [
-            its_lifeline.as_fd(),
-            its_answers.as_fd(),
-            its_side.as_fd(),
-            arena.as_fd(),
-            modules.as_fd(),
-        ];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&passed));
-        sendmsg(&questions, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
-        let reader = BufReader::with_capacity(32 << 10, answers.try_clone()?);
-        // In a group of its own, it is spared a terminal's Ctrl-C, and can be killed with its children.
-        command.args(["-c", &format!("# despina: {}\n{BOOT}", services.model)]);
-        let relays = output::relay(&mut command)?;
-        let child = command.stdin(OwnedFd::from(its_questions)).process_group(0).spawn();
-        // It holds the worker's ends of the socket and the pipes.
-        drop(command);
-        io::Result::Ok((child?, questions, answers, reader, side, lifeline, relays))
-    };
-    let (child, questions, answers, reader, side, lifeline, relays) =
-        start().map_err(|error| Error::unavailable(format!("cannot start {program}: {error}")))?;
-    let process = Arc::new(Process {
-        arena,
-        open: Default::default(),
-        has_served: Default::default(),
-        services,
-        calls: Default::default(),
-        pid: Pid::from_child(&child),
-        questions,
-        answers,
-        asking: Mutex::new((reader, None)),
-        side: SideSocket::new(side),
-        tasks: Default::default(),
-        life: Default::default(),
-        changed: Default::default(),
-    });
-
-    let (reaper, listener) = (Arc::clone(&process), Arc::clone(&process));
-    threads::spawn("python-reaper", move || {
-        reaper.reap(child);
-        drop(lifeline);
-    })?;
-    threads::spawn("python-side", move || listener.listen()).inspect_err(|_| process.kill(None))?;
-    let unwanted = Arc::clone(&process);
-    let kill = move || unwanted.kill(Some("belonged to a load that was cancelled".to_owned()));
-    Ok(Child { process, relays, scratch: None, _kill_on_cancel: cancellation.on_cancel(kill) })
+/// A new child process, with the server's ends of its sockets and pipes.
+struct SpawnedChild {
+    child: Child,
+    command_socket: UnixStream,
+    result_socket: UnixStream,
+    result_reader: BufReader<UnixStream>,
+    message_socket: UnixStream,
+    /// Nothing is written to this pipe. When it closes, as it does if the server dies, the kernel
+    /// kills the worker's process group.
+    kill_pipe: PipeWriter,
+    relays: Vec<StdioRelay>,
 }
 
-impl Process {
-    /// Hands the worker its code, and gives the interpreter's version.
+/// Runs `command`, which names an interpreter, as a worker process with its listener and reaper
+/// threads. The process is killed if `cancellation` is cancelled.
+pub fn spawn(
+    command: Command,
+    services: Arc<ModelServices>,
+    cancellation: &Cancellation,
+) -> Result<WorkerGuard> {
+    let arena = Arena::new()?;
+    let program = command.get_program().display().to_string();
+    let SpawnedChild {
+        child,
+        command_socket,
+        result_socket,
+        result_reader,
+        message_socket,
+        kill_pipe,
+        relays,
+    } = spawn_child(command, &arena, &services.model_name)
+        .map_err(|error| Error::unavailable(format!("cannot start {program}: {error}")))?;
+    let process = Arc::new(WorkerProcess {
+        arena,
+        open_requests: Default::default(),
+        has_served: Default::default(),
+        services,
+        bls_requests: Default::default(),
+        pid: Pid::from_child(&child),
+        command_socket,
+        result_socket,
+        result_reader: Mutex::new(ResultReader { reader: result_reader, timeout: None }),
+        message_socket: MessageSocket::new(message_socket),
+        tasks: Default::default(),
+        status: Default::default(),
+        status_changed: Default::default(),
+    });
+
+    let reaper = Arc::clone(&process);
+    threads::spawn("python-reaper", move || {
+        reaper.reap(child);
+        drop(kill_pipe);
+    })?;
+    let listener = Arc::clone(&process);
+    if let Err(error) = threads::spawn("python-listener", move || listener.listen()) {
+        process.kill(None);
+        return Err(error);
+    }
+    let cancelled = Arc::clone(&process);
+    let kill = move || cancelled.kill(Some("belonged to a load that was cancelled".to_owned()));
+    let _kill_on_cancel = cancellation.on_cancel(kill);
+    Ok(WorkerGuard { process, relays, scratch: None, _kill_on_cancel })
+}
+
+/// Starts the child with the command socket as its standard input. The other descriptors are waiting
+/// for it on that socket.
+fn spawn_child(mut command: Command, arena: &Arena, model_name: &str) -> io::Result<SpawnedChild> {
+    let (command_socket, worker_command_socket) = UnixStream::pair()?;
+    let (message_socket, worker_message_socket) = UnixStream::pair()?;
+    let (worker_kill_pipe, kill_pipe) = io::pipe()?;
+    let modules_zip = memfd_create("despina-python", MemfdFlags::CLOEXEC)?;
+    let (result_socket, worker_result_socket) = UnixStream::pair()?;
+    let descriptors = [
+        worker_kill_pipe.as_fd(),
+        worker_result_socket.as_fd(),
+        worker_message_socket.as_fd(),
+        arena.as_fd(),
+        modules_zip.as_fd(),
+    ];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&descriptors));
+    sendmsg(&command_socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    let result_reader = BufReader::with_capacity(32 << 10, result_socket.try_clone()?);
+
+    // The script's first line shows in `ps` which model the process runs.
+    command.args(["-c", &format!("# despina: {model_name}\n{BOOT_SCRIPT}")]);
+    let relays = stdio::relay(&mut command)?;
+    // In a group of its own, the process is spared a terminal's Ctrl-C, and can be killed together
+    // with its children.
+    let child = command.stdin(OwnedFd::from(worker_command_socket)).process_group(0).spawn();
+    // The command still holds the worker's ends of the command socket and the output pipes.
+    drop(command);
+    Ok(SpawnedChild {
+        child: child?,
+        command_socket,
+        result_socket,
+        result_reader,
+        message_socket,
+        kill_pipe,
+        relays,
+    })
+}
+
+impl WorkerProcess {
+    /// Hands the worker its code, and returns the interpreter's version.
     pub fn boot(&self) -> Result<String> {
-        self.call("boot", (SOURCES, arena::CAPACITY), Some(BOOT_LIMIT))
+        self.run_command("boot", (SOURCES, arena::CAPACITY), Some(BOOT_TIMEOUT))
     }
 
-    fn reap(&self, mut child: process::Child) {
-        // Until it is reaped, its id cannot be reused, so its group can safely be killed.
-        let has_ended =
+    /// Waits for the process to end, kills what it has left behind, and records how it ended.
+    fn reap(&self, mut child: Child) {
+        // This wait leaves a zombie, whose id cannot be reused, so its group can safely be killed.
+        let wait_without_reaping =
             || waitid(WaitId::Pid(self.pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT);
-        let _ = rustix::io::retry_on_intr(has_ended);
+        let _ = rustix::io::retry_on_intr(wait_without_reaping);
         self.kill(None);
-        let mut life = self.life.lock();
-        let status = child.wait().ok().map(|status| (status.code(), status.signal()));
-        life.end = Some(match (life.sentence.take(), status) {
-            (Some(why), _) => format!("{why}, and was killed"),
-            (_, Some((Some(code), _))) => format!("exited with status {code}"),
-            (_, Some((_, Some(9)))) => {
-                "was killed by signal 9, perhaps for want of memory".to_owned()
-            }
-            (_, Some((_, Some(signal)))) => format!("was killed by signal {signal}"),
-            _ => "ended".to_owned(),
+        let mut status = self.status.lock();
+        let exit_status = child.wait().ok();
+        status.exit_description = Some(match status.kill_reason.take() {
+            Some(reason) => format!("{reason}, and was killed"),
+            None => exit_status.and_then(describe_exit).unwrap_or_else(|| "ended".to_owned()),
         });
-        drop(life);
-        self.changed.notify_all();
-        self.hang_up();
+        drop(status);
+        self.status_changed.notify_all();
+        // A process that the worker forked may still hold these open, and must not keep us waiting.
+        for socket in [&self.command_socket, &self.result_socket, self.message_socket.socket()] {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
     }
+}
+
+fn describe_exit(status: ExitStatus) -> Option<String> {
+    if let Some(code) = status.code() {
+        return Some(format!("exited with status {code}"));
+    }
+    Some(match status.signal()? {
+        9 => "was killed by signal 9, perhaps for want of memory".to_owned(),
+        signal => format!("was killed by signal {signal}"),
+    })
 }
