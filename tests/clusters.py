@@ -1,4 +1,4 @@
-"""A real NATS and members on it."""
+"""Starts a real NATS server, and gateways and workers that form a cluster on it."""
 
 import contextlib
 import json
@@ -17,19 +17,26 @@ HEADER = "x-despina-worker"
 
 
 def write_llm(repository, name="m", context=2048, scale=1):
+    """Writes a tiny seeded Llama. Models with different `scale`s have different weights."""
     config, weights = architecture("llama")
     weights["model.norm.weight"] = weights["model.norm.weight"] * scale
     config |= {"max_position_embeddings": context}
-    # Some tokens are half of a character, since each is a byte.
+    # Each token is one byte, so some tokens are only part of a character.
     return write_folder(repository / name / "1", config, weights)
 
 
 class Nats:
+    """A nats-server process. After `close`, `start` runs it again on the same port and store."""
+
     def __init__(self, folder, *flags, host="127.0.0.1", jetstream=True, launcher=()):
-        self.store, self.log = folder / uuid.uuid4().hex, folder / f"{uuid.uuid4().hex}.log"
+        self.store = folder / uuid.uuid4().hex
+        self.log = folder / f"{uuid.uuid4().hex}.log"
         self.command = [*launcher, shutil.which("nats-server", path=PATH), "-a", host, *flags]
-        self.command += ["-js", "-sd", self.store] * jetstream
-        self.host, self.port = host, -1
+        if jetstream:
+            self.command += ["-js", "-sd", self.store]
+        self.host = host
+        # With -1, nats-server chooses a port.
+        self.port = -1
         self.start()
 
     def start(self):
@@ -45,8 +52,12 @@ class Nats:
 
 
 class Cluster:
+    """A NATS server and the members started on it. Closing it checks that no member panicked."""
+
     def __init__(self, folder, repository):
-        self.folder, self.repository, self.members = folder, repository, []
+        self.folder = folder
+        self.repository = repository
+        self.members = []
         self.cleanup = contextlib.ExitStack()
         self.nats = self.other_nats()
 
@@ -73,6 +84,7 @@ class Cluster:
 
 @contextlib.contextmanager
 def frozen(member):
+    """Stops a process with SIGSTOP for the duration of the block."""
     member.process.send_signal(signal.SIGSTOP)
     try:
         yield
@@ -81,6 +93,7 @@ def frozen(member):
 
 
 def metric(member, name, model="m"):
+    """Returns the value of a `despina_*` metric, or 0 if the member does not export it yet."""
     found = re.search(rf'^despina_{name}({{model="{model}".*}})? (\S+)$', member.metrics(), re.M)
     return float(found[2]) if found else 0
 
@@ -90,7 +103,10 @@ def await_workers(gateway, count, model="m"):
 
 
 def post(member, path, body, pin=None, seconds=PATIENCE):
-    """The status, the worker that is named, and the response, which has not been read."""
+    """Returns the status, the name of the worker that answers, and the unread response.
+
+    `pin` names the worker that must take the request.
+    """
     connection = member.connect()
     connection.timeout = seconds
     member.cleanup.callback(connection.close)
@@ -101,7 +117,7 @@ def post(member, path, body, pin=None, seconds=PATIENCE):
 
 
 def complete(member, prompt, pin=None, **options):
-    """The worker, and the answer."""
+    """Requests a completion, and returns the name of its worker and the parsed answer."""
     body = {"model": "m", "prompt": prompt, "max_tokens": 1} | options
     status, worker, response = post(member, "/v1/completions", body, pin)
     answer = json.load(response)
@@ -111,10 +127,14 @@ def complete(member, prompt, pin=None, **options):
 
 
 def read_stream(lines):
-    """Each choice's text, tokens with their scores, and finish reasons; and the usage."""
+    """Parses a completion stream into its choices and its counts of prompt and completion tokens.
+
+    Each choice is its text, its tokens with their log-probabilities, and its finish reasons.
+    """
     events = [line[6:].strip() for line in lines if line.startswith(b"data: ")]
     assert events.pop() == b"[DONE]"
-    choices, usage = {}, None
+    choices = {}
+    usage = None
     for event in map(json.loads, events):
         assert "error" not in event, event
         usage = event.get("usage") or usage

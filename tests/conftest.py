@@ -1,3 +1,5 @@
+"""Sets up the environment of the tests, spreads them over processes, and holds shared fixtures."""
+
 import contextlib
 import os
 import sys
@@ -5,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-# Before ONNX Runtime is imported, here or in a child process.
+# These variables must be set before their libraries are imported, here or in a child process.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
@@ -23,9 +25,38 @@ for name in [name for name in os.environ if name.startswith("OTEL_")]:
 # Python models run in this environment.
 os.environ["VIRTUAL_ENV"] = sys.prefix
 
+# Each pytest process loads onnx and transformers, and one test's servers may hold gigabytes.
+MAX_PROCESSES = 8
+# These files start first, so that no process is still busy with one when the others have finished.
+SLOWEST_FILES = [
+    "test_cluster_faults.py",
+    "test_whole_server.py",
+    "test_constraints.py",
+    "test_torch_and_vllm.py",
+    "test_cluster_nats.py",
+    "test_onnx_operators.py",
+    "test_python_processes.py",
+    "test_model_growth.py",
+    "test_smollm.py",
+]
+
+
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Runs two processes for each core, since a test often waits for its server's timers."""
+    cores = yield
+    return min(2 * cores, MAX_PROCESSES)
+
+
+def pytest_collection_modifyitems(items):
+    """Moves the slowest files to the front. The tests of each file keep their order."""
+    ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
+
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
+    """Enforces the memory cap of a test that is marked with `limits.exceeds`."""
     marker = item.get_closest_marker("exceeds")
     with memory_cap(marker.kwargs["megabytes"]) if marker else contextlib.nullcontext():
         return (yield)
@@ -33,13 +64,14 @@ def pytest_runtest_call(item):
 
 @pytest.fixture
 def repository(tmp_path):
+    """An empty model repository for one test."""
     (tmp_path / "models").mkdir()
     return tmp_path / "models"
 
 
 @pytest.fixture
 def start(tmp_path, repository):
-    """start(*flags) serves the test's repository, and waits for it unless told not to."""
+    """start(*flags) serves the test's repository, and by default waits until the server listens."""
     with contextlib.ExitStack() as stack:
 
         def start(*flags, env=None, wait=True, repository=repository, launcher=()):
@@ -52,7 +84,7 @@ def start(tmp_path, repository):
 
 @pytest.fixture(scope="module")
 def server(request, tmp_path_factory):
-    """One server for a file, with the models that its `populate` writes."""
+    """One server for a whole file, with the models that the file's `populate` function writes."""
     folder = tmp_path_factory.mktemp("server")
     request.module.populate(folder / "models")
     flags = getattr(request.module, "FLAGS", [])
@@ -64,6 +96,7 @@ def server(request, tmp_path_factory):
 
 @pytest.fixture(params=["grpc", "http"])
 def client(request, server):
+    """A client of the file's server. A test that uses it runs once for each protocol."""
     return getattr(server, request.param)
 
 
@@ -81,6 +114,6 @@ def without_onnxruntime(tmp_path):
 
 @pytest.fixture
 def cluster(tmp_path, repository):
-    """NATS, and whichever members the test starts on it. Workers serve the test's repository."""
+    """A NATS server on which the test starts members. Workers serve the test's repository."""
     with contextlib.closing(Cluster(tmp_path, repository)) as cluster:
         yield cluster

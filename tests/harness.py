@@ -1,10 +1,11 @@
-"""A server process, small ONNX models for it, and clients."""
+"""Starts a server process for a test, writes small ONNX models for it, and makes its clients."""
 
 import contextlib
 import http.client
 import json
 import os
 import queue
+import random
 import re
 import socket
 import subprocess
@@ -26,11 +27,15 @@ ROOT = Path(__file__).parent.parent
 DESPINA = os.environ.get("DESPINA", str(ROOT / "target/debug/despina"))
 EXAMPLES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
 PROGRAMS = ROOT / "target/programs/bin"
+# The seconds that a test waits for something that must happen. Only a hang should reach them.
 PATIENCE = 60
+# Each shared-memory object that a `Region` makes has a name that begins with this prefix.
+REGION_PREFIX = "test_"
 ONE_INSTANCE = "instance_group { count: 1 }\n"
 
 
 def eventually(check, seconds=PATIENCE):
+    """Calls `check` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
@@ -38,18 +43,35 @@ def eventually(check, seconds=PATIENCE):
     return value
 
 
+def free_ports(count):
+    """Returns ports for a program that cannot listen on port 0.
+
+    The ports lie below the range from which Linux assigns them, so a server of another test is not
+    given one before the program has started.
+    """
+    ports = []
+    for port in random.SystemRandom().sample(range(20000, 32768), 10 * count):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise AssertionError(f"only {len(ports)} of {count} ports were free")
+
+
 def despina(*arguments, **options):
+    """Runs a `despina` command to its end, and captures its output."""
     command = [DESPINA, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
 
 
 def graph(text, opset=17):
-    """From ONNX's text syntax, starting at the list of inputs."""
+    """Returns a model's bytes. `text` is ONNX's text syntax, from the list of inputs onwards."""
     header = f'<ir_version: 8, opset_import: ["" : {opset}]> main '
     return onnx.parser.parse_model(header + text).SerializeToString()
 
 
 def write_model(repository, name, text, config=None, version=1):
+    """Writes an ONNX model from `graph` text or from bytes, and returns the model's folder."""
     folder = repository / name
     (folder / str(version)).mkdir(parents=True, exist_ok=True)
     content = text if isinstance(text, bytes) else graph(text)
@@ -69,8 +91,8 @@ def times(factor):
 
 UNBATCHED = "max_batch_size: 0\n"
 
-# Y = X, once no element of X is above 0. An X in shared memory therefore keeps the model busy
-# for exactly as long as the test wants.
+# This model answers Y = X, but only once no element of X is above 0. An X in shared memory
+# therefore keeps the model busy for exactly as long as the test wants.
 GATED = """(float[n, m] X) => (float[n, m] Y) <bool go = {1}, float zero = {0}> {
     spun = Loop("", go, zero) <body = turn (int64 i, bool on, float v) => (bool more, float w) {
         top = ReduceMax<keepdims = 0>(X)
@@ -86,7 +108,7 @@ def floats(*values):
 
 
 def message(model, inputs, **fields):
-    """A ModelInferRequest with raw contents."""
+    """Returns a ModelInferRequest that carries `inputs` as raw contents."""
     request = service_pb2.ModelInferRequest(model_name=model, **fields)
     for name, array in inputs.items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
@@ -95,14 +117,19 @@ def message(model, inputs, **fields):
 
 
 def json_body(data, datatype="FP32", shape=None, **fields):
+    """Returns the JSON body of an HTTP inference request with one input, named X."""
     shape = [len(data)] if shape is None else shape
     return {"inputs": [{"name": "X", "datatype": datatype, "shape": shape, "data": data}], **fields}
 
 
 class Server:
-    """`despina serve` on ports of its own choosing."""
+    """A `despina serve` process on ports that the system chooses, so tests can run side by side.
 
-    # An SSL context, for a server that takes TLS.
+    A variable whose value in `env` is `None` is removed from the server's environment. `launcher`
+    is a command that runs the server, such as valgrind.
+    """
+
+    # A test sets this to an SSL context if its server takes TLS.
     tls = None
 
     def __init__(self, folder, repository, flags=(), env=None, launcher=()):
@@ -110,7 +137,8 @@ class Server:
         self.log_path = folder / f"{uuid.uuid4().hex}.log"
         self.cleanup = contextlib.ExitStack()
         ports = [f"--{service}-port=0" for service in ("http", "grpc", "metrics")]
-        env = {k: v for k, v in {**os.environ, **(env or {})}.items() if v is not None}
+        env = {**os.environ, **(env or {})}
+        env = {name: value for name, value in env.items() if value is not None}
         with self.log_path.open("wb") as log:
             roots = [f"--model-repository={repository}"] if repository else []
             command = [*launcher, DESPINA, "serve", *roots, *ports, *map(str, flags)]
@@ -122,7 +150,8 @@ class Server:
         self.address = dict(
             re.findall(r"^(HTTP|gRPC|Metrics|Data plane) +(\S+)$", self.log(), re.MULTILINE)
         )
-        self.grpc, self.http = self.client("grpc"), self.client("http")
+        self.grpc = self.client("grpc")
+        self.http = self.client("http")
         return self
 
     def close(self):
@@ -151,6 +180,7 @@ class Server:
         return self.cleanup.enter_context(socket.create_connection((host, int(port)), PATIENCE))
 
     def request(self, method, path, body=None, headers=None, service="HTTP"):
+        """Sends one HTTP request on a new connection, and returns the status and the body."""
         if isinstance(body, dict):
             body = json.dumps(body).encode()
         with contextlib.closing(self.connect(service)) as connection:
@@ -159,14 +189,17 @@ class Server:
             return response.status, response.read()
 
     def post(self, model, body, headers=None):
+        """Posts to a model's `infer` route, and returns the status and the parsed JSON."""
         status, answer = self.request("POST", f"/v2/models/{model}/infer", body, headers)
         return status, json.loads(answer)
 
     def call(self, path, body, headers=None):
+        """Posts to any route, and returns the status and the parsed JSON."""
         status, answer = self.request("POST", path, body, headers)
         return status, json.loads(answer)
 
     def events(self, path, body):
+        """Posts to a streaming route, and returns its server-sent events, parsed."""
         status, answer = self.request("POST", path, body)
         assert status == 200, answer
         data = [event.removeprefix("data: ") for event in answer.decode().split("\n\n")[:-1]]
@@ -181,8 +214,10 @@ class Server:
         return float(re.search(pattern, self.metrics(), re.MULTILINE)[1])
 
     def stream(self, model, inputs, **options):
-        """The outputs of each response to one request over ModelStreamInfer."""
-        client, arrivals, responses = self.client("grpc"), queue.Queue(), []
+        """Sends one request over ModelStreamInfer, and returns the outputs of each response."""
+        client = self.client("grpc")
+        arrivals = queue.Queue()
+        responses = []
         client.start_stream(lambda result, error: arrivals.put((result, error)))
         client.async_stream_infer(model, client.tensors(inputs), **options)
         while True:
@@ -190,11 +225,13 @@ class Server:
             if error:
                 raise error
             message = result.get_response()
-            responses.append({o.name: result.as_numpy(o.name).tolist() for o in message.outputs})
+            names = [output.name for output in message.outputs]
+            responses.append({name: result.as_numpy(name).tolist() for name in names})
             if message.parameters["triton_final_response"].bool_param:
                 return responses
 
     def cpu_ticks(self):
+        """Returns the server's user and system time so far, in clock ticks."""
         fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
         return int(fields[11]) + int(fields[12])
 
@@ -202,6 +239,7 @@ class Server:
         return self.request("GET", "/metrics", service="Metrics")[1].decode()
 
     def metric(self, name, model, label=""):
+        """Returns the sum of a model's `nv_inference_*` samples, over versions and other labels."""
         pattern = rf'^nv_inference_{name}{{model="{model}",{label}.*}} (\S+)$'
         return sum(map(float, re.findall(pattern, self.metrics(), re.MULTILINE)))
 
@@ -212,8 +250,10 @@ class Server:
         return self.http.get_inference_statistics(model)["model_stats"][0]
 
     def states(self, model):
+        """Returns the state of each of a model's versions, from the repository index."""
         index = self.http.get_model_repository_index()
-        return {e.get("version"): e.get("state") for e in index if e["name"] == model}
+        entries = [entry for entry in index if entry["name"] == model]
+        return {entry.get("version"): entry.get("state") for entry in entries}
 
     def resources(self):
         proc = Path(f"/proc/{self.process.pid}")
@@ -235,11 +275,13 @@ class Server:
         """Keeps an instance of a GATED model busy until `release` is called on the result."""
 
         def ticks():
+            """Returns the user time of the instance's threads, which are named after the model."""
             stats = Path(f"/proc/{self.process.pid}/task").glob("*/stat")
             ours = (text for stat in stats if f"({model[:15]})" in (text := stat.read_text()))
             return sum(int(text.rpartition(")")[2].split()[11]) for text in ours)
 
-        region, before = self.region(4), ticks()
+        region = self.region(4)
+        before = ticks()
         future = self.grpc.submit(model, [region.input(self.grpc, "X", floats([1]))])
         future.release = lambda: region.write(floats(0))
         self.cleanup.callback(future.release)
@@ -248,7 +290,7 @@ class Server:
 
 
 class Client:
-    """tritonclient, taking a dict of arrays where it wants tensors."""
+    """Wraps tritonclient, and accepts a dict of arrays wherever tritonclient wants tensors."""
 
     def __init__(self, protocol, address):
         self.module = getattr(tritonclient, protocol)
@@ -274,22 +316,30 @@ class Client:
         return self.inner.infer(model, self.tensors(inputs), **options)
 
     def y(self, model, x, **options):
+        """Runs a model on the input X, and returns its output Y."""
         return self.infer(model, {"X": x}, **options).as_numpy("Y")
 
     def submit(self, model, inputs, **options):
+        """Starts an inference, and returns a future whose `call` attribute can cancel it."""
         future = Future()
 
         def done(result, error):
-            future.set_exception(error) if error else future.set_result(result)
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(result)
 
         future.call = self.inner.async_infer(model, self.tensors(inputs), done, **options)
         return future
 
 
 class Region:
+    """A system shared-memory object that holds a request's inputs or outputs."""
+
     def __init__(self, size):
-        self.memory = SharedMemory(create=True, size=size)
-        self.name, self.key = self.memory.name, f"/{self.memory.name}"
+        self.name = REGION_PREFIX + uuid.uuid4().hex[:12]
+        self.key = f"/{self.name}"
+        self.memory = SharedMemory(self.name, create=True, size=size)
 
     def write(self, array, offset=0):
         self.memory.buf[offset : offset + array.nbytes] = array.tobytes()

@@ -13,7 +13,7 @@ PF_FORKNOEXEC = 0x40
 
 
 def exceeds(*rows, megabytes=512, seconds=120):
-    """Each of `rows` is how a row's first cell begins.
+    """Marks a test as exceeding the rows of docs/limits.md whose first cells begin with `rows`.
 
     The test fails if it takes more than `seconds`, or if the processes that it starts ever hold
     more than `megabytes` together. The time only ends a test that hangs, so it is generous.
@@ -27,6 +27,7 @@ def exceeds(*rows, megabytes=512, seconds=120):
 
 
 def status_kilobytes(pid, field):
+    """Returns a field of /proc/PID/status, or 0 if the process has ended."""
     with contextlib.suppress(OSError, TypeError):
         status = Path(f"/proc/{pid}/status").read_text()
         return int(re.search(rf"^{field}:\s*(\d+)", status, re.MULTILINE)[1])
@@ -34,7 +35,7 @@ def status_kilobytes(pid, field):
 
 
 def has_own_program(pid):
-    """Between `fork` and `exec`, a process shows its parent's memory as its own."""
+    """Returns false between `fork` and `exec`, when a process shows its parent's memory."""
     with contextlib.suppress(OSError):
         flags = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[6])
         return not flags & PF_FORKNOEXEC
@@ -42,15 +43,20 @@ def has_own_program(pid):
 
 
 def held_megabytes(pid):
-    """Resident memory without mapped files, which the kernel can take back."""
+    """Returns resident memory without mapped files, which the kernel can take back."""
     return (status_kilobytes(pid, "RssAnon") + status_kilobytes(pid, "RssShmem")) >> 10
 
 
 def descendants(pid):
+    """Returns the ids of all processes below `pid`. Any of them may end during the search."""
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return []
     children = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+    for thread in threads:
         with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
+            children += map(int, (thread / "children").read_text().split())
     return children + [below for child in children for below in descendants(child)]
 
 
@@ -58,7 +64,8 @@ def descendants(pid):
 def memory_cap(megabytes):
     """Kills the processes started within it once they hold too much, as a cgroup would.
 
-    A process that was already running, such as a file's shared server, counts with its growth.
+    For a process that was already running, such as a file's shared server, only growth counts.
+    Only this pytest process's descendants count, so tests in other processes have no effect.
     """
     before = {pid: held_megabytes(pid) for pid in descendants(os.getpid())}
     is_over = threading.Event()

@@ -16,7 +16,17 @@ import numpy as np
 import pytest
 from certificates import certificate
 from clusters import await_workers, complete, frozen, metric, write_llm
-from harness import DESPINA, UNBATCHED, despina, eventually, identity, json_body, times, write_model
+from harness import (
+    DESPINA,
+    UNBATCHED,
+    despina,
+    eventually,
+    free_ports,
+    identity,
+    json_body,
+    times,
+    write_model,
+)
 
 STREAM = ["m", "text_input=a", "stream=true", "--parameter=ignore_eos=true", "--parameter=seed=1"]
 
@@ -124,12 +134,7 @@ def test_each_side_of_a_call_notices_when_the_other_has_gone(cluster):
 
 
 def three_servers(cluster):
-    with contextlib.ExitStack() as stack:
-        ports = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in range(3)
-        ]
-    routes = [f"nats://127.0.0.1:{port}" for port in ports]
+    routes = [f"nats://127.0.0.1:{port}" for port in free_ports(3)]
     flags = ["-m", "-1", "--cluster_name", "c", "--routes", ",".join(routes), "--cluster"]
     return [
         cluster.other_nats("--name", f"n{at}", *flags, route) for at, route in enumerate(routes)

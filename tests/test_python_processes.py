@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, ROOT, despina, eventually, floats
+from harness import PATIENCE, REGION_PREFIX, ROOT, despina, eventually, floats
 from limits import exceeds
 from pythons import (
     DECOUPLED,
@@ -213,7 +213,10 @@ def test_a_hundred_kills_under_load_hang_nothing_and_leak_nothing(start, reposit
     for name in ("threads", "descriptors"):
         eventually(lambda name=name: server.resources()[name] <= before[name])
     assert (len(workers(server)), len(arenas(server))) == (2, 2)
-    assert set(os.listdir("/dev/shm")) <= named
+    # Tests in other processes use /dev/shm too. The client crate's objects go within seconds,
+    # whereas an object that this server or a killed worker leaked would stay.
+    added = {name for name in os.listdir("/dev/shm") if not name.startswith(REGION_PREFIX)} - named
+    eventually(lambda: added.isdisjoint(os.listdir("/dev/shm")))
 
 
 @exceeds("An instance's tensors in each direction", megabytes=2048)

@@ -10,7 +10,7 @@ import threading
 import uuid
 
 import pytest
-from harness import PATIENCE, PROGRAMS, UNBATCHED, eventually, floats, graph, times
+from harness import PATIENCE, PROGRAMS, UNBATCHED, eventually, floats, free_ports, graph, times
 from limits import exceeds
 from pythons import write_ensemble
 from tritonclient.utils import InferenceServerException
@@ -23,14 +23,6 @@ IDENTITIES = [
 ]
 # With credentials given, the client never asks a cloud's metadata service for any.
 ENV = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "hidden", "AWS_REGION": "us-east-1"}
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [it.getsockname()[1] for it in sockets]
 
 
 @pytest.fixture(scope="module")
