@@ -52,4 +52,4 @@ def test_entries_beyond_the_limit_are_dropped_and_counted(start, pipe):
     eventually(lambda: entries and "dropped" in entries[-1]["message"])
     dropped = int(entries[-1]["message"].split()[0])
     assert dropped > 0
-    assert dropped + sum("xxx" in it["message"] for it in entries) == 2 * count
+    assert dropped + sum("xxx" in entry["message"] for entry in entries) == 2 * count

@@ -45,7 +45,10 @@ class Engine:
         self.pointer = library.despina_engine_new(self.callback, None)
 
     def __call__(self, name, *arguments):
-        texts = (json.dumps(it) if isinstance(it, dict) else it for it in arguments)
+        texts = (
+            json.dumps(argument) if isinstance(argument, dict) else argument
+            for argument in arguments
+        )
         raw = (text.encode() if isinstance(text, str) else text for text in texts)
         return getattr(library, f"despina_engine_{name}")(self.pointer, *raw)
 
@@ -63,7 +66,11 @@ class Engine:
         assert not any("usage" in chunk for chunk in chunks)
         choices = [chunk["choices"][0] for chunk in chunks]
         text = "".join(choice["delta"].get("content", "") for choice in choices)
-        return text, [it["finish_reason"] for it in choices if it["finish_reason"]], last["usage"]
+        return (
+            text,
+            [choice["finish_reason"] for choice in choices if choice["finish_reason"]],
+            last["usage"],
+        )
 
 
 def threads():
@@ -181,7 +188,9 @@ def test_any_mixture_of_calls_gives_each_request_one_last_chunk(model, seed):
             "reload": [model],
         }
         is_taken = engine(call, *arguments.get(call, []))
-        is_silent = not is_taken and any(it in engine("last_error") for it in (b"in use", b"freed"))
+        is_silent = not is_taken and any(
+            words in engine("last_error") for words in (b"in use", b"freed")
+        )
         assert is_taken or is_silent or call == "chat_completion"
         with lock:
             expected[name] += call == "chat_completion" and not is_silent
@@ -219,9 +228,14 @@ def test_the_examples(model, tmp_path):
     subprocess.run(["cc", SOURCES / "chat.c", *flags, "-o", tmp_path / "chat"], check=True)
     checker = ["valgrind", "-q", "--leak-check=full", "--error-exitcode=9", "--fair-sched=yes"]
     # What libraries keep in statics for the life of the process is "possibly lost" to valgrind.
-    checker += [f"--{it}-leak-kinds=definite,indirect" for it in ("show", "errors-for")]
+    checker += [f"--{option}-leak-kinds=definite,indirect" for option in ("show", "errors-for")]
     command = [*checker, tmp_path / "chat", json.dumps(model)]
     env = os.environ | {"LD_LIBRARY_PATH": str(BUILD)}
     lines = subprocess.check_output(command, env=env, timeout=200).splitlines()
-    usage = {it["id"]: it["usage"] for line in lines for it in json.loads(line) if "usage" in it}
+    usage = {
+        event["id"]: event["usage"]
+        for line in lines
+        for event in json.loads(line)
+        if "usage" in event
+    }
     assert (usage["question"]["completion_tokens"], len(usage)) == (12, 2)

@@ -75,7 +75,7 @@ def populate(repository):
     tokenizer = Tokenizer(models.Unigram(pieces, unk_id=0))
     tokenizer.normalizer = normalizers.Sequence([normalizers.NFKC(), normalizers.Lowercase()])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer.add_special_tokens([AddedToken(it, normalized=True) for it in ("<s>", "</s>")])
+    tokenizer.add_special_tokens([AddedToken(token, normalized=True) for token in ("<s>", "</s>")])
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
@@ -262,7 +262,7 @@ def test_each_field_of_a_turn_reaches_the_prompt(server, model, turn):
 def test_what_a_template_shows_only_in_part_is_written_whole(server):
     fields = {"tools": [tool()], "documents": [{"title": "Atlas", "page": 77, "text": "Far away"}]}
     text = prompt(server, "brief", history(), **fields)
-    assert [text.count(it) for it in ("properties", "Atlas", "77", "Far", "Paris")] == [1] * 5
+    assert [text.count(word) for word in ("properties", "Atlas", "77", "Far", "Paris")] == [1] * 5
 
 
 def test_a_token_that_a_template_puts_together_is_a_control_token(server):

@@ -40,7 +40,9 @@ def text(seed, length):
 
 def names(gateway):
     return {
-        it["name"] for it in gateway.http.get_model_repository_index() if it["state"] == "READY"
+        entry["name"]
+        for entry in gateway.http.get_model_repository_index()
+        if entry["state"] == "READY"
     }
 
 
@@ -65,7 +67,10 @@ def test_a_gateway_serves_every_kind_of_model_as_its_worker_does(cluster, reposi
             server.http.get_model_config("same"),
             server.http.get_model_metadata("times"),
             server.grpc.y("same", floats([1, 3, 2]), outputs=top).tolist(),
-            [server.http.y("times", floats(2), model_version=it).tolist() for it in ("1", "")],
+            [
+                server.http.y("times", floats(2), model_version=version).tolist()
+                for version in ("1", "")
+            ],
             server.post("times", json_body([1], "INT32")),
             server.call("/v1/embeddings", {"model": "embed", "input": TEXTS[:2]}),
             server.call("/v1/chat/completions", chat)[1]["choices"],
@@ -73,8 +78,8 @@ def test_a_gateway_serves_every_kind_of_model_as_its_worker_does(cluster, reposi
             server.call("/v2/models/m/generate", {"text_input": "a", "parameters": {"seed": 1}}),
             server.stream("m", prompt),
             [
-                it["max_model_len"]
-                for it in json.loads(server.request("GET", "/v1/models")[1])["data"]
+                model["max_model_len"]
+                for model in json.loads(server.request("GET", "/v1/models")[1])["data"]
             ],
         ]
 
@@ -124,7 +129,7 @@ def test_the_header_names_a_worker_and_picks_one(cluster, repository):
             assert pin[0] in stub.ModelInfer.with_call(request, metadata=pin)[1].initial_metadata()
             stream = stub.ModelStreamInfer(iter([request]), metadata=pin)
             assert (len(list(stream)), pin[0] in stream.trailing_metadata()) == (1, True)
-    assert [it.metric("request_success", "same") for it in workers.values()] == [6, 3]
+    assert [worker.metric("request_success", "same") for worker in workers.values()] == [6, 3]
     status, _, response = post(gateway, "/v1/completions", {"model": "m", "prompt": "a"}, "z")
     assert (status, b"its workers are" in response.read()) == (404, True)
 
@@ -145,7 +150,9 @@ def test_a_prompt_goes_where_its_prefix_is_cached_even_from_a_new_gateway(cluste
     salted = [complete(gateway, text(0, 300), cache_salt=f"{at}")[0] for at in range(6)]
     assert len(set(salted)) == 3
     # Evictions reach the index too, so it never has more than the workers can hold.
-    capacity = sum(int(it.log().split("KV memory for ")[1].split()[0]) for it in workers) // 16
+    capacity = (
+        sum(int(worker.log().split("KV memory for ")[1].split()[0]) for worker in workers) // 16
+    )
     for at in range(capacity // 60):
         complete(gateway, text(100 + at, 1900))
     eventually(lambda: 0.9 * capacity < metric(gateway, "cluster_indexed_blocks") <= capacity)
@@ -193,7 +200,7 @@ def test_a_stream_that_every_worker_refuses_gets_a_status(cluster, repository):
     assert b"queue is full" in refused[2].read()
     cluster.worker("b")
     await_workers(gateway, 2)
-    assert [post(gateway, "/v1/completions", body, it)[0] for it in ("a", None)] == [503, 200]
+    assert [post(gateway, "/v1/completions", body, pin)[0] for pin in ("a", None)] == [503, 200]
 
 
 def test_reloads_and_a_stopping_worker_lose_no_request(cluster, repository):

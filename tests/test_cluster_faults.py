@@ -52,7 +52,7 @@ def test_no_stream_is_lost_repeated_or_changed_whatever_fails(cluster, repositor
 
     def busy(name):
         names = ("llm_requests_running", "llm_requests_waiting")
-        eventually(lambda: sum(metric(workers[name], it) for it in names))
+        eventually(lambda: sum(metric(workers[name], metric_name) for metric_name in names))
 
     def kill(name):
         workers[name].close()

@@ -44,7 +44,9 @@ def refusal(url, *arguments):
 
 
 def text(responses):
-    return "".join(it["outputs"][0]["data"][0] for it in responses if it["outputs"])
+    return "".join(
+        response["outputs"][0]["data"][0] for response in responses if response["outputs"]
+    )
 
 
 @pytest.mark.parametrize("gateways", [0, 1])
@@ -56,7 +58,11 @@ def test_the_client_lists_and_calls_models_by_name_and_version(cluster, tmp_path
     cluster.worker("b", repository=tmp_path / "other")
     gateways, url = [cluster.gateway() for _ in range(gateways)], cluster.nats.url
     listed = json.loads(despina("models", f"--url={url}", "--json").stdout)
-    assert [(it["name"], it["version"]) for it in listed] == [("m", 1), ("times", 1), ("times", 2)]
+    assert [(model["name"], model["version"]) for model in listed] == [
+        ("m", 1),
+        ("times", 1),
+        ("times", 2),
+    ]
     for flags, factor in [([], 2), (["--model-version=1"], 1)]:
         assert infer(url, "times", "X=[3]", *flags)[0]["outputs"][0]["data"] == [3 * factor]
     arguments = [*STREAM, "--parameter=max_tokens=1500", "--parameter=logprobs=20"]
@@ -66,7 +72,7 @@ def test_the_client_lists_and_calls_models_by_name_and_version(cluster, tmp_path
     np.save(tmp_path / "x.npy", large)
     infer(url, "times", f"X={tmp_path}/x.npy", f"--output-dir={tmp_path}")
     assert np.array_equal(np.load(tmp_path / "Y.npy"), 2 * large)
-    assert [it.metric("request_success", "times") for it in gateways] == [3] * len(gateways)
+    assert [member.metric("request_success", "times") for member in gateways] == [3] * len(gateways)
     assert "'absent' is not loaded" in refusal(url, "absent", "X=[1]")
     assert "namespace 'other'" in refusal(url, "times", "X=[1]", "--namespace=other")
 
@@ -272,7 +278,7 @@ def test_passwords_tokens_keys_and_tls(cluster, tmp_path):
         await_workers(members[1], 1)
         assert complete(members[1], "a")[0] == "a"
         if shown[0] not in flags:
-            assert infer(url, *STREAM, *[it.replace("nats-ca-", "ca-") for it in flags])
+            assert infer(url, *STREAM, *[flag.replace("nats-ca-", "ca-") for flag in flags])
         members.append(cluster.gateway(url=nats.url, wait=False))
         assert (members[2].process.wait(20), words in members[2].log()) == (1, True)
         assert not any("hid" in member.log() for member in members)

@@ -42,17 +42,19 @@ def test_split_answers_are_those_of_one_process(cluster, repository, start):
     for at, case in enumerate(CASES):
         options = {"seed": at, "max_tokens": 40} | case
         (worker, ours), (_, theirs) = (
-            complete(it, prompt(at), **options) for it in (gateway, alone)
+            complete(member, prompt(at), **options) for member in (gateway, alone)
         )
         assert (worker, ours["choices"], ours["usage"]) == ("d", theirs["choices"], theirs["usage"])
         body = {"model": "m", "prompt": prompt(100 + at), "stream": True} | options
         ours, theirs = (
-            read_stream(post(it, "/v1/completions", body)[2]) for it in (gateway, alone)
+            read_stream(post(member, "/v1/completions", body)[2]) for member in (gateway, alone)
         )
         assert ours == theirs
     chat = {"model": "m", "messages": user("a" * 300), "seed": 1, "max_tokens": 50, "n": 2}
     chat |= {"response_format": {"type": "json_object"}, "logprobs": True}
-    ours, theirs = (it.call("/v1/chat/completions", chat)[1]["choices"] for it in (gateway, alone))
+    ours, theirs = (
+        member.call("/v1/chat/completions", chat)[1]["choices"] for member in (gateway, alone)
+    )
     assert ours == theirs
     assert metric(gateway, "cluster_splits_total") == 2 * len(CASES) + 1
     assert computed(prefill) == 2 * len(CASES) * 400 + 301
@@ -70,7 +72,7 @@ def test_only_what_is_lacking_is_pulled_and_short_prompts_are_not_split(cluster,
         splits = metric(gateway, "cluster_splits_total")
         return splits, metric(decode, "llm_kv_imported_tokens_total")
 
-    assert [after(it) for it in (100, 400, 400, 500, 1000)] == [
+    assert [after(length) for length in (100, 400, 400, 500, 1000)] == [
         (0, 0),
         *[(1, 400 - 96)] * 3,
         (2, 400 - 96 + 992 - 496),
@@ -82,7 +84,7 @@ def test_prompts_that_arrive_together_are_computed_and_pulled_once(cluster, repo
     prefill, decode = (cluster.worker(role[0], role=role) for role in ("prefill", "decode"))
     gateway, prompts = cluster.gateway(), [prompt(0, 6400) + prompt(at, 9) for at in range(1, 5)]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda it: complete(gateway, it, max_tokens=3, ignore_eos=True), prompts))
+        list(pool.map(lambda text: complete(gateway, text, max_tokens=3, ignore_eos=True), prompts))
     assert (computed(decode), metric(decode, "llm_kv_imported_tokens_total")) == (4 * 9, 6400)
     assert computed(prefill) < 2 * 6400
 
@@ -127,7 +129,7 @@ def test_cancelling_at_any_stage_frees_both_workers(cluster, repository):
         response.hang_up()
         assert complete(gateway, prompt(9 + stage), max_tokens=5, ignore_eos=True)[0] == "d"
         for name in ("llm_kv_cache_usage_ratio", "llm_requests_waiting", "reference_tensors"):
-            eventually(lambda name=name: not any(metric(it, name) for it in workers), 10)
+            eventually(lambda name=name: not any(metric(worker, name) for worker in workers), 10)
         assert metric(gateway, "cluster_requests") == 0
     assert metric(workers[1], "llm_generated_tokens_total") < 32 * 1000
 
@@ -166,6 +168,8 @@ def test_pages_cross_a_network(request, repository):
     cluster.worker("p", "--data-plane-host=0.0.0.0", role="prefill", launcher=launcher)
     await_workers(gateway, 2)
     options = {"seed": 1, "max_tokens": 30, "logprobs": 0}
-    ours, theirs = (complete(it, prompt(0), **options)[1]["choices"] for it in (gateway, start()))
+    ours, theirs = (
+        complete(member, prompt(0), **options)[1]["choices"] for member in (gateway, start())
+    )
     assert (ours, computed(decode)) == (theirs, 0)
     assert metric(decode, "llm_kv_streamed_bytes_total") > 400 * 500

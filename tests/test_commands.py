@@ -19,12 +19,13 @@ def environment(changes):
 def test_doctor_shows_what_it_found_and_how_to_get_the_rest(without_onnxruntime):
     found = despina("doctor").stdout
     assert all(
-        it in found for it in (os.environ["ORT_DYLIB_PATH"], sys.prefix, "numpy 2", "portable")
+        words in found
+        for words in (os.environ["ORT_DYLIB_PATH"], sys.prefix, "numpy 2", "portable")
     )
     bare = despina("doctor", env=environment(without_onnxruntime))
     assert bare.returncode == 0
     assert all(
-        it in bare.stdout for it in ("despina install onnxruntime", "no python3 on the PATH")
+        words in bare.stdout for words in ("despina install onnxruntime", "no python3 on the PATH")
     )
 
 

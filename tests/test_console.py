@@ -121,7 +121,9 @@ def test_schemathesis_finds_no_failure_of_ours_and_no_answer_outside_the_descrip
         "DetokenizeRequest",
     ):
         schemas[request]["properties"]["model"] = names
-    for operation in [it for path in described["paths"].values() for it in path.values()]:
+    for operation in [
+        operation for path in described["paths"].values() for operation in path.values()
+    ]:
         for parameter in operation["parameters"]:
             parameter["schema"] = {"model": names, "version": {"enum": [1]}}.get(
                 parameter["name"], parameter["schema"]

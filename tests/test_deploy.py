@@ -28,13 +28,15 @@ DEPLOY = ROOT / "deploy"
 
 
 def documents(*names):
-    return [it for name in names for it in yaml.safe_load_all((DEPLOY / name).read_text())]
+    return [
+        manifest for name in names for manifest in yaml.safe_load_all((DEPLOY / name).read_text())
+    ]
 
 
 def manifests(kind=None):
     names = documents("kubernetes/kustomization.yaml")[0]["resources"]
     everything = documents(*(f"kubernetes/{name}" for name in names))
-    return [it for it in everything if kind in (None, it["kind"])]
+    return [manifest for manifest in everything if kind in (None, manifest["kind"])]
 
 
 def validate(document):
@@ -57,7 +59,10 @@ def test_each_pod_is_given_the_time_that_its_server_takes_to_stop():
     help = despina("serve", "--help").stdout
     default = int(re.search(r"--exit-timeout-secs.*?default: (\d+)", help, re.DOTALL)[1])
     (runtime,) = documents("kserve-runtime.yaml")
-    pods = [runtime["spec"], *(it["spec"]["template"]["spec"] for it in manifests("Deployment"))]
+    pods = [
+        runtime["spec"],
+        *(deployment["spec"]["template"]["spec"] for deployment in manifests("Deployment")),
+    ]
     for pod in pods:
         (container,) = pod["containers"]
         flag = re.search(r"--exit-timeout-secs=(\d+)", " ".join(container["args"]))
@@ -72,13 +77,15 @@ def test_the_kserve_runtime_takes_the_flags_that_kserve_adds_for_triton(start, r
     (runtime,) = documents("kserve-runtime.yaml")
     assert runtime["metadata"]["annotations"]["serving.kserve.io/server-type"] == "tritonserver"
     (container,) = runtime["spec"]["containers"]
-    flags = [it for it in container["args"][1:] if not re.search("-port=|-repository=", it)]
+    flags = [flag for flag in container["args"][1:] if not re.search("-port=|-repository=", flag)]
     flags.append("--model-control-mode=explicit")
     with socket.create_server(("127.0.0.1", 0)) as collector:
         settings = ["mode=opentelemetry", "level=TIMESTAMPS"]
         settings.append(f"opentelemetry,url=http://127.0.0.1:{collector.getsockname()[1]}")
         settings.append("opentelemetry,resource=service.name=m-predictor")
-        server = start(*flags, *(word for it in settings for word in ("--trace-config", it)))
+        server = start(
+            *flags, *(word for setting in settings for word in ("--trace-config", setting))
+        )
         assert server.request("GET", container["readinessProbe"]["httpGet"]["path"])[0] == 200
 
 
@@ -91,7 +98,7 @@ def test_the_pods_form_a_cluster_and_have_what_is_probed_and_scaled_on(cluster, 
         own = {e["name"]: fields[e["valueFrom"]["fieldRef"]["fieldPath"]] for e in container["env"]}
         local = {"DESPINA_NATS_URL": cluster.nats.url, "DESPINA_DATA_PLANE_PORT": "0"}
         assert {*local, "MODEL"} == {*manifests("ConfigMap")[0]["data"]}
-        flags = [it.replace("$(MODEL)", f"m={model}") for it in container["args"][1:]]
+        flags = [flag.replace("$(MODEL)", f"m={model}") for flag in container["args"][1:]]
         member = Server(cluster.folder, None, flags, own | local)
         members[name] = cluster.cleanup.enter_context(contextlib.closing(member))
         member.wait_until_listening()
@@ -104,13 +111,13 @@ def test_the_pods_form_a_cluster_and_have_what_is_probed_and_scaled_on(cluster, 
     for scaler in manifests("HorizontalPodAutoscaler"):
         page = members[scaler["spec"]["scaleTargetRef"]["name"]].metrics()
         assert all(
-            f"\n{it['pods']['metric']['name']}{{" in page for it in scaler["spec"]["metrics"]
+            f"\n{rule['pods']['metric']['name']}{{" in page for rule in scaler["spec"]["metrics"]
         )
 
 
 def test_the_script_starts_a_cluster_and_leaves_no_process(repository, tmp_path):
     write_model(repository, "m", times(2), UNBATCHED)
-    ports = {f"DESPINA_{it}_PORT": "0" for it in ("HTTP", "GRPC", "METRICS")}
+    ports = {f"DESPINA_{service}_PORT": "0" for service in ("HTTP", "GRPC", "METRICS")}
     server = Server.__new__(Server)
     server.log_path, server.cleanup = tmp_path / "log", contextlib.ExitStack()
     with server.log_path.open("wb") as log, server.cleanup:
@@ -132,7 +139,7 @@ def test_the_dashboard_plots_metrics_that_exist(cluster, start):
     worker, gateway = cluster.worker("w"), cluster.gateway()
     await_workers(gateway, 1)
     servers = (worker, gateway, start("--model-control-mode=on-demand"))
-    served = set(re.findall(r"^\w+", "".join(it.metrics() for it in servers), re.MULTILINE))
+    served = set(re.findall(r"^\w+", "".join(member.metrics() for member in servers), re.MULTILINE))
     panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
     for query in [target["expr"] for panel in panels for target in panel["targets"]]:
         assert set() < set(re.findall(r"(?:nv|despina)_\w+", query)) <= served, query

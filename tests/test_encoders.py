@@ -102,7 +102,7 @@ def test_a_text_over_the_steps_budget_is_served_and_holds_up_nothing(server):
 def test_base64_ids_dimensions_and_usage(server):
     floats = embed(server, "bert", TEXTS)
     packed = ask(server, "embeddings", "bert", input=TEXTS, encoding_format="base64")
-    decoded = [np.frombuffer(base64.b64decode(it["embedding"]), "<f4") for it in packed["data"]]
+    decoded = [np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in packed["data"]]
     np.testing.assert_array_equal(decoded, floats)
     answer = server.openai(prefix="api").embeddings.create(model="bert", input=["ab", "c"])
     assert (answer.usage.prompt_tokens, [item.index for item in answer.data]) == (7, [0, 1])

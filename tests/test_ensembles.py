@@ -61,12 +61,15 @@ def populate(repository):
 
 def test_only_the_steps_that_the_outputs_need_run(server):
     def counts():
-        return np.array([server.metric("count", it) for it in ("x2", "x3", "x5", "add")])
+        return np.array([server.metric("count", model) for model in ("x2", "x3", "x5", "add")])
 
     for outputs, ran in [("AC", [1, 0, 1, 0]), ("B", [1, 1, 0, 0]), ("DA", [1, 1, 1, 1])]:
         before = counts()
         result = server.grpc.infer("fan", {"X": floats(1)}, outputs=server.grpc.wanted(*outputs))
-        values = {it.name: result.as_numpy(it.name).item() for it in result.get_response().outputs}
+        values = {
+            output.name: result.as_numpy(output.name).item()
+            for output in result.get_response().outputs
+        }
         assert values == {name: {"A": 2, "B": 6, "C": 5, "D": 11}[name] for name in outputs}
         assert (counts() - before).tolist() == ran
 
@@ -163,7 +166,11 @@ def test_an_ensemble_follows_its_steps(start, repository):
     )
 
     def ready():
-        return [it for it in ("step", "own", "inner", "outer") if server.grpc.is_model_ready(it)]
+        return [
+            model
+            for model in ("step", "own", "inner", "outer")
+            if server.grpc.is_model_ready(model)
+        ]
 
     assert server.grpc.y("outer", floats(1)) == 2
     server.grpc.unload_model("outer", unload_dependents=True)

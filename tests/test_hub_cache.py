@@ -214,7 +214,11 @@ def test_a_busy_hub_is_asked_again_when_it_says(start, onnx_hub):
     onnx_hub.fail((502, {}), (503, {"Retry-After": 1}), (429, limit))
     server = start(env=onnx_hub.env)
     assert server.grpc.y("m", floats(1)) == 5
-    assert [server.log().count(f"again in {it}") for it in ("500ms", "1s", "0ns")] == [1, 1, 1]
+    assert [server.log().count(f"again in {delay}") for delay in ("500ms", "1s", "0ns")] == [
+        1,
+        1,
+        1,
+    ]
 
 
 @exceeds("Further tries of a busy hub")

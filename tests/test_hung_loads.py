@@ -100,7 +100,7 @@ def test_no_caller_fails_because_a_later_call_replaces_its_load(start, repositor
     for name in ("again", "step", "asked"):
         calls.append(background(call, server, name, config=tagged("mended")))
     calls.append(background(call, server, "again"))
-    assert [it.result(PATIENCE)[0] for it in calls] == [200] * 8
+    assert [call.result(PATIENCE)[0] for call in calls] == [200] * 8
     assert "AssertionError" in faulty.result(PATIENCE)[1]
     assert [server.grpc.y(name, floats(3)) for name in ("again", "broken", "all")] == [3, 3, 3]
 
@@ -213,6 +213,8 @@ def test_what_waiting_load_calls_have_sent_is_bounded(start, repository, backgro
     config["output"] = config["input"]
     sent = [json.dumps(config) + " " * count for count in range(600, 606)]
     calls = [background(call, server, "hung", config=text) for text in sent]
-    eventually(lambda: any("--max-queue-bytes" in it.result()[1] for it in calls if it.done()))
-    assert {it.result()[0] for it in calls if it.done()} == {503}
+    eventually(
+        lambda: any("--max-queue-bytes" in call.result()[1] for call in calls if call.done())
+    )
+    assert {call.result()[0] for call in calls if call.done()} == {503}
     server.close()

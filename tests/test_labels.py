@@ -10,7 +10,7 @@ LABELLED = UNBATCHED + 'output { name: "Y" data_type: TYPE_FP32 dims: -1 label_f
 def classes(server, model):
     wanted = [server.grpc.module.InferRequestedOutput("Y", class_count=3)]
     result = server.grpc.infer(model, {"X": floats(3, 2, 1)}, outputs=wanted)
-    return [it.split(b":", 2)[2:] for it in result.as_numpy("Y")]
+    return [label.split(b":", 2)[2:] for label in result.as_numpy("Y")]
 
 
 def test_a_label_is_its_line_however_the_file_was_saved(start, repository):
@@ -47,5 +47,5 @@ def test_an_ensemble_has_the_labels_of_the_step_that_makes_its_output(
     folder = write_ensemble(repository, "outer", ["inner X > T=Y"], config, outputs=outputs)
     (folder / "labels").write_text("x\ny\nz\n")
     assert classes(start(), "outer") == [
-        [bytes([it])] for it in (b"xyz" if has_its_own else b"abc")
+        [bytes([letter])] for letter in (b"xyz" if has_its_own else b"abc")
     ]

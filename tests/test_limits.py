@@ -116,7 +116,7 @@ def test_bodies_that_never_end_cannot_fill_memory(capped):
     with pytest.raises(InferenceServerException, match=r"UNAVAILABLE.*--max-incoming-bytes"):
         server.grpc.y("echo", np.zeros(5_000_000, np.float32))
     answers = [sender.sendall(b" ") or sender.recv(4096) for sender in senders]
-    assert sum(b" 503 " in it and b"--max-incoming-bytes" in it for it in answers) == 48
+    assert sum(b" 503 " in answer and b"--max-incoming-bytes" in answer for answer in answers) == 48
     assert server.grpc.y("echo", np.ones(20_000_000, np.float32))[-1] == 1
 
 
@@ -163,7 +163,7 @@ def test_slow_and_idle_clients_are_let_go_and_a_slow_model_is_not(capped):
         trickle()
     assert b"--client-timeout-secs" in rest(body)
     assert b" 200 " in rest(done)
-    assert all(len(rest(it)) < 200 for it in silent)
+    assert all(len(rest(connection)) < 200 for connection in silent)
     eventually(lambda: server.resources()["descriptors"] <= idle)
     assert 0 < len(rest(deaf)) < 40_000_000
 
@@ -212,7 +212,9 @@ def test_small_grpc_fields_that_would_decode_to_much_are_refused_first(capped):
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 def test_what_compressed_requests_grow_to_is_counted(start, repository, protocol):
     write_model(repository, "sum", "(float[n] X) => (float[1] Y) { Y = ReduceSum(X) }", UNBATCHED)
-    server = start("--threads=1", *(f"--max-{it}-bytes={32 << 20}" for it in ("incoming", "queue")))
+    server = start(
+        "--threads=1", *(f"--max-{budget}-bytes={32 << 20}" for budget in ("incoming", "queue"))
+    )
     # Each has 16 MB, of which the server must look at every byte.
     body = gzip.compress(b'{"inputs": [' + b" " * 16_000_000 + b"]}")
     wire = field(5, field(5, field(6, bytes(16_000_000))))
@@ -225,7 +227,7 @@ def test_what_compressed_requests_grow_to_is_counted(start, repository, protocol
     with ThreadPoolExecutor(32) as pool:
         answers = list(pool.map(send, range(32)))
     assert "--max-incoming-bytes" not in send(0)
-    assert all("--max-incoming-bytes" in it or it == send(0) for it in set(answers))
+    assert all("--max-incoming-bytes" in answer or answer == send(0) for answer in set(answers))
 
 
 @exceeds("Requests of up to 64 KiB", megabytes=700)
@@ -405,7 +407,7 @@ def test_once_callers_give_up_as_their_turn_comes_the_newest_are_served_first(st
         calls.append(server.grpc.submit("m", {"X": floats(len(calls))}))
 
     def running(others):
-        [path] = eventually(lambda: {it.stem for it in folder.glob("*.waiting")} - others)
+        [path] = eventually(lambda: {path.stem for path in folder.glob("*.waiting")} - others)
         return path
 
     for count in range(6):

@@ -165,7 +165,9 @@ def test_mistrals_layer_types_choose_the_layers_that_slide(start, repository):
         write_folder(repository / name / "1", config | changes, weights)
     # Qwen2 with biases of 0 computes the same, and says in another way which layers slide.
     twin = config | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
-    biases = {name: 0 * it for name, it in seeded(twin, "bfloat16").items() if "bias" in name}
+    biases = {
+        name: 0 * weight for name, weight in seeded(twin, "bfloat16").items() if "bias" in name
+    }
     twin |= {"use_sliding_window": True, "max_window_layers": 1}
     write_folder(repository / "twin/1", twin, weights | biases)
     server = start()

@@ -163,7 +163,10 @@ def test_openais_routes_list_and_load_models(start, repository, tmp_path):
     write_reciter(tmp_path / "loose", "1abc</s>")
     server = start(MODE, f"chat={tmp_path}/loose")
     client = server.openai()
-    assert ([it.id for it in client.models.list()], loaded(server)) == (["chat", "embed"], set())
+    assert ([model.id for model in client.models.list()], loaded(server)) == (
+        ["chat", "embed"],
+        set(),
+    )
     assert client.completions.create(model="chat", prompt="1").choices[0].text == "abc"
     assert client.embeddings.create(model="embed", input="a").data[0].embedding
     missing = json.loads(

@@ -107,7 +107,7 @@ def run(content, inputs):
 def is_harmless(content):
     """Whether a batch gives each row what it gets alone."""
     batch = rows(4)
-    alone = [run(content, {key: it[[row]] for key, it in batch.items()}) for row in range(4)]
+    alone = [run(content, {key: array[[row]] for key, array in batch.items()}) for row in range(4)]
     together, alone = run(content, batch), np.concatenate(alone)
     return together.shape == alone.shape and np.allclose(together, alone, atol=1e-4)
 

@@ -242,7 +242,7 @@ def test_the_requests_in_a_batch_with_a_fatal_one_get_their_answers(server):
         server.grpc.submit("batched", {"A": np.int64([[a]]), "B": np.int64([[b]])})
         for a, b in [(6, 3), (LOWEST, -1), (9, -1)]
     )
-    assert [it.result().as_numpy("Y").item() for it in (first, last)] == [2, -9]
+    assert [future.result().as_numpy("Y").item() for future in (first, last)] == [2, -9]
     assert "lowest integer" in str(fatal.exception())
 
 

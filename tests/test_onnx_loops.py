@@ -52,7 +52,7 @@ def test_a_loop_ends_at_its_callers_deadline(server, model, endless, brief):
 
 def test_a_request_that_was_batched_with_an_endless_one_gets_its_answer(server):
     before = server.cpu_ticks()
-    endless, brief = (server.grpc.submit("pairs", {"X": it}) for it in (ENDLESS, BRIEF))
+    endless, brief = (server.grpc.submit("pairs", {"X": values}) for values in (ENDLESS, BRIEF))
     eventually(lambda: server.cpu_ticks() > before + 5)
     endless.call.cancel()
     assert brief.result(PATIENCE).as_numpy("Y") == 0

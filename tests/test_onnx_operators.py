@@ -36,7 +36,7 @@ class Engine:
         folder = write_model(self.server.repository, name, model.SerializeToString(), UNBATCHED)
         try:
             client.load_model(name)
-            result = client.infer(name, {key: np.atleast_1d(it) for key, it in feeds.items()})
+            result = client.infer(name, {key: np.atleast_1d(array) for key, array in feeds.items()})
             client.unload_model(name)
         finally:
             shutil.rmtree(folder)
@@ -115,7 +115,9 @@ def test_each_of_onnxs_own_cases_is_answered_rightly_or_refused(engine):
     counts, wrong = collections.Counter(), {}
     for case in cases:
         inputs, expected = ([*map(as_array, side)] for side in case.data_sets[0])
-        feeds = {port.name: it for port, it in zip(case.model.graph.input, inputs, strict=True)}
+        feeds = {
+            port.name: array for port, array in zip(case.model.graph.input, inputs, strict=True)
+        }
         try:
             answers = engine.run(case.model, feeds)
         except InferenceServerException as error:

@@ -92,7 +92,7 @@ return [[it.as_numpy().tolist() for it in made], half.triton_dtype(),
     np.from_dlpack(made[1]).sum()]"""
     grid = np.arange(6.0).reshape(2, 3)
     assert run(server, code) == [
-        [it.tolist() for it in (grid, grid, grid.T, grid > 2, grid)],
+        [array.tolist() for array in (grid, grid, grid.T, grid > 2, grid)],
         14,
         15,
     ]
@@ -179,12 +179,14 @@ def test_metrics_are_shared_by_instances_and_go_with_the_model(start, repository
         "m", {"inputs": [{"name": "X", "datatype": "FP32", "shape": [1], "data": [5]}]}
     )[1]["parameters"] == {"a": "b"}
     samples = [
-        it for family in text_string_to_metric_families(server.metrics()) for it in family.samples
+        sample
+        for family in text_string_to_metric_families(server.metrics())
+        for sample in family.samples
     ]
-    assert [(it.labels, it.value) for it in samples if it.name == "starts_total"] == [
-        ({"model": 'a"b'}, 2)
-    ]
-    assert [it.value for it in samples if it.name == "sizes_bucket"] == [0, 1, 1]
+    assert [
+        (sample.labels, sample.value) for sample in samples if sample.name == "starts_total"
+    ] == [({"model": 'a"b'}, 2)]
+    assert [sample.value for sample in samples if sample.name == "sizes_bucket"] == [0, 1, 1]
     server.grpc.unload_model("m")
     eventually(lambda: "sizes" not in server.metrics())
 

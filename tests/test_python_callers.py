@@ -54,7 +54,7 @@ def test_tensors_keep_their_order_by_every_route(cluster, start, repository, tmp
         for wanted, expected in [("", "Z JSON Y"), ("Y JSON", "JSON Y")]:
             result = server.grpc.infer("m", inputs, outputs=server.grpc.wanted(*wanted.split()))
             assert reported(result) == list(names)
-            assert [it.name for it in result.get_response().outputs] == expected.split()
+            assert [output.name for output in result.get_response().outputs] == expected.split()
         assert reported(server.http.infer("m", inputs)) == list(names)
     assert reported(worker.grpc.infer("chain", dict.fromkeys("abc", floats(1)))) == list("cab")
 
@@ -72,7 +72,7 @@ def test_a_batch_joins_any_orders_and_only_one_keys_requests(start, repository):
         futures.append(server.grpc.submit("m", dict.fromkeys(names, floats([value])), headers=key))
         if value == 1:
             eventually(lambda: server.pending("m") == 1)
-    errors = [it.exception(PATIENCE).message().rpartition(": ")[2] for it in futures]
+    errors = [future.exception(PATIENCE).message().rpartition(": ")[2] for future in futures]
     assert errors == ["[1]", "[2, 3]", "[2, 3]"]
 
 

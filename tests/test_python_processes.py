@@ -170,7 +170,7 @@ def test_restarts_that_fail_back_off_and_keep_no_request_waiting(start, reposito
     ]:
         with pytest.raises(InferenceServerException, match=words):
             server.grpc.y("m", floats(x))
-    assert all(f"starting another in {it}ms" in server.log() for it in (50, 100, 200))
+    assert all(f"starting another in {delay}ms" in server.log() for delay in (50, 100, 200))
     (folder / "broken").unlink()
     eventually(lambda: server.grpc.is_model_ready("m"))
     assert server.grpc.y("m", floats(1)) == 1

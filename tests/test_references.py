@@ -74,7 +74,9 @@ def test_the_oldest_of_too_many_tensors_gives_way(server, start):
     roomy = start("--reference-lifetime-secs=600", repository=server.repository)
     stub = service_pb2_grpc.GRPCInferenceServiceStub(connect(roomy))
     requests = (request(floats(1, 2), 0) for _ in range(4097))
-    references = [read(it.infer_response) for it in stub.ModelStreamInfer(requests, timeout=100)]
+    references = [
+        read(response.infer_response) for response in stub.ModelStreamInfer(requests, timeout=100)
+    ]
     assert gauge(roomy, "tensors") == 4096
     assert "expired" in refusal(roomy, references[0])
     assert infer(roomy, references[1]) == infer(roomy, references[-1]) == [4, 8]

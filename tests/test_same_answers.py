@@ -43,7 +43,7 @@ def test_defaults_limits_and_end_tokens_are_those_of_the_model(start, repository
 
 def test_outputs_that_are_named_come_in_that_order(start, repository, server):
     remote(repository, "recite", server.address["gRPC"], LISTED)
-    every = [it["name"] for it in server.http.get_model_metadata("recite")["outputs"]]
+    every = [output["name"] for output in server.http.get_model_metadata("recite")["outputs"]]
     front, prompt = start(), {"text_input": np.array(["1"], object)}
     for names in [["finish_reason", "text_output"], every[-2::-1] + every[-1:], []]:
         for one in front, server:

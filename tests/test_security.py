@@ -51,7 +51,7 @@ def test_every_route_takes_its_own_kind_of_key(server):
         for spelling in [path, *others, *[f"/api{path}"] * path.startswith("/v1")]:
             for method in methods:
                 answers = [
-                    server.request(method.upper(), spelling, None, bearer(it)) for it in KEYS
+                    server.request(method.upper(), spelling, None, bearer(key)) for key in KEYS
                 ]
                 marks = "".join({401: "u", 403: "f"}.get(status, ".") for status, _ in answers)
                 assert marks == expected(pattern), spelling
@@ -64,7 +64,8 @@ def test_every_rpc_takes_its_own_kind_of_key(server):
     methods = [f"/{service.full_name}/{method.name}" for method in service.methods]
     methods += [f"/despina.DataPlane/{name}" for name in ("Fetch", "Hold", "Release")]
     methods += [
-        f"/grpc.reflection.{it}.ServerReflection/ServerReflectionInfo" for it in ("v1", "v1alpha")
+        f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"
+        for version in ("v1", "v1alpha")
     ]
     marks = {grpc.StatusCode.UNAUTHENTICATED: "u", grpc.StatusCode.PERMISSION_DENIED: "f"}
     with grpc.insecure_channel(server.address["gRPC"]) as channel:
@@ -82,7 +83,7 @@ def test_one_kind_of_key_alone_still_guards_loading(start, repository, flag, inf
         start(f"{flag}=k", "--model-control-mode=explicit"),
         "/v2/repository/models/echo/load",
     )
-    assert [server.request("POST", load, None, bearer(it))[0] for it in (None, "k")] == [401, 200]
+    assert [server.request("POST", load, None, bearer(key))[0] for key in (None, "k")] == [401, 200]
     assert server.post("echo", json_body([1]))[0] == infers
 
 
@@ -90,8 +91,8 @@ def test_tritons_restricted_apis(start, repository):
     populate(repository)
     rules = ["inference,health:a=x-secret", "statistics:b=y=z"]
     flags = [
-        f"--{it}={rule}"
-        for it in ("http-restricted-api", "grpc-restricted-protocol")
+        f"--{flag}={rule}"
+        for flag in ("http-restricted-api", "grpc-restricted-protocol")
         for rule in rules
     ]
     server = start(*flags)
@@ -195,7 +196,11 @@ def test_a_client_cannot_register_the_servers_own_memory(start, repository):
     assert server.grpc.y("echo", floats(*range(10_000)))[-1] == 9999
     pid = server.process.pid
     assert "/dev/shm" not in Path(f"/proc/{pid}/maps").read_text()
-    own = [it for it in Path(f"/proc/{pid}/fd").iterdir() if "memfd:" in str(it.resolve())]
+    own = [
+        descriptor
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir()
+        if "memfd:" in str(descriptor.resolve())
+    ]
     assert own
     for key in (str(own[0]), f"/../..{own[0]}", f"../..{own[0]}", own[0].resolve().name):
         with pytest.raises(InferenceServerException, match="cannot open"):

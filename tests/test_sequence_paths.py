@@ -56,7 +56,12 @@ def answer(self, request):
 """
 TWO = "instance_group { count: 2 }"
 LOCAL = ["direct", "ensemble", "nested", "caller"]
-PATHS = [*(f"worker/{it}" for it in LOCAL), "gateway/direct", "gateway/nested", "front/direct"]
+PATHS = [
+    *(f"worker/{model}" for model in LOCAL),
+    "gateway/direct",
+    "gateway/nested",
+    "front/direct",
+]
 
 
 def populate(repository):
@@ -133,7 +138,7 @@ def test_steps_on_one_stream_keep_their_order(sequence):
         inputs = client.tensors({"X": floats(x)})
         client.async_stream_infer(sequence.model, inputs, sequence_id=sequence.id)
     client.stop_stream()
-    assert [reported(it) for it in answers] == [list(range(2, end)) for end in range(4, 24)]
+    assert [reported(answer) for answer in answers] == [list(range(2, end)) for end in range(4, 24)]
 
 
 @pytest.mark.parametrize("fault", ["shape", "parameter", "json", "generate", "exception"])
@@ -174,7 +179,9 @@ def test_a_step_that_meets_a_full_queue_ends_its_sequence(servers):
     eventually(lambda: any(call.done() for call in calls))
     sequence.gate.touch()
     wait(calls, PATIENCE)
-    assert ["queue is full" in str(it.exception()) for it in calls if it.exception()] == [True]
+    assert ["queue is full" in str(call.exception()) for call in calls if call.exception()] == [
+        True
+    ]
     sequence.assert_ended()
 
 
@@ -300,7 +307,7 @@ def test_a_step_that_cannot_reach_its_worker_ends_its_sequence(cluster, reposito
     await_workers(gateway, 2, "direct")
     sequence = Sequence({"worker": workers["a"], "gateway": gateway}, "gateway/direct")
     sequence.step(2, sequence_start=True)
-    (home,) = (it for it in workers.values() if it.metric("request_success", "direct"))
+    (home,) = (worker for worker in workers.values() if worker.metric("request_success", "direct"))
     with frozen(home):
         await_workers(gateway, 1, "direct")
         assert sequence.submit(4).exception(PATIENCE)

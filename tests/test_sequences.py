@@ -70,7 +70,7 @@ def test_a_batch_waits_for_other_sequences_and_never_has_two_of_one(start, repos
                 "m", client.tensors({"X": floats([1])}), sequence_id=key, **flags
             )
         assert [reported(arrival())[:2] for _ in range(4)] == [
-            [it, ["a", "b"]] for it in (1, 2, 1, 2)
+            [step, ["a", "b"]] for step in (1, 2, 1, 2)
         ]
 
 
@@ -194,7 +194,7 @@ def test_implicit_state_begins_from_a_file_and_may_grow(
     floats(7, 8).tofile(folder / "initial_state/past")
     server = start(env=without_onnxruntime if engine == "rten" else {})
     metadata = server.http.get_model_metadata("m")
-    assert [it["name"] for it in metadata["inputs"] + metadata["outputs"]] == ["X", "Y"]
+    assert [tensor["name"] for tensor in metadata["inputs"] + metadata["outputs"]] == ["X", "Y"]
     with streaming(server) as (client, arrival):
         turns = [(key, step) for step in range(6) for key in range(1, 4) if step >= key - 1]
         for key, step in turns:
@@ -203,7 +203,7 @@ def test_implicit_state_begins_from_a_file_and_may_grow(
         for key, step in turns:
             count = step - key + 2
             assert arrival().as_numpy("Y").tolist() == [
-                [it * key * count for it in [7, 8, *[key] * count]]
+                [factor * key * count for factor in [7, 8, *[key] * count]]
             ]
     assert submit(server, 1, 1, **START).result(PATIENCE).as_numpy("Y").tolist() == [[7, 8, 1]]
 

@@ -136,7 +136,7 @@ def test_models_follow_their_objects_and_only_changes_are_fetched(serve, bucket,
     assert 5_000_000 < bucket.passed < 6_000_000
     bucket.put_model("last", 1)
     eventually(lambda: server.grpc.is_model_ready("last"))
-    assert [server.log().count(f"loaded model '{it}'") for it in ("a", "a b+")] == [2, 1]
+    assert [server.log().count(f"loaded model '{model}'") for model in ("a", "a b+")] == [2, 1]
     server.process.terminate()
     assert (server.process.wait(60), list((tmp_path / "copies").iterdir())) == (0, [])
 
@@ -151,7 +151,7 @@ def test_an_interrupted_download_leaves_the_old_model_and_no_files(serve, bucket
     with pytest.raises(InferenceServerException, match="m/1/large"):
         server.grpc.load_model("m")
     assert server.grpc.y("m", floats(1)) == [2]
-    assert [it.name for it in (tmp_path / "copies").glob("**/m/1/*")] == ["model.onnx"]
+    assert [path.name for path in (tmp_path / "copies").glob("**/m/1/*")] == ["model.onnx"]
     server.close()
     bucket.limit = None
     assert serve().grpc.y("m", floats(1)) == [3]
@@ -164,7 +164,9 @@ def test_a_download_is_resumed_for_as_long_as_it_moves(serve, bucket, tmp_path):
     bucket.put("m/1/large", content)
     bucket.limit = 120_000
     assert serve().grpc.y("m", floats(1)) == [2]
-    assert [it.read_bytes() == content for it in (tmp_path / "copies").glob("**/large")] == [True]
+    assert [path.read_bytes() == content for path in (tmp_path / "copies").glob("**/large")] == [
+        True
+    ]
 
 
 @exceeds("A model's objects in storage")

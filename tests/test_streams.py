@@ -94,7 +94,9 @@ def ear(start, repository):
 def test_a_sequence_without_a_slot_waits_in_order_and_starves_no_other(ear):
     stream, count = Stream(ear), 1300
     stream.write_all(step(key, at, count) for at in range(count) for key in (1, 2, 3))
-    assert [value(it) for it in stream.call] == [at + 1 for at in range(count) for _ in range(3)]
+    assert [value(response) for response in stream.call] == [
+        at + 1 for at in range(count) for _ in range(3)
+    ]
 
 
 def test_answers_with_ids_pass_a_sequence_that_waits_for_their_slot(ear):
@@ -106,7 +108,7 @@ def test_answers_with_ids_pass_a_sequence_that_waits_for_their_slot(ear):
         answer = next(stream.call)
         assert (answer.infer_response.id, value(answer)) == (f"1/{at}", at + 1)
     stream.write_all([])
-    assert [value(it) for it in stream.call] == list(range(1, 10))
+    assert [value(response) for response in stream.call] == list(range(1, 10))
 
 
 @exceeds("What a gRPC stream holds", megabytes=900)
@@ -117,9 +119,9 @@ def test_a_sequence_that_fills_the_stream_while_it_has_no_slot_is_refused(ear, u
     stream.write(step(3, at, 70, width=MEBIBYTE) for at in range(70))
     stream.write_all([step(key, 1, 2) for key in (1, 2)])
     answers = list(stream.call)
-    assert [value(it) for it in answers[:2] + answers[-2:]] == [1, 1, 2, 2]
+    assert [value(answer) for answer in answers[:2] + answers[-2:]] == [1, 1, 2, 2]
     assert "has no slot for the sequence" in answers[2].error_message
-    assert all(it.error_message for it in answers[2:-2])
+    assert all(answer.error_message for answer in answers[2:-2])
 
 
 def test_a_sequence_that_has_a_slot_and_is_slow_is_only_slowed_down(ear):
@@ -268,5 +270,7 @@ def answer(self, request):
         eventually(gates[1].with_suffix(".waiting").exists)
         for gate in gates:
             gate.touch()
-        answers = [(it.infer_response.id, bool(it.error_message)) for it in responses]
+        answers = [
+            (response.infer_response.id, bool(response.error_message)) for response in responses
+        ]
     assert answers == [("0", False), ("1", True), ("2", False)]

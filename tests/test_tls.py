@@ -132,7 +132,7 @@ def test_a_bad_file_stops_the_start_by_name(start, ca):
 def test_members_use_mutual_tls_by_a_name_that_is_not_their_address(cluster, ca, tmp_path):
     write_llm(cluster.repository)
     members = flags(issue(ca, "member", "DNS:*.despina.test"), ca)
-    prefill, decode = (cluster.worker(it, *members, role=it) for it in ("prefill", "decode"))
+    prefill, decode = (cluster.worker(role, *members, role=role) for role in ("prefill", "decode"))
     gateway = cluster.gateway(*members)
     for member in (prefill, decode, gateway):
         member.tls = context(ca, issue(ca, "client"))

@@ -62,7 +62,9 @@ def populate(repository):
     for name, (kind, class_name, settings) in CASES.items():
         folder = write_folder(repository / name / "1", config, seeded(config))
         trained(kind).save(str(folder / "tokenizer.json"))
-        named = {} if kind == "words" else {f"{it}_token": "</s>" for it in ("bos", "eos", "unk")}
+        named = (
+            {} if kind == "words" else {f"{role}_token": "</s>" for role in ("bos", "eos", "unk")}
+        )
         settings = {"tokenizer_class": class_name} | named | settings
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 

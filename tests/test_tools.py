@@ -256,11 +256,11 @@ def test_items_become_the_same_prompt_as_a_chats_messages(server):
     ]
     calls = [
         {
-            "id": it["call_id"],
+            "id": item["call_id"],
             "type": "function",
-            "function": {k: it[k] for k in ("name", "arguments")},
+            "function": {k: item[k] for k in ("name", "arguments")},
         }
-        for it in items[2:]
+        for item in items[2:]
     ]
     turn = {"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": calls}
     messages = [{"role": "system", "content": "Be."}, *user("1"), turn]

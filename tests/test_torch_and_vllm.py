@@ -91,16 +91,21 @@ def test_pytorch_takes_each_format_and_naming_and_batches(start, repository, tmp
     (tmp_path / "tmp").mkdir()
     server = start(f"--python={TORCH}", env={"TMPDIR": str(tmp_path / "tmp")})
     for name, (inputs, _, a, difference) in NAMINGS.items():
-        requests = [{it: floats([x if it == a else 1]) for it in inputs.split()} for x in (5, 9)]
+        requests = [
+            {name: floats([x if name == a else 1]) for name in inputs.split()} for x in (5, 9)
+        ]
         futures = [server.grpc.submit(name, request) for request in requests]
-        assert [it.result(PATIENCE).as_numpy(difference).item() for it in futures] == [4, 8], name
+        assert [future.result(PATIENCE).as_numpy(difference).item() for future in futures] == [
+            4,
+            8,
+        ], name
         assert server.metric("exec_count", name) == 1
     assert server.grpc.y("words", texts("a", "bc")[:, None]).tolist() == [[b"A"], [b"BC"]]
     no_text = np.array([[b"\xff\xfe\xfd"]], object)
     assert server.grpc.y("words", no_text, parameters={"for_another_step": 1}) == b"long"
     assert "no effect" not in server.log()
     # PyTorch unpacks into the server's own folder, which goes even if a worker is killed.
-    assert [it.startswith("despina-") for it in os.listdir(tmp_path / "tmp")] == [True]
+    assert [entry.startswith("despina-") for entry in os.listdir(tmp_path / "tmp")] == [True]
     for turn in (1, 2, 3):
         result = server.grpc.infer(
             "total", {"x": floats(2)}, sequence_id=1, sequence_start=turn == 1
@@ -142,7 +147,7 @@ def test_operators_come_from_their_package_and_a_missing_one_is_named(start, rep
     inputs = {"boxes": boxes, "scores": floats(0.5, 0.9, 0.7)}
     for name in ("scripted", "exported", "own"):
         assert server.grpc.infer(name, inputs).as_numpy("KEPT").tolist() == [1, 2]
-    assert sum("libops.so" in Path(f"/proc/{it}/maps").read_text() for it in workers(server)) == 1
+    assert sum("libops.so" in Path(f"/proc/{pid}/maps").read_text() for pid in workers(server)) == 1
     assert "-m pip install torch-scatter" in server.log()
     assert "deprecated" not in server.log()
 
@@ -184,7 +189,7 @@ def test_resnet_behind_a_jpeg_decoder_gives_pytorchs_top_five(start, repository,
     classes = server.grpc.y(
         "m", np.array([[(tmp_path / "image.jpg").read_bytes()]], object), outputs=top
     )
-    assert [int(it.split(b":")[1]) for it in classes[0]] == expected
+    assert [int(entry.split(b":")[1]) for entry in classes[0]] == expected
 
 
 @pytest.mark.skipif(not VLLM, reason="VLLM_PYTHON is not set")
@@ -206,20 +211,20 @@ def test_vllm_serves_its_own_tensors_and_openais_api(start, repository):
         **chat, stream=True, stream_options={"include_usage": True}
     )
     assert (
-        "".join(it.choices[0].delta.content or "" for it in chunks)
+        "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         == "The capital of France is Paris."
     )
     assert (len(chunks) > 3, chunks[-1].choices[0].finish_reason) == (True, "length")
     assert last.usage.completion_tokens == 7
     answer = client.chat.completions.create(**chat, n=2, seed=1, stop=" is", logit_bias={"5": -1})
-    assert [it.message.content for it in answer.choices] == ["The capital of France"] * 2
+    assert [choice.message.content for choice in answer.choices] == ["The capital of France"] * 2
 
     def ask(sampling, **flags):
         inputs = {
             "text_input": texts("One, two,"),
             "sampling_parameters": texts(json.dumps(sampling)),
         }
-        return server.stream("m", inputs | {name: np.array([it]) for name, it in flags.items()})
+        return server.stream("m", inputs | {name: np.array([flag]) for name, flag in flags.items()})
 
     (whole,) = ask({"max_tokens": "2", "temperature": "0"}, return_num_input_tokens=True)
     assert whole == {"text_output": [b"One, two, three,"], "num_input_tokens": [4]}

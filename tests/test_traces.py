@@ -39,9 +39,9 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
     def tree(self, parent=CALLER):
         """Each span below one, in order of their starts, with those below it in brackets."""
         spans = [
-            it
-            for _, it in self.spans
-            if (it.trace_id.hex(), it.parent_span_id.hex()) == (TRACE, parent)
+            span
+            for _, span in self.spans
+            if (span.trace_id.hex(), span.parent_span_id.hex()) == (TRACE, parent)
         ]
         spans.sort(
             key=lambda span: (
@@ -50,7 +50,9 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
                 span.name != "queue",
             )
         )
-        shown = (f"{it.name.rpartition('/')[2]}({self.tree(it.span_id.hex())})" for it in spans)
+        shown = (
+            f"{span.name.rpartition('/')[2]}({self.tree(span.span_id.hex())})" for span in spans
+        )
         return " ".join(shown).replace("()", "").replace("queue compute", "*")
 
     def expect(self, tree):
@@ -61,7 +63,10 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 def attributes(owner):
-    return {it.key: it.value.string_value or it.value.int_value for it in owner.attributes}
+    return {
+        attribute.key: attribute.value.string_value or attribute.value.int_value
+        for attribute in owner.attributes
+    }
 
 
 @pytest.fixture
@@ -87,7 +92,7 @@ def collector(repository):
         collector.url = f"http://127.0.0.1:{web.server_port}"
         settings = ["mode=opentelemetry", "level=TIMESTAMPS", "opentelemetry,bsp_schedule_delay=20"]
         settings += [f"opentelemetry,url={collector.url}/v1/traces"]
-        collector.flags = [f"--trace-config={it}" for it in settings]
+        collector.flags = [f"--trace-config={setting}" for setting in settings]
         yield collector
         web.shutdown()
     rpc.stop(0)
@@ -154,13 +159,13 @@ def test_the_standard_variables_suffice_and_a_stopping_server_sends_the_rest(
     assert server.process.wait(60) == 0
     assert {service for service, _ in collector.spans} == {"ours"}
     models = {
-        attributes(it)["request_id"]: it.status.message
-        for _, it in collector.spans
-        if it.name == "echo"
+        attributes(span)["request_id"]: span.status.message
+        for _, span in collector.spans
+        if span.name == "echo"
     }
     assert (set(models), models["good"], "INT8" in models["bad"]) == ({"good", "bad"}, "", True)
-    roots = [it for _, it in collector.spans if not it.parent_span_id]
-    assert sorted(it.name for it in roots) == [
+    roots = [span for _, span in collector.spans if not span.parent_span_id]
+    assert sorted(root.name for root in roots) == [
         "POST /v2/models/echo/infer",
         "inference.GRPCInferenceService/ModelInfer",
     ]
@@ -239,9 +244,14 @@ def test_a_file_gets_what_the_settings_pick_also_from_a_stream(start, repository
     server.process.terminate()
     server.process.wait(60)
     lines = map(json.loads, (tmp_path / "t.json").read_text().splitlines())
-    spans = [span for it in lines for span in it["resourceSpans"][0]["scopeSpans"][0]["spans"]]
-    values = [it for span in spans for it in span["attributes"] if it["key"] == "request_id"]
-    assert [it["value"]["stringValue"] for it in values] == ["1", "3"]
+    spans = [span for line in lines for span in line["resourceSpans"][0]["scopeSpans"][0]["spans"]]
+    values = [
+        attribute
+        for span in spans
+        for attribute in span["attributes"]
+        if attribute["key"] == "request_id"
+    ]
+    assert [attribute["value"]["stringValue"] for attribute in values] == ["1", "3"]
 
 
 def test_a_collector_that_fails_costs_only_a_line_in_the_log(start, collector):
@@ -262,7 +272,7 @@ def test_json_logs_name_each_request(start, repository, tmp_path):
 
     def entries(request_id):
         lines = map(json.loads, (tmp_path / "log").read_text().splitlines())
-        return [it for it in lines if it.get("request_id") == request_id]
+        return [line for line in lines if line.get("request_id") == request_id]
 
     [success] = eventually(lambda: entries('a"b'))
     assert (success["status"], success["trace_id"], success["level"]) == (0, TRACE, "INFO")

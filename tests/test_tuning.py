@@ -25,7 +25,7 @@ SETTLED = {
 def crowd(server, model):
     inputs = [np.full((1, 1), at, np.float32) for at in range(40)]
     futures = [server.grpc.submit(model, {"X": x}) for x in inputs]
-    assert [it.result(PATIENCE).as_numpy("Y")[0, 0] for it in futures] == [*range(0, 80, 2)]
+    assert [future.result(PATIENCE).as_numpy("Y")[0, 0] for future in futures] == [*range(0, 80, 2)]
     return server.log()
 
 
@@ -41,7 +41,7 @@ def test_a_crowded_model_takes_narrow_instances_unless_its_config_has_chosen(
         crowd(server, name)
     eventually(lambda: "model 'open' takes 2 narrow instances" in crowd(server, "open"))
     assert crowd(server, "open").count("narrow instances") == 1
-    sizes = [it["batch_size"] for it in server.statistics("open")["batch_stats"]]
+    sizes = [batch["batch_size"] for batch in server.statistics("open")["batch_stats"]]
     assert sizes == [1] if config else max(sizes) <= 4
 
 

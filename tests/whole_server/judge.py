@@ -72,7 +72,9 @@ def is_right(call, answers):
     got = call.model.read(call)
     if call.is_answered and all(len(got) != len(answer) for answer in answers):
         return False
-    return all(any(answer[at : at + 1] == [it] for answer in answers) for at, it in enumerate(got))
+    return all(
+        any(answer[at : at + 1] == [item] for answer in answers) for at, item in enumerate(got)
+    )
 
 
 def check_answers(run):
@@ -114,8 +116,12 @@ def check_errors(run):
     for each in run.scenario.rounds:
         for task in each.tasks():
             for calls in sequences(task):
-                failed = (it for it in calls if it.error and not lacks_start(task, it, calls))
-                unallowed = (it for it in failed if not is_allowed(run, each.faults, it, calls))
+                failed = (
+                    call for call in calls if call.error and not lacks_start(task, call, calls)
+                )
+                unallowed = (
+                    call for call in failed if not is_allowed(run, each.faults, call, calls)
+                )
                 if call := next(unallowed, None):
                     yield Failure("an error that nothing allows", call.error, call)
 
@@ -124,9 +130,9 @@ def lacks_start(task, call, sequence):
     """A remote model refuses an id whose step has failed, until a start reaches it. One to which an
     ensemble's decoupled step gives no response does not reach the step after that."""
     start = sequence[0]
-    chains = [it for it in call.model.parts() if isinstance(it, Ensemble) and it.is_chain]
+    chains = [part for part in call.model.parts() if isinstance(part, Ensemble) and part.is_chain]
     unreached = [
-        it for each in chains if each.steps[0].is_decoupled for it in each.steps[1].parts()
+        part for each in chains if each.steps[0].is_decoupled for part in each.steps[1].parts()
     ]
     refusers = [f"model '{part.name}': " for part in unreached if part.is_remote]
     return (

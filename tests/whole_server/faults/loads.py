@@ -94,7 +94,9 @@ class ConfigEdit(Reload):
     async def strike(self, run):
         deployment = run.deployment
         async with deployment.lock:
-            editions = [deployment.editions[it] for it in self.model.parts() if it.has_editions]
+            editions = [
+                deployment.editions[part] for part in self.model.parts() if part.has_editions
+            ]
             # The load would also find the files that another fault has changed.
             if any(each.on_disk != each.oldest for each in editions):
                 return

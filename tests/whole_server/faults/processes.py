@@ -157,12 +157,16 @@ class Stop(Fault):
         calls = [call for each in run.scenario.rounds for call in each.calls()]
         failed = {call.model for call in calls if call.step and call.error}
         parts = {part for model in failed if self.reaches(model) for part in model.parts()}
-        return any(it.is_stateful and it.steps and (it.is_remote or it.is_python) for it in parts)
+        return any(
+            part.is_stateful and part.steps and (part.is_remote or part.is_python) for part in parts
+        )
 
     async def end_abandoned_sequences(self, run):
         """A caller who lost its connection has left a sequence open, which holds the server."""
         calls = [call for each in run.scenario.rounds for call in each.calls() if call.step]
-        latest = {(it.model, it.key, it.step.sequence_id): it for it in calls if it.sent}
+        latest = {
+            (call.model, call.key, call.step.sequence_id): call for call in calls if call.sent
+        }
         for call in latest.values():
             if self.reaches(call.model) and not (call.step.is_end and call.is_answered):
                 step = Step(call.step.sequence_id, is_start=False, is_end=True)
