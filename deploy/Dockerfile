@@ -1,4 +1,5 @@
-# From the repository's root: docker build --file deploy/Dockerfile --tag despina .
+# Build the image from the repository's root:
+#   docker build --file deploy/Dockerfile --tag despina .
 FROM rust:1.94-bookworm AS build
 WORKDIR /source
 COPY . .

@@ -4,7 +4,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-/// Messages whose fields are also the HTTP routes' JSON, with the messages inside them.
+/// The messages that the HTTP routes also send as JSON, and the messages nested inside them.
 const ALSO_JSON: [&str; 11] = [
     "ServerMetadataResponse",
     "ModelMetadataResponse",
@@ -24,7 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     for file in files {
         println!("cargo::rerun-if-changed={file}");
     }
-    // Apart, since it is internal and reflection must not list it.
+    // cluster.proto is compiled apart, since it is internal and gRPC reflection must not list it.
     println!("cargo::rerun-if-changed=cluster.proto");
     configure().compile_fds(protox::compile(["cluster.proto"], ["."])?)?;
 
@@ -36,6 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     builder.compile_fds(descriptors.clone())?;
 
+    // The server embeds the descriptors, and has no use for their comments and line numbers.
     for file in &mut descriptors.file {
         file.source_code_info = None;
     }
@@ -44,6 +45,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
+/// Returns the generator's settings that all of the files share.
 fn configure() -> tonic_prost_build::Builder {
     tonic_prost_build::configure()
         .build_transport(false)

@@ -1,4 +1,4 @@
-"""API keys and CORS."""
+"""Tests API keys and CORS."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The response cache, ragged batches and the rate limiter."""
+"""Tests the response cache, ragged batches and the rate limiter."""
 
 import itertools
 import time
@@ -10,7 +10,7 @@ from pythons import reported, tensors, texts, write_python
 from tritonclient.utils import InferenceServerException
 
 CACHED = "response_cache { enable: true }"
-# Z counts its calls. It fails once for each X that is negative.
+# The output Z counts the model's calls. The model fails once for each X that is negative.
 COUNTED = """
 calls, failed = 0, set()
 def answer(self, request):

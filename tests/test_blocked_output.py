@@ -14,7 +14,7 @@ LONG_PATH = "/v2/" + "x" * 290
 
 @pytest.fixture
 def pipe(tmp_path):
-    """The path of a pipe, and its reading end."""
+    """Provides the path of a named pipe, and the pipe's reading end."""
     os.mkfifo(path := tmp_path / "pipe")
     with open(os.open(path, os.O_RDWR), "rb") as reader:
         yield path, reader

@@ -1,4 +1,4 @@
-"""libdespina, through ctypes and from C."""
+"""Tests libdespina, the C library, through ctypes and from a C program."""
 
 import collections
 import importlib.util
@@ -60,7 +60,7 @@ class Engine:
         assert self.faults == []
 
     def finished(self, name):
-        """Its text, its reasons for finishing, and its usage. The id is then forgotten."""
+        """Returns a request's text, finish reasons and usage. The library then forgets its id."""
         eventually(lambda: self.chunks[name] and not self.chunks[name][-1]["choices"])
         *chunks, last = self.chunks.pop(name)
         assert not any("usage" in chunk for chunk in chunks)

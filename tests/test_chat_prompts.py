@@ -12,11 +12,11 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 TURNS = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>"
 EVERYTHING = "<s>{{ [messages, tools, documents, note] | tojson(ensure_ascii=true) }}</s>"
-# It has no system role, and insists that the other two take turns.
+# This template has no system role, and insists that the user and the assistant take turns.
 STRICT = """{% for m in messages %}
 {% if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('No') }}{% endif %}
 <s>{{ m.content | trim }}</s>{% endfor %}"""
-# It shows a turn's calls in place of its text.
+# This template shows a turn's tool calls in place of its text.
 EITHER = "{% for m in messages %}{{ m.tool_calls[0].function if m.tool_calls else m.content }}"
 EITHER += "|{% endfor %}"
 SHORT = "{% if messages | length > 3 %}{{ raise_exception('No') }}{% endif %}"
@@ -68,7 +68,7 @@ def populate(repository):
     write_encoder(repository / "encoder/1", "bert")
     call = '{"name": "go", "arguments": {}}'
     write_reciter(repository / "caller/1", f"1{call}</s>", words=[call])
-    # Its vocabulary has the control tokens as words too, and it finds them in any case.
+    # This tokenizer also has the control tokens as words, and finds them in upper or lower case.
     folder = write_reciter(repository / "unigram/1", template=TURNS)
     letters = [(chr(code), -5.0) for code in range(32, 127)]
     pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), ("▁", -5.0), ("\n", -5.0), *letters]

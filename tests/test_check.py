@@ -1,4 +1,4 @@
-"""`despina check`"""
+"""Tests `despina check`, which validates a model repository without serving it."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Membership, routing, and models of each kind through a gateway."""
+"""Tests a cluster's membership and routing, and each kind of model through a gateway."""
 
 import json
 import random
@@ -181,7 +181,7 @@ def test_other_models_avoid_a_busy_worker_whichever_gateway_made_it_so(cluster, 
         pool.submit(post, gateways[0], "/v2/models/m/infer", json_body([1], shape=[1, 1]), "a")
         eventually(lambda: metric(gateways[0], "cluster_requests") and not gateways[0].pending("m"))
         for gateway in gateways:
-            # Another gateway's load is heard of a few milliseconds late.
+            # A gateway hears of another gateway's load a few milliseconds late.
             time.sleep(0.3)
             assert {post(gateway, "/v2/models/m/infer", body)[1] for _ in range(10)} == {"b"}
         gateways[0].process.kill()
@@ -193,7 +193,7 @@ def test_a_stream_that_every_worker_refuses_gets_a_status(cluster, repository):
     gateway = cluster.gateway()
     body = {"model": "m", "prompt": "a", "max_tokens": 2000, "n": 64, "ignore_eos": True}
     body |= {"stream": True}
-    # Once it has a token, it has left the queue.
+    # Once the request has a token, it has left the queue.
     assert post(gateway, "/v1/completions", body)[2].readline().startswith(b"data: ")
     queued, refused = [post(gateway, "/v1/completions", body) for _ in range(2)]
     assert (queued[0], refused[0]) == (200, 503)

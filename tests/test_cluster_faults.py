@@ -1,4 +1,4 @@
-"""Streams that outlive their workers, and NATS."""
+"""Tests that a cluster's streams survive the failure of their workers, and of NATS."""
 
 import contextlib
 import random
@@ -99,7 +99,7 @@ def test_no_stream_is_lost_repeated_or_changed_whatever_fails(cluster, repositor
 def test_a_stream_waits_for_a_worker_and_gives_up_after_30_seconds(cluster, repository):
     write_llm(repository, context=65536)
     worker, gateway = cluster.worker("a"), cluster.gateway()
-    # It has no seed, and would run for minutes.
+    # The request has no seed, and would run for minutes.
     request = body(2, 60_000) | {"seed": None, "logprobs": None}
     response = post(gateway, "/v1/completions", request)[2]
     lines = [response.readline()]
@@ -166,7 +166,7 @@ def test_traffic_goes_on_without_nats_and_members_meet_again_on_an_empty_one(clu
     worker, gateway = cluster.worker("a"), cluster.gateway()
     cluster.nats.close()
     late = cluster.worker("b", wait=False)
-    # For longer than an announcement lasts.
+    # The worker stays frozen for longer than its announcement lasts.
     with frozen(worker):
         await_workers(gateway, 0)
         time.sleep(4)

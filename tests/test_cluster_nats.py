@@ -1,4 +1,4 @@
-"""The client over NATS, and NATS's own credentials and TLS."""
+"""Tests the client over NATS, and connections to a NATS that needs credentials or TLS."""
 
 import base64
 import binascii
@@ -148,7 +148,7 @@ def three_servers(cluster):
 
 
 def replicas(node):
-    """For each stream that a server holds, how many copies it is to have."""
+    """Returns the configured number of replicas of each JetStream stream on a NATS server."""
     address = re.search(r"http monitor on (\S+)", node.log.read_text())[1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with opener.open(f"http://{address}/jsz?streams=1&config=1") as page:
@@ -285,7 +285,7 @@ def test_passwords_tokens_keys_and_tls(cluster, tmp_path):
 
 
 def nkey():
-    """A user's seed and public key, in NATS's encoding."""
+    """Returns a NATS user's seed and public key, in NATS's encoding."""
     pair = subprocess.check_output(
         ["openssl", "genpkey", "-algorithm", "ed25519", "-outform", "DER"]
     )

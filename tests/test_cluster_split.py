@@ -1,4 +1,4 @@
-"""Prefill on one worker and decoding on another."""
+"""Tests disaggregated serving, with prefill on one worker and decoding on another."""
 
 import json
 import os
@@ -136,7 +136,11 @@ def test_cancelling_at_any_stage_frees_both_workers(cluster, repository):
 
 @pytest.fixture
 def elsewhere():
-    """A launcher for another network namespace, and the network on which it is .2 and we are .1."""
+    """Provides a launcher for another network namespace, and the prefix of a network that joins the
+    two.
+
+    The other namespace is host .2 on that network, and this one is host .1.
+    """
     ip, network = shutil.which("ip", path=PATH), "192.0.2"
     holder = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as far:
@@ -150,7 +154,7 @@ def elsewhere():
 
 
 def test_pages_cross_a_network(request, repository):
-    # It runs itself again in a namespace, so that the machine's own network is never changed.
+    # The test runs itself again in a namespace, so that the machine's network is never changed.
     if "IN_NAMESPACE" not in os.environ:
         apart = ["unshare", "--net", "--map-root-user"]
         if subprocess.run([*apart, "true"]).returncode:

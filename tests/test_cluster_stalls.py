@@ -19,7 +19,7 @@ def answer(self, request):
 
 
 def hold(gateway, repository, model, worker, number=1):
-    """Gives a call that is now running on the worker, and a function that lets it end."""
+    """Starts a call that blocks on the worker, and returns it with a function that lets it end."""
     go = repository / f"go-{number}"
     call = gateway.grpc.submit(model, {"X": floats(-number)}, headers={"x-despina-worker": worker})
     eventually(go.with_name(f"{go.name}.waiting").exists)
@@ -27,7 +27,7 @@ def hold(gateway, repository, model, worker, number=1):
 
 
 def ask(gateway, model, pin=None, **fields):
-    """The worker that answers."""
+    """Sends a request, and returns the name of the worker that answers."""
     body = json_body([1], **fields)
     status, worker, response = post(gateway, f"/v2/models/{model}/infer", body, pin)
     assert (status, json.load(response)["outputs"][0]["data"]) == (200, [1])

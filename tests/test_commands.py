@@ -1,4 +1,4 @@
-"""The smaller commands, flags from the environment, and the layout that a wheel installs."""
+"""Tests the smaller commands, flags from the environment, and the layout that a wheel installs."""
 
 import json
 import os
@@ -49,7 +49,7 @@ def test_bash_completes_flags_and_their_values():
 
 
 def service_variables(name):
-    """What Kubernetes sets in each pod for a Service with one named port."""
+    """Returns the variables that Kubernetes sets in each pod for a Service with one named port."""
     prefix, link = name.upper().replace("-", "_"), "tcp://127.0.0.1:8000"
     suffixes = {
         "SERVICE_HOST": "127.0.0.1",

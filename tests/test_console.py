@@ -1,4 +1,4 @@
-"""The page at /ui in Chromium, and the OpenAPI description under schemathesis."""
+"""Tests the page at /ui in Chromium, and the OpenAPI description with schemathesis."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""Structured output, on a model whose seeded weights would write anything."""
+"""Tests structured output, on a model whose seeded weights would otherwise write anything."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ from schemas import schema
 from tritonclient.utils import InferenceServerException
 
 FLAGS = ["--kv-cache-memory-bytes=1M"]
-# Some span the end of one part of a document and the start of the next.
+# Some of these tokens span the end of one part of a document and the start of the next.
 WORDS = ['":', '",', '"}', "true", "null", "]}", '{"', "12", " \n"]
 CLOSED = {"additionalProperties": False}
 NESTED = "start: A0\nA999: /y/" + "".join(f'\nA{at}: (A{at + 1} "x")*' for at in range(999))
@@ -149,13 +149,13 @@ def test_others_are_answered_while_a_grammar_compiles(server):
 
 
 def costly(name):
-    """A small schema that takes minutes to compile, since each two of its patterns are compared."""
+    """Returns a small schema that takes minutes to compile, as each pair of patterns is checked."""
     groups = [{f"^{name}{group}_{at}_[a-z]+$": {} for at in range(100)} for group in range(12)]
     return {"allOf": [{"patternProperties": patterns} for patterns in groups]}
 
 
 def begin_costly(server, name):
-    """Leaves its answer unread."""
+    """Sends a request with a `costly` schema, and leaves the answer unread."""
     connection = server.connect()
     body = {"model": "m", "prompt": "a", "guided_json": costly(name)}
     connection.request("POST", "/v1/completions", json.dumps(body))
@@ -186,12 +186,12 @@ def test_costly_constraints_hold_up_no_cheap_one_and_stop_with_their_callers(ser
         assert (answer, server.pending("m")) == ([{"text_output": [b"anewer"]}], 1)
     ticks = ticks_of_ended_children(server)
     eventually(lambda: compilers() == [] and server.pending("m") == 0)
-    # Left alone, each would have gone on to its limit of 1,000 ticks.
+    # Left alone, each compiler process would have gone on to its limit of 1,000 ticks.
     assert ticks_of_ended_children(server) - ticks < 900
 
 
 def with_many_states(opening=""):
-    """The lexer has a state for each letter that is forced, with a bit for each terminal."""
+    """Returns a grammar with a lexer state for each forced letter, and a bit for each terminal."""
     terminals = " | ".join(f'"{at}"' for at in range(40_000))
     return f"start: {opening} /(a{{1000}}){{1000}}/ end\nend: {terminals}"
 

@@ -1,4 +1,4 @@
-"""CUDA regions, through the real cudarc path and a stand-in driver: no evidence about a GPU."""
+"""Tests CUDA regions through cudarc and a stand-in driver. This is no evidence about a real GPU."""
 
 import base64
 import contextlib

@@ -1,4 +1,4 @@
-"""DLPack between the client crate and NumPy, through tests/fixtures/bridge.rs."""
+"""Tests DLPack between the client crate and NumPy, through tests/fixtures/bridge.rs."""
 
 import ctypes
 import sys

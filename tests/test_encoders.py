@@ -1,4 +1,4 @@
-"""Embeddings and reranking, against what sentence-transformers computes."""
+"""Tests embeddings and reranking against what sentence-transformers computes."""
 
 import base64
 import json

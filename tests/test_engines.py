@@ -1,4 +1,4 @@
-"""Finding ONNX Runtime, and what the built-in rten does without it."""
+"""Tests how the server finds ONNX Runtime, and what the built-in engine, rten, does without it."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""Ensembles: their graphs, their streams, and steps that come and go."""
+"""Tests ensembles: their graphs, their streams, and steps whose models load and unload."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 EXPLICIT = "--model-control-mode=explicit"
 ADD = "(float[n] A, float[n] B) => (float[n] Y) { Y = Add(A, B) }"
-# Waits for the file that X names, or to be cancelled.
+# This model waits until the file that X names exists, or until it is cancelled.
 WAIT = """
 def answer(self, request):
     path = read(request).item().decode()

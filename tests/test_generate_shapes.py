@@ -1,4 +1,4 @@
-"""The shapes that /generate gives nested arrays."""
+"""Tests the tensor shapes that /generate infers from nested JSON arrays."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Models by reference, against a hub that the test runs on loopback."""
+"""Tests models that refer to files on a model hub, against a hub that the test runs on loopback."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,10 @@ PROXIES = [f"{kind}_proxy" for kind in ("all", "http", "https", "no")]
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Like the real hub, it describes a file and redirects to storage on another host."""
+    """A mock hub.
+
+    Like the real hub, it describes a file and redirects to storage on another host.
+    """
 
     def do_GET(self):
         hub = self.server
@@ -40,7 +43,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def do_CONNECT(self):
-        """As a proxy, it leads every tunnel to itself."""
+        """Acts as a proxy, and leads every tunnel back to the mock hub."""
         self.server.tunnels.append(self.path)
         self.send_response(200)
         self.end_headers()

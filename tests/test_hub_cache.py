@@ -1,4 +1,7 @@
-"""The hub's protocol and its cache, shared with `huggingface_hub`, on a hub that the test runs."""
+"""Tests the hub's protocol, and the cache that the server shares with `huggingface_hub`.
+
+The hub is a mock that the test runs on loopback.
+"""
 
 import contextlib
 import fcntl
@@ -63,7 +66,7 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def etag(content):
-    """A small file's is its git hash."""
+    """Returns a file's ETag, which for a small file is its git hash."""
     return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
@@ -89,7 +92,7 @@ class Hub(ThreadingHTTPServer):
         return name
 
     def fail(self, *answers):
-        """Gives these answers first."""
+        """Makes the hub send these failures before it answers normally."""
         left = list(answers)
         self.interfere = lambda request: left and left.pop(0)
 
@@ -148,7 +151,7 @@ def test_a_cache_that_huggingface_hub_filled_needs_no_hub(start, llm_hub):
     assert start("owner/name", env=hub.env).grpc.is_model_ready("name")
     assert hub.seen == []
 
-    # Without the list of files, as older versions leave it.
+    # The cache now lacks the list of files, as older versions leave it.
     trees = (hub.folder / "trees").rename(hub.cache / "trees")
     for answer in [(401, {"X-Error-Code": "GatedRepo"}), (429, {"Retry-After": 299})]:
         hub.interfere = lambda request, answer=answer: answer

@@ -18,7 +18,10 @@ ONE_AT_A_TIME = "--model-load-thread-count=1"
 
 
 def write_hung(repository, name="hung"):
-    """It hangs unless its config has the word "mended". Gives a file that appears when it does."""
+    """Writes a model whose load hangs unless its config has the word "mended".
+
+    Returns the path of a file that appears once the load hangs.
+    """
     mark = repository.parent / f"{name}.begun"
     code = f"""
     def initialize(self, args):
@@ -38,7 +41,7 @@ def call(server, model, verb="load", **parameters):
 
 
 def tagged(word):
-    """A config in JSON that has this word."""
+    """Returns a model config, in JSON, that contains the given word."""
     tensor = {"data_type": "TYPE_FP32", "dims": [-1]}
     config = {"input": [{"name": "X", **tensor}], "output": [{"name": "Y", **tensor}]}
     return json.dumps(config | {"backend": "python", "metric_tags": {"state": word}})

@@ -1,4 +1,6 @@
-"""Jinja's filters, tests and operators and Python's methods, against Jinja2 under transformers."""
+"""Compares Jinja's filters, tests and operators, and Python's methods, with Jinja2 as transformers
+sets it up.
+"""
 
 import pytest
 from llms import user, write_reciter
@@ -22,7 +24,7 @@ VALUES = {
     "table": {"b": 1, "A": None, "c": [1e-9]},
     "rows": [{"k": "x", "n": 2}, {"k": "Y", "n": 1}, {"k": "x", "n": 3}],
 }
-# Expressions, with " ; " or a line end between them.
+# The expressions are separated by " ; " or by a line end.
 CASES = {
     "printing": r"""
 tiny ; huge ; half ; mixed ; table ; null ; 1e16 ; 0.0001 ; -0.0 ; (1, 2) ; (tiny,) ; [nothing]

@@ -1,4 +1,4 @@
-"""Label files as people save them, and the labels of ensembles."""
+"""Tests label files in the encodings that editors save, and the labels of ensembles."""
 
 import pytest
 from harness import UNBATCHED, despina, floats, identity, write_model

@@ -1,4 +1,4 @@
-"""Flags, start-up and shutdown."""
+"""Tests the server's flags, start-up and shutdown."""
 
 import contextlib
 import json

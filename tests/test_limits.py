@@ -44,7 +44,7 @@ def head(length, path=INFER):
 
 
 def rest(connection):
-    """All that comes before the server closes it."""
+    """Returns all that a connection receives before the server closes it."""
     parts = []
     with contextlib.suppress(ConnectionError):
         while part := connection.recv(1 << 20):
@@ -128,7 +128,7 @@ def test_connections_beyond_the_limit_are_told(capped):
     assert (status, "--max-connections" in answer["error"]) == (503, True)
     with pytest.raises(InferenceServerException, match="--max-connections"):
         server.grpc.y("echo", floats(1))
-    # Those that are being told are silent, so each keeps its place for a while.
+    # The connections that are being refused send nothing, so each keeps its place for a while.
     crowd = [server.socket() for _ in range(300)]
     assert rest(crowd[-1]) == b""
     held[0].close()
@@ -176,7 +176,7 @@ def grpc_refusal(server, wire, method="ModelInfer", **options):
 
 
 def field(number, value):
-    """A protobuf field that holds bytes, with its length in four bytes."""
+    """Encodes a protobuf field that holds bytes, with its length in four bytes."""
     length = [len(value) >> shift & 0x7F | 0x80 * (shift < 21) for shift in (0, 7, 14, 21)]
     return bytes([number << 3 | 2, *length]) + value
 
@@ -215,7 +215,7 @@ def test_what_compressed_requests_grow_to_is_counted(start, repository, protocol
     server = start(
         "--threads=1", *(f"--max-{budget}-bytes={32 << 20}" for budget in ("incoming", "queue"))
     )
-    # Each has 16 MB, of which the server must look at every byte.
+    # Each request has 16 MB, of which the server must look at every byte.
     body = gzip.compress(b'{"inputs": [' + b" " * 16_000_000 + b"]}")
     wire = field(5, field(5, field(6, bytes(16_000_000))))
 
@@ -266,7 +266,7 @@ def test_a_crowd_at_one_port_leaves_descriptors_for_the_others(start, repository
 
 
 def ask_without_reading(server, size):
-    """A connection with an answer of about this size waiting."""
+    """Returns a connection on which an unread answer of about the given size is waiting."""
     reader = server.cleanup.enter_context(socket.socket())
     reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     host, port = server.address["HTTP"].split(":")
@@ -390,7 +390,7 @@ def test_a_stream_may_rest_between_messages_but_not_inside_one(capped):
         assert arrivals().as_numpy("Y") == [1]
         stuck.sendall(opening + frame(DATA, 0, 1, b"\0\0\0\0\x09a"))
         received = b""
-        # A HEADERS frame that ends stream 1.
+        # This is a HEADERS frame that ends stream 1.
         while b"\x01\x05\0\0\0\x01" not in received:
             received += stuck.recv(4096) or pytest.fail("it was closed")
         client.async_stream_infer("echo", client.tensors({"X": floats(2)}))
@@ -423,7 +423,7 @@ def test_once_callers_give_up_as_their_turn_comes_the_newest_are_served_first(st
         if number == 3:
             submit()
             eventually(lambda: server.pending("m") == 3)
-        # On the same connection, so the cancellation has arrived by its end.
+        # This call uses the same connection, so the cancellation has arrived by its end.
         server.grpc.is_server_live()
         (folder / str(number)).touch()
     assert running(set("0123")) == "6"

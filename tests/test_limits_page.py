@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT
 from limits import exceeds
 
-# A Rust test's file, how the row begins that it claims, and its name.
+# Each item is a Rust test's file, the beginning of the row that it claims, and its name.
 RUST_TESTS = [
     (path, row, name)
     for path in sorted((ROOT / "server").rglob("*.rs"))
@@ -21,14 +21,17 @@ RUST_TESTS = [
 
 
 def rows():
-    """The first cell of each row of the tables of limits, without links' targets."""
+    """Returns the first cell of each row in the tables of limits, without the targets of links."""
     page = re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", (ROOT / "docs/limits.md").read_text())
     tables = re.findall(r"^\| What \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
     return [line.split("|")[1].strip() for table in tables for line in table.splitlines()]
 
 
 def claims():
-    """How the rows begin that tests claim: with `exceeds` in Python, and with a comment in Rust."""
+    """Returns the beginnings of the rows that tests claim to exceed.
+
+    A Python test claims a row with `exceeds`, and a Rust test with a comment.
+    """
     found = [row for _, row, _ in RUST_TESTS]
     for path in (ROOT / "tests").glob("test_*.py"):
         for name, test in vars(importlib.import_module(path.stem)).items():
@@ -50,7 +53,10 @@ def test_each_claim_names_exactly_one_row():
 
 @pytest.fixture(scope="module")
 def unit_test_programs():
-    """By the folder of their crate's source. `tests/run` has built them with the same command."""
+    """Maps each crate's source folder to its unit-test program.
+
+    `tests/run` has already built the programs with the same command.
+    """
     command = "cargo build --workspace --locked --all-targets --message-format=json"
     lines = subprocess.check_output(command.split(), cwd=ROOT, text=True).splitlines()
     return {

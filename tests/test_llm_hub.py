@@ -1,4 +1,4 @@
-"""Language models by hub id, against a hub that the test runs on loopback."""
+"""Tests language models that are named by hub id, against a hub that the test runs on loopback."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""What a request to a language model may cost, and what memory a model may take."""
+"""Tests the limits on what a request to a language model may cost, and on a model's memory."""
 
 import gzip
 import json
@@ -137,7 +137,7 @@ def test_a_requests_template_that_is_too_costly(server, template, words):
 
 
 def confined(tmp_path, files):
-    """A launcher that shows the server these files as its cgroups. They limit nothing."""
+    """Returns a launcher that shows the server these files as its cgroups. They limit nothing."""
     if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
         pytest.skip("no mount namespace can be made")
     for name, content in files.items():
@@ -148,7 +148,7 @@ def confined(tmp_path, files):
 
 
 def write_large(folder, kind, megabytes):
-    """Nearly all of its weights are those of its tokens."""
+    """Writes a large model, nearly all of whose weights belong to its vocabulary."""
     rows = (megabytes << 20) // 4
     if kind == "encoder":
         config = {"vocab_size": rows // 40}

@@ -1,4 +1,4 @@
-"""Chat templates against transformers, and the limits on a request's own."""
+"""Compares chat templates with transformers, and tests the limits on a request's own template."""
 
 import json
 import time

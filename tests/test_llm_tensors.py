@@ -1,4 +1,4 @@
-"""A language model as a decoupled v2 model, and /generate for any model."""
+"""Tests a language model as a decoupled v2 model, and /generate for any model."""
 
 import json
 

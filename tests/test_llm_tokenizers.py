@@ -1,4 +1,4 @@
-"""A GGUF file's tokenizer against the one that it was made from."""
+"""Compares a GGUF file's tokenizer with the tokenizer that it was converted from."""
 
 import io
 import random
@@ -42,7 +42,7 @@ def check(server, encode, decode):
 
 
 def trained(pre):
-    """With the rules for words that transformers has for the family."""
+    """Returns a tokenizer that splits words by the rules that transformers has for the family."""
     tokenizer = Tokenizer(models.BPE(ignore_merges=pre == "llama-bpe"))
     if pre == "qwen2":
         original = Qwen2Tokenizer().backend_tokenizer

@@ -1,4 +1,4 @@
-"""The limits on what a model's config and files may ask for."""
+"""Tests the limits on what a model's config and files may ask for."""
 
 import os
 

@@ -18,7 +18,7 @@ from tritonclient.utils import InferenceServerException
 
 EXPLICIT = "--model-control-mode=explicit"
 POLL = ["--model-control-mode=poll", "--repository-poll-secs=1"]
-# It gives one number from its code, one from a module that it imports late, and one from a file.
+# This model returns one number from its code, one from a late import, and one from a file.
 THREE_SOURCES = """
 def initialize(self, args):
     self.weight = int(open(args["model_repository"] + "/1/weight").read())
@@ -53,7 +53,7 @@ def write_environment(folder, value):
 
 
 def write_reader(repository, weight):
-    """A model that answers with what the expression `weight` gave in `initialize`."""
+    """Writes a model that answers with the value of the expression `weight` in `initialize`."""
     code = f"""
     def initialize(self, args):
         import glob
@@ -66,7 +66,10 @@ def write_reader(repository, weight):
 
 
 def rewrite_without(file, start, end, allocates=False):
-    """Leaves that range unwritten, as a download in parts does, and gives the whole content."""
+    """Writes a file again but leaves a range unwritten, as a download in parts does.
+
+    Returns the whole content.
+    """
     whole = file.read_bytes()
     file.unlink()
     with file.open("wb") as part:
@@ -95,7 +98,7 @@ def test_a_python_model_keeps_its_files_until_it_is_loaded_again(start, reposito
     assert y(server) == [1, 1, 1]
     crash(server)
     assert y(server) == [1, 1, 1]
-    # Bytecode that is stale, though it fits the next source's size and time.
+    # This bytecode is stale, though it matches the next source's size and time.
     for source in folder.rglob("*.py"):
         py_compile.compile(source)
     write_sources(repository, 3)
@@ -248,7 +251,7 @@ def test_a_gap_in_any_file_is_refused_and_a_few_sparse_zeros_are_not(start, repo
     server = start(EXPLICIT)
     with pytest.raises(InferenceServerException, match=r"model\.data is still being written"):
         server.grpc.load_model("graph")
-    # A hole that is long but a small share, and one that is short but a large share.
+    # One hole is long but a small share of its file, and the other is short but a large share.
     for count, length in [(1 << 22, 64 << 10), (1 << 16, 12 << 10)]:
         np.save(file, np.ones(count, np.float32))
         rewrite_without(file, 1 << 16, (1 << 16) + length)

@@ -1,4 +1,4 @@
-"""The example repository, with the real MiniLM, against ONNX Runtime's own answers."""
+"""Compares the example repository's real MiniLM with ONNX Runtime's own answers."""
 
 import contextlib
 import re
@@ -36,7 +36,7 @@ def tokens():
 
 @pytest.fixture(scope="module")
 def expected(server, tokens):
-    """From the file that the server put where huggingface_hub looks for it."""
+    """Computes the expected answers from the file that the server put in the hub cache."""
     session = onnxruntime.InferenceSession(try_to_load_from_cache(REPO, "onnx/model.onnx"))
     return session.run([OUTPUT], tokens)[0]
 

@@ -1,6 +1,6 @@
 """Ten times the ensembles, steps, models or sequences cost about ten times as much.
 
-Each case gives the CPU time of its work.
+Each case returns the CPU time of its work.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ SEQUENCES = """max_batch_size: 0 sequence_batching {
 
 
 def cost(server, work):
-    """In seconds, with the threads that have ended."""
+    """Returns the CPU time of the work in seconds, including that of threads that have ended."""
     clock = ctypes.c_int()
     assert ctypes.CDLL(None).clock_getcpuclockid(server.process.pid, ctypes.byref(clock)) == 0
     before = time.clock_gettime(clock.value)
@@ -35,7 +35,7 @@ def reload_of_a_step(start, repository, scale):
 
 
 def steps_of_an_ensemble(start, repository, scale):
-    """A chain, written backwards, with an output from each link."""
+    """Measures a chain of steps that is listed backwards and has an output from each step."""
     count = 1500 * scale
     wires = ["X", *(f"t{at}" for at in range(count))]
     steps = [f"m X={wires[at]} > Y={wires[at + 1]}" for at in reversed(range(count))]
@@ -51,7 +51,7 @@ def steps_of_an_ensemble(start, repository, scale):
 
 
 def models_in_a_repository(start, repository, scale):
-    """One model in twenty is loaded."""
+    """Measures a repository in which one model in twenty is loaded."""
     for at in range(300 * scale):
         (repository / f"m{at}").symlink_to("m")
     server = start(EXPLICIT, "--load-model=m")

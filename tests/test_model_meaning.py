@@ -1,5 +1,7 @@
-"""What changes a model's meaning in transformers, sentence-transformers or llama.cpp is used, or
-refused by name."""
+"""A setting that changes a model's meaning is either honoured or refused by name.
+
+The settings are those of transformers, sentence-transformers and llama.cpp.
+"""
 
 import json
 import os
@@ -35,7 +37,10 @@ POOLED = {"modules.json": MODULES, "1_Pooling/config.json": {"pooling_mode": "la
 
 
 def amend(folder, files):
-    """An object is merged into its file, and anything else replaces it."""
+    """Changes a model's JSON files.
+
+    An object is merged into its file, and anything else replaces the file's content.
+    """
     for name, content in files.items():
         file = folder / name
         file.parent.mkdir(exist_ok=True)

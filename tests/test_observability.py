@@ -1,4 +1,4 @@
-"""What tools other than inference clients see: health, reflection, metrics and settings."""
+"""Tests what monitoring tools see: health, reflection, metrics and settings."""
 
 import grpc
 import pytest

@@ -1,4 +1,4 @@
-"""Models that load at their first request, within a budget of memory."""
+"""Tests models that load at their first request, within a memory budget."""
 
 import json
 import random
@@ -20,7 +20,7 @@ MIB = 1 << 20
 
 
 def write_heavy(repository, number, megabytes=1, name=None, config=UNBATCHED):
-    """Y = X + number, by way of a table of that size."""
+    """Writes a model that answers Y = X + number, and holds a table of the given size."""
     text = "(float[n] X) => (float[n] Y) { i = Cast<to = 6>(X) t = Gather(W, i) Y = Add(X, t) }"
     model = onnx.load_from_string(graph(text))
     table = np.full(megabytes * MIB // 4, number, np.float32)

@@ -1,4 +1,4 @@
-"""Completion joins requests only for a graph whose rows are proven to be independent."""
+"""Config auto-completion turns batching on only for a graph whose rows are provably independent."""
 
 from random import Random
 
@@ -105,7 +105,7 @@ def run(content, inputs):
 
 
 def is_harmless(content):
-    """Whether a batch gives each row what it gets alone."""
+    """Returns whether each row of a batch gets the answer that it gets alone."""
     batch = rows(4)
     alone = [run(content, {key: array[[row]] for key, array in batch.items()}) for row in range(4)]
     together, alone = run(content, batch), np.concatenate(alone)
@@ -119,7 +119,7 @@ def populate(repository):
 
 def is_joined(server, name):
     config = server.http.get_model_config(name)
-    # Whether or not it is, a request may have up to 4 rows.
+    # Whether or not batching is turned on, a request may have up to 4 rows.
     assert config["max_batch_size"] == 4
     return "dynamic_batching" in config
 
@@ -163,7 +163,7 @@ STEPS = [
 
 
 def random_graph(random):
-    """Up to six random steps, which run for one row and for two."""
+    """Draws a graph of up to six steps that runs both for one row and for two."""
     body, names = "", ["Z", "X"]
     while len(names) < 2 + random.randint(2, 6):
         step = random.choice(STEPS).format(

@@ -18,7 +18,7 @@ LAST = np.int64([ROWS - 1])
 
 
 def write_table(folder, value, location="weights", in_a_node=False):
-    """A model that looks up `value` in its external data."""
+    """Writes a model that looks up `value` in its external data."""
     (folder / "1" / location).parent.mkdir(parents=True, exist_ok=True)
     (folder / "1" / location).unlink(missing_ok=True)
     (folder / "config.pbtxt").write_text(UNBATCHED)
@@ -35,7 +35,7 @@ def write_table(folder, value, location="weights", in_a_node=False):
 
 @pytest.fixture(params=["onnxruntime", "rten"])
 def serve(request, start, without_onnxruntime, tmp_path):
-    """Starts a server on each engine, which must leave nothing in its temporary folder."""
+    """Starts a server on each engine, and checks that its temporary folder is left empty."""
     (scratch := tmp_path / "scratch").mkdir()
     env = (without_onnxruntime if request.param == "rten" else {}) | {"TMPDIR": str(scratch)}
     yield lambda: start("--model-control-mode=explicit", env=env)
@@ -95,7 +95,10 @@ def test_a_load_sees_new_external_data_behind_links(serve, repository, tmp_path)
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves a folder as one commit. Only the graph can also be had by the branch's name."""
+    """A mock hub that serves a folder as one commit.
+
+    Only the graph is also served by branch name.
+    """
 
     def do_GET(self):
         revision, path = self.path.removeprefix("/owner/name/resolve/").split("/", 1)

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 
 
 def wide(count):
-    """That many of everything. The initializers are inputs too, as in old files."""
+    """Returns a graph with many of everything. Its initializers are inputs too, as in old files."""
 
     def ports(prefix, shape):
         return [helper.make_tensor_value_info(f"{prefix}{at}", 1, shape) for at in range(count)]
@@ -21,7 +21,7 @@ def wide(count):
 
 
 def deep(count):
-    """A chain of nodes, in a model that also has that many functions."""
+    """Returns a long chain of nodes, in a model that has as many functions as nodes."""
     ends = [helper.make_tensor_value_info(f"t{at}", 1, ["n", 2]) for at in (0, count)]
     nodes = [
         helper.make_node("MatMul", [f"t{at}", f"w{at}"], [f"t{at + 1}"]) for at in range(count)

@@ -1,4 +1,4 @@
-"""What a request could do to end the process inside an ONNX engine fails only that request."""
+"""A request that could crash the process inside an ONNX engine fails alone instead."""
 
 import numpy as np
 import onnx
@@ -26,7 +26,7 @@ def model(text, **weights):
 
 
 def division(text, kind=np.int64):
-    """In the good request, the lowest integer and -1 do not meet."""
+    """Returns an integer division. Its good request never divides the lowest integer by -1."""
     dividend = kind([[np.iinfo(kind).min, 7]])
     good, bad = {"A": dividend, "B": kind([2, -1])}, {"A": dividend, "B": kind([-1])}
     return model(text), good, bad, "Div cannot divide the lowest integer by -1"

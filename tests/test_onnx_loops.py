@@ -9,7 +9,7 @@ from tritonclient.utils import InferenceServerException
 
 ENDLESS, BRIEF = floats([1]), floats([0])
 PAIRS = "dynamic_batching { preferred_batch_size: 2 max_queue_delay_microseconds: 600000000 }"
-# Its body computes nothing, so an optimiser could leave it with no node to stop at.
+# This loop's body computes nothing, so an optimiser could leave it with no node to stop at.
 IDLE = """(int64[1] X) => (float[1] Y) <float[1] zero = {0}, bool go = {1}> {
     turns = Squeeze(X)
     Y = Loop(turns, go, zero) <body = turn (int64 i, bool on, float[1] v) => (bool b, float[1] w) {

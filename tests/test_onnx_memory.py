@@ -25,13 +25,13 @@ LONG = 1 << 28
 
 
 def by_value(nodes):
-    """A model that makes a tensor `t` of as many elements as X says, and gives that number."""
+    """Returns a model that makes a tensor `t` with X elements, and answers with that number."""
     text = f"(int64[1] X) => (int64[1] Y) {ONE} {{ {nodes} n = Size(t) Y = Unsqueeze(n, first) }}"
     return text, np.int64([1000]), np.int64([LONG]), [1000]
 
 
 def by_shape(nodes):
-    """A model whose result is the square of its input's size."""
+    """Returns a model whose result has the square of its input's size."""
     text = f"(float[n, m] X) => (float[a, b] Y) {{ row = Transpose(X) {nodes} }}"
     return text, np.ones((1, 1), np.float32), np.ones((1 << 14, 1), np.float32), [[1]]
 

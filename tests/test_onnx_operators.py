@@ -1,6 +1,6 @@
-"""The built-in engine against ONNX Runtime, for all that its allowlist lets it run.
+"""Compares the built-in engine with ONNX Runtime, on every operator of its allowlist.
 
-DESPINA_OPERATOR_CASES and DESPINA_OPERATOR_SEED give a longer run, or another.
+Set DESPINA_OPERATOR_CASES for a longer run, and DESPINA_OPERATOR_SEED for different cases.
 """
 
 import collections
@@ -26,7 +26,7 @@ MAX_DRAWS = 100 * CASES
 
 
 class Engine:
-    """A server without ONNX Runtime, which loads a model for one request."""
+    """A server without ONNX Runtime, which loads each model for one request."""
 
     def __init__(self, server):
         self.server, self.names = server, (f"m{at}" for at in itertools.count())
@@ -51,7 +51,7 @@ def engine(start, without_onnxruntime):
 
 
 def difference(answers, expected):
-    """`None` if they agree but for rounding."""
+    """Describes how two lists of outputs differ, or returns `None` if only by rounding."""
     for answer, wanted in zip(answers, map(np.atleast_1d, expected), strict=True):
         if (answer.dtype, answer.shape) != (wanted.dtype, wanted.shape):
             return f"{answer.dtype}{answer.shape} for {wanted.dtype}{wanted.shape}"
@@ -63,7 +63,10 @@ def difference(answers, expected):
 
 
 def reference(model, feeds):
-    """ONNX Runtime's outputs, which the model then declares. `None` if it refuses the case."""
+    """Returns ONNX Runtime's outputs, or `None` if it refuses the case.
+
+    The outputs' types are also added to the model's declarations.
+    """
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -77,7 +80,10 @@ def reference(model, feeds):
 
 
 def compare(engine, entry):
-    """Yields what is wrong. It draws until each claim of the entry has been seen to hold."""
+    """Yields each disagreement for one entry of the allowlist.
+
+    It draws cases until each claim of the entry has been seen to hold.
+    """
     random = np.random.default_rng([SEED, zlib.crc32(entry.operator.encode())])
     unseen = entry.features()
     for draw in range(MAX_DRAWS):

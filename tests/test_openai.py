@@ -1,4 +1,4 @@
-"""OpenAI's API, on models that recite a script."""
+"""Tests OpenAI's API, on models that recite a script."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def populate(repository):
 
 
 def chat(server, text, stream, model="m", **extra):
-    """The pieces of the text, and why it ended."""
+    """Requests a chat completion, and returns the pieces of its text and its finish reason."""
     answer = server.openai().chat.completions.create(
         model=model, messages=user(text), stream=stream, extra_body=extra
     )

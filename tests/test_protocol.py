@@ -1,4 +1,4 @@
-"""Tensors in every type and wire form, and what happens to those that are wrong."""
+"""Tests tensors of every type and wire form, and the errors for malformed tensors."""
 
 import gzip
 import json

@@ -1,4 +1,4 @@
-"""What a model.py sees and may do."""
+"""Tests the Python backend's API: what a model.py sees and may do."""
 
 import json
 import time

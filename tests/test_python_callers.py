@@ -1,4 +1,4 @@
-"""What a Python model sees of its callers: their tensors' order, their keys and sequences."""
+"""Tests what a Python model sees of its callers: their tensors' order, keys and sequences."""
 
 import itertools
 import os
@@ -111,7 +111,7 @@ def test_a_call_to_another_model_is_made_for_the_callers_key(start, repository):
         return str(result) if isinstance(result, Exception) else result.as_numpy("Y").item()
 
     assert [server.grpc.y("counter", floats(0), headers=key) for key in (A, B)] == [1, 2]
-    # While it has had one caller, any thread works for that one.
+    # While the model has had only one caller, any thread works for that caller.
     assert ask(A, "thread") == 1
     for how, model in [("direct", "m"), ("traced", "m"), ("", "async")]:
         assert [ask(key, how, model) for key in (A, B)] == [1, 2]
@@ -120,7 +120,9 @@ def test_a_call_to_another_model_is_made_for_the_callers_key(start, repository):
 
 
 def write_vllm(repository, folder):
-    """A model on a mock of vLLM, whose text is its request's cache salt and `max_tokens`."""
+    """Writes a model on a mock of vLLM, which answers with the request's cache salt and
+    `max_tokens`.
+    """
     (folder / "vllm").mkdir()
     (folder / "vllm/__init__.py").write_text(f"""
 from types import SimpleNamespace as Fields

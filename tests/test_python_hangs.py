@@ -13,7 +13,7 @@ from pythons import DECOUPLED, ECHO, is_running, parameter, workers, write_pytho
 from tritonclient.utils import InferenceServerException
 
 EXPLICIT = "--model-control-mode=explicit"
-# It starts a child, says which processes the two are, and never returns.
+# This code starts a child process, reports both process ids, and never returns.
 HANG = """
 def hang(*_):
     child = subprocess.Popen(["sleep", "600"])

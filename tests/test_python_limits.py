@@ -1,4 +1,4 @@
-"""The limits on what a Python model holds, and how its costs grow."""
+"""Tests the limits on what a Python model holds, and how its costs grow with its load."""
 
 import gzip
 import io

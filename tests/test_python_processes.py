@@ -1,4 +1,4 @@
-"""Interpreters, and workers that start, die, hang and stop."""
+"""Tests the choice of Python interpreter, and worker processes that start, die, hang and stop."""
 
 import os
 import random
@@ -29,7 +29,7 @@ from pythons import (
 )
 from tritonclient.utils import InferenceServerException
 
-# Python 3.9, if the machine has it, with NumPy 1.
+# This environment has Python 3.9, if the machine has it, with NumPy 1.
 OLD = ROOT / "target/venv-old"
 EXITS = """
 def initialize(self, args):

@@ -1,4 +1,4 @@
-"""Decoupled Python models whose callers leave, or do not read."""
+"""Tests decoupled Python models whose callers leave, or do not read their responses."""
 
 import contextlib
 import queue
@@ -12,7 +12,7 @@ from limits import exceeds
 from pythons import DECOUPLED, arenas, reported, streaming, write_python
 from tritonclient.utils import InferenceServerException
 
-# It answers each request once, and ends only those that are 0.
+# This model answers each request once, and ends only the requests whose input is 0.
 KEEPS = """
 kept = []
 def execute(self, requests):
@@ -51,7 +51,7 @@ MEBIBYTE = 1 << 18
 
 @contextlib.contextmanager
 def unread(server, model, x):
-    """A stream with one request, which nothing reads until the test iterates over it."""
+    """Opens a stream with one request. Nothing reads the stream until the test iterates over it."""
     requests = queue.Queue()
     requests.put(message(model, {"X": x}))
     call = server.client("grpc").inner._client_stub.ModelStreamInfer(
@@ -65,7 +65,7 @@ def unread(server, model, x):
 
 
 def read_all(call):
-    """The first float of each response, and the error that ended them."""
+    """Returns the first float of each response, and the error that ended the stream."""
     values = []
     for answer in call:
         if answer.error_message:
@@ -77,7 +77,7 @@ def read_all(call):
 
 
 def write_flood(repository, thread):
-    """Gives a function that counts the responses that have been sent."""
+    """Writes a model that floods its caller. Returns a function that counts the responses sent."""
     sent = write_python(repository, "m", FLOODS + THREADS[thread], DECOUPLED) / "1/sent"
     sent.touch()
     return lambda: sent.stat().st_size

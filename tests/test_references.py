@@ -1,4 +1,4 @@
-"""Tensors by reference, as they are on the wire. tests/client.rs has the receiver's side."""
+"""Tests the wire format of tensors by reference. tests/client.rs tests the receiving side."""
 
 import time
 from pathlib import Path
@@ -22,7 +22,7 @@ def connect(server):
 
 
 def request(x, threshold=None, count=2):
-    """`x` is an array, or a reference to `count` floats."""
+    """Returns a request for `x`, which is an array, or a reference to `count` floats."""
     one = message("double", {"X": np.zeros(count, np.float32) if isinstance(x, str) else x})
     if isinstance(x, str):
         one.inputs[0].parameters["despina_reference"].string_param = x
@@ -104,7 +104,7 @@ def test_another_server_takes_it_only_from_an_allowed_address(server, start, is_
     owner = start("--api-key=k", repository=server.repository)
     reference = infer(owner, floats(1, 2), 0, metadata=[("authorization", "Bearer k")])
     if is_far:
-        # With no segment to map, as on another host.
+        # The request has no segment to map, as if it came from another host.
         reference = reference.partition(" segment=")[0]
     assert "--allow-reference-from" in refusal(server, reference)
     other = start(f"--allow-reference-from={owner.address['gRPC']}", repository=server.repository)

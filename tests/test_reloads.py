@@ -14,7 +14,8 @@ POLL = ["--model-control-mode=poll", "--repository-poll-secs=1"]
 SEQUENCES = "sequence_batching { max_sequence_idle_microseconds: 600000000 }\n"
 ALL = "version_policy { all {} }\n"
 START, END = {"sequence_start": True}, {"sequence_end": True}
-# Answers with its process and the sum of its sequence so far. A negative X waits for a file.
+# This model answers with its process id and its sequence's sum so far. A negative X waits for a
+# file.
 SUM = """
 def initialize(self, args):
     self.sums, self.outside = {}, args["model_repository"] + "/../.."
@@ -101,7 +102,7 @@ def test_other_versions_stay_as_versions_come_and_go(start, repository):
     server.grpc.load_model("m")
     assert add(server, 1, model_version="1") == [pid, 2]
     assert server.statistics("m")["inference_count"] == 3
-    # It named no version, so the one that holds its state has missed a step.
+    # The step named no version, so the version that holds the sequence's state has missed it.
     with pytest.raises(InferenceServerException, match="not open"):
         add(server, 2)
     eventually(lambda: workers(server) == [pid])

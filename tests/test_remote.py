@@ -1,5 +1,7 @@
-"""Remote models, the client's examples and its commands, against us and against a server that the
-test plays itself."""
+"""Tests remote models, and the client's examples and commands.
+
+They call either another Despina, or a mock server that the test runs.
+"""
 
 import contextlib
 import json
@@ -67,7 +69,10 @@ def with_tokenizer(repository, name):
 
 
 class Other(service_pb2_grpc.GRPCInferenceServiceServicer):
-    """Each model streams "x" and "yz". After "hang" it then waits, and after "fail" it fails."""
+    """A mock server, each of whose models streams "x" and "yz".
+
+    For the input "hang" the model then waits, and for "fail" it fails.
+    """
 
     def ModelConfig(self, request, context):
         self.key = dict(context.invocation_metadata()).get("authorization")
@@ -99,7 +104,7 @@ class Other(service_pb2_grpc.GRPCInferenceServiceServicer):
 
 @pytest.fixture
 def other(tmp_path):
-    """It listens in the clear at `url`, and with TLS at `secure_url`."""
+    """Runs the mock server, which listens without TLS at `url`, and with TLS at `secure_url`."""
     key, certificate, other = tmp_path / "key.pem", tmp_path / "ca.pem", Other()
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
@@ -179,7 +184,7 @@ def test_the_connector_speaks_each_models_own_terms(start, repository, other):
     *chunks, last = client.chat.completions.create(model="vllm", **options | usage)
     assert [chunk.choices[0].delta.content for chunk in chunks] == ["", "x", "yz", None]
     assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == ("length", 6)
-    # Without the first token, which the other server adds.
+    # The count leaves out the first token, which the other server adds.
     assert other.inputs()["text_input"] == ([1], framed("hi"))
     sampling = json.loads(other.inputs()["sampling_parameters"][1][4:])
     assert sampling == {"temperature": 0.7, "stop": ["a", "b"], "max_tokens": 3}

@@ -1,4 +1,4 @@
-"""Loading, completing configs, reloading and unloading."""
+"""Tests loading, reloading and unloading models, and the auto-completion of their configs."""
 
 import json
 import shutil
@@ -23,7 +23,7 @@ def populate(repository):
 
 @pytest.fixture
 def load(server, request):
-    """load(graph, config) gives the name that the model was loaded under."""
+    """load(graph, config) loads a model, and returns the name that it was given."""
 
     def load(text, config=None, files=()):
         name = request.node.originalname

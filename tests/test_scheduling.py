@@ -1,4 +1,4 @@
-"""Batches, queue limits, timeouts and callers that leave."""
+"""Tests batching, queue limits, timeouts and callers that leave."""
 
 import json
 import time

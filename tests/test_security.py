@@ -1,4 +1,4 @@
-"""Kinds of key, restricted APIs, web pages, paths that lead out, and text in logs."""
+"""Tests kinds of API key, restricted APIs, requests from web pages, path traversal and log text."""
 
 import base64
 import io
@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 FLAGS = ["--api-key=user-secret", "--admin-key=admin-secret", "--log-verbose=2", "--log-requests"]
 KEYS = [None, "wrong-secret", "user-secret", "admin-secret"]
-# What each of those keys gets, by what a call does.
+# The status that each of those keys gets, for each kind of call.
 OPEN, READS, INFERS, CHANGES = "....", "uu..", "uu.f", "uuf."
 
 

@@ -23,7 +23,7 @@ HOLD, RAISE, DECLINE = -1, -2, -3
 KEYS = ["--api-key=a", "--api-key=b", "--model-control-mode=explicit", "--load-model=*"]
 SEQUENCES = """sequence_batching {
     max_sequence_idle_microseconds: 600000000 oldest { max_candidate_sequences: 256 } }"""
-# Answers with every value of its sequence so far.
+# This model answers with every value of its sequence so far.
 HISTORY = """
 seen = {}
 def answer(self, request):
@@ -39,7 +39,7 @@ def answer(self, request):
     self.seen[key].append(x)
     return report(self.seen[key])
 """
-# Its instances overtake each other, since odd values take longer.
+# This model's instances overtake each other, since odd values take longer.
 UNEVEN = """
 def answer(self, request):
     time.sleep(0.01 * (read(request).item() % 2))

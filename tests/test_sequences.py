@@ -1,4 +1,4 @@
-"""The sequence batcher, on one server and in a cluster."""
+"""Tests the sequence batcher, on one server and in a cluster."""
 
 import json
 import os
@@ -16,7 +16,7 @@ control_input { name: "START" control { kind: CONTROL_SEQUENCE_START bool_false_
 control_input { name: "READY" control { kind: CONTROL_SEQUENCE_READY fp32_false_true: [-1, 1] } }
 control_input { name: "ID" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_STRING } }
 """
-# Sums X for each sequence, and tells what its batch was. A negative X waits for a file.
+# This model sums X for each sequence, and reports its batch. A negative X waits for a file.
 SUM = """
 totals = {}
 def execute(self, requests):

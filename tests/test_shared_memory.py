@@ -1,4 +1,4 @@
-"""System shared memory, which its owner can change or take away at any moment."""
+"""Tests system shared memory, which its owner can change or take away at any moment."""
 
 import re
 import signal

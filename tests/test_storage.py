@@ -1,4 +1,4 @@
-"""Repositories in object storage, on SeaweedFS."""
+"""Tests model repositories in object storage, on SeaweedFS."""
 
 import contextlib
 import http.client
@@ -66,9 +66,9 @@ def send(address, method, key, body=b""):
 
 
 class Bucket:
-    """A repository, behind a proxy that can break off each answer after so many bytes.
+    """A repository behind a proxy that can break off each answer after a number of bytes.
 
-    Without `can_resume`, it hangs up on each request for the rest of an object.
+    Without `can_resume`, the proxy hangs up on each request for the rest of an object.
     """
 
     def __init__(self, address, listener):
@@ -174,7 +174,10 @@ def test_too_many_objects_or_a_silent_store_fail_the_load(start):
     is_over, asked = threading.Event(), []
 
     class Store(http.server.BaseHTTPRequestHandler):
-        """The model "many" has 100,001 objects, and "silent" has one that never comes."""
+        """A mock object store.
+
+        Its model "many" has 100,001 objects, and "silent" has one that never arrives.
+        """
 
         def do_GET(self):
             if "list-type" not in self.path:

@@ -13,9 +13,9 @@ from pythons import DECOUPLED, write_python
 from tritonclient.grpc import service_pb2_grpc
 
 MEBIBYTE = 1 << 20
-# Gives as many floats as its input says.
+# This model returns as many floats as its input says.
 EXPAND = """(int64[1] X) => (float[n] Y) { Y = ConstantOfShape<value = float[1] {1}>(X) }"""
-# Answers each step with the number of steps that its sequence has had.
+# This model answers each step with the number of steps that its sequence has had.
 COUNT_STEPS = """
 steps = {}
 def answer(self, request):
@@ -33,7 +33,7 @@ sequence_batching {
 
 
 class Stream:
-    """A call that writes what it is given, and reads only when it is asked to."""
+    """A gRPC stream that writes what the test gives it, and reads only when the test asks."""
 
     def __init__(self, server, **options):
         settings = [("grpc.max_receive_message_length", -1), ("grpc.http2.bdp_probe", 0)]
@@ -60,7 +60,7 @@ class Stream:
         assert self.is_written.wait(PATIENCE)
 
     def read_all(self):
-        """The id, the size or else the error of each answer, and the call's status."""
+        """Returns each answer's id with its size or error, and the call's status."""
         answers = []
         try:
             for answer in self.call:
@@ -178,7 +178,7 @@ def expand(mebibytes):
 
 
 def settled(read):
-    """A count, once it has risen and then stayed the same for a while."""
+    """Waits until a count has risen and then stayed the same for a while, and returns it."""
     counts = [0]
     eventually(lambda: counts.append(read()) or (counts[-1] and counts[-50:] == counts[-1:] * 50))
     return counts[-1]

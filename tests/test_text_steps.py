@@ -1,4 +1,4 @@
-"""Language models and encoders as steps of an ensemble, whose parameters reach every step."""
+"""Tests language models and encoders as steps of an ensemble, whose parameters reach every step."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""TLS and mutual TLS, with real clients."""
+"""Tests TLS and mutual TLS, with real clients."""
 
 import contextlib
 import http.client

@@ -1,4 +1,4 @@
-"""The files beside a tokenizer.json, against what transformers makes of the same folder."""
+"""Tests the files beside a tokenizer.json, against what transformers makes of the same folder."""
 
 import json
 
@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 TEXTS = ["A café by the sea", " the Sea<s>by 東京", "<x> the<x>sea </s> a <y> Boat", "  a\n b"]
 ADDED = {"content": "<x>", "lstrip": True, "rstrip": True, "normalized": False, "special": True}
-# Each is a kind of vocabulary, a class, and more of tokenizer_config.json.
+# Each case is a kind of vocabulary, a class, and further fields of tokenizer_config.json.
 CASES = {
     "gpt2": ("bytes", "GPT2Tokenizer", {}),
     "gpt2-space": ("bytes", "GPT2Tokenizer", {"add_prefix_space": True}),

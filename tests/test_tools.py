@@ -1,4 +1,4 @@
-"""Tool calls and reasoning, over chat completions and the Responses API."""
+"""Tests tool calls and reasoning, over chat completions and the Responses API."""
 
 import json
 
@@ -67,7 +67,7 @@ def populate(repository):
 
 
 def chat(server, model, prompt="a", **options):
-    """The choice, after checking that a stream adds up to the same."""
+    """Returns a chat completion's choice, after checking that its stream adds up to the same."""
     completions = server.openai().chat.completions
     options = {"model": model, "messages": user(prompt), "seed": 1, "max_tokens": 200} | options
     whole = completions.create(**options).choices[0]
@@ -199,7 +199,7 @@ def test_bad_tools_are_refused(server, body, words):
 
 
 def respond(server, **body):
-    """The response, after checking its types, and that the events of a stream build the same."""
+    """Returns a response, after checking its types and that its stream's events build the same."""
     status, raw = server.request("POST", "/v1/responses", body | {"seed": 1})
     assert status == 200, raw
     whole = Response.model_validate_json(raw, strict=True)

@@ -1,4 +1,4 @@
-"""The backends that need large packages.
+"""Tests the PyTorch and vLLM backends, which need large packages.
 
 PyTorch is in target/venv-torch, unless TORCH_PYTHON names another interpreter with torchvision and
 safetensors. vLLM's usual build needs a GPU, so its test runs only if VLLM_PYTHON is set.

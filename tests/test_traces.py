@@ -1,4 +1,4 @@
-"""OpenTelemetry traces, and request ids in the log."""
+"""Tests OpenTelemetry traces, and request ids in the log."""
 
 import http.server
 import json
@@ -37,7 +37,7 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return otlp.ExportTraceServiceResponse()
 
     def tree(self, parent=CALLER):
-        """Each span below one, in order of their starts, with those below it in brackets."""
+        """Describes a span's children in order of starting, each with its children in brackets."""
         spans = [
             span
             for _, span in self.spans
@@ -173,7 +173,7 @@ def test_the_standard_variables_suffice_and_a_stopping_server_sends_the_rest(
 
 @pytest.fixture
 def secure_urls(collector, tmp_path):
-    """By protocol, where the collector takes TLS from callers that have a certificate."""
+    """Provides the collector's URL for each protocol, on ports that require mutual TLS."""
     authority = certificate(tmp_path, "ca")
     own = issue(authority, "own")
     rpc = grpc.server(ThreadPoolExecutor(2))

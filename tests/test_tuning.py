@@ -1,10 +1,10 @@
-"""What the server chooses for an ONNX model whose config is silent."""
+"""Tests the settings that the server chooses when an ONNX model's config leaves them out."""
 
 import numpy as np
 import pytest
 from harness import ONE_INSTANCE, PATIENCE, eventually, write_model
 
-# Some milliseconds of work, whose answer is k times the input.
+# This model does some milliseconds of work, and answers k times its input.
 SLOW = """(float[n, 1] X) => (float[n, 1] Y) <int64[2] size = {900, 900}, float k = {%d}> {
     wide = ConstantOfShape<value = float[1] {0}>(size)
     top = ReduceMax<keepdims = 0>(X)

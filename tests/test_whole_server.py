@@ -1,4 +1,4 @@
-"""The fixed seeds of the whole-server test, and checks that it can see a fault."""
+"""Runs the fixed seeds of the whole-server test, and checks that the test can detect a fault."""
 
 import pytest
 from whole_server.judge import judge, sequences
@@ -8,15 +8,15 @@ from whole_server.scenario import Scenario
 from whole_server.seed import play
 from whole_server.tensor_model import TensorModel
 
-# From `python tests/whole_server --choose`.
+# `python tests/whole_server --choose` prints these seeds.
 COVERING_SEEDS = [18, 20, 75, 105, 135, 196, 348]
-# The others bring the time to about two minutes.
+# The other seeds bring the time to about two minutes.
 SEEDS = sorted({*range(1, 11), *COVERING_SEEDS})
 
 
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
-    """played(seed) gives a run and its failures, and plays each seed only once."""
+    """played(seed) returns a run and its failures, and plays each seed only once."""
     outcomes = {}
 
     def played(seed):
@@ -49,7 +49,7 @@ def test_a_seed_always_draws_the_same():
 
 
 def calm_calls(run, is_wanted):
-    """Calls of one task in the first round that have different questions, and responses."""
+    """Returns answered calls with different questions, from one task of the first round."""
     for task in run.scenario.rounds[0].tasks():
         calls = sequences(task)[0] if task.calls[0].step else task.calls
         calls = list({call.question.summary: call for call in calls if call.responses}.values())

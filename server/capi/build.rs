@@ -1,6 +1,9 @@
-//! Writes despina.h beside the library.
+//! Generates the C header, despina.h, from src/ffi.rs, and writes it beside the library.
 
-use std::{env, path::PathBuf};
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
 
 fn main() {
     println!("cargo::rerun-if-changed=src/ffi.rs");
@@ -17,8 +20,10 @@ fn main() {
         ..Default::default()
     };
     let header = cbindgen::Builder::new().with_config(config).with_src("src/ffi.rs").generate();
-    let scratch = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
-    let build = scratch.ancestors().find(|folder| folder.ends_with("build"));
-    let folder = build.and_then(|build| build.parent()).unwrap_or(&scratch);
-    header.expect("ffi.rs parses").write_to_file(folder.join("despina.h"));
+    // Cargo does not tell a build script where the library goes. That folder, such as
+    // target/release, is the parent of the `build` folder that holds OUT_DIR.
+    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let build_dir = out_dir.ancestors().find(|folder| folder.ends_with("build"));
+    let library_dir = build_dir.and_then(Path::parent).unwrap_or(&out_dir);
+    header.expect("ffi.rs parses").write_to_file(library_dir.join("despina.h"));
 }

@@ -41,7 +41,7 @@ def seeds(options):
 
 
 def play_all(seeds):
-    """Whether there was a seed, and each passed."""
+    """Plays the seeds, and returns whether there was at least one and all of them passed."""
     totals = collections.Counter()
     kinds = collections.defaultdict(list)
     for seed in seeds:

@@ -1,4 +1,4 @@
-"""A request as it is planned, and the record of what became of it."""
+"""Defines a call: a request as it is planned, and the record of what became of it."""
 
 import re
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass
 class Question:
-    """What is asked, in each form that it has: tensors for v2, and a body for OpenAI's API."""
+    """What a call asks, as tensors for the v2 protocol and as a body for OpenAI's API."""
 
     summary: str
     inputs: dict | None = None
@@ -85,13 +85,13 @@ class Call:
 
 
 def brief(answer):
-    """An answer as text, in which whole numbers have no fraction."""
+    """Formats an answer as text, in which whole numbers have no fraction."""
     return re.sub(r"\.0(?=[],])", "", str(answer))
 
 
 @dataclass
 class Task:
-    """Calls that one caller makes: each after the last has ended, or all without waiting."""
+    """The calls that one caller makes, either each after the previous has ended or all at once."""
 
     calls: list
     waits: bool
@@ -102,7 +102,7 @@ class CallError(Exception):
 
 
 class ConnectionLost(CallError):
-    """The call ended without a word from the model's route, so it may not have arrived."""
+    """The call ended with no answer from the model's route, so it may not have arrived."""
 
 
 class Violation(Exception):

@@ -8,7 +8,7 @@ from .tensor_model import TensorModel, listed
 
 
 class Caller(TensorModel):
-    """It passes on its request, with the sequence if it has one, and stamps the answer."""
+    """A model that passes on its request, with any sequence id, and stamps the answer."""
 
     is_python = True
 

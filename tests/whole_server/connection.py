@@ -29,7 +29,7 @@ class Connection:
 
     @contextlib.asynccontextmanager
     async def post(self, key, path, headers=(), **content):
-        """The response, if its status is 200."""
+        """Posts a request, and returns the response if its status is 200."""
         headers = credentials(key) | dict(headers)
         try:
             async with self.session.post(path, headers=headers, **content) as response:
@@ -120,7 +120,7 @@ class Stream:
         raise self.failure
 
     async def end(self):
-        """Reads to the end, so that a response too many is seen."""
+        """Reads the stream to its end, so that a surplus response is noticed."""
         self.outbox.put_nowait(None)
         await self.reader
         self.cancel()

@@ -1,4 +1,4 @@
-"""A scenario's processes and files."""
+"""Writes a scenario's model files, and starts and controls its server processes."""
 
 import asyncio
 import contextlib
@@ -29,7 +29,7 @@ FILLER_SIZE = "800M"
 
 @dataclass
 class Editions:
-    """Which of a model's editions is in its folder, and which of them may be serving."""
+    """Tracks which edition of a model is in its folder, and which editions may be serving."""
 
     on_disk: int = 0
     oldest: int = 0
@@ -37,7 +37,7 @@ class Editions:
 
 
 async def until(check, what):
-    """Waits for a check, which may block, to hold."""
+    """Waits until a check holds. The check may block."""
     deadline = time.monotonic() + LOAD_PATIENCE
     while not await asyncio.to_thread(check):
         if time.monotonic() > deadline:
@@ -49,7 +49,7 @@ class Member(Server):
     """A server that the test calls from its event loop."""
 
     def __init__(self, name, folder, repository, flags, has_log_reader):
-        """A log reader is a process that copies its standard error from a pipe to a file."""
+        """A log reader is a process that copies the server's stderr from a pipe to a file."""
         self.stderr_path = folder / f"{name}-{uuid.uuid4().hex}.stderr"
         self.stderr_path.touch()
         launcher = []
@@ -112,7 +112,7 @@ class Deployment:
 
     @contextlib.contextmanager
     def holding(self, names):
-        """Meanwhile, Python models with these names stand still, as do calls with these ids."""
+        """Within the block, Python models with these names pause, as do calls with these ids."""
         for name in names:
             self.signal("hold", name).touch()
         try:
@@ -122,7 +122,7 @@ class Deployment:
                 self.signal("hold", name).unlink(missing_ok=True)
 
     def ids_that_ran(self):
-        """The ids of the calls that have reached a Python model."""
+        """Returns the ids of the calls that have reached a Python model."""
         log = self.signal("ran")
         return set(log.read_text().split()) if log.exists() else set()
 
@@ -186,7 +186,7 @@ class Deployment:
         return member
 
     async def load(self, member, model):
-        """The error of a load call, or None."""
+        """Asks a server to load a model, and returns the error, or None."""
         path = f"/v2/repository/models/{model.name}/load"
         try:
             async with self.connections[member].post(ADMIN_KEY, path, json={}):

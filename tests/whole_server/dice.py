@@ -1,4 +1,4 @@
-"""The only source of chance, which also keeps count of the features that a seed has covered."""
+"""The test's only source of randomness, which also records the features that a seed covers."""
 
 import random
 
@@ -10,7 +10,7 @@ class Dice(random.Random):
         self.chosen = set()
 
     def pick(self, topic, options):
-        """One of the options, which are words, numbers, classes or functions.
+        """Returns one of the options, which are words, numbers, classes or functions.
 
         The fixed seeds must between them choose each option that is ever offered here.
         """

@@ -1,4 +1,4 @@
-"""Ensembles of whichever tensor models a site already has, other ensembles and remote ones too."""
+"""Builds ensembles from a site's tensor models, which may be other ensembles or remote models."""
 
 from harness import graph, write_model
 from pythons import DECOUPLED
@@ -12,7 +12,10 @@ SUM = f"({ROWS} A, {ROWS} B) => ({ROWS} Y) {{ Y = Add(A, B) }}"
 
 
 def can_follow(first, second):
-    """A sequence needs exactly one call for each of its steps, and one stream is enough."""
+    """Returns whether one model can be the step after another.
+
+    A sequence needs exactly one call for each of its steps, and one stream is enough.
+    """
     return not (
         first.shares_a_part_with(second)
         or len(first.parts() + second.parts()) > MAX_PARTS
@@ -33,7 +36,7 @@ def step(name, version, inputs, output):
 
 
 class Ensemble(TensorModel):
-    """Two steps, one after the other, or side by side with a third that adds their results."""
+    """An ensemble of two steps in a chain, or side by side with a third that adds them."""
 
     has_editions = False
 

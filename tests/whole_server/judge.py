@@ -38,7 +38,7 @@ def all_calls(run):
 
 
 def sequences(task):
-    """The calls of a task, in a list for each sequence. A call with no sequence is by itself."""
+    """Groups a task's calls by sequence. A call outside any sequence is a group by itself."""
     groups = []
     for call in made(task.calls):
         if not call.step or call.step.is_start:
@@ -48,9 +48,10 @@ def sequences(task):
 
 
 def histories(earlier):
-    """The steps that the model must have seen: each that was sent, once and in order.
+    """Yields each list of earlier steps that the model may have seen.
 
-    A step that the server may never have had can also be missing, or have come late.
+    The model must see each step once and in order, but a step that may never have reached the
+    server can also be missing, or have come late.
     """
     sure = [call.question for call in earlier if not call.may_be_lost]
     unsure = [at for at, call in enumerate(earlier) if call.may_be_lost]
@@ -68,7 +69,10 @@ def right_answers(call, earlier, reference):
 
 
 def is_right(call, answers):
-    """A reload may come between two responses. A call that failed may have had the first few."""
+    """Returns whether each response of a call matches one of the possible answers.
+
+    A reload may come between two responses, and a call that failed may have only the first few.
+    """
     got = call.model.read(call)
     if call.is_answered and all(len(got) != len(answer) for answer in answers):
         return False
@@ -127,8 +131,11 @@ def check_errors(run):
 
 
 def lacks_start(task, call, sequence):
-    """A remote model refuses an id whose step has failed, until a start reaches it. One to which an
-    ensemble's decoupled step gives no response does not reach the step after that."""
+    """Returns whether a call failed only because its sequence's start never reached a remote model.
+
+    A remote model refuses an id whose step has failed until a start reaches it. If an ensemble's
+    decoupled step returns no response for a start, the start does not reach the next step.
+    """
     start = sequence[0]
     chains = [part for part in call.model.parts() if isinstance(part, Ensemble) and part.is_chain]
     unreached = [
@@ -177,7 +184,7 @@ def check_each_model_answered(run):
 
 
 def check_enough_was_answered(run):
-    """Calm rounds allow no error at all. This keeps the others from passing by errors alone."""
+    """Keeps the rounds with faults from passing by errors alone. Calm rounds allow no error."""
     rounds = [each for each in run.scenario.rounds[:-1] if each.faults]
     calls = [call for each in rounds for tasks in each.callers for t in tasks for call in t.calls]
     answered = sum(call.is_answered for call in calls)
@@ -194,7 +201,7 @@ def check_error_texts(run):
 
 
 def same_question_of_key(run):
-    """For each call, those of its key that asked the same, itself included."""
+    """Maps each call to the calls of its API key that asked the same, itself included."""
     groups = {}
     for call in all_calls(run):
         groups.setdefault((call.key, call.question.summary), []).append(call)

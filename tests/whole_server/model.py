@@ -1,4 +1,4 @@
-"""What the test must know of a kind of model: its files, its questions and its right answers."""
+"""The base class for a kind of model: its files, its questions and its right answers."""
 
 import os
 
@@ -27,7 +27,7 @@ class Model:
 
     @classmethod
     def fits(cls, site):
-        """Whether the site has what such a model is made from."""
+        """Returns whether the site has the models from which such a model is made."""
         return True
 
     def write(self, deployment):
@@ -40,7 +40,7 @@ class Model:
             self.write_edition(deployment, 0)
 
     def write_edition(self, deployment, edition):
-        """Replaces each version's file at a stroke. The edition None is one that cannot load."""
+        """Replaces each version's file atomically. The edition None is a file that cannot load."""
         for version in self.versions:
             name, content = self.file(deployment, version, edition or 0)
             draft = deployment.folder / "draft"
@@ -48,22 +48,22 @@ class Model:
             os.replace(draft, self.folder(deployment) / str(version) / name)
 
     def file(self, deployment, version, edition):
-        """The name and the bytes of the file that an edition changes."""
+        """Returns the name and the bytes of the file that an edition changes."""
         raise NotImplementedError
 
     def question(self, dice):
         raise NotImplementedError
 
     def read(self, call):
-        """The call's responses as a list of plain values, which is the same for every route."""
+        """Returns the call's responses as a list of plain values, the same for every route."""
         raise NotImplementedError
 
     def expected(self, call, version, earlier, editions, reference):
-        """What `read` should give, after the `earlier` questions of the call's sequence."""
+        """Returns what `read` should return, after the `earlier` questions of the sequence."""
         raise NotImplementedError
 
     def reported_version(self, version):
-        """The version that a response should name, or None if that is not defined."""
+        """Returns the version that a response should name, or None if that is not defined."""
         return version or self.versions[-1]
 
     def folder(self, deployment):

@@ -1,4 +1,4 @@
-"""ONNX graphs without state, under every degree of config."""
+"""Stateless ONNX models, with configs that range from absent to complete."""
 
 import numpy as np
 from harness import graph

@@ -44,7 +44,7 @@ class Python(TensorModel):
 
 
 class Decoupled(TensorModel):
-    """It gives from none to three responses, as the request's first number says."""
+    """A model that sends up to three responses, as many as the request's first number says."""
 
     kind = "decoupled Python"
     is_python = True

@@ -1,4 +1,4 @@
-"""What seeds cover: the features that they draw, and the things that then really happen."""
+"""Reports what seeds cover: the features that they draw, and what then really happens."""
 
 import collections
 
@@ -12,14 +12,14 @@ LOG_LINES = {
 
 
 def missing_features(seeds):
-    """The options that the seeds' dice are offered and never choose."""
+    """Returns the options that are offered to these seeds and never chosen."""
     dice = [Scenario(seed).dice for seed in seeds]
     offered = set().union(*(each.offered for each in dice))
     return sorted(offered.difference(*(each.chosen for each in dice)))
 
 
 def covering_seeds(candidates):
-    """A few of the candidates, which between them choose every option that any candidate does."""
+    """Returns a few candidates that between them choose every option that any candidate does."""
     chosen = {seed: Scenario(seed).dice.chosen for seed in candidates}
     missing = set().union(*chosen.values())
     seeds = []
@@ -30,7 +30,7 @@ def covering_seeds(candidates):
 
 
 def effects(run):
-    """Counts of calls, and of what the faults did. They depend on timing, so none is a verdict."""
+    """Counts the calls and the faults' effects. The counts depend on timing, so none is checked."""
     counts = collections.Counter()
     for each in run.scenario.rounds:
         for call in each.calls():

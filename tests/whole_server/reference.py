@@ -1,4 +1,4 @@
-"""A server with no faults, keys or caches, which tells what a request gets alone and directly."""
+"""A reference server with no faults, keys or caches, which shows what a request gets alone."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ class Reference:
         self.answers = {}
 
     def ask(self, model, edition, question):
-        """The unstreamed answer on OpenAI's API, from that edition of the model."""
+        """Returns the unstreamed answer on OpenAI's API, from the given edition of the model."""
         name = f"{model.name}_edition{edition}"
         body = question.body | {"model": name}
         key = json.dumps(body)

@@ -1,4 +1,4 @@
-"""Tells of a seed that has failed: its failures, its repository and the history of its requests."""
+"""Describes a failed seed: its failures, its repository and the history of its requests."""
 
 import math
 
@@ -21,13 +21,13 @@ def history(run, calls, since=0, until=math.inf):
 
 
 def history_of(run, call):
-    """What led up to a call in its round."""
+    """Returns the events and calls that led up to a call in its round."""
     since = max(at for at in run.round_starts if at <= call.sent)
     return history(run, nearby(run, call), since, call.ended)
 
 
 def nearby(run, call):
-    """The call, its sequence, and the latest others that met it in some model."""
+    """Returns the call, its sequence, and the latest other calls that met it in some model."""
 
     def is_same_sequence(other):
         return call.step and other.step and other.step.sequence_id == call.step.sequence_id
@@ -51,7 +51,7 @@ def repository(run):
 
 
 def describe(run, failures):
-    """The text to print. The whole history goes to a file beside the servers' logs."""
+    """Returns the report to print, and writes the whole history to a file beside the logs."""
     seed = run.scenario.seed
     (run.folder / "history.txt").write_text("\n".join(history(run, all_calls(run))) + "\n")
     lines = [f"Seed {seed} failed.", "", "== Repository", *repository(run)]

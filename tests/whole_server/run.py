@@ -80,7 +80,7 @@ class Run:
 
     @contextlib.asynccontextmanager
     async def patience(self, what, seconds=PATIENCE):
-        """Gives up only when no call at all has ended for a long time. Slowness is no fault."""
+        """Times out only when no call at all has ended for a long time. Slowness is no fault."""
         try:
             async with asyncio.timeout(seconds) as timeout:
                 self.timeouts.add(timeout)

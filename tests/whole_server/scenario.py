@@ -1,4 +1,4 @@
-"""Everything that a seed decides. Drawing a scenario starts no process and writes no file."""
+"""Draws everything that a seed decides. Drawing a scenario starts no process and writes no file."""
 
 from dataclasses import dataclass, field
 
@@ -102,7 +102,11 @@ class Scenario:
         return [each(self) for each in classes]
 
     def draw_round(self, faults):
-        """A calm round calls every model. Others call mostly those that their faults reach."""
+        """Draws a round.
+
+        A calm round calls every model, and a round with faults mostly calls the models that its
+        faults reach.
+        """
         models = self.dice.sample(self.models, len(self.models))
         if faults:
             reached = [model for model in models if any(each.reaches(model) for each in faults)]

@@ -1,4 +1,4 @@
-"""One seed, from drawing it to the verdict."""
+"""Plays one seed, from drawing its scenario to judging the record."""
 
 import asyncio
 
@@ -8,7 +8,7 @@ from .scenario import Scenario
 
 
 def play(seed, folder):
-    """The run and its failures."""
+    """Returns the seed's run and the list of its failures."""
     run = Run(Scenario(seed), folder)
     asyncio.run(run.play())
     return run, judge(run)

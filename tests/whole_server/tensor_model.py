@@ -15,7 +15,7 @@ MAX_ROWS = 3
 
 
 def listed(max_batch_size):
-    """The part of a config that states X and Y."""
+    """Returns the part of a config that declares X and Y."""
     dims = WIDTH if max_batch_size else f"-1,{WIDTH}"
     both = tensors("input", f"X:FP32:{dims}") + tensors("output", f"Y:FP32:{dims}")
     return f"max_batch_size: {max_batch_size}\n{both}"
@@ -36,7 +36,10 @@ class TensorModel(Model):
         self.offset = dice.randrange(1, 50)
 
     def compute(self, xs, version, editions):
-        """The Y of each response to the last of `xs`. The others are a sequence's earlier steps."""
+        """Returns the Y of each response to the last of `xs`.
+
+        The other `xs` are a sequence's earlier steps.
+        """
         raise NotImplementedError
 
     def stamp(self, version, edition):

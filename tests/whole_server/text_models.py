@@ -105,7 +105,7 @@ class LanguageModel(TextModel):
 
 
 def read_choices(events):
-    """Each choice's text and finish reasons, and the counts of tokens, whether streamed or not."""
+    """Returns each choice's text and finish reasons, and the token counts, streamed or not."""
     choices = {}
     counts = None
     for event in events:

@@ -16,7 +16,7 @@ class Traffic:
         self.numbers = itertools.count(1)
 
     def tasks(self, model):
-        """A task for each key."""
+        """Returns one task for each API key."""
         return self.sequences(model) if model.is_stateful else self.bursts(model)
 
     def bursts(self, model):
@@ -62,7 +62,7 @@ class Traffic:
         return Task(calls, waits=not is_pipelined)
 
     def flood(self, model, count):
-        """More calls at once than a queue holds, by one key."""
+        """Returns a task in which one key makes more calls at once than a queue holds."""
         key = self.dice.choice(self.keys)
         number = next(self.numbers)
         if model.is_stateful:

@@ -1,4 +1,4 @@
-"""What goes wrong during a round, and the errors that each such thing allows."""
+"""The faults that are injected during a round, and the errors that each fault allows."""
 
 from . import calls, loads, obstacles
 from .fault import FAULTS

@@ -11,7 +11,7 @@ from .fault import Fault, fault, says
 
 
 class CallFault(Fault):
-    """A fault of single calls. It takes one call from about every third task."""
+    """A fault of single calls, which takes one call from about every third task."""
 
     takes_single_calls = True
 
@@ -173,7 +173,7 @@ class ModelException(ModelError):
 
 @fault
 class FullQueue(Fault):
-    """One caller floods a model. If that has a Python part, it stands still until it overflows."""
+    """One caller floods a model. A Python part of the model pauses until the queue overflows."""
 
     def __init__(self, scenario):
         super().__init__(scenario)

@@ -1,4 +1,4 @@
-"""What every fault has, and the list from which faults are drawn."""
+"""The base class of every fault, and the list from which faults are drawn."""
 
 import re
 
@@ -15,12 +15,15 @@ def says(call, pattern):
 
 
 def was_withdrawn(call, site):
-    """Whether a worker has withdrawn the model under a sequence, which can go to no other."""
+    """Returns whether a worker withdrew the model during a sequence, which cannot move."""
     return site.is_cluster and call.model.is_stateful and says(call, "no longer serves")
 
 
 class Fault:
-    """A subclass draws its victim in `__init__`, and overrides what it needs of the rest."""
+    """The base of all faults.
+
+    A subclass draws its target in `__init__`, and overrides the hooks that it needs.
+    """
 
     # The calls that the fault itself makes.
     tasks = ()
@@ -45,24 +48,24 @@ class Fault:
         return self.model is None or self.model in model.parts()
 
     def single_out(self, task, dice):
-        """May set `fault` on some of a task's calls, which are then made by `make`."""
+        """May set `fault` on some of a task's calls. Those calls then go through `make`."""
 
     async def make(self, run, call, request):
-        """Awaits the coroutine that makes a call that it has singled out."""
+        """Awaits the coroutine that makes a call that this fault has singled out."""
         await request
 
     async def strike(self, run):
         """Acts while the round's traffic runs."""
 
     async def recover(self, run):
-        """Puts things right once that traffic has ended."""
+        """Undoes the fault once the round's traffic has ended."""
 
     def allows(self, call):
-        """Whether the call may have the error that it has."""
+        """Returns whether this fault can explain the call's error."""
         return False
 
     def allows_with(self, other, call):
-        """Whether the call may have its error because both faults have struck."""
+        """Returns whether this fault and the other can together explain the call's error."""
         return False
 
     def ends_sequences_of(self, model):

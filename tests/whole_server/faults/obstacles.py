@@ -1,7 +1,7 @@
-"""Things that hang or hog, and must harm only themselves. None of them allows any error.
+"""Faults that hang or hog a resource, and must harm only themselves.
 
-Most are put in place as a round begins and removed only once its traffic has ended. So a call that
-waits for one hangs, however fast the machine is.
+None of them allows any error. Most are put in place as a round begins, and removed only once its
+traffic has ended. So a call that waits for an obstacle hangs, however fast the machine is.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ def expect(is_right, what, got):
 
 
 class Obstacle(Fault):
-    """It uses models of its own, which it writes before the servers start."""
+    """An obstacle uses models of its own, which it writes before the servers start."""
 
     def __init__(self, scenario):
         super().__init__(scenario)
@@ -39,7 +39,7 @@ class Obstacle(Fault):
         self.name = f"{type(self).__name__.lower()}{next(scenario.traffic.numbers)}"
 
     def meets_a_kill(self, run):
-        """Whether a worker is killed in its round, which its own sequences may notice."""
+        """Returns whether a worker is killed in this round, which its sequences may notice."""
         [faults] = [each.faults for each in run.scenario.rounds if self in each.faults]
         return any(isinstance(each, KillWorker) for each in faults)
 
@@ -202,7 +202,7 @@ class CrowdedStream(Obstacle):
 
 
 class TextObstacle(Obstacle):
-    """It strikes the language model that the round's traffic is using."""
+    """An obstacle that targets the language model that the round's traffic is using."""
 
     @classmethod
     def fits(cls, scenario):

@@ -1,4 +1,4 @@
-"""Processes that are killed or told to stop."""
+"""Faults in which processes are killed or told to stop."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from .fault import Fault, fault, says, was_withdrawn
 
 @contextlib.asynccontextmanager
 async def holding_a_call(run, models):
-    """Enters once one of these is a Python model in mid-call, or the traffic has ended."""
+    """Enters once one of these models is paused in Python mid-call, or the traffic has ended."""
     deployment = run.deployment
     names = [model.name for model in models if model.is_python]
     held = [deployment.signal("held", name) for name in names]
@@ -150,7 +150,8 @@ class Stop(Fault):
         self.accepted = run.deployment.ids_that_ran()
 
     def may_have_orphans(self, run):
-        """Whether a sequence has failed at a remote model or at a Python model that calls another.
+        """Returns whether a sequence has failed at a remote model or at a Python model that calls
+        another.
 
         Neither can tell the model behind it, so the sequence stays open there until its idle limit.
         """
@@ -188,7 +189,7 @@ class Stop(Fault):
         return says(call, r"shutting down|127\.0\.0\.1:\d+")
 
     def gets_plain_calls(self, model):
-        """Whether a model elsewhere calls the site for something that is no sequence there."""
+        """Returns whether a model on another site sends this site calls outside any sequence."""
         remote = [part for part in model.parts() if part.is_remote and part.site is not self.site]
         return any(not part.is_stateful for part in remote)
 
