@@ -31,11 +31,11 @@ MAX_PROCESSES = 8
 SLOWEST_FILES = [
     "test_cluster_faults.py",
     "test_whole_server.py",
-    "test_constraints.py",
     "test_torch_and_vllm.py",
     "test_cluster_nats.py",
     "test_onnx_operators.py",
     "test_python_processes.py",
+    "test_constraints.py",
     "test_model_growth.py",
     "test_smollm.py",
 ]

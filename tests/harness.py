@@ -131,6 +131,8 @@ class Server:
 
     # A test sets this to an SSL context if its server takes TLS.
     tls = None
+    # The seconds for which an HTTP request waits for its answer.
+    http_timeout = PATIENCE
 
     def __init__(self, folder, repository, flags=(), env=None, launcher=()):
         self.repository = repository
@@ -172,8 +174,8 @@ class Server:
     def connect(self, service="HTTP"):
         address = self.address[service]
         if self.tls:
-            return http.client.HTTPSConnection(address, timeout=PATIENCE, context=self.tls)
-        return http.client.HTTPConnection(address, timeout=PATIENCE)
+            return http.client.HTTPSConnection(address, timeout=self.http_timeout, context=self.tls)
+        return http.client.HTTPConnection(address, timeout=self.http_timeout)
 
     def socket(self, service="HTTP"):
         host, port = self.address[service].rsplit(":", 1)
