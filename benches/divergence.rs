@@ -1,5 +1,5 @@
-//! Prints the mean KL divergence of each variant of a model from the first, on the tokens and at the
-//! positions that `llama-perplexity` scores.
+//! Prints the mean KL divergence of each variant of a model from the first, on the tokens and at
+//! the positions that `llama-perplexity` scores.
 
 use std::{
     error::Error,
@@ -55,8 +55,8 @@ fn read_texts(path: &Path) -> io::Result<Vec<Vec<Token>>> {
         file.read_exact(&mut bytes)?;
         Ok(bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
     };
-    // The header has eight bytes of a name, and then the context, the size of the vocabulary and the
-    // count of chunks.
+    // The header has eight bytes of a name, and then the context, the size of the vocabulary and
+    // the count of chunks.
     let header = read_words(5)?;
     let context = header[2];
     let chunks = header[4];

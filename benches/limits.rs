@@ -48,8 +48,8 @@ fn main() -> std::io::Result<()> {
     Ok(())
 }
 
-/// Returns the units of work that all threads do in a second. `work` is given a thread's number, and
-/// returns the units that it did.
+/// Returns the units of work that all threads do in a second. `work` is given a thread's number,
+/// and returns the units that it did.
 fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     let work = &work;
     let measure_once = |_| {

@@ -1,4 +1,5 @@
-//! For each parser, what must hold for any bytes. `tests/fuzz_seeds.rs` runs these on `seeds/`.
+//! The checks that the fuzzers run. Each states what must hold for one parser, whatever bytes it is
+//! given. `tests/fuzz_seeds.rs` runs them on the files in `seeds/`.
 
 use std::io::Write;
 
@@ -10,7 +11,8 @@ pub use despina_python::fuzzing::python_channel;
 use despina_tensor::{DataType, Shape, Tensor, strings};
 pub use despina_v2::fuzzing::http_tensors;
 
-/// As text or as JSON. What is read can be checked, and shown in both forms.
+/// Parses a model config as text and as JSON. Whatever parses can be checked, and can be shown both
+/// as it was written and as it is served.
 pub fn config_text(data: &[u8]) {
     let json = Draft::from_json("", &String::from_utf8_lossy(data));
     for mut draft in [Draft::from_text("", data), json].into_iter().flatten() {
@@ -23,19 +25,20 @@ pub fn config_text(data: &[u8]) {
     }
 }
 
-/// A count, and then that many strings. They are taken only if they fill the bytes exactly.
+/// Reads a count, and then a BYTES tensor of that many strings. A tensor that is accepted must be
+/// the same after it is encoded again, and after it is split and joined.
 pub fn bytes_framing(data: &[u8]) {
     let Some((&count, bytes)) = data.split_first() else { return };
-    let shape = Shape::new([usize::from(count)]).expect("it is small");
+    let shape = Shape::new([usize::from(count)]).expect("the count is at most 255");
     let Ok(mut tensor) =
         Tensor::new(DataType::Bytes, shape, despina_tensor::Buffer::from(bytes.to_vec()))
     else {
         return;
     };
-    let again = Tensor::of_strings(strings::elements(bytes)).expect("they are short");
+    let again = Tensor::of_strings(strings::elements(bytes)).expect("the strings are short");
     assert_eq!((again.shape(), &again.buffer().to_bytes()[..]), (tensor.shape(), bytes));
-    let first = tensor.split_rows(usize::from(count / 2)).expect("it has so many rows");
-    let joined = Tensor::join([&first, &tensor].into_iter()).expect("they were one");
+    let first = tensor.split_rows(usize::from(count / 2)).expect("the tensor has that many rows");
+    let joined = Tensor::join([&first, &tensor].into_iter()).expect("the parts were one tensor");
     assert_eq!(joined.buffer().to_bytes(), bytes);
 }
 

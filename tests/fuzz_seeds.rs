@@ -1,4 +1,4 @@
-//! The fuzzers' checks, on their seeds and on all that they have found.
+//! Runs each fuzzer's check on its seeds, which include every input that has ever made it fail.
 
 #[path = "../fuzz/checks.rs"]
 mod checks;
@@ -10,7 +10,8 @@ macro_rules! replay {
         #[test]
         fn $target() {
             let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds/", stringify!($target));
-            let seeds = Vec::from_iter(fs::read_dir(folder).unwrap().map(|it| it.unwrap().path()));
+            let entries = fs::read_dir(folder).unwrap();
+            let seeds: Vec<_> = entries.map(|entry| entry.unwrap().path()).collect();
             assert!(!seeds.is_empty());
             for seed in seeds {
                 println!("{}", seed.display());

@@ -17,6 +17,8 @@ from llms import (
     SHORT_PROMPT,
     SMALL,
     architecture,
+    byte_level_vocabulary,
+    byte_tokenizer,
     prompt_logprobs,
     seeded,
     user,
@@ -77,6 +79,26 @@ def test_workers_with_other_longrope_factors_do_not_stand_in_for_each_other(clus
     await_workers(gateway, 2, "m")
     body = {"model": "m", "prompt": "a", "max_tokens": 1}
     assert {post(gateway, "/v1/completions", body)[1] for _ in range(6)} == {"a", "b"}
+
+
+def test_a_granite_file_can_switch_rope_off(start, tmp_path):
+    def vocabulary_and_switch(writer):
+        byte_level_vocabulary(writer, byte_tokenizer(), "gpt-2", SMALL["vocab_size"])
+        writer.add_rope_scaling_finetuned(False)
+
+    config, weights = architecture("granite")
+    thetas = {"a": 10.0, "b": 5000.0}
+    files = [
+        write_gguf(
+            tmp_path / f"{name}.gguf",
+            config | {"rope_theta": theta},
+            weights,
+            vocabulary_and_switch,
+        )
+        for name, theta in thetas.items()
+    ]
+    server = start(*files, repository=None)
+    np.testing.assert_array_equal(prompt_logprobs(server, "a"), prompt_logprobs(server, "b"))
 
 
 def test_a_familys_own_settings_are_checked(start, repository):

@@ -1,5 +1,5 @@
-//! A simulated worker. It has the real scheduler and the real page pool, over a model of what a step
-//! costs.
+//! A simulated worker. It has the real scheduler and the real page pool, over a model of what a
+//! step costs.
 
 use despina_engine::{Engine, OnLogits, PagePool, PageTable, Prompt, SequenceHandle, Token};
 use despina_llm::scheduler::{Limits, Scheduler};
@@ -63,7 +63,8 @@ impl SimulatedWorker {
         Self { scheduler: Scheduler::new(limits), engine, chunks: Vec::new() }
     }
 
-    /// Plans the next step. Returns its length in milliseconds, or `None` if there is nothing to do.
+    /// Plans the next step. Returns its length in milliseconds, or `None` if there is nothing to
+    /// do.
     pub fn plan_step(&mut self) -> Option<f64> {
         self.engine.step_ms = STEP_MS;
         self.engine.chunk_samples.clear();
@@ -73,8 +74,8 @@ impl SimulatedWorker {
 }
 
 impl SimulatedSequence {
-    /// If `prompt` fills a block that is not yet computed, returns it in downsampled tokens, with the
-    /// sequence's pages. Otherwise the page pool has nothing to do.
+    /// If `prompt` fills a block that is not yet computed, returns it in downsampled tokens, with
+    /// the sequence's pages. Otherwise the page pool has nothing to do.
     fn with_new_block<'a>(
         &'a mut self,
         prompt: Prompt<'a>,

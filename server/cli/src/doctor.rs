@@ -1,4 +1,4 @@
-//! `despina doctor`
+//! The `despina doctor` command, which reports what this machine and this build offer.
 
 use std::path::PathBuf;
 
@@ -15,49 +15,49 @@ pub struct Flags {
     python: Option<PathBuf>,
 }
 
-/// All that it looks for is optional, so what is missing is no failure.
+/// Prints one line for each subject. All of them are optional, so the command succeeds even if one
+/// is missing.
 pub fn run(flags: &Flags) -> Result<()> {
-    let (runtime, gpus) = (despina_onnx::installed(), Device::count());
-    let has_cuda = runtime.as_ref().is_ok_and(|it| it.as_ref().is_some_and(|it| it.has_cuda));
-    let missing = "none; the built-in engine serves the models that it can run exactly, and `despina install onnxruntime` gets the rest";
-    let lines = [
+    const NO_ONNX_RUNTIME: &str = "none; the built-in engine serves the models that it can run \
+        exactly, and `despina install onnxruntime` gets the rest";
+    let onnx_runtime = despina_onnx::installed();
+    let gpus = Device::count();
+    let has_cuda_provider = matches!(&onnx_runtime, Ok(Some(library)) if library.has_cuda);
+    let onnx_runtime = onnx_runtime.map(|installed| match installed {
+        Some(library) => format!("{} at {}", library.name, library.path.display()),
+        None => NO_ONNX_RUNTIME.to_owned(),
+    });
+    let memory = gibibytes(despina_base::memory::machine_bytes() as u64);
+    let findings = [
         ("Despina", Ok(env!("CARGO_PKG_VERSION").to_owned())),
         ("CPU", Ok(cpu())),
-        (
-            "Memory",
-            Ok(format!("{:.1} GiB", gibibytes(despina_base::memory::machine_bytes() as u64))),
-        ),
+        ("Memory", Ok(format!("{memory:.1} GiB"))),
         ("Shared memory", shared_memory()),
-        (
-            "ONNX Runtime",
-            runtime.map(|it| {
-                it.map_or(missing.to_owned(), |it| format!("{} at {}", it.name, it.path.display()))
-            }),
-        ),
-        ("CUDA", gpus.map(|count| cuda(count, has_cuda))),
+        ("ONNX Runtime", onnx_runtime),
+        ("CUDA", gpus.map(|count| cuda(count, has_cuda_provider))),
         ("Python", despina_python::survey(flags.python.as_deref())),
         ("llama.cpp", Ok(llama_cpp())),
     ];
-    for (subject, finding) in lines {
+    for (subject, finding) in findings {
         say(format_args!("{subject:15}{}", finding.unwrap_or_else(|error| error.to_string())));
     }
     Ok(())
 }
 
 fn cpu() -> String {
-    let kernels = Vec::from_iter(Isa::available().map(Isa::name));
-    let advice = match kernels.len() {
-        1 => "; language models will be slow without AVX2 or NEON",
-        _ => "",
-    };
-    let (family, threads) = (std::env::consts::ARCH, available_threads());
-    format!("{family}, {threads} cores to use; kernels: {}{advice}", kernels.join(", "))
+    let kernels: Vec<_> = Isa::available().map(Isa::name).collect();
+    let has_only_portable = kernels.len() == 1;
+    let advice =
+        if has_only_portable { "; language models will be slow without AVX2 or NEON" } else { "" };
+    let architecture = std::env::consts::ARCH;
+    let threads = available_threads();
+    format!("{architecture}, {threads} cores to use; kernels: {}{advice}", kernels.join(", "))
 }
 
 fn shared_memory() -> Result<String> {
-    let found = rustix::fs::statvfs("/dev/shm")
+    let file_system = rustix::fs::statvfs("/dev/shm")
         .map_err(|error| Error::unavailable(format!("/dev/shm: {error}")))?;
-    let free = gibibytes(found.f_bavail * found.f_frsize);
+    let free = gibibytes(file_system.f_bavail * file_system.f_frsize);
     let advice =
         if free < 0.25 { "; for clients' regions, give a container --ipc=host" } else { "" };
     Ok(format!("{free:.1} GiB free in /dev/shm{advice}"))
@@ -79,7 +79,7 @@ fn llama_cpp() -> String {
         ("metal", cfg!(feature = "metal")),
         ("the CPU", cfg!(feature = "llama-cpp")),
     ];
-    match features.into_iter().find(|feature| feature.1) {
+    match features.into_iter().find(|&(_, is_built)| is_built) {
         Some((device, _)) => format!("built in, for {device}"),
         None => "not built in; for language models on a GPU, install with --features cuda or metal"
             .to_owned(),

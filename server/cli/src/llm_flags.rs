@@ -1,4 +1,6 @@
-//! The flags for language models. A model's own settings win over them.
+//! The flags for language models. They are defaults, which a model's own settings override.
+//!
+//! The doc comments on the fields are the text of `--help`.
 
 use clap::{
     ArgAction, Args,
@@ -13,7 +15,7 @@ use despina_models::Quantization;
 #[command(next_help_heading = "Language models")]
 pub struct LlmFlags {
     /// auto, native or llama-cpp; auto takes llama.cpp for a GPU, or for what the native engine lacks
-    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = |name: &str| EngineChoice::parse(name).map_err(|expected| format!("expected {expected}")))]
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = |name: &str| EngineChoice::parse(name).map_err(expected))]
     engine: EngineChoice,
 
     /// Quantise float weights as they load
@@ -21,7 +23,7 @@ pub struct LlmFlags {
     quantize: String,
 
     /// f16, or int8 for about twice the tokens in the same memory
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = |name: &str| KvFormat::parse(name).map_err(|expected| format!("expected {expected}")))]
+    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = |name: &str| KvFormat::parse(name).map_err(expected))]
     kv_cache_dtype: KvFormat,
 
     /// The most tokens to guess ahead for a choice, where that pays; it never changes an answer
@@ -33,7 +35,7 @@ pub struct LlmFlags {
     max_model_len: Option<usize>,
 
     /// Each model's KV memory, such as 2G [default: for 32,768 tokens or one context, within a quarter of memory]
-    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_base::byte_size::parse(text).map_err(|expected| format!("expected {expected}")))]
+    #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_base::byte_size::parse(text).map_err(expected))]
     kv_cache_memory_bytes: Option<usize>,
 
     /// The most choices that a model generates at once
@@ -54,11 +56,12 @@ pub struct LlmFlags {
     chat_template: Option<String>,
 
     /// avx512, avx2, neon or portable [default: the fastest that this CPU has]
-    #[arg(long, value_name = "NAME", value_parser = kernels)]
+    #[arg(long, value_name = "NAME", value_parser = parse_kernels)]
     kernels: Option<Isa>,
 }
 
 impl LlmFlags {
+    /// Returns the `llm` backend with these flags as its defaults. Each model gets `threads` threads.
     pub fn backend(&self, threads: usize) -> LlmBackend {
         let defaults = Settings {
             engine: self.engine,
@@ -87,9 +90,14 @@ fn between(low: usize, high: usize) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(low as u64..=high as u64)
 }
 
-fn kernels(name: &str) -> Result<Isa, String> {
-    let names = || Vec::from_iter(Isa::available().map(Isa::name)).join(", ");
-    Isa::available()
-        .find(|isa| isa.name() == name)
-        .ok_or_else(|| format!("this CPU has {}", names()))
+/// Words the error of a parser that returns a description of the values that it takes.
+fn expected(valid_values: &str) -> String {
+    format!("expected {valid_values}")
+}
+
+fn parse_kernels(name: &str) -> Result<Isa, String> {
+    Isa::available().find(|isa| isa.name() == name).ok_or_else(|| {
+        let names: Vec<_> = Isa::available().map(Isa::name).collect();
+        format!("this CPU has {}", names.join(", "))
+    })
 }

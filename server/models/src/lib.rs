@@ -2,7 +2,8 @@
 //!
 //! A [`Checkpoint`] is a Hugging Face folder or a GGUF file. Opening one gives a [`ModelSpec`],
 //! which lists the model's layers and names their weights. Each file in `families/` builds that
-//! spec for one family of decoders. The [`encoder`] module does the same for BERT and its relatives.
+//! spec for one family of decoders. The [`encoder`] module does the same for BERT and its
+//! relatives.
 //!
 //! This crate must never know a kernel, a buffer or a device, and knows no text or request.
 

@@ -81,7 +81,8 @@ pub struct Attention {
     pub rope: Option<Rope>,
     /// The factor on the product of a query and a key.
     pub scale: f32,
-    /// How many tokens a token attends to, itself included. With `None` it attends to all before it.
+    /// How many tokens a token attends to, itself included. With `None` it attends to all before
+    /// it.
     pub sliding_window: Option<usize>,
 }
 
@@ -146,8 +147,8 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// The factor on each cosine and sine.
     pub attention_factor: f32,
-    /// LongRoPE's other frequencies. [`Checkpoint::resolve`](crate::Checkpoint::resolve) chooses one
-    /// set, and leaves `None` here.
+    /// LongRoPE's other frequencies. [`Checkpoint::resolve`](crate::Checkpoint::resolve) chooses
+    /// one set, and leaves `None` here.
     pub long_context: Option<LongContextRope>,
 }
 

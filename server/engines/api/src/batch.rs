@@ -4,8 +4,8 @@ use crate::{PageTable, Token};
 
 /// The tokens that one step computes.
 ///
-/// The rows of one chunk are consecutive and in order. Sequences with a common prefix are neighbours,
-/// so that an executor can read their shared pages once.
+/// The rows of one chunk are consecutive and in order. Sequences with a common prefix are
+/// neighbours, so that an executor can read their shared pages once.
 pub struct Batch<'a> {
     pub rows: Vec<Row<'a>>,
 }
@@ -43,7 +43,8 @@ pub enum RowOutput {
 }
 
 impl Row<'_> {
-    /// Returns whether the row must go through the whole model, and not only store its keys and values.
+    /// Returns whether the row must go through the whole model, and not only store its keys and
+    /// values.
     #[inline]
     pub fn is_wanted(&self) -> bool {
         self.output != RowOutput::Nothing

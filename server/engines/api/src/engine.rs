@@ -37,7 +37,8 @@ pub trait Engine: Send {
         false
     }
 
-    /// Counts all of `prompt` as computed. It ends in a draft token of the last step that was right.
+    /// Counts all of `prompt` as computed. It ends in a draft token of the last step that was
+    /// right.
     fn accept_draft(&mut self, _sequence: SequenceHandle, _prompt: Prompt<'_>) {}
 
     /// Computes the chunks that were added. After an error, every sequence must be freed.

@@ -22,7 +22,8 @@ pub trait Executor: Send {
     fn numerics_id(&self) -> String;
 
     /// Runs the program's ops on a batch that has at least one row. Each op finishes for every row
-    /// before the next op begins, so a row may attend to a page that another row of the batch fills.
+    /// before the next op begins, so a row may attend to a page that another row of the batch
+    /// fills.
     ///
     /// After an error, the contents of the pages are unknown.
     fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()>;

@@ -5,9 +5,10 @@
 //!                       (KV pages)                (runs a Program on each Batch)
 //! ```
 //!
-//! A model's spec is lowered once, at load, to a [`Program`] of fused ops. An [`Executor`] runs those
-//! ops on one kind of device, and knows no model family. [`PagedEngine`] manages KV pages and the
-//! prefix cache for any executor, and so implements [`Engine`], which is all that a scheduler sees.
+//! A model's spec is lowered once, at load, to a [`Program`] of fused ops. An [`Executor`] runs
+//! those ops on one kind of device, and knows no model family. [`PagedEngine`] manages KV pages and
+//! the prefix cache for any executor, and so implements [`Engine`], which is all that a scheduler
+//! sees.
 //!
 //! This crate must never know a device, a kernel, text, a request or an async runtime.
 

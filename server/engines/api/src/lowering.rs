@@ -87,7 +87,8 @@ impl Program {
         self.ops.insert(last_store.map_or(0, |index| index + 1), Op::KeepWantedRows);
     }
 
-    /// Puts the embedding and the RoPE angles before the layers' ops, and the output head after them.
+    /// Puts the embedding and the RoPE angles before the layers' ops, and the output head after
+    /// them.
     fn add_embedding_and_head(&mut self, spec: &ModelSpec) {
         let table = self.add_matrix(MatrixSpec::Vocabulary(spec.embed_tokens.clone()));
         let embed = Op::Embed { table, scale: spec.embedding_scale };

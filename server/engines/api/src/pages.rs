@@ -1,4 +1,5 @@
-//! The accounting of KV pages: which sequences hold each, and which can be found again by their key.
+//! The accounting of KV pages: which sequences hold each, and which can be found again by their
+//! key.
 //!
 //! A page is in one of three states. It is *held* while a sequence uses it. After that it is
 //! *evictable* if it has a key, and so is still in the prefix cache, and otherwise it is *free*.
@@ -17,7 +18,8 @@ pub struct PagePool {
     /// the memory of the others stays untouched.
     states: Vec<PageState>,
     free_pages: Vec<PageId>,
-    /// The evictable pages by their [`PageState::released_at`], so the least recently used is first.
+    /// The evictable pages by their [`PageState::released_at`], so the least recently used is
+    /// first.
     evictable: BTreeMap<u64, PageId>,
     by_key: HashMap<PrefixKey, PageId>,
     /// Counts the times that a page has become evictable.
@@ -26,8 +28,8 @@ pub struct PagePool {
     events: Option<Vec<KvEvent>>,
 }
 
-/// One sequence's pages. vLLM calls this the block table. Only a full page is ever shared, so no page
-/// is ever copied.
+/// One sequence's pages. vLLM calls this the block table. Only a full page is ever shared, so no
+/// page is ever copied.
 pub struct PageTable {
     pub pages: Vec<PageId>,
     pub computed_tokens: usize,
@@ -77,8 +79,8 @@ impl PagePool {
         self.held() as f64 / self.capacity as f64
     }
 
-    /// Returns a table with pages for all of `prompt`, of which up to `reusable` tokens may come from
-    /// the cache. If there are too few pages, it returns `None` and changes nothing.
+    /// Returns a table with pages for all of `prompt`, of which up to `reusable` tokens may come
+    /// from the cache. If there are too few pages, it returns `None` and changes nothing.
     pub fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<PageTable> {
         let mut table = PageTable::new(prompt);
         let cached = self.find_cached(&table, prompt.prefix(reusable));
@@ -124,8 +126,8 @@ impl PagePool {
         table.computed_tokens = prompt.tokens.len();
     }
 
-    /// Releases a sequence's pages. The last page goes first, and so is evicted first, since it is of
-    /// no use without those before it.
+    /// Releases a sequence's pages. The last page goes first, and so is evicted first, since it is
+    /// of no use without those before it.
     pub fn free(&mut self, table: PageTable) {
         for page in table.pages.into_iter().rev() {
             self.release(page);
@@ -156,8 +158,8 @@ impl PagePool {
 
     /// Caches a chain of keys as if a sequence had computed it and ended, as far as there is room.
     ///
-    /// `fill` is called with the index in the chain and the new page for each key that is missing. It
-    /// cannot fill any before index `first`, so the import stops if one of those is missing.
+    /// `fill` is called with the index in the chain and the new page for each key that is missing.
+    /// It cannot fill any before index `first`, so the import stops if one of those is missing.
     pub fn import(
         &mut self,
         chain: &[PrefixKey],

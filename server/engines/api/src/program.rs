@@ -1,7 +1,7 @@
 //! A model's forward pass as a flat list of fused ops.
 //!
-//! Each op is about one kernel launch, or one phase of a CPU's threads. The list is fixed at load, so
-//! an executor knows which matrix comes next and can prefetch it.
+//! Each op is about one kernel launch, or one phase of a CPU's threads. The list is fixed at load,
+//! so an executor knows which matrix comes next and can prefetch it.
 //!
 //! Ops pass values through these buffers, each of which has a row for each row of the batch:
 //!
@@ -42,7 +42,8 @@ pub enum Op {
     RopeAngles(RopeId),
     /// Normalises the residual, to make the input of a matrix.
     RmsNorm { norm: NormId, feeds: MatrixId },
-    /// Multiplies an input with a matrix and adds any bias. The epilogue says where the result goes.
+    /// Multiplies an input with a matrix and adds any bias. The epilogue says where the result
+    /// goes.
     Matmul { input: MatmulInput, matrix: MatrixId, then: Epilogue },
     /// Makes the queries and keys in the QKV buffer ready for attention.
     PrepareQk(PrepareQk),
@@ -67,7 +68,8 @@ pub enum MatmulInput {
     Gated,
 }
 
-/// What is done with the outputs of a matrix product while they are still in a cache or in registers.
+/// What is done with the outputs of a matrix product while they are still in a cache or in
+/// registers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Epilogue {
     /// Stores them in the QKV buffer.

@@ -59,8 +59,8 @@ impl Prompt<'_> {
 }
 
 impl PrefixKey {
-    /// Returns 63 bits of the key, which are enough to route by. The lowest bit is 0, and so is free
-    /// for a flag.
+    /// Returns 63 bits of the key, which are enough to route by. The lowest bit is 0, and so is
+    /// free for a flag.
     pub fn short(self) -> u64 {
         u128::from_le_bytes(self.0) as u64 & !1
     }

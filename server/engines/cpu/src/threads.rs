@@ -56,8 +56,8 @@ struct Phase {
     body: UnsafeCell<PhaseBody<'static>>,
 }
 
-// SAFETY: the body is written only while the phase is closed with no worker inside, and is read only
-// by workers that are inside.
+// SAFETY: the body is written only while the phase is closed with no worker inside, and is read
+// only by workers that are inside.
 unsafe impl Sync for Phase {}
 
 /// Keeps a value off its neighbours' cache lines.
@@ -88,9 +88,9 @@ impl ThreadPool {
         self.shared.cursors.len()
     }
 
-    /// Takes `buffer` as rows of `row_length`, cuts `columns` into blocks of `block_width`, and runs
-    /// a task for each block. A task is given its thread's element of `scratch`, its own number, and
-    /// its block.
+    /// Takes `buffer` as rows of `row_length`, cuts `columns` into blocks of `block_width`, and
+    /// runs a task for each block. A task is given its thread's element of `scratch`, its own
+    /// number, and its block.
     pub fn for_each_column_block<S: Send, T: Send>(
         &mut self,
         scratch: &mut [S],
@@ -118,8 +118,8 @@ impl ThreadPool {
         });
     }
 
-    /// Runs a task for each `chunk_length` elements of `buffer`. A task is given its thread's element
-    /// of `scratch`, its own number, and its chunk.
+    /// Runs a task for each `chunk_length` elements of `buffer`. A task is given its thread's
+    /// element of `scratch`, its own number, and its chunk.
     pub fn for_each_chunk<S: Send, T: Send>(
         &mut self,
         scratch: &mut [S],
@@ -138,8 +138,8 @@ impl ThreadPool {
         );
     }
 
-    /// Runs each task exactly once, with the numbers of its thread and of itself. A thread takes its
-    /// own share first, and then steals from the others.
+    /// Runs each task exactly once, with the numbers of its thread and of itself. A thread takes
+    /// its own share first, and then steals from the others.
     fn run_phase(&mut self, tasks: usize, task: &(impl Fn(usize, usize) + Sync)) {
         let shared = &*self.shared;
         let threads = self.count();
@@ -167,8 +167,9 @@ impl ThreadPool {
             }
         };
         let phase = &shared.phase.0;
-        // SAFETY: `&mut self` and the wait below mean that the phase is closed and empty. That wait,
-        // which a panic cannot skip, also ends every use of the body before the body is dropped.
+        // SAFETY: `&mut self` and the wait below mean that the phase is closed and empty. That
+        // wait, which a panic cannot skip, also ends every use of the body before the body is
+        // dropped.
         unsafe {
             *phase.body.get() = std::mem::transmute::<PhaseBody<'_>, PhaseBody<'static>>(&body);
         }
@@ -180,7 +181,8 @@ impl ThreadPool {
         }
         shared.run_catching_panics(&body, 0);
 
-        // Every task has been taken. Close the phase, and wait for the workers that are still in it.
+        // Every task has been taken. Close the phase, and wait for the workers that are still in
+        // it.
         let mut inside = phase.state.fetch_and(!IS_OPEN, Acquire) & WORKERS_INSIDE;
         let mut spins = 0;
         while inside > 0 {
@@ -292,7 +294,8 @@ impl<T> ColumnBlock<'_, T> {
     pub fn row(&mut self, row: usize) -> &mut [T] {
         assert!(row < self.rows);
         let first = row * self.row_length + self.columns.start;
-        // SAFETY: the row and the columns lie inside the buffer, and no other task has these columns.
+        // SAFETY: the row and the columns lie inside the buffer, and no other task has these
+        // columns.
         unsafe { std::slice::from_raw_parts_mut(self.buffer.add(first), self.columns.len()) }
     }
 }

@@ -137,8 +137,8 @@ impl RopeConfig {
         self.scaling.factor.unwrap_or(self.max_position_embeddings as f32 / self.original_context())
     }
 
-    /// Blends each frequency with that frequency divided by the scaling factor. `kept_share` takes a
-    /// pair's number and its frequency, and returns the share of the blend that is not divided.
+    /// Blends each frequency with that frequency divided by the scaling factor. `kept_share` takes
+    /// a pair's number and its frequency, and returns the share of the blend that is not divided.
     fn slow_down(&self, rope: &mut Rope, kept_share: impl Fn(usize, f32) -> f32) {
         let factor = self.factor();
         for (pair, frequency) in rope.frequencies.iter_mut().enumerate() {

@@ -43,7 +43,8 @@ const HARMLESS: [&str; 34] = [
     "use_flash_attention_2",
 ];
 
-/// Refuses the keys that would change any model's meaning, and marks as read those that change none.
+/// Refuses the keys that would change any model's meaning, and marks as read those that change
+/// none.
 ///
 /// `auto_map` may name the Python module `upstreamed_module`, whose code is now in `transformers`.
 pub fn screen(config: &Metadata, upstreamed_module: Option<&str>) -> Result<()> {

@@ -32,7 +32,8 @@ pub struct EncoderSpec {
     pub num_attention_heads: usize,
     /// The most tokens in a text.
     pub max_context: usize,
-    /// The number of segments that the model tells apart. With under two, a token's type is not read.
+    /// The number of segments that the model tells apart. With under two, a token's type is not
+    /// read.
     pub type_vocab_size: usize,
     pub layer_norm_eps: f32,
     pub activation: EncoderActivation,

@@ -132,8 +132,8 @@ pub fn mlp(config: &DecoderConfig, layer: usize, biases: Biases) -> GatedMlp {
     }
 }
 
-/// States that a GGUF file has the rows of the query and key matrices permuted. llama.cpp's converter
-/// does that for each class that it derives from its `LlamaModel`.
+/// States that a GGUF file has the rows of the query and key matrices permuted. llama.cpp's
+/// converter does that for each class that it derives from its `LlamaModel`.
 pub fn permuted_in_gguf(config: &DecoderConfig, mut attention: Attention) -> Attention {
     if config.is_gguf() {
         let row_order = RowOrder::InterleavedHalves { head_dim: attention.heads.head_dim };

@@ -1,5 +1,5 @@
-//! Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values. The later layers may have a
-//! sliding window, which GGUF files do not keep.
+//! Qwen2 and Qwen2.5: Llama with biases on the queries, keys and values. The later layers may have
+//! a sliding window, which GGUF files do not keep.
 
 use despina_tensor::Result;
 
@@ -31,7 +31,8 @@ fn build(config: &DecoderConfig, windows: &[Option<usize>]) -> Result<ModelSpec>
     })
 }
 
-/// Returns each layer's window. Without `layer_types`, the layers from `max_window_layers` on slide.
+/// Returns each layer's window. Without `layer_types`, the layers from `max_window_layers` on
+/// slide.
 pub fn sliding_windows(config: &DecoderConfig, json: &JsonConfig) -> Result<Vec<Option<usize>>> {
     let first_sliding: usize = json.get("max_window_layers")?.unwrap_or(28);
     let stated_window = json.nullable("sliding_window", Some(4096))?;

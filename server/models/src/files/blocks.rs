@@ -60,8 +60,8 @@ impl QuantBlock {
         from_fn(|i| half_scales[i / 16] * (f32::from(self.values[i]) - zero_point) - minimum)
     }
 
-    /// The block has a scale, perhaps an offset, perhaps four bytes of fifth bits, and then 16 bytes.
-    /// Their low nibbles are the first 16 values, and their high nibbles the rest.
+    /// The block has a scale, perhaps an offset, perhaps four bytes of fifth bits, and then 16
+    /// bytes. Their low nibbles are the first 16 values, and their high nibbles the rest.
     #[inline]
     fn read_q4_or_q5(format: WeightFormat, unit: &[u8]) -> Self {
         let (header, nibbles) = unit.split_at(unit.len() - 16);

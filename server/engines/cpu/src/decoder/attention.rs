@@ -1,8 +1,8 @@
 //! One layer's attention for a step: storing keys and values, and sharing the rest among threads.
 //!
-//! A sequence's keys are taken in *spans* of 128 tokens. Each span gives a query a *partial* result,
-//! and a query's partials are merged from the first span to the last, as in FlashDecoding. Spans are
-//! fixed by position, so the result is the same however the work is split.
+//! A sequence's keys are taken in *spans* of 128 tokens. Each span gives a query a *partial*
+//! result, and a query's partials are merged from the first span to the last, as in FlashDecoding.
+//! Spans are fixed by position, so the result is the same however the work is split.
 
 use std::ops::Range;
 
@@ -29,8 +29,8 @@ const TASKS_PER_THREAD: usize = 4;
 /// Stands for the next span when there is none to prefetch.
 const NO_SPAN: &KvSpan<'_> = &[&[]; SPAN_PAGES];
 
-/// Where the parts of a row of the QKV buffer start, and where the row ends. The queries come first,
-/// and each part is padded to whole strips.
+/// Where the parts of a row of the QKV buffer start, and where the row ends. The queries come
+/// first, and each part is padded to whole strips.
 pub struct QkvOffsets {
     pub keys: usize,
     pub values: usize,
@@ -134,8 +134,8 @@ impl<'a> LayerAttention<'a> {
         split
     }
 
-    /// Merges one row's partials, and writes its output for one query head after another. `total` is
-    /// scratch memory.
+    /// Merges one row's partials, and writes its output for one query head after another. `total`
+    /// is scratch memory.
     pub fn finish_row(
         &self,
         split: WorkSplit,
@@ -164,8 +164,8 @@ impl<'a> LayerAttention<'a> {
         }
     }
 
-    /// Makes tiles as tall as it can while every thread has enough tasks. If even that gives too few,
-    /// as when one sequence generates, each span becomes a task of its own.
+    /// Makes tiles as tall as it can while every thread has enough tasks. If even that gives too
+    /// few, as when one sequence generates, each span becomes a task of its own.
     fn split_work(&self, threads: usize) -> WorkSplit {
         let heads = self.layer.heads;
         let rows = self.rows.len();
@@ -235,8 +235,8 @@ impl<'a> LayerAttention<'a> {
         }
     }
 
-    /// Adds to `reads` each run of `rows` that read the same pages in a span. Such rows belong to one
-    /// chunk, or to sequences with a common prefix. A row that reads nothing there is left out.
+    /// Adds to `reads` each run of `rows` that read the same pages in a span. Such rows belong to
+    /// one chunk, or to sequences with a common prefix. A row that reads nothing there is left out.
     fn group_rows(
         &self,
         kv_head: usize,

@@ -1,8 +1,8 @@
 //! The bytes of the KV pages, and where each layer and each head is in a page.
 //!
-//! Memory is ordered by page, then by layer, and then by KV head. So it is touched a page at a time,
-//! and the system provides only the pages that have been used. [`kv_page`] has the layout of one
-//! head's part of a page.
+//! Memory is ordered by page, then by layer, and then by KV head. So it is touched a page at a
+//! time, and the system provides only the pages that have been used. [`kv_page`] has the layout of
+//! one head's part of a page.
 
 use std::ops::Range;
 

@@ -1,8 +1,8 @@
 //! One head's attention within one text.
 //!
 //! The keys and the values are packed as strips of F32 weights, so both of attention's products run
-//! on the same kernel as the layers. For the scores, each token's key is one output. For the weighted
-//! sum, each token's value is the weights of one input.
+//! on the same kernel as the layers. For the scores, each token's key is one output. For the
+//! weighted sum, each token's value is the weights of one input.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use despina_models::files::WeightFormat;

@@ -1,9 +1,9 @@
 //! The forward pass of an encoder, and how it is shared among threads.
 //!
 //! The pass alternates between attention and a [`Stage`], in which each row is on its own. With
-//! enough rows, each thread takes a block of them through all four products of a stage, and the block
-//! stays in its cache. With few rows, the threads share each product, so that the weights are read
-//! only once.
+//! enough rows, each thread takes a block of them through all four products of a stage, and the
+//! block stays in its cache. With few rows, the threads share each product, so that the weights are
+//! read only once.
 
 use despina_engine::Token;
 use despina_models::{

@@ -1,4 +1,5 @@
-//! All that an encoder computes between one attention and the next. There, no row depends on another.
+//! All that an encoder computes between one attention and the next. There, no row depends on
+//! another.
 
 use despina_models::encoder::{EncoderSpec, LayerNormWeights};
 use despina_tensor::Result;
@@ -16,8 +17,8 @@ use crate::{
     weights::PackedMatrix,
 };
 
-/// One stage. It finishes a layer or looks up the embeddings, and then computes the queries, keys and
-/// values of the next layer.
+/// One stage. It finishes a layer or looks up the embeddings, and then computes the queries, keys
+/// and values of the next layer.
 pub struct Stage<'a> {
     pub spec: &'a EncoderSpec,
     pub weights: &'a PackedEncoder,
@@ -108,7 +109,8 @@ impl Stage<'_> {
         self.layer_norm(workspace, &weights.embedding_norm, block.states);
     }
 
-    /// Gathers each row's heads from the results of attention, and adds their projection to its state.
+    /// Gathers each row's heads from the results of attention, and adds their projection to its
+    /// state.
     fn project_attention(
         &self,
         workspace: &mut Workspace,

@@ -156,8 +156,8 @@ fn merge_inline<S: Simd>(s: S, total: &mut [Vector], next: &[Vector]) {
 
 /// Computes the partials of `R` queries for one span. Each partial is `length` vectors long.
 ///
-/// A query gives no weight to the keys that only its neighbours attend to. That adds exactly zero, so
-/// its result does not depend on those neighbours.
+/// A query gives no weight to the keys that only its neighbours attend to. That adds exactly zero,
+/// so its result does not depend on those neighbours.
 #[inline(always)]
 fn tile<S: Simd, E: KvElement, const R: usize>(
     s: S,

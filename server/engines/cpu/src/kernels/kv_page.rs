@@ -1,9 +1,9 @@
 //! The layout of one KV head's part of a page, and how a token's key and value get into it.
 //!
-//! A page holds 16 tokens. The keys come first, with a token in each lane, and then the values, with
-//! a dimension in each lane. So neither of attention's products needs a sum across lanes. In 8 bits,
-//! a line of the keys' scales and a line of the values' scales come before both, with a token in each
-//! lane.
+//! A page holds 16 tokens. The keys come first, with a token in each lane, and then the values,
+//! with a dimension in each lane. So neither of attention's products needs a sum across lanes. In 8
+//! bits, a line of the keys' scales and a line of the values' scales come before both, with a token
+//! in each lane.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use despina_engine::{KvFormat, PAGE_TOKENS};
@@ -43,7 +43,8 @@ impl KvElement for f16 {
         s.load_f16(from)
     }
 
-    /// The store saturates, since an infinite value would spoil even the rows that give it no weight.
+    /// The store saturates, since an infinite value would spoil even the rows that give it no
+    /// weight.
     #[inline(always)]
     fn store<S: Simd>(s: S, to: &mut [Self; LANES], values: S::F) {
         let values = s.max(s.splat(f16::MIN.to_f32()), values);

@@ -13,7 +13,8 @@ pub enum Operands {
     Int8,
 }
 
-/// Reads whole cache lines from `STREAMS` places at once, and prefetches `lead` lines ahead in each.
+/// Reads whole cache lines from `STREAMS` places at once, and prefetches `lead` lines ahead in
+/// each.
 pub fn read<const STREAMS: usize>(isa: Isa, memory: &[u8], lead: usize) {
     let lines: &[CacheLine] = cast_slice(memory);
     let longest = lines.len() / STREAMS;

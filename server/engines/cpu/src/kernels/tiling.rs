@@ -1,7 +1,7 @@
 //! Cuts rows into tiles, and turns a tile's height into a constant so that its loops unroll.
 
-/// Returns the first row and the height of each tile. The heights are nearly equal, since a low tile
-/// wastes most of what it loads.
+/// Returns the first row and the height of each tile. The heights are nearly equal, since a low
+/// tile wastes most of what it loads.
 #[inline(always)]
 pub fn tiles(rows: usize, max_height: usize) -> impl ExactSizeIterator<Item = (usize, usize)> {
     let count = rows.div_ceil(max_height);
@@ -30,8 +30,8 @@ macro_rules! with_height {
 }
 pub(super) use with_height;
 
-/// Runs a block for each of some constants. The compiler would leave so long a loop rolled, and would
-/// then work out each turn's shifts and offsets at run time.
+/// Runs a block for each of some constants. The compiler would leave so long a loop rolled, and
+/// would then work out each turn's shifts and offsets at run time.
 macro_rules! unrolled {
     ($name:ident in [$($value:literal),*] $body:block) => {$({
         let $name: usize = $value;

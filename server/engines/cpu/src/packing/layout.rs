@@ -1,7 +1,7 @@
 //! The layout of a packed matrix.
 //!
-//! A matrix is cut into *strips* of 32 outputs. A strip is two *panels* of 16, so one panel fills the
-//! lanes of a vector. Along its inputs, a strip is a row of *records*:
+//! A matrix is cut into *strips* of 32 outputs. A strip is two *panels* of 16, so one panel fills
+//! the lanes of a vector. Along its inputs, a strip is a row of *records*:
 //!
 //! - A float record has the 32 weights for each of 8 inputs.
 //! - A quantised record is one block of 32 inputs. It has the scales, and then each panel's values,
@@ -9,8 +9,8 @@
 //!
 //! The parts of a record do not lie together. Each lies in a *plane* of its own, and a plane runs
 //! through all of a model's strips of that format. So a kernel reads 8 to 17 long streams at once.
-//! A core keeps more reads in flight that way, and gets a third more bandwidth than from one stream.
-//! In the K formats, the scales of the super-blocks lie after the last plane.
+//! A core keeps more reads in flight that way, and gets a third more bandwidth than from one
+//! stream. In the K formats, the scales of the super-blocks lie after the last plane.
 
 use despina_models::files::{BLOCK, BlockScheme, SUPER_BLOCK, WeightFormat};
 
@@ -105,9 +105,9 @@ pub trait BlockLayout: Copy {
         self.values_line(2)
     }
 
-    /// Returns the line within a panel, and the shift, of the high bits of one *quad*, which is four
-    /// consecutive inputs. With fewer than 8 bits, the low four of each value lie two to a byte in a
-    /// panel's first four lines, and the high bits lie in the lines after those.
+    /// Returns the line within a panel, and the shift, of the high bits of one *quad*, which is
+    /// four consecutive inputs. With fewer than 8 bits, the low four of each value lie two to a
+    /// byte in a panel's first four lines, and the high bits lie in the lines after those.
     fn high_bits(self, quad: usize) -> (usize, usize);
 }
 

@@ -1,4 +1,5 @@
-//! Writes one output's weights into a strip, and reads them back. An output is a *column* of its strip.
+//! Writes one output's weights into a strip, and reads them back. An output is a *column* of its
+//! strip.
 
 use despina_models::files::{
     BLOCK, BlockScheme, QuantBlock, SUPER_BLOCK, WeightFormat, dequantize_row,

@@ -15,7 +15,8 @@ pub fn to_q8_0(weights: &[f32; BLOCK]) -> QuantBlock {
 }
 
 /// Quantises to Q4_0. llama.cpp maps the weight of the largest magnitude to -8. This tries several
-/// levels around that, fits the scale to each by least squares, and keeps the one with the least error.
+/// levels around that, fits the scale to each by least squares, and keeps the one with the least
+/// error.
 pub fn to_q4_0(weights: &[f32; BLOCK]) -> QuantBlock {
     const TRIALS: [f32; 8] = [-8.0, -6.8, -7.1, -7.4, -7.7, -8.3, -8.6, -9.0];
     // Adding this constant pushes the fraction out of a float, and so rounds it.

@@ -23,8 +23,8 @@ pub(crate) const LANES: usize = 16;
 /// The bytes of one cache line. When it is loaded as a vector, each lane holds four of them.
 pub(crate) type CacheLine = [u8; 64];
 
-/// The operations of one instruction set. A value of the implementing type is proof that the CPU has
-/// those instructions, so the methods are safe to call.
+/// The operations of one instruction set. A value of the implementing type is proof that the CPU
+/// has those instructions, so the methods are safe to call.
 pub(crate) trait Simd: Copy {
     /// A vector of `f32`.
     type F: Copy;
@@ -40,9 +40,9 @@ pub(crate) trait Simd: Copy {
     /// Asks for a line to be brought into the cache. `index` may lie past the end of `lines`.
     fn prefetch(self, lines: &[CacheLine], index: usize);
 
-    /// An optimisation barrier, which costs no instruction: the compiler must finish this sum before
-    /// it starts the next. It would otherwise load all of an unrolled loop's operands first, and run
-    /// out of registers.
+    /// An optimisation barrier, which costs no instruction: the compiler must finish this sum
+    /// before it starts the next. It would otherwise load all of an unrolled loop's operands first,
+    /// and run out of registers.
     #[inline(always)]
     fn barrier(self, a: Self::F) -> Self::F {
         a
@@ -160,8 +160,8 @@ impl Isa {
 
 /// Compiles an expression once for each instruction set, and runs the one for `isa`.
 ///
-/// Whatever the expression calls with `s` must be `#[inline(always)]`, and must not use `s` inside a
-/// closure. Code that is not inlined is compiled without the instruction set, and is far slower.
+/// Whatever the expression calls with `s` must be `#[inline(always)]`, and must not use `s` inside
+/// a closure. Code that is not inlined is compiled without the instruction set, and is far slower.
 macro_rules! dispatch {
     ($isa:expr, |$s:ident| $body:expr) => {{
         use $crate::simd::{IsaKind, Simd};

@@ -1,5 +1,5 @@
-//! The vector operations in plain Rust, for any CPU. They define what the other instruction sets must
-//! compute.
+//! The vector operations in plain Rust, for any CPU. They define what the other instruction sets
+//! must compute.
 
 use std::array::from_fn;
 
@@ -118,7 +118,8 @@ fn dot(unsigned: i32, signed: i32) -> i32 {
     product(0) + product(1) + product(2) + product(3)
 }
 
-/// Joins the upper half of the lanes to the lower until one is left, as the other instruction sets do.
+/// Joins the upper half of the lanes to the lower until one is left, as the other instruction sets
+/// do.
 #[inline]
 fn fold_halves(mut a: F, join: impl Fn(f32, f32) -> f32) -> f32 {
     for half in [8, 4, 2, 1] {

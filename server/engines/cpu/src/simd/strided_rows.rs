@@ -1,7 +1,7 @@
 //! A view of equally spaced rows whose bounds are checked against their memory only once.
 //!
-//! With a slice for each row, a kernel's loop keeps a length and a branch for each. The branches cut
-//! the loop into pieces, and the compiler then moves its sums from registers to the stack.
+//! With a slice for each row, a kernel's loop keeps a length and a branch for each. The branches
+//! cut the loop into pieces, and the compiler then moves its sums from registers to the stack.
 
 #[derive(Clone, Copy)]
 pub(crate) struct StridedRows<'a, T> {
@@ -20,8 +20,8 @@ impl<'a, T> StridedRows<'a, T> {
         Self { elements, rows, length, stride }
     }
 
-    /// Returns one element. The check costs nothing where `row` is a constant and `column` counts up
-    /// to the length.
+    /// Returns one element. The check costs nothing where `row` is a constant and `column` counts
+    /// up to the length.
     #[inline(always)]
     pub fn get(&self, row: usize, column: usize) -> &'a T {
         assert!(row < self.rows && column < self.length);

@@ -85,7 +85,8 @@ impl PackedMatrix {
         }
     }
 
-    /// Decodes the weights of one output, such as a token's embedding. `weights` holds whole blocks.
+    /// Decodes the weights of one output, such as a token's embedding. `weights` holds whole
+    /// blocks.
     pub fn read_output(&self, arena: &WeightArena, output: usize, weights: &mut [f32]) {
         unpack(arena.strip(self.strips[output / STRIP].location), output % STRIP, weights);
     }

@@ -42,8 +42,8 @@ pub struct LayerNames {
 impl RelativeBias {
     /// Returns the bucket for a key that lies `distance` tokens after its query.
     ///
-    /// Half of the buckets are for keys after the query. On each side, the first half of the buckets
-    /// hold one distance each, and the rest grow by a constant factor.
+    /// Half of the buckets are for keys after the query. On each side, the first half of the
+    /// buckets hold one distance each, and the rest grow by a constant factor.
     pub fn bucket(&self, distance: isize) -> usize {
         let exact = self.buckets / 4;
         let magnitude = distance.unsigned_abs();

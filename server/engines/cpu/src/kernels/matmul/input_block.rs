@@ -31,8 +31,8 @@ pub fn quantize<S: Simd>(s: S, values: &[f32; BLOCK], block: &mut InputBlock) {
     let inverse = s.splat(if magnitude > 1e-30 { 127.0 / magnitude } else { 0.0 });
     let bytes: &mut [[i8; LANES]; 2] = must_cast_mut(&mut block.quads);
 
-    // One sum across lanes gives `4096 * first_sum + second_sum`. Each half's sum is within 2,032 of
-    // zero, so the total is exact in a float, and can be taken apart again.
+    // One sum across lanes gives `4096 * first_sum + second_sum`. Each half's sum is within 2,032
+    // of zero, so the total is exact in a float, and can be taken apart again.
     let mut both_sums = zero;
     for half in 0..2 {
         let rounded = s.round(s.mul(halves[half], inverse));

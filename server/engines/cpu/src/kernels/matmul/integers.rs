@@ -2,7 +2,8 @@
 //!
 //! A lane holds a *quad*, which is four weights of one output, as a dot product instruction takes
 //! them. A row's four inputs are broadcast to all lanes. With fewer than 8 bits, a cache line holds
-//! two such vectors, in its low and its high nibbles. They are unpacked once for all rows of a tile.
+//! two such vectors, in its low and its high nibbles. They are unpacked once for all rows of a
+//! tile.
 
 use bytemuck::{cast_slice, must_cast_ref};
 use despina_models::files::{BlockScheme, SUPER_BLOCK, WeightFormat};
@@ -42,7 +43,8 @@ pub fn multiply(
     for_formats!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K);
 }
 
-/// Carries a format as a type, so that the kernel is compiled for each with no branch on its scheme.
+/// Carries a format as a type, so that the kernel is compiled for each with no branch on its
+/// scheme.
 trait ConstFormat {
     const SCHEME: BlockScheme;
 }

@@ -19,8 +19,8 @@ pub struct Prefetcher<'a> {
 }
 
 impl<'a> Prefetcher<'a> {
-    /// A lone pass stays a little ahead of itself in `strip`. With several, the strip is in the cache
-    /// after the first, so the passes share out the planes of `next_strip`.
+    /// A lone pass stays a little ahead of itself in `strip`. With several, the strip is in the
+    /// cache after the first, so the passes share out the planes of `next_strip`.
     #[inline(always)]
     pub fn new(
         strip: Strip<'a>,
