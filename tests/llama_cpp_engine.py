@@ -170,8 +170,8 @@ def test_auto_takes_a_type_and_a_split_file_that_the_native_engine_lacks(start, 
 
 def test_word_rules_that_we_lack_come_from_llama_cpp(start, tmp_path):
     original = trained("llama-bpe")
-    # DBRX splits words as Llama 3 does.
-    write_model(tmp_path / "m.gguf", "full", tokenizer=original, pre="dbrx")
+    # GLM-4 splits words as Llama 3 does.
+    write_model(tmp_path / "m.gguf", "full", tokenizer=original, pre="glm4")
     server = start(tmp_path / "m.gguf", repository=None)
     check(server, lambda text: original.encode(text).ids, original.decode)
     marked = server.call("/tokenize", {"content": "a<|im_end|> b"})[1]["tokens"]
