@@ -1,4 +1,5 @@
-//! Metadata and statistics, in messages that serve as HTTP's JSON too.
+//! Describes the server, its models and its regions, in gRPC messages that serve as HTTP's JSON
+//! too.
 
 use std::{
     sync::Arc,
@@ -14,8 +15,9 @@ use despina_proto::{
 };
 use despina_tensor::{Memory, Object, Region, Result};
 
-use crate::{Principal, Server};
+use crate::{Principal, Server, regions::RegionKind};
 
+/// The protocol's extensions that the server always has.
 const EXTENSIONS: [&str; 14] = [
     "despina_reference",
     "generate",
@@ -30,10 +32,11 @@ const EXTENSIONS: [&str; 14] = [
     "statistics",
     "trace",
     "logging",
-    // Our own: the server honours the header `despina-tenant`.
+    // This extension is Despina's own: the server honours the header `despina-tenant`.
     "despina_tenants",
 ];
 
+/// Returns the server's metadata.
 pub fn server(server: &Server) -> ServerMetadataResponse {
     let shared_memory = ["system_shared_memory", "cuda_shared_memory"];
     let shared_memory =
@@ -59,31 +62,22 @@ pub async fn model(
         datatype: spec.data_type.to_string(),
         shape: spec.dims.clone(),
     };
+    let versions = server.select(name, version)?;
+    let platform = if platform.is_empty() { backend } else { platform };
     Ok(ModelMetadataResponse {
         name: name.to_owned(),
-        versions: server
-            .select(name, version)?
-            .iter()
-            .map(|model| model.version().to_string())
-            .collect(),
-        platform: [platform, backend]
-            .into_iter()
-            .find(|it| !it.is_empty())
-            .cloned()
-            .unwrap_or_default(),
+        versions: versions.iter().map(|model| model.version().to_string()).collect(),
+        platform: platform.clone(),
         inputs: model.signature().inputs().iter().map(tensor).collect(),
         outputs: model.signature().outputs().iter().map(tensor).collect(),
     })
 }
 
+/// Returns the statistics of the models that match. An empty name or version matches all.
 pub fn statistics(server: &Server, name: &str, version: &str) -> Result<ModelStatisticsResponse> {
-    Ok(ModelStatisticsResponse {
-        model_stats: server
-            .select(name, version)?
-            .iter()
-            .map(|model| model_statistics(model))
-            .collect(),
-    })
+    let models = server.select(name, version)?;
+    let model_stats = models.iter().map(|model| model_statistics(model)).collect();
+    Ok(ModelStatisticsResponse { model_stats })
 }
 
 fn model_statistics(model: &Model) -> ModelStatistics {
@@ -122,20 +116,30 @@ fn model_statistics(model: &Model) -> ModelStatistics {
     }
 }
 
-/// An empty name means every region.
+/// Returns the status of a caller's system region. An empty name means all of them.
 pub fn regions(server: &Server, principal: Principal, name: &str) -> Result<Vec<RegionStatus>> {
     let status = |region: Arc<Region>| {
         let Memory::Object(Object { key, offset, .. }) = region.memory() else { return None };
-        let (name, byte_size) = (region.name().to_owned(), region.byte_size());
-        Some(RegionStatus { name, key: key.clone(), offset: *offset, byte_size })
+        Some(RegionStatus {
+            name: region.name().to_owned(),
+            key: key.clone(),
+            offset: *offset,
+            byte_size: region.byte_size(),
+        })
     };
-    Ok(server.find_regions(principal, name, false)?.into_iter().filter_map(status).collect())
+    let regions = server.find_regions(principal, name, RegionKind::System)?;
+    Ok(regions.into_iter().filter_map(status).collect())
 }
 
+/// Returns the status of a caller's CUDA region. An empty name means all of them.
 pub fn cuda_regions(server: &Server, principal: Principal, name: &str) -> Result<Vec<CudaStatus>> {
     let status = |region: Arc<Region>| {
-        let (name, byte_size) = (region.name().to_owned(), region.byte_size());
-        Some(CudaStatus { name, device_id: region.device()?.ordinal().into(), byte_size })
+        Some(CudaStatus {
+            name: region.name().to_owned(),
+            device_id: region.device()?.ordinal().into(),
+            byte_size: region.byte_size(),
+        })
     };
-    Ok(server.find_regions(principal, name, true)?.into_iter().filter_map(status).collect())
+    let regions = server.find_regions(principal, name, RegionKind::Cuda)?;
+    Ok(regions.into_iter().filter_map(status).collect())
 }

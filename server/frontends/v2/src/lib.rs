@@ -1,7 +1,10 @@
 //! The KServe v2 protocol with Triton's extensions, over gRPC and HTTP, and Triton's metrics.
 //!
-//! Each frontend is a function from an HTTP request to a response. `despina-net` finds the
-//! request's endpoint and checks its key first. This crate must never know a backend or a socket.
+//! Each frontend (`grpc`, `http` and `metrics`) is a function from an HTTP request to a response.
+//! `despina-net` finds the request's endpoint and checks its key first. The other modules hold what
+//! means the same in both protocols, most of it as methods of [`Server`].
+//!
+//! This crate must never know a backend or a socket.
 
 mod describe;
 mod grpc;

@@ -1,9 +1,13 @@
-//! A load call's parameters, and the right that some of them need.
+//! Loads a model for a client, with the config and files that the call may bring.
+//!
+//! A file, or a config that points outside the model's folder, can run code on the server. Only a
+//! caller that may send files may bring either.
 
 use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
-use despina_core::{config::Draft, repository::Overrides, spelling};
+use despina_base::spelling;
+use despina_core::{config::Draft, repository::Overrides};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Quoted, Result};
 use despina_web::Refusal;
@@ -14,11 +18,13 @@ use crate::{Principal, Server};
 pub enum LoadParameter {
     Text(String),
     Bytes(Bytes),
+    /// A value of a type that no load parameter has.
     Other,
 }
 
 impl Server {
-    /// The inner error is a refusal of the caller, and the outer one any other.
+    /// Loads a model, and waits until the load is over. The inner error says that the caller lacks
+    /// the right, and the outer error is any other failure.
     pub(crate) async fn load(
         &self,
         principal: Principal,
@@ -27,11 +33,12 @@ impl Server {
     ) -> Result<Result<(), Refusal>> {
         let overrides = overrides(parameters)?;
         let repository = Arc::clone(&self.repository);
-        // It parses the config and hashes the files.
+        // Beginning a load parses the config and hashes the files, which may be slow.
         let begun = self.offload.run(overrides.byte_size(), move || {
             if !principal.may_send_files {
                 let served = repository.models().resolve(&name, None).ok();
-                if let Some(what) = brought(&overrides, served.as_deref().map(|it| it.config())) {
+                let served_config = served.as_deref().map(|model| model.config());
+                if let Some(what) = privileged_content(&overrides, served_config) {
                     return Ok(Err(Refusal::Denied(format!(
                         "the load call {what}, which can run code on the server; send an --admin-key, or start the server with --allow-client-files=true"
                     ))));
@@ -46,6 +53,7 @@ impl Server {
     }
 }
 
+/// Turns a load call's parameters into the config and the files that replace the repository's.
 fn overrides(parameters: Vec<(String, LoadParameter)>) -> Result<Overrides> {
     let mut overrides = Overrides::default();
     for (key, value) in parameters {
@@ -77,30 +85,43 @@ fn overrides(parameters: Vec<(String, LoadParameter)>) -> Result<Overrides> {
     Ok(overrides)
 }
 
-/// What a load call brings that is not in the repository, if anything.
-fn brought(overrides: &Overrides, served: Option<&ModelConfig>) -> Option<String> {
+/// Describes what a load call brings that needs the right to send files, if anything. A setting
+/// that the `served` config has already needs no right.
+fn privileged_content(overrides: &Overrides, served: Option<&ModelConfig>) -> Option<String> {
     if !overrides.files.is_empty() {
         return Some("sends files".to_owned());
     }
     // The load itself refuses a config that cannot be read.
     let config = Draft::from_json("", overrides.config.as_ref()?).ok()?.config;
-    let known = served.map(places).unwrap_or_default();
-    let (field, _) = places(&config).into_iter().find(|place| !known.contains(place))?;
+    let known = served.map(external_settings).unwrap_or_default();
+    let (field, _) =
+        external_settings(&config).into_iter().find(|setting| !known.contains(setting))?;
     Some(format!("names a path or an address in its config's {}", Quoted(field)))
 }
 
-/// The settings with which a config reaches beyond its model's folder, each with its value.
-fn places(config: &ModelConfig) -> BTreeSet<(&str, &str)> {
+/// Returns the settings with which a config reaches beyond its model's folder, as keys and values.
+fn external_settings(config: &ModelConfig) -> BTreeSet<(&str, &str)> {
     let parameters = config.parameters.iter().map(|(key, value)| (&**key, &*value.string_value));
-    let accelerators = (config.optimization.iter().flat_map(|it| &it.execution_accelerators))
-        .flat_map(|it| it.gpu_execution_accelerator.iter().chain(&it.cpu_execution_accelerator))
-        .flat_map(|it| it.parameters.iter().map(|(key, value)| (&**key, &**value)));
+    let accelerators = config
+        .optimization
+        .iter()
+        .flat_map(|optimization| &optimization.execution_accelerators)
+        .flat_map(|lists| {
+            lists.gpu_execution_accelerator.iter().chain(&lists.cpu_execution_accelerator)
+        });
+    let accelerator_parameters = accelerators
+        .flat_map(|accelerator| &accelerator.parameters)
+        .map(|(key, value)| (&**key, &**value));
+    let settings = parameters.chain(accelerator_parameters).chain([("runtime", &*config.runtime)]);
+
     let is_remote = config.backend == "remote" || config.platform == "remote";
-    let libraries = config.model_operations.iter().flat_map(|it| &it.op_library_filename);
-    (parameters.chain(accelerators).chain([("runtime", &*config.runtime)]))
-        .filter(|(key, value)| {
-            value.contains('/') || *key == "url" || is_remote && !value.is_empty()
-        })
-        .chain(libraries.map(|library| ("op_library_filename", &**library)))
-        .collect()
+    let external = settings.filter(|(key, value)| {
+        value.contains('/') || *key == "url" || (is_remote && !value.is_empty())
+    });
+    let libraries = config
+        .model_operations
+        .iter()
+        .flat_map(|operations| &operations.op_library_filename)
+        .map(|library| ("op_library_filename", &**library));
+    external.chain(libraries).collect()
 }

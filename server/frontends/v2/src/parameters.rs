@@ -5,22 +5,29 @@ use std::time::Duration;
 use despina_core::{Name, Parameter, Request, RequestedOutput};
 use despina_tensor::{Error, Lease, Quoted, Result};
 
-use crate::regions::{self, Reachable};
+use crate::regions::{self, ReachableRegions};
 
-/// More than any model has, and few enough that a request's lists stay small.
+/// The limit on a request's inputs, outputs and parameters. It is more than any model has, and few
+/// enough that a request's lists stay small.
 pub const MAX_ITEMS: usize = 65_536;
 
+/// The parameter with which a stream's client asks for an empty response at a decoupled request's
+/// end.
 pub const EMPTY_FINAL: &str = "triton_enable_empty_final_response";
 
-/// Applies a request's parameter. One that means nothing to us goes to the model.
+/// Applies a parameter to a request. A parameter that means nothing to the server is passed to the
+/// model.
 pub fn apply(request: &mut Request, key: &str, value: Parameter) -> Result<()> {
     match key {
         "priority" => request.priority = value.to_unsigned(key)?,
         "timeout" => {
-            request.timeout = Some(Duration::from_micros(value.to_unsigned(key)?))
-                .filter(|timeout| !timeout.is_zero())
+            let timeout = Duration::from_micros(value.to_unsigned(key)?);
+            request.timeout = (!timeout.is_zero()).then_some(timeout);
         }
-        EMPTY_FINAL => _ = value.to_bool(key)?,
+        // A gRPC stream has read this parameter already, so only its type is checked here.
+        EMPTY_FINAL => {
+            value.to_bool(key)?;
+        }
         despina_plane::THRESHOLD => {
             return Err(Error::unsupported("tensors travel by reference only over gRPC"));
         }
@@ -38,6 +45,7 @@ pub fn apply(request: &mut Request, key: &str, value: Parameter) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a request that has more than [`MAX_ITEMS`] of `what`.
 pub fn check_count(what: &str, count: usize) -> Result<()> {
     if count > MAX_ITEMS {
         return Err(Error::invalid(format!("a request may have at most {MAX_ITEMS} {what}")));
@@ -45,20 +53,23 @@ pub fn check_count(what: &str, count: usize) -> Result<()> {
     Ok(())
 }
 
+/// The parameters of one input, or of one requested output.
 #[derive(Default)]
 pub struct TensorParameters {
     region: Option<Name>,
     offset: Option<u64>,
     byte_size: Option<u64>,
+    /// The number of top classes that the classification extension is asked for, or 0.
     classes: u64,
-    /// HTTP: how many of the bytes after the JSON are this input.
+    /// Over HTTP, how many of the bytes after the JSON are this input.
     pub binary_data_size: Option<u64>,
-    /// HTTP: whether this output goes after the JSON.
+    /// Over HTTP, whether this output goes after the JSON.
     pub binary_data: Option<bool>,
 }
 
 impl TensorParameters {
-    /// As in Triton, any other key is the client's own note, such as KServe's `content_type`.
+    /// Records one parameter. As in Triton, an unknown key, such as KServe's `content_type`, is
+    /// ignored.
     pub fn set(&mut self, key: &str, value: &Parameter) -> Result<()> {
         match key {
             "shared_memory_region" => self.region = Some(value.to_text(key)?.into()),
@@ -72,27 +83,29 @@ impl TensorParameters {
         Ok(())
     }
 
-    /// The shared memory that the tensor is in, if it names any.
-    pub fn lease(&self, regions: Reachable<'_>) -> Result<Option<Lease>> {
+    /// Returns a lease on the shared memory that the tensor is in, if its parameters name any.
+    pub fn lease(&self, regions: ReachableRegions<'_>) -> Result<Option<Lease>> {
         match (&self.region, self.byte_size) {
             (None, None) if self.offset.is_none() => Ok(None),
-            (Some(region), Some(byte_size)) => regions::allowed(regions)?
-                .get(region)?
-                .lease(self.offset.unwrap_or(0), byte_size)
-                .map(Some),
+            (Some(name), Some(byte_size)) => {
+                let region = regions::allowed(regions)?.get(name)?;
+                region.lease(self.offset.unwrap_or(0), byte_size).map(Some)
+            }
             _ => Err(Error::invalid(
                 "shared memory needs both shared_memory_region and shared_memory_byte_size",
             )),
         }
     }
 
-    pub fn output(&self, name: Name, regions: Reachable<'_>) -> Result<RequestedOutput> {
+    /// Returns the request for the output `name`, with these parameters.
+    pub fn output(&self, name: Name, regions: ReachableRegions<'_>) -> Result<RequestedOutput> {
         let classes = usize::try_from(self.classes).unwrap_or(usize::MAX);
         Ok(RequestedOutput { name, classes, destination: self.lease(regions)?, outbox: None })
     }
 }
 
-/// Says which tensor an error is about.
-pub fn about<'a>(side: &'a str, name: &'a str) -> impl FnOnce(Error) -> Error + 'a {
+/// Returns a function that adds to an error which tensor it is about. `side` is "input" or
+/// "output".
+pub fn about_tensor<'a>(side: &'a str, name: &'a str) -> impl FnOnce(Error) -> Error + 'a {
     move |error| error.context(format_args!("{side} {}", Quoted(name)))
 }

@@ -1,21 +1,26 @@
 //! Who is calling, and what that lets the call reach.
 
-use despina_core::Tenant;
+use despina_base::Tenant;
 use despina_web::{Credential, Peer};
 use http::{HeaderMap, HeaderName};
 
-/// With this header, a server that calls us for several callers keeps them apart under its one key.
+/// With this header, a server that forwards the calls of several tenants keeps them apart under its
+/// one key.
 const TENANT_HEADER: HeaderName = HeaderName::from_static("despina-tenant");
 
-/// The flags that widen or narrow what callers may do. `None` is a flag's default.
+/// The flags that widen or narrow what callers may do.
 #[derive(Clone, Copy, Default)]
 pub struct Policy {
+    /// `--allow-client-shm`. If it is not set, only local callers may use shared memory.
     pub shared_memory: Option<bool>,
+    /// `--allow-client-files`. If it is not set, only trusted callers may send files with a load:
+    /// those with an admin key or, on a server that has no keys, local callers.
     pub files: Option<bool>,
+    /// Whether all tenants share the caches.
     pub shares_caches: bool,
 }
 
-/// One call's rights.
+/// One call's tenant and rights.
 #[derive(Clone, Copy, Default)]
 pub struct Principal {
     pub tenant: Tenant,
@@ -24,10 +29,16 @@ pub struct Principal {
 }
 
 impl Policy {
+    /// Returns the rights of a call. Its tenant is derived from its key, and then from its
+    /// `despina-tenant` header.
     pub fn principal(&self, credential: Credential, peer: &Peer, headers: &HeaderMap) -> Principal {
-        let names = (credential.inference_key.iter().map(|key| &key[..]))
-            .chain(headers.get(TENANT_HEADER).map(|name| name.as_bytes()));
-        let tenant = names.fold(Tenant::default(), Tenant::child);
+        let mut tenant = Tenant::default();
+        if let Some(key) = &credential.inference_key {
+            tenant = tenant.child(&key[..]);
+        }
+        if let Some(name) = headers.get(TENANT_HEADER) {
+            tenant = tenant.child(name.as_bytes());
+        }
         let is_local = peer.is_local(headers);
         let is_trusted = if credential.server_has_keys { credential.is_admin } else { is_local };
         Principal {

@@ -1,4 +1,7 @@
-//! Tensors by reference: the server's offers, and whose offers it may take.
+//! Tensors by reference: those that the server offers, and the hosts whose offers it may take.
+//!
+//! A request or a response can carry a tensor's descriptor in place of its bytes. The receiver then
+//! takes the tensor from its owner, through the data plane.
 
 use std::{net::IpAddr, str::FromStr, sync::Arc};
 
@@ -7,13 +10,18 @@ use despina_tensor::{Buffer, Error, Result};
 use http::HeaderMap;
 use ipnet::IpNet;
 
+/// The server's two ends of the data plane.
 pub struct References {
+    /// Holds the tensors that this server offers.
     pub(crate) owner: Arc<Owner>,
+    /// Takes the tensors that others offer.
     receiver: Arc<Receiver>,
+    /// The hosts that `--allow-reference-from` lists.
     sources: Vec<Source>,
 }
 
-/// `HOST`, `HOST:PORT` or `ADDRESS/BITS`. A name matches only itself, and is not looked up.
+/// A place from which references may be taken, written as `HOST`, `HOST:PORT` or `ADDRESS/BITS`. A
+/// host's name matches only itself, and is not looked up.
 #[derive(Clone, Debug)]
 pub enum Source {
     Host(String, Option<u16>),
@@ -21,11 +29,12 @@ pub enum Source {
 }
 
 impl References {
-    /// Needs a tokio runtime, which it goes on using.
+    /// Starts both ends. This must be called in a tokio runtime, which they go on using.
     pub fn start(limits: Limits, sources: Vec<Source>, dialer: Dialer) -> Self {
         Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes, dialer), sources }
     }
 
+    /// Returns the end that offers tensors, and the end that takes them.
     pub fn ends(&self) -> (Arc<Owner>, Arc<Receiver>) {
         (Arc::clone(&self.owner), Arc::clone(&self.receiver))
     }
@@ -36,7 +45,8 @@ impl References {
         Plane::admits(&self.owner, headers)
     }
 
-    /// `extra` is a source that this caller alone may name.
+    /// Takes the tensor that `descriptor` names, if it is this server's own or comes from an
+    /// allowed source. `extra` is a source that this caller alone may name.
     pub(crate) async fn take(
         &self,
         descriptor: &Descriptor,
@@ -45,16 +55,21 @@ impl References {
         let address = &descriptor.address;
         if self.owner.made(descriptor) {
             return self.owner.take(descriptor).map(Buffer::Shared);
-        } else if !self.sources.iter().chain(extra).any(|source| source.allows(address)) {
+        }
+        if !self.sources.iter().chain(extra).any(|source| source.allows(address)) {
             return Err(Error::invalid(format!(
                 "the server takes no references from {address}; start it with --allow-reference-from, or send the bytes"
             )));
         }
-        Ok(self.receiver.take(descriptor, &self.receiver.connect(descriptor)?, true).await?.0)
+        let owner = self.receiver.connect(descriptor)?;
+        let may_share = true;
+        let (buffer, _route) = self.receiver.take(descriptor, &owner, may_share).await?;
+        Ok(buffer)
     }
 }
 
 impl Source {
+    /// Returns whether `address`, which must be `HOST:PORT`, belongs to this source.
     fn allows(&self, address: &str) -> bool {
         let Ok(Self::Host(host, port @ Some(_))) = address.parse() else { return false };
         match self {
@@ -70,18 +85,6 @@ impl FromStr for Source {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let host =
-            |host: &str| match host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>()
-            {
-                Ok(ip) => Some(ip.to_canonical().to_string()),
-                Err(_) => {
-                    let is_name = !host.is_empty()
-                        && host
-                            .bytes()
-                            .all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(&byte));
-                    is_name.then(|| host.to_ascii_lowercase())
-                }
-            };
         // The halves are parsed here, since `IpNet`'s own parser refuses a prefix length that is
         // written as `008` or `+8`.
         let network = || {
@@ -89,12 +92,24 @@ impl FromStr for Source {
             IpNet::new(address.parse().ok()?, prefix_bits.parse().ok()?).ok().map(Self::Network)
         };
         let with_port = || {
-            text.rsplit_once(':')
-                .and_then(|(name, port)| Some(Self::Host(host(name)?, Some(port.parse().ok()?))))
+            let (host, port) = text.rsplit_once(':')?;
+            Some(Self::Host(canonical_host(host)?, Some(port.parse().ok()?)))
         };
-        (network().or_else(|| Some(Self::Host(host(text)?, None))).or_else(with_port))
-            .ok_or("expected HOST, HOST:PORT or ADDRESS/BITS")
+        // A bare IPv6 address has colons too, so the text is tried without a port first.
+        let without_port = || Some(Self::Host(canonical_host(text)?, None));
+        let source = network().or_else(without_port).or_else(with_port);
+        source.ok_or("expected HOST, HOST:PORT or ADDRESS/BITS")
     }
+}
+
+/// Returns the one spelling of an IP address or of a host's name, or `None` if `host` is neither.
+fn canonical_host(host: &str) -> Option<String> {
+    if let Ok(ip) = host.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+        return Some(ip.to_canonical().to_string());
+    }
+    let is_name_byte = |byte: u8| byte.is_ascii_alphanumeric() || b".-_".contains(&byte);
+    let is_name = !host.is_empty() && host.bytes().all(is_name_byte);
+    is_name.then(|| host.to_ascii_lowercase())
 }
 
 #[cfg(test)]

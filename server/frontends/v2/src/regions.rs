@@ -1,4 +1,4 @@
-//! Registering and unregistering regions, of system and of CUDA memory.
+//! Registers and unregisters clients' shared-memory regions, of system and of CUDA memory.
 
 use std::{
     collections::HashMap,
@@ -14,17 +14,33 @@ use tokio::net::unix::pipe::Receiver;
 
 use crate::{Principal, Server};
 
-const LEASE_PATIENCE: Duration = Duration::from_secs(30);
+/// How long an unregister call waits for the requests that still use the region.
+const LEASE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The processes whose CUDA regions go when they do. Our mapping would otherwise keep a dead
-/// client's memory on the GPU, and its name taken.
+/// The client processes that have exported CUDA regions, by process id, with those regions. A
+/// process's regions are unregistered when it exits. The server's mapping would otherwise keep a
+/// dead client's memory on the GPU, and the region's name taken.
 #[derive(Default)]
 pub struct Exporters(Mutex<HashMap<u32, Vec<Weak<Region>>>>);
 
 /// A caller's regions, or `None` if it may not use shared memory.
-pub type Reachable<'a> = Option<Regions<'a>>;
+pub type ReachableRegions<'a> = Option<Regions<'a>>;
 
-pub fn allowed(regions: Reachable<'_>) -> Result<Regions<'_>> {
+/// The two kinds of shared memory. They have separate endpoints, but share their names.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RegionKind {
+    System,
+    Cuda,
+}
+
+impl RegionKind {
+    fn of(region: &Region) -> Self {
+        if region.device().is_some() { Self::Cuda } else { Self::System }
+    }
+}
+
+/// Returns a caller's regions, or the error for a caller that may not use shared memory.
+pub fn allowed(regions: ReachableRegions<'_>) -> Result<Regions<'_>> {
     regions.ok_or_else(|| {
         Error::unsupported(
             "shared memory is switched off for this caller, as it is by default for all but loopback; start the server with --allow-client-shm=true",
@@ -33,80 +49,97 @@ pub fn allowed(regions: Reachable<'_>) -> Result<Regions<'_>> {
 }
 
 impl Server {
-    pub(crate) fn reachable(&self, principal: Principal) -> Reachable<'_> {
+    pub(crate) fn reachable_regions(&self, principal: Principal) -> ReachableRegions<'_> {
         principal.may_share_memory.then(|| self.regions.of(principal.tenant.id()))
     }
 
     pub(crate) fn regions(&self, principal: Principal) -> Result<Regions<'_>> {
-        allowed(self.reachable(principal))
+        allowed(self.reachable_regions(principal))
     }
 
-    /// An empty name means every region of the kind.
+    /// Returns the caller's region of that name and kind. An empty name means every region of the
+    /// kind.
     pub(crate) fn find_regions(
         &self,
         principal: Principal,
         name: &str,
-        cuda: bool,
+        kind: RegionKind,
     ) -> Result<Vec<Arc<Region>>> {
         let mut found = match name {
-            "" => self.reachable(principal).map(|regions| regions.all()).unwrap_or_default(),
+            "" => {
+                self.reachable_regions(principal).map(|regions| regions.all()).unwrap_or_default()
+            }
             _ => vec![self.regions(principal)?.get(name)?],
         };
-        found.retain(|region| region.device().is_some() == cuda);
+        found.retain(|region| RegionKind::of(region) == kind);
         if found.is_empty() && !name.is_empty() {
-            let (name, kind) = (Quoted(name), if cuda { "system" } else { "CUDA" });
+            let name = Quoted(name);
+            let other_kind = match kind {
+                RegionKind::System => "CUDA",
+                RegionKind::Cuda => "system",
+            };
             return Err(Error::not_found(format!(
-                "region {name} is registered, but as {kind} shared memory"
+                "region {name} is registered, but as {other_kind} shared memory"
             )));
         }
         Ok(found)
     }
 
+    /// Registers a CUDA region from its IPC handle, and watches the client's process if that is
+    /// known.
     pub(crate) async fn register_cuda(
         self: &Arc<Self>,
         peer: &Arc<Peer>,
         principal: Principal,
         name: String,
         handle: Vec<u8>,
-        (device_id, byte_size): (i64, u64),
+        device_id: i64,
+        byte_size: u64,
     ) -> Result<()> {
-        let (server, peer) = (Arc::clone(self), Arc::clone(peer));
-        // All of it, so that it is finished even if the client dies meanwhile.
+        let server = Arc::clone(self);
+        let peer = Arc::clone(peer);
+        // All of the work is one blocking task, so that it finishes even if the client dies
+        // meanwhile.
         blocking(move || {
-            let (regions, exporter) = (server.regions(principal)?, peer.cuda_process());
+            let regions = server.regions(principal)?;
+            let exporter = peer.cuda_process();
             let region = regions.register_cuda(&name, &handle, device_id, byte_size)?;
-            exporter.into_iter().for_each(|pid| server.watch(pid, region.clone()));
+            if let Some(pid) = exporter {
+                server.watch_exporter(pid, region.clone());
+            }
             Ok(())
         })
         .await
     }
 
-    /// An empty name means every region of the kind. It is no error if there is none. Success
-    /// means that the memory will not be touched again, so the client may reuse or free it.
+    /// Unregisters a region. An empty name means every region of the kind, and it is no error if
+    /// none matches. Success means that the memory will not be touched again, so the client may
+    /// reuse or free it.
     pub(crate) async fn unregister(
         &self,
         principal: Principal,
         name: &str,
-        cuda: bool,
+        kind: RegionKind,
     ) -> Result<()> {
         let is_chosen = |region: &Arc<Region>| {
-            region.device().is_some() == cuda && (name.is_empty() || region.name() == name)
+            RegionKind::of(region) == kind && (name.is_empty() || region.name() == name)
         };
-        let Some(regions) = self.reachable(principal).map(|regions| regions.unregister(is_chosen))
+        let Some(regions) =
+            self.reachable_regions(principal).map(|regions| regions.unregister(is_chosen))
         else {
             return Ok(());
         };
         let began = Instant::now();
         while regions.is_leased() {
-            if began.elapsed() > LEASE_PATIENCE {
+            if began.elapsed() > LEASE_TIMEOUT {
                 return Err(Error::unavailable(format!(
-                    "the region is unregistered, but a request still uses it after {LEASE_PATIENCE:?}; do not reuse its memory until that has ended"
+                    "the region is unregistered, but a request still uses it after {LEASE_TIMEOUT:?}; do not reuse its memory until that has ended"
                 )));
             }
             tokio::time::sleep(began.elapsed() / 10).await;
         }
         // Closing a handle can wait for the GPU.
-        if cuda {
+        if kind == RegionKind::Cuda {
             blocking(move || {
                 drop(regions);
                 Ok(())
@@ -117,22 +150,26 @@ impl Server {
         }
     }
 
-    fn watch(self: &Arc<Self>, pid: u32, region: Weak<Region>) {
+    /// Arranges that `region` is unregistered when the process `pid` exits. One task waits for each
+    /// process.
+    fn watch_exporter(self: &Arc<Self>, pid: u32, region: Weak<Region>) {
         let mut exporters = self.exporters.0.lock();
         if let Some(regions) = exporters.get_mut(&pid) {
             regions.retain(|region| region.strong_count() > 0);
-            return regions.push(region);
+            regions.push(region);
+            return;
         }
         let process =
             match Pid::from_raw(pid as i32).map(|pid| pidfd_open(pid, PidfdFlags::NONBLOCK)) {
                 Some(Ok(process)) => Some(process),
+                // The process has exited already.
                 Some(Err(rustix::io::Errno::SRCH)) => None,
                 _ => return,
             };
         exporters.insert(pid, vec![region]);
         let server = Arc::clone(self);
         tokio::spawn(async move {
-            // It becomes readable when the process ends, and is never read.
+            // A pidfd becomes readable when its process exits. Nothing is read from it.
             let has_exited = match process.map(Receiver::from_owned_fd_unchecked) {
                 Some(Ok(process)) => process.readable().await.is_ok(),
                 Some(Err(_)) => false,

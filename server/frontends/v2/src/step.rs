@@ -1,41 +1,61 @@
-//! Ends a sequence whose step is refused or cancelled before any model has it.
+//! Aborts a sequence whose step is refused or cancelled before any model has it. The sequence's
+//! later steps would otherwise run on a state that lacks this step.
 
 use std::sync::Arc;
 
-use despina_core::{Parameter, SequenceId, SequenceKey, Tenant};
+use despina_base::Tenant;
+use despina_core::{Parameter, SequenceId, SequenceKey};
 
 use crate::Server;
 
-/// With its model's name, and the version if it named one.
-pub type Address = (String, Option<u64>, SequenceKey);
+/// Identifies a sequence among those of all models.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct SequenceAddress {
+    pub model: String,
+    /// The model's version, if the request named it.
+    pub version: Option<u64>,
+    pub key: SequenceKey,
+}
 
-/// A step on its way to a model. Dropping it ends its sequence.
+/// A step of a sequence on its way to a model. Dropping it before it is
+/// [submitted](Self::submitted) aborts its sequence.
 pub struct PendingStep {
     server: Arc<Server>,
     model: String,
     version: Option<u64>,
-    /// `None` once a model has the step.
+    /// This is `None` once a model has the step.
     sequence: Option<SequenceKey>,
 }
 
 impl PendingStep {
-    /// Gives `None` if `id`, which is the request's `sequence_id`, names no sequence.
+    /// Returns `None` if `id`, which is the request's `sequence_id`, names no sequence. The step is
+    /// boxed, so that it adds little to the size of the requests that have none.
     pub fn new(
         server: &Arc<Server>,
-        (model, version): (&str, &str),
+        model: &str,
+        version: &str,
         tenant: Tenant,
         id: &Parameter,
     ) -> Option<Box<Self>> {
-        let sequence = Some(SequenceKey { tenant, id: SequenceId::read(id).ok()?? });
-        let (server, model, version) = (Arc::clone(server), model.to_owned(), version.parse().ok());
-        Some(Box::new(Self { server, model, version, sequence }))
+        let id = SequenceId::read(id).ok()??;
+        Some(Box::new(Self {
+            server: Arc::clone(server),
+            model: model.to_owned(),
+            version: version.parse().ok(),
+            sequence: Some(SequenceKey { tenant, id }),
+        }))
     }
 
-    pub fn address(&self) -> Option<Address> {
-        Some((self.model.clone(), self.version, self.sequence.clone()?))
+    /// Returns the step's sequence, or `None` once the step has been submitted.
+    pub fn address(&self) -> Option<SequenceAddress> {
+        Some(SequenceAddress {
+            model: self.model.clone(),
+            version: self.version,
+            key: self.sequence.clone()?,
+        })
     }
 
-    /// From here on, the model answers for the step.
+    /// Records that a model, or someone else, is now responsible for the step's sequence.
     pub fn submitted(&mut self) {
         self.sequence = None;
     }

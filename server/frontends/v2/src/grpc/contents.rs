@@ -1,4 +1,4 @@
-//! An input's typed `contents`, as the bytes of a tensor.
+//! Converts an input's typed `contents`, such as `fp32_contents`, to the bytes of a tensor.
 
 use bytes::Bytes;
 use despina_plane::REFERENCE;
@@ -7,25 +7,26 @@ use despina_proto::{
 };
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, strings};
 
-use crate::parameters::about;
+use crate::parameters::about_tensor;
 
-/// Moves a request's typed contents into `raw_input_contents`, so that submitting it costs no more
-/// than a raw one does. A request that mixes the two forms is left to be refused.
+/// Moves a request's typed contents into `raw_input_contents`, so that submitting the request costs
+/// no more than submitting a raw request. A request that mixes the two forms is left as it is, to
+/// be refused later.
 pub fn make_raw(message: &mut ModelInferRequest) -> Result<()> {
     if !message.raw_input_contents.is_empty() {
         return Ok(());
     }
-    for input in message.inputs.iter_mut().filter(|input| !is_elsewhere(input)) {
+    for input in message.inputs.iter_mut().filter(|input| !is_out_of_band(input)) {
         let contents = input.contents.take().unwrap_or_default();
         let convert =
             || to_bytes(input.datatype.parse()?, &Shape::from_signed(&input.shape)?, &contents);
-        message.raw_input_contents.push(convert().map_err(about("input", &input.name))?);
+        message.raw_input_contents.push(convert().map_err(about_tensor("input", &input.name))?);
     }
     Ok(())
 }
 
-/// Whether its bytes are in shared memory, or come by reference.
-pub fn is_elsewhere(input: &InferInputTensor) -> bool {
+/// Returns whether an input's bytes are outside the message: in shared memory, or by reference.
+pub fn is_out_of_band(input: &InferInputTensor) -> bool {
     [REFERENCE, "shared_memory_region"].iter().any(|key| input.parameters.contains_key(*key))
 }
 
@@ -33,7 +34,7 @@ pub fn is_empty(contents: &InferTensorContents) -> bool {
     element_count(contents) == 0
 }
 
-/// The most memory that its elements can take, apart from the text of strings.
+/// Returns the most memory that the elements can take, apart from the text of strings.
 pub fn held_bytes(contents: &InferTensorContents) -> usize {
     element_count(contents) * size_of::<u64>() + size_of_val(&contents.bytes_contents[..])
 }
@@ -42,6 +43,7 @@ fn element_count(contents: &InferTensorContents) -> usize {
     element_counts(contents).iter().map(|(_, count)| count).sum()
 }
 
+/// Returns the name of each typed field, with the number of its elements.
 fn element_counts(contents: &InferTensorContents) -> [(&'static str, usize); 8] {
     [
         ("bool_contents", contents.bool_contents.len()),
@@ -55,6 +57,8 @@ fn element_counts(contents: &InferTensorContents) -> [(&'static str, usize); 8] 
     ]
 }
 
+/// Returns the elements as a tensor's bytes. They must all be in the field for `data_type`, and
+/// fill `shape`.
 pub fn to_bytes(
     data_type: DataType,
     shape: &Shape,
@@ -83,11 +87,11 @@ pub fn to_bytes(
         )));
     }
 
-    let text: usize = contents.bytes_contents.iter().map(Bytes::len).sum();
+    let text_bytes: usize = contents.bytes_contents.iter().map(Bytes::len).sum();
     let mut buffer = BufferMut::with_capacity(
-        text + expected * data_type.byte_size().unwrap_or(strings::PREFIX_BYTES),
+        text_bytes + expected * data_type.byte_size().unwrap_or(strings::PREFIX_BYTES),
     );
-    let mut packer = Packer(&mut buffer, data_type);
+    let mut packer = ElementPacker { buffer: &mut buffer, data_type };
     match data_type {
         DataType::Bool => packer.pack(&contents.bool_contents, u8::to_le_bytes),
         DataType::Int8 => packer.pack(&contents.int_contents, i8::to_le_bytes),
@@ -109,23 +113,28 @@ pub fn to_bytes(
     Ok(buffer.freeze())
 }
 
-struct Packer<'a>(&'a mut BufferMut, DataType);
+/// Appends the elements of a typed field to a tensor's buffer.
+struct ElementPacker<'a> {
+    buffer: &'a mut BufferMut,
+    data_type: DataType,
+}
 
-impl Packer<'_> {
-    /// Narrow types travel in wide fields, and must not wrap on the way in.
+impl ElementPacker<'_> {
+    /// Appends `values`. Narrow types travel in wide fields, so each value is checked against its
+    /// type's range.
     fn pack<Wide, Narrow, const N: usize>(
         &mut self,
         values: &[Wide],
-        bytes: impl Fn(Narrow) -> [u8; N],
+        to_le_bytes: impl Fn(Narrow) -> [u8; N],
     ) -> Result<()>
     where
         Wide: Copy + std::fmt::Display + TryInto<Narrow>,
     {
         for &value in values {
-            let narrow = value
-                .try_into()
-                .map_err(|_| Error::invalid(format!("{value} is out of range for {}", self.1)))?;
-            self.0.extend_from_slice(&bytes(narrow));
+            let narrow = value.try_into().map_err(|_| {
+                Error::invalid(format!("{value} is out of range for {}", self.data_type))
+            })?;
+            self.buffer.extend_from_slice(&to_le_bytes(narrow));
         }
         Ok(())
     }

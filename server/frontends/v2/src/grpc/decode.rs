@@ -1,7 +1,8 @@
-//! Decodes a message within limits, and a large one off the connection's thread.
+//! Decodes a message within limits. A large message is decoded off the connection's thread.
 //!
 //! Two bytes on the wire can decode to hundreds in memory, so a message's size is no limit on its
-//! cost. A large one is surveyed first. Only `raw_input_contents` is taken as it is.
+//! cost. The fields of a large message are therefore scanned first, to estimate that cost. Only
+//! `raw_input_contents` needs no decoding. All other fields are called *structured* here.
 
 use bytes::Bytes;
 use despina_proto::{
@@ -17,30 +18,39 @@ use prost::{
 
 use super::{SMALL_BYTES, contents};
 
+/// The most top-level fields that a message may have.
 const MAX_FIELDS: usize = 1 << 17;
+/// The limit on a message's structured fields, on the wire.
 const MAX_STRUCTURED_BYTES: usize = 128 << 20;
+/// The limit on the memory that a message's structured fields take once they are decoded.
 const MAX_DECODED_BYTES: usize = 256 << 20;
-/// What a parameter takes in a map, apart from its text.
+/// The memory that a parameter takes in a map, apart from its text.
 const PARAMETER_BYTES: usize = 256;
+/// The number of the field `ModelInferRequest.raw_input_contents`.
 const RAW_INPUT_CONTENTS: u32 = 7;
 
-pub struct Decoded {
+/// A decoded inference message.
+pub struct DecodedRequest {
     pub message: ModelInferRequest,
-    /// A fault in its contents, which fails this request alone.
-    pub fault: Option<Error>,
-    /// `None` for a small one that came whole.
+    /// An error in the message's typed contents. It fails this request alone, and not its stream.
+    pub contents_error: Option<Error>,
+    /// The message's share of the budget for incoming bytes. A small message has none.
     pub charge: Option<Charge>,
 }
 
-impl From<ModelInferRequest> for Decoded {
+impl From<ModelInferRequest> for DecodedRequest {
     fn from(message: ModelInferRequest) -> Self {
-        Self { message, fault: None, charge: None }
+        Self { message, contents_error: None, charge: None }
     }
 }
 
-pub async fn inference(offload: &Offload, received: Received) -> Result<Decoded> {
+/// Decodes an inference message. A large message's typed contents are converted to raw contents
+/// too.
+pub async fn inference(offload: &Offload, received: Received) -> Result<DecodedRequest> {
     if received.len() <= SMALL_BYTES {
-        return ModelInferRequest::decode(&received[..]).map(Decoded::from).map_err(malformed);
+        return ModelInferRequest::decode(&received[..])
+            .map(DecodedRequest::from)
+            .map_err(malformed);
     }
     let Received { bytes, mut charge } = received;
     let raw_bytes = raw_bytes(&bytes)?;
@@ -51,7 +61,7 @@ pub async fn inference(offload: &Offload, received: Received) -> Result<Decoded>
         )));
     }
     let decode = move || {
-        let decoded_bytes = decoded_bytes(&bytes, Part::Request)?;
+        let decoded_bytes = decoded_bytes(&bytes, MessageKind::Request)?;
         if decoded_bytes > MAX_DECODED_BYTES {
             return Err(Error::invalid(format!(
                 "what a request has outside raw_input_contents may take {MAX_DECODED_BYTES} bytes once decoded, not {decoded_bytes}; send its tensors there"
@@ -61,29 +71,32 @@ pub async fn inference(offload: &Offload, received: Received) -> Result<Decoded>
             charge.resize(bytes.len() + decoded_bytes)?;
         }
         let mut message = ModelInferRequest::decode(bytes).map_err(malformed)?;
-        // A few queued bytes, which count, must not keep alive a large message, which does not.
+        // The raw tensors are slices of the message, and a model's queue counts only them. If they
+        // are the smaller part, they are copied, so that they do not keep the rest in memory
+        // uncounted.
         if raw_bytes < structured_bytes {
             for raw in &mut message.raw_input_contents {
                 *raw = Bytes::copy_from_slice(raw);
             }
         }
-        let fault = contents::make_raw(&mut message).err();
-        Ok(Decoded { message, fault, charge: Some(charge) })
+        let contents_error = contents::make_raw(&mut message).err();
+        Ok(DecodedRequest { message, contents_error, charge: Some(charge) })
     };
     // Boxed, so that a small request's future stays small.
     Box::pin(offload.run(structured_bytes, decode)).await
 }
 
-/// Its files stay in the message's buffer.
+/// Decodes the message of a load call. The model's files stay in the message's buffer.
 pub async fn load(offload: &Offload, wire: Bytes) -> Result<RepositoryModelLoadRequest> {
     let decode = |wire: Bytes| {
+        // This is called only for its limit on the number of fields.
         raw_bytes(&wire)?;
         RepositoryModelLoadRequest::decode(wire).map_err(malformed)
     };
     offload.run(wire.len(), move || decode(wire)).await
 }
 
-/// About how much memory a request holds while it is still a message.
+/// Returns about how much memory a request holds while it is still a message.
 pub fn held_bytes(message: &ModelInferRequest) -> usize {
     let inputs = message.inputs.iter().map(|input| {
         let contents = input.contents.as_ref().map_or(0, contents::held_bytes);
@@ -104,12 +117,13 @@ fn malformed(error: DecodeError) -> Error {
 }
 
 /// One field of a message, with the bytes of its value.
-struct Field<'a> {
+struct WireField<'a> {
     number: u32,
     value: &'a [u8],
 }
 
-fn next_field<'a>(wire: &mut &'a [u8]) -> Result<Field<'a>, DecodeError> {
+/// Reads one field from the front of `wire`, without decoding its value.
+fn next_field<'a>(wire: &mut &'a [u8]) -> Result<WireField<'a>, DecodeError> {
     let (number, kind) = encoding::decode_key(wire)?;
     let mut value = *wire;
     encoding::skip_field(kind, number, wire, DecodeContext::default())?;
@@ -117,10 +131,10 @@ fn next_field<'a>(wire: &mut &'a [u8]) -> Result<Field<'a>, DecodeError> {
     if kind == WireType::LengthDelimited {
         encoding::decode_varint(&mut value)?;
     }
-    Ok(Field { number, value })
+    Ok(WireField { number, value })
 }
 
-/// The size of a request's raw tensors. It also checks the number of top-level fields.
+/// Returns the size of a request's raw tensors, and checks the number of its top-level fields.
 fn raw_bytes(mut wire: &[u8]) -> Result<usize> {
     let mut raw_bytes = 0;
     for _ in 0..=MAX_FIELDS {
@@ -139,31 +153,46 @@ fn raw_bytes(mut wire: &[u8]) -> Result<usize> {
 
 /// The messages that make up a `ModelInferRequest`.
 #[derive(Clone, Copy)]
-enum Part {
+enum MessageKind {
     Request,
     Input,
     Output,
     Contents,
 }
 
-/// About how much memory decoding will take. The numbers are those of `grpc_service.proto`.
-fn decoded_bytes(mut wire: &[u8], part: Part) -> Result<usize> {
+/// Returns about how much memory decoding `wire` will take. The field numbers are those of
+/// `grpc_service.proto`.
+fn decoded_bytes(mut wire: &[u8], message_kind: MessageKind) -> Result<usize> {
     let mut total = 0;
     while !wire.is_empty() {
-        let Field { number, value } = next_field(&mut wire).map_err(malformed)?;
+        let WireField { number, value } = next_field(&mut wire).map_err(malformed)?;
+        // Each varint ends with its only byte that is below 0x80.
         let varints = || value.iter().filter(|&&byte| byte < 0x80).count();
-        total += match (part, number) {
-            (Part::Request, 5) => {
-                size_of::<InferInputTensor>() + decoded_bytes(value, Part::Input)?
+        total += match (message_kind, number) {
+            // `inputs`
+            (MessageKind::Request, 5) => {
+                size_of::<InferInputTensor>() + decoded_bytes(value, MessageKind::Input)?
             }
-            (Part::Request, 6) => {
-                size_of::<InferRequestedOutputTensor>() + decoded_bytes(value, Part::Output)?
+            // `outputs`
+            (MessageKind::Request, 6) => {
+                size_of::<InferRequestedOutputTensor>() + decoded_bytes(value, MessageKind::Output)?
             }
-            (Part::Request, RAW_INPUT_CONTENTS) | (Part::Contents, 8) => size_of::<Bytes>(),
-            (Part::Request | Part::Input, 4) | (Part::Output, 2) => PARAMETER_BYTES + value.len(),
-            (Part::Input, 5) => decoded_bytes(value, Part::Contents)?,
-            (Part::Input, 3) | (Part::Contents, 3 | 5) => size_of::<u64>() * varints(),
-            (Part::Contents, 2 | 4) => size_of::<u32>() * varints(),
+            // `raw_input_contents` and `bytes_contents`, which are slices of the message
+            (MessageKind::Request, RAW_INPUT_CONTENTS) | (MessageKind::Contents, 8) => {
+                size_of::<Bytes>()
+            }
+            // `parameters`
+            (MessageKind::Request | MessageKind::Input, 4) | (MessageKind::Output, 2) => {
+                PARAMETER_BYTES + value.len()
+            }
+            // `contents`
+            (MessageKind::Input, 5) => decoded_bytes(value, MessageKind::Contents)?,
+            // `shape`, `int64_contents` and `uint64_contents`
+            (MessageKind::Input, 3) | (MessageKind::Contents, 3 | 5) => {
+                size_of::<u64>() * varints()
+            }
+            // `int_contents` and `uint_contents`
+            (MessageKind::Contents, 2 | 4) => size_of::<u32>() * varints(),
             _ => value.len(),
         };
     }
@@ -177,7 +206,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_survey_foresees_what_small_elements_decode_to() {
+    fn the_estimate_foresees_what_small_elements_decode_to() {
         let contents = InferTensorContents {
             int64_contents: vec![0; 10_000],
             bytes_contents: vec![Bytes::new(); 10_000],
@@ -186,6 +215,6 @@ mod tests {
         let input = InferInputTensor { contents: Some(contents), ..Default::default() };
         let wire = ModelInferRequest { inputs: vec![input], ..Default::default() }.encode_to_vec();
         let expected = size_of::<InferInputTensor>() + 10_000 * (8 + size_of::<Bytes>());
-        assert_eq!(decoded_bytes(&wire, Part::Request).unwrap(), expected);
+        assert_eq!(decoded_bytes(&wire, MessageKind::Request).unwrap(), expected);
     }
 }

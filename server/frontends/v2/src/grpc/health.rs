@@ -10,9 +10,11 @@ use tonic_health::pb::{
 
 use crate::Server;
 
+/// How often a `Watch` call checks whether the server's readiness has changed.
 const WATCH_INTERVAL: Duration = Duration::from_millis(200);
 
-pub struct Health(pub Arc<Server>);
+/// The implementation of `grpc.health.v1.Health`.
+pub struct HealthService(pub Arc<Server>);
 
 fn report(server: &Server) -> HealthCheckResponse {
     let status = if server.is_ready() { ServingStatus::Serving } else { ServingStatus::NotServing };
@@ -20,7 +22,7 @@ fn report(server: &Server) -> HealthCheckResponse {
 }
 
 #[tonic::async_trait]
-impl health_server::Health for Health {
+impl health_server::Health for HealthService {
     type WatchStream = BoxStream<HealthCheckResponse>;
 
     async fn check(
@@ -36,11 +38,14 @@ impl health_server::Health for Health {
     ) -> Result<Response<Self::WatchStream>, Status> {
         let changes = stream::unfold((Arc::clone(&self.0), None), |(server, last)| async move {
             loop {
-                match report(&server) {
-                    now if Some(now) != last => return Some((Ok(now), (server, Some(now)))),
-                    _ if server.models.is_closed() => return None,
-                    _ => tokio::time::sleep(WATCH_INTERVAL).await,
+                let current = report(&server);
+                if Some(current) != last {
+                    return Some((Ok(current), (server, Some(current))));
                 }
+                if server.models.is_closed() {
+                    return None;
+                }
+                tokio::time::sleep(WATCH_INTERVAL).await;
             }
         });
         Ok(Response::new(Box::pin(changes)))

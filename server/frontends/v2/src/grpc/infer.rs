@@ -1,37 +1,37 @@
-//! Inference messages to requests, and responses back to messages.
+//! Turns an inference message into a request and submits it, and turns a response into a message.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-use despina_core::CallContext;
-use despina_core::{Model, Name, Named, Parameter, Request, Response, Responses};
+use despina_core::{CallContext, Model, Name, Named, Request, Response, Responses};
 use despina_plane::{REFERENCE, THRESHOLD};
 use despina_proto::{
-    InferParameter, ModelInferRequest, ModelInferResponse, infer_parameter::ParameterChoice,
-    model_infer_request::InferInputTensor, model_infer_response::InferOutputTensor,
+    InferParameter, ModelInferRequest, ModelInferResponse, model_infer_request::InferInputTensor,
+    model_infer_response::InferOutputTensor,
 };
-use despina_tensor::{Buffer, Error, Quoted, Result, Shape, Tensor};
+use despina_tensor::{Buffer, Error, Result, Shape, Tensor};
 
 use super::{
-    caller::{Arrival, Caller, Taken},
-    contents,
+    connection::GrpcConnection, contents, prefetch::Prefetched, received::ReceivedRequest,
+    wire_parameter,
 };
 use crate::{
     Principal,
-    parameters::{self, TensorParameters, about},
-    regions::Reachable,
+    parameters::{self, TensorParameters, about_tensor},
+    regions::ReachableRegions,
     server::names_version,
 };
 
-/// What each response to a request repeats.
+/// The fields that each response repeats from its request.
 #[derive(Clone, Default)]
-pub struct Head {
+pub struct RequestIdentity {
     pub model_name: String,
     pub model_version: String,
     pub id: String,
 }
 
-impl Head {
+impl RequestIdentity {
+    /// Moves the fields out of `message`, which leaves them empty there.
     pub fn take(message: &mut ModelInferRequest) -> Self {
         Self {
             model_name: std::mem::take(&mut message.model_name),
@@ -41,47 +41,66 @@ impl Head {
     }
 }
 
-/// A request that a model has taken. Drop its model soon, which otherwise cannot be unloaded.
-pub struct Submitted {
+/// A request that a model has accepted. Drop `model` soon, since it cannot be unloaded until then.
+pub struct SubmittedRequest {
     pub responses: Responses,
     pub model: Arc<Model>,
 }
 
+/// The gRPC methods that carry inference requests. Only a stream can serve a decoupled model.
+#[derive(Clone, Copy, PartialEq)]
+pub enum InferMethod {
+    Unary,
+    Stream,
+}
+
+/// Submits a request to its model. The identity is returned even if that fails, since a stream
+/// sends it with the error.
 pub fn submit(
-    caller: &Caller,
+    connection: &GrpcConnection,
     context: &CallContext,
-    Arrival { mut message, principal, mut step, fault, charge: _charge }: Arrival,
-    taken: Result<Taken>,
-    streaming: bool,
-) -> (Head, Result<Submitted>) {
-    let mut head = Head::take(&mut message);
-    let submitted = taken.and_then(|taken| {
-        let model = caller.server.model(&head.model_name, &head.model_version)?;
-        if model.is_decoupled() && !streaming {
+    received: ReceivedRequest,
+    prefetched: Result<Prefetched>,
+    method: InferMethod,
+) -> (RequestIdentity, Result<SubmittedRequest>) {
+    // The charge is held until the model's queue counts the request.
+    let ReceivedRequest { mut message, principal, mut step, contents_error, charge: _charge } =
+        received;
+    let mut identity = RequestIdentity::take(&mut message);
+    let submitted = prefetched.and_then(|prefetched| {
+        let model = connection.server.model(&identity.model_name, &identity.model_version)?;
+        if model.is_decoupled() && method == InferMethod::Unary {
             return Err(Error::unsupported(format!(
                 "model '{}' is decoupled; call it with ModelStreamInfer",
                 model.name()
             )));
         }
-        fault.map_or(Ok(()), Err)?;
-        let names_version = names_version(&head.model_version);
-        head.model_version = itoa::Buffer::new().format(model.version()).to_owned();
-        let mut request = decode(caller, principal, message, taken, head.id.as_str().into())?;
+        if let Some(error) = contents_error {
+            return Err(error);
+        }
+        let names_version = names_version(&identity.model_version);
+        identity.model_version = itoa::Buffer::new().format(model.version()).to_owned();
+        let mut request =
+            to_request(connection, principal, message, prefetched, identity.id.as_str().into())?;
         request.names_version = names_version;
-        step.iter_mut().for_each(|step| step.submitted());
-        Ok(Submitted { responses: model.submit_in(context, request), model })
+        if let Some(step) = &mut step {
+            step.submitted();
+        }
+        Ok(SubmittedRequest { responses: model.submit_in(context, request), model })
     });
-    (head, submitted)
+    (identity, submitted)
 }
 
-fn decode(
-    caller: &Caller,
+/// Builds the model's request from a message, and from the inputs that were fetched for it.
+fn to_request(
+    connection: &GrpcConnection,
     principal: Principal,
     message: ModelInferRequest,
-    taken: Taken,
+    prefetched: Prefetched,
     id: Name,
 ) -> Result<Request> {
-    let (regions, mut taken) = (caller.server.reachable(principal), taken.inputs.into_iter());
+    let regions = connection.server.reachable_regions(principal);
+    let mut referenced_inputs = prefetched.inputs.into_iter();
     parameters::check_count("inputs and outputs", message.inputs.len() + message.outputs.len())?;
     let mut request = Request {
         id,
@@ -91,8 +110,8 @@ fn decode(
     };
     for (key, value) in message.parameters {
         match key.as_str() {
-            THRESHOLD => request.outbox = Some(caller.outbox(value)?),
-            _ => parameters::apply(&mut request, &key, parameter(&key, value)?)?,
+            THRESHOLD => request.outbox = Some(connection.outbox(value)?),
+            _ => parameters::apply(&mut request, &key, wire_parameter::decode(&key, value)?)?,
         }
     }
     let raw_count = message.raw_input_contents.len();
@@ -101,12 +120,16 @@ fn decode(
     let has_placeholders = raw_count == message.inputs.len();
     for mut input in message.inputs {
         let name = Name::from(std::mem::take(&mut input.name));
-        let taken = if input.parameters.contains_key(REFERENCE) { taken.next() } else { None };
-        let input_is_shared = contents::is_elsewhere(&input);
-        let tensor =
-            input_tensor(regions, input, taken, raw.as_mut()).map_err(about("input", &name))?;
-        if has_placeholders && input_is_shared {
-            raw.as_mut().and_then(Iterator::next);
+        let has_reference = input.parameters.contains_key(REFERENCE);
+        let referenced = if has_reference { referenced_inputs.next() } else { None };
+        let is_out_of_band = contents::is_out_of_band(&input);
+        let tensor = input_tensor(regions, input, referenced, raw.as_mut())
+            .map_err(about_tensor("input", &name))?;
+        if has_placeholders
+            && is_out_of_band
+            && let Some(raw) = &mut raw
+        {
+            raw.next();
         }
         request.inputs.push(Named { name, tensor });
     }
@@ -119,27 +142,30 @@ fn decode(
     for output in message.outputs {
         let wanted = tensor_parameters(output.parameters)
             .and_then(|parameters| parameters.output(output.name.as_str().into(), regions));
-        request.outputs.push(wanted.map_err(about("output", &output.name))?);
+        request.outputs.push(wanted.map_err(about_tensor("output", &output.name))?);
     }
     Ok(request)
 }
 
+/// Builds an input from the one source that holds its bytes: shared memory, a reference, the next
+/// entry of `raw_input_contents`, or its typed `contents`.
 fn input_tensor(
-    regions: Reachable<'_>,
+    regions: ReachableRegions<'_>,
     input: InferInputTensor,
-    taken: Option<Buffer>,
+    referenced: Option<Buffer>,
     raw: Option<&mut impl Iterator<Item = Bytes>>,
 ) -> Result<Tensor> {
-    let (data_type, shape) = (input.datatype.parse()?, Shape::from_signed(&input.shape)?);
+    let data_type = input.datatype.parse()?;
+    let shape = Shape::from_signed(&input.shape)?;
     let contents = input.contents.unwrap_or_default();
     let has_contents = !contents::is_empty(&contents);
-    let placed = match (tensor_parameters(input.parameters)?.lease(regions)?, taken) {
+    let out_of_band = match (tensor_parameters(input.parameters)?.lease(regions)?, referenced) {
         (Some(_), Some(_)) => {
             return Err(Error::invalid("it has both a reference and shared memory; use one"));
         }
-        (lease, taken) => lease.map(Buffer::Shared).or(taken),
+        (lease, referenced) => lease.map(Buffer::Shared).or(referenced),
     };
-    let buffer: Buffer = match (placed, raw) {
+    let buffer: Buffer = match (out_of_band, raw) {
         (Some(_), _) if has_contents => {
             return Err(Error::invalid("it has both contents and shared memory; use one"));
         }
@@ -161,35 +187,12 @@ fn input_tensor(
 fn tensor_parameters(map: BTreeMap<String, InferParameter>) -> Result<TensorParameters> {
     let mut parameters = TensorParameters::default();
     for (key, value) in map {
-        parameters.set(&key, &parameter(&key, value)?)?;
+        parameters.set(&key, &wire_parameter::decode(&key, value)?)?;
     }
     Ok(parameters)
 }
 
-pub fn parameter(key: &str, value: InferParameter) -> Result<Parameter> {
-    Ok(match value.parameter_choice {
-        Some(ParameterChoice::BoolParam(value)) => Parameter::Bool(value),
-        Some(ParameterChoice::Int64Param(value)) => Parameter::Int(value),
-        Some(ParameterChoice::Uint64Param(value)) => Parameter::Uint(value),
-        Some(ParameterChoice::DoubleParam(value)) => Parameter::Float(value),
-        Some(ParameterChoice::StringParam(value)) => Parameter::Text(value),
-        None => return Err(Error::invalid(format!("parameter {} has no value", Quoted(key)))),
-    })
-}
-
-pub fn wire_parameter(value: Parameter) -> InferParameter {
-    let choice = match value.encoded() {
-        structure @ Parameter::Json(_) => return wire_parameter(structure),
-        Parameter::Bool(value) => ParameterChoice::BoolParam(value),
-        Parameter::Int(value) => ParameterChoice::Int64Param(value),
-        Parameter::Uint(value) => ParameterChoice::Uint64Param(value),
-        Parameter::Float(value) => ParameterChoice::DoubleParam(value),
-        Parameter::Text(value) => ParameterChoice::StringParam(value),
-    };
-    InferParameter { parameter_choice: Some(choice) }
-}
-
-/// Passes a response that one message can hold.
+/// Returns the response if one gRPC message can hold it, and otherwise an error.
 pub fn check_size(response: Response) -> Result<Response> {
     let sizes = response.outputs.iter().map(|output| match output.tensor.buffer() {
         Buffer::Host(bytes) => bytes.len(),
@@ -204,9 +207,14 @@ pub fn check_size(response: Response) -> Result<Response> {
     Ok(response)
 }
 
-/// The response must have passed [`check_size`].
-pub fn encode(caller: &Caller, head: Head, mut response: Response) -> ModelInferResponse {
-    let model_version = response.take_version().map_or(head.model_version, |it| it.to_string());
+/// Turns a response into a message. The response must have passed [`check_size`].
+pub fn encode(
+    connection: &GrpcConnection,
+    identity: RequestIdentity,
+    mut response: Response,
+) -> ModelInferResponse {
+    let model_version =
+        response.take_version().map_or(identity.model_version, |version| version.to_string());
     // Triton's C++ client looks up an entry for every output, even one in shared memory.
     let raw = response.outputs.iter().map(|output| match output.tensor.buffer() {
         Buffer::Host(bytes) => bytes.clone(),
@@ -218,20 +226,20 @@ pub fn encode(caller: &Caller, head: Head, mut response: Response) -> ModelInfer
         datatype: tensor.data_type().name().to_owned(),
         shape: tensor.shape().signed().collect(),
         parameters: match tensor.buffer() {
-            Buffer::Shared(lease) => caller.offer(lease).into_iter().collect(),
+            Buffer::Shared(lease) => connection.offer(lease).into_iter().collect(),
             Buffer::Host(_) => BTreeMap::new(),
         },
         ..Default::default()
     });
     ModelInferResponse {
-        model_name: head.model_name,
+        model_name: identity.model_name,
         model_version,
-        id: head.id,
+        id: identity.id,
         outputs: outputs.collect(),
         parameters: response
             .parameters
             .into_iter()
-            .map(|(key, value)| (key.into(), wire_parameter(value)))
+            .map(|(key, value)| (key.into(), wire_parameter::encode(value)))
             .collect(),
         raw_output_contents,
     }

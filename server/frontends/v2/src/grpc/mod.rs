@@ -1,15 +1,24 @@
 //! The gRPC port: `inference.GRPCInferenceService`, the data plane, health and reflection.
+//!
+//! Inference bypasses tonic's generic layers, to save copies and to count memory. [`unary`] and
+//! [`stream`] each take a request through the same stages: [`inbound`] cuts its message from the
+//! body, [`decode`] parses it, [`prefetch`] waits for what it needs, [`infer`] submits it and
+//! converts its responses, and [`outbound`] writes those. tonic dispatches the other methods, to
+//! [`service`] and [`health`].
 
-mod caller;
+mod connection;
 mod contents;
 mod decode;
 mod health;
 mod inbound;
 mod infer;
 mod outbound;
+mod prefetch;
+mod received;
 mod service;
 mod stream;
 mod unary;
+mod wire_parameter;
 
 use std::{
     convert::Infallible,
@@ -35,22 +44,24 @@ use tonic_health::pb::health_server::HealthServer;
 
 pub use self::stream::StreamBacklog;
 use self::{
-    caller::Caller,
-    health::Health,
-    service::{CallExtension, Inference},
+    connection::{GrpcConnection, OfferOrigin},
+    health::HealthService,
+    service::{CallExtension, InferenceService},
 };
 use crate::{Principal, Server, Source};
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
 const MAX_STATUS_BYTES: usize = 2400;
-/// A message begins with a flag for compression, and its length.
+/// The size of a message's prefix: one byte that flags compression, and four for the length.
 const PREFIX_BYTES: usize = 5;
 /// Up to this size, copying a message or a tensor costs less than sharing it.
 const SMALL_BYTES: usize = 16 << 10;
-/// For the calls other than inference and load, which tonic reads on the connection's thread.
+/// The limit on a message of the calls other than inference and load. It is small because tonic
+/// reads those messages on the connection's thread.
 const MAX_OTHER_MESSAGE_BYTES: usize = 64 << 10;
 const VALID_DESCRIPTORS: &str = "the descriptors were made by the build";
 
+/// The settings that all gRPC connections share.
 #[derive(Clone)]
 pub struct GrpcOptions {
     pub max_message_bytes: usize,
@@ -77,53 +88,53 @@ pub struct GrpcCall {
     pub endpoint: GrpcEndpoint,
     pub principal: Principal,
     pub context: CallContext,
-    /// For [`GrpcEndpoint::StreamInfer`], the backlog that the connection keeps, if it keeps one.
+    /// For [`GrpcEndpoint::StreamInfer`], the counters that the connection shares with the stream,
+    /// if it keeps any.
     pub backlog: Option<Arc<StreamBacklog>>,
 }
 
-/// For one connection.
+/// The frontend that answers the gRPC calls of one connection.
 pub struct Grpc {
     server: Arc<Server>,
-    caller: Arc<Caller>,
-    inference: GrpcInferenceServiceServer<Inference>,
-    health: HealthServer<Health>,
+    connection: Arc<GrpcConnection>,
+    inference: GrpcInferenceServiceServer<InferenceService>,
+    health: HealthServer<HealthService>,
     options: GrpcOptions,
 }
 
 impl Grpc {
     pub fn new(server: Arc<Server>, options: &GrpcOptions, peer: Arc<Peer>) -> Self {
-        Self::of(server, options, peer, OnceLock::new(), None)
+        Self::build(server, options, peer, OnceLock::new(), None)
     }
 
-    /// For a call that came with no connection. Its references are offered at `address`, and it may
-    /// offer its own from that host.
+    /// Returns a frontend for a call that came with no connection. Its outputs by reference are
+    /// offered at `address`, and its inputs by reference may come from that host.
     pub fn detached(server: Arc<Server>, options: &GrpcOptions, address: &str) -> Self {
         let nowhere = ([0; 4], 0).into();
-        let (peer, outlet) = (
-            Peer::new(nowhere, nowhere, None).into(),
-            (despina_plane::random_id(), address.to_owned()).into(),
-        );
-        let place = despina_plane::dialer::split(address).1;
-        let source = place.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
-        Self::of(server, options, peer, outlet, source)
+        let peer = Arc::new(Peer::new(nowhere, nowhere, None));
+        let origin = OfferOrigin { id: despina_plane::random_id(), address: address.to_owned() };
+        let host_and_port = despina_plane::dialer::split(address).1;
+        let source = host_and_port.rsplit_once(':').and_then(|(host, _)| host.parse().ok());
+        Self::build(server, options, peer, OnceLock::from(origin), source)
     }
 
-    fn of(
+    fn build(
         server: Arc<Server>,
         options: &GrpcOptions,
         peer: Arc<Peer>,
-        outlet: OnceLock<(u128, String)>,
+        offer_origin: OnceLock<OfferOrigin>,
         source: Option<Source>,
     ) -> Self {
-        let caller = Arc::new(Caller {
+        let connection = Arc::new(GrpcConnection {
             server: Arc::clone(&server),
             peer,
-            outlet,
+            offer_origin,
             source,
             max_message_bytes: options.max_message_bytes,
             compresses_responses: options.compress_responses,
         });
-        let mut inference = GrpcInferenceServiceServer::new(Inference(Arc::clone(&caller)))
+        let service = InferenceService { connection: Arc::clone(&connection) };
+        let mut inference = GrpcInferenceServiceServer::new(service)
             .max_decoding_message_size(options.max_message_bytes.min(MAX_OTHER_MESSAGE_BYTES));
         for encoding in [CompressionEncoding::Gzip, CompressionEncoding::Deflate] {
             inference = inference.accept_compressed(encoding);
@@ -132,16 +143,16 @@ impl Grpc {
             }
         }
         Self {
-            caller,
+            connection,
             inference,
-            health: HealthServer::new(Health(Arc::clone(&server))),
+            health: HealthServer::new(HealthService(Arc::clone(&server))),
             server,
             options: options.clone(),
         }
     }
 
     pub fn peer(&self) -> &Peer {
-        &self.caller.peer
+        &self.connection.peer
     }
 
     /// Answers a call. Dropping the future, or the response's body, cancels the call's requests.
@@ -158,14 +169,16 @@ impl Grpc {
     {
         let GrpcCall { endpoint, principal, context, backlog } = call;
         let mut request = request.map(|body| self.options.incoming.meter(body));
-        let caller = || Arc::clone(&self.caller);
+        let connection = || Arc::clone(&self.connection);
         // tonic's services are always ready, so none is polled for that first.
         match endpoint {
-            GrpcEndpoint::Infer => Box::pin(unary::infer(caller(), principal, context, request)),
-            GrpcEndpoint::LoadModel => Box::pin(unary::load(caller(), principal, request)),
+            GrpcEndpoint::Infer => {
+                Box::pin(unary::infer(connection(), principal, context, request))
+            }
+            GrpcEndpoint::LoadModel => Box::pin(unary::load(connection(), principal, request)),
             GrpcEndpoint::StreamInfer => {
                 let request = request.map(MeteredBody::with_grpc_framing);
-                let response = stream::open(caller(), principal, context, backlog, request);
+                let response = stream::start(connection(), principal, context, backlog, request);
                 Box::pin(ready(Ok(response.unwrap_or_else(Status::into_http))))
             }
             GrpcEndpoint::Admin => {
@@ -206,7 +219,7 @@ impl Grpc {
 fn for_tonic<B: RequestBody>(
     request: Request<B>,
 ) -> Request<MapErr<B, impl FnMut(Error) -> Status + use<B>>> {
-    request.map(|body| body.map_err(status))
+    request.map(|body| body.map_err(to_status))
 }
 
 /// Begins to build the reflection service. It is built for each call, since calls are rare and an
@@ -217,12 +230,15 @@ fn reflection() -> tonic_reflection::server::Builder<'static> {
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }
 
-fn status(error: Error) -> Status {
+/// Returns the gRPC status for an error, with its message cut to a length that clients accept.
+fn to_status(error: Error) -> Status {
     let code = despina_plane::code_of(error.kind());
     let message = error.message();
     tracing::debug!("a gRPC call failed: {message}");
-    match message.floor_char_boundary(MAX_STATUS_BYTES) {
-        end if end < message.len() => Status::new(code, format!("{}...", &message[..end])),
-        _ => Status::new(code, message),
+    let end = message.floor_char_boundary(MAX_STATUS_BYTES);
+    if end < message.len() {
+        Status::new(code, format!("{}...", &message[..end]))
+    } else {
+        Status::new(code, message)
     }
 }

@@ -19,34 +19,38 @@ use tonic::body::Body;
 use super::{
     PREFIX_BYTES, SMALL_BYTES,
     inbound::{ACCEPT_ENCODING, ENCODING},
-    infer::wire_parameter,
+    wire_parameter,
 };
 
+/// The number of the field `ModelInferResponse.raw_output_contents`.
 const RAW_OUTPUT_CONTENTS: u32 = 6;
-/// The fields of `ModelStreamInferResponse`.
+/// The number of the field `ModelStreamInferResponse.error_message`.
 const ERROR_MESSAGE: u32 = 1;
+/// The number of the field `ModelStreamInferResponse.infer_response`.
 const INFER_RESPONSE: u32 = 2;
 
 const FINAL_RESPONSE: &str = "triton_final_response";
 
-/// Two responses that have only that parameter, as false and as true. In protobuf, joining two
-/// messages merges them, which costs less than a map for each response.
+/// Two encoded responses that have only the parameter [`FINAL_RESPONSE`], as false and as true. In
+/// protobuf, joining two messages merges them, which costs less than a map for each response.
 static FINAL_FLAGS: LazyLock<[Vec<u8>; 2]> = LazyLock::new(|| {
     [false, true].map(|is_final| {
-        let parameter = (FINAL_RESPONSE.to_owned(), wire_parameter(Parameter::Bool(is_final)));
+        let parameter =
+            (FINAL_RESPONSE.to_owned(), wire_parameter::encode(Parameter::Bool(is_final)));
         ModelInferResponse { parameters: [parameter].into(), ..Default::default() }.encode_to_vec()
     })
 });
 
-/// A message with its prefix, in the buffers that hold it.
-pub type Parts = SmallVec<[Bytes; 1]>;
+/// An encoded message with its prefix, in the buffers that hold it. A large output is a buffer of
+/// its own.
+pub type MessageParts = SmallVec<[Bytes; 1]>;
 
-/// The first of our codings that the client takes.
+/// Returns the first compression that the client accepts and the server supports.
 pub fn accepted_coding(headers: &HeaderMap) -> Option<Coding> {
     headers.get(ACCEPT_ENCODING)?.to_str().ok()?.split(',').find_map(Coding::from_name)
 }
 
-/// `headers` are the request's, whose room is used again.
+/// Returns a gRPC response with `body`. `headers` are the request's, whose allocation is reused.
 pub fn respond(mut headers: HeaderMap, coding: Option<Coding>, body: Body) -> Response<Body> {
     headers.clear();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
@@ -58,17 +62,20 @@ pub fn respond(mut headers: HeaderMap, coding: Option<Coding>, body: Body) -> Re
     response
 }
 
-pub fn unary_message(message: ModelInferResponse) -> Parts {
+/// Encodes the response of a `ModelInfer` call.
+pub fn unary_message(message: ModelInferResponse) -> MessageParts {
     let byte_size = message.encoded_len();
-    let own = begin(&message, byte_size);
-    finish(own, message)
+    let buffer = begin(&message, byte_size);
+    finish(buffer, message)
 }
 
+/// Encodes a `ModelStreamInferResponse` around `message`, with `is_final` as its parameter
+/// [`FINAL_RESPONSE`]. An empty `error_message` means success.
 pub fn stream_message(
     mut message: ModelInferResponse,
     error_message: String,
     is_final: bool,
-) -> Parts {
+) -> MessageParts {
     message.parameters.remove(FINAL_RESPONSE);
     let flag = &FINAL_FLAGS[usize::from(is_final)];
     let inner_bytes = flag.len() + message.encoded_len();
@@ -78,39 +85,45 @@ pub fn stream_message(
     if has_error {
         byte_size += encoding::string::encoded_len(ERROR_MESSAGE, &error_message);
     }
-    let mut own = begin(&message, byte_size);
+    let mut buffer = begin(&message, byte_size);
     if has_error {
-        encoding::string::encode(ERROR_MESSAGE, &error_message, &mut own);
+        encoding::string::encode(ERROR_MESSAGE, &error_message, &mut buffer);
     }
-    encode_key(INFER_RESPONSE, WireType::LengthDelimited, &mut own);
-    encode_varint(inner_bytes as u64, &mut own);
-    own.extend_from_slice(flag);
-    finish(own, message)
+    encode_key(INFER_RESPONSE, WireType::LengthDelimited, &mut buffer);
+    encode_varint(inner_bytes as u64, &mut buffer);
+    buffer.extend_from_slice(flag);
+    finish(buffer, message)
 }
 
-/// A buffer with the prefix, and with room for all but the large outputs.
+/// Returns a buffer that holds the prefix for `byte_size` bytes, and has room for all of the
+/// message but its large outputs.
 fn begin(message: &ModelInferResponse, byte_size: usize) -> BytesMut {
     let sizes = message.raw_output_contents.iter().map(Bytes::len);
     let large_bytes: usize = sizes.filter(|&size| size > SMALL_BYTES).sum();
-    let mut own = BytesMut::with_capacity(PREFIX_BYTES + byte_size - large_bytes);
-    own.put_u8(0);
-    own.put_u32(byte_size as u32);
-    own
+    let mut buffer = BytesMut::with_capacity(PREFIX_BYTES + byte_size - large_bytes);
+    buffer.put_u8(0);
+    buffer.put_u32(byte_size as u32);
+    buffer
 }
 
-fn finish(mut own: BytesMut, mut message: ModelInferResponse) -> Parts {
+/// Appends `message` to the buffer from [`begin`]. Small outputs are copied, and large outputs are
+/// shared.
+fn finish(mut buffer: BytesMut, mut message: ModelInferResponse) -> MessageParts {
     let raws = std::mem::take(&mut message.raw_output_contents);
-    message.encode(&mut own).expect("the buffer grows");
-    let mut parts = Parts::new();
+    message.encode(&mut buffer).expect("the buffer grows");
+    let mut parts = MessageParts::new();
     for raw in raws {
-        encode_key(RAW_OUTPUT_CONTENTS, WireType::LengthDelimited, &mut own);
-        encode_varint(raw.len() as u64, &mut own);
-        match raw.len() > SMALL_BYTES {
-            true => parts.extend([own.split().freeze(), raw]),
-            false => own.extend_from_slice(&raw),
+        encode_key(RAW_OUTPUT_CONTENTS, WireType::LengthDelimited, &mut buffer);
+        encode_varint(raw.len() as u64, &mut buffer);
+        if raw.len() > SMALL_BYTES {
+            parts.extend([buffer.split().freeze(), raw]);
+        } else {
+            buffer.extend_from_slice(&raw);
         }
     }
-    parts.extend((!own.is_empty()).then(|| own.freeze()));
+    if !buffer.is_empty() {
+        parts.push(buffer.freeze());
+    }
     parts
 }
 
@@ -118,14 +131,20 @@ pub fn byte_size(parts: &[Bytes]) -> usize {
     parts.iter().map(Bytes::len).sum()
 }
 
-pub async fn compress(offload: &Offload, coding: Coding, mut parts: Parts) -> Result<Parts> {
+/// Returns the message compressed, with a new prefix that says so.
+pub async fn compress(
+    offload: &Offload,
+    coding: Coding,
+    mut parts: MessageParts,
+) -> Result<MessageParts> {
     let byte_size = byte_size(&parts);
     let compress = move || {
         parts[0] = parts[0].slice(PREFIX_BYTES..);
+        // The prefix's first byte, 1, flags compression. Its length is filled in afterwards.
         let mut message = coding.append(&parts, vec![1; PREFIX_BYTES])?;
         let length = (message.len() - PREFIX_BYTES) as u32;
         message[1..PREFIX_BYTES].copy_from_slice(&length.to_be_bytes());
-        Ok(Parts::from_buf([message.into()]))
+        Ok(MessageParts::from_buf([message.into()]))
     };
     offload.run(byte_size, compress).await
 }
@@ -138,8 +157,9 @@ mod tests {
 
     #[test]
     fn a_stream_message_in_parts_reads_as_the_whole_with_our_own_final_flag() {
-        let flag = |value| (FINAL_RESPONSE.to_owned(), wire_parameter(Parameter::Bool(value)));
-        let other = ("other".to_owned(), wire_parameter(Parameter::Int(1)));
+        let flag =
+            |value| (FINAL_RESPONSE.to_owned(), wire_parameter::encode(Parameter::Bool(value)));
+        let other = ("other".to_owned(), wire_parameter::encode(Parameter::Int(1)));
         for (error_message, is_final) in [("", false), ("it failed", true)] {
             let raw_output_contents = vec![vec![1; SMALL_BYTES + 1].into(), vec![2; 3].into()];
             let mut inner =

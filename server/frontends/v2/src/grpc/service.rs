@@ -7,16 +7,22 @@ use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
-use super::{Grpc, caller::Caller, status};
-use crate::{Principal, describe, load::LoadParameter};
+use super::{Grpc, connection::GrpcConnection, to_status};
+use crate::{Principal, Server, describe, load::LoadParameter, regions::RegionKind};
 
-/// The trait asks for the inference calls too, but [`super::Grpc`] never gives those to tonic.
+/// The error of the inference methods. tonic's trait requires them, but [`super::Grpc`] never
+/// passes those calls to tonic.
 const ROUTED_ELSEWHERE: &str = "an inference call reached the wrong handler";
 
-type Reply<T> = Result<Response<T>, Status>;
+type GrpcReply<T> = Result<Response<T>, Status>;
 
-fn reply<T>(result: Result<T, Error>) -> Reply<T> {
-    result.map(Response::new).map_err(status)
+fn reply<T>(result: Result<T, Error>) -> GrpcReply<T> {
+    result.map(Response::new).map_err(to_status)
+}
+
+/// Returns the reply of a method whose response has no fields.
+fn empty_reply<T: Default>(result: Result<(), Error>) -> GrpcReply<T> {
+    reply(result.map(|()| T::default()))
 }
 
 /// What a handler needs besides its message. tonic's trait has no argument for it, so it travels in
@@ -36,77 +42,86 @@ fn call_context<T>(request: &Request<T>) -> CallContext {
     request.extensions().get::<CallExtension>().map(|call| call.context.clone()).unwrap_or_default()
 }
 
-pub struct Inference(pub Arc<Caller>);
+/// The implementation of `inference.GRPCInferenceService` for one connection.
+pub struct InferenceService {
+    pub connection: Arc<GrpcConnection>,
+}
+
+impl InferenceService {
+    fn server(&self) -> &Arc<Server> {
+        &self.connection.server
+    }
+}
 
 #[tonic::async_trait]
-impl GrpcInferenceService for Inference {
+impl GrpcInferenceService for InferenceService {
     type ModelStreamInferStream = BoxStream<ModelStreamInferResponse>;
 
-    async fn model_infer(&self, _: Request<ModelInferRequest>) -> Reply<ModelInferResponse> {
+    async fn model_infer(&self, _: Request<ModelInferRequest>) -> GrpcReply<ModelInferResponse> {
         Err(Status::internal(ROUTED_ELSEWHERE))
     }
 
     async fn model_stream_infer(
         &self,
         _: Request<Streaming<ModelInferRequest>>,
-    ) -> Reply<Self::ModelStreamInferStream> {
+    ) -> GrpcReply<Self::ModelStreamInferStream> {
         Err(Status::internal(ROUTED_ELSEWHERE))
     }
 
-    async fn server_live(&self, _: Request<ServerLiveRequest>) -> Reply<ServerLiveResponse> {
+    async fn server_live(&self, _: Request<ServerLiveRequest>) -> GrpcReply<ServerLiveResponse> {
         reply(Ok(ServerLiveResponse { live: true }))
     }
 
-    async fn server_ready(&self, _: Request<ServerReadyRequest>) -> Reply<ServerReadyResponse> {
-        reply(Ok(ServerReadyResponse { ready: self.0.server.is_ready() }))
+    async fn server_ready(&self, _: Request<ServerReadyRequest>) -> GrpcReply<ServerReadyResponse> {
+        reply(Ok(ServerReadyResponse { ready: self.server().is_ready() }))
     }
 
-    async fn model_ready(&self, request: Request<ModelReadyRequest>) -> Reply<ModelReadyResponse> {
+    async fn model_ready(
+        &self,
+        request: Request<ModelReadyRequest>,
+    ) -> GrpcReply<ModelReadyResponse> {
         let ModelReadyRequest { name, version } = request.get_ref();
-        reply(Ok(ModelReadyResponse { ready: self.0.server.check_ready(name, version).is_ok() }))
+        reply(Ok(ModelReadyResponse { ready: self.server().check_ready(name, version).is_ok() }))
     }
 
     async fn server_metadata(
         &self,
         _: Request<ServerMetadataRequest>,
-    ) -> Reply<ServerMetadataResponse> {
-        reply(Ok(describe::server(&self.0.server)))
+    ) -> GrpcReply<ServerMetadataResponse> {
+        reply(Ok(describe::server(self.server())))
     }
 
     async fn model_metadata(
         &self,
         request: Request<ModelMetadataRequest>,
-    ) -> Reply<ModelMetadataResponse> {
+    ) -> GrpcReply<ModelMetadataResponse> {
         let ModelMetadataRequest { name, version } = request.get_ref();
-        reply(describe::model(&self.0.server, name, version, &call_context(&request)).await)
+        reply(describe::model(self.server(), name, version, &call_context(&request)).await)
     }
 
     async fn model_config(
         &self,
         request: Request<ModelConfigRequest>,
-    ) -> Reply<ModelConfigResponse> {
+    ) -> GrpcReply<ModelConfigResponse> {
         let ModelConfigRequest { name, version } = request.get_ref();
-        let model = self.0.server.get(name, version, 0, &call_context(&request)).await;
+        let model = self.server().get(name, version, 0, &call_context(&request)).await;
         reply(model.map(|model| ModelConfigResponse { config: Some(model.config().clone()) }))
     }
 
     async fn model_statistics(
         &self,
         request: Request<ModelStatisticsRequest>,
-    ) -> Reply<ModelStatisticsResponse> {
-        reply(describe::statistics(
-            &self.0.server,
-            &request.get_ref().name,
-            &request.get_ref().version,
-        ))
+    ) -> GrpcReply<ModelStatisticsResponse> {
+        let ModelStatisticsRequest { name, version } = request.get_ref();
+        reply(describe::statistics(self.server(), name, version))
     }
 
     async fn repository_index(
         &self,
         request: Request<RepositoryIndexRequest>,
-    ) -> Reply<RepositoryIndexResponse> {
+    ) -> GrpcReply<RepositoryIndexResponse> {
         any_repository(&request.get_ref().repository_name)?;
-        let index = self.0.server.index(request.get_ref().ready).await.map_err(status)?;
+        let index = self.server().index(request.get_ref().ready).await.map_err(to_status)?;
         let models = index.into_iter().map(|entry| repository_index_response::ModelIndex {
             name: entry.name.into(),
             version: entry.version.map(|version| version.to_string()).unwrap_or_default(),
@@ -119,9 +134,10 @@ impl GrpcInferenceService for Inference {
     async fn repository_model_load(
         &self,
         request: Request<RepositoryModelLoadRequest>,
-    ) -> Reply<RepositoryModelLoadResponse> {
+    ) -> GrpcReply<RepositoryModelLoadResponse> {
         use model_repository_parameter::ParameterChoice;
-        let (principal, request) = (principal(&request), request.into_inner());
+        let principal = principal(&request);
+        let request = request.into_inner();
         any_repository(&request.repository_name)?;
         let parameters =
             request.parameters.into_iter().map(|(key, value)| match value.parameter_choice {
@@ -129,15 +145,15 @@ impl GrpcInferenceService for Inference {
                 Some(ParameterChoice::BytesParam(bytes)) => (key, LoadParameter::Bytes(bytes)),
                 _ => (key, LoadParameter::Other),
             });
-        let loaded = self.0.server.load(principal, request.model_name, parameters.collect());
-        loaded.await.map_err(status)?.map_err(Grpc::refusal)?;
+        let loaded = self.server().load(principal, request.model_name, parameters.collect());
+        loaded.await.map_err(to_status)?.map_err(Grpc::refusal)?;
         reply(Ok(Default::default()))
     }
 
     async fn repository_model_unload(
         &self,
         request: Request<RepositoryModelUnloadRequest>,
-    ) -> Reply<RepositoryModelUnloadResponse> {
+    ) -> GrpcReply<RepositoryModelUnloadResponse> {
         let request = request.into_inner();
         any_repository(&request.repository_name)?;
         let parameters =
@@ -147,22 +163,16 @@ impl GrpcInferenceService for Inference {
                 }
                 _ => (key, None),
             });
-        reply(
-            self.0
-                .server
-                .unload(request.model_name, parameters.collect())
-                .await
-                .map(|()| Default::default()),
-        )
+        empty_reply(self.server().unload(request.model_name, parameters.collect()).await)
     }
 
     async fn system_shared_memory_status(
         &self,
         request: Request<SystemSharedMemoryStatusRequest>,
-    ) -> Reply<SystemSharedMemoryStatusResponse> {
+    ) -> GrpcReply<SystemSharedMemoryStatusResponse> {
         let regions =
-            describe::regions(&self.0.server, principal(&request), &request.get_ref().name)
-                .map_err(status)?;
+            describe::regions(self.server(), principal(&request), &request.get_ref().name)
+                .map_err(to_status)?;
         let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
         reply(Ok(SystemSharedMemoryStatusResponse { regions }))
     }
@@ -170,37 +180,27 @@ impl GrpcInferenceService for Inference {
     async fn system_shared_memory_register(
         &self,
         request: Request<SystemSharedMemoryRegisterRequest>,
-    ) -> Reply<SystemSharedMemoryRegisterResponse> {
+    ) -> GrpcReply<SystemSharedMemoryRegisterResponse> {
         let SystemSharedMemoryRegisterRequest { name, key, offset, byte_size } = request.get_ref();
-        reply(
-            self.0
-                .server
-                .regions(principal(&request))
-                .and_then(|regions| regions.register(name, key, *offset, *byte_size))
-                .map(|()| Default::default()),
-        )
+        let regions = self.server().regions(principal(&request));
+        empty_reply(regions.and_then(|regions| regions.register(name, key, *offset, *byte_size)))
     }
 
     async fn system_shared_memory_unregister(
         &self,
         request: Request<SystemSharedMemoryUnregisterRequest>,
-    ) -> Reply<SystemSharedMemoryUnregisterResponse> {
-        reply(
-            self.0
-                .server
-                .unregister(principal(&request), &request.get_ref().name, false)
-                .await
-                .map(|()| Default::default()),
-        )
+    ) -> GrpcReply<SystemSharedMemoryUnregisterResponse> {
+        let name = &request.get_ref().name;
+        empty_reply(self.server().unregister(principal(&request), name, RegionKind::System).await)
     }
 
     async fn cuda_shared_memory_status(
         &self,
         request: Request<CudaSharedMemoryStatusRequest>,
-    ) -> Reply<CudaSharedMemoryStatusResponse> {
+    ) -> GrpcReply<CudaSharedMemoryStatusResponse> {
         let regions =
-            describe::cuda_regions(&self.0.server, principal(&request), &request.get_ref().name)
-                .map_err(status)?;
+            describe::cuda_regions(self.server(), principal(&request), &request.get_ref().name)
+                .map_err(to_status)?;
         let regions = regions.into_iter().map(|region| (region.name.clone(), region)).collect();
         reply(Ok(CudaSharedMemoryStatusResponse { regions }))
     }
@@ -208,42 +208,38 @@ impl GrpcInferenceService for Inference {
     async fn cuda_shared_memory_register(
         &self,
         request: Request<CudaSharedMemoryRegisterRequest>,
-    ) -> Reply<CudaSharedMemoryRegisterResponse> {
+    ) -> GrpcReply<CudaSharedMemoryRegisterResponse> {
         let principal = principal(&request);
         let CudaSharedMemoryRegisterRequest { name, raw_handle, device_id, byte_size } =
             request.into_inner();
-        let registered = self.0.server.register_cuda(
-            &self.0.peer,
+        let registered = self.server().register_cuda(
+            &self.connection.peer,
             principal,
             name,
             raw_handle.into(),
-            (device_id, byte_size),
+            device_id,
+            byte_size,
         );
-        reply(registered.await.map(|()| Default::default()))
+        empty_reply(registered.await)
     }
 
     async fn cuda_shared_memory_unregister(
         &self,
         request: Request<CudaSharedMemoryUnregisterRequest>,
-    ) -> Reply<CudaSharedMemoryUnregisterResponse> {
-        reply(
-            self.0
-                .server
-                .unregister(principal(&request), &request.get_ref().name, true)
-                .await
-                .map(|()| Default::default()),
-        )
+    ) -> GrpcReply<CudaSharedMemoryUnregisterResponse> {
+        let name = &request.get_ref().name;
+        empty_reply(self.server().unregister(principal(&request), name, RegionKind::Cuda).await)
     }
 
     async fn trace_setting(
         &self,
         request: Request<TraceSettingRequest>,
-    ) -> Reply<TraceSettingResponse> {
+    ) -> GrpcReply<TraceSettingResponse> {
         let request = request.into_inner();
         let changes =
             request.settings.into_iter().map(|(key, setting)| (key, setting.value)).collect();
         let settings =
-            self.0.server.trace_settings(&request.model_name, changes).map_err(status)?;
+            self.server().trace_settings(&request.model_name, changes).map_err(to_status)?;
         let settings = settings
             .into_iter()
             .map(|(key, value)| (key, trace_setting_response::SettingValue { value }));
@@ -253,7 +249,7 @@ impl GrpcInferenceService for Inference {
     async fn log_settings(
         &self,
         request: Request<LogSettingsRequest>,
-    ) -> Reply<LogSettingsResponse> {
+    ) -> GrpcReply<LogSettingsResponse> {
         use log_settings_request::setting_value::ParameterChoice as Given;
         use log_settings_response::{SettingValue, setting_value::ParameterChoice as Shown};
         // tritonclient sends a key with no value to leave it as it is.
@@ -265,8 +261,8 @@ impl GrpcInferenceService for Inference {
             };
             Some((key.into(), value))
         });
-        self.0.server.log.update(&changes.collect()).map_err(status)?;
-        let settings = self.0.server.log.list().map(|(key, value)| {
+        self.server().log.update(&changes.collect()).map_err(to_status)?;
+        let settings = self.server().log.list().map(|(key, value)| {
             let parameter_choice = match value {
                 Parameter::Bool(value) => Some(Shown::BoolParam(value)),
                 Parameter::Uint(value) => value.try_into().ok().map(Shown::Uint32Param),
@@ -279,6 +275,7 @@ impl GrpcInferenceService for Inference {
     }
 }
 
+/// Refuses a request that names one repository, since every call acts on all of them.
 fn any_repository(name: &str) -> Result<(), Status> {
     if name.is_empty() {
         return Ok(());

@@ -1,5 +1,5 @@
-//! The calls that take one message of any size: `ModelInfer`, which is most of all calls, and
-//! `RepositoryModelLoad`. They go past tonic's generic layers.
+//! The calls that take one message of any size: `ModelInfer`, which is the server's hottest path,
+//! and `RepositoryModelLoad`. They bypass tonic's generic layers.
 
 use std::{
     convert::Infallible,
@@ -23,131 +23,144 @@ use tonic::{Status, body::Body};
 
 use super::{
     PREFIX_BYTES, SMALL_BYTES,
-    caller::Caller,
-    decode::{self, Decoded},
-    infer,
-    outbound::{self, Parts},
-    service::{CallExtension, Inference},
-    status,
+    connection::GrpcConnection,
+    decode::{self, DecodedRequest},
+    infer::{self, InferMethod},
+    outbound::{self, MessageParts},
+    prefetch::{self, Prefetched},
+    received::ReceivedRequest,
+    service::{CallExtension, InferenceService},
+    to_status,
 };
 use crate::Principal;
 
+/// Answers a `ModelInfer` call. Its rare branches are boxed, here and in what it calls, so that the
+/// future of a small, plain request stays small.
 pub async fn infer(
-    caller: Arc<Caller>,
+    connection: Arc<GrpcConnection>,
     principal: Principal,
     context: CallContext,
     request: Request<impl RequestBody + Send>,
 ) -> Result<Response<Body>, Infallible> {
     let (http::request::Parts { headers, .. }, body) = request.into_parts();
-    let coding = caller.response_coding(&headers);
+    let coding = connection.response_coding(&headers);
     let outcome = async {
-        let request = receive(&caller, principal, &headers, body).await?;
-        let response = answer(&caller, principal, &context, request, timeout(&headers)).await?;
+        let request = receive(&connection, principal, &headers, body).await?;
+        let response = answer(&connection, principal, &context, request, timeout(&headers)).await?;
         let parts = outbound::unary_message(response);
         let Some(coding) = coding else { return Ok(parts) };
-        Box::pin(outbound::compress(&caller.server.offload, coding, parts)).await.map_err(status)
+        Box::pin(outbound::compress(&connection.server.offload, coding, parts))
+            .await
+            .map_err(to_status)
     };
     Ok(match outcome.await {
-        Ok(parts) => outbound::respond(headers, coding, Answer::body(parts)),
+        Ok(parts) => outbound::respond(headers, coding, UnaryBody::body(parts)),
         Err(status) => status.into_http(),
     })
 }
 
+/// Answers a `RepositoryModelLoad` call.
 pub async fn load(
-    caller: Arc<Caller>,
+    connection: Arc<GrpcConnection>,
     principal: Principal,
     request: Request<impl RequestBody + Send>,
 ) -> Result<Response<Body>, Infallible> {
     let (http::request::Parts { headers, .. }, body) = request.into_parts();
     let outcome = async {
-        // It stays counted until the load is over, since its files are in it.
-        let message = caller.inbound(&headers, body, Bytes::new())?.only().await?;
-        let decoded = decode::load(&caller.server.offload, message.bytes.clone()).await;
-        let mut request = tonic::Request::new(decoded.map_err(status)?);
+        // The message stays counted until the load is over, since it holds the model's files.
+        let message = connection.inbound(&headers, body, Bytes::new())?.only().await?;
+        let decoded = decode::load(&connection.server.offload, message.bytes.clone()).await;
+        let mut request = tonic::Request::new(decoded.map_err(to_status)?);
         request
             .extensions_mut()
             .insert(CallExtension { principal, context: CallContext::default() });
-        Inference(Arc::clone(&caller)).repository_model_load(request).await
+        let service = InferenceService { connection: Arc::clone(&connection) };
+        service.repository_model_load(request).await
     };
-    let empty_message = Parts::from_buf([Bytes::from_static(&[0; PREFIX_BYTES])]);
+    let empty_message = MessageParts::from_buf([Bytes::from_static(&[0; PREFIX_BYTES])]);
     Ok(match outcome.await {
-        Ok(_) => outbound::respond(headers, None, Answer::body(empty_message)),
+        Ok(_) => outbound::respond(headers, None, UnaryBody::body(empty_message)),
         Err(status) => status.into_http(),
     })
 }
 
+/// Submits a request, and waits for its one response or for the call's timeout.
 async fn answer(
-    caller: &Caller,
+    connection: &GrpcConnection,
     principal: Principal,
     context: &CallContext,
-    request: Decoded,
+    request: DecodedRequest,
     timeout: Option<Duration>,
 ) -> Result<ModelInferResponse, Status> {
     let response = std::pin::pin!(async {
-        let arrival = caller.arrival(principal, request);
-        let taken = match caller.must_wait(&arrival.message) {
-            true => Box::pin(caller.take(&arrival.message, context)).await,
-            false => Ok(Default::default()),
+        let received = ReceivedRequest::new(&connection.server, principal, request);
+        let prefetched = if prefetch::is_needed(connection, &received.message) {
+            Box::pin(prefetch::run(connection, &received.message, context)).await
+        } else {
+            Ok(Prefetched::default())
         };
-        let (head, submitted) = infer::submit(caller, context, arrival, taken, false);
+        let (identity, submitted) =
+            infer::submit(connection, context, received, prefetched, InferMethod::Unary);
         let responses = submitted.map(|submitted| submitted.responses)?;
-        Ok(infer::encode(caller, head, infer::check_size(responses.single().await?)?))
+        Ok(infer::encode(connection, identity, infer::check_size(responses.single().await?)?))
     });
-    // A client that has lost its connection cannot cancel, so its deadline is ours too.
+    // A client that has lost its connection cannot cancel, so the server enforces its deadline too.
     let outcome = match timeout {
         Some(timeout) => (tokio::time::timeout(timeout, response).await)
             .map_err(|_| Status::deadline_exceeded("Deadline Exceeded"))?,
         None => response.await,
     };
-    outcome.map_err(status)
+    outcome.map_err(to_status)
 }
 
+/// Reads and decodes the call's one message. If that fails for a step of a sequence, the sequence
+/// is aborted.
 async fn receive(
-    caller: &Caller,
+    connection: &GrpcConnection,
     principal: Principal,
     headers: &HeaderMap,
     mut body: impl RequestBody + Send,
-) -> Result<Decoded, Status> {
-    let first = body.frame().await.transpose().map_err(status)?;
+) -> Result<DecodedRequest, Status> {
+    let first = body.frame().await.transpose().map_err(to_status)?;
     let first = first.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
     // A small request is decoded from the frame that it came in.
     if let Some(([0, length @ ..], wire)) = first.split_first_chunk::<PREFIX_BYTES>()
         && u32::from_be_bytes(*length) as usize == wire.len()
-        && wire.len() <= SMALL_BYTES.min(caller.max_message_bytes)
+        && wire.len() <= SMALL_BYTES.min(connection.max_message_bytes)
         && body.is_end_stream()
         && let Ok(message) = ModelInferRequest::decode(wire)
     {
         return Ok(message.into());
     }
-    // A message begins with its model and its parameters.
+    // A message begins with its model and its parameters, which name its sequence if reading fails.
     let beginning = first.get(PREFIX_BYTES..first.len().min(SMALL_BYTES));
     let beginning = beginning.map(<[u8]>::to_vec).unwrap_or_default();
     let read = async move {
-        let message = caller.inbound(headers, body, first)?.only().await?;
-        decode::inference(&caller.server.offload, message).await.map_err(status)
+        let message = connection.inbound(headers, body, first)?.only().await?;
+        decode::inference(&connection.server.offload, message).await.map_err(to_status)
     };
     Box::pin(read).await.inspect_err(|_| {
         // Decoding fails where the bytes end, and keeps the fields before that.
         let mut partial = ModelInferRequest::default();
         let _ = partial.merge(&beginning[..]);
-        // This ends its sequence, if it has one.
-        drop(caller.arrival(principal, partial.into()));
+        // Dropping the request aborts its sequence, if it has any.
+        drop(ReceivedRequest::new(&connection.server, principal, partial.into()));
     })
 }
 
-/// A message in parts, and then the status.
-struct Answer {
+/// The body of a successful call: the buffers of one message, and then trailers with the status OK.
+struct UnaryBody {
     parts: smallvec::IntoIter<[Bytes; 1]>,
     is_over: bool,
 }
 
-impl Answer {
-    fn body(parts: Parts) -> Body {
+impl UnaryBody {
+    fn body(parts: MessageParts) -> Body {
         Body::new(Self { parts: parts.into_iter(), is_over: false })
     }
 }
 
-impl http_body::Body for Answer {
+impl http_body::Body for UnaryBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -155,12 +168,15 @@ impl http_body::Body for Answer {
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let frame = self.parts.next().map(Frame::data).or_else(|| {
-            let success =
-                || HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from_static("0"))]);
-            (!std::mem::replace(&mut self.is_over, true)).then(|| Frame::trailers(success()))
-        });
-        Poll::Ready(frame.map(Ok))
+        if let Some(part) = self.parts.next() {
+            return Poll::Ready(Some(Ok(Frame::data(part))));
+        }
+        if self.is_over {
+            return Poll::Ready(None);
+        }
+        self.is_over = true;
+        let success = HeaderMap::from_iter([(Status::GRPC_STATUS, HeaderValue::from_static("0"))]);
+        Poll::Ready(Some(Ok(Frame::trailers(success))))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -168,14 +184,14 @@ impl http_body::Body for Answer {
     }
 
     fn size_hint(&self) -> SizeHint {
-        // An exact size would become a header.
+        // An exact size would become a `content-length` header.
         let mut hint = SizeHint::new();
         hint.set_lower(outbound::byte_size(self.parts.as_slice()) as u64);
         hint
     }
 }
 
-/// The `grpc-timeout` header: a number and a letter for its unit.
+/// Parses the `grpc-timeout` header, which is a number and a letter for its unit.
 fn timeout(headers: &HeaderMap) -> Option<Duration> {
     let text = headers.get("grpc-timeout")?.to_str().ok()?;
     let (count, unit) = text.split_at(text.len().checked_sub(1)?);

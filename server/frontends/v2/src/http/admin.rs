@@ -1,4 +1,5 @@
-//! Every route but inference.
+//! The HTTP endpoints that run no model: health, metadata, statistics, the repository, shared
+//! memory and settings.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -13,13 +14,13 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Body, Http, HttpCall, JSON, failure,
-    json::{Reader, write_list},
+    json::{JsonReader, write_list},
     respond,
     response::write_member,
 };
-use crate::{Principal, Server, describe, load::LoadParameter, parameters};
+use crate::{Principal, Server, describe, load::LoadParameter, parameters, regions::RegionKind};
 
-/// For every body here but a load's, which may hold a model.
+/// The limit on every body here but a load's, which may hold a model's files.
 const MAX_BODY_BYTES: usize = 64 << 10;
 
 /// The endpoints that run no model.
@@ -45,16 +46,19 @@ pub enum AdminEndpoint {
     TraceSettings,
 }
 
+/// The body of a call for the repository's index.
 #[derive(Deserialize)]
 struct IndexBody {
     ready: Option<bool>,
 }
 
+/// The body of an unload call. serde puts the names of these structs into errors that clients see.
 #[derive(Deserialize)]
 struct ControlBody {
     parameters: Option<Map<String, Value>>,
 }
 
+/// The body of a call that registers a CUDA region.
 #[derive(Deserialize)]
 struct CudaBody {
     raw_handle: RawHandle,
@@ -62,12 +66,14 @@ struct CudaBody {
     byte_size: u64,
 }
 
+/// A `cudaIpcMemHandle_t`, in base64.
 #[derive(Deserialize)]
 struct RawHandle {
     b64: String,
 }
 
 impl AdminEndpoint {
+    /// Answers a call to this endpoint.
     pub(super) async fn answer(
         self,
         server: &Arc<Server>,
@@ -82,73 +88,85 @@ impl AdminEndpoint {
             )));
         }
         match self {
-            Self::ServerLive => done(),
-            Self::ServerReady if server.is_ready() => done(),
-            // Triton's status for "no", on both routes.
+            Self::ServerLive => empty_response(),
+            Self::ServerReady if server.is_ready() => empty_response(),
+            // Triton answers "not ready" with 400, for the server and for a model.
             Self::ServerReady => Ok(failure(
                 StatusCode::BAD_REQUEST,
                 "the server is stopping, or a model failed at start-up or is down; see /v2/repository/index",
             )),
-            Self::ModelReady => server.check_ready(name, version).map_or_else(
-                |error| Ok(failure(StatusCode::BAD_REQUEST, error.message())),
-                |_| done(),
-            ),
-            Self::ServerMetadata => ok(&describe::server(server)),
-            Self::ModelMetadata => ok(&describe::model(server, name, version, context).await?),
+            Self::ModelReady => match server.check_ready(name, version) {
+                Ok(()) => empty_response(),
+                Err(error) => Ok(failure(StatusCode::BAD_REQUEST, error.message())),
+            },
+            Self::ServerMetadata => json_response(&describe::server(server)),
+            Self::ModelMetadata => {
+                json_response(&describe::model(server, name, version, context).await?)
+            }
             Self::ModelConfig => {
                 let model = server.get(name, version, 0, context).await?;
-                ok(&config::as_served(model.config()))
+                json_response(&config::as_served(model.config()))
             }
-            Self::ModelStatistics => ok(&describe::statistics(server, name, version)?),
+            Self::ModelStatistics => json_response(&describe::statistics(server, name, version)?),
             Self::RepositoryIndex => index(server, parse(&body)?).await,
             Self::LoadModel => {
                 let parameters =
                     server.offload.run(body.len(), move || load_parameters(&body)).await?;
-                let admitted = server.load(principal, name.to_owned(), parameters).await?;
-                admitted.map_or_else(|refusal| Ok(Http::refusal(&refusal)), |()| done())
+                match server.load(principal, name.to_owned(), parameters).await? {
+                    Ok(()) => empty_response(),
+                    Err(refusal) => Ok(Http::refusal(&refusal)),
+                }
             }
             Self::UnloadModel => {
                 let parameters = parse::<ControlBody>(&body)?.parameters.unwrap_or_default();
                 let parameters = parameters.into_iter().map(|(key, value)| (key, value.as_bool()));
-                server.unload(name.to_owned(), parameters.collect()).await.and_then(|()| done())
+                server.unload(name.to_owned(), parameters.collect()).await?;
+                empty_response()
             }
-            Self::SystemRegionStatus => ok(&describe::regions(server, principal, name)?),
-            Self::CudaRegionStatus => ok(&describe::cuda_regions(server, principal, name)?),
+            Self::SystemRegionStatus => json_response(&describe::regions(server, principal, name)?),
+            Self::CudaRegionStatus => {
+                json_response(&describe::cuda_regions(server, principal, name)?)
+            }
             Self::RegisterSystemRegion => {
-                register(server, principal, name, &members(&body)?).and_then(|()| done())
+                register_system_region(server, principal, name, &parse_flat_object(&body)?)?;
+                empty_response()
             }
             Self::RegisterCudaRegion => {
-                let about = |error: Error| {
+                let about_region = |error: Error| {
                     error.context(format_args!("cannot register region {}", Quoted(name)))
                 };
-                let CudaBody { raw_handle, device_id, byte_size } = parse(&body).map_err(about)?;
-                let handle = from_base64("raw_handle.b64", raw_handle.b64).map_err(about)?;
-                server
-                    .register_cuda(peer, principal, name.to_owned(), handle, (device_id, byte_size))
-                    .await
-                    .and_then(|()| done())
+                let CudaBody { raw_handle, device_id, byte_size } =
+                    parse(&body).map_err(about_region)?;
+                let handle = from_base64("raw_handle.b64", raw_handle.b64).map_err(about_region)?;
+                let name = name.to_owned();
+                server.register_cuda(peer, principal, name, handle, device_id, byte_size).await?;
+                empty_response()
             }
-            Self::UnregisterSystemRegion | Self::UnregisterCudaRegion => {
-                let is_cuda = matches!(self, Self::UnregisterCudaRegion);
-                server.unregister(principal, name, is_cuda).await.and_then(|()| done())
+            Self::UnregisterSystemRegion => {
+                server.unregister(principal, name, RegionKind::System).await?;
+                empty_response()
             }
-            Self::LogSettings => log(server, &members(&body)?),
-            Self::TraceSettings => trace(server, name, parse(&body)?),
+            Self::UnregisterCudaRegion => {
+                server.unregister(principal, name, RegionKind::Cuda).await?;
+                empty_response()
+            }
+            Self::LogSettings => log_settings(server, &parse_flat_object(&body)?),
+            Self::TraceSettings => trace_settings(server, name, parse(&body)?),
         }
     }
 }
 
-fn done() -> Result<Response<Body>> {
+fn empty_response() -> Result<Response<Body>> {
     Ok(respond(StatusCode::OK, JSON, Vec::new()))
 }
 
-fn ok(value: &impl Serialize) -> Result<Response<Body>> {
+fn json_response(value: &impl Serialize) -> Result<Response<Body>> {
     let json = serde_json::to_vec(value).map_err(|error| Error::internal(error.to_string()))?;
     Ok(respond(StatusCode::OK, JSON, json))
 }
 
-/// An empty body is an empty object.
-fn object(body: &[u8]) -> &[u8] {
+/// Returns the JSON of a body. An empty body counts as an empty object.
+fn json_text(body: &[u8]) -> &[u8] {
     match text_file::without_bom(body).trim_ascii() {
         b"" => b"{}",
         json => json,
@@ -156,23 +174,26 @@ fn object(body: &[u8]) -> &[u8] {
 }
 
 fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
-    serde_json::from_slice(object(body)).map_err(|error| {
+    serde_json::from_slice(json_text(body)).map_err(|error| {
         Error::invalid(format!("the body is not the JSON object that this route takes: {error}"))
     })
 }
 
-/// An object of strings, numbers and booleans.
-fn members(body: &[u8]) -> Result<Parameters> {
-    let (mut reader, mut members) = (Reader::new(object(body))?, Parameters::new());
+/// Parses a body that is an object of strings, numbers and booleans.
+fn parse_flat_object(body: &[u8]) -> Result<Parameters> {
+    let mut reader = JsonReader::new(json_text(body))?;
+    let mut members = Parameters::new();
     reader.object(|reader, key| {
-        reader
-            .parameter()
-            .map(|value| members.push((key.into(), value)))
-            .map_err(|error| error.context(Quoted(key)))
+        let value = reader.parameter().map_err(|error| error.context(Quoted(key)))?;
+        members.push((key.into(), value));
+        Ok(())
     })?;
-    reader.finish().map(|()| members)
+    reader.finish()?;
+    Ok(members)
 }
 
+/// Returns the repository's index. As in Triton, an entry leaves out the fields that it has no
+/// value for.
 async fn index(server: &Server, body: IndexBody) -> Result<Response<Body>> {
     let index = server.index(body.ready.unwrap_or(false)).await?;
     let entries = index.into_iter().map(|entry| {
@@ -184,13 +205,14 @@ async fn index(server: &Server, body: IndexBody) -> Result<Response<Body>> {
         ];
         fields.into_iter().filter_map(|(key, value)| Some((key, value?))).collect::<Value>()
     });
-    ok(&entries.collect::<Value>())
+    json_response(&entries.collect::<Value>())
 }
 
-/// Keeps only strings, since a large body of small values would take many times its size as a tree.
+/// Parses the parameters of a load call. Only the values that are strings are kept, since a large
+/// body of small values would take many times its size as a tree.
 fn load_parameters(body: &[u8]) -> Result<Vec<(String, LoadParameter)>> {
     let mut all = BTreeMap::new();
-    let mut parameter = |reader: &mut Reader<'_>, key: &str| {
+    let mut parameter = |reader: &mut JsonReader<'_>, key: &str| {
         let value = match reader.peek() {
             Some(b'"') if key.starts_with("file:") => {
                 LoadParameter::Bytes(from_base64(key, reader.string()?.into())?.into())
@@ -201,22 +223,30 @@ fn load_parameters(body: &[u8]) -> Result<Vec<(String, LoadParameter)>> {
         all.insert(key.to_owned(), value);
         parameters::check_count("parameters", all.len())
     };
-    let mut reader = Reader::new(object(body))?;
+    let mut reader = JsonReader::new(json_text(body))?;
     reader.object(|reader, key| match key {
         "parameters" => reader.object(&mut parameter),
         _ => reader.skip(),
     })?;
-    reader.finish().map(|()| all.into_iter().collect())
+    reader.finish()?;
+    Ok(all.into_iter().collect())
 }
 
+/// Decodes base64. `name` is the field's, for the error.
 fn from_base64(name: &str, mut text: String) -> Result<Vec<u8>> {
     // The C++ client breaks its base64 into lines.
-    text.retain(|c| !c.is_ascii_whitespace());
+    text.retain(|character| !character.is_ascii_whitespace());
     let content = base64::engine::general_purpose::STANDARD.decode(text);
     content.map_err(|error| Error::invalid(format!("{} must be base64: {error}", Quoted(name))))
 }
 
-fn register(server: &Server, principal: Principal, name: &str, members: &Parameters) -> Result<()> {
+/// Registers a region of system shared memory.
+fn register_system_region(
+    server: &Server,
+    principal: Principal,
+    name: &str,
+    members: &Parameters,
+) -> Result<()> {
     let find = |key| members.iter().find(|(name, _)| name == key).map(|(_, value)| value);
     let need = |key| find(key).ok_or_else(|| Error::invalid(format!("the body needs '{key}'")));
     let offset = find("offset").map_or(Ok(0), |offset| offset.to_unsigned("offset"))?;
@@ -228,7 +258,8 @@ fn register(server: &Server, principal: Principal, name: &str, members: &Paramet
     )
 }
 
-fn log(server: &Server, changes: &Parameters) -> Result<Response<Body>> {
+/// Applies `changes` to the log's settings, and returns all of the settings.
+fn log_settings(server: &Server, changes: &Parameters) -> Result<Response<Body>> {
     server.log.update(changes)?;
     let mut json = vec![b'{'];
     write_list(&mut json, server.log.list(), |json, (key, value)| write_member(json, key, &value));
@@ -236,8 +267,13 @@ fn log(server: &Server, changes: &Parameters) -> Result<Response<Body>> {
     Ok(respond(StatusCode::OK, JSON, json))
 }
 
-/// `trace_level` is an array, every other value is a string, and null clears a setting.
-fn trace(server: &Server, model: &str, changes: Map<String, Value>) -> Result<Response<Body>> {
+/// Applies `changes` to the trace settings, and returns all of the settings. `trace_level` is an
+/// array, every other value is a string, and null clears a setting.
+fn trace_settings(
+    server: &Server,
+    model: &str,
+    changes: Map<String, Value>,
+) -> Result<Response<Body>> {
     let text =
         |value: Value| if let Value::String(text) = value { text } else { value.to_string() };
     let changes = changes.into_iter().map(|(key, value)| match value {
@@ -250,5 +286,5 @@ fn trace(server: &Server, model: &str, changes: Map<String, Value>) -> Result<Re
         let value = if key == "trace_level" { json!(values) } else { json!(values.concat()) };
         (key, value)
     });
-    ok(&shown.collect::<Value>())
+    json_response(&shown.collect::<Value>())
 }

@@ -1,4 +1,4 @@
-//! A tensor's elements as a JSON array.
+//! Reads and writes a tensor's elements as a JSON array.
 
 use std::str::FromStr;
 
@@ -6,83 +6,90 @@ use bytes::Bytes;
 use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 use half::{bf16, f16};
 
-use super::json::{Reader, write_float, write_integer, write_list, write_string};
+use super::json::{JsonReader, write_float, write_integer, write_list, write_string};
 
 /// Reads an array that is flat, or nested to any depth, into row-major bytes.
-pub fn read(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
+pub fn read(reader: &mut JsonReader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
     if reader.peek() != Some(b'[') {
         return Err(reader.expected("an array"));
     }
     read_any(reader, data_type, shape)
 }
 
-/// For a whole text that is a tensor's `data`.
+/// Parses a whole JSON text as a tensor's `data`, and returns the tensor's bytes.
 pub fn tensor_from_json(json: &[u8], data_type: DataType, shape: &Shape) -> Result<Bytes> {
-    let mut reader = Reader::new(json)?;
+    let mut reader = JsonReader::new(json)?;
     let bytes = read_any(&mut reader, data_type, shape)?;
-    reader.finish().map(|()| bytes)
+    reader.finish()?;
+    Ok(bytes)
 }
 
+/// Returns a tensor's elements as a flat JSON array.
 pub fn tensor_to_json(tensor: &Tensor) -> Result<Vec<u8>> {
     let mut json = Vec::new();
-    write(&mut json, tensor).map(|()| json)
+    write(&mut json, tensor)?;
+    Ok(json)
 }
 
 /// Reads one element that is not in an array.
-pub fn read_one(reader: &mut Reader<'_>, data_type: DataType) -> Result<Bytes> {
+pub fn read_one(reader: &mut JsonReader<'_>, data_type: DataType) -> Result<Bytes> {
     read_any(reader, data_type, &Shape::new([1])?)
 }
 
-/// The length of the next value's arrays at each depth. A value that is no array has none.
-pub fn nesting(reader: &mut Reader<'_>) -> Result<Vec<usize>> {
+/// Reads the next value, and returns the length of its arrays at each depth. The result is empty
+/// for a value that is not an array.
+pub fn nesting(reader: &mut JsonReader<'_>) -> Result<Vec<usize>> {
     if reader.peek() != Some(b'[') {
         return reader.skip().map(|()| Vec::new());
     }
-    let (mut length, mut first) = (0, None);
+    let mut length = 0;
+    let mut first_row = None;
     reader.array(|reader| {
-        let inner = nesting(reader)?;
+        let row = nesting(reader)?;
         length += 1;
-        match *first.get_or_insert_with(|| inner.clone()) == inner {
-            true => Ok(()),
-            false => Err(Error::invalid("its rows differ in length; pad them, or send each alone")),
+        if *first_row.get_or_insert_with(|| row.clone()) != row {
+            return Err(Error::invalid("its rows differ in length; pad them, or send each alone"));
         }
+        Ok(())
     })?;
-    Ok([length].into_iter().chain(first.unwrap_or_default()).collect())
+    Ok([length].into_iter().chain(first_row.unwrap_or_default()).collect())
 }
 
-fn read_any(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
+/// Reads an array or a lone element, which must have as many elements as `shape`.
+fn read_any(reader: &mut JsonReader<'_>, data_type: DataType, shape: &Shape) -> Result<Bytes> {
     let expected = shape.element_count();
     // Each element takes at least two characters, so a huge shape alone gets no memory.
-    let room = expected.min(reader.remaining() / 2)
+    let capacity = expected.min(reader.remaining() / 2)
         * data_type.byte_size().unwrap_or(strings::PREFIX_BYTES);
-    let mut sink = Sink { buffer: BufferMut::with_capacity(room), data_type, expected, count: 0 };
+    let mut sink =
+        ElementSink { buffer: BufferMut::with_capacity(capacity), data_type, expected, count: 0 };
     match data_type {
         DataType::Bool => {
-            sink.words(reader, |word| word.parse().ok().map(|value: bool| [value.into()]))
+            sink.read_words(reader, |word| word.parse().ok().map(|value: bool| [value.into()]))
         }
-        DataType::Uint8 => sink.words(reader, |word| word.parse().ok().map(u8::to_le_bytes)),
-        DataType::Uint16 => sink.words(reader, |word| word.parse().ok().map(u16::to_le_bytes)),
-        DataType::Uint32 => sink.words(reader, |word| word.parse().ok().map(u32::to_le_bytes)),
-        DataType::Uint64 => sink.words(reader, |word| word.parse().ok().map(u64::to_le_bytes)),
-        DataType::Int8 => sink.words(reader, |word| word.parse().ok().map(i8::to_le_bytes)),
-        DataType::Int16 => sink.words(reader, |word| word.parse().ok().map(i16::to_le_bytes)),
-        DataType::Int32 => sink.words(reader, |word| word.parse().ok().map(i32::to_le_bytes)),
-        DataType::Int64 => sink.words(reader, |word| word.parse().ok().map(i64::to_le_bytes)),
-        DataType::Fp16 => sink.words(reader, |word| {
-            float(word, f16::from_f64, f16::is_infinite).map(f16::to_le_bytes)
+        DataType::Uint8 => sink.read_words(reader, |word| word.parse().ok().map(u8::to_le_bytes)),
+        DataType::Uint16 => sink.read_words(reader, |word| word.parse().ok().map(u16::to_le_bytes)),
+        DataType::Uint32 => sink.read_words(reader, |word| word.parse().ok().map(u32::to_le_bytes)),
+        DataType::Uint64 => sink.read_words(reader, |word| word.parse().ok().map(u64::to_le_bytes)),
+        DataType::Int8 => sink.read_words(reader, |word| word.parse().ok().map(i8::to_le_bytes)),
+        DataType::Int16 => sink.read_words(reader, |word| word.parse().ok().map(i16::to_le_bytes)),
+        DataType::Int32 => sink.read_words(reader, |word| word.parse().ok().map(i32::to_le_bytes)),
+        DataType::Int64 => sink.read_words(reader, |word| word.parse().ok().map(i64::to_le_bytes)),
+        DataType::Fp16 => sink.read_words(reader, |word| {
+            parse_float(word, f16::from_f64, f16::is_infinite).map(f16::to_le_bytes)
         }),
-        DataType::Bf16 => sink.words(reader, |word| {
-            float(word, bf16::from_f64, bf16::is_infinite).map(bf16::to_le_bytes)
+        DataType::Bf16 => sink.read_words(reader, |word| {
+            parse_float(word, bf16::from_f64, bf16::is_infinite).map(bf16::to_le_bytes)
         }),
-        DataType::Fp32 => sink.words(reader, |word| {
-            float(word, |value: f32| value, f32::is_infinite).map(f32::to_le_bytes)
+        DataType::Fp32 => sink.read_words(reader, |word| {
+            parse_float(word, |value: f32| value, f32::is_infinite).map(f32::to_le_bytes)
         }),
-        DataType::Fp64 => sink.words(reader, |word| {
-            float(word, |value: f64| value, f64::is_infinite).map(f64::to_le_bytes)
+        DataType::Fp64 => sink.read_words(reader, |word| {
+            parse_float(word, |value: f64| value, f64::is_infinite).map(f64::to_le_bytes)
         }),
-        DataType::Bytes => {
-            sink.each(reader, &|reader, buffer| strings::push(buffer, reader.string()?.as_bytes()))
-        }
+        DataType::Bytes => sink.read_nested(reader, &|reader, buffer| {
+            strings::push(buffer, reader.string()?.as_bytes())
+        }),
     }?;
     if sink.count != expected {
         return Err(Error::invalid(format!(
@@ -93,8 +100,9 @@ fn read_any(reader: &mut Reader<'_>, data_type: DataType, shape: &Shape) -> Resu
     Ok(sink.buffer.freeze())
 }
 
-/// Infinity must be spelt out. A number too large for the type does not become it.
-fn float<Read: FromStr, Kept: Copy>(
+/// Parses a float, and narrows it to the tensor's type. Infinity must be written as a word: a
+/// number that is too large for the type is refused, and does not become infinity.
+fn parse_float<Read: FromStr, Kept: Copy>(
     word: &str,
     narrow: impl Fn(Read) -> Kept,
     is_infinite: impl Fn(Kept) -> bool,
@@ -102,21 +110,25 @@ fn float<Read: FromStr, Kept: Copy>(
     word.parse().ok().map(narrow).filter(|&value| !is_infinite(value) || word.contains(['I', 'i']))
 }
 
-struct Sink {
+/// Collects a tensor's elements as they are read.
+struct ElementSink {
     buffer: BufferMut,
     data_type: DataType,
+    /// The number of elements that the shape calls for.
     expected: usize,
+    /// The number of elements so far.
     count: usize,
 }
 
-impl Sink {
-    fn words<const N: usize>(
+impl ElementSink {
+    /// Reads elements that are bare words, each of which `read` turns into its bytes.
+    fn read_words<const N: usize>(
         &mut self,
-        reader: &mut Reader<'_>,
+        reader: &mut JsonReader<'_>,
         read: impl Fn(&str) -> Option<[u8; N]>,
     ) -> Result<()> {
         let data_type = self.data_type;
-        self.each(reader, &|reader, buffer| {
+        self.read_nested(reader, &|reader, buffer| {
             let bytes =
                 reader.parse(&read).ok_or_else(|| reader.expected(description(data_type)))?;
             buffer.extend_from_slice(&bytes);
@@ -124,32 +136,34 @@ impl Sink {
         })
     }
 
-    fn each(
+    /// Reads arrays to any depth, and calls `element` to read and append each element.
+    fn read_nested(
         &mut self,
-        reader: &mut Reader<'_>,
-        element: &impl Fn(&mut Reader<'_>, &mut BufferMut) -> Result<()>,
+        reader: &mut JsonReader<'_>,
+        element: &impl Fn(&mut JsonReader<'_>, &mut BufferMut) -> Result<()>,
     ) -> Result<()> {
         if reader.peek() == Some(b'[') {
             return reader.array(|reader| match reader.peek() {
-                Some(b'[') => self.each(reader, element),
-                _ => self.one(reader, element),
+                Some(b'[') => self.read_nested(reader, element),
+                _ => self.read_element(reader, element),
             });
         }
-        self.one(reader, element)
+        self.read_element(reader, element)
     }
 
     #[inline]
-    fn one(
+    fn read_element(
         &mut self,
-        reader: &mut Reader<'_>,
-        element: &impl Fn(&mut Reader<'_>, &mut BufferMut) -> Result<()>,
+        reader: &mut JsonReader<'_>,
+        element: &impl Fn(&mut JsonReader<'_>, &mut BufferMut) -> Result<()>,
     ) -> Result<()> {
         self.count += 1;
-        // Those beyond the shape are only counted, for the message.
+        // Elements beyond the shape are only counted, for the error's message.
         if self.count <= self.expected { element(reader, &mut self.buffer) } else { reader.skip() }
     }
 }
 
+/// Describes the values of a type, for an error's message.
 #[cold]
 fn description(data_type: DataType) -> String {
     let bits = 8 * data_type.byte_size().unwrap_or(1) as u32;
@@ -237,7 +251,7 @@ mod tests {
 
     fn round_trip(data_type: DataType, count: usize, json: &str) -> Result<String> {
         let shape = Shape::new([count])?;
-        let bytes = read(&mut Reader::new(json.as_bytes())?, data_type, &shape)?;
+        let bytes = read(&mut JsonReader::new(json.as_bytes())?, data_type, &shape)?;
         let mut written = Vec::new();
         write(&mut written, &Tensor::new(data_type, shape, bytes)?)?;
         Ok(String::from_utf8(written).unwrap())

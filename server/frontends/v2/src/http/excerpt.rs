@@ -1,4 +1,5 @@
-//! Keeps the two ends of a body as it passes, so that a refused one can still name its sequence.
+//! Keeps the two ends of a body as it is read. If the body is refused, they show which sequence has
+//! lost a step.
 
 use std::{
     pin::Pin,
@@ -10,28 +11,31 @@ use despina_tensor::{Error, Result};
 use despina_web::{Charge, RequestBody};
 use http_body::{Body, Frame, SizeHint};
 
-/// Clients write a request's parameters before or after its tensors.
+/// How much is kept of each end. Clients write a request's parameters before or after its tensors.
 const END_BYTES: usize = 4096;
 
-pub struct Excerpt<B> {
+/// A request's body that remembers its first and last bytes.
+pub struct ExcerptedBody<B> {
     body: B,
-    /// A small body that declares its size is never refused for it.
+    /// This is false for a small body that declares its size, of which nothing need be kept.
     may_be_refused: bool,
     head: Vec<u8>,
     tail: Vec<u8>,
 }
 
-impl<B: RequestBody> Excerpt<B> {
+impl<B: RequestBody> ExcerptedBody<B> {
     pub fn new(body: B, limit: usize) -> Self {
         let is_small = |size: u64| size <= END_BYTES.min(limit) as u64;
         let may_be_refused = !body.size_hint().exact().is_some_and(is_small);
         Self { body, may_be_refused, head: Vec::new(), tail: Vec::new() }
     }
 
+    /// Returns the two ends, joined.
     pub fn into_bytes(self) -> Bytes {
         [self.head, self.tail].concat().into()
     }
 
+    /// Fills the head from the next `part` of the body, and lets the rest move through the tail.
     fn keep(&mut self, part: &[u8]) {
         let (first, rest) = part.split_at(part.len().min(END_BYTES - self.head.len()));
         self.head.extend_from_slice(first);
@@ -40,7 +44,7 @@ impl<B: RequestBody> Excerpt<B> {
     }
 }
 
-impl<B: RequestBody> RequestBody for Excerpt<B> {
+impl<B: RequestBody> RequestBody for ExcerptedBody<B> {
     fn take_charge(&mut self) -> Charge {
         self.body.take_charge()
     }
@@ -50,7 +54,7 @@ impl<B: RequestBody> RequestBody for Excerpt<B> {
     }
 }
 
-impl<B: RequestBody> Body for Excerpt<B> {
+impl<B: RequestBody> Body for ExcerptedBody<B> {
     type Data = Bytes;
     type Error = Error;
 

@@ -1,4 +1,4 @@
-//! A JSON reader that goes straight from text to what the caller builds.
+//! A JSON reader that goes straight from text to what its caller builds, and the matching writers.
 //!
 //! serde_json will not do for tensors: Triton's clients write `NaN` and `Infinity` as bare words,
 //! and `data` can come before the `datatype` that says how to read it.
@@ -9,9 +9,11 @@ use despina_base::text_file;
 use despina_core::Parameter;
 use despina_tensor::{Error, Quoted, Result};
 
+/// The limit on nesting, which bounds the reader's recursion.
 const MAX_DEPTH: usize = 100;
 
-/// By byte: a quote, a backslash or a control character.
+/// For each byte, whether it ends the plain part of a string: a quote, a backslash or a control
+/// character.
 static ENDS_PLAIN_TEXT: [bool; 256] = {
     let mut table = [false; 256];
     let mut byte = 0;
@@ -22,14 +24,16 @@ static ENDS_PLAIN_TEXT: [bool; 256] = {
     table
 };
 
+/// A position in a JSON text. A clone is cheap, and serves to look ahead or to come back.
 #[derive(Clone)]
-pub struct Reader<'a> {
+pub struct JsonReader<'a> {
     text: &'a str,
+    /// The offset of the next byte to read.
     at: usize,
     depth: usize,
 }
 
-impl<'a> Reader<'a> {
+impl<'a> JsonReader<'a> {
     pub fn new(bytes: &'a [u8]) -> Result<Self> {
         let text = str::from_utf8(bytes).map_err(|error| {
             let advice =
@@ -44,11 +48,12 @@ impl<'a> Reader<'a> {
         Ok(Self { text, at: text.len() - text_file::str_without_bom(text).len(), depth: 0 })
     }
 
+    /// Returns the number of bytes that have not been read.
     pub fn remaining(&self) -> usize {
         self.text.len() - self.at
     }
 
-    /// The first byte of what comes next.
+    /// Skips whitespace, and returns the next byte without consuming it.
     pub fn peek(&mut self) -> Option<u8> {
         loop {
             match self.text.as_bytes().get(self.at) {
@@ -58,16 +63,19 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// Consumes the next byte if it is `mark`, and returns whether it was.
     fn accept(&mut self, mark: u8) -> bool {
         let found = self.peek() == Some(mark);
         self.at += usize::from(found);
         found
     }
 
+    /// Checks that nothing but whitespace is left.
     pub fn finish(mut self) -> Result<()> {
         if self.peek().is_none() { Ok(()) } else { Err(self.expected("the end of the JSON")) }
     }
 
+    /// Returns an error that says `what` was expected here, and what was found instead.
     #[cold]
     pub fn expected(&mut self, what: impl Display) -> Error {
         let found = match self.peek() {
@@ -87,7 +95,8 @@ impl<'a> Reader<'a> {
         Error::invalid(format!("expected {what}, but found {found} at byte {}", self.at))
     }
 
-    /// Calls `member` with each key, to read its value. One that is null is as good as absent.
+    /// Reads an object. Calls `member` with each key, to read that key's value. A member whose
+    /// value is null is skipped, as if it were absent.
     pub fn object(&mut self, mut member: impl FnMut(&mut Self, &str) -> Result<()>) -> Result<()> {
         self.list(b'{', b'}', "an object", |reader| {
             let key = reader.string()?;
@@ -103,10 +112,12 @@ impl<'a> Reader<'a> {
         })
     }
 
+    /// Reads an array. Calls `item` to read each of its values.
     pub fn array(&mut self, item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         self.list(b'[', b']', "an array", item)
     }
 
+    /// Reads items that are separated by commas, between the brackets `open` and `close`.
     fn list(
         &mut self,
         open: u8,
@@ -134,6 +145,7 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    /// Reads a string. It is borrowed from the text unless it has escapes.
     #[inline]
     pub fn string(&mut self) -> Result<Cow<'a, str>> {
         if !self.accept(b'"') {
@@ -149,7 +161,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// From just after the opening quote.
+    /// Reads a string with serde_json. The reader must be just after the opening quote.
     fn escaped_string(&mut self) -> Result<String> {
         let start = self.at - 1;
         let mut strings = serde_json::Deserializer::from_str(&self.text[start..]).into_iter();
@@ -160,7 +172,7 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// A number, `true`, `false`, `null` or whatever stands where one should.
+    /// Reads a bare word: a number, `true`, `false`, `null`, or whatever stands in place of those.
     fn word(&mut self) -> &'a str {
         self.peek();
         let rest = &self.text[self.at..];
@@ -172,7 +184,7 @@ impl<'a> Reader<'a> {
         &rest[..length]
     }
 
-    /// Takes the next word, if `read` makes something of it.
+    /// Returns what `read` makes of the next word. If that is `None`, the word is not consumed.
     #[inline]
     pub fn parse<T>(&mut self, read: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         let start = self.at;
@@ -183,6 +195,8 @@ impl<'a> Reader<'a> {
         value
     }
 
+    /// Reads a string, a number or a boolean. A number gets the first type that can hold it, of
+    /// `Int`, `Uint` and `Float`.
     pub fn parameter(&mut self) -> Result<Parameter> {
         if self.peek() == Some(b'"') {
             return Ok(Parameter::Text(self.string()?.into_owned()));
@@ -196,12 +210,14 @@ impl<'a> Reader<'a> {
         value.ok_or_else(|| self.expected("a string, a number, true or false"))
     }
 
-    /// The text of the next value.
+    /// Reads the next value, and returns its text as it was written.
     pub fn verbatim(&mut self) -> Result<&'a str> {
         let start = self.at;
-        self.skip().map(|()| &self.text[start..self.at])
+        self.skip()?;
+        Ok(&self.text[start..self.at])
     }
 
+    /// Reads the next value, and discards it.
     pub fn skip(&mut self) -> Result<()> {
         match self.peek() {
             Some(b'{') => self.object(|reader, _| reader.skip()),
@@ -226,7 +242,8 @@ pub fn write_integer(json: &mut Vec<u8>, value: impl itoa::Integer) {
     json.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
 }
 
-/// What is not finite is written as Triton writes it, and as Python reads it.
+/// Writes a number. NaN and the infinities are written as Triton writes them, and as Python reads
+/// them.
 pub fn write_float(json: &mut Vec<u8>, value: f64) {
     match value {
         _ if value.is_finite() => {
@@ -259,7 +276,7 @@ mod tests {
     use super::*;
 
     fn accepts(text: &[u8]) -> bool {
-        Reader::new(text)
+        JsonReader::new(text)
             .and_then(|mut reader| reader.skip().and_then(|()| reader.finish()))
             .is_ok()
     }
@@ -297,7 +314,7 @@ mod tests {
         fn strings_survive_the_round_trip(text: String) {
             let mut json = Vec::new();
             write_string(&mut json, &text);
-            prop_assert_eq!(Reader::new(&json).unwrap().string().unwrap(), text);
+            prop_assert_eq!(JsonReader::new(&json).unwrap().string().unwrap(), text);
         }
     }
 }

@@ -1,7 +1,10 @@
 //! The v2 protocol over HTTP: its endpoints, and the statuses of its errors.
+//!
+//! [`Http::handle`] reads a call's body, and passes it to [`infer`], [`generate`] or [`admin`].
+//! Inference bodies are parsed by [`request`] and written by [`response`], on top of [`json`] and,
+//! for a tensor's `data`, [`elements`].
 
 mod admin;
-mod call;
 mod elements;
 mod excerpt;
 #[doc(hidden)]
@@ -9,8 +12,10 @@ pub mod fuzzing;
 mod generate;
 mod infer;
 mod json;
+mod pending;
 mod request;
 mod response;
+mod response_charge;
 
 use std::sync::Arc;
 
@@ -28,10 +33,10 @@ pub use self::{
     admin::AdminEndpoint,
     elements::{tensor_from_json, tensor_to_json},
 };
-use self::{call::Call, excerpt::Excerpt};
+use self::{excerpt::ExcerptedBody, pending::PendingRequest};
 use crate::{Principal, Server};
 
-/// How much of a body is JSON, where tensors follow it as bytes.
+/// The header that says how many bytes of a body are JSON, when tensors follow the JSON as bytes.
 const HEADER_LENGTH: http::HeaderName =
     http::HeaderName::from_static("inference-header-content-length");
 
@@ -74,18 +79,20 @@ impl Http {
         self.limit
     }
 
+    /// Returns the response to a call that its caller may not make.
     pub fn refusal(refusal: &Refusal) -> Response<Body> {
         failure(refusal.status(), &format!("{}: {}", refusal.code().name(), refusal.message()))
     }
 
+    /// Returns the response to a call that has failed.
     pub fn failure(error: &Error) -> Response<Body> {
-        failure(status(error.kind()), error.message())
+        failure(status_of(error.kind()), error.message())
     }
 
     /// Reads a request's body and answers it. Dropping the future cancels the request.
     pub async fn handle(&self, call: &HttpCall<'_>, body: impl RequestBody) -> Response<Body> {
         let headers = &call.head.headers;
-        let mut body = Excerpt::new(body, self.limit.byte_size);
+        let mut body = ExcerptedBody::new(body, self.limit.byte_size);
         // The first tensor after the JSON is aligned, so that it needs no second copy.
         let aligned_at = || infer::header_length(headers).ok().flatten().unwrap_or(0);
         let is_plain_inference =
@@ -93,14 +100,15 @@ impl Http {
         // The body is read before any refusal, or a client that is still sending would get a reset.
         let outcome = match body::read(headers, &mut body, self.limit, aligned_at).await {
             Ok(body) if is_plain_inference => {
-                infer::infer(self.model_call(call, &body.bytes), headers, body).await
+                infer::infer(self.pending_request(call, &body.bytes), headers, body).await
             }
             // This future is boxed, so that its size is not added to every inference.
             Ok(body) => Box::pin(self.dispatch(call, body)).await,
             Err(error) => {
                 if !matches!(call.endpoint, HttpEndpoint::Admin(_)) {
-                    // Dropping the call ends its sequence, if the excerpt of its body names one.
-                    drop(self.model_call(call, &body.into_bytes()));
+                    // Dropping the request aborts its sequence, if the excerpt of its body names
+                    // any.
+                    drop(self.pending_request(call, &body.into_bytes()));
                 }
                 Err(error)
             }
@@ -111,20 +119,21 @@ impl Http {
         })
     }
 
-    fn model_call<'a>(&'a self, call: &HttpCall<'a>, body: &Bytes) -> Call<'a> {
-        Call::new(&self.server, call.principal, call.context, (call.name, call.version), body)
+    fn pending_request<'a>(&'a self, call: &HttpCall<'a>, body: &Bytes) -> PendingRequest<'a> {
+        PendingRequest::new(&self.server, call, body)
     }
 
+    /// Decompresses a body and answers its call. Only uncompressed inference takes a shorter path.
     async fn dispatch(&self, call: &HttpCall<'_>, body: Received) -> Result<Response<Body>> {
         let headers = &call.head.headers;
         let body = coding::decompress(&self.server.offload, headers, body, self.limit).await?;
         match call.endpoint {
             HttpEndpoint::Infer => {
-                infer::infer(self.model_call(call, &body.bytes), headers, body).await
+                infer::infer(self.pending_request(call, &body.bytes), headers, body).await
             }
             HttpEndpoint::Generate | HttpEndpoint::GenerateStream => {
                 let is_streamed = matches!(call.endpoint, HttpEndpoint::GenerateStream);
-                generate::generate(self.model_call(call, &body.bytes), is_streamed, body).await
+                generate::generate(self.pending_request(call, &body.bytes), is_streamed, body).await
             }
             HttpEndpoint::Admin(endpoint) => {
                 // The body stays counted until the answer, since a load keeps the files in it.
@@ -136,7 +145,7 @@ impl Http {
     }
 }
 
-fn status(kind: ErrorKind) -> StatusCode {
+fn status_of(kind: ErrorKind) -> StatusCode {
     match kind {
         ErrorKind::Invalid | ErrorKind::AlreadyExists | ErrorKind::Cancelled => {
             StatusCode::BAD_REQUEST

@@ -1,25 +1,28 @@
-//! An inference request's body: JSON, and after it any tensors that travel as bytes.
+//! Parses an inference request's body: JSON, and after it the *tail*, which holds the tensors that
+//! travel as bytes.
 
 use bytes::Bytes;
 use despina_core::{Name, Named, Request, Signature};
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
 use smallvec::SmallVec;
 
-use super::{elements, json::Reader};
+use super::{elements, json::JsonReader};
 use crate::{
-    parameters::{self, TensorParameters, about},
-    regions::Reachable,
+    parameters::{self, TensorParameters, about_tensor},
+    regions::ReachableRegions,
 };
 
-/// Which outputs go back as bytes.
+/// Says which outputs the client wants as bytes after the JSON.
 #[derive(Default)]
-pub struct Binary {
+pub struct BinaryOutputs {
+    /// The request's `binary_data_output`.
     by_default: bool,
-    /// In the order of their names, once the request has been read.
+    /// The outputs that have a `binary_data` of their own. They are sorted by name once the request
+    /// has been read.
     chosen: SmallVec<[(Name, bool); 2]>,
 }
 
-impl Binary {
+impl BinaryOutputs {
     pub fn includes(&self, output: &str) -> bool {
         let first = self.chosen.partition_point(|(name, _)| name.as_str() < output);
         let chosen = self.chosen.get(first).filter(|(name, _)| name == output);
@@ -27,21 +30,37 @@ impl Binary {
     }
 }
 
-pub fn decode(regions: Reachable<'_>, json: &[u8], mut tail: Bytes) -> Result<(Request, Binary)> {
-    let (mut request, mut binary, mut has_inputs) = (Request::default(), Binary::default(), false);
+/// Parses a request. Its binary inputs are slices of `tail`, which they must use up.
+pub fn decode(
+    regions: ReachableRegions<'_>,
+    json: &[u8],
+    mut tail: Bytes,
+) -> Result<(Request, BinaryOutputs)> {
+    let mut request = Request::default();
+    let mut binary = BinaryOutputs::default();
+    let mut has_inputs = false;
     let tail_bytes = tail.len();
-    let mut reader = Reader::new(json)?;
+    let mut reader = JsonReader::new(json)?;
     reader.object(|reader, key| match key {
-        "id" => reader.string().map(|id| request.id = id.into()).map_err(in_field(key)),
+        "id" => {
+            request.id = reader.string().map_err(in_field(key))?.into();
+            Ok(())
+        }
         "inputs" => {
             has_inputs = true;
-            each(reader, key, |reader| {
-                input(regions, reader, &mut tail).map(|input| request.inputs.push(input))
+            each_object(reader, key, |reader| {
+                request.inputs.push(read_input(regions, reader, &mut tail)?);
+                Ok(())
             })
         }
-        "outputs" => each(reader, key, |reader| output(regions, reader, &mut request, &mut binary)),
+        "outputs" => each_object(reader, key, |reader| {
+            read_output(regions, reader, &mut request, &mut binary)
+        }),
         "parameters" => each_parameter(reader, |key, value| match key {
-            "binary_data_output" => value.to_bool(key).map(|all| binary.by_default = all),
+            "binary_data_output" => {
+                binary.by_default = value.to_bool(key)?;
+                Ok(())
+            }
             _ => parameters::apply(&mut request, key, value),
         }),
         _ => reader.skip(),
@@ -62,14 +81,16 @@ pub fn decode(regions: Reachable<'_>, json: &[u8], mut tail: Bytes) -> Result<(R
     Ok((request, binary))
 }
 
+/// Returns a function that adds the name of a field to an error.
 fn in_field(key: &str) -> impl FnOnce(Error) -> Error {
     move |error| error.context(Quoted(key))
 }
 
-fn each<'a>(
-    reader: &mut Reader<'a>,
+/// Reads the array of objects in the field `key`. Calls `item` to read each object.
+fn each_object<'a>(
+    reader: &mut JsonReader<'a>,
     key: &str,
-    mut item: impl FnMut(&mut Reader<'a>) -> Result<()>,
+    mut item: impl FnMut(&mut JsonReader<'a>) -> Result<()>,
 ) -> Result<()> {
     if reader.peek() != Some(b'[') {
         return Err(in_field(key)(reader.expected("an array")));
@@ -86,84 +107,102 @@ fn each<'a>(
     })
 }
 
+/// Reads a `parameters` object, and calls `set` with each key and value.
 fn each_parameter(
-    reader: &mut Reader<'_>,
+    reader: &mut JsonReader<'_>,
     mut set: impl FnMut(&str, despina_core::Parameter) -> Result<()>,
 ) -> Result<()> {
     let outcome = reader.object(|reader, key| set(key, reader.parameter().map_err(in_field(key))?));
     outcome.map_err(in_field("parameters"))
 }
 
-fn output(
-    regions: Reachable<'_>,
-    reader: &mut Reader<'_>,
+/// Reads one object of `outputs`, and adds it to `request` and `binary`.
+fn read_output(
+    regions: ReachableRegions<'_>,
+    reader: &mut JsonReader<'_>,
     request: &mut Request,
-    binary: &mut Binary,
+    binary: &mut BinaryOutputs,
 ) -> Result<()> {
-    let (mut name, mut parameters) = (None, TensorParameters::default());
+    let mut name = None;
+    let mut parameters = TensorParameters::default();
     let read = reader.object(|reader, key| match key {
-        "name" => reader.string().map(|text| name = Some(Name::from(text))).map_err(in_field(key)),
+        "name" => {
+            name = Some(Name::from(reader.string().map_err(in_field(key))?));
+            Ok(())
+        }
         "parameters" => each_parameter(reader, |key, value| parameters.set(key, &value)),
         _ => reader.skip(),
     });
-    let name = named("output", name, read)?;
-    binary.chosen.extend(parameters.binary_data.map(|chosen| (name.clone(), chosen)));
-    request.outputs.push(parameters.output(name.clone(), regions).map_err(about("output", &name))?);
+    let name = require_name("output", name, read)?;
+    if let Some(is_binary) = parameters.binary_data {
+        binary.chosen.push((name.clone(), is_binary));
+    }
+    request
+        .outputs
+        .push(parameters.output(name.clone(), regions).map_err(about_tensor("output", &name))?);
     Ok(())
 }
 
-/// Gives a tensor's name, or the fault in its object with as much of its name as is known.
-fn named(side: &str, name: Option<Name>, read: Result<()>) -> Result<Name> {
+/// Returns the name of a tensor whose object has been `read`. If reading failed, returns that
+/// error, with the name if it is known. `side` is "input" or "output".
+fn require_name(side: &str, name: Option<Name>, read: Result<()>) -> Result<Name> {
     match (name, read) {
         (Some(name), Ok(())) => Ok(name),
-        (Some(name), Err(error)) => Err(about(side, &name)(error)),
+        (Some(name), Err(error)) => Err(about_tensor(side, &name)(error)),
         (None, Ok(())) => Err(Error::invalid(format!("an {side} has no 'name'"))),
         (None, Err(error)) => Err(error.context(format_args!("an {side}"))),
     }
 }
 
+/// The fields of an input's object that have been read so far. They may come in any order.
 #[derive(Default)]
-struct Input<'a> {
+struct InputFields<'a> {
     name: Option<Name>,
     data_type: Option<DataType>,
     shape: Option<Shape>,
-    data: Option<Data<'a>>,
+    data: Option<InputData<'a>>,
     parameters: TensorParameters,
 }
 
-enum Data<'a> {
+/// An input's `data` array.
+enum InputData<'a> {
     Read(Bytes),
-    /// It came before its datatype or its shape, and starts here.
-    Skipped(Reader<'a>),
+    /// The array came before the datatype or the shape, and will be read from this position.
+    Skipped(JsonReader<'a>),
 }
 
-fn input(regions: Reachable<'_>, reader: &mut Reader<'_>, tail: &mut Bytes) -> Result<Named> {
-    let mut input = Input::default();
+/// Reads one object of `inputs`. A binary input's bytes are taken from the front of `tail`.
+fn read_input(
+    regions: ReachableRegions<'_>,
+    reader: &mut JsonReader<'_>,
+    tail: &mut Bytes,
+) -> Result<Named> {
+    let mut input = InputFields::default();
     let read = reader.object(|reader, key| match key {
         "parameters" => each_parameter(reader, |key, value| input.parameters.set(key, &value)),
         _ => input.read_field(reader, key).map_err(in_field(key)),
     });
-    let name = named("input", input.name.take(), read)?;
-    let tensor = input.into_tensor(regions, tail).map_err(about("input", &name))?;
+    let name = require_name("input", input.name.take(), read)?;
+    let tensor = input.into_tensor(regions, tail).map_err(about_tensor("input", &name))?;
     Ok(Named { name, tensor })
 }
 
-impl<'a> Input<'a> {
-    fn read_field(&mut self, reader: &mut Reader<'a>, key: &str) -> Result<()> {
+impl<'a> InputFields<'a> {
+    fn read_field(&mut self, reader: &mut JsonReader<'a>, key: &str) -> Result<()> {
         match (key, self.data_type, &self.shape) {
             ("datatype", Some(_), _) | ("shape", _, Some(_)) => {
                 return Err(Error::invalid("it is given twice"));
             }
             ("name", ..) => self.name = Some(reader.string()?.into()),
             ("datatype", ..) => self.data_type = Some(reader.string()?.parse()?),
-            ("shape", ..) => self.shape = Some(shape(reader)?),
+            ("shape", ..) => self.shape = Some(read_shape(reader)?),
             ("data", Some(data_type), Some(shape))
                 if self.parameters.binary_data_size.is_none() =>
             {
-                self.data = Some(Data::Read(elements::read(reader, data_type, shape)?));
+                self.data = Some(InputData::Read(elements::read(reader, data_type, shape)?));
             }
             ("data", ..) => {
-                self.data = Some(Data::Skipped(reader.clone()));
+                self.data = Some(InputData::Skipped(reader.clone()));
                 reader.skip()?;
             }
             _ => reader.skip()?,
@@ -171,19 +210,18 @@ impl<'a> Input<'a> {
         Ok(())
     }
 
-    fn into_tensor(self, regions: Reachable<'_>, tail: &mut Bytes) -> Result<Tensor> {
+    /// Builds the tensor from the one source that holds its bytes: `data`, the tail, or shared
+    /// memory.
+    fn into_tensor(self, regions: ReachableRegions<'_>, tail: &mut Bytes) -> Result<Tensor> {
         let data_type = self
             .data_type
             .ok_or_else(|| Error::invalid("it needs a 'datatype', such as \"FP32\""))?;
         let shape =
             self.shape.ok_or_else(|| Error::invalid("it needs a 'shape', such as [1, 3]"))?;
-        let buffer: Buffer = match (
-            self.data,
-            self.parameters.binary_data_size,
-            self.parameters.lease(regions)?,
-        ) {
-            (Some(Data::Read(bytes)), None, None) => bytes.into(),
-            (Some(Data::Skipped(mut reader)), None, None) => {
+        let lease = self.parameters.lease(regions)?;
+        let buffer: Buffer = match (self.data, self.parameters.binary_data_size, lease) {
+            (Some(InputData::Read(bytes)), None, None) => bytes.into(),
+            (Some(InputData::Skipped(mut reader)), None, None) => {
                 elements::read(&mut reader, data_type, &shape).map_err(in_field("data"))?.into()
             }
             (None, Some(byte_size), None) if byte_size <= tail.len() as u64 => {
@@ -206,12 +244,12 @@ impl<'a> Input<'a> {
     }
 }
 
-fn shape(reader: &mut Reader<'_>) -> Result<Shape> {
+fn read_shape(reader: &mut JsonReader<'_>) -> Result<Shape> {
     let mut dims = SmallVec::<[i64; 8]>::new();
     reader.array(|reader| {
         let dim =
             reader.parse(|word| word.parse().ok()).ok_or_else(|| reader.expected("an integer"))?;
-        // One more than the limit is enough to be refused.
+        // One dimension more than the limit is enough for the shape to be refused.
         if dims.len() <= Shape::MAX_RANK {
             dims.push(dim);
         }
@@ -220,8 +258,9 @@ fn shape(reader: &mut Reader<'_>) -> Result<Shape> {
     Shape::from_signed(&dims)
 }
 
-/// A body with no JSON is one row of the model's only input, and its size gives its shape.
-pub fn decode_raw(signature: &Signature, body: Bytes) -> Result<(Request, Binary)> {
+/// Makes a request of a body that has no JSON. The body is one row of the model's only input, and
+/// its size settles the shape. All outputs are returned as bytes.
+pub fn decode_raw(signature: &Signature, body: Bytes) -> Result<(Request, BinaryOutputs)> {
     let refuse = |why: String| {
         Err(Error::invalid(format!(
             "a body with no JSON {why}; send JSON, with its length in Inference-Header-Content-Length"
@@ -255,8 +294,8 @@ pub fn decode_raw(signature: &Signature, body: Bytes) -> Result<(Request, Binary
         (None, _) => {}
     }
     let tensor = Tensor::new(spec.data_type, Shape::from_signed(&dims)?, bytes)
-        .map_err(about("input", &spec.name))?;
+        .map_err(about_tensor("input", &spec.name))?;
     let request =
         Request { inputs: vec![Named { name: spec.name.clone(), tensor }], ..Default::default() };
-    Ok((request, Binary { by_default: true, ..Default::default() }))
+    Ok((request, BinaryOutputs { by_default: true, ..Default::default() }))
 }

@@ -1,4 +1,5 @@
-//! An inference response's body: JSON, and after it the outputs that were asked for as bytes.
+//! Writes an inference response's body: JSON, and after it the outputs that were asked for as
+//! bytes.
 
 use bytes::Bytes;
 use despina_core::{Name, Named, Parameter, Response};
@@ -9,42 +10,43 @@ use smallvec::SmallVec;
 use super::{
     Body, HEADER_LENGTH, JSON, elements,
     json::{write_float, write_integer, write_list, write_string},
-    request::Binary,
+    request::BinaryOutputs,
     respond,
 };
-use crate::parameters::about;
+use crate::parameters::about_tensor;
 
-/// What a response repeats of its request.
-pub struct Head {
+/// What a request settles about its response: the fields to repeat, and the form of each output.
+pub struct ResponseLayout {
     pub model_name: Name,
     pub model_version: u64,
     pub id: Name,
-    pub binary: Binary,
+    pub binary: BinaryOutputs,
 }
 
-impl Head {
-    /// How many of the outputs' bytes will be spelt out as text.
+impl ResponseLayout {
+    /// Returns the size of the outputs that will be written as JSON text, which is the costly part.
     pub fn text_bytes(&self, response: &Response) -> usize {
-        let spelt_out = |output: &&Named| {
+        let is_text = |output: &&Named| {
             matches!(output.tensor.buffer(), Buffer::Host(_)) && !self.binary.includes(&output.name)
         };
-        response.outputs.iter().filter(spelt_out).map(|output| output.tensor.buffer().len()).sum()
+        response.outputs.iter().filter(is_text).map(|output| output.tensor.buffer().len()).sum()
     }
 }
 
-pub fn encode(head: &Head, response: &Response) -> Result<http::Response<Body>> {
-    let mut json = Vec::with_capacity(256 + 4 * head.text_bytes(response));
+/// Returns the HTTP response. The outputs that are sent as bytes are shared, and not copied.
+pub fn encode(layout: &ResponseLayout, response: &Response) -> Result<http::Response<Body>> {
+    let mut json = Vec::with_capacity(256 + 4 * layout.text_bytes(response));
     let mut tail = SmallVec::<[Bytes; 2]>::new();
     json.push(b'{');
-    if !head.id.is_empty() {
+    if !layout.id.is_empty() {
         json.extend_from_slice(br#""id":"#);
-        write_string(&mut json, &head.id);
+        write_string(&mut json, &layout.id);
         json.push(b',');
     }
     json.extend_from_slice(br#""model_name":"#);
-    write_string(&mut json, &head.model_name);
+    write_string(&mut json, &layout.model_name);
     json.extend_from_slice(br#","model_version":""#);
-    write_integer(&mut json, head.model_version);
+    write_integer(&mut json, layout.model_version);
     json.push(b'"');
     if !response.parameters.is_empty() {
         json.extend_from_slice(br#","parameters":{"#);
@@ -58,10 +60,12 @@ pub fn encode(head: &Head, response: &Response) -> Result<http::Response<Body>> 
         if at > 0 {
             json.push(b',');
         }
-        tail.extend(
-            write_output(&mut json, output, head.binary.includes(&output.name))
-                .map_err(about("output", &output.name))?,
-        );
+        let is_binary = layout.binary.includes(&output.name);
+        let bytes = write_output(&mut json, output, is_binary)
+            .map_err(about_tensor("output", &output.name))?;
+        if let Some(bytes) = bytes {
+            tail.push(bytes);
+        }
     }
     json.extend_from_slice(b"]}");
 
@@ -78,11 +82,11 @@ pub fn encode(head: &Head, response: &Response) -> Result<http::Response<Body>> 
     Ok(response)
 }
 
-/// Gives the bytes to send after the JSON, if it is one of those.
+/// Writes an output's JSON object. For a binary output, returns the bytes to send after the JSON.
 fn write_output(
     json: &mut Vec<u8>,
     Named { name, tensor }: &Named,
-    binary: bool,
+    is_binary: bool,
 ) -> Result<Option<Bytes>> {
     json.extend_from_slice(br#"{"name":"#);
     write_string(json, name);
@@ -93,7 +97,7 @@ fn write_output(
     json.push(b']');
     let tail = match tensor.buffer() {
         Buffer::Shared(_) => None,
-        Buffer::Host(bytes) if binary => {
+        Buffer::Host(bytes) if is_binary => {
             json.extend_from_slice(br#","parameters":{"binary_data_size":"#);
             write_integer(json, bytes.len());
             json.push(b'}');
@@ -109,6 +113,7 @@ fn write_output(
     Ok(tail)
 }
 
+/// Writes a parameter as `"key":value`.
 pub fn write_member(json: &mut Vec<u8>, key: &str, value: &Parameter) {
     write_string(json, key);
     json.push(b':');

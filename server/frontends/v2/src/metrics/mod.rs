@@ -21,33 +21,44 @@ use self::{
 };
 use crate::Server;
 
-/// A counter's name without its prefix, its help text, and the function that reads its value.
-type Counter = (&'static str, &'static str, fn(&Totals) -> u64);
+/// One of Triton's counters for each model.
+struct ModelCounter {
+    /// The part of the metric's name that its table does not share.
+    name: &'static str,
+    help: &'static str,
+    read: fn(&Totals) -> u64,
+}
 
-const COUNTERS: [Counter; 8] = [
-    ("request_success", "Requests that succeeded", |totals| totals.success.count),
-    ("count", "Rows in the requests that succeeded", |totals| totals.inference_count),
-    ("exec_count", "Runs of the model", |totals| totals.execution_count),
-    ("request_duration_us", "Microseconds from arrival to response", |totals| {
+const fn counter(name: &'static str, help: &'static str, read: fn(&Totals) -> u64) -> ModelCounter {
+    ModelCounter { name, help, read }
+}
+
+const COUNTERS: [ModelCounter; 8] = [
+    counter("request_success", "Requests that succeeded", |totals| totals.success.count),
+    counter("count", "Rows in the requests that succeeded", |totals| totals.inference_count),
+    counter("exec_count", "Runs of the model", |totals| totals.execution_count),
+    counter("request_duration_us", "Microseconds from arrival to response", |totals| {
         totals.success.nanos / 1000
     }),
-    ("queue_duration_us", "Microseconds in the queue", |totals| totals.queue.nanos / 1000),
-    ("compute_input_duration_us", "Microseconds joining inputs", |totals| {
+    counter("queue_duration_us", "Microseconds in the queue", |totals| totals.queue.nanos / 1000),
+    counter("compute_input_duration_us", "Microseconds joining inputs", |totals| {
         totals.compute.input.nanos / 1000
     }),
-    ("compute_infer_duration_us", "Microseconds in the model", |totals| {
+    counter("compute_infer_duration_us", "Microseconds in the model", |totals| {
         totals.compute.infer.nanos / 1000
     }),
-    ("compute_output_duration_us", "Microseconds delivering outputs", |totals| {
+    counter("compute_output_duration_us", "Microseconds delivering outputs", |totals| {
         totals.compute.output.nanos / 1000
     }),
 ];
 
-const CACHE_COUNTERS: [Counter; 4] = [
-    ("num_hits", "Requests that the cache answered", |totals| totals.cache_hit.count),
-    ("num_misses", "Requests that it did not", |totals| totals.cache_miss.count),
-    ("hit_duration", "Microseconds looking up hits", |totals| totals.cache_hit.nanos / 1000),
-    ("miss_duration", "Microseconds looking up misses", |totals| totals.cache_miss.nanos / 1000),
+const CACHE_COUNTERS: [ModelCounter; 4] = [
+    counter("num_hits", "Requests that the cache answered", |totals| totals.cache_hit.count),
+    counter("num_misses", "Requests that it did not", |totals| totals.cache_miss.count),
+    counter("hit_duration", "Microseconds looking up hits", |totals| totals.cache_hit.nanos / 1000),
+    counter("miss_duration", "Microseconds looking up misses", |totals| {
+        totals.cache_miss.nanos / 1000
+    }),
 ];
 
 /// Each kind of failure, with the value of its `reason` label.
@@ -66,7 +77,7 @@ pub struct Metrics {
 }
 
 /// One loaded version of a model, as a scrape sees it.
-struct ModelSnapshot<'a> {
+struct ScrapeSnapshot<'a> {
     model: &'a Model,
     /// The model's labels, in the text format.
     labels: String,
@@ -93,7 +104,7 @@ impl Metrics {
 
     fn render(&self) -> String {
         let models = self.server.models.all();
-        let snapshots: Vec<_> = models.iter().map(|model| ModelSnapshot::take(model)).collect();
+        let snapshots: Vec<_> = models.iter().map(|model| ScrapeSnapshot::take(model)).collect();
         let mut page = MetricsPage::default();
         write_counters(&mut page, &snapshots);
         write_gauges(&mut page, &snapshots);
@@ -133,7 +144,7 @@ impl Metrics {
     }
 }
 
-impl<'a> ModelSnapshot<'a> {
+impl<'a> ScrapeSnapshot<'a> {
     fn take(model: &'a Model) -> Self {
         // A config's `metric_tags` come first, each with an underscore before its name.
         let tags = model.config().metric_tags.iter();
@@ -145,15 +156,15 @@ impl<'a> ModelSnapshot<'a> {
 }
 
 /// Writes Triton's counters of requests, cache look-ups and failures.
-fn write_counters(page: &mut MetricsPage, snapshots: &[ModelSnapshot<'_>]) {
-    for (name, help, read) in COUNTERS {
+fn write_counters(page: &mut MetricsPage, snapshots: &[ScrapeSnapshot<'_>]) {
+    for ModelCounter { name, help, read } in COUNTERS {
         let samples = snapshots.iter().map(|snapshot| (&snapshot.labels, read(&snapshot.totals)));
         page.family(&format!("nv_inference_{name}"), Kind::Counter, help, samples);
     }
 
     let cached: Vec<_> = snapshots.iter().filter(|snapshot| snapshot.model.is_cached()).collect();
     if !cached.is_empty() {
-        for (name, help, read) in CACHE_COUNTERS {
+        for ModelCounter { name, help, read } in CACHE_COUNTERS {
             let samples = cached.iter().map(|snapshot| (&snapshot.labels, read(&snapshot.totals)));
             page.family(&format!("nv_cache_{name}_per_model"), Kind::Counter, help, samples);
         }
@@ -171,7 +182,7 @@ fn write_counters(page: &mut MetricsPage, snapshots: &[ModelSnapshot<'_>]) {
 }
 
 /// Writes Triton's gauges of each model.
-fn write_gauges(page: &mut MetricsPage, snapshots: &[ModelSnapshot<'_>]) {
+fn write_gauges(page: &mut MetricsPage, snapshots: &[ScrapeSnapshot<'_>]) {
     let pending =
         snapshots.iter().map(|snapshot| (&snapshot.labels, snapshot.model.statistics().pending()));
     let help = "Requests that have not started";

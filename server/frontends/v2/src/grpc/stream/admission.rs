@@ -1,101 +1,120 @@
 //! Decides when each of a stream's requests goes to its model. It has no lock and no clock.
 //!
-//! A stream is read ahead of its models, and what they are not ready for waits here. So a model that
-//! is busy, or a sequence that has no slot, keeps no other request on the stream from being seen.
+//! A stream is read ahead of its models, and the requests that they are not ready for wait here, in
+//! a queue for each model. So a model that is busy, or a sequence that has no slot, keeps no other
+//! request on the stream from being seen.
+//!
+//! A request may run when its model's *window* (the most requests that the model may have from this
+//! stream at once) is not full, and the stream has memory left for the answer.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use despina_core::{Name, SequenceKey};
 
-/// The requests of one stream that a model has at once. That leaves room in its queue for others.
+use super::target::{RequestNumber, RequestTarget};
+
+/// The usual window. It leaves room in the model's own queue for other clients.
 const WINDOW: usize = 1024;
 /// The window while nothing is known of the size of a model's answers.
 const FIRST_WINDOW: usize = 8;
-/// After so many ticks without an answer, the first window opens all the same.
+/// After this many ticks without an answer, the first window widens to [`WINDOW`] all the same.
 const FIRST_WINDOW_TICKS: u32 = 5;
-/// After so many ticks without a response, a decoupled model is taken to be waiting for more requests.
+/// After this many ticks without a response, a decoupled model is assumed to be waiting for more
+/// requests.
 const STALLED_TICKS: u32 = 10;
 /// How many models' estimates are kept while they have no request.
 const MAX_IDLE_MODELS: usize = 256;
 
-/// A request's number on its stream.
-pub type Ticket = u64;
-
-/// Where a request is going.
-#[derive(Clone)]
-pub struct Route {
-    pub model: Name,
-    pub sequence: Option<SequenceKey>,
-    pub starts: bool,
+/// A request that may go to its model now.
+pub struct AdmittedRequest<T> {
+    pub number: RequestNumber,
+    pub target: RequestTarget,
+    pub request: T,
+    /// The size that must be passed to [`Admission::end`].
+    pub byte_size: usize,
 }
 
-/// What submitting a request shows of its model.
-pub struct Traits {
+/// A step of a sequence that was taken back before it went to its model.
+pub struct WithdrawnStep<T> {
+    pub number: RequestNumber,
+    pub target: RequestTarget,
+    pub request: T,
+}
+
+/// What the stream learns about a model when it submits a request.
+pub struct ModelLimits {
     pub max_batch_size: usize,
-    /// The most that an answer takes, if the config fixes that.
+    /// The largest size of an answer, if the config fixes that.
     pub answer_bytes: Option<usize>,
 }
 
 /// The memory that the stream has left.
-pub struct Room<'a> {
+pub struct FreeMemory<'a> {
+    /// The bytes left for the answers of all running requests.
     pub for_answers: usize,
+    /// The bytes left for the answers of any one decoupled model.
     pub for_decoupled_answers: usize,
     /// Whether the client has read all that it was sent.
     pub is_read: bool,
-    /// Whether a request must run even without room, because nothing else will make any.
-    pub is_urgent: &'a dyn Fn(Ticket) -> bool,
+    /// Tells whether a request must run even without memory, because nothing else will free any.
+    pub is_urgent: &'a dyn Fn(RequestNumber) -> bool,
 }
 
+/// The waiting requests of one stream, of type `T`, and the count of its running requests.
 pub struct Admission<T> {
-    lanes: BTreeMap<Name, Lane<T>>,
+    queues: BTreeMap<Name, ModelQueue<T>>,
     /// The models that have requests waiting, in the order in which they are served next.
-    backlogged: VecDeque<Name>,
+    waiting_models: VecDeque<Name>,
     waiting_bytes: usize,
     running: usize,
     running_bytes: usize,
-    /// What the running requests hold, or will hold as answers, whichever is more.
+    /// The memory set aside for running requests: for each model, the size of the requests or the
+    /// expected size of their answers, whichever is more.
     reserved_bytes: usize,
 }
 
-struct Waiting<T> {
+struct UnadmittedRequest<T> {
     request: T,
-    route: Route,
+    target: RequestTarget,
     byte_size: usize,
 }
 
-/// One model's requests.
-struct Lane<T> {
-    waiting: BTreeMap<Ticket, Waiting<T>>,
-    /// The next steps of sequences that have begun, and that have no step with the model. The window
-    /// may be full of steps that wait for these sequences to end, so these get a second window.
-    due: BTreeSet<Ticket>,
+/// The stream's requests to one model.
+struct ModelQueue<T> {
+    waiting: BTreeMap<RequestNumber, UnadmittedRequest<T>>,
+    /// The next steps of sequences that have begun, and that have no step running. The window may
+    /// be full of steps that wait for these sequences to end, so these steps get a second window.
+    next_steps: BTreeSet<RequestNumber>,
     /// The first steps of sequences. The model may have slots for them while the window is full of
-    /// other sequences' steps, so these get half a window more.
-    starts: BTreeSet<Ticket>,
-    sequences: HashMap<SequenceKey, Steps>,
+    /// other sequences' steps, so these steps get half a window more.
+    first_steps: BTreeSet<RequestNumber>,
+    sequences: HashMap<SequenceKey, SequenceSteps>,
     running: usize,
     window: usize,
-    /// A request waits for the model to load, or for its references. The rest keep their order.
-    is_held: bool,
+    /// Whether a request is being prefetched. The others wait for it, so that they keep their
+    /// order.
+    is_paused: bool,
     is_decoupled: bool,
+    /// The expected size of an answer, once anything is known of it.
     answer_bytes: Option<usize>,
     /// The sum of the sizes of the running requests.
     running_bytes: usize,
-    /// The ticks since the model last responded, in which requests have waited.
+    /// The number of ticks in which requests have waited since the model last responded.
     silent_ticks: u32,
 }
 
+/// The waiting steps of one sequence, oldest first, and the number of its running steps.
 #[derive(Default)]
-struct Steps {
-    waiting: VecDeque<Ticket>,
+struct SequenceSteps {
+    waiting: VecDeque<RequestNumber>,
     running: usize,
 }
 
 impl<T> Default for Admission<T> {
     fn default() -> Self {
         Self {
-            lanes: BTreeMap::new(),
-            backlogged: VecDeque::new(),
+            queues: BTreeMap::new(),
+            waiting_models: VecDeque::new(),
             waiting_bytes: 0,
             running: 0,
             running_bytes: 0,
@@ -118,171 +137,205 @@ impl<T> Admission<T> {
     }
 
     pub fn has_waiting(&self) -> bool {
-        !self.backlogged.is_empty()
+        !self.waiting_models.is_empty()
     }
 
+    /// Returns whether the model was decoupled when the stream last submitted a request to it.
     pub fn is_decoupled(&self, model: &str) -> bool {
-        self.lanes.get(model).is_some_and(|lane| lane.is_decoupled)
+        self.queues.get(model).is_some_and(|queue| queue.is_decoupled)
     }
 
-    pub fn push(&mut self, ticket: Ticket, route: Route, request: T, byte_size: usize) {
-        let lane = self.lanes.entry(route.model.clone()).or_insert_with(Lane::new);
-        if lane.waiting.is_empty() {
-            self.backlogged.push_back(route.model.clone());
+    /// Queues a request, until [`Self::next`] returns it.
+    pub fn push(
+        &mut self,
+        number: RequestNumber,
+        target: RequestTarget,
+        request: T,
+        byte_size: usize,
+    ) {
+        let queue = self.queues.entry(target.model.clone()).or_insert_with(ModelQueue::new);
+        if queue.waiting.is_empty() {
+            self.waiting_models.push_back(target.model.clone());
         }
-        if let Some(sequence) = &route.sequence {
-            let steps = lane.sequences.entry(sequence.clone()).or_default();
+        if let Some(sequence) = &target.sequence {
+            let steps = queue.sequences.entry(sequence.clone()).or_default();
             if steps.waiting.is_empty() && steps.running == 0 {
-                if route.starts { &mut lane.starts } else { &mut lane.due }.insert(ticket);
+                if target.starts_sequence {
+                    queue.first_steps.insert(number);
+                } else {
+                    queue.next_steps.insert(number);
+                }
             }
-            steps.waiting.push_back(ticket);
+            steps.waiting.push_back(number);
         }
         self.waiting_bytes += byte_size;
-        lane.waiting.insert(ticket, Waiting { request, route, byte_size });
+        queue.waiting.insert(number, UnadmittedRequest { request, target, byte_size });
     }
 
-    /// Counts a request as running if it need not wait at all, as most need not. Otherwise it must be
-    /// [pushed](Self::push). It is no step of a sequence.
+    /// The fast path, for a request that is not a step of a sequence. If the request need not wait,
+    /// as most need not, counts it as running and returns true. Otherwise the caller must
+    /// [push](Self::push) it.
     pub fn start_at_once(&mut self, model: &str, byte_size: usize, for_answers: usize) -> bool {
-        let Some(lane) = self.lanes.get_mut(model) else { return false };
-        let bytes = lane.answer_bytes.unwrap_or(0).max(byte_size);
-        let must_wait = !self.backlogged.is_empty()
-            || lane.is_held
-            || lane.is_decoupled
-            || lane.running >= lane.window
+        let Some(queue) = self.queues.get_mut(model) else { return false };
+        let bytes = queue.answer_bytes.unwrap_or(0).max(byte_size);
+        let must_wait = !self.waiting_models.is_empty()
+            || queue.is_paused
+            || queue.is_decoupled
+            || queue.running >= queue.window
             || self.reserved_bytes + bytes >= for_answers;
         if must_wait {
             return false;
         }
-        self.reserved_bytes -= lane.reserved_bytes();
-        lane.running += 1;
-        lane.running_bytes += byte_size;
-        self.reserved_bytes += lane.reserved_bytes();
+        self.reserved_bytes -= queue.reserved_bytes();
+        queue.running += 1;
+        queue.running_bytes += byte_size;
+        self.reserved_bytes += queue.reserved_bytes();
         self.running += 1;
         self.running_bytes += byte_size;
         true
     }
 
-    /// A request that may run now, with its size. It counts as running until [`Self::end`].
-    pub fn next(&mut self, room: &Room<'_>) -> Option<(Ticket, Route, T, usize)> {
-        // A client may name any number of models, so only so many get a look each time.
-        for _ in 0..self.backlogged.len().min(MAX_IDLE_MODELS) {
-            let model = self.backlogged.pop_front()?;
-            let lane = self.lanes.get_mut(&model)?;
-            let chosen = lane.choose(room, self.reserved_bytes);
-            self.reserved_bytes -= lane.reserved_bytes();
-            let started = chosen.map(|ticket| (ticket, lane.start(ticket)));
-            self.reserved_bytes += lane.reserved_bytes();
-            if !lane.waiting.is_empty() {
-                self.backlogged.push_back(model);
+    /// Returns a request that may run now, taking the models in turn. The request counts as running
+    /// until [`Self::end`].
+    pub fn next(&mut self, free: &FreeMemory<'_>) -> Option<AdmittedRequest<T>> {
+        // A client may name any number of models, so one call looks at only a limited number.
+        for _ in 0..self.waiting_models.len().min(MAX_IDLE_MODELS) {
+            let model = self.waiting_models.pop_front()?;
+            let queue = self.queues.get_mut(&model)?;
+            let chosen = queue.choose(free, self.reserved_bytes);
+            self.reserved_bytes -= queue.reserved_bytes();
+            let started = chosen.map(|number| (number, queue.start(number)));
+            self.reserved_bytes += queue.reserved_bytes();
+            if !queue.waiting.is_empty() {
+                self.waiting_models.push_back(model);
             }
-            if let Some((ticket, Waiting { request, route, byte_size })) = started {
+            if let Some((number, UnadmittedRequest { request, target, byte_size })) = started {
                 self.waiting_bytes -= byte_size;
                 self.running += 1;
                 self.running_bytes += byte_size;
-                return Some((ticket, route, request, byte_size));
+                return Some(AdmittedRequest { number, target, request, byte_size });
             }
         }
         None
     }
 
-    /// Keeps a model's other requests back, or lets them go again.
-    pub fn hold(&mut self, model: &str, is_held: bool) {
-        self.change(model, |lane| lane.is_held = is_held);
+    /// Keeps a model's waiting requests back until [`Self::resume`].
+    pub fn pause(&mut self, model: &str) {
+        self.update(model, |queue| queue.is_paused = true);
     }
 
-    pub fn learn(&mut self, model: &str, is_decoupled: bool, traits: impl FnOnce() -> Traits) {
-        self.change(model, |lane| {
-            lane.is_decoupled = is_decoupled;
-            if lane.answer_bytes.is_some() {
+    pub fn resume(&mut self, model: &str) {
+        self.update(model, |queue| queue.is_paused = false);
+    }
+
+    /// Records what a submission showed of a model. `limits` is called only while the size of the
+    /// model's answers is unknown.
+    pub fn note_model(
+        &mut self,
+        model: &str,
+        is_decoupled: bool,
+        limits: impl FnOnce() -> ModelLimits,
+    ) {
+        self.update(model, |queue| {
+            queue.is_decoupled = is_decoupled;
+            if queue.answer_bytes.is_some() {
                 return;
             }
-            let Traits { max_batch_size, answer_bytes } = traits();
-            lane.answer_bytes = answer_bytes;
+            let ModelLimits { max_batch_size, answer_bytes } = limits();
+            queue.answer_bytes = answer_bytes;
             let first = if answer_bytes.is_some() { WINDOW } else { max_batch_size.min(WINDOW) };
-            lane.window = lane.window.max(first);
+            queue.window = queue.window.max(first);
         });
     }
 
-    /// Later answers are expected to be as large as the largest of the last few.
+    /// Records the size of an answer. Later answers are expected to be as large as the largest of
+    /// the last few.
     pub fn note_answer(&mut self, model: &str, byte_size: usize) {
-        self.change(model, |lane| {
-            let fading = lane.answer_bytes.map_or(0, |expected| expected - expected / 8);
-            lane.answer_bytes = Some(fading.max(byte_size));
-            lane.window = lane.window.max(WINDOW);
-            lane.silent_ticks = 0;
+        self.update(model, |queue| {
+            let fading = queue.answer_bytes.map_or(0, |expected| expected - expected / 8);
+            queue.answer_bytes = Some(fading.max(byte_size));
+            queue.window = queue.window.max(WINDOW);
+            queue.silent_ticks = 0;
         });
     }
 
-    pub fn end(&mut self, route: &Route, byte_size: usize) {
+    /// Records that a running request has ended.
+    pub fn end(&mut self, target: &RequestTarget, byte_size: usize) {
         self.running -= 1;
         self.running_bytes -= byte_size;
-        self.change(&route.model, |lane| lane.end(route, byte_size));
+        self.update(&target.model, |queue| queue.end(target, byte_size));
     }
 
     /// Takes back the steps of a sequence that have not gone to its model.
-    pub fn withdraw(&mut self, model: &str, sequence: &SequenceKey) -> Vec<(Ticket, Route, T)> {
-        let Some(lane) = self.lanes.get_mut(model) else { return Vec::new() };
-        let Some(steps) = lane.sequences.get_mut(sequence) else { return Vec::new() };
+    pub fn withdraw(&mut self, model: &str, sequence: &SequenceKey) -> Vec<WithdrawnStep<T>> {
+        let Some(queue) = self.queues.get_mut(model) else { return Vec::new() };
+        let Some(steps) = queue.sequences.get_mut(sequence) else { return Vec::new() };
         let mut withdrawn = Vec::new();
-        for ticket in steps.waiting.drain(..) {
-            lane.due.remove(&ticket);
-            lane.starts.remove(&ticket);
-            let waiting = lane.waiting.remove(&ticket).expect("a listed step waits");
+        for number in steps.waiting.drain(..) {
+            queue.next_steps.remove(&number);
+            queue.first_steps.remove(&number);
+            let waiting = queue.waiting.remove(&number).expect("a listed step waits");
             self.waiting_bytes -= waiting.byte_size;
-            withdrawn.push((ticket, waiting.route, waiting.request));
+            withdrawn.push(WithdrawnStep {
+                number,
+                target: waiting.target,
+                request: waiting.request,
+            });
         }
         if steps.running == 0 {
-            lane.sequences.remove(sequence);
+            queue.sequences.remove(sequence);
         }
-        if lane.waiting.is_empty() {
-            self.backlogged.retain(|other| other != model);
+        if queue.waiting.is_empty() {
+            self.waiting_models.retain(|other| other != model);
         }
         withdrawn
     }
 
-    /// Widens the windows that a model has long left full.
+    /// Counts one tick of the stream's timer, and widens the windows that a model has long left
+    /// full.
     pub fn tick(&mut self) {
-        for model in &self.backlogged {
-            let Some(lane) = self.lanes.get_mut(model) else { continue };
-            lane.silent_ticks += 1;
-            if lane.window < WINDOW && lane.silent_ticks >= FIRST_WINDOW_TICKS {
-                lane.window = WINDOW;
-            } else if lane.is_decoupled
-                && lane.running >= lane.window
-                && lane.silent_ticks >= STALLED_TICKS
-                && !lane.sequences.is_empty()
+        for model in &self.waiting_models {
+            let Some(queue) = self.queues.get_mut(model) else { continue };
+            queue.silent_ticks += 1;
+            if queue.window < WINDOW && queue.silent_ticks >= FIRST_WINDOW_TICKS {
+                queue.window = WINDOW;
+            } else if queue.is_decoupled
+                && queue.running >= queue.window
+                && queue.silent_ticks >= STALLED_TICKS
+                && !queue.sequences.is_empty()
             {
                 // Such a model may answer a sequence only at its end. If it is merely slow, its queue
                 // will refuse the rest, which is better than a stream that hangs.
-                lane.window += WINDOW;
-                lane.silent_ticks = 0;
+                queue.window += WINDOW;
+                queue.silent_ticks = 0;
             }
         }
     }
 
-    fn change(&mut self, model: &str, change: impl FnOnce(&mut Lane<T>)) {
-        let has_many = self.lanes.len() > MAX_IDLE_MODELS;
-        let Some(lane) = self.lanes.get_mut(model) else { return };
-        self.reserved_bytes -= lane.reserved_bytes();
-        change(lane);
-        self.reserved_bytes += lane.reserved_bytes();
-        if has_many && lane.running == 0 && lane.waiting.is_empty() {
-            self.lanes.remove(model);
+    /// Applies `update` to a model's queue, and keeps `reserved_bytes` in step. If the stream knows
+    /// too many models and this queue is left idle, the queue is dropped.
+    fn update(&mut self, model: &str, update: impl FnOnce(&mut ModelQueue<T>)) {
+        let has_many = self.queues.len() > MAX_IDLE_MODELS;
+        let Some(queue) = self.queues.get_mut(model) else { return };
+        self.reserved_bytes -= queue.reserved_bytes();
+        update(queue);
+        self.reserved_bytes += queue.reserved_bytes();
+        if has_many && queue.running == 0 && queue.waiting.is_empty() {
+            self.queues.remove(model);
         }
     }
 }
 
-impl<T> Lane<T> {
+impl<T> ModelQueue<T> {
     fn new() -> Self {
         Self {
             waiting: BTreeMap::new(),
-            due: BTreeSet::new(),
-            starts: BTreeSet::new(),
+            next_steps: BTreeSet::new(),
+            first_steps: BTreeSet::new(),
             sequences: HashMap::new(),
             running: 0,
             window: FIRST_WINDOW,
-            is_held: false,
+            is_paused: false,
             is_decoupled: false,
             answer_bytes: None,
             running_bytes: 0,
@@ -294,44 +347,48 @@ impl<T> Lane<T> {
         self.running_bytes.max(self.running * self.answer_bytes.unwrap_or(0))
     }
 
-    fn choose(&self, room: &Room<'_>, reserved_bytes: usize) -> Option<Ticket> {
-        if self.is_held {
+    /// Returns the waiting request that should run next, if any fits its window and the memory.
+    /// `reserved_bytes` is the total of all models.
+    fn choose(&self, free: &FreeMemory<'_>, reserved_bytes: usize) -> Option<RequestNumber> {
+        if self.is_paused {
             return None;
         }
         let answer_bytes = self.answer_bytes.unwrap_or(0);
-        let fits = |ticket: Ticket, is_alone: bool| {
-            // What is reserved may be for requests that wait for this very one. So while the client
-            // keeps up, that does not count against one whose sequence or model has nothing running.
-            let (own_bytes, all_bytes) = match is_alone && room.is_read {
-                true => (answer_bytes, answer_bytes),
-                false => {
-                    let bytes = answer_bytes.max(self.waiting[&ticket].byte_size);
-                    (self.reserved_bytes() + bytes, reserved_bytes + bytes)
-                }
+        let fits = |number: RequestNumber, is_alone: bool| {
+            // The reserved memory may be for requests that wait for this very request. So while the
+            // client keeps up, it does not count against a request that is alone, which means that
+            // its sequence or its model has nothing running.
+            let (own_bytes, all_bytes) = if is_alone && free.is_read {
+                (answer_bytes, answer_bytes)
+            } else {
+                let bytes = answer_bytes.max(self.waiting[&number].byte_size);
+                (self.reserved_bytes() + bytes, reserved_bytes + bytes)
             };
-            let has_room = all_bytes < room.for_answers
-                && (!self.is_decoupled || own_bytes < room.for_decoupled_answers);
-            has_room || (room.is_urgent)(ticket)
+            let has_room = all_bytes < free.for_answers
+                && (!self.is_decoupled || own_bytes < free.for_decoupled_answers);
+            has_room || (free.is_urgent)(number)
+        };
+        let if_allowed = |candidate: Option<&RequestNumber>, window: usize, is_alone: bool| {
+            candidate.copied().filter(|&number| self.running < window && fits(number, is_alone))
         };
         let oldest = self.waiting.keys().next();
         let is_idle = self.running == 0;
-        let candidates = [
-            (self.due.first(), self.window + WINDOW, true),
-            (oldest, self.window, is_idle),
-            (self.starts.first(), self.window + self.window / 2, is_idle),
-        ];
-        candidates.into_iter().find_map(|(ticket, window, is_alone)| {
-            ticket.copied().filter(|&ticket| self.running < window && fits(ticket, is_alone))
-        })
+        // A sequence's next step is always alone, since its sequence has no step running.
+        if_allowed(self.next_steps.first(), self.window + WINDOW, true)
+            .or_else(|| if_allowed(oldest, self.window, is_idle))
+            .or_else(|| {
+                if_allowed(self.first_steps.first(), self.window + self.window / 2, is_idle)
+            })
     }
 
-    fn start(&mut self, ticket: Ticket) -> Waiting<T> {
-        let waiting = self.waiting.remove(&ticket).expect("a chosen request waits");
+    /// Takes a request out of the queue, and counts it as running.
+    fn start(&mut self, number: RequestNumber) -> UnadmittedRequest<T> {
+        let waiting = self.waiting.remove(&number).expect("a chosen request waits");
         if let Some(steps) =
-            waiting.route.sequence.as_ref().and_then(|key| self.sequences.get_mut(key))
+            waiting.target.sequence.as_ref().and_then(|key| self.sequences.get_mut(key))
         {
-            self.due.remove(&ticket);
-            self.starts.remove(&ticket);
+            self.next_steps.remove(&number);
+            self.first_steps.remove(&number);
             steps.waiting.pop_front();
             steps.running += 1;
         }
@@ -340,21 +397,29 @@ impl<T> Lane<T> {
         waiting
     }
 
-    fn end(&mut self, route: &Route, byte_size: usize) {
+    /// Counts a request as ended. If that leaves its sequence idle, the sequence's next step
+    /// becomes a candidate to run.
+    fn end(&mut self, target: &RequestTarget, byte_size: usize) {
         self.running -= 1;
         self.running_bytes -= byte_size;
         self.silent_ticks = 0;
         if self.running == 0 {
             self.window = self.window.min(WINDOW);
         }
-        let Some(sequence) = &route.sequence else { return };
+        let Some(sequence) = &target.sequence else { return };
         let Some(steps) = self.sequences.get_mut(sequence) else { return };
         steps.running -= 1;
-        match steps.waiting.front() {
-            _ if steps.running > 0 => {}
-            None => _ = self.sequences.remove(sequence),
-            Some(&next) if self.waiting[&next].route.starts => _ = self.starts.insert(next),
-            Some(&next) => _ = self.due.insert(next),
+        if steps.running > 0 {
+            return;
+        }
+        let Some(&next) = steps.waiting.front() else {
+            self.sequences.remove(sequence);
+            return;
+        };
+        if self.waiting[&next].target.starts_sequence {
+            self.first_steps.insert(next);
+        } else {
+            self.next_steps.insert(next);
         }
     }
 }
@@ -365,82 +430,84 @@ mod tests {
 
     use super::*;
 
-    const AMPLE: Room<'_> = Room {
+    const AMPLE: FreeMemory<'_> = FreeMemory {
         for_answers: 1 << 40,
         for_decoupled_answers: 1 << 40,
         is_read: true,
         is_urgent: &|_| false,
     };
 
-    fn route(model: &str, sequence: Option<u64>, starts: bool) -> Route {
+    fn target(model: &str, sequence: Option<u64>, starts_sequence: bool) -> RequestTarget {
         let key = |id| SequenceKey { tenant: Default::default(), id: SequenceId::Number(id) };
-        Route { model: model.into(), sequence: sequence.map(key), starts }
+        RequestTarget { model: model.into(), sequence: sequence.map(key), starts_sequence }
     }
 
-    fn fill(routes: impl IntoIterator<Item = Route>) -> Admission<()> {
+    fn fill(targets: impl IntoIterator<Item = RequestTarget>) -> Admission<()> {
         let mut admission = Admission::default();
-        for (ticket, route) in (0..).zip(routes) {
-            admission.push(ticket, route, (), 1);
+        for (number, target) in (0..).zip(targets) {
+            admission.push(number, target, (), 1);
         }
         admission
     }
 
-    fn admitted(admission: &mut Admission<()>, room: &Room<'_>) -> Vec<Ticket> {
-        std::iter::from_fn(|| admission.next(room)).map(|(ticket, ..)| ticket).collect()
+    fn admitted(admission: &mut Admission<()>, free: &FreeMemory<'_>) -> Vec<RequestNumber> {
+        std::iter::from_fn(|| admission.next(free)).map(|admitted| admitted.number).collect()
     }
 
     #[test]
     fn a_sequence_with_a_slot_goes_step_by_step_past_a_window_that_another_has_filled() {
-        let waiter = (0..2000).map(|at| route("m", Some(1), at == 0));
-        let mut admission = fill(waiter.chain(vec![route("m", Some(2), false); 2]));
+        let waiter = (0..2000).map(|at| target("m", Some(1), at == 0));
+        let mut admission = fill(waiter.chain(vec![target("m", Some(2), false); 2]));
         admission.note_answer("m", 1);
         let first = admitted(&mut admission, &AMPLE);
         assert_eq!((first.len(), first[0]), (WINDOW, 2000));
-        admission.end(&route("m", Some(2), false), 1);
+        admission.end(&target("m", Some(2), false), 1);
         assert_eq!(admitted(&mut admission, &AMPLE), [2001]);
     }
 
     #[test]
     fn a_new_sequence_does_not_wait_for_the_backlog_of_another() {
-        let long = (0..2000).map(|at| route("m", Some(1), at == 0));
-        let mut admission = fill(long.chain([route("m", Some(2), true)]));
+        let long = (0..2000).map(|at| target("m", Some(1), at == 0));
+        let mut admission = fill(long.chain([target("m", Some(2), true)]));
         admission.note_answer("m", 1);
         assert_eq!(admitted(&mut admission, &AMPLE).last(), Some(&2000));
     }
 
     #[test]
     fn room_that_one_model_has_reserved_keeps_out_no_idle_model() {
-        let mut admission = fill(vec![route("busy", None, false); 100]);
+        let mut admission = fill(vec![target("busy", None, false); 100]);
         admission.note_answer("busy", 1000);
-        let room = Room { for_answers: 3001, ..AMPLE };
-        assert_eq!(admitted(&mut admission, &room), [0, 1, 2]);
-        admission.push(100, route("idle", None, false), (), 500);
-        assert_eq!(admitted(&mut admission, &room), [100]);
+        let free = FreeMemory { for_answers: 3001, ..AMPLE };
+        assert_eq!(admitted(&mut admission, &free), [0, 1, 2]);
+        admission.push(100, target("idle", None, false), (), 500);
+        assert_eq!(admitted(&mut admission, &free), [100]);
     }
 
     #[test]
     fn a_full_window_holds_up_no_other_model() {
-        let busy = vec![route("busy", None, false); 100];
-        let mut admission = fill(busy.into_iter().chain([route("idle", None, false)]));
-        let tickets = admitted(&mut admission, &AMPLE);
-        assert_eq!((tickets.len(), tickets.contains(&100)), (FIRST_WINDOW + 1, true));
+        let busy = vec![target("busy", None, false); 100];
+        let mut admission = fill(busy.into_iter().chain([target("idle", None, false)]));
+        let numbers = admitted(&mut admission, &AMPLE);
+        assert_eq!((numbers.len(), numbers.contains(&100)), (FIRST_WINDOW + 1, true));
     }
 
     #[test]
     fn no_more_runs_than_there_is_room_for_answers() {
-        let mut admission = fill(vec![route("m", None, false); 100]);
+        let mut admission = fill(vec![target("m", None, false); 100]);
         admission.note_answer("m", 1000);
-        assert_eq!(admitted(&mut admission, &Room { for_answers: 3500, ..AMPLE }), [0, 1, 2]);
+        assert_eq!(admitted(&mut admission, &FreeMemory { for_answers: 3500, ..AMPLE }), [0, 1, 2]);
     }
 
     #[test]
     fn a_request_starts_at_once_only_with_room_a_window_and_none_waiting() {
-        let mut admission = fill([route("m", None, false)]);
+        let mut admission = fill([target("m", None, false)]);
         assert!(!admission.start_at_once("m", 1, usize::MAX));
         assert_eq!(admitted(&mut admission, &AMPLE), [0]);
-        let mut count = |room| (0..).take_while(|_| admission.start_at_once("m", 1, room)).count();
+        let mut count = |free| (0..).take_while(|_| admission.start_at_once("m", 1, free)).count();
         assert_eq!([count(4), count(usize::MAX)], [2, FIRST_WINDOW - 3]);
-        (0..FIRST_WINDOW).for_each(|_| admission.end(&route("m", None, false), 1));
+        for _ in 0..FIRST_WINDOW {
+            admission.end(&target("m", None, false), 1);
+        }
         assert_eq!(
             [admission.running(), admission.running_bytes(), admission.reserved_bytes],
             [0; 3]
@@ -449,10 +516,13 @@ mod tests {
 
     #[test]
     fn a_decoupled_model_that_waits_for_the_end_of_a_long_sequence_gets_it() {
-        let mut admission = fill((0..1500).map(|at| route("m", Some(1), at == 0)));
-        admission.learn("m", true, || Traits { max_batch_size: 0, answer_bytes: Some(8) });
+        let mut admission = fill((0..1500).map(|at| target("m", Some(1), at == 0)));
+        admission
+            .note_model("m", true, || ModelLimits { max_batch_size: 0, answer_bytes: Some(8) });
         assert_eq!(admitted(&mut admission, &AMPLE).len(), WINDOW);
-        (0..STALLED_TICKS).for_each(|_| admission.tick());
+        for _ in 0..STALLED_TICKS {
+            admission.tick();
+        }
         assert_eq!(admitted(&mut admission, &AMPLE).len(), 1500 - WINDOW);
     }
 }

@@ -17,64 +17,72 @@ use tonic::Status;
 
 use super::StreamBacklog;
 use crate::grpc::{
-    caller::Caller,
-    infer::{self, Head},
-    outbound::{self, Parts},
-    status,
+    connection::GrpcConnection,
+    infer::{self, RequestIdentity},
+    outbound::{self, MessageParts},
+    to_status,
 };
 
-pub struct Answer {
-    pub head: Head,
+/// One message for the client: a response to a request, or the request's error.
+pub struct StreamAnswer {
+    pub identity: RequestIdentity,
     pub outcome: Result<Response>,
+    /// Whether the request ends with this answer. It is sent as `triton_final_response`.
     pub is_last: bool,
 }
 
 /// What a failed request does to its stream.
 #[derive(Clone, Copy, PartialEq)]
 enum OnError {
+    /// The error is sent as a message, and the stream goes on.
     Message,
-    /// The message has the error's status code as a parameter.
+    /// The message also has the error's status code, as a parameter.
     MessageWithCode,
-    /// The client asked for that with `triton_grpc_error`.
+    /// The error ends the call. A client asks for that with the header `triton_grpc_error`.
     End,
 }
 
-pub struct Writer {
-    caller: Arc<Caller>,
+/// Encodes one answer at a time, and hands out its frames.
+pub struct AnswerWriter {
+    connection: Arc<GrpcConnection>,
     on_error: OnError,
     pub coding: Option<Coding>,
-    compressing: Option<BoxFuture<'static, Result<Parts>>>,
+    /// The answer that is being compressed, if any.
+    compressing: Option<BoxFuture<'static, Result<MessageParts>>>,
     frames: VecDeque<Bytes>,
     /// How many bytes have been put into frames since the stream began.
     written_bytes: usize,
-    /// Without one, the body is polled only as the client reads.
+    /// If this is `None`, the body is polled only as the client reads, so nothing counts as unread.
     backlog: Option<Arc<StreamBacklog>>,
 }
 
-impl Answer {
+impl StreamAnswer {
+    /// Returns about how much memory the answer holds.
     pub fn byte_size(&self) -> usize {
-        let Head { model_name, model_version, id } = &self.head;
+        let RequestIdentity { model_name, model_version, id } = &self.identity;
         let content =
-            self.outcome.as_ref().map_or_else(|it| it.message().len(), Response::byte_size);
+            self.outcome.as_ref().map_or_else(|error| error.message().len(), Response::byte_size);
         super::BOOKKEEPING_BYTES + model_name.len() + model_version.len() + id.len() + content
     }
 }
 
-impl Writer {
+impl AnswerWriter {
     pub fn new(
-        caller: Arc<Caller>,
+        connection: Arc<GrpcConnection>,
         headers: &HeaderMap,
         backlog: Option<Arc<StreamBacklog>>,
     ) -> Self {
         let asks = |name| headers.get(name).is_some_and(|value| value == "true");
-        let on_error = match (asks("triton_grpc_error"), asks(STATUS_CODE)) {
-            (true, _) => OnError::End,
-            (_, true) => OnError::MessageWithCode,
-            _ => OnError::Message,
+        let on_error = if asks("triton_grpc_error") {
+            OnError::End
+        } else if asks(STATUS_CODE) {
+            OnError::MessageWithCode
+        } else {
+            OnError::Message
         };
-        let coding = caller.response_coding(headers);
+        let coding = connection.response_coding(headers);
         let frames = VecDeque::new();
-        Self { caller, on_error, coding, compressing: None, frames, written_bytes: 0, backlog }
+        Self { connection, on_error, coding, compressing: None, frames, written_bytes: 0, backlog }
     }
 
     pub fn written_bytes(&self) -> usize {
@@ -89,27 +97,32 @@ impl Writer {
         self.written_bytes - self.read_bytes()
     }
 
+    /// Tells the connection how much the stream holds back, and whether it waits for the client.
     pub fn report(&self, withheld_bytes: usize, is_waiting: bool) {
         if let Some(backlog) = &self.backlog {
             backlog.report(withheld_bytes, is_waiting);
         }
     }
 
-    /// The next frame of the last answer. Another may be written once this gives `None`.
+    /// Returns the next frame of the answer that was last written. Once this returns `None`,
+    /// another answer may be written.
     pub fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Status>> {
         if let Some(compressing) = &mut self.compressing {
             let parts = ready!(compressing.poll_unpin(context));
             self.compressing = None;
-            self.queue(parts.map_err(status)?);
+            self.queue(parts.map_err(to_status)?);
         }
         Poll::Ready(Ok(self.frames.pop_front()))
     }
 
-    /// An error ends the call.
-    pub fn write(&mut self, Answer { head, outcome, is_last }: Answer) -> Result<(), Status> {
+    /// Encodes an answer. If this returns a status, the call must end with that status.
+    pub fn write(
+        &mut self,
+        StreamAnswer { identity, outcome, is_last }: StreamAnswer,
+    ) -> Result<(), Status> {
         let (response, error_message) = match outcome.and_then(infer::check_size) {
             Ok(response) => (response, String::new()),
-            Err(error) if self.on_error == OnError::End => return Err(status(error)),
+            Err(error) if self.on_error == OnError::End => return Err(to_status(error)),
             Err(error) => {
                 let mut response = Response::default();
                 if self.on_error == OnError::MessageWithCode {
@@ -119,12 +132,12 @@ impl Writer {
                 (response, error.to_string())
             }
         };
-        let message = infer::encode(&self.caller, head, response);
+        let message = infer::encode(&self.connection, identity, response);
         let parts = outbound::stream_message(message, error_message, is_last);
         match self.coding {
             None => self.queue(parts),
             Some(coding) => {
-                let offload = Arc::clone(&self.caller.server.offload);
+                let offload = Arc::clone(&self.connection.server.offload);
                 let compress = async move { outbound::compress(&offload, coding, parts).await };
                 self.compressing = Some(compress.boxed());
             }
@@ -132,7 +145,7 @@ impl Writer {
         Ok(())
     }
 
-    fn queue(&mut self, parts: Parts) {
+    fn queue(&mut self, parts: MessageParts) {
         self.written_bytes += outbound::byte_size(&parts);
         self.frames.extend(parts);
     }

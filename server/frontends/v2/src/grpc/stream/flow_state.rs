@@ -2,9 +2,12 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-/// A connection that passes one of these with a stream's call promises to poll the response's body
-/// whether or not the client reads, and again when the client reads while that [is awaited](Self::is_awaited). The stream itself
-/// then decides how much may pile up.
+/// The counters that a stream shares with its connection.
+///
+/// hyper polls a body only while the client reads. A connection that passes this value with a
+/// stream's call promises more: it polls the body whether or not the client reads, and polls again
+/// when the client reads while that [is awaited](Self::is_awaited). The stream itself then decides
+/// how much may pile up.
 #[derive(Default)]
 pub struct StreamBacklog {
     read_bytes: AtomicUsize,
@@ -13,17 +16,17 @@ pub struct StreamBacklog {
 }
 
 impl StreamBacklog {
-    /// Notes that so many more bytes of the body have gone to the client.
+    /// Records that `byte_size` more bytes of the body have gone to the client.
     pub fn note_read(&self, byte_size: usize) {
         self.read_bytes.fetch_add(byte_size, Relaxed);
     }
 
-    /// The size of the answers that the stream holds, and has not put into the body yet.
+    /// Returns the size of the answers that the stream holds, and has not put into the body yet.
     pub fn withheld_bytes(&self) -> usize {
         self.withheld_bytes.load(Relaxed)
     }
 
-    /// Whether the stream may be waiting for the client to read.
+    /// Returns whether the stream may be waiting for the client to read.
     pub fn is_awaited(&self) -> bool {
         self.is_awaited.load(Relaxed)
     }
