@@ -1,54 +1,49 @@
-//! A model's tokenizer, templates, end tokens and sampling defaults, from its folder or its GGUF file.
+//! Reads a model's tokenizer, templates, end tokens and sampling defaults, from its folder or its
+//! GGUF file.
 
 use despina_core::config::Draft;
 use despina_models::Metadata;
 use despina_tensor::Result;
 use despina_text::{Language, Lexicon, Parts, template};
 
-use crate::{Settings, gguf, source::Files};
+use crate::{gguf, settings::Settings, source::ModelFiles};
 
-/// An engine's own `lexicon` knows its end tokens, and stands in for rules that we lack.
+/// Reads the parts of a model's language. `metadata` is that of the weights, if they are a GGUF file.
+///
+/// `external_tokenizer` is the engine's own tokenizer, if it has one. It then supplies the end
+/// tokens, and also tokenises if we lack the model's rules.
 pub fn read(
-    files: &Files,
+    files: &ModelFiles,
     settings: &Settings,
     metadata: Option<&Metadata>,
-    lexicon: Option<Box<dyn Lexicon>>,
+    external_tokenizer: Option<Box<dyn Lexicon>>,
 ) -> Result<Parts> {
-    let folder = files.text.as_ref().unwrap_or(&files.weights);
+    let tokenizer_folder = files.tokenizer_folder.as_ref();
     let mut parts = match metadata {
         Some(metadata) => {
-            let given = files.text.as_ref().map(|folder| Parts::from_folder(folder, folder));
-            gguf::read(metadata, given.transpose()?, lexicon)
+            let from_folder = tokenizer_folder.map(|folder| Parts::from_folder(folder, folder));
+            gguf::read(metadata, from_folder.transpose()?, external_tokenizer)
                 .map_err(|error| error.context(files.weights.display()))?
         }
-        None => Parts::from_folder(folder, &files.weights)?,
+        None => Parts::from_folder(tokenizer_folder.unwrap_or(&files.weights), &files.weights)?,
     };
     if let Some(file) = &files.chat_template {
         let source = Parts::read_template(file)?;
         template::check(&source).map_err(|error| error.context(file.display()))?;
         parts.templates.sources = [("default".to_owned(), source)].into();
     }
-    settle_defaults(&mut parts, settings)?;
+    settings.apply_generation_overrides(&mut parts)?;
     Ok(parts)
 }
 
-/// Puts the settings over the model's generation config, and refuses what the sampler cannot do.
-pub fn settle_defaults(parts: &mut Parts, settings: &Settings) -> Result<()> {
-    let overrides = settings.override_generation_config.clone().unwrap_or_default();
-    if let Some(ids) = overrides.get("eos_token_id") {
-        parts.end_tokens.extend(Parts::listed_tokens(ids));
-    }
-    parts.generation.extend(overrides);
-    parts.refuse_unapplied_defaults()
-}
-
+/// Completes the language once the engine's sizes are known, and notes its warnings on the draft.
 pub fn finish(
     parts: Parts,
-    files: &Files,
-    vocabulary: usize,
+    files: &ModelFiles,
+    vocab_size: usize,
     context: usize,
     draft: &mut Draft,
 ) -> Result<Language> {
-    let language = parts.finish(vocabulary, context, |warning| draft.warn("", warning))?;
+    let language = parts.finish(vocab_size, context, |warning| draft.warn("", warning))?;
     Ok(Language { aliases: files.aliases.clone(), ..language })
 }

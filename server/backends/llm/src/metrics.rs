@@ -1,23 +1,25 @@
-//! What an operator watches of a language model.
+//! The metrics of one language model.
 
 use despina_core::metrics::{Histogram, Metric, Reading};
 
-const SECONDS: &[f64] = &[
+/// The upper bounds of the latency histograms' buckets.
+const LATENCY_BUCKET_SECONDS: &[f64] = &[
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0, 60.0, 180.0,
 ];
 
+/// The values of a model's metrics. The help texts in [`Self::read`] say what each one counts.
 pub struct Metrics {
     pub first_token: Histogram,
     pub inter_token: Histogram,
     pub running: usize,
-    /// Requests that started and now wait, for memory or for their reader.
+    /// The number of requests that have started and now wait, for memory or for their reader.
     pub interrupted: usize,
     pub kv_usage: f64,
     pub prompt_tokens: u64,
     pub cached_tokens: u64,
     pub generated_tokens: u64,
-    pub guessed_tokens: u64,
-    pub right_guesses: u64,
+    pub draft_tokens: u64,
+    pub accepted_draft_tokens: u64,
     pub preemptions: u64,
     pub imported_tokens: u64,
     pub streamed_bytes: u64,
@@ -27,16 +29,16 @@ pub struct Metrics {
 impl Default for Metrics {
     fn default() -> Self {
         Self {
-            first_token: Histogram::new(SECONDS),
-            inter_token: Histogram::new(SECONDS),
+            first_token: Histogram::new(LATENCY_BUCKET_SECONDS),
+            inter_token: Histogram::new(LATENCY_BUCKET_SECONDS),
             running: 0,
             interrupted: 0,
             kv_usage: 0.0,
             prompt_tokens: 0,
             cached_tokens: 0,
             generated_tokens: 0,
-            guessed_tokens: 0,
-            right_guesses: 0,
+            draft_tokens: 0,
+            accepted_draft_tokens: 0,
             preemptions: 0,
             imported_tokens: 0,
             streamed_bytes: 0,
@@ -46,7 +48,7 @@ impl Default for Metrics {
 }
 
 impl Metrics {
-    /// `queued` requests have not started.
+    /// Returns every metric. `queued` is the number of requests that have not started.
     pub fn read(&self, queued: usize) -> Vec<Metric> {
         use Reading::{Counter, Gauge, Histogram};
         let all = [
@@ -89,12 +91,12 @@ impl Metrics {
             (
                 "despina_llm_speculated_tokens_total",
                 "Tokens that were guessed, or forced by a grammar",
-                Counter(self.guessed_tokens),
+                Counter(self.draft_tokens),
             ),
             (
                 "despina_llm_speculated_tokens_accepted_total",
                 "Those that were right",
-                Counter(self.right_guesses),
+                Counter(self.accepted_draft_tokens),
             ),
             (
                 "despina_llm_preemptions_total",

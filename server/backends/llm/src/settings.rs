@@ -1,39 +1,63 @@
-//! How to load a model: from the flags, its `model.json`, and its config's `parameters`, each
-//! overriding the one before. The keys are vLLM's where it has them.
+//! The settings of a language model. They come from the flags, the model's `model.json` and its
+//! config's `parameters`, each of which overrides the one before. The keys are vLLM's where it has them.
 
 use std::path::Path;
 
-use despina_core::config::Draft;
-use despina_core::config::read_settings;
+use despina_core::config::{Draft, read_settings};
 use despina_engine::KvFormat;
 use despina_models::Quantization;
 use despina_tensor::Result;
-use despina_text::Fields;
-use despina_text::mismatch;
+use despina_text::{Fields, Parts, mismatch};
 use serde_json::{Map, Value};
 
-use crate::EngineChoice;
-
+/// How to load and run one model.
 #[derive(Clone)]
 pub struct Settings {
-    /// A source. Without one, the weights are in the version folder.
+    /// The source of the weights: a folder, a GGUF file or a hub id. Without a source, the weights
+    /// are in the version folder.
     pub model: Option<String>,
+    /// The branch, tag or commit of a source on the hub.
     pub revision: Option<String>,
     /// A folder or hub id to take the tokenizer and templates from.
     pub tokenizer: Option<String>,
-    /// A file.
+    /// The path of a chat template that replaces the model's own.
     pub chat_template: Option<String>,
-    /// Keys that replace those of the model's generation config. A null removes one.
+    /// Keys that replace those of the model's generation config. A null removes a key.
     pub override_generation_config: Option<Map<String, Value>>,
     pub engine: EngineChoice,
+    /// The format to which the weights are quantised as they load.
     pub quantize: Option<Quantization>,
     pub kv_cache_dtype: KvFormat,
+    /// The most draft tokens that one sequence gets in one step.
     pub num_speculative_tokens: usize,
+    /// The most tokens that a prompt and its answer may have together.
     pub max_model_len: Option<usize>,
     pub kv_cache_memory_bytes: Option<usize>,
+    /// The most sequences that may run at once.
     pub max_num_seqs: usize,
+    /// The token budget of one step.
     pub max_num_batched_tokens: usize,
     pub enable_prefix_caching: bool,
+}
+
+/// The values of the setting `engine`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EngineChoice {
+    Auto,
+    Native,
+    LlamaCpp,
+}
+
+impl EngineChoice {
+    /// Parses an engine's name. The error lists the names that would work.
+    pub fn parse(name: &str) -> Result<Self, &'static str> {
+        match name.to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "native" => Ok(Self::Native),
+            "llama-cpp" => Ok(Self::LlamaCpp),
+            _ => Err("auto, native or llama-cpp"),
+        }
+    }
 }
 
 impl Settings {
@@ -53,28 +77,51 @@ impl Settings {
         max_num_batched_tokens: 256,
         enable_prefix_caching: true,
     };
+    /// The highest value of `max_num_seqs`.
     pub const MAX_SEQUENCES: usize = 1024;
+    /// The highest value of `num_speculative_tokens`.
     pub const MAX_GUESSES: usize = 64;
+    /// The highest value of `max_num_batched_tokens`.
     pub const MAX_STEP_TOKENS: usize = 16_384;
 
+    /// Reads one model's settings, with `self` as the defaults.
     pub(crate) fn for_model(&self, draft: &mut Draft, version_folder: &Path) -> Result<Self> {
+        // The config's file name is that of either the settings or the weights.
         let name = draft.config.default_model_filename.clone();
-        let (file, weights) =
-            if name.ends_with(".json") { (&*name, None) } else { ("", Some(name.clone())) };
-        let settings = read_settings(draft, version_folder, file, |fields| self.read(fields))?;
-        Ok(Self { model: settings.model.or(weights), ..settings })
+        let names_settings = name.ends_with(".json");
+        let settings_file = if names_settings { name.as_str() } else { "" };
+        let mut settings =
+            read_settings(draft, version_folder, settings_file, |fields| self.read(fields))?;
+        if !names_settings {
+            settings.model.get_or_insert(name);
+        }
+        Ok(settings)
     }
 
-    /// Takes the keys that it knows, with `self` for the rest.
+    /// Puts `override_generation_config` over the model's generation config, and then refuses a
+    /// config that asks for something that the sampler cannot do.
+    pub(crate) fn apply_generation_overrides(&self, parts: &mut Parts) -> Result<()> {
+        let overrides = self.override_generation_config.clone().unwrap_or_default();
+        if let Some(ids) = overrides.get("eos_token_id") {
+            parts.end_tokens.extend(Parts::listed_tokens(ids));
+        }
+        parts.generation.extend(overrides);
+        parts.refuse_unapplied_defaults()
+    }
+
+    /// Takes the known keys out of `fields`, with `self` as the default for each that is absent.
     pub fn read(&self, fields: &mut Fields) -> Result<Self> {
         let quantize = fields.text("quantize")?.map(|name| {
             Quantization::parse(&name)
                 .map_err(|expected| mismatch("quantize", expected, &name.into()))
         });
-        // One of vLLM's other types is left to be warned about, as a key that has no effect.
+        // If the value is one of vLLM's other types, the key is not taken, and so gets the warning
+        // for a key that has no effect.
         let kv_format =
-            fields.peek("kv_cache_dtype").and_then(|it| KvFormat::parse(it.as_str()?).ok());
-        kv_format.inspect(|_| _ = fields.take("kv_cache_dtype"));
+            fields.peek("kv_cache_dtype").and_then(|value| KvFormat::parse(value.as_str()?).ok());
+        if kv_format.is_some() {
+            fields.take("kv_cache_dtype");
+        }
         let engine = fields.text("engine")?.map(|name| {
             EngineChoice::parse(&name)
                 .map_err(|expected| mismatch("engine", expected, &name.into()))
@@ -86,7 +133,7 @@ impl Settings {
         });
         fields.refuse_unless(
             "enable_lora",
-            |on| *on == Value::Bool(false),
+            |is_enabled| *is_enabled == Value::Bool(false),
             "merge the adapter into the weights",
         )?;
         fields.refuse_unless(
@@ -97,7 +144,7 @@ impl Settings {
         for name in ["hf_overrides", "rope_scaling", "rope_theta"] {
             fields.refuse_unless(name, |_| false, "change the model's config.json")?;
         }
-        let own_length = fields.count("max_model_len", 2..=usize::MAX)?;
+        let max_model_len = fields.count("max_model_len", 2..=usize::MAX)?;
         Ok(Self {
             model: fields.text("model")?,
             revision: fields.text("revision")?,
@@ -107,17 +154,20 @@ impl Settings {
             engine: engine.transpose()?.unwrap_or(self.engine),
             quantize: quantize.transpose()?.unwrap_or(self.quantize),
             kv_cache_dtype: kv_format.unwrap_or(self.kv_cache_dtype),
-            num_speculative_tokens: (fields
-                .count("num_speculative_tokens", 0..=Self::MAX_GUESSES)?)
-            .unwrap_or(self.num_speculative_tokens),
-            max_model_len: own_length.into_iter().chain(self.max_model_len).min(),
+            num_speculative_tokens: fields
+                .count("num_speculative_tokens", 0..=Self::MAX_GUESSES)?
+                .unwrap_or(self.num_speculative_tokens),
+            // The flag is a ceiling, which a model can lower and cannot raise.
+            max_model_len: max_model_len.into_iter().chain(self.max_model_len).min(),
             kv_cache_memory_bytes: kv_bytes.transpose()?.or(self.kv_cache_memory_bytes),
-            max_num_seqs: (fields.count("max_num_seqs", 1..=Self::MAX_SEQUENCES)?)
+            max_num_seqs: fields
+                .count("max_num_seqs", 1..=Self::MAX_SEQUENCES)?
                 .unwrap_or(self.max_num_seqs),
             max_num_batched_tokens: fields
                 .count("max_num_batched_tokens", 1..=Self::MAX_STEP_TOKENS)?
                 .unwrap_or(self.max_num_batched_tokens),
-            enable_prefix_caching: (fields.flag("enable_prefix_caching")?)
+            enable_prefix_caching: fields
+                .flag("enable_prefix_caching")?
                 .unwrap_or(self.enable_prefix_caching),
         })
     }

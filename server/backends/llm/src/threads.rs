@@ -1,4 +1,4 @@
-//! The threads of a backend's models, for a host that must see them end.
+//! Keeps track of the threads that models start, for a host program that must see them end.
 
 use std::{
     sync::Arc,
@@ -8,15 +8,18 @@ use std::{
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
+/// The threads of all of a backend's models. Its clones share one list.
 #[derive(Clone, Default)]
 pub struct Threads(Arc<Mutex<Vec<JoinHandle<()>>>>);
 
 impl Threads {
     /// Waits until every model has been dropped and has ended its requests.
     pub fn join(&self) {
-        // A thread may start another before it ends.
-        let next = || self.0.lock().pop();
-        std::iter::from_fn(next).for_each(|thread| _ = thread.join());
+        // A thread may start another before it ends, so the lock is not held during a join.
+        loop {
+            let Some(thread) = self.0.lock().pop() else { return };
+            let _ = thread.join();
+        }
     }
 
     pub(crate) fn spawn(&self, name: &str, work: impl FnOnce() + Send + 'static) -> Result<Thread> {
@@ -34,11 +37,15 @@ impl Threads {
 
     fn start(&self, builder: Builder, work: impl FnOnce() + Send + 'static) -> Result<Thread> {
         let mut threads = self.0.lock();
-        threads.extract_if(.., |thread| thread.is_finished()).for_each(|thread| _ = thread.join());
-        let started = (builder.spawn(work))
+        // Each constrained request has a thread, so the list would otherwise grow without limit.
+        for finished in threads.extract_if(.., |thread| thread.is_finished()) {
+            let _ = finished.join();
+        }
+        let handle = builder
+            .spawn(work)
             .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
-        let thread = started.thread().clone();
-        threads.push(started);
+        let thread = handle.thread().clone();
+        threads.push(handle);
         Ok(thread)
     }
 }

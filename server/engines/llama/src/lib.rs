@@ -1,20 +1,26 @@
 //! The [`Engine`](despina_engine::Engine) on llama.cpp, for GPUs and for the GGUF files that the
-//! native engine lacks. It knows no request, no sampling and no async runtime.
+//! native engine lacks.
 //!
-//! [`engine`] decides what each of llama.cpp's sequences holds, and [`ffi`] makes the calls.
+//! `engine` decides what each of llama.cpp's sequences holds, and counts their KV memory with
+//! `cells`. It drives llama.cpp through the trait in `slot_memory`, and `ffi` makes the calls.
+//! Before a model loads, `dry_run` tries its file in a child process, and `footprint` estimates the
+//! memory that its sequences will take.
+//!
+//! This crate must never know a request, sampling or an async runtime.
 
 #![cfg(feature = "llama-cpp")]
 
 mod cells;
+mod dry_run;
 mod engine;
 #[allow(unsafe_code)]
 mod ffi;
 mod footprint;
-mod rehearsal;
+mod slot_memory;
 
 pub use self::{
-    engine::{LlamaCpp, MAX_SEQUENCES, Options},
-    ffi::{Gpu, Outline, gpus},
+    dry_run::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse},
+    engine::{LlamaCpp, LlamaCppOptions, MAX_SEQUENCES},
+    ffi::{Gpu, ModelHeader, gpus},
     footprint::Footprint,
-    rehearsal::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse},
 };

@@ -1,160 +1,189 @@
-//! A model on llama.cpp, and the device for it.
+//! Prepares and loads a model on llama.cpp, and chooses the device for it.
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use despina_core::config::Draft;
 use despina_engine::{MemoryReservation, PAGE_TOKENS};
-use despina_llama::{Footprint, Gpu, LlamaCpp, MAX_SEQUENCES, Options, Outline};
+use despina_llama::{Footprint, Gpu, LlamaCpp, LlamaCppOptions, MAX_SEQUENCES, ModelHeader};
 use despina_models::Metadata;
 use despina_proto::model_instance_group::Kind;
-use despina_tensor::{Error, Result};
+use despina_tensor::Result;
 use despina_text::{Lexicon, Token, portable::Identity};
 
-use super::{Candidate, Loaded, Prepared};
-use crate::{
-    language,
-    memory::{self, Budget, Demand},
-    source,
+use super::{
+    kv_budget::{self, KvBudget, KvDemand},
+    stages::{EngineSetup, LoadedEngine, PreparedModel},
 };
+use crate::{language, settings::Settings, source};
 
 /// What a GPU needs beyond the weights, for working memory and a little KV memory.
 const GPU_MARGIN_BYTES: usize = 1 << 30;
-/// For the states of a recurrent model's sequences, unless `kv_cache_memory_bytes` is set.
+/// The memory for the states of a recurrent model's sequences, unless `kv_cache_memory_bytes` is set.
 const DEFAULT_STATE_BYTES: usize = 1 << 30;
 
-pub struct Opened<'a> {
-    model: &'a Candidate<'a>,
+/// A GGUF file that llama.cpp has accepted, and the device on which it would run.
+pub struct LlamaCppModel<'a> {
+    setup: &'a EngineSetup<'a>,
     metadata: Metadata,
-    outline: Arc<Outline>,
-    /// Or why it runs on the CPU.
+    header: Arc<ModelHeader>,
+    /// The GPUs for the model, or the reason why it runs on the CPU.
     gpus: Result<Vec<Gpu>, String>,
 }
 
-/// The error is why there is none for this model.
-pub fn gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
-    let (groups, all) = (&draft.config.instance_group, despina_llama::gpus());
+/// Returns the GPUs that the model's instance groups allow, or the reason why there are none.
+pub fn allowed_gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
+    let groups = &draft.config.instance_group;
+    let all = despina_llama::gpus();
     if groups.iter().all(|group| group.kind() == Kind::Cpu) {
-        // With no GPU, a kind that is left out has been completed as KIND_CPU.
+        // With no GPU, a kind that is left out has been auto-completed as KIND_CPU.
         let is_asked = !all.is_empty() || draft.is_written("instance_group[0].kind");
         return Err(if is_asked { "its instance group is KIND_CPU" } else { "no GPU was found" });
     }
-    let named = Vec::from_iter(groups.iter().flat_map(|group| &group.gpus));
-    let chosen = (0..).zip(all).filter(|(number, _)| named.is_empty() || named.contains(&number));
-    let gpus = Vec::from_iter(chosen.map(|(_, gpu)| gpu));
+    let named: Vec<_> = groups.iter().flat_map(|group| &group.gpus).collect();
+    let allowed = (0..).zip(all).filter(|(number, _)| named.is_empty() || named.contains(&number));
+    let gpus: Vec<_> = allowed.map(|(_, gpu)| gpu).collect();
     if gpus.is_empty() { Err("no GPU was found") } else { Ok(gpus) }
+}
+
+/// Returns the allowed GPUs if together they have room for the weights, or the reason why not.
+fn gpus_with_room(draft: &Draft, weight_bytes: usize) -> Result<Vec<Gpu>, String> {
+    let gpus = allowed_gpus(draft).map_err(str::to_owned)?;
+    let needed = weight_bytes + GPU_MARGIN_BYTES;
+    let free = free_bytes(&gpus);
+    if free < needed {
+        return Err(format!("it needs {} MiB on a GPU, and {} are free", needed >> 20, free >> 20));
+    }
+    Ok(gpus)
 }
 
 fn free_bytes(gpus: &[Gpu]) -> usize {
     gpus.iter().map(|gpu| gpu.free_bytes).sum()
 }
 
-impl<'a> Opened<'a> {
-    pub fn new(model: &'a Candidate<'a>, draft: &Draft) -> Result<Self> {
-        let path = &model.files.weights;
+/// Hashes all the parts of the model whose first file is `path`.
+fn identify(path: &Path) -> Result<Identity> {
+    let parts = source::gguf_parts(path);
+    parts.iter().try_fold(Identity::of("llama.cpp"), |identity, part| identity.with_file(part))
+}
+
+impl<'a> LlamaCppModel<'a> {
+    /// Reads the file's header, and chooses the device.
+    pub fn open(setup: &'a EngineSetup<'a>, draft: &Draft) -> Result<Self> {
+        let path = &setup.files.weights;
         let metadata = Metadata::read_gguf(path)?;
-        let outline = Outline::read(path).map_err(|error| error.context(path.display()))?;
-        let needed = outline.weight_bytes() + GPU_MARGIN_BYTES;
-        let gpus = gpus(draft).map_err(str::to_owned).and_then(|gpus| match free_bytes(&gpus) {
-            free if free >= needed => Ok(gpus),
-            free => {
-                Err(format!("it needs {} MiB on a GPU, and {} are free", needed >> 20, free >> 20))
-            }
-        });
-        Ok(Self { model, metadata, outline: Arc::new(outline), gpus })
+        let header = ModelHeader::read(path).map_err(|error| error.context(path.display()))?;
+        let gpus = gpus_with_room(draft, header.weight_bytes());
+        Ok(Self { setup, metadata, header: Arc::new(header), gpus })
     }
 
+    /// Returns why the model would run on the CPU, or `None` if it would run on a GPU.
     pub fn why_no_gpu(&self) -> Option<&str> {
         self.gpus.as_ref().err().map(String::as_str)
     }
 
-    /// `why` is the reason for this engine.
-    pub fn prepare(self, draft: &mut Draft, why: &str) -> Result<Prepared> {
-        let (Candidate { backend, settings, files }, outline) = (*self.model, &self.outline);
+    /// Reads the model's language and sizes its KV memory. `why` is the reason for this engine.
+    pub fn prepare(self, draft: &mut Draft, why: &str) -> Result<PreparedModel> {
+        let EngineSetup { settings, files, threads, is_worker, .. } = *self.setup;
+        let header = &self.header;
         self.warn_of_unused_options(draft);
-        let lexicon = Box::new(Vocabulary(Arc::clone(outline)));
-        let parts = language::read(files, settings, Some(&self.metadata), Some(lexicon))?;
-        let footprint = Footprint::of(&self.metadata)?;
-        let (share, device, reason) = match &self.gpus {
-            Ok(gpus) => (
-                // The other half is for working memory, and for other models.
-                (free_bytes(gpus) - outline.weight_bytes()) / 2,
-                Vec::from_iter(gpus.iter().map(|gpu| gpu.name.as_str())).join(" and "),
-                why.to_owned(),
-            ),
-            Err(no_gpu) => (
-                memory::host_share(outline.weight_bytes()),
-                "the CPU".into(),
-                format!("{why} and {no_gpu}"),
-            ),
-        };
+        let tokenizer = Box::new(LlamaCppTokenizer(Arc::clone(header)));
+        let parts = language::read(files, settings, Some(&self.metadata), Some(tokenizer))?;
+
+        let footprint = Footprint::estimate(&self.metadata)?;
+        let max_default_bytes = self.max_default_kv_bytes();
         let page_bytes = (footprint.token_bytes * PAGE_TOKENS).max(1);
-        let demand = Demand { context: outline.context(), page_bytes };
-        let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
-        let state_bytes = settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(share));
-        let options = Options {
+        let demand = KvDemand { max_context: header.max_context(), page_bytes };
+        let KvBudget { pages, context } =
+            KvBudget::new(demand, max_default_bytes, settings, draft)?;
+        let state_bytes =
+            settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(max_default_bytes));
+        let options = LlamaCppOptions {
             gpus: self.gpus.clone().unwrap_or_default(),
-            threads: backend.threads,
+            threads,
             cells: (pages * PAGE_TOKENS).min(1 << 30),
             sequences: settings.max_num_seqs,
             max_slots: state_bytes / footprint.sequence_bytes.max(1),
-            step_tokens: settings.max_num_batched_tokens,
+            token_budget: settings.max_num_batched_tokens,
         };
-        let description = format!("llama.cpp, {} on {device}", outline.description());
+
+        let device = self.device_name();
+        let description = format!("llama.cpp, {} on {device}", header.description());
         let path = files.weights.clone();
         let weight_bytes = std::fs::metadata(&path).map_or(0, |file| file.len() as usize);
-        let likely_bytes = weight_bytes + options.cells * footprint.token_bytes;
-        let hashed_files = backend.on_change.as_ref().map(|_| source::gguf_parts(&path));
+        let cell_bytes = options.cells * footprint.token_bytes;
         // llama.cpp takes all of its KV memory as it loads.
-        let host_bytes = outline.weight_bytes() + options.cells * footprint.token_bytes;
+        let host_bytes = header.weight_bytes() + cell_bytes;
         let load = move || {
-            let reservation = options.gpus.is_empty().then(|| MemoryReservation::new(host_bytes));
-            let reservation = reservation.transpose()?;
-            let identity = hashed_files.map(|parts| {
-                parts.iter().try_fold(Identity::of("llama.cpp"), |all, part| all.with_file(part))
-            });
-            let engine = LlamaCpp::load(&path, &options);
-            let engine = engine.map_err(|error: Error| error.context(path.display()))?;
-            let (room, kv_tokens) = (engine.sequences(), options.cells);
-            Ok(Loaded {
+            let is_on_cpu = options.gpus.is_empty();
+            let reservation =
+                if is_on_cpu { Some(MemoryReservation::new(host_bytes)?) } else { None };
+            let identity = is_worker.then(|| identify(&path));
+            let engine =
+                LlamaCpp::load(&path, &options).map_err(|error| error.context(path.display()))?;
+            let max_sequences = engine.max_sequences();
+            let description = if max_sequences < options.sequences {
+                format!("{description}, {max_sequences} sequences at a time")
+            } else {
+                description
+            };
+            Ok(LoadedEngine {
                 fingerprint: None,
                 reservation,
                 identity: identity.transpose()?,
                 weight_bytes,
                 engine: Box::new(engine),
-                description: match room < options.sequences {
-                    true => format!("{description}, {room} sequences at a time"),
-                    false => description,
-                },
-                kv_bytes: kv_tokens * footprint.token_bytes + (room + 1) * footprint.sequence_bytes,
-                kv_tokens,
-                sequences: room.min(options.sequences),
+                description,
+                // The engine has one slot more than it runs sequences.
+                kv_bytes: cell_bytes + (max_sequences + 1) * footprint.sequence_bytes,
+                kv_tokens: options.cells,
+                sequences: max_sequences.min(options.sequences),
             })
         };
-        Ok(Prepared {
-            language: language::finish(parts, files, outline.vocabulary(), context, draft)?,
+        let reason = match self.why_no_gpu() {
+            Some(why_no_gpu) => format!("{why} and {why_no_gpu}"),
+            None => why.to_owned(),
+        };
+        Ok(PreparedModel {
+            language: language::finish(parts, files, header.vocab_size(), context, draft)?,
             load: Box::new(load),
-            likely_bytes,
+            likely_bytes: weight_bytes + cell_bytes,
             is_on_gpu: self.gpus.is_ok(),
-            reason: Some(format!("llama.cpp on {device}, because {reason}")),
+            engine_reason: Some(format!("llama.cpp on {device}, because {reason}")),
         })
     }
 
+    /// Returns the most that KV memory takes of the device's memory by default.
+    fn max_default_kv_bytes(&self) -> usize {
+        let weight_bytes = self.header.weight_bytes();
+        match &self.gpus {
+            // The other half is for working memory, and for other models.
+            Ok(gpus) => (free_bytes(gpus) - weight_bytes) / 2,
+            Err(_) => kv_budget::max_default_host_bytes(weight_bytes),
+        }
+    }
+
+    fn device_name(&self) -> String {
+        let Ok(gpus) = &self.gpus else { return "the CPU".to_owned() };
+        let names: Vec<_> = gpus.iter().map(|gpu| gpu.name.as_str()).collect();
+        names.join(" and ")
+    }
+
     fn warn_of_unused_options(&self, draft: &mut Draft) {
-        let Candidate { backend, settings, .. } = self.model;
+        let EngineSetup { settings, kernels, .. } = self.setup;
         if settings.quantize.is_some() {
             let problem =
                 "'quantize' (--quantize) has no effect on llama.cpp; use a quantised file";
             draft.warn("parameters[quantize]", problem);
         }
-        let usual = crate::Settings::DEFAULT;
-        if settings.kv_cache_dtype != usual.kv_cache_dtype {
+        let defaults = Settings::DEFAULT;
+        if settings.kv_cache_dtype != defaults.kv_cache_dtype {
             draft.warn("parameters[kv_cache_dtype]", "'kv_cache_dtype' has no effect on llama.cpp");
         }
-        if ![0, usual.num_speculative_tokens].contains(&settings.num_speculative_tokens) {
+        if ![0, defaults.num_speculative_tokens].contains(&settings.num_speculative_tokens) {
             let problem = "'num_speculative_tokens' has no effect on llama.cpp";
             draft.warn("parameters[num_speculative_tokens]", problem);
         }
-        if backend.kernels.is_some() {
+        if kernels.is_some() {
             draft.warn("", "--kernels has no effect on llama.cpp, whose kernels are built in");
         }
         if settings.max_num_seqs > MAX_SEQUENCES {
@@ -164,9 +193,10 @@ impl<'a> Opened<'a> {
     }
 }
 
-struct Vocabulary(Arc<Outline>);
+/// Offers llama.cpp's own tokenizer to the text crate.
+struct LlamaCppTokenizer(Arc<ModelHeader>);
 
-impl Lexicon for Vocabulary {
+impl Lexicon for LlamaCppTokenizer {
     fn encode(&self, text: &str) -> Result<Vec<Token>> {
         self.0.encode(text)
     }
@@ -176,7 +206,7 @@ impl Lexicon for Vocabulary {
     }
 
     fn frame(&self) -> [Option<Token>; 2] {
-        self.0.frame()
+        self.0.bos_and_eos()
     }
 
     fn end_tokens(&self) -> Vec<Token> {

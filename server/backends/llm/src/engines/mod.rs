@@ -1,148 +1,85 @@
-//! Chooses the engine for a model, and loads it.
+//! Chooses the engine for a model: the native one, or llama.cpp in a build that has it.
 
+mod kv_budget;
 #[cfg(feature = "llama-cpp")]
 mod llama_cpp;
 mod native;
+mod stages;
 
 use despina_core::config::Draft;
-use despina_engine::{Engine, MemoryReservation};
-use despina_proto::model_instance_group::Kind;
 use despina_tensor::{Error, ErrorKind, Result};
-use despina_text::{Language, portable::Identity};
-
-use crate::{LlmBackend, Settings, source::Files};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EngineChoice {
-    Auto,
-    Native,
-    LlamaCpp,
-}
-
-impl EngineChoice {
-    /// The error is what was expected.
-    pub fn parse(name: &str) -> Result<Self, &'static str> {
-        match name.to_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "native" => Ok(Self::Native),
-            "llama-cpp" => Ok(Self::LlamaCpp),
-            _ => Err("auto, native or llama-cpp"),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub struct Candidate<'a> {
-    pub backend: &'a LlmBackend,
-    pub settings: &'a Settings,
-    pub files: &'a Files,
-}
-
-/// A model whose files have been checked.
-pub struct Prepared {
-    pub language: Language,
-    pub load: Box<dyn FnOnce() -> Result<Loaded>>,
-    /// Why this engine and device, where there was a choice.
-    pub reason: Option<String>,
-    pub is_on_gpu: bool,
-    /// Of its weights and its KV memory.
-    pub likely_bytes: usize,
-}
-
-impl Prepared {
-    /// Makes the config say where the model runs.
-    pub fn correct_placement(&self, draft: &mut Draft) {
-        for at in (0..draft.config.instance_group.len()).filter(|_| !self.is_on_gpu) {
-            let (group, path) =
-                (&mut draft.config.instance_group[at], format!("instance_group[{at}].kind"));
-            if group.kind() == Kind::Gpu {
-                group.set_kind(Kind::Cpu);
-                group.gpus.clear();
-                if let Some(reason) = self.reason.as_ref().filter(|_| draft.is_written(&path)) {
-                    draft.warn(&path, format_args!("the model is not on a GPU: it takes {reason}"));
-                }
-            }
-        }
-    }
-}
-
-pub struct Loaded {
-    pub engine: Box<dyn Engine>,
-    /// The model and what computes it.
-    pub description: String,
-    pub weight_bytes: usize,
-    pub kv_bytes: usize,
-    pub kv_tokens: usize,
-    /// The most that can run at once.
-    pub sequences: usize,
-    /// Only if its pages are to be shared with other processes.
-    pub fingerprint: Option<[u8; 32]>,
-    /// Only on a cluster's worker, since it takes a pass over the weights.
-    pub identity: Option<Identity>,
-    /// The room for an engine that does not reserve its own.
-    pub reservation: Option<MemoryReservation>,
-}
-
-impl Candidate<'_> {
-    fn is_gguf(&self) -> bool {
-        !self.files.weights.is_dir()
-    }
-
-    /// Whether the native engine's refusal may not be llama.cpp's.
-    fn is_worth_a_second_try(&self, refusal: &Error) -> bool {
-        self.is_gguf() && refusal.kind() == ErrorKind::Unsupported
-    }
-}
 
 #[cfg(feature = "llama-cpp")]
-pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
-    let native = |draft: &mut Draft, why: &str| {
-        let reason = Some(format!("the native engine on the CPU, because {why}"));
-        native::prepare(model, draft).map(|prepared| Prepared { reason, ..prepared })
-    };
-    let open = |draft: &Draft| llama_cpp::Opened::new(model, draft);
-    match model.settings.engine {
-        EngineChoice::Native => native(draft, "'engine' is native"),
-        EngineChoice::Auto if !model.is_gguf() => native(draft, "llama.cpp reads only GGUF files"),
-        EngineChoice::LlamaCpp if !model.is_gguf() => Err(Error::unsupported(format!(
-            "engine 'llama-cpp' reads only GGUF files, and {} is a folder; convert the model, or \
-             set 'engine' to auto",
-            model.files.weights.display()
-        ))),
-        EngineChoice::LlamaCpp => open(draft)?.prepare(draft, "'engine' is llama-cpp"),
-        EngineChoice::Auto => {
-            let no_gpu = match llama_cpp::gpus(draft).map(|_| open(draft)) {
-                Ok(Ok(opened)) => match opened.why_no_gpu() {
-                    None => return opened.prepare(draft, "there is a GPU"),
-                    Some(why) => why.to_owned(),
-                },
-                Ok(Err(error)) => error.to_string(),
-                Err(why) => why.to_owned(),
-            };
-            match native(draft, &no_gpu) {
-                Err(refusal) if model.is_worth_a_second_try(&refusal) => {
-                    // What follows a semicolon is advice that is no longer needed.
-                    let file = format!("{}: ", model.files.weights.display());
-                    let lack = refusal.message().replace(&file, "");
-                    let lack = lack.split(';').next().unwrap_or_default();
-                    open(draft)?.prepare(draft, &format!("the native engine refused it ({lack})"))
-                }
-                outcome => outcome,
-            }
+use self::llama_cpp::LlamaCppModel;
+pub use self::stages::{EngineSetup, LoadedEngine, PreparedModel};
+use crate::settings::EngineChoice;
+
+/// Chooses an engine by the setting `engine`, and has it check the model's files.
+#[cfg(feature = "llama-cpp")]
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+    let is_gguf = setup.files.is_gguf();
+    match setup.settings.engine {
+        EngineChoice::Native => prepare_native(setup, draft, "'engine' is native"),
+        EngineChoice::Auto if is_gguf => prepare_gguf_automatically(setup, draft),
+        EngineChoice::Auto => prepare_native(setup, draft, "llama.cpp reads only GGUF files"),
+        EngineChoice::LlamaCpp if is_gguf => {
+            LlamaCppModel::open(setup, draft)?.prepare(draft, "'engine' is llama-cpp")
         }
+        EngineChoice::LlamaCpp => Err(Error::unsupported(format!(
+            "engine 'llama-cpp' reads only GGUF files, and {} is a folder",
+            setup.files.weights.display()
+        ))
+        .with_advice("convert the model, or set 'engine' to auto")),
     }
 }
 
-#[cfg(not(feature = "llama-cpp"))]
-pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
-    const BUILD: &str = "build with `cargo build --release --features llama-cpp`";
-    if model.settings.engine == EngineChoice::LlamaCpp {
-        return Err(Error::unsupported(format!(
-            "engine 'llama-cpp' is not in this build; {BUILD}, or set 'engine' to auto"
-        )));
+/// Prefers llama.cpp on a GPU, then the native engine, and then llama.cpp on the CPU.
+#[cfg(feature = "llama-cpp")]
+fn prepare_gguf_automatically(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+    let why_no_gpu = match llama_cpp::allowed_gpus(draft) {
+        Err(why) => why.to_owned(),
+        Ok(_) => match LlamaCppModel::open(setup, draft) {
+            Err(error) => error.to_string(),
+            Ok(model) => match model.why_no_gpu() {
+                Some(why) => why.to_owned(),
+                None => return model.prepare(draft, "there is a GPU"),
+            },
+        },
+    };
+    match prepare_native(setup, draft, &why_no_gpu) {
+        Err(refusal) if llama_cpp_may_accept(setup, &refusal) => {
+            // Only the cause is quoted, since the refusal's advice is no longer needed.
+            let why = format!("the native engine refused it ({})", refusal.cause());
+            LlamaCppModel::open(setup, draft)?.prepare(draft, &why)
+        }
+        result => result,
     }
-    native::prepare(model, draft).map_err(|refusal| match model.is_worth_a_second_try(&refusal) {
-        true => Error::unsupported(format!("{refusal}. For llama.cpp to run such files, {BUILD}")),
-        false => refusal,
-    })
+}
+
+/// Prepares a model on the native engine. `why` is the reason for that choice.
+#[cfg(feature = "llama-cpp")]
+fn prepare_native(setup: &EngineSetup<'_>, draft: &mut Draft, why: &str) -> Result<PreparedModel> {
+    let engine_reason = Some(format!("the native engine on the CPU, because {why}"));
+    Ok(PreparedModel { engine_reason, ..native::prepare(setup, draft)? })
+}
+
+/// Has the native engine check the model's files. It is the only engine in this build.
+#[cfg(not(feature = "llama-cpp"))]
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+    const BUILD: &str = "build with `cargo build --release --features llama-cpp`";
+    if setup.settings.engine == EngineChoice::LlamaCpp {
+        return Err(Error::unsupported("engine 'llama-cpp' is not in this build")
+            .with_advice(format_args!("{BUILD}, or set 'engine' to auto")));
+    }
+    match native::prepare(setup, draft) {
+        Err(refusal) if llama_cpp_may_accept(setup, &refusal) => {
+            Err(Error::unsupported(format!("{refusal}. For llama.cpp to run such files, {BUILD}")))
+        }
+        result => result,
+    }
+}
+
+/// Returns whether llama.cpp might run a model that the native engine has refused.
+fn llama_cpp_may_accept(setup: &EngineSetup<'_>, refusal: &Error) -> bool {
+    setup.files.is_gguf() && refusal.kind() == ErrorKind::Unsupported
 }

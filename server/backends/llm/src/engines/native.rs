@@ -1,20 +1,21 @@
 //! Prepares and loads a model on the native engine, with the CPU as its executor.
 
 use despina_core::config::Draft;
-use despina_cpu::{CpuExecutor, CpuOptions};
+use despina_cpu::{CpuExecutor, CpuOptions, Isa};
 use despina_engine::{KvLayout, PAGE_TOKENS, PagedEngine, Program};
 use despina_models::Checkpoint;
 use despina_tensor::Result;
 use despina_text::{Parts, portable::Identity};
 
-use super::{Candidate, Loaded, Prepared};
-use crate::{
-    gguf, language,
-    memory::{self, Budget, Demand},
+use super::{
+    kv_budget::{self, KvBudget, KvDemand},
+    stages::{EngineSetup, LoadedEngine, PreparedModel},
 };
+use crate::{gguf, language};
 
-pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
-    let Candidate { backend, settings, files } = *model;
+/// Checks a model's files and sizes its KV memory, without reading its weights.
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+    let EngineSetup { settings, files, threads, kernels, is_worker } = *setup;
     let checkpoint = Checkpoint::open(&files.weights)?;
     let spec = &checkpoint.spec;
     let mut parts = language::read(files, settings, checkpoint.metadata.as_ref(), None)?;
@@ -23,21 +24,20 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
 
     let kv_format = settings.kv_cache_dtype;
     let page_bytes = CpuExecutor::page_bytes_for(&KvLayout::new(spec, kv_format));
-    let demand = Demand { context: spec.max_context, page_bytes };
+    let demand = KvDemand { max_context: spec.max_context, page_bytes };
     let weight_bytes = checkpoint.likely_bytes(settings.quantize);
-    let share = memory::host_share(weight_bytes);
-    let Budget { pages, context } = Budget::new(demand, share, settings, draft)?;
+    let max_default_bytes = kv_budget::max_default_host_bytes(weight_bytes);
+    let KvBudget { pages, context } = KvBudget::new(demand, max_default_bytes, settings, draft)?;
     parts.warnings.extend(spec.long_context_warning(context));
     let language = language::finish(parts, files, spec.vocab_size, context, draft)?;
 
     let options = CpuOptions {
-        isa: backend.isa(),
-        threads: backend.threads,
+        isa: kernels.unwrap_or_else(Isa::best),
+        threads,
         quantization: settings.quantize,
         pages,
     };
     let sequences = settings.max_num_seqs;
-    let is_worker = backend.on_change.is_some();
     let shares_pages = settings.enable_prefix_caching;
     let likely_bytes = weight_bytes + pages * page_bytes;
     let load = move || {
@@ -46,7 +46,7 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
         let executor = CpuExecutor::load(program, &model.tensors, &options)?;
         let fingerprint =
             if is_worker { Some(despina_engine::fingerprint(&model, &executor)?) } else { None };
-        Ok(Loaded {
+        Ok(LoadedEngine {
             description: format!(
                 "{} {:?} {} kernels",
                 model.spec.model_type,
@@ -63,5 +63,11 @@ pub fn prepare(model: &Candidate<'_>, draft: &mut Draft) -> Result<Prepared> {
             identity: fingerprint.map(|digest| Identity::of("native").with(&digest)),
         })
     };
-    Ok(Prepared { language, load: Box::new(load), reason: None, is_on_gpu: false, likely_bytes })
+    Ok(PreparedModel {
+        language,
+        load: Box::new(load),
+        engine_reason: None,
+        is_on_gpu: false,
+        likely_bytes,
+    })
 }

@@ -1,13 +1,18 @@
-//! What a GGUF file's metadata says about a model's text, read as llama.cpp reads it.
+//! Reads a model's tokenizer, templates and sampling defaults from a GGUF file's metadata, as
+//! llama.cpp reads them.
 
+mod keys;
 mod special;
 
 use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
-use despina_text::{GgufVocabulary, Lexicon, Parts, Templates, Token, Tokenizer};
+use despina_text::{GgufVocabulary, Lexicon, Parts, Templates, Tokenizer};
 use serde_json::{Map, Value};
 
-/// Templates' names for them, and GGUF's.
+use self::keys::{token_id, tokenizer_key};
+
+/// The name of each special token in a chat template, and its role in GGUF's keys. GGUF itself
+/// misspells `seperator`.
 const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("bos_token", "bos"),
     ("eos_token", "eos"),
@@ -18,8 +23,8 @@ const SPECIAL_TOKENS: [(&str, &str); 7] = [
     ("mask_token", "mask"),
 ];
 
-/// The names in a generation config, and those after `general.sampling.`.
-const SAMPLING: [(&str, &str); 9] = [
+/// The name of each sampling default in a generation config, and its name after `general.sampling.`.
+const SAMPLING_DEFAULTS: [(&str, &str); 9] = [
     ("temperature", "temp"),
     ("top_k", "top_k"),
     ("top_p", "top_p"),
@@ -31,14 +36,14 @@ const SAMPLING: [(&str, &str); 9] = [
     ("xtc_probability", "xtc_probability"),
 ];
 
-/// The beginnings of keys that change no answer of a model that we take.
-const HARMLESS: [&str; 14] = [
+/// The prefixes of keys that need no warning, since they change no answer of a model that we accept.
+const HARMLESS_PREFIXES: [&str; 14] = [
     "quantize.",
     "split.",
     // These only tune samplers that are refused.
     "general.sampling.mirostat_",
     "general.sampling.xtc_threshold",
-    // Templates for other uses than chat.
+    // These are templates for other uses than chat.
     "tokenizer.chat_template.",
     "tokenizer.chat_templates",
     "tokenizer.huggingface.",
@@ -52,16 +57,17 @@ const HARMLESS: [&str; 14] = [
     "tokenizer.ggml.token_type_count",
 ];
 
-/// `given` is from a folder whose tokenizer and templates replace those of the file.
+/// Reads the parts of a model's language. `from_folder` holds the parts of a folder whose tokenizer
+/// and templates replace those of the file.
 pub fn read(
     metadata: &Metadata,
-    given: Option<Parts>,
-    lexicon: Option<Box<dyn Lexicon>>,
+    from_folder: Option<Parts>,
+    external_tokenizer: Option<Box<dyn Lexicon>>,
 ) -> Result<Parts> {
     refuse_other_kinds(metadata)?;
-    let mut generation = generation(metadata)?;
-    let Some(mut parts) = given else {
-        return Ok(Parts { generation, ..own_parts(metadata, lexicon)? });
+    let mut generation = generation_config(metadata)?;
+    let Some(mut parts) = from_folder else {
+        return Ok(Parts { generation, ..parts_in_file(metadata, external_tokenizer)? });
     };
     metadata.ignore(|key| key.starts_with("tokenizer."));
     generation.extend(parts.generation);
@@ -69,16 +75,17 @@ pub fn read(
     Ok(parts)
 }
 
-/// The warning for the keys that neither the native engine nor this module has read.
+/// Returns a warning about the keys that neither the native engine nor this module has read.
 pub fn unknown_keys(metadata: &Metadata) -> Option<String> {
     metadata.ignore(|key| {
-        let describes = key.starts_with("general.") && !key.starts_with("general.sampling.");
-        describes || HARMLESS.iter().any(|start| key.starts_with(start))
+        let is_descriptive = key.starts_with("general.") && !key.starts_with("general.sampling.");
+        is_descriptive || HARMLESS_PREFIXES.iter().any(|start| key.starts_with(start))
     });
     despina_text::unknown_keys("the GGUF file", metadata.unread().iter().map(String::as_str))
 }
 
-/// These errors are `invalid`, since no other engine would do better.
+/// Refuses an adapter, an embedding model or a reranker. These errors are `invalid` and not
+/// `unsupported`, since no other engine would do better.
 fn refuse_other_kinds(metadata: &Metadata) -> Result<()> {
     let kind: Option<String> = metadata.get("general.type")?;
     if let Some(kind) = kind.filter(|kind| kind != "model") {
@@ -102,38 +109,48 @@ fn refuse_other_kinds(metadata: &Metadata) -> Result<()> {
     Ok(())
 }
 
-fn generation(metadata: &Metadata) -> Result<Map<String, Value>> {
+/// Returns the file's sampling defaults in the form of a `generation_config.json`.
+fn generation_config(metadata: &Metadata) -> Result<Map<String, Value>> {
     let mut generation = Map::new();
-    for (name, own) in SAMPLING {
-        let value = metadata.get(&format!("general.sampling.{own}"))?;
-        generation.extend(value.map(|value| (name.to_owned(), value)));
+    for (name, gguf_name) in SAMPLING_DEFAULTS {
+        if let Some(value) = metadata.get(&format!("general.sampling.{gguf_name}"))? {
+            generation.insert(name.to_owned(), value);
+        }
     }
+    // The penalty's window means nothing without a penalty.
     if generation.get("repetition_penalty").is_none_or(|penalty| *penalty == 1.0) {
         generation.remove("penalty_last_n");
     }
-    let suppressed = metadata.get(&key("suppress_tokens"))?;
-    generation.extend(suppressed.map(|tokens| ("suppress_tokens".to_owned(), tokens)));
+    if let Some(tokens) = metadata.get(&tokenizer_key("suppress_tokens"))? {
+        generation.insert("suppress_tokens".to_owned(), tokens);
+    }
     Ok(generation)
 }
 
-fn own_parts(metadata: &Metadata, lexicon: Option<Box<dyn Lexicon>>) -> Result<Parts> {
-    let mut vocabulary = vocabulary(metadata)?;
-    let found_ends = special::mark(metadata, &mut vocabulary)?;
-    let end_tokens = lexicon.as_ref().map_or(found_ends, |lexicon| lexicon.end_tokens());
+/// Builds the tokenizer and the templates from the file itself.
+fn parts_in_file(
+    metadata: &Metadata,
+    external_tokenizer: Option<Box<dyn Lexicon>>,
+) -> Result<Parts> {
+    let mut vocabulary = read_vocabulary(metadata)?;
+    let known_end_tokens = special::mark_control_tokens(metadata, &mut vocabulary)?;
+    let end_tokens = external_tokenizer
+        .as_ref()
+        .map_or(known_end_tokens, |external_tokenizer| external_tokenizer.end_tokens());
     let rebuilt =
         refuse_other_rules(metadata, &vocabulary).and_then(|()| Tokenizer::from_gguf(&vocabulary));
-    let tokenizer = match (rebuilt, lexicon) {
-        (Err(error), Some(lexicon)) if error.kind() == ErrorKind::Unsupported => {
-            Tokenizer::from_lexicon(lexicon)
+    let tokenizer = match (rebuilt, external_tokenizer) {
+        (Err(error), Some(external_tokenizer)) if error.kind() == ErrorKind::Unsupported => {
+            Tokenizer::from_lexicon(external_tokenizer)
         }
         (rebuilt, _) => rebuilt?,
     };
     let mut templates = Templates::default();
-    for (name, own) in SPECIAL_TOKENS {
-        let token = token_id(metadata, own)?.and_then(|id| vocabulary.tokens.get(id as usize));
-        templates
-            .special_tokens
-            .extend(token.map(|token| (name.to_owned(), token.as_str().into())));
+    for (name, role) in SPECIAL_TOKENS {
+        let token = token_id(metadata, role)?.and_then(|id| vocabulary.tokens.get(id as usize));
+        if let Some(token) = token {
+            templates.special_tokens.insert(name.to_owned(), token.as_str().into());
+        }
     }
     for (name, key) in
         [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")]
@@ -143,23 +160,31 @@ fn own_parts(metadata: &Metadata, lexicon: Option<Box<dyn Lexicon>>) -> Result<P
     Ok(Parts { tokenizer, templates, end_tokens, generation: Map::new(), warnings: Vec::new() })
 }
 
-fn vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
-    let model: String = metadata.require(&key("model"))?;
-    let pre: String = metadata.get(&key("pre"))?.unwrap_or("default".to_owned());
-    let opens = metadata.get(&key("add_bos_token"))?;
-    let opens = opens.unwrap_or(GgufVocabulary::opens_by_default(&model, &pre));
-    let closes = metadata.get(&key("add_eos_token"))?.unwrap_or(false);
+fn read_vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
+    let model: String = metadata.require(&tokenizer_key("model"))?;
+    let pre: String = metadata.get(&tokenizer_key("pre"))?.unwrap_or("default".to_owned());
+    let adds_bos = metadata.get(&tokenizer_key("add_bos_token"))?;
+    let adds_bos = adds_bos.unwrap_or(GgufVocabulary::opens_by_default(&model, &pre));
+    let adds_eos = metadata.get(&tokenizer_key("add_eos_token"))?.unwrap_or(false);
     let name = metadata.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
     Ok(GgufVocabulary {
-        tokens: metadata.require(&key("tokens"))?,
-        types: metadata.get(&key("token_type"))?.unwrap_or_default(),
-        merges: if model == "gpt2" { metadata.require(&key("merges"))? } else { Vec::new() },
-        scores: if model == "llama" { metadata.require(&key("scores"))? } else { Vec::new() },
+        tokens: metadata.require(&tokenizer_key("tokens"))?,
+        types: metadata.get(&tokenizer_key("token_type"))?.unwrap_or_default(),
+        merges: if model == "gpt2" {
+            metadata.require(&tokenizer_key("merges"))?
+        } else {
+            Vec::new()
+        },
+        scores: if model == "llama" {
+            metadata.require(&tokenizer_key("scores"))?
+        } else {
+            Vec::new()
+        },
         unknown: token_id(metadata, "unknown")?,
-        opening: token_id(metadata, "bos")?.filter(|_| opens),
-        closing: token_id(metadata, "eos")?.filter(|_| closes),
-        add_space_prefix: metadata.get(&key("add_space_prefix"))?.unwrap_or(true),
-        is_nfc: metadata.get(&key("normalizer.nfc"))?,
+        opening: token_id(metadata, "bos")?.filter(|_| adds_bos),
+        closing: token_id(metadata, "eos")?.filter(|_| adds_eos),
+        add_space_prefix: metadata.get(&tokenizer_key("add_space_prefix"))?.unwrap_or(true),
+        is_nfc: metadata.get(&tokenizer_key("normalizer.nfc"))?,
         strips_after_special: name.contains("phi-3") || name.contains("phi3"),
         model,
         pre,
@@ -169,22 +194,15 @@ fn vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
 /// Refuses the rules that only llama.cpp's own tokenizer has.
 fn refuse_other_rules(metadata: &Metadata, vocabulary: &GgufVocabulary) -> Result<()> {
     const ADVICE: &str = "set 'tokenizer' to a folder with the model's tokenizer.json";
-    for name in metadata.unread().iter().filter(|name| name.starts_with(&key("normalizer."))) {
+    let normalizer_prefix = tokenizer_key("normalizer.");
+    for name in metadata.unread().iter().filter(|name| name.starts_with(&normalizer_prefix)) {
         metadata.refuse_unless(name, is_falsy, ADVICE)?;
     }
     let is_applied = |value: &Value| is_falsy(value) || vocabulary.model == "gpt2";
-    metadata.refuse_unless(&key("normalizer.nfc"), is_applied, ADVICE)?;
-    metadata.refuse_unless(&key("metaspace.prepend_scheme"), |scheme| scheme == "never", ADVICE)
-}
-
-/// A SentencePiece vocabulary has its first three tokens unless the file names others.
-fn token_id(metadata: &Metadata, role: &str) -> Result<Option<Token>> {
-    let is_sentence_piece = metadata.require::<String>(&key("model"))? == "llama";
-    let usual = (0..).zip(["unknown", "bos", "eos"]).find(|(_, name)| *name == role);
-    let usual = usual.map(|(id, _)| id).filter(|_| is_sentence_piece);
-    Ok(metadata.get(&key(&format!("{role}_token_id")))?.or(usual))
-}
-
-fn key(name: &str) -> String {
-    format!("tokenizer.ggml.{name}")
+    metadata.refuse_unless(&tokenizer_key("normalizer.nfc"), is_applied, ADVICE)?;
+    metadata.refuse_unless(
+        &tokenizer_key("metaspace.prepend_scheme"),
+        |scheme| scheme == "never",
+        ADVICE,
+    )
 }

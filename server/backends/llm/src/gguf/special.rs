@@ -1,3 +1,5 @@
+//! Finds the control tokens and the end tokens of a GGUF vocabulary.
+//!
 //! GGUF keeps no list of end tokens, and converters often give a control token another type. So
 //! llama.cpp knows these tokens by their names, and we do the same.
 
@@ -5,8 +7,9 @@ use despina_models::Metadata;
 use despina_tensor::Result;
 use despina_text::{GgufVocabulary, Token};
 
-use super::token_id;
+use super::keys::token_id;
 
+/// The spellings of tokens that end an answer.
 const END_TOKENS: [&str; 24] = [
     "</s>",
     "<EOT>",
@@ -36,7 +39,7 @@ const END_TOKENS: [&str; 24] = [
 
 /// A token for filling in the middle of a text.
 struct Infill {
-    /// Its names in the metadata. Without any of them, it is found by its spelling.
+    /// The token's roles in the metadata's keys. If no such key exists, its spelling identifies it.
     roles: &'static [&'static str],
     spellings: &'static [&'static str],
     ends_answer: bool,
@@ -98,8 +101,11 @@ const INFILL: [Infill; 6] = [
     Infill { roles: &["fim_sep"], spellings: &["<|file_sep|>"], ends_answer: true },
 ];
 
-/// Gives those that it knows by name the type of control tokens, and gives all that end an answer.
-pub fn mark(metadata: &Metadata, vocabulary: &mut GgufVocabulary) -> Result<Vec<Token>> {
+/// Marks the tokens that are known by their spelling as control tokens. Returns all end tokens.
+pub fn mark_control_tokens(
+    metadata: &Metadata,
+    vocabulary: &mut GgufVocabulary,
+) -> Result<Vec<Token>> {
     let find =
         |name: &str| vocabulary.tokens.iter().position(|token| token == name).map(|id| id as Token);
     let has = |name| find(name).is_some();
@@ -112,21 +118,29 @@ pub fn mark(metadata: &Metadata, vocabulary: &mut GgufVocabulary) -> Result<Vec<
         _ => false,
     };
     let names = END_TOKENS.into_iter().filter(|name| !is_ordinary(name));
-    let mut ends = Vec::from_iter(names.filter_map(find));
+    let mut ends: Vec<_> = names.filter_map(find).collect();
     let mut controls = ends.clone();
     for Infill { roles, spellings, ends_answer } in INFILL {
         let mut stated = None;
         for role in roles {
             stated = stated.or(token_id(metadata, role)?);
         }
-        let token = stated.or_else(|| spellings.iter().find_map(|name| find(name)));
-        controls.extend(token.filter(|_| stated.is_none()));
-        ends.extend(token.filter(|_| ends_answer));
+        let Some(token) = stated.or_else(|| spellings.iter().find_map(|name| find(name))) else {
+            continue;
+        };
+        if stated.is_none() {
+            controls.push(token);
+        }
+        if ends_answer {
+            ends.push(token);
+        }
     }
     for role in ["eos", "eot", "eom"] {
         ends.extend(token_id(metadata, role)?);
     }
-    controls.into_iter().for_each(|token| vocabulary.make_control(token));
+    for token in controls {
+        vocabulary.make_control(token);
+    }
     ends.sort_unstable();
     ends.dedup();
     Ok(ends)

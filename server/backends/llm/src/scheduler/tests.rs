@@ -1,24 +1,25 @@
-//! The scheduler, the sampler and the real engine together, on a small model with seeded weights.
+//! Tests the scheduler, the sampler and the real engine together, on a small model with seeded weights.
 
-use std::{collections::BTreeMap, fs};
+use std::{collections::BTreeMap, fs, sync::Arc};
 
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
-use despina_engine::{KvFormat, PagedEngine, Program};
+use despina_engine::{KvFormat, PAGE_TOKENS, PagedEngine, Program};
 use despina_generation::GenerateRequest;
 use despina_models::{Checkpoint, Quantization};
-use despina_text::Sampling;
+use despina_text::{Sampling, Token};
 use fastrand::Rng;
 use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::owner::{Outcome, Owner, compute};
+use crate::{forward_pass, sampling::PositionOutput, sequence_state::SequenceState};
 
 const VOCABULARY: usize = 97;
 
-/// No size is a whole number of vectors, and the second layer has a sliding window.
+/// Writes a model in which no size is a whole number of vectors, and whose second layer has a sliding window.
 fn write_model() -> TempDir {
-    let (folder, mut rng) = (tempfile::tempdir().unwrap(), Rng::with_seed(1));
+    let folder = tempfile::tempdir().unwrap();
+    let mut rng = Rng::with_seed(1);
     let config = json!({
         "model_type": "qwen2", "vocab_size": VOCABULARY, "hidden_size": 40, "intermediate_size": 72,
         "num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20,
@@ -37,15 +38,17 @@ fn write_model() -> TempDir {
         ("mlp.up_proj.weight", &[72, 40]),
         ("mlp.down_proj.weight", &[40, 72]),
     ];
-    let layers =
-        (0..3).flat_map(|at| each_layer.map(|(name, dims)| (format!("layers.{at}.{name}"), dims)));
+    let layers = (0..3)
+        .flat_map(|index| each_layer.map(|(name, dims)| (format!("layers.{index}.{name}"), dims)));
     let others = [
         ("embed_tokens.weight".to_owned(), &[VOCABULARY, 40][..]),
         ("norm.weight".to_owned(), &[40]),
     ];
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for (name, dims) in layers.chain(others) {
-        let (start, middle) = (data.len(), if dims.len() == 1 { 1.0 } else { 0.0 });
+        let start = data.len();
+        let middle = if dims.len() == 1 { 1.0 } else { 0.0 };
         data.extend(
             (0..dims.iter().product())
                 .flat_map(|_: usize| (middle + rng.f32() - 0.5).to_le_bytes()),
@@ -60,39 +63,44 @@ fn write_model() -> TempDir {
     folder
 }
 
-struct Rig {
-    isa: Isa,
-    engine: PagedEngine<CpuExecutor>,
-    scheduler: Scheduler<Owner>,
-    /// By stream and choice.
-    outcomes: BTreeMap<(u64, usize), Vec<Outcome>>,
-    reused: BTreeMap<(u64, usize), usize>,
-    /// What another rig gave, from which this one guesses, with some mistakes.
-    oracle: BTreeMap<(u64, usize), Vec<Outcome>>,
-    rng: Rng,
-    right_guesses: usize,
-    /// What the last step gave for the sequences that were made to sit this one out.
-    late: Vec<((u64, usize), Outcome)>,
+/// A request's id, and the index of one of its choices.
+type ChoiceKey = (u64, usize);
+
+fn key_of(state: &SequenceState) -> ChoiceKey {
+    (state.request_id, state.choice)
 }
 
-impl Rig {
+/// Drives a scheduler and an engine as the engine core does, and records every output.
+struct TestEngine {
+    isa: Isa,
+    engine: PagedEngine<CpuExecutor>,
+    scheduler: Scheduler<SequenceState>,
+    outputs: BTreeMap<ChoiceKey, Vec<PositionOutput>>,
+    cache_hits: BTreeMap<ChoiceKey, usize>,
+    /// The outputs of another run. If there are any, this run drafts from them with some mistakes,
+    /// and delays some tokens as a slow grammar would.
+    oracle: BTreeMap<ChoiceKey, Vec<PositionOutput>>,
+    rng: Rng,
+    accepted_drafts: usize,
+    /// The last step's outputs for the sequences that were made to sit this step out.
+    delayed: Vec<(ChoiceKey, PositionOutput)>,
+}
+
+impl TestEngine {
     fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: Limits) -> Self {
         let checkpoint = Checkpoint::open(model.path()).unwrap();
         let model = checkpoint.resolve(limits.kv_tokens).unwrap();
         let executor = CpuExecutor::load(Program::lower(&model.spec, kv), &model.tensors, options);
-        let engine = PagedEngine::new(executor.unwrap());
-        let rng = Rng::with_seed(1);
-        let (outcomes, reused, oracle, right_guesses) = Default::default();
         Self {
             isa: options.isa,
-            engine,
+            engine: PagedEngine::new(executor.unwrap()),
             scheduler: Scheduler::new(limits),
-            outcomes,
-            reused,
-            oracle,
-            rng,
-            right_guesses,
-            late: Vec::new(),
+            outputs: BTreeMap::new(),
+            cache_hits: BTreeMap::new(),
+            oracle: BTreeMap::new(),
+            rng: Rng::with_seed(1),
+            accepted_drafts: 0,
+            delayed: Vec::new(),
         }
     }
 
@@ -106,56 +114,69 @@ impl Rig {
         )
     }
 
-    fn add(&mut self, stream: u64, order: &Arc<GenerateRequest>, choice: usize, salt: &[u8]) {
-        self.scheduler.add(Owner::new(stream, choice, Arc::clone(order)).into_entry(salt.into()));
+    fn add(&mut self, request_id: u64, request: &Arc<GenerateRequest>, choice: usize, salt: &[u8]) {
+        let state = SequenceState::new(request_id, choice, Arc::clone(request));
+        self.scheduler.add(state.into_sequence(salt.into()));
     }
 
-    /// Gives whether any sequence is left.
+    fn add_drafts_from_oracle(&mut self, scheduled: &[usize]) {
+        for (chunk, &index) in scheduled.iter().enumerate() {
+            let sequence = &mut self.scheduler.running[index];
+            let key = key_of(&sequence.owner);
+            let Some(all) = self.oracle.get(&key) else { continue };
+            let Some(done) = self.outputs.get(&key) else { continue };
+            let mut draft_tokens = Vec::new();
+            for output in all[done.len()..all.len() - 1].iter().take(self.rng.usize(..20)) {
+                let PositionOutput::Token(sampled) = output else { break };
+                let is_mistake = self.rng.u8(..6) == 0;
+                draft_tokens.push(if is_mistake { 0 } else { sampled.token });
+            }
+            if sequence.is_fully_scheduled() {
+                sequence.add_drafts(&mut self.engine, chunk, &draft_tokens);
+            }
+        }
+    }
+
+    /// Runs a step, and then pauses each sequence for which `pauses` returns true. Returns whether
+    /// any sequence is left.
     fn step(&mut self, mut pauses: impl FnMut() -> bool) -> bool {
-        let chunks = self.scheduler.plan(&mut self.engine);
-        for (chunk, &at) in chunks.iter().enumerate() {
-            let entry = &mut self.scheduler.running[at];
-            let key = (entry.owner.stream, entry.owner.choice);
-            let (Some(all), Some(done)) = (self.oracle.get(&key), self.outcomes.get(&key)) else {
-                continue;
-            };
-            let coming = all[done.len()..all.len() - 1].iter().take(self.rng.usize(..20));
-            let guesses = Vec::from_iter(coming.map_while(|outcome| match outcome {
-                Outcome::Token(token, ..) => Some(if self.rng.u8(..6) == 0 { 0 } else { *token }),
-                _ => None,
-            }));
-            if entry.is_due() {
-                entry.guess(&mut self.engine, chunk, &guesses);
+        let scheduled = self.scheduler.plan(&mut self.engine);
+        self.add_drafts_from_oracle(&scheduled);
+        let sequences: Vec<_> =
+            scheduled.iter().map(|&index| &self.scheduler.running[index]).collect();
+        let is_delayed: Vec<_> =
+            scheduled.iter().map(|_| !self.oracle.is_empty() && self.rng.u8(..4) == 0).collect();
+        let outputs = forward_pass::run(&mut self.engine, self.isa, &sequences).unwrap();
+        let mut due = std::mem::take(&mut self.delayed);
+        for (chunk, output) in outputs {
+            let sequence = &mut self.scheduler.running[scheduled[chunk]];
+            sequence.is_sampling = is_delayed[chunk] && matches!(output, PositionOutput::Token(_));
+            let list = if sequence.is_sampling { &mut self.delayed } else { &mut due };
+            list.push((key_of(&sequence.owner), output));
+        }
+        for (key, output) in due {
+            let index = self.scheduler.position(|state| key_of(state) == key).unwrap();
+            let sequence = self.scheduler.sequence_mut(index);
+            sequence.is_sampling &= self.delayed.iter().any(|(delayed, _)| *delayed == key);
+            if let PositionOutput::Token(sampled) = &output {
+                let was_drafted = sequence.append_token(&mut self.engine, sampled.token);
+                self.accepted_drafts += usize::from(was_drafted);
             }
+            self.outputs.entry(key).or_default().push(output);
+            self.cache_hits.insert(key, sequence.reused);
         }
-        let entries: Vec<_> = chunks.iter().map(|&at| &self.scheduler.running[at]).collect();
-        let key = |owner: &Owner| (owner.stream, owner.choice);
-        let is_late =
-            Vec::from_iter(chunks.iter().map(|_| !self.oracle.is_empty() && self.rng.u8(..4) == 0));
-        let outcomes = compute(&mut self.engine, self.isa, &entries).unwrap();
-        let mut due = std::mem::take(&mut self.late);
-        for (chunk, outcome) in outcomes {
-            let entry = &mut self.scheduler.running[chunks[chunk]];
-            entry.is_sampling = is_late[chunk] && matches!(outcome, Outcome::Token(..));
-            let list = if entry.is_sampling { &mut self.late } else { &mut due };
-            list.push((key(&entry.owner), outcome));
-        }
-        for (sought, outcome) in due {
-            let at = self.scheduler.position(|owner| key(owner) == sought).unwrap();
-            let entry = self.scheduler.entry_mut(at);
-            entry.is_sampling &= self.late.iter().any(|late| late.0 == sought);
-            let key = sought;
-            if let Outcome::Token(token, ..) = outcome {
-                self.right_guesses += usize::from(entry.extend(&mut self.engine, token));
-            }
-            self.outcomes.entry(key).or_default().push(outcome);
-            self.reused.insert(key, entry.reused);
-        }
-        self.scheduler.review(&mut self.engine, |entry| {
-            entry.is_paused = pauses();
-            entry.known().len() < entry.owner.order.prompt.len() + entry.owner.order.max_tokens
+        self.scheduler.review(&mut self.engine, |sequence| {
+            sequence.is_paused = pauses();
+            let request = &sequence.owner.request;
+            sequence.known_tokens().len() < request.prompt.len() + request.max_tokens
         });
         !(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty())
+    }
+
+    fn run_steps(&mut self, count: usize) {
+        for _ in 0..count {
+            self.step(|| false);
+        }
     }
 
     fn finish(&mut self) {
@@ -164,7 +185,7 @@ impl Rig {
     }
 }
 
-fn order(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<GenerateRequest> {
+fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<GenerateRequest> {
     let prompt = prompt.into_iter().map(|token| token % VOCABULARY as Token).collect();
     Arc::new(GenerateRequest::of(
         prompt,
@@ -172,8 +193,8 @@ fn order(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Gene
     ))
 }
 
-/// Its prompt begins as one of `stems` does.
-fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
+/// Makes a request whose prompt begins as one of `stems` does.
+fn random_request(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
     let mut prompt = stems[rng.usize(..stems.len())].clone();
     prompt.truncate(rng.usize(..prompt.len()));
     prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
@@ -192,38 +213,40 @@ fn random_order(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
 }
 
 #[test]
-fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_delays_or_preemption()
-{
-    let (model, isas) = (write_model(), Vec::from_iter(Isa::available()));
-    let (mut preemptions, mut reused, mut right_guesses) = (0, 0, 0);
+fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_drafts_delays_or_preemption() {
+    let model = write_model();
+    let isas: Vec<_> = Isa::available().collect();
+    let mut preemptions = 0;
+    let mut cache_hits = 0;
+    let mut accepted_drafts = 0;
     for seed in 0..36 {
         let rng = &mut Rng::with_seed(seed);
-        let stems =
-            [(); 2].map(|()| Vec::from_iter((0..330).map(|_| rng.u32(..VOCABULARY as u32))));
-        let orders = Vec::from_iter((0..rng.usize(2..8)).map(|_| random_order(rng, &stems)));
-        let choices = (0..)
-            .zip(&orders)
-            .flat_map(|(at, order)| (0..order.sampling.n).map(move |choice| (at, order, choice)));
-        let (isa, kv) =
-            (isas[seed as usize % isas.len()], [KvFormat::F16, KvFormat::Int8][rng.usize(..2)]);
+        let stems: [Vec<Token>; 2] =
+            std::array::from_fn(|_| (0..330).map(|_| rng.u32(..VOCABULARY as u32)).collect());
+        let requests: Vec<_> = (0..rng.usize(2..8)).map(|_| random_request(rng, &stems)).collect();
+        let choices = (0..).zip(&requests).flat_map(|(index, request)| {
+            (0..request.sampling.n).map(move |choice| (index, request, choice))
+        });
+        let isa = isas[seed as usize % isas.len()];
+        let kv = [KvFormat::F16, KvFormat::Int8][rng.usize(..2)];
         let quantization =
             [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0)][rng.usize(..3)];
 
-        // Each choice alone, on one thread, in one chunk, with nothing to reuse.
+        // The reference runs each choice alone, on one thread, in one chunk, with nothing to reuse.
         let options = CpuOptions { isa, threads: 1, quantization, pages: 32 };
-        let mut alone = Rig::new(
+        let mut alone = TestEngine::new(
             &model,
             &options,
             kv,
             Limits { sequences: 1, step_tokens: 1024, kv_tokens: 32 * PAGE_TOKENS },
         );
-        for (stream, order, choice) in choices.clone() {
-            alone.add(stream, order, choice, &[stream as u8, choice as u8]);
+        for (request_id, request, choice) in choices.clone() {
+            alone.add(request_id, request, choice, &[request_id as u8, choice as u8]);
             alone.finish();
         }
 
         let longest =
-            orders.iter().map(|order| order.prompt.len() + order.max_tokens).max().unwrap();
+            requests.iter().map(|request| request.prompt.len() + request.max_tokens).max().unwrap();
         let pages = longest.div_ceil(16) + [0, 3, 200][rng.usize(..3)];
         let options = CpuOptions { threads: rng.usize(1..5), pages, ..options };
         let limits = Limits {
@@ -231,108 +254,127 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_guesses_del
             step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],
             kv_tokens: pages * PAGE_TOKENS,
         };
-        let mut mixed = Rig::new(&model, &options, kv, limits);
+        let mut mixed = TestEngine::new(&model, &options, kv, limits);
         if seed % 2 == 0 {
-            mixed.oracle.clone_from(&alone.outcomes);
+            mixed.oracle.clone_from(&alone.outputs);
         }
-        for (stream, order, choice) in choices {
-            mixed.add(stream, order, choice, b"");
-            (0..[0, 0, 3, 40][rng.usize(..4)]).for_each(|_| _ = mixed.step(|| rng.u8(..30) == 0));
+        for (request_id, request, choice) in choices {
+            mixed.add(request_id, request, choice, b"");
+            for _ in 0..[0, 0, 3, 40][rng.usize(..4)] {
+                mixed.step(|| rng.u8(..30) == 0);
+            }
         }
         mixed.finish();
 
         // Debug output tells every two floats apart, even the zeros.
-        assert_eq!(format!("{:?}", mixed.outcomes), format!("{:?}", alone.outcomes), "seed {seed}");
-        assert_eq!(alone.reused.values().sum::<usize>(), 0);
+        assert_eq!(format!("{:?}", mixed.outputs), format!("{:?}", alone.outputs), "seed {seed}");
+        assert_eq!(alone.cache_hits.values().sum::<usize>(), 0);
         preemptions += mixed.scheduler.preemptions;
-        right_guesses += mixed.right_guesses;
-        reused += mixed.reused.values().sum::<usize>();
+        accepted_drafts += mixed.accepted_drafts;
+        cache_hits += mixed.cache_hits.values().sum::<usize>();
     }
     assert!(
-        preemptions > 10 && reused > 1000 && right_guesses > 500,
-        "too easy: {preemptions} pre-emptions, {reused} reused, {right_guesses} guessed"
+        preemptions > 10 && cache_hits > 1000 && accepted_drafts > 500,
+        "too easy: {preemptions} pre-emptions, {cache_hits} cached tokens, {accepted_drafts} accepted drafts"
     );
 }
 
 #[test]
 fn prompts_that_arrive_together_compute_their_common_beginning_once() {
-    let mut rig = Rig::plain(200, 64);
-    (0..4).for_each(|at| rig.add(at.into(), &order((0..320).chain([at]), 1), 0, b""));
-    rig.finish();
-    let computed = 4 * 321 - rig.reused.values().sum::<usize>();
+    let mut test = TestEngine::plain(200, 64);
+    for index in 0..4 {
+        test.add(index.into(), &request((0..320).chain([index]), 1), 0, b"");
+    }
+    test.finish();
+    let computed = 4 * 321 - test.cache_hits.values().sum::<usize>();
     assert!(computed < 321 + 120, "{computed}");
 }
 
 #[test]
 fn a_short_prompt_does_not_wait_for_the_whole_of_a_long_one() {
-    let mut rig = Rig::plain(200, 64);
-    rig.add(0, &order(0..1000, 1), 0, b"");
-    rig.add(1, &order(5..15, 1), 0, b"");
-    rig.step(|| false);
-    assert_eq!(Vec::from_iter(rig.outcomes.keys()), [&(1, 0)]);
+    let mut test = TestEngine::plain(200, 64);
+    test.add(0, &request(0..1000, 1), 0, b"");
+    test.add(1, &request(5..15, 1), 0, b"");
+    test.step(|| false);
+    let answered: Vec<_> = test.outputs.keys().collect();
+    assert_eq!(answered, [&(1, 0)]);
 }
 
 /// Adds the choices of one request.
-fn add_group(rig: &mut Rig, stream: u64, prompt: Vec<Token>, n: usize, max_tokens: usize) {
+fn add_group(
+    test: &mut TestEngine,
+    request_id: u64,
+    prompt: Vec<Token>,
+    n: usize,
+    max_tokens: usize,
+) {
     let sampling = Sampling { n, max_tokens: Some(max_tokens), ..Sampling::default() };
-    let order =
-        Arc::new(GenerateRequest { group: Some(stream), ..GenerateRequest::of(prompt, sampling) });
-    (0..n).for_each(|choice| rig.add(stream, &order, choice, b""));
+    let request = Arc::new(GenerateRequest {
+        group: Some(request_id),
+        ..GenerateRequest::of(prompt, sampling)
+    });
+    for choice in 0..n {
+        test.add(request_id, &request, choice, b"");
+    }
 }
 
 /// Adds a short request, which must get its token in the next two steps.
 #[track_caller]
-fn check_prompt_start(rig: &mut Rig) {
-    rig.add(99, &order(50..60, 1), 0, b"");
-    (0..2).for_each(|_| _ = rig.step(|| false));
-    assert!(rig.outcomes.contains_key(&(99, 0)));
-    rig.finish();
+fn check_prompt_start(test: &mut TestEngine) {
+    test.add(99, &request(50..60, 1), 0, b"");
+    test.run_steps(2);
+    assert!(test.outputs.contains_key(&(99, 0)));
+    test.finish();
 }
 
 #[test]
-fn a_request_with_many_choices_gives_up_a_place_or_memory_to_a_later_one() {
+fn a_request_with_many_choices_gives_up_batch_room_or_memory_to_a_later_one() {
     for pages in [200, 5] {
-        let mut rig = Rig::plain(pages, 64);
-        add_group(&mut rig, 0, vec![1; 3], 20, 12);
-        (0..2).for_each(|_| _ = rig.step(|| false));
-        check_prompt_start(&mut rig);
-        assert!((0..20).all(|choice| rig.outcomes[&(0, choice)].len() == 12));
+        let mut test = TestEngine::plain(pages, 64);
+        add_group(&mut test, 0, vec![1; 3], 20, 12);
+        test.run_steps(2);
+        check_prompt_start(&mut test);
+        assert!((0..20).all(|choice| test.outputs[&(0, choice)].len() == 12));
     }
 }
 
 #[test]
 fn a_short_prompt_does_not_wait_for_any_number_of_long_ones() {
-    let mut rig = Rig::plain(600, 64);
-    (0..7).for_each(|at| rig.add(at.into(), &order(at..at + 1000, 1), 0, b""));
-    (0..2).for_each(|_| _ = rig.step(|| false));
-    let admitted = rig.scheduler.running.len() as u64;
-    rig.scheduler.review(&mut rig.engine, |entry| entry.owner.stream < admitted);
-    check_prompt_start(&mut rig);
+    let mut test = TestEngine::plain(600, 64);
+    for index in 0..7 {
+        test.add(index.into(), &request(index..index + 1000, 1), 0, b"");
+    }
+    test.run_steps(2);
+    let admitted = test.scheduler.running.len() as u64;
+    test.scheduler.review(&mut test.engine, |sequence| sequence.owner.request_id < admitted);
+    check_prompt_start(&mut test);
 }
 
 #[test]
 fn a_short_prompt_passes_one_that_waits_for_memory_but_cannot_starve_it() {
-    let mut rig = Rig::plain(12, 256);
-    rig.add(0, &order(0..100, 20), 0, b"");
-    rig.add(1, &order(1..190, 1), 0, b"");
+    let mut test = TestEngine::plain(12, 256);
+    test.add(0, &request(0..100, 20), 0, b"");
+    test.add(1, &request(1..190, 1), 0, b"");
     let mut shorts = 2..;
     let steps = (0..100).position(|_| {
-        rig.add(shorts.next().unwrap(), &order(50..55, 3), 0, b"");
-        rig.step(|| false);
-        rig.outcomes.contains_key(&(1, 0))
+        test.add(shorts.next().unwrap(), &request(50..55, 3), 0, b"");
+        test.step(|| false);
+        test.outputs.contains_key(&(1, 0))
     });
     assert!(steps.is_some_and(|steps| steps < 30), "{steps:?}");
-    assert!(rig.outcomes.contains_key(&(2, 0)));
+    assert!(test.outputs.contains_key(&(2, 0)));
 }
 
 #[test]
 fn when_memory_runs_short_the_youngest_waits_and_all_finish() {
-    let mut rig = Rig::plain(6, 64);
-    (0..3).for_each(|at| rig.add(at.into(), &order(at..at + 20, 70), 0, b""));
-    while rig.scheduler.preemptions == 0 {
-        rig.step(|| false);
+    let mut test = TestEngine::plain(6, 64);
+    for index in 0..3 {
+        test.add(index.into(), &request(index..index + 20, 70), 0, b"");
     }
-    assert_eq!(rig.scheduler.waiting[0].owner.stream, 2);
-    rig.finish();
-    assert!(rig.outcomes.values().map(Vec::len).eq([70; 3]));
+    while test.scheduler.preemptions == 0 {
+        test.step(|| false);
+    }
+    assert_eq!(test.scheduler.waiting[0].owner.request_id, 2);
+    test.finish();
+    assert!(test.outputs.values().map(Vec::len).eq([70; 3]));
 }

@@ -1,4 +1,4 @@
-//! Random traffic against a memory that is as strict as llama.cpp's, and forgets all that it may.
+//! Tests the engine with random traffic, on a memory that is as strict as llama.cpp's, and forgets all that it may.
 
 use std::{collections::HashSet, sync::Mutex};
 
@@ -10,74 +10,92 @@ use super::*;
 const CAPACITY: usize = 300;
 const SLOTS: usize = 6;
 
-struct Strict {
+/// A fake memory that panics where llama.cpp would fail or compute something wrong.
+struct StrictMemory {
     rewind: Rewind,
-    /// Each token with the number of its cell.
+    /// The tokens of each slot, each with the number of its cell.
     slots: [Vec<(Token, usize)>; SLOTS],
-    firsts: [usize; SLOTS],
+    first_positions: [usize; SLOTS],
     computed: usize,
     fails_next: bool,
 }
 
-/// Stands for the logits after these tokens.
+/// Returns a number that stands for the logits after these tokens.
 fn digest(tokens: impl Iterator<Item = Token>) -> f32 {
     tokens.fold(1, |sum, token| (sum * 31 + token) % 1_000_003) as f32
 }
 
-impl Memory for Strict {
+impl SlotMemory for StrictMemory {
     fn rewind(&self) -> Rewind {
         self.rewind
     }
 
     fn first_position(&self, slot: usize) -> usize {
-        self.firsts[slot]
+        self.first_positions[slot]
     }
 
-    fn edit(&mut self, edit: Edit) {
+    fn edit(&mut self, edit: SlotEdit) {
         match edit {
-            Edit::Clear(slot) => (self.slots[slot], self.firsts[slot]) = (Vec::new(), 0),
-            Edit::Copy { from, to, length } => {
+            SlotEdit::Clear(slot) => {
+                self.slots[slot].clear();
+                self.first_positions[slot] = 0;
+            }
+            SlotEdit::Copy { from, to, length } => {
                 assert!(self.slots[to].is_empty());
                 assert!(length.is_none() || self.rewind != Rewind::Never);
                 let source = &self.slots[from];
                 self.slots[to] = source[..length.unwrap_or(source.len())].to_vec();
-                self.firsts[to] = self.firsts[from];
+                self.first_positions[to] = self.first_positions[from];
             }
         }
     }
 
-    fn decode(&mut self, rows: &[Row], on_logits: &mut dyn FnMut(usize, &mut [f32])) -> Result<()> {
+    fn decode(
+        &mut self,
+        rows: &[SlotRow],
+        on_logits: &mut dyn FnMut(usize, &mut [f32]),
+    ) -> Result<()> {
         if std::mem::take(&mut self.fails_next) {
             return Err(Error::internal("the device is lost"));
         }
         let window = if let Rewind::Window(window) = self.rewind { window } else { usize::MAX };
-        for (at, row) in rows.iter().enumerate() {
+        for (index, row) in rows.iter().enumerate() {
             let slot = &mut self.slots[row.slot];
             assert_eq!(row.position, slot.len());
-            assert!(self.firsts[row.slot] <= (row.position + 1).saturating_sub(window));
+            assert!(self.first_positions[row.slot] <= (row.position + 1).saturating_sub(window));
             self.computed += 1;
             slot.push((row.token, self.computed));
             if row.wants_logits {
-                on_logits(at, &mut [digest(slot.iter().map(|&(token, _)| token))]);
+                on_logits(index, &mut [digest(slot.iter().map(|&(token, _)| token))]);
             }
         }
         assert!(self.slots.iter().flatten().collect::<HashSet<_>>().len() <= CAPACITY);
-        for (first, slot) in self.firsts.iter_mut().zip(&self.slots) {
+        for (first, slot) in self.first_positions.iter_mut().zip(&self.slots) {
             *first = (slot.len() + 1).saturating_sub(window);
         }
         Ok(())
     }
 }
 
-fn engine(rewind: Rewind) -> LlamaCpp<Strict> {
-    let (slots, firsts) = Default::default();
-    LlamaCpp::new(Strict { rewind, slots, firsts, computed: 0, fails_next: false }, CAPACITY, SLOTS)
+fn engine(rewind: Rewind) -> LlamaCpp<StrictMemory> {
+    let memory = StrictMemory {
+        rewind,
+        slots: Default::default(),
+        first_positions: [0; SLOTS],
+        computed: 0,
+        fails_next: false,
+    };
+    LlamaCpp::new(memory, CAPACITY, SLOTS)
 }
 
-/// Runs prompts in one step, and frees them. Gives how many tokens of each were reused.
-fn serve(engine: &mut LlamaCpp<Strict>, prompts: &[(std::ops::Range<Token>, &str)]) -> Vec<usize> {
+/// Runs prompts in one step, and frees them. Returns how many tokens of each were reused.
+fn serve(
+    engine: &mut LlamaCpp<StrictMemory>,
+    prompts: &[(std::ops::Range<Token>, &str)],
+) -> Vec<usize> {
     let started = prompts.iter().map(|(tokens, salt)| {
-        let (tokens, last) = (Vec::from_iter(tokens.clone()), tokens.len() - 1);
+        let tokens: Vec<_> = tokens.clone().collect();
+        let last = tokens.len() - 1;
         let prompt = Prompt { tokens: &tokens, salt: salt.as_bytes() };
         let sequence = engine.admit(prompt, last).unwrap();
         let reused = engine.reuse_prefix(sequence, prompt.prefix(last));
@@ -86,7 +104,9 @@ fn serve(engine: &mut LlamaCpp<Strict>, prompts: &[(std::ops::Range<Token>, &str
     });
     let (sequences, reused): (Vec<_>, _) = started.unzip();
     engine.step(&|_, _, _| {}).unwrap();
-    sequences.into_iter().for_each(|sequence| engine.free(sequence));
+    for sequence in sequences {
+        engine.free(sequence);
+    }
     reused
 }
 
@@ -116,13 +136,18 @@ fn the_oldest_prompt_is_evicted_first() {
     assert_eq!(serve(engine, &[(1000..1121, ""), (0..121, "")]), [120, 0]);
 }
 
-struct Running {
+struct RunningSequence {
     sequence: SequenceHandle,
     tokens: Vec<Token>,
 }
 
-/// Gives how many tokens were skipped.
-fn random_step(engine: &mut LlamaCpp<Strict>, running: &mut Vec<Running>, rng: &mut Rng) -> usize {
+/// Ends, admits and advances sequences at random, and checks their logits. Returns how many tokens
+/// were skipped.
+fn random_step(
+    engine: &mut LlamaCpp<StrictMemory>,
+    running: &mut Vec<RunningSequence>,
+    rng: &mut Rng,
+) -> usize {
     running.retain(|entry| {
         let stays = rng.u8(..8) > 0 && engine.grow(entry.sequence, entry.tokens.len());
         if !stays {
@@ -130,18 +155,22 @@ fn random_step(engine: &mut LlamaCpp<Strict>, running: &mut Vec<Running>, rng: &
         }
         stays
     });
-    let (mut ends, mut skipped, arrivals) = (Vec::new(), 0, rng.usize(..4));
-    for at in 0..running.len() + arrivals {
-        let before = running.get(at).map_or(0, |entry| engine.slots[entry.sequence.0].tokens.len());
-        if at == running.len() {
-            let (fork, branch) = (rng.u32(..8) * 20, rng.u32(..2));
-            let token = |at| at + branch * u32::from(at >= fork);
-            let tokens = Vec::from_iter((0..rng.u32(1..150)).map(token));
+    let mut ends = Vec::new();
+    let mut skipped = 0;
+    let arrivals = rng.usize(..4);
+    for index in 0..running.len() + arrivals {
+        let before =
+            running.get(index).map_or(0, |entry| engine.slots[entry.sequence.0].tokens.len());
+        if index == running.len() {
+            let fork = rng.u32(..8) * 20;
+            let branch = rng.u32(..2);
+            let token = |position| position + branch * u32::from(position >= fork);
+            let tokens: Vec<_> = (0..rng.u32(1..150)).map(token).collect();
             let prompt = Prompt { tokens: &tokens, salt: b"" };
             let Some(sequence) = engine.admit(prompt, tokens.len() - 1) else { break };
-            running.push(Running { sequence, tokens });
+            running.push(RunningSequence { sequence, tokens });
         }
-        let Running { sequence, tokens } = &running[at];
+        let RunningSequence { sequence, tokens } = &running[index];
         let prompt = Prompt { tokens, salt: b"" };
         let start = engine.reuse_prefix(*sequence, prompt.prefix(tokens.len() - 1));
         let end = tokens.len().min(start + rng.usize(1..60));
@@ -151,10 +180,12 @@ fn random_step(engine: &mut LlamaCpp<Strict>, running: &mut Vec<Running>, rng: &
     }
     engine.memory.fails_next = rng.u8(..100) == 0;
     let seen = Mutex::new(vec![None; ends.len()]);
-    let outcome =
-        engine.step(&|chunk, at, logits| seen.lock().unwrap()[chunk] = Some((at, logits[0])));
-    if outcome.is_err() {
-        running.drain(..).for_each(|entry| engine.free(entry.sequence));
+    let result = engine
+        .step(&|chunk, position, logits| seen.lock().unwrap()[chunk] = Some((position, logits[0])));
+    if result.is_err() {
+        for entry in running.drain(..) {
+            engine.free(entry.sequence);
+        }
     }
     for ((entry, end), seen) in running.iter_mut().zip(ends).zip(seen.into_inner().unwrap()) {
         assert_eq!(seen, Some((end - 1, digest(entry.tokens[..end].iter().copied()))));
@@ -168,10 +199,14 @@ fn random_step(engine: &mut LlamaCpp<Strict>, running: &mut Vec<Running>, rng: &
 #[test]
 fn whatever_is_skipped_is_there_and_memory_never_overflows() {
     for rewind in [Rewind::Always, Rewind::Window(24), Rewind::Window(70), Rewind::Never] {
-        let (mut engine, mut running, mut rng) = (engine(rewind), Vec::new(), Rng::with_seed(1));
+        let mut engine = engine(rewind);
+        let mut running = Vec::new();
+        let mut rng = Rng::with_seed(1);
         let steps = (0..5000).map(|_| random_step(&mut engine, &mut running, &mut rng));
         assert!(steps.sum::<usize>() > 5000, "{rewind:?}");
-        running.into_iter().for_each(|entry| engine.free(entry.sequence));
+        for entry in running {
+            engine.free(entry.sequence);
+        }
         assert_eq!(engine.kv_usage(), 0.0);
     }
 }

@@ -1,4 +1,4 @@
-//! What llama.cpp has once in a process: its start, its log and its devices.
+//! llama.cpp's global state: its initialisation, its log and its devices.
 
 use std::{
     cell::RefCell,
@@ -10,21 +10,25 @@ use despina_tensor::{Error, Result};
 use llama_cpp_sys_2 as sys;
 
 thread_local! {
-    /// llama.cpp gives the cause of a failure only in its log, where the first error is the root.
+    /// The first error that llama.cpp has logged on this thread. It reports the cause of a failure
+    /// only in its log, and any later errors follow from the first.
     static FIRST_ERROR: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
+/// A GPU that llama.cpp can use, with the memory that was free when it was listed.
 #[derive(Clone)]
 pub struct Gpu {
     pub name: String,
     pub free_bytes: usize,
-    /// Among all of ggml's devices.
+    /// The GPU's index among all of ggml's devices.
     index: usize,
 }
 
 impl Gpu {
-    fn at(index: usize, kind: sys::ggml_backend_dev_type) -> Option<Self> {
-        let (mut free_bytes, mut total_bytes) = (0, 0);
+    /// Returns ggml's device number `index`, or `None` if that device is of another kind.
+    fn from_device(index: usize, kind: sys::ggml_backend_dev_type) -> Option<Self> {
+        let mut free_bytes = 0;
+        let mut total_bytes = 0;
         // SAFETY: The index is below ggml's count of devices. They and their names last for ever.
         let [name, description] = unsafe {
             let device = sys::ggml_backend_dev_get(index);
@@ -44,20 +48,20 @@ impl Gpu {
     }
 }
 
-/// The discrete ones, or else an integrated one.
+/// Returns the discrete GPUs, or the integrated ones if there is no discrete GPU.
 pub fn gpus() -> Vec<Gpu> {
     if start().is_err() {
         return Vec::new();
     }
-    // SAFETY: It takes nothing.
+    // SAFETY: The function takes no arguments.
     let count = unsafe { sys::ggml_backend_dev_count() };
-    let of_kind = |kind| Vec::from_iter((0..count).filter_map(|index| Gpu::at(index, kind)));
-    match of_kind(sys::GGML_BACKEND_DEVICE_TYPE_GPU) {
-        none if none.is_empty() => of_kind(sys::GGML_BACKEND_DEVICE_TYPE_IGPU),
-        discrete => discrete,
-    }
+    let of_kind =
+        |kind| -> Vec<_> { (0..count).filter_map(|index| Gpu::from_device(index, kind)).collect() };
+    let discrete = of_kind(sys::GGML_BACKEND_DEVICE_TYPE_GPU);
+    if discrete.is_empty() { of_kind(sys::GGML_BACKEND_DEVICE_TYPE_IGPU) } else { discrete }
 }
 
+/// Initialises llama.cpp, if that has not been done yet.
 pub fn start() -> Result<()> {
     static STARTED: OnceLock<Result<()>> = OnceLock::new();
     let started = STARTED.get_or_init(|| {
@@ -72,16 +76,16 @@ pub fn start() -> Result<()> {
     started.clone()
 }
 
-/// Gives what `call` gives, and the cause to quote if that means a failure.
+/// Returns the result of `call`, and the cause to quote if that result means a failure.
 pub fn with_cause<T>(call: impl FnOnce() -> T) -> (T, String) {
     FIRST_ERROR.take();
     (call(), FIRST_ERROR.take().unwrap_or_default())
 }
 
-/// llama.cpp's kernels are chosen when it is built.
+/// Refuses a CPU that cannot run llama.cpp's kernels, which are chosen when it is built.
 fn check_cpu() -> Result<()> {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: It returns a constant.
+    // SAFETY: The function only returns a constant.
     if unsafe { sys::ggml_cpu_has_avx2() } != 0 && !is_x86_feature_detected!("avx2") {
         return Err(Error::unsupported(
             "llama.cpp was built for AVX2, which this CPU lacks; build on this machine with \
@@ -94,7 +98,7 @@ fn check_cpu() -> Result<()> {
 unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mut c_void) {
     // SAFETY: llama.cpp passes a C string that lasts for the call.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
-    // Progress comes as single dots.
+    // llama.cpp logs its progress as single dots.
     let line = text.trim().trim_start_matches('.');
     if line.is_empty() {
         return;
@@ -103,7 +107,9 @@ unsafe extern "C" fn log(level: sys::ggml_log_level, text: *const c_char, _: *mu
     if level == sys::GGML_LOG_LEVEL_ERROR {
         // Each line begins with the name of a function.
         let cause = line.split_once(": ").map_or(line, |(_, cause)| cause);
-        FIRST_ERROR.with_borrow_mut(|first| _ = first.get_or_insert_with(|| cause.to_owned()));
+        FIRST_ERROR.with_borrow_mut(|first| {
+            first.get_or_insert_with(|| cause.to_owned());
+        });
     }
 }
 
@@ -114,9 +120,11 @@ mod tests {
     #[test]
     fn a_device_is_found_by_its_kind() {
         start().unwrap();
-        // SAFETY: It takes nothing.
+        // SAFETY: The function takes no arguments.
         let mut all = 0..unsafe { sys::ggml_backend_dev_count() };
-        let cpu = all.find_map(|index| Gpu::at(index, sys::GGML_BACKEND_DEVICE_TYPE_CPU)).unwrap();
+        let cpu = all
+            .find_map(|index| Gpu::from_device(index, sys::GGML_BACKEND_DEVICE_TYPE_CPU))
+            .unwrap();
         assert!(cpu.name.starts_with("CPU (") && cpu.free_bytes > 0);
         assert!(gpus().iter().all(|gpu| gpu.index != cpu.index));
     }

@@ -3,16 +3,16 @@
 //! C++ that is compiled.
 
 mod context;
+mod header;
 mod library;
 mod model;
-mod outline;
 
 pub use self::{
-    context::Context,
+    context::LlamaContext,
+    header::ModelHeader,
     library::{Gpu, gpus},
-    outline::Outline,
 };
 pub(crate) use self::{
-    context::{MAX_SLOTS, Sizes},
-    model::{Loading, Model},
+    context::{ContextSizes, MAX_SLOTS},
+    model::{LlamaModel, LoadMode},
 };

@@ -1,4 +1,4 @@
-//! A loaded model.
+//! Loads a GGUF file with llama.cpp, and reads the model's sizes.
 
 use std::{
     ffi::CString,
@@ -12,94 +12,106 @@ use llama_cpp_sys_2 as sys;
 
 use super::{Gpu, library};
 
-pub struct Model {
+/// Owns a `llama_model`.
+pub struct LlamaModel {
     raw: NonNull<sys::llama_model>,
-    /// The GPUs, and then null.
+    /// The model's GPUs, followed by a null pointer.
     devices: Vec<sys::ggml_backend_dev_t>,
     /// The architecture, the size and the type of most weights.
     pub description: String,
-    pub vocabulary: usize,
-    pub context: usize,
+    pub vocab_size: usize,
+    /// The longest context that the model was made for.
+    pub max_context: usize,
     pub weight_bytes: usize,
-    /// How many tokens the sliding layers see, or 0.
+    /// The number of tokens that the sliding-window layers attend to, or 0 if there are none.
     pub window: usize,
     pub is_recurrent: bool,
 }
 
-// SAFETY: A model belongs to no thread, and llama.cpp does not change one after loading it.
-unsafe impl Send for Model {}
-// SAFETY: As above.
-unsafe impl Sync for Model {}
+// SAFETY: A model is not tied to a thread, and llama.cpp does not change one after loading it.
+unsafe impl Send for LlamaModel {}
+// SAFETY: llama.cpp does not change a model after loading it.
+unsafe impl Sync for LlamaModel {}
 
+/// How much of a file is loaded, and where.
 #[derive(Clone, Copy)]
-pub enum Loading<'a> {
-    /// Everything but the weights.
-    Outline,
-    /// On the CPU, with no copy. If the file shrinks, the process gets a signal.
+pub enum LoadMode<'a> {
+    /// Loads everything but the weights.
+    HeaderOnly,
+    /// Maps the weights for the CPU, with no copy. If the file shrinks, the process gets a signal.
     Mapped,
-    /// Spread over these GPUs, or with none on the CPU.
+    /// Spreads the weights over these GPUs, or reads them for the CPU if there are none.
     On(&'a [Gpu]),
 }
 
-impl Model {
-    pub fn load(path: &Path, loading: Loading<'_>) -> Result<Self> {
+impl LlamaModel {
+    pub fn load(path: &Path, mode: LoadMode<'_>) -> Result<Self> {
         library::start()?;
         let name = CString::new(path.as_os_str().as_bytes())
             .map_err(|_| Error::invalid(format!("{path:?} is not a valid path")))?;
-        // SAFETY: It returns a plain value.
+        // SAFETY: The function only returns a plain value.
         let mut parameters = unsafe { sys::llama_model_default_params() };
-        parameters.no_alloc = matches!(loading, Loading::Outline);
-        parameters.use_extra_bufts = matches!(loading, Loading::On(_));
+        parameters.no_alloc = matches!(mode, LoadMode::HeaderOnly);
+        parameters.use_extra_bufts = matches!(mode, LoadMode::On(_));
         parameters.lazy_mode = sys::LLAMA_LAZY_MODE_OFF;
-        parameters.load_mode = match loading {
-            Loading::Mapped => sys::LLAMA_LOAD_MODE_MMAP,
+        parameters.load_mode = match mode {
+            LoadMode::Mapped => sys::LLAMA_LOAD_MODE_MMAP,
             _ => sys::LLAMA_LOAD_MODE_NONE,
         };
-        let gpus = if let Loading::On(gpus) = loading { gpus } else { &[] };
-        let mut devices = Vec::from_iter(gpus.iter().map(Gpu::handle).chain([ptr::null_mut()]));
+        let gpus = if let LoadMode::On(gpus) = mode { gpus } else { &[] };
+        let mut devices: Vec<_> = gpus.iter().map(Gpu::handle).chain([ptr::null_mut()]).collect();
         parameters.devices = devices.as_mut_ptr();
+        // A count of -1 means all layers.
         parameters.n_gpu_layers = if gpus.is_empty() { 0 } else { -1 };
         // SAFETY: `name` is a C string. `devices` ends in null, and is kept as long as the model.
         let load = || unsafe { sys::llama_model_load_from_file(name.as_ptr(), parameters) };
         let (raw, cause) = library::with_cause(load);
         let raw = NonNull::new(raw).ok_or_else(|| {
-            let advice = match loading {
-                Loading::Outline | Loading::Mapped => "check that it is whole, or convert it again",
-                Loading::On([]) => "use a smaller type of weights",
-                Loading::On(_) => "use a smaller type of weights, or write KIND_CPU",
+            let advice = match mode {
+                LoadMode::HeaderOnly | LoadMode::Mapped => {
+                    "check that it is whole, or convert it again"
+                }
+                LoadMode::On([]) => "use a smaller type of weights",
+                LoadMode::On(_) => "use a smaller type of weights, or write KIND_CPU",
             };
-            Error::invalid(format!("llama.cpp cannot load it: {cause}; {advice}"))
+            Error::invalid(format!("llama.cpp cannot load it: {cause}")).with_advice(advice)
         })?;
-        Self::own(raw, devices)
+        Self::from_raw(raw, devices)
     }
 
-    fn own(raw: NonNull<sys::llama_model>, devices: Vec<sys::ggml_backend_dev_t>) -> Result<Self> {
-        let (model, mut name) = (raw.as_ptr(), [0u8; 128]);
+    /// Takes ownership of a model, and refuses it if it is not one that generates text.
+    fn from_raw(
+        raw: NonNull<sys::llama_model>,
+        devices: Vec<sys::ggml_backend_dev_t>,
+    ) -> Result<Self> {
+        let model = raw.as_ptr();
+        let mut name = [0u8; 128];
         // SAFETY: The model is live, each call only reads it, and `name` has the length given.
-        let (owner, generates) = unsafe {
+        let (loaded, generates) = unsafe {
             sys::llama_model_desc(model, name.as_mut_ptr().cast(), name.len());
-            let owner = Self {
+            let loaded = Self {
                 raw,
                 devices,
                 // A size that llama.cpp has no name for is "?B".
-                description: (String::from_utf8_lossy(&name).trim_end_matches('\0'))
+                description: String::from_utf8_lossy(&name)
+                    .trim_end_matches('\0')
                     .replace(" ?B", ""),
-                vocabulary: sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(model)) as usize,
-                context: sys::llama_model_n_ctx_train(model).max(0) as usize,
+                vocab_size: sys::llama_vocab_n_tokens(sys::llama_model_get_vocab(model)) as usize,
+                max_context: sys::llama_model_n_ctx_train(model).max(0) as usize,
                 weight_bytes: sys::llama_model_size(model) as usize,
                 window: sys::llama_model_n_swa(model).max(0) as usize,
                 is_recurrent: sys::llama_model_is_recurrent(model)
                     || sys::llama_model_is_hybrid(model),
             };
-            (owner, !sys::llama_model_has_encoder(model) && !sys::llama_model_is_diffusion(model))
+            (loaded, !sys::llama_model_has_encoder(model) && !sys::llama_model_is_diffusion(model))
         };
-        match generates && owner.vocabulary > 0 && owner.context > 1 {
-            true => Ok(owner),
-            false => Err(owner.is_no_generator()),
+        if !generates || loaded.vocab_size == 0 || loaded.max_context <= 1 {
+            return Err(loaded.not_a_generator_error());
         }
+        Ok(loaded)
     }
 
-    pub(super) fn is_no_generator(&self) -> Error {
+    pub(super) fn not_a_generator_error(&self) -> Error {
         Error::unsupported(format!(
             "'{}' does not generate text a token at a time; use a decoder-only language model",
             self.description
@@ -115,9 +127,9 @@ impl Model {
     }
 }
 
-impl Drop for Model {
+impl Drop for LlamaModel {
     fn drop(&mut self) {
-        // SAFETY: We own it, and a context on it would own `self`.
+        // SAFETY: This value owns the model, and a context on it would own `self`.
         unsafe { sys::llama_model_free(self.raw.as_ptr()) }
     }
 }

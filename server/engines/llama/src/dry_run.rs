@@ -1,4 +1,6 @@
-//! Tries a file in a child process. llama.cpp answers many faults in a file with a failed
+//! Tries a GGUF file in a child process before it is loaded.
+//!
+//! llama.cpp answers many faults in a file with a failed
 //! assertion, which would end the server and every other model in it.
 
 use std::{
@@ -12,30 +14,33 @@ use std::{
 
 use despina_tensor::{Error, Result};
 
-use crate::ffi::{Context, Loading, Model, Sizes};
+use crate::ffi::{ContextSizes, LlamaContext, LlamaModel, LoadMode};
 
-/// Run with this subcommand and a path, the program must call [`rehearse`]. After an error
-/// it must print the message to standard error, and exit with a failure.
+/// The program's hidden subcommand for a dry run. When it is run with this and a path, it must
+/// call [`rehearse`]. After an error it must print the message to standard error, and exit
+/// with a failure.
 pub const REHEARSE: &str = "rehearse-gguf";
-/// The CPU time after which the program should give up.
+/// The CPU time after which a dry run should give up.
 pub const REHEARSAL_TIME: Duration = Duration::from_secs(1800);
 
-/// Loads the file and computes two tokens.
+/// Loads the file and computes two tokens. This is what the child process does.
 pub fn rehearse(path: &Path) -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
-    let sizes = Sizes { cells: 256, slots: 2, step_tokens: 16, threads };
-    Context::new(Model::load(path, Loading::Mapped)?, sizes).map(drop)
+    let sizes = ContextSizes { cells: 256, slots: 2, token_budget: 16, threads };
+    LlamaContext::new(LlamaModel::load(path, LoadMode::Mapped)?, sizes).map(drop)
 }
 
-static IS_ALLOWED: AtomicBool = AtomicBool::new(false);
+static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Says that this program answers to [`REHEARSE`]. One that only has us as a library does not.
+/// Declares that this program has the subcommand [`REHEARSE`]. A program that only embeds
+/// the server as a library does not have it, and so loads files without a dry run.
 pub fn allow_rehearsals() {
-    IS_ALLOWED.store(true, Relaxed);
+    IS_ENABLED.store(true, Relaxed);
 }
 
-pub(crate) fn arrange(path: &Path) -> Result<()> {
-    if !IS_ALLOWED.load(Relaxed) {
+/// Has a child process try the file, if dry runs are enabled, and returns its verdict.
+pub(crate) fn run_in_child(path: &Path) -> Result<()> {
+    if !IS_ENABLED.load(Relaxed) {
         return Ok(());
     }
     let run = || {
@@ -47,14 +52,14 @@ pub(crate) fn arrange(path: &Path) -> Result<()> {
     let output = run().map_err(|error: io::Error| {
         Error::unavailable(format!("cannot start a process to try the file in: {error}"))
     })?;
-    let complaint = String::from_utf8_lossy(&output.stderr);
-    let complaint = complaint.trim();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let stderr = stderr.trim();
     match output.status.signal() {
         None if output.status.success() => Ok(()),
-        None => Err(Error::invalid(complaint.trim_start_matches("error: "))),
+        None => Err(Error::invalid(stderr.trim_start_matches("error: "))),
         Some(signal) => {
             // An assertion comes after the path of a source file.
-            let last = complaint.lines().next_back().unwrap_or("it gave no reason");
+            let last = stderr.lines().next_back().unwrap_or("it gave no reason");
             let cause = last.rsplit_once("llama.cpp/").map_or(last, |(_, cause)| cause);
             Err(Error::invalid(format!(
                 "llama.cpp crashed on it in a trial, with signal {signal}: {cause}; the file is \
@@ -64,7 +69,7 @@ pub(crate) fn arrange(path: &Path) -> Result<()> {
     }
 }
 
-/// On Linux, this is the running program even after an upgrade has replaced its file.
+/// Returns the path of this program. On Linux, that is the running program even after an upgrade has replaced its file.
 fn own_program() -> io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }

@@ -1,0 +1,110 @@
+//! The backend as the model repository sees it. It recognises a language model, checks its config
+//! and its files, and plans its load.
+
+use std::path::Path;
+
+use despina_core::{
+    backend::{Backend, BackendInfo, Plan, source_of},
+    config::Draft,
+    kv_events::OnChange,
+};
+use despina_cpu::Isa;
+use despina_generation::tensors;
+use despina_proto::ModelConfig;
+use despina_tensor::{Error, Result};
+
+use crate::{
+    engines::{self, EngineSetup},
+    load_plan::LlmPlan,
+    settings::Settings,
+    source,
+    threads::Threads,
+};
+
+const NAME: &str = "llm";
+
+/// The backend for models that generate text.
+pub struct LlmBackend {
+    /// The number of threads that each model's engine computes with.
+    pub threads: usize,
+    /// The instruction set of the CPU kernels, or `None` for the fastest that the CPU has.
+    pub kernels: Option<Isa>,
+    /// The settings that apply where a model does not have its own.
+    pub defaults: Settings,
+    /// The threads that the backend's models have started.
+    pub started: Threads,
+    /// The callback for each model's log of KV events. Only a cluster's worker has one.
+    pub on_change: Option<OnChange>,
+}
+
+impl LlmBackend {
+    /// Returns the instruction set that the CPU kernels use.
+    pub fn isa(&self) -> Isa {
+        self.kernels.unwrap_or_else(Isa::best)
+    }
+}
+
+impl Backend for LlmBackend {
+    fn info(&self) -> BackendInfo {
+        BackendInfo {
+            name: NAME,
+            platform: NAME,
+            default_file: "model.json",
+            default_instances: 1,
+            // The clients of TensorRT-LLM send every input with a batch dimension of 1.
+            takes_batch_of_one: true,
+        }
+    }
+
+    fn recognises(&self, config: &ModelConfig, version_folder: &Path) -> bool {
+        source_of(config, version_folder).is_some() || source::holds_weights(version_folder)
+    }
+
+    fn gpus(&self) -> Result<u32> {
+        #[cfg(feature = "llama-cpp")]
+        if let count @ 1.. = despina_llama::gpus().len() {
+            return Ok(count as u32);
+        }
+        Err(Error::unsupported(
+            "none was found by llama.cpp, which takes a build with the feature 'cuda' or 'metal'",
+        ))
+    }
+
+    fn has_text(&self) -> bool {
+        true
+    }
+
+    fn check(&self, draft: &mut Draft) {
+        tensors::check(draft);
+    }
+
+    fn plan(
+        &self,
+        draft: &mut Draft,
+        version_folder: &Path,
+        may_download: bool,
+    ) -> Result<Option<Box<dyn Plan>>> {
+        let settings = self.defaults.for_model(draft, version_folder)?;
+        tensors::complete(&mut draft.config);
+        let Some(files) = source::locate(&settings, draft, version_folder, may_download)? else {
+            draft.warn("", "the model has not been downloaded, so its files were not checked");
+            return Ok(None);
+        };
+        let setup = EngineSetup {
+            settings: &settings,
+            files: &files,
+            threads: self.threads,
+            kernels: self.kernels,
+            is_worker: self.on_change.is_some(),
+        };
+        let prepared = engines::prepare(&setup, draft)?;
+        prepared.correct_placement(draft);
+        Ok(Some(Box::new(LlmPlan {
+            prepared,
+            settings,
+            isa: self.isa(),
+            threads: self.started.clone(),
+            on_change: self.on_change.clone(),
+        })))
+    }
+}

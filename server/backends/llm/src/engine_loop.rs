@@ -1,0 +1,84 @@
+//! The thread that owns a model's engine. It receives messages between steps, and sleeps when idle.
+
+use std::{
+    sync::mpsc,
+    thread::{self, Thread},
+    time::Duration,
+};
+
+use despina_core::resume::{CacheTask, KvCache, PageKey};
+use despina_engine::PrefixCache;
+
+use crate::engine_core::{EngineCore, WaitingRequest};
+
+/// How often the loop looks again when every request waits for its reader or for its grammar.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// What other threads send to the engine loop.
+pub enum EngineMessage {
+    Request(Box<WaitingRequest>),
+    /// Work on the prefix cache, such as a transfer of pages between workers.
+    CacheTask(CacheTask),
+}
+
+/// The sending side of the engine loop's channel. The loop ends once every clone has been dropped.
+#[derive(Clone)]
+pub struct EngineInbox {
+    messages: mpsc::Sender<EngineMessage>,
+    thread: Thread,
+}
+
+impl EngineInbox {
+    pub fn new(messages: mpsc::Sender<EngineMessage>, thread: Thread) -> Self {
+        Self { messages, thread }
+    }
+
+    pub fn send(&self, message: EngineMessage) {
+        // If the thread has gone, dropping a request answers it.
+        let _ = self.messages.send(message);
+        self.thread.unpark();
+    }
+}
+
+/// Runs steps until the model has been dropped and its last request has ended.
+pub fn run(mut core: EngineCore, messages: &mpsc::Receiver<EngineMessage>) {
+    loop {
+        let first = if core.is_idle() {
+            let Ok(message) = messages.recv() else { return };
+            Some(message)
+        } else {
+            None
+        };
+        // The messages are collected first, so that a steady flow of them cannot put off the step.
+        let received: Vec<_> = first.into_iter().chain(messages.try_iter()).collect();
+        for message in received {
+            match message {
+                EngineMessage::Request(request) => core.add_request(*request),
+                EngineMessage::CacheTask(task) => {
+                    core.with_prefix_cache(|cache| task(&mut PrefixCacheAdapter(cache)));
+                }
+            }
+        }
+        let made_progress = core.step();
+        if !made_progress && !core.is_idle() {
+            thread::park_timeout(POLL_INTERVAL);
+        }
+    }
+}
+
+/// Presents the engine's prefix cache in the terms of `despina_core`, which knows no engine.
+struct PrefixCacheAdapter<'a>(&'a mut dyn PrefixCache);
+
+impl KvCache for PrefixCacheAdapter<'_> {
+    fn count(&self, chain: &[PageKey]) -> usize {
+        self.0.count_cached(bytemuck::must_cast_slice(chain))
+    }
+
+    fn export(&self, chain: &[PageKey]) -> Vec<u8> {
+        self.0.export_pages(bytemuck::must_cast_slice(chain))
+    }
+
+    fn import(&mut self, chain: &[PageKey], first: usize, pages: &[u8]) -> usize {
+        self.0.import_pages(bytemuck::must_cast_slice(chain), first, pages)
+    }
+}

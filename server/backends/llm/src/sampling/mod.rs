@@ -1,0 +1,19 @@
+//! Turns logits into tokens and log-probabilities.
+//!
+//! `sampler` applies a request's sampling parameters and draws a token. `next_token` wraps it with
+//! the request's grammar and its log-probabilities. `guided` runs that on a thread of its own for
+//! each constrained request.
+
+pub mod guided;
+mod logprobs;
+mod next_token;
+mod output;
+mod priority;
+mod sampler;
+mod top_k;
+
+pub use self::{
+    logprobs::logprobs,
+    next_token::next_token,
+    output::{PositionOutput, SampledToken},
+};

@@ -1,0 +1,126 @@
+//! One sequence as the scheduler sees it: its tokens, and how many of them are computed.
+
+use std::sync::Arc;
+
+use despina_engine::{Engine, Prompt, SequenceHandle};
+use despina_text::Token;
+
+/// A sequence that is running or waiting. `T` is what the scheduler's user keeps with it.
+pub struct Entry<T> {
+    pub owner: T,
+    /// The prompt, the generated tokens, and then any draft tokens.
+    pub tokens: Vec<Token>,
+    /// The group with which the sequence shares its part of the batch, or `None` if it stands alone.
+    pub group: Option<u64>,
+    /// The number of draft tokens at the end of `tokens`. It is 0 between steps, unless
+    /// `is_sampling` is set.
+    pub draft_count: usize,
+    /// The number of tokens that came from the prefix cache, and so did not have to be computed.
+    pub reused: usize,
+    /// Whether the sequence's user has paused it. It then holds no KV memory and is not scheduled.
+    pub is_paused: bool,
+    /// Whether another thread is still sampling from the sequence's last logits. The sequence then
+    /// keeps its KV memory, and is not scheduled.
+    pub is_sampling: bool,
+    /// The sequence's number in the order in which the scheduler got its sequences.
+    pub(super) arrival: u64,
+    /// The first position whose logits are still wanted. It cannot come from the prefix cache.
+    pub(super) logits_from: usize,
+    /// The number of the prompt's tokens that the sequence may share with others.
+    pub(super) shareable_tokens: usize,
+    /// The scheduler's count of departures when it last pre-empted others for this sequence in vain.
+    pub(super) preempted_in_vain_at: Option<u64>,
+    /// The engine's name for the sequence, while it is running.
+    pub(super) handle: Option<SequenceHandle>,
+    /// The number of tokens that are computed, or that the scheduled step will compute.
+    pub(super) computed_tokens: usize,
+    salt: Arc<[u8]>,
+}
+
+impl<T> Entry<T> {
+    /// Makes a sequence that wants logits from the position `logits_from` on, and that shares pages
+    /// only with sequences of the same `salt`.
+    pub fn new(owner: T, tokens: Vec<Token>, logits_from: usize, salt: Arc<[u8]>) -> Self {
+        Self {
+            owner,
+            tokens,
+            group: None,
+            draft_count: 0,
+            reused: 0,
+            is_paused: false,
+            is_sampling: false,
+            arrival: 0,
+            logits_from,
+            shareable_tokens: logits_from,
+            preempted_in_vain_at: None,
+            handle: None,
+            computed_tokens: 0,
+            salt,
+        }
+    }
+
+    /// Returns whether the scheduled step reaches the sequence's last token, and so yields a new one.
+    pub fn is_fully_scheduled(&self) -> bool {
+        self.uncomputed_tokens() == 0
+    }
+
+    /// Adds draft tokens to the sequence's `chunk` of the scheduled step, if there is memory for them.
+    pub fn add_drafts(&mut self, engine: &mut dyn Engine, chunk: usize, draft_tokens: &[Token]) {
+        if !draft_tokens.is_empty() && engine.add_drafts(chunk, draft_tokens) {
+            self.tokens.extend_from_slice(draft_tokens);
+            self.draft_count = draft_tokens.len();
+        }
+    }
+
+    /// Appends the next sampled token. Returns whether it equals the next draft token, which is
+    /// then accepted. Otherwise all remaining draft tokens are dropped.
+    pub fn append_token(&mut self, engine: &mut dyn Engine, token: Token) -> bool {
+        let position = self.tokens.len() - self.draft_count;
+        if let Some(handle) = self.handle
+            && self.tokens.get(position) == Some(&token)
+        {
+            self.draft_count -= 1;
+            self.computed_tokens = position + 1;
+            self.logits_from = position + 1;
+            engine.accept_draft(handle, self.prompt().prefix(position + 1));
+            return true;
+        }
+        self.tokens.truncate(position);
+        self.tokens.push(token);
+        self.draft_count = 0;
+        self.logits_from = position;
+        false
+    }
+
+    /// Returns the sequence's tokens without its draft tokens.
+    pub fn known_tokens(&self) -> &[Token] {
+        &self.tokens[..self.tokens.len() - self.draft_count]
+    }
+
+    pub(super) fn prompt(&self) -> Prompt<'_> {
+        Prompt { tokens: &self.tokens, salt: &self.salt }
+    }
+
+    /// Returns the number of tokens that a step could compute now. It is 1 for a decoding sequence.
+    pub(super) fn uncomputed_tokens(&self) -> usize {
+        if self.is_sampling { 0 } else { self.tokens.len() - self.computed_tokens }
+    }
+
+    pub(super) fn can_be_admitted(&self) -> bool {
+        !self.is_paused && !self.is_sampling
+    }
+
+    /// Returns the length of the prefix that two sequences have in common, up to `limit`.
+    pub(super) fn common_prefix(&self, other: &Self, limit: usize) -> usize {
+        let pairs = self.tokens.iter().zip(&other.tokens).take(limit);
+        pairs.take_while(|(ours, theirs)| ours == theirs).count()
+    }
+
+    /// Frees the sequence's KV memory. It must then compute its tokens again, or find them cached.
+    pub(super) fn free(&mut self, engine: &mut dyn Engine) {
+        if let Some(handle) = self.handle.take() {
+            engine.free(handle);
+        }
+        self.computed_tokens = 0;
+    }
+}
