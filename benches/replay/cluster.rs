@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, time::Instant};
 
-use despina_cluster::router::{Booking, Load, Prompt};
+use despina_cluster::router::{Load, PromptBlocks, Reservation};
 use despina_engine::PrefixKey;
 use despina_llm::scheduler::Entry;
 
@@ -36,8 +36,8 @@ struct Simulation<'a> {
 }
 
 struct RoutedRequest {
-    booking: Booking,
-    chain: Vec<u64>,
+    reservation: Reservation,
+    block_hashes: Vec<u64>,
 }
 
 pub fn simulate(
@@ -76,16 +76,17 @@ impl Simulation<'_> {
 
     fn route(&mut self, request: &TraceRequest) {
         let tokens = request.tokens();
-        let chain: Vec<_> = block_keys(&tokens).into_iter().map(PrefixKey::short).collect();
+        let block_hashes: Vec<_> = block_keys(&tokens).into_iter().map(PrefixKey::short).collect();
         let began = Instant::now();
-        let booking = self.router.book(Prompt { tokens: tokens.len(), chain: &chain });
+        let reservation =
+            self.router.reserve(PromptBlocks { tokens: tokens.len(), block_hashes: &block_hashes });
         self.measured.decision_us.push(1e6 * began.elapsed().as_secs_f64());
 
-        let worker = booking.seat.number();
+        let worker = reservation.worker.get();
         let number = self.in_flight.len();
         let logits_from = tokens.len() - 1;
         self.workers[worker].scheduler.add(Entry::new(number, tokens, logits_from, [].into()));
-        self.in_flight.push(Some(RoutedRequest { booking, chain }));
+        self.in_flight.push(Some(RoutedRequest { reservation, block_hashes }));
         let is_idle = self.workers[worker].chunks.is_empty();
         if is_idle {
             self.begin_step(worker, 1000 * request.timestamp);
@@ -99,7 +100,7 @@ impl Simulation<'_> {
         let events = self.workers[worker].engine.pool.take_events();
         let changes: Vec<_> =
             events.iter().map(|event| event.key.short() | u64::from(event.is_stored)).collect();
-        self.router.inner.update(self.router.seats[worker], Load::default(), &changes);
+        self.router.inner.update(self.router.worker_indices[worker], Load::default(), &changes);
     }
 
     fn end_step(&mut self, worker: usize, now_us: u64) {
@@ -118,7 +119,7 @@ impl Simulation<'_> {
             let generated = sequence.tokens.len() - request.input_length;
             if generated == 1 {
                 if let Some(routed) = &mut in_flight[number] {
-                    router.begin(&mut routed.booking);
+                    router.mark_prefill_complete(&mut routed.reservation);
                 }
                 measured.first_token_ms.push(elapsed_ms);
                 measured.cached_tokens += sequence.reused.min(request.input_length);
@@ -126,7 +127,7 @@ impl Simulation<'_> {
             if generated >= request.output_length
                 && let Some(routed) = in_flight[number].take()
             {
-                router.release(routed.booking, &routed.chain);
+                router.release(routed.reservation, &routed.block_hashes);
                 measured.whole_request_ms.push(elapsed_ms);
             }
         }

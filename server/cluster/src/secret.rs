@@ -1,4 +1,5 @@
-//! What members know and others do not. It never crosses the data plane itself.
+//! The cluster's secret, which signs members' cards and yields the tokens for calls to workers. The
+//! secret itself never crosses the data plane.
 
 use std::collections::VecDeque;
 
@@ -7,10 +8,11 @@ use hmac::{Hmac, Mac};
 use parking_lot::RwLock;
 use sha2::Sha256;
 
-/// A NATS that has lost its store may be given a new secret, which members learn at different times.
-const MAX_KNOWN: usize = 4;
+/// A NATS that has lost its store may be given a new secret, which members learn at different
+/// times.
+const MAX_KNOWN_SECRETS: usize = 4;
 
-/// The latest first.
+/// The secrets that a member accepts, with the latest first.
 pub struct Secret(RwLock<VecDeque<Vec<u8>>>);
 
 impl Secret {
@@ -22,39 +24,45 @@ impl Secret {
         self.0.read()[0].clone()
     }
 
+    /// Signs with this secret from now on. The last few secrets are still accepted.
     pub fn adopt(&self, secret: &[u8]) {
         let mut known = self.0.write();
         known.retain(|known| known != secret);
         known.push_front(secret.to_vec());
-        known.truncate(MAX_KNOWN);
+        known.truncate(MAX_KNOWN_SECRETS);
     }
 
     pub fn sign(&self, card: &mut Card) {
-        card.signature = hex(mac(&self.latest(), &signed(card)));
+        card.signature = hex(mac(&self.latest(), &card_text(card)));
     }
 
-    /// If a card is a member's, gives the token that opens that one member's calls.
+    /// Returns the token that opens the calls of the card's member and of no other, or `None` if
+    /// the card's signature is wrong.
     pub fn token_for(&self, card: &Card) -> Option<String> {
-        self.find(&signed(card), &card.signature).map(|key| hex(mac(&key, &called(card.id))))
+        let key = self.find_key(&card_text(card), &card.signature)?;
+        Some(hex(mac(&key, &token_text(card.id))))
     }
 
+    /// Returns whether the token opens the calls of the member with this id.
     pub fn admits(&self, id: u64, token: &str) -> bool {
-        self.find(&called(id), token).is_some()
+        self.find_key(&token_text(id), token).is_some()
     }
 
-    /// The secret that makes `text` give `tag`.
-    fn find(&self, text: &str, tag: &str) -> Option<Vec<u8>> {
+    /// Returns the known secret under which `tag` is the MAC of `text`.
+    fn find_key(&self, text: &str, tag: &str) -> Option<Vec<u8>> {
         let tag = u128::from_str_radix(tag, 16).ok()?.to_be_bytes();
         let known = self.0.read();
         known.iter().find(|key| mac(key, text).verify_truncated_left(&tag).is_ok()).cloned()
     }
 }
 
-fn signed(Card { id, name, role, address, .. }: &Card) -> String {
+/// Returns the text whose MAC is a card's signature.
+fn card_text(Card { id, name, role, address, .. }: &Card) -> String {
     format!("card {}", serde_json::json!([id, name, role, address]))
 }
 
-fn called(id: u64) -> String {
+/// Returns the text whose MAC is a member's token.
+fn token_text(id: u64) -> String {
     format!("call {id}")
 }
 
@@ -62,6 +70,7 @@ fn mac(key: &[u8], text: &str) -> Hmac<Sha256> {
     Hmac::new_from_slice(key).expect("a key may have any length").chain_update(text)
 }
 
+/// Returns the first half of a MAC, in hexadecimal.
 fn hex(mac: Hmac<Sha256>) -> String {
     mac.finalize().into_bytes()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
@@ -74,15 +83,15 @@ mod tests {
 
     #[test]
     fn a_token_opens_one_member_and_comes_only_from_its_own_card() {
-        let (ours, other) = (Secret::new(b"a"), Secret::new(b"b"));
-        let (name, address, signature, models) = Default::default();
+        let ours = Secret::new(b"a");
+        let other = Secret::new(b"b");
         let mut card = Card {
             id: 1,
-            name,
+            name: String::new(),
             role: Role::Worker,
-            address,
-            signature,
-            models,
+            address: String::new(),
+            signature: String::new(),
+            models: Vec::new(),
             has_rejoined: false,
         };
         ours.sign(&mut card);

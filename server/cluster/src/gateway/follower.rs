@@ -1,4 +1,5 @@
-//! Follows one worker. It gets requests for as long as its reports come.
+//! Follows one worker's reports. The worker gets requests for as long as its stream of reports
+//! lasts.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -6,94 +7,128 @@ use std::{
     time::Duration,
 };
 
-use despina_proto::cluster::{ModelKey, Watcher};
+use despina_proto::cluster::{ModelKey, WatchRequest};
 use despina_tensor::{ErrorKind, Result};
 use tokio::sync::mpsc;
 
-use super::{
-    Gateway,
-    fleet::{Peer, Post},
-};
-use crate::link::cause;
+use super::{Gateway, fleet::FleetRegistration, reconcile::Absence};
+use crate::link::{WorkerPeer, root_cause};
 
-const RETRY: Duration = Duration::from_millis(250);
+const RECONNECT_DELAY: Duration = Duration::from_millis(250);
 
-/// `None` for a model that this gateway cannot serve.
-type Posts = HashMap<ModelKey, Option<Post>>;
+/// A starting gateway waits until all of these have been dropped. A follower that begins during the
+/// start holds one until its first report or failure.
+pub type StartupGuard = mpsc::Sender<()>;
 
-pub async fn follow(gateway: Arc<Gateway>, peer: Arc<Peer>, mut asking: Option<mpsc::Sender<()>>) {
-    let (name, address, mut has_warned) = (&peer.name, &peer.link.address, false);
+/// The worker's registration for each of its models, or `None` if this gateway cannot serve the
+/// model.
+type Registrations = HashMap<ModelKey, Option<FleetRegistration>>;
+
+/// Watches a worker, and reconnects after each failure, until the worker leaves or is given up.
+pub async fn follow(
+    gateway: Arc<Gateway>,
+    peer: Arc<WorkerPeer>,
+    mut startup: Option<StartupGuard>,
+) {
+    let name = &peer.name;
+    let address = &peer.link.address;
+    let mut has_warned = false;
     loop {
-        let mut posts = Posts::new();
-        let outcome = watch(&gateway, &peer, &mut posts, &mut asking).await;
+        let mut registrations = Registrations::new();
+        let result = watch(&gateway, &peer, &mut registrations, &mut startup).await;
         gateway.connected.lock().remove(&peer.id);
-        (asking, has_warned) = (None, has_warned && posts.is_empty());
-        for (key, post) in posts {
-            drop(post);
-            gateway.reconcile(&key.name, true);
+        startup = None;
+        if !registrations.is_empty() {
+            // The worker had come back, so this is a new failure.
+            has_warned = false;
         }
-        match outcome {
-            Ok(()) => break tracing::info!("worker '{name}' has left"),
-            Err(error) if !std::mem::replace(&mut has_warned, true) => {
-                tracing::warn!(
-                    "worker '{name}' at {address} gets no requests until it answers: {error}"
-                );
-            }
-            Err(_) if !gateway.expects(peer.id) => break,
-            Err(_) => {}
+        for (key, registration) in registrations {
+            drop(registration);
+            gateway.reconcile(&key.name, Absence::Unavailable);
         }
-        tokio::time::sleep(RETRY).await;
+        let Err(error) = result else {
+            tracing::info!("worker '{name}' has left");
+            break;
+        };
+        if !has_warned {
+            has_warned = true;
+            tracing::warn!(
+                "worker '{name}' at {address} gets no requests until it answers: {error}"
+            );
+        } else if !gateway.membership.lock().may_return(peer.id) {
+            break;
+        }
+        tokio::time::sleep(RECONNECT_DELAY).await;
     }
-    gateway.membership.lock().heard.remove(&peer.id);
+    gateway.membership.lock().forget(peer.id);
 }
 
-/// Ends without an error if the worker leaves. Each call begins with a snapshot of its blocks.
+/// Applies the reports of one `Watch` call, which begins with a snapshot of the worker's KV blocks.
+/// Returns `Ok` if the worker leaves.
 async fn watch(
     gateway: &Arc<Gateway>,
-    peer: &Arc<Peer>,
-    posts: &mut Posts,
-    asking: &mut Option<mpsc::Sender<()>>,
+    peer: &Arc<WorkerPeer>,
+    registrations: &mut Registrations,
+    startup: &mut Option<StartupGuard>,
 ) -> Result<()> {
-    let request = peer.link.request(Watcher { gateway: gateway.id });
-    let mut reports = peer.link.client().watch(request).await.map_err(cause)?.into_inner();
+    let request = peer.link.request(WatchRequest { gateway: gateway.id });
+    let mut reports = peer.link.client().watch(request).await.map_err(root_cause)?.into_inner();
     gateway.connected.lock().insert(peer.id, Arc::clone(peer));
-    while let Some(report) = reports.message().await.map_err(cause)? {
+    while let Some(report) = reports.message().await.map_err(root_cause)? {
         let mut changed = Vec::new();
-        for listing in &report.listings {
-            let Some(key) = &listing.key else { continue };
-            if !posts.contains_key(key) {
-                let (name, worker) = (&key.name, &peer.name);
-                let post = match gateway.fleet(key, peer).await {
-                    Ok(fleet) => fleet.join(Arc::clone(peer)),
-                    Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
-                    Err(error) => {
-                        tracing::warn!(
-                            "model '{name}' of worker '{worker}' is not served: {error}"
-                        );
-                        None
-                    }
-                };
-                if post.is_some() {
-                    tracing::info!(
-                        "worker '{worker}' serves model '{name}' version {}",
-                        key.version
-                    );
-                }
-                posts.insert(key.clone(), post);
+        for model in &report.models {
+            let Some(key) = &model.key else { continue };
+            if !registrations.contains_key(key) {
+                let registration = register(gateway, peer, key).await?;
+                registrations.insert(key.clone(), registration);
             }
-            if posts[key].as_ref().is_some_and(|post| post.update(listing)) {
+            if let Some(registration) = &registrations[key]
+                && registration.update(model)
+            {
                 changed.push(key.name.clone());
             }
         }
-        let listed: HashSet<_> = report.listings.iter().filter_map(|it| it.key.as_ref()).collect();
-        for (key, post) in posts.extract_if(|key, _| !listed.contains(key)) {
-            post.into_iter().for_each(Post::retire);
+        let listed: HashSet<_> =
+            report.models.iter().filter_map(|model| model.key.as_ref()).collect();
+        for (key, registration) in registrations.extract_if(|key, _| !listed.contains(key)) {
+            if let Some(registration) = registration {
+                registration.retire();
+            }
             changed.push(key.name);
         }
         let down: HashSet<_> = report.down.iter().collect();
-        changed.iter().for_each(|name| gateway.reconcile(name, down.contains(name)));
-        down.into_iter().for_each(|name| gateway.note_unavailable(name));
-        *asking = None;
+        for name in &changed {
+            let absence =
+                if down.contains(name) { Absence::Unavailable } else { Absence::Unloaded };
+            gateway.reconcile(name, absence);
+        }
+        for name in down {
+            gateway.note_unavailable(name);
+        }
+        *startup = None;
     }
     Ok(())
+}
+
+/// Adds the worker to a model's fleet. Returns `None` if this gateway cannot serve the model, and
+/// an error if the worker could not be asked to describe it.
+async fn register(
+    gateway: &Gateway,
+    peer: &Arc<WorkerPeer>,
+    key: &ModelKey,
+) -> Result<Option<FleetRegistration>> {
+    let name = &key.name;
+    let worker = &peer.name;
+    let registration = match gateway.fleet_for(key, peer).await {
+        Ok(fleet) => fleet.register(Arc::clone(peer)),
+        Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+        Err(error) => {
+            tracing::warn!("model '{name}' of worker '{worker}' is not served: {error}");
+            None
+        }
+    };
+    if registration.is_some() {
+        tracing::info!("worker '{worker}' serves model '{name}' version {}", key.version);
+    }
+    Ok(registration)
 }

@@ -1,120 +1,107 @@
-//! What takes a gateway's requests for one model.
+//! A proxy model takes a gateway's requests for one model, and dispatches each to the workers.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use despina_core::{
     Model, SequenceKey,
-    backend::{Alive, Health, Job, Scheduler, Started},
+    backend::{Health, Job, Scheduler, Started},
     metrics::{Metric, Reading},
     routing::RoutingNotice,
     scheduler::ProxyBacklog,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::{Language, TextInterface};
+use despina_text::TextInterface;
 use tokio::sync::Semaphore;
 
 use super::{
-    Gateway, WORKER_HEADER, dispatch,
+    Gateway, WORKER_HEADER,
+    dispatch::{self, DispatchContext, DispatchCounters},
     fleet::Fleet,
-    sequences::{Homes, Sequences},
+    sequences::{SequenceLocations, SequenceRouter},
 };
 
+/// The scheduler of a proxy model.
 pub struct ProxyModel {
-    pub context: usize,
-    /// The requests that are under way. The queues themselves are the workers'.
+    /// The fleet's context length when this model was made.
+    pub context_length: usize,
+    /// Counts and bounds the in-flight requests. The queues themselves are on the workers.
     backlog: ProxyBacklog,
-    /// `None` for a model that has no state.
-    sequences: Option<Arc<Sequences>>,
-    desk: Arc<Desk>,
+    /// Orders the steps of sequences, or is `None` if the model has no state.
+    sequences: Option<Arc<SequenceRouter>>,
+    context: Arc<DispatchContext>,
 }
 
-/// What each request needs.
-pub struct Desk {
-    pub gateway: Arc<Gateway>,
-    pub fleet: Arc<Fleet>,
-    /// For a model whose generations can move between workers.
-    pub language: Option<Arc<Language>>,
-    pub counters: Arc<Counters>,
-    /// For reading requests. Each model has its own, so that its large ones delay no other model's.
-    pub threads: Semaphore,
-    _alive: Alive,
-}
-
-/// What outlasts the stand-ins of one version of a model.
+/// The state of one version of a model, which each of its proxy models hands on to the next.
 #[derive(Clone, Default)]
-pub struct Record {
+pub struct VersionState {
     statistics: Arc<Statistics>,
-    counters: Arc<Counters>,
-    homes: Arc<Homes>,
-}
-
-#[derive(Default)]
-pub struct Counters {
-    pub migrations: AtomicU64,
-    pub splits: AtomicU64,
+    counters: Arc<DispatchCounters>,
+    locations: Arc<SequenceLocations>,
 }
 
 impl ProxyModel {
-    pub fn model(
-        gateway: &Arc<Gateway>,
-        fleet: &Arc<Fleet>,
-        Record { statistics, counters, homes }: Record,
-    ) -> Result<Model> {
-        let context = fleet.context();
-        let text = fleet.text.as_ref().map(|text| text.interface(context));
+    /// Builds a model that forwards its requests to `fleet`.
+    pub fn model(gateway: &Arc<Gateway>, fleet: &Arc<Fleet>, state: VersionState) -> Result<Model> {
+        let VersionState { statistics, counters, locations } = state;
+        let context_length = fleet.context_length();
+        let text = fleet.text.as_ref().map(|text| text.interface(context_length));
         let language = text.as_ref().and_then(TextInterface::language);
         let language = language.filter(|_| fleet.is_generator).cloned();
-        let sequences = fleet.may_have_state.then(|| Sequences::new(gateway, fleet, homes));
+        let sequences =
+            fleet.may_have_state.then(|| SequenceRouter::new(gateway, fleet, locations));
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
-        Model::proxy(fleet.interface.clone(), fleet.key.version, keeps_order, statistics, |alive| {
-            let (backlog, gateway, fleet) =
-                (ProxyBacklog::new(gateway.limits), Arc::clone(gateway), Arc::clone(fleet));
-            let threads = Semaphore::new(gateway.threads);
-            let desk =
-                Arc::new(Desk { gateway, fleet, language, counters, threads, _alive: alive });
-            let scheduler = Box::new(Self { context, backlog, sequences, desk });
+        Model::proxy(fleet.interface.clone(), fleet.key.version, keeps_order, statistics, |lease| {
+            let backlog = ProxyBacklog::new(gateway.limits);
+            let context = Arc::new(DispatchContext {
+                gateway: Arc::clone(gateway),
+                fleet: Arc::clone(fleet),
+                language,
+                counters,
+                prepare_permits: Semaphore::new(gateway.prepare_threads),
+                _lease: lease,
+            });
+            let scheduler = Box::new(Self { context_length, backlog, sequences, context });
             Started { engine: "the cluster's workers".to_owned(), scheduler, text }
         })
     }
 
-    pub fn serves(&self, fleet: &Arc<Fleet>) -> bool {
-        Arc::ptr_eq(&self.desk.fleet, fleet)
+    pub fn forwards_to(&self, fleet: &Arc<Fleet>) -> bool {
+        Arc::ptr_eq(&self.context.fleet, fleet)
     }
 }
 
 impl Scheduler for ProxyModel {
     fn submit(&self, mut job: Job) {
         let notice = job.request.routing.take().map(RoutingNotice::new);
-        let fleet = &self.desk.fleet;
+        let fleet = &self.context.fleet;
         let step = self.sequences.as_ref().and_then(|sequences| sequences.join(&job.request));
-        if let Some(pin) =
-            notice.as_ref().and_then(RoutingNotice::pinned_worker).filter(|pin| !fleet.has(pin))
+        if let Some(pinned) = notice.as_ref().and_then(RoutingNotice::pinned_worker)
+            && !fleet.has_worker_named(pinned)
         {
-            let (pin, names) = (Quoted(pin), fleet.names());
-            let problem = format!("{WORKER_HEADER} is {pin}, but its workers are {names}");
+            let names = fleet.worker_names();
+            let problem =
+                format!("{WORKER_HEADER} is {}, but its workers are {names}", Quoted(pinned));
             return job.reply.finish(Err(Error::not_found(problem)));
         }
         match self.backlog.enter(&job.request) {
-            Ok(place) => {
-                let work = dispatch::run(Arc::clone(&self.desk), job, notice, step, place);
-                self.desk.gateway.runtime.spawn(work);
+            Ok(permit) => {
+                let work = dispatch::run(Arc::clone(&self.context), job, notice, step, permit);
+                self.context.gateway.runtime.spawn(work);
             }
             Err(full) => job.reply.finish(Err(full)),
         }
     }
 
-    /// Nothing waits for a batch here.
+    /// Does nothing, since no request waits for a batch on a gateway.
     fn stop_delaying(&self) {}
 
     fn health(&self) -> Health {
-        match self.desk.fleet.is_leaving() {
-            true => Health::Down("its workers are shutting down".to_owned()),
-            false => Health::Ready,
+        if self.context.fleet.is_leaving() {
+            Health::Down("its workers are shutting down".to_owned())
+        } else {
+            Health::Ready
         }
     }
 
@@ -123,18 +110,20 @@ impl Scheduler for ProxyModel {
     }
 
     fn abort_sequence(&self, sequence: &SequenceKey) {
-        self.sequences.iter().for_each(|sequences| sequences.abort(sequence));
+        if let Some(sequences) = &self.sequences {
+            sequences.abort(sequence);
+        }
     }
 
     fn metrics(&self) -> Vec<Metric> {
         use Reading::{Counter, Gauge};
-        let Desk { fleet, counters, .. } = &*self.desk;
+        let DispatchContext { fleet, counters, .. } = &*self.context;
         let all = [
             ("despina_cluster_workers", "Healthy workers", Gauge(fleet.size() as f64)),
             (
                 "despina_cluster_unresponsive_workers",
                 "Workers that are avoided because they have left requests unanswered",
-                Gauge(fleet.unresponsive() as f64),
+                Gauge(fleet.unresponsive_workers() as f64),
             ),
             (
                 "despina_cluster_requests",
@@ -144,7 +133,7 @@ impl Scheduler for ProxyModel {
             (
                 "despina_cluster_indexed_blocks",
                 "Different KV blocks that the workers hold",
-                Gauge(fleet.blocks() as f64),
+                Gauge(fleet.indexed_blocks() as f64),
             ),
             (
                 "despina_cluster_migrations_total",
@@ -154,7 +143,7 @@ impl Scheduler for ProxyModel {
             (
                 "despina_cluster_splits_total",
                 "Prompts that a prefill worker computed",
-                Counter(counters.splits.load(Relaxed)),
+                Counter(counters.remote_prefills.load(Relaxed)),
             ),
         ];
         all.map(|(name, help, reading)| Metric { name, help, reading }).into()

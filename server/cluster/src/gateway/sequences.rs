@@ -1,4 +1,5 @@
-//! Keeps a sequence's steps in order and on one worker, and ends it there if one is missed.
+//! Keeps a sequence's steps in order and on one worker, and aborts the sequence if a step is
+//! missed.
 
 use std::{
     num::NonZeroUsize,
@@ -16,88 +17,93 @@ use futures_util::future::join_all;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::{
-    Gateway,
-    fleet::{Fleet, Peer},
-};
-use crate::wire;
+use super::{Gateway, fleet::Fleet};
+use crate::{link::WorkerPeer, wire};
 
-/// A sequence that has been forgotten is looked for on each worker in turn.
-const MAX_HOMES: usize = 1 << 16;
+/// The most sequences whose worker is remembered. A forgotten sequence is looked for on each worker
+/// in turn.
+const MAX_LOCATIONS: usize = 1 << 16;
 /// How long a stopping gateway waits for a sequence's next step, if its model states no idle limit.
 const DEFAULT_MAX_IDLE: Duration = Duration::from_secs(10);
 
-/// One model's.
-pub struct Sequences {
+/// Orders the steps of one proxy model's sequences, and remembers which worker has each sequence.
+pub struct SequenceRouter {
     gate: Arc<SequenceGate>,
-    workers: Workers,
-    homes: Arc<Homes>,
+    aborter: SequenceAborter,
+    locations: Arc<SequenceLocations>,
     max_idle: Duration,
 }
 
-/// Where each sequence was last seen. This outlasts a stand-in, so that a sequence stays with its
-/// worker when workers with other files take the model over.
-pub struct Homes(Mutex<LruCache<SequenceKey, Home>>);
+/// Where each sequence was last seen. This outlasts a proxy model, so that a sequence stays with
+/// its worker when workers with other files take the model over.
+pub struct SequenceLocations(Mutex<LruCache<SequenceKey, SequenceLocation>>);
 
+/// The worker that has a sequence.
 #[derive(Clone)]
-pub struct Home {
+pub struct SequenceLocation {
+    /// The worker's id.
     pub worker: u64,
     pub fleet: Weak<Fleet>,
 }
 
-impl Default for Homes {
+impl Default for SequenceLocations {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(NonZeroUsize::new(MAX_HOMES).expect("it is not 0"))))
+        Self(Mutex::new(LruCache::sparse(NonZeroUsize::new(MAX_LOCATIONS).expect("it is not 0"))))
     }
 }
 
+/// Tells workers to abort a sequence of one model.
 #[derive(Clone)]
-struct Workers {
+struct SequenceAborter {
     gateway: Weak<Gateway>,
     model: ModelKey,
 }
 
 /// One request of a sequence. Dropping it before a worker has taken it ends the sequence.
-pub struct Step {
-    sequences: Arc<Sequences>,
+pub struct RoutedStep {
+    sequences: Arc<SequenceRouter>,
     key: SequenceKey,
     starts: bool,
     ends: bool,
-    /// Until the next step cannot overtake this one.
+    /// The step's turn at the gate, which it holds until the next step cannot overtake it.
     turn: Option<Turn>,
     passed: Option<Passed>,
-    /// Whether its model has responded, after which cancelling it does not end its sequence.
+    /// Whether the model has responded. After that, cancelling the step does not end its sequence.
     pub has_answer: bool,
 }
 
-impl Sequences {
-    pub fn new(gateway: &Arc<Gateway>, fleet: &Fleet, homes: Arc<Homes>) -> Arc<Self> {
+impl SequenceRouter {
+    pub fn new(
+        gateway: &Arc<Gateway>,
+        fleet: &Fleet,
+        locations: Arc<SequenceLocations>,
+    ) -> Arc<Self> {
         let model = &fleet.key;
-        let workers = Workers { gateway: Arc::downgrade(gateway), model: model.clone() };
-        let (lanes, version) = (gateway.models.lanes(), model.version.to_string());
-        let gate = SequenceGate::before(lanes, &model.name, &version, workers.clone());
+        let aborter = SequenceAborter { gateway: Arc::downgrade(gateway), model: model.clone() };
+        let lanes = gateway.models.lanes();
+        let version = model.version.to_string();
+        let gate = SequenceGate::before(lanes, &model.name, &version, aborter.clone());
         if config::sequence_batching(&fleet.interface.config).is_some() {
             gate.note_state();
         }
         let max_idle = fleet.max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE);
-        Arc::new(Self { gate, workers, homes, max_idle })
+        Arc::new(Self { gate, aborter, locations, max_idle })
     }
 
-    /// Whether one that began here may still get another step.
+    /// Returns whether a sequence that began on this gateway may still get another step.
     pub fn has_open(&self) -> bool {
         self.gate.has_open_sequences(self.max_idle)
     }
 
-    /// Gives `None` for a request that is in no sequence.
-    pub fn join(self: &Arc<Self>, request: &Request) -> Option<Step> {
+    /// Queues a request behind the earlier steps of its sequence. Returns `None` if it is in none.
+    pub fn join(self: &Arc<Self>, request: &Request) -> Option<RoutedStep> {
         let turn = self.gate.join(request)?;
-        let (key, starts, ends) = (turn.sequence().clone(), turn.starts(), turn.ends());
         turn.note_start();
-        Some(Step {
+        Some(RoutedStep {
             sequences: Arc::clone(self),
-            key,
-            starts,
-            ends,
+            key: turn.sequence().clone(),
+            starts: turn.starts(),
+            ends: turn.ends(),
             turn: Some(turn),
             passed: None,
             has_answer: false,
@@ -109,7 +115,8 @@ impl Sequences {
     }
 }
 
-impl Step {
+impl RoutedStep {
+    /// Waits until the earlier steps of the sequence have passed the gate.
     pub async fn wait(&self) -> Result<()> {
         match &self.turn {
             Some(turn) => turn.wait().await,
@@ -117,61 +124,68 @@ impl Step {
         }
     }
 
-    /// Whether it relies on an earlier step, so that only one worker can take it, and only once.
+    /// Returns whether the step relies on an earlier one, so that only one worker can take it, and
+    /// only once.
     pub fn is_bound(&self) -> bool {
         !self.starts
     }
 
-    /// Whether later steps may have gone ahead, so that it cannot be sent again.
-    pub fn has_passed(&self) -> bool {
+    /// Returns whether later steps may have gone ahead, so that this step cannot be sent again.
+    pub fn has_passed_gate(&self) -> bool {
         self.turn.is_none()
     }
 
-    pub fn home(&self) -> Option<Home> {
-        self.sequences.homes.0.lock().get(&self.key).cloned().filter(|_| self.is_bound())
+    /// Returns where the sequence was last seen, or `None` if this step starts it anew.
+    pub fn location(&self) -> Option<SequenceLocation> {
+        self.sequences.locations.0.lock().get(&self.key).cloned().filter(|_| self.is_bound())
     }
 
-    /// The step has its place on this worker, which has or begins its sequence.
-    pub fn settle_on(&mut self, fleet: &Arc<Fleet>, worker: u64) {
+    /// Records that `worker` has taken the step and has its sequence, and lets the next step go.
+    pub fn pass_gate(&mut self, fleet: &Arc<Fleet>, worker: u64) {
         let Some(turn) = self.turn.take() else { return };
-        let mut homes = self.sequences.homes.0.lock();
-        match self.ends {
-            true => homes.pop(&self.key),
-            false => homes.put(self.key.clone(), Home { worker, fleet: Arc::downgrade(fleet) }),
-        };
-        drop(homes);
+        let mut locations = self.sequences.locations.0.lock();
+        if self.ends {
+            locations.pop(&self.key);
+        } else {
+            locations
+                .put(self.key.clone(), SequenceLocation { worker, fleet: Arc::downgrade(fleet) });
+        }
+        drop(locations);
         self.passed = Some(turn.pass_on());
     }
 
     /// See [`Passed::note_loss`]. A step that has not passed ends its sequence by being dropped.
     pub fn note_loss(&self) {
-        self.passed.iter().for_each(Passed::note_loss);
-    }
-
-    /// For a start. An older sequence with its id may be open on others, and must get none of its steps.
-    pub fn evict_from(&self, fleet: &Fleet, own: u64) {
-        let mut others = if self.starts { fleet.peers() } else { Vec::new() };
-        others.retain(|peer| peer.id != own);
-        if !others.is_empty() {
-            tokio::spawn(self.sequences.workers.abort_on(others, &self.key));
+        if let Some(passed) = &self.passed {
+            passed.note_loss();
         }
     }
 
-    /// Its worker has turned out not to have its sequence.
-    pub fn forget_home(&self) {
-        self.sequences.homes.0.lock().pop(&self.key);
+    /// If this step starts a sequence, aborts any older sequence with the same id on the other
+    /// workers, since that must get none of the new steps.
+    pub fn abort_on_other_workers(&self, fleet: &Fleet, chosen_worker: u64) {
+        let mut others = if self.starts { fleet.peers() } else { Vec::new() };
+        others.retain(|peer| peer.id != chosen_worker);
+        if !others.is_empty() {
+            tokio::spawn(self.sequences.aborter.abort_on(others, &self.key));
+        }
+    }
+
+    /// Forgets the sequence's worker, which has turned out not to have the sequence.
+    pub fn forget_location(&self) {
+        self.sequences.locations.0.lock().pop(&self.key);
     }
 }
 
-impl Workers {
+impl SequenceAborter {
     fn abort_on(
         &self,
-        peers: Vec<Arc<Peer>>,
+        peers: Vec<Arc<WorkerPeer>>,
         sequence: &SequenceKey,
     ) -> impl Future<Output = ()> + use<> {
-        let missed = wire::pack_missed(&self.model, sequence);
+        let message = wire::pack_abort(&self.model, sequence);
         let calls = peers.into_iter().map(move |peer| {
-            let request = peer.link.request(missed.clone());
+            let request = peer.link.request(message.clone());
             // A worker that cannot be reached ends our sequences when we connect again.
             async move { _ = peer.link.client().abort(request).await }
         });
@@ -179,11 +193,11 @@ impl Workers {
     }
 }
 
-impl Destination for Workers {
-    /// Every worker is told, since one that lists the model as down may still hold the sequence.
+impl Destination for SequenceAborter {
+    /// Tells every worker, since a worker that lists the model as down may still hold the sequence.
     fn abort(&self, fence: Fence) {
         let Some(gateway) = self.gateway.upgrade() else { return };
-        let peers = Vec::from_iter(gateway.connected.lock().values().cloned());
+        let peers = gateway.connected.lock().values().cloned().collect();
         let aborting = self.abort_on(peers, fence.sequence());
         gateway.runtime.spawn(async move {
             aborting.await;

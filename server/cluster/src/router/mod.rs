@@ -1,250 +1,315 @@
-//! Chooses a worker for a request. It has no lock, thread or clock.
+//! The KV-aware router, which chooses a worker for a request. It has no lock, thread or clock.
+//!
+//! The router keeps an index of the blocks that each worker has cached, which the workers' KV
+//! events update, and counts each worker's in-flight load. For one request, its user:
+//! 1. asks [`Router::uncached_tokens`] how much of the prompt each worker would have to compute;
+//! 2. has [`Router::choose`] pick the eligible worker with the lowest cost;
+//! 3. adds the request to that worker's load with [`Router::reserve`];
+//! 4. calls [`Router::mark_prefill_complete`] at the first token, and [`Router::release`] at the
+//!    end.
+//!
+//! `block_index` has the index, and this file has the loads and the cost function.
 
-mod index;
+mod block_index;
 #[cfg(test)]
 mod tests;
 
 pub use despina_proto::cluster::Load;
 
-use self::index::Index;
+use self::block_index::BlockIndex;
 
 // A worker's cost is in tokens of prefill that the request would wait for.
-/// Its own uncached tokens count more than those before it, since they also delay all who follow.
-const OWN_WEIGHT: f32 = 4.0;
-/// They also stall each stream that is running there.
-const CROWD_WEIGHT: f32 = 0.5;
-/// The weight rises without bound, but slowly, on a worker whose cache has had more than its share of new
-/// prompts. Else a header that all prompts share would draw them all to one idle worker.
+
+/// The request's own uncached tokens count more than those queued before it, since they also delay
+/// every request that follows.
+const UNCACHED_WEIGHT: f32 = 4.0;
+/// Those tokens also stall each stream that is running on the worker.
+const CONCURRENCY_WEIGHT: f32 = 0.5;
+/// Their weight rises without bound, but slowly, on a worker whose cache has had more than its
+/// share of new prompts. Otherwise a prefix that all prompts share would draw them all to one idle
+/// worker.
 const CHURN_WEIGHT: f32 = 1.0;
-/// A running request slows each step, and more so the longer its prompt.
+/// The cost of each running request, which slows every step.
 const REQUEST_COST: f32 = 128.0;
+/// The cost of each prompt token of the running requests.
 const CONTEXT_WEIGHT: f32 = 0.1;
 
+/// How the router chooses among the eligible workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
-    /// By cache and load. Without an index that is by load, and among equals at random.
+    /// Chooses by cache and load, or by load alone for a model with no prefix cache. Ties are
+    /// broken at random.
     Kv,
     RoundRobin,
     Random,
 }
 
-/// A worker's place, which another may get after it has left.
+/// A worker's position in the router, which another worker may get after it has left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Seat(u16);
+pub struct WorkerIndex(u16);
 
-impl Seat {
-    pub fn number(self) -> usize {
+impl WorkerIndex {
+    pub fn get(self) -> usize {
         self.0.into()
     }
 }
 
-/// Both are empty for a model that has no prompt.
+/// What the router knows of a prompt. The default stands for a request that has no prompt.
 #[derive(Clone, Copy, Default)]
-pub struct Prompt<'a> {
+pub struct PromptBlocks<'a> {
     pub tokens: usize,
-    /// Its blocks' hashes.
-    pub chain: &'a [u64],
+    /// The hash of each whole block, which also covers the blocks before it.
+    pub block_hashes: &'a [u64],
 }
 
-/// A request's part of a worker's load, until it is given back.
+/// A request's part of a worker's load, until it is passed to [`Router::release`].
 #[must_use]
-pub struct Booking {
-    pub seat: Seat,
+pub struct Reservation {
+    pub worker: WorkerIndex,
     pub load: Load,
-    /// Tells the seat's holder from a later one.
-    tenure: u64,
-    promises: Vec<u64>,
+    /// Tells the worker from a later one with the same index.
+    worker_added_at: u64,
+    /// The blocks that this request has added to the router's predicted index.
+    predicted_blocks: Vec<u64>,
 }
 
+/// The caches and loads of one model's workers.
 pub struct Router {
     policy: Policy,
     block_tokens: usize,
-    workers: Vec<Option<Worker>>,
-    stored: Index,
-    /// Some blocks of each prompt that has been sent and has not yet been computed.
-    promised: Index,
+    workers: Vec<Option<WorkerState>>,
+    /// The blocks that workers have reported in KV events.
+    stored: BlockIndex,
+    /// Some blocks of each in-flight prompt, which its worker will store but may not have reported
+    /// yet.
+    predicted: BlockIndex,
     random: fastrand::Rng,
-    /// Counts bookings and arrivals.
-    clock: u64,
+    /// A logical clock, which counts reservations and added workers.
+    ticks: u64,
 }
 
+/// What the router knows of one worker, apart from its blocks.
 #[derive(Default)]
-struct Worker {
-    tenure: u64,
-    own: Load,
-    /// From other gateways.
-    others: Load,
+struct WorkerState {
+    /// The tick at which the worker was added.
+    added_at: u64,
+    /// The load from this gateway.
+    own_load: Load,
+    /// The load from other gateways, as the worker last reported it.
+    other_load: Load,
     has_cache: bool,
-    /// The uncached tokens that it has been given.
+    /// The total of uncached tokens that the worker has been given, which push older blocks out.
     churn: u64,
-    last_booked: u64,
+    /// The tick of the worker's latest reservation.
+    last_reserved: u64,
 }
 
 impl Router {
     pub fn new(policy: Policy, block_tokens: usize, seed: u64) -> Self {
-        let (workers, stored, promised) = Default::default();
         let random = fastrand::Rng::with_seed(seed);
-        Self { policy, block_tokens, workers, stored, promised, random, clock: 0 }
+        Self {
+            policy,
+            block_tokens,
+            workers: Vec::new(),
+            stored: BlockIndex::default(),
+            predicted: BlockIndex::default(),
+            random,
+            ticks: 0,
+        }
     }
 
-    /// `None` if there are 65,536 already.
-    pub fn join(&mut self) -> Option<Seat> {
+    /// Adds a worker. Returns `None` if there are 65,536 already.
+    pub fn add_worker(&mut self) -> Option<WorkerIndex> {
         let at = self.workers.iter().position(Option::is_none).unwrap_or(self.workers.len());
-        let seat = Seat(at.try_into().ok()?);
-        let churn = self.workers.iter().flatten().map(|it| it.churn).min().unwrap_or(0);
-        self.clock += 1;
+        let index = WorkerIndex(at.try_into().ok()?);
+        let churn = self.workers.iter().flatten().map(|worker| worker.churn).min().unwrap_or(0);
+        self.ticks += 1;
         self.workers.resize_with(self.workers.len().max(at + 1), || None);
-        self.workers[at] = Some(Worker { tenure: self.clock, churn, ..Worker::default() });
-        Some(seat)
+        self.workers[at] =
+            Some(WorkerState { added_at: self.ticks, churn, ..WorkerState::default() });
+        Some(index)
     }
 
-    pub fn leave(&mut self, seat: Seat) {
-        self.workers[seat.number()] = None;
-        self.stored.clear(seat);
-        self.promised.clear(seat);
+    pub fn remove_worker(&mut self, index: WorkerIndex) {
+        self.workers[index.get()] = None;
+        self.stored.remove_worker(index);
+        self.predicted.remove_worker(index);
     }
 
     /// Forgets a worker's blocks, before a snapshot of them.
-    pub fn reset(&mut self, seat: Seat, has_cache: bool) {
-        self.stored.clear(seat);
-        self.workers[seat.number()].iter_mut().for_each(|worker| worker.has_cache = has_cache);
+    pub fn reset_cache(&mut self, index: WorkerIndex, has_cache: bool) {
+        self.stored.remove_worker(index);
+        if let Some(worker) = &mut self.workers[index.get()] {
+            worker.has_cache = has_cache;
+        }
     }
 
-    /// Each change is a block's hash, plus 1 if it was stored and not evicted.
-    pub fn update(&mut self, seat: Seat, others: Load, changes: &[u64]) {
-        self.workers[seat.number()].iter_mut().for_each(|worker| worker.others = others);
-        for change in changes {
-            match change & 1 {
-                1 => self.stored.insert(change & !1, seat),
-                _ => self.stored.remove(*change, seat),
+    /// Applies a worker's report. Each KV event is a block's hash, whose lowest bit is 1 if the
+    /// block was stored and 0 if it was evicted.
+    pub fn update(&mut self, index: WorkerIndex, other_load: Load, kv_events: &[u64]) {
+        if let Some(worker) = &mut self.workers[index.get()] {
+            worker.other_load = other_load;
+        }
+        for event in kv_events {
+            if event & 1 == 1 {
+                self.stored.insert(event & !1, index);
+            } else {
+                self.stored.remove(*event, index);
             }
         }
     }
 
-    /// The requests that a worker has from all gateways.
-    pub fn requests(&self, seat_number: usize) -> u64 {
-        let worker = self.workers[seat_number].as_ref();
-        worker.map_or(0, |worker| worker.own.requests + worker.others.requests)
+    /// Returns the number of in-flight requests that a worker has from all gateways.
+    pub fn requests(&self, index: usize) -> u64 {
+        let worker = self.workers[index].as_ref();
+        worker.map_or(0, |worker| worker.own_load.requests + worker.other_load.requests)
     }
 
-    pub fn blocks(&self) -> usize {
-        self.stored.blocks()
+    /// Returns the number of different blocks that the workers have stored.
+    pub fn indexed_blocks(&self) -> usize {
+        self.stored.block_count()
     }
 
-    /// For each seat, the prompt's tokens that it would have to compute.
-    pub fn uncached(&self, prompt: Prompt<'_>) -> Vec<usize> {
-        let mut depths = vec![0; self.workers.len()];
-        self.stored.depths(prompt.chain, &mut depths);
-        for depth in landmarks(prompt.chain.len()) {
-            self.promised.raise(prompt.chain[depth - 1], depth, &mut depths);
+    /// Returns the number of the prompt's tokens that each worker would have to compute, by index.
+    pub fn uncached_tokens(&self, prompt: PromptBlocks<'_>) -> Vec<usize> {
+        let mut overlaps = vec![0; self.workers.len()];
+        self.stored.overlaps(prompt.block_hashes, &mut overlaps);
+        for depth in sampled_depths(prompt.block_hashes.len()) {
+            self.predicted.raise_overlaps(prompt.block_hashes[depth - 1], depth, &mut overlaps);
         }
-        depths
-            .iter_mut()
-            .for_each(|it| *it = prompt.tokens.saturating_sub(*it * self.block_tokens));
-        depths
+        let uncached = |overlap: usize| prompt.tokens.saturating_sub(overlap * self.block_tokens);
+        overlaps.into_iter().map(uncached).collect()
     }
 
-    /// The prompt's tokens that a seat lacks now, whatever it has been promised.
-    pub fn lacking(&self, prompt: Prompt<'_>, seat: Seat) -> usize {
-        let mut depths = vec![0; self.workers.len()];
-        self.stored.depths(prompt.chain, &mut depths);
-        prompt.tokens.saturating_sub(depths[seat.number()] * self.block_tokens)
+    /// Returns the number of the prompt's tokens that a worker lacks now, ignoring predicted
+    /// blocks.
+    pub fn unstored_tokens(&self, prompt: PromptBlocks<'_>, index: WorkerIndex) -> usize {
+        let mut overlaps = vec![0; self.workers.len()];
+        self.stored.overlaps(prompt.block_hashes, &mut overlaps);
+        prompt.tokens.saturating_sub(overlaps[index.get()] * self.block_tokens)
     }
 
-    /// Of some seats, the one with the highest score.
-    pub fn highest(&self, score: impl Fn(Seat) -> Option<u64>) -> Option<Seat> {
-        let seats = (0..self.workers.len()).map(|at| Seat(at as u16));
-        seats.filter_map(|seat| Some((score(seat)?, seat))).max_by_key(|it| it.0).map(|it| it.1)
+    /// Returns the worker with the highest score, of those that get one.
+    pub fn choose_by_score(
+        &self,
+        score: impl Fn(WorkerIndex) -> Option<u64>,
+    ) -> Option<WorkerIndex> {
+        let indices = (0..self.workers.len()).map(|at| WorkerIndex(at as u16));
+        let scored = indices.filter_map(|index| Some((score(index)?, index)));
+        scored.max_by_key(|(score, _)| *score).map(|(_, index)| index)
     }
 
-    /// Takes what [`Self::uncached`] gave.
-    pub fn choose(&mut self, uncached: &[usize], may_take: impl Fn(Seat) -> bool) -> Option<Seat> {
-        let seats = self.workers.iter().enumerate();
-        let seats = seats.filter_map(|(at, worker)| Some((Seat(at as u16), worker.as_ref()?)));
-        let candidates = Vec::from_iter(seats.filter(|it| may_take(it.0)));
-        let calmest = candidates.iter().map(|it| it.1.churn).min()?;
-        let most = candidates.iter().map(|it| uncached[it.0.number()]).max()? as f32;
-        let cost = |&(seat, worker): &(Seat, &Worker)| match self.policy {
+    /// Chooses an eligible worker by the policy. `uncached` is from [`Self::uncached_tokens`].
+    pub fn choose(
+        &mut self,
+        uncached: &[usize],
+        is_eligible: impl Fn(WorkerIndex) -> bool,
+    ) -> Option<WorkerIndex> {
+        let slots = self.workers.iter().enumerate();
+        let workers =
+            slots.filter_map(|(at, worker)| Some((WorkerIndex(at as u16), worker.as_ref()?)));
+        let candidates: Vec<_> = workers.filter(|(index, _)| is_eligible(*index)).collect();
+        let least_churn = candidates.iter().map(|(_, worker)| worker.churn).min()?;
+        let most_uncached = candidates.iter().map(|(index, _)| uncached[index.get()]).max()? as f32;
+        let cost = |&(index, worker): &(WorkerIndex, &WorkerState)| match self.policy {
             Policy::Kv => {
-                worker.cost(uncached[seat.number()] as f32, most, calmest).to_bits().into()
+                let cost = worker.cost(uncached[index.get()] as f32, most_uncached, least_churn);
+                u64::from(cost.to_bits())
             }
-            Policy::RoundRobin => worker.last_booked,
+            Policy::RoundRobin => worker.last_reserved,
             Policy::Random => 0,
         };
-        let costs = Vec::from_iter(candidates.iter().map(cost));
+        let costs: Vec<_> = candidates.iter().map(cost).collect();
         let least = costs.iter().min()?;
-        let best = candidates.iter().zip(&costs).filter(|it| it.1 == least).map(|it| it.0.0);
-        self.random.choice(Vec::from_iter(best))
+        let cheapest = candidates.iter().zip(&costs).filter(|(_, cost)| *cost == least);
+        let cheapest: Vec<_> = cheapest.map(|((index, _), _)| *index).collect();
+        self.random.choice(cheapest)
     }
 
-    /// `prefill_tokens` is what the worker is to compute of the prompt.
-    pub fn book(
+    /// Adds a request to a worker's load. The worker lacks `uncached` of the prompt's tokens, and
+    /// is to compute `prefill_tokens` of them, which is 0 if a prefill worker computes them.
+    pub fn reserve(
         &mut self,
-        seat: Seat,
-        prompt: Prompt<'_>,
+        index: WorkerIndex,
+        prompt: PromptBlocks<'_>,
         uncached: usize,
         prefill_tokens: usize,
-    ) -> Booking {
-        let worker = self.workers[seat.number()].as_mut().expect("it has just been chosen");
+    ) -> Reservation {
+        let worker = self.workers[index.get()].as_mut().expect("it has just been chosen");
         let load = Load {
             requests: 1,
             prompt_tokens: prompt.tokens as u64,
             prefill_tokens: prefill_tokens as u64,
         };
-        self.clock += 1;
-        worker.own.requests += 1;
-        worker.own.prompt_tokens += load.prompt_tokens;
-        worker.own.prefill_tokens += load.prefill_tokens;
-        (worker.churn, worker.last_booked) = (worker.churn + uncached as u64, self.clock);
-        // Prompts that arrive together can so share what none of them has computed yet.
-        let length = if worker.has_cache { prompt.chain.len() } else { 0 };
-        let new =
-            landmarks(length).filter(|depth| depth * self.block_tokens + uncached > prompt.tokens);
-        let promises = Vec::from_iter(new.map(|depth| prompt.chain[depth - 1]));
-        promises.iter().for_each(|&block| self.promised.insert(block, seat));
-        Booking { seat, load, tenure: worker.tenure, promises }
+        self.ticks += 1;
+        worker.own_load.requests += 1;
+        worker.own_load.prompt_tokens += load.prompt_tokens;
+        worker.own_load.prefill_tokens += load.prefill_tokens;
+        worker.churn += uncached as u64;
+        worker.last_reserved = self.ticks;
+        // Predicted blocks let prompts that arrive together share what none of them has computed
+        // yet.
+        let length = if worker.has_cache { prompt.block_hashes.len() } else { 0 };
+        let uncached_depths = sampled_depths(length)
+            .filter(|depth| depth * self.block_tokens + uncached > prompt.tokens);
+        let predicted_blocks: Vec<_> =
+            uncached_depths.map(|depth| prompt.block_hashes[depth - 1]).collect();
+        for &block in &predicted_blocks {
+            self.predicted.insert(block, index);
+        }
+        Reservation { worker: index, load, worker_added_at: worker.added_at, predicted_blocks }
     }
 
-    /// Its prompt has been computed.
-    pub fn begin(&mut self, booking: &mut Booking) {
-        let prefill_tokens = std::mem::take(&mut booking.load.prefill_tokens);
-        let Some(worker) = self.holder(booking) else { return };
-        worker.own.prefill_tokens -= prefill_tokens;
+    /// Notes that a request's prompt has been computed.
+    pub fn mark_prefill_complete(&mut self, reservation: &mut Reservation) {
+        let prefill_tokens = std::mem::take(&mut reservation.load.prefill_tokens);
+        let Some(worker) = self.reserved_worker(reservation) else { return };
+        worker.own_load.prefill_tokens -= prefill_tokens;
     }
 
-    pub fn release(&mut self, booking: &mut Booking) {
-        self.begin(booking);
-        let Load { requests, prompt_tokens, .. } = std::mem::take(&mut booking.load);
-        let Some(worker) = self.holder(booking) else { return };
-        worker.own.requests -= requests;
-        worker.own.prompt_tokens -= prompt_tokens;
-        booking.promises.drain(..).for_each(|block| self.promised.remove(block, booking.seat));
+    /// Takes a request out of its worker's load.
+    pub fn release(&mut self, reservation: &mut Reservation) {
+        self.mark_prefill_complete(reservation);
+        let Load { requests, prompt_tokens, .. } = std::mem::take(&mut reservation.load);
+        let Some(worker) = self.reserved_worker(reservation) else { return };
+        worker.own_load.requests -= requests;
+        worker.own_load.prompt_tokens -= prompt_tokens;
+        for block in reservation.predicted_blocks.drain(..) {
+            self.predicted.remove(block, reservation.worker);
+        }
     }
 
-    fn holder(&mut self, booking: &Booking) -> Option<&mut Worker> {
-        self.workers[booking.seat.number()].as_mut().filter(|it| it.tenure == booking.tenure)
+    /// Returns a reservation's worker, unless that has left.
+    fn reserved_worker(&mut self, reservation: &Reservation) -> Option<&mut WorkerState> {
+        let worker = self.workers[reservation.worker.get()].as_mut();
+        worker.filter(|worker| worker.added_at == reservation.worker_added_at)
     }
 }
 
-impl Worker {
-    /// `most` is the highest of the candidates' uncached tokens. Never negative, so its bits are in
-    /// its order.
-    fn cost(&self, uncached: f32, most: f32, calmest: u64) -> f32 {
-        let total = |of: fn(&Load) -> u64| of(&self.own) as f32 + of(&self.others) as f32;
-        let excess = if self.has_cache { (self.churn - calmest) as f32 } else { 0.0 };
-        let (requests, churn) = (total(|it| it.requests), (excess / (uncached + 1.0)).ln_1p());
-        // Churn may undo what the cache saves, and break a tie, but never outweighs a running request.
-        let cap = OWN_WEIGHT * (most - uncached) + REQUEST_COST * churn / (1.0 + churn);
-        uncached * (OWN_WEIGHT + CROWD_WEIGHT * requests)
+impl WorkerState {
+    /// Returns the cost of giving this worker the request. `most_uncached` and `least_churn` are
+    /// over all the candidates. The cost is never negative, so costs can be compared by their bits.
+    fn cost(&self, uncached: f32, most_uncached: f32, least_churn: u64) -> f32 {
+        let total =
+            |field: fn(&Load) -> u64| field(&self.own_load) as f32 + field(&self.other_load) as f32;
+        let excess = if self.has_cache { (self.churn - least_churn) as f32 } else { 0.0 };
+        let requests = total(|load| load.requests);
+        let churn = (excess / (uncached + 1.0)).ln_1p();
+        // Churn may undo what the cache saves, and break a tie, but never outweighs a running
+        // request.
+        let cap =
+            UNCACHED_WEIGHT * (most_uncached - uncached) + REQUEST_COST * churn / (1.0 + churn);
+        uncached * (UNCACHED_WEIGHT + CONCURRENCY_WEIGHT * requests)
             + cap.min(uncached * CHURN_WEIGHT * churn)
-            + total(|it| it.prefill_tokens)
+            + total(|load| load.prefill_tokens)
             + REQUEST_COST * requests
-            + CONTEXT_WEIGHT * total(|it| it.prompt_tokens)
+            + CONTEXT_WEIGHT * total(|load| load.prompt_tokens)
     }
 }
 
-/// Depths of 1 to 8, and then four for each doubling.
-fn landmarks(length: usize) -> impl Iterator<Item = usize> {
+/// Returns the depths, in blocks, at which a prompt is entered in the predicted index. They are 1
+/// to 8, and then four for each doubling, so that a long prompt costs few entries.
+fn sampled_depths(length: usize) -> impl Iterator<Item = usize> {
     let next = |&depth: &usize| Some(depth + (1 << depth.ilog2().saturating_sub(2)));
     std::iter::successors(Some(1), next).take_while(move |&depth| depth <= length)
 }

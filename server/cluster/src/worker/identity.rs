@@ -1,4 +1,4 @@
-//! What two workers must agree on in order to stand in for each other.
+//! Hashes all that two workers' models must agree on for either to take the other's requests.
 
 use std::{collections::HashSet, sync::Arc};
 
@@ -8,12 +8,13 @@ use despina_text::portable;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
-/// A model, and then all that it runs or may call, directly or not. `served` is in order of name.
+/// Returns a model, followed by all the models that it runs or may call, directly or not. `served`
+/// must be in order of name, so that every worker finds the same order.
 pub fn parts(model: &Arc<Model>, served: &[Arc<Model>]) -> Vec<Arc<Model>> {
     let mut parts = vec![Arc::clone(model)];
     let mut seen = HashSet::from([Arc::as_ptr(model)]);
-    let mut at = 0;
-    while let Some(part) = parts.get(at).cloned() {
+    let mut next = 0;
+    while let Some(part) = parts.get(next).cloned() {
         let served = if part.may_call_models() { served } else { &[] };
         let callees = served.iter().filter(|other| part.names_model(other.name()));
         for other in part.steps().iter().chain(callees) {
@@ -21,35 +22,38 @@ pub fn parts(model: &Arc<Model>, served: &[Arc<Model>]) -> Vec<Arc<Model>> {
                 parts.push(Arc::clone(other));
             }
         }
-        at += 1;
+        next += 1;
     }
     parts
 }
 
-/// A hash of all that decides the answers of a model with these [`parts`]. It may read their files.
+/// Returns a hash of all that decides the answers of a model with these [`parts`]. Computing it may
+/// read their files.
 pub fn identity(parts: &[Arc<Model>]) -> [u8; 32] {
-    let hashes = parts.iter().map(|part| own_identity(part));
+    let hashes = parts.iter().map(|part| part_identity(part));
     hashes.fold(Sha256::new(), Digest::chain_update).finalize().into()
 }
 
-fn own_identity(model: &Model) -> [u8; 32] {
+fn part_identity(model: &Model) -> [u8; 32] {
     let mut hasher = Sha256::new();
     hasher.update(model.text().map(portable::identity).unwrap_or_default());
-    hasher.update(tensors(model.config()).encode_length_delimited_to_vec());
-    // For these, the first hash covers the weights and settings, wherever they came from.
+    hasher.update(tensor_fields(model.config()).encode_length_delimited_to_vec());
+    // For a model on one of our engines, the hash of its text interface covers its weights and
+    // settings, wherever they came from.
     let is_on_our_engine = model.resumable().is_some() || model.encoding().is_some();
     if !is_on_our_engine {
-        hasher.update(computation(model.config()).encode_length_delimited_to_vec());
+        hasher.update(computation_fields(model.config()).encode_length_delimited_to_vec());
         match model.content_digest() {
             Some(digest) => hasher.update(digest),
-            // Nothing shows that it is like any other.
+            // Nothing shows that this model is like any other, so it gets a hash of its own.
             None => hasher.update(despina_plane::random_id().to_le_bytes()),
         }
     }
     hasher.finalize().into()
 }
 
-fn tensors(config: &ModelConfig) -> ModelConfig {
+/// Returns the fields of a config that describe the model's inputs and outputs.
+fn tensor_fields(config: &ModelConfig) -> ModelConfig {
     ModelConfig {
         max_batch_size: config.max_batch_size,
         input: config.input.clone(),
@@ -59,8 +63,9 @@ fn tensors(config: &ModelConfig) -> ModelConfig {
     }
 }
 
-/// The fields that can change an answer. Those that only place, batch or time requests are left out.
-fn computation(config: &ModelConfig) -> ModelConfig {
+/// Returns the fields of a config that can change an answer. Those that only place, batch or time
+/// requests are left out.
+fn computation_fields(config: &ModelConfig) -> ModelConfig {
     let sequences = config::sequence_batching(config).map(|batching| ModelSequenceBatching {
         control_input: batching.control_input.clone(),
         state: batching.state.clone(),

@@ -1,7 +1,7 @@
-//! The sequences that gateways have open on this worker.
+//! Tracks the sequences that gateways have open on this worker.
 //!
-//! A gateway that has lost its connection may have failed some of their steps, and could not say so.
-//! They therefore end when it connects again.
+//! A gateway that has lost its connection may have failed some of their steps, and could not say
+//! so. Its sequences are therefore aborted when it connects again.
 
 use std::sync::Arc;
 
@@ -9,51 +9,65 @@ use despina_core::{Model, Models, Name, Request, Sequence, SequenceKey, sequence
 use lru::LruCache;
 use parking_lot::Mutex;
 
-/// Beyond this, the one that has been quiet for longest ends.
+/// Beyond this many open sequences, the one that has been quiet for longest is aborted.
 const MAX_SEQUENCES: usize = 1 << 18;
 
-/// With its model's name and version.
-type Key = (Name, u64, SequenceKey);
+/// A sequence of one version of one model.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct ModelSequence {
+    pub model: Name,
+    pub version: u64,
+    pub sequence: SequenceKey,
+}
 
-pub struct Sequences {
+/// The open sequences of all of a worker's stateful models.
+pub struct GatewaySequences {
     models: Arc<Models>,
-    /// Each with the gateway that sent its latest step.
-    open: Mutex<LruCache<Key, u64>>,
+    /// The id of the gateway that sent each sequence's latest step.
+    open: Mutex<LruCache<ModelSequence, u64>>,
     max_open: usize,
 }
 
-impl Sequences {
+impl GatewaySequences {
     pub fn new(models: Arc<Models>) -> Self {
         Self { models, open: Mutex::new(LruCache::unbounded()), max_open: MAX_SEQUENCES }
     }
 
-    pub fn note(&self, gateway: u64, model: &Model, request: &Request) {
+    /// Records a request from a gateway, if it is a step of a stateful model's sequence.
+    pub fn note_step(&self, gateway: u64, model: &Model, request: &Request) {
         let sequence = SequenceKey::of(request);
         let Some(sequence) = sequence.filter(|_| model.statefulness() > Statefulness::Stateless)
         else {
             return;
         };
-        let key = (model.name().clone(), model.version(), sequence);
+        let key = ModelSequence { model: model.name().clone(), version: model.version(), sequence };
         let mut open = self.open.lock();
-        match Sequence::read(&request.parameters).is_ok_and(|it| it.ends) {
-            true => open.pop(&key),
-            false => open.put(key, gateway),
-        };
-        let oldest = (open.len() > self.max_open).then(|| open.pop_lru()).flatten();
+        if Sequence::read(&request.parameters).is_ok_and(|step| step.ends) {
+            open.pop(&key);
+        } else {
+            open.put(key, gateway);
+        }
+        let oldest = if open.len() > self.max_open { open.pop_lru() } else { None };
         drop(open);
-        oldest.into_iter().for_each(|(key, _)| self.abort(&key));
+        if let Some((key, _)) = oldest {
+            self.abort(&key);
+        }
     }
 
-    pub fn abort(&self, key @ (name, version, sequence): &Key) {
+    pub fn abort(&self, key: &ModelSequence) {
         self.open.lock().pop(key);
-        self.models.abort_sequence(name, Some(*version), sequence);
+        self.models.abort_sequence(&key.model, Some(key.version), &key.sequence);
     }
 
+    /// Aborts each sequence whose latest step came from this gateway.
     pub fn abort_all_of(&self, gateway: u64) {
         let open = self.open.lock();
-        let own = Vec::from_iter(open.iter().filter(|it| *it.1 == gateway).map(|it| it.0.clone()));
+        let of_gateway = open.iter().filter(|(_, sender)| **sender == gateway);
+        let keys: Vec<_> = of_gateway.map(|(key, _)| key.clone()).collect();
         drop(open);
-        own.iter().for_each(|key| self.abort(key));
+        for key in &keys {
+            self.abort(key);
+        }
     }
 }
 
@@ -96,12 +110,12 @@ mod tests {
         let model = Arc::new(Model::proxy(interface, 1, true, Arc::default(), start).unwrap());
         let models = Arc::<Models>::default();
         models.install("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));
-        let sequences = Sequences { max_open: 2, ..Sequences::new(models) };
+        let sequences = GatewaySequences { max_open: 2, ..GatewaySequences::new(models) };
         for id in [1, 2, 1, 3] {
             let mut request = Request::default();
             let step = Sequence { id: Some(SequenceId::Number(id)), starts: false, ends: false };
             step.write(&mut request.parameters);
-            sequences.note(7, &model, &request);
+            sequences.note_step(7, &model, &request);
         }
         assert_eq!(*ended.lock(), [SequenceId::Number(2)]);
     }

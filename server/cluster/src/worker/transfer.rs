@@ -1,4 +1,4 @@
-//! Moves a prompt's pages from a prefill worker to a decode worker, by reference.
+//! Moves a prompt's KV pages from a prefill worker to a decode worker, by reference.
 //!
 //! Nothing is pinned on either side. Pages are found and stored in the prefix cache, so whatever
 //! fails to come is computed like any other miss, and a cancelled request leaves nothing held.
@@ -10,59 +10,46 @@ use despina_core::{
     resume::{KvCache, PageKey, Resumable},
 };
 use despina_plane::{Connection, Descriptor, Outlet, Owner, Receiver, Route};
-use despina_proto::cluster::{Pull, Wanted};
+use despina_proto::cluster::{ExportRequest, KvSource};
 use despina_tensor::{Buffer, Error, Outbox, Result};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore, oneshot},
+    sync::{OwnedSemaphorePermit, oneshot},
     task::spawn_blocking,
     time::timeout,
 };
 
-use super::catalogue::Entry;
-use crate::link::{Link, cause};
+use super::catalog::OfferedModel;
+use crate::link::{WorkerLink, root_cause};
 
-/// For one batch.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+/// How long the transfer of one batch of pages may take.
+pub const BATCH_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BATCH_BYTES: usize = 64 << 20;
-/// Of one model, in each direction at once.
-const MAX_BATCHES: usize = 8;
+/// The most connections to prefill workers that are kept for reuse.
 const MAX_LINKS: usize = 256;
 
-pub struct Transfers {
+/// A worker's side of KV transfers, in both directions.
+pub struct KvTransfers {
+    /// The address of this worker's data plane, from which exported pages are fetched.
     address: String,
-    /// Whoever may have one page may have any, so all share its segments.
+    /// Allocates the memory of exports. They share its segments, since a member that may read one
+    /// page may read any.
     outlet: Outlet,
     receiver: Arc<Receiver>,
-    /// By token, which is new each time that a worker starts.
-    links: Mutex<HashMap<String, Link>>,
-    /// By the first page of each batch that is being pulled.
+    /// The connections to prefill workers, by token. A token is new each time that a worker starts.
+    links: Mutex<HashMap<String, WorkerLink>>,
+    /// A lock for each batch that is being pulled, by the key of its first page.
     pulls: Mutex<HashMap<PageKey, Arc<tokio::sync::Mutex<()>>>>,
 }
 
-/// Each model has its own, so that one whose engine is stuck holds up no other's transfers.
-pub struct Slots {
-    exports: Arc<Semaphore>,
-    imports: Semaphore,
-}
-
-impl Default for Slots {
-    fn default() -> Self {
-        Self {
-            exports: Arc::new(Semaphore::new(MAX_BATCHES)),
-            imports: Semaphore::new(MAX_BATCHES),
-        }
-    }
-}
-
-/// Dropping it withdraws the pages.
-pub struct Offer {
+/// A copy of some pages that another worker can fetch by reference, until this is dropped.
+pub struct ExportedPages {
     owner: Arc<Owner>,
     descriptor: Option<Descriptor>,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Transfers {
+impl KvTransfers {
     pub fn new(address: String, owner: Arc<Owner>, receiver: Arc<Receiver>) -> Self {
         Self {
             address,
@@ -73,53 +60,59 @@ impl Transfers {
         }
     }
 
-    pub async fn offer(
+    /// Offers as many of the leading pages as the prefix cache has, up to one batch.
+    pub async fn export(
         &self,
-        entry: &Entry,
-        Wanted { weights, chain, .. }: Wanted,
-    ) -> Result<Offer> {
-        let (ledger, ours) = sharing(entry)?;
-        if weights != ours[..] {
+        offered: &OfferedModel,
+        ExportRequest { kv_fingerprint, page_keys, .. }: ExportRequest,
+    ) -> Result<ExportedPages> {
+        let (kv_events, own_fingerprint) = shareable_cache(offered)?;
+        if kv_fingerprint != own_fingerprint[..] {
             return Err(Error::invalid("its weights or its layout of KV memory differ from ours"));
         }
-        let mut chain = read_chain(&chain)?;
-        chain.truncate(batch(ledger));
-        let permit = Arc::clone(&entry.transfer_slots.exports)
+        let mut page_keys = read_page_keys(&page_keys)?;
+        page_keys.truncate(pages_per_batch(kv_events));
+        let permit = Arc::clone(&offered.transfer_permits.exports)
             .acquire_owned()
             .await
             .expect("it is never closed");
-        let pages = Buffer::from(errand(entry, move |cache| cache.export(&chain)).await?);
-        let (outlet, address) = (self.outlet.clone(), self.address.clone());
+        let pages = Buffer::from(with_cache(offered, move |cache| cache.export(&page_keys)).await?);
+        let outlet = self.outlet.clone();
+        let address = self.address.clone();
         let write = move || {
             let lease = outlet.allocate(pages.len(), None)?;
-            lease.iter().try_for_each(|lease| lease.write(&pages))?;
+            if let Some(lease) = &lease {
+                lease.write(&pages)?;
+            }
             let descriptor = lease.and_then(|lease| outlet.owner.offer(&lease, &address));
-            Ok(Offer { owner: outlet.owner, descriptor, _permit: permit })
+            Ok(ExportedPages { owner: outlet.owner, descriptor, _permit: permit })
         };
         spawn_blocking(write).await.map_err(|error| Error::internal(error.to_string()))?
     }
 
-    /// Takes as many of the pages that it lacks as it can.
-    pub async fn pull(&self, entry: &Entry, pull: Pull) {
-        let Some(worker) = entry.model.resumable() else { return };
+    /// Pulls as many of a prompt's missing pages as it can into the model's prefix cache. A failure
+    /// is only counted and logged, since the model then computes those pages itself.
+    pub async fn pull(&self, offered: &OfferedModel, source: KvSource) {
+        let Some(resumable) = offered.model.resumable() else { return };
         let batches = async {
-            let (link, chain) =
-                (self.link(&pull)?, Arc::<[PageKey]>::from(read_chain(&pull.chain)?));
-            let mut is_whole = false;
-            while !is_whole {
+            let link = self.link(&source)?;
+            let page_keys: Arc<[PageKey]> = read_page_keys(&source.page_keys)?.into();
+            let mut has_all_pages = false;
+            while !has_all_pages {
                 let batch = async {
-                    let _permit = entry.transfer_slots.imports.acquire().await;
-                    self.pull_batch(entry, worker, &link, &chain).await
+                    let _permit = offered.transfer_permits.imports.acquire().await;
+                    self.pull_batch(offered, resumable, &link, &page_keys).await
                 };
-                let batch = timeout(PATIENCE, batch).await;
-                is_whole = batch.map_err(|_| Error::unavailable("it took too long"))??;
+                let batch = timeout(BATCH_TIMEOUT, batch).await;
+                has_all_pages = batch.map_err(|_| Error::unavailable("it took too long"))??;
             }
             Ok::<_, Error>(())
         };
         if let Err(error) = batches.await {
-            // A worker that dies fails many at once.
-            if worker.count_failed_transfer().is_power_of_two() {
-                let (model, from) = (entry.model.name(), pull.address);
+            // A worker that dies fails many transfers at once, so only a few are logged.
+            if resumable.count_failed_transfer().is_power_of_two() {
+                let model = offered.model.name();
+                let from = source.address;
                 tracing::warn!(
                     "model '{model}' computes a prompt itself, for want of its pages from {from}: {error}"
                 );
@@ -127,104 +120,121 @@ impl Transfers {
         }
     }
 
-    /// Gives whether it then has them all.
+    /// Pulls the next batch of missing pages. Returns whether the cache then has all the pages.
     async fn pull_batch(
         &self,
-        entry: &Entry,
-        worker: &dyn Resumable,
-        link: &Link,
-        chain: &Arc<[PageKey]>,
+        offered: &OfferedModel,
+        resumable: &dyn Resumable,
+        link: &WorkerLink,
+        page_keys: &Arc<[PageKey]>,
     ) -> Result<bool> {
-        let ((ledger, weights), own) = (sharing(entry)?, Arc::clone(chain));
-        let first = errand(entry, move |cache| cache.count(&own)).await?;
-        let lacking = &chain[first..chain.len().min(first + batch(ledger))];
-        if lacking.is_empty() {
+        let (kv_events, kv_fingerprint) = shareable_cache(offered)?;
+        let keys = Arc::clone(page_keys);
+        let cached_before = with_cache(offered, move |cache| cache.count(&keys)).await?;
+        let batch_end = page_keys.len().min(cached_before + pages_per_batch(kv_events));
+        let missing = &page_keys[cached_before..batch_end];
+        if missing.is_empty() {
             return Ok(true);
         }
         // Requests that lack the same pages pull them once. The others then count again.
-        let lock = self.lock_for(lacking[0]);
+        let lock = self.pull_lock(missing[0]);
         let Ok(_pulling) = lock.try_lock() else {
             drop(lock.lock().await);
             return Ok(false);
         };
-        let wanted = Wanted {
-            key: Some(entry.key.clone()),
-            weights: weights.to_vec().into(),
-            chain: bytemuck::cast_slice(lacking).to_vec().into(),
+        let request = ExportRequest {
+            key: Some(offered.key.clone()),
+            kv_fingerprint: kv_fingerprint.to_vec().into(),
+            page_keys: bytemuck::cast_slice(missing).to_vec().into(),
         };
         let mut call =
-            link.client().export(link.request(wanted)).await.map_err(cause)?.into_inner();
-        let reference = call.message().await.map_err(cause)?.unwrap_or_default().reference;
+            link.client().export(link.request(request)).await.map_err(root_cause)?.into_inner();
+        let reference = call.message().await.map_err(root_cause)?.unwrap_or_default().reference;
         if reference.is_empty() {
             return Err(Error::unavailable("it has evicted them; give it more KV memory"));
         }
         let connection = Connection(link.channel.clone());
-        let (pages, route) = self.receiver.take(&reference.parse()?, &connection, true).await?;
-        let (chain, length) = (Arc::clone(chain), chain.len());
-        let (byte_size, is_remote) = (pages.len(), route == Route::Stream);
+        let may_share = true;
+        let (pages, route) =
+            self.receiver.take(&reference.parse()?, &connection, may_share).await?;
+        let byte_size = pages.len();
+        let network_bytes = if route == Route::Stream { byte_size } else { 0 };
         let copy = spawn_blocking(move || pages.to_bytes()).await;
         let pages = copy.map_err(|error| Error::internal(error.to_string()))?;
         drop(call);
-        let count = errand(entry, move |cache| cache.import(&chain, first, &pages)).await?;
-        worker.count_transfer(count.saturating_sub(first), if is_remote { byte_size } else { 0 });
-        if count < first + byte_size / ledger.page_bytes {
+        let keys = Arc::clone(page_keys);
+        let cached_after =
+            with_cache(offered, move |cache| cache.import(&keys, cached_before, &pages)).await?;
+        resumable.count_transfer(cached_after.saturating_sub(cached_before), network_bytes);
+        if cached_after < cached_before + byte_size / kv_events.page_bytes {
             return Err(Error::unavailable("running requests hold our KV memory"));
         }
-        Ok(count == length)
+        Ok(cached_after == page_keys.len())
     }
 
-    fn lock_for(&self, first: PageKey) -> Arc<tokio::sync::Mutex<()>> {
+    fn pull_lock(&self, first: PageKey) -> Arc<tokio::sync::Mutex<()>> {
         let mut pulls = self.pulls.lock();
         pulls.retain(|_, lock| Arc::strong_count(lock) > 1);
         Arc::clone(pulls.entry(first).or_default())
     }
 
-    fn link(&self, Pull { address, token, .. }: &Pull) -> Result<Link> {
+    fn link(&self, KvSource { address, token, .. }: &KvSource) -> Result<WorkerLink> {
         let mut links = self.links.lock();
         if let Some(link) = links.get(token) {
             return Ok(link.clone());
-        } else if links.len() >= MAX_LINKS {
+        }
+        if links.len() >= MAX_LINKS {
             links.clear();
         }
-        let link = Link::new(address, token.clone(), &self.receiver.dialer)?;
+        let link = WorkerLink::new(address, token.clone(), &self.receiver.dialer)?;
         links.insert(token.clone(), link.clone());
         Ok(link)
     }
 }
 
-impl Offer {
+impl ExportedPages {
+    /// Returns the reference to the pages, or an empty string if the cache had none of them.
     pub fn reference(&self) -> String {
         self.descriptor.as_ref().map(Descriptor::to_string).unwrap_or_default()
     }
 }
 
-impl Drop for Offer {
+impl Drop for ExportedPages {
     fn drop(&mut self) {
-        self.descriptor.iter().for_each(|descriptor| drop(self.owner.take(descriptor)));
+        if let Some(descriptor) = &self.descriptor {
+            drop(self.owner.take(descriptor));
+        }
     }
 }
 
-fn sharing(entry: &Entry) -> Result<(&KvEventLog, [u8; 32])> {
-    let both = entry.ledger.as_deref().and_then(|ledger| Some((ledger, ledger.fingerprint?)));
-    both.ok_or_else(|| Error::unsupported("the model cannot share its KV memory"))
+/// Returns the model's log of KV events and its KV fingerprint, if its pages can be shared.
+fn shareable_cache(offered: &OfferedModel) -> Result<(&KvEventLog, [u8; 32])> {
+    if let Some(log) = offered.kv_events.as_deref()
+        && let Some(fingerprint) = log.fingerprint
+    {
+        return Ok((log, fingerprint));
+    }
+    Err(Error::unsupported("the model cannot share its KV memory"))
 }
 
-fn batch(ledger: &KvEventLog) -> usize {
-    (MAX_BATCH_BYTES / ledger.page_bytes).max(1)
+fn pages_per_batch(kv_events: &KvEventLog) -> usize {
+    (MAX_BATCH_BYTES / kv_events.page_bytes).max(1)
 }
 
-fn read_chain(bytes: &[u8]) -> Result<Vec<PageKey>> {
-    let chain = bytemuck::try_cast_slice(bytes).map(<[PageKey]>::to_vec);
-    chain.map_err(|_| Error::invalid("a chain has 16 bytes for each page"))
+fn read_page_keys(bytes: &[u8]) -> Result<Vec<PageKey>> {
+    let page_keys = bytemuck::try_cast_slice(bytes).map(<[PageKey]>::to_vec);
+    page_keys.map_err(|_| Error::invalid("a chain has 16 bytes for each page"))
 }
 
-async fn errand<T: Send + 'static>(
-    entry: &Entry,
+/// Runs `work` on the engine's thread, which owns the prefix cache. The work is skipped if its
+/// caller has gone by then.
+async fn with_cache<T: Send + 'static>(
+    offered: &OfferedModel,
     work: impl FnOnce(&mut dyn KvCache) -> T + Send + 'static,
 ) -> Result<T> {
     let (done, outcome) = oneshot::channel();
-    if let Some(worker) = entry.model.resumable() {
-        worker.with_cache(Box::new(move |cache| {
+    if let Some(resumable) = offered.model.resumable() {
+        resumable.with_cache(Box::new(move |cache| {
             if !done.is_closed() {
                 let _ = done.send(work(cache));
             }

@@ -1,28 +1,36 @@
-//! Tensors, parameters and ends, to messages and back.
+//! Converts requests, responses and errors to the messages of `cluster.proto`, and back. `resume`
+//! does the same for generations that move between workers.
 
-use despina_core::{
-    Event, Named, Parameter, Parameters, Response, SequenceId, SequenceKey, Tenant,
+mod resume;
+
+use despina_base::Tenant;
+use despina_core::{Event, Named, Parameter, Parameters, Response, SequenceId, SequenceKey};
+use despina_proto::cluster::{
+    self as message, AbortRequest, CallEvent, Content, ModelKey, abort_request::Sequence,
+    parameter::Value,
 };
-use despina_proto::cluster::{self as wire, Content, Missed, ModelKey, missed, parameter::Value};
 use despina_tensor::{Error, ErrorCode, ErrorKind, Result, Shape, Tensor};
 
-use crate::wire_resume;
+pub use self::resume::{pack_resumption, unpack_resumption};
 
-/// Protobuf has no larger message.
+/// The most bytes of tensors in one message. Protobuf allows 2 GiB, and this leaves room for the
+/// rest.
 const MAX_BYTES: usize = i32::MAX as usize - (64 << 20);
 
-/// Copies what is in shared memory or on a GPU.
-pub fn pack(tensors: &[Named], parameters: Parameters) -> Result<Content> {
-    let byte_size: usize = tensors.iter().map(|it| it.tensor.buffer().len()).sum();
+/// Encodes tensors and parameters. Tensors in shared memory or on a GPU are copied.
+pub fn pack_content(tensors: &[Named], parameters: Parameters) -> Result<Content> {
+    let byte_size: usize = tensors.iter().map(|named| named.tensor.buffer().len()).sum();
     if byte_size > MAX_BYTES {
         return Err(Error::invalid(format!(
             "the tensors take {byte_size} bytes, over a gateway's limit of {MAX_BYTES}; call a worker itself"
         )));
     }
     let tensor = |Named { name, tensor }: &Named| {
-        let (data, shape) = (tensor.buffer().to_bytes(), tensor.shape().signed().collect());
-        let (name, data_type) = (name.to_string(), tensor.data_type().name().to_owned());
-        tensor.buffer().verify().map(|()| wire::Tensor { name, data_type, shape, data })
+        let data = tensor.buffer().to_bytes();
+        let shape = tensor.shape().signed().collect();
+        let name = name.to_string();
+        let data_type = tensor.data_type().name().to_owned();
+        tensor.buffer().verify().map(|()| message::Tensor { name, data_type, shape, data })
     };
     let parameters = parameters.into_iter().map(|(key, value)| {
         let value = match value {
@@ -33,18 +41,21 @@ pub fn pack(tensors: &[Named], parameters: Parameters) -> Result<Content> {
             Parameter::Text(value) => Value::Text(value),
             Parameter::Json(value) => Value::Json(value.to_string()),
         };
-        wire::Parameter { key: key.into(), value: Some(value) }
+        message::Parameter { key: key.into(), value: Some(value) }
     });
     let tensors = tensors.iter().map(tensor).collect::<Result<_>>()?;
     Ok(Content { tensors, parameters: parameters.collect() })
 }
 
-pub fn unpack(Content { tensors, parameters }: Content) -> Result<(Vec<Named>, Parameters)> {
-    let tensor = |wire::Tensor { name, data_type, shape, data }| {
+/// Decodes tensors and parameters. A parameter whose value cannot be read is left out.
+pub fn unpack_content(
+    Content { tensors, parameters }: Content,
+) -> Result<(Vec<Named>, Parameters)> {
+    let tensor = |message::Tensor { name, data_type, shape, data }| {
         let tensor = Tensor::new(data_type.parse()?, Shape::from_signed(&shape)?, data)?;
         Ok(Named { name: name.into(), tensor })
     };
-    let parameters = parameters.into_iter().filter_map(|wire::Parameter { key, value }| {
+    let parameters = parameters.into_iter().filter_map(|message::Parameter { key, value }| {
         let value = match value? {
             Value::Flag(value) => Parameter::Bool(value),
             Value::Signed(value) => Parameter::Int(value),
@@ -58,52 +69,58 @@ pub fn unpack(Content { tensors, parameters }: Content) -> Result<(Vec<Named>, P
     Ok((tensors.into_iter().map(tensor).collect::<Result<_>>()?, parameters.collect()))
 }
 
-pub fn pack_missed(model: &ModelKey, SequenceKey { tenant, id }: &SequenceKey) -> Missed {
+/// Returns the message that tells a worker to abort a sequence.
+pub fn pack_abort(model: &ModelKey, SequenceKey { tenant, id }: &SequenceKey) -> AbortRequest {
     let sequence = match id {
-        SequenceId::Number(number) => missed::Sequence::Number(*number),
-        SequenceId::Text(text) => missed::Sequence::Text(text.to_string()),
+        SequenceId::Number(number) => Sequence::Number(*number),
+        SequenceId::Text(text) => Sequence::Text(text.to_string()),
     };
-    let (tenant, sequence) = (tenant.to_bytes().into(), Some(sequence));
-    Missed { model: model.name.clone(), version: model.version, tenant, sequence }
+    AbortRequest {
+        model: model.name.clone(),
+        version: model.version,
+        tenant: tenant.to_bytes().into(),
+        sequence: Some(sequence),
+    }
 }
 
-pub fn unpack_missed(missed: &Missed) -> Result<SequenceKey> {
-    let id = match &missed.sequence {
-        Some(missed::Sequence::Number(number)) => SequenceId::Number(*number),
-        Some(missed::Sequence::Text(text)) => SequenceId::Text(text.into()),
+/// Returns the sequence that a gateway wants aborted.
+pub fn unpack_abort(request: &AbortRequest) -> Result<SequenceKey> {
+    let id = match &request.sequence {
+        Some(Sequence::Number(number)) => SequenceId::Number(*number),
+        Some(Sequence::Text(text)) => SequenceId::Text(text.into()),
         None => return Err(Error::invalid("the gateway named no sequence")),
     };
-    Ok(SequenceKey { tenant: unpack_tenant(&missed.tenant)?, id })
+    Ok(SequenceKey { tenant: unpack_tenant(&request.tenant)?, id })
 }
 
 pub fn unpack_tenant(bytes: &[u8]) -> Result<Tenant> {
     Tenant::from_bytes(bytes).ok_or_else(|| Error::invalid("the gateway's tenant cannot be read"))
 }
 
-pub fn pack_event(event: Event) -> wire::Event {
+pub fn pack_event(event: Event) -> CallEvent {
     match event {
         Event::Response(response) => pack_response(response),
-        Event::End(Ok(Some(response))) => wire::Event { is_end: true, ..pack_response(response) },
-        Event::End(Ok(None)) => wire::Event { is_end: true, ..Default::default() },
+        Event::End(Ok(Some(response))) => CallEvent { is_end: true, ..pack_response(response) },
+        Event::End(Ok(None)) => CallEvent { is_end: true, ..Default::default() },
         // The outermost subject is the model's name, which the gateway's own reply adds again.
         Event::End(Err(error)) => pack_error(&error.without_outer_context()),
     }
 }
 
-fn pack_response(Response { outputs, parameters, progress }: Response) -> wire::Event {
+fn pack_response(Response { outputs, parameters, progress }: Response) -> CallEvent {
     if let Some(progress) = progress {
-        let progress = Some(wire_resume::pack_progress(*progress));
-        return wire::Event { progress, ..Default::default() };
+        let progress = Some(resume::pack_progress(*progress));
+        return CallEvent { progress, ..Default::default() };
     }
-    match pack(&outputs, parameters) {
-        Ok(content) => wire::Event { response: Some(content), ..Default::default() },
+    match pack_content(&outputs, parameters) {
+        Ok(content) => CallEvent { response: Some(content), ..Default::default() },
         Err(error) => pack_error(&error),
     }
 }
 
 /// Returns the event that ends a call with this error.
-pub fn pack_error(error: &Error) -> wire::Event {
-    wire::Event {
+pub fn pack_error(error: &Error) -> CallEvent {
+    CallEvent {
         is_end: true,
         code: despina_plane::code_of(error.kind()).into(),
         error: error.message().to_owned(),
@@ -113,7 +130,7 @@ pub fn pack_error(error: &Error) -> wire::Event {
 }
 
 /// Returns the event's response, if it has one.
-pub fn unpack_event(event: wire::Event) -> Result<Option<Response>> {
+pub fn unpack_event(event: CallEvent) -> Result<Option<Response>> {
     if event.code != 0 {
         let kind = despina_plane::kind_of(event.code.into()).unwrap_or(ErrorKind::Internal);
         let error = Error::new(kind, event.error);
@@ -123,9 +140,9 @@ pub fn unpack_event(event: wire::Event) -> Result<Option<Response>> {
         });
     }
     if let Some(progress) = event.progress {
-        let progress = Some(Box::new(wire_resume::unpack_progress(progress)));
+        let progress = Some(Box::new(resume::unpack_progress(progress)));
         return Ok(Some(Response { progress, ..Response::default() }));
     }
-    let content = event.response.map(unpack).transpose()?;
+    let content = event.response.map(unpack_content).transpose()?;
     Ok(content.map(|(outputs, parameters)| Response::new(outputs, parameters)))
 }
