@@ -13,6 +13,7 @@ struct Arguments {
     floats: usize,
     /// The number of requests at once
     concurrency: usize,
+    /// How long to send requests for
     seconds: u64,
 }
 
@@ -26,7 +27,8 @@ async fn main() -> Result<()> {
     let call_until_end = async |_| -> Result<()> {
         while Instant::now() < end {
             let request = Request::new("echo").input_reference("X", exporter.offer(&input)?);
-            let mut response = client.infer(request.outputs_by_reference(1)).await?;
+            let min_bytes = 1;
+            let mut response = client.infer(request.outputs_by_reference(min_bytes)).await?;
             let reference = response.reference("Y").expect("the request asked for a reference");
             let (output, route) = reference.take().await?;
             assert_eq!(route, Route::Mapping);

@@ -19,9 +19,9 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 #[derive(Parser)]
 struct Arguments {
-    /// What `llama-perplexity --kl-divergence-base` wrote
+    /// The file that `llama-perplexity --kl-divergence-base` wrote
     base: PathBuf,
-    /// Each is FILE,QUANTIZE,KV_CACHE_DTYPE
+    /// The variants to compare, each as FILE,QUANTIZE,KV_CACHE_DTYPE
     variants: Vec<String>,
 }
 
@@ -63,6 +63,7 @@ fn read_texts(path: &Path) -> io::Result<Vec<Vec<Token>>> {
     (0..chunks).map(|_| read_words(context)).collect()
 }
 
+/// Starts an engine for a variant, with KV memory for one sequence of `context` tokens.
 fn load(variant: &str, context: usize) -> Result<impl Engine + use<>> {
     let fields: Vec<_> = variant.rsplitn(3, ',').collect();
     let [kv_cache_dtype, quantize, file] = fields[..] else {

@@ -34,6 +34,7 @@ fn main() -> std::io::Result<()> {
     };
     let read_loops: [ReadLoop; 4] =
         [peaks::read::<1>, peaks::read::<8>, peaks::read::<17>, peaks::read::<31>];
+    // Each loop is tried without prefetching and with it.
     let read_rates =
         read_loops.into_iter().flat_map(|read| [read_rate(read, 0), read_rate(read, 6)]);
     let multiply_rate =

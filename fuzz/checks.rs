@@ -8,14 +8,15 @@ use despina_core::config::{self, Draft};
 use despina_models::{Checkpoint, Metadata};
 pub use despina_openai::fuzzing::tool_calls;
 pub use despina_python::fuzzing::python_channel;
-use despina_tensor::{DataType, Shape, Tensor, strings};
+use despina_tensor::{Buffer, DataType, Shape, Tensor, strings};
 pub use despina_v2::fuzzing::http_tensors;
 
 /// Parses a model config as text and as JSON. Whatever parses can be checked, and can be shown both
 /// as it was written and as it is served.
 pub fn config_text(data: &[u8]) {
-    let json = Draft::from_json("", &String::from_utf8_lossy(data));
-    for mut draft in [Draft::from_text("", data), json].into_iter().flatten() {
+    let from_json = Draft::from_json("", &String::from_utf8_lossy(data));
+    let from_text = Draft::from_text("", data);
+    for mut draft in [from_text, from_json].into_iter().flatten() {
         assert!(config::as_written(&draft.config).is_object());
         config::check_as_written(&mut draft);
         if !draft.has_errors() {
@@ -29,20 +30,23 @@ pub fn config_text(data: &[u8]) {
 /// the same after it is encoded again, and after it is split and joined.
 pub fn bytes_framing(data: &[u8]) {
     let Some((&count, bytes)) = data.split_first() else { return };
-    let shape = Shape::new([usize::from(count)]).expect("the count is at most 255");
-    let Ok(mut tensor) =
-        Tensor::new(DataType::Bytes, shape, despina_tensor::Buffer::from(bytes.to_vec()))
-    else {
+    let shape = Shape::new([usize::from(count)]).expect("the count is under 256");
+    let Ok(mut tensor) = Tensor::new(DataType::Bytes, shape, Buffer::from(bytes.to_vec())) else {
         return;
     };
-    let again = Tensor::of_strings(strings::elements(bytes)).expect("the strings are short");
-    assert_eq!((again.shape(), &again.buffer().to_bytes()[..]), (tensor.shape(), bytes));
-    let first = tensor.split_rows(usize::from(count / 2)).expect("the tensor has that many rows");
-    let joined = Tensor::join([&first, &tensor].into_iter()).expect("the parts were one tensor");
+    let encoded =
+        Tensor::of_strings(strings::elements(bytes)).expect("each string has been in a tensor");
+    assert_eq!(encoded.shape(), tensor.shape());
+    assert_eq!(encoded.buffer().to_bytes(), bytes);
+    let first_half =
+        tensor.split_rows(usize::from(count / 2)).expect("the tensor has that many rows");
+    let joined =
+        Tensor::join([&first_half, &tensor].into_iter()).expect("the halves were one tensor");
     assert_eq!(joined.buffer().to_bytes(), bytes);
 }
 
-/// The weights of a file that opens can all be read, and can be checked against its spec.
+/// Parses a GGUF file. If the file opens, all its weights can be read, and checking them against
+/// its spec does not panic.
 pub fn gguf(data: &[u8]) {
     let mut file = tempfile::NamedTempFile::new().expect("TMPDIR can be written");
     file.write_all(data).expect("TMPDIR has room");

@@ -1,101 +1,81 @@
-//! From a text's states to its vector or its scores.
+//! The part of a model after its transformer, which turns hidden states into an embedding or
+//! scores.
 
 use despina_cpu::apply_dense;
 use despina_models::encoder::DenseWeights;
-use despina_tensor::{Error, Quoted, Result};
-use despina_text::portable::Identity;
+use despina_text::{encoding::normalize, portable::Identity};
 
-use crate::pooling::Pooling;
+use crate::{activation::HeadActivation, pooling::Pooling};
 
-pub struct Head {
-    /// Their results are joined.
+/// Pools the hidden states of one input into a vector, and passes that vector through some layers.
+pub struct EncoderHead {
+    /// The pooling modes, whose results are concatenated in this order.
     pub poolings: Vec<Pooling>,
-    pub steps: Vec<Step>,
+    pub layers: Vec<HeadLayer>,
 }
 
-pub enum Step {
+/// One operation on a pooled vector.
+pub enum HeadLayer {
     Dense(DenseWeights),
-    Activate(Activation),
+    Activation(HeadActivation),
+    /// Scales the vector to a length (L2 norm) of 1.
     Normalize,
-    /// Keeps at most so many dimensions.
+    /// Keeps at most this many dimensions, as `truncate_dim` of sentence-transformers does.
     Truncate(usize),
 }
 
-#[derive(Clone, Copy)]
-pub enum Activation {
-    Identity,
-    Sigmoid,
-    Tanh,
-    Relu,
-}
-
-impl Head {
-    pub fn needs_only_the_first(&self) -> bool {
-        self.poolings == [Pooling::First]
+impl EncoderHead {
+    /// Returns whether the head reads no state but the first token's, so that the transformer need
+    /// not return the others.
+    pub fn reads_only_first_token(&self) -> bool {
+        self.poolings == [Pooling::Cls]
     }
 
-    pub fn dimensions(&self, width: usize) -> usize {
-        self.steps.iter().fold(width * self.poolings.len(), |size, step| match step {
-            Step::Dense(dense) => dense.outputs(),
-            Step::Truncate(most) => size.min(*most),
-            Step::Activate(_) | Step::Normalize => size,
+    /// Returns the number of values in the head's vector, for states of `state_size` values each.
+    pub fn dimensions(&self, state_size: usize) -> usize {
+        let pooled_size = state_size * self.poolings.len();
+        self.layers.iter().fold(pooled_size, |size, layer| match layer {
+            HeadLayer::Dense(dense) => dense.outputs(),
+            HeadLayer::Truncate(max_dimensions) => size.min(*max_dimensions),
+            HeadLayer::Activation(_) | HeadLayer::Normalize => size,
         })
     }
 
-    pub fn apply(&self, rows: &[&[f32]]) -> Vec<f32> {
-        let mut vector =
-            Vec::from_iter(self.poolings.iter().flat_map(|pooling| pooling.apply(rows)));
-        for step in &self.steps {
-            match step {
-                Step::Dense(dense) => vector = apply_dense(dense, &vector),
-                Step::Activate(activation) => {
-                    vector.iter_mut().for_each(|value| *value = activation.apply(*value));
+    /// Returns the vector for one input, given the hidden state of each of its tokens.
+    pub fn apply(&self, states: &[&[f32]]) -> Vec<f32> {
+        let mut vector: Vec<f32> =
+            self.poolings.iter().flat_map(|pooling| pooling.apply(states)).collect();
+        for layer in &self.layers {
+            match layer {
+                HeadLayer::Dense(dense) => vector = apply_dense(dense, &vector),
+                HeadLayer::Activation(activation) => {
+                    for value in &mut vector {
+                        *value = activation.apply(*value);
+                    }
                 }
-                Step::Normalize => despina_text::encoding::normalize(&mut vector),
-                Step::Truncate(most) => vector.truncate(*most),
+                HeadLayer::Normalize => normalize(&mut vector),
+                HeadLayer::Truncate(max_dimensions) => vector.truncate(*max_dimensions),
             }
         }
         vector
     }
 
-    /// Adds all that it computes to the identity of the network under it.
-    pub fn extend_identity(&self, network: Identity) -> Identity {
-        let poolings = Vec::from_iter(self.poolings.iter().map(|&pooling| pooling as u8));
-        self.steps.iter().fold(network.with(&poolings), |identity, step| match step {
-            Step::Dense(dense) => {
+    /// Hashes everything that the head computes into the identity of the transformer under it.
+    pub fn extend_identity(&self, transformer: Identity) -> Identity {
+        let poolings: Vec<u8> = self.poolings.iter().map(|&pooling| pooling as u8).collect();
+        self.layers.iter().fold(transformer.with(&poolings), |identity, layer| match layer {
+            HeadLayer::Dense(dense) => {
                 let values = dense.weights.iter().chain(&dense.biases);
-                identity
-                    .with(b"dense")
-                    .with(&Vec::from_iter(values.flat_map(|it| it.to_le_bytes())))
+                let bytes: Vec<u8> = values.flat_map(|value| value.to_le_bytes()).collect();
+                identity.with(b"dense").with(&bytes)
             }
-            Step::Activate(activation) => identity.with(b"activate").with(&[*activation as u8]),
-            Step::Normalize => identity.with(b"normalize"),
-            Step::Truncate(most) => identity.with(b"truncate").with(&(*most as u64).to_le_bytes()),
+            HeadLayer::Activation(activation) => {
+                identity.with(b"activate").with(&[*activation as u8])
+            }
+            HeadLayer::Normalize => identity.with(b"normalize"),
+            HeadLayer::Truncate(max_dimensions) => {
+                identity.with(b"truncate").with(&(*max_dimensions as u64).to_le_bytes())
+            }
         })
-    }
-}
-
-impl Activation {
-    /// From the full name of a PyTorch class.
-    pub fn named(path: &str) -> Result<Self> {
-        match path.strip_prefix("torch.").and_then(|path| path.rsplit('.').next()) {
-            Some("Identity") => Ok(Self::Identity),
-            Some("Sigmoid") => Ok(Self::Sigmoid),
-            Some("Tanh") => Ok(Self::Tanh),
-            Some("ReLU") => Ok(Self::Relu),
-            _ => Err(Error::unsupported(format!(
-                "activation {} is not supported; torch.nn's Identity, Sigmoid, Tanh and ReLU are",
-                Quoted(path)
-            ))),
-        }
-    }
-
-    fn apply(self, value: f32) -> f32 {
-        match self {
-            Self::Identity => value,
-            Self::Sigmoid => (1.0 + (-value).exp()).recip(),
-            Self::Tanh => value.tanh(),
-            Self::Relu => value.max(0.0),
-        }
     }
 }

@@ -1,44 +1,54 @@
-//! How to load a model: from its `model.json`, and over that its config's `parameters`.
+//! The settings that say how to load a model. They come from its `model.json`, and from its
+//! config's `parameters`, which take precedence.
 
 use std::path::Path;
 
-use despina_core::config::Draft;
-use despina_core::config::read_settings;
+use despina_core::config::{Draft, read_settings};
 use despina_models::Quantization;
 use despina_tensor::Result;
-use despina_text::Fields;
-use despina_text::mismatch;
+use despina_text::{Fields, mismatch};
 
 use crate::pooling::Pooling;
 
-const MAX_STEP_TOKENS: usize = 65_536;
+/// The limit on `max_num_batched_tokens`.
+const MAX_BATCH_TOKENS: usize = 65_536;
 
-pub struct Settings {
-    /// A source. Without one, the files are in the version folder.
+/// One model's settings. Each field has the name of its key, and is `None` if that key is not set.
+pub struct EncoderSettings {
+    /// The folder or the hub id of the model's files. By default they are in the version folder.
     pub model: Option<String>,
+    /// The branch, tag or commit of a model on the hub.
     pub revision: Option<String>,
-    /// The path of an ONNX file in the source, to use in place of its safetensors.
+    /// The path of an ONNX export among the model's files, to use in place of its safetensors.
     pub onnx_file: Option<String>,
+    /// The pooling mode to use in place of the model's own.
     pub pooling: Option<Pooling>,
+    /// Whether to scale each embedding to a length of 1, whatever the model's files say.
     pub normalize: Option<bool>,
+    /// The format that safetensors weights are converted to as they load.
     pub quantize: Option<Quantization>,
+    /// The most tokens in one input.
     pub max_model_len: Option<usize>,
+    /// The most tokens in one batch, unless a single input is longer.
     pub max_num_batched_tokens: Option<usize>,
 }
 
-impl Settings {
+impl EncoderSettings {
+    /// Reads a model's settings. The config's `default_model_filename` names the settings file if
+    /// it ends in `.json`, and otherwise is the default for `onnx_file`.
     pub fn for_model(draft: &mut Draft, version_folder: &Path) -> Result<Self> {
-        let name = draft.config.default_model_filename.clone();
-        let is_graph = !name.is_empty() && !name.ends_with(".json");
-        let file = if name.ends_with(".json") { &name } else { "model.json" };
-        let settings = read_settings(draft, version_folder, file, Self::read)?;
-        Ok(Self { onnx_file: settings.onnx_file.or(is_graph.then_some(name)), ..settings })
+        let file_name = draft.config.default_model_filename.clone();
+        let names_settings = file_name.ends_with(".json");
+        let settings_file = if names_settings { &file_name } else { "model.json" };
+        let mut settings = read_settings(draft, version_folder, settings_file, Self::read)?;
+        if settings.onnx_file.is_none() && !names_settings && !file_name.is_empty() {
+            settings.onnx_file = Some(file_name);
+        }
+        Ok(settings)
     }
 
     fn read(fields: &mut Fields) -> Result<Self> {
-        let pooling = fields.text("pooling")?.map(|name| {
-            Pooling::named(&name).ok_or_else(|| mismatch("pooling", Pooling::names(), &name.into()))
-        });
+        let pooling = fields.text("pooling")?.map(parse_pooling);
         let quantize = match fields.text("quantize")?.map(|name| name.to_lowercase()).as_deref() {
             None | Some("none") => None,
             Some("q8_0") => Some(Quantization::Q8_0),
@@ -52,7 +62,12 @@ impl Settings {
             normalize: fields.flag("normalize")?,
             quantize,
             max_model_len: fields.count("max_model_len", 2..=usize::MAX)?,
-            max_num_batched_tokens: fields.count("max_num_batched_tokens", 1..=MAX_STEP_TOKENS)?,
+            max_num_batched_tokens: fields.count("max_num_batched_tokens", 1..=MAX_BATCH_TOKENS)?,
         })
     }
+}
+
+fn parse_pooling(name: String) -> Result<Pooling> {
+    Pooling::from_name(&name)
+        .ok_or_else(|| mismatch("pooling", Pooling::valid_names(), &name.into()))
 }
