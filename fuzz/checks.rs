@@ -3,10 +3,10 @@
 
 use std::io::Write;
 
+pub use despina_chat::fuzzing::tool_calls;
 pub use despina_cluster::fuzzing::cluster_messages;
 use despina_core::config::{self, Draft};
 use despina_models::{Checkpoint, Metadata};
-pub use despina_openai::fuzzing::tool_calls;
 pub use despina_python::fuzzing::python_channel;
 use despina_tensor::{Buffer, DataType, Shape, Tensor, strings};
 pub use despina_v2::fuzzing::http_tensors;

@@ -79,14 +79,14 @@ def test_outputs_that_differ_from_the_config_pass_with_one_warning(start, reposi
 
 def test_dlpack_takes_arrays_capsules_and_types_that_numpy_lacks(server):
     code = """import ctypes
-from despina_worker.dlpack import Header, open_capsule
+from despina_worker.dlpack import DLTensor, capsule_pointer
 grid = np.arange(6.0).reshape(2, 3)
 frozen = grid.copy()
 frozen.flags.writeable = False
 sources = [grid, frozen, grid.T.__dlpack__(), pb.Tensor("a", grid > 2), pb.Tensor("a", frozen)]
 made = [pb.Tensor.from_dlpack("b", source) for source in sources]
 capsule = np.uint16([16256]).__dlpack__()
-Header.from_address(open_capsule(capsule, b"dltensor")).code = 4
+DLTensor.from_address(capsule_pointer(capsule, b"dltensor")).code = 4
 half = pb.Tensor.from_dlpack("Y", pb.Tensor.from_dlpack("c", capsule).to_dlpack())
 return [[it.as_numpy().tolist() for it in made], half.triton_dtype(),
     np.from_dlpack(made[1]).sum()]"""

@@ -203,7 +203,7 @@ def test_no_step_runs_on_a_process_that_lacks_its_sequence(start, repository):
 
 def pick(names, result, states=(), is_flattened=False):
     file = ROOT / "server/backends/python/python/despina_backends/naming.py"
-    outputs = runpy.run_path(str(file))["Outputs"](names.split(), list(states), is_flattened)
+    outputs = runpy.run_path(str(file))["OutputMapper"](names.split(), list(states), is_flattened)
     return "".join(outputs.pick(result).values())
 
 

@@ -38,7 +38,7 @@ return respond(Y=np.frombuffer(untouched, np.float32))"""
 @exceeds("An instance's open calls to other models")
 def test_calls_that_a_model_does_not_read_are_limited_until_it_drops_them(server):
     code = """wrong = call("count", np.int8([0]))
-started = [wrong._start(decoupled=True)[1] for _ in range(65_536)]
+started = [wrong._submit(decoupled=True)[1] for _ in range(65_536)]
 refused = next(wrong.exec(decoupled=True)).error()
 started.pop()
 admitted = next(call("count", np.float32([1])).exec(decoupled=True))
@@ -70,7 +70,7 @@ def test_a_long_message_is_logged_without_its_middle(server):
 
 
 def test_ten_times_the_tensors_take_ten_times_the_steps(server):
-    code = """from despina_worker import side, wire
+    code = """from despina_worker import messages, wire
 def work(names):
     config = pb.ModelConfig('{"input": [], "output": []}')
     tensors = [pb.Tensor(name, np.zeros(4096, np.float32)) for name in names]
@@ -81,9 +81,9 @@ def work(names):
         assert pb.get_input_config_by_name(config.as_dict(), name)["name"] == name
         assert pb.get_input_tensor_by_name(own, name) is tensor
         assert pb.get_output_tensor_by_name(response, name) is tensor
-    parcel = wire.Parcel(side.get().link.arena)
-    assert len({entry[4] for entry in parcel.pack(tensors)}) == len(names)
-    parcel.discard()
+    builder = wire.FrameBuilder(messages.get_server().channel.arena)
+    assert len({entry[4] for entry in builder.add_tensors(tensors)}) == len(names)
+    builder.discard()
 def lines(count):
     seen = []
     def trace(*_):

@@ -6,18 +6,22 @@ use std::{
 };
 
 use procfs_core::{
-    FromRead, ProcessCGroup, ProcessCGroups,
+    FromRead, ProcessCGroup, ProcessCGroups, VmStat,
     process::{MountInfo, MountInfos, StatM},
 };
+
+/// A system that has no `/proc` is taken to have the memory of a small laptop.
+const ASSUMED_MACHINE_BYTES: usize = 8 << 30;
 
 /// Returns the machine's memory, within the limits of this process's cgroup and of those above it.
 pub fn machine_bytes() -> usize {
     let groups = ProcessCGroups::from_file("/proc/self/cgroup").map(|groups| groups.0);
     let mounts = MountInfos::from_file("/proc/self/mountinfo").map(|mounts| mounts.0);
+    let physical = meminfo_bytes("MemTotal").map_or(ASSUMED_MACHINE_BYTES, |bytes| bytes as usize);
     limit_files(&groups.unwrap_or_default(), &mounts.unwrap_or_default())
         .iter()
         .filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok())
-        .fold(physical_bytes(), usize::min)
+        .fold(physical, usize::min)
 }
 
 /// Returns this process's resident memory without mapped files, which the kernel can take back.
@@ -27,16 +31,15 @@ pub fn resident_bytes() -> usize {
     pages.resident.saturating_sub(pages.shared) as usize * rustix::param::page_size()
 }
 
-#[cfg(target_os = "linux")]
-fn physical_bytes() -> usize {
-    let system = rustix::system::sysinfo();
-    system.totalram as usize * system.mem_unit as usize
+/// Returns the figure with this name from `/proc/meminfo`, such as `MemTotal`, in bytes.
+pub fn meminfo_bytes(name: &str) -> Option<u64> {
+    // `VmStat` takes any lines of a name and a number. `Meminfo` would fail in a sandbox such as
+    // gVisor, which lacks fields that it needs.
+    bytes_in(&VmStat::from_file("/proc/meminfo").ok()?, name)
 }
 
-/// Other systems are taken to have the memory of a small laptop.
-#[cfg(not(target_os = "linux"))]
-fn physical_bytes() -> usize {
-    8 << 30
+fn bytes_in(VmStat(kibibytes): &VmStat, name: &str) -> Option<u64> {
+    u64::try_from(*kibibytes.get(&format!("{name}:"))?).ok()?.checked_mul(1024)
 }
 
 /// Where one version of cgroups keeps a group's memory limits.
@@ -114,6 +117,15 @@ mod tests {
             "9 8 0:3 /docker/1 /sys/fs/cgroup/memory ro master:2 - cgroup cgroup rw,memory",
             &["memory/inner/memory.limit_in_bytes", "memory/memory.limit_in_bytes"],
         );
+    }
+
+    #[test]
+    fn a_meminfo_with_few_fields_is_read() {
+        let meminfo =
+            VmStat::from_read(&b"MemTotal:       8 kB\nMemAvailable:   3 kB\n"[..]).unwrap();
+        assert_eq!(bytes_in(&meminfo, "MemTotal"), Some(8 << 10));
+        assert_eq!(bytes_in(&meminfo, "MemAvailable"), Some(3 << 10));
+        assert_eq!(bytes_in(&meminfo, "Slab"), None);
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! Reads text as editors save it. This is the only place that knows of byte-order marks.
 
-use std::{fs, io, path::Path};
+use std::{borrow::Cow, fs, io, path::Path};
 
 use despina_tensor::{Error, Result};
 use encoding_rs::{Encoding, UTF_8};
@@ -23,8 +23,13 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(to_utf8(&bytes))
 }
 
-/// Does for bytes in memory what [`read`] does for a file.
-pub fn to_utf8(bytes: &[u8]) -> Vec<u8> {
+/// Returns bytes as text, or `None` unless they are valid UTF-8, or valid UTF-16 with a mark.
+pub fn decode(bytes: &[u8]) -> Option<Cow<'_, str>> {
+    let (text, _, has_errors) = UTF_8.decode(bytes);
+    (!has_errors).then_some(text)
+}
+
+fn to_utf8(bytes: &[u8]) -> Vec<u8> {
     match Encoding::for_bom(bytes) {
         Some((utf16, _)) if utf16 != UTF_8 => utf16.decode(bytes).0.into_owned().into_bytes(),
         _ => without_bom(bytes).to_vec(),
@@ -61,8 +66,14 @@ mod tests {
         let big_endian: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
         for saved in [text.as_bytes(), marked.as_bytes(), &little_endian, &big_endian] {
             assert_eq!(to_utf8(saved), text.as_bytes());
+            assert_eq!(decode(saved).as_deref(), Some(text));
         }
         assert_eq!(str_without_bom(&marked), text);
+    }
+
+    #[test]
+    fn half_of_a_surrogate_pair_is_no_text() {
+        assert_eq!(decode(b"\xff\xfea\0\x3e\xd8"), None);
     }
 
     #[test]

@@ -1,5 +1,5 @@
 //! The waist of the server. Everything that computes is a [`Model`]: named tensors in, a stream of
-//! named tensors out. Frontends find one with [`Models::get`] and call [`Model::submit`];
+//! named tensors out. Frontends find one with [`Models::get`] and call [`Model::submit_in`];
 //! backends implement the traits in [`backend`].
 //!
 //! This crate knows no wire message, HTTP type, async runtime or particular backend. From
@@ -55,9 +55,3 @@ pub use reply::Reply;
 pub use request::{Name, Named, Parameter, Parameters, Request, RequestedOutput, Response};
 pub use sequence::{Sequence, SequenceId, SequenceKey};
 pub use signature::{Signature, TensorSpec};
-
-/// The Python environment that this program was installed in, if it came as a wheel.
-pub fn own_environment() -> Option<std::path::PathBuf> {
-    let prefix = std::env::current_exe().ok()?.parent()?.parent()?.to_owned();
-    ["pyvenv.cfg", "conda-meta"].iter().any(|mark| prefix.join(mark).exists()).then_some(prefix)
-}

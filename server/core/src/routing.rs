@@ -76,10 +76,12 @@ impl RoutingNotice {
         self.update(|state| state.worker = Some(worker.to_owned()));
     }
 
+    /// Fails the call, unless a worker had accepted the request. The error loses its field, as it
+    /// does in a [`Reply`](crate::Reply).
     pub fn ended_with(&mut self, error: &Error) {
         if !self.is_routed {
             self.update(|state| {
-                state.refusal.get_or_insert_with(|| error.clone());
+                state.refusal.get_or_insert_with(|| error.clone().without_field());
             });
         }
     }

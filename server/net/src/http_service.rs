@@ -61,20 +61,13 @@ impl HttpService {
         peer: &Arc<Peer>,
         overload: Option<&Error>,
     ) -> Result<Response<ObservedBody<Body>>, Infallible> {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let body = self.incoming.meter(body);
         let route = lookup::find(&head.method, head.uri.path());
         let observed = self.observer.begin_http(&head, route.is_logged).holding(open_call);
         let routing = self.is_gateway.then(|| worker_header::read(&head.headers));
         let context = CallContext { trace: observed.trace(), routing };
         let admission = self.admit(&head, route.access, peer);
-        if let (Ok(principal), Frontend::OpenAi) = (&admission, route.frontend) {
-            // The OpenAI frontend reads both of these from the request's extensions.
-            head.extensions.insert(principal.tenant);
-            if context.trace.is_some() || context.routing.is_some() {
-                head.extensions.insert(context.clone());
-            }
-        }
 
         let answer = pin!(async {
             let cors_headers = self.cors.response_headers(&head);
@@ -129,7 +122,8 @@ impl HttpService {
                 self.v2.handle(&call, body).await
             }
             Ok(RouteEndpoint::OpenAi(endpoint)) => {
-                Box::pin(self.openai.handle(endpoint, name, head, body)).await
+                Box::pin(self.openai.handle(endpoint, name, head, principal.tenant, context, body))
+                    .await
             }
             Ok(RouteEndpoint::Console(endpoint)) => {
                 Box::pin(self.answer_console(endpoint, head, body)).await

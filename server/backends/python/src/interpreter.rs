@@ -142,7 +142,7 @@ fn find_ambient_python() -> Option<PathBuf> {
     };
     python_in_variable("VIRTUAL_ENV")
         .or_else(|| python_in_variable("CONDA_PREFIX"))
-        .or_else(|| python_in(&despina_core::own_environment()?))
+        .or_else(|| python_in(&despina_base::installation::python_environment()?))
         .or_else(|| find_on_path(Path::new("python3")))
         .or_else(|| find_on_path(Path::new("python")))
 }

@@ -13,8 +13,7 @@ const MARK: &str = "\\u0000";
 
 /// Parses a file that must hold a JSON object. `what` names the file in errors.
 pub fn read_object(what: &str, bytes: &[u8]) -> Result<Value> {
-    let text = String::from_utf8(text_file::to_utf8(bytes)).ok();
-    let Some(text) = text.filter(|text| !text.contains('\0')) else {
+    let Some(text) = text_file::decode(bytes).filter(|text| !text.contains('\0')) else {
         return Err(Error::invalid(format!(
             "{what} is neither UTF-8 nor UTF-16 with a byte-order mark; save it as UTF-8"
         )));

@@ -22,7 +22,8 @@ use crate::{
     RequestedOutput, Response, Responses, Signature,
     channel::{Channel, Hold, Withdraw},
     delivery::Delivery,
-    scheduler::{SharedTurn, Ticket},
+    scheduler::Ticket,
+    sequence::SharedTurn,
     statistics::{Phases, Statistics},
     trace::RequestSpans,
 };

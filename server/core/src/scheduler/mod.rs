@@ -59,7 +59,6 @@ pub(crate) use self::{
     instance::InstanceId,
     ticket::Ticket,
 };
-pub(crate) use crate::sequence::SharedTurn;
 use crate::{
     backend::{self, Context, Scheduler},
     config,

@@ -29,8 +29,6 @@ mod tools;
 use std::sync::Arc;
 
 use bytes::Bytes;
-#[doc(hidden)]
-pub use despina_chat::fuzzing;
 pub use despina_chat::{Sandbox, render_for_parent};
 use despina_core::{CallContext, Models, Tenant};
 use despina_tensor::Result;
@@ -101,6 +99,7 @@ type Decode<T> = fn(&DecodeContext, &mut Fields) -> Result<T>;
 struct JsonCall<'a> {
     endpoint: Endpoint,
     head: &'a Parts,
+    tenant: Tenant,
     context: &'a CallContext,
     body: Received,
 }
@@ -140,10 +139,11 @@ impl OpenAi {
         endpoint: Endpoint,
         name: &str,
         head: &Parts,
+        tenant: Tenant,
+        context: &CallContext,
         body: Received,
     ) -> Result<Response<Body>> {
-        let context = &head.extensions.get::<CallContext>().cloned().unwrap_or_default();
-        let call = JsonCall { endpoint, head, context, body };
+        let call = JsonCall { endpoint, head, tenant, context, body };
         let json = match endpoint {
             Endpoint::ChatCompletions => return self.generate_choices(call, chat::read).await,
             Endpoint::Completions => return self.generate_choices(call, completions::read).await,
@@ -221,7 +221,7 @@ impl OpenAi {
         call: JsonCall<'_>,
         read: Decode<T>,
     ) -> Result<Decoded<T>> {
-        let JsonCall { endpoint, head, context, body } = call;
+        let JsonCall { endpoint, head, tenant, context, body } = call;
         let body = coding::decompress(&self.offload, &head.headers, body, self.limit).await?;
         let byte_size = body.len();
         let peek = self.peek(body.bytes.clone()).await?;
@@ -239,7 +239,6 @@ impl OpenAi {
         } else {
             &*self.offload
         };
-        let tenant = head.extensions.get::<Tenant>().copied().unwrap_or_default();
         let context = DecodeContext { state: Arc::clone(&self.state), tenant, loaded_model };
         let work = move || {
             let mut fields = Fields::parse_request("the body", &body, endpoint.token_ids_field())?;

@@ -1,5 +1,6 @@
 //! Where a request enters this frontend, once `despina-net` has found its endpoint.
 
+use despina_core::{CallContext, Tenant};
 use despina_web::{
     Body, RequestBody,
     body::{self, Limit},
@@ -22,10 +23,12 @@ impl OpenAi {
         endpoint: Endpoint,
         model_name: &str,
         head: &Parts,
+        tenant: Tenant,
+        context: &CallContext,
         body: impl RequestBody,
     ) -> Response<Body> {
         let outcome = match body::read(&head.headers, body, self.limit, || 0).await {
-            Ok(body) => self.serve(endpoint, model_name, head, body).await,
+            Ok(body) => self.serve(endpoint, model_name, head, tenant, context, body).await,
             Err(error) => Err(error),
         };
         outcome.unwrap_or_else(|error| {

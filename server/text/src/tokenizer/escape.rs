@@ -68,8 +68,6 @@ impl<'a> Escaper<'a> {
 
     /// Puts marks into one of the caller's texts. The control tokens in `allowed` get no mark.
     pub fn escape(&self, text: &mut String, allowed: &[&str]) -> Result<()> {
-        // The prompt's size has been checked, but a template need not show every text.
-        self.language.check_bytes("messages", text)?;
         let mut offsets = self.offsets_to_mark(text, allowed);
         if offsets.is_empty() {
             return Ok(());

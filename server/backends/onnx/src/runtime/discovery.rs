@@ -79,7 +79,7 @@ fn environment_folders() -> impl Iterator<Item = PathBuf> {
         .into_iter()
         .filter_map(env::var_os)
         .filter(|prefix| !prefix.is_empty())
-        .chain(despina_core::own_environment().map(PathBuf::into_os_string));
+        .chain(despina_base::installation::python_environment().map(PathBuf::into_os_string));
     prefixes.flat_map(|prefix| {
         let lib = Path::new(&prefix).join("lib");
         children_with_prefix(&lib, "python3")

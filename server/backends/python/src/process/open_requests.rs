@@ -1,8 +1,9 @@
 //! The requests that a worker process has been sent and has not yet ended.
 //!
-//! Every request is open while its batch executes. A request that `execute` does not answer, such as
-//! a decoupled model's, stays open until its response sender sends the final flag, its caller goes,
-//! or the process dies. This file is the server's half of `InferenceResponseSender`.
+//! Every request but a PyTorch model's is open while its batch executes. A request that `execute`
+//! does not answer, such as a decoupled model's, stays open until its response sender sends the
+//! final flag, its caller goes, or the process dies. This file is the server's half of
+//! `InferenceResponseSender`.
 
 use std::{
     collections::{BTreeSet, HashMap},
