@@ -15,7 +15,7 @@ use crate::{Client, Error, ErrorKind, Result, cluster::Cluster, transport::Trans
 /// # async fn example() -> Result<(), Box<dyn std::error::Error>> {
 /// let client = despina_client::Client::builder("https://models.example:8001")
 ///     .api_key(std::env::var("API_KEY")?)
-///     .ca_certificate(std::fs::decode("ca.pem")?)
+///     .ca_certificate(std::fs::read("ca.pem")?)
 ///     .timeout(std::time::Duration::from_secs(30))
 ///     .connect()
 ///     .await?;
