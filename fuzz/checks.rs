@@ -5,7 +5,7 @@ use std::io::Write;
 
 pub use despina_chat::fuzzing::tool_calls;
 pub use despina_cluster::fuzzing::cluster_messages;
-use despina_core::config::{self, Draft};
+use despina_core::config::{self, ConfigDraft};
 use despina_models::{Checkpoint, Metadata};
 pub use despina_python::fuzzing::python_channel;
 use despina_tensor::{Buffer, DataType, Shape, Tensor, strings};
@@ -14,8 +14,8 @@ pub use despina_v2::fuzzing::http_tensors;
 /// Parses a model config as text and as JSON. Whatever parses can be checked, and can be shown both
 /// as it was written and as it is served.
 pub fn config_text(data: &[u8]) {
-    let from_json = Draft::from_json("", &String::from_utf8_lossy(data));
-    let from_text = Draft::from_text("", data);
+    let from_json = ConfigDraft::from_json("", &String::from_utf8_lossy(data));
+    let from_text = ConfigDraft::from_text("", data);
     for mut draft in [from_text, from_json].into_iter().flatten() {
         assert!(config::as_written(&draft.config).is_object());
         config::check_as_written(&mut draft);

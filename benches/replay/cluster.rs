@@ -4,7 +4,7 @@ use std::{cmp::Reverse, collections::BinaryHeap, time::Instant};
 
 use despina_cluster::router::{Load, PromptBlocks, Reservation};
 use despina_engine::PrefixKey;
-use despina_llm::scheduler::Entry;
+use despina_llm::scheduler::ScheduledSequence;
 
 use crate::{
     rules::{RoutingRule, RuleRouter},
@@ -85,7 +85,12 @@ impl Simulation<'_> {
         let worker = reservation.worker.get();
         let number = self.in_flight.len();
         let logits_from = tokens.len() - 1;
-        self.workers[worker].scheduler.add(Entry::new(number, tokens, logits_from, [].into()));
+        self.workers[worker].scheduler.add(ScheduledSequence::new(
+            number,
+            tokens,
+            logits_from,
+            [].into(),
+        ));
         self.in_flight.push(Some(RoutedRequest { reservation, block_hashes }));
         let is_idle = self.workers[worker].chunks.is_empty();
         if is_idle {
@@ -111,7 +116,7 @@ impl Simulation<'_> {
                 continue;
             }
             let sequence = &mut scheduler.running[index];
-            let number = sequence.owner;
+            let number = sequence.state;
             let request = &requests[number];
             let elapsed_ms = now_us as f64 / 1000.0 - request.timestamp as f64;
             // No later prompt has this token, since the trace does not say which prompts would.
@@ -122,7 +127,7 @@ impl Simulation<'_> {
                     router.mark_prefill_complete(&mut routed.reservation);
                 }
                 measured.first_token_ms.push(elapsed_ms);
-                measured.cached_tokens += sequence.reused.min(request.input_length);
+                measured.cached_tokens += sequence.reused_tokens.min(request.input_length);
             }
             if generated >= request.output_length
                 && let Some(routed) = in_flight[number].take()
@@ -131,6 +136,6 @@ impl Simulation<'_> {
                 measured.whole_request_ms.push(elapsed_ms);
             }
         }
-        scheduler.review(engine, |sequence| in_flight[sequence.owner].is_some());
+        scheduler.retain_sequences(engine, |sequence| in_flight[sequence.state].is_some());
     }
 }

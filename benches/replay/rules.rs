@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use clap::ValueEnum;
-use despina_cluster::router::{Policy, PromptBlocks, Reservation, Router, WorkerIndex};
+use despina_cluster::router::{PromptBlocks, Reservation, Router, RoutingPolicy, WorkerIndex};
 
 use crate::trace::BLOCK_TOKENS;
 
@@ -34,7 +34,11 @@ struct DynamoLoad {
 
 impl RuleRouter {
     pub fn new(rule: RoutingRule, workers: usize) -> Self {
-        let policy = if rule == RoutingRule::RoundRobin { Policy::RoundRobin } else { Policy::Kv };
+        let policy = if rule == RoutingRule::RoundRobin {
+            RoutingPolicy::RoundRobin
+        } else {
+            RoutingPolicy::Kv
+        };
         let mut inner = Router::new(policy, BLOCK_TOKENS, 1);
         let worker_indices: Vec<_> = (0..workers).filter_map(|_| inner.add_worker()).collect();
         for &index in &worker_indices {

@@ -2,7 +2,7 @@
 //! step costs.
 
 use despina_engine::{Engine, OnLogits, PagePool, PageTable, Prompt, SequenceHandle, Token};
-use despina_llm::scheduler::{Limits, Scheduler};
+use despina_llm::scheduler::{Scheduler, SchedulerLimits};
 use despina_tensor::Result;
 
 use crate::trace::{BLOCK_TOKENS, DOWNSAMPLING, downsample};
@@ -53,7 +53,8 @@ impl SimulatedWorker {
         let mut pool = PagePool::new(kv_tokens / BLOCK_TOKENS);
         // The first call starts the recording of events.
         pool.take_events();
-        let limits = Limits { sequences: MAX_SEQUENCES, step_tokens: STEP_TOKENS, kv_tokens };
+        let limits =
+            SchedulerLimits { sequences: MAX_SEQUENCES, token_budget: STEP_TOKENS, kv_tokens };
         let engine = SimulatedEngine {
             pool,
             sequences: Vec::new(),
@@ -68,7 +69,7 @@ impl SimulatedWorker {
     pub fn plan_step(&mut self) -> Option<f64> {
         self.engine.step_ms = STEP_MS;
         self.engine.chunk_samples.clear();
-        self.chunks = self.scheduler.plan(&mut self.engine);
+        self.chunks = self.scheduler.schedule(&mut self.engine);
         (!self.chunks.is_empty()).then_some(self.engine.step_ms)
     }
 }

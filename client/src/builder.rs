@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use despina_bus::{DEFAULT_NAMESPACE, Options};
+use despina_bus::{DEFAULT_NAMESPACE, NatsOptions};
 use despina_plane::{Connection, Credentials, Dialer};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
@@ -158,7 +158,7 @@ impl Builder {
             data_plane,
             ..
         } = self.clone();
-        if !Options::is_nats(&url) {
+        if !NatsOptions::is_nats(&url) {
             if namespace.is_some() || credentials.is_some() || data_plane.is_some() {
                 return Err(Error::invalid(format!(
                     "a namespace, NATS credentials and a data plane need nats://, not {url}"
@@ -167,7 +167,7 @@ impl Builder {
             return Ok(None);
         }
         let namespace = namespace.unwrap_or(DEFAULT_NAMESPACE.to_owned());
-        let options = Options { url, namespace, credentials, ca_certificate, identity };
+        let options = NatsOptions { url, namespace, credentials, ca_certificate, identity };
         Ok(Some(Arc::new(Cluster::new(options, data_plane, self.allows_plain_peers)?)))
     }
 

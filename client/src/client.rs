@@ -272,7 +272,7 @@ impl Client {
         let mut request = CallMetadata::new(like)?.apply(self.grpc_request(messages, None));
         request
             .metadata_mut()
-            .insert(despina_plane::STATUS_CODE, AsciiMetadataValue::from_static("true"));
+            .insert(despina_plane::STATUS_CODE_PARAMETER, AsciiMetadataValue::from_static("true"));
         let client = self.clone();
         let mut grpc = self.grpc_client()?;
         let responses = async move {

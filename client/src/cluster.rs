@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
-use despina_bus::{Bus, Directory, Options};
+use despina_bus::{Bus, Directory, NatsOptions};
 use tokio::{sync::OnceCell, time::Instant};
 
 use crate::{Error, Exporter, ModelEntry, Request, Result, request::Input};
@@ -28,7 +28,11 @@ pub(crate) struct Cluster {
 }
 
 impl Cluster {
-    pub fn new(options: Options, address: Option<SocketAddr>, allows_plain: bool) -> Result<Self> {
+    pub fn new(
+        options: NatsOptions,
+        address: Option<SocketAddr>,
+        allows_plain: bool,
+    ) -> Result<Self> {
         let requires_tls = options.has_tls() && !allows_plain;
         let identity = options.identity.clone();
         let directory = Directory::new(options).map_err(Error::from_internal)?;
@@ -83,7 +87,7 @@ impl Cluster {
         }
         request
             .parameters
-            .entry(despina_plane::THRESHOLD.to_owned())
+            .entry(despina_plane::REFERENCE_THRESHOLD_PARAMETER.to_owned())
             .or_insert(MAX_INLINE_BYTES.into());
         Ok(request)
     }

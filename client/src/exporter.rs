@@ -2,8 +2,10 @@
 
 use std::{fmt, net::SocketAddr, sync::Arc};
 
-use despina_plane::{Limits, Outlet, Owner, Service, dialer, pem};
-use despina_tensor::Outbox;
+use despina_plane::{
+    DataPlaneService, OfferAllocator, ReferenceLimits, ReferenceOwner, dialer, pem,
+};
+use despina_tensor::OutputAllocator;
 use tokio::task::JoinSet;
 use tonic::transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming};
 
@@ -29,7 +31,7 @@ use crate::{Error, ErrorKind, Reference, Result, Tensor, reference::OwnerHandle}
 /// # }
 /// ```
 pub struct Exporter {
-    outlet: Outlet,
+    allocator: OfferAllocator,
     /// The address that goes into each descriptor, as `[TLS-NAME@]HOST:PORT`.
     address: String,
     /// The task of the gRPC server, which is aborted when the exporter is dropped.
@@ -42,7 +44,7 @@ impl Exporter {
     /// Servers must be able to reach this process at that address, so `0.0.0.0` is refused. Port 0
     /// picks a free port. Tensors are fetched unencrypted; see [`Self::bind_with_tls`].
     pub async fn bind(address: SocketAddr) -> Result<Self> {
-        Self::with_budget(address, Limits::DEFAULT.bytes).await
+        Self::with_budget(address, ReferenceLimits::DEFAULT.bytes).await
     }
 
     /// Starts an exporter as [`Self::bind`] does, but one that holds at most `byte_size` bytes.
@@ -64,7 +66,7 @@ impl Exporter {
         let chain = pem::certificates(certificate.as_ref()).map_err(Error::from_internal)?;
         let name = pem::dns_name(&chain[0]).unwrap_or_else(|| address.ip().to_string());
         let tls = ServerTlsConfig::new().identity(Identity::from_pem(certificate, key));
-        Self::start(address, Limits::DEFAULT.bytes, Some((name, tls)))
+        Self::start(address, ReferenceLimits::DEFAULT.bytes, Some((name, tls)))
     }
 
     /// `tls` holds the name for servers to verify, and the TLS settings.
@@ -91,12 +93,13 @@ impl Exporter {
                 Error::with_root_cause(ErrorKind::Invalid, message, Some(&error))
             })?;
         }
-        let owner = Owner::start(Limits { bytes: byte_size, ..Limits::DEFAULT });
-        let service = Service::server(Arc::clone(&owner));
+        let owner =
+            ReferenceOwner::start(ReferenceLimits { bytes: byte_size, ..ReferenceLimits::DEFAULT });
+        let service = DataPlaneService::server(Arc::clone(&owner));
         let mut server = JoinSet::new();
         server.spawn(async move { _ = builder.serve_with_incoming(service, incoming).await });
         Ok(Self {
-            outlet: Outlet { owner, id: despina_plane::random_id(), threshold: 0 },
+            allocator: OfferAllocator { owner, id: despina_plane::random_id(), threshold: 0 },
             address,
             _server: server,
         })
@@ -110,9 +113,9 @@ impl Exporter {
     /// Fails if the tensor is empty, or if the exporter's budget has no room for it.
     pub fn offer(&self, tensor: &Tensor) -> Result<Reference> {
         let buffer = tensor.0.buffer();
-        let owner = &self.outlet.owner;
+        let owner = &self.allocator.owner;
         let lease =
-            self.outlet.allocate(buffer.len(), buffer.device()).map_err(Error::from_internal)?;
+            self.allocator.allocate(buffer.len(), buffer.device()).map_err(Error::from_internal)?;
         let lease = lease.ok_or_else(|| {
             Error::invalid("an empty tensor cannot go by reference; send it as it is")
         })?;

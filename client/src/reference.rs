@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use despina_plane::{Descriptor, Owner};
+use despina_plane::{Descriptor, ReferenceOwner};
 use despina_tensor::Buffer;
 
 use crate::{Client, DataType, Error, Result, Route, Tensor};
@@ -39,7 +39,7 @@ pub(crate) enum OwnerHandle {
     /// The tensor is an output of a server that this client called.
     Server(Client),
     /// The tensor was offered by an exporter in this process.
-    Local(Arc<Owner>),
+    Local(Arc<ReferenceOwner>),
 }
 
 impl Reference {

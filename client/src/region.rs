@@ -121,7 +121,7 @@ impl Client {
             is_registered: true.into(),
             allocation,
         };
-        Region(despina_tensor::Region::new(name, memory).kept_by(registration))
+        Region(despina_tensor::Region::new(name, memory).into_lease(registration))
     }
 }
 

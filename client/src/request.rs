@@ -130,7 +130,7 @@ impl Request {
     /// A server other than Despina sends the outputs as usual.
     /// [`Response::take`](crate::Response::take) works either way.
     pub fn outputs_by_reference(self, min_bytes: usize) -> Self {
-        self.parameter(despina_plane::THRESHOLD, min_bytes)
+        self.parameter(despina_plane::REFERENCE_THRESHOLD_PARAMETER, min_bytes)
     }
 
     /// Sets a request parameter, such as `sequence_id`, `priority` or `temperature`.
@@ -171,8 +171,10 @@ impl Request {
             match input {
                 Input::Reference(reference) => {
                     let descriptor = reference.descriptor.to_string().into();
-                    parameters =
-                        parameters::encode([(despina_plane::REFERENCE.to_owned(), descriptor)]);
+                    parameters = parameters::encode([(
+                        despina_plane::REFERENCE_PARAMETER.to_owned(),
+                        descriptor,
+                    )]);
                     memory.references.push(reference);
                 }
                 Input::Tensor(tensor) => match tensor.0.buffer() {

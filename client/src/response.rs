@@ -153,7 +153,8 @@ impl Output {
     ) -> despina_tensor::Result<Self> {
         let data_type: DataType = output.datatype.parse()?;
         let shape = Shape::from_signed(&output.shape)?;
-        let descriptor = output.parameters.remove(despina_plane::REFERENCE).map(parameters::decode);
+        let descriptor =
+            output.parameters.remove(despina_plane::REFERENCE_PARAMETER).map(parameters::decode);
         if let Some(Value::String(descriptor)) = descriptor {
             return Ok(Self::Reference(Reference {
                 data_type,

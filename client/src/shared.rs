@@ -3,7 +3,7 @@
 //! The server's remote backend uses this to keep the steps of a sequence in order. It is not part
 //! of the stable interface.
 
-use despina_plane::STATUS_CODE;
+use despina_plane::STATUS_CODE_PARAMETER;
 use despina_proto::{ModelInferRequest, ModelStreamInferResponse};
 use tokio::sync::mpsc::UnboundedSender;
 use tonic::{Code, Status, Streaming};
@@ -57,7 +57,7 @@ impl SharedResponses {
         let parameter = |name| message.parameters.get(name).cloned().map(parameters::decode);
         let id = message.id.clone();
         let is_final = parameter(FINAL_RESPONSE) == Some(true.into());
-        let code = parameter(STATUS_CODE).and_then(|code| code.as_i64()?.try_into().ok());
+        let code = parameter(STATUS_CODE_PARAMETER).and_then(|code| code.as_i64()?.try_into().ok());
         let outcome = if error_message.is_empty() {
             Response::decode(&self.client, message, &mut RequestMemory::default(), is_final)
         } else {

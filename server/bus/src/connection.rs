@@ -23,7 +23,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use crate::options::{NATS_TIMEOUT, Options};
+use crate::options::{NATS_TIMEOUT, NatsOptions};
 
 /// How long to wait for JetStream's answer to a probe. JetStream answers at once if it refuses an
 /// account, so a longer wait would tell no more.
@@ -41,7 +41,7 @@ pub struct Bus {
     pub(crate) replica_attempts: Arc<Mutex<HashMap<&'static str, Instant>>>,
 }
 
-impl Options {
+impl NatsOptions {
     /// Connects to NATS, and checks that the account may use JetStream. The error's kind is
     /// `Unavailable` if another attempt may succeed.
     pub async fn connect(&self) -> Result<Bus> {
@@ -199,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_server_that_is_down_is_tried_again_whatever_its_name() {
-        let options = Options {
+        let options = NatsOptions {
             url: "nats://certificates.example".to_owned(),
             namespace: String::new(),
             credentials: None,

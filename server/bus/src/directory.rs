@@ -18,7 +18,7 @@ use tokio::{
 use tonic::body::Body;
 
 use crate::{
-    Bus, Card, Options, Role,
+    Bus, Card, NatsOptions, Role,
     tunnel::{self, CallError},
 };
 
@@ -30,7 +30,7 @@ const MAX_SEQUENCES: NonZeroUsize = NonZeroUsize::new(1 << 16).unwrap();
 
 /// Routes a client's calls to the members of a cluster. It connects to NATS on first use.
 pub struct Directory {
-    options: Options,
+    options: NatsOptions,
     bus: OnceCell<Bus>,
     /// The lock is held during a lookup, so that concurrent callers share one.
     lookup: Mutex<Option<MemberLookup>>,
@@ -93,7 +93,7 @@ fn highest_version(card: &Card, model: &str, wanted: Option<u64>) -> Option<u64>
 
 impl Directory {
     /// Checks the options, but does not connect yet.
-    pub fn new(options: Options) -> Result<Self> {
+    pub fn new(options: NatsOptions) -> Result<Self> {
         options.check()?;
         let sequence_members = parking_lot::Mutex::new(LruCache::sparse(MAX_SEQUENCES));
         Ok(Self { options, bus: OnceCell::new(), lookup: Mutex::default(), sequence_members })
@@ -190,7 +190,7 @@ impl Directory {
                 continue;
             }
             let Some(member) = best else {
-                let Options { namespace, .. } = &self.options;
+                let NatsOptions { namespace, .. } = &self.options;
                 return Err(Error::unavailable(format!(
                     "no member of namespace '{namespace}' answers on NATS at {}",
                     self.options

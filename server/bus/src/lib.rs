@@ -15,5 +15,5 @@ pub use self::{
     connection::Bus,
     directory::{Directory, SequenceStep},
     members::{Card, Role},
-    options::{DEFAULT_NAMESPACE, Options},
+    options::{DEFAULT_NAMESPACE, NatsOptions},
 };

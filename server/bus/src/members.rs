@@ -79,7 +79,7 @@ impl Bus {
     }
 
     /// Stores or renews a card in the members' bucket, where it expires after [`Card::LIFETIME`].
-    pub async fn enrol(&self, card: &Card) -> Result<()> {
+    pub async fn register(&self, card: &Card) -> Result<()> {
         let config =
             Config { max_age: Card::LIFETIME, storage: StorageType::Memory, ..Config::default() };
         let bucket = self.open_or_create_bucket("members", config).await?;
@@ -87,7 +87,7 @@ impl Bus {
     }
 
     /// Deletes a member's card from the bucket.
-    pub async fn resign(&self, id: u64) -> Result<()> {
+    pub async fn deregister(&self, id: u64) -> Result<()> {
         let bucket = with_timeout(self.open_bucket("members")).await?;
         with_timeout(bucket.delete(id.to_string())).await
     }

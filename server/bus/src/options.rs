@@ -20,7 +20,7 @@ pub(crate) const NATS_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Where a cluster's NATS is, and how to authenticate to it.
 #[derive(Clone)]
-pub struct Options {
+pub struct NatsOptions {
     /// The URL of a NATS server, or several with commas between them. The first may hold
     /// `USER:PASSWORD@` or `TOKEN@`.
     pub url: String,
@@ -34,7 +34,7 @@ pub struct Options {
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
 }
 
-impl Options {
+impl NatsOptions {
     /// Returns whether a URL names a NATS server rather than a gRPC port.
     pub fn is_nats(url: &str) -> bool {
         url.starts_with("nats://") || url.starts_with("tls://")
@@ -127,7 +127,7 @@ impl Options {
 }
 
 /// Writes the URL without anything that comes before an `@`, so that no message holds a password.
-impl Display for Options {
+impl Display for NatsOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.url.rsplit('@').next().unwrap_or_default())
     }
@@ -136,7 +136,7 @@ impl Display for Options {
 /// Parses one server's URL, whose scheme may be left out.
 fn parse_server(url: &str) -> Option<ServerAddr> {
     let url = url.trim();
-    if url.contains("://") && !Options::is_nats(url) {
+    if url.contains("://") && !NatsOptions::is_nats(url) {
         return None;
     }
     let server: ServerAddr = url.parse().ok()?;

@@ -2,14 +2,14 @@
 
 use std::{num::NonZeroUsize, sync::Arc, thread};
 
+use despina_base::spelling;
 use despina_core::{
     Models,
     backend::BackendRegistry,
     repository::{ControlMode, Loader, Repository},
     scheduler::QueueLimits,
-    spelling,
 };
-use despina_llm::{LlmBackend, Settings, Threads};
+use despina_llm::{LlmBackend, ModelThreads, Settings};
 use despina_tensor::{Error, Result};
 use despina_text::{Fields, mismatch};
 use serde_json::{Map, Value, json};
@@ -18,7 +18,7 @@ const MAX_THREADS: usize = 1024;
 
 /// Loads a model, and returns a table that holds only that model, with its name there. The model's
 /// threads are added to `started`.
-pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
+pub fn load(json: &[u8], started: &ModelThreads) -> Result<(Arc<Models>, String)> {
     let given = Fields::parse_object("config_json", json)?;
     let mut fields = Fields::new(given.clone(), true);
     let group = instance_group(fields.text("device")?.as_deref().unwrap_or("auto"))?;
@@ -42,7 +42,7 @@ pub fn load(json: &[u8], started: &Threads) -> Result<(Arc<Models>, String)> {
         threads,
         kernels: None,
         defaults: Settings::DEFAULT,
-        started: started.clone(),
+        model_threads: started.clone(),
         on_change: None,
     };
     let loader = Loader {

@@ -7,7 +7,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use despina_llm::Threads;
+use despina_llm::ModelThreads;
 use despina_openai::{ChatChunks, InProcessChat};
 use despina_tensor::{Error, Result};
 use despina_text::Fields;
@@ -24,7 +24,7 @@ pub struct ChatEngine {
     state: Mutex<EngineState>,
     /// The threads of every model that has been loaded. The lock is held for all of a reload or an
     /// unload, so that those take turns.
-    model_threads: Mutex<Threads>,
+    model_threads: Mutex<ModelThreads>,
     delivery_thread: Mutex<Option<JoinHandle<()>>>,
 }
 

@@ -1,6 +1,6 @@
 //! The typed events that a model's answer is parsed into.
 
-use despina_text::{Scored, Token};
+use despina_text::{Token, TokenLogprobs};
 
 /// What is new in one choice of an answer. Without streaming, one event may hold the whole choice.
 #[derive(Default)]
@@ -74,7 +74,7 @@ pub struct Logprobs {
     /// The number of characters that an echoed prompt's tokens spell and its text lacks, such as
     /// those of a BOS token that the tokenizer added.
     pub hidden_characters: usize,
-    pub tokens: Vec<Scored>,
+    pub tokens: Vec<TokenLogprobs>,
 }
 
 impl Logprobs {

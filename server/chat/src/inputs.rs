@@ -4,9 +4,9 @@
 //! where it wants its options: in `sampling_parameters`, as Triton's vLLM backend does; in one tensor
 //! each, as TensorRT-LLM does; or else in the request's parameters.
 
-use despina_core::{Model, Name, Named, Request, TensorSpec};
+use despina_core::{Model, Name, NamedTensor, Request, TensorSpec};
 use despina_tensor::{DataType, Error, ErrorCode, Result, Shape, Tensor};
-use despina_text::{Language, Sampling, Token};
+use despina_text::{Language, SamplingParams, Token};
 use serde_json::{Map, Value};
 
 use crate::{OPTIONS_WITH_MODEL_DEFAULTS, WarningLog};
@@ -34,7 +34,7 @@ pub struct TokenizedPrompt {
 pub struct RequestBuilder<'a> {
     pub model: &'a Model,
     pub language: &'a Language,
-    pub sampling: &'a Sampling,
+    pub sampling: &'a SamplingParams,
     /// Those of [`OPTIONS_WITH_MODEL_DEFAULTS`] that the caller left out.
     pub unset_options: &'a [&'static str],
     /// The caller's own `skip_special_tokens`, which may have been overridden for the parser's sake.
@@ -79,8 +79,10 @@ impl RequestBuilder<'_> {
     }
 
     fn token_requests(&self, prompts: &[TokenizedPrompt], options: String) -> Result<Vec<Request>> {
-        let options =
-            Named { name: "sampling_parameters".into(), tensor: Tensor::of_strings([options])? };
+        let options = NamedTensor {
+            name: "sampling_parameters".into(),
+            tensor: Tensor::of_strings([options])?,
+        };
         // Requests with the same id get a single share of the model's batch between them.
         let id = if prompts.len() > 1 {
             Name::from(format!("prompts-{:x}", fastrand::u64(..)))
@@ -94,7 +96,7 @@ impl RequestBuilder<'_> {
             request.id = id.clone();
             request
                 .inputs
-                .extend([Named { name: "input_ids".into(), tensor: ids }, options.clone()]);
+                .extend([NamedTensor { name: "input_ids".into(), tensor: ids }, options.clone()]);
             if !self.uses_model_max_tokens {
                 self.try_add_input(&mut request, "max_tokens", &prompt.max_tokens.into())?;
             }
@@ -130,9 +132,13 @@ impl RequestBuilder<'_> {
         // Each choice needs its own seed, which other servers keep in a signed integer.
         let seed =
             self.sampling.seed.map(|seed| seed.wrapping_add(choice as u64) & i64::MAX as u64);
-        let sampling =
-            Sampling { n: 1, seed, max_tokens: Some(prompt.max_tokens), ..self.sampling.clone() };
-        let defaults = to_map(&Sampling::default());
+        let sampling = SamplingParams {
+            n: 1,
+            seed,
+            max_tokens: Some(prompt.max_tokens),
+            ..self.sampling.clone()
+        };
+        let defaults = to_map(&SamplingParams::default());
         let overrides_model_default = |name: &str| {
             OPTIONS_WITH_MODEL_DEFAULTS.contains(&name) && !self.unset_options.contains(&name)
         };
@@ -223,7 +229,7 @@ impl RequestBuilder<'_> {
             .map_err(|error| error.context(format_args!("the model's input '{name}'")))?;
         let leading_ones = std::iter::repeat_n(1, spec.dims.len().saturating_sub(1));
         tensor.reshape(Shape::new(leading_ones.chain([tensor.shape().element_count()]))?)?;
-        request.inputs.push(Named { name: spec.name.clone(), tensor });
+        request.inputs.push(NamedTensor { name: spec.name.clone(), tensor });
         Ok(true)
     }
 
@@ -238,7 +244,7 @@ fn unsupported_option(field: &str, problem: &str) -> Error {
 }
 
 /// Converts the parameters by way of JSON text, so that the `f32` 0.7 does not become 0.699999988.
-fn to_map(sampling: &Sampling) -> Map<String, Value> {
+fn to_map(sampling: &SamplingParams) -> Map<String, Value> {
     serde_json::to_string(sampling)
         .and_then(|json| serde_json::from_str(&json))
         .expect("the parameters are a JSON object")

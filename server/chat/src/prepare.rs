@@ -6,7 +6,9 @@ use std::{future::poll_fn, sync::Arc};
 use despina_base::Tenant;
 use despina_core::Request;
 use despina_tensor::{Error, ErrorCode, Result};
-use despina_text::{Compilation, Language, Sampling, Token, check_echo_bytes, check_logprob_count};
+use despina_text::{
+    Compilation, Language, SamplingParams, Token, check_echo_bytes, check_logprob_count,
+};
 
 use crate::{
     ChatModel, ChatRequest, CompletionPrompt, CompletionRequest, GenerationOptions, ToolSet,
@@ -28,7 +30,7 @@ pub struct PreparedRequest {
     pub(crate) prompts: Vec<TokenizedPrompt>,
     /// The requests to the model: one for each prompt, or one for each choice of each prompt.
     pub(crate) model_requests: Vec<Request>,
-    pub(crate) sampling: Sampling,
+    pub(crate) sampling: SamplingParams,
     pub(crate) stream: bool,
     pub(crate) tenant: Tenant,
     /// What to look for in the answer, or `None` if the answer is only prose.
@@ -81,7 +83,7 @@ impl ChatRequest {
             constrain_answer(content, &tools, &mut parser, &language.tokenizer)?;
         check_enforceable(&options, language)?;
 
-        let max_tokens = language.limit(names, &prompt.tokens, &options.sampling, None)?;
+        let max_tokens = language.answer_limit(names, &prompt.tokens, &options.sampling, None)?;
         let prompts = vec![TokenizedPrompt {
             text: Some(prompt.text),
             tokens: prompt.tokens,
@@ -122,7 +124,7 @@ impl CompletionRequest {
                 CompletionPrompt::Tokens(tokens) => (tokens, None),
             };
             let max_tokens =
-                language.limit(names, &tokens, &options.sampling, default_max_tokens)?;
+                language.answer_limit(names, &tokens, &options.sampling, default_max_tokens)?;
             let echo =
                 if echo { echo_text(language, text.as_deref(), &tokens)? } else { String::new() };
             Ok(TokenizedPrompt { text, tokens, max_tokens, echo })
@@ -247,7 +249,7 @@ fn check_enforceable(options: &GenerationOptions, language: &Language) -> Result
 }
 
 /// Refuses a request whose log-probabilities or echoed prompts could take too much memory.
-fn check_answer_size(prompts: &[TokenizedPrompt], sampling: &Sampling) -> Result<()> {
+fn check_answer_size(prompts: &[TokenizedPrompt], sampling: &SamplingParams) -> Result<()> {
     let mut logprob_count = 0;
     let mut echo_bytes = 0;
     for prompt in prompts {

@@ -1,6 +1,6 @@
 //! The typed requests that a frontend's codec builds.
 
-use despina_text::{Constraint, FieldNames, Sampling, Token};
+use despina_text::{Constraint, FieldNames, SamplingParams, Token};
 
 use crate::{Conversation, ToolSet};
 
@@ -35,7 +35,7 @@ pub enum CompletionPrompt {
 /// The options that chats and completions have in common.
 pub struct GenerationOptions {
     /// The sampling parameters. Their `constraint` is ignored in favour of `response_format`.
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// Those of [`OPTIONS_WITH_MODEL_DEFAULTS`] that the caller left out. They are not sent to the
     /// model, since only the server that runs the model is sure to know its defaults.
     pub unset_options: Vec<&'static str>,

@@ -11,7 +11,7 @@ use std::{
 use bytes::Bytes;
 use despina_core::{CallContext, Event, Model, Request, Response, Responses};
 use despina_tensor::{Error, Result, strings};
-use despina_text::{Compilation, Language, Sampling, Scored, Tokenizer};
+use despina_text::{Compilation, Language, SamplingParams, TokenLogprobs, Tokenizer};
 
 use crate::{
     ChatEvent, ContentDelta, FinishReason, Logprobs, PreparedRequest, Usage, character_count,
@@ -33,7 +33,7 @@ const MAX_OPEN_STREAMED_REQUESTS: usize = 64;
 pub struct ChatStream {
     model_name: String,
     language: Arc<Language>,
-    sampling: Sampling,
+    sampling: SamplingParams,
     is_streamed: bool,
     choice_count: usize,
     usage: Usage,
@@ -106,7 +106,7 @@ impl PreparedRequest {
             unsent.push_back(UnsentRequest {
                 model: Arc::clone(&model.model),
                 context: context.clone(),
-                request: Request { tenant, is_from_connector: true, ..request },
+                request: Request { tenant, is_from_chat_layer: true, ..request },
                 prompt: Arc::clone(&prompts[first_choice / sampling.n]),
                 first_choice,
                 choice_count: choices_per_request,
@@ -239,7 +239,7 @@ impl ChatStream {
                 prompt_logprobs = Logprobs {
                     first_prompt_token: prompt.tokens.first().copied(),
                     hidden_characters: hidden_characters(&prompt, &self.language.tokenizer),
-                    tokens: Scored::read_all(json, top_count.unwrap_or(0))?,
+                    tokens: TokenLogprobs::read_all(json, top_count.unwrap_or(0))?,
                 };
             }
         }
@@ -267,7 +267,7 @@ impl ChatStream {
                 _ => None,
             };
             let new_logprobs = match logprobs.next().zip(top_count) {
-                Some((json, top_count)) => Scored::read_all(json, top_count)?,
+                Some((json, top_count)) => TokenLogprobs::read_all(json, top_count)?,
                 None => Vec::new(),
             };
             // The model repeats a finished choice's reason while the other choices go on.

@@ -1,7 +1,7 @@
 //! A tiny language for the unit tests, which needs no model and no files.
 
 use despina_tensor::Result;
-use despina_text::{Language, Lexicon, Token, Tokenizer};
+use despina_text::{ExternalTokenizer, Language, Token, Tokenizer};
 
 /// The text of the only special token.
 pub const END: &str = "<end>";
@@ -10,7 +10,7 @@ pub const END_TOKEN: Token = 256;
 /// A vocabulary in which each byte's id is its value, followed by [`END`].
 struct ByteLexicon;
 
-impl Lexicon for ByteLexicon {
+impl ExternalTokenizer for ByteLexicon {
     fn encode(&self, text: &str) -> Result<Vec<Token>> {
         let runs: Vec<Vec<Token>> =
             text.split(END).map(|run| run.bytes().map(Token::from).collect()).collect();
@@ -21,7 +21,7 @@ impl Lexicon for ByteLexicon {
         (0..=u8::MAX).map(|byte| (vec![byte], false)).chain([(END.into(), true)]).collect()
     }
 
-    fn frame(&self) -> [Option<Token>; 2] {
+    fn bos_and_eos(&self) -> [Option<Token>; 2] {
         [None, None]
     }
 
@@ -32,7 +32,7 @@ impl Lexicon for ByteLexicon {
 
 pub fn language() -> Language {
     Language {
-        tokenizer: Tokenizer::from_lexicon(Box::new(ByteLexicon)),
+        tokenizer: Tokenizer::from_external(Box::new(ByteLexicon)),
         templates: Default::default(),
         context: 512,
         vocabulary: END_TOKEN as usize + 1,

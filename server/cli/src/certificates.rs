@@ -3,7 +3,7 @@
 use std::{path::PathBuf, sync::Arc};
 
 use clap::Args;
-use despina_core::config::read_text;
+use despina_base::text_file;
 use despina_plane::{Credentials, pem};
 use despina_tensor::{Error, Result};
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
@@ -26,7 +26,7 @@ pub struct CertificateFlags {
 impl CertificateFlags {
     /// Reads the files that the flags name.
     pub fn read(&self) -> Result<Credentials> {
-        let read = |file: &Option<PathBuf>| file.as_deref().map(read_text).transpose();
+        let read = |file: &Option<PathBuf>| file.as_deref().map(text_file::read).transpose();
         let identity = read(&self.certificate)?.zip(read(&self.private_key)?);
         Ok(Credentials { authorities: read(&self.ca_certificate)?, identity })
     }

@@ -58,7 +58,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     }
     let is_interactive = io::stdin().is_terminal();
     if is_interactive {
-        crate::say(format_args!(
+        crate::print_line(format_args!(
             "Talking to {model}. /clear starts again, and /exit or Ctrl-D leaves."
         ));
     }
@@ -76,7 +76,7 @@ pub fn run(flags: &Flags) -> Result<()> {
             "/exit" => return Ok(()),
             "/clear" => history.truncate(opening),
             message => match client.exchange(&model, &mut history, message) {
-                Err(error) if is_interactive => crate::say(format_args!("error: {error}")),
+                Err(error) if is_interactive => crate::print_line(format_args!("error: {error}")),
                 outcome => outcome?,
             },
         }

@@ -4,7 +4,7 @@ use std::path::{self, Path, PathBuf};
 
 use clap::Args;
 use despina_core::{
-    config::{self, Draft, Finding, Severity},
+    config::{self, ConfigDraft, Finding, Severity},
     repository::{Loader, has_versions, is_model_folder, model_folders},
     scheduler::QueueLimits,
 };
@@ -13,7 +13,7 @@ use despina_tensor::{Error, Result};
 
 use crate::{
     loading::{LoadFlags, available_threads},
-    say,
+    print_line,
 };
 
 #[derive(Args)]
@@ -32,13 +32,13 @@ pub struct CheckFlags {
 pub fn run(flags: &CheckFlags) -> Result<()> {
     let path = &flags.path;
     if flags.json {
-        say(format_args!("{:#}", config::as_written(&Draft::from_file(path)?.config)));
+        print_line(format_args!("{:#}", config::as_written(&ConfigDraft::from_file(path)?.config)));
         return Ok(());
     }
     log::start_blocking(log::default_options())?;
     let retries = 0;
     let on_change = None;
-    let python_host = despina_python::Host::default();
+    let python_host = despina_python::RepositoryHandle::default();
     let loader = flags.loading.loader(
         available_threads(),
         QueueLimits::DEFAULT,
@@ -98,8 +98,8 @@ fn would_load(findings: &[Finding]) -> bool {
 }
 
 fn print_report(name: &str, findings: &[Finding]) {
-    say(format_args!("{name}: {}", if would_load(findings) { "ok" } else { "failed" }));
+    print_line(format_args!("{name}: {}", if would_load(findings) { "ok" } else { "failed" }));
     for finding in findings {
-        say(format_args!("  {finding}"));
+        print_line(format_args!("  {finding}"));
     }
 }

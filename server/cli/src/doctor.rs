@@ -6,7 +6,7 @@ use clap::Args;
 use despina_cpu::Isa;
 use despina_tensor::{Device, Error, Result};
 
-use crate::{loading::available_threads, say};
+use crate::{loading::available_threads, print_line};
 
 #[derive(Args)]
 pub struct Flags {
@@ -35,11 +35,14 @@ pub fn run(flags: &Flags) -> Result<()> {
         ("Shared memory", shared_memory()),
         ("ONNX Runtime", onnx_runtime),
         ("CUDA", gpus.map(|count| cuda(count, has_cuda_provider))),
-        ("Python", despina_python::survey(flags.python.as_deref())),
+        ("Python", despina_python::describe_interpreter(flags.python.as_deref())),
         ("llama.cpp", Ok(llama_cpp())),
     ];
     for (subject, finding) in findings {
-        say(format_args!("{subject:15}{}", finding.unwrap_or_else(|error| error.to_string())));
+        print_line(format_args!(
+            "{subject:15}{}",
+            finding.unwrap_or_else(|error| error.to_string())
+        ));
     }
     Ok(())
 }

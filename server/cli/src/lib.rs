@@ -22,7 +22,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, FromArgMatches, Parser, ValueEnum};
 use despina_openai::Sandbox;
 use despina_tensor::Result;
-use despina_text::grammar::trial;
+use despina_text::grammar::dry_run;
 
 pub use self::allocator::Allocator;
 
@@ -52,12 +52,12 @@ enum Command {
     #[command(hide = true)]
     RenderTemplate,
     /// The server runs this before it compiles a request's constraint
-    #[command(name = trial::SUBCOMMAND, hide = true)]
+    #[command(name = dry_run::SUBCOMMAND, hide = true)]
     TryGrammar,
     /// The server runs this before it gives a file to llama.cpp
     #[cfg(feature = "llama-cpp")]
-    #[command(name = despina_llm::REHEARSE, hide = true)]
-    Rehearse { file: std::path::PathBuf },
+    #[command(name = despina_llm::DRY_RUN_SUBCOMMAND, hide = true)]
+    DryRunGguf { file: std::path::PathBuf },
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -74,8 +74,8 @@ pub fn main() -> ! {
     allocator::allow_huge_pages();
     allocator::limit_glibc_free_memory();
     #[cfg(feature = "llama-cpp")]
-    despina_llm::allow_rehearsals();
-    trial::allow();
+    despina_llm::enable_dry_runs();
+    dry_run::enable();
     let matches = environment::parse_with_variables(Command::command());
     let outcome = match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
@@ -89,11 +89,11 @@ pub fn main() -> ! {
         Command::Completions { shell } => print_completions(shell),
         Command::RenderTemplate => process::confine(Sandbox::MEMORY_BYTES, Sandbox::TIME)
             .and_then(|()| despina_openai::render_for_parent()),
-        Command::TryGrammar => process::confine(trial::MEMORY_BYTES, trial::CPU_TIME)
-            .and_then(|()| trial::run_for_parent()),
+        Command::TryGrammar => process::confine(dry_run::MEMORY_BYTES, dry_run::CPU_TIME)
+            .and_then(|()| dry_run::run_for_parent()),
         #[cfg(feature = "llama-cpp")]
-        Command::Rehearse { file } => process::confine(u64::MAX, despina_llm::REHEARSAL_TIME)
-            .and_then(|()| despina_llm::rehearse(&file)),
+        Command::DryRunGguf { file } => process::confine(u64::MAX, despina_llm::DRY_RUN_TIME_LIMIT)
+            .and_then(|()| despina_llm::dry_run_gguf(&file)),
     };
     despina_telemetry::log::finish(outcome.as_ref().err().map(|error| {
         let note = environment::note_for_error(Command::command(), &matches, error);
@@ -105,19 +105,19 @@ pub fn main() -> ! {
 fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "despina", &mut script);
-    say(String::from_utf8_lossy(&script));
+    print_line(String::from_utf8_lossy(&script));
     Ok(())
 }
 
 /// Installs ONNX Runtime from the Python wheel of this name.
 fn install(wheel: &str) -> Result<()> {
-    say(format_args!("Fetching the {wheel} wheel..."));
+    print_line(format_args!("Fetching the {wheel} wheel..."));
     let (path, version) = despina_onnx::install(wheel)?;
-    say(format_args!("Installed ONNX Runtime {version} at {}", path.display()));
+    print_line(format_args!("Installed ONNX Runtime {version} at {}", path.display()));
     Ok(())
 }
 
 /// Prints a line to standard output. Unlike `println!`, it does not panic if the pipe has closed.
-fn say(line: impl std::fmt::Display) {
+fn print_line(line: impl std::fmt::Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }

@@ -27,7 +27,7 @@ pub struct LlmFlags {
     kv_cache_dtype: KvFormat,
 
     /// The most tokens to guess ahead for a choice, where that pays; it never changes an answer
-    #[arg(long, value_name = "N", default_value_t = Settings::DEFAULT.num_speculative_tokens, value_parser = between(0, Settings::MAX_GUESSES))]
+    #[arg(long, value_name = "N", default_value_t = Settings::DEFAULT.num_speculative_tokens, value_parser = between(0, Settings::MAX_DRAFT_TOKENS))]
     num_speculative_tokens: usize,
 
     /// The most tokens in a prompt and its answer [default: the model's]
@@ -80,7 +80,7 @@ impl LlmFlags {
             threads,
             kernels: self.kernels,
             defaults,
-            started: Default::default(),
+            model_threads: Default::default(),
             on_change: None,
         }
     }

@@ -7,9 +7,9 @@ use tokio::sync::watch;
 
 /// Wakes a worker's streams of reports when its models, loads or KV blocks change.
 #[derive(Clone, Default)]
-pub struct Changes(watch::Sender<()>);
+pub struct ChangeNotifier(watch::Sender<()>);
 
-impl Changes {
+impl ChangeNotifier {
     /// Returns a callback for a model's log of KV events.
     pub fn notifier(&self) -> OnChange {
         let changes = self.clone();

@@ -1,4 +1,4 @@
-//! Runs many processes as one server. A [`Member`] is either a worker, which runs models, or a
+//! Runs many processes as one server. A [`ClusterMember`] is either a worker, which runs models, or a
 //! gateway, whose proxy models forward requests to workers. This crate knows no frontend and no
 //! backend, and owns no listening socket.
 //!
@@ -29,6 +29,9 @@ mod settings;
 mod wire;
 mod worker;
 
-pub use despina_bus::{Bus, Card, DEFAULT_NAMESPACE, Options, Role};
+pub use despina_bus::{Bus, Card, DEFAULT_NAMESPACE, NatsOptions, Role};
 
-pub use self::{changes::Changes, gateway::WORKER_HEADER, member::Member, settings::Settings};
+pub use self::{
+    changes::ChangeNotifier, gateway::WORKER_HEADER, member::ClusterMember,
+    settings::MemberSettings,
+};

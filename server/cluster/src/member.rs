@@ -3,9 +3,9 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use despina_bus::{Bus, Card, Options, Role, tunnel::Listener};
+use despina_bus::{Bus, Card, NatsOptions, Role, tunnel::Listener};
 use despina_core::Models;
-use despina_plane::{Owner, Receiver, Service as Plane};
+use despina_plane::{DataPlaneService, Receiver, ReferenceOwner};
 use despina_proto::cluster::worker_server::{SERVICE_NAME, WorkerServer};
 use despina_tensor::{ErrorKind, Result};
 use http::{Request, Response};
@@ -20,11 +20,11 @@ use tonic::{
 };
 
 use crate::{
-    changes::Changes,
+    changes::ChangeNotifier,
     gateway::Gateway,
     link::TOKEN_HEADER,
     secret::Secret,
-    settings::Settings,
+    settings::MemberSettings,
     worker::{Worker, WorkerService},
 };
 
@@ -33,14 +33,14 @@ use crate::{
 const GRACE_PERIOD: Duration = Duration::from_secs(5);
 
 /// This process, as a worker or a gateway of a cluster.
-pub struct Member {
+pub struct ClusterMember {
     bus: Bus,
     card: Card,
     secret: Arc<Secret>,
     /// Whether the secret is shared through NATS, because none was given.
     shares_secret: bool,
     models: Arc<Models>,
-    owner: Arc<Owner>,
+    owner: Arc<ReferenceOwner>,
     kind: MemberKind,
     /// The loops that announce this member and renew its registration.
     tasks: parking_lot::Mutex<JoinSet<()>>,
@@ -54,9 +54,9 @@ enum MemberKind {
     Gateway(Arc<Gateway>),
 }
 
-impl Member {
+impl ClusterMember {
     /// Waits for NATS for as long as it takes, unless NATS refuses us.
-    pub async fn connect(options: &Options) -> Result<Bus> {
+    pub async fn connect(options: &NatsOptions) -> Result<Bus> {
         retry_while_unavailable(async || options.connect().await).await
     }
 
@@ -64,11 +64,11 @@ impl Member {
     /// [`Self::announce`].
     pub async fn new(
         bus: Bus,
-        settings: Settings,
+        settings: MemberSettings,
         address: String,
         models: Arc<Models>,
-        (owner, receiver): (Arc<Owner>, Arc<Receiver>),
-        changes: Changes,
+        (owner, receiver): (Arc<ReferenceOwner>, Arc<Receiver>),
+        changes: ChangeNotifier,
     ) -> Result<Arc<Self>> {
         let secret = Arc::new(match &settings.secret {
             Some(given) => Secret::new(given),
@@ -141,7 +141,7 @@ impl Member {
         handle: impl Fn(Request<http_body_util::Full<Bytes>>) -> F + Send + 'static,
     ) -> Result<()> {
         let _ = self.listener.set(Listener::start(&self.bus, self.card.id, handle).await?);
-        if let Err(error) = self.bus.enrol(&self.card()).await {
+        if let Err(error) = self.bus.register(&self.card()).await {
             tracing::warn!("clients that use NATS cannot find this member yet: {error}");
         }
         let mut tasks = self.tasks.lock();
@@ -169,12 +169,12 @@ impl Member {
                 Err(error) => shared = Err(error),
             }
         }
-        self.bus.enrol(&self.card()).await.and(shared)
+        self.bus.register(&self.card()).await.and(shared)
     }
 
     /// After a load or an unload, returns once requests through a gateway can no longer reach the
     /// old model.
-    pub async fn settle(&self) {
+    pub async fn wait_until_unloads_apply(&self) {
         if let MemberKind::Worker(worker) = &self.kind {
             worker.wait_until_unloads_apply().await;
         }
@@ -183,10 +183,10 @@ impl Member {
     /// Leaves the cluster, once the member's models have been closed. Accepted requests go on.
     pub async fn leave(&self) {
         if let Some(listener) = self.listener.get() {
-            listener.turn_away();
+            listener.stop_accepting();
         }
         self.tasks.lock().abort_all();
-        let deregistering = tokio::time::timeout(Card::INTERVAL, self.bus.resign(self.card.id));
+        let deregistering = tokio::time::timeout(Card::INTERVAL, self.bus.deregister(self.card.id));
         match &self.kind {
             MemberKind::Worker(worker) => _ = tokio::join!(deregistering, worker.leave()),
             MemberKind::Gateway(_) => _ = deregistering.await,
@@ -213,8 +213,10 @@ impl Member {
         let token = request.headers().get(TOKEN_HEADER).and_then(|token| token.to_str().ok());
         let is_member = || token.is_some_and(|token| self.secret.admits(self.card.id, token));
         match (service, &self.kind) {
-            (Plane::NAME, _) if Plane::admits(&self.owner, request.headers()) => {
-                Plane::server(Arc::clone(&self.owner)).call(request)
+            (DataPlaneService::NAME, _)
+                if DataPlaneService::admits(&self.owner, request.headers()) =>
+            {
+                DataPlaneService::server(Arc::clone(&self.owner)).call(request)
             }
             (SERVICE_NAME, MemberKind::Worker(worker)) if is_member() => {
                 let server = WorkerServer::new(WorkerService(Arc::clone(worker)));

@@ -13,7 +13,7 @@ use std::{
 use despina_tensor::{Error, Result};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Response, scheduler::Ticket};
+use crate::{Response, scheduler::QueueTicket};
 
 /// A model waits, or turns to other requests, once this much of one request's responses is unread.
 pub(crate) const MAX_UNREAD_BYTES: usize = 4 << 20;
@@ -57,7 +57,7 @@ impl UnreadBytes {
 
 /// A queue from which a request can be taken out when its caller leaves.
 pub(crate) trait Withdraw: Send + Sync {
-    fn withdraw(&self, ticket: Ticket);
+    fn withdraw(&self, ticket: QueueTicket);
 }
 
 /// What a [`Reply`](crate::Reply) and its [`Responses`] share.
@@ -84,7 +84,7 @@ struct ChannelState {
     /// Wakes a model that waits without a thread, for room or for the caller to go.
     writer: Option<Waker>,
     /// The queue that the request was put in, and its ticket there.
-    queue: Option<(Weak<dyn Withdraw>, Ticket)>,
+    queue: Option<(Weak<dyn Withdraw>, QueueTicket)>,
 }
 
 /// This request's part in a total that it shares with other requests.
@@ -176,7 +176,7 @@ impl Channel {
         wake_reader(state);
     }
 
-    pub fn set_queue(&self, queue: Weak<dyn Withdraw>, ticket: Ticket) {
+    pub fn set_queue(&self, queue: Weak<dyn Withdraw>, ticket: QueueTicket) {
         self.state.lock().queue = Some((queue, ticket));
     }
 

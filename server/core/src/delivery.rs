@@ -5,7 +5,7 @@ use std::sync::Arc;
 use despina_tensor::{Buffer, Error, Lease, Result};
 
 use crate::{
-    Named, RequestedOutput, Response, Signature, classify::classify, name_index::NameIndex,
+    NamedTensor, RequestedOutput, Response, Signature, classify::classify, name_index::NameIndex,
 };
 
 /// The first so many outputs of a response are always checked for an overlap, whatever that costs.
@@ -41,7 +41,7 @@ impl Delivery {
         self.copy_overlapping_outputs(outputs)?;
         let given_names = outputs.iter().map(|output| &output.name);
         let is_as_asked = given_names.eq(self.outputs.iter().map(|wanted| &wanted.name));
-        let prepare = |wanted: &RequestedOutput, output: &mut Named| {
+        let prepare = |wanted: &RequestedOutput, output: &mut NamedTensor| {
             let about = |error: Error| error.context(format_args!("output '{}'", wanted.name));
             self.prepare_one(wanted, output).map_err(about)
         };
@@ -64,7 +64,7 @@ impl Delivery {
 
     /// Returns the outputs that were requested, each with its position in the request. Of two outputs with
     /// one name, the first is kept.
-    fn choose(&self, outputs: Vec<Named>) -> Vec<(usize, Named)> {
+    fn choose(&self, outputs: Vec<NamedTensor>) -> Vec<(usize, NamedTensor)> {
         let wanted = NameIndex::new(&self.outputs, |wanted| &wanted.name);
         let mut is_given = vec![false; self.outputs.len()];
         let mut chosen = Vec::new();
@@ -81,9 +81,9 @@ impl Delivery {
 
     /// A model may pass an input on as an output, still in the client's shared memory. This copies
     /// such an output if another output is about to be written over it.
-    fn copy_overlapping_outputs(&self, outputs: &mut [Named]) -> Result<()> {
+    fn copy_overlapping_outputs(&self, outputs: &mut [NamedTensor]) -> Result<()> {
         let mut searches = 0;
-        for Named { name, tensor } in outputs {
+        for NamedTensor { name, tensor } in outputs {
             let Buffer::Shared(source) = tensor.buffer() else { continue };
             let others = self.outputs.iter().filter(|other| other.name != *name);
             let mut destinations = others.filter_map(|other| other.destination.as_ref());
@@ -104,7 +104,7 @@ impl Delivery {
     fn prepare_one(
         &self,
         wanted: &RequestedOutput,
-        Named { tensor, .. }: &mut Named,
+        NamedTensor { tensor, .. }: &mut NamedTensor,
     ) -> Result<()> {
         let spec = self.signature.output(&wanted.name)?;
         spec.reshape_for_client(tensor, self.signature.has_loose_outputs)?;
@@ -113,9 +113,15 @@ impl Delivery {
         }
         // Frontends take a shared buffer to mean "already in its place", and send any other.
         let buffer = tensor.buffer();
-        let destination = match (&wanted.destination, &wanted.outbox, buffer) {
-            (None, Some(outbox), Buffer::Shared(lease)) if outbox.holds(lease) => return Ok(()),
-            (None, Some(outbox), _) => outbox.allocate(buffer.len(), buffer.device())?,
+        let destination = match (&wanted.destination, &wanted.output_allocator, buffer) {
+            (None, Some(output_allocator), Buffer::Shared(lease))
+                if output_allocator.holds(lease) =>
+            {
+                return Ok(());
+            }
+            (None, Some(output_allocator), _) => {
+                output_allocator.allocate(buffer.len(), buffer.device())?
+            }
             (destination, ..) => destination.clone(),
         };
         match (destination, buffer) {

@@ -24,7 +24,7 @@ pub fn after_unload(hook: fn()) {
 /// A lease on a model's footprint. An unloaded model counts as being in memory, and its temporary files
 /// stay, until every lease has been dropped. A scheduler keeps one for as long as it holds work or memory.
 #[derive(Clone, Default)]
-pub struct Alive(pub(crate) Arc<Footprint>);
+pub struct ModelLease(pub(crate) Arc<Footprint>);
 
 /// What one version of a model takes up.
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub(crate) struct Footprint {
     is_retired: AtomicBool,
 }
 
-impl Alive {
+impl ModelLease {
     /// Returns the first lease of a new model, which keeps its temporary folder if it has one.
     pub(crate) fn with_files(files: Option<Arc<Scratch>>) -> Self {
         let footprint = Footprint::default();
@@ -48,7 +48,7 @@ impl Alive {
     }
 
     /// Reports memory that the model holds whether or not it has requests.
-    pub fn count(&self, byte_size: usize) {
+    pub fn add_bytes(&self, byte_size: usize) {
         self.0.bytes.fetch_add(byte_size, Relaxed);
     }
 }
@@ -67,7 +67,7 @@ impl Footprint {
         BASE_BYTES + self.counted_bytes()
     }
 
-    /// Returns the memory that the backend has [reported](Alive::count).
+    /// Returns the memory that the backend has [reported](ModelLease::add_bytes).
     pub fn counted_bytes(&self) -> usize {
         self.bytes.load(Relaxed)
     }

@@ -8,13 +8,13 @@ use despina_text::{Encoding, Language, TextInterface};
 
 use crate::{
     CallContext, Name, Reply, Request, Responses, Signature,
-    backend::{Alive, Health, Job, Scheduler},
+    backend::{Health, Job, ModelLease, Scheduler},
     cache::ModelCache,
     delivery::Delivery,
     files::LoadedFiles,
     metrics::Metric,
     resume::{Resumable, ResumeRequest},
-    scheduler::Running,
+    scheduler::SchedulerHandle,
     sequence::{SequenceKey, Statefulness},
     statistics::Statistics,
     trace::{CallTrace, RequestSpans, Trace},
@@ -35,9 +35,9 @@ pub struct Model {
     /// A reload that leaves the scheduler running shares it between the old model and the new.
     pub(crate) scheduler: Arc<dyn Scheduler>,
     /// The instances behind the scheduler, if the backend uses [`crate::scheduler::start`].
-    pub(crate) instances: Option<Running>,
+    pub(crate) instances: Option<SchedulerHandle>,
     pub(crate) text: Option<TextInterface>,
-    pub(crate) alive: Alive,
+    pub(crate) alive: ModelLease,
     pub(crate) cache: Option<Arc<ModelCache>>,
     /// The files that the model was loaded from, or `None` for a proxy model.
     pub(crate) files: Option<LoadedFiles>,

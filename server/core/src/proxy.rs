@@ -7,7 +7,7 @@ use despina_tensor::Result;
 
 use crate::{
     Model, Signature,
-    backend::{Alive, Started},
+    backend::{ModelLease, StartedModel},
     labels::Labels,
     statistics::Statistics,
 };
@@ -39,7 +39,7 @@ impl Model {
         version: u64,
         keeps_order: bool,
         statistics: Arc<Statistics>,
-        start: impl FnOnce(Alive) -> Started,
+        start: impl FnOnce(ModelLease) -> StartedModel,
     ) -> Result<Self> {
         let mut without_reshapes = config.clone();
         for input in &mut without_reshapes.input {
@@ -54,8 +54,8 @@ impl Model {
         signature.takes_batch_of_one = takes_batch_of_one;
         signature.keeps_order = keeps_order;
         let signature = Arc::new(signature);
-        let alive = Alive::default();
-        let Started { engine, scheduler, text } = start(alive.clone());
+        let alive = ModelLease::default();
+        let StartedModel { engine, scheduler, text } = start(alive.clone());
         let load_duration = Duration::ZERO;
         Ok(Self {
             version,

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use despina_tensor::{Error, Lease, Outbox, Quoted, Result, Tensor};
+use despina_tensor::{Error, Lease, OutputAllocator, Quoted, Result, Tensor};
 
 use crate::{Tenant, resume::Progress, routing::Routing, trace::Trace};
 
@@ -125,7 +125,7 @@ impl From<Parameter> for serde_json::Value {
 
 /// An input or an output.
 #[derive(Clone, Debug)]
-pub struct Named {
+pub struct NamedTensor {
     pub name: Name,
     pub tensor: Tensor,
 }
@@ -137,7 +137,7 @@ pub struct Request {
     pub id: Name,
     /// A frontend sets the tenant from the caller's key. A model passes it on to those that it calls.
     pub tenant: Tenant,
-    pub inputs: Vec<Named>,
+    pub inputs: Vec<NamedTensor>,
     /// The outputs that the caller wants. An empty list means every output.
     pub outputs: Vec<RequestedOutput>,
     /// Whether the caller listed any outputs. It is set when the request is admitted.
@@ -145,7 +145,7 @@ pub struct Request {
     /// Whether the caller asked for this version of the model by its number.
     pub names_version: bool,
     /// Whether the chat layer made the request, from the inputs that the model's config lists.
-    pub is_from_connector: bool,
+    pub is_from_chat_layer: bool,
     /// Whether the model sent the request to itself, as a part of a request that it is running.
     pub is_recursive: bool,
     /// Whether an ensemble sent the request to one of its steps. Its parameters may then be meant
@@ -157,7 +157,7 @@ pub struct Request {
     /// How long the request may wait in the queue, where the model's policy lets it choose.
     pub timeout: Option<Duration>,
     /// Provides memory for the outputs that have no destination, if the caller takes them by reference.
-    pub outbox: Option<Arc<dyn Outbox>>,
+    pub output_allocator: Option<Arc<dyn OutputAllocator>>,
     /// The request's place in its call's trace. A model passes it on to those that it calls.
     pub trace: Option<Arc<Trace>>,
     /// At a gateway, where the caller asks for a worker and learns which one it got.
@@ -167,7 +167,7 @@ pub struct Request {
 impl Request {
     /// Returns how much of our own memory the request holds while it waits.
     pub fn byte_size(&self) -> usize {
-        let inputs = self.inputs.iter().map(Named::byte_size);
+        let inputs = self.inputs.iter().map(NamedTensor::byte_size);
         self.id.len() + inputs.sum::<usize>() + parameter_bytes(&self.parameters)
     }
 }
@@ -181,7 +181,7 @@ pub struct RequestedOutput {
     /// The client's shared memory to write the output to, in place of sending it.
     pub destination: Option<Lease>,
     /// Provides a destination once the output's size is known, if it has none.
-    pub outbox: Option<Arc<dyn Outbox>>,
+    pub output_allocator: Option<Arc<dyn OutputAllocator>>,
 }
 
 impl RequestedOutput {
@@ -193,14 +193,14 @@ impl RequestedOutput {
 /// One response of a model. A decoupled model may send any number for a request.
 #[derive(Clone, Debug, Default)]
 pub struct Response {
-    pub outputs: Vec<Named>,
+    pub outputs: Vec<NamedTensor>,
     pub parameters: Parameters,
     /// Only a [resumed](crate::Model::resume) generation has this, and then it has nothing else.
     pub progress: Option<Box<Progress>>,
 }
 
 impl Response {
-    pub fn new(outputs: Vec<Named>, parameters: Parameters) -> Self {
+    pub fn new(outputs: Vec<NamedTensor>, parameters: Parameters) -> Self {
         Self { outputs, parameters, progress: None }
     }
 
@@ -220,13 +220,13 @@ impl Response {
     }
 
     pub fn byte_size(&self) -> usize {
-        let outputs = self.outputs.iter().map(Named::byte_size);
+        let outputs = self.outputs.iter().map(NamedTensor::byte_size);
         let progress = self.progress.as_ref().map_or(0, |progress| progress.byte_size());
         size_of::<Self>() + outputs.sum::<usize>() + parameter_bytes(&self.parameters) + progress
     }
 }
 
-impl Named {
+impl NamedTensor {
     fn byte_size(&self) -> usize {
         match self.tensor.buffer() {
             despina_tensor::Buffer::Host(bytes) => size_of::<Self>() + bytes.len(),

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use despina_text::{Sampling, Scored, Token};
+use despina_text::{SamplingParams, Token, TokenLogprobs};
 
 use crate::{Name, Reply, Tenant, kv_events::KvEventLog, trace::Trace};
 
@@ -42,7 +42,7 @@ pub struct ResumeRequest {
 /// A generation that has been checked and tokenised, with what has been generated so far.
 pub struct Resumption {
     pub prompt: Vec<Token>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     pub seed: u64,
     pub max_tokens: usize,
     /// The tokens that end a choice.
@@ -74,7 +74,7 @@ pub struct Progress {
     /// The number of the prompt's tokens that came from the worker's prefix cache.
     pub cached_tokens: usize,
     /// The log-probabilities of the prompt from its second token on, if they were asked for.
-    pub prompt_scores: Vec<Scored>,
+    pub prompt_scores: Vec<TokenLogprobs>,
 }
 
 #[derive(Clone, Debug)]
@@ -83,7 +83,7 @@ pub struct GeneratedToken {
     pub choice: usize,
     /// `None` ends a choice that asked for no token.
     pub token: Option<Token>,
-    pub score: Option<Scored>,
+    pub score: Option<TokenLogprobs>,
     /// Whether the request's constraint lets nothing follow it.
     pub is_last: bool,
 }

@@ -11,7 +11,7 @@ use despina_proto::{ModelConfig, ModelTensorReshape};
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
 
 use crate::{
-    Name, Named, Request, RequestedOutput, Response, classify, config,
+    Name, NamedTensor, Request, RequestedOutput, Response, classify, config,
     labels::{self, Labels},
     name_index::NameIndex,
 };
@@ -24,11 +24,11 @@ pub struct Signature {
     pub(crate) takes_batch_of_one: bool,
     /// Whether outputs that differ from the config pass, with a warning.
     pub(crate) has_loose_outputs: bool,
-    /// See [`Plan::keeps_order`](crate::backend::Plan::keeps_order).
+    /// See [`LoadPlan::keeps_order`](crate::backend::LoadPlan::keeps_order).
     pub(crate) keeps_order: bool,
-    /// See [`Plan::is_proxy`](crate::backend::Plan::is_proxy).
+    /// See [`LoadPlan::is_proxy`](crate::backend::LoadPlan::is_proxy).
     pub(crate) is_proxy: bool,
-    /// See [`Plan::separates_tenants`](crate::backend::Plan::separates_tenants).
+    /// See [`LoadPlan::separates_tenants`](crate::backend::LoadPlan::separates_tenants).
     pub(crate) separates_tenants: bool,
     is_decoupled: bool,
     inputs: TensorSpecs,
@@ -179,7 +179,7 @@ impl Signature {
 
     /// Puts inputs in the config's order. The server does this to the requests that it makes up
     /// itself, which have no caller's order for a model to see.
-    pub fn sort_inputs(&self, inputs: &mut [Named]) {
+    pub fn sort_inputs(&self, inputs: &mut [NamedTensor]) {
         inputs.sort_unstable_by_key(|input| self.inputs.positions.get(&input.name));
     }
 
@@ -189,7 +189,7 @@ impl Signature {
         self.order_inputs(&mut request.inputs)?;
         // The first input's name and number of rows, which every other input must match.
         let mut rows = None;
-        for Named { name, tensor } in &mut request.inputs {
+        for NamedTensor { name, tensor } in &mut request.inputs {
             let spec = self.inputs.find(name)?;
             if self.takes_batch_of_one
                 && let [1, rest @ ..] = &**tensor.shape()
@@ -211,7 +211,7 @@ impl Signature {
     }
 
     /// Checks that no input is missing, unknown or repeated, and sorts them if the model wants that.
-    fn order_inputs(&self, inputs: &mut [Named]) -> Result<()> {
+    fn order_inputs(&self, inputs: &mut [NamedTensor]) -> Result<()> {
         if inputs.iter().map(|input| &input.name).eq(self.inputs().iter().map(|spec| &spec.name)) {
             return Ok(());
         }

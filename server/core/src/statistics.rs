@@ -28,21 +28,21 @@ pub struct Totals {
     /// The number of rows in the requests that succeeded, other than from the cache.
     pub inference_count: u64,
     pub execution_count: u64,
-    pub success: Spent,
-    pub fail: Spent,
+    pub success: TimeSpent,
+    pub fail: TimeSpent,
     /// The number of failures for each reason, indexed by [`Failure`].
     pub failures: [u64; 4],
-    pub queue: Spent,
+    pub queue: TimeSpent,
     pub compute: Compute,
-    pub cache_hit: Spent,
-    pub cache_miss: Spent,
+    pub cache_hit: TimeSpent,
+    pub cache_miss: TimeSpent,
     /// The time of executions, by their batch size.
     pub batches: BTreeMap<usize, Compute>,
 }
 
 /// How often something has happened, and how long it took in all.
 #[derive(Clone, Copy, Default)]
-pub struct Spent {
+pub struct TimeSpent {
     pub count: u64,
     pub nanos: u64,
 }
@@ -50,9 +50,9 @@ pub struct Spent {
 /// The time spent on gathering inputs, on running the model, and on sending outputs.
 #[derive(Clone, Copy, Default)]
 pub struct Compute {
-    pub input: Spent,
-    pub infer: Spent,
-    pub output: Spent,
+    pub input: TimeSpent,
+    pub infer: TimeSpent,
+    pub output: TimeSpent,
 }
 
 /// Why a request failed, as Triton's metrics label it.
@@ -148,7 +148,7 @@ impl Statistics {
     }
 }
 
-impl Spent {
+impl TimeSpent {
     fn add(&mut self, duration: Duration) {
         self.count += 1;
         self.nanos = self.nanos.wrapping_add(duration.as_nanos() as u64);

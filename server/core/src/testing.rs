@@ -6,9 +6,9 @@ use despina_proto::ModelConfig;
 use despina_tensor::{DataType, Result, Shape, Tensor};
 
 use crate::{
-    Event, Model, Named, Reply, Request, RequestedOutput, Response, Responses, Signature,
-    backend::{Alive, Context},
-    config::Draft,
+    Event, Model, NamedTensor, Reply, Request, RequestedOutput, Response, Responses, Signature,
+    backend::{ModelLease, StartContext},
+    config::ConfigDraft,
     delivery::Delivery,
     scheduler::{self, Instance, QueueLimits},
 };
@@ -20,7 +20,7 @@ pub fn config(more: &str) -> ModelConfig {
         input {{ name: "X" data_type: TYPE_UINT8 dims: -1 }}
         output {{ name: "Y" data_type: TYPE_UINT8 dims: -1 }} {more}"#
     );
-    Draft::from_text("config.pbtxt", text.as_bytes()).unwrap().config
+    ConfigDraft::from_text("config.pbtxt", text.as_bytes()).unwrap().config
 }
 
 pub fn model(text: &str, instances: Vec<Box<dyn Instance>>) -> Model {
@@ -30,14 +30,14 @@ pub fn model(text: &str, instances: Vec<Box<dyn Instance>>) -> Model {
 pub fn tuned_model(
     more: &str,
     instances: Vec<Box<dyn Instance>>,
-    latitude: scheduler::Latitude,
+    latitude: scheduler::AutoTune,
 ) -> Model {
     let config = config(more);
     let folder = Path::new("");
-    let alive = Alive::default();
+    let alive = ModelLease::default();
     let signature = Arc::new(Signature::new(&config, folder).unwrap());
     let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
-    let context = Context {
+    let context = StartContext {
         config: &config,
         signature: &signature,
         folder,
@@ -72,9 +72,9 @@ pub fn reply() -> (Reply, Responses) {
     Reply::new(delivery, Arc::default())
 }
 
-fn row(name: &str, values: &[u8]) -> Vec<Named> {
+fn row(name: &str, values: &[u8]) -> Vec<NamedTensor> {
     let shape = Shape::new([1, values.len()]).unwrap();
-    vec![Named {
+    vec![NamedTensor {
         name: name.into(),
         tensor: Tensor::new(DataType::Uint8, shape, values.to_vec()).unwrap(),
     }]

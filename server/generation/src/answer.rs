@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use despina_core::{Named, Response};
+use despina_core::{NamedTensor, Response};
 use despina_tensor::{DataType, Result, Shape, Tensor};
-use despina_text::{Scored, Tokenizer};
+use despina_text::{TokenLogprobs, Tokenizer};
 
 use crate::{
     choice::{Choice, Finish, Unsent},
@@ -17,7 +17,7 @@ pub struct Answer {
     pub choices: Vec<Choice>,
     /// The prompt's log-probabilities from its second token on, if they were asked for. They go with
     /// the first response.
-    pub prompt_scores: Option<Vec<Scored>>,
+    pub prompt_scores: Option<Vec<TokenLogprobs>>,
     /// How many of the prompt's tokens came from the cache, once the first choice has them all.
     pub cached_tokens: Option<usize>,
 }
@@ -49,7 +49,7 @@ impl Answer {
         let returns = self.request.returns;
         let mut outputs = Vec::new();
         let mut add =
-            |name: &'static str, tensor| outputs.push(Named { name: name.into(), tensor });
+            |name: &'static str, tensor| outputs.push(NamedTensor { name: name.into(), tensor });
         // Only a request with a single response has an echo.
         let texts = unsent.iter().map(|unsent| self.request.echo.clone() + &unsent.text);
         add("text_output", Tensor::of_strings(texts)?);
@@ -78,7 +78,10 @@ impl Answer {
             add("num_cached_tokens", counts([self.cached_tokens.unwrap_or(0)])?);
         }
         if let Some(scores) = self.prompt_scores.take() {
-            add("prompt_logprobs", Tensor::of_strings([Scored::write_all(&scores, tokenizer)])?);
+            add(
+                "prompt_logprobs",
+                Tensor::of_strings([TokenLogprobs::write_all(&scores, tokenizer)])?,
+            );
         }
         Ok(Response { outputs, ..Response::default() })
     }

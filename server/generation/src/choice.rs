@@ -1,7 +1,7 @@
 //! Detokenises one choice as its tokens come. Only whole characters are released, and no part of a
 //! stop string.
 
-use despina_text::{Scored, Token, Tokenizer};
+use despina_text::{Token, TokenLogprobs, Tokenizer};
 
 use crate::request::GenerateRequest;
 
@@ -46,7 +46,7 @@ impl Choice {
         request: &GenerateRequest,
         tokenizer: &Tokenizer,
         token: Token,
-        score: Option<Scored>,
+        score: Option<TokenLogprobs>,
         is_last: bool,
     ) {
         let sampling = &request.sampling;

@@ -1,10 +1,10 @@
 //! A request's prompt and options, from its tensors and parameters.
 
 use despina_base::spelling;
-use despina_core::{Named, Parameter, Parameters, Request, sequence::Sequence};
+use despina_core::{NamedTensor, Parameter, Parameters, Request, sequence::Sequence};
 use despina_tensor::{DataType, Error, ErrorCode, Quoted, Result, strings};
 use despina_text::mismatch;
-use despina_text::{Fields, Language, Sampling, Token};
+use despina_text::{Fields, Language, SamplingParams, Token};
 use serde_json::{Map, Value};
 
 /// vLLM's `max_tokens` for a request that sets none.
@@ -26,8 +26,8 @@ const ALIASES: [(&str, &str); 4] = [
 ];
 
 /// All that a request says besides its prompt.
-pub struct Options {
-    pub sampling: Sampling,
+pub struct GenerateOptions {
+    pub sampling: SamplingParams,
     pub returns: Returns,
     pub stream: bool,
     /// The `max_tokens` for a request that sets none, or `None` if it asks for the model's own limit.
@@ -58,7 +58,7 @@ pub enum PromptInput {
     Ids(Vec<Token>),
 }
 
-impl Options {
+impl GenerateOptions {
     /// Reads a request's prompt and options. An unknown option is refused.
     ///
     /// `is_named` tells whether the request names the output that a flag would ask for.
@@ -145,7 +145,8 @@ fn leave_to_other_steps(
     has_sampling_parameters: bool,
     language: &Language,
 ) {
-    let try_alone = |fields: &mut Fields| Options::take(fields, &|_| false, language).map(drop);
+    let try_alone =
+        |fields: &mut Fields| GenerateOptions::take(fields, &|_| false, language).map(drop);
     // Reading no fields at all leaves the list of the names that were looked for.
     let mut probe = Fields::default();
     let _ = try_alone(&mut probe);
@@ -184,7 +185,7 @@ fn merge_options(request: Request) -> Result<(PromptInput, Fields)> {
         set(&key, value.into());
     }
     // The inputs come in the config's order, which has `sampling_parameters` before the other options.
-    for Named { name, tensor } in request.inputs {
+    for NamedTensor { name, tensor } in request.inputs {
         let bytes = tensor.buffer().to_bytes();
         let first = strings::elements(&bytes).next().unwrap_or_default();
         match name.as_str() {

@@ -10,7 +10,7 @@ use despina_core::{
     resume::{GeneratedToken, Progress, ResumeState, Resumption, Stage},
 };
 use despina_tensor::{Error, Result};
-use despina_text::{Language, Sampling, Token};
+use despina_text::{Language, SamplingParams, Token};
 
 use crate::{Answer, Finish, GenerateRequest};
 
@@ -63,7 +63,7 @@ impl Relay {
         let generated = (self.answer.choices.iter().zip(&self.generated))
             .map(|(choice, tokens)| choice.finish.is_none().then(|| tokens.clone()))
             .collect();
-        let sampling = Sampling {
+        let sampling = SamplingParams {
             logprobs: request.scores(),
             prompt_logprobs: request.sampling.prompt_logprobs.filter(|_| self.scores_prompt()),
             ..request.sampling.clone()

@@ -8,10 +8,10 @@ use std::{
 use despina_core::{Name, Request, RequestedOutput, Tenant, resume::ResumeState};
 use despina_tensor::{Error, Result};
 use despina_text::{
-    Compilation, Constraint, Language, Sampling, Token, check_echo_bytes, check_logprob_count,
+    Compilation, Constraint, Language, SamplingParams, Token, check_echo_bytes, check_logprob_count,
 };
 
-use crate::options::{Options, PromptInput, Returns};
+use crate::options::{GenerateOptions, PromptInput, Returns};
 
 /// A request for `sampling.n` continuations of one prompt, each of which is called a choice.
 pub struct GenerateRequest {
@@ -20,7 +20,7 @@ pub struct GenerateRequest {
     /// Sequences with the same group get one share of the engine's batch between them.
     pub group: Option<u64>,
     pub prompt: Vec<Token>,
-    pub sampling: Sampling,
+    pub sampling: SamplingParams,
     /// The caller's seed, or a random one.
     pub seed: u64,
     pub max_tokens: usize,
@@ -54,8 +54,8 @@ impl GenerateRequest {
             names_outputs
                 && outputs.iter().any(|output| flag.strip_prefix("return_") == Some(&output.name))
         };
-        let (prompt, options) = Options::read(request, &is_named, language)?;
-        let Options {
+        let (prompt, options) = GenerateOptions::read(request, &is_named, language)?;
+        let GenerateOptions {
             mut sampling,
             returns,
             stream,
@@ -75,7 +75,7 @@ impl GenerateRequest {
             PromptInput::Ids(ids) => (ids, None),
         };
         let field = if text.is_some() { "text_input" } else { "input_ids" };
-        let max_tokens = language.limit(field, &prompt, &sampling, usual_max_tokens)?;
+        let max_tokens = language.answer_limit(field, &prompt, &sampling, usual_max_tokens)?;
         check_logprob_count(sampling.logprob_count(prompt.len(), max_tokens))?;
         let returns = Returns { output_ids: returns.output_ids || text.is_none(), ..returns };
         let echo = match text {
@@ -152,7 +152,7 @@ pub fn unusable(error: Error) -> Error {
 impl GenerateRequest {
     /// Makes a request that has not been checked, for the tests of a scheduler or a sampler.
     #[doc(hidden)]
-    pub fn of(prompt: Vec<Token>, sampling: Sampling) -> Self {
+    pub fn of(prompt: Vec<Token>, sampling: SamplingParams) -> Self {
         Self {
             tenant: Tenant::default(),
             id: Name::default(),

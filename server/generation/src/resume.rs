@@ -2,7 +2,7 @@
 
 use despina_core::resume::{ResumeRequest, Resumption};
 use despina_tensor::{Error, Result};
-use despina_text::{Language, Sampling, Token};
+use despina_text::{Language, SamplingParams, Token};
 
 use crate::{GenerateRequest, options::Returns};
 
@@ -15,8 +15,8 @@ impl GenerateRequest {
         check(&request.resumption, language.vocabulary)?;
         let Resumption { prompt, sampling, seed, max_tokens, end_tokens, banned, state } =
             request.resumption;
-        let lengths = Sampling { max_tokens: Some(max_tokens), ..Sampling::default() };
-        language.limit("input_ids", &prompt, &lengths, None)?;
+        let lengths = SamplingParams { max_tokens: Some(max_tokens), ..SamplingParams::default() };
+        language.answer_limit("input_ids", &prompt, &lengths, None)?;
         Ok(Self {
             tenant: request.tenant,
             id: request.id,
@@ -36,7 +36,7 @@ impl GenerateRequest {
     }
 }
 
-/// Checks all but the prompt, which [`Language::limit`] checks.
+/// Checks all but the prompt, which [`Language::answer_limit`] checks.
 fn check(resumption: &Resumption, vocabulary: usize) -> Result<()> {
     let Resumption { sampling, max_tokens, state, .. } = resumption;
     let unfinished = || state.generated.iter().flatten();
@@ -69,7 +69,11 @@ mod tests {
         let generated = generated.iter().map(|tokens| tokens.map(<[Token]>::to_vec)).collect();
         let resumption = Resumption {
             prompt: vec![1],
-            sampling: Sampling { n: 2, logit_bias: [(biased, 1.0)].into(), ..Sampling::default() },
+            sampling: SamplingParams {
+                n: 2,
+                logit_bias: [(biased, 1.0)].into(),
+                ..SamplingParams::default()
+            },
             seed: 0,
             max_tokens: 3,
             end_tokens: Vec::new(),

@@ -2,7 +2,7 @@
 //! ensemble, and token ids.
 
 use despina_base::spelling;
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_proto::{
     DataType, DataType::*, ModelConfig, ModelInput, ModelOutput, ModelTransactionPolicy,
 };
@@ -61,7 +61,7 @@ const OUTPUTS: [Spec; 9] = [
 ];
 
 /// Notes on the draft what its config asks for that a language model cannot have.
-pub fn check(draft: &mut Draft) {
+pub fn check(draft: &mut ConfigDraft) {
     let config = draft.config.clone();
     let inputs = config.input.iter().map(|input| (&input.name, input.data_type()));
     let outputs = config.output.iter().map(|output| (&output.name, output.data_type()));
@@ -90,7 +90,7 @@ pub fn check(draft: &mut Draft) {
 /// Notes each listed tensor that a language model lacks, or has with another type. `side` is
 /// "input" or "output".
 fn check_side<'a>(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     side: &str,
     listed: impl Iterator<Item = (&'a String, DataType)>,
     specs: &[Spec],

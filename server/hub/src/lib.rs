@@ -54,7 +54,10 @@ impl Hub {
 
     /// Makes waits and downloads fail once `is_cancelled` returns true. A later download resumes
     /// where a cancelled one stopped.
-    pub fn until(mut self, is_cancelled: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+    pub fn with_cancellation(
+        mut self,
+        is_cancelled: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Self {
         self.settings.cancellation = CancellationCheck::new(is_cancelled);
         self
     }

@@ -29,7 +29,7 @@ impl<'a> Repo<'a> {
     /// Another program's download may change that file.
     ///
     /// Call this before any file has been found, since the revision is then replaced by its commit.
-    pub fn reference(&self) -> PathBuf {
+    pub fn ref_path(&self) -> PathBuf {
         RepoCache::new(&self.hub.settings, &self.address).ref_path()
     }
 

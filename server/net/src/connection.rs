@@ -9,10 +9,10 @@ use std::{
     time::Duration,
 };
 
-use despina_cluster::Member;
+use despina_cluster::ClusterMember;
 use despina_core::{CallContext, trace::CallKind};
 use despina_tensor::Error;
-use despina_v2::{GrpcEndpoint, Http, Metrics, StreamBacklog};
+use despina_v2::{GrpcEndpoint, HttpFrontend, MetricsFrontend, StreamFlowState};
 use despina_web::Peer;
 use futures_util::{
     TryFutureExt,
@@ -63,12 +63,12 @@ pub enum PortService {
     },
     /// The metrics port takes no key, so it always refuses the pages of other sites.
     Metrics {
-        metrics: Metrics,
+        metrics: MetricsFrontend,
         cors: Cors,
     },
     /// The data plane is the port on which the members of a cluster call each other.
     DataPlane {
-        member: Arc<Member>,
+        member: Arc<ClusterMember>,
         observer: Arc<CallObserver>,
     },
 }
@@ -197,16 +197,16 @@ impl ClientConnection<'_> {
     async fn serve_metrics(
         &self,
         io: Io,
-        metrics: &Metrics,
+        metrics: &MetricsFrontend,
         cors: &Cors,
         signals: CloseSignals,
     ) -> Result<(), String> {
         let handler = service_fn(|request: Request<Incoming>| {
             let (head, _) = request.into_parts();
             let response = if let Some(error) = self.overload {
-                Http::failure(error)
+                HttpFrontend::failure(error)
             } else if let Err(refusal) = cors.check_cross_site(&head, &self.peer) {
-                Http::refusal(&refusal)
+                HttpFrontend::refusal(&refusal)
             } else {
                 metrics.handle(&head)
             };
@@ -232,18 +232,18 @@ impl ClientConnection<'_> {
             let mut call = service.observe(route, &request).holding(self.activity.begin_call());
             call.is_done_when_answered = route.endpoint == Some(GrpcEndpoint::Infer);
             let is_inference_stream = route.endpoint == Some(GrpcEndpoint::StreamInfer);
-            let backlog = is_inference_stream.then(Arc::<StreamBacklog>::default);
+            let flow_state = is_inference_stream.then(Arc::<StreamFlowState>::default);
             let answer = self.unsent.begin();
             let response = match self.overload {
                 Some(error) => grpc_service::fail_with(Status::unavailable(error.message())),
-                None => service.dispatch(&frontend, route, &call, backlog.clone(), request),
+                None => service.dispatch(&frontend, route, &call, flow_state.clone(), request),
             };
             let account = Arc::clone(&self.account);
             let track = move |body| {
                 // A refusal has its status in its headers, which must then end the call.
-                let body = match backlog {
-                    Some(backlog) if !Body::is_end_stream(&body) => {
-                        Either::Left(SpooledBody::new(body, backlog, account.charge(0)))
+                let body = match flow_state {
+                    Some(flow_state) if !Body::is_end_stream(&body) => {
+                        Either::Left(SpooledBody::new(body, flow_state, account.charge(0)))
                     }
                     _ => Either::Right(body),
                 };
@@ -259,7 +259,7 @@ impl ClientConnection<'_> {
     async fn serve_data_plane(
         &self,
         io: Io,
-        member: &Member,
+        member: &ClusterMember,
         observer: &CallObserver,
         signals: CloseSignals,
     ) -> Result<(), String> {

@@ -4,7 +4,9 @@ use std::{convert::Infallible, fmt::Display, future::ready, sync::Arc};
 
 use bytes::Bytes;
 use despina_core::{CallContext, trace::CallKind};
-use despina_v2::{Grpc, GrpcCall, GrpcEndpoint, GrpcOptions, Principal, Server, StreamBacklog};
+use despina_v2::{
+    GrpcCall, GrpcEndpoint, GrpcFrontend, GrpcOptions, Principal, Server, StreamFlowState,
+};
 use despina_web::Peer;
 use http_body_util::Full;
 use hyper::{
@@ -43,7 +45,8 @@ impl GrpcService {
         data_plane_address: &str,
         request: Request<Full<Bytes>>,
     ) -> impl Future<Output = Response<Body>> + use<> {
-        let frontend = Grpc::detached(Arc::clone(&self.server), &self.options, data_plane_address);
+        let frontend =
+            GrpcFrontend::detached(Arc::clone(&self.server), &self.options, data_plane_address);
         let route = routes::find(request.uri().path());
         let observed = self.observe(route, &request);
         let response = self.dispatch(&frontend, route, &observed, None, request);
@@ -54,8 +57,8 @@ impl GrpcService {
     }
 
     /// Returns the frontend for the calls of one connection.
-    pub(crate) fn frontend_for(&self, peer: Arc<Peer>) -> Grpc {
-        Grpc::new(Arc::clone(&self.server), &self.options, peer)
+    pub(crate) fn frontend_for(&self, peer: Arc<Peer>) -> GrpcFrontend {
+        GrpcFrontend::new(Arc::clone(&self.server), &self.options, peer)
     }
 
     pub(crate) fn observe<B>(&self, route: &GrpcRoute, request: &Request<B>) -> ObservedCall {
@@ -66,10 +69,10 @@ impl GrpcService {
     /// Checks the caller, and passes the call to the endpoint of its route.
     pub(crate) fn dispatch<B>(
         &self,
-        frontend: &Grpc,
+        frontend: &GrpcFrontend,
         route: &GrpcRoute,
         observed: &ObservedCall,
-        backlog: Option<Arc<StreamBacklog>>,
+        flow_state: Option<Arc<StreamFlowState>>,
         request: Request<B>,
     ) -> ResponseFuture
     where
@@ -87,7 +90,8 @@ impl GrpcService {
         };
         let routing = self.is_gateway.then(|| worker_header::read(request.headers()));
         let context = CallContext { trace: observed.trace(), routing: routing.clone() };
-        let response = frontend.handle(GrpcCall { endpoint, principal, context, backlog }, request);
+        let response =
+            frontend.handle(GrpcCall { endpoint, principal, context, flow_state }, request);
         let Some(routing) = routing else { return response };
         // A gateway tells its caller which worker had the call.
         Box::pin(async move {
@@ -118,7 +122,7 @@ impl GrpcService {
         match self.access.check(headers, &route.access) {
             Ok(credential) => Ok(self.server.policy.principal(credential, peer, headers)),
             Err(_) if is_taking_reference() => Ok(Principal::default()),
-            Err(refusal) => Err(Grpc::refusal(refusal)),
+            Err(refusal) => Err(GrpcFrontend::refusal(refusal)),
         }
     }
 }

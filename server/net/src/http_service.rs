@@ -6,12 +6,12 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use despina_cluster::{Card, Member};
+use despina_cluster::{Card, ClusterMember};
 use despina_console::{Console, Endpoint as ConsoleEndpoint};
 use despina_core::{CallContext, routing::Routing};
 use despina_openai::OpenAi;
 use despina_tensor::Error;
-use despina_v2::{Http, HttpCall, Policy, Principal};
+use despina_v2::{CallerPolicy, HttpCall, HttpFrontend, Principal};
 use despina_web::{Body, IncomingBudget, Peer, Refusal, RequestBody, body};
 use hyper::{
     Request, Response, StatusCode,
@@ -35,17 +35,17 @@ use crate::{
 
 /// The frontends of the HTTP port, and the checks that come before them.
 pub struct HttpService {
-    pub v2: Http,
+    pub v2: HttpFrontend,
     pub openai: OpenAi,
     pub console: Console,
     pub access: AccessControl,
-    pub policy: Policy,
+    pub policy: CallerPolicy,
     pub cors: Cors,
     pub incoming: Arc<IncomingBudget>,
     pub observer: Arc<CallObserver>,
     pub is_gateway: bool,
     /// This is set once the server has joined a cluster.
-    pub member: Arc<OnceLock<Arc<Member>>>,
+    pub member: Arc<OnceLock<Arc<ClusterMember>>>,
 }
 
 impl HttpService {
@@ -212,7 +212,7 @@ async fn discard_body(
 /// Writes an error in a frontend's own form.
 fn failure(frontend: Frontend, error: &Error) -> Response<Body> {
     match frontend {
-        Frontend::V2 | Frontend::Console => Http::failure(error),
+        Frontend::V2 | Frontend::Console => HttpFrontend::failure(error),
         Frontend::OpenAi => despina_openai::failure(error),
     }
 }
@@ -220,7 +220,7 @@ fn failure(frontend: Frontend, error: &Error) -> Response<Body> {
 /// Writes a refusal in a frontend's own form.
 fn refusal(frontend: Frontend, reason: &Refusal) -> Response<Body> {
     let mut response = match frontend {
-        Frontend::V2 | Frontend::Console => Http::refusal(reason),
+        Frontend::V2 | Frontend::Console => HttpFrontend::refusal(reason),
         Frontend::OpenAi => despina_openai::refusal(reason),
     };
     if let Refusal::NoKey = reason {

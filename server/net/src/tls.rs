@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_core::config::read_text;
+use despina_base::text_file;
 use despina_plane::pem;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
@@ -110,9 +110,13 @@ impl TlsIdentity {
 impl TlsFiles {
     pub fn read(&self) -> Result<TlsPem> {
         Ok(TlsPem {
-            client_authorities: self.client_authorities.as_deref().map(read_text).transpose()?,
-            certificate: read_text(&self.certificate)?,
-            key: read_text(&self.key)?,
+            client_authorities: self
+                .client_authorities
+                .as_deref()
+                .map(text_file::read)
+                .transpose()?,
+            certificate: text_file::read(&self.certificate)?,
+            key: text_file::read(&self.key)?,
         })
     }
 

@@ -156,7 +156,7 @@ impl Receiver {
             return Err(tensor_gone());
         }
         let region = Region::new("reference", Memory::Segment(Arc::clone(&segment)));
-        Ok(Some(region.kept_by(SegmentClaim { segment, turn }).slice(0..descriptor.byte_size)))
+        Ok(Some(region.into_lease(SegmentClaim { segment, turn }).slice(0..descriptor.byte_size)))
     }
 
     fn cache_mapping(self: &Arc<Self>, serial: u128, segment: Segment) -> Arc<Segment> {
@@ -218,7 +218,7 @@ async fn import_from_gpu(descriptor: &Descriptor, uuid: u128, owner: &Connection
     owner.release(descriptor).await.ok()?;
     // The region closes the IPC handle first and then the call, upon which the owner frees the
     // memory. The mutex only makes the stream `Sync`.
-    Some(Region::new("reference", Memory::Device(memory)).kept_by(Mutex::new(hold)))
+    Some(Region::new("reference", Memory::Device(memory)).into_lease(Mutex::new(hold)))
 }
 
 /// Unmaps segments that have not been used lately, until none is left or the receiver is dropped.

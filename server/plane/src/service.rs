@@ -11,7 +11,7 @@ use despina_tensor::{Buffer, Error, Memory};
 use futures_util::{StreamExt, stream, stream::BoxStream};
 use tonic::{Request, Response, Status, codegen::http::HeaderMap};
 
-use crate::{Owner, status::to_status};
+use crate::{ReferenceOwner, status::to_status};
 
 /// The header that repeats the tensor's id in hex, so that a server can admit a call before it
 /// reads the message.
@@ -20,20 +20,20 @@ pub const ID_HEADER: &str = "despina-tensor";
 /// and small enough to stay in a CPU cache.
 const CHUNK_BYTES: usize = 256 << 10;
 
-/// Serves one [`Owner`]'s tensors over gRPC.
-pub struct Service(Arc<Owner>);
+/// Serves one [`ReferenceOwner`]'s tensors over gRPC.
+pub struct DataPlaneService(Arc<ReferenceOwner>);
 
-impl Service {
+impl DataPlaneService {
     /// The service's name, with which the paths of its calls begin.
     pub const NAME: &str = "despina.DataPlane";
 
-    pub fn server(owner: Arc<Owner>) -> DataPlaneServer<Self> {
+    pub fn server(owner: Arc<ReferenceOwner>) -> DataPlaneServer<Self> {
         DataPlaneServer::new(Self(owner)).max_decoding_message_size(1024)
     }
 
     /// Returns whether a call's headers name a tensor that is on offer. Such a call needs no API
     /// key, since the id cannot be guessed.
-    pub fn admits(owner: &Owner, headers: &HeaderMap) -> bool {
+    pub fn admits(owner: &ReferenceOwner, headers: &HeaderMap) -> bool {
         let id =
             headers.get(ID_HEADER).and_then(|id| u128::from_str_radix(id.to_str().ok()?, 16).ok());
         id.is_some_and(|id| owner.knows(id))
@@ -47,7 +47,7 @@ fn tensor_id(request: &Request<TensorId>) -> Result<u128, Status> {
 
 /// Ends an offer when its stream is dropped, however the stream ends.
 struct WithdrawOnDrop {
-    owner: Arc<Owner>,
+    owner: Arc<ReferenceOwner>,
     id: u128,
 }
 
@@ -60,7 +60,7 @@ impl Drop for WithdrawOnDrop {
 type StreamResponse<T> = Result<Response<BoxStream<'static, Result<T, Status>>>, Status>;
 
 #[tonic::async_trait]
-impl DataPlane for Service {
+impl DataPlane for DataPlaneService {
     type FetchStream = BoxStream<'static, Result<Chunk, Status>>;
     type HoldStream = BoxStream<'static, Result<DeviceHandle, Status>>;
 

@@ -181,7 +181,7 @@ pub unsafe fn import<M: Managed>(managed: NonNull<M>) -> Result<Tensor> {
             let address = owner.data.addr() as u64;
             // SAFETY: a valid tensor has that many bytes there, and the region keeps its owner.
             let memory = unsafe { DeviceMemory::borrow(device, address, owner.byte_size) };
-            Buffer::Shared(Region::new("DLPack", Memory::Device(memory)).kept_by(owner))
+            Buffer::Shared(Region::new("DLPack", Memory::Device(memory)).into_lease(owner))
         }
         other => {
             return Err(Error::unsupported(format!(

@@ -19,5 +19,7 @@ pub use cuda::{Device, DeviceMemory, HANDLE_BYTES};
 pub use data_type::DataType;
 pub use error::{Error, ErrorCode, ErrorKind, Quoted, Result};
 pub use shape::Shape;
-pub use shared::{Lease, Memory, Object, Outbox, Region, Regions, Registry, Segment, Unregistered};
+pub use shared::{
+    Lease, Memory, Object, OutputAllocator, Region, RegionRegistry, Regions, Segment, Unregistered,
+};
 pub use tensor::Tensor;

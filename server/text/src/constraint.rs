@@ -4,7 +4,7 @@ use despina_tensor::{Error, ErrorCode, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Fields, json::Budget, mismatch, screening};
+use crate::{Fields, constraint_limits, json::JsonBudget, mismatch};
 
 /// The limit on a constraint, once it is written as a Lark grammar.
 pub const MAX_CONSTRAINT_BYTES: usize = 1 << 20;
@@ -100,7 +100,7 @@ impl Constraint {
     pub fn schema(value: Value) -> Option<Self> {
         let schema = match value {
             Value::String(text) => {
-                Budget::default().parse("it", &text).ok()?.filter(Value::is_object)
+                JsonBudget::default().parse("it", &text).ok()?.filter(Value::is_object)
             }
             Value::Bool(true) => Some(json!({})),
             other => Some(other).filter(Value::is_object),
@@ -111,8 +111,8 @@ impl Constraint {
     /// Refuses a constraint that is known to be unenforceable, without compiling it.
     pub fn screen(&self) -> Result<()> {
         match self {
-            Self::Json(schema) => screening::schema(schema),
-            Self::Grammar(grammar) => screening::lark(grammar),
+            Self::Json(schema) => constraint_limits::check_schema(schema),
+            Self::Grammar(grammar) => constraint_limits::check_lark(grammar),
             Self::Regex(_) | Self::Choice(_) => Ok(()),
         }
     }
@@ -158,7 +158,7 @@ impl Constraint {
     /// of a caller's own grammar are screened later, as that grammar is compiled.
     pub(crate) fn to_lark(&self) -> Result<String> {
         if let Self::Json(schema) = self {
-            screening::schema(schema)?;
+            constraint_limits::check_schema(schema)?;
         }
         let lark = match self {
             Self::Grammar(grammar) => grammar.clone(),

@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::{
     Token,
     field_values::{as_integer, mismatch, token_ids},
-    json::{Budget, Inputs},
+    json::{JsonBudget, RawInputs},
 };
 
 /// The members of a JSON object, such as a request's body or a config file.
@@ -24,7 +24,7 @@ pub struct Fields {
     /// The names of the fields that have been looked for.
     asked: Vec<&'static str>,
     /// The value of the field that may hold token ids, which is not in `map`.
-    inputs: Option<Inputs>,
+    inputs: Option<RawInputs>,
 }
 
 impl Fields {
@@ -40,17 +40,17 @@ impl Fields {
         Self::new(map, lenient)
     }
 
-    /// Parses a caller's JSON object, within the limit of a [`Budget`]. `what` names the text in
+    /// Parses a caller's JSON object, within the limit of a [`JsonBudget`]. `what` names the text in
     /// errors. The field that `ids_field` names may hold token ids, and is left for [`Self::inputs`].
     pub fn parse_request(what: &str, json: &[u8], ids_field: Option<&str>) -> Result<Self> {
-        let body = Budget::default().parse_body(what, json, ids_field)?;
+        let body = JsonBudget::default().parse_body(what, json, ids_field)?;
         Ok(Self { inputs: body.inputs, ..Self::strict(body.members) })
     }
 
     /// Parses a caller's JSON object within the same limit, and returns it as a map that can be merged
     /// with others.
     pub fn parse_options(what: &str, json: &[u8]) -> Result<Map<String, Value>> {
-        Ok(Budget::default().parse_body(what, json, None)?.members)
+        Ok(JsonBudget::default().parse_body(what, json, None)?.members)
     }
 
     /// Parses a JSON object from one of the operator's own files, which have no limit. `what` names
@@ -74,7 +74,7 @@ impl Fields {
     }
 
     /// Takes the field that [`Self::parse_request`] set apart. `name` must be that field's name.
-    pub fn inputs(&mut self, name: &'static str) -> Option<Inputs> {
+    pub fn inputs(&mut self, name: &'static str) -> Option<RawInputs> {
         self.asked.push(name);
         self.inputs.take()
     }
@@ -215,7 +215,7 @@ impl Fields {
         match value.as_str().filter(|_| self.lenient)? {
             "True" => Some(true.into()),
             "False" => Some(false.into()),
-            text => Budget::default().parse("it", text).ok()?,
+            text => JsonBudget::default().parse("it", text).ok()?,
         }
     }
 }

@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 /// A hash of a model's engine, its settings and every byte of its weights. No path or time goes into
 /// the hash, so it is the same on every machine.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Identity(pub [u8; 32]);
+pub struct ModelIdentity(pub [u8; 32]);
 
-impl Identity {
+impl ModelIdentity {
     /// Starts a hash with the name of an engine.
     pub fn of(engine: &str) -> Self {
         Self([0; 32]).with(engine.as_bytes())

@@ -21,44 +21,44 @@ const MAX_VALUES: usize = 400_000;
 const TABLE_VALUES: usize = 4;
 
 /// The number of JSON values that may still be parsed. Several texts can share one budget.
-pub struct Budget {
+pub struct JsonBudget {
     /// The values that are left, or `None` once the budget has been exceeded.
     left: Cell<Option<usize>>,
 }
 
 /// A prompt, or an input of an encoder.
-pub enum Input {
+pub enum RawInput {
     /// An array of integers that each fit a token id.
     Ids(Vec<Token>),
     /// Any other value, such as a string.
     Json(Value),
 }
 
-/// A field that holds one [`Input`], or a list of them.
-pub enum Inputs {
-    One(Input),
-    List(Vec<Input>),
+/// A field that holds one [`RawInput`], or a list of them.
+pub enum RawInputs {
+    One(RawInput),
+    List(Vec<RawInput>),
 }
 
 /// A parsed object, with the member that may hold token ids set apart.
 pub(crate) struct ParsedBody {
     pub members: Map<String, Value>,
-    pub inputs: Option<Inputs>,
+    pub inputs: Option<RawInputs>,
 }
 
-impl Default for Budget {
+impl Default for JsonBudget {
     fn default() -> Self {
         Self { left: Cell::new(Some(MAX_VALUES)) }
     }
 }
 
-impl Budget {
+impl JsonBudget {
     /// Parses a text, or returns `None` if it is not JSON. The only error is an exceeded budget, and
     /// `what` names the text in that error.
     pub fn parse(&self, what: &str, json: &str) -> Result<Option<Value>> {
         let parsed = parse_whole(json.as_bytes(), ValueReader { budget: self, id_levels: 0 });
         self.check(what)?;
-        Ok(parsed.ok().map(Inputs::into_value))
+        Ok(parsed.ok().map(RawInputs::into_value))
     }
 
     /// Parses an object, whose member `ids_field` may hold token ids.
@@ -111,7 +111,7 @@ fn parse_whole<'de, S: DeserializeSeed<'de>>(
     Ok(value)
 }
 
-impl Input {
+impl RawInput {
     /// Returns the input as token ids, each of which must be below `vocabulary`. `forms` describes
     /// what `field` may hold, for the error about an input that is not an array.
     pub fn into_tokens(self, field: &str, forms: &str, vocabulary: usize) -> Result<Vec<Token>> {
@@ -133,15 +133,17 @@ impl Input {
     }
 }
 
-impl Inputs {
+impl RawInputs {
     fn from_json(value: impl Into<Value>) -> Self {
-        Self::One(Input::Json(value.into()))
+        Self::One(RawInput::Json(value.into()))
     }
 
-    fn into_input(self) -> Input {
+    fn into_input(self) -> RawInput {
         match self {
             Self::One(input) => input,
-            Self::List(inputs) => Input::Json(inputs.into_iter().map(Input::into_value).collect()),
+            Self::List(inputs) => {
+                RawInput::Json(inputs.into_iter().map(RawInput::into_value).collect())
+            }
         }
     }
 
@@ -153,52 +155,52 @@ impl Inputs {
 /// Reads any value, and counts it against a budget.
 #[derive(Clone, Copy)]
 struct ValueReader<'a> {
-    budget: &'a Budget,
+    budget: &'a JsonBudget,
     /// How many levels of arrays, from this value inwards, may hold token ids. A field of inputs
     /// has two, for `[1, 2]` and for `[[1, 2], [3]]`.
     id_levels: u8,
 }
 
 impl<'de> DeserializeSeed<'de> for ValueReader<'_> {
-    type Value = Inputs;
+    type Value = RawInputs;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Inputs, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<RawInputs, D::Error> {
         deserializer.deserialize_any(self)
     }
 }
 
 impl<'de> Visitor<'de> for ValueReader<'_> {
-    type Value = Inputs;
+    type Value = RawInputs;
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str("a JSON value")
     }
 
-    fn visit_unit<E>(self) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(Value::Null))
+    fn visit_unit<E>(self) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(Value::Null))
     }
 
-    fn visit_bool<E>(self, value: bool) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(value))
+    fn visit_bool<E>(self, value: bool) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(value))
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(value))
+    fn visit_i64<E>(self, value: i64) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(value))
     }
 
-    fn visit_u64<E>(self, value: u64) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(value))
+    fn visit_u64<E>(self, value: u64) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(value))
     }
 
-    fn visit_f64<E>(self, value: f64) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(value))
+    fn visit_f64<E>(self, value: f64) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(value))
     }
 
-    fn visit_str<E>(self, value: &str) -> Result<Inputs, E> {
-        Ok(Inputs::from_json(value))
+    fn visit_str<E>(self, value: &str) -> Result<RawInputs, E> {
+        Ok(RawInputs::from_json(value))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<Inputs, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut array: A) -> Result<RawInputs, A::Error> {
         // The items go into `ids` for as long as all of them are token ids, and then into `items`.
         let mut ids = Vec::new();
         let mut items = Vec::new();
@@ -207,7 +209,7 @@ impl<'de> Visitor<'de> for ValueReader<'_> {
         while let Some(item) = array.next_element_seed(inner)? {
             let item = item.into_input();
             if items.is_empty()
-                && let Input::Json(Value::Number(number)) = &item
+                && let RawInput::Json(Value::Number(number)) = &item
             {
                 // This array is one input and not a list of them, so no array inside it holds ids.
                 begins_with_number = true;
@@ -219,28 +221,28 @@ impl<'de> Visitor<'de> for ValueReader<'_> {
                 }
             }
             self.budget.spend(ids.len() + 1)?;
-            items.extend(ids.drain(..).map(|id| Input::Json(id.into())));
+            items.extend(ids.drain(..).map(|id| RawInput::Json(id.into())));
             items.push(item);
         }
         items.shrink_to_fit();
         if !ids.is_empty() {
-            Ok(Inputs::One(Input::Ids(ids)))
+            Ok(RawInputs::One(RawInput::Ids(ids)))
         } else if begins_with_number {
-            Ok(Inputs::One(Inputs::List(items).into_input()))
+            Ok(RawInputs::One(RawInputs::List(items).into_input()))
         } else {
-            Ok(Inputs::List(items))
+            Ok(RawInputs::List(items))
         }
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<Inputs, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, object: A) -> Result<RawInputs, A::Error> {
         let body = BodyReader { budget: self.budget, ids_field: None }.visit_map(object)?;
-        Ok(Inputs::from_json(body.members))
+        Ok(RawInputs::from_json(body.members))
     }
 }
 
 /// Reads an object, whose member `ids_field` may hold token ids.
 struct BodyReader<'a> {
-    budget: &'a Budget,
+    budget: &'a JsonBudget,
     ids_field: Option<&'a str>,
 }
 
@@ -267,7 +269,7 @@ impl<'de> Visitor<'de> for BodyReader<'_> {
             budget.spend(1)?;
             if ids_field == Some(&key) {
                 let inputs = object.next_value_seed(ValueReader { budget, id_levels: 2 })?;
-                let is_null = matches!(inputs, Inputs::One(Input::Json(Value::Null)));
+                let is_null = matches!(inputs, RawInputs::One(RawInput::Json(Value::Null)));
                 body.inputs = (!is_null).then_some(inputs);
             } else {
                 let value = object.next_value_seed(ValueReader { budget, id_levels: 0 })?;
@@ -293,7 +295,8 @@ mod tests {
         ] {
             let expected: Value = serde_json::from_str(json).unwrap();
             let body = format!(r#"{{"ids": {json}, "other": {json}}}"#);
-            let body = Budget::default().parse_body("it", body.as_bytes(), Some("ids")).unwrap();
+            let body =
+                JsonBudget::default().parse_body("it", body.as_bytes(), Some("ids")).unwrap();
             assert_eq!(body.members["other"], expected);
             assert_eq!(body.inputs.unwrap().into_value(), expected);
         }
@@ -302,7 +305,8 @@ mod tests {
     #[test]
     fn only_token_ids_in_their_own_field_are_not_counted() {
         let ids = format!("[{}0]", "0,".repeat(MAX_VALUES));
-        let fits = |json: String| Budget::default().parse_body("it", json.as_bytes(), Some("ids"));
+        let fits =
+            |json: String| JsonBudget::default().parse_body("it", json.as_bytes(), Some("ids"));
         assert!(fits(format!(r#"{{"ids": {ids}}}"#)).is_ok());
         assert!(fits(format!(r#"{{"ids": ["a", {ids}]}}"#)).is_ok());
         assert!(fits(format!(r#"{{"other": {ids}}}"#)).is_err());

@@ -6,7 +6,7 @@ use despina_tensor::{Error, Quoted, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Constraint, Fields, LOGPROB_BYTES, Token, mismatch};
+use crate::{Constraint, Fields, Token, answer_size::LOGPROB_BYTES, mismatch};
 
 /// The limit on `n`.
 const MAX_CHOICES: usize = 128;
@@ -30,7 +30,7 @@ const UNSUPPORTED: [&str; 7] = [
 /// The options that decide how a request's tokens are chosen, and when its answer ends. They
 /// serialise to JSON that [`Self::read`] reads back.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampling {
+pub struct SamplingParams {
     /// The number of choices, which are independent answers to the same prompt.
     pub n: usize,
     pub temperature: f32,
@@ -62,7 +62,7 @@ pub struct Sampling {
     pub constraint: Option<Constraint>,
 }
 
-impl Default for Sampling {
+impl Default for SamplingParams {
     fn default() -> Self {
         Self {
             n: 1,
@@ -91,7 +91,7 @@ impl Default for Sampling {
     }
 }
 
-impl Sampling {
+impl SamplingParams {
     pub const MAX_TOP_LOGPROBS: usize = 20;
 
     /// Takes from `fields` the options that a model may have its own defaults for. All other options
@@ -232,9 +232,10 @@ fn at_most(name: &str, count: usize, limit: usize, unit: &str) -> Result<()> {
 mod tests {
     use super::*;
 
-    fn read(json: &str, lenient: bool) -> Result<Sampling> {
+    fn read(json: &str, lenient: bool) -> Result<SamplingParams> {
         let mut fields = Fields::new(Fields::parse_object("it", json.as_bytes())?, lenient);
-        let sampling = Sampling { top_k: 20, ..Sampling::default() }.read(&mut fields, 100)?;
+        let sampling =
+            SamplingParams { top_k: 20, ..SamplingParams::default() }.read(&mut fields, 100)?;
         assert_eq!(fields.unknown().next(), None);
         Ok(sampling)
     }
@@ -250,7 +251,7 @@ mod tests {
     #[test]
     fn only_a_lenient_reader_takes_numbers_from_strings() {
         let json = r#"{"max_tokens": "12", "ignore_eos": "True", "top_k": null}"#;
-        let Sampling { max_tokens, ignore_eos, top_k, .. } = read(json, true).unwrap();
+        let SamplingParams { max_tokens, ignore_eos, top_k, .. } = read(json, true).unwrap();
         assert_eq!((max_tokens, ignore_eos, top_k), (Some(12), true, 20));
         assert_eq!(read(json, false).unwrap_err().field().unwrap().to_owned(), "max_tokens");
     }

@@ -12,7 +12,7 @@ use crate::{Token, Tokenizer};
 
 /// The log-probabilities at one position: the chosen token's, and those of the likeliest tokens.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Scored {
+pub struct TokenLogprobs {
     pub token: Token,
     pub logprob: f32,
     /// The chosen token's rank, which is 1 for the likeliest. Of equals, the lower id ranks first.
@@ -37,7 +37,7 @@ struct TokenDetails<'a> {
 }
 
 /// Serialises one position, with the tokenizer that spells its tokens.
-struct PositionWriter<'a>(&'a Scored, &'a Tokenizer);
+struct PositionWriter<'a>(&'a TokenLogprobs, &'a Tokenizer);
 
 impl Serialize for PositionWriter<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -62,7 +62,7 @@ impl Serialize for PositionWriter<'_> {
 /// read, so that only one at a time takes the memory of a JSON tree.
 #[derive(Deserialize)]
 #[serde(try_from = "Map<String, Value>")]
-struct ParsedPosition(Scored);
+struct ParsedPosition(TokenLogprobs);
 
 impl TryFrom<Map<String, Value>> for ParsedPosition {
     type Error = &'static str;
@@ -81,11 +81,11 @@ impl TryFrom<Map<String, Value>> for ParsedPosition {
             entries.first().ok_or("a position has no token")?;
         entries.sort_by_key(|entry| entry.rank);
         let top = entries.iter().map(|entry| (entry.token, entry.logprob)).collect();
-        Ok(Self(Scored { token, logprob, rank, top }))
+        Ok(Self(TokenLogprobs { token, logprob, rank, top }))
     }
 }
 
-impl Scored {
+impl TokenLogprobs {
     /// Appends this position to `items`, which is the content of a JSON array without its brackets.
     pub fn append_to(&self, items: &mut Vec<u8>, tokenizer: &Tokenizer) {
         if !items.is_empty() {

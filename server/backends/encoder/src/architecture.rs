@@ -3,7 +3,7 @@
 
 use despina_models::encoder::EncoderSpec;
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::neighbours;
+use despina_text::companion_files;
 use serde_json::Value;
 
 use crate::files::EncoderFiles;
@@ -13,11 +13,11 @@ pub fn is_encoder(files: &mut EncoderFiles) -> Result<bool> {
     let config = files.read_json("config.json")?;
     let class = class_name(&config);
     if class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel") {
-        let modules = files.read_json(neighbours::MODULES_FILE)?;
-        return Ok(neighbours::makes_embeddings(&modules));
+        let modules = files.read_json(companion_files::MODULES_FILE)?;
+        return Ok(companion_files::makes_embeddings(&modules));
     }
     if EncoderSpec::supports(config["model_type"].as_str().unwrap_or_default())
-        || files.fetch(neighbours::MODULES_FILE)?.is_some()
+        || files.fetch(companion_files::MODULES_FILE)?.is_some()
         || is_sequence_classifier(class)
     {
         return Ok(true);

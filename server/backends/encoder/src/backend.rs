@@ -3,14 +3,16 @@
 use std::{path::Path, sync::Arc};
 
 use despina_core::{
-    backend::{Backend, BackendInfo, Cancellation, Context, Plan, Started, source_of},
-    config::Draft,
+    backend::{
+        Backend, BackendInfo, Cancellation, LoadPlan, StartContext, StartedModel, source_of,
+    },
+    config::ConfigDraft,
 };
 use despina_cpu::Isa;
 use despina_onnx::OnnxBackend;
 use despina_proto::ModelConfig;
 use despina_tensor::{ErrorKind, Result};
-use despina_text::{Encoding, TextInterface, encoding::Input};
+use despina_text::{Encoding, TextInterface, encoding::EncoderInput};
 
 use crate::{
     architecture::is_encoder,
@@ -63,16 +65,16 @@ impl Backend for EncoderBackend {
         true
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         tensors::warn_of_unused_fields(draft);
     }
 
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_download: bool,
-    ) -> Result<Option<Box<dyn Plan>>> {
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         let settings = EncoderSettings::for_model(draft, version_folder)?;
         let source = settings.model.as_deref();
         let revision = settings.revision.as_deref();
@@ -81,7 +83,7 @@ impl Backend for EncoderBackend {
             && path.is_absolute()
             && !path.exists()
         {
-            draft.reads(path);
+            draft.track_file(path);
         }
         let mut files = EncoderFiles::find(
             source,
@@ -93,7 +95,7 @@ impl Backend for EncoderBackend {
         if source.is_some()
             && let Some(folder) = files.local_folder()
         {
-            draft.reads(folder);
+            draft.track_file(folder);
         }
 
         let mut definition = match EncoderDefinition::read(&mut files, &settings, &self.onnx) {
@@ -106,7 +108,7 @@ impl Backend for EncoderBackend {
         if let Some(commit_file) = &files.commit_file
             && commit_file.exists()
         {
-            draft.reads(commit_file);
+            draft.track_file(commit_file);
         }
         for warning in definition.warnings.drain(..) {
             draft.warn("", warning);
@@ -126,12 +128,12 @@ struct EncoderPlan {
     definition: EncoderDefinition,
 }
 
-impl Plan for EncoderPlan {
-    fn likely_bytes(&self, _: &ModelConfig) -> usize {
-        self.definition.checkpoint.likely_bytes(self.settings.quantize)
+impl LoadPlan for EncoderPlan {
+    fn estimated_bytes(&self, _: &ModelConfig) -> usize {
+        self.definition.checkpoint.estimated_bytes(self.settings.quantize)
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let Self { backend, settings, definition } = *self;
         let EncoderDefinition { mut encoding, checkpoint, head, .. } = definition;
         if backend.is_worker {
@@ -139,7 +141,7 @@ impl Plan for EncoderPlan {
         }
         let (engine_name, mut encoder) =
             LoadedEncoder::load(checkpoint, head, backend.isa, backend.threads, settings.quantize)?;
-        context.alive.count(encoder.weight_bytes());
+        context.alive.add_bytes(encoder.weight_bytes());
         warm_up(&mut encoder, &encoding)?;
 
         let max_batch_tokens =
@@ -147,7 +149,7 @@ impl Plan for EncoderPlan {
         let encoding = Arc::new(encoding);
         let scheduler =
             EncoderScheduler::start(context, encoder, Arc::clone(&encoding), max_batch_tokens)?;
-        Ok(Started {
+        Ok(StartedModel {
             engine: format!("{engine_name}, with a context of {}", encoding.context),
             scheduler: Box::new(scheduler),
             text: Some(TextInterface::Encoding(encoding)),
@@ -158,7 +160,7 @@ impl Plan for EncoderPlan {
 /// Runs one short input. That reads every weight of the layers, and so a model with a NaN among
 /// them fails as it loads.
 fn warm_up(encoder: &mut LoadedEncoder, encoding: &Encoding) -> Result<()> {
-    let input = Input { tokens: vec![0; 2], types: vec![0; 2] };
+    let input = EncoderInput { tokens: vec![0; 2], types: vec![0; 2] };
     for vector in encoder.run(&[&input])? {
         check_vector(&vector, encoding)?;
     }

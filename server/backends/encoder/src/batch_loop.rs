@@ -9,7 +9,7 @@ use std::{
 
 use despina_core::{Reply, scheduler::QueuePermit, statistics::Phases};
 use despina_tensor::Result;
-use despina_text::{Encoding, encoding::Input};
+use despina_text::{Encoding, encoding::EncoderInput};
 
 use crate::{
     batcher::{BatchEntry, TokenBudgetBatcher},
@@ -30,7 +30,7 @@ pub struct BatchLoop {
 
 /// A request whose inputs have all been built, and that is waiting for their vectors.
 pub struct TokenizedRequest {
-    inputs: Vec<Input>,
+    inputs: Vec<EncoderInput>,
     /// The vectors that have been computed so far, end to end, as the output tensor will hold them.
     vector_bytes: Vec<u8>,
     reply: Reply,
@@ -107,7 +107,7 @@ impl BatchLoop {
     /// Returns the vector or the error of each input. If the batch fails, each input runs again
     /// alone, so that only the input at fault fails.
     fn compute_vectors(&mut self, batch: &[BatchEntry]) -> Vec<Result<Vec<f32>>> {
-        let inputs: Vec<&Input> = batch
+        let inputs: Vec<&EncoderInput> = batch
             .iter()
             .map(|entry| &self.requests[&entry.request_id].inputs[entry.input_index])
             .collect();
@@ -140,7 +140,7 @@ impl BatchLoop {
 }
 
 impl TokenizedRequest {
-    pub fn new(inputs: Vec<Input>, reply: Reply, permit: QueuePermit) -> Self {
+    pub fn new(inputs: Vec<EncoderInput>, reply: Reply, permit: QueuePermit) -> Self {
         Self { inputs, vector_bytes: Vec::new(), reply, permit }
     }
 

@@ -10,9 +10,9 @@ use despina_models::{
     encoder::{EncoderCheckpoint, EncoderSpec},
     shard_names,
 };
-use despina_onnx::{Export, OnnxBackend};
+use despina_onnx::{OnnxBackend, OnnxExport};
 use despina_tensor::{Error, Result};
-use despina_text::portable::Identity;
+use despina_text::ModelIdentity;
 use serde_json::Value;
 
 use crate::{files::EncoderFiles, onnx::OnnxTransformer, settings::EncoderSettings};
@@ -85,7 +85,7 @@ impl TransformerCheckpoint {
         // A large export keeps its weights in a second file.
         files.fetch(&format!("{path}_data"))?;
         check_weights_fit(file.metadata().map_or(0, |metadata| metadata.len() as usize))?;
-        let export = Export::read(onnx, &file)?;
+        let export = OnnxExport::read(onnx, &file)?;
         let transformer = OnnxTransformer::new(export, config, has_pooling)
             .map_err(|error| error.context(file.display()))?;
         Ok(Self::Onnx(Box::new(transformer)))
@@ -96,20 +96,20 @@ impl TransformerCheckpoint {
     }
 
     /// Estimates the bytes that the weights take once they are loaded.
-    pub fn likely_bytes(&self, quantization: Option<Quantization>) -> usize {
+    pub fn estimated_bytes(&self, quantization: Option<Quantization>) -> usize {
         match self {
-            Self::Native(checkpoint) => checkpoint.likely_bytes(quantization),
+            Self::Native(checkpoint) => checkpoint.estimated_bytes(quantization),
             Self::Onnx(transformer) => transformer.weight_bytes(),
         }
     }
 
     /// Returns a hash of everything that the transformer's output depends on. This reads every
     /// weight.
-    pub fn identity(&self, quantization: Option<Quantization>) -> Result<Identity> {
+    pub fn identity(&self, quantization: Option<Quantization>) -> Result<ModelIdentity> {
         match self {
             Self::Native(checkpoint) => {
                 let fingerprint = CpuEncoder::fingerprint(checkpoint, quantization)?;
-                Ok(Identity::of("native").with(&fingerprint))
+                Ok(ModelIdentity::of("native").with(&fingerprint))
             }
             Self::Onnx(transformer) => transformer.identity(),
         }

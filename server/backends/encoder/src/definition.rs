@@ -3,7 +3,10 @@
 use despina_models::encoder::{DenseWeights, EncoderSpec};
 use despina_onnx::OnnxBackend;
 use despina_tensor::{Error, Result};
-use despina_text::{Configured, Encoding, Parts, encoding::Purpose, neighbours, tokenizer_in};
+use despina_text::{
+    ConfiguredTokenizer, Encoding, LanguageParts, companion_files, encoding::EncoderPurpose,
+    load_tokenizer,
+};
 use serde_json::Value;
 
 use crate::{
@@ -41,8 +44,8 @@ impl EncoderDefinition {
     ) -> Result<Self> {
         let config = files.read_json("config.json")?;
         let class = class_name(&config);
-        if files.fetch(neighbours::ADAPTER_FILE)?.is_some() {
-            return Err(neighbours::unmerged_adapter());
+        if files.fetch(companion_files::ADAPTER_FILE)?.is_some() {
+            return Err(companion_files::unmerged_adapter());
         }
         let modules = ModuleConfigs::read(files)?;
         let has_pooling = modules.has_pooling() || settings.pooling.is_some();
@@ -50,7 +53,7 @@ impl EncoderDefinition {
             check_task_head(class)?;
         }
         let tokenizer_config = files.read_json("tokenizer_config.json")?;
-        let Configured { tokenizer, truncates_left, has_segments, mut warnings, .. } =
+        let ConfiguredTokenizer { tokenizer, truncates_left, has_segments, mut warnings, .. } =
             read_tokenizer(files, modules.lowercases)?;
         let score_activation = match modules.score_activation {
             Some(activation) => Some(activation),
@@ -72,7 +75,7 @@ impl EncoderDefinition {
             };
         let is_classifier = match &checkpoint {
             TransformerCheckpoint::Native(native) => {
-                warnings.extend(Parts::unknown_config_keys(&native.spec.unknown_keys));
+                warnings.extend(LanguageParts::unknown_config_keys(&native.spec.unknown_keys));
                 !has_pooling && is_sequence_classifier(class)
             }
             TransformerCheckpoint::Onnx(export) => export.outputs_logits(),
@@ -99,7 +102,7 @@ impl EncoderDefinition {
         };
         let encoding = Encoding {
             tokenizer,
-            purpose: if is_classifier { Purpose::Scores } else { Purpose::Embeds },
+            purpose: if is_classifier { EncoderPurpose::Scores } else { EncoderPurpose::Embeds },
             dimensions: head.dimensions(checkpoint.output_size()),
             is_normalized: matches!(head.layers.last(), Some(HeadLayer::Normalize)),
             context: settings.max_model_len.or(max_seq_length).unwrap_or(positions).min(positions),
@@ -134,14 +137,14 @@ fn check_max_model_len(settings: &EncoderSettings, positions: usize) -> Result<(
     }
 }
 
-fn read_tokenizer(files: &mut EncoderFiles, lowercases: bool) -> Result<Configured> {
+fn read_tokenizer(files: &mut EncoderFiles, lowercases: bool) -> Result<ConfiguredTokenizer> {
     let advice = "write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)";
     let file = files.require("tokenizer.json", advice)?;
     // The tokenizer is read from a folder, so its optional files must have been downloaded.
     for name in ["special_tokens_map.json", "added_tokens.json"] {
         files.fetch(name)?;
     }
-    tokenizer_in(file.parent().unwrap_or(&file), lowercases)
+    load_tokenizer(file.parent().unwrap_or(&file), lowercases)
 }
 
 /// Reads a cross-encoder's activation from config.json, where earlier releases of

@@ -1,11 +1,11 @@
 //! A model in memory, which turns a batch of inputs into their vectors.
 
-use despina_core::scheduler::Function;
+use despina_core::scheduler::TensorFunction;
 use despina_cpu::{CpuEncoder, EncoderOutput, Isa};
 use despina_engine::MemoryReservation;
 use despina_models::Quantization;
 use despina_tensor::{Error, Result};
-use despina_text::{Encoding, encoding::Input};
+use despina_text::{Encoding, encoding::EncoderInput};
 
 use crate::{checkpoint::TransformerCheckpoint, head::EncoderHead, onnx::OnnxTransformer};
 
@@ -20,7 +20,7 @@ pub struct LoadedEncoder {
 /// A transformer in the engine that runs it.
 enum LoadedTransformer {
     Native(Box<CpuEncoder>),
-    Onnx { export: Box<OnnxTransformer>, instance: Box<dyn Function> },
+    Onnx { export: Box<OnnxTransformer>, instance: Box<dyn TensorFunction> },
 }
 
 impl LoadedEncoder {
@@ -59,7 +59,7 @@ impl LoadedEncoder {
     }
 
     /// Runs a batch, and returns the vector of each input in order.
-    pub fn run(&mut self, inputs: &[&Input]) -> Result<Vec<Vec<f32>>> {
+    pub fn run(&mut self, inputs: &[&EncoderInput]) -> Result<Vec<Vec<f32>>> {
         let head = &self.head;
         match &mut self.transformer {
             LoadedTransformer::Native(engine) => run_native(engine, head, inputs),
@@ -79,11 +79,14 @@ impl LoadedEncoder {
 fn run_native(
     engine: &mut CpuEncoder,
     head: &EncoderHead,
-    inputs: &[&Input],
+    inputs: &[&EncoderInput],
 ) -> Result<Vec<Vec<f32>>> {
     let batch: Vec<_> = inputs
         .iter()
-        .map(|input| despina_cpu::EncoderInput { tokens: &input.tokens, token_types: &input.types })
+        .map(|input| despina_cpu::EncoderTokens {
+            tokens: &input.tokens,
+            token_types: &input.types,
+        })
         .collect();
     let first_token_only = head.reads_only_first_token();
     let output =

@@ -51,13 +51,13 @@ impl EncoderFiles {
         }
 
         let cancellation = cancellation.clone();
-        let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
+        let hub = Hub::from_environment().with_cancellation(move || cancellation.is_cancelled());
         let hub = if may_download { hub } else { hub.offline() };
         let id = match revision {
             Some(revision) => format!("{source}@{revision}"),
             None => source.to_owned(),
         };
-        let commit_file = Repo::new(&hub, &id).map(|repo| repo.reference());
+        let commit_file = Repo::new(&hub, &id).map(|repo| repo.ref_path());
         // Either form selects a GGUF file, which this backend cannot read.
         let names_gguf = id.contains(':') || id.ends_with(".gguf");
         if commit_file.is_none() || names_gguf {

@@ -3,7 +3,7 @@
 
 use despina_cpu::apply_dense;
 use despina_models::encoder::DenseWeights;
-use despina_text::{encoding::normalize, portable::Identity};
+use despina_text::{ModelIdentity, encoding::normalize};
 
 use crate::{activation::HeadActivation, pooling::Pooling};
 
@@ -61,7 +61,7 @@ impl EncoderHead {
     }
 
     /// Hashes everything that the head computes into the identity of the transformer under it.
-    pub fn extend_identity(&self, transformer: Identity) -> Identity {
+    pub fn extend_identity(&self, transformer: ModelIdentity) -> ModelIdentity {
         let poolings: Vec<u8> = self.poolings.iter().map(|&pooling| pooling as u8).collect();
         self.layers.iter().fold(transformer.with(&poolings), |identity, layer| match layer {
             HeadLayer::Dense(dense) => {

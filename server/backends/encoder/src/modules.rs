@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 
 use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::{encoding::Similarity, neighbours, unknown_keys};
+use despina_text::{companion_files, encoding::Similarity, unknown_keys};
 use serde_json::{Map, Value};
 
 use crate::{activation::HeadActivation, files::EncoderFiles, pooling::Pooling};
@@ -242,7 +242,7 @@ impl ModuleConfigs {
 
 /// Reads modules.json, and returns the modules after the `Transformer`.
 fn read_module_list(files: &mut EncoderFiles) -> Result<Vec<ListedModule>> {
-    let entries = match files.read_json(neighbours::MODULES_FILE)? {
+    let entries = match files.read_json(companion_files::MODULES_FILE)? {
         Value::Null => Vec::new(),
         Value::Array(entries) => entries,
         _ => return Err(Error::invalid("modules.json must be a JSON array")),

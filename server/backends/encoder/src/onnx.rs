@@ -2,13 +2,13 @@
 
 use despina_base::spelling;
 use despina_core::{
-    Name, Named, RequestedOutput,
-    scheduler::{Function, call_contained},
+    Name, NamedTensor, RequestedOutput,
+    scheduler::{TensorFunction, call_catching_panics},
 };
 use despina_models::encoder::EncoderSpec;
-use despina_onnx::Export;
+use despina_onnx::OnnxExport;
 use despina_tensor::{DataType, Error, Quoted, Result, Shape, Tensor};
-use despina_text::{encoding::Input, portable::Identity};
+use despina_text::{ModelIdentity, encoding::EncoderInput};
 use serde_json::Value;
 
 /// The inputs that an export may require.
@@ -20,7 +20,7 @@ const SENTENCE_EMBEDDING: &str = "sentence_embedding";
 
 /// An ONNX export, with what we have learned about how to call it.
 pub struct OnnxTransformer {
-    export: Export,
+    export: OnnxExport,
     /// The name and the type of each input that the export requires.
     inputs: Vec<(Name, DataType)>,
     /// The name of the only output that is computed.
@@ -36,7 +36,7 @@ pub struct OnnxTransformer {
 impl OnnxTransformer {
     /// Checks the export's inputs and chooses its output. `config` is the model's config.json, and
     /// `has_pooling` says whether the model's files or settings name a pooling mode.
-    pub fn new(export: Export, config: &Value, has_pooling: bool) -> Result<Self> {
+    pub fn new(export: OnnxExport, config: &Value, has_pooling: bool) -> Result<Self> {
         let inputs = export.inputs().map(|(name, data_type)| check_input(name, data_type));
         let inputs = inputs.collect::<Result<_>>()?;
         let candidates = export.outputs().filter_map(|(name, dims)| {
@@ -68,26 +68,26 @@ impl OnnxTransformer {
     }
 
     /// Returns a hash of the export and of how it is called. Call this before [`Self::start`].
-    pub fn identity(&self) -> Result<Identity> {
-        Ok(Identity::of("onnx")
+    pub fn identity(&self) -> Result<ModelIdentity> {
+        Ok(ModelIdentity::of("onnx")
             .with(&self.export.digest()?)
             .with(self.output.as_bytes())
             .with(&(self.first_position as u64).to_le_bytes()))
     }
 
     /// Loads the export. Returns the name of the engine, and the instance to pass to [`Self::run`].
-    pub fn start(&self) -> Result<(String, Box<dyn Function>)> {
+    pub fn start(&self) -> Result<(String, Box<dyn TensorFunction>)> {
         self.export.start(&self.output)
     }
 
     /// Runs one input, and returns the rows of the output end to end. An input runs alone because
     /// padding would cost more than batching saves.
-    pub fn run(&self, instance: &mut dyn Function, input: &Input) -> Result<Vec<f32>> {
+    pub fn run(&self, instance: &mut dyn TensorFunction, input: &EncoderInput) -> Result<Vec<f32>> {
         let tensors =
             self.inputs.iter().map(|(name, data_type)| self.input_tensor(name, *data_type, input));
         let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
         let requested = [RequestedOutput { name: self.output.clone(), ..Default::default() }];
-        let outputs = call_contained(instance, &mut tensors, &requested)?;
+        let outputs = call_catching_panics(instance, &mut tensors, &requested)?;
 
         let bytes =
             outputs.first().map(|output| output.tensor.buffer().to_bytes()).unwrap_or_default();
@@ -107,7 +107,12 @@ impl OnnxTransformer {
     }
 
     /// Builds one of the [`KNOWN_INPUTS`], with the shape `[1, tokens]`.
-    fn input_tensor(&self, name: &Name, data_type: DataType, input: &Input) -> Result<Named> {
+    fn input_tensor(
+        &self,
+        name: &Name,
+        data_type: DataType,
+        input: &EncoderInput,
+    ) -> Result<NamedTensor> {
         let value_at = |index: usize| match name.as_str() {
             "input_ids" => input.tokens[index],
             "token_type_ids" => input.types[index].into(),
@@ -124,7 +129,7 @@ impl OnnxTransformer {
             })
             .collect();
         let tensor = Tensor::new(data_type, Shape::new([1, token_count])?, bytes)?;
-        Ok(Named { name: name.clone(), tensor })
+        Ok(NamedTensor { name: name.clone(), tensor })
     }
 }
 

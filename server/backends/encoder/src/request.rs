@@ -9,13 +9,13 @@ use despina_core::{Request, sequence::Sequence};
 use despina_tensor::{Error, Result, strings};
 use despina_text::{
     Encoding, Fields,
-    encoding::{Input, Reader, Words, truncation},
+    encoding::{EncoderInput, InputBuilder, TokenizedText, truncation},
     mismatch,
 };
 
 /// Tokenises one request an input at a time, so that other requests can take turns in between.
 pub struct RequestTokenizer<'a> {
-    builder: Reader<'a>,
+    builder: InputBuilder<'a>,
     /// The texts of `text_input`. A single one may be paired with every second text, as a query is
     /// with its documents.
     first_texts: Vec<Bytes>,
@@ -24,13 +24,13 @@ pub struct RequestTokenizer<'a> {
     /// The first text that was tokenised last, which is kept for the pairs that share it.
     current_first: Option<TokenizedField>,
     /// The inputs that have been built so far.
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<EncoderInput>,
 }
 
 /// A tokenised text, with its name for error messages, such as `text_input[3]`.
 struct TokenizedField {
     name: String,
-    text: Words,
+    text: TokenizedText,
 }
 
 /// Returns the number of inputs in a request, as far as the shapes of its tensors tell.
@@ -101,7 +101,7 @@ impl<'a> RequestTokenizer<'a> {
     /// Splits the BYTES tensors into their texts without copying, and checks that the texts pair
     /// up.
     fn for_texts(
-        builder: Reader<'a>,
+        builder: InputBuilder<'a>,
         text_input: &Bytes,
         text_pair: Option<&Bytes>,
     ) -> Result<Self> {
@@ -166,11 +166,11 @@ impl<'a> RequestTokenizer<'a> {
 /// Builds the inputs of a request of token ids, from the bytes of its tensors. The ids of all
 /// inputs lie end to end. By default they are a single input, and every token's type is 0.
 fn inputs_from_ids(
-    builder: &Reader<'_>,
+    builder: &InputBuilder<'_>,
     ids: &[u8],
     lengths: Option<&[u8]>,
     types: Option<&[u8]>,
-) -> Result<Vec<Input>> {
+) -> Result<Vec<EncoderInput>> {
     let ids = read_numbers("input_ids", ids, i32::MAX)?;
     let lengths = match lengths {
         Some(bytes) => read_numbers("input_lengths", bytes, i32::MAX)?,
@@ -194,7 +194,7 @@ fn inputs_from_ids(
     let mut start = 0;
     for (index, &length) in lengths.iter().enumerate() {
         let end = start + length as usize;
-        let input = Input {
+        let input = EncoderInput {
             tokens: ids[start..end].to_vec(),
             types: types[start..end].iter().map(|&token_type| token_type as u8).collect(),
         };

@@ -5,8 +5,8 @@ use std::sync::{Arc, mpsc};
 use despina_base::threads;
 use despina_core::{
     Request,
-    backend::{Context, Job, Scheduler},
-    scheduler::{Backlog, QueuePermit},
+    backend::{Job, Scheduler, StartContext},
+    scheduler::{QueuePermit, QueueQuota},
 };
 use despina_tensor::Result;
 use despina_text::Encoding;
@@ -18,7 +18,7 @@ pub struct EncoderScheduler {
     to_tokenizer: mpsc::Sender<(Job, QueuePermit)>,
     /// The limit on the requests that have not been answered. Each holds a permit from here, which
     /// is what bounds the channels to both threads.
-    quota: Backlog,
+    quota: QueueQuota,
     /// The size of one input's vector.
     vector_bytes: usize,
     /// The most tokens in an input.
@@ -27,7 +27,7 @@ pub struct EncoderScheduler {
 
 impl EncoderScheduler {
     pub fn start(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         encoder: LoadedEncoder,
         encoding: Arc<Encoding>,
         max_batch_tokens: usize,
@@ -47,7 +47,7 @@ impl EncoderScheduler {
             // The model counts as in memory until the loop has ended and freed the weights.
             drop(model_lease);
         })?;
-        let quota = Backlog::new(context.limits);
+        let quota = QueueQuota::new(context.limits);
         Ok(Self { to_tokenizer, quota, vector_bytes, max_input_tokens })
     }
 

@@ -3,7 +3,7 @@
 
 use std::path::Path;
 
-use despina_core::config::{Draft, read_settings};
+use despina_core::config::{ConfigDraft, read_settings};
 use despina_models::Quantization;
 use despina_tensor::Result;
 use despina_text::{Fields, mismatch};
@@ -36,7 +36,7 @@ pub struct EncoderSettings {
 impl EncoderSettings {
     /// Reads a model's settings. The config's `default_model_filename` names the settings file if
     /// it ends in `.json`, and otherwise is the default for `onnx_file`.
-    pub fn for_model(draft: &mut Draft, version_folder: &Path) -> Result<Self> {
+    pub fn for_model(draft: &mut ConfigDraft, version_folder: &Path) -> Result<Self> {
         let file_name = draft.config.default_model_filename.clone();
         let names_settings = file_name.ends_with(".json");
         let settings_file = if names_settings { &file_name } else { "model.json" };

@@ -1,7 +1,7 @@
 //! An encoder's input and output tensors, in its model config and in its responses.
 
 use despina_base::spelling;
-use despina_core::{Named, Response, config::Draft};
+use despina_core::{NamedTensor, Response, config::ConfigDraft};
 use despina_proto::{
     DataType::{self, TypeFp32, TypeInt32, TypeInvalid, TypeString, TypeUint32},
     ModelInput, ModelOutput,
@@ -9,7 +9,7 @@ use despina_proto::{
 use despina_tensor::{Result, Shape, Tensor};
 use despina_text::{
     Encoding,
-    encoding::{Input, Purpose},
+    encoding::{EncoderInput, EncoderPurpose},
 };
 
 /// The input tensors. A request has either the first two or the last three, so each is optional.
@@ -25,15 +25,15 @@ const INPUTS: [(&str, DataType); 5] = [
 const TOKEN_COUNTS_OUTPUT: &str = "num_input_tokens";
 
 /// Returns the name of the output that has the vectors.
-fn vectors_output(purpose: Purpose) -> &'static str {
+fn vectors_output(purpose: EncoderPurpose) -> &'static str {
     match purpose {
-        Purpose::Embeds => "embedding",
-        Purpose::Scores => "score",
+        EncoderPurpose::Embeds => "embedding",
+        EncoderPurpose::Scores => "score",
     }
 }
 
 /// Warns of each field of a config that has no effect on an encoder.
-pub fn warn_of_unused_fields(draft: &mut Draft) {
+pub fn warn_of_unused_fields(draft: &mut ConfigDraft) {
     const BATCHES_ITSELF: &str = "one engine packs the texts of all requests";
     let config = draft.config.clone();
     let mut warn = |field: &str, reason: &str| {
@@ -59,7 +59,7 @@ pub fn warn_of_unused_fields(draft: &mut Draft) {
 
 /// Checks the tensors that a config lists, and replaces them with all of the encoder's. Also clears
 /// the config's batching, warm-up and transaction policy, which have no effect.
-pub fn complete_config(draft: &mut Draft, encoding: &Encoding) {
+pub fn complete_config(draft: &mut ConfigDraft, encoding: &Encoding) {
     let vectors_name = vectors_output(encoding.purpose);
     let outputs = [(vectors_name, TypeFp32), (TOKEN_COUNTS_OUTPUT, TypeUint32)];
     let written = draft.config.clone();
@@ -95,7 +95,7 @@ pub fn complete_config(draft: &mut Draft, encoding: &Encoding) {
 /// Reports each listed tensor that is not among the `known` ones, or that has another type. `field`
 /// is the config's field that lists them: `input` or `output`.
 fn check_listed_tensors<'a>(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     field: &str,
     listed: impl Iterator<Item = (&'a str, DataType)>,
     known: &[(&'static str, DataType)],
@@ -120,14 +120,18 @@ fn check_listed_tensors<'a>(
 }
 
 /// Builds the response to a request. `vector_bytes` has the vector of each input, end to end.
-pub fn response(inputs: &[Input], vector_bytes: Vec<u8>, encoding: &Encoding) -> Result<Response> {
+pub fn response(
+    inputs: &[EncoderInput],
+    vector_bytes: Vec<u8>,
+    encoding: &Encoding,
+) -> Result<Response> {
     let shape = Shape::new([inputs.len(), encoding.dimensions])?;
     let vectors = Tensor::new(despina_tensor::DataType::Fp32, shape, vector_bytes)?;
     let token_counts = inputs.iter().map(|input| (input.tokens.len() as u32).to_le_bytes());
     let token_counts = Tensor::of_elements(despina_tensor::DataType::Uint32, token_counts)?;
     let outputs = vec![
-        Named { name: vectors_output(encoding.purpose).into(), tensor: vectors },
-        Named { name: TOKEN_COUNTS_OUTPUT.into(), tensor: token_counts },
+        NamedTensor { name: vectors_output(encoding.purpose).into(), tensor: vectors },
+        NamedTensor { name: TOKEN_COUNTS_OUTPUT.into(), tensor: token_counts },
     ];
     Ok(Response { outputs, ..Response::default() })
 }

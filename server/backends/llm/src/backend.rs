@@ -4,8 +4,8 @@
 use std::path::Path;
 
 use despina_core::{
-    backend::{Backend, BackendInfo, Plan, source_of},
-    config::Draft,
+    backend::{Backend, BackendInfo, LoadPlan, source_of},
+    config::ConfigDraft,
     kv_events::OnChange,
 };
 use despina_cpu::Isa;
@@ -18,7 +18,7 @@ use crate::{
     load_plan::LlmPlan,
     settings::Settings,
     source,
-    threads::Threads,
+    threads::ModelThreads,
 };
 
 const NAME: &str = "llm";
@@ -32,7 +32,7 @@ pub struct LlmBackend {
     /// The settings that apply where a model does not have its own.
     pub defaults: Settings,
     /// The threads that the backend's models have started.
-    pub started: Threads,
+    pub model_threads: ModelThreads,
     /// The callback for each model's log of KV events. Only a cluster's worker has one.
     pub on_change: Option<OnChange>,
 }
@@ -74,16 +74,16 @@ impl Backend for LlmBackend {
         true
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         tensors::check(draft);
     }
 
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_download: bool,
-    ) -> Result<Option<Box<dyn Plan>>> {
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         let settings = self.defaults.for_model(draft, version_folder)?;
         tensors::complete(&mut draft.config);
         let Some(files) = source::locate(&settings, draft, version_folder, may_download)? else {
@@ -103,7 +103,7 @@ impl Backend for LlmBackend {
             prepared,
             settings,
             isa: self.isa(),
-            threads: self.started.clone(),
+            threads: self.model_threads.clone(),
             on_change: self.on_change.clone(),
         })))
     }

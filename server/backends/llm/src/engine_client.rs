@@ -4,11 +4,11 @@ use std::sync::{Arc, mpsc};
 
 use despina_core::{
     Reply,
-    backend::{Context, Job, Scheduler},
+    backend::{Job, Scheduler, StartContext},
     kv_events::KvEventLog,
     metrics::Metric,
     resume::{CacheTask, Resumable, ResumeRequest},
-    scheduler::Backlog,
+    scheduler::QueueQuota,
 };
 use despina_engine::{MemoryReservation, PAGE_TOKENS};
 use despina_tensor::Result;
@@ -19,7 +19,7 @@ use crate::{
     engine_loop::{self, EngineInbox, EngineMessage},
     input_processor::{InputProcessor, Submission, UnreadRequest},
     metrics::Metrics,
-    threads::Threads,
+    threads::ModelThreads,
 };
 
 /// A request of this size or more counts as large. A smaller one is tokenised in a few milliseconds.
@@ -33,7 +33,7 @@ pub struct EngineClient {
     small_requests: mpsc::Sender<UnreadRequest>,
     large_requests: mpsc::Sender<UnreadRequest>,
     /// Counts the requests that have not started, wherever they are. This bounds the channels.
-    backlog: Backlog,
+    backlog: QueueQuota,
     metrics: Arc<Mutex<Metrics>>,
     engine: EngineInbox,
     kv_events: Option<Arc<KvEventLog>>,
@@ -42,11 +42,11 @@ pub struct EngineClient {
 impl EngineClient {
     /// Starts the model's threads. The memory `reservation` lasts until the engine has been dropped.
     pub fn start(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         core: EngineCore,
         reservation: Option<MemoryReservation>,
         shares_prefixes: bool,
-        threads: &Threads,
+        threads: &ModelThreads,
     ) -> Result<Self> {
         let language = Arc::clone(&core.language);
         let metrics = Arc::clone(&core.metrics);
@@ -63,7 +63,7 @@ impl EngineClient {
         Ok(Self {
             small_requests: processor.clone().start(threads)?,
             large_requests: processor.start(threads)?,
-            backlog: Backlog::new(context.limits),
+            backlog: QueueQuota::new(context.limits),
             metrics,
             engine,
             kv_events,

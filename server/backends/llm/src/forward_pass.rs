@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use crate::{
     sampling::{self, PositionOutput},
-    scheduler::Entry,
+    scheduler::ScheduledSequence,
     sequence_state::SequenceState,
 };
 
@@ -18,7 +18,7 @@ use crate::{
 pub fn run(
     engine: &mut dyn Engine,
     isa: Isa,
-    sequences: &[&Entry<SequenceState>],
+    sequences: &[&ScheduledSequence<SequenceState>],
 ) -> Result<Vec<(usize, PositionOutput)>> {
     let outputs = Mutex::new(Vec::new());
     let has_rejected_draft: Vec<_> = sequences.iter().map(|_| AtomicBool::new(false)).collect();
@@ -50,11 +50,11 @@ pub fn run(
 /// Makes use of the logits that follow the token at `position` of a sequence.
 fn output_at(
     isa: Isa,
-    sequence: &Entry<SequenceState>,
+    sequence: &ScheduledSequence<SequenceState>,
     position: usize,
     logits: &mut [f32],
 ) -> Result<PositionOutput> {
-    let request = &*sequence.owner.request;
+    let request = &*sequence.state.request;
     // The next token is already known only inside a prompt whose log-probabilities were asked for.
     if let Some(&next) = sequence.known_tokens().get(position + 1) {
         let top_count = request.sampling.prompt_logprobs.unwrap_or(0);
@@ -68,6 +68,6 @@ fn output_at(
         return Ok(PositionOutput::Logits(logits.to_vec()));
     }
     let tokens = &sequence.tokens[..position + 1];
-    sampling::next_token(isa, request, sequence.owner.choice, tokens, logits, None)
+    sampling::next_token(isa, request, sequence.state.choice, tokens, logits, None)
         .map(PositionOutput::Token)
 }

@@ -13,7 +13,7 @@ use despina_text::Language;
 use crate::{
     engine_core::WaitingRequest,
     engine_loop::{EngineInbox, EngineMessage},
-    threads::Threads,
+    threads::ModelThreads,
 };
 
 /// Turns what callers submit into requests for the engine loop.
@@ -48,7 +48,7 @@ impl InputProcessor {
     }
 
     /// Starts a thread that processes requests in turn, until the returned sender is dropped.
-    pub fn start(self, threads: &Threads) -> Result<mpsc::Sender<UnreadRequest>> {
+    pub fn start(self, threads: &ModelThreads) -> Result<mpsc::Sender<UnreadRequest>> {
         let (sender, requests) = mpsc::channel();
         threads.spawn("tokenizer", move || {
             for request in requests {

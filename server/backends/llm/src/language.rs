@@ -1,10 +1,10 @@
 //! Reads a model's tokenizer, templates, end tokens and sampling defaults, from its folder or its
 //! GGUF file.
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_models::Metadata;
 use despina_tensor::Result;
-use despina_text::{Language, Lexicon, Parts, template};
+use despina_text::{ExternalTokenizer, Language, LanguageParts, template};
 
 use crate::{gguf, settings::Settings, source::ModelFiles};
 
@@ -16,19 +16,22 @@ pub fn read(
     files: &ModelFiles,
     settings: &Settings,
     metadata: Option<&Metadata>,
-    external_tokenizer: Option<Box<dyn Lexicon>>,
-) -> Result<Parts> {
+    external_tokenizer: Option<Box<dyn ExternalTokenizer>>,
+) -> Result<LanguageParts> {
     let tokenizer_folder = files.tokenizer_folder.as_ref();
     let mut parts = match metadata {
         Some(metadata) => {
-            let from_folder = tokenizer_folder.map(|folder| Parts::from_folder(folder, folder));
+            let from_folder =
+                tokenizer_folder.map(|folder| LanguageParts::from_folder(folder, folder));
             gguf::read(metadata, from_folder.transpose()?, external_tokenizer)
                 .map_err(|error| error.context(files.weights.display()))?
         }
-        None => Parts::from_folder(tokenizer_folder.unwrap_or(&files.weights), &files.weights)?,
+        None => {
+            LanguageParts::from_folder(tokenizer_folder.unwrap_or(&files.weights), &files.weights)?
+        }
     };
     if let Some(file) = &files.chat_template {
-        let source = Parts::read_template(file)?;
+        let source = LanguageParts::read_template(file)?;
         template::check(&source).map_err(|error| error.context(file.display()))?;
         parts.templates.sources = [("default".to_owned(), source)].into();
     }
@@ -38,11 +41,11 @@ pub fn read(
 
 /// Completes the language once the engine's sizes are known, and notes its warnings on the draft.
 pub fn finish(
-    parts: Parts,
+    parts: LanguageParts,
     files: &ModelFiles,
     vocab_size: usize,
     context: usize,
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
 ) -> Result<Language> {
     let language = parts.finish(vocab_size, context, |warning| draft.warn("", warning))?;
     Ok(Language { aliases: files.aliases.clone(), ..language })

@@ -40,11 +40,11 @@ mod speculation;
 mod threads;
 
 #[cfg(feature = "llama-cpp")]
-pub use despina_llama::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse};
+pub use despina_llama::{DRY_RUN_SUBCOMMAND, DRY_RUN_TIME_LIMIT, dry_run_gguf, enable_dry_runs};
 
 pub use self::{
     backend::LlmBackend,
     settings::{EngineChoice, Settings},
     source::default_name,
-    threads::Threads,
+    threads::ModelThreads,
 };

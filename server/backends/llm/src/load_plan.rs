@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use despina_core::{
-    backend::{Context, Plan, Started},
+    backend::{LoadPlan, StartContext, StartedModel},
     kv_events::{KvEventLog, OnChange},
 };
 use despina_cpu::Isa;
@@ -19,9 +19,9 @@ use crate::{
     engine_client::EngineClient,
     engine_core::EngineCore,
     engines::{LoadedEngine, PreparedModel},
-    scheduler::Limits,
+    scheduler::SchedulerLimits,
     settings::Settings,
-    threads::Threads,
+    threads::ModelThreads,
 };
 
 /// Everything that is needed to start one language model.
@@ -30,16 +30,16 @@ pub struct LlmPlan {
     pub settings: Settings,
     /// The instruction set for sampling, which runs on the CPU with any engine.
     pub isa: Isa,
-    pub threads: Threads,
+    pub threads: ModelThreads,
     pub on_change: Option<OnChange>,
 }
 
-impl Plan for LlmPlan {
-    fn likely_bytes(&self, _: &ModelConfig) -> usize {
-        self.prepared.likely_bytes
+impl LoadPlan for LlmPlan {
+    fn estimated_bytes(&self, _: &ModelConfig) -> usize {
+        self.prepared.estimated_bytes
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let Self { prepared, settings, isa, threads, on_change } = *self;
         let PreparedModel { language, load, engine_reason, .. } = prepared;
         if let Some(reason) = engine_reason {
@@ -56,7 +56,7 @@ impl Plan for LlmPlan {
             identity,
             reservation,
         } = load()?;
-        context.alive.count(weight_bytes + kv_bytes);
+        context.alive.add_bytes(weight_bytes + kv_bytes);
         warm_up(&mut *engine, isa, &language)?;
 
         let description = format!(
@@ -64,7 +64,8 @@ impl Plan for LlmPlan {
             language.context,
             kv_bytes.div_ceil(1 << 20),
         );
-        let limits = Limits { sequences, step_tokens: settings.max_num_batched_tokens, kv_tokens };
+        let limits =
+            SchedulerLimits { sequences, token_budget: settings.max_num_batched_tokens, kv_tokens };
         let language = Arc::new(Language { identity, takes_token_ids: true, ..language });
         let max_draft_tokens =
             if engine.supports_drafts() { settings.num_speculative_tokens } else { 0 };
@@ -78,7 +79,7 @@ impl Plan for LlmPlan {
         core.publish_kv_events();
         let shares_prefixes = settings.enable_prefix_caching;
         let client = EngineClient::start(context, core, reservation, shares_prefixes, &threads)?;
-        Ok(Started {
+        Ok(StartedModel {
             engine: description,
             scheduler: Box::new(client),
             text: Some(TextInterface::Language(language)),

@@ -1,6 +1,6 @@
 //! The metrics of one language model.
 
-use despina_core::metrics::{Histogram, Metric, Reading};
+use despina_core::metrics::{Histogram, Metric, MetricValue};
 
 /// The upper bounds of the latency histograms' buckets.
 const LATENCY_BUCKET_SECONDS: &[f64] = &[
@@ -50,7 +50,7 @@ impl Default for Metrics {
 impl Metrics {
     /// Returns every metric. `queued` is the number of requests that have not started.
     pub fn read(&self, queued: usize) -> Vec<Metric> {
-        use Reading::{Counter, Gauge, Histogram};
+        use MetricValue::{Counter, Gauge, Histogram};
         let all = [
             (
                 "despina_llm_time_to_first_token_seconds",

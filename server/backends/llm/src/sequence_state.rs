@@ -7,7 +7,7 @@ use despina_generation::GenerateRequest;
 use despina_text::Token;
 
 use crate::{
-    scheduler::Entry,
+    scheduler::ScheduledSequence,
     speculation::{NgramProposer, SpeculationBudget},
 };
 
@@ -32,24 +32,24 @@ impl SequenceState {
     }
 
     /// Makes the scheduler's sequence, with the prompt and any tokens that other workers generated.
-    pub fn into_sequence(self, salt: Arc<[u8]>) -> Entry<Self> {
+    pub fn into_sequence(self, salt: Arc<[u8]>) -> ScheduledSequence<Self> {
         let request = &*self.request;
         let tokens = [&request.prompt, request.earlier(self.choice).unwrap_or_default()].concat();
         // The prompt's log-probabilities are the same for every choice, so only the first gets them.
         let scores_prompt = request.sampling.prompt_logprobs.is_some() && self.choice == 0;
         let logits_from = if scores_prompt { 0 } else { tokens.len() - 1 };
         let group = request.group;
-        let mut sequence = Entry::new(self, tokens, logits_from, salt);
+        let mut sequence = ScheduledSequence::new(self, tokens, logits_from, salt);
         sequence.group = group;
         sequence
     }
 }
 
-impl Entry<SequenceState> {
+impl ScheduledSequence<SequenceState> {
     /// Shows the token that was just appended to the sequence's proposer.
     pub(crate) fn update_proposer(&mut self) {
         let known_tokens = &self.tokens[..self.tokens.len() - self.draft_count];
-        self.owner.proposer.get_or_insert_default().observe(known_tokens);
+        self.state.proposer.get_or_insert_default().observe(known_tokens);
     }
 
     /// Adds up to `max_drafts` draft tokens to the sequence's `chunk` of the next step. They are
@@ -62,7 +62,7 @@ impl Entry<SequenceState> {
         budget: &mut SpeculationBudget,
     ) {
         let is_fully_scheduled = self.is_fully_scheduled();
-        let SequenceState { request, forced_tokens, proposer, .. } = &mut self.owner;
+        let SequenceState { request, forced_tokens, proposer, .. } = &mut self.state;
         let Some(proposer) = proposer else { return };
         // The step samples one token more than there are drafts, and that token must fit too.
         let max_length = request.prompt.len() + request.max_tokens;

@@ -3,11 +3,11 @@
 
 use std::path::Path;
 
-use despina_core::config::{Draft, read_settings};
+use despina_core::config::{ConfigDraft, read_settings};
 use despina_engine::KvFormat;
 use despina_models::Quantization;
 use despina_tensor::Result;
-use despina_text::{Fields, Parts, mismatch};
+use despina_text::{Fields, LanguageParts, mismatch};
 use serde_json::{Map, Value};
 
 /// How to load and run one model.
@@ -80,12 +80,12 @@ impl Settings {
     /// The highest value of `max_num_seqs`.
     pub const MAX_SEQUENCES: usize = 1024;
     /// The highest value of `num_speculative_tokens`.
-    pub const MAX_GUESSES: usize = 64;
+    pub const MAX_DRAFT_TOKENS: usize = 64;
     /// The highest value of `max_num_batched_tokens`.
     pub const MAX_STEP_TOKENS: usize = 16_384;
 
     /// Reads one model's settings, with `self` as the defaults.
-    pub(crate) fn for_model(&self, draft: &mut Draft, version_folder: &Path) -> Result<Self> {
+    pub(crate) fn for_model(&self, draft: &mut ConfigDraft, version_folder: &Path) -> Result<Self> {
         // The config's file name is that of either the settings or the weights.
         let name = draft.config.default_model_filename.clone();
         let names_settings = name.ends_with(".json");
@@ -100,10 +100,10 @@ impl Settings {
 
     /// Puts `override_generation_config` over the model's generation config, and then refuses a
     /// config that asks for something that the sampler cannot do.
-    pub(crate) fn apply_generation_overrides(&self, parts: &mut Parts) -> Result<()> {
+    pub(crate) fn apply_generation_overrides(&self, parts: &mut LanguageParts) -> Result<()> {
         let overrides = self.override_generation_config.clone().unwrap_or_default();
         if let Some(ids) = overrides.get("eos_token_id") {
-            parts.end_tokens.extend(Parts::listed_tokens(ids));
+            parts.end_tokens.extend(LanguageParts::listed_tokens(ids));
         }
         parts.generation.extend(overrides);
         parts.refuse_unapplied_defaults()
@@ -155,7 +155,7 @@ impl Settings {
             quantize: quantize.transpose()?.unwrap_or(self.quantize),
             kv_cache_dtype: kv_format.unwrap_or(self.kv_cache_dtype),
             num_speculative_tokens: fields
-                .count("num_speculative_tokens", 0..=Self::MAX_GUESSES)?
+                .count("num_speculative_tokens", 0..=Self::MAX_DRAFT_TOKENS)?
                 .unwrap_or(self.num_speculative_tokens),
             // The flag is a ceiling, which a model can lower and cannot raise.
             max_model_len: max_model_len.into_iter().chain(self.max_model_len).min(),

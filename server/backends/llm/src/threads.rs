@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 
 /// The threads of all of a backend's models. Its clones share one list.
 #[derive(Clone, Default)]
-pub struct Threads(Arc<Mutex<Vec<JoinHandle<()>>>>);
+pub struct ModelThreads(Arc<Mutex<Vec<JoinHandle<()>>>>);
 
-impl Threads {
+impl ModelThreads {
     /// Waits until every model has been dropped and has ended its requests.
     pub fn join(&self) {
         // A thread may start another before it ends, so the lock is not held during a join.

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_proto::{ModelConfig, model_optimization_policy::ExecutionAccelerators};
 
 const FIELD_PATH: &str = "optimization.execution_accelerators";
@@ -55,7 +55,7 @@ pub fn is_cuda_parameter(key: &str) -> bool {
 }
 
 /// Reports the accelerators that are unsupported or have no effect.
-pub fn check(draft: &mut Draft) {
+pub fn check(draft: &mut ConfigDraft) {
     let listed = listed_accelerators(&draft.config);
     for (index, accelerator) in listed.cpu_execution_accelerator.iter().enumerate() {
         let path = format!("{FIELD_PATH}.cpu_execution_accelerator[{index}]");
@@ -160,7 +160,7 @@ mod tests {
               { name: "tensorrt"
                 parameters { key: "precision_mode" value: "FP16" }
                 parameters { key: "max_workspace_size_bytes" value: "9" } } ] } }"#;
-        let accelerators = read(&Draft::from_text("", text.as_bytes()).unwrap().config);
+        let accelerators = read(&ConfigDraft::from_text("", text.as_bytes()).unwrap().config);
         let show = |Accelerator { provider, options }| format!("{provider:?} {options:?}");
         let shown: Vec<_> = accelerators.into_iter().map(show).collect();
         assert_eq!(

@@ -4,8 +4,8 @@
 use std::{path::Path, sync::Arc};
 
 use despina_core::{
-    backend::{Backend, BackendInfo, BackendTraits, OptionalField, Plan, REFERENCE_SUFFIX},
-    config::Draft,
+    backend::{Backend, BackendInfo, BackendTraits, LoadPlan, OptionalField, REFERENCE_SUFFIX},
+    config::ConfigDraft,
 };
 use despina_proto::ModelConfig;
 use despina_tensor::{Device, Error, Result};
@@ -16,7 +16,7 @@ use crate::{
     files::ModelFile,
     graph_info::GraphInfo,
     limits::BACKEND_NAME,
-    options::{BackendOptions, SessionOptions},
+    options::{OnnxOptions, SessionOptions},
     plan::OnnxPlan,
     reference,
 };
@@ -29,7 +29,7 @@ pub struct OnnxBackend {
 
 impl OnnxBackend {
     /// Creates the backend. ONNX Runtime is not loaded until it is needed.
-    pub fn new(options: BackendOptions) -> Self {
+    pub fn new(options: OnnxOptions) -> Self {
         Self { engines: Arc::new(Engines::new(options)) }
     }
 }
@@ -78,7 +78,7 @@ impl Backend for OnnxBackend {
         config.backend.starts_with("onnx") || config.platform.starts_with("onnx")
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         accelerators::check(draft);
         SessionOptions::check(draft, &self.engines.options);
         if draft.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
@@ -91,13 +91,13 @@ impl Backend for OnnxBackend {
 
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_download: bool,
-    ) -> Result<Option<Box<dyn Plan>>> {
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         let Some(file) = read_model(draft, version_folder, may_download)? else { return Ok(None) };
         for external in file.external_files() {
-            draft.reads(&external);
+            draft.track_file(&external);
         }
         let graph = GraphInfo::new(&file);
         let had_scheduler = draft.config.scheduling_choice.is_some();
@@ -107,7 +107,7 @@ impl Backend for OnnxBackend {
             engines: Arc::clone(&self.engines),
             file,
             graph,
-            may_choose_instance_count: draft.is_count_open,
+            may_choose_instance_count: draft.may_choose_instance_count,
             added_batching,
         })))
     }
@@ -116,7 +116,7 @@ impl Backend for OnnxBackend {
 /// Finds and reads the graph of one version of a model. Returns `None` if the graph would have to be
 /// downloaded, and `may_download` is false.
 fn read_model(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     version_folder: &Path,
     may_download: bool,
 ) -> Result<Option<ModelFile>> {
@@ -135,6 +135,6 @@ fn read_model(
             path.display()
         )));
     }
-    draft.reads(&path);
+    draft.track_file(&path);
     ModelFile::read(&path).map(Some)
 }

@@ -10,10 +10,8 @@ use std::{
     fmt, mem,
 };
 
-use despina_core::{
-    config::{self, Draft, Implicit},
-    spelling,
-};
+use despina_base::spelling;
+use despina_core::config::{self, ConfigDraft, ImplicitTensor};
 use despina_proto::{
     ModelConfig, ModelInput, ModelOutput, ModelTensorReshape, model_config::SchedulingChoice,
 };
@@ -72,7 +70,7 @@ impl<'a> PortIndex<'a> {
 
 /// Fills in what the draft's config leaves out, if that is allowed, and adds an error to the draft for
 /// each way in which the config contradicts the graph.
-pub fn reconcile(draft: &mut Draft, graph: &GraphInfo, default_max_batch_size: i32) {
+pub fn reconcile(draft: &mut ConfigDraft, graph: &GraphInfo, default_max_batch_size: i32) {
     if draft.may_complete {
         let lacks_tensors = draft.config.input.is_empty() || draft.config.output.is_empty();
         if lacks_tensors {
@@ -133,8 +131,13 @@ pub fn reconcile(draft: &mut Draft, graph: &GraphInfo, default_max_batch_size: i
 
 /// Checks the tensors that the scheduler supplies or takes itself, such as a sequence's controls and
 /// its state.
-fn check_implicit(draft: &mut Draft, kind: IoKind, implicit: &[Implicit], ports: &PortIndex<'_>) {
-    for Implicit { name, data_type, path } in implicit {
+fn check_implicit(
+    draft: &mut ConfigDraft,
+    kind: IoKind,
+    implicit: &[ImplicitTensor],
+    ports: &PortIndex<'_>,
+) {
+    for ImplicitTensor { name, data_type, path } in implicit {
         let problem = match ports.find(name) {
             Some(port) if port.data_type().ok() == config::data_type(*data_type) => continue,
             Some(port) => {
@@ -148,7 +151,7 @@ fn check_implicit(draft: &mut Draft, kind: IoKind, implicit: &[Implicit], ports:
 
 /// Gives the model the default `max_batch_size` if the config states none, and the first dimension of
 /// every input and output is dynamic. As in Triton, that dimension is then taken to be the batch.
-fn choose_max_batch_size(draft: &mut Draft, graph: &GraphInfo, default_max_batch_size: i32) {
+fn choose_max_batch_size(draft: &mut ConfigDraft, graph: &GraphInfo, default_max_batch_size: i32) {
     let is_stated = draft.config.max_batch_size > 0 || draft.is_written("max_batch_size");
     let config = &mut draft.config;
     let listed: HashSet<_> = config.output.iter().map(|output| &output.name).collect();
@@ -197,7 +200,7 @@ fn has_independent_rows(config: &ModelConfig, graph: &GraphInfo) -> bool {
 
 /// Adds each required input that the config lacks. A config may serve only some of the outputs, so
 /// outputs are added only if it lists none.
-fn add_missing_tensors(draft: &mut Draft, graph: &GraphInfo) {
+fn add_missing_tensors(draft: &mut ConfigDraft, graph: &GraphInfo) {
     let implicit = config::implicit_inputs(&draft.config).into_iter().map(|input| input.name);
     let listed = draft.config.input.iter().map(|input| input.name.clone());
     let mut known: HashSet<_> = implicit.chain(listed).collect();
@@ -232,7 +235,7 @@ impl DeclaredTensor<'_> {
     }
 
     /// Completes and checks the tensor against the graph's port of the same name.
-    fn reconcile(mut self, draft: &mut Draft, ports: &PortIndex<'_>) {
+    fn reconcile(mut self, draft: &mut ConfigDraft, ports: &PortIndex<'_>) {
         let Self { kind, name, .. } = self;
         let Some(port) = ports.find(name) else {
             let nearest = spelling::nearest(name, ports.names())
@@ -262,7 +265,7 @@ impl DeclaredTensor<'_> {
 
     fn reconcile_data_type(
         &mut self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         port: &GraphPort,
         actual: despina_proto::DataType,
     ) {
@@ -283,7 +286,7 @@ impl DeclaredTensor<'_> {
         }
     }
 
-    fn check_ragged_shape(&self, draft: &mut Draft, port: &GraphPort) {
+    fn check_ragged_shape(&self, draft: &mut ConfigDraft, port: &GraphPort) {
         if self.kind == IoKind::Input && port.dims.as_ref().is_some_and(|dims| dims != &[-1]) {
             let message = format!(
                 "a ragged batch comes as one dimension of any size, but input '{}' is {port} in the graph",
@@ -294,7 +297,7 @@ impl DeclaredTensor<'_> {
     }
 
     /// If the graph declares no shape, the config must. Only an output can do with a placeholder.
-    fn handle_unknown_shape(&mut self, draft: &mut Draft) {
+    fn handle_unknown_shape(&mut self, draft: &mut ConfigDraft) {
         if !self.dims.is_empty() {
             return;
         }
@@ -311,7 +314,7 @@ impl DeclaredTensor<'_> {
     }
 
     /// `graph_shape` includes the batch dimension, which a config's `dims` leave out.
-    fn reconcile_shape(&mut self, draft: &mut Draft, graph_shape: &[i64]) {
+    fn reconcile_shape(&mut self, draft: &mut ConfigDraft, graph_shape: &[i64]) {
         let Self { kind, name, .. } = *self;
         let is_batched = draft.config.max_batch_size > 0;
         if is_batched && graph_shape.first() != Some(&-1) {

@@ -2,17 +2,17 @@
 
 use despina_tensor::Result;
 
-use crate::{embedded::RtenEngine, options::BackendOptions, runtime::OrtRuntime};
+use crate::{embedded::RtenEngine, options::OnnxOptions, runtime::OrtRuntime};
 
 /// What every ONNX model in the server shares.
 pub struct Engines {
-    pub options: BackendOptions,
+    pub options: OnnxOptions,
     /// The engine for when ONNX Runtime is not installed.
     pub rten: RtenEngine,
 }
 
 impl Engines {
-    pub fn new(options: BackendOptions) -> Self {
+    pub fn new(options: OnnxOptions) -> Self {
         Self { rten: RtenEngine::new(&options), options }
     }
 

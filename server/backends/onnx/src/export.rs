@@ -5,7 +5,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use despina_core::scheduler::Function;
+use despina_core::scheduler::TensorFunction;
 use despina_proto::{ModelConfig, ModelOutput};
 use despina_tensor::{DataType, Error, Result};
 use parking_lot::Mutex;
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// An ONNX file that has been read, and can be inspected and then started once.
-pub struct Export {
+pub struct OnnxExport {
     engines: Arc<Engines>,
     /// The file's contents, which [`Self::start`] drops once an engine has its own copy.
     file: Mutex<Option<ModelFile>>,
@@ -29,7 +29,7 @@ pub struct Export {
     graph: GraphInfo,
 }
 
-impl Export {
+impl OnnxExport {
     /// Reads and analyses the file, without loading it into an engine.
     pub fn read(backend: &OnnxBackend, path: &Path) -> Result<Self> {
         let file = ModelFile::read(path)?;
@@ -67,7 +67,7 @@ impl Export {
 
     /// Loads the model as one instance that has all the threads, and returns the engine's name and
     /// that instance. A second call fails.
-    pub fn start(&self, output: &str) -> Result<(String, Box<dyn Function>)> {
+    pub fn start(&self, output: &str) -> Result<(String, Box<dyn TensorFunction>)> {
         let file = self.file.lock().take().ok_or_else(already_started)?;
         let output = vec![ModelOutput { name: output.to_owned(), ..Default::default() }];
         let config = ModelConfig { output, ..Default::default() };

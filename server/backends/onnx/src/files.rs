@@ -15,7 +15,8 @@ use std::{
 };
 
 use bytes::Bytes;
-use despina_core::{config, scratch::Scratch};
+use despina_base::text_file;
+use despina_core::scratch::Scratch;
 use despina_tensor::{Error, Quoted, Result};
 use prost::Message;
 
@@ -52,7 +53,7 @@ pub struct ModelSnapshot {
 impl ModelFile {
     /// Reads and decodes the graph. External data is not read yet.
     pub fn read(path: &Path) -> Result<Self> {
-        let unreadable = |error| config::unreadable(path, &error);
+        let unreadable = |error| text_file::unreadable(path, &error);
         let not_onnx = |why: &dyn fmt::Display| {
             Error::invalid(format!("{} is not an ONNX model: {why}", path.display()))
         };
@@ -175,7 +176,7 @@ impl ModelFile {
             let mut bytes = Vec::new();
             file.seek(SeekFrom::Start(offset))
                 .and_then(|_| file.take(byte_size).read_to_end(&mut bytes))
-                .map_err(|error| config::unreadable(&path, &error))?;
+                .map_err(|error| text_file::unreadable(&path, &error))?;
             if bytes.len() as u64 == byte_size { Ok(bytes) } else { Err(missing()) }
         })?;
         tensor.raw_data = bytes.into();
@@ -200,7 +201,7 @@ impl ModelFile {
             return Err(outside());
         }
         let canonical =
-            |path: &Path| path.canonicalize().map_err(|error| config::unreadable(path, &error));
+            |path: &Path| path.canonicalize().map_err(|error| text_file::unreadable(path, &error));
         let folder = canonical(&self.path.with_file_name("."))?;
         let file = canonical(&folder.join(location))?;
         let is_inside = file.starts_with(&folder)
@@ -234,7 +235,7 @@ fn hash_model(graph: &[u8], external_files: &[PathBuf]) -> Result<blake3::Hash> 
     for path in external_files {
         let content = read_consistently(path, |file| {
             let mut content = blake3::Hasher::new();
-            content.update_reader(file).map_err(|error| config::unreadable(path, &error))?;
+            content.update_reader(file).map_err(|error| text_file::unreadable(path, &error))?;
             Ok(content.finalize())
         })?;
         hasher.update(content.as_bytes());
@@ -272,7 +273,7 @@ fn stays_in_folder(location: &str) -> bool {
 /// Opens a file and passes it to `read`. Fails if the file was written to meanwhile, since what was
 /// read may then be half old and half new.
 fn read_consistently<T>(path: &Path, read: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
-    let unreadable = |error| config::unreadable(path, &error);
+    let unreadable = |error| text_file::unreadable(path, &error);
     let size_and_mtime = |file: &File| {
         let metadata = file.metadata().map_err(unreadable)?;
         Ok::<_, Error>((metadata.len(), metadata.mtime(), metadata.mtime_nsec()))

@@ -28,7 +28,7 @@ mod runtime;
 
 pub use self::{
     backend::OnnxBackend,
-    export::Export,
-    options::BackendOptions,
-    runtime::{Installed, install, installed},
+    export::OnnxExport,
+    options::OnnxOptions,
+    runtime::{InstalledRuntime, install, installed},
 };

@@ -1,6 +1,6 @@
 //! The limits on how much memory requests can make ONNX models use, which both engines apply.
 
-use despina_core::Named;
+use despina_core::NamedTensor;
 use despina_tensor::{DataType, Error, Result};
 
 /// The backend's name in a config, and in `--backend-config`.
@@ -28,10 +28,10 @@ impl MemoryLimits {
 
     /// Refuses inputs that would cost far more memory than their own bytes. Otherwise it returns the
     /// number of bytes that ONNX Runtime's copy of their strings will take.
-    pub fn check_inputs(&self, inputs: &[Named]) -> Result<usize> {
+    pub fn check_inputs(&self, inputs: &[NamedTensor]) -> Result<usize> {
         let mut string_count = 0;
         let mut string_bytes = 0;
-        for Named { name, tensor } in inputs {
+        for NamedTensor { name, tensor } in inputs {
             if tensor.buffer().is_empty() {
                 // A tensor of shape [0, 1 << 40] has no bytes. But an operator that reduces the empty
                 // axis must fill the others, and some operators loop over them.

@@ -1,7 +1,8 @@
 //! Parses Triton's settings for ONNX Runtime: `--backend-config` for the whole server, and a config's
 //! `parameters` for one model.
 
-use despina_core::{config::Draft, spelling};
+use despina_base::spelling;
+use despina_core::config::ConfigDraft;
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
@@ -30,7 +31,7 @@ const BACKEND_KEYS: [&str; 6] = [
 ];
 
 /// The settings that apply to all ONNX models.
-pub struct BackendOptions {
+pub struct OnnxOptions {
     /// The number of threads that the server may keep busy.
     pub(crate) threads: usize,
     /// The `max_batch_size` that a model gets if its config leaves that to the backend.
@@ -44,7 +45,7 @@ pub struct BackendOptions {
     pub(crate) limits: MemoryLimits,
 }
 
-impl BackendOptions {
+impl OnnxOptions {
     /// The backend's name in `--backend-config`.
     pub const BACKEND: &str = limits::BACKEND_NAME;
 
@@ -170,7 +171,7 @@ const PARAMETERS: [(&str, ParameterSetter); 8] = [
 impl SessionOptions {
     /// Reads the options for a model with `instance_count` instances, from a config that has passed
     /// [`Self::check`].
-    pub fn read(config: &ModelConfig, backend: &BackendOptions, instance_count: usize) -> Self {
+    pub fn read(config: &ModelConfig, backend: &OnnxOptions, instance_count: usize) -> Self {
         let mut options = Self { accelerators: accelerators::read(config), ..Self::default() };
         for (key, set) in PARAMETERS {
             if let Some(parameter) = config.parameters.get(key) {
@@ -197,7 +198,7 @@ impl SessionOptions {
     }
 
     /// Reports each of a config's parameters that is invalid, unknown or without effect.
-    pub fn check(draft: &mut Draft, backend: &BackendOptions) {
+    pub fn check(draft: &mut ConfigDraft, backend: &OnnxOptions) {
         for (key, parameter) in draft.config.parameters.clone() {
             let path = format!("parameters[{key}]");
             let value = &parameter.string_value;
@@ -227,7 +228,7 @@ impl SessionOptions {
     }
 
     /// Warns of each setting that is valid, but that other settings leave without effect.
-    fn warn_of_ineffective_settings(&self, draft: &mut Draft, backend: &BackendOptions) {
+    fn warn_of_ineffective_settings(&self, draft: &mut ConfigDraft, backend: &OnnxOptions) {
         let groups = draft.config.instance_group.iter().filter(|group| !group.passive);
         let gpus: Vec<_> =
             groups.flat_map(|group| &group.gpus).map(|gpu| gpu.unsigned_abs()).collect();
@@ -330,8 +331,8 @@ mod tests {
         let text = format!(
             "parameters {{ key: '{SHRINKAGE_KEY}' value {{ string_value: 'gpu:1;cpu:0' }} }}"
         );
-        let config = Draft::from_text("", text.as_bytes()).unwrap().config;
-        let options = SessionOptions::read(&config, &BackendOptions::new(1), 1);
+        let config = ConfigDraft::from_text("", text.as_bytes()).unwrap().config;
+        let options = SessionOptions::read(&config, &OnnxOptions::new(1), 1);
         assert_eq!(options.arenas_to_shrink(1).unwrap(), "gpu:1;cpu:0");
         assert_eq!(options.arenas_to_shrink(0).unwrap(), "cpu:0");
         assert!(!options.caches_memory());
@@ -346,8 +347,8 @@ mod tests {
             ("", 2, 4, (1, true)),
             (asked, 8, 2, (3, false)),
         ] {
-            let config = Draft::from_text("", text.as_bytes()).unwrap().config;
-            let options = SessionOptions::read(&config, &BackendOptions::new(budget), instances);
+            let config = ConfigDraft::from_text("", text.as_bytes()).unwrap().config;
+            let options = SessionOptions::read(&config, &OnnxOptions::new(budget), instances);
             assert_eq!((options.intra_threads, options.shares_session), expected);
         }
     }

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 
 use despina_core::{
-    backend::{Context, Plan, Started},
-    scheduler::{self, Function, Instance, Joined, Latitude, Narrow},
+    backend::{LoadPlan, StartContext, StartedModel},
+    scheduler::{self, AutoTune, BatchedFunction, Instance, SingleThreadInstances, TensorFunction},
 };
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
@@ -37,15 +37,15 @@ pub struct OnnxPlan {
     pub added_batching: bool,
 }
 
-impl Plan for OnnxPlan {
-    fn likely_bytes(&self, config: &ModelConfig) -> usize {
-        let instance_count = despina_core::backend::places(config).len();
+impl LoadPlan for OnnxPlan {
+    fn estimated_bytes(&self, config: &ModelConfig) -> usize {
+        let instance_count = despina_core::backend::instance_placements(config).len();
         let options = SessionOptions::read(config, &self.engines.options, instance_count);
         let weight_copies = if options.shares_session { 1 } else { instance_count };
         files::estimate_stored_bytes(&self.file.path) * weight_copies
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let config = context.config;
         let gpus = context.instances();
         let options = SessionOptions::read(config, &self.engines.options, gpus.len());
@@ -67,7 +67,7 @@ impl Plan for OnnxPlan {
                 (RtenEngine::NAME.to_owned(), with_batching(config, vec![opened; gpus.len()]))
             }
         };
-        context.alive.count(self.likely_bytes(config));
+        context.alive.add_bytes(self.estimated_bytes(config));
 
         // On the CPU, the scheduler may tune what the config has left open.
         let is_on_cpu = gpus.iter().all(Option::is_none);
@@ -75,9 +75,9 @@ impl Plan for OnnxPlan {
         let narrow = onnx_runtime.filter(|_| is_on_cpu).and_then(|(runtime, snapshot)| {
             self.single_thread_instances(runtime, &snapshot, context)
         });
-        Ok(Started {
+        Ok(StartedModel {
             engine,
-            scheduler: scheduler::start(context, instances, Latitude { batches, narrow })?,
+            scheduler: scheduler::start(context, instances, AutoTune { batches, narrow })?,
             text: None,
         })
     }
@@ -97,8 +97,8 @@ impl OnnxPlan {
         self,
         runtime: &'static OrtRuntime,
         loaded: &ModelSnapshot,
-        context: &Context<'_>,
-    ) -> Option<Narrow> {
+        context: &StartContext<'_>,
+    ) -> Option<SingleThreadInstances> {
         let Self {
             engines, file: ModelFile { path, .. }, graph, may_choose_instance_count, ..
         } = self;
@@ -127,10 +127,10 @@ impl OnnxPlan {
             }
             let on_cpu = vec![None; count];
             let opened = OrtInstance::open_all(runtime, &snapshot, &graph, &options, &on_cpu)?;
-            alive.count(snapshot.byte_size() as usize);
+            alive.add_bytes(snapshot.byte_size() as usize);
             Ok(with_batching(&config, opened))
         };
-        Some(Narrow { count, load: Box::new(load) })
+        Some(SingleThreadInstances { count, load: Box::new(load) })
     }
 }
 
@@ -148,8 +148,8 @@ fn engine_name(runtime: &OrtRuntime, gpus: &[Option<u32>]) -> String {
 /// Wraps each function in an instance that concatenates a batch's requests and splits its outputs.
 fn with_batching(
     config: &ModelConfig,
-    functions: Vec<impl Function + 'static>,
+    functions: Vec<impl TensorFunction + 'static>,
 ) -> Vec<Box<dyn Instance>> {
-    let wrap = |function| Box::new(Joined::new(function, config)) as Box<dyn Instance>;
+    let wrap = |function| Box::new(BatchedFunction::new(function, config)) as Box<dyn Instance>;
     functions.into_iter().map(wrap).collect()
 }

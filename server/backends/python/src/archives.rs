@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use despina_core::{backend::Cancellation, files::Stamp, scratch::Scratch};
+use despina_core::{backend::Cancellation, files::FileStamp, scratch::Scratch};
 use flate2::bufread::MultiGzDecoder;
 use parking_lot::Mutex;
 
@@ -25,7 +25,7 @@ pub struct ArchiveCache(Mutex<Vec<Arc<CachedArchive>>>);
 
 struct CachedArchive {
     path: PathBuf,
-    stamp: Stamp,
+    stamp: FileStamp,
     /// The unpacked folder, while a model holds it. This lock is held during the unpacking, which
     /// therefore holds up only the models that need this archive.
     unpacked: Mutex<Weak<Scratch>>,
@@ -41,7 +41,7 @@ impl ArchiveCache {
             return Err(io::Error::other("it is not a regular file"));
         }
         let file = File::open(&path)?;
-        let archive = self.entry_for(path, Stamp::from(&file.metadata()?));
+        let archive = self.entry_for(path, FileStamp::from(&file.metadata()?));
         let mut unpacked = loop {
             cancellation.check().map_err(io::Error::other)?;
             if let Some(unpacked) = archive.unpacked.try_lock_for(CANCELLATION_INTERVAL) {
@@ -58,7 +58,7 @@ impl ArchiveCache {
     }
 
     /// Returns the entry for an archive, which is created if it is new. Unused entries are removed.
-    fn entry_for(&self, path: PathBuf, stamp: Stamp) -> Arc<CachedArchive> {
+    fn entry_for(&self, path: PathBuf, stamp: FileStamp) -> Arc<CachedArchive> {
         let mut entries = self.0.lock();
         // Only a load that holds an archive's `Arc` locks it, so the lock below is taken only when
         // it is free.
@@ -212,7 +212,8 @@ mod tests {
         write_archive(&slow);
         write_archive(&quick);
         let archives = ArchiveCache::default();
-        let under_way = archives.entry_for(slow.canonicalize().unwrap(), Stamp::of(&slow).unwrap());
+        let under_way =
+            archives.entry_for(slow.canonicalize().unwrap(), FileStamp::of(&slow).unwrap());
         let _unpacking = under_way.unpacked.lock();
         let cancellation = Cancellation::default();
         thread::scope(|scope| {

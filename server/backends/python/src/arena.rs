@@ -101,7 +101,7 @@ impl Arena {
     fn lease_block(&self, offset: usize, byte_size: usize) -> Lease {
         let region = Region::new("python", Memory::Segment(Arc::clone(&self.pool.segment)));
         let block = ArenaBlock { pool: Arc::clone(&self.pool), offset, byte_size };
-        region.kept_by(block).slice(offset..offset + byte_size)
+        region.into_lease(block).slice(offset..offset + byte_size)
     }
 }
 

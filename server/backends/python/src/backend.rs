@@ -10,8 +10,8 @@ use std::{
 
 use despina_base::text_file;
 use despina_core::{
-    backend::{self, Backend, BackendInfo, BackendTraits, OptionalField, Plan},
-    config::{self, Draft},
+    backend::{self, Backend, BackendInfo, BackendTraits, LoadPlan, OptionalField},
+    config::{self, ConfigDraft},
     repository::model_folders,
 };
 use despina_proto::ModelConfig;
@@ -22,7 +22,7 @@ use crate::{
     interpreter::{ENVIRONMENT_PARAMETER, Interpreter},
     launcher::Launcher,
     model_files,
-    options::{Options, TIMEOUT_PARAMETER, parse_timeout},
+    options::{PythonOptions, TIMEOUT_PARAMETER, parse_timeout},
     plan::PythonPlan,
     process::{ModelServices, WorkerGuard},
     script::{DEFAULT_SCRIPT, Script, TORCH_PACKAGE},
@@ -41,7 +41,7 @@ struct PythonBackendSpec {
 
 const BUILT_IN: [PythonBackendSpec; 4] = [
     PythonBackendSpec {
-        name: Options::BACKEND,
+        name: PythonOptions::BACKEND,
         platform: "",
         default_file: DEFAULT_SCRIPT,
         package: "",
@@ -64,7 +64,7 @@ const BUILT_IN: [PythonBackendSpec; 4] = [
 /// One backend whose models run in Python worker processes.
 struct PythonBackend {
     spec: PythonBackendSpec,
-    options: Arc<Options>,
+    options: Arc<PythonOptions>,
     archives: Arc<ArchiveCache>,
 }
 
@@ -76,7 +76,7 @@ struct BootedWorker {
 }
 
 /// Returns the built-in backends that run on Python, and those in `--backend-directory`.
-pub fn backends(options: Options) -> Vec<Arc<dyn Backend>> {
+pub fn backends(options: PythonOptions) -> Vec<Arc<dyn Backend>> {
     let mut specs = BUILT_IN.to_vec();
     if let Some(directory) = &options.backend_directory {
         specs.extend(backends_in(directory));
@@ -135,7 +135,7 @@ impl Backend for PythonBackend {
     fn traits(&self) -> BackendTraits {
         use OptionalField::*;
         let honoured_fields: &[_] = match self.spec.name {
-            Options::BACKEND => {
+            PythonOptions::BACKEND => {
                 &[SequenceBatching, RaggedBatching, RateLimiter, ScriptRuntime, OptionalLoad]
             }
             "pytorch" => {
@@ -151,7 +151,7 @@ impl Backend for PythonBackend {
         }
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         let config = draft.config.clone();
         if let Some(Err(error)) = parameter(&config, TIMEOUT_PARAMETER).map(parse_timeout) {
             let field = format!("parameters[{TIMEOUT_PARAMETER}]");
@@ -178,10 +178,10 @@ impl Backend for PythonBackend {
     /// Without `may_run`, as in `despina check`, none of the model's own code runs.
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_run: bool,
-    ) -> Result<Option<Box<dyn Plan>>> {
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         let version_folder = std::path::absolute(version_folder)
             .map_err(|error| text_file::unreadable(version_folder, &error))?;
         let script = Script::find(
@@ -241,7 +241,7 @@ impl Backend for PythonBackend {
 
         let downloaded_files = model_files::download_references(draft, &launcher.version_folder)?;
         for file in downloaded_files.values() {
-            draft.reads(Path::new(file));
+            draft.track_file(Path::new(file));
         }
         draft.runs_own_code = !joins_batches;
         draft.late_files = launcher.services.modules.lock().files.clone();
@@ -266,13 +266,13 @@ impl Backend for PythonBackend {
 impl PythonBackend {
     fn boot_worker(
         &self,
-        draft: &Draft,
+        draft: &ConfigDraft,
         interpreter: Interpreter,
         script: Script,
         version_folder: PathBuf,
         snapshot: Snapshot,
     ) -> Result<BootedWorker> {
-        let instance_count = backend::places(&draft.config).len().max(1);
+        let instance_count = backend::instance_placements(&draft.config).len().max(1);
         let threads_per_instance = (self.options.threads / instance_count).max(1);
         let launcher = Arc::new(Launcher {
             services: ModelServices::new(&draft.config.name, self.options.host.clone()),
@@ -301,7 +301,7 @@ impl PythonBackend {
 
 /// Has the worker process parse the script without running it. The config must be complete as it
 /// is, unless the script looks as if it would complete the config.
-fn check_script(draft: &mut Draft, worker: &WorkerGuard, script: &Script) -> Result<()> {
+fn check_script(draft: &mut ConfigDraft, worker: &WorkerGuard, script: &Script) -> Result<()> {
     let has_auto_complete: bool =
         worker.run_command("check", (&script.location, script.package), None)?;
     let may_complete = has_auto_complete && draft.may_complete && !script.is_built_in_pytorch();
@@ -313,11 +313,11 @@ fn check_script(draft: &mut Draft, worker: &WorkerGuard, script: &Script) -> Res
 }
 
 /// Replaces the config with what the model's `auto_complete_config` returns, if it has that method.
-fn auto_complete_config(draft: &mut Draft, worker: &WorkerGuard) -> Result<()> {
+fn auto_complete_config(draft: &mut ConfigDraft, worker: &WorkerGuard) -> Result<()> {
     let written = config::as_served(&draft.config).to_string();
     let completed: Option<String> = worker.run_command("complete", [written], None)?;
     if let Some(json) = completed {
-        draft.config = Draft::from_json("what auto_complete_config gave", &json)?.config;
+        draft.config = ConfigDraft::from_json("what auto_complete_config gave", &json)?.config;
         config::check_as_written(draft);
     }
     Ok(())

@@ -7,10 +7,10 @@ use std::{
 };
 
 use despina_core::{
-    Named, Request, RequestedOutput,
-    backend::{Context, Job},
+    NamedTensor, Request, RequestedOutput,
+    backend::{Job, StartContext},
     config,
-    scheduler::{Cost, Function, Instance, Joined},
+    scheduler::{BatchedFunction, ExecutionCost, Instance, TensorFunction},
     statistics::Phases,
     tasks,
 };
@@ -31,7 +31,7 @@ pub struct PythonInstance {
     executor: BatchExecutor,
     /// A PyTorch model takes a batch as concatenated tensors, and this joins and splits them. Any
     /// other model gets a list of requests.
-    batched: Option<Joined<BatchExecutor>>,
+    batched: Option<BatchedFunction<BatchExecutor>>,
     /// The instance takes no further batch while this many of its requests are open.
     max_open_requests: usize,
 }
@@ -65,20 +65,20 @@ struct SentJob {
 
 impl PythonInstance {
     pub fn new(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         supervisor: Arc<InstanceSupervisor>,
         execution_timeout: Option<Duration>,
         joins_batches: bool,
     ) -> Self {
         let is_stateful = config::sequence_batching(context.config).is_some();
         let executor = BatchExecutor { supervisor, execution_timeout, is_stateful };
-        let batched = joins_batches.then(|| Joined::new(executor.clone(), context.config));
+        let batched = joins_batches.then(|| BatchedFunction::new(executor.clone(), context.config));
         Self { executor, batched, max_open_requests: context.limits.requests }
     }
 }
 
 impl Instance for PythonInstance {
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
         if let Some(batched) = &mut self.batched {
             batched.execute(jobs);
         } else if let Err(error) = self.executor.with_resends(|| self.executor.execute(jobs)) {
@@ -86,7 +86,7 @@ impl Instance for PythonInstance {
                 job.reply.finish(Err(error.clone()));
             }
         }
-        Cost::Unknown
+        ExecutionCost::Unknown
     }
 
     fn poll_ready(&mut self, waker: &Waker) -> bool {
@@ -189,8 +189,12 @@ impl BatchExecutor {
 }
 
 /// Executes a batch that has been joined into one request.
-impl Function for BatchExecutor {
-    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+impl TensorFunction for BatchExecutor {
+    fn call(
+        &mut self,
+        inputs: &mut [NamedTensor],
+        outputs: &[RequestedOutput],
+    ) -> Result<Vec<NamedTensor>> {
         let request = Request { inputs: inputs.to_vec(), ..Request::default() };
         self.with_resends(|| {
             let process = self.supervisor.wait_for_process(self.is_stateful).map_err(no_resend)?;

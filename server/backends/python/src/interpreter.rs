@@ -98,7 +98,7 @@ impl Interpreter {
 }
 
 /// Describes the default interpreter and its packages, for `despina doctor`.
-pub fn survey(named: Option<&Path>) -> Result<String> {
+pub fn describe_interpreter(named: Option<&Path>) -> Result<String> {
     const SCRIPT: &str = "import importlib.metadata as m, sys
 def version(name, advice):
     try: return name + ' ' + m.version(name)

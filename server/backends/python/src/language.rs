@@ -8,7 +8,7 @@ use std::{
 use despina_core::backend;
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
-use despina_text::{Language, Parts, TextInterface};
+use despina_text::{Language, LanguageParts, TextInterface};
 use serde::Deserialize;
 
 /// What the `vllm` backend reports from `initialize`, as an array of these fields.
@@ -40,7 +40,7 @@ pub fn text_interface(
     let max_model_len = max_model_len.ok_or_else(|| {
         Error::invalid("no file states its context; set model_max_length in tokenizer_config.json")
     })?;
-    let parts = Parts::from_folder(&folder, &folder)?;
+    let parts = LanguageParts::from_folder(&folder, &folder)?;
     let vocabulary_size = vocabulary_size.unwrap_or(parts.tokenizer.size());
     let language = parts.finish(vocabulary_size, max_model_len, |warning| {
         tracing::warn!("model '{}': {warning}", config.name)

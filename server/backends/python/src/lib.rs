@@ -51,7 +51,7 @@ mod wire;
 
 pub use self::{
     backend::backends,
-    interpreter::survey,
-    options::{Host, Options},
+    interpreter::describe_interpreter,
+    options::{PythonOptions, RepositoryHandle},
     process::fuzzing,
 };

@@ -7,16 +7,16 @@ use std::{
 };
 
 use despina_base::text_file;
-use despina_core::{backend::REFERENCE_SUFFIX, config::Draft};
+use despina_core::{backend::REFERENCE_SUFFIX, config::ConfigDraft};
 use despina_hub::{Hub, HubFile};
 use despina_tensor::{Error, Result};
 
-use crate::{interpreter::is_archive, options::Options, script::Script, snapshot::Snapshot};
+use crate::{interpreter::is_archive, options::PythonOptions, script::Script, snapshot::Snapshot};
 
 /// Takes a snapshot of what a restarted worker process needs. It also records on the draft the
 /// files that lie outside the model's folder, so that the repository notices changes to them.
 pub fn take_snapshot(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     backend_name: &str,
     script: &Script,
     version_folder: &Path,
@@ -28,9 +28,9 @@ pub fn take_snapshot(
     let cannot_change = |path: &Path| draft.has_fixed_files && path.starts_with(model_folder);
     match environment.filter(|path| !cannot_change(path)) {
         // A restart does not need the archive, since the model keeps what was unpacked from it.
-        Some(archive) if is_archive(archive) => draft.reads(archive),
+        Some(archive) if is_archive(archive) => draft.track_file(archive),
         Some(installed) => {
-            draft.runs_on(installed);
+            draft.track_environment(installed);
             snapshot.require_unchanged(installed);
         }
         None => {}
@@ -42,9 +42,9 @@ pub fn take_snapshot(
         snapshot.add_folder(model_folder, version_folder, environment);
     }
 
-    let is_in_backend_directory = backend_name != Options::BACKEND && script.is_file();
+    let is_in_backend_directory = backend_name != PythonOptions::BACKEND && script.is_file();
     if is_in_backend_directory && let Some(backend_folder) = Path::new(&script.location).parent() {
-        draft.reads(backend_folder);
+        draft.track_file(backend_folder);
         snapshot.add_folder(backend_folder, version_folder, None);
     }
 
@@ -54,14 +54,14 @@ pub fn take_snapshot(
         .collect();
     for library in &op_libraries {
         if library.is_file() && !library.starts_with(model_folder) {
-            draft.reads(library);
+            draft.track_file(library);
             snapshot.require_unchanged(library);
         }
     }
 
     if backend_name == "vllm" {
         for path in local_vllm_paths(version_folder) {
-            draft.reads(&path);
+            draft.track_file(&path);
             snapshot.add_weights(&path);
         }
     }
@@ -71,7 +71,7 @@ pub fn take_snapshot(
 /// Downloads the file that each `NAME.ref` in a version folder refers to. Returns the local paths
 /// under the keys `file:NAME`, with which the model finds them in the `args` of `initialize`.
 pub fn download_references(
-    draft: &Draft,
+    draft: &ConfigDraft,
     version_folder: &Path,
 ) -> Result<BTreeMap<String, String>> {
     let mut files = BTreeMap::new();
@@ -90,7 +90,7 @@ pub fn download_references(
             .map_err(|error| Error::invalid(format!("{}: {error}", entry.path().display())))?;
         let cancellation = draft.cancellation.clone();
         let path = Hub::from_environment()
-            .until(move || cancellation.is_cancelled())
+            .with_cancellation(move || cancellation.is_cancelled())
             .get(&address)
             .map_err(|error| Error::unavailable(error.to_string()))?;
         files.insert(format!("file:{name}"), path.to_string_lossy().into_owned());

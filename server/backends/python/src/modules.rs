@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use despina_core::files::{LateFiles, Stamp};
+use despina_core::files::{FileStamp, LateFiles};
 use despina_tensor::{Error, Result};
 
 /// The most source that is kept, in all and for one module. A module beyond these limits is read
@@ -32,7 +32,7 @@ enum ModuleSource {
     /// The file's bytes, decoded as Latin-1 so that JSON can carry any of them.
     Kept(String),
     /// No copy was kept, and the file must still have this stamp.
-    OnDisk(Stamp),
+    OnDisk(FileStamp),
 }
 
 impl ExternalModules {
@@ -42,7 +42,7 @@ impl ExternalModules {
         let known = self.known.get(path).or_else(|| self.known.get(&real_path)).cloned();
         match known.or_else(|| self.add(path, real_path)).as_deref() {
             Some(ModuleSource::Kept(text)) => Ok(Some(text.clone())),
-            Some(ModuleSource::OnDisk(stamp)) if Stamp::of(path) != Some(*stamp) => {
+            Some(ModuleSource::OnDisk(stamp)) if FileStamp::of(path) != Some(*stamp) => {
                 Err(Error::unavailable(format!(
                     "{} has changed since the model imported it, and no copy was kept; load the model again",
                     path.display()
@@ -58,7 +58,7 @@ impl ExternalModules {
             return None;
         }
         self.files.add(path);
-        let stamp = Stamp::of(path)?;
+        let stamp = FileStamp::of(path)?;
         let fits = stamp.byte_size <= MAX_MODULE_BYTES.min(MAX_KEPT_BYTES - self.kept_bytes);
         let module = if fits && let Ok(bytes) = fs::read(path) {
             self.kept_bytes += stamp.byte_size;

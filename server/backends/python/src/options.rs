@@ -26,13 +26,13 @@ const IGNORED_TRITON_KEYS: [&str; 6] = [
 ];
 
 /// The server-wide settings of the Python backends.
-pub struct Options {
+pub struct PythonOptions {
     /// The interpreter or environment that `--python` names.
     pub python: Option<PathBuf>,
     pub backend_directory: Option<PathBuf>,
     /// The number of threads that each model divides among its instances.
     pub threads: usize,
-    pub host: Host,
+    pub host: RepositoryHandle,
     /// How long one call of `execute` may take before its process is killed.
     pub(crate) execution_timeout: Option<Duration>,
     /// How long `finalize`, and the exit that follows it, may take.
@@ -42,9 +42,9 @@ pub struct Options {
 /// A handle through which Python models reach the server's other models. It starts empty, because
 /// the backends are made before the repository is.
 #[derive(Clone, Default)]
-pub struct Host(Arc<OnceLock<Weak<Repository>>>);
+pub struct RepositoryHandle(Arc<OnceLock<Weak<Repository>>>);
 
-impl Host {
+impl RepositoryHandle {
     /// Connects every clone of this handle to the repository. Only the first call has an effect.
     pub fn attach(&self, repository: &Arc<Repository>) {
         self.0.get_or_init(|| Arc::downgrade(repository));
@@ -55,10 +55,10 @@ impl Host {
     }
 }
 
-impl Options {
+impl PythonOptions {
     pub const BACKEND: &str = "python";
 
-    pub fn new(threads: usize, host: Host) -> Self {
+    pub fn new(threads: usize, host: RepositoryHandle) -> Self {
         Self {
             python: None,
             backend_directory: None,

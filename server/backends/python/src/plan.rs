@@ -8,7 +8,7 @@ use std::{
 };
 
 use despina_core::{
-    backend::{self, Context, Plan, Started},
+    backend::{self, LoadPlan, StartContext, StartedModel},
     config,
     scheduler::{self, Instance},
     sequence::SequenceGate,
@@ -52,7 +52,7 @@ struct StartedInstance {
 
 /// What the threads that start a model's instances share.
 struct InstanceStarter<'a, 'load> {
-    context: &'a Context<'load>,
+    context: &'a StartContext<'load>,
     launcher: &'a Arc<Launcher>,
     viable_instances: &'a Arc<AtomicUsize>,
     import_time: Duration,
@@ -60,9 +60,9 @@ struct InstanceStarter<'a, 'load> {
     joins_batches: bool,
 }
 
-impl Plan for PythonPlan {
-    fn likely_bytes(&self, config: &ModelConfig) -> usize {
-        self.first_worker.anonymous_bytes() * backend::places(config).len()
+impl LoadPlan for PythonPlan {
+    fn estimated_bytes(&self, config: &ModelConfig) -> usize {
+        self.first_worker.anonymous_bytes() * backend::instance_placements(config).len()
     }
 
     fn keeps_order(&self) -> bool {
@@ -75,7 +75,7 @@ impl Plan for PythonPlan {
         !self.joins_batches
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let Self {
             launcher,
             first_worker,
@@ -127,13 +127,13 @@ impl Plan for PythonPlan {
         } else {
             let gate = SequenceGate::new(context.lanes, model_name);
             let _ = services.gate.set(Arc::clone(&gate));
-            scheduler::start_calling(context, instances, gate)?
+            scheduler::start_gated(context, instances, gate)?
         };
         // The warm-up's requests came from no tenant.
         *services.seen_tenants.lock() = SeenTenants::None;
         let callees = callees::candidates(context.config, &launcher.version_folder);
         let scheduler = PythonScheduler { inner, supervisors, viable_instances, callees };
-        Ok(Started { engine, scheduler: Box::new(scheduler), text })
+        Ok(StartedModel { engine, scheduler: Box::new(scheduler), text })
     }
 }
 
@@ -176,7 +176,7 @@ impl InstanceStarter<'_, '_> {
         };
         let tokenizer = self.launcher.initialize(&worker, &arguments, FileView::Original, None)?;
         worker.wait_for_first_readiness();
-        self.context.alive.count(worker.anonymous_bytes());
+        self.context.alive.add_bytes(worker.anonymous_bytes());
         let supervisor = InstanceSupervisor::start(
             worker,
             self.import_time + started_at.elapsed(),
@@ -196,7 +196,7 @@ impl InstanceStarter<'_, '_> {
 
 /// Returns the arguments of each of the model's instances, with the `args` that Triton passes.
 fn initialize_arguments(
-    context: &Context<'_>,
+    context: &StartContext<'_>,
     downloaded_files: &BTreeMap<String, String>,
 ) -> Vec<InitializeArguments> {
     let config = context.config;
@@ -209,7 +209,7 @@ fn initialize_arguments(
 
     let mut instances_by_group = BTreeMap::new();
     let mut all_arguments = Vec::new();
-    for (group, gpu) in backend::places(config) {
+    for (group, gpu) in backend::instance_placements(config) {
         let index_in_group = instances_by_group.entry(&group.name).or_insert(0);
         let kind = match group.kind() {
             Kind::Gpu => "GPU",

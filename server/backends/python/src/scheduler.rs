@@ -53,7 +53,7 @@ impl Scheduler for PythonScheduler {
         match problems.pop() {
             None => Health::Ready,
             Some(problem) if all_have_problems => Health::Down(problem),
-            Some(problem) => Health::Weakened(problem),
+            Some(problem) => Health::Degraded(problem),
         }
     }
 

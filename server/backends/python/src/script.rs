@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
-use crate::options::Options;
+use crate::options::PythonOptions;
 
 pub const DEFAULT_SCRIPT: &str = "model.py";
 /// The Python package that the built-in `pytorch` backend needs.
@@ -33,7 +33,7 @@ impl Script {
             let advice = "put the model there, or name it with default_model_filename";
             require_file(version_folder.join(name), advice)
         };
-        if backend_name == Options::BACKEND {
+        if backend_name == PythonOptions::BACKEND {
             if !config.default_model_filename.ends_with(".py") {
                 return Err(Error::invalid(
                     "a Python model's default_model_filename must end in .py",

@@ -13,7 +13,7 @@ use std::{
 };
 
 use despina_core::{
-    files::{Kind, Listing, Stamp, is_incidental, is_log},
+    files::{FileListing, FileStamp, Kind, is_incidental, is_log},
     repository::version_number,
     scratch::Scratch,
 };
@@ -29,7 +29,7 @@ const MAX_COPIED_FILES: usize = 10_000;
 pub struct Snapshot {
     folders: Vec<CodeFolder>,
     /// The files that have no copy, and so must be unchanged for a restart.
-    uncopied_files: Vec<(PathBuf, Stamp)>,
+    uncopied_files: Vec<(PathBuf, FileStamp)>,
     /// The folders that have no copy, and so must have no new file for a restart.
     uncopied_folders: Vec<FolderContents>,
 }
@@ -58,7 +58,7 @@ struct FolderCopy {
     path: PathBuf,
     scratch: Scratch,
     /// The original files that the copy has. If one of them changes, a restart uses the copy.
-    files: Vec<(PathBuf, Stamp)>,
+    files: Vec<(PathBuf, FileStamp)>,
     contents: FolderContents,
     /// The links that the copy needs in order to be complete. They are made when it is first used
     /// as a worker's folder.
@@ -73,7 +73,7 @@ struct PendingLink {
 /// The result of walking a folder once.
 struct FolderScan {
     contents: FolderContents,
-    listing: Listing,
+    listing: FileListing,
     /// The relative paths that [`FolderContents::excludes`] kept out of the listing.
     excluded: Vec<PathBuf>,
 }
@@ -113,7 +113,7 @@ impl Snapshot {
     /// Adds a file or folder that is too large to copy, such as an environment. A restart fails if
     /// any of its files has changed.
     pub fn require_unchanged(&mut self, path: &Path) {
-        self.require_all_unchanged(path, &Listing::of(path, is_incidental));
+        self.require_all_unchanged(path, &FileListing::of(path, is_incidental));
     }
 
     /// Adds a file or folder of weights. A restart fails if any of its files has changed, and also
@@ -123,7 +123,7 @@ impl Snapshot {
         self.uncopied_folders.push(FolderScan::new(path, Path::new(""), None).contents);
     }
 
-    fn require_all_unchanged(&mut self, root: &Path, listing: &Listing) {
+    fn require_all_unchanged(&mut self, root: &Path, listing: &FileListing) {
         self.uncopied_files
             .extend(listing.files().map(|(entry, stamp)| (entry.under(root), stamp)));
     }
@@ -237,7 +237,7 @@ impl FolderScan {
             environment: environment.map(Path::to_owned),
         };
         let excluded = RefCell::new(Vec::new());
-        let listing = Listing::of(root, |path| {
+        let listing = FileListing::of(root, |path| {
             let is_excluded = contents.excludes(path);
             if is_excluded {
                 excluded.borrow_mut().push(path.to_owned());
@@ -266,7 +266,7 @@ impl FolderContents {
         created: &HashSet<PathBuf>,
         skips: fn(&Path) -> bool,
     ) -> Option<PathBuf> {
-        let listing = Listing::of(&self.root, |path| skips(path) || self.excludes(path));
+        let listing = FileListing::of(&self.root, |path| skips(path) || self.excludes(path));
         listing
             .files()
             .filter(|(entry, stamp)| stamp.byte_size > 0 && !self.paths.contains(&entry.path))
@@ -292,14 +292,14 @@ impl FolderCopy {
 }
 
 /// Returns the first of the files that no longer has its stamp.
-fn first_changed(files: &[(PathBuf, Stamp)]) -> Option<&Path> {
-    let (file, _) = files.iter().find(|(file, stamp)| Stamp::of(file) != Some(*stamp))?;
+fn first_changed(files: &[(PathBuf, FileStamp)]) -> Option<&Path> {
+    let (file, _) = files.iter().find(|(file, stamp)| FileStamp::of(file) != Some(*stamp))?;
     Some(file)
 }
 
 /// Copies a file. Returns whether `copy` now holds the file as it was when it had `stamp`.
-fn copy_unchanged(original: &Path, copy: &Path, stamp: Stamp) -> bool {
-    let is_copied = fs::copy(original, copy).is_ok() && Stamp::of(original) == Some(stamp);
+fn copy_unchanged(original: &Path, copy: &Path, stamp: FileStamp) -> bool {
+    let is_copied = fs::copy(original, copy).is_ok() && FileStamp::of(original) == Some(stamp);
     if !is_copied {
         let _ = fs::remove_file(copy);
     }

@@ -20,8 +20,8 @@ use std::{
 use bytes::Bytes;
 use despina_base::Tenant;
 use despina_core::{
-    Name, Named, Parameter, Parameters, Request, RequestedOutput, Response, Sequence, SequenceId,
-    config,
+    Name, NamedTensor, Parameter, Parameters, Request, RequestedOutput, Response, Sequence,
+    SequenceId, config,
     trace::{self, Trace},
 };
 use despina_tensor::{Buffer, Error, ErrorKind, Result, Shape, Tensor};
@@ -195,7 +195,7 @@ impl<'a> FrameBuilder<'a> {
     }
 
     /// Copies tensors into the frame. If one of them fails, none of them keeps an arena block.
-    pub fn add_tensors(&mut self, tensors: &[Named]) -> Result<Vec<WireTensor>> {
+    pub fn add_tensors(&mut self, tensors: &[NamedTensor]) -> Result<Vec<WireTensor>> {
         let blocks_before = self.lent_blocks.len();
         let added: Result<_> = tensors.iter().map(|tensor| self.add_tensor(tensor)).collect();
         if added.is_err() {
@@ -204,7 +204,7 @@ impl<'a> FrameBuilder<'a> {
         added
     }
 
-    fn add_tensor(&mut self, Named { name, tensor }: &Named) -> Result<WireTensor> {
+    fn add_tensor(&mut self, NamedTensor { name, tensor }: &NamedTensor) -> Result<WireTensor> {
         let buffer = tensor.buffer();
         let is_in_arena = !buffer.is_empty()
             && (buffer.len() >= MIN_ARENA_TENSOR_BYTES || self.blob.len() >= MAX_BLOB_BYTES);
@@ -311,14 +311,14 @@ impl<'a> ReceivedFrame<'a> {
         Ok((body, Self { arena, blob: blob.into(), released_blocks }))
     }
 
-    pub fn decode_tensors(&self, tensors: Vec<WireTensor>) -> Result<Vec<Named>> {
+    pub fn decode_tensors(&self, tensors: Vec<WireTensor>) -> Result<Vec<NamedTensor>> {
         // Every tensor is decoded even after an error, because that is what releases its block.
         let decoded: Vec<_> =
             tensors.into_iter().map(|tensor| self.decode_tensor(tensor)).collect();
         decoded.into_iter().collect()
     }
 
-    fn decode_tensor(&self, tensor: WireTensor) -> Result<Named> {
+    fn decode_tensor(&self, tensor: WireTensor) -> Result<NamedTensor> {
         let WireTensor { name, data_type, shape, is_in_arena, offset, byte_size } = tensor;
         let buffer = if is_in_arena {
             self.arena.receive(offset, byte_size).map(Buffer::Shared)
@@ -334,7 +334,7 @@ impl<'a> ReceivedFrame<'a> {
         let tensor = Shape::new(shape)
             .and_then(|shape| Tensor::new(data_type, shape, buffer))
             .map_err(|error| Error::internal(format!("tensor '{name}': {error}")))?;
-        Ok(Named { name: name.into(), tensor })
+        Ok(NamedTensor { name: name.into(), tensor })
     }
 
     /// Returns a model's response, or the error that the model has put in it.

@@ -4,12 +4,15 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use despina_client::{Builder, Client};
 use despina_core::{
-    backend::{self, Backend, BackendInfo, BackendTraits, Context, OptionalField, Plan, Started},
-    config::{self, Draft},
+    backend::{
+        self, Backend, BackendInfo, BackendTraits, LoadPlan, OptionalField, StartContext,
+        StartedModel,
+    },
+    config::{self, ConfigDraft},
 };
 use despina_proto::ModelConfig;
 use despina_tensor::{ErrorKind, Result};
-use despina_text::{Language, Parts, TextInterface};
+use despina_text::{Language, LanguageParts, TextInterface};
 
 use crate::{
     BACKEND_NAME,
@@ -55,7 +58,7 @@ impl Backend for RemoteBackend {
         }
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         Target::check(draft);
         let ineffective_fields = [
             ("dynamic_batching", draft.config.scheduling_choice.is_some()),
@@ -72,10 +75,10 @@ impl Backend for RemoteBackend {
     /// Without `may_connect`, as in `despina check`, the other server is not contacted.
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_connect: bool,
-    ) -> Result<Option<Box<dyn Plan>>> {
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         let target = Target::read(&draft.config, version_folder)?;
         let url = &target.url;
         let language = if version_folder.join("tokenizer.json").exists() {
@@ -116,7 +119,7 @@ impl Backend for RemoteBackend {
     }
 }
 
-impl Plan for RemotePlan {
+impl LoadPlan for RemotePlan {
     fn is_proxy(&self) -> bool {
         true
     }
@@ -125,7 +128,7 @@ impl Plan for RemotePlan {
         true
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let Self { connection, language } = *self;
         let engine = format!("'{}' at {}", connection.target.model, connection.target.url);
         let scheduler = Box::new(Forwarder::new(context, connection));
@@ -133,7 +136,7 @@ impl Plan for RemotePlan {
             let takes_token_ids = backend::lists_token_inputs(context.config);
             TextInterface::Language(Arc::new(Language { takes_token_ids, ..language }))
         });
-        Ok(Started { engine, scheduler, text })
+        Ok(StartedModel { engine, scheduler, text })
     }
 }
 
@@ -152,11 +155,11 @@ fn max_sequence_idle(remote: &ModelConfig) -> Option<Duration> {
 
 /// Loads the tokenizer and chat template with which the model is served over OpenAI's API.
 fn load_language(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     folder: &Path,
     configured_max_model_len: Option<usize>,
 ) -> Result<Language> {
-    let parts = Parts::from_folder(folder, folder)?;
+    let parts = LanguageParts::from_folder(folder, folder)?;
     let (stated_max_model_len, vocabulary_size) = despina_text::stated_sizes(folder)?;
     let max_model_len = configured_max_model_len.or(stated_max_model_len).unwrap_or_else(|| {
         let problem =

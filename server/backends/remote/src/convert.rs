@@ -1,7 +1,7 @@
 //! Converts between core's requests, responses and errors and those of the client crate.
 
 use despina_base::Tenant;
-use despina_core::{Named, Request, RequestedOutput, Response, Sequence};
+use despina_core::{NamedTensor, Request, RequestedOutput, Response, Sequence};
 use despina_tensor::{Error, ErrorKind, Result, Shape, Tensor};
 
 /// This header lets another Despina keep our tenants apart, though they all come with our one key.
@@ -28,7 +28,7 @@ pub fn to_client_request(
         let hex: String = tenant.to_bytes().iter().map(|byte| format!("{byte:02x}")).collect();
         outgoing = outgoing.header(TENANT_HEADER, hex);
     }
-    for Named { name, tensor } in inputs {
+    for NamedTensor { name, tensor } in inputs {
         let bytes = tensor.buffer().to_bytes();
         tensor.buffer().verify()?;
         let input = despina_client::Tensor::from_bytes(tensor.data_type(), tensor.shape(), bytes);
@@ -61,7 +61,7 @@ pub async fn from_client_response(mut response: despina_client::Response) -> Res
         let shape = Shape::new(output.shape().iter().copied())?;
         let bytes = output.to_bytes().map_err(from_client_error)?;
         let tensor = Tensor::new(output.data_type(), shape, bytes)?;
-        outputs.push(Named { name: name.into(), tensor });
+        outputs.push(NamedTensor { name: name.into(), tensor });
     }
     let parameters = response.parameters.into_iter().map(|(key, value)| (key.into(), value.into()));
     Ok(Response::new(outputs, parameters.collect()))

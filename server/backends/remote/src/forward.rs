@@ -10,9 +10,9 @@ use despina_base::{Tenant, spelling};
 use despina_client::{Client, ErrorKind};
 use despina_core::{
     Reply, Request, Response, Sequence, SequenceId, SequenceKey, Signature,
-    backend::{Alive, Context, Job, Scheduler},
-    scheduler::ProxyBacklog,
-    sequence::{SequenceGate, Statefulness, Turn},
+    backend::{Job, ModelLease, Scheduler, StartContext},
+    scheduler::ProxyQuota,
+    sequence::{GateTurn, SequenceGate, Statefulness},
     statistics::Phases,
 };
 use despina_tensor::{Error, Result};
@@ -34,7 +34,7 @@ const DEFAULT_MAX_SEQUENCE_IDLE: Duration = Duration::from_secs(10);
 /// A remote model's scheduler. It has no queue, and starts a call for each request at once.
 pub struct Forwarder {
     /// Limits the requests that are under way. They queue on the other server.
-    backlog: ProxyBacklog,
+    backlog: ProxyQuota,
     /// Calls can overtake each other, so a step of a sequence waits here until the step before it
     /// can no longer be overtaken.
     gate: Arc<SequenceGate>,
@@ -67,18 +67,18 @@ struct RemoteModel {
     /// Whether the other server keeps our tenants apart. It is asked when that first matters.
     separates_tenants: OnceCell<bool>,
     thread: RuntimeThread,
-    _lease: Alive,
+    _lease: ModelLease,
 }
 
 impl Forwarder {
-    pub fn new(context: &Context<'_>, connection: RemoteConnection) -> Self {
+    pub fn new(context: &StartContext<'_>, connection: RemoteConnection) -> Self {
         let RemoteConnection { thread, client, target, is_config_checked, max_sequence_idle } =
             connection;
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
         let gate = SequenceGate::new(context.lanes, &context.config.name);
         if max_sequence_idle.is_some() {
-            gate.note_state();
+            gate.mark_stateful();
         }
         // A call over NATS carries only one request, so steps cannot share it.
         let is_over_nats =
@@ -97,7 +97,7 @@ impl Forwarder {
             _lease: context.alive.clone(),
         };
         Self {
-            backlog: ProxyBacklog::new(context.limits),
+            backlog: ProxyQuota::new(context.limits),
             gate,
             max_sequence_idle: max_sequence_idle.unwrap_or(DEFAULT_MAX_SEQUENCE_IDLE),
             model: Arc::new(model),
@@ -143,7 +143,7 @@ impl Scheduler for Forwarder {
     }
 
     fn statefulness(&self) -> Statefulness {
-        if self.gate.has_state() { Statefulness::Stateful } else { Statefulness::Unknown }
+        if self.gate.is_stateful() { Statefulness::Stateful } else { Statefulness::Unknown }
     }
 
     fn abort_sequence(&self, sequence: &SequenceKey) {
@@ -159,7 +159,7 @@ impl RemoteModel {
     async fn forward(
         &self,
         mut request: Request,
-        turn: &mut Option<Turn>,
+        turn: &mut Option<GateTurn>,
         reply: &mut Reply,
     ) -> Result<Option<Response>> {
         if let Some(turn) = turn.as_ref() {
@@ -170,7 +170,7 @@ impl RemoteModel {
             let Some(ready) = unless_cancelled(reply, ready).await else { return Ok(None) };
             ready?;
         }
-        if request.is_from_connector {
+        if request.is_from_chat_layer {
             let check = self
                 .lists_all_tensors
                 .get_or_try_init(|| self.check_lists_all_tensors(reply.signature()));
@@ -207,7 +207,7 @@ impl RemoteModel {
     async fn call_streaming(
         &self,
         request: despina_client::Request,
-        turn: &mut Option<Turn>,
+        turn: &mut Option<GateTurn>,
         reply: &mut Reply,
     ) -> Result<Option<Response>> {
         let Some(responses) = unless_cancelled(reply, self.client.stream(request)).await else {
@@ -233,7 +233,7 @@ impl RemoteModel {
         streams: &Arc<SequenceStreams>,
         id: &str,
         request: despina_client::Request,
-        turn: Turn,
+        turn: GateTurn,
         reply: &mut Reply,
     ) -> Result<Option<Response>> {
         // The stream may have failed, and ended the sequence, since the turn came.

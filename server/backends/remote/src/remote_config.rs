@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use despina_base::spelling;
 use despina_client::{Client, ErrorKind, ModelMetadata};
-use despina_core::{Signature, TensorSpec, config::Draft};
+use despina_core::{Signature, TensorSpec, config::ConfigDraft};
 use despina_proto::{DataType, ModelConfig, ModelInput, ModelOutput};
 use despina_tensor::{Error, Result};
 
@@ -60,7 +60,7 @@ fn config_data_type(data_type: despina_client::DataType) -> DataType {
 
 /// Reports each tensor in the draft that disagrees with the other server's config, and fills in what
 /// the draft leaves out.
-pub fn reconcile(draft: &mut Draft, remote: ModelConfig) {
+pub fn reconcile(draft: &mut ConfigDraft, remote: ModelConfig) {
     let local = draft.config.clone();
     let lists_tensors = !local.input.is_empty() && !local.output.is_empty();
     let local_batch_size = if lists_tensors { local.max_batch_size } else { remote.max_batch_size };
@@ -143,7 +143,7 @@ fn served_outputs(config: &ModelConfig, max_batch_size: i32) -> Vec<ServedTensor
 /// Adds an error to the draft for each local tensor that does not fit the remote tensor of its name.
 /// `field` is `input` or `output`.
 fn report_mismatches(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     field: &str,
     local: &[ServedTensor<'_>],
     remote: &[ServedTensor<'_>],

@@ -15,7 +15,7 @@ use despina_client::{
 };
 use despina_core::{
     SequenceKey,
-    sequence::{SequenceGate, Turn},
+    sequence::{GateTurn, SequenceGate},
 };
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
@@ -83,7 +83,7 @@ impl SequenceStreams {
 
     /// Sends a step whose turn has come, and opens its sequence's stream if need be. `id` is the
     /// request's own id.
-    pub fn send(self: &Arc<Self>, turn: &Turn, id: &str, request: Request) -> Result<SentStep> {
+    pub fn send(self: &Arc<Self>, turn: &GateTurn, id: &str, request: Request) -> Result<SentStep> {
         let existing = self.streams.lock().get(turn.sequence()).and_then(Weak::upgrade);
         let stream = match existing.filter(|stream| stream.call.lock().is_ok()) {
             Some(stream) => stream,
@@ -190,7 +190,7 @@ impl SequenceStream {
         }
         let is_current_sequence = call.last_position.starts == failed.starts;
         if is_current_sequence {
-            self.owner.gate.end_now(&self.sequence);
+            self.owner.gate.abort_now(&self.sequence);
         }
     }
 
@@ -199,7 +199,7 @@ impl SequenceStream {
         let mut guard = self.call.lock();
         let Ok(call) = &*guard else { return };
         if call.steps.values().any(|step| step.responses.is_some()) {
-            self.owner.gate.end_now(&self.sequence);
+            self.owner.gate.abort_now(&self.sequence);
         }
         *guard = Err(cause);
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use despina_base::{spelling, text_file};
 use despina_client::{Builder, Client};
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
@@ -34,7 +34,7 @@ pub struct Target {
 
 impl Target {
     /// Reports unknown, malformed and missing parameters on the draft.
-    pub fn check(draft: &mut Draft) {
+    pub fn check(draft: &mut ConfigDraft) {
         let parameters = draft.config.parameters.clone();
         for (key, parameter) in &parameters {
             let path = format!("parameters[{key}]");

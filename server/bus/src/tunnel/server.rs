@@ -119,7 +119,7 @@ impl Listener {
 
     /// Refuses new calls from now on, so that their clients go to another member. The steps of
     /// sequences that began here are still taken.
-    pub fn turn_away(&self) {
+    pub fn stop_accepting(&self) {
         self.is_accepting.store(false, Relaxed);
     }
 

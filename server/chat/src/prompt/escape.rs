@@ -23,7 +23,7 @@ pub fn mark_variables(
     for (name, value) in variables {
         // A request may choose another token as `bos_token` or the like, but only a single one.
         let is_single_token = name.ends_with("_token")
-            && value.as_str().is_some_and(|text| language.tokenizer.has_added(text));
+            && value.as_str().is_some_and(|text| language.tokenizer.is_single_token(text));
         if is_single_token || language.templates.special_tokens.get(name) == Some(value) {
             continue;
         }

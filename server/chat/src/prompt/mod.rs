@@ -106,9 +106,9 @@ impl Conversation {
             None => language.tokenizer.encode(&text, add_special_tokens)?,
         };
 
-        let can_reason = THINK_MARKERS
-            .iter()
-            .any(|marker| template.source.contains(marker) || language.tokenizer.has_added(marker));
+        let can_reason = THINK_MARKERS.iter().any(|marker| {
+            template.source.contains(marker) || language.tokenizer.is_single_token(marker)
+        });
         let reasoning = if can_reason { ReasoningMode::after(&text) } else { ReasoningMode::Off };
         Ok(ChatPrompt { text, tokens, has_escapes: marked.is_some(), call_format, reasoning })
     }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use despina_tensor::{Error, Result};
-use despina_text::{Language, json::Budget};
+use despina_text::{Language, json::JsonBudget};
 use serde_json::{Value, json};
 
 use super::{
@@ -59,7 +59,7 @@ impl<'a> Renderer<'a> {
     fn write_variables(&mut self, conversation: Conversation) -> Result<Variables> {
         let knows_developer = self.template.knows_developer_role();
         // The arguments of all calls share one limit, as the values of a request's body do.
-        let budget = Budget::default();
+        let budget = JsonBudget::default();
         let mut messages = Vec::with_capacity(conversation.messages.len());
         for mut message in conversation.messages {
             if message.role == MessageRole::Developer && !knows_developer {
@@ -83,7 +83,7 @@ impl<'a> Renderer<'a> {
     }
 
     /// Returns a message as the template sees it. A key that is there already keeps its position.
-    fn write_message(&mut self, message: ChatMessage, budget: &Budget) -> Result<Value> {
+    fn write_message(&mut self, message: ChatMessage, budget: &JsonBudget) -> Result<Value> {
         let mut object = Value::Object(message.template_keys);
         object["role"] = message.role.name().into();
         if let Some(id) = message.tool_call_id {
@@ -172,7 +172,7 @@ impl<'a> Renderer<'a> {
 
 /// Returns a call with its arguments as an object, which is what templates expect. Arguments that
 /// are not a JSON object stay a string, so that one bad turn does not end a conversation.
-fn write_call(ToolCall(mut call): ToolCall, budget: &Budget) -> Result<Value> {
+fn write_call(ToolCall(mut call): ToolCall, budget: &JsonBudget) -> Result<Value> {
     if let Some(arguments) = call.pointer_mut("/function/arguments")
         && let Some(text) = arguments.as_str()
     {

@@ -3,8 +3,8 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::Args;
+use despina_base::text_file;
 use despina_client::{Builder, Client};
-use despina_core::config::read_text;
 use despina_net::threads::new_runtime;
 use despina_plane::Credentials;
 use despina_tensor::{Error, Result};
@@ -65,7 +65,7 @@ impl ConnectionFlags {
             builder = builder.namespace(namespace);
         }
         if let Some(file) = &self.nats_credentials {
-            builder = builder.nats_credentials(String::from_utf8_lossy(&read_text(file)?));
+            builder = builder.nats_credentials(String::from_utf8_lossy(&text_file::read(file)?));
         }
         if let Some(seconds) = self.timeout {
             let timeout = Duration::try_from_secs_f64(seconds)

@@ -11,7 +11,7 @@ use despina_tensor::{Error, Quoted, Result, Shape};
 use serde_json::{Value, json};
 
 use super::{client_error, connection::ConnectionFlags, inputs, npy};
-use crate::say;
+use crate::print_line;
 
 #[derive(Args)]
 pub struct InferFlags {
@@ -133,7 +133,7 @@ async fn print_response(
     if !response.parameters.is_empty() {
         header["parameters"] = json!(response.parameters);
     }
-    say(with_member(&header, &format!(r#""outputs":[{}]"#, outputs.join(","))));
+    print_line(with_member(&header, &format!(r#""outputs":[{}]"#, outputs.join(","))));
     Ok(())
 }
 

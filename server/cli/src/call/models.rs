@@ -6,7 +6,7 @@ use despina_tensor::Result;
 use serde_json::{Value, json};
 
 use super::{client_error, connection::ConnectionFlags};
-use crate::say;
+use crate::print_line;
 
 #[derive(Args)]
 pub struct ModelsFlags {
@@ -42,7 +42,7 @@ async fn list_models(client: &Client, flags: &ModelsFlags) -> Result<()> {
                 "reason": model.reason,
             })
         });
-        say(entries.collect::<Value>());
+        print_line(entries.collect::<Value>());
         return Ok(());
     }
     let mut rows = vec![["Model", "Version", "State"].map(str::to_owned)];
@@ -62,7 +62,7 @@ async fn list_models(client: &Client, flags: &ModelsFlags) -> Result<()> {
 async fn show_model(client: &Client, name: &str, flags: &ModelsFlags) -> Result<()> {
     let model = client.model_metadata(name, None).await.map_err(client_error)?;
     if flags.json {
-        say(json!({
+        print_line(json!({
             "name": model.name,
             "versions": model.versions,
             "platform": model.platform,
@@ -95,6 +95,6 @@ fn print_table(rows: &[TableRow]) {
     for [first, second, third] in rows {
         let line = format!("{first:first_width$}  {second:second_width$}  {third}");
         // The text comes from the server, and must not be able to drive the terminal.
-        say(line.replace(char::is_control, " ").trim_end());
+        print_line(line.replace(char::is_control, " ").trim_end());
     }
 }

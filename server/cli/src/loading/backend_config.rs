@@ -1,8 +1,8 @@
 //! Triton's flag `--backend-config`, which passes a setting to one backend or to all.
 
 use despina_base::spelling;
-use despina_onnx::BackendOptions as OnnxOptions;
-use despina_python::Options as PythonOptions;
+use despina_onnx::OnnxOptions;
+use despina_python::PythonOptions;
 use despina_tensor::{Error, Result};
 
 /// Keys that Triton takes for all backends at once, and that have no meaning here.

@@ -8,16 +8,16 @@ use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use clap::{ArgAction, Args, builder::BoolishValueParser};
 use despina_core::{
-    Cache, EnsembleBackend,
+    EnsembleBackend, ResponseCache,
     backend::{Backend, BackendList, BackendRegistry},
     kv_events::OnChange,
     repository::{Loader, SupervisedLoader},
-    scheduler::{Limiter, QueueLimits},
+    scheduler::{QueueLimits, RateLimiter},
 };
 use despina_encoder::EncoderBackend;
 use despina_llm::LlmBackend;
-use despina_onnx::{BackendOptions as OnnxOptions, OnnxBackend};
-use despina_python::{Host, Options as PythonOptions};
+use despina_onnx::{OnnxBackend, OnnxOptions};
+use despina_python::{PythonOptions, RepositoryHandle};
 use despina_remote::RemoteBackend;
 use despina_tensor::{Error, Result};
 
@@ -85,7 +85,7 @@ impl LoadFlags {
         limits: QueueLimits,
         retries: u32,
         on_change: Option<OnChange>,
-        host: Host,
+        host: RepositoryHandle,
     ) -> Result<SupervisedLoader> {
         let is_worker = on_change.is_some();
         let backends = self.backends(threads, on_change, host)?;
@@ -95,9 +95,12 @@ impl LoadFlags {
                 "--rate-limit-resource has no effect without --rate-limit=execution_count"
             );
         }
-        let cache = self.cache_bytes()?.map(Cache::new);
-        let limiter =
-            if has_rate_limiter { Some(Limiter::new(&self.rate_limit_resource)?) } else { None };
+        let cache = self.cache_bytes()?.map(ResponseCache::new);
+        let limiter = if has_rate_limiter {
+            Some(RateLimiter::new(&self.rate_limit_resource)?)
+        } else {
+            None
+        };
         let loader = Loader {
             backends,
             cache,
@@ -121,7 +124,7 @@ impl LoadFlags {
         &self,
         threads: usize,
         on_change: Option<OnChange>,
-        host: Host,
+        host: RepositoryHandle,
     ) -> Result<BackendRegistry> {
         let mut onnx_options =
             OnnxOptions::new(threads).with_memory(despina_base::memory::machine_bytes());

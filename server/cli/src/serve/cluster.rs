@@ -6,7 +6,7 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use despina_cluster::{Bus, Changes, Member, Options, Settings};
+use despina_cluster::{Bus, ChangeNotifier, ClusterMember, MemberSettings, NatsOptions};
 use despina_net::{BoundSocket, GrpcService, Port, PortKind, PortService, ServerTls};
 use despina_telemetry::log::print_line;
 use despina_tensor::{Error, Result};
@@ -18,14 +18,14 @@ use super::{
 
 /// The cluster's flags, once they have been checked.
 pub struct ClusterConfig {
-    nats: Options,
-    settings: Settings,
+    nats: NatsOptions,
+    settings: MemberSettings,
 }
 
 /// A server that has reached NATS and bound its data plane, and is not a member yet.
 pub struct ClusterConnection {
     bus: Bus,
-    settings: Settings,
+    settings: MemberSettings,
     data_plane: BoundSocket,
     tls: Option<ServerTls>,
     /// The address at which other members are to reach the data plane.
@@ -34,7 +34,7 @@ pub struct ClusterConnection {
 
 /// A member of a cluster, which the others hear of once it is [announced](Self::announce).
 pub struct ClusterMembership {
-    pub member: Arc<Member>,
+    pub member: Arc<ClusterMember>,
     advertised_address: String,
 }
 
@@ -66,7 +66,7 @@ impl ClusterConfig {
         let port = flags.cluster.data_plane_port.unwrap_or(0);
         let reuse_port = false;
         let data_plane = BoundSocket::bind(PortKind::DataPlane, host, port, reuse_port)?;
-        let bus = Member::connect(&self.nats).await?;
+        let bus = ClusterMember::connect(&self.nats).await?;
         let address = reachable_address(data_plane.address, &bus).await?;
         let tls_name = tls.as_ref().map(|tls| tls.identity().name(address.ip()));
         let advertised_address = despina_plane::dialer::join(tls_name.as_deref(), address);
@@ -79,21 +79,27 @@ impl ClusterConnection {
     pub async fn join(
         self,
         wiring: &PortWiring<'_>,
-        changes: Changes,
+        changes: ChangeNotifier,
     ) -> Result<(ClusterMembership, Port)> {
         let Self { bus, settings, data_plane, tls, advertised_address } = self;
         let server = wiring.server;
         let models = Arc::clone(&server.models);
-        let references = server.references.ends();
-        let member =
-            Member::new(bus, settings, advertised_address.clone(), models, references, changes)
-                .await?;
+        let references = server.references.owner_and_receiver();
+        let member = ClusterMember::new(
+            bus,
+            settings,
+            advertised_address.clone(),
+            models,
+            references,
+            changes,
+        )
+        .await?;
 
         // A load or an unload call is answered only once the gateways know of the change.
         let hook_member = Arc::clone(&member);
         let _ = server.after_change.set(Box::new(move || {
             let member = Arc::clone(&hook_member);
-            Box::pin(async move { member.settle().await })
+            Box::pin(async move { member.wait_until_unloads_apply().await })
         }));
         wiring.member.get_or_init(|| Arc::clone(&member));
 

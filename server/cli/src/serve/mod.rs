@@ -9,7 +9,7 @@ mod summary;
 
 use std::{sync::Arc, thread, time::Duration};
 
-use despina_cluster::Changes;
+use despina_cluster::ChangeNotifier;
 use despina_core::{Models, repository::Repository, settings::LogSettings, trace::TraceSettings};
 use despina_net::threads::{NetworkThreads, new_runtime};
 use despina_telemetry::log;
@@ -38,7 +38,7 @@ pub fn run(flags: ServeFlags) -> Result<()> {
     let cpu_budget = flags.threads.map_or_else(available_threads, usize::from);
     let runtime = new_runtime()?;
     let outcome = runtime.block_on(async {
-        let changes = Changes::default();
+        let changes = ChangeNotifier::default();
         let traces = flags.traces.start_exporters(&flags.id)?;
         let server = build_server(&flags, log, Arc::clone(&traces.settings), cpu_budget, &changes)?;
         let outcome = serve(&flags, Arc::new(server), cpu_budget, changes).await;
@@ -57,12 +57,12 @@ fn build_server(
     log: Arc<LogSettings>,
     trace: Arc<TraceSettings>,
     cpu_budget: usize,
-    changes: &Changes,
+    changes: &ChangeNotifier,
 ) -> Result<Server> {
     let roots = repositories::open_roots(flags)?;
     let mode = repositories::control_mode(&flags.control)?;
     let on_change = flags.cluster.is_on().then(|| changes.notifier());
-    let python_host = despina_python::Host::default();
+    let python_host = despina_python::RepositoryHandle::default();
     let loader = flags.loading.loader(
         cpu_budget,
         flags.limits.queue(),
@@ -75,7 +75,7 @@ fn build_server(
     let repository = Repository::open(roots, source_configs, mode, loader, Arc::clone(&models))?;
     python_host.attach(&repository);
     let references = References::start(
-        despina_plane::Limits {
+        despina_plane::ReferenceLimits {
             bytes: flags.limits.max_reference_bytes,
             lifetime: Duration::from_secs(flags.limits.reference_lifetime_secs),
         },
@@ -104,7 +104,7 @@ async fn serve(
     flags: &ServeFlags,
     server: Arc<Server>,
     cpu_budget: usize,
-    changes: Changes,
+    changes: ChangeNotifier,
 ) -> Result<()> {
     let mut signals = StopSignals::new()?;
     let cluster = ClusterConfig::from_flags(flags, cpu_budget)?;
@@ -145,7 +145,7 @@ async fn load_and_join(
     flags: &ServeFlags,
     wiring: &PortWiring<'_>,
     cluster: Option<ClusterConfig>,
-    changes: Changes,
+    changes: ChangeNotifier,
 ) -> Result<Option<(ClusterMembership, despina_net::Port)>> {
     let Some(cluster) = cluster else {
         load_models(flags, wiring.server).await?;

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use despina_cluster::Member;
+use despina_cluster::ClusterMember;
 use despina_console::Console;
 use despina_net::{
     AccessControl, BoundSocket, CallObserver, ConnectionSettings, ConnectionTimeouts, GrpcService,
@@ -13,7 +13,7 @@ use despina_net::{
 };
 use despina_openai::OpenAi;
 use despina_tensor::{Error, Result};
-use despina_v2::{GrpcOptions, Http, Metrics, Server};
+use despina_v2::{GrpcOptions, HttpFrontend, MetricsFrontend, Server};
 use despina_web::IncomingBudget;
 
 use super::flags::ServeFlags;
@@ -27,7 +27,7 @@ pub struct PortWiring<'a> {
     pub observer: Arc<CallObserver>,
     pub connections: ConnectionSettings,
     /// This is set once the server has joined a cluster, so that the console can list the members.
-    pub member: Arc<OnceLock<Arc<Member>>>,
+    pub member: Arc<OnceLock<Arc<ClusterMember>>>,
     http_access: AccessControl,
     incoming: Arc<IncomingBudget>,
 }
@@ -98,7 +98,7 @@ impl<'a> PortWiring<'a> {
         let models = Arc::clone(&server.models);
         let repository = Arc::clone(&server.repository);
         let service = PortService::Http(Box::new(HttpService {
-            v2: Http::new(Arc::clone(server), max_body_bytes),
+            v2: HttpFrontend::new(Arc::clone(server), max_body_bytes),
             openai: OpenAi::new(
                 models,
                 Arc::clone(&server.offload),
@@ -137,7 +137,7 @@ impl<'a> PortWiring<'a> {
         let host = address.unwrap_or(&network.host);
         let reuse_port = false;
         let socket = BoundSocket::bind(PortKind::Metrics, host, network.metrics_port, reuse_port)?;
-        let metrics = Metrics::new(Arc::clone(self.server), network.allow_cpu_metrics);
+        let metrics = MetricsFrontend::new(Arc::clone(self.server), network.allow_cpu_metrics);
         let service = PortService::Metrics { metrics, cors: access.cors()? };
         Ok(socket.serving(service, tls.for_http()?, self.connections.clone()))
     }

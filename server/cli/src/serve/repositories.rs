@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use despina_core::{
     Name,
-    repository::{ControlMode, Root},
+    repository::{ControlMode, RepositoryRoot},
 };
 use despina_net::threads::start_runtime_thread;
 use despina_store::Store;
@@ -14,21 +14,25 @@ use tokio::runtime::Handle;
 use super::flags::{ControlFlags, ControlModeFlag, ServeFlags};
 
 /// Opens each `--model-repository`, which is a folder or the URL of a bucket.
-pub fn open_roots(flags: &ServeFlags) -> Result<Vec<Root>> {
+pub fn open_roots(flags: &ServeFlags) -> Result<Vec<RepositoryRoot>> {
     let is_on_demand = flags.control.model_control_mode == ControlModeFlag::OnDemand;
     let mut roots = Vec::new();
     // All buckets share one thread, which is started only if there is a bucket.
     let mut storage_runtime: Option<Handle> = None;
     for root in &flags.model_repository {
         let Some(url) = root.to_str().filter(|root| despina_store::is_url(root)) else {
-            roots.push(Root::Folder(root.clone()));
+            roots.push(RepositoryRoot::Folder(root.clone()));
             continue;
         };
         let runtime = match &storage_runtime {
             Some(runtime) => runtime,
             None => storage_runtime.insert(start_runtime_thread("storage".to_owned())?),
         };
-        roots.push(Root::Bucket(Arc::new(Store::open(url, runtime.clone(), is_on_demand)?)));
+        roots.push(RepositoryRoot::Bucket(Arc::new(Store::open(
+            url,
+            runtime.clone(),
+            is_on_demand,
+        )?)));
     }
     Ok(roots)
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use despina_cluster::Member;
+use despina_cluster::ClusterMember;
 use despina_net::threads::NetworkThreads;
 use despina_tensor::{Error, Result};
 use despina_v2::Server;
@@ -50,7 +50,7 @@ impl StopSignals {
 pub async fn stop(
     server: &Server,
     threads: &NetworkThreads,
-    member: Option<&Member>,
+    member: Option<&ClusterMember>,
     exit_timeout: Duration,
 ) -> Result<()> {
     tracing::info!("stopping; waiting up to {exit_timeout:?} for the requests that were accepted");

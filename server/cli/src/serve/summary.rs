@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use despina_core::{IndexEntry, Models, State};
+use despina_core::{IndexEntry, ModelState, Models};
 use despina_net::PortKind;
 use despina_telemetry::log::print_line;
 
@@ -15,7 +15,7 @@ pub fn print_models(index: &[IndexEntry], models: &Models) {
     print_line(format_args!("{:width$}  Version  State", "Model"));
     for IndexEntry { name, version, state, reason } in index {
         let state = match (state, models.resolve(name, *version)) {
-            (Some(State::Ready), Ok(model)) => format!("READY on {}", model.engine()),
+            (Some(ModelState::Ready), Ok(model)) => format!("READY on {}", model.engine()),
             (Some(state), _) => format!("{}: {}", state.name(), reason.replace('\n', "; ")),
             (None, _) => "not loaded".to_owned(),
         };

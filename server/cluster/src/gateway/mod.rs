@@ -32,7 +32,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use self::{discovery::Membership, reconcile::ModelFleets};
-use crate::{link::WorkerPeer, router::Policy, secret::Secret, settings::Settings};
+use crate::{link::WorkerPeer, router::RoutingPolicy, secret::Secret, settings::MemberSettings};
 
 /// With this header a caller picks a worker, and is told which worker it got.
 pub const WORKER_HEADER: &str = "x-despina-worker";
@@ -40,7 +40,7 @@ pub const WORKER_HEADER: &str = "x-despina-worker";
 /// The state that all of a gateway's followers and proxy models share.
 pub struct Gateway {
     id: u64,
-    policy: Policy,
+    policy: RoutingPolicy,
     prefill_threshold: usize,
     limits: QueueLimits,
     models: Arc<Models>,
@@ -62,7 +62,7 @@ pub struct Gateway {
 impl Gateway {
     pub fn new(
         id: u64,
-        settings: &Settings,
+        settings: &MemberSettings,
         models: Arc<Models>,
         secret: Arc<Secret>,
         dialer: Dialer,

@@ -4,10 +4,10 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use despina_core::{
     Model, SequenceKey,
-    backend::{Health, Job, Scheduler, Started},
-    metrics::{Metric, Reading},
+    backend::{Health, Job, Scheduler, StartedModel},
+    metrics::{Metric, MetricValue},
     routing::RoutingNotice,
-    scheduler::ProxyBacklog,
+    scheduler::ProxyQuota,
     statistics::Statistics,
 };
 use despina_tensor::{Error, Quoted, Result};
@@ -26,7 +26,7 @@ pub struct ProxyModel {
     /// The fleet's context length when this model was made.
     pub context_length: usize,
     /// Counts and bounds the in-flight requests. The queues themselves are on the workers.
-    backlog: ProxyBacklog,
+    backlog: ProxyQuota,
     /// Orders the steps of sequences, or is `None` if the model has no state.
     sequences: Option<Arc<SequenceRouter>>,
     context: Arc<DispatchContext>,
@@ -53,7 +53,7 @@ impl ProxyModel {
         // A generation's responses are put together here, and not by a worker.
         let keeps_order = !fleet.is_generator;
         Model::proxy(fleet.interface.clone(), fleet.key.version, keeps_order, statistics, |lease| {
-            let backlog = ProxyBacklog::new(gateway.limits);
+            let backlog = ProxyQuota::new(gateway.limits);
             let context = Arc::new(DispatchContext {
                 gateway: Arc::clone(gateway),
                 fleet: Arc::clone(fleet),
@@ -63,7 +63,7 @@ impl ProxyModel {
                 _lease: lease,
             });
             let scheduler = Box::new(Self { context_length, backlog, sequences, context });
-            Started { engine: "the cluster's workers".to_owned(), scheduler, text }
+            StartedModel { engine: "the cluster's workers".to_owned(), scheduler, text }
         })
     }
 
@@ -116,7 +116,7 @@ impl Scheduler for ProxyModel {
     }
 
     fn metrics(&self) -> Vec<Metric> {
-        use Reading::{Counter, Gauge};
+        use MetricValue::{Counter, Gauge};
         let DispatchContext { fleet, counters, .. } = &*self.context;
         let all = [
             ("despina_cluster_workers", "Healthy workers", Gauge(fleet.size() as f64)),

@@ -49,7 +49,7 @@ impl Gateway {
         let mut fleets = self.fleets.lock();
         if !fleets.contains_key(name) {
             fleets.insert(name.to_owned(), ModelFleets::default());
-            self.models.install(name, Vec::new(), Absence::Unavailable.error());
+            self.models.set_proxy_models(name, Vec::new(), Absence::Unavailable.error());
         }
     }
 
@@ -104,7 +104,7 @@ impl Gateway {
                 Err(error) => tracing::warn!("model '{name}': {error}"),
             }
         }
-        self.models.install(name, models, absence.error());
+        self.models.set_proxy_models(name, models, absence.error());
     }
 
     /// Workers that compute different answers cannot replace each other, so only one fleet serves

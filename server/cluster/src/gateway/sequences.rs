@@ -9,7 +9,7 @@ use std::{
 
 use despina_core::{
     Request, SequenceKey, config,
-    sequence::{Destination, Fence, Passed, SequenceGate, Turn},
+    sequence::{AbortFence, ForwardedStep, GateDestination, GateTurn, SequenceGate},
 };
 use despina_proto::cluster::ModelKey;
 use despina_tensor::Result;
@@ -66,8 +66,8 @@ pub struct RoutedStep {
     starts: bool,
     ends: bool,
     /// The step's turn at the gate, which it holds until the next step cannot overtake it.
-    turn: Option<Turn>,
-    passed: Option<Passed>,
+    turn: Option<GateTurn>,
+    passed: Option<ForwardedStep>,
     /// Whether the model has responded. After that, cancelling the step does not end its sequence.
     pub has_answer: bool,
 }
@@ -82,9 +82,9 @@ impl SequenceRouter {
         let aborter = SequenceAborter { gateway: Arc::downgrade(gateway), model: model.clone() };
         let lanes = gateway.models.lanes();
         let version = model.version.to_string();
-        let gate = SequenceGate::before(lanes, &model.name, &version, aborter.clone());
+        let gate = SequenceGate::with_destination(lanes, &model.name, &version, aborter.clone());
         if config::sequence_batching(&fleet.interface.config).is_some() {
-            gate.note_state();
+            gate.mark_stateful();
         }
         let max_idle = fleet.max_sequence_idle.unwrap_or(DEFAULT_MAX_IDLE);
         Arc::new(Self { gate, aborter, locations, max_idle })
@@ -154,7 +154,7 @@ impl RoutedStep {
         self.passed = Some(turn.pass_on());
     }
 
-    /// See [`Passed::note_loss`]. A step that has not passed ends its sequence by being dropped.
+    /// See [`ForwardedStep::note_loss`]. A step that has not passed ends its sequence by being dropped.
     pub fn note_loss(&self) {
         if let Some(passed) = &self.passed {
             passed.note_loss();
@@ -193,9 +193,9 @@ impl SequenceAborter {
     }
 }
 
-impl Destination for SequenceAborter {
+impl GateDestination for SequenceAborter {
     /// Tells every worker, since a worker that lists the model as down may still hold the sequence.
-    fn abort(&self, fence: Fence) {
+    fn abort(&self, fence: AbortFence) {
         let Some(gateway) = self.gateway.upgrade() else { return };
         let peers = gateway.connected.lock().values().cloned().collect();
         let aborting = self.abort_on(peers, fence.sequence());

@@ -36,7 +36,7 @@ const CONTEXT_WEIGHT: f32 = 0.1;
 
 /// How the router chooses among the eligible workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Policy {
+pub enum RoutingPolicy {
     /// Chooses by cache and load, or by load alone for a model with no prefix cache. Ties are
     /// broken at random.
     Kv,
@@ -75,7 +75,7 @@ pub struct Reservation {
 
 /// The caches and loads of one model's workers.
 pub struct Router {
-    policy: Policy,
+    policy: RoutingPolicy,
     block_tokens: usize,
     workers: Vec<Option<WorkerState>>,
     /// The blocks that workers have reported in KV events.
@@ -105,7 +105,7 @@ struct WorkerState {
 }
 
 impl Router {
-    pub fn new(policy: Policy, block_tokens: usize, seed: u64) -> Self {
+    pub fn new(policy: RoutingPolicy, block_tokens: usize, seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed);
         Self {
             policy,
@@ -212,12 +212,12 @@ impl Router {
         let least_churn = candidates.iter().map(|(_, worker)| worker.churn).min()?;
         let most_uncached = candidates.iter().map(|(index, _)| uncached[index.get()]).max()? as f32;
         let cost = |&(index, worker): &(WorkerIndex, &WorkerState)| match self.policy {
-            Policy::Kv => {
+            RoutingPolicy::Kv => {
                 let cost = worker.cost(uncached[index.get()] as f32, most_uncached, least_churn);
                 u64::from(cost.to_bits())
             }
-            Policy::RoundRobin => worker.last_reserved,
-            Policy::Random => 0,
+            RoutingPolicy::RoundRobin => worker.last_reserved,
+            RoutingPolicy::Random => 0,
         };
         let costs: Vec<_> = candidates.iter().map(cost).collect();
         let least = costs.iter().min()?;

@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn router(policy: Policy, count: usize) -> (Router, Vec<WorkerIndex>) {
+fn router(policy: RoutingPolicy, count: usize) -> (Router, Vec<WorkerIndex>) {
     let mut router = Router::new(policy, 16, 1);
     let workers: Vec<_> = (0..count).map(|_| router.add_worker().unwrap()).collect();
     for &worker in &workers {
@@ -48,7 +48,7 @@ fn shares(reservations: &[Reservation], workers: &[WorkerIndex]) -> Vec<usize> {
 fn each_workers_depth_is_found_whatever_the_others_hold() {
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..200 {
-        let (mut router, workers) = router(Policy::Kv, 9);
+        let (mut router, workers) = router(RoutingPolicy::Kv, 9);
         let whole = chain(0, 0, 70);
         let depths = workers.iter().map(|_| random.usize(..=whole.len())).collect::<Vec<_>>();
         for (&worker, &depth) in workers.iter().zip(&depths) {
@@ -62,7 +62,7 @@ fn each_workers_depth_is_found_whatever_the_others_hold() {
 
 #[test]
 fn a_cached_prefix_wins_until_its_worker_is_much_busier() {
-    let (mut router, workers) = router(Policy::Kv, 2);
+    let (mut router, workers) = router(RoutingPolicy::Kv, 2);
     let cached = chain(0, 60, 60);
     store(&mut router, workers[1], &cached);
     let reservations: Vec<_> =
@@ -73,7 +73,7 @@ fn a_cached_prefix_wins_until_its_worker_is_much_busier() {
 
 #[test]
 fn prompts_that_arrive_together_go_where_their_prefix_will_be() {
-    let (mut router, workers) = router(Policy::Kv, 4);
+    let (mut router, workers) = router(RoutingPolicy::Kv, 4);
     let mut reservations: Vec<_> =
         (0..6).map(|name| send(&mut router, &chain(name, 100, 102))).collect();
     assert!(shares(&reservations, &workers).contains(&6));
@@ -86,7 +86,7 @@ fn prompts_that_arrive_together_go_where_their_prefix_will_be() {
 
 #[test]
 fn a_common_header_does_not_draw_every_new_prompt_to_one_idle_worker() {
-    let (mut router, workers) = router(Policy::Kv, 3);
+    let (mut router, workers) = router(RoutingPolicy::Kv, 3);
     let run_request = |name| {
         let chain = chain(name, 2, 60);
         let router = &mut router;
@@ -101,7 +101,7 @@ fn a_common_header_does_not_draw_every_new_prompt_to_one_idle_worker() {
 
 #[test]
 fn with_nothing_shared_an_idle_worker_wins_whatever_it_has_had() {
-    let (mut router, workers) = router(Policy::Kv, 2);
+    let (mut router, workers) = router(RoutingPolicy::Kv, 2);
     let mut past = router.reserve(workers[0], PromptBlocks::default(), 1_000_000, 0);
     router.release(&mut past);
     let mut running = send(&mut router, &chain(1, 0, 16));
@@ -114,7 +114,7 @@ fn with_nothing_shared_an_idle_worker_wins_whatever_it_has_had() {
 
 #[test]
 fn other_gateways_load_counts_and_the_next_worker_at_an_index_starts_afresh() {
-    let (mut router, workers) = router(Policy::Kv, 2);
+    let (mut router, workers) = router(RoutingPolicy::Kv, 2);
     let cached = chain(0, 0, 9);
     router.update(workers[0], Load { requests: 3, ..Load::default() }, &[]);
     let mut reservations: Vec<_> = (0..3).map(|_| send(&mut router, &[])).collect();
@@ -130,7 +130,7 @@ fn other_gateways_load_counts_and_the_next_worker_at_an_index_starts_afresh() {
 
 #[test]
 fn the_other_policies_ignore_the_cache() {
-    for (policy, least) in [(Policy::RoundRobin, 100), (Policy::Random, 75)] {
+    for (policy, least) in [(RoutingPolicy::RoundRobin, 100), (RoutingPolicy::Random, 75)] {
         let (mut router, workers) = router(policy, 3);
         let cached = chain(0, 0, 5000);
         store(&mut router, workers[0], &cached);

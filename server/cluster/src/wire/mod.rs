@@ -4,7 +4,7 @@
 mod resume;
 
 use despina_base::Tenant;
-use despina_core::{Event, Named, Parameter, Parameters, Response, SequenceId, SequenceKey};
+use despina_core::{Event, NamedTensor, Parameter, Parameters, Response, SequenceId, SequenceKey};
 use despina_proto::cluster::{
     self as message, AbortRequest, CallEvent, Content, ModelKey, abort_request::Sequence,
     parameter::Value,
@@ -18,14 +18,14 @@ pub use self::resume::{pack_resumption, unpack_resumption};
 const MAX_BYTES: usize = i32::MAX as usize - (64 << 20);
 
 /// Encodes tensors and parameters. Tensors in shared memory or on a GPU are copied.
-pub fn pack_content(tensors: &[Named], parameters: Parameters) -> Result<Content> {
+pub fn pack_content(tensors: &[NamedTensor], parameters: Parameters) -> Result<Content> {
     let byte_size: usize = tensors.iter().map(|named| named.tensor.buffer().len()).sum();
     if byte_size > MAX_BYTES {
         return Err(Error::invalid(format!(
             "the tensors take {byte_size} bytes, over a gateway's limit of {MAX_BYTES}; call a worker itself"
         )));
     }
-    let tensor = |Named { name, tensor }: &Named| {
+    let tensor = |NamedTensor { name, tensor }: &NamedTensor| {
         let data = tensor.buffer().to_bytes();
         let shape = tensor.shape().signed().collect();
         let name = name.to_string();
@@ -50,10 +50,10 @@ pub fn pack_content(tensors: &[Named], parameters: Parameters) -> Result<Content
 /// Decodes tensors and parameters. A parameter whose value cannot be read is left out.
 pub fn unpack_content(
     Content { tensors, parameters }: Content,
-) -> Result<(Vec<Named>, Parameters)> {
+) -> Result<(Vec<NamedTensor>, Parameters)> {
     let tensor = |message::Tensor { name, data_type, shape, data }| {
         let tensor = Tensor::new(data_type.parse()?, Shape::from_signed(&shape)?, data)?;
-        Ok(Named { name: name.into(), tensor })
+        Ok(NamedTensor { name: name.into(), tensor })
     };
     let parameters = parameters.into_iter().filter_map(|message::Parameter { key, value }| {
         let value = match value? {

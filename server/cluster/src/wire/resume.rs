@@ -3,7 +3,7 @@
 use despina_core::resume::{GeneratedToken, Progress, ResumeState, Resumption, Stage};
 use despina_proto::cluster as message;
 use despina_tensor::{Error, Result};
-use despina_text::Scored;
+use despina_text::TokenLogprobs;
 
 pub fn pack_resumption(resumption: Resumption) -> message::Resumption {
     let Resumption { prompt, sampling, seed, max_tokens, end_tokens, banned, state } = resumption;
@@ -71,13 +71,13 @@ pub fn unpack_progress(progress: message::Progress) -> Progress {
     }
 }
 
-fn pack_score(Scored { token, logprob, rank, top }: Scored) -> message::Score {
+fn pack_score(TokenLogprobs { token, logprob, rank, top }: TokenLogprobs) -> message::Score {
     let (top_tokens, top_logprobs) = top.into_iter().unzip();
     message::Score { token, logprob, rank: rank as u64, top_tokens, top_logprobs }
 }
 
-fn unpack_score(score: message::Score) -> Scored {
-    Scored {
+fn unpack_score(score: message::Score) -> TokenLogprobs {
+    TokenLogprobs {
         token: score.token,
         logprob: score.logprob,
         rank: score.rank as usize,

@@ -63,7 +63,7 @@ impl Worker {
             kv_source,
             tenant,
             names_version,
-            is_from_connector,
+            is_from_chat_layer,
         } = request;
         let key = key.unwrap_or_default();
         let offered = self.catalog.find(&key)?;
@@ -97,7 +97,7 @@ impl Worker {
             priority,
             timeout: timeout_micros.map(Duration::from_micros),
             names_version,
-            is_from_connector,
+            is_from_chat_layer,
             trace,
             ..Request::default()
         };

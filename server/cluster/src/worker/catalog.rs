@@ -11,7 +11,7 @@ use despina_core::{
 };
 use despina_proto::cluster::{Labels, ModelDescription, ModelKey};
 use despina_tensor::{Error, Result};
-use despina_text::portable;
+use despina_text::serialization;
 use parking_lot::Mutex;
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -199,7 +199,7 @@ fn describe_all(served: &[Arc<Model>], known: &[Arc<OfferedModel>]) -> Vec<Arc<O
 /// thread.
 fn describe(parts: Vec<Arc<Model>>) -> Arc<OfferedModel> {
     let model = Arc::clone(&parts[0]);
-    let text = model.text().map(portable::pack).transpose().unwrap_or_else(|error| {
+    let text = model.text().map(serialization::pack).transpose().unwrap_or_else(|error| {
         tracing::warn!("gateways serve model '{}' over v2 only: {error}", model.name());
         None
     });

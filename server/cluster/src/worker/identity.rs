@@ -4,7 +4,7 @@ use std::{collections::HashSet, sync::Arc};
 
 use despina_core::{Model, config};
 use despina_proto::{ModelConfig, ModelSequenceBatching, model_config::SchedulingChoice};
-use despina_text::portable;
+use despina_text::serialization;
 use prost::Message;
 use sha2::{Digest, Sha256};
 
@@ -36,7 +36,7 @@ pub fn identity(parts: &[Arc<Model>]) -> [u8; 32] {
 
 fn part_identity(model: &Model) -> [u8; 32] {
     let mut hasher = Sha256::new();
-    hasher.update(model.text().map(portable::identity).unwrap_or_default());
+    hasher.update(model.text().map(serialization::identity).unwrap_or_default());
     hasher.update(tensor_fields(model.config()).encode_length_delimited_to_vec());
     // For a model on one of our engines, the hash of its text interface covers its weights and
     // settings, wherever they came from.

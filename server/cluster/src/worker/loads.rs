@@ -8,13 +8,13 @@ use std::{collections::HashMap, sync::Arc};
 use despina_proto::cluster::{Load, ModelKey};
 use parking_lot::Mutex;
 
-use crate::changes::Changes;
+use crate::changes::ChangeNotifier;
 
 /// The loads of all of a worker's models.
 pub struct GatewayLoads {
     /// The totals, by model and then by the gateway's id.
     totals: Mutex<HashMap<ModelKey, HashMap<u64, Load>>>,
-    changes: Changes,
+    changes: ChangeNotifier,
 }
 
 /// Counts one request in its gateway's total, until it is dropped.
@@ -26,7 +26,7 @@ pub struct RequestLoad {
 }
 
 impl GatewayLoads {
-    pub fn new(changes: Changes) -> Arc<Self> {
+    pub fn new(changes: ChangeNotifier) -> Arc<Self> {
         Arc::new(Self { totals: Mutex::default(), changes })
     }
 

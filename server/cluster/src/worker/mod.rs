@@ -23,14 +23,14 @@ mod transfer;
 use std::{sync::Arc, time::Duration};
 
 use despina_core::Models;
-use despina_plane::{Owner, Receiver};
+use despina_plane::{Receiver, ReferenceOwner};
 use tokio::time::sleep;
 
 use self::{
     catalog::ModelCatalog, loads::GatewayLoads, sequences::GatewaySequences, transfer::KvTransfers,
 };
 pub use self::{catalog::UNLOAD_GRACE_PERIOD, service::WorkerService};
-use crate::changes::Changes;
+use crate::changes::ChangeNotifier;
 
 /// How often the catalog is compared with the loaded models.
 const REFRESH_INTERVAL: Duration = Duration::from_millis(100);
@@ -44,7 +44,7 @@ pub struct Worker {
     loads: Arc<GatewayLoads>,
     sequences: GatewaySequences,
     transfers: KvTransfers,
-    changes: Changes,
+    changes: ChangeNotifier,
     stall_timeout: Duration,
 }
 
@@ -52,9 +52,9 @@ impl Worker {
     pub fn new(
         address: String,
         models: Arc<Models>,
-        owner: Arc<Owner>,
+        owner: Arc<ReferenceOwner>,
         receiver: Arc<Receiver>,
-        changes: Changes,
+        changes: ChangeNotifier,
         stall_timeout: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {

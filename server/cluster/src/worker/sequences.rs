@@ -75,7 +75,7 @@ impl GatewaySequences {
 mod tests {
     use despina_core::{
         SequenceId, TensorInterface,
-        backend::{Job, Scheduler, Started},
+        backend::{Job, Scheduler, StartedModel},
     };
     use despina_proto::ModelConfig;
     use despina_tensor::Error;
@@ -106,10 +106,10 @@ mod tests {
         let config = ModelConfig { name: "m".to_owned(), ..Default::default() };
         let interface = TensorInterface { config, labels: Vec::new(), takes_batch_of_one: false };
         let scheduler = Box::new(Recorder(Arc::clone(&ended)));
-        let start = |_| Started { engine: String::new(), scheduler, text: None };
+        let start = |_| StartedModel { engine: String::new(), scheduler, text: None };
         let model = Arc::new(Model::proxy(interface, 1, true, Arc::default(), start).unwrap());
         let models = Arc::<Models>::default();
-        models.install("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));
+        models.set_proxy_models("m", vec![Arc::clone(&model)], Error::unavailable("has gone"));
         let sequences = GatewaySequences { max_open: 2, ..GatewaySequences::new(models) };
         for id in [1, 2, 1, 3] {
             let mut request = Request::default();

@@ -9,9 +9,9 @@ use despina_core::{
     kv_events::KvEventLog,
     resume::{KvCache, PageKey, Resumable},
 };
-use despina_plane::{Connection, Descriptor, Outlet, Owner, Receiver, Route};
+use despina_plane::{Connection, Descriptor, OfferAllocator, Receiver, ReferenceOwner, Route};
 use despina_proto::cluster::{ExportRequest, KvSource};
-use despina_tensor::{Buffer, Error, Outbox, Result};
+use despina_tensor::{Buffer, Error, OutputAllocator, Result};
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
@@ -34,7 +34,7 @@ pub struct KvTransfers {
     address: String,
     /// Allocates the memory of exports. They share its segments, since a member that may read one
     /// page may read any.
-    outlet: Outlet,
+    outlet: OfferAllocator,
     receiver: Arc<Receiver>,
     /// The connections to prefill workers, by token. A token is new each time that a worker starts.
     links: Mutex<HashMap<String, WorkerLink>>,
@@ -44,16 +44,16 @@ pub struct KvTransfers {
 
 /// A copy of some pages that another worker can fetch by reference, until this is dropped.
 pub struct ExportedPages {
-    owner: Arc<Owner>,
+    owner: Arc<ReferenceOwner>,
     descriptor: Option<Descriptor>,
     _permit: OwnedSemaphorePermit,
 }
 
 impl KvTransfers {
-    pub fn new(address: String, owner: Arc<Owner>, receiver: Arc<Receiver>) -> Self {
+    pub fn new(address: String, owner: Arc<ReferenceOwner>, receiver: Arc<Receiver>) -> Self {
         Self {
             address,
-            outlet: Outlet { owner, id: despina_plane::random_id(), threshold: 0 },
+            outlet: OfferAllocator { owner, id: despina_plane::random_id(), threshold: 0 },
             receiver,
             links: Mutex::default(),
             pulls: Mutex::default(),

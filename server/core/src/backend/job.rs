@@ -9,7 +9,7 @@ use crate::{Reply, Request, Signature};
 /// A request that fits the model's signature.
 pub struct Job {
     /// The request's inputs are in the model's shapes, and in the config's order unless the plan
-    /// [keeps the caller's](super::Plan::keeps_order). Its list of outputs has moved to [`Reply::outputs`].
+    /// [keeps the caller's](super::LoadPlan::keeps_order). Its list of outputs has moved to [`Reply::outputs`].
     pub request: Request,
     /// The size of the request's batch dimension, or 1 if the model has none.
     pub rows: usize,
@@ -34,10 +34,10 @@ impl Job {
         let delivery = reply.delivery_mut();
         delivery.rows = rows;
         delivery.outputs = std::mem::take(&mut request.outputs);
-        if let Some(outbox) = request.outbox.take() {
+        if let Some(output_allocator) = request.output_allocator.take() {
             for output in &mut delivery.outputs {
                 if output.destination.is_none() {
-                    output.outbox = Some(Arc::clone(&outbox));
+                    output.output_allocator = Some(Arc::clone(&output_allocator));
                 }
             }
         }

@@ -1,7 +1,7 @@
 //! What a backend implements, from the outside in.
 //!
 //! 1. A [`BackendProvider`] finds the [`Backend`] for a model.
-//! 2. The backend reads the model's files, completes its config, and returns a [`Plan`].
+//! 2. The backend reads the model's files, completes its config, and returns a [`LoadPlan`].
 //! 3. Starting the plan loads the model, and returns a [`Scheduler`].
 //! 4. The scheduler takes each request as a [`Job`].
 //!
@@ -25,7 +25,7 @@ pub(crate) use self::registry::BackendChoice;
 pub use self::{
     job::Job,
     model_source::{REFERENCE_SUFFIX, config_for, source_of},
-    plan::{Context, Plan, Started, places},
+    plan::{LoadPlan, StartContext, StartedModel, instance_placements},
     provider::{
         BackendCriterion, BackendList, BackendNames, BackendProvider, BackendQuery, ProviderAnswer,
     },
@@ -33,10 +33,10 @@ pub use self::{
     scheduler::{Health, Scheduler},
     traits::{BackendTraits, OptionalField},
 };
-use crate::config::Draft;
+use crate::config::ConfigDraft;
 pub use crate::{
     cancellation::{Cancellation, OnCancel},
-    footprint::Alive,
+    footprint::ModelLease,
 };
 
 /// One kind of model, such as ONNX graphs. A server has one value of each backend, for all its models.
@@ -70,19 +70,19 @@ pub trait Backend: Send + Sync {
     }
 
     /// Reports on the draft what this backend cannot do, as far as the config alone tells.
-    fn check(&self, draft: &mut Draft);
+    fn check(&self, draft: &mut ConfigDraft);
 
     /// Checks the config against the files in `version_folder`, completes it if
-    /// [`Draft::may_complete`] allows that, and reports each fault on the draft.
+    /// [`ConfigDraft::may_complete`] allows that, and reports each fault on the draft.
     ///
     /// Without `may_download`, the backend fetches nothing and runs none of the model's code. It returns
     /// `None` if it would have to.
     fn plan(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         version_folder: &Path,
         may_download: bool,
-    ) -> Result<Option<Box<dyn Plan>>>;
+    ) -> Result<Option<Box<dyn LoadPlan>>>;
 }
 
 /// A backend's names, and the defaults of its models.

@@ -6,18 +6,18 @@ use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::Result;
 use despina_text::TextInterface;
 
-use super::{Alive, Cancellation, Scheduler};
+use super::{Cancellation, ModelLease, Scheduler};
 use crate::{
     Signature,
     labels::Labels,
-    scheduler::{Handover, Limiter, QueueLimits},
+    scheduler::{QueueLimits, RateLimiter, SchedulerHandover},
     sequence::SequenceLanes,
 };
 
 /// A version whose files a backend has read and checked, and that is not running yet.
-pub trait Plan {
-    /// Estimates the memory that the model will [report](Alive::count), so that room can be made first.
-    fn likely_bytes(&self, _config: &ModelConfig) -> usize {
+pub trait LoadPlan {
+    /// Estimates the memory that the model will [report](ModelLease::add_bytes), so that room can be made first.
+    fn estimated_bytes(&self, _config: &ModelConfig) -> usize {
         0
     }
 
@@ -45,11 +45,11 @@ pub trait Plan {
     }
 
     /// Loads the model and warms it up. The model serves as soon as this returns.
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started>;
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel>;
 }
 
 /// Everything that a plan is given when it starts.
-pub struct Context<'a> {
+pub struct StartContext<'a> {
     /// The completed config.
     pub config: &'a ModelConfig,
     pub signature: &'a Arc<Signature>,
@@ -59,17 +59,17 @@ pub struct Context<'a> {
     /// The limits of the model's queue.
     pub limits: QueueLimits,
     /// The rate limiter, if the server has one.
-    pub limiter: Option<&'a Arc<Limiter>>,
+    pub limiter: Option<&'a Arc<RateLimiter>>,
     /// The scheduler keeps a clone of this for as long as it holds work or memory.
-    pub alive: &'a Alive,
+    pub alive: &'a ModelLease,
     /// The server's state of the sequences that models pass on to others.
     pub lanes: &'a Arc<SequenceLanes>,
     /// The same cancellation as that of the draft from which the plan was made.
     pub cancellation: &'a Cancellation,
-    pub(crate) handover: &'a Handover,
+    pub(crate) handover: &'a SchedulerHandover,
 }
 
-impl Context<'_> {
+impl StartContext<'_> {
     /// Returns whether the instance with this index among the config's [placements](places) is running
     /// already, and must not be started. That is never so unless the backend
     /// [keeps instances](super::BackendTraits::keeps_instances).
@@ -85,13 +85,13 @@ impl Context<'_> {
 
     /// Returns, for each instance, its GPU if it has one.
     pub fn instances(&self) -> Vec<Option<u32>> {
-        places(self.config).into_iter().map(|(_, gpu)| gpu).collect()
+        instance_placements(self.config).into_iter().map(|(_, gpu)| gpu).collect()
     }
 }
 
 /// Returns the placement of each instance: its group, and its GPU if it has one. A group has `count`
 /// instances on each of its GPUs, and a passive group has none.
-pub fn places(config: &ModelConfig) -> Vec<(&ModelInstanceGroup, Option<u32>)> {
+pub fn instance_placements(config: &ModelConfig) -> Vec<(&ModelInstanceGroup, Option<u32>)> {
     let mut placements = Vec::new();
     for group in config.instance_group.iter().filter(|group| !group.passive) {
         let count = group.count.max(0) as usize;
@@ -106,7 +106,7 @@ pub fn places(config: &ModelConfig) -> Vec<(&ModelInstanceGroup, Option<u32>)> {
 }
 
 /// A model that is ready to serve.
-pub struct Started {
+pub struct StartedModel {
     /// A description of what runs the model, for the log.
     pub engine: String,
     pub scheduler: Box<dyn Scheduler>,

@@ -164,7 +164,7 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::{backend::Plan, config::Draft, scratch::Scratch};
+    use crate::{backend::LoadPlan, config::ConfigDraft, scratch::Scratch};
 
     /// A backend with no default file, which recognises a folder that holds `weights`.
     struct Recogniser;
@@ -184,14 +184,14 @@ mod tests {
             version_folder.join("weights").exists()
         }
 
-        fn check(&self, _: &mut Draft) {}
+        fn check(&self, _: &mut ConfigDraft) {}
 
         fn plan(
             &self,
-            _: &mut Draft,
+            _: &mut ConfigDraft,
             _: &Path,
             _: bool,
-        ) -> despina_tensor::Result<Option<Box<dyn Plan>>> {
+        ) -> despina_tensor::Result<Option<Box<dyn LoadPlan>>> {
             Ok(None)
         }
     }

@@ -69,7 +69,7 @@ pub trait Scheduler: Any + Send + Sync {
 pub enum Health {
     Ready,
     /// The model reports that it is not ready, but some of its instances still serve.
-    Weakened(String),
+    Degraded(String),
     /// No instance serves.
     Down(String),
 }
@@ -83,13 +83,13 @@ impl Health {
     pub fn problem(self) -> Option<String> {
         match self {
             Self::Ready => None,
-            Self::Weakened(reason) | Self::Down(reason) => Some(reason),
+            Self::Degraded(reason) | Self::Down(reason) => Some(reason),
         }
     }
 
     /// Puts the model's name in front of the reason, for a report about something that contains it.
     pub fn about(mut self, model: &str) -> Self {
-        if let Self::Weakened(reason) | Self::Down(reason) = &mut self {
+        if let Self::Degraded(reason) | Self::Down(reason) = &mut self {
             *reason = format!("model '{model}' is not ready: {reason}");
         }
         self

@@ -11,7 +11,7 @@ pub struct BackendTraits {
     /// Whether a model brings code of its own, which may read any file in the model's folder.
     pub runs_model_code: bool,
     /// Whether a reload that changes only `instance_group` can keep the running instances. The
-    /// backend's plans must then start only those that are not [kept](super::Context::is_kept).
+    /// backend's plans must then start only those that are not [kept](super::StartContext::is_kept).
     pub keeps_instances: bool,
     /// Whether outputs that differ from the config reach the caller, with a warning in the log.
     pub has_loose_outputs: bool,

@@ -2,7 +2,7 @@
 
 use despina_tensor::Result;
 
-use crate::{Named, backend::Job};
+use crate::{NamedTensor, backend::Job};
 
 /// A cryptographic hash, so that a hit needs no comparison of the requests themselves.
 pub(super) type CacheKey = blake3::Hash;
@@ -26,7 +26,7 @@ pub(super) fn cache_key(model_id: u64, job: &mut Job) -> Result<CacheKey> {
     let inputs: Vec<_> = request
         .inputs
         .iter()
-        .map(|Named { name, tensor }| (name, tensor.data_type(), &**tensor.shape()))
+        .map(|NamedTensor { name, tensor }| (name, tensor.data_type(), &**tensor.shape()))
         .collect();
     // Another server's answer may depend on whether the caller named the outputs or a version.
     let named_by_caller =
@@ -37,7 +37,7 @@ pub(super) fn cache_key(model_id: u64, job: &mut Job) -> Result<CacheKey> {
     let mut hasher = blake3::Hasher::new();
     // A key never leaves this process, so the `Debug` form need not be stable.
     hasher.update(format!("{description:?}").as_bytes());
-    for Named { tensor, .. } in &mut request.inputs {
+    for NamedTensor { tensor, .. } in &mut request.inputs {
         // The model must get the bytes that were hashed, and a client can change its shared memory.
         let source = tensor.buffer().clone();
         tensor.make_private();

@@ -1,6 +1,6 @@
 //! The response cache, which answers a repeated request without running the model.
 //!
-//! The server has one [`Cache`] of a fixed size, and all models whose configs enable
+//! The server has one [`ResponseCache`] of a fixed size, and all models whose configs enable
 //! `response_cache` share it. When it is full, it evicts the response that was used least recently.
 //! Each loaded model reaches it through a [`ModelCache`], which stands in front of the model's
 //! scheduler. A hit is answered at once. A miss goes on to the scheduler, and its response is
@@ -26,12 +26,12 @@ use self::store::ResponseStore;
 use crate::scheduler::QueueLimits;
 
 /// The server's response cache.
-pub struct Cache {
+pub struct ResponseCache {
     store: Arc<ResponseStore>,
     next_model_id: AtomicU64,
 }
 
-impl Cache {
+impl ResponseCache {
     /// Makes a cache that holds up to `capacity` bytes.
     pub fn new(capacity: usize) -> Arc<Self> {
         let store = Arc::new(ResponseStore::new(capacity));

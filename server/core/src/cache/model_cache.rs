@@ -24,11 +24,11 @@ use super::{
     store::{CacheEntry, ResponseStore},
 };
 use crate::{
-    Named, RequestedOutput, Response, Sequence, SequenceKey,
+    NamedTensor, RequestedOutput, Response, Sequence, SequenceKey,
     backend::{Job, Scheduler},
     name_index::NameIndex,
     reply::Tap,
-    scheduler::{Backlog, QueueLimits, QueuePermit},
+    scheduler::{QueueLimits, QueuePermit, QueueQuota},
 };
 
 /// The most that a look-up may copy and hash on the submitting thread. This many bytes take about a
@@ -43,7 +43,7 @@ pub(crate) struct ModelCache {
     /// The size of the largest entry that the model has stored, which bounds the cost of a hit.
     largest_entry_bytes: AtomicUsize,
     /// The quota for the requests in `pending`.
-    quota: Backlog,
+    quota: QueueQuota,
     /// The requests that wait for the look-up thread. It is `Some` for as long as that thread runs.
     pending: Mutex<Option<VecDeque<PendingLookup>>>,
 }
@@ -67,7 +67,7 @@ impl ModelCache {
             store,
             model_id,
             largest_entry_bytes: AtomicUsize::new(0),
-            quota: Backlog::new(limits),
+            quota: QueueQuota::new(limits),
             pending: Mutex::new(None),
         }
     }
@@ -119,7 +119,7 @@ impl ModelCache {
         let largest_entry_bytes = self.largest_entry_bytes.load(Relaxed);
         let input_bytes = job.request.inputs.iter().map(|input| input.tensor.buffer().len());
         let output_bytes = job.reply.outputs().iter().map(|output| {
-            if output.classes > 0 || output.outbox.is_some() {
+            if output.classes > 0 || output.output_allocator.is_some() {
                 largest_entry_bytes
             } else if let Some(destination) = &output.destination {
                 destination.byte_size().min(largest_entry_bytes)
@@ -217,9 +217,9 @@ impl Tap for CacheTap {
 
 /// Copies an output, or returns `None` if its memory has gone. Sharing the buffer would not do,
 /// since the output may be a small part of a batch's buffer, and would keep all of that alive.
-fn copy_output(Named { name, tensor }: &Named) -> Option<Named> {
+fn copy_output(NamedTensor { name, tensor }: &NamedTensor) -> Option<NamedTensor> {
     let bytes = tensor.buffer().aligned_copy();
     tensor.buffer().verify().ok()?;
     let tensor = Tensor::new(tensor.data_type(), tensor.shape().clone(), bytes).ok()?;
-    Some(Named { name: name.clone(), tensor })
+    Some(NamedTensor { name: name.clone(), tensor })
 }

@@ -7,20 +7,20 @@ use despina_proto::{
     model_version_policy::{Latest, PolicyChoice},
 };
 
-use super::Draft;
+use super::ConfigDraft;
 use crate::{backend::Backend, ensemble};
 
 /// Triton's default for `max_sequence_idle_microseconds`.
 const SEQUENCE_IDLE_MICROSECONDS: u64 = 1_000_000;
 
 /// Selects the latest version if the config has no `version_policy`.
-pub fn version_policy(draft: &mut Draft) {
+pub fn version_policy(draft: &mut ConfigDraft) {
     let policy = draft.config.version_policy.get_or_insert_with(ModelVersionPolicy::default);
     policy.policy_choice.get_or_insert(PolicyChoice::Latest(Latest { num_versions: 1 }));
 }
 
 /// Fills in the fields that depend on the backend but not on the model's files.
-pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
+pub fn for_backend(draft: &mut ConfigDraft, backend: &dyn Backend, force_cpu: bool) {
     let config = &mut draft.config;
     let info = backend.info();
     if !info.platform.is_empty() {
@@ -38,7 +38,8 @@ pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
         let group = ModelInstanceGroup { name: config.name.clone(), ..Default::default() };
         config.instance_group.push(group);
     }
-    draft.is_count_open = matches!(&config.instance_group[..], [group] if group.count < 1);
+    draft.may_choose_instance_count =
+        matches!(&config.instance_group[..], [group] if group.count < 1);
     for index in 0..config.instance_group.len() {
         complete_instance_group(draft, index, backend, force_cpu);
     }
@@ -48,7 +49,7 @@ pub fn for_backend(draft: &mut Draft, backend: &dyn Backend, force_cpu: bool) {
 ///
 /// As in Triton, KIND_AUTO takes the GPUs if it can, and `count` is for each GPU.
 fn complete_instance_group(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     index: usize,
     backend: &dyn Backend,
     force_cpu: bool,
@@ -97,7 +98,7 @@ fn usable_gpus(group: &ModelInstanceGroup, backend: &dyn Backend) -> Result<Vec<
 
 /// Fills in the batchers' settings. This comes last, because one depends on `max_batch_size`, which
 /// a backend may have completed.
-pub fn batching(draft: &mut Draft) {
+pub fn batching(draft: &mut ConfigDraft) {
     let config = &mut draft.config;
     if let Some(SchedulingChoice::DynamicBatching(batching)) = &mut config.scheduling_choice
         && batching.preferred_batch_size.is_empty()

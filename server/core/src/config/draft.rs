@@ -28,14 +28,14 @@ const MAX_ADVISED: usize = 20;
 ///
 /// A fault does not end the checks. Each is added to the draft as a [`Finding`], so that the user hears of
 /// all of them at once. A backend also tells the draft which files the model depends on.
-pub struct Draft {
+pub struct ConfigDraft {
     pub config: ModelConfig,
     /// Whether a backend may fill in what the config leaves out.
     pub may_complete: bool,
     /// Whether only running the model would tell the rest of its config.
     pub is_partial: bool,
     /// Whether the config leaves the number of instances open: it has at most one group, with no count.
-    pub is_count_open: bool,
+    pub may_choose_instance_count: bool,
     /// Whether the model's folder is a temporary copy, which nothing else changes.
     pub has_fixed_files: bool,
     /// Whether the backend has run code of the model's own, which is free to write into the model's
@@ -47,7 +47,7 @@ pub struct Draft {
     pub cancellation: Cancellation,
     /// The optional fields that the model's backend honours.
     pub(crate) field_support: FieldSupport,
-    /// The files that the backend has named with [`Self::reads`] and [`Self::runs_on`].
+    /// The files that the backend has named with [`Self::reads`] and [`Self::track_environment`].
     pub(crate) external_files: Vec<Arc<TreeFingerprint>>,
     /// Where the config came from, such as its file's path. Each finding begins with it.
     origin: String,
@@ -75,7 +75,7 @@ pub enum Severity {
     Warning,
 }
 
-impl Draft {
+impl ConfigDraft {
     /// Returns the draft of a model that has no config.
     pub fn empty(origin: impl Display) -> Self {
         Self::new(origin, ModelConfig::default(), HashMap::new())
@@ -115,7 +115,7 @@ impl Draft {
             config,
             may_complete: true,
             is_partial: false,
-            is_count_open: false,
+            may_choose_instance_count: false,
             has_fixed_files: false,
             runs_own_code: false,
             late_files: LateFiles::default(),
@@ -139,20 +139,20 @@ impl Draft {
         WrittenConfig {
             config: self.config.clone(),
             has_max_batch_size: self.is_written("max_batch_size"),
-            is_count_open: self.is_count_open,
+            may_choose_instance_count: self.may_choose_instance_count,
         }
     }
 
     /// Names a file or folder that the model is loaded from and that may lie outside its own folder.
     /// A backend calls this before it first reads there.
-    pub fn reads(&mut self, path: &Path) {
+    pub fn track_file(&mut self, path: &Path) {
         let tree = TreeFingerprint::before_reading(path, TreeScope::Whole, TreeOrigin::Original);
         self.external_files.push(Arc::new(tree));
     }
 
     /// Names installed software that the model runs on. A change there is a change to the model, but
     /// its contents are no part of the model's [digest](crate::Model::content_digest).
-    pub fn runs_on(&mut self, environment: &Path) {
+    pub fn track_environment(&mut self, environment: &Path) {
         let tree = TreeFingerprint::new(environment, TreeScope::Environment, TreeOrigin::Original);
         self.external_files.push(Arc::new(tree));
     }
@@ -198,7 +198,7 @@ impl Draft {
     pub(crate) fn fork(&self) -> Self {
         Self {
             may_complete: self.may_complete,
-            is_count_open: self.is_count_open,
+            may_choose_instance_count: self.may_choose_instance_count,
             has_fixed_files: self.has_fixed_files,
             cancellation: self.cancellation.clone(),
             field_support: self.field_support.clone(),

@@ -1,6 +1,6 @@
 //! A model's config, from the text that someone wrote to one that is checked and complete.
 //!
-//! A [`Draft`] carries the config through these stages, and collects what is wrong with it.
+//! A [`ConfigDraft`] carries the config through these stages, and collects what is wrong with it.
 //!
 //! | Stage | Files |
 //! |---|---|
@@ -29,18 +29,19 @@ use std::{
 };
 
 use despina_base::text_file;
-pub use despina_base::text_file::{read as read_text, unreadable};
 use despina_proto as proto;
 use despina_tensor::{DataType, Result};
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 pub(crate) use self::support::FieldSupport;
 pub use self::{
-    draft::{Draft, Finding, Severity},
+    draft::{ConfigDraft, Finding, Severity},
     json::{as_served, as_written},
     model_settings::read_settings,
     paths::stays_inside,
-    scheduling::{Implicit, implicit_inputs, implicit_outputs, ragged_names, sequence_batching},
+    scheduling::{
+        ImplicitTensor, implicit_inputs, implicit_outputs, ragged_names, sequence_batching,
+    },
     support::RefusalAdvice,
     validate::completed as check_completed,
 };
@@ -114,7 +115,7 @@ pub(crate) fn names_backend(config: &proto::ModelConfig) -> bool {
 }
 
 /// Reports the faults that can be judged before a backend has completed the config.
-pub fn check_as_written(draft: &mut Draft) {
+pub fn check_as_written(draft: &mut ConfigDraft) {
     validate::as_written(draft);
     support::check(draft);
 }

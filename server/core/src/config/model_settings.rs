@@ -8,12 +8,12 @@ use despina_tensor::{Quoted, Result};
 use despina_text::Fields;
 use serde_json::Map;
 
-use super::Draft;
+use super::ConfigDraft;
 
 /// Passes the settings to `read`, and adds a warning to the draft for each key that `read` does not take.
 /// `file` need not exist.
 pub fn read_settings<T>(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     version_folder: &Path,
     file: &str,
     read: impl FnOnce(&mut Fields) -> Result<T>,

@@ -3,10 +3,10 @@
 
 use std::path::{Component, Path};
 
-use super::Draft;
+use super::ConfigDraft;
 
 /// Reports an error at the field `field_path` if `file` leads out of the model's folder.
-pub(super) fn check_inside_folder(draft: &mut Draft, field_path: &str, file: &str) {
+pub(super) fn check_inside_folder(draft: &mut ConfigDraft, field_path: &str, file: &str) {
     if !stays_inside(file) {
         draft.error(field_path, format_args!("'{file}' leaves the model's folder; use a relative path with no '..', or a symbolic link"));
     }

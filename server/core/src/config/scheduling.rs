@@ -12,13 +12,13 @@ use despina_proto::{
     },
 };
 
-use super::{Draft, paths::check_inside_folder};
+use super::{ConfigDraft, paths::check_inside_folder};
 
 /// The data types that a sequence's id may have.
 const SEQUENCE_ID_TYPES: [DataType; 5] = [TypeUint64, TypeInt64, TypeUint32, TypeInt32, TypeString];
 
 /// A tensor that the server gives to the model, or takes from it, and that no client sees.
-pub struct Implicit {
+pub struct ImplicitTensor {
     pub name: String,
     pub data_type: DataType,
     /// The path of the config field that calls for the tensor.
@@ -33,10 +33,10 @@ pub fn sequence_batching(config: &ModelConfig) -> Option<&ModelSequenceBatching>
 }
 
 /// Returns the inputs that the server supplies: a sequence's controls and states, and each `batch_input`.
-pub fn implicit_inputs(config: &ModelConfig) -> Vec<Implicit> {
+pub fn implicit_inputs(config: &ModelConfig) -> Vec<ImplicitTensor> {
     let mut inputs = Vec::new();
     let mut add = |name: &String, data_type, path| {
-        inputs.push(Implicit { name: name.clone(), data_type, path })
+        inputs.push(ImplicitTensor { name: name.clone(), data_type, path })
     };
     if let Some(batching) = sequence_batching(config) {
         for (index, input) in batching.control_input.iter().enumerate() {
@@ -57,11 +57,11 @@ pub fn implicit_inputs(config: &ModelConfig) -> Vec<Implicit> {
 
 /// Returns the outputs that hold a sequence's next states. The config may list one as an ordinary output
 /// too.
-pub fn implicit_outputs(config: &ModelConfig) -> Vec<Implicit> {
+pub fn implicit_outputs(config: &ModelConfig) -> Vec<ImplicitTensor> {
     let Some(batching) = sequence_batching(config) else { return Vec::new() };
     let output = |(index, state): (usize, &State)| {
         let path = format!("sequence_batching.state[{index}]");
-        Implicit { name: state.output_name.clone(), data_type: state.data_type(), path }
+        ImplicitTensor { name: state.output_name.clone(), data_type: state.data_type(), path }
     };
     batching.state.iter().enumerate().map(output).collect()
 }
@@ -98,10 +98,10 @@ fn control_data_type(control: &Control) -> DataType {
 }
 
 /// Reports the faults in `sequence_batching`, `batch_input` and `batch_output`.
-pub(super) fn check(draft: &mut Draft) {
+pub(super) fn check(draft: &mut ConfigDraft) {
     let config = draft.config.clone();
     let mut names: HashSet<String> = config.input.iter().map(|input| input.name.clone()).collect();
-    for Implicit { name, path, .. } in implicit_inputs(&config) {
+    for ImplicitTensor { name, path, .. } in implicit_inputs(&config) {
         if name.is_empty() || !names.insert(name.clone()) {
             let message = format_args!(
                 "the server supplies '{name}', so it needs a name that no other input has"
@@ -117,7 +117,7 @@ pub(super) fn check(draft: &mut Draft) {
 }
 
 /// Checks that each `batch_input` and `batch_output` is derived from one of the model's inputs.
-fn check_batch_sources(draft: &mut Draft, config: &ModelConfig) {
+fn check_batch_sources(draft: &mut ConfigDraft, config: &ModelConfig) {
     let input_names = || config.input.iter().map(|input| input.name.as_str());
     let known_inputs: HashSet<&str> = input_names().collect();
     let mut check_sources = |field: &str, index: usize, sources: &[String]| {
@@ -141,7 +141,7 @@ fn check_batch_sources(draft: &mut Draft, config: &ModelConfig) {
 }
 
 /// Checks the data type of each `batch_input`, and the outputs that each `batch_output` names.
-fn check_batch_targets(draft: &mut Draft, config: &ModelConfig) {
+fn check_batch_targets(draft: &mut ConfigDraft, config: &ModelConfig) {
     for (index, input) in config.batch_input.iter().enumerate() {
         if ![TypeInt32, TypeInt64, TypeFp32].contains(&input.data_type()) {
             let message = "batch_input needs a data_type of TYPE_INT32, TYPE_INT64 or TYPE_FP32";
@@ -161,7 +161,7 @@ fn check_batch_targets(draft: &mut Draft, config: &ModelConfig) {
     }
 }
 
-fn check_sequence_batching(draft: &mut Draft, batching: &ModelSequenceBatching) {
+fn check_sequence_batching(draft: &mut ConfigDraft, batching: &ModelSequenceBatching) {
     let mut seen_kinds = HashSet::new();
     for (index, input) in batching.control_input.iter().enumerate() {
         if let Some(problem) = control_problem(input, &mut seen_kinds) {

@@ -4,7 +4,7 @@
 
 use despina_proto::{ModelConfig, ModelOptimizationPolicy};
 
-use super::Draft;
+use super::ConfigDraft;
 use crate::{
     backend::{Backend, OptionalField},
     ensemble,
@@ -50,7 +50,7 @@ pub struct ServerFeatures {
 }
 
 /// Reports the fields that can be judged even if the model's backend was not found.
-pub fn check(draft: &mut Draft) {
+pub fn check(draft: &mut ConfigDraft) {
     for (path, advice) in refused_fields(&draft.config, &draft.field_support) {
         draft.error(&path, format_args!("'{path}' is not supported; {advice}"));
     }
@@ -60,7 +60,7 @@ pub fn check(draft: &mut Draft) {
 }
 
 /// Reports the fields whose messages name the backend, or a flag that the server needs.
-pub fn check_for_backend(draft: &mut Draft, backend: &dyn Backend, server: ServerFeatures) {
+pub fn check_for_backend(draft: &mut ConfigDraft, backend: &dyn Backend, server: ServerFeatures) {
     let config = draft.config.clone();
     let name = backend.info().name;
     let traits = backend.traits();

@@ -7,7 +7,7 @@ use despina_proto::{
     model_warmup::input::InputDataType,
 };
 
-use super::{Draft, paths::check_inside_folder};
+use super::{ConfigDraft, paths::check_inside_folder};
 
 /// The most instances of one model. Each instance is a thread.
 const MAX_INSTANCES: i64 = 1024;
@@ -52,7 +52,7 @@ fn tensors(config: &ModelConfig) -> impl Iterator<Item = TensorFields<'_>> {
 }
 
 /// Reports the faults that can be judged before a backend has completed the config.
-pub fn as_written(draft: &mut Draft) {
+pub fn as_written(draft: &mut ConfigDraft) {
     let config = draft.config.clone();
     if config.max_batch_size < 0 {
         draft.error(
@@ -87,7 +87,7 @@ pub fn as_written(draft: &mut Draft) {
 }
 
 /// Reports the faults that depend on fields which a backend may complete.
-pub fn completed(draft: &mut Draft) {
+pub fn completed(draft: &mut ConfigDraft) {
     let config = draft.config.clone();
     for tensor in tensors(&config) {
         let TensorFields { side, name, .. } = tensor;
@@ -104,7 +104,7 @@ pub fn completed(draft: &mut Draft) {
 }
 
 /// Reports the faults in sequence batching, ragged batching and dynamic batching.
-pub fn batching(draft: &mut Draft) {
+pub fn batching(draft: &mut ConfigDraft) {
     super::scheduling::check(draft);
     if let Some(SchedulingChoice::DynamicBatching(batching)) =
         draft.config.scheduling_choice.clone()
@@ -113,7 +113,7 @@ pub fn batching(draft: &mut Draft) {
     }
 }
 
-fn check_shape(draft: &mut Draft, tensor: &TensorFields<'_>) {
+fn check_shape(draft: &mut ConfigDraft, tensor: &TensorFields<'_>) {
     let &TensorFields { side, name, dims, reshape, .. } = tensor;
     let mut all_dims = dims.iter().chain(reshape.unwrap_or_default());
     if let Some(dim) = all_dims.find(|&&dim| dim < 1 && dim != -1) {
@@ -141,7 +141,7 @@ fn counts_around_wildcards(dims: &[i64]) -> Vec<i64> {
         .collect()
 }
 
-fn check_instances(draft: &mut Draft, config: &ModelConfig) {
+fn check_instances(draft: &mut ConfigDraft, config: &ModelConfig) {
     let groups = &config.instance_group;
     let total: i64 = groups.iter().map(|group| i64::from(group.count.max(1))).sum();
     if total > MAX_INSTANCES {
@@ -158,7 +158,7 @@ fn check_instances(draft: &mut Draft, config: &ModelConfig) {
     }
 }
 
-fn check_dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching) {
+fn check_dynamic_batching(draft: &mut ConfigDraft, batching: &ModelDynamicBatching) {
     let max_batch_size = draft.config.max_batch_size;
     for size in &batching.preferred_batch_size {
         if !(1..=max_batch_size).contains(size) {
@@ -200,7 +200,7 @@ fn check_dynamic_batching(draft: &mut Draft, batching: &ModelDynamicBatching) {
     }
 }
 
-fn check_warm_up(draft: &mut Draft, config: &ModelConfig) {
+fn check_warm_up(draft: &mut ConfigDraft, config: &ModelConfig) {
     let listed_names = || config.input.iter().map(|input| input.name.as_str());
     let implicit_inputs = super::implicit_inputs(config);
     let implicit_names = implicit_inputs.iter().map(|input| input.name.as_str());
@@ -243,7 +243,7 @@ mod tests {
 
     #[track_caller]
     fn check(text: &str, expected: &[&str]) {
-        let mut draft = Draft::from_text("c", text.as_bytes()).unwrap();
+        let mut draft = ConfigDraft::from_text("c", text.as_bytes()).unwrap();
         as_written(&mut draft);
         completed(&mut draft);
         let findings: Vec<_> =

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 
 use crate::{
     Model, Name, Request, SequenceKey,
-    backend::Context,
-    sequence::{Destination, Fence, SequenceGate, Statefulness, Turn},
+    backend::StartContext,
+    sequence::{AbortFence, GateDestination, GateTurn, SequenceGate, Statefulness},
 };
 
 /// The gates of one ensemble.
@@ -33,7 +33,7 @@ struct StepDestination {
 impl StepGates {
     /// Makes the gates for steps that have these models and these state holders.
     pub fn new(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         models: &[Arc<Model>],
         state_holders: Vec<Arc<[Name]>>,
     ) -> Self {
@@ -48,7 +48,12 @@ impl StepGates {
             }
             let label = format!("{}/{occurrence}", model.name());
             let destination = StepDestination { model: Arc::clone(model) };
-            Some(SequenceGate::before(context.lanes, &context.config.name, &label, destination))
+            Some(SequenceGate::with_destination(
+                context.lanes,
+                &context.config.name,
+                &label,
+                destination,
+            ))
         };
         let gates = models.iter().map(make_gate).collect();
         Self { gates, state_holders, join_lock: Mutex::default() }
@@ -56,7 +61,7 @@ impl StepGates {
 
     /// Returns a turn for each step that has a gate, and `None` for each of the others. The list is
     /// empty if the request is in no sequence.
-    pub fn join(&self, request: &Request, models: &[Arc<Model>]) -> Vec<Option<Turn>> {
+    pub fn join(&self, request: &Request, models: &[Arc<Model>]) -> Vec<Option<GateTurn>> {
         if SequenceKey::of(request).is_none() {
             return Vec::new();
         }
@@ -64,7 +69,7 @@ impl StepGates {
         let take_turn = |(step, model): (usize, &Arc<Model>)| {
             let gate = self.gates[step].as_ref()?;
             if model.statefulness() == Statefulness::Stateful {
-                gate.note_state();
+                gate.mark_stateful();
             }
             let mut turn = gate.join(request)?;
             turn.note_start();
@@ -88,8 +93,8 @@ impl StepGates {
     }
 }
 
-impl Destination for StepDestination {
-    fn abort(&self, fence: Fence) {
+impl GateDestination for StepDestination {
+    fn abort(&self, fence: AbortFence) {
         self.model.abort_sequence(fence.sequence());
         // The model may know the sequence by another id, which only the missed request would have
         // revealed. The gate must then do the refusing.

@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use despina_base::spelling;
 use despina_proto::{ModelConfig, model_config::SchedulingChoice, model_ensembling};
 
-use crate::{Name, config::Draft, spelling};
+use crate::{Name, config::ConfigDraft};
 
 /// The value of [`EnsembleGraph::max_in_flight`] for a config that has no `max_inflight_requests`.
 const DEFAULT_MAX_IN_FLIGHT: usize = 64;
@@ -61,7 +62,7 @@ pub(crate) fn steps(config: &ModelConfig) -> &[model_ensembling::Step] {
 impl EnsembleGraph {
     /// Reads the graph, and notes each fault on the draft. Returns `None` if the draft has any
     /// error.
-    pub fn read(draft: &mut Draft) -> Option<Self> {
+    pub fn read(draft: &mut ConfigDraft) -> Option<Self> {
         let config = draft.config.clone();
         let ensembling = match config.scheduling_choice {
             Some(SchedulingChoice::EnsembleScheduling(ensembling))
@@ -141,7 +142,7 @@ impl EnsembleGraph {
     /// Reads a step's model and outputs, and adds a tensor for each output.
     fn read_step_without_inputs(
         &mut self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         config_index: usize,
         config: &model_ensembling::Step,
     ) -> EnsembleStep {
@@ -181,7 +182,7 @@ impl EnsembleGraph {
     }
 
     /// Returns the index of a tensor. If there is none of this name, it notes an error at `path`.
-    fn find_tensor(&self, draft: &mut Draft, path: &str, name: &str) -> Option<usize> {
+    fn find_tensor(&self, draft: &mut ConfigDraft, path: &str, name: &str) -> Option<usize> {
         let tensor = self.tensors_by_name.get(name).copied();
         if tensor.is_none() {
             let advice = draft.advice(name, self.tensors_by_name.keys().map(Name::as_str));
@@ -198,7 +199,7 @@ impl EnsembleGraph {
     /// The first `input_count` tensors are the ensemble's inputs, which no step waits for.
     fn add_sorted_steps(
         &mut self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         steps: Vec<EnsembleStep>,
         input_count: usize,
     ) -> Option<()> {

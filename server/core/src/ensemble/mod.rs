@@ -34,12 +34,12 @@ use despina_tensor::{Error, Result};
 use self::graph::EnsembleGraph;
 pub(crate) use self::{
     graph::steps,
-    plan::{Find, Found, MAX_DEPTH, contains_itself, is_stale, plan, resolve, too_deep},
+    plan::{FindStepModel, MAX_DEPTH, StepModel, cycle_error, is_stale, plan, resolve, too_deep},
     scheduler::step_models,
 };
 use crate::{
-    backend::{Backend, BackendInfo, BackendTraits, OptionalField, Plan},
-    config::Draft,
+    backend::{Backend, BackendInfo, BackendTraits, LoadPlan, OptionalField},
+    config::ConfigDraft,
 };
 
 /// What `platform` says in the config of an ensemble.
@@ -72,7 +72,7 @@ impl Backend for EnsembleBackend {
         }
     }
 
-    fn check(&self, draft: &mut Draft) {
+    fn check(&self, draft: &mut ConfigDraft) {
         let config = &draft.config;
         let ignored_fields = [
             ("instance_group", !config.instance_group.is_empty()),
@@ -90,7 +90,7 @@ impl Backend for EnsembleBackend {
         EnsembleGraph::read(draft);
     }
 
-    fn plan(&self, _: &mut Draft, _: &Path, _: bool) -> Result<Option<Box<dyn Plan>>> {
+    fn plan(&self, _: &mut ConfigDraft, _: &Path, _: bool) -> Result<Option<Box<dyn LoadPlan>>> {
         Err(Error::internal("an ensemble is planned together with its steps"))
     }
 }

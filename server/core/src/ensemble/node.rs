@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use despina_tensor::{Result, Shape, Tensor};
 
 use super::graph::{EnsembleGraph, TensorMapping};
-use crate::{Name, Responses, Sequence, sequence::Turn, signature::fits};
+use crate::{Name, Responses, Sequence, sequence::GateTurn, signature::fits};
 
 /// A part of a run that consumes tensors. It is either a step, or a *sink*, which makes the
 /// ensemble's responses. A node *fires* when it takes a value from each of its inputs and acts on
@@ -25,7 +25,7 @@ pub(super) struct RunNode {
     /// Whether, in addition, its requests have ended and its readers have been told so.
     pub is_finished: bool,
     /// The request's turn at the step's sequence gate, which is held until the node is done firing.
-    pub turn: Option<Turn>,
+    pub turn: Option<GateTurn>,
     /// Whether the run must wait for this node to finish. That holds for a sink. It also holds for
     /// a step that may keep state for the request's sequence, even if nothing reads its outputs any
     /// more.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{gates::StepGates, graph::EnsembleGraph};
-use crate::{Model, Request, SequenceKey, Signature, backend::Alive, sequence::Statefulness};
+use crate::{Model, Request, SequenceKey, Signature, backend::ModelLease, sequence::Statefulness};
 
 /// An ensemble's graph, with the model of each step. Each request in flight holds it, and so keeps
 /// those models loaded even after the ensemble has been replaced.
@@ -12,7 +12,7 @@ pub(super) struct Pipeline {
     /// The model of each of the graph's steps.
     pub models: Vec<Arc<Model>>,
     pub gates: StepGates,
-    pub _lease: Alive,
+    pub _lease: ModelLease,
 }
 
 impl Pipeline {

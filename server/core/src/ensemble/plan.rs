@@ -12,15 +12,15 @@ use super::{
 };
 use crate::{
     Labels, Model, Models, Name,
-    backend::{Context, Plan, Started},
-    config::Draft,
+    backend::{LoadPlan, StartContext, StartedModel},
+    config::ConfigDraft,
 };
 
 /// How deeply ensembles may be nested. Loading an ensemble and calling it both recurse.
 pub(crate) const MAX_DEPTH: usize = 32;
 
 /// What is known about the model of a step.
-pub(crate) enum Found {
+pub(crate) enum StepModel {
     /// The model is loaded.
     Served(Arc<Model>),
     /// Only the model's config is known, as when a repository is checked without being loaded.
@@ -31,7 +31,7 @@ pub(crate) enum Found {
 
 /// A function that looks up a step's model, by the name and the version that the step's config
 /// gives.
-pub(crate) type Find<'a> = &'a dyn Fn(&str, i64) -> Result<Found>;
+pub(crate) type FindStepModel<'a> = &'a dyn Fn(&str, i64) -> Result<StepModel>;
 
 /// An ensemble that has been checked against the loaded models of all its steps.
 struct EnsemblePlan {
@@ -42,7 +42,7 @@ struct EnsemblePlan {
 
 /// Checks an ensemble against its steps, and notes each fault on the draft. Returns a plan only if
 /// the graph is valid and the model of every step is loaded.
-pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
+pub(crate) fn plan(draft: &mut ConfigDraft, find: FindStepModel<'_>) -> Option<Box<dyn LoadPlan>> {
     // The graph is read from a fork, because the backend's check has noted its faults already.
     let mut graph = EnsembleGraph::read(&mut draft.fork())?;
     let ensemble_name = draft.config.name.clone();
@@ -54,28 +54,28 @@ pub(crate) fn plan(draft: &mut Draft, find: Find<'_>) -> Option<Box<dyn Plan>> {
             Err(error) => {
                 let message = format_args!("step '{}' cannot run: {error}", step.model);
                 draft.error(&step.config_path("model_name"), message);
-                found.push(Found::Unknown);
+                found.push(StepModel::Unknown);
             }
         }
     }
-    let configs: Vec<Option<&ModelConfig>> = found.iter().map(Found::config).collect();
+    let configs: Vec<Option<&ModelConfig>> = found.iter().map(StepModel::config).collect();
     validate::check_steps(draft, &graph, &configs);
     validate::mark_streams(draft, &mut graph, &configs);
-    let models = found.into_iter().map(Found::into_served).collect::<Option<_>>()?;
+    let models = found.into_iter().map(StepModel::into_served).collect::<Option<_>>()?;
     Some(Box::new(EnsemblePlan { graph, models }))
 }
 
 /// Looks up a step's model, and refuses one that contains the ensemble or is nested too deeply.
 fn find_step_model(
     step: &EnsembleStep,
-    find: Find<'_>,
+    find: FindStepModel<'_>,
     ensemble_name: &str,
     visited: &mut HashSet<(Name, u64)>,
-) -> Result<Found> {
+) -> Result<StepModel> {
     let found = find(&step.model, step.version)?;
-    if let Found::Served(model) = &found {
+    if let StepModel::Served(model) = &found {
         if is_or_contains(model, ensemble_name, visited) {
-            return Err(contains_itself([ensemble_name, &step.model, ensemble_name]));
+            return Err(cycle_error([ensemble_name, &step.model, ensemble_name]));
         }
         if nesting_depth(model) >= MAX_DEPTH {
             return Err(too_deep());
@@ -125,7 +125,7 @@ pub(crate) fn is_stale(model: &Model, models: &Models) -> bool {
 }
 
 /// Returns the error for ensembles that form a cycle. `trail` names them in order.
-pub(crate) fn contains_itself<'a>(trail: impl IntoIterator<Item = &'a str>) -> Error {
+pub(crate) fn cycle_error<'a>(trail: impl IntoIterator<Item = &'a str>) -> Error {
     let trail = trail.into_iter().collect::<Vec<_>>().join("' -> '");
     Error::invalid(format!("the ensembles form a cycle, '{trail}'; remove one of those steps"))
 }
@@ -135,7 +135,7 @@ pub(crate) fn too_deep() -> Error {
     Error::invalid(format!("ensembles are nested more than {MAX_DEPTH} deep; flatten some of them"))
 }
 
-impl Found {
+impl StepModel {
     fn config(&self) -> Option<&ModelConfig> {
         match self {
             Self::Served(model) => Some(model.config()),
@@ -152,7 +152,7 @@ impl Found {
     }
 }
 
-impl Plan for EnsemblePlan {
+impl LoadPlan for EnsemblePlan {
     /// As in Triton, an ensemble's output has the labels of the step's output that it comes from.
     fn inherited_labels(&self, output: &str) -> Option<Labels> {
         let tensor = *self.graph.tensors_by_name.get(output)?;
@@ -163,10 +163,10 @@ impl Plan for EnsemblePlan {
         Some(Arc::clone(&spec.labels))
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
         let Self { graph, models } = *self;
         let engine = format!("{} steps", models.len());
         let scheduler = Box::new(EnsembleScheduler::start(context, graph, models)?);
-        Ok(Started { engine, scheduler, text: None })
+        Ok(StartedModel { engine, scheduler, text: None })
     }
 }

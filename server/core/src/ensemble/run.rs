@@ -18,7 +18,7 @@ use std::{
     time::Instant,
 };
 
-use despina_tensor::{Device, Error, Lease, Outbox, Result, Tensor};
+use despina_tensor::{Device, Error, Lease, OutputAllocator, Result, Tensor};
 
 use super::{
     graph::{EnsembleGraph, TensorMapping},
@@ -27,8 +27,8 @@ use super::{
     wakeups::Wakeups,
 };
 use crate::{
-    Event, Name, Named, Reply, Request, RequestedOutput, Response, Responses, Sequence,
-    backend::Job, reply::cancelled, scheduler::ProxyPermit, sequence::Turn, statistics::Phases,
+    Event, Name, NamedTensor, Reply, Request, RequestedOutput, Response, Responses, Sequence,
+    backend::Job, reply::cancelled, scheduler::ProxyPermit, sequence::GateTurn, statistics::Phases,
 };
 
 /// Runs a job through the pipeline, and answers it. `turns` are the job's turns at the steps'
@@ -36,7 +36,7 @@ use crate::{
 pub(super) async fn run_request(
     pipeline: Arc<Pipeline>,
     Job { request, rows, mut reply }: Job,
-    turns: Vec<Option<Turn>>,
+    turns: Vec<Option<GateTurn>>,
     permit: ProxyPermit,
 ) {
     let started = Instant::now();
@@ -78,7 +78,7 @@ impl<'a> EnsembleRun<'a> {
         pipeline: &'a Pipeline,
         mut request: Request,
         reply: &'a mut Reply,
-        turns: Vec<Option<Turn>>,
+        turns: Vec<Option<GateTurn>>,
     ) -> Self {
         let graph = &pipeline.graph;
         let outputs: Vec<TensorMapping> = reply
@@ -260,7 +260,7 @@ impl<'a> EnsembleRun<'a> {
             timeout: *timeout,
             // The outputs of a decoupled step must come into our own memory, because the limit on a
             // stream's unread responses counts only that.
-            outbox: (!model.is_decoupled()).then(|| Arc::new(InPlaceOutbox) as _),
+            output_allocator: (!model.is_decoupled()).then(|| Arc::new(InPlaceOutbox) as _),
             names_version: step.version > 0,
             is_step: true,
             trace: trace.clone(),
@@ -278,7 +278,7 @@ impl<'a> EnsembleRun<'a> {
     }
 
     /// Makes the inputs for a step's model from a value for each entry of the step's `input_map`.
-    fn step_inputs(&self, index: usize, values: Vec<TensorValue>) -> Result<Vec<Named>> {
+    fn step_inputs(&self, index: usize, values: Vec<TensorValue>) -> Result<Vec<NamedTensor>> {
         let graph = &self.pipeline.graph;
         let model = &self.pipeline.models[index];
         let signature = model.signature();
@@ -286,7 +286,7 @@ impl<'a> EnsembleRun<'a> {
         for (mapping, value) in graph.steps[index].inputs.iter().zip(values) {
             let spec = signature.input(&mapping.name)?;
             match value.into_tensor_for(&spec.dims, signature.is_batched())? {
-                Some(tensor) => inputs.push(Named { name: mapping.name.clone(), tensor }),
+                Some(tensor) => inputs.push(NamedTensor { name: mapping.name.clone(), tensor }),
                 None if spec.optional => {}
                 None => return Err(missing_input(graph, mapping.tensor, model.name())),
             }
@@ -373,7 +373,7 @@ impl<'a> EnsembleRun<'a> {
         for (input, value) in self.nodes[sink].inputs.iter().zip(values) {
             let dims = signature.output(&input.name)?.own_dims();
             if let Some(tensor) = value.into_tensor_for(dims, signature.is_batched())? {
-                response.outputs.push(Named { name: input.name.clone(), tensor });
+                response.outputs.push(NamedTensor { name: input.name.clone(), tensor });
             }
         }
         if let Some(sequence) = sequence {
@@ -454,10 +454,10 @@ impl TensorReaders {
 }
 
 /// Tensors in the order of their names, so that each can be found by a binary search.
-struct SortedTensors(Vec<Named>);
+struct SortedTensors(Vec<NamedTensor>);
 
 impl SortedTensors {
-    fn new(mut tensors: Vec<Named>) -> Self {
+    fn new(mut tensors: Vec<NamedTensor>) -> Self {
         tensors.sort_unstable_by(|left, right| left.name.cmp(&right.name));
         Self(tensors)
     }
@@ -472,7 +472,7 @@ impl SortedTensors {
 #[derive(Debug)]
 struct InPlaceOutbox;
 
-impl Outbox for InPlaceOutbox {
+impl OutputAllocator for InPlaceOutbox {
     fn allocate(&self, _: usize, _: Option<Device>) -> Result<Option<Lease>> {
         Ok(None)
     }

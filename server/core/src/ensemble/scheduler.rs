@@ -7,9 +7,9 @@ use despina_tensor::Result;
 use super::{gates::StepGates, graph::EnsembleGraph, pipeline::Pipeline, run::run_request};
 use crate::{
     Model, Name, SequenceKey,
-    backend::{Context, Health, Job, Scheduler},
+    backend::{Health, Job, Scheduler, StartContext},
     config,
-    scheduler::ProxyBacklog,
+    scheduler::ProxyQuota,
     sequence::Statefulness,
     tasks::Tasks,
 };
@@ -18,7 +18,7 @@ use crate::{
 pub(super) struct EnsembleScheduler {
     pub pipeline: Arc<Pipeline>,
     /// The quota for the requests in flight. The queues themselves belong to the steps' models.
-    quota: ProxyBacklog,
+    quota: ProxyQuota,
     /// The thread on which a request's run goes on when one of its steps has responded.
     tasks: Tasks,
     nesting_depth: usize,
@@ -26,7 +26,7 @@ pub(super) struct EnsembleScheduler {
 
 impl EnsembleScheduler {
     pub fn start(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         graph: EnsembleGraph,
         models: Vec<Arc<Model>>,
     ) -> Result<Self> {
@@ -35,7 +35,7 @@ impl EnsembleScheduler {
         Ok(Self {
             nesting_depth: 1 + models.iter().map(|model| nesting_depth(model)).max().unwrap_or(0),
             pipeline: Arc::new(Pipeline { graph, models, gates, _lease: context.alive.clone() }),
-            quota: ProxyBacklog::new(context.limits),
+            quota: ProxyQuota::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         })
     }

@@ -9,7 +9,7 @@ use std::collections::{HashMap, HashSet};
 use despina_proto::{DataType, ModelConfig, ModelTensorReshape, ModelTransactionPolicy};
 
 use super::graph::{EnsembleGraph, EnsembleStep};
-use crate::config::Draft;
+use crate::config::ConfigDraft;
 
 /// A model's input or output as its config declares it. It writes or reads one of the ensemble's
 /// tensors.
@@ -27,7 +27,7 @@ type WriterDeclarations<'a> = [Option<DeclaredTensor<'a>>];
 /// Checks that each step's maps name its model's inputs and outputs, and that the writer and the
 /// readers of each tensor agree on its type and shape. Each fault is noted on the draft.
 pub(super) fn check_steps(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     graph: &EnsembleGraph,
     configs: &[Option<&ModelConfig>],
 ) {
@@ -65,7 +65,7 @@ pub(super) fn check_steps(
 
 /// Checks a step's `input_map` against its model's inputs, and against the writers of its tensors.
 fn check_inputs(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     step: &EnsembleStep,
     config: &ModelConfig,
     writers: &WriterDeclarations<'_>,
@@ -98,7 +98,7 @@ fn check_inputs(
 
 /// Checks a step's `output_map` against its model's outputs, and enters those among the writers.
 fn declare_outputs<'a>(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     step: &EnsembleStep,
     config: &'a ModelConfig,
     writers: &mut WriterDeclarations<'a>,
@@ -124,7 +124,7 @@ fn declare_outputs<'a>(
 /// step, and refuses a step that reads from two streams. An ensemble that has a stream is itself
 /// decoupled, and this writes that into its config.
 pub(super) fn mark_streams(
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     graph: &mut EnsembleGraph,
     configs: &[Option<&ModelConfig>],
 ) {
@@ -168,7 +168,7 @@ impl<'a> DeclaredTensor<'a> {
 
     /// Notes an error at `path` if `reader` cannot take this tensor. As in Triton, the shapes must
     /// agree either with or without their batch dimensions.
-    fn check_reader(&self, reader: &DeclaredTensor<'_>, draft: &mut Draft, path: &str) {
+    fn check_reader(&self, reader: &DeclaredTensor<'_>, draft: &mut ConfigDraft, path: &str) {
         let mut report = |written: &str, read: &str| {
             let message = format_args!(
                 "{} is {written}, but feeds {}, which is {read}; make them agree",

@@ -13,11 +13,11 @@ use despina_tensor::Result;
 
 use super::{
     layout::{is_config, is_config_backup, is_documentation, is_incidental, version_number},
-    listing::{Entry, Kind, Listing},
+    listing::{Entry, FileListing, Kind},
     writers::{self, UnwrittenParts},
 };
 
-/// The paths and [stamps](super::Stamp) of everything under one root, hashed at one moment.
+/// The paths and [stamps](super::FileStamp) of everything under one root, hashed at one moment.
 ///
 /// An entry is called *essential* unless it is [incidental](is_incidental).
 pub(crate) struct TreeFingerprint {
@@ -80,9 +80,9 @@ impl TreeFingerprint {
         Self::new(&self.root, self.scope, self.origin)
     }
 
-    fn scan(root: &Path, scope: TreeScope, origin: TreeOrigin) -> (Self, Listing) {
+    fn scan(root: &Path, scope: TreeScope, origin: TreeOrigin) -> (Self, FileListing) {
         let root = path::absolute(root).unwrap_or_default();
-        let listing = Listing::of(&root, |path| scope.skips(&root, path));
+        let listing = FileListing::of(&root, |path| scope.skips(&root, path));
         let mut all_entries = DefaultHasher::new();
         let mut essential_entries = DefaultHasher::new();
         for Entry { path, kind } in &listing.entries {
@@ -162,7 +162,7 @@ impl TreeFingerprint {
             return Ok(());
         }
         let skips = |path: &Path| is_incidental(path) || self.scope.skips(&self.root, path);
-        let listing = Listing::of(&self.root, skips);
+        let listing = FileListing::of(&self.root, skips);
         let files = listing.files().map(|(entry, _)| entry.under(&self.root));
         writers::check_finished(files, unwritten_parts)
     }

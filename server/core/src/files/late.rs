@@ -12,7 +12,7 @@ use super::{TreeFingerprint, TreeOrigin, TreeScope};
 pub struct LateFiles(Arc<Mutex<Vec<Arc<TreeFingerprint>>>>);
 
 impl LateFiles {
-    /// Adds a file, with the same effect as [`Draft::runs_on`](crate::config::Draft::runs_on). Call this
+    /// Adds a file, with the same effect as [`ConfigDraft::track_environment`](crate::config::ConfigDraft::track_environment). Call this
     /// once for each file, before the file is read.
     pub fn add(&self, path: &Path) {
         let tree =

@@ -12,7 +12,7 @@ use std::{
 const MAX_ENTRIES: usize = if cfg!(test) { 100 } else { 1_000_000 };
 
 /// The files and folders under a root, at any depth.
-pub struct Listing {
+pub struct FileListing {
     /// The root is first, and each folder is followed by its contents, in the order of their names.
     pub entries: Vec<Entry>,
     /// Whether every entry is listed, which is not so if there were too many.
@@ -29,7 +29,7 @@ pub struct Entry {
 /// What an entry is, after any symbolic link has been followed.
 #[derive(Hash)]
 pub enum Kind {
-    File(Stamp),
+    File(FileStamp),
     Folder,
     /// A link to the folder that is listed under this path.
     SameFolder(PathBuf),
@@ -40,7 +40,7 @@ pub enum Kind {
 /// The part of a file's metadata that differs after any write to the file, and after its replacement. The
 /// inode and the change time reveal a copy that has kept the old size and modification time.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Stamp {
+pub struct FileStamp {
     pub byte_size: u64,
     inode: u64,
     /// The modification time, in seconds and nanoseconds.
@@ -49,7 +49,7 @@ pub struct Stamp {
     changed: (i64, i64),
 }
 
-impl Listing {
+impl FileListing {
     /// Lists `root`, and leaves out each entry for whose relative path `skips` is true, with its contents.
     /// Bytecode caches are always left out, because running a model must not look like a change to it.
     pub fn of(root: &Path, skips: impl Fn(&Path) -> bool) -> Self {
@@ -62,7 +62,7 @@ impl Listing {
         {
             let location = Entry::join(root, &path);
             let kind = match fs::metadata(&location) {
-                Ok(metadata) if metadata.is_file() => Kind::File(Stamp::from(&metadata)),
+                Ok(metadata) if metadata.is_file() => Kind::File(FileStamp::from(&metadata)),
                 Ok(metadata) if metadata.is_dir() => {
                     let identity = (metadata.dev(), metadata.ino());
                     let first = first_paths.entry(identity).or_insert(path.clone());
@@ -85,7 +85,7 @@ impl Listing {
     }
 
     /// Returns the regular files, each with its stamp.
-    pub fn files(&self) -> impl Iterator<Item = (&Entry, Stamp)> {
+    pub fn files(&self) -> impl Iterator<Item = (&Entry, FileStamp)> {
         self.entries.iter().filter_map(|entry| match entry.kind {
             Kind::File(stamp) => Some((entry, stamp)),
             _ => None,
@@ -105,7 +105,7 @@ impl Entry {
     }
 }
 
-impl Stamp {
+impl FileStamp {
     /// Returns a file's stamp, or `None` if the file cannot be found.
     pub fn of(file: &Path) -> Option<Self> {
         fs::metadata(file).ok().as_ref().map(Self::from)
@@ -128,7 +128,7 @@ impl Stamp {
     }
 }
 
-impl From<&Metadata> for Stamp {
+impl From<&Metadata> for FileStamp {
     fn from(file: &Metadata) -> Self {
         Self {
             byte_size: file.len(),

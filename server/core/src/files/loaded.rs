@@ -33,7 +33,7 @@ pub(crate) struct WrittenConfig {
     /// Whether `max_batch_size` was written. A value of 0 is completed only if it was left out.
     pub has_max_batch_size: bool,
     /// Whether the config leaves the number of instances to the backend.
-    pub is_count_open: bool,
+    pub may_choose_instance_count: bool,
 }
 
 impl LoadedFiles {

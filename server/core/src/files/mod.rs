@@ -26,5 +26,5 @@ pub(crate) use self::{
 pub use self::{
     late::LateFiles,
     layout::{is_incidental, is_log},
-    listing::{Entry, Kind, Listing, Stamp},
+    listing::{Entry, FileListing, FileStamp, Kind},
 };

@@ -9,10 +9,10 @@ pub struct Metric {
     /// The whole name, as Prometheus is to have it.
     pub name: &'static str,
     pub help: &'static str,
-    pub reading: Reading,
+    pub reading: MetricValue,
 }
 
-pub enum Reading {
+pub enum MetricValue {
     Counter(u64),
     Gauge(f64),
     Histogram(Histogram),

@@ -13,21 +13,21 @@ pub struct IndexEntry {
     /// The version, or `None` if the model's versions are not known.
     pub version: Option<u64>,
     /// The state, or `None` for a model that was never asked for.
-    pub state: Option<State>,
+    pub state: Option<ModelState>,
     /// Why the version is unavailable. It is empty in the other states.
     pub reason: String,
 }
 
 /// The state of one version of a model.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum ModelState {
     Ready,
     Loading,
     Unloading,
     Unavailable,
 }
 
-impl State {
+impl ModelState {
     /// Returns the state's name in the protocol.
     pub fn name(self) -> &'static str {
         match self {
@@ -55,30 +55,30 @@ impl Models {
 
 /// Returns the state of each version of a model, with its reason. Each rule here overrides the ones
 /// before it.
-fn version_states(entry: &ModelEntry) -> BTreeMap<Option<u64>, (State, String)> {
+fn version_states(entry: &ModelEntry) -> BTreeMap<Option<u64>, (ModelState, String)> {
     let mut states = BTreeMap::new();
     let why_retired = entry.why_absent.as_ref().map_or("unloaded", Error::message);
     for retired in &entry.retired {
-        states.insert(Some(retired.version), (State::Unavailable, why_retired.to_owned()));
+        states.insert(Some(retired.version), (ModelState::Unavailable, why_retired.to_owned()));
     }
     for retired in entry.retired.iter().filter(|retired| retired.is_in_memory()) {
-        states.insert(Some(retired.version), (State::Unloading, String::new()));
+        states.insert(Some(retired.version), (ModelState::Unloading, String::new()));
     }
     if let Some(LoadFailure { versions, reason, .. }) = &entry.failure {
         for &version in versions {
-            states.insert(Some(version), (State::Unavailable, reason.clone()));
+            states.insert(Some(version), (ModelState::Unavailable, reason.clone()));
         }
         if versions.is_empty() && entry.served.is_empty() {
-            states = BTreeMap::from([(None, (State::Unavailable, reason.clone()))]);
+            states = BTreeMap::from([(None, (ModelState::Unavailable, reason.clone()))]);
         }
     }
     if entry.is_loading && entry.served.is_empty() {
-        states = BTreeMap::from([(None, (State::Loading, String::new()))]);
+        states = BTreeMap::from([(None, (ModelState::Loading, String::new()))]);
     }
     for (&version, model) in &entry.served {
         let state = match model.health().problem() {
-            Some(problem) => (State::Unavailable, problem),
-            None => (State::Ready, String::new()),
+            Some(problem) => (ModelState::Unavailable, problem),
+            None => (ModelState::Ready, String::new()),
         };
         states.insert(Some(version), state);
     }

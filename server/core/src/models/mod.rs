@@ -16,7 +16,7 @@ use parking_lot::RwLock;
 
 pub(crate) use self::entry::{LoadFailure, Versions};
 use self::entry::{ModelEntry, RetiredVersion};
-pub use self::index::{IndexEntry, State};
+pub use self::index::{IndexEntry, ModelState};
 use crate::{
     CallContext, Model, Name,
     metrics::custom::Registry,
@@ -201,7 +201,7 @@ impl Models {
             // The state of an ensemble or a proxy model is elsewhere, and is still there when the model
             // comes back.
             Err(_) if self.table.read().entries.contains_key(name) => {
-                self.lanes.remember_end(&name.into(), sequence)
+                self.lanes.remember_abort(&name.into(), sequence)
             }
             Err(_) => {}
         }
@@ -318,7 +318,7 @@ impl Models {
 
     /// Makes a gateway's proxy models the versions of the model `name`. While there are none, callers get
     /// the error `why_absent`, whose message completes a sentence that begins "model 'NAME'".
-    pub fn install(&self, name: &str, models: Vec<Arc<Model>>, why_absent: Error) {
+    pub fn set_proxy_models(&self, name: &str, models: Vec<Arc<Model>>, why_absent: Error) {
         let versions = models.into_iter().map(|model| (model.version, model)).collect();
         self.table.write().entries.entry(name.into()).or_default().why_absent = Some(why_absent);
         self.end_load(&name.into(), Ok(versions));

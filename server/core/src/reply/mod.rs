@@ -22,7 +22,7 @@ use crate::{
     RequestedOutput, Response, Responses, Signature,
     channel::{Channel, Hold, Withdraw},
     delivery::Delivery,
-    scheduler::Ticket,
+    scheduler::QueueTicket,
     sequence::SharedTurn,
     statistics::{Phases, Statistics},
     trace::RequestSpans,
@@ -224,7 +224,7 @@ impl Reply {
     }
 
     /// Names the queue that holds the request, so that a caller who leaves can withdraw it at once.
-    pub(crate) fn set_place(&self, queue: Weak<dyn Withdraw>, ticket: Ticket) {
+    pub(crate) fn set_queue(&self, queue: Weak<dyn Withdraw>, ticket: QueueTicket) {
         self.channel.set_queue(queue, ticket);
     }
 

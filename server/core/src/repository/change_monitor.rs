@@ -14,7 +14,7 @@ use super::{Repository, folder, source::ModelSource};
 use crate::{
     Name,
     files::{
-        Kind, Listing, Stamp, is_incidental,
+        FileListing, FileStamp, Kind, is_incidental,
         layout::{CONFIG_FILE, is_config},
     },
 };
@@ -101,10 +101,10 @@ impl Repository {
         }
         let versions = folder::versions(&folder);
         let files = files_to_monitor(&folder, monitored);
-        let stamps: Vec<_> = files.into_iter().map(|file| (Stamp::of(&file), file)).collect();
+        let stamps: Vec<_> = files.into_iter().map(|file| (FileStamp::of(&file), file)).collect();
         Some(ChangeMonitor::new(FOLDER_SCAN_INTERVAL, move || {
             folder::versions(&folder) != versions
-                || stamps.iter().any(|(stamp, file)| Stamp::of(file) != *stamp)
+                || stamps.iter().any(|(stamp, file)| FileStamp::of(file) != *stamp)
         }))
     }
 }
@@ -112,7 +112,7 @@ impl Repository {
 /// Returns the files in a model's folder that the model itself will not write while it loads. A model
 /// with code may download or convert its weights there, and a few generate some of their code.
 fn files_to_monitor(folder: &Path, monitored: MonitoredFiles) -> Vec<PathBuf> {
-    let mut files: Vec<PathBuf> = Listing::of(folder, is_incidental)
+    let mut files: Vec<PathBuf> = FileListing::of(folder, is_incidental)
         .entries
         .into_iter()
         .filter(|entry| matches!(entry.kind, Kind::File(_) | Kind::Other))

@@ -115,7 +115,7 @@ impl Repository {
             let mut cycle: Vec<&str> = parent.ancestors().map(|load| load.name.as_str()).collect();
             cycle.reverse();
             cycle.push(step.as_str());
-            return Err(ensemble::contains_itself(cycle));
+            return Err(ensemble::cycle_error(cycle));
         }
         let load = parent.begin_step(step);
         let result = if self.must_stay_as_loaded(step, load.cause) {

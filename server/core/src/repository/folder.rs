@@ -12,7 +12,7 @@ use despina_tensor::{Error, Result};
 
 use crate::{
     Name,
-    config::Draft,
+    config::ConfigDraft,
     files::layout::{CONFIG_FILE, version_number},
 };
 
@@ -73,7 +73,7 @@ pub(super) fn versions(folder: &Path) -> BTreeMap<u64, PathBuf> {
 
 /// Returns the version folders that the config's `version_policy` selects. If there are none, the
 /// draft gets an error.
-pub(super) fn select_versions(draft: &mut Draft, folder: &Path) -> BTreeMap<u64, PathBuf> {
+pub(super) fn select_versions(draft: &mut ConfigDraft, folder: &Path) -> BTreeMap<u64, PathBuf> {
     let mut versions = versions(folder);
     if versions.is_empty() {
         let entries = sorted_entries(folder).unwrap_or_default();

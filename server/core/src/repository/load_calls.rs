@@ -29,7 +29,7 @@ use super::{
 };
 use crate::{
     Name,
-    scheduler::{Backlog, QueueLimits, QueuePermit},
+    scheduler::{QueueLimits, QueuePermit, QueueQuota},
 };
 
 /// The most load calls that may wait for one model. As many unload calls may wait besides.
@@ -45,7 +45,7 @@ const QUEUE_INVARIANT: &str = "a model's queue has an operation for as long as i
 pub(super) struct LoadCalls {
     queues: Mutex<BTreeMap<Name, OperationQueue>>,
     /// Bounds the memory of the configs and files that came with calls that have not begun.
-    overrides_backlog: Backlog,
+    overrides_backlog: QueueQuota,
     permits: Arc<LoadPermits>,
 }
 
@@ -86,7 +86,7 @@ enum ControlAction {
 
 impl LoadCalls {
     pub fn new(limits: QueueLimits) -> Self {
-        let overrides_backlog = Backlog::new(QueueLimits { requests: usize::MAX, ..limits });
+        let overrides_backlog = QueueQuota::new(QueueLimits { requests: usize::MAX, ..limits });
         Self { queues: Mutex::default(), overrides_backlog, permits: Arc::default() }
     }
 }

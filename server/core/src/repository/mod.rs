@@ -79,11 +79,11 @@ pub use self::{
     loader::Loader,
     overrides::Overrides,
     pending_change::PendingChange,
-    roots::{Bucket, Root},
+    roots::{Bucket, RepositoryRoot},
     supervisor::SupervisedLoader,
 };
 pub use crate::files::layout::version_number;
-use crate::{IndexEntry, Models, Name, State, scratch};
+use crate::{IndexEntry, ModelState, Models, Name, scratch};
 
 /// What decides which models are loaded. This is the flag `--model-control-mode`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -128,7 +128,7 @@ impl Repository {
     /// Opens the repositories, and loads nothing yet. `folderless` holds the config, in JSON, of each
     /// model that has no folder, such as a language model that is named by its hub id.
     pub fn open(
-        roots: Vec<Root>,
+        roots: Vec<RepositoryRoot>,
         folderless: BTreeMap<Name, String>,
         mode: ControlMode,
         loader: impl Into<SupervisedLoader>,
@@ -220,7 +220,7 @@ impl Repository {
     pub fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
         let mut index = self.models.index();
         if only_ready {
-            index.retain(|entry| entry.state == Some(State::Ready));
+            index.retain(|entry| entry.state == Some(ModelState::Ready));
             return Ok(index);
         }
         let mut never_loaded = self.roots.scan()?;

@@ -15,7 +15,7 @@ use crate::{Name, scratch::Scratch};
 
 /// One model repository, as `--model-repository` names it.
 #[derive(Clone)]
-pub enum Root {
+pub enum RepositoryRoot {
     Folder(PathBuf),
     Bucket(Arc<dyn Bucket>),
 }
@@ -31,28 +31,33 @@ pub trait Bucket: fmt::Display + Send + Sync {
 }
 
 /// For each model, the repositories that have it. The list is empty for a model that has no folder.
-pub(super) type ModelLocations = BTreeMap<Name, Vec<Root>>;
+pub(super) type ModelLocations = BTreeMap<Name, Vec<RepositoryRoot>>;
 
 /// All the repositories of a server, and the models that are in none.
 pub(super) struct Roots {
-    roots: Vec<Root>,
+    roots: Vec<RepositoryRoot>,
     /// The models that have no folder, with their configs in JSON.
     pub folderless: BTreeMap<Name, String>,
 }
 
 impl Roots {
     /// Drops the repositories that are named twice, and checks that each folder can be read.
-    pub fn open(mut roots: Vec<Root>, folderless: BTreeMap<Name, String>) -> Result<Self> {
+    pub fn open(
+        mut roots: Vec<RepositoryRoot>,
+        folderless: BTreeMap<Name, String>,
+    ) -> Result<Self> {
         for name in folderless.keys() {
             folder::check_name(name).map_err(|error| error.context(Quoted(name)))?;
         }
         let mut seen = BTreeSet::new();
         roots.retain(|root| match root {
-            Root::Folder(path) => seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())),
-            Root::Bucket(bucket) => seen.insert(bucket.to_string().into()),
+            RepositoryRoot::Folder(path) => {
+                seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone()))
+            }
+            RepositoryRoot::Bucket(bucket) => seen.insert(bucket.to_string().into()),
         });
         // A bucket is first asked when the models load, where a signal can end the wait.
-        for root in roots.iter().filter(|root| matches!(root, Root::Folder(_))) {
+        for root in roots.iter().filter(|root| matches!(root, RepositoryRoot::Folder(_))) {
             root.model_names()?;
         }
         Ok(Self { roots, folderless })
@@ -92,7 +97,7 @@ impl Roots {
 
     /// Returns whether [locating](Self::locate) the model takes a call to an object store.
     pub fn is_in_bucket(&self, name: &str, locations: &ModelLocations) -> bool {
-        matches!(locations.get(name).map(Vec::as_slice), Some([Root::Bucket(_)]))
+        matches!(locations.get(name).map(Vec::as_slice), Some([RepositoryRoot::Bucket(_)]))
     }
 
     /// Returns a model's source. If the model is in a bucket and has changed, this downloads it.
@@ -108,8 +113,8 @@ impl Roots {
             [.., root] if config.is_some() => Err(Error::invalid(format!(
                 "{root}/{name} has that name too; serve this one as NAME=SOURCE"
             ))),
-            [Root::Folder(root)] => Ok(ModelSource::from_folder(root.join(name))),
-            [Root::Bucket(bucket)] => {
+            [RepositoryRoot::Folder(root)] => Ok(ModelSource::from_folder(root.join(name))),
+            [RepositoryRoot::Bucket(bucket)] => {
                 let copy = bucket.copy(name)?;
                 let folder = copy.path().join(name);
                 Ok(ModelSource { temporary: Some(copy), ..ModelSource::from_folder(folder) })
@@ -124,7 +129,7 @@ impl Roots {
     }
 }
 
-impl Root {
+impl RepositoryRoot {
     fn has_model(&self, name: &Name) -> Result<bool> {
         match self {
             Self::Folder(root) => folder::has_model(root, name),
@@ -145,7 +150,7 @@ impl Root {
     }
 }
 
-impl fmt::Display for Root {
+impl fmt::Display for RepositoryRoot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             // Going through the components drops a trailing slash.

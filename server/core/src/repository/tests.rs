@@ -13,8 +13,10 @@ use parking_lot::RwLock;
 
 use super::*;
 use crate::{
-    backend::{Backend, BackendInfo, BackendRegistry, Context, Job, Plan, Scheduler, Started},
-    config::Draft,
+    backend::{
+        Backend, BackendInfo, BackendRegistry, Job, LoadPlan, Scheduler, StartContext, StartedModel,
+    },
+    config::ConfigDraft,
     files::layout::CONFIG_FILE,
     scheduler::QueueLimits,
     scratch::Scratch,
@@ -39,9 +41,14 @@ impl Backend for BlockingBackend {
         }
     }
 
-    fn check(&self, _: &mut Draft) {}
+    fn check(&self, _: &mut ConfigDraft) {}
 
-    fn plan(&self, draft: &mut Draft, _: &Path, _: bool) -> Result<Option<Box<dyn Plan>>> {
+    fn plan(
+        &self,
+        draft: &mut ConfigDraft,
+        _: &Path,
+        _: bool,
+    ) -> Result<Option<Box<dyn LoadPlan>>> {
         drop(self.0.read());
         let tensors = testing::config("");
         draft.config.input = tensors.input;
@@ -50,14 +57,14 @@ impl Backend for BlockingBackend {
     }
 }
 
-impl Plan for BlockingBackend {
-    fn likely_bytes(&self, _: &despina_proto::ModelConfig) -> usize {
+impl LoadPlan for BlockingBackend {
+    fn estimated_bytes(&self, _: &despina_proto::ModelConfig) -> usize {
         MODEL_BYTES
     }
 
-    fn start(self: Box<Self>, context: &Context<'_>) -> Result<Started> {
-        context.alive.count(MODEL_BYTES);
-        Ok(Started { engine: String::new(), scheduler: self, text: None })
+    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
+        context.alive.add_bytes(MODEL_BYTES);
+        Ok(StartedModel { engine: String::new(), scheduler: self, text: None })
     }
 }
 
@@ -81,7 +88,7 @@ impl BlockingBucket {
             fs::create_dir_all(folder.join("1")).unwrap();
             fs::write(folder.join(CONFIG_FILE), "backend: 'held'").unwrap();
         }
-        let roots = vec![Root::Bucket(Arc::new(Self { blocker: blocker.clone(), copy }))];
+        let roots = vec![RepositoryRoot::Bucket(Arc::new(Self { blocker: blocker.clone(), copy }))];
         let loader = loader(&BlockingBackend::default());
         Repository::open(roots, BTreeMap::new(), mode, loader, Arc::default()).unwrap()
     }

@@ -1,7 +1,7 @@
 //! Makes an [`Instance`] of a model that maps whole tensors to whole tensors, such as an ONNX
 //! graph.
 //!
-//! The backend implements [`Function`], and never sees a batch's separate requests.
+//! The backend implements [`TensorFunction`], and never sees a batch's separate requests.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -12,20 +12,26 @@ use despina_proto::ModelConfig;
 use despina_tensor::{Error, Result};
 
 use super::{
-    instance::{Cost, Instance},
+    instance::{ExecutionCost, Instance},
     ragged::BatchLayout,
 };
-use crate::{Named, Reply, RequestedOutput, Response, backend::Job, config, statistics::Phases};
+use crate::{
+    NamedTensor, Reply, RequestedOutput, Response, backend::Job, config, statistics::Phases,
+};
 
 /// A request with at least this many bytes on a GPU runs alone. A batch is concatenated in host
 /// memory, and from this size on the copies cost more than batching saves.
 const RUN_ALONE_DEVICE_BYTES: usize = 1 << 20;
 
 /// A model that computes named output tensors from named input tensors.
-pub trait Function: Send {
+pub trait TensorFunction: Send {
     /// Returns at least the requested outputs, in any order. The function may write an output
     /// straight to its destination, and return a tensor that points there.
-    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>>;
+    fn call(
+        &mut self,
+        inputs: &mut [NamedTensor],
+        outputs: &[RequestedOutput],
+    ) -> Result<Vec<NamedTensor>>;
 
     /// Returns whether the duration of a call depends only on the inputs' shapes, and grows with
     /// them.
@@ -41,11 +47,11 @@ pub trait Function: Send {
 }
 
 /// Calls the function, and turns a panic into an error.
-pub fn call_contained(
-    function: &mut (impl Function + ?Sized),
-    inputs: &mut [Named],
+pub fn call_catching_panics(
+    function: &mut (impl TensorFunction + ?Sized),
+    inputs: &mut [NamedTensor],
     outputs: &[RequestedOutput],
-) -> Result<Vec<Named>> {
+) -> Result<Vec<NamedTensor>> {
     catch_unwind(AssertUnwindSafe(|| function.call(inputs, outputs))).unwrap_or_else(|panic| {
         let formatted = panic.downcast_ref::<String>().map(String::as_str);
         let literal = panic.downcast_ref::<&str>().copied();
@@ -54,9 +60,9 @@ pub fn call_contained(
     })
 }
 
-/// An instance that concatenates the inputs of a batch, calls a [`Function`] once, and splits its
+/// An instance that concatenates the inputs of a batch, calls a [`TensorFunction`] once, and splits its
 /// outputs. A lone request is not copied at all.
-pub struct Joined<F> {
+pub struct BatchedFunction<F> {
     function: F,
     has_batch_dimension: bool,
     layout: BatchLayout,
@@ -65,8 +71,8 @@ pub struct Joined<F> {
     is_stateful: bool,
 }
 
-impl<F: Function> Instance for Joined<F> {
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+impl<F: TensorFunction> Instance for BatchedFunction<F> {
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
         if self.function.is_on_gpu() && !self.is_stateful {
             for job in jobs.extract_if(.., |job| job.device_bytes() >= RUN_ALONE_DEVICE_BYTES) {
                 self.run_alone(job);
@@ -74,7 +80,7 @@ impl<F: Function> Instance for Joined<F> {
         }
         if jobs.len() > 1 {
             match self.run_batch(jobs) {
-                Ok(()) => return Cost::Unknown,
+                Ok(()) => return ExecutionCost::Unknown,
                 Err(error) if self.is_stateful => {
                     let error = redact_across_tenants(error, jobs);
                     for job in jobs.drain(..) {
@@ -85,7 +91,7 @@ impl<F: Function> Instance for Joined<F> {
                 Err(_) => {}
             }
         }
-        let mut cost = Cost::Unknown;
+        let mut cost = ExecutionCost::Unknown;
         for job in jobs.drain(..) {
             cost = self.run_alone(job);
         }
@@ -93,7 +99,7 @@ impl<F: Function> Instance for Joined<F> {
     }
 }
 
-impl<F: Function> Joined<F> {
+impl<F: TensorFunction> BatchedFunction<F> {
     pub fn new(function: F, config: &ModelConfig) -> Self {
         // With implicit state, the sequence batcher holds the state and the model has none.
         let is_stateful =
@@ -107,7 +113,7 @@ impl<F: Function> Joined<F> {
     }
 
     /// Runs and answers one job.
-    fn run_alone(&mut self, job: Job) -> Cost {
+    fn run_alone(&mut self, job: Job) -> ExecutionCost {
         if !self.layout.is_ragged() {
             return self.run_in_place(job);
         }
@@ -115,18 +121,19 @@ impl<F: Function> Joined<F> {
         if let Err(error) = self.run_batch(&mut jobs) {
             jobs.remove(0).reply.finish(Err(error));
         }
-        Cost::Unknown
+        ExecutionCost::Unknown
     }
 
     /// Runs and answers one job, on the job's own inputs and destinations.
-    fn run_in_place(&mut self, Job { mut request, rows, mut reply }: Job) -> Cost {
+    fn run_in_place(&mut self, Job { mut request, rows, mut reply }: Job) -> ExecutionCost {
         if reply.is_cancelled() {
             reply.abandon();
-            return Cost::Unknown;
+            return ExecutionCost::Unknown;
         }
         self.function.watch(&mut [&reply].into_iter(), 1);
         let started = Instant::now();
-        let outputs = call_contained(&mut self.function, &mut request.inputs, reply.outputs());
+        let outputs =
+            call_catching_panics(&mut self.function, &mut request.inputs, reply.outputs());
         let computed = Instant::now();
         let outputs = outputs.and_then(|outputs| self.check_rows(outputs, rows));
         let follows_shapes = outputs.is_ok() && self.function.cost_follows_shapes();
@@ -136,7 +143,11 @@ impl<F: Function> Joined<F> {
         }
         reply.set_phases(phases);
         reply.finish(outputs.map(|outputs| Some(Response { outputs, ..Default::default() })));
-        if follows_shapes { Cost::FollowsShapes(computed - started) } else { Cost::Unknown }
+        if follows_shapes {
+            ExecutionCost::FollowsShapes(computed - started)
+        } else {
+            ExecutionCost::Unknown
+        }
     }
 
     /// Runs the jobs in one call, and answers them. If joining their inputs or the call itself
@@ -151,12 +162,12 @@ impl<F: Function> Joined<F> {
         let cancellations_to_interrupt = if self.is_stateful { callers().count() } else { 1 };
         self.function.watch(&mut callers(), cancellations_to_interrupt);
         let inputs_ready = Instant::now();
-        let outputs = call_contained(&mut self.function, &mut inputs, &requested)?;
+        let outputs = call_catching_panics(&mut self.function, &mut inputs, &requested)?;
         let phases = Phases { started, inputs_ready, computed: Some(Instant::now()) };
 
         // Each output becomes its name and an iterator, which yields a part for each job in turn.
         let rows = jobs.iter().map(|job| job.rows).sum();
-        let split = |output: Named| {
+        let split = |output: NamedTensor| {
             let name = output.name.clone();
             Ok((name, self.layout.split(output, jobs)?.into_iter()))
         };
@@ -170,7 +181,7 @@ impl<F: Function> Joined<F> {
             let end = match &mut split_outputs {
                 Ok(split_outputs) => {
                     let outputs = split_outputs.iter_mut().filter_map(|(name, parts)| {
-                        Some(Named { name: name.clone(), tensor: parts.next()? })
+                        Some(NamedTensor { name: name.clone(), tensor: parts.next()? })
                     });
                     Ok(Some(Response { outputs: outputs.collect(), ..Default::default() }))
                 }
@@ -183,15 +194,15 @@ impl<F: Function> Joined<F> {
     }
 
     /// Returns the outputs if the first dimension of each is the batch's size, where it has to be.
-    fn check_rows(&self, outputs: Vec<Named>, rows: usize) -> Result<Vec<Named>> {
-        let has_wrong_rows = |output: &&Named| {
+    fn check_rows(&self, outputs: Vec<NamedTensor>, rows: usize) -> Result<Vec<NamedTensor>> {
+        let has_wrong_rows = |output: &&NamedTensor| {
             self.has_batch_dimension
                 && output.tensor.shape().first() != Some(&rows)
                 && !self.layout.is_batch_output(&output.name)
         };
         match outputs.iter().find(has_wrong_rows) {
             None => Ok(outputs),
-            Some(Named { name, tensor }) => Err(Error::internal(format!(
+            Some(NamedTensor { name, tensor }) => Err(Error::internal(format!(
                 "output '{name}' has shape {} for a batch of {rows}; if its first dimension is not \
                  the batch, set max_batch_size to 0",
                 tensor.shape()

@@ -13,12 +13,12 @@ use std::{
 use despina_tensor::Result;
 
 use super::{
-    instance::{Cost, Instance},
-    quota::Backlog,
+    instance::{ExecutionCost, Instance},
+    quota::QueueQuota,
 };
 use crate::{
     Name,
-    backend::{Context, Job, Scheduler},
+    backend::{Job, Scheduler, StartContext},
     reply::cancelled,
     sequence::{SequenceGate, SequenceKey, SharedTurn, Statefulness},
     tasks::Tasks,
@@ -29,18 +29,22 @@ pub(super) struct GatedScheduler {
     inner: Arc<dyn Scheduler>,
     gate: Arc<SequenceGate>,
     /// The quota for the steps that wait at the gate.
-    quota: Backlog,
+    quota: QueueQuota,
     model_name: Name,
     /// The thread on which steps wait. It starts when the first sequence arrives.
     tasks: OnceLock<Result<Tasks>>,
 }
 
 impl GatedScheduler {
-    pub fn new(context: &Context<'_>, inner: Arc<dyn Scheduler>, gate: Arc<SequenceGate>) -> Self {
+    pub fn new(
+        context: &StartContext<'_>,
+        inner: Arc<dyn Scheduler>,
+        gate: Arc<SequenceGate>,
+    ) -> Self {
         Self {
             inner,
             gate,
-            quota: Backlog::new(context.limits),
+            quota: QueueQuota::new(context.limits),
             model_name: context.signature.name().clone(),
             tasks: OnceLock::new(),
         }
@@ -93,7 +97,7 @@ impl Scheduler for GatedScheduler {
     }
 
     fn statefulness(&self) -> Statefulness {
-        if self.gate.has_state() { Statefulness::Stateful } else { Statefulness::Unknown }
+        if self.gate.is_stateful() { Statefulness::Stateful } else { Statefulness::Unknown }
     }
 
     fn abort_sequence(&self, sequence: &SequenceKey) {
@@ -114,7 +118,7 @@ impl DecoupledInstance {
 }
 
 impl Instance for DecoupledInstance {
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
         let turns: Vec<SharedTurn> = jobs.iter().filter_map(|job| job.reply.turn.clone()).collect();
         let cost = self.0.execute(jobs);
         let has_run = true;

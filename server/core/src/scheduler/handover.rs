@@ -3,14 +3,14 @@
 //! Starting a second scheduler would lose the first one's sequences, and would load again the
 //! instances that have not changed. So the scheduler goes on, with its queue, and is resized:
 //!
-//! 1. The loader fills in a [`Handover`] with the earlier model and the instances to keep.
+//! 1. The loader fills in a [`SchedulerHandover`] with the earlier model and the instances to keep.
 //! 2. The backend starts the other instances, and passes them to [`start`](super::start) as usual.
-//! 3. `start` warms them up, and leaves them in the `Handover` as a [`Resize`]. The scheduler has
+//! 3. `start` warms them up, and leaves them in the `SchedulerHandover` as a [`PendingResize`]. The scheduler has
 //!    not changed yet, so a reload that fails only has to drop that value.
-//! 4. Once the whole reload has succeeded, the loader calls [`Resize::apply`].
+//! 4. Once the whole reload has succeeded, the loader calls [`PendingResize::apply`].
 //!
 //! A reload that only removes instances needs no backend, and gets its change from
-//! [`Running::keeping`].
+//! [`SchedulerHandle::keeping`].
 
 use std::sync::Arc;
 
@@ -27,14 +27,14 @@ use crate::{
 /// What the loader and [`start`](super::start) tell each other. The backend between them passes it
 /// on unread, inside its context.
 #[derive(Default)]
-pub(crate) struct Handover {
+pub(crate) struct SchedulerHandover {
     /// The model whose scheduler goes on, or `None` if a new scheduler is to start.
     pub earlier: Option<Arc<Model>>,
     /// For each instance of the new config, the running instance that is kept for it, if there is
     /// one. The list is empty if a new scheduler is to start.
     pub kept: Vec<Option<InstanceId>>,
     /// The scheduler and the instances that `start` has prepared.
-    pub outcome: Mutex<Option<Resize>>,
+    pub outcome: Mutex<Option<PendingResize>>,
 }
 
 /// A scheduler whose instances can change while it serves.
@@ -51,21 +51,21 @@ pub(super) trait Resizable: Scheduler {
 /// after a reload each have their own handle, and the scheduler stops once the last handle is
 /// dropped.
 #[derive(Clone)]
-pub(crate) struct Running {
+pub(crate) struct SchedulerHandle {
     pub(super) scheduler: Arc<dyn Resizable>,
     /// The ids of the instances, in the config's order.
     pub(super) ids: Vec<InstanceId>,
 }
 
 /// A prepared change to a scheduler's instances. Dropping it leaves the scheduler as it was.
-pub(crate) struct Resize {
+pub(crate) struct PendingResize {
     /// The scheduler, with the instances that it will have after the change.
-    pub running: Running,
+    pub running: SchedulerHandle,
     /// The new instances, which are warmed up and do not serve yet.
     pub(super) added: IdentifiedInstances,
 }
 
-impl Handover {
+impl SchedulerHandover {
     /// Returns whether the new config's instance at this index is one that is running already.
     pub fn is_kept(&self, index: usize) -> bool {
         self.kept.get(index).is_some_and(Option::is_some)
@@ -82,15 +82,18 @@ impl Handover {
     }
 }
 
-impl Running {
+impl SchedulerHandle {
     /// Returns the ids of the instances, in the config's order.
     pub fn ids(&self) -> &[InstanceId] {
         &self.ids
     }
 
     /// Prepares a change that removes every instance except these.
-    pub fn keeping(&self, ids: Vec<InstanceId>) -> Resize {
-        Resize { running: Self { scheduler: Arc::clone(&self.scheduler), ids }, added: Vec::new() }
+    pub fn keeping(&self, ids: Vec<InstanceId>) -> PendingResize {
+        PendingResize {
+            running: Self { scheduler: Arc::clone(&self.scheduler), ids },
+            added: Vec::new(),
+        }
     }
 
     /// Ends the sequences whose callers name no version of the model.
@@ -99,14 +102,14 @@ impl Running {
     }
 }
 
-impl Resize {
+impl PendingResize {
     /// Makes the change. It fails if the thread for a new instance cannot be started.
     pub fn apply(self) -> Result<()> {
         self.running.scheduler.resize(&self.running.ids, self.added)
     }
 }
 
-impl Scheduler for Running {
+impl Scheduler for SchedulerHandle {
     fn submit(&self, job: Job) {
         self.scheduler.submit(job);
     }

@@ -12,7 +12,7 @@ use crate::backend::Job;
 pub trait Instance: Send {
     /// Runs a batch. The instance takes the jobs out of the list and answers each, now or later.
     /// In an iterative sequence, a job that stays in the list is scheduled again.
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost;
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost;
 
     /// Returns whether the instance can take a batch now. If it cannot, it arranges for `waker` to
     /// be woken when that may have changed.
@@ -36,7 +36,7 @@ pub trait Instance: Send {
 
 /// What the duration of an execution says about later executions.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cost {
+pub enum ExecutionCost {
     /// The duration predicts nothing.
     Unknown,
     /// The instance did all its work in this time. Inputs that are no larger in any dimension

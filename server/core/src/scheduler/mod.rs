@@ -48,19 +48,19 @@ use self::{
     sequence_batcher::{ImplicitInputs, SequenceBatcher},
 };
 pub use self::{
-    dynamic_batcher::{Latitude, Narrow},
-    function::{Function, Joined, call_contained},
-    instance::{Cost, Instance},
-    quota::{Backlog, ProxyBacklog, ProxyPermit, QueueLimits, QueuePermit},
-    rate_limiter::Limiter,
+    dynamic_batcher::{AutoTune, SingleThreadInstances},
+    function::{BatchedFunction, TensorFunction, call_catching_panics},
+    instance::{ExecutionCost, Instance},
+    quota::{ProxyPermit, ProxyQuota, QueueLimits, QueuePermit, QueueQuota},
+    rate_limiter::RateLimiter,
 };
 pub(crate) use self::{
-    handover::{Handover, Resize, Running},
+    handover::{PendingResize, SchedulerHandle, SchedulerHandover},
     instance::InstanceId,
-    ticket::Ticket,
+    ticket::QueueTicket,
 };
 use crate::{
-    backend::{self, Context, Scheduler},
+    backend::{self, Scheduler, StartContext},
     config,
     sequence::SequenceGate,
 };
@@ -68,11 +68,11 @@ use crate::{
 /// Warms up each instance, and starts the scheduler that the config asks for.
 ///
 /// In a reload that changes only the instances, no scheduler starts. The new instances are left in
-/// the context's [`Handover`], and join the running scheduler when the loader commits the reload.
+/// the context's [`SchedulerHandover`], and join the running scheduler when the loader commits the reload.
 pub fn start(
-    context: &Context<'_>,
+    context: &StartContext<'_>,
     mut instances: Instances,
-    auto_tune: Latitude,
+    auto_tune: AutoTune,
 ) -> Result<Box<dyn Scheduler>> {
     let sequence_batching = config::sequence_batching(context.config);
     let implicit_inputs =
@@ -97,37 +97,37 @@ pub fn start(
     } else {
         Arc::new(DynamicBatcher::start(context, mem::take(&mut added), auto_tune)?)
     };
-    let running = Running { scheduler, ids };
-    *handover.outcome.lock() = Some(Resize { running: running.clone(), added });
+    let running = SchedulerHandle { scheduler, ids };
+    *handover.outcome.lock() = Some(PendingResize { running: running.clone(), added });
     Ok(Box::new(running))
 }
 
 /// Does what [`start`] does, for a model that may call other models and pass its callers' sequences
-/// on to them. The model must call [`SequenceGate::note_state`] whenever it passes a sequence on.
-pub fn start_calling(
-    context: &Context<'_>,
+/// on to them. The model must call [`SequenceGate::mark_stateful`] whenever it passes a sequence on.
+pub fn start_gated(
+    context: &StartContext<'_>,
     mut instances: Instances,
     gate: Arc<SequenceGate>,
 ) -> Result<Box<dyn Scheduler>> {
     // The sequence batcher keeps each sequence in order by itself.
     if config::sequence_batching(context.config).is_some() {
-        return start(context, instances, Latitude::default());
+        return start(context, instances, AutoTune::default());
     }
     if context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled) {
         instances = instances.into_iter().map(DecoupledInstance::wrap).collect();
     }
-    let inner = start(context, instances, Latitude::default())?;
+    let inner = start(context, instances, AutoTune::default())?;
     Ok(Box::new(GatedScheduler::new(context, inner.into(), gate)))
 }
 
 /// Wraps each instance whose `instance_group` has a `rate_limiter`.
 fn apply_rate_limits(
-    context: &Context<'_>,
-    limiter: &Arc<Limiter>,
+    context: &StartContext<'_>,
+    limiter: &Arc<RateLimiter>,
     instances: Instances,
 ) -> Result<Instances> {
     // The backend has started no instance for a placement that a reload keeps.
-    let placements = backend::places(context.config)
+    let placements = backend::instance_placements(context.config)
         .into_iter()
         .enumerate()
         .filter(|(index, _)| !context.handover.is_kept(*index))

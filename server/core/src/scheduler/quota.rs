@@ -31,7 +31,7 @@ impl QueueLimits {
 }
 
 /// Counts the requests that a scheduler holds, and refuses those that exceed the [`QueueLimits`].
-pub struct Backlog {
+pub struct QueueQuota {
     limits: QueueLimits,
     usage: Arc<QueueUsage>,
 }
@@ -42,13 +42,13 @@ struct QueueUsage {
     bytes: AtomicUsize,
 }
 
-/// A request's share of a [`Backlog`], which is released on drop.
+/// A request's share of a [`QueueQuota`], which is released on drop.
 pub struct QueuePermit {
     usage: Arc<QueueUsage>,
     bytes: usize,
 }
 
-impl Backlog {
+impl QueueQuota {
     pub fn new(limits: QueueLimits) -> Self {
         Self { limits, usage: Arc::default() }
     }
@@ -89,11 +89,11 @@ impl Drop for QueuePermit {
 /// another sequence go on, or end and free its batch slot. So the limits apply three times over.
 pub(super) struct SequenceQuota {
     /// The quota for the steps of sequences that wait for a slot.
-    without_slot: Backlog,
+    without_slot: QueueQuota,
     /// The quota for the steps of sequences that have a slot.
-    with_slot: Backlog,
+    with_slot: QueueQuota,
     /// The quota for a sequence that has a slot and no queued step, once `with_slot` is full.
-    reserve: Backlog,
+    reserve: QueueQuota,
 }
 
 /// What a sequence holds when one of its steps arrives. It decides which quota the step counts
@@ -107,9 +107,9 @@ pub(super) struct SequenceHoldings {
 impl SequenceQuota {
     pub fn new(limits: QueueLimits) -> Self {
         Self {
-            without_slot: Backlog::new(limits),
-            with_slot: Backlog::new(limits),
-            reserve: Backlog::new(limits),
+            without_slot: QueueQuota::new(limits),
+            with_slot: QueueQuota::new(limits),
+            reserve: QueueQuota::new(limits),
         }
     }
 
@@ -134,7 +134,7 @@ impl SequenceQuota {
 /// A request counts until it has been answered. Such a model cannot see the batch slots of the
 /// model behind it, so it assumes that a sequence has a slot once the sequence's start has been
 /// answered.
-pub struct ProxyBacklog {
+pub struct ProxyQuota {
     quota: SequenceQuota,
     unanswered: UnansweredBySequence,
 }
@@ -149,7 +149,7 @@ struct UnansweredSteps {
     starts: usize,
 }
 
-/// A request's share of a [`ProxyBacklog`], which is released on drop.
+/// A request's share of a [`ProxyQuota`], which is released on drop.
 pub struct ProxyPermit {
     _permit: QueuePermit,
     /// What the request has added to its sequence's counts, or `None` if it is in no sequence.
@@ -162,7 +162,7 @@ struct CountedStep {
     starts: bool,
 }
 
-impl ProxyBacklog {
+impl ProxyQuota {
     pub fn new(limits: QueueLimits) -> Self {
         Self { quota: SequenceQuota::new(limits), unanswered: Arc::default() }
     }

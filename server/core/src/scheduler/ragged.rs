@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use despina_proto::{BatchInput, ModelConfig, batch_input::Kind};
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 
-use crate::{Name, Named, backend::Job, config};
+use crate::{Name, NamedTensor, backend::Job, config};
 
 /// How the requests of a batch are laid out in a model's tensors.
 #[derive(Clone, Default)]
@@ -50,9 +50,9 @@ impl BatchLayout {
 
     /// Returns the model's inputs for a batch: the jobs' inputs concatenated, then the
     /// `batch_input`s.
-    pub fn join(&self, jobs: &[Job]) -> Result<Vec<Named>> {
+    pub fn join(&self, jobs: &[Job]) -> Result<Vec<NamedTensor>> {
         let mut inputs = Vec::new();
-        for (index, Named { name, .. }) in jobs[0].request.inputs.iter().enumerate() {
+        for (index, NamedTensor { name, .. }) in jobs[0].request.inputs.iter().enumerate() {
             let mut parts: Vec<Tensor> =
                 jobs.iter().map(|job| job.request.inputs[index].tensor.clone()).collect();
             if self.ragged_inputs.contains(name) {
@@ -62,21 +62,21 @@ impl BatchLayout {
             }
             let tensor =
                 if parts.len() == 1 { parts.remove(0) } else { Tensor::join(parts.iter())? };
-            inputs.push(Named { name: name.clone(), tensor });
+            inputs.push(NamedTensor { name: name.clone(), tensor });
         }
         for batch_input in &self.batch_inputs {
             let shapes = jobs.iter().map(|job| input_shape(job, &batch_input.source_input[0]));
             let tensor = make_batch_input(batch_input, &shapes.collect::<Result<Vec<_>>>()?)?;
             for name in &batch_input.target_name {
-                inputs.push(Named { name: name.into(), tensor: tensor.clone() });
+                inputs.push(NamedTensor { name: name.into(), tensor: tensor.clone() });
             }
         }
         Ok(inputs)
     }
 
     /// Splits one of a batch's outputs into a part for each job.
-    pub fn split(&self, output: Named, jobs: &[Job]) -> Result<Vec<Tensor>> {
-        let Named { name, mut tensor } = output;
+    pub fn split(&self, output: NamedTensor, jobs: &[Job]) -> Result<Vec<Tensor>> {
+        let NamedTensor { name, mut tensor } = output;
         let Some(source) = self.batch_outputs.get(&name) else {
             return jobs.iter().map(|job| tensor.split_rows(job.rows)).collect();
         };

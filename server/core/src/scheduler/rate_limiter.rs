@@ -11,11 +11,11 @@ use despina_proto::ModelRateLimiter;
 use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
-use super::instance::{Cost, Instance};
+use super::instance::{ExecutionCost, Instance};
 use crate::{backend::Job, tasks::Tasks};
 
 /// The server's rate limiter.
-pub struct Limiter {
+pub struct RateLimiter {
     /// The counts that `--rate-limit-resource` gives. A count with no device applies to each
     /// device. A resource that is not listed has as much as its largest consumer needs.
     configured: BTreeMap<Resource, u32>,
@@ -57,13 +57,13 @@ struct ResourceConsumer {
 /// An instance that is ready only while it holds its resources.
 struct RateLimitedInstance {
     inner: Box<dyn Instance>,
-    limiter: Arc<Limiter>,
+    limiter: Arc<RateLimiter>,
     id: u64,
 }
 
 const REGISTERED: &str = "an instance stays registered until it is dropped";
 
-impl Limiter {
+impl RateLimiter {
     /// Starts a limiter. Each of `resources` is `NAME:COUNT` or `NAME:COUNT:DEVICE`.
     pub fn new(resources: &[String]) -> Result<Arc<Self>> {
         let mut configured = BTreeMap::new();
@@ -217,12 +217,12 @@ fn parse_resource(text: &str) -> Option<(Resource, u32)> {
 }
 
 impl Instance for RateLimitedInstance {
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
         self.inner.execute(jobs);
         // The scheduler will now either poll this instance again or release its reservation. Until
         // then, a waker that does nothing keeps the instance's position in line.
         self.limiter.release(self.id, Some(Waker::noop().clone()));
-        Cost::Unknown
+        ExecutionCost::Unknown
     }
 
     fn poll_ready(&mut self, waker: &Waker) -> bool {

@@ -2,7 +2,7 @@
 
 /// A request's position in a queue. Tickets compare field by field, and the lowest runs first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Ticket {
+pub(crate) struct QueueTicket {
     pub(super) priority: u64,
     pub(super) tier: QueueTier,
     /// A number that rises in the order of arrival.
@@ -19,7 +19,7 @@ pub(super) enum QueueTier {
     Delayed,
 }
 
-impl Ticket {
+impl QueueTicket {
     /// Makes a ticket for the sequence batcher, which has a queue for each sequence instead of one
     /// for each priority. The arguments are the serial numbers of the sequence and of the step.
     pub(super) fn for_step(sequence: u64, step: u64) -> Self {

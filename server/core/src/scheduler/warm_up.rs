@@ -10,8 +10,8 @@ use despina_tensor::{BufferMut, DataType, Error, Result, Shape, Tensor, strings}
 
 use super::{instance::Instance, sequence_batcher::ImplicitInputs};
 use crate::{
-    Event, Named, Reply, Request, Sequence, SequenceId,
-    backend::{Context, Job},
+    Event, NamedTensor, Reply, Request, Sequence, SequenceId,
+    backend::{Job, StartContext},
     config,
     delivery::Delivery,
 };
@@ -21,7 +21,7 @@ const MAX_INPUT_BYTES: usize = 2 << 30;
 /// Runs each of the config's samples on the instance, and stops at the first that fails.
 /// `implicit_inputs` is `Some` for a model that has a sequence batcher.
 pub(super) fn warm_up(
-    context: &Context<'_>,
+    context: &StartContext<'_>,
     implicit_inputs: Option<&ImplicitInputs>,
     instance: &mut dyn Instance,
 ) -> Result<()> {
@@ -33,7 +33,7 @@ pub(super) fn warm_up(
 }
 
 fn run_sample(
-    context: &Context<'_>,
+    context: &StartContext<'_>,
     implicit_inputs: Option<&ImplicitInputs>,
     sample: &ModelWarmup,
     instance: &mut dyn Instance,
@@ -46,7 +46,7 @@ fn run_sample(
     for (name, input) in &sample.inputs {
         let tensor = make_input(context, input, rows)
             .map_err(|error| error.context(format_args!("input '{name}'")))?;
-        let input = Named { name: name.into(), tensor };
+        let input = NamedTensor { name: name.into(), tensor };
         if context.signature.input(name).is_ok() {
             inputs.push(input);
         } else {
@@ -85,17 +85,17 @@ fn run_sample(
 
 /// Adds the controls and states that a sample leaves out, as for a sequence of one request.
 fn add_missing_sequence_inputs(
-    inputs: &mut Vec<Named>,
+    inputs: &mut Vec<NamedTensor>,
     implicit_inputs: &ImplicitInputs,
     rows: usize,
 ) -> Result<()> {
     let given: HashSet<_> = inputs.iter().map(|input| input.name.clone()).collect();
     let only_step = Sequence { id: Some(SequenceId::Number(1)), starts: true, ends: true };
     let controls = implicit_inputs.controls.tensors(&only_step)?;
-    for Named { name, tensor } in controls.iter().chain(implicit_inputs.states.initial()) {
+    for NamedTensor { name, tensor } in controls.iter().chain(implicit_inputs.states.initial()) {
         if !given.contains(name) {
             let tensor = Tensor::join(iter::repeat_n(tensor, rows))?;
-            inputs.push(Named { name: name.clone(), tensor });
+            inputs.push(NamedTensor { name: name.clone(), tensor });
         }
     }
     Ok(())
@@ -107,7 +107,7 @@ fn is_batch_input(config: &ModelConfig, name: &str) -> bool {
 
 /// Makes one of a sample's inputs. The config describes one row, which is repeated `rows` times.
 /// `rows` is `None` for a model that has no batch dimension.
-fn make_input(context: &Context<'_>, input: &Input, rows: Option<usize>) -> Result<Tensor> {
+fn make_input(context: &StartContext<'_>, input: &Input, rows: Option<usize>) -> Result<Tensor> {
     let data_type = config::data_type(input.data_type())
         .ok_or_else(|| Error::invalid("data_type is missing"))?;
     let row_shape = Shape::from_signed(&input.dims)?;

@@ -22,7 +22,7 @@ mod shared_turn;
 
 pub(crate) use self::shared_turn::SharedTurn;
 pub use self::{
-    gate::{Destination, Fence, Passed, SequenceGate, SequenceLanes, Turn},
+    gate::{AbortFence, ForwardedStep, GateDestination, GateTurn, SequenceGate, SequenceLanes},
     parameters::{Sequence, SequenceId, SequenceKey},
 };
 

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::gate::Turn;
+use super::gate::GateTurn;
 
-/// A [`Turn`] with several holders. Whichever event comes first settles it: the step's first
+/// A [`GateTurn`] with several holders. Whichever event comes first settles it: the step's first
 /// response, its end, or, at a decoupled model, the return of `execute`.
 #[derive(Clone)]
-pub(crate) struct SharedTurn(Arc<Mutex<Option<Turn>>>);
+pub(crate) struct SharedTurn(Arc<Mutex<Option<GateTurn>>>);
 
 impl SharedTurn {
-    pub fn new(turn: Turn) -> Self {
+    pub fn new(turn: GateTurn) -> Self {
         Self(Arc::new(Mutex::new(Some(turn))))
     }
 

@@ -35,7 +35,7 @@ mod weights;
 
 pub use self::{
     decoder::{CpuExecutor, CpuOptions},
-    encoder::{CpuEncoder, EncoderInput, EncoderOutput, apply_dense},
+    encoder::{CpuEncoder, EncoderOutput, EncoderTokens, apply_dense},
     kernels::{exponentiate, maximum, peaks},
     simd::Isa,
 };

@@ -17,14 +17,14 @@ use despina_tensor::{Error, Result};
 use crate::ffi::{ContextSizes, LlamaContext, LlamaModel, LoadMode};
 
 /// The program's hidden subcommand for a dry run. When it is run with this and a path, it must
-/// call [`rehearse`]. After an error it must print the message to standard error, and exit
+/// call [`dry_run_gguf`]. After an error it must print the message to standard error, and exit
 /// with a failure.
-pub const REHEARSE: &str = "rehearse-gguf";
+pub const DRY_RUN_SUBCOMMAND: &str = "rehearse-gguf";
 /// The CPU time after which a dry run should give up.
-pub const REHEARSAL_TIME: Duration = Duration::from_secs(1800);
+pub const DRY_RUN_TIME_LIMIT: Duration = Duration::from_secs(1800);
 
 /// Loads the file and computes two tokens. This is what the child process does.
-pub fn rehearse(path: &Path) -> Result<()> {
+pub fn dry_run_gguf(path: &Path) -> Result<()> {
     let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
     let sizes = ContextSizes { cells: 256, slots: 2, token_budget: 16, threads };
     LlamaContext::new(LlamaModel::load(path, LoadMode::Mapped)?, sizes).map(drop)
@@ -32,9 +32,9 @@ pub fn rehearse(path: &Path) -> Result<()> {
 
 static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
-/// Declares that this program has the subcommand [`REHEARSE`]. A program that only embeds
+/// Declares that this program has the subcommand [`DRY_RUN_SUBCOMMAND`]. A program that only embeds
 /// the server as a library does not have it, and so loads files without a dry run.
-pub fn allow_rehearsals() {
+pub fn enable_dry_runs() {
     IS_ENABLED.store(true, Relaxed);
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn run_in_child(path: &Path) -> Result<()> {
     let run = || {
         let mut command = Command::new(own_program()?);
         // llama.cpp would otherwise start a debugger to print a trace.
-        command.args([REHEARSE, "--"]).arg(path).env("GGML_NO_BACKTRACE", "1");
+        command.args([DRY_RUN_SUBCOMMAND, "--"]).arg(path).env("GGML_NO_BACKTRACE", "1");
         command.stdin(Stdio::null()).output()
     };
     let output = run().map_err(|error: io::Error| {

@@ -19,7 +19,7 @@ mod footprint;
 mod slot_memory;
 
 pub use self::{
-    dry_run::{REHEARSAL_TIME, REHEARSE, allow_rehearsals, rehearse},
+    dry_run::{DRY_RUN_SUBCOMMAND, DRY_RUN_TIME_LIMIT, dry_run_gguf, enable_dry_runs},
     engine::{LlamaCpp, LlamaCppOptions, MAX_SEQUENCES},
     ffi::{Gpu, ModelHeader, gpus},
     footprint::Footprint,

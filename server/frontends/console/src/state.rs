@@ -1,7 +1,7 @@
 //! The JSON at `/ui/state`, which is a snapshot of the server. Its counters are totals, and the page
 //! computes rates from the difference between two snapshots.
 
-use despina_core::{IndexEntry, Model, metrics::Reading, repository::Repository};
+use despina_core::{IndexEntry, Model, metrics::MetricValue, repository::Repository};
 use despina_tensor::Result;
 use serde_json::{Map, Value, json};
 
@@ -44,9 +44,9 @@ pub fn read(server_name: &str, repository: &Repository, members: Option<Result<V
 fn served_model(model: &Model) -> Value {
     let totals = model.statistics().totals();
     let metrics = model.metrics().into_iter().filter_map(|metric| match metric.reading {
-        Reading::Counter(value) => Some((metric.name.to_owned(), value.into())),
-        Reading::Gauge(value) => Some((metric.name.to_owned(), value.into())),
-        Reading::Histogram(_) => None,
+        MetricValue::Counter(value) => Some((metric.name.to_owned(), value.into())),
+        MetricValue::Gauge(value) => Some((metric.name.to_owned(), value.into())),
+        MetricValue::Histogram(_) => None,
     });
     json!({
         "engine": model.engine(),

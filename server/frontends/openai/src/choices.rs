@@ -9,7 +9,7 @@ use std::{
 use bytes::Bytes;
 use despina_chat::{ChatEvent, ChatStream, FinishReason, ModelOutput, PreparedRequest, Usage};
 use despina_tensor::Result;
-use despina_web::{Body, EVENT_STREAM, JSON, Offload, Received, respond};
+use despina_web::{Body, EVENT_STREAM, JSON, Offload, ReceivedBody, respond};
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
 use serde_json::{Value, json};
@@ -49,7 +49,7 @@ pub struct ChoicesWriter<F> {
     created: u64,
     include_usage: bool,
     /// The request's body, which stands for the prompts in the server's count of memory.
-    _body: Option<Received>,
+    _body: Option<ReceivedBody>,
 }
 
 impl<F: ChoiceFormat> ChoicesWriter<F> {
@@ -58,7 +58,7 @@ impl<F: ChoiceFormat> ChoicesWriter<F> {
         format: F,
         id: String,
         include_usage: bool,
-        body: Option<Received>,
+        body: Option<ReceivedBody>,
     ) -> Self {
         Self { stream, id, format, created: unix_seconds(), include_usage, _body: body }
     }

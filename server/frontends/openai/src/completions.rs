@@ -8,8 +8,8 @@ use despina_chat::{
 };
 use despina_tensor::{Error, Result};
 use despina_text::{
-    Fields, Scored, Tokenizer,
-    json::{Input, Inputs},
+    Fields, TokenLogprobs, Tokenizer,
+    json::{RawInput, RawInputs},
 };
 use serde_json::{Map, Value};
 
@@ -51,16 +51,16 @@ pub fn read(
 
 fn read_prompts(fields: &mut Fields, vocabulary: usize) -> Result<Vec<CompletionPrompt>> {
     let read = |prompt| match prompt {
-        Input::Json(Value::String(text)) => Ok(CompletionPrompt::Text(text)),
+        RawInput::Json(Value::String(text)) => Ok(CompletionPrompt::Text(text)),
         ids => ids.into_tokens("prompt", PROMPT_FORMS, vocabulary).map(CompletionPrompt::Tokens),
     };
     match fields.inputs("prompt") {
         // An empty array is one prompt of no tokens, which is refused as such.
-        Some(Inputs::List(prompts)) if prompts.is_empty() => {
+        Some(RawInputs::List(prompts)) if prompts.is_empty() => {
             Ok(vec![CompletionPrompt::Tokens(Vec::new())])
         }
-        Some(Inputs::List(prompts)) => prompts.into_iter().map(read).collect(),
-        Some(Inputs::One(prompt)) => Ok(vec![read(prompt)?]),
+        Some(RawInputs::List(prompts)) => prompts.into_iter().map(read).collect(),
+        Some(RawInputs::One(prompt)) => Ok(vec![read(prompt)?]),
         None => Err(Error::invalid_field("prompt", format_args!("is required: {PROMPT_FORMS}"))),
     }
 }
@@ -113,7 +113,7 @@ fn write_logprobs(
     let first = logprobs.first_prompt_token.into_iter();
     let tokens = first.clone().chain(logprobs.tokens.iter().map(|position| position.token));
     let positions = first.map(|_| None).chain(logprobs.tokens.iter().map(Some));
-    let top_logprobs = |position: &Scored| {
+    let top_logprobs = |position: &TokenLogprobs| {
         let chosen = (position.token, position.logprob);
         let mut top = Map::new();
         for (token, logprob) in position.top.iter().copied().chain([chosen]) {
@@ -121,7 +121,8 @@ fn write_logprobs(
         }
         top
     };
-    let logprob = |position: Option<&Scored>| Value::from(position.map(|chosen| chosen.logprob));
+    let logprob =
+        |position: Option<&TokenLogprobs>| Value::from(position.map(|chosen| chosen.logprob));
 
     *out += r#"{"tokens":"#;
     write_array(out, tokens.clone().map(|token| Value::from(text_of(token))));

@@ -6,8 +6,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use despina_tensor::{Error, Result};
 use despina_text::{
     Encoding, Fields, Token,
-    encoding::{Input, Reader, normalize, truncation},
-    json::{self, Inputs},
+    encoding::{EncoderInput, InputBuilder, normalize, truncation},
+    json::{self, RawInputs},
     mismatch,
 };
 use serde_json::Value;
@@ -45,10 +45,10 @@ pub fn read(
     model.into_request(context, fields, &inputs, EmbeddingFormat { is_base64, dimensions })
 }
 
-fn read_inputs(fields: &mut Fields, reader: &Reader<'_>) -> Result<Vec<Input>> {
+fn read_inputs(fields: &mut Fields, reader: &InputBuilder<'_>) -> Result<Vec<EncoderInput>> {
     match fields.inputs("input") {
-        Some(Inputs::One(item)) => Ok(vec![read_input("input", item, reader)?]),
-        Some(Inputs::List(items)) => {
+        Some(RawInputs::One(item)) => Ok(vec![read_input("input", item, reader)?]),
+        Some(RawInputs::List(items)) => {
             Encoding::check_count("input", items.len())?;
             let read = |(index, item)| read_input(&format!("input[{index}]"), item, reader);
             items.into_iter().enumerate().map(read).collect()
@@ -57,13 +57,13 @@ fn read_inputs(fields: &mut Fields, reader: &Reader<'_>) -> Result<Vec<Input>> {
     }
 }
 
-fn read_input(path: &str, item: json::Input, reader: &Reader<'_>) -> Result<Input> {
+fn read_input(path: &str, item: json::RawInput, reader: &InputBuilder<'_>) -> Result<EncoderInput> {
     match item {
-        json::Input::Json(Value::String(text)) => reader.text(path, &text),
+        json::RawInput::Json(Value::String(text)) => reader.text(path, &text),
         ids => {
             // The reader checks the ids against the model's vocabulary.
             let tokens = ids.into_tokens(path, INPUT_FORMS, Token::MAX as usize)?;
-            reader.ids(path, Input { types: vec![0; tokens.len()], tokens })
+            reader.ids(path, EncoderInput { types: vec![0; tokens.len()], tokens })
         }
     }
 }

@@ -3,9 +3,9 @@
 
 use std::{slice::ChunksExactMut, sync::Arc};
 
-use despina_core::{Model, Named, Request, Response};
+use despina_core::{Model, NamedTensor, Request, Response};
 use despina_tensor::{DataType, Error, Result, Tensor};
-use despina_text::{Encoding, Fields, encoding::Input};
+use despina_text::{Encoding, Fields, encoding::EncoderInput};
 use serde_json::json;
 
 use crate::{context::DecodeContext, foreign_options, models::Capability};
@@ -59,7 +59,7 @@ impl EncoderModel {
         self,
         context: &DecodeContext,
         fields: &mut Fields,
-        inputs: &[Input],
+        inputs: &[EncoderInput],
         format: F,
     ) -> Result<EncoderRequest<F>> {
         let Self { model, encoding, name } = self;
@@ -88,7 +88,7 @@ impl<F: VectorFormat> EncoderWriter<F> {
     /// Returns the body of the answer.
     pub fn write(self, response: &Response) -> Result<String> {
         let Self { model_name, encoding, token_count, format } = self;
-        let is_vectors = |output: &&Named| output.tensor.data_type() == DataType::Fp32;
+        let is_vectors = |output: &&NamedTensor| output.tensor.data_type() == DataType::Fp32;
         let Some(output) = response.outputs.iter().find(is_vectors) else {
             return Err(Error::internal("the model gave no vectors"));
         };
@@ -108,7 +108,7 @@ pub fn float_array(values: &[f32]) -> String {
     serde_json::to_string(values).expect("numbers are JSON")
 }
 
-fn int32_input(name: &str, values: impl Iterator<Item = u32>) -> Result<Named> {
+fn int32_input(name: &str, values: impl Iterator<Item = u32>) -> Result<NamedTensor> {
     let tensor = Tensor::of_elements(DataType::Int32, values.map(u32::to_le_bytes))?;
-    Ok(Named { name: name.into(), tensor })
+    Ok(NamedTensor { name: name.into(), tensor })
 }

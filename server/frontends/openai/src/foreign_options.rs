@@ -3,7 +3,7 @@
 //! Clients send many of them by default, so each is accepted with a value that switches it off.
 
 use despina_tensor::Result;
-use despina_text::{Encoding, Fields, Sampling};
+use despina_text::{Encoding, Fields, SamplingParams};
 use serde_json::Value;
 
 const LEAVE_OUT: &str = "leave it out";
@@ -84,7 +84,7 @@ pub fn translate(fields: &mut Fields) -> Result<bool> {
 }
 
 /// Refuses the options of generation that are switched on. `sampling` has been taken from `fields`.
-pub fn refuse_for_generation(fields: &mut Fields, sampling: &Sampling) -> Result<()> {
+pub fn refuse_for_generation(fields: &mut Fields, sampling: &SamplingParams) -> Result<()> {
     for (name, off_values) in NUMERIC_OPTIONS {
         let is_off =
             |value: &Value| value.as_f64().is_some_and(|number| off_values.contains(&number));

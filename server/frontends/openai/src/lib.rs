@@ -33,7 +33,7 @@ pub use despina_chat::{Sandbox, render_for_parent};
 use despina_core::{CallContext, Models, Tenant};
 use despina_tensor::Result;
 use despina_text::Fields;
-use despina_web::{Body, JSON, Offload, Received, body::Limit, coding, respond};
+use despina_web::{Body, JSON, Offload, ReceivedBody, body::BodyLimit, coding, respond};
 use http::{Response, StatusCode, request::Parts};
 
 use self::{
@@ -61,7 +61,7 @@ pub struct OpenAi {
     /// Runs the requests with large bodies, so that those delay no request of the usual size.
     large_body_offload: Offload,
     /// The limit on a request's body.
-    limit: Limit,
+    limit: BodyLimit,
 }
 
 /// What a request to one of this frontend's routes asks for.
@@ -101,14 +101,14 @@ struct JsonCall<'a> {
     head: &'a Parts,
     tenant: Tenant,
     context: &'a CallContext,
-    body: Received,
+    body: ReceivedBody,
 }
 
 /// A decoded request, with the body that it came from. In the server's count of memory, the body
 /// stands for what was decoded from it, and so must be held for as long as that is.
 struct Decoded<T> {
     request: T,
-    body: Received,
+    body: ReceivedBody,
 }
 
 impl OpenAi {
@@ -120,9 +120,9 @@ impl OpenAi {
         sandbox: Option<Sandbox>,
     ) -> Self {
         let limit = if max_body_bytes < MAX_BODY_BYTES {
-            Limit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" }
+            BodyLimit { byte_size: max_body_bytes, advice: "raise --http-max-input-size" }
         } else {
-            Limit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" }
+            BodyLimit { byte_size: MAX_BODY_BYTES, advice: "shorten the prompt" }
         };
         Self {
             state: Arc::new(ApiState::new(models, sandbox)),
@@ -141,7 +141,7 @@ impl OpenAi {
         head: &Parts,
         tenant: Tenant,
         context: &CallContext,
-        body: Received,
+        body: ReceivedBody,
     ) -> Result<Response<Body>> {
         let call = JsonCall { endpoint, head, tenant, context, body };
         let json = match endpoint {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use despina_base::spelling;
 use despina_core::{CallContext, Model, Models};
 use despina_tensor::{Error, ErrorCode, ErrorKind, Quoted, Result};
-use despina_text::encoding::Purpose;
+use despina_text::encoding::EncoderPurpose;
 use serde_json::{Value, json};
 
 use crate::json_text::unix_seconds;
@@ -32,7 +32,7 @@ impl Capability {
         match self {
             Self::Generate => model.language().is_some(),
             Self::Embed => {
-                model.encoding().is_some_and(|encoding| encoding.purpose == Purpose::Embeds)
+                model.encoding().is_some_and(|encoding| encoding.purpose == EncoderPurpose::Embeds)
             }
             Self::Score => model.encoding().is_some(),
         }

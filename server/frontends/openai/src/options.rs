@@ -3,7 +3,7 @@
 
 use despina_chat::{GenerationOptions, OPTIONS_WITH_MODEL_DEFAULTS, ResponseFormat};
 use despina_tensor::{Error, Result};
-use despina_text::{Constraint, FieldNames, Fields, Language, Sampling, mismatch};
+use despina_text::{Constraint, FieldNames, Fields, Language, SamplingParams, mismatch};
 use serde_json::{Value, json};
 
 use crate::{context::DecodeContext, foreign_options};
@@ -164,7 +164,7 @@ fn read_sampling(
     language: &Language,
     prompt: PromptKind,
     echo: bool,
-) -> Result<Sampling> {
+) -> Result<SamplingParams> {
     let temperature = fields.number("temperature", 0.0..=2.0)?;
     // A request that echoes its prompt may ask for no new tokens, in order to score the prompt.
     let lengths = usize::from(!echo)..=usize::MAX;
@@ -172,7 +172,7 @@ fn read_sampling(
     let max_tokens = fields.count("max_completion_tokens", lengths)?.or(legacy_max_tokens);
     let logprobs = read_top_logprobs(fields, prompt)?;
     let others = language.defaults.read(fields, language.vocabulary)?;
-    Ok(Sampling {
+    Ok(SamplingParams {
         temperature: temperature.unwrap_or(others.temperature),
         max_tokens,
         logprobs,
@@ -184,7 +184,7 @@ fn read_sampling(
 /// Returns the number of top log-probabilities for each token, or `None` if none are asked for. A
 /// completion has that number in `logprobs`, where a chat has a flag.
 fn read_top_logprobs(fields: &mut Fields, prompt: PromptKind) -> Result<Option<usize>> {
-    let range = 0..=Sampling::MAX_TOP_LOGPROBS;
+    let range = 0..=SamplingParams::MAX_TOP_LOGPROBS;
     if prompt == PromptKind::Raw {
         return fields.count("logprobs", range);
     }

@@ -8,7 +8,7 @@ use std::slice::ChunksExactMut;
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{
     Encoding, Fields,
-    encoding::{Input, Purpose, truncation},
+    encoding::{EncoderInput, EncoderPurpose, truncation},
     mismatch,
 };
 use serde_json::json;
@@ -33,7 +33,7 @@ pub struct RelevanceFormat;
 
 /// A query and its documents, tokenised for one model.
 struct ScoringInputs {
-    inputs: Vec<Input>,
+    inputs: Vec<EncoderInput>,
     documents: Vec<String>,
 }
 
@@ -66,7 +66,7 @@ pub fn read_relevance(
 fn read_inputs(model: &EncoderModel, fields: &mut Fields) -> Result<ScoringInputs> {
     let Encoding { purpose, dimensions, .. } = *model.encoding;
     let reader = model.encoding.reader(truncation(fields)?)?;
-    if purpose == Purpose::Scores && dimensions != 1 {
+    if purpose == EncoderPurpose::Scores && dimensions != 1 {
         let name = Quoted(&model.name);
         let cause =
             format!("model {name} gives {dimensions} scores for a pair, and this route needs one");
@@ -80,7 +80,7 @@ fn read_inputs(model: &EncoderModel, fields: &mut Fields) -> Result<ScoringInput
     };
     Encoding::check_count("documents", given.len())?;
     // For an embedding model, the query is one more text.
-    if purpose == Purpose::Embeds && given.len() == Encoding::MAX_TEXTS {
+    if purpose == EncoderPurpose::Embeds && given.len() == Encoding::MAX_TEXTS {
         let problem = format!("may have {} texts for an embedding model", Encoding::MAX_TEXTS - 1);
         return Err(Error::invalid_field("documents", problem).with_advice("send fewer"));
     }
@@ -94,12 +94,14 @@ fn read_inputs(model: &EncoderModel, fields: &mut Fields) -> Result<ScoringInput
             return Err(mismatch(path, "a string, or an object with a 'text'", document));
         };
         inputs.push(match purpose {
-            Purpose::Embeds => reader.text(path, text)?,
-            Purpose::Scores => reader.input(path, &[&query, &reader.words(path, text, false)?])?,
+            EncoderPurpose::Embeds => reader.text(path, text)?,
+            EncoderPurpose::Scores => {
+                reader.input(path, &[&query, &reader.words(path, text, false)?])?
+            }
         });
         documents.push(text.to_owned());
     }
-    if purpose == Purpose::Embeds {
+    if purpose == EncoderPurpose::Embeds {
         inputs.push(reader.input("query", &[&query])?);
     }
     Ok(ScoringInputs { inputs, documents })
@@ -134,7 +136,7 @@ impl VectorFormat for RelevanceFormat {
 
 /// Returns the score of each document.
 fn scores(mut vectors: ChunksExactMut<'_, f32>, encoding: &Encoding) -> Vec<f32> {
-    let query = if encoding.purpose == Purpose::Embeds { vectors.next_back() } else { None };
+    let query = if encoding.purpose == EncoderPurpose::Embeds { vectors.next_back() } else { None };
     let Some(query) = query else { return vectors.map(|vector| vector[0]).collect() };
     // Each document gets a fresh copy of the query, so that no score depends on those before it.
     vectors.map(|vector| encoding.similarity.between(&mut query.to_vec(), vector)).collect()

@@ -3,7 +3,7 @@
 use despina_core::{CallContext, Tenant};
 use despina_web::{
     Body, RequestBody,
-    body::{self, Limit},
+    body::{self, BodyLimit},
 };
 use http::{Response, request::Parts};
 
@@ -11,7 +11,7 @@ use crate::{Endpoint, OpenAi, error};
 
 impl OpenAi {
     /// Returns the limit on the size of a request's body.
-    pub fn body_limit(&self) -> Limit {
+    pub fn body_limit(&self) -> BodyLimit {
         self.limit
     }
 

@@ -3,7 +3,7 @@
 
 use despina_chat::{ChatModel, Conversation};
 use despina_tensor::{Error, Result};
-use despina_text::{Fields, Language, MAX_TEXT_BYTES, Token, json::Inputs};
+use despina_text::{Fields, Language, MAX_TEXT_BYTES, Token, json::RawInputs};
 use serde_json::json;
 
 use crate::{
@@ -102,9 +102,9 @@ fn check_text_size(field: &str, text: &str) -> Result<()> {
 
 fn read_tokens(fields: &mut Fields, vocabulary: usize) -> Result<Vec<Token>> {
     match fields.inputs("tokens") {
-        Some(Inputs::One(ids)) => ids.into_tokens("tokens", TOKEN_FORMS, vocabulary),
-        Some(Inputs::List(items)) if items.is_empty() => Ok(Vec::new()),
-        Some(Inputs::List(_)) => {
+        Some(RawInputs::One(ids)) => ids.into_tokens("tokens", TOKEN_FORMS, vocabulary),
+        Some(RawInputs::List(items)) if items.is_empty() => Ok(Vec::new()),
+        Some(RawInputs::List(_)) => {
             Err(Error::invalid_field("tokens", format_args!("must be {TOKEN_FORMS}")))
         }
         None => Err(Error::invalid_field("tokens", format_args!("is required: {TOKEN_FORMS}"))),

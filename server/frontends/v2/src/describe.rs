@@ -6,7 +6,7 @@ use std::{
     time::{SystemTime, UNIX_EPOCH},
 };
 
-use despina_core::{CallContext, Model, TensorSpec, statistics::Spent};
+use despina_core::{CallContext, Model, TensorSpec, statistics::TimeSpent};
 use despina_proto::{
     InferBatchStatistics, InferStatistics, ModelMetadataResponse, ModelStatistics,
     ModelStatisticsResponse, ServerMetadataResponse, StatisticDuration,
@@ -82,7 +82,7 @@ pub fn statistics(server: &Server, name: &str, version: &str) -> Result<ModelSta
 
 fn model_statistics(model: &Model) -> ModelStatistics {
     let totals = model.statistics().totals();
-    let spent = |Spent { count, nanos }| Some(StatisticDuration { count, ns: nanos });
+    let spent = |TimeSpent { count, nanos }| Some(StatisticDuration { count, ns: nanos });
     let since_epoch = |last: std::time::Instant| {
         (SystemTime::now() - last.elapsed()).duration_since(UNIX_EPOCH).ok()
     };

@@ -19,12 +19,13 @@ mod server;
 mod step;
 
 pub use self::{
-    grpc::{Grpc, GrpcCall, GrpcEndpoint, GrpcOptions, StreamBacklog},
+    grpc::{GrpcCall, GrpcEndpoint, GrpcFrontend, GrpcOptions, StreamFlowState},
     http::{
-        AdminEndpoint, Http, HttpCall, HttpEndpoint, fuzzing, tensor_from_json, tensor_to_json,
+        AdminEndpoint, HttpCall, HttpEndpoint, HttpFrontend, fuzzing, tensor_from_json,
+        tensor_to_json,
     },
-    metrics::Metrics,
-    principal::{Policy, Principal},
-    references::{References, Source},
+    metrics::MetricsFrontend,
+    principal::{CallerPolicy, Principal},
+    references::{ReferenceSource, References},
     server::Server,
 };

@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use bytes::Bytes;
 use despina_base::spelling;
-use despina_core::{config::Draft, repository::Overrides};
+use despina_core::{config::ConfigDraft, repository::Overrides};
 use despina_proto::ModelConfig;
 use despina_tensor::{Error, Quoted, Result};
 use despina_web::Refusal;
@@ -92,7 +92,7 @@ fn privileged_content(overrides: &Overrides, served: Option<&ModelConfig>) -> Op
         return Some("sends files".to_owned());
     }
     // The load itself refuses a config that cannot be read.
-    let config = Draft::from_json("", overrides.config.as_ref()?).ok()?.config;
+    let config = ConfigDraft::from_json("", overrides.config.as_ref()?).ok()?.config;
     let known = served.map(external_settings).unwrap_or_default();
     let (field, _) =
         external_settings(&config).into_iter().find(|setting| !known.contains(setting))?;

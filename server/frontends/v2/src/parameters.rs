@@ -28,7 +28,7 @@ pub fn apply(request: &mut Request, key: &str, value: Parameter) -> Result<()> {
         EMPTY_FINAL => {
             value.to_bool(key)?;
         }
-        despina_plane::THRESHOLD => {
+        despina_plane::REFERENCE_THRESHOLD_PARAMETER => {
             return Err(Error::unsupported("tensors travel by reference only over gRPC"));
         }
         _ if key.starts_with("triton_") => {
@@ -100,7 +100,12 @@ impl TensorParameters {
     /// Returns the request for the output `name`, with these parameters.
     pub fn output(&self, name: Name, regions: ReachableRegions<'_>) -> Result<RequestedOutput> {
         let classes = usize::try_from(self.classes).unwrap_or(usize::MAX);
-        Ok(RequestedOutput { name, classes, destination: self.lease(regions)?, outbox: None })
+        Ok(RequestedOutput {
+            name,
+            classes,
+            destination: self.lease(regions)?,
+            output_allocator: None,
+        })
     }
 }
 

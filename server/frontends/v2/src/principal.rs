@@ -10,7 +10,7 @@ const TENANT_HEADER: HeaderName = HeaderName::from_static("despina-tenant");
 
 /// The flags that widen or narrow what callers may do.
 #[derive(Clone, Copy, Default)]
-pub struct Policy {
+pub struct CallerPolicy {
     /// `--allow-client-shm`. If it is not set, only local callers may use shared memory.
     pub shared_memory: Option<bool>,
     /// `--allow-client-files`. If it is not set, only trusted callers may send files with a load:
@@ -28,7 +28,7 @@ pub struct Principal {
     pub(crate) may_send_files: bool,
 }
 
-impl Policy {
+impl CallerPolicy {
     /// Returns the rights of a call. Its tenant is derived from its key, and then from its
     /// `despina-tenant` header.
     pub fn principal(&self, credential: Credential, peer: &Peer, headers: &HeaderMap) -> Principal {

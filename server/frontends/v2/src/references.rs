@@ -5,7 +5,9 @@
 
 use std::{net::IpAddr, str::FromStr, sync::Arc};
 
-use despina_plane::{Descriptor, Dialer, Limits, Owner, Receiver, Service as Plane};
+use despina_plane::{
+    DataPlaneService, Descriptor, Dialer, Receiver, ReferenceLimits, ReferenceOwner,
+};
 use despina_tensor::{Buffer, Error, Result};
 use http::HeaderMap;
 use ipnet::IpNet;
@@ -13,36 +15,40 @@ use ipnet::IpNet;
 /// The server's two ends of the data plane.
 pub struct References {
     /// Holds the tensors that this server offers.
-    pub(crate) owner: Arc<Owner>,
+    pub(crate) owner: Arc<ReferenceOwner>,
     /// Takes the tensors that others offer.
     receiver: Arc<Receiver>,
     /// The hosts that `--allow-reference-from` lists.
-    sources: Vec<Source>,
+    sources: Vec<ReferenceSource>,
 }
 
 /// A place from which references may be taken, written as `HOST`, `HOST:PORT` or `ADDRESS/BITS`. A
 /// host's name matches only itself, and is not looked up.
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum ReferenceSource {
     Host(String, Option<u16>),
     Network(IpNet),
 }
 
 impl References {
     /// Starts both ends. This must be called in a tokio runtime, which they go on using.
-    pub fn start(limits: Limits, sources: Vec<Source>, dialer: Dialer) -> Self {
-        Self { owner: Owner::start(limits), receiver: Receiver::new(limits.bytes, dialer), sources }
+    pub fn start(limits: ReferenceLimits, sources: Vec<ReferenceSource>, dialer: Dialer) -> Self {
+        Self {
+            owner: ReferenceOwner::start(limits),
+            receiver: Receiver::new(limits.bytes, dialer),
+            sources,
+        }
     }
 
     /// Returns the end that offers tensors, and the end that takes them.
-    pub fn ends(&self) -> (Arc<Owner>, Arc<Receiver>) {
+    pub fn owner_and_receiver(&self) -> (Arc<ReferenceOwner>, Arc<Receiver>) {
         (Arc::clone(&self.owner), Arc::clone(&self.receiver))
     }
 
     /// Returns whether the headers of a call to the data plane name a tensor that is on offer. Such
     /// a call needs no API key, since the tensor's id cannot be guessed.
     pub fn is_named_by(&self, headers: &HeaderMap) -> bool {
-        Plane::admits(&self.owner, headers)
+        DataPlaneService::admits(&self.owner, headers)
     }
 
     /// Takes the tensor that `descriptor` names, if it is this server's own or comes from an
@@ -50,10 +56,10 @@ impl References {
     pub(crate) async fn take(
         &self,
         descriptor: &Descriptor,
-        extra: Option<&Source>,
+        extra: Option<&ReferenceSource>,
     ) -> Result<Buffer> {
         let address = &descriptor.address;
-        if self.owner.made(descriptor) {
+        if self.owner.issued(descriptor) {
             return self.owner.take(descriptor).map(Buffer::Shared);
         }
         if !self.sources.iter().chain(extra).any(|source| source.allows(address)) {
@@ -68,7 +74,7 @@ impl References {
     }
 }
 
-impl Source {
+impl ReferenceSource {
     /// Returns whether `address`, which must be `HOST:PORT`, belongs to this source.
     fn allows(&self, address: &str) -> bool {
         let Ok(Self::Host(host, port @ Some(_))) = address.parse() else { return false };
@@ -81,7 +87,7 @@ impl Source {
     }
 }
 
-impl FromStr for Source {
+impl FromStr for ReferenceSource {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -137,7 +143,7 @@ mod tests {
             ("0.0.0.0/0", "name:9", false),
         ] {
             assert_eq!(
-                source.parse::<Source>().unwrap().allows(address),
+                source.parse::<ReferenceSource>().unwrap().allows(address),
                 expected,
                 "{source} {address}"
             );
@@ -145,7 +151,7 @@ mod tests {
         assert!(
             ["*", "", "10.0.0.0/33", "010.0.0.0/8", "::/129", "a:b"]
                 .iter()
-                .all(|source| source.parse::<Source>().is_err())
+                .all(|source| source.parse::<ReferenceSource>().is_err())
         );
     }
 }

@@ -11,12 +11,12 @@ use despina_core::{
     settings::LogSettings,
     trace::{TraceSettings, TraceValues},
 };
-use despina_tensor::{Error, Quoted, Registry, Result};
+use despina_tensor::{Error, Quoted, RegionRegistry, Result};
 use despina_web::Offload;
 use futures_util::future::BoxFuture;
 use tokio::sync::{Semaphore, watch};
 
-use crate::{Policy, References, regions::Exporters};
+use crate::{CallerPolicy, References, regions::Exporters};
 
 /// How often a stopping server checks whether its last sequence has ended.
 const SEQUENCE_POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -28,9 +28,9 @@ pub struct Server {
     pub name: String,
     pub models: Arc<Models>,
     pub repository: Arc<Repository>,
-    pub policy: Policy,
+    pub policy: CallerPolicy,
     /// The shared-memory regions that clients have registered.
-    pub regions: Registry,
+    pub regions: RegionRegistry,
     pub exporters: Exporters,
     pub references: References,
     pub log: Arc<LogSettings>,

@@ -51,12 +51,12 @@ impl<B: RequestBody> RequestBody for &mut B {
 
 /// A whole HTTP body or gRPC message. Keep its charge until a model's queue counts the request that
 /// was decoded from it.
-pub struct Received {
+pub struct ReceivedBody {
     pub bytes: Bytes,
     pub charge: Charge,
 }
 
-impl Deref for Received {
+impl Deref for ReceivedBody {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
@@ -105,7 +105,7 @@ impl BodyBuffer {
 
 /// The limit on a body's size, which applies both before and after decompression.
 #[derive(Clone, Copy)]
-pub struct Limit {
+pub struct BodyLimit {
     pub byte_size: usize,
     /// What the error tells the sender of a larger body to do.
     pub advice: &'static str,
@@ -118,16 +118,16 @@ pub struct Limit {
 pub async fn read(
     headers: &HeaderMap,
     mut body: impl RequestBody,
-    limit: Limit,
+    limit: BodyLimit,
     aligned_at: impl FnOnce() -> usize,
-) -> Result<Received> {
+) -> Result<ReceivedBody> {
     let declared = usize::try_from(body.size_hint().lower()).unwrap_or(usize::MAX);
     if declared > limit.byte_size {
         refuse(headers, body).await;
         return Err(too_large(&format!("the body has {declared} bytes"), limit));
     }
     match read_parts(&mut body, declared, limit, aligned_at).await {
-        Ok(bytes) => Ok(Received { bytes, charge: body.take_charge() }),
+        Ok(bytes) => Ok(ReceivedBody { bytes, charge: body.take_charge() }),
         Err(error) => {
             discard(body).await;
             Err(error)
@@ -138,7 +138,7 @@ pub async fn read(
 async fn read_parts(
     body: &mut impl RequestBody,
     declared: usize,
-    limit: Limit,
+    limit: BodyLimit,
     aligned_at: impl FnOnce() -> usize,
 ) -> Result<Bytes> {
     let Some(first) = next_part(body).await? else { return Ok(Bytes::new()) };
@@ -179,7 +179,7 @@ async fn discard(mut body: impl RequestBody) {
     let _ = Box::pin(tokio::time::timeout(DISCARD_TIME, to_the_end)).await;
 }
 
-pub(crate) fn too_large(finding: &str, Limit { byte_size, advice }: Limit) -> Error {
+pub(crate) fn too_large(finding: &str, BodyLimit { byte_size, advice }: BodyLimit) -> Error {
     Error::invalid(format!("{finding}, over the limit of {byte_size} bytes; {advice}"))
 }
 

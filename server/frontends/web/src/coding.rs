@@ -12,7 +12,7 @@ use http::{
 
 use crate::{
     Offload,
-    body::{Body, Limit, Received, too_large},
+    body::{Body, BodyLimit, ReceivedBody, too_large},
 };
 
 /// A body is decompressed in steps, whose outputs grow from the first of these sizes to the second.
@@ -94,9 +94,9 @@ impl Coding {
     pub async fn decompress(
         self,
         offload: &Offload,
-        Received { bytes, mut charge }: Received,
+        ReceivedBody { bytes, mut charge }: ReceivedBody,
         max_bytes: usize,
-    ) -> Result<Option<Received>> {
+    ) -> Result<Option<ReceivedBody>> {
         let compressed_bytes = bytes.len();
         let mut state =
             Decompression { decompressor: Decompressor::new(self, bytes), output: Vec::new() };
@@ -119,7 +119,7 @@ impl Coding {
             }
             if is_done {
                 charge.force(state.output.len());
-                return Ok(Some(Received { bytes: state.output.into(), charge }));
+                return Ok(Some(ReceivedBody { bytes: state.output.into(), charge }));
             }
             step_bytes = (step_bytes * 16).min(LARGEST_STEP_BYTES);
         }
@@ -168,9 +168,9 @@ impl Decompression {
 pub async fn decompress(
     offload: &Offload,
     headers: &HeaderMap,
-    body: Received,
-    limit: Limit,
-) -> Result<Received> {
+    body: ReceivedBody,
+    limit: BodyLimit,
+) -> Result<ReceivedBody> {
     let Some(name) =
         headers.get(CONTENT_ENCODING).filter(|name| *name != "identity" && !name.is_empty())
     else {

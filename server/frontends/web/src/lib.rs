@@ -12,7 +12,7 @@ pub mod offload;
 mod peer;
 
 pub use self::{
-    body::{Body, EVENT_STREAM, JSON, Received, RequestBody, respond},
+    body::{Body, EVENT_STREAM, JSON, ReceivedBody, RequestBody, respond},
     budget::{Charge, IncomingBudget},
     credential::{Credential, Refusal},
     metered::MeteredBody,

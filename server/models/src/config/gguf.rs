@@ -58,9 +58,8 @@ impl GgufConfig<'_> {
     /// Reads the settings that every decoder has.
     pub fn decoder(&self, model_type: &'static str) -> Result<DecoderConfig> {
         if self.nonzero::<u64>("expert_count")?.is_some() {
-            return Err(Error::unsupported(
-                "a mixture of experts is not supported; use a dense model",
-            ));
+            return Err(Error::unsupported("a mixture of experts is not supported")
+                .with_advice("use a dense model"));
         }
         let prediction_layers = self.key("nextn_predict_layers");
         self.metadata.refuse_unless(&prediction_layers, is_falsy, "use a file without them")?;

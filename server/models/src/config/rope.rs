@@ -75,9 +75,10 @@ impl RopeConfig {
             Some("yarn") => self.apply_yarn(&mut rope),
             Some(other) => {
                 return Err(Error::unsupported(format!(
-                    "RoPE scaling {} is not supported; linear, dynamic, llama3 and yarn are",
+                    "RoPE scaling {} is not supported",
                     Quoted(other)
-                )));
+                ))
+                .with_advice("linear, dynamic, llama3 and yarn are"));
             }
         }
         check_finite(&rope.frequencies, rope.attention_factor)?;

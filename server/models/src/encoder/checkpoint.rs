@@ -37,7 +37,7 @@ impl EncoderCheckpoint {
     }
 
     /// Estimates the bytes that the weights take once they are loaded.
-    pub fn likely_bytes(&self, quantization: Option<Quantization>) -> usize {
+    pub fn estimated_bytes(&self, quantization: Option<Quantization>) -> usize {
         self.tensors.loaded_bytes(quantization)
     }
 

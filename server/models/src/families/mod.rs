@@ -68,8 +68,6 @@ fn find(matches: impl Fn(&Family) -> bool) -> Option<&'static Family> {
 fn unsupported(given: String) -> Error {
     let supported: Vec<_> =
         FAMILIES.iter().map(|family| format!("{} ({})", family.model_type, family.class)).collect();
-    Error::unsupported(format!(
-        "architecture {given} is not supported; those that work are {}",
-        supported.join(", ")
-    ))
+    Error::unsupported(format!("architecture {given} is not supported"))
+        .with_advice(format_args!("those that work are {}", supported.join(", ")))
 }

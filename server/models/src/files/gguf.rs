@@ -95,8 +95,8 @@ impl GgufHeader {
         let in_file = |error: Error| error.context(self.file.path.display());
         let parts: Option<u64> = self.metadata.get("split.count").map_err(in_file)?;
         if parts.is_some_and(|count| count > 1) {
-            let problem = "it is one part of a model; join them with llama-gguf-split --merge";
-            return Err(in_file(Error::unsupported(problem)));
+            let error = Error::unsupported("it is one part of a model");
+            return Err(in_file(error.with_advice("join them with llama-gguf-split --merge")));
         }
         let alignment: u32 = self.metadata.get("general.alignment").map_err(in_file)?.unwrap_or(32);
         let data_start = self.byte_size.next_multiple_of(alignment.max(1).into());
@@ -121,10 +121,8 @@ impl TensorInfo {
         let known = UNSUPPORTED_FORMATS.iter().find(|(known, _)| *known == number);
         let format = known.map_or(format!("of type {number}"), |(_, name)| (*name).to_owned());
         let supported = WeightFormat::ALL.map(|format| format!("{format:?}")).join(", ");
-        Err(Error::unsupported(format!(
-            "{} is {format}; the types that work are {supported}",
-            Quoted(&self.name)
-        )))
+        Err(Error::unsupported(format!("{} is {format}", Quoted(&self.name)))
+            .with_advice(format_args!("the types that work are {supported}")))
     }
 }
 

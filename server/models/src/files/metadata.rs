@@ -52,7 +52,7 @@ impl Metadata {
     ) -> Result<()> {
         match self.value(key) {
             Some(value) if !is_harmless(value) => {
-                Err(Error::unsupported(format!("'{key}' is not supported; {advice}")))
+                Err(Error::unsupported(format!("'{key}' is not supported")).with_advice(advice))
             }
             _ => Ok(()),
         }

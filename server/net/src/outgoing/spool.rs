@@ -13,7 +13,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use despina_v2::StreamBacklog;
+use despina_v2::StreamFlowState;
 use hyper::body::{Body, Frame};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
@@ -29,7 +29,7 @@ const JOINED_BYTES: usize = 16 << 10;
 /// The body that hyper polls in place of a stream's own. It returns the frames that wait in the queue.
 pub struct SpooledBody {
     queue: Arc<Mutex<FrameQueue>>,
-    backlog: Arc<StreamBacklog>,
+    flow_state: Arc<StreamFlowState>,
     /// hyper drops this body when the client disconnects. That ends the task, which cancels the
     /// stream's requests.
     _task: AbortOnDropHandle<()>,
@@ -50,7 +50,7 @@ struct FrameQueue {
 
 impl SpooledBody {
     /// Starts the task that polls `body`. `charge` is resized to count what the stream holds.
-    pub fn new<B>(body: B, backlog: Arc<StreamBacklog>, charge: OutgoingCharge) -> Self
+    pub fn new<B>(body: B, flow_state: Arc<StreamFlowState>, charge: OutgoingCharge) -> Self
     where
         B: Body<Data = Bytes, Error = Status> + Send + 'static,
     {
@@ -64,8 +64,9 @@ impl SpooledBody {
             writer_waker: None,
         };
         let queue = Arc::new(Mutex::new(queue));
-        let task = tokio::spawn(fill(QueueWriter(Arc::clone(&queue)), Arc::clone(&backlog), body));
-        Self { queue, backlog, _task: AbortOnDropHandle::new(task) }
+        let task =
+            tokio::spawn(fill(QueueWriter(Arc::clone(&queue)), Arc::clone(&flow_state), body));
+        Self { queue, flow_state, _task: AbortOnDropHandle::new(task) }
     }
 }
 
@@ -84,7 +85,7 @@ impl Drop for QueueWriter {
 /// Polls the stream's body to its end, and queues each frame.
 async fn fill(
     writer: QueueWriter,
-    backlog: Arc<StreamBacklog>,
+    flow_state: Arc<StreamFlowState>,
     body: impl Body<Data = Bytes, Error = Status>,
 ) {
     let mut body = pin!(body);
@@ -99,9 +100,9 @@ async fn fill(
             queue.byte_size += data.map_or(0, Bytes::len);
             // The counts are shared between threads, so a run of frames changes them once, at its end.
             if data.is_none() {
-                queue.charge.resize(queue.byte_size, backlog.withheld_bytes());
+                queue.charge.resize(queue.byte_size, flow_state.withheld_bytes());
             }
-            if polled.is_pending() && backlog.is_awaited() {
+            if polled.is_pending() && flow_state.is_awaited() {
                 queue.writer_waker = Some(context.waker().clone());
             }
             let Some(frame) = ready!(polled) else { return Poll::Ready(()) };
@@ -163,8 +164,8 @@ impl Body for SpooledBody {
         let byte_size = frame.as_ref().ok().and_then(Frame::data_ref).map_or(0, Bytes::len);
         wake(&mut queue.writer_waker);
         queue.byte_size -= byte_size;
-        queue.charge.resize(queue.byte_size, self.backlog.withheld_bytes());
-        self.backlog.note_read(byte_size);
+        queue.charge.resize(queue.byte_size, self.flow_state.withheld_bytes());
+        self.flow_state.note_read(byte_size);
         Poll::Ready(Some(frame))
     }
 }

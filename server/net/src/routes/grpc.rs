@@ -2,7 +2,7 @@
 //!
 //! The first row that matches a call answers it. Inference is the first row, so it costs no search.
 
-use despina_plane::Service as Plane;
+use despina_plane::DataPlaneService;
 use despina_tensor::Quoted;
 use despina_v2::GrpcEndpoint;
 use tonic::Status;
@@ -35,7 +35,7 @@ static ROUTES: &[GrpcRoute] = {
         // A method that is added to the service without a row needs an admin key.
         rpc(KSERVE, Any, REPOSITORY_ADMIN, Admin),
 
-        rpc(Plane::NAME, Any, INFERENCE, DataPlane),
+        rpc(DataPlaneService::NAME, Any, INFERENCE, DataPlane),
         rpc("grpc.health.v1.Health", Any, SERVER_HEALTH, Health).unlogged(),
         rpc("grpc.reflection.v1.ServerReflection", Any, METADATA, Reflection).streaming(),
         rpc("grpc.reflection.v1alpha.ServerReflection", Any, METADATA, ReflectionV1Alpha).streaming(),

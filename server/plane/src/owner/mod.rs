@@ -1,11 +1,11 @@
 //! Holds the tensors that this process has offered by reference, within limits of bytes and time.
 //!
-//! A tensor goes through three steps. An [`Outlet`] allocates its memory, [`Owner::offer`]
+//! A tensor goes through three steps. An [`OfferAllocator`] allocates its memory, [`ReferenceOwner::offer`]
 //! publishes it once it is written, and the offer ends when a receiver releases the tensor or it
 //! expires. Its segment then returns to a pool, so that the next tensor needs no new mapping on
 //! either side.
 
-mod outlet;
+mod allocator;
 
 use std::{
     collections::HashMap,
@@ -23,7 +23,7 @@ use tokio::{
     task::JoinSet,
 };
 
-pub use self::outlet::Outlet;
+pub use self::allocator::OfferAllocator;
 use crate::{Descriptor, descriptor::Location, dialer, handover, random_id, status::tensor_gone};
 
 /// The limit on allocations and idle segments, each of which may hold a file descriptor and a
@@ -34,24 +34,24 @@ pub(crate) const SEGMENT_IDLE_TIME: Duration = Duration::from_secs(3);
 /// How often expired offers and idle segments are looked for, while there are any.
 pub(crate) const SWEEP_INTERVAL: Duration = Duration::from_millis(250);
 
-/// The limits on what an [`Owner`] holds.
+/// The limits on what a [`ReferenceOwner`] holds.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct ReferenceLimits {
     /// The budget for all tensors together. When it is full, the oldest offers end early.
     pub bytes: usize,
     /// How long an offer lasts if nobody takes it.
     pub lifetime: Duration,
 }
 
-impl Limits {
+impl ReferenceLimits {
     pub const DEFAULT: Self = Self { bytes: 4 << 30, lifetime: Duration::from_secs(60) };
 }
 
 /// The offering side of the data plane, which keeps each tensor until a receiver is done with it.
-pub struct Owner {
+pub struct ReferenceOwner {
     /// A random id, which names the handover socket and marks this owner's descriptors.
     id: u128,
-    limits: Limits,
+    limits: ReferenceLimits,
     state: Mutex<OwnerState>,
     /// Wakes the task that sweeps, which sleeps while the budget is empty.
     has_work: Arc<Notify>,
@@ -83,8 +83,8 @@ struct Offer {
 
 /// A shared-memory segment that holds one tensor after another.
 struct PooledSegment {
-    /// The outlet that created the segment, which is the only one that may reuse it.
-    outlet_id: u128,
+    /// The allocator that created the segment, which is the only one that may reuse it.
+    allocator_id: u128,
     /// A random id, under which a receiver keeps its mapping of the segment.
     serial: u128,
     /// The number of the tensor that the segment holds now.
@@ -95,17 +95,17 @@ struct PooledSegment {
 /// One tensor's share of the budget. It is attached to the tensor's region, so it is dropped with
 /// the last lease, which frees the share or returns the segment to the pool.
 struct Allocation {
-    owner: Weak<Owner>,
+    owner: Weak<ReferenceOwner>,
     capacity: usize,
     /// The tensor's segment, or `None` if the tensor is on a GPU.
     pooled: Option<PooledSegment>,
-    /// Set once [`Owner::take`] has taken the tensor back, after which it serves only as an input.
+    /// Set once [`ReferenceOwner::take`] has taken the tensor back, after which it serves only as an input.
     is_taken_back: AtomicBool,
 }
 
-impl Owner {
+impl ReferenceOwner {
     /// Starts an owner, whose background tasks run on the current tokio runtime.
-    pub fn start(limits: Limits) -> Arc<Self> {
+    pub fn start(limits: ReferenceLimits) -> Arc<Self> {
         Arc::new_cyclic(|owner: &Weak<Self>| {
             let id = random_id();
             let has_work = Arc::<Notify>::default();
@@ -137,7 +137,7 @@ impl Owner {
         })
     }
 
-    /// Offers a tensor that an [`Outlet`] of this owner allocated, once it has been written.
+    /// Offers a tensor that an [`OfferAllocator`] of this owner allocated, once it has been written.
     /// `address` is where receivers reach the owner's gRPC service. Returns `None` for any other
     /// lease.
     pub fn offer(&self, lease: &Lease, address: &str) -> Option<Descriptor> {
@@ -166,7 +166,7 @@ impl Owner {
     }
 
     /// Returns whether this owner issued the descriptor.
-    pub fn made(&self, descriptor: &Descriptor) -> bool {
+    pub fn issued(&self, descriptor: &Descriptor) -> bool {
         descriptor.owner == self.id
     }
 
@@ -264,7 +264,7 @@ impl Owner {
         Some(Arc::clone(&pooled.segment))
     }
 
-    /// Returns the allocation behind a lease, if one of this owner's outlets made it.
+    /// Returns the allocation behind a lease, if one of this owner's allocators made it.
     fn allocation_of<'a>(&self, lease: &'a Lease) -> Option<&'a Allocation> {
         lease
             .attachment::<Allocation>()

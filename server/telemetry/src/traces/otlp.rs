@@ -2,7 +2,7 @@
 
 use std::{path::Path, thread, time::Duration};
 
-use despina_core::config::read_text;
+use despina_base::text_file;
 use despina_plane::pem;
 use despina_tensor::{Error, Result};
 use opentelemetry_otlp::{
@@ -104,7 +104,8 @@ impl CollectorCredentials {
     fn read() -> Result<Self> {
         let file = |name: &str, check: fn(&[u8]) -> Result<()>| {
             let Some(path) = otlp_setting(name) else { return Ok(None) };
-            let content = read_text(Path::new(&path)).and_then(|pem| check(&pem).map(|()| pem));
+            let content =
+                text_file::read(Path::new(&path)).and_then(|pem| check(&pem).map(|()| pem));
             content
                 .map(Some)
                 .map_err(|error| error.context(format_args!("OTEL_EXPORTER_OTLP_{name}")))

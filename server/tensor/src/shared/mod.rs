@@ -2,7 +2,7 @@
 //!
 //! A [`Region`] is a named block of such memory, and a [`Lease`] is a tensor's range of one. The
 //! memory is a client's POSIX shared-memory [`Object`], a sealed [`Segment`], or a GPU's. The
-//! [`Registry`] holds the regions that clients have registered.
+//! [`RegionRegistry`] holds the regions that clients have registered.
 
 #[allow(unsafe_code)]
 mod fault;
@@ -16,13 +16,13 @@ mod segment;
 pub use self::{
     object::Object,
     region::{Lease, Memory, Region},
-    registry::{Regions, Registry, Unregistered},
+    registry::{RegionRegistry, Regions, Unregistered},
     segment::Segment,
 };
 use crate::{Device, Result};
 
 /// Allocates the memory of the outputs that a caller takes by reference.
-pub trait Outbox: Send + Sync + std::fmt::Debug {
+pub trait OutputAllocator: Send + Sync + std::fmt::Debug {
     /// Returns memory for an output, on `device` if that is set. Returns `None` if an output of
     /// this size is to be sent in the response as usual.
     fn allocate(&self, byte_size: usize, device: Option<Device>) -> Result<Option<Lease>>;

@@ -50,7 +50,7 @@ impl Region {
 
     /// Returns a lease on the whole region, and attaches a value that is dropped when the last
     /// lease has ended. The value may own the memory, or tell its owner that it is free.
-    pub fn kept_by(self, attachment: impl Any + Send + Sync) -> Lease {
+    pub fn into_lease(self, attachment: impl Any + Send + Sync) -> Lease {
         let region = Arc::new(Self { attachment: Some(Box::new(attachment)), ..self });
         Lease { range: 0..region.byte_size() as usize, region }
     }
@@ -127,7 +127,7 @@ impl Lease {
         &self.region
     }
 
-    /// Returns the value that [`Region::kept_by`] attached to the region, if it has the type `T`.
+    /// Returns the value that [`Region::into_lease`] attached to the region, if it has the type `T`.
     pub fn attachment<T: Any>(&self) -> Option<&T> {
         self.region.attachment.as_ref()?.downcast_ref()
     }

@@ -19,17 +19,17 @@ type TenantId = [u8; 16];
 
 /// The regions of all tenants.
 #[derive(Default)]
-pub struct Registry {
+pub struct RegionRegistry {
     registered: RwLock<BTreeMap<TenantId, BTreeMap<String, Arc<Region>>>>,
     /// The regions that have been unregistered, but that requests may still be using.
     draining: Mutex<Vec<(TenantId, Weak<Region>)>>,
 }
 
-/// One tenant's part of the [`Registry`]. As in Triton, system and CUDA regions share one set of
+/// One tenant's part of the [`RegionRegistry`]. As in Triton, system and CUDA regions share one set of
 /// names.
 #[derive(Clone, Copy)]
 pub struct Regions<'a> {
-    registry: &'a Registry,
+    registry: &'a RegionRegistry,
     tenant: TenantId,
 }
 
@@ -52,7 +52,7 @@ impl Unregistered {
     }
 }
 
-impl Registry {
+impl RegionRegistry {
     /// Returns one tenant's regions.
     pub fn of(&self, tenant: TenantId) -> Regions<'_> {
         Regions { registry: self, tenant }
@@ -152,7 +152,7 @@ impl Regions<'_> {
         Ok(Arc::downgrade(&region))
     }
 
-    /// Works like [`Registry::unregister`], but chooses only among this tenant's regions.
+    /// Works like [`RegionRegistry::unregister`], but chooses only among this tenant's regions.
     pub fn unregister(&self, mut is_chosen: impl FnMut(&Arc<Region>) -> bool) -> Unregistered {
         self.registry.unregister(|tenant, region| *tenant == self.tenant && is_chosen(region))
     }

@@ -8,15 +8,15 @@ use despina_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    reader::{Input, Reader, Words, truncation},
+    reader::{EncoderInput, InputBuilder, TokenizedText, truncation},
     similarity::{Similarity, normalize},
 };
-use crate::{Tokenizer, identity::Identity};
+use crate::{Tokenizer, identity::ModelIdentity};
 
 /// What a frontend needs in order to call an encoder, which returns one vector for each input.
 pub struct Encoding {
     pub tokenizer: Tokenizer,
-    pub purpose: Purpose,
+    pub purpose: EncoderPurpose,
     /// The number of values in a vector.
     pub dimensions: usize,
     /// Whether each vector has a length (L2 norm) of 1.
@@ -35,12 +35,12 @@ pub struct Encoding {
     /// Other names for the model, such as its hub id.
     pub aliases: Vec<String>,
     /// The hash of the model's engine and weights. Only a cluster's workers compute it.
-    pub identity: Option<Identity>,
+    pub identity: Option<ModelIdentity>,
 }
 
 /// What an encoder's output vector is.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Purpose {
+pub enum EncoderPurpose {
     /// The vector is an embedding.
     Embeds,
     /// The vector holds the scores of a cross-encoder, or of any other classifier.

@@ -23,14 +23,14 @@ const FOREIGN_IDS_ADVICE: &str = "send text, or ids from the model's own tokeniz
 
 /// One input of an encoder, with its special tokens.
 #[derive(Clone, Default)]
-pub struct Input {
+pub struct EncoderInput {
     pub tokens: Vec<Token>,
     /// Each token's segment, which `transformers` calls its token type id.
     pub types: Vec<u8>,
 }
 
 /// A tokenised text, without special tokens and before truncation.
-pub struct Words {
+pub struct TokenizedText {
     /// The tokens of the text, or of the part of it that was tokenised.
     tokens: Vec<Token>,
     /// The whole text, if only a part of it was tokenised.
@@ -39,7 +39,7 @@ pub struct Words {
     full_count: OnceLock<TokenCount>,
 }
 
-impl Words {
+impl TokenizedText {
     fn is_whole(&self) -> bool {
         self.whole_text.is_none()
     }
@@ -85,7 +85,7 @@ impl TokenCount {
 
 /// Builds the inputs of one request. In each method, `field` is the part of the request that errors
 /// name.
-pub struct Reader<'a> {
+pub struct InputBuilder<'a> {
     encoding: &'a Encoding,
     /// The special tokens around a single text, and those around a pair.
     layouts: [SpecialTokenLayout; 2],
@@ -96,12 +96,12 @@ pub struct Reader<'a> {
 impl Encoding {
     /// Returns a reader for one request. `truncation` is the length to cut an input to, in place of
     /// refusing it. The model's context length is used if that is less.
-    pub fn reader(&self, truncation: Option<usize>) -> Result<Reader<'_>> {
+    pub fn reader(&self, truncation: Option<usize>) -> Result<InputBuilder<'_>> {
         let layout = |shape| -> Result<SpecialTokenLayout> {
             let layout = self.tokenizer.special_token_layout(shape)?;
             Ok(if self.has_segments { layout } else { layout.without_segments() })
         };
-        Ok(Reader {
+        Ok(InputBuilder {
             encoding: self,
             layouts: [layout(InputShape::Single)?, layout(InputShape::Pair)?],
             truncation: truncation.map(|length| length.min(self.context)),
@@ -109,15 +109,15 @@ impl Encoding {
     }
 }
 
-impl Reader<'_> {
+impl InputBuilder<'_> {
     /// Builds the input for a single text.
-    pub fn text(&self, field: &str, text: &str) -> Result<Input> {
+    pub fn text(&self, field: &str, text: &str) -> Result<EncoderInput> {
         let is_first = true;
         self.input(field, &[&self.words(field, text, is_first)?])
     }
 
     /// Tokenises a text for [`Self::input`]. The first text of an input gets the model's prompt.
-    pub fn words(&self, field: &str, text: &str, is_first: bool) -> Result<Words> {
+    pub fn words(&self, field: &str, text: &str, is_first: bool) -> Result<TokenizedText> {
         let Encoding { context, prompt, .. } = self.encoding;
         let prompted =
             if is_first && !prompt.is_empty() { &format!("{prompt}{text}") } else { text };
@@ -144,7 +144,7 @@ impl Reader<'_> {
             ));
         }
         let whole_text = if is_whole { None } else { Some(prompted.into()) };
-        Ok(Words { tokens, whole_text, full_count: OnceLock::new() })
+        Ok(TokenizedText { tokens, whole_text, full_count: OnceLock::new() })
     }
 
     /// Tokenises up to `byte_size` bytes from the side of a text that truncation keeps. Returns the
@@ -162,7 +162,7 @@ impl Reader<'_> {
     }
 
     /// Builds the input for one text or a pair: truncates them, and adds the special tokens.
-    pub fn input(&self, field: &str, texts: &[&Words]) -> Result<Input> {
+    pub fn input(&self, field: &str, texts: &[&TokenizedText]) -> Result<EncoderInput> {
         let layout = &self.layouts[texts.len() - 1];
         let special_count = layout.special_token_count();
         let mut lengths: Vec<usize> = texts.iter().map(|text| text.tokens.len()).collect();
@@ -188,12 +188,16 @@ impl Reader<'_> {
         let kept_parts: Vec<&[Token]> = kept_parts.collect();
         let (tokens, types): (Vec<Token>, Vec<u8>) = layout.fill(&kept_parts).unzip();
         self.check_ids(field, &tokens)?;
-        Ok(Input { tokens, types })
+        Ok(EncoderInput { tokens, types })
     }
 
     /// Returns how many tokens each text of a pair keeps, of `room` for both. This is `longest_first`
     /// of `transformers`: the longer text is cut first, and keeps the odd token if both are cut.
-    fn truncated_pair_lengths(&self, room: usize, texts: [&Words; 2]) -> Result<[usize; 2]> {
+    fn truncated_pair_lengths(
+        &self,
+        room: usize,
+        texts: [&TokenizedText; 2],
+    ) -> Result<[usize; 2]> {
         let [first, second] = texts.map(|text| text.tokens.len());
         let half = room / 2;
         if first <= half {
@@ -209,7 +213,7 @@ impl Reader<'_> {
     }
 
     /// Compares the token counts of two texts, and tokenises more of them only if it must.
-    fn compare_lengths(&self, texts: [&Words; 2]) -> Result<Ordering> {
+    fn compare_lengths(&self, texts: [&TokenizedText; 2]) -> Result<Ordering> {
         let [first, second] = texts.map(|text| TokenCount::new(&text.tokens, text.is_whole()));
         if let Some(order) = first.compare(second) {
             return Ok(order);
@@ -225,7 +229,7 @@ impl Reader<'_> {
 
     /// Counts a text's tokens as far as the limit allows. A query is in many pairs, so the count is
     /// remembered.
-    fn full_count(&self, text: &Words) -> Result<TokenCount> {
+    fn full_count(&self, text: &TokenizedText) -> Result<TokenCount> {
         let Some(whole_text) = &text.whole_text else {
             return Ok(TokenCount::Exactly(text.tokens.len()));
         };
@@ -238,7 +242,7 @@ impl Reader<'_> {
 
     /// Checks and truncates an input that the caller has tokenised. The ids must begin and end with
     /// the special tokens that the model's tokenizer gives every input, and truncation keeps those.
-    pub fn ids(&self, field: &str, mut input: Input) -> Result<Input> {
+    pub fn ids(&self, field: &str, mut input: EncoderInput) -> Result<EncoderInput> {
         self.check_ids(field, &input.tokens)?;
         let Some([prefix_length, suffix_length]) = self.special_lengths(&input.tokens) else {
             let [prefix, suffix] = self.layouts[0].prefix_and_suffix();

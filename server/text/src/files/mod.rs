@@ -24,6 +24,6 @@ mod tokenizer_class;
 
 pub use self::{
     config_file::unknown_keys,
-    parts::{Parts, stated_sizes},
-    tokenizer::{Configured, tokenizer_in},
+    parts::{LanguageParts, stated_sizes},
+    tokenizer::{ConfiguredTokenizer, load_tokenizer},
 };

@@ -9,16 +9,16 @@ use serde_json::{Map, Value};
 use super::{
     config_file::{read_object, unknown_keys},
     generation_config,
-    tokenizer::{Configured, tokenizer_in},
+    tokenizer::{ConfiguredTokenizer, load_tokenizer},
 };
-use crate::{Fields, Language, Sampling, Templates, Token, Tokenizer, template};
+use crate::{Fields, Language, SamplingParams, Templates, Token, Tokenizer, template};
 
 /// The name of each chat template that can have a file of its own, and that file.
 const TEMPLATE_FILES: [(&str, &str); 2] =
     [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")];
 
 /// The parts of a [`Language`] that are known before the model's weights are loaded.
-pub struct Parts {
+pub struct LanguageParts {
     pub tokenizer: Tokenizer,
     pub templates: Templates,
     /// The tokens that end an answer.
@@ -29,7 +29,7 @@ pub struct Parts {
     pub warnings: Vec<String>,
 }
 
-impl Parts {
+impl LanguageParts {
     /// The files that are read from a folder besides tokenizer.json. A model may lack any of them.
     pub const OPTIONAL_FILES: [&str; 7] = [
         "config.json",
@@ -45,8 +45,8 @@ impl Parts {
     /// generation_config.json from `model_folder`. The two are usually the same folder.
     pub fn from_folder(tokenizer_folder: &Path, model_folder: &Path) -> Result<Self> {
         let lowercases = false;
-        let Configured { tokenizer, special_tokens, warnings, .. } =
-            tokenizer_in(tokenizer_folder, lowercases)?;
+        let ConfiguredTokenizer { tokenizer, special_tokens, warnings, .. } =
+            load_tokenizer(tokenizer_folder, lowercases)?;
         let templates = Templates { sources: read_templates(tokenizer_folder)?, special_tokens };
         let config = read_object(model_folder, "config.json")?;
         let mut generation = read_object(model_folder, "generation_config.json")?;
@@ -81,8 +81,11 @@ impl Parts {
             return Ok(());
         };
         Err(Error::unsupported(format!(
-            "'{name}' in the model's generation config is not supported; to serve the model \
-             without it, put \"override_generation_config\": {{\"{name}\": null}} in its model.json"
+            "'{name}' in the model's generation config is not supported"
+        ))
+        .with_advice(format_args!(
+            "to serve the model without it, put \"override_generation_config\": \
+                 {{\"{name}\": null}} in its model.json"
         )))
     }
 
@@ -145,8 +148,8 @@ impl Parts {
     }
 }
 
-fn read_sampling_defaults(generation: &mut Fields) -> Result<Sampling> {
-    let mut defaults = Sampling::default().read_distribution(generation)?;
+fn read_sampling_defaults(generation: &mut Fields) -> Result<SamplingParams> {
+    let mut defaults = SamplingParams::default().read_distribution(generation)?;
     if generation.flag("do_sample")? == Some(false) {
         defaults.temperature = 0.0;
     }
@@ -174,7 +177,7 @@ fn read_templates(folder: &Path) -> Result<BTreeMap<String, String>> {
     for (name, file) in TEMPLATE_FILES {
         let file = folder.join(file);
         if file.exists() {
-            from_files.insert(name.to_owned(), Parts::read_template(&file)?);
+            from_files.insert(name.to_owned(), LanguageParts::read_template(&file)?);
         }
     }
     if from_files.contains_key("default") {

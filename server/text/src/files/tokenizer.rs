@@ -62,7 +62,7 @@ const HARMLESS_KEYS: [&str; 38] = [
 ];
 
 /// A tokenizer, and what its files say about how to use it.
-pub struct Configured {
+pub struct ConfiguredTokenizer {
     pub tokenizer: Tokenizer,
     /// The text of each special token, under the name that templates use, such as `bos_token`.
     pub special_tokens: Map<String, Value>,
@@ -83,7 +83,7 @@ struct SpecialTokens {
 
 /// Loads the tokenizer in a folder. With `lowercases`, all of a text but its special tokens is first
 /// made lower case, as `do_lower_case` of sentence-transformers asks.
-pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
+pub fn load_tokenizer(folder: &Path, lowercases: bool) -> Result<ConfiguredTokenizer> {
     let file = folder.join("tokenizer.json");
     if !file.exists() {
         return Err(Error::invalid(format!(
@@ -126,7 +126,7 @@ pub fn tokenizer_in(folder: &Path, lowercases: bool) -> Result<Configured> {
     let tokenizer = Tokenizer::from_json(tokenizer_json.to_string().as_bytes())
         .map_err(|error| error.context(file.display()))?;
     let warnings = unknown_keys("tokenizer_config.json", settings.unknown()).into_iter().collect();
-    Ok(Configured { tokenizer, special_tokens, truncates_left, has_segments, warnings })
+    Ok(ConfiguredTokenizer { tokenizer, special_tokens, truncates_left, has_segments, warnings })
 }
 
 /// Puts a `Lowercase` step first in a normalizer that has none.

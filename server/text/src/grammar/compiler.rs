@@ -16,9 +16,9 @@ use parking_lot::Mutex;
 
 use super::{
     errors::catch_panic,
-    matcher::{Guide, MAX_MATCHER_BYTES},
+    matcher::{GrammarMatcher, MAX_MATCHER_BYTES},
 };
-use crate::{Language, Token, Tokenizer, screening::MAX_OPTIONAL_PROPERTIES};
+use crate::{Language, Token, Tokenizer, constraint_limits::MAX_OPTIONAL_PROPERTIES};
 
 /// The most memory for all the grammars that requests and caches hold in this process.
 const MAX_HELD_BYTES: usize = 1 << 30;
@@ -38,7 +38,7 @@ pub(super) struct Compiler(ParserFactory);
 /// A compiled constraint.
 pub struct Grammar {
     /// A matcher at the start of the grammar, which each request copies.
-    start: Mutex<Guide>,
+    start: Mutex<GrammarMatcher>,
     /// An estimate of its memory, which counts towards [`MAX_HELD_BYTES`] until the grammar is dropped.
     byte_size: usize,
 }
@@ -93,7 +93,7 @@ impl Compiler {
         let parser = catch_panic(|| {
             factory.create_parser_from_init_ext(source, quiet, Default::default(), limits)
         })?;
-        let start = Guide::new(parser)?;
+        let start = GrammarMatcher::new(parser)?;
         // The rules keep a copy of the lexer's expressions, and the cache keeps the text.
         let byte_size = rule_bytes + 2 * (lark.len() + start.shared_bytes()) + start.own_bytes();
         reserve_memory(byte_size, &HELD_BYTES)?;
@@ -104,7 +104,7 @@ impl Compiler {
 impl Grammar {
     /// Returns a matcher at the start of the grammar. It shares nothing with other requests'
     /// matchers, so that no request uses up another's limits.
-    pub fn guide(&self) -> Guide {
+    pub fn guide(&self) -> GrammarMatcher {
         self.start.lock().deep_clone()
     }
 

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::trial;
+use super::dry_run;
 
 /// How many grammars each lane compiles at once.
 const MAX_RUNNING: usize = 2;
@@ -57,7 +57,7 @@ impl<T> CompileLanes<T> {
         }
         let is_full = waiting.len() >= lane.max_waiting();
         let unstoppable =
-            if trial::is_enabled() { 0 } else { self.running[CompileLane::Slow as usize] };
+            if dry_run::is_enabled() { 0 } else { self.running[CompileLane::Slow as usize] };
         if is_full || unstoppable >= MAX_UNSTOPPABLE {
             return Err(task);
         }

@@ -15,9 +15,9 @@ pub(super) const MAX_MATCHER_BYTES: usize = 256 << 20;
 ///
 /// Clones share their lexer, and so what they learn about the vocabulary. Any call may take long, and
 /// may recurse as deeply as the grammar nests, so calls belong on a thread of their own that has
-/// [`Guide::STACK_BYTES`].
+/// [`GrammarMatcher::STACK_BYTES`].
 #[derive(Clone)]
-pub struct Guide {
+pub struct GrammarMatcher {
     parser: TokenParser,
     /// The tokens that may come next, or the error from computing them, once that has been tried.
     mask: Option<Result<SimpleVob>>,
@@ -26,16 +26,16 @@ pub struct Guide {
 }
 
 /// Lets another thread stop a matcher.
-pub struct Interrupt(CancellationHandle);
+pub struct MatcherInterrupt(CancellationHandle);
 
-impl Interrupt {
+impl MatcherInterrupt {
     /// Makes the matcher's current call fail soon, and every later call too.
     pub fn fire(&self) {
         self.0.cancel();
     }
 }
 
-impl Guide {
+impl GrammarMatcher {
     /// The stack size for a thread that calls a matcher. Only the part that is touched takes memory.
     pub const STACK_BYTES: usize = 64 << 20;
 
@@ -52,8 +52,8 @@ impl Guide {
     }
 
     /// Returns a handle with which another thread can stop this matcher.
-    pub fn interrupt(&mut self) -> Interrupt {
-        Interrupt(self.parser.enable_cancellation())
+    pub fn interrupt(&mut self) -> MatcherInterrupt {
+        MatcherInterrupt(self.parser.enable_cancellation())
     }
 
     /// Computes the mask of the tokens that may come next, so that [`Self::restrict`] need not.

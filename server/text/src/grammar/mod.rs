@@ -1,7 +1,7 @@
 //! Constrained decoding: holds an answer to a [`Constraint`], with llguidance.
 //!
 //! A constraint is written as a Lark grammar, and compiled for the model's vocabulary into a
-//! [`Grammar`]. Each answer then follows that with a [`Guide`], which masks the logits of the tokens
+//! [`Grammar`]. Each answer then follows that with a [`GrammarMatcher`], which masks the logits of the tokens
 //! that may not come next.
 //!
 //! llguidance cannot be interrupted while it compiles, and a small constraint can keep it busy for
@@ -14,7 +14,7 @@
 //! | `compilation.rs` | The handle with which a request waits for its grammar |
 //! | `queue.rs` | The threads that take a grammar through its dry run and its compilation |
 //! | `lanes.rs` | Decides which waiting grammar starts next |
-//! | `trial.rs` | The dry run, in the parent and in the child |
+//! | `dry_run.rs` | The dry run, in the parent and in the child |
 //! | `compiler.rs` | Compiles Lark for one vocabulary, within limits on memory |
 //! | `matcher.rs` | Follows one answer through its grammar |
 //! | `errors.rs` | Turns llguidance's errors and panics into ours |
@@ -22,11 +22,11 @@
 mod cache;
 mod compilation;
 mod compiler;
+pub mod dry_run;
 mod errors;
 mod lanes;
 mod matcher;
 mod queue;
-pub mod trial;
 
 use std::sync::Arc;
 
@@ -37,10 +37,10 @@ use self::compilation::CompileJob;
 pub use self::{
     compilation::Compilation,
     compiler::Grammar,
-    matcher::{Guide, Interrupt},
-    queue::Grammars,
+    matcher::{GrammarMatcher, MatcherInterrupt},
+    queue::ModelGrammars,
 };
-use crate::{Constraint, Language, screening};
+use crate::{Constraint, Language, constraint_limits};
 
 impl Language {
     /// Starts to compile a constraint, unless an equal one is compiled or on its way. The call does
@@ -58,7 +58,7 @@ impl Language {
             return Ok(Compilation(job));
         }
         // This check runs without the lock, so another request may add the grammar meanwhile.
-        screening::lark(&lark)?;
+        constraint_limits::check_lark(&lark)?;
         let mut cache = self.grammars.cache.lock();
         if let Some(job) = cache.find(key) {
             return Ok(Compilation(job));

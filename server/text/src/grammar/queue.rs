@@ -16,8 +16,8 @@ use super::{
     cache::GrammarCache,
     compilation::CompileJob,
     compiler::{Compiler, Grammar},
+    dry_run::{self, DryRun, ReducedVocabulary},
     lanes::{CompileLane, CompileLanes},
-    trial::{self, DryRun, ReducedVocabulary},
 };
 use crate::Language;
 
@@ -34,7 +34,7 @@ static LANES: Mutex<CompileLanes<CompileTask>> = Mutex::new(CompileLanes::new())
 
 /// What one model keeps for constrained decoding. Each part is made when it is first needed.
 #[derive(Default)]
-pub struct Grammars {
+pub struct ModelGrammars {
     compiler: OnceLock<Result<Compiler>>,
     reduced_vocabulary: OnceLock<ReducedVocabulary>,
     pub(super) cache: Mutex<GrammarCache>,
@@ -135,7 +135,7 @@ impl CompileTask {
 
     fn run(self, permit: &Arc<LanePermit>) {
         let Some(lark) = self.job.upgrade().map(|job| Arc::clone(&job.lark)) else { return };
-        let outcome = if trial::is_enabled() {
+        let outcome = if dry_run::is_enabled() {
             self.dry_run(&lark, permit)
         } else {
             Ok(DryRunOutcome::Passed)
@@ -159,8 +159,8 @@ impl CompileTask {
                 return result.map(|()| DryRunOutcome::Passed);
             }
             let spent = run.cpu_time();
-            if !self.is_wanted() || spent > trial::CPU_TIME || started.elapsed() > MAX_WALL_TIME {
-                return Err(trial::too_costly());
+            if !self.is_wanted() || spent > dry_run::CPU_TIME || started.elapsed() > MAX_WALL_TIME {
+                return Err(dry_run::too_costly());
             }
             if spent > QUICK_LANE_TIME && !permit.move_to_slow_lane(Stoppable::Yes) {
                 return Ok(DryRunOutcome::Deferred);
@@ -193,7 +193,7 @@ impl CompileTask {
             .spawn(work)
             .map_err(|error| Error::unavailable(format!("cannot start a thread: {error}")))?;
         // After a dry run, the grammar's CPU time is known to be within its limit.
-        let timeout = if trial::is_enabled() { MAX_WALL_TIME } else { trial::CPU_TIME };
+        let timeout = if dry_run::is_enabled() { MAX_WALL_TIME } else { dry_run::CPU_TIME };
         let started = Instant::now();
         loop {
             match receiver.recv_timeout(QUICK_LANE_TIME) {
@@ -206,7 +206,7 @@ impl CompileTask {
                 }
             }
             if !self.is_wanted() || started.elapsed() > timeout {
-                return Err(trial::too_costly());
+                return Err(dry_run::too_costly());
             }
         }
     }

@@ -34,7 +34,7 @@ pub fn raised(message: String) -> Error {
     invalid(message).with_source(RaisedByTemplate)
 }
 
-/// Words a template's error for the client.
+/// TokenizedText a template's error for the client.
 pub fn to_client_error(error: Error) -> despina_tensor::Error {
     let line = error.line().map(|line| format!(" at line {line}")).unwrap_or_default();
     let detail = error.detail().unwrap_or_default();

@@ -25,9 +25,9 @@ pub struct GgufVocabulary {
     pub scores: Vec<f32>,
     pub unknown: Option<Token>,
     /// The BOS token, if one goes before every text.
-    pub opening: Option<Token>,
+    pub bos: Option<Token>,
     /// The EOS token, if one goes after every text.
-    pub closing: Option<Token>,
+    pub eos: Option<Token>,
     /// Whether SentencePiece puts a space before a text.
     pub add_space_prefix: bool,
     /// Whether a text is first put in Unicode's form NFC, or `None` if the file does not say.
@@ -49,7 +49,7 @@ const MAX_CUTS_OF_A_TOKEN: usize = 256;
 
 impl GgufVocabulary {
     /// Returns whether a text gets a BOS token if the file has no `add_bos_token`.
-    pub fn opens_by_default(model: &str, pre: &str) -> bool {
+    pub fn adds_bos_by_default(model: &str, pre: &str) -> bool {
         model == "llama"
             || PreTokenizer::from_gguf_name(pre).is_some_and(PreTokenizer::adds_bos_by_default)
     }
@@ -201,11 +201,11 @@ impl GgufVocabulary {
             Ok(json!({"SpecialToken": {"id": role, "type_id": 0}}))
         };
         let mut template = Vec::new();
-        if let Some(bos) = self.opening {
+        if let Some(bos) = self.bos {
             template.push(declare("opening", bos)?);
         }
         template.push(json!({"Sequence": {"id": "A", "type_id": 0}}));
-        if let Some(eos) = self.closing {
+        if let Some(eos) = self.eos {
             template.push(declare("closing", eos)?);
         }
         Ok(json!({
@@ -225,10 +225,11 @@ struct ScoredMerge<'a> {
 }
 
 fn unsupported<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    Error::unsupported(format!(
-        "{what} {} is not supported; those that work are {}. Set 'tokenizer' in model.json to the \
-         folder or hub id of the original model",
-        Quoted(name),
-        spelling::list(known)
-    ))
+    Error::unsupported(format!("{what} {} is not supported", Quoted(name))).with_advice(
+        format_args!(
+            "those that work are {}. Set 'tokenizer' in model.json to the folder or hub id of the \
+         original model",
+            spelling::list(known)
+        ),
+    )
 }

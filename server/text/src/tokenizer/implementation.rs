@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use despina_tensor::{Error, Result};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::external::Lexicon;
+use super::external::ExternalTokenizer;
 use crate::Token;
 
 /// The library that holds a tokenizer's rules.
@@ -13,7 +13,7 @@ pub enum TokenizerImpl {
     /// The `tokenizers` crate, which was given a tokenizer.json.
     HuggingFace(Box<tokenizers::Tokenizer>),
     /// llama.cpp, for a GGUF vocabulary that cannot be rebuilt as a tokenizer.json.
-    External(Box<dyn Lexicon>),
+    External(Box<dyn ExternalTokenizer>),
 }
 
 /// Takes a process-wide lock if a text is long. Tokenising such a text takes hundreds of megabytes,

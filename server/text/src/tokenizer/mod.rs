@@ -35,7 +35,7 @@ use self::{
     implementation::{TokenizerImpl, catch_panic, ids_with_single_bos, lock_if_long},
     pieces::Pieces,
 };
-pub use self::{escape::Escaper, external::Lexicon, gguf::GgufVocabulary};
+pub use self::{escape::Escaper, external::ExternalTokenizer, gguf::GgufVocabulary};
 pub(crate) use self::{
     pre_tokenizer::PreTokenizer,
     special_token_layout::{InputShape, SpecialTokenLayout},
@@ -68,7 +68,7 @@ impl Tokenizer {
     }
 
     /// Wraps a tokenizer that another library implements.
-    pub fn from_lexicon(external: Box<dyn Lexicon>) -> Self {
+    pub fn from_external(external: Box<dyn ExternalTokenizer>) -> Self {
         Self {
             pieces: Pieces::from_list(external.pieces()).into(),
             implementation: TokenizerImpl::External(external).into(),
@@ -135,7 +135,7 @@ impl Tokenizer {
 
     /// Returns whether a text is a single token. The answer is always false for an external
     /// tokenizer, whose whole vocabulary would have to be searched.
-    pub fn has_added(&self, token: &str) -> bool {
+    pub fn is_single_token(&self, token: &str) -> bool {
         match &*self.implementation {
             TokenizerImpl::HuggingFace(inner) => inner.token_to_id(token).is_some(),
             TokenizerImpl::External(_) => false,

@@ -14,7 +14,7 @@ use despina_text::Tokenizer;
 use super::waiting::WaitingRequest;
 use crate::{
     sampling::{SampledToken, guided::GuidedSampler},
-    scheduler::Entry,
+    scheduler::ScheduledSequence,
     sequence_state::SequenceState,
 };
 
@@ -83,7 +83,7 @@ impl ActiveRequest {
     }
 
     /// Makes the sequence for the next choice. Each has a copy of the prompt, so none is made early.
-    pub fn next_sequence(&mut self, request_id: u64) -> Option<Entry<SequenceState>> {
+    pub fn next_sequence(&mut self, request_id: u64) -> Option<ScheduledSequence<SequenceState>> {
         let choice = self.unscheduled_choices.pop_front()?;
         let state = SequenceState::new(request_id, choice, Arc::clone(&self.answer.request));
         Some(state.into_sequence(Arc::clone(&self.salt)))

@@ -22,7 +22,7 @@ impl EngineCore {
     /// Passes the logits of the sequence at `index` to its request's thread, which starts if need be.
     pub(super) fn submit_guided(&mut self, index: usize, logits: Vec<Vec<f32>>) -> Result<()> {
         let sequence = self.scheduler.sequence_mut(index);
-        let SequenceState { request_id, choice, ref request, .. } = sequence.owner;
+        let SequenceState { request_id, choice, ref request, .. } = sequence.state;
         let Some(active) = self.active.get_mut(&request_id) else { return Ok(()) };
         let sampler = match &mut active.guided_sampler {
             Some(sampler) => sampler,
@@ -80,7 +80,7 @@ impl EngineCore {
             let Some(index) = self.scheduler.position(is_wanted) else { continue };
             let sequence = self.scheduler.sequence_mut(index);
             sequence.is_sampling = false;
-            sequence.owner.forced_tokens = forced_tokens;
+            sequence.state.forced_tokens = forced_tokens;
             ended.extend(self.apply_outputs(outputs.into_iter().map(|output| (index, output))));
         }
         self.fail_overdue_requests(ended);

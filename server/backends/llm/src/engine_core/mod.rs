@@ -30,10 +30,10 @@ use crate::{
         PositionOutput,
         guided::{GuidedContext, GuidedOutput},
     },
-    scheduler::{Limits, Scheduler},
+    scheduler::{Scheduler, SchedulerLimits},
     sequence_state::SequenceState,
     speculation::StepCostModel,
-    threads::Threads,
+    threads::ModelThreads,
 };
 
 /// Requests that have ended and still need their last response, each with how it ended.
@@ -66,8 +66,8 @@ impl EngineCore {
         engine: Box<dyn Engine>,
         isa: Isa,
         language: Arc<Language>,
-        limits: Limits,
-        threads: Threads,
+        limits: SchedulerLimits,
+        threads: ModelThreads,
     ) -> Self {
         let (outputs, guided_outputs) = mpsc::channel();
         Self {
@@ -122,7 +122,7 @@ impl EngineCore {
         self.add_sequences();
 
         let started = Instant::now();
-        let scheduled = self.scheduler.plan(&mut *self.engine);
+        let scheduled = self.scheduler.schedule(&mut *self.engine);
         self.mark_started(&scheduled, started);
         let draft_count = self.speculate(&scheduled);
         // This comes before the pass, since a request that is routed here from now on will find
@@ -137,7 +137,7 @@ impl EngineCore {
                 // After a failed step, the engine needs every running sequence to be freed.
                 let running = self.scheduler.running.iter();
                 let failed =
-                    running.filter_map(|sequence| self.active.remove(&sequence.owner.request_id));
+                    running.filter_map(|sequence| self.active.remove(&sequence.state.request_id));
                 failed.map(|active| (active, Err(error.clone()))).collect()
             }
         };
@@ -196,7 +196,7 @@ impl EngineCore {
     /// Ends the queue time of each request that is scheduled for the first time.
     fn mark_started(&mut self, scheduled: &[usize], now: Instant) {
         for &index in scheduled {
-            let id = self.scheduler.running[index].owner.request_id;
+            let id = self.scheduler.running[index].state.request_id;
             if let Some(active) = self.active.get_mut(&id)
                 && active.permit.take().is_some()
             {
@@ -242,7 +242,7 @@ impl EngineCore {
         }
         // The statistics are the model's, so any request's reply leads to them.
         if let Some(first) = sequences.first()
-            && let Some(active) = self.active.get(&first.owner.request_id)
+            && let Some(active) = self.active.get(&first.state.request_id)
         {
             let phases = Phases { started, inputs_ready: started, computed: None };
             active.reply.statistics().record_execution(scheduled.len(), phases);
@@ -256,17 +256,17 @@ impl EngineCore {
         for (_, cancelled) in self.active.extract_if(.., |_, active| active.reply.is_cancelled()) {
             cancelled.reply.abandon();
         }
-        self.scheduler.review(&mut *self.engine, |sequence| {
-            let Some(active) = self.active.get(&sequence.owner.request_id) else { return false };
+        self.scheduler.retain_sequences(&mut *self.engine, |sequence| {
+            let Some(active) = self.active.get(&sequence.state.request_id) else { return false };
             sequence.is_paused = active.is_paused();
-            !active.is_choice_finished(sequence.owner.choice)
+            !active.is_choice_finished(sequence.state.choice)
         });
         self.update_gauges();
     }
 
     fn update_gauges(&self) {
         let mut running_ids: Vec<_> =
-            self.scheduler.running.iter().map(|sequence| sequence.owner.request_id).collect();
+            self.scheduler.running.iter().map(|sequence| sequence.state.request_id).collect();
         running_ids.sort_unstable();
         running_ids.dedup();
         let started = self.active.values().filter(|active| active.permit.is_none()).count();

@@ -6,7 +6,8 @@ use despina_tensor::Error;
 
 use super::{EndedRequests, EngineCore, active_request::ActiveRequest};
 use crate::{
-    metrics::Metrics, sampling::PositionOutput, scheduler::Entry, sequence_state::SequenceState,
+    metrics::Metrics, sampling::PositionOutput, scheduler::ScheduledSequence,
+    sequence_state::SequenceState,
 };
 
 impl EngineCore {
@@ -23,7 +24,7 @@ impl EngineCore {
         let tokenizer = &self.language.tokenizer;
         for (index, output) in outputs {
             let sequence = self.scheduler.sequence_mut(index);
-            let SequenceState { request_id, choice, .. } = sequence.owner;
+            let SequenceState { request_id, choice, .. } = sequence.state;
             let Some(active) = self.active.get_mut(&request_id) else { continue };
             if active.is_choice_finished(choice) {
                 continue;
@@ -67,7 +68,7 @@ impl EngineCore {
         drop(metrics);
         for (index, logits) in constrained_logits {
             if let Err(error) = self.submit_guided(index, logits) {
-                let request_id = self.scheduler.sequence_mut(index).owner.request_id;
+                let request_id = self.scheduler.sequence_mut(index).state.request_id;
                 fail_request(&mut self.active, request_id, error, &mut failed);
             }
         }
@@ -116,10 +117,10 @@ pub(super) fn fail_request(
 fn record_token_time(
     metrics: &mut Metrics,
     active: &mut ActiveRequest,
-    sequence: &Entry<SequenceState>,
+    sequence: &ScheduledSequence<SequenceState>,
     now: Instant,
 ) {
-    let SequenceState { choice, ref request, .. } = sequence.owner;
+    let SequenceState { choice, ref request, .. } = sequence.state;
     if let Some(previous) = active.last_token_times[choice].replace(now) {
         metrics.inter_token.record((now - previous).as_secs_f64());
     } else if choice == active.first_choice {
@@ -127,7 +128,7 @@ fn record_token_time(
         // that is the prompt's last token.
         let ends_with_prompt = request.earlier(choice) == Some(&[]);
         let cacheable_tokens = request.prompt.len() - usize::from(ends_with_prompt);
-        let cached_tokens = sequence.reused.min(cacheable_tokens);
+        let cached_tokens = sequence.reused_tokens.min(cacheable_tokens);
         active.answer.cached_tokens = Some(cached_tokens);
         metrics.first_token.record((now - active.reply.arrived()).as_secs_f64());
         metrics.prompt_tokens += request.prompt.len() as u64;

@@ -1,7 +1,7 @@
 //! Decides how much KV memory a model gets, and how long a context that allows.
 
 use despina_base::memory::machine_bytes;
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_engine::PAGE_TOKENS;
 use despina_tensor::{Error, Result};
 
@@ -35,7 +35,7 @@ impl KvBudget {
         demand: KvDemand,
         max_default_bytes: usize,
         settings: &Settings,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
     ) -> Result<Self> {
         let KvDemand { max_context, page_bytes } = demand;
         let context = settings.max_model_len.unwrap_or(usize::MAX).min(max_context);

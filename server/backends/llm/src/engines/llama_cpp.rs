@@ -2,13 +2,13 @@
 
 use std::{path::Path, sync::Arc};
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_engine::{MemoryReservation, PAGE_TOKENS};
 use despina_llama::{Footprint, Gpu, LlamaCpp, LlamaCppOptions, MAX_SEQUENCES, ModelHeader};
 use despina_models::Metadata;
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::Result;
-use despina_text::{Lexicon, Token, portable::Identity};
+use despina_text::{ExternalTokenizer, ModelIdentity, Token};
 
 use super::{
     kv_budget::{self, KvBudget, KvDemand},
@@ -31,7 +31,7 @@ pub struct LlamaCppModel<'a> {
 }
 
 /// Returns the GPUs that the model's instance groups allow, or the reason why there are none.
-pub fn allowed_gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
+pub fn allowed_gpus(draft: &ConfigDraft) -> Result<Vec<Gpu>, &'static str> {
     let groups = &draft.config.instance_group;
     let all = despina_llama::gpus();
     if groups.iter().all(|group| group.kind() == Kind::Cpu) {
@@ -46,7 +46,7 @@ pub fn allowed_gpus(draft: &Draft) -> Result<Vec<Gpu>, &'static str> {
 }
 
 /// Returns the allowed GPUs if together they have room for the weights, or the reason why not.
-fn gpus_with_room(draft: &Draft, weight_bytes: usize) -> Result<Vec<Gpu>, String> {
+fn gpus_with_room(draft: &ConfigDraft, weight_bytes: usize) -> Result<Vec<Gpu>, String> {
     let gpus = allowed_gpus(draft).map_err(str::to_owned)?;
     let needed = weight_bytes + GPU_MARGIN_BYTES;
     let free = free_bytes(&gpus);
@@ -61,14 +61,14 @@ fn free_bytes(gpus: &[Gpu]) -> usize {
 }
 
 /// Hashes all the parts of the model whose first file is `path`.
-fn identify(path: &Path) -> Result<Identity> {
+fn identify(path: &Path) -> Result<ModelIdentity> {
     let parts = source::gguf_parts(path);
-    parts.iter().try_fold(Identity::of("llama.cpp"), |identity, part| identity.with_file(part))
+    parts.iter().try_fold(ModelIdentity::of("llama.cpp"), |identity, part| identity.with_file(part))
 }
 
 impl<'a> LlamaCppModel<'a> {
     /// Reads the file's header, and chooses the device.
-    pub fn open(setup: &'a EngineSetup<'a>, draft: &Draft) -> Result<Self> {
+    pub fn open(setup: &'a EngineSetup<'a>, draft: &ConfigDraft) -> Result<Self> {
         let path = &setup.files.weights;
         let metadata = Metadata::read_gguf(path)?;
         let header = ModelHeader::read(path).map_err(|error| error.context(path.display()))?;
@@ -82,7 +82,7 @@ impl<'a> LlamaCppModel<'a> {
     }
 
     /// Reads the model's language and sizes its KV memory. `why` is the reason for this engine.
-    pub fn prepare(self, draft: &mut Draft, why: &str) -> Result<PreparedModel> {
+    pub fn prepare(self, draft: &mut ConfigDraft, why: &str) -> Result<PreparedModel> {
         let EngineSetup { settings, files, threads, is_worker, .. } = *self.setup;
         let header = &self.header;
         self.warn_of_unused_options(draft);
@@ -146,7 +146,7 @@ impl<'a> LlamaCppModel<'a> {
         Ok(PreparedModel {
             language: language::finish(parts, files, header.vocab_size(), context, draft)?,
             load: Box::new(load),
-            likely_bytes: weight_bytes + cell_bytes,
+            estimated_bytes: weight_bytes + cell_bytes,
             is_on_gpu: self.gpus.is_ok(),
             engine_reason: Some(format!("llama.cpp on {device}, because {reason}")),
         })
@@ -168,7 +168,7 @@ impl<'a> LlamaCppModel<'a> {
         names.join(" and ")
     }
 
-    fn warn_of_unused_options(&self, draft: &mut Draft) {
+    fn warn_of_unused_options(&self, draft: &mut ConfigDraft) {
         let EngineSetup { settings, kernels, .. } = self.setup;
         if settings.quantize.is_some() {
             let problem =
@@ -196,7 +196,7 @@ impl<'a> LlamaCppModel<'a> {
 /// Offers llama.cpp's own tokenizer to the text crate.
 struct LlamaCppTokenizer(Arc<ModelHeader>);
 
-impl Lexicon for LlamaCppTokenizer {
+impl ExternalTokenizer for LlamaCppTokenizer {
     fn encode(&self, text: &str) -> Result<Vec<Token>> {
         self.0.encode(text)
     }
@@ -205,7 +205,7 @@ impl Lexicon for LlamaCppTokenizer {
         self.0.pieces().collect()
     }
 
-    fn frame(&self) -> [Option<Token>; 2] {
+    fn bos_and_eos(&self) -> [Option<Token>; 2] {
         self.0.bos_and_eos()
     }
 

@@ -6,7 +6,7 @@ mod llama_cpp;
 mod native;
 mod stages;
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_tensor::{Error, ErrorKind, Result};
 
 #[cfg(feature = "llama-cpp")]
@@ -16,7 +16,7 @@ use crate::settings::EngineChoice;
 
 /// Chooses an engine by the setting `engine`, and has it check the model's files.
 #[cfg(feature = "llama-cpp")]
-pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<PreparedModel> {
     let is_gguf = setup.files.is_gguf();
     match setup.settings.engine {
         EngineChoice::Native => prepare_native(setup, draft, "'engine' is native"),
@@ -35,7 +35,10 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedMod
 
 /// Prefers llama.cpp on a GPU, then the native engine, and then llama.cpp on the CPU.
 #[cfg(feature = "llama-cpp")]
-fn prepare_gguf_automatically(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+fn prepare_gguf_automatically(
+    setup: &EngineSetup<'_>,
+    draft: &mut ConfigDraft,
+) -> Result<PreparedModel> {
     let why_no_gpu = match llama_cpp::allowed_gpus(draft) {
         Err(why) => why.to_owned(),
         Ok(_) => match LlamaCppModel::open(setup, draft) {
@@ -58,14 +61,18 @@ fn prepare_gguf_automatically(setup: &EngineSetup<'_>, draft: &mut Draft) -> Res
 
 /// Prepares a model on the native engine. `why` is the reason for that choice.
 #[cfg(feature = "llama-cpp")]
-fn prepare_native(setup: &EngineSetup<'_>, draft: &mut Draft, why: &str) -> Result<PreparedModel> {
+fn prepare_native(
+    setup: &EngineSetup<'_>,
+    draft: &mut ConfigDraft,
+    why: &str,
+) -> Result<PreparedModel> {
     let engine_reason = Some(format!("the native engine on the CPU, because {why}"));
     Ok(PreparedModel { engine_reason, ..native::prepare(setup, draft)? })
 }
 
 /// Has the native engine check the model's files. It is the only engine in this build.
 #[cfg(not(feature = "llama-cpp"))]
-pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<PreparedModel> {
     const BUILD: &str = "build with `cargo build --release --features llama-cpp`";
     if setup.settings.engine == EngineChoice::LlamaCpp {
         return Err(Error::unsupported("engine 'llama-cpp' is not in this build")

@@ -1,11 +1,11 @@
 //! Prepares and loads a model on the native engine, with the CPU as its executor.
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
 use despina_engine::{KvLayout, PAGE_TOKENS, PagedEngine, Program};
 use despina_models::Checkpoint;
 use despina_tensor::Result;
-use despina_text::{Parts, portable::Identity};
+use despina_text::{LanguageParts, ModelIdentity};
 
 use super::{
     kv_budget::{self, KvBudget, KvDemand},
@@ -14,18 +14,18 @@ use super::{
 use crate::{gguf, language};
 
 /// Checks a model's files and sizes its KV memory, without reading its weights.
-pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedModel> {
+pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<PreparedModel> {
     let EngineSetup { settings, files, threads, kernels, is_worker } = *setup;
     let checkpoint = Checkpoint::open(&files.weights)?;
     let spec = &checkpoint.spec;
     let mut parts = language::read(files, settings, checkpoint.metadata.as_ref(), None)?;
-    parts.warnings.extend(Parts::unknown_config_keys(&spec.unknown_keys));
+    parts.warnings.extend(LanguageParts::unknown_config_keys(&spec.unknown_keys));
     parts.warnings.extend(checkpoint.metadata.as_ref().and_then(gguf::unknown_keys));
 
     let kv_format = settings.kv_cache_dtype;
     let page_bytes = CpuExecutor::page_bytes_for(&KvLayout::new(spec, kv_format));
     let demand = KvDemand { max_context: spec.max_context, page_bytes };
-    let weight_bytes = checkpoint.likely_bytes(settings.quantize);
+    let weight_bytes = checkpoint.estimated_bytes(settings.quantize);
     let max_default_bytes = kv_budget::max_default_host_bytes(weight_bytes);
     let KvBudget { pages, context } = KvBudget::new(demand, max_default_bytes, settings, draft)?;
     parts.warnings.extend(spec.long_context_warning(context));
@@ -39,7 +39,7 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedMod
     };
     let sequences = settings.max_num_seqs;
     let shares_pages = settings.enable_prefix_caching;
-    let likely_bytes = weight_bytes + pages * page_bytes;
+    let estimated_bytes = weight_bytes + pages * page_bytes;
     let load = move || {
         let model = checkpoint.resolve(context)?;
         let program = Program::lower(&model.spec, kv_format);
@@ -60,7 +60,7 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedMod
             sequences,
             reservation: None,
             fingerprint: fingerprint.filter(|_| shares_pages),
-            identity: fingerprint.map(|digest| Identity::of("native").with(&digest)),
+            identity: fingerprint.map(|digest| ModelIdentity::of("native").with(&digest)),
         })
     };
     Ok(PreparedModel {
@@ -68,6 +68,6 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut Draft) -> Result<PreparedMod
         load: Box::new(load),
         engine_reason: None,
         is_on_gpu: false,
-        likely_bytes,
+        estimated_bytes,
     })
 }

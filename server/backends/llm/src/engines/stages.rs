@@ -1,11 +1,11 @@
 //! The stages that a model goes through on any engine: it is set up, then prepared, then loaded.
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_cpu::Isa;
 use despina_engine::{Engine, MemoryReservation};
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::Result;
-use despina_text::{Language, portable::Identity};
+use despina_text::{Language, ModelIdentity};
 
 use crate::{settings::Settings, source::ModelFiles};
 
@@ -32,7 +32,7 @@ pub struct PreparedModel {
     pub engine_reason: Option<String>,
     pub is_on_gpu: bool,
     /// An estimate of the bytes that the weights and the KV memory will take.
-    pub likely_bytes: usize,
+    pub estimated_bytes: usize,
 }
 
 /// An engine that holds a model's weights, and is ready to compute.
@@ -49,14 +49,14 @@ pub struct LoadedEngine {
     /// are not shared.
     pub fingerprint: Option<[u8; 32]>,
     /// Identifies the weights. Only a cluster's worker computes it, since that takes a pass over them.
-    pub identity: Option<Identity>,
+    pub identity: Option<ModelIdentity>,
     /// The host memory of an engine that does not reserve its own.
     pub reservation: Option<MemoryReservation>,
 }
 
 impl PreparedModel {
     /// Makes the config say where the model really runs, and warns if its author asked for a GPU in vain.
-    pub fn correct_placement(&self, draft: &mut Draft) {
+    pub fn correct_placement(&self, draft: &mut ConfigDraft) {
         if self.is_on_gpu {
             return;
         }

@@ -6,7 +6,7 @@ mod special;
 
 use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
-use despina_text::{GgufVocabulary, Lexicon, Parts, Templates, Tokenizer};
+use despina_text::{ExternalTokenizer, GgufVocabulary, LanguageParts, Templates, Tokenizer};
 use serde_json::{Map, Value};
 
 use self::keys::{token_id, tokenizer_key};
@@ -61,13 +61,13 @@ const HARMLESS_PREFIXES: [&str; 14] = [
 /// and templates replace those of the file.
 pub fn read(
     metadata: &Metadata,
-    from_folder: Option<Parts>,
-    external_tokenizer: Option<Box<dyn Lexicon>>,
-) -> Result<Parts> {
+    from_folder: Option<LanguageParts>,
+    external_tokenizer: Option<Box<dyn ExternalTokenizer>>,
+) -> Result<LanguageParts> {
     refuse_other_kinds(metadata)?;
     let mut generation = generation_config(metadata)?;
     let Some(mut parts) = from_folder else {
-        return Ok(Parts { generation, ..parts_in_file(metadata, external_tokenizer)? });
+        return Ok(LanguageParts { generation, ..parts_in_file(metadata, external_tokenizer)? });
     };
     metadata.ignore(|key| key.starts_with("tokenizer."));
     generation.extend(parts.generation);
@@ -130,8 +130,8 @@ fn generation_config(metadata: &Metadata) -> Result<Map<String, Value>> {
 /// Builds the tokenizer and the templates from the file itself.
 fn parts_in_file(
     metadata: &Metadata,
-    external_tokenizer: Option<Box<dyn Lexicon>>,
-) -> Result<Parts> {
+    external_tokenizer: Option<Box<dyn ExternalTokenizer>>,
+) -> Result<LanguageParts> {
     let mut vocabulary = read_vocabulary(metadata)?;
     let known_end_tokens = special::mark_control_tokens(metadata, &mut vocabulary)?;
     let end_tokens = external_tokenizer
@@ -141,7 +141,7 @@ fn parts_in_file(
         refuse_other_rules(metadata, &vocabulary).and_then(|()| Tokenizer::from_gguf(&vocabulary));
     let tokenizer = match (rebuilt, external_tokenizer) {
         (Err(error), Some(external_tokenizer)) if error.kind() == ErrorKind::Unsupported => {
-            Tokenizer::from_lexicon(external_tokenizer)
+            Tokenizer::from_external(external_tokenizer)
         }
         (rebuilt, _) => rebuilt?,
     };
@@ -157,14 +157,20 @@ fn parts_in_file(
     {
         templates.sources.extend(metadata.get(key)?.map(|source| (name.to_owned(), source)));
     }
-    Ok(Parts { tokenizer, templates, end_tokens, generation: Map::new(), warnings: Vec::new() })
+    Ok(LanguageParts {
+        tokenizer,
+        templates,
+        end_tokens,
+        generation: Map::new(),
+        warnings: Vec::new(),
+    })
 }
 
 fn read_vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
     let model: String = metadata.require(&tokenizer_key("model"))?;
     let pre: String = metadata.get(&tokenizer_key("pre"))?.unwrap_or("default".to_owned());
     let adds_bos = metadata.get(&tokenizer_key("add_bos_token"))?;
-    let adds_bos = adds_bos.unwrap_or(GgufVocabulary::opens_by_default(&model, &pre));
+    let adds_bos = adds_bos.unwrap_or(GgufVocabulary::adds_bos_by_default(&model, &pre));
     let adds_eos = metadata.get(&tokenizer_key("add_eos_token"))?.unwrap_or(false);
     let name = metadata.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
     Ok(GgufVocabulary {
@@ -181,8 +187,8 @@ fn read_vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
             Vec::new()
         },
         unknown: token_id(metadata, "unknown")?,
-        opening: token_id(metadata, "bos")?.filter(|_| adds_bos),
-        closing: token_id(metadata, "eos")?.filter(|_| adds_eos),
+        bos: token_id(metadata, "bos")?.filter(|_| adds_bos),
+        eos: token_id(metadata, "eos")?.filter(|_| adds_eos),
         add_space_prefix: metadata.get(&tokenizer_key("add_space_prefix"))?.unwrap_or(true),
         is_nfc: metadata.get(&tokenizer_key("normalizer.nfc"))?,
         strips_after_special: name.contains("phi-3") || name.contains("phi3"),

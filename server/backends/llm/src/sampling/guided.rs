@@ -12,11 +12,11 @@ use std::{
 use despina_cpu::Isa;
 use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
-use despina_text::{Grammar, Guide, Token, grammar::Interrupt};
+use despina_text::{Grammar, GrammarMatcher, Token, grammar::MatcherInterrupt};
 use parking_lot::Mutex;
 
 use super::{next_token::next_token, output::PositionOutput, priority::ThreadPriority};
-use crate::{settings::Settings, threads::Threads};
+use crate::{settings::Settings, threads::ModelThreads};
 
 /// The most time that a grammar may take for one token. llguidance limits its own work to far less,
 /// but does not count all of it.
@@ -53,7 +53,7 @@ pub struct GuidedOutput {
 #[derive(Clone)]
 pub struct GuidedContext {
     pub isa: Isa,
-    pub threads: Threads,
+    pub threads: ModelThreads,
     pub outputs: mpsc::Sender<GuidedOutput>,
 }
 
@@ -61,7 +61,7 @@ pub struct GuidedContext {
 #[derive(Default)]
 struct MatcherActivity {
     /// The start of the matcher's call that is running, and the means to interrupt that call.
-    current_call: Option<(Instant, Interrupt)>,
+    current_call: Option<(Instant, MatcherInterrupt)>,
     is_stopped: bool,
 }
 
@@ -78,7 +78,7 @@ impl GuidedSampler {
         let activity = Arc::<Mutex<MatcherActivity>>::default();
         let thread_activity = Arc::clone(&activity);
         let GuidedContext { isa, outputs, .. } = context.clone();
-        context.threads.spawn_with_stack("constraint", Guide::STACK_BYTES, move || {
+        context.threads.spawn_with_stack("constraint", GrammarMatcher::STACK_BYTES, move || {
             let thread = SamplingThread {
                 isa,
                 request_id,
@@ -133,9 +133,9 @@ struct SamplingThread {
     request_id: u64,
     request: Arc<GenerateRequest>,
     /// The grammar's state before any token, of which each choice gets a copy.
-    initial_matcher: Guide,
+    initial_matcher: GrammarMatcher,
     /// The grammar's state for each choice that has begun and has not ended.
-    matchers: Vec<Option<Guide>>,
+    matchers: Vec<Option<GrammarMatcher>>,
     activity: Arc<Mutex<MatcherActivity>>,
 }
 
@@ -178,7 +178,8 @@ impl SamplingThread {
     fn prepare_mask(&mut self, choice: usize, priority: &mut ThreadPriority) {
         if let Some(matcher) = &mut self.matchers[choice] {
             // The matcher keeps a failure, and returns it again when its mask is needed.
-            let _ = priority.measure(|| call_matcher(&self.activity, matcher, Guide::prepare));
+            let _ =
+                priority.measure(|| call_matcher(&self.activity, matcher, GrammarMatcher::prepare));
         }
     }
 
@@ -217,19 +218,19 @@ impl SamplingThread {
             }
         }
         if wants_forced_tokens {
-            output.forced_tokens = call_matcher(activity, &mut matcher, Guide::forced)?;
-            output.forced_tokens.truncate(Settings::MAX_GUESSES);
+            output.forced_tokens = call_matcher(activity, &mut matcher, GrammarMatcher::forced)?;
+            output.forced_tokens.truncate(Settings::MAX_DRAFT_TOKENS);
         }
         self.matchers[choice] = Some(matcher);
-        Guide::check_memory(self.matchers.iter().flatten())
+        GrammarMatcher::check_memory(self.matchers.iter().flatten())
     }
 }
 
 /// Runs a call of a matcher in such a way that the engine loop can time it and stop it.
 fn call_matcher<T>(
     activity: &Mutex<MatcherActivity>,
-    matcher: &mut Guide,
-    call: impl FnOnce(&mut Guide) -> Result<T>,
+    matcher: &mut GrammarMatcher,
+    call: impl FnOnce(&mut GrammarMatcher) -> Result<T>,
 ) -> Result<T> {
     let mut locked = activity.lock();
     if locked.is_stopped {

@@ -2,7 +2,7 @@
 
 use despina_cpu::{Isa, exponentiate, maximum};
 use despina_tensor::Result;
-use despina_text::{Scored, Token};
+use despina_text::{Token, TokenLogprobs};
 
 use super::{
     output::logits_not_finite,
@@ -14,7 +14,12 @@ const MIN_LOGPROB: f32 = -9999.0;
 
 /// Returns the log-probability and the rank of `token`, with the `top_count` most likely tokens.
 /// This overwrites `logits`.
-pub fn logprobs(isa: Isa, logits: &mut [f32], token: Token, top_count: usize) -> Result<Scored> {
+pub fn logprobs(
+    isa: Isa,
+    logits: &mut [f32],
+    token: Token,
+    top_count: usize,
+) -> Result<TokenLogprobs> {
     let max_logit = maximum(isa, logits);
     if !max_logit.is_finite() {
         return Err(logits_not_finite());
@@ -27,7 +32,7 @@ pub fn logprobs(isa: Isa, logits: &mut [f32], token: Token, top_count: usize) ->
     let log_sum = exponentiate(isa, logits, max_logit, 1.0).ln();
     let logprob = |logit: f32| (logit - max_logit - log_sum).max(MIN_LOGPROB);
     let top = top_logits.into_iter().map(|(token, logit)| (token, logprob(logit))).collect();
-    Ok(Scored { token, logprob: logprob(token_logit), rank, top })
+    Ok(TokenLogprobs { token, logprob: logprob(token_logit), rank, top })
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use despina_cpu::Isa;
 use despina_generation::GenerateRequest;
 use despina_tensor::{Error, Result};
-use despina_text::{Guide, Token};
+use despina_text::{GrammarMatcher, Token};
 
 use super::{
     logprobs::logprobs,
@@ -19,7 +19,7 @@ pub fn next_token(
     choice: usize,
     tokens: &[Token],
     logits: &mut [f32],
-    mut matcher: Option<&mut Guide>,
+    mut matcher: Option<&mut GrammarMatcher>,
 ) -> Result<SampledToken> {
     // Log-probabilities are those of the model itself, before any mask, penalty or temperature.
     let mut raw_logits = request.scores().map(|top_count| (logits.to_vec(), top_count));

@@ -1,13 +1,13 @@
 //! What becomes of the logits at one position of a sequence.
 
 use despina_tensor::Error;
-use despina_text::{Scored, Token};
+use despina_text::{Token, TokenLogprobs};
 
 /// The result for one position of a sequence whose logits were wanted.
 #[derive(Clone, Debug, PartialEq)]
 pub enum PositionOutput {
     /// The log-probabilities of the prompt's next token.
-    PromptLogprobs(Scored),
+    PromptLogprobs(TokenLogprobs),
     Token(SampledToken),
     /// The logits of a constrained choice, from which its request's own thread will sample.
     Logits(Vec<f32>),
@@ -22,7 +22,7 @@ pub enum PositionOutput {
 pub struct SampledToken {
     pub token: Token,
     /// The token's log-probabilities, if the request needs them.
-    pub logprobs: Option<Scored>,
+    pub logprobs: Option<TokenLogprobs>,
     /// Whether the request's constraint lets nothing follow the token.
     pub is_last: bool,
 }

@@ -5,7 +5,7 @@
 
 use despina_cpu::{Isa, exponentiate, maximum};
 use despina_generation::GenerateRequest;
-use despina_text::{Guide, Sampling, Token};
+use despina_text::{GrammarMatcher, SamplingParams, Token};
 
 use super::top_k::{self, BLOCK, at_least};
 
@@ -57,7 +57,7 @@ impl Sampler<'_> {
         &self,
         tokens: &[Token],
         logits: &mut [f32],
-        matcher: &Guide,
+        matcher: &GrammarMatcher,
     ) -> Option<Token> {
         for _ in 0..=MAX_REDRAWS {
             let token = self.sample(tokens, &mut logits.to_vec())?;
@@ -114,8 +114,8 @@ fn forbid(logits: &mut [f32], token: Token) {
 
 /// Applies `min_p`, `top_k` and `top_p` in turn to weights whose highest is 1 and whose sum is
 /// `total`. Returns the tokens that are left with their weights, from the highest down.
-fn apply_filters(sampling: &Sampling, weights: &[f32], mut total: f32) -> Vec<(Token, f32)> {
-    let &Sampling { top_k, top_p, min_p, .. } = sampling;
+fn apply_filters(sampling: &SamplingParams, weights: &[f32], mut total: f32) -> Vec<(Token, f32)> {
+    let &SamplingParams { top_k, top_p, min_p, .. } = sampling;
     let filters_before_top_p = top_k > 0 || min_p > 0.0;
     let floor = if filters_before_top_p {
         min_p
@@ -200,13 +200,14 @@ mod tests {
     /// The model gives the tokens 50, 25, 15 and 10%. The prompt is token 3, token 0 ends an answer,
     /// and the word that consists of tokens 2 and 1 is banned.
     #[track_caller]
-    fn check(sampling: Sampling, generated: &[Token], expected: [f32; 4]) {
+    fn check(sampling: SamplingParams, generated: &[Token], expected: [f32; 4]) {
         const DRAWS: u64 = 4000;
         // The ids are spread out, so that they do not all lie in one block.
         let id = |token: Token| token * 200;
         let logit_bias =
             sampling.logit_bias.iter().map(|(&token, &bias)| (id(token), bias)).collect();
-        let mut request = GenerateRequest::of(vec![id(3)], Sampling { logit_bias, ..sampling });
+        let mut request =
+            GenerateRequest::of(vec![id(3)], SamplingParams { logit_bias, ..sampling });
         request.end_tokens = vec![id(0)];
         request.banned = vec![vec![id(2), id(1)]];
         let tokens: Vec<_> = [3].iter().chain(generated).map(|&token| id(token)).collect();
@@ -230,31 +231,43 @@ mod tests {
 
     #[test]
     fn draws_follow_the_filtered_distribution() {
-        let plain = Sampling::default;
+        let plain = SamplingParams::default;
         check(plain(), &[], [50.0, 25.0, 15.0, 10.0]);
-        check(Sampling { temperature: 0.0, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
-        check(Sampling { temperature: 0.5, ..plain() }, &[], [2500.0, 625.0, 225.0, 100.0]);
-        check(Sampling { top_k: 3, ..plain() }, &[], [50.0, 25.0, 15.0, 0.0]);
-        check(Sampling { top_p: 0.6, ..plain() }, &[], [50.0, 25.0, 0.0, 0.0]);
-        check(Sampling { top_p: 0.0, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
-        check(Sampling { top_k: 2, top_p: 0.6, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
-        check(Sampling { min_p: 0.25, ..plain() }, &[], [50.0, 25.0, 15.0, 0.0]);
+        check(SamplingParams { temperature: 0.0, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
+        check(SamplingParams { temperature: 0.5, ..plain() }, &[], [2500.0, 625.0, 225.0, 100.0]);
+        check(SamplingParams { top_k: 3, ..plain() }, &[], [50.0, 25.0, 15.0, 0.0]);
+        check(SamplingParams { top_p: 0.6, ..plain() }, &[], [50.0, 25.0, 0.0, 0.0]);
+        check(SamplingParams { top_p: 0.0, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
+        check(SamplingParams { top_k: 2, top_p: 0.6, ..plain() }, &[], [1.0, 0.0, 0.0, 0.0]);
+        check(SamplingParams { min_p: 0.25, ..plain() }, &[], [50.0, 25.0, 15.0, 0.0]);
     }
 
     #[test]
     fn penalties_and_bans_change_the_tokens_that_they_are_about() {
-        let plain = Sampling::default;
+        let plain = SamplingParams::default;
         // A penalty of this size halves a token's weight.
         let half = 2f32.ln();
-        check(Sampling { presence_penalty: half, ..plain() }, &[0, 0], [25.0, 25.0, 15.0, 10.0]);
-        check(Sampling { frequency_penalty: half, ..plain() }, &[0, 0], [12.5, 25.0, 15.0, 10.0]);
-        check(Sampling { repetition_penalty: 2.0, ..plain() }, &[0, 0], [25.0, 25.0, 15.0, 1.0]);
         check(
-            Sampling { logit_bias: [(3, half)].into(), ..plain() },
+            SamplingParams { presence_penalty: half, ..plain() },
+            &[0, 0],
+            [25.0, 25.0, 15.0, 10.0],
+        );
+        check(
+            SamplingParams { frequency_penalty: half, ..plain() },
+            &[0, 0],
+            [12.5, 25.0, 15.0, 10.0],
+        );
+        check(
+            SamplingParams { repetition_penalty: 2.0, ..plain() },
+            &[0, 0],
+            [25.0, 25.0, 15.0, 1.0],
+        );
+        check(
+            SamplingParams { logit_bias: [(3, half)].into(), ..plain() },
             &[],
             [50.0, 25.0, 15.0, 20.0],
         );
-        check(Sampling { min_tokens: 2, ..plain() }, &[1], [0.0, 25.0, 15.0, 10.0]);
-        check(Sampling { min_tokens: 2, ..plain() }, &[1, 2], [50.0, 0.0, 15.0, 10.0]);
+        check(SamplingParams { min_tokens: 2, ..plain() }, &[1], [0.0, 25.0, 15.0, 10.0]);
+        check(SamplingParams { min_tokens: 2, ..plain() }, &[1, 2], [50.0, 0.0, 15.0, 10.0]);
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use despina_engine::{Engine, PAGE_TOKENS};
 
-use super::{Entry, GroupCounts, Scheduler};
+use super::{GroupCounts, ScheduledSequence, Scheduler};
 
 /// A sequence may overtake one that waits for memory if that one is at least this many times as long.
 const OVERTAKING_RATIO: usize = 4;
@@ -43,7 +43,7 @@ impl<T> Scheduler<T> {
     /// That is not tried again for the same sequence until a running one has departed.
     pub(super) fn rebalance_groups(&mut self, engine: &mut dyn Engine) -> bool {
         let mut admitted_tokens = 0;
-        while admitted_tokens < self.limits.step_tokens
+        while admitted_tokens < self.limits.token_budget
             && let Some(next) = self.next_waiting()
             && self.victim_for(next).is_some()
         {
@@ -130,7 +130,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Takes the sequence at `index` out of the running ones, and frees its KV memory.
-    fn preempt(&mut self, engine: &mut dyn Engine, index: usize) -> Entry<T> {
+    fn preempt(&mut self, engine: &mut dyn Engine, index: usize) -> ScheduledSequence<T> {
         let mut sequence = self.running.remove(index);
         sequence.free(engine);
         self.preemptions += 1;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::sequence::Entry;
+use super::sequence::ScheduledSequence;
 
 /// The number of sequences that each group has.
 #[derive(Default)]
@@ -14,7 +14,9 @@ pub struct GroupCounts {
 }
 
 impl GroupCounts {
-    pub(super) fn of<'a, T: 'a>(sequences: impl IntoIterator<Item = &'a Entry<T>>) -> Self {
+    pub(super) fn of<'a, T: 'a>(
+        sequences: impl IntoIterator<Item = &'a ScheduledSequence<T>>,
+    ) -> Self {
         let mut counts = Self::default();
         for sequence in sequences {
             counts.add(sequence.group);

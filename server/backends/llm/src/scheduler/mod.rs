@@ -16,7 +16,7 @@ use std::collections::VecDeque;
 
 use despina_engine::Engine;
 
-pub use self::{group_counts::GroupCounts, sequence::Entry};
+pub use self::{group_counts::GroupCounts, sequence::ScheduledSequence};
 
 /// The most positions of one chunk that get logits. Each takes a row as large as the vocabulary,
 /// so a prompt whose log-probabilities are wanted goes in small chunks.
@@ -24,22 +24,22 @@ const MAX_LOGIT_ROWS: usize = 32;
 
 /// What the engine can hold and compute at once.
 #[derive(Clone, Copy)]
-pub struct Limits {
+pub struct SchedulerLimits {
     /// The most sequences that may be running at once (`max_num_seqs`).
     pub sequences: usize,
     /// The number of tokens that a step aims to compute at most (`max_num_batched_tokens`).
-    pub step_tokens: usize,
+    pub token_budget: usize,
     /// The number of tokens that the engine's KV memory holds.
     pub kv_tokens: usize,
 }
 
 /// A continuous-batching scheduler for one engine.
 pub struct Scheduler<T> {
-    limits: Limits,
+    limits: SchedulerLimits,
     /// The sequences that hold KV memory, in the order in which they were admitted.
-    pub running: Vec<Entry<T>>,
+    pub running: Vec<ScheduledSequence<T>>,
     /// The sequences that are new, pre-empted or paused.
-    waiting: VecDeque<Entry<T>>,
+    waiting: VecDeque<ScheduledSequence<T>>,
     /// The number of sequences that have been added.
     arrivals: u64,
     /// The number of times that a running sequence has ended or been paused.
@@ -51,7 +51,7 @@ pub struct Scheduler<T> {
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(limits: Limits) -> Self {
+    pub fn new(limits: SchedulerLimits) -> Self {
         Self {
             limits,
             running: Vec::new(),
@@ -63,7 +63,7 @@ impl<T> Scheduler<T> {
         }
     }
 
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self) -> SchedulerLimits {
         self.limits
     }
 
@@ -74,7 +74,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Adds a sequence to the end of the waiting ones.
-    pub fn add(&mut self, mut sequence: Entry<T>) {
+    pub fn add(&mut self, mut sequence: ScheduledSequence<T>) {
         self.arrivals += 1;
         sequence.arrival = self.arrivals;
         self.waiting.push_back(sequence);
@@ -82,11 +82,11 @@ impl<T> Scheduler<T> {
 
     /// Returns the index of a sequence, where the waiting sequences follow the running ones.
     pub fn position(&self, is_wanted: impl Fn(&T) -> bool) -> Option<usize> {
-        self.running.iter().chain(&self.waiting).position(|sequence| is_wanted(&sequence.owner))
+        self.running.iter().chain(&self.waiting).position(|sequence| is_wanted(&sequence.state))
     }
 
     /// Returns the sequence at an index that [`Self::position`] returned, or at an index of `running`.
-    pub fn sequence_mut(&mut self, index: usize) -> &mut Entry<T> {
+    pub fn sequence_mut(&mut self, index: usize) -> &mut ScheduledSequence<T> {
         match index.checked_sub(self.running.len()) {
             Some(waiting_index) => &mut self.waiting[waiting_index],
             None => &mut self.running[index],
@@ -95,7 +95,11 @@ impl<T> Scheduler<T> {
 
     /// Drops each sequence for which `keep` returns false. `keep` may also pause or resume a
     /// sequence. A running sequence that it pauses frees its KV memory, and waits.
-    pub fn review(&mut self, engine: &mut dyn Engine, mut keep: impl FnMut(&mut Entry<T>) -> bool) {
+    pub fn retain_sequences(
+        &mut self,
+        engine: &mut dyn Engine,
+        mut keep: impl FnMut(&mut ScheduledSequence<T>) -> bool,
+    ) {
         self.waiting.retain_mut(&mut keep);
         for index in (0..self.running.len()).rev() {
             let is_kept = keep(&mut self.running[index]);
@@ -112,7 +116,7 @@ impl<T> Scheduler<T> {
 
     /// Adds the next step's chunks to the engine. Returns, for each chunk in turn, the index of its
     /// sequence in `running`.
-    pub fn plan(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
+    pub fn schedule(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
         self.scheduled_tokens = 0;
         // After a pre-emption for lack of memory, a newly admitted sequence would only take that
         // memory back.
@@ -127,9 +131,9 @@ impl<T> Scheduler<T> {
 
         // Prompts get the rest of the budget, and at least a quarter, so that they make progress
         // however many sequences are decoding.
-        let step_tokens = self.limits.step_tokens;
+        let token_budget = self.limits.token_budget;
         let mut tokens_left =
-            step_tokens.saturating_sub(scheduled.len()).max(step_tokens.div_ceil(4));
+            token_budget.saturating_sub(scheduled.len()).max(token_budget.div_ceil(4));
         let mut has_long_prompt = false;
         let mut index = 0;
         while tokens_left > 0 {
@@ -156,10 +160,10 @@ impl<T> Scheduler<T> {
     /// Returns how much of the token budget the scheduled step leaves for draft tokens. That is 0
     /// while a sequence waits, since it may be waiting for the memory that drafts would take.
     pub fn spare_tokens(&self) -> usize {
-        if self.waiting.iter().any(Entry::can_be_admitted) {
+        if self.waiting.iter().any(ScheduledSequence::can_be_admitted) {
             return 0;
         }
-        self.limits.step_tokens.saturating_sub(self.scheduled_tokens)
+        self.limits.token_budget.saturating_sub(self.scheduled_tokens)
     }
 
     /// Adds a chunk of the running sequence at `index` to the step, after skipping what the prefix
@@ -176,7 +180,7 @@ impl<T> Scheduler<T> {
         let start = engine.reuse_prefix(handle, sequence.prompt().prefix(logits_from));
         let end = sequence.tokens.len().min(start + max_tokens).min(logits_from + MAX_LOGIT_ROWS);
         engine.add_chunk(handle, sequence.prompt().prefix(end), logits_from);
-        sequence.reused += start - sequence.computed_tokens;
+        sequence.reused_tokens += start - sequence.computed_tokens;
         sequence.computed_tokens = end;
         sequence.logits_from = logits_from.max(end);
         self.scheduled_tokens += end - start;
@@ -185,7 +189,7 @@ impl<T> Scheduler<T> {
 
     /// Returns whether so many uncomputed tokens take more than two whole steps.
     fn is_long_prompt(&self, uncomputed_tokens: usize) -> bool {
-        uncomputed_tokens > 2 * self.limits.step_tokens
+        uncomputed_tokens > 2 * self.limits.token_budget
     }
 
     /// Returns whether a short prompt runs behind the sequence at `index`, or would be admitted next.
@@ -193,7 +197,9 @@ impl<T> Scheduler<T> {
         let next_admitted = self.next_waiting().filter(|_| !self.is_batch_full());
         let next_admitted = next_admitted.map(|next| &self.waiting[next]);
         let later = self.running[index + 1..].iter().chain(next_admitted);
-        later.map(Entry::uncomputed_tokens).any(|tokens| tokens > 0 && !self.is_long_prompt(tokens))
+        later
+            .map(ScheduledSequence::uncomputed_tokens)
+            .any(|tokens| tokens > 0 && !self.is_long_prompt(tokens))
     }
 
     fn is_batch_full(&self) -> bool {

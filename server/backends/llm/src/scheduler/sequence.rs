@@ -6,8 +6,8 @@ use despina_engine::{Engine, Prompt, SequenceHandle};
 use despina_text::Token;
 
 /// A sequence that is running or waiting. `T` is what the scheduler's user keeps with it.
-pub struct Entry<T> {
-    pub owner: T,
+pub struct ScheduledSequence<T> {
+    pub state: T,
     /// The prompt, the generated tokens, and then any draft tokens.
     pub tokens: Vec<Token>,
     /// The group with which the sequence shares its part of the batch, or `None` if it stands alone.
@@ -16,7 +16,7 @@ pub struct Entry<T> {
     /// `is_sampling` is set.
     pub draft_count: usize,
     /// The number of tokens that came from the prefix cache, and so did not have to be computed.
-    pub reused: usize,
+    pub reused_tokens: usize,
     /// Whether the sequence's user has paused it. It then holds no KV memory and is not scheduled.
     pub is_paused: bool,
     /// Whether another thread is still sampling from the sequence's last logits. The sequence then
@@ -37,16 +37,16 @@ pub struct Entry<T> {
     salt: Arc<[u8]>,
 }
 
-impl<T> Entry<T> {
+impl<T> ScheduledSequence<T> {
     /// Makes a sequence that wants logits from the position `logits_from` on, and that shares pages
     /// only with sequences of the same `salt`.
-    pub fn new(owner: T, tokens: Vec<Token>, logits_from: usize, salt: Arc<[u8]>) -> Self {
+    pub fn new(state: T, tokens: Vec<Token>, logits_from: usize, salt: Arc<[u8]>) -> Self {
         Self {
-            owner,
+            state,
             tokens,
             group: None,
             draft_count: 0,
-            reused: 0,
+            reused_tokens: 0,
             is_paused: false,
             is_sampling: false,
             arrival: 0,

@@ -6,7 +6,7 @@ use despina_cpu::{CpuExecutor, CpuOptions, Isa};
 use despina_engine::{KvFormat, PAGE_TOKENS, PagedEngine, Program};
 use despina_generation::GenerateRequest;
 use despina_models::{Checkpoint, Quantization};
-use despina_text::{Sampling, Token};
+use despina_text::{SamplingParams, Token};
 use fastrand::Rng;
 use serde_json::json;
 use tempfile::TempDir;
@@ -87,7 +87,7 @@ struct TestEngine {
 }
 
 impl TestEngine {
-    fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: Limits) -> Self {
+    fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: SchedulerLimits) -> Self {
         let checkpoint = Checkpoint::open(model.path()).unwrap();
         let model = checkpoint.resolve(limits.kv_tokens).unwrap();
         let executor = CpuExecutor::load(Program::lower(&model.spec, kv), &model.tensors, options);
@@ -104,13 +104,13 @@ impl TestEngine {
         }
     }
 
-    fn plain(pages: usize, step_tokens: usize) -> Self {
+    fn plain(pages: usize, token_budget: usize) -> Self {
         let options = CpuOptions { isa: Isa::best(), threads: 1, quantization: None, pages };
         Self::new(
             &write_model(),
             &options,
             KvFormat::F16,
-            Limits { sequences: 8, step_tokens, kv_tokens: pages * PAGE_TOKENS },
+            SchedulerLimits { sequences: 8, token_budget, kv_tokens: pages * PAGE_TOKENS },
         )
     }
 
@@ -122,7 +122,7 @@ impl TestEngine {
     fn add_drafts_from_oracle(&mut self, scheduled: &[usize]) {
         for (chunk, &index) in scheduled.iter().enumerate() {
             let sequence = &mut self.scheduler.running[index];
-            let key = key_of(&sequence.owner);
+            let key = key_of(&sequence.state);
             let Some(all) = self.oracle.get(&key) else { continue };
             let Some(done) = self.outputs.get(&key) else { continue };
             let mut draft_tokens = Vec::new();
@@ -140,7 +140,7 @@ impl TestEngine {
     /// Runs a step, and then pauses each sequence for which `pauses` returns true. Returns whether
     /// any sequence is left.
     fn step(&mut self, mut pauses: impl FnMut() -> bool) -> bool {
-        let scheduled = self.scheduler.plan(&mut self.engine);
+        let scheduled = self.scheduler.schedule(&mut self.engine);
         self.add_drafts_from_oracle(&scheduled);
         let sequences: Vec<_> =
             scheduled.iter().map(|&index| &self.scheduler.running[index]).collect();
@@ -152,7 +152,7 @@ impl TestEngine {
             let sequence = &mut self.scheduler.running[scheduled[chunk]];
             sequence.is_sampling = is_delayed[chunk] && matches!(output, PositionOutput::Token(_));
             let list = if sequence.is_sampling { &mut self.delayed } else { &mut due };
-            list.push((key_of(&sequence.owner), output));
+            list.push((key_of(&sequence.state), output));
         }
         for (key, output) in due {
             let index = self.scheduler.position(|state| key_of(state) == key).unwrap();
@@ -163,11 +163,11 @@ impl TestEngine {
                 self.accepted_drafts += usize::from(was_drafted);
             }
             self.outputs.entry(key).or_default().push(output);
-            self.cache_hits.insert(key, sequence.reused);
+            self.cache_hits.insert(key, sequence.reused_tokens);
         }
-        self.scheduler.review(&mut self.engine, |sequence| {
+        self.scheduler.retain_sequences(&mut self.engine, |sequence| {
             sequence.is_paused = pauses();
-            let request = &sequence.owner.request;
+            let request = &sequence.state.request;
             sequence.known_tokens().len() < request.prompt.len() + request.max_tokens
         });
         !(self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty())
@@ -189,7 +189,7 @@ fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Ge
     let prompt = prompt.into_iter().map(|token| token % VOCABULARY as Token).collect();
     Arc::new(GenerateRequest::of(
         prompt,
-        Sampling { max_tokens: Some(max_tokens), ..Sampling::default() },
+        SamplingParams { max_tokens: Some(max_tokens), ..SamplingParams::default() },
     ))
 }
 
@@ -198,7 +198,7 @@ fn random_request(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
     let mut prompt = stems[rng.usize(..stems.len())].clone();
     prompt.truncate(rng.usize(..prompt.len()));
     prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
-    let sampling = Sampling {
+    let sampling = SamplingParams {
         n: rng.usize(1..3),
         max_tokens: Some(rng.usize(1..50)),
         temperature: [0.0, 1.0, 3.0][rng.usize(..3)],
@@ -207,7 +207,7 @@ fn random_request(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
         seed: Some(rng.u64(..)),
         logprobs: Some(3),
         prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
-        ..Sampling::default()
+        ..SamplingParams::default()
     };
     Arc::new(GenerateRequest { group: Some(rng.u64(..3)), ..GenerateRequest::of(prompt, sampling) })
 }
@@ -238,7 +238,7 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_drafts_dela
             &model,
             &options,
             kv,
-            Limits { sequences: 1, step_tokens: 1024, kv_tokens: 32 * PAGE_TOKENS },
+            SchedulerLimits { sequences: 1, token_budget: 1024, kv_tokens: 32 * PAGE_TOKENS },
         );
         for (request_id, request, choice) in choices.clone() {
             alone.add(request_id, request, choice, &[request_id as u8, choice as u8]);
@@ -249,9 +249,9 @@ fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_drafts_dela
             requests.iter().map(|request| request.prompt.len() + request.max_tokens).max().unwrap();
         let pages = longest.div_ceil(16) + [0, 3, 200][rng.usize(..3)];
         let options = CpuOptions { threads: rng.usize(1..5), pages, ..options };
-        let limits = Limits {
+        let limits = SchedulerLimits {
             sequences: rng.usize(2..12),
-            step_tokens: [1, 7, 16, 45, 256][rng.usize(..5)],
+            token_budget: [1, 7, 16, 45, 256][rng.usize(..5)],
             kv_tokens: pages * PAGE_TOKENS,
         };
         let mut mixed = TestEngine::new(&model, &options, kv, limits);
@@ -308,7 +308,7 @@ fn add_group(
     n: usize,
     max_tokens: usize,
 ) {
-    let sampling = Sampling { n, max_tokens: Some(max_tokens), ..Sampling::default() };
+    let sampling = SamplingParams { n, max_tokens: Some(max_tokens), ..SamplingParams::default() };
     let request = Arc::new(GenerateRequest {
         group: Some(request_id),
         ..GenerateRequest::of(prompt, sampling)
@@ -346,7 +346,8 @@ fn a_short_prompt_does_not_wait_for_any_number_of_long_ones() {
     }
     test.run_steps(2);
     let admitted = test.scheduler.running.len() as u64;
-    test.scheduler.review(&mut test.engine, |sequence| sequence.owner.request_id < admitted);
+    test.scheduler
+        .retain_sequences(&mut test.engine, |sequence| sequence.state.request_id < admitted);
     check_prompt_start(&mut test);
 }
 
@@ -374,7 +375,7 @@ fn when_memory_runs_short_the_youngest_waits_and_all_finish() {
     while test.scheduler.preemptions == 0 {
         test.step(|| false);
     }
-    assert_eq!(test.scheduler.waiting[0].owner.request_id, 2);
+    assert_eq!(test.scheduler.waiting[0].state.request_id, 2);
     test.finish();
     assert!(test.outputs.values().map(Vec::len).eq([70; 3]));
 }

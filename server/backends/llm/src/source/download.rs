@@ -6,7 +6,7 @@ use despina_base::{spelling, text_file};
 use despina_hub::{Hub, Repo};
 use despina_models::{ModelSpec, shard_names};
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::{Parts, neighbours};
+use despina_text::{LanguageParts, companion_files};
 
 use super::local::refuse_other_kinds;
 use crate::settings::Settings;
@@ -24,8 +24,8 @@ pub fn open_repo<'a>(hub: &'a Hub, id: &str, source: &str) -> Result<Repo<'a>> {
 pub fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf> {
     let config = match repo.get("config.json") {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
-            if let Ok(Some(_)) = repo.get_if_present(neighbours::ADAPTER_FILE) {
-                return Err(neighbours::unmerged_adapter());
+            if let Ok(Some(_)) = repo.get_if_present(companion_files::ADAPTER_FILE) {
+                return Err(companion_files::unmerged_adapter());
             }
             let advice = "For a GGUF file, add its type, as in OWNER/NAME:Q4_K_M";
             return Err(unavailable(format!("{error}. {advice}")));
@@ -37,7 +37,7 @@ pub fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf>
     let folder = fetch_tokenizer(repo)?;
     let has_weights = repo.cached_paths().iter().any(|path| path.ends_with(".safetensors"));
     if !has_weights && settings.tokenizer.is_none() {
-        settings.apply_generation_overrides(&mut Parts::from_folder(&folder, &folder)?)?;
+        settings.apply_generation_overrides(&mut LanguageParts::from_folder(&folder, &folder)?)?;
     }
     if repo.get_if_present("model.safetensors").map_err(unavailable)?.is_none() {
         let index = repo.get("model.safetensors.index.json").map_err(unavailable)?;
@@ -51,7 +51,7 @@ pub fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf>
 /// Fetches the tokenizer and the templates, and returns their folder.
 pub fn fetch_tokenizer(repo: &mut Repo<'_>) -> Result<PathBuf> {
     let mut folder = repo.get("tokenizer.json").map_err(unavailable)?;
-    for name in Parts::OPTIONAL_FILES {
+    for name in LanguageParts::OPTIONAL_FILES {
         repo.get_if_present(name).map_err(unavailable)?;
     }
     folder.pop();

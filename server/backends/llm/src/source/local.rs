@@ -7,7 +7,7 @@ use std::{
 
 use despina_base::text_file;
 use despina_tensor::{Error, Result};
-use despina_text::neighbours;
+use despina_text::companion_files;
 
 /// Returns whether a folder holds safetensors or a GGUF file.
 pub fn holds_weights(folder: &Path) -> bool {
@@ -30,7 +30,7 @@ pub fn weights_in(folder: &Path) -> Result<PathBuf> {
     match &gguf_files(folder)[..] {
         _ if holds_safetensors(folder) => whole_folder(),
         // A folder without weights gets a more precise error from whatever reads these files.
-        [] if has("config.json") || has(neighbours::ADAPTER_FILE) => whole_folder(),
+        [] if has("config.json") || has(companion_files::ADAPTER_FILE) => whole_folder(),
         [only] => Ok(only.clone()),
         [] => Err(Error::invalid(format!(
             "{} holds no model: it needs config.json and safetensors, a GGUF file, or as a version \
@@ -48,13 +48,13 @@ pub fn weights_in(folder: &Path) -> Result<PathBuf> {
 pub fn refuse_other_kinds(
     mut find: impl FnMut(&'static str) -> Result<Option<PathBuf>>,
 ) -> Result<()> {
-    if find(neighbours::ADAPTER_FILE)?.is_some() {
-        return Err(neighbours::unmerged_adapter());
+    if find(companion_files::ADAPTER_FILE)?.is_some() {
+        return Err(companion_files::unmerged_adapter());
     }
-    let Some(file) = find(neighbours::MODULES_FILE)? else { return Ok(()) };
+    let Some(file) = find(companion_files::MODULES_FILE)? else { return Ok(()) };
     let modules = serde_json::from_slice(&text_file::read(&file)?)
         .map_err(|error| Error::invalid(format!("modules.json is not valid JSON: {error}")))?;
-    if neighbours::makes_embeddings(&modules) {
+    if companion_files::makes_embeddings(&modules) {
         return Err(Error::unsupported(
             "modules.json makes this an embedding model, which generates no text; use backend \
              \"encoder\" with an ONNX export, or remove modules.json if the model also generates",

@@ -8,7 +8,7 @@ mod local;
 
 use std::path::{Path, PathBuf};
 
-use despina_core::config::Draft;
+use despina_core::config::ConfigDraft;
 use despina_hub::Hub;
 use despina_tensor::{ErrorKind, Quoted, Result};
 
@@ -53,12 +53,12 @@ pub fn default_name(source: &str) -> String {
 /// Returns `None` if something would have to be downloaded, and `may_download` is false.
 pub fn locate(
     settings: &Settings,
-    draft: &mut Draft,
+    draft: &mut ConfigDraft,
     version_folder: &Path,
     may_download: bool,
 ) -> Result<Option<ModelFiles>> {
     let cancellation = draft.cancellation.clone();
-    let hub = Hub::from_environment().until(move || cancellation.is_cancelled());
+    let hub = Hub::from_environment().with_cancellation(move || cancellation.is_cancelled());
     let hub = if may_download { hub } else { hub.offline() };
     let mut locator = SourceLocator {
         settings,
@@ -80,7 +80,7 @@ pub fn locate(
     let chat_template = settings.chat_template.as_deref();
     let chat_template = chat_template.map(|file| locator.find_local(file).unwrap_or(file.into()));
     for reference in locator.hub_references.iter().filter(|file| file.exists()) {
-        locator.draft.reads(reference);
+        locator.draft.track_file(reference);
     }
     Ok(Some(ModelFiles { weights, tokenizer_folder, chat_template, aliases: locator.aliases }))
 }
@@ -88,7 +88,7 @@ pub fn locate(
 /// The state of one call of [`locate`].
 struct SourceLocator<'a> {
     settings: &'a Settings,
-    draft: &'a mut Draft,
+    draft: &'a mut ConfigDraft,
     version_folder: &'a Path,
     hub: Hub,
     may_download: bool,
@@ -120,7 +120,7 @@ impl SourceLocator<'_> {
             None => id.to_owned(),
         };
         let repo = &mut download::open_repo(&self.hub, &id, source)?;
-        self.hub_references.push(repo.reference());
+        self.hub_references.push(repo.ref_path());
         let fetched = match gguf_type {
             Some(gguf_type) => download::fetch_gguf(repo, gguf_type),
             None => download::fetch_folder(repo, settings),
@@ -139,7 +139,7 @@ impl SourceLocator<'_> {
             return Ok(Some(folder));
         }
         let repo = &mut download::open_repo(&self.hub, source, source)?;
-        self.hub_references.push(repo.reference());
+        self.hub_references.push(repo.ref_path());
         self.unless_offline(download::fetch_tokenizer(repo))
     }
 
@@ -151,7 +151,7 @@ impl SourceLocator<'_> {
         let absolute = Some(Path::new(source)).filter(|path| path.is_absolute());
         if let Some(watched) = found.as_deref().or(absolute) {
             for part in gguf_parts(watched) {
-                self.draft.reads(&part);
+                self.draft.track_file(&part);
             }
         }
         found

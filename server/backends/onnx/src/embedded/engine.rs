@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use despina_core::{Named, RequestedOutput, scheduler::Function};
+use despina_core::{NamedTensor, RequestedOutput, scheduler::TensorFunction};
 use despina_proto::ModelConfig;
 use despina_tensor::{DataType, Error, Result};
 use rten::{Model, ModelOptions, RunError, RunOptions};
@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     files::ModelFile, graph::schema::GraphProto, graph_info::GraphInfo, limits::MemoryLimits,
-    options::BackendOptions,
+    options::OnnxOptions,
 };
 
 /// rten plans a run by recursion, with a call for each node on a path through the graph. A graph with
@@ -56,7 +56,7 @@ impl RtenEngine {
     /// The engine's name in the log.
     pub const NAME: &str = "rten (built in)";
 
-    pub fn new(options: &BackendOptions) -> Self {
+    pub fn new(options: &OnnxOptions) -> Self {
         let has_thread_flags =
             options.global_thread_pool || options.intra_threads > 0 || options.inter_threads > 0;
         Self {
@@ -150,11 +150,15 @@ impl RtenInstance {
     }
 }
 
-impl Function for RtenInstance {
-    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+impl TensorFunction for RtenInstance {
+    fn call(
+        &mut self,
+        inputs: &mut [NamedTensor],
+        outputs: &[RequestedOutput],
+    ) -> Result<Vec<NamedTensor>> {
         self.limits.check_inputs(inputs)?;
         let node_id = |name: &str| self.model.node_id(name).map_err(from_rten_error);
-        let input_values = inputs.iter().map(|Named { name, tensor }| {
+        let input_values = inputs.iter().map(|NamedTensor { name, tensor }| {
             let value =
                 to_value(tensor).map_err(|error| error.context(format_args!("input '{name}'")))?;
             Ok((node_id(name)?, value.into()))
@@ -173,7 +177,7 @@ impl Function for RtenInstance {
             let Some(&data_type) = self.output_types.get(name.as_str()) else {
                 return Err(from_rten_error(format_args!("no output '{name}'")));
             };
-            Ok(Named { name: name.clone(), tensor: to_tensor(value, data_type)? })
+            Ok(NamedTensor { name: name.clone(), tensor: to_tensor(value, data_type)? })
         });
         results.collect()
     }

@@ -10,7 +10,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use despina_core::Named;
+use despina_core::NamedTensor;
 use despina_tensor::{Error, Result};
 
 use super::facts::FactScope;
@@ -50,9 +50,9 @@ impl EmptyBatchCheck {
     }
 
     /// Refuses inputs that share their first dimension, if it is 0 in some and not in others.
-    pub fn check(&self, inputs: &[Named]) -> Result<()> {
-        let row_count = |input: &Named| input.tensor.shape().first().copied();
-        let dim_name = |input: &Named| self.batch_dim_names.get(input.name.as_str());
+    pub fn check(&self, inputs: &[NamedTensor]) -> Result<()> {
+        let row_count = |input: &NamedTensor| input.tensor.shape().first().copied();
+        let dim_name = |input: &NamedTensor| self.batch_dim_names.get(input.name.as_str());
         let mut empty_input_by_dim = HashMap::new();
         for input in inputs.iter().filter(|input| row_count(input) == Some(0)) {
             if let Some(dim) = dim_name(input) {
@@ -64,7 +64,7 @@ impl EmptyBatchCheck {
         }
         for input in inputs.iter().filter(|input| row_count(input) > Some(0)) {
             if let Some(empty) = dim_name(input).and_then(|dim| empty_input_by_dim.get(dim)) {
-                let Named { name, tensor } = input;
+                let NamedTensor { name, tensor } = input;
                 return Err(Error::invalid(format!(
                     "input '{empty}' has an empty batch, but input '{name}' has shape {}; give both the same first dimension",
                     tensor.shape()

@@ -13,7 +13,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use despina_core::Named;
+use despina_core::NamedTensor;
 use despina_tensor::Result;
 use ort::{AsPointer, environment::Environment, sys};
 use parking_lot::Mutex;
@@ -69,7 +69,7 @@ static POOL_CHARGES: Mutex<BTreeMap<usize, WorkspaceCharge>> = Mutex::new(BTreeM
 
 /// Ends the charges for those of a run's outputs that pool threads have allocated, as
 /// [`Workspace::end_run`] does for the others.
-pub fn end_pool_charges<'a>(outputs: impl Iterator<Item = &'a Named>) {
+pub fn end_pool_charges<'a>(outputs: impl Iterator<Item = &'a NamedTensor>) {
     if POOL_WORKSPACE.get().is_some_and(|workspace| workspace.used_bytes() > 0) {
         let mut charges = POOL_CHARGES.lock();
         for output in outputs {

@@ -17,7 +17,7 @@ use super::{
     allocator, api::from_ort_error, discovery, guard_op, library, providers,
     workspace::WorkingMemory,
 };
-use crate::{limits::MemoryLimits, options::BackendOptions};
+use crate::{limits::MemoryLimits, options::OnnxOptions};
 
 /// The loaded library. A process can hold only one, and never unloads it.
 pub struct OrtRuntime {
@@ -30,7 +30,7 @@ pub struct OrtRuntime {
 }
 
 /// A description of the installed ONNX Runtime, for `despina doctor`.
-pub struct Installed {
+pub struct InstalledRuntime {
     /// The name with the version, such as "ONNX Runtime 1.32.0".
     pub name: String,
     pub path: PathBuf,
@@ -39,9 +39,9 @@ pub struct Installed {
 }
 
 /// Loads ONNX Runtime and describes it, or returns `None` if it is not installed.
-pub fn installed() -> Result<Option<Installed>> {
-    let found = OrtRuntime::find(&BackendOptions::new(1))?;
-    Ok(found.map(|runtime| Installed {
+pub fn installed() -> Result<Option<InstalledRuntime>> {
+    let found = OrtRuntime::find(&OnnxOptions::new(1))?;
+    Ok(found.map(|runtime| InstalledRuntime {
         name: runtime.name.clone(),
         path: runtime.path.clone(),
         has_cuda: runtime.has_cuda(),
@@ -53,7 +53,7 @@ impl OrtRuntime {
     ///
     /// Each call searches again until the library is found, so installing it needs no restart. Only
     /// the `options` of the call that finds it have any effect.
-    pub fn find(options: &BackendOptions) -> Result<Option<&'static Self>> {
+    pub fn find(options: &OnnxOptions) -> Result<Option<&'static Self>> {
         static RUNTIME: OnceLock<OrtRuntime> = OnceLock::new();
         static SEARCH_LOCK: Mutex<()> = Mutex::new(());
         if let Some(runtime) = RUNTIME.get() {
@@ -94,7 +94,7 @@ impl OrtRuntime {
     }
 }
 
-fn create_environment(path: &Path, options: &BackendOptions) -> Result<Environment> {
+fn create_environment(path: &Path, options: &OnnxOptions) -> Result<Environment> {
     let builder = ort::init_from(path).map_err(|error| Error::internal(error.to_string()))?;
     let mut builder =
         builder.with_name("despina").with_telemetry(false).with_logger(Arc::new(forward_log));

@@ -6,7 +6,7 @@
 
 use std::{collections::BTreeSet, ptr};
 
-use despina_core::{Name, Named, RequestedOutput};
+use despina_core::{Name, NamedTensor, RequestedOutput};
 use despina_tensor::{Buffer, DataType, Device, DeviceMemory, Memory, Region, Result, Tensor};
 use ort::{AsPointer, session::RunOptions, sys};
 
@@ -69,10 +69,10 @@ impl GpuBinder {
         &self,
         session: &InferenceSession,
         options: Option<&RunOptions>,
-        inputs: &mut [Named],
+        inputs: &mut [NamedTensor],
         outputs: &[RequestedOutput],
         targets: &[Option<Tensor>],
-    ) -> Result<Vec<Named>> {
+    ) -> Result<Vec<NamedTensor>> {
         for input in inputs.iter_mut() {
             input.tensor.align();
         }
@@ -99,7 +99,7 @@ impl GpuBinder {
             };
             ort_call!(CreateIoBinding(raw_session, &mut binding.pointer))?;
             let binding = binding.pointer;
-            for Named { name, tensor } in inputs.iter() {
+            for NamedTensor { name, tensor } in inputs.iter() {
                 ort_call!(BindInput(binding, session.c_name(name)?, view(tensor)?.as_raw()))?;
             }
             for (output, target) in outputs.iter().zip(targets) {
@@ -134,7 +134,7 @@ impl GpuBinder {
                 // SAFETY: the output was bound to the host, and `inputs` are all that the run viewed.
                 None => unsafe { value.into_tensor(&inputs)? },
             };
-            Ok(Named { name: output.name.clone(), tensor })
+            Ok(NamedTensor { name: output.name.clone(), tensor })
         });
         results.collect()
     }
@@ -142,7 +142,7 @@ impl GpuBinder {
     /// Whether an output should be left in device memory, because the caller can take it from
     /// there. Classification reads an output on the host.
     fn stays_on_gpu(&self, output: &RequestedOutput) -> bool {
-        let is_wanted_on_gpu = output.outbox.is_some()
+        let is_wanted_on_gpu = output.output_allocator.is_some()
             || output.destination.as_ref().is_some_and(|lease| lease.device().is_some());
         is_wanted_on_gpu && output.classes == 0 && !self.string_outputs.contains(&output.name)
     }
@@ -161,7 +161,7 @@ impl GpuBinder {
         // SAFETY: the value owns that memory, and the region keeps the value alive.
         let memory = unsafe { DeviceMemory::borrow(self.device, data.addr() as u64, byte_size) };
         let region = Region::new("output", Memory::Device(memory));
-        let lease = region.kept_by(DeviceOutput { _value: value });
+        let lease = region.into_lease(DeviceOutput { _value: value });
         Tensor::new(data_type, shape, Buffer::Shared(lease))
     }
 

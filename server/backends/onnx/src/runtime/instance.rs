@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use despina_core::{Name, Named, Reply, RequestedOutput, scheduler::Function};
+use despina_core::{Name, NamedTensor, Reply, RequestedOutput, scheduler::TensorFunction};
 use despina_tensor::{Buffer, Result, Tensor};
 use ort::session::RunOptions;
 
@@ -79,7 +79,11 @@ impl OrtInstance {
         Ok(instances)
     }
 
-    fn run(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+    fn run(
+        &mut self,
+        inputs: &mut [NamedTensor],
+        outputs: &[RequestedOutput],
+    ) -> Result<Vec<NamedTensor>> {
         let device = self.gpu.as_ref().map(|gpu| gpu.device);
         let is_usable_on_gpu =
             |buffer: &Buffer| buffer.device() == device && GpuBinder::is_aligned(buffer);
@@ -139,10 +143,10 @@ impl OrtInstance {
     /// where the declaration is wrong. It accepts the same output if it may allocate it itself.
     fn run_session(
         &mut self,
-        inputs: &mut [Named],
+        inputs: &mut [NamedTensor],
         outputs: &[RequestedOutput],
         targets: &[Option<Tensor>],
-    ) -> Result<Vec<Named>> {
+    ) -> Result<Vec<NamedTensor>> {
         let terminator = self.terminator.take();
         let shrink_options;
         let options = match &terminator {
@@ -172,8 +176,12 @@ impl OrtInstance {
     }
 }
 
-impl Function for OrtInstance {
-    fn call(&mut self, inputs: &mut [Named], outputs: &[RequestedOutput]) -> Result<Vec<Named>> {
+impl TensorFunction for OrtInstance {
+    fn call(
+        &mut self,
+        inputs: &mut [NamedTensor],
+        outputs: &[RequestedOutput],
+    ) -> Result<Vec<NamedTensor>> {
         self.empty_batch_check.check(inputs)?;
         // ONNX Runtime's copies of the strings bypass the allocator, so they are charged here.
         let string_bytes = self.workspace.limits().check_inputs(inputs)?;

@@ -36,7 +36,7 @@ mod value;
 mod workspace;
 
 pub use self::{
-    environment::{Installed, OrtRuntime, installed},
+    environment::{InstalledRuntime, OrtRuntime, installed},
     install::install,
     instance::OrtInstance,
 };

@@ -5,7 +5,7 @@
 //! same output shapes. So this module remembers the last run. An output whose shape cannot be
 //! predicted in that way is computed in ONNX Runtime's memory, and copied afterwards.
 
-use despina_core::{Name, Named, RequestedOutput};
+use despina_core::{Name, NamedTensor, RequestedOutput};
 use despina_tensor::{Buffer, DataType, Device, Shape, Tensor};
 use smallvec::{SmallVec, smallvec};
 
@@ -28,18 +28,18 @@ pub struct TensorDescription {
 }
 
 impl TensorDescription {
-    pub fn of(Named { name, tensor }: &Named) -> Self {
+    pub fn of(NamedTensor { name, tensor }: &NamedTensor) -> Self {
         Self { name: name.clone(), data_type: tensor.data_type(), shape: tensor.shape().clone() }
     }
 
-    pub fn matches(&self, Named { name, tensor }: &Named) -> bool {
+    pub fn matches(&self, NamedTensor { name, tensor }: &NamedTensor) -> bool {
         self.name == *name && self.data_type == tensor.data_type() && self.shape == *tensor.shape()
     }
 }
 
 impl OutputPlacement {
     /// Records a run. Call it only for a graph whose input shapes determine its output shapes.
-    pub fn record_run(&mut self, inputs: &[Named], outputs: &[Named]) {
+    pub fn record_run(&mut self, inputs: &[NamedTensor], outputs: &[NamedTensor]) {
         self.last_inputs.clear();
         self.last_inputs.extend(inputs.iter().map(TensorDescription::of));
         self.last_outputs.clear();
@@ -47,7 +47,7 @@ impl OutputPlacement {
     }
 
     /// Whether the inputs have the names, types and shapes of the last recorded run's.
-    pub fn matches_last_run(&self, inputs: &[Named]) -> bool {
+    pub fn matches_last_run(&self, inputs: &[NamedTensor]) -> bool {
         !self.last_outputs.is_empty()
             && self.last_inputs.len() == inputs.len()
             && self.last_inputs.iter().zip(inputs).all(|(last, input)| last.matches(input))
@@ -57,7 +57,7 @@ impl OutputPlacement {
     /// `None` if that is impossible or unsafe. `device` is the instance's GPU, if it has one.
     pub fn targets(
         &self,
-        inputs: &[Named],
+        inputs: &[NamedTensor],
         outputs: &[RequestedOutput],
         device: Option<Device>,
     ) -> SmallVec<[Option<Tensor>; 2]> {
@@ -69,7 +69,7 @@ impl OutputPlacement {
 
     fn target(
         &self,
-        inputs: &[Named],
+        inputs: &[NamedTensor],
         outputs: &[RequestedOutput],
         output: &RequestedOutput,
         device: Option<Device>,
@@ -83,7 +83,7 @@ impl OutputPlacement {
         let destination = match &output.destination {
             Some(destination) => destination.clone(),
             // If the outbox has no room, delivery asks it again after the run and reports the error.
-            None => output.outbox.as_ref()?.allocate(byte_size, device).ok()??,
+            None => output.output_allocator.as_ref()?.allocate(byte_size, device).ok()??,
         };
         if byte_size == 0 || byte_size > destination.byte_size() {
             return None;
@@ -92,7 +92,7 @@ impl OutputPlacement {
 
         // An operator may write an element before it has read all of its input. And an input that
         // is also an output passes through without being written at all.
-        let conflicts = |input: &Named| {
+        let conflicts = |input: &NamedTensor| {
             input.name == output.name
                 || matches!(input.tensor.buffer(), Buffer::Shared(source) if source.overlaps(&memory))
         };

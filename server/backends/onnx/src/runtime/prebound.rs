@@ -7,7 +7,7 @@
 use std::{cell::UnsafeCell, collections::BTreeSet, ffi::c_char, ptr, slice, sync::Arc};
 
 use bytes::Bytes;
-use despina_core::{Named, RequestedOutput};
+use despina_core::{NamedTensor, RequestedOutput};
 use despina_tensor::{Result, Tensor};
 
 use super::{placement::TensorDescription, session::InferenceSession, value::OwnedValue};
@@ -48,8 +48,8 @@ impl PreboundRun {
     /// The graph's input shapes must determine its output shapes.
     pub fn new(
         session: &Arc<InferenceSession>,
-        inputs: &[Named],
-        outputs: &[Named],
+        inputs: &[NamedTensor],
+        outputs: &[NamedTensor],
     ) -> Option<Self> {
         let tensors = || inputs.iter().chain(outputs).map(|named| &named.tensor);
         let total_bytes: usize = tensors().map(|tensor| tensor.buffer().len()).sum();
@@ -72,7 +72,7 @@ impl PreboundRun {
     }
 
     /// Whether a request has the inputs, and asks for the outputs, that the buffers were made for.
-    fn fits(&self, inputs: &[Named], outputs: &[RequestedOutput]) -> bool {
+    fn fits(&self, inputs: &[NamedTensor], outputs: &[RequestedOutput]) -> bool {
         let expected_inputs = self.inputs.buffers.iter().map(|buffer| &buffer.description);
         let output_names = self.outputs.buffers.iter().map(|buffer| &buffer.description.name);
         inputs.len() == self.inputs.buffers.len()
@@ -83,9 +83,9 @@ impl PreboundRun {
     /// Runs a request, or returns `None` if it does not fit the buffers.
     pub fn try_run(
         &mut self,
-        inputs: &[Named],
+        inputs: &[NamedTensor],
         outputs: &[RequestedOutput],
-    ) -> Option<Result<Vec<Named>>> {
+    ) -> Option<Result<Vec<NamedTensor>>> {
         if !self.fits(inputs, outputs) {
             return None;
         }
@@ -108,21 +108,21 @@ impl PreboundRun {
         Some(ran.and_then(|()| self.copy_outputs()))
     }
 
-    fn copy_outputs(&self) -> Result<Vec<Named>> {
+    fn copy_outputs(&self) -> Result<Vec<NamedTensor>> {
         let mut results = Vec::with_capacity(self.outputs.buffers.len());
         for buffer in &self.outputs.buffers {
             // SAFETY: the buffer holds that many initialised bytes, and no run is writing to it.
             let bytes = unsafe { slice::from_raw_parts(buffer.pointer(), buffer.byte_size) };
             let TensorDescription { name, data_type, shape } = &buffer.description;
             let tensor = Tensor::new(*data_type, shape.clone(), Bytes::copy_from_slice(bytes))?;
-            results.push(Named { name: name.clone(), tensor });
+            results.push(NamedTensor { name: name.clone(), tensor });
         }
         Ok(results)
     }
 }
 
 impl PreboundTensors {
-    fn new(session: &InferenceSession, tensors: &[Named]) -> Result<Self> {
+    fn new(session: &InferenceSession, tensors: &[NamedTensor]) -> Result<Self> {
         let mut prebound = Self::default();
         for named in tensors {
             let byte_size = named.tensor.buffer().len();

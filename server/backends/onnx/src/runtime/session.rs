@@ -6,7 +6,7 @@ use std::{
     ptr,
 };
 
-use despina_core::{Name, Named, RequestedOutput};
+use despina_core::{Name, NamedTensor, RequestedOutput};
 use despina_tensor::{Buffer, Error, Result, Tensor};
 use ort::{
     AsPointer,
@@ -104,10 +104,10 @@ impl InferenceSession {
     pub fn run(
         &self,
         options: Option<&RunOptions>,
-        inputs: &mut [Named],
+        inputs: &mut [NamedTensor],
         outputs: &[RequestedOutput],
         targets: &[Option<Tensor>],
-    ) -> Result<Vec<Named>> {
+    ) -> Result<Vec<NamedTensor>> {
         assert_eq!(outputs.len(), targets.len());
         for input in inputs.iter_mut() {
             input.tensor.align();
@@ -151,7 +151,7 @@ impl InferenceSession {
                 // are all that it viewed.
                 None => unsafe { value.into_tensor(&inputs)? },
             };
-            Ok(Named { name: output.name.clone(), tensor })
+            Ok(NamedTensor { name: output.name.clone(), tensor })
         });
         results.collect()
     }

@@ -6,7 +6,7 @@
 use std::{ffi::c_void, ptr, slice, sync::OnceLock};
 
 use bytes::Bytes;
-use despina_core::Named;
+use despina_core::NamedTensor;
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Result, Shape, Tensor, strings};
 use ort::{
     AsPointer,
@@ -204,7 +204,7 @@ impl Drop for OwnedValue {
 pub struct InputBuffers<'a>(SmallVec<[&'a Buffer; 4]>);
 
 impl<'a> InputBuffers<'a> {
-    pub fn new(inputs: &'a [Named]) -> Self {
+    pub fn new(inputs: &'a [NamedTensor]) -> Self {
         let mut buffers: SmallVec<[&Buffer; 4]> =
             inputs.iter().map(|input| input.tensor.buffer()).collect();
         buffers.sort_unstable_by_key(|buffer| (buffer.address(), buffer.len()));

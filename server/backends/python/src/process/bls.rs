@@ -136,7 +136,7 @@ impl WorkerProcess {
             && model.statefulness() >= threshold
             && let Some(gate) = self.services.gate.get()
         {
-            gate.note_state();
+            gate.mark_stateful();
         }
 
         if model.is_decoupled() && !target.is_stream {

@@ -4,7 +4,7 @@ use std::{path::PathBuf, sync::Arc, time::Instant};
 
 use despina_base::threads;
 use despina_core::{
-    Named, Request,
+    NamedTensor, Request,
     metrics::custom::Labels,
     repository::{Overrides, Repository},
 };
@@ -197,8 +197,8 @@ fn log(model: &str, level: u8, text: &str) {
 }
 
 /// Converts the arguments of `load_model`. Each file arrives as a tensor named `file:PATH`.
-fn load_overrides(config: String, files: Vec<Named>) -> Result<Overrides> {
-    let path_and_bytes = |Named { name, tensor }| match name.strip_prefix("file:") {
+fn load_overrides(config: String, files: Vec<NamedTensor>) -> Result<Overrides> {
+    let path_and_bytes = |NamedTensor { name, tensor }| match name.strip_prefix("file:") {
         Some(path) => Ok((path.to_owned(), tensor.buffer().to_bytes())),
         None => Err(Error::invalid(format!(
             "a file's key is 'file:' and its path, unlike {}",

@@ -11,7 +11,7 @@ use despina_tensor::{Error, Result};
 use parking_lot::Mutex;
 
 use super::{backpressure::ExcessBytes, metrics::CustomMetrics, tenants::SeenTenants};
-use crate::{modules::ExternalModules, options::Host};
+use crate::{modules::ExternalModules, options::RepositoryHandle};
 
 /// Beyond this many, a file that the model creates is taken to be another program's.
 const MAX_CREATED_PATHS: usize = 10_000;
@@ -27,12 +27,12 @@ pub struct ModelServices {
     pub created_paths: Mutex<HashSet<PathBuf>>,
     /// The unread bytes that all the model's requests have sent while their streams had no room.
     pub(super) excess: Arc<ExcessBytes>,
-    host: Host,
+    host: RepositoryHandle,
     pub(super) metrics: Mutex<CustomMetrics>,
 }
 
 impl ModelServices {
-    pub fn new(model_name: &str, host: Host) -> Arc<Self> {
+    pub fn new(model_name: &str, host: RepositoryHandle) -> Arc<Self> {
         Arc::new(Self {
             model_name: model_name.to_owned(),
             gate: OnceLock::new(),

@@ -7,11 +7,11 @@ use std::{
 };
 
 use clap::{ArgAction::Set, Args, builder::BoolishValueParser};
-use despina_core::config::read_text;
+use despina_base::text_file;
 use despina_net::{AccessControl, Cors};
 use despina_openai::Sandbox;
 use despina_tensor::{Error, Result};
-use despina_v2::Policy;
+use despina_v2::CallerPolicy;
 
 #[derive(Args)]
 #[command(next_help_heading = "Access")]
@@ -46,7 +46,7 @@ pub struct AccessFlags {
 
     /// An address whose tensors the server may take by reference; may be repeated
     #[arg(long, value_name = "HOST[:PORT]|ADDRESS/BITS")]
-    pub allow_reference_from: Vec<despina_v2::Source>,
+    pub allow_reference_from: Vec<despina_v2::ReferenceSource>,
 
     /// Let callers register shared memory [default: only those on loopback]
     #[arg(long, value_name = "BOOL", action = Set, value_parser = BoolishValueParser::new())]
@@ -119,8 +119,8 @@ impl AccessFlags {
         has_keys || restricted_apis.any(|api| api == "inference")
     }
 
-    pub fn policy(&self) -> Policy {
-        Policy {
+    pub fn policy(&self) -> CallerPolicy {
+        CallerPolicy {
             shared_memory: self.allow_client_shm,
             files: self.allow_client_files,
             shares_caches: self.share_caches,
@@ -164,7 +164,7 @@ fn read_keys(given: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
     let mut keys = given.to_vec();
     for file in files {
         let count_before = keys.len();
-        let content = read_text(file)?;
+        let content = text_file::read(file)?;
         let text = String::from_utf8_lossy(&content);
         let is_key = |line: &&str| !line.is_empty() && !line.starts_with('#');
         keys.extend(text.lines().map(str::trim).filter(is_key).map(str::to_owned));

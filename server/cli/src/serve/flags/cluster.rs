@@ -3,8 +3,11 @@
 use std::{path::PathBuf, time::Duration};
 
 use clap::{Args, ValueEnum, builder::RangedU64ValueParser};
-use despina_cluster::{DEFAULT_NAMESPACE, Options, Role, Settings, router::Policy};
-use despina_core::{config::read_text, scheduler::QueueLimits};
+use despina_base::text_file;
+use despina_cluster::{
+    DEFAULT_NAMESPACE, MemberSettings, NatsOptions, Role, router::RoutingPolicy,
+};
+use despina_core::scheduler::QueueLimits;
 use despina_tensor::{Error, Quoted, Result};
 
 const DEFAULT_PREFILL_THRESHOLD: usize = 128;
@@ -115,10 +118,10 @@ impl ClusterFlags {
     }
 
     /// Returns the options of the connection to NATS, with their files read.
-    pub fn nats_options(&self, url: &str) -> Result<Options> {
-        let read = |file: &Option<PathBuf>| file.as_deref().map(read_text).transpose();
+    pub fn nats_options(&self, url: &str) -> Result<NatsOptions> {
+        let read = |file: &Option<PathBuf>| file.as_deref().map(text_file::read).transpose();
         let credentials = read(&self.nats_credentials)?;
-        Ok(Options {
+        Ok(NatsOptions {
             url: url.to_owned(),
             namespace: self.namespace.clone().unwrap_or(DEFAULT_NAMESPACE.to_owned()),
             credentials: credentials.map(|text| String::from_utf8_lossy(&text).into_owned()),
@@ -127,9 +130,13 @@ impl ClusterFlags {
         })
     }
 
-    pub fn member_settings(&self, limits: QueueLimits, cpu_budget: usize) -> Result<Settings> {
+    pub fn member_settings(
+        &self,
+        limits: QueueLimits,
+        cpu_budget: usize,
+    ) -> Result<MemberSettings> {
         let stall_timeout_secs = self.stall_timeout_secs.unwrap_or(DEFAULT_STALL_TIMEOUT_SECS);
-        Ok(Settings {
+        Ok(MemberSettings {
             name: self.member_name()?,
             role: match self.role {
                 None | Some(RoleFlag::Worker) => Role::Worker,
@@ -139,9 +146,9 @@ impl ClusterFlags {
             },
             secret: self.cluster_secret.clone().map(String::into_bytes),
             policy: match self.router {
-                None | Some(RouterFlag::Kv) => Policy::Kv,
-                Some(RouterFlag::RoundRobin) => Policy::RoundRobin,
-                Some(RouterFlag::Random) => Policy::Random,
+                None | Some(RouterFlag::Kv) => RoutingPolicy::Kv,
+                Some(RouterFlag::RoundRobin) => RoutingPolicy::RoundRobin,
+                Some(RouterFlag::Random) => RoutingPolicy::Random,
             },
             prefill_threshold: self.prefill_threshold.unwrap_or(DEFAULT_PREFILL_THRESHOLD),
             stall_timeout: Duration::from_secs(stall_timeout_secs.into()),

@@ -204,11 +204,11 @@ pub struct LimitFlags {
     pub max_queue_bytes: usize,
 
     /// The most bytes on offer by reference, and the most that are fetched by reference at once
-    #[arg(long, value_name = "BYTES", default_value_t = despina_plane::Limits::DEFAULT.bytes, value_parser = parse_positive)]
+    #[arg(long, value_name = "BYTES", default_value_t = despina_plane::ReferenceLimits::DEFAULT.bytes, value_parser = parse_positive)]
     pub max_reference_bytes: usize,
 
     /// How long an output that is offered by reference waits to be taken
-    #[arg(long, value_name = "SECONDS", default_value_t = despina_plane::Limits::DEFAULT.lifetime.as_secs(), value_parser = value_parser!(u64).range(1..=86_400))]
+    #[arg(long, value_name = "SECONDS", default_value_t = despina_plane::ReferenceLimits::DEFAULT.lifetime.as_secs(), value_parser = value_parser!(u64).range(1..=86_400))]
     pub reference_lifetime_secs: u64,
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{ArgAction::Set, Args, builder::BoolishValueParser as Boolish};
-use despina_core::config::read_text;
+use despina_base::text_file;
 use despina_net::{Alpn, ServerTls, TlsFiles};
 use despina_plane::{Credentials, Dialer, pem};
 use despina_tensor::{Error, Result};
@@ -68,12 +68,13 @@ impl TlsFlags {
         let authorities = self.tls_peer_ca.clone().or(self.tls_client_ca.clone());
         // The dialer reads its files only when it calls, so a bad one is looked for now.
         if let Some(file) = &authorities {
-            pem::roots(Some(&read_text(file)?)).map_err(|error| error.context(file.display()))?;
+            pem::roots(Some(&text_file::read(file)?))
+                .map_err(|error| error.context(file.display()))?;
         }
         let dialer = Dialer::new(move || {
             let content = files.as_ref().map(TlsFiles::read).transpose()?;
             Ok(Credentials {
-                authorities: authorities.as_deref().map(read_text).transpose()?,
+                authorities: authorities.as_deref().map(text_file::read).transpose()?,
                 identity: content.map(|content| (content.certificate, content.key)),
             })
         });

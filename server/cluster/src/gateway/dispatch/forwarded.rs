@@ -46,7 +46,7 @@ impl ForwardedRequest {
             priority: request.priority,
             timeout_micros: request.timeout.map(|timeout| timeout.as_micros() as u64),
             names_version: request.names_version,
-            is_from_connector: request.is_from_connector,
+            is_from_chat_layer: request.is_from_chat_layer,
             ..CallRequest::default()
         };
         Ok(Self::Tensors { message: Box::new(message), has_answered: false })

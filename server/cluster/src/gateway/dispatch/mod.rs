@@ -18,7 +18,7 @@ use std::{
 use despina_base::Tenant;
 use despina_core::{
     Reply, Request, Response, SequenceId, SequenceKey,
-    backend::{Alive, Job},
+    backend::{Job, ModelLease},
     routing::RoutingNotice,
     scheduler::ProxyPermit,
     statistics::Phases,
@@ -57,7 +57,7 @@ pub struct DispatchContext {
     /// Limits the blocking threads that prepare requests. Each model has its own limit, so that its
     /// large requests delay no other model's.
     pub prepare_permits: Semaphore,
-    pub _lease: Alive,
+    pub _lease: ModelLease,
 }
 
 /// The counters that a proxy model reports as metrics.

@@ -17,7 +17,7 @@ use despina_core::TensorInterface;
 use despina_engine::PAGE_TOKENS;
 use despina_proto::cluster::{Load, ModelDescription, ModelKey, ModelReport};
 use despina_tensor::{Error, Result};
-use despina_text::portable::Unpacked;
+use despina_text::serialization::UnpackedInterface;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::{sync::Notify, task::spawn_blocking};
@@ -26,7 +26,7 @@ pub use self::selection::RouteRequest;
 use self::selection::{FleetWorker, SelectedWorker, WorkerSelector};
 use crate::{
     link::{WorkerLink, WorkerPeer, root_cause},
-    router::{Policy, Reservation, Router, WorkerIndex},
+    router::{Reservation, Router, RoutingPolicy, WorkerIndex},
     worker::UNLOAD_GRACE_PERIOD,
 };
 
@@ -35,7 +35,7 @@ pub struct Fleet {
     pub key: ModelKey,
     pub interface: TensorInterface,
     /// The model's tokenizer and text settings, if it has any.
-    pub text: Option<Unpacked>,
+    pub text: Option<UnpackedInterface>,
     /// Whether the model generates text, and can resume a generation that began on another worker.
     pub is_generator: bool,
     /// Whether the order of a sequence's steps may matter to the model.
@@ -64,7 +64,11 @@ pub struct Assignment {
 
 impl Fleet {
     /// Asks a worker to describe a model, and returns an empty fleet for that model.
-    pub async fn describe(key: ModelKey, link: &WorkerLink, policy: Policy) -> Result<Arc<Self>> {
+    pub async fn describe(
+        key: ModelKey,
+        link: &WorkerLink,
+        policy: RoutingPolicy,
+    ) -> Result<Arc<Self>> {
         let response = link.client().describe(link.request(key.clone())).await;
         let description = response.map_err(root_cause)?.into_inner();
         let parsing = spawn_blocking(move || Self::new(key, description, policy).map(Arc::new));
@@ -72,7 +76,7 @@ impl Fleet {
     }
 
     /// Parses a description, which is slow if it has a tokenizer.
-    fn new(key: ModelKey, description: ModelDescription, policy: Policy) -> Result<Self> {
+    fn new(key: ModelKey, description: ModelDescription, policy: RoutingPolicy) -> Result<Self> {
         let config = Message::decode(description.config)
             .map_err(|error| Error::invalid(format!("its config cannot be read: {error}")))?;
         let labels = (description.labels.into_iter())
@@ -82,7 +86,7 @@ impl Fleet {
         let text = if description.traits.is_empty() {
             None
         } else {
-            Some(Unpacked::read(&description.tokenizer, &description.traits)?)
+            Some(UnpackedInterface::read(&description.tokenizer, &description.traits)?)
         };
         let max_idle = Duration::from_micros(description.max_sequence_idle_micros);
         let router = Router::new(policy, PAGE_TOKENS, fastrand::u64(..));

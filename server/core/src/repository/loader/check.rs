@@ -11,8 +11,8 @@ use despina_tensor::{Error, Result};
 use super::{Loader, planning::VersionPlanner};
 use crate::{
     Signature,
-    config::{self, Draft, Finding, Severity, validate},
-    ensemble::{self, Found},
+    config::{self, ConfigDraft, Finding, Severity, validate},
+    ensemble::{self, StepModel},
     repository::{folder, source::ModelSource},
 };
 
@@ -32,7 +32,7 @@ impl Loader {
         folder: &Path,
         ancestors: &[&str],
         findings: &mut Vec<Finding>,
-    ) -> BTreeMap<u64, Draft> {
+    ) -> BTreeMap<u64, ConfigDraft> {
         let mut drafts = BTreeMap::new();
         let source = ModelSource::from_folder(folder.to_owned());
         let Some(checked) = self.read_checked_config(name, &source, findings) else {
@@ -62,7 +62,7 @@ impl Loader {
         ancestors: &[&str],
         name: &str,
         version: i64,
-    ) -> Result<Found> {
+    ) -> Result<StepModel> {
         let root = repository_of(ensemble_folder).unwrap_or_default();
         if !folder::has_model(&root, name)? {
             let models = folder::model_folders(&root)?;
@@ -74,7 +74,7 @@ impl Loader {
             return Err(ensemble::too_deep());
         }
         if ancestors.contains(&name) {
-            return Err(ensemble::contains_itself([ancestors, &[name]].concat()));
+            return Err(ensemble::cycle_error([ancestors, &[name]].concat()));
         }
         let mut findings = Vec::new();
         let mut drafts = self.check_versions(name, &root.join(name), ancestors, &mut findings);
@@ -87,15 +87,17 @@ impl Loader {
             draft = drafts.pop_last().map(|(_, highest)| highest);
         }
         match draft {
-            Some(draft) if draft.is_partial || draft.config.output.is_empty() => Ok(Found::Unknown),
-            Some(draft) => Ok(Found::Config(Box::new(draft.config))),
+            Some(draft) if draft.is_partial || draft.config.output.is_empty() => {
+                Ok(StepModel::Unknown)
+            }
+            Some(draft) => Ok(StepModel::Config(Box::new(draft.config))),
             None => Err(Error::invalid(format!("it does not serve version {version}"))),
         }
     }
 
     /// Returns what can be said of a config that has no model beside it.
     pub fn check_config(&self, file: &Path) -> Vec<Finding> {
-        let mut draft = match Draft::from_file(file) {
+        let mut draft = match ConfigDraft::from_file(file) {
             Ok(draft) => draft,
             Err(error) => return vec![error.into()],
         };

@@ -25,10 +25,10 @@ pub(super) use self::{
     reuse::LoadedVersions,
 };
 use crate::{
-    Cache,
+    ResponseCache,
     backend::BackendRegistry,
     config::{Finding, Severity},
-    scheduler::{Limiter, QueueLimits},
+    scheduler::{QueueLimits, RateLimiter},
 };
 
 /// The backends, settings and shared services with which models are loaded.
@@ -45,9 +45,9 @@ pub struct Loader {
     /// How many times a version that fails to load is tried again.
     pub retries: u32,
     /// The response cache, if the server has one.
-    pub cache: Option<Arc<Cache>>,
+    pub cache: Option<Arc<ResponseCache>>,
     /// The rate limiter, if the server has one.
-    pub limiter: Option<Arc<Limiter>>,
+    pub limiter: Option<Arc<RateLimiter>>,
     /// Whether each [content digest](crate::Model::content_digest) is computed during the load, so that
     /// no later change to the files can spoil it.
     pub hashes_files: bool,

@@ -14,7 +14,7 @@ use crate::{
     Name,
     backend::{Backend, BackendChoice},
     config::{
-        self, Draft, Finding, defaults,
+        self, ConfigDraft, Finding, defaults,
         support::{self, ServerFeatures},
     },
     ensemble,
@@ -24,7 +24,7 @@ use crate::{
 
 /// A config that is valid as written, with its backend and the versions to complete it for.
 pub(super) struct CheckedConfig {
-    pub draft: Draft,
+    pub draft: ConfigDraft,
     pub backend: Arc<dyn Backend>,
     /// The folder of each version that the config selects.
     pub versions: BTreeMap<u64, PathBuf>,
@@ -94,14 +94,14 @@ impl Loader {
         Some(CheckedConfig { draft, backend: backend?, versions })
     }
 
-    fn read_config(&self, source: &ModelSource) -> Result<Draft> {
+    fn read_config(&self, source: &ModelSource) -> Result<ConfigDraft> {
         if let Some(json) = &source.config {
             let origin = if source.has_folder() { "the 'config' parameter" } else { "its config" };
-            return Draft::from_json(origin, json);
+            return ConfigDraft::from_json(origin, json);
         }
         match self.find_config_file(&source.folder) {
-            Some(file) => Draft::from_file(&file),
-            None if self.auto_complete => Ok(Draft::empty(source.folder.display())),
+            Some(file) => ConfigDraft::from_file(&file),
+            None if self.auto_complete => Ok(ConfigDraft::empty(source.folder.display())),
             None => Err(Error::invalid(format!(
                 "{} has no {CONFIG_FILE}; add one, or drop --disable-auto-complete-config",
                 source.folder.display()
@@ -117,7 +117,7 @@ impl Loader {
     }
 
     /// Checks the config as it was written, whether or not a backend was found for it.
-    pub(super) fn check_fields(&self, draft: &mut Draft, choice: Option<&BackendChoice>) {
+    pub(super) fn check_fields(&self, draft: &mut ConfigDraft, choice: Option<&BackendChoice>) {
         let backend = choice.and_then(|choice| choice.as_ref().ok());
         draft.field_support = self.backends.field_support(&draft.config, backend);
         config::check_as_written(draft);
@@ -126,7 +126,7 @@ impl Loader {
     /// Fills in the backend's defaults and runs its checks, or reports why there is no backend.
     pub(super) fn apply_backend(
         &self,
-        draft: &mut Draft,
+        draft: &mut ConfigDraft,
         choice: BackendChoice,
     ) -> Option<Arc<dyn Backend>> {
         let backend = match choice {
@@ -149,7 +149,7 @@ impl Loader {
 
 /// Returns the folder of each version to load. A model without version folders may still have version
 /// 1, whose path is then empty.
-fn versions_to_load(draft: &mut Draft, source: &ModelSource) -> BTreeMap<u64, PathBuf> {
+fn versions_to_load(draft: &mut ConfigDraft, source: &ModelSource) -> BTreeMap<u64, PathBuf> {
     // An ensemble's version folder is empty, and so is often lost in version control or in a bucket.
     let is_bare_ensemble =
         !ensemble::steps(&draft.config).is_empty() && !folder::has_versions(&source.folder);

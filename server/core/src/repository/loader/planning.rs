@@ -9,10 +9,10 @@ use despina_tensor::Result;
 use super::Loader;
 use crate::{
     Model, Models, Signature,
-    backend::{Alive, Backend, Cancellation, Context, Plan},
-    config::{self, Draft, Finding, defaults, validate},
-    ensemble::{self, Find},
-    scheduler::Handover,
+    backend::{Backend, Cancellation, LoadPlan, ModelLease, StartContext},
+    config::{self, ConfigDraft, Finding, defaults, validate},
+    ensemble::{self, FindStepModel},
+    scheduler::SchedulerHandover,
 };
 
 /// What planning one version takes, besides its config.
@@ -22,7 +22,7 @@ pub(super) struct VersionPlanner<'a> {
     /// Whether the backend may download files and run the model's code, as in [`Backend::plan`].
     pub may_download: bool,
     /// Finds the model for a step of an ensemble.
-    pub find_step: Find<'a>,
+    pub find_step: FindStepModel<'a>,
     /// Makes the signature of the completed config.
     pub make_signature: &'a dyn Fn(&ModelConfig) -> Result<Signature>,
 }
@@ -31,7 +31,7 @@ pub(super) struct VersionPlanner<'a> {
 pub(super) struct PlannedVersion {
     pub config: ModelConfig,
     signature: Signature,
-    pub plan: Box<dyn Plan>,
+    pub plan: Box<dyn LoadPlan>,
     cancellation: Cancellation,
 }
 
@@ -41,9 +41,9 @@ pub(super) struct StartOptions<'a> {
     /// The model's folder, which holds the version folders.
     pub folder: &'a Path,
     pub version: u64,
-    pub alive: Alive,
+    pub alive: ModelLease,
     /// The running instances that the new version takes over, if any.
-    pub handover: &'a Handover,
+    pub handover: &'a SchedulerHandover,
     /// When the version's load began.
     pub began: Instant,
 }
@@ -51,7 +51,11 @@ pub(super) struct StartOptions<'a> {
 impl VersionPlanner<'_> {
     /// Completes `draft`, and adds what is wrong with it to `findings`. Returns `None` after an error,
     /// or if the backend would have had to download or run something that it may not.
-    pub fn plan(&self, draft: &mut Draft, findings: &mut Vec<Finding>) -> Option<PlannedVersion> {
+    pub fn plan(
+        &self,
+        draft: &mut ConfigDraft,
+        findings: &mut Vec<Finding>,
+    ) -> Option<PlannedVersion> {
         let (planned, failure) = match self.try_plan(draft) {
             Ok(planned) => (planned, None),
             Err(error) => (None, Some(Finding::from(error))),
@@ -66,7 +70,7 @@ impl VersionPlanner<'_> {
         planned
     }
 
-    fn try_plan(&self, draft: &mut Draft) -> Result<Option<PlannedVersion>> {
+    fn try_plan(&self, draft: &mut ConfigDraft) -> Result<Option<PlannedVersion>> {
         let plan = if self.backend.info().name == ensemble::PLATFORM {
             ensemble::plan(draft, self.find_step)
         } else {
@@ -91,7 +95,7 @@ impl VersionPlanner<'_> {
         Ok(Some(PlannedVersion { config: draft.config.clone(), signature, plan, cancellation }))
     }
 
-    fn signature(&self, config: &ModelConfig, plan: &dyn Plan) -> Result<Signature> {
+    fn signature(&self, config: &ModelConfig, plan: &dyn LoadPlan) -> Result<Signature> {
         let mut signature = (self.make_signature)(config)?;
         signature.inherit_labels(|output| plan.inherited_labels(output));
         signature.takes_batch_of_one = self.backend.info().takes_batch_of_one;
@@ -117,7 +121,7 @@ impl Loader {
         let PlannedVersion { config, signature, plan, cancellation } = planned;
         let StartOptions { models, folder, version, alive, handover, began } = options;
         let signature = Arc::new(signature);
-        let context = Context {
+        let context = StartContext {
             config: &config,
             signature: &signature,
             folder,

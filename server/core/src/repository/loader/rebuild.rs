@@ -13,11 +13,11 @@ use super::{
 };
 use crate::{
     Model, Models, Signature,
-    backend::Alive,
-    config::Draft,
-    ensemble::{self, EnsembleBackend, Found},
+    backend::ModelLease,
+    config::ConfigDraft,
+    ensemble::{self, EnsembleBackend, StepModel},
     files::LoadedFiles,
-    scheduler::Handover,
+    scheduler::SchedulerHandover,
     statistics::Statistics,
 };
 
@@ -62,12 +62,14 @@ impl Loader {
         let began = Instant::now();
         let no_folder = Path::new("");
         let mut findings = Vec::new();
-        let mut draft = Draft::from_config(saved.config.clone());
+        let mut draft = ConfigDraft::from_config(saved.config.clone());
         let planner = VersionPlanner {
             backend: &EnsembleBackend,
             version_folder: no_folder,
             may_download: true,
-            find_step: &|name, version| ensemble::resolve(models, name, version).map(Found::Served),
+            find_step: &|name, version| {
+                ensemble::resolve(models, name, version).map(StepModel::Served)
+            },
             make_signature: &|config| saved.signature_for(config),
         };
         let planned = planner.plan(&mut draft, &mut findings);
@@ -75,8 +77,8 @@ impl Loader {
             models,
             folder: no_folder,
             version: saved.version,
-            alive: Alive::with_files(None),
-            handover: &Handover::default(),
+            alive: ModelLease::with_files(None),
+            handover: &SchedulerHandover::default(),
             began,
         };
         let model = self.start(report_findings(planned, findings)?, options)?;

@@ -8,11 +8,11 @@ use despina_proto::{ModelConfig, ModelInstanceGroup};
 use super::model_config::CheckedConfig;
 use crate::{
     Model, Models,
-    backend::{self, Alive},
+    backend::{self, ModelLease},
     config, ensemble,
     files::LoadedFiles,
     models::Versions,
-    scheduler::{InstanceId, Resize, Running},
+    scheduler::{InstanceId, PendingResize, SchedulerHandle},
 };
 
 /// What a reload keeps of one version.
@@ -34,11 +34,11 @@ pub(in crate::repository) struct LoadedVersions {
 /// A change to the instances of a version that goes on serving.
 pub(super) struct InstanceUpdate {
     pub version: u64,
-    pub resize: Resize,
+    pub resize: PendingResize,
     /// The memory of the instances that remain.
     pub kept_bytes: usize,
     /// The memory and the files of the new instances.
-    pub added: Alive,
+    pub added: ModelLease,
 }
 
 impl Reuse {
@@ -67,7 +67,8 @@ impl Reuse {
         // Where the config gives no count, a scheduler that cannot be resized may have auto-tuned its
         // instances. Writing the count, or removing it, is then a change, though the groups are equal.
         let may_be_tuned = served.instances.is_some() && resizable.is_none();
-        let changes_tuning = may_be_tuned && old.is_count_open != new.is_count_open;
+        let changes_tuning =
+            may_be_tuned && old.may_choose_instance_count != new.may_choose_instance_count;
         if old.config.instance_group == new.config.instance_group && !changes_tuning {
             return Self::Everything;
         }
@@ -87,7 +88,7 @@ impl Reuse {
 /// is left.
 fn match_instances(
     old: &ModelConfig,
-    running: &Running,
+    running: &SchedulerHandle,
     new: &ModelConfig,
 ) -> Vec<Option<InstanceId>> {
     let mut unmatched: Vec<_> = comparable_placements(old).into_iter().zip(running.ids()).collect();
@@ -106,7 +107,7 @@ fn comparable_placements(config: &ModelConfig) -> Vec<(ModelInstanceGroup, Optio
         let name = String::new();
         (ModelInstanceGroup { name, count: 1, gpus: Vec::new(), ..group.clone() }, gpu)
     };
-    backend::places(config).into_iter().map(comparable).collect()
+    backend::instance_placements(config).into_iter().map(comparable).collect()
 }
 
 /// Returns whether two configs differ at most in which versions are served, and on which instances.
@@ -161,7 +162,7 @@ impl LoadedVersions {
         for InstanceUpdate { version, resize, kept_bytes, added } in self.updates {
             let model = &self.versions[&version];
             model.alive.0.absorb(kept_bytes, &added.0);
-            let count = backend::places(&model.config).len();
+            let count = backend::instance_placements(&model.config).len();
             match resize.apply() {
                 Ok(()) => tracing::info!(
                     "model '{}' version {version} goes on with {count} instances",

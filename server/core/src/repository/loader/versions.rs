@@ -19,11 +19,11 @@ use super::{
 };
 use crate::{
     Model, Models, Signature,
-    backend::{Alive, Cancellation},
-    ensemble::{self, Found},
+    backend::{Cancellation, ModelLease},
+    ensemble::{self, StepModel},
     files::{LoadedFiles, TreeScope, layout::is_documentation},
     repository::{memory_budget::MemoryReservation, source::ModelSource},
-    scheduler::{Handover, InstanceId, Resize},
+    scheduler::{InstanceId, PendingResize, SchedulerHandover},
 };
 
 /// What the versions of one load share, and the versions that are done so far.
@@ -111,7 +111,8 @@ impl VersionLoader<'_> {
     fn load_or_keep(&mut self, version: u64, folder: &Path, files: LoadedFiles) -> Result<()> {
         let name = &self.checked.draft.config.name;
         let Some(served) = self.models.served_version(name, version) else {
-            let model = self.load_with_retries(version, folder, &files, &Handover::default())?;
+            let model =
+                self.load_with_retries(version, folder, &files, &SchedulerHandover::default())?;
             self.add_new(model);
             return Ok(());
         };
@@ -142,12 +143,12 @@ impl VersionLoader<'_> {
                 return Ok(());
             }
             Reuse::Scheduler(kept) => {
-                Handover { earlier: Some(served), kept, ..Default::default() }
+                SchedulerHandover { earlier: Some(served), kept, ..Default::default() }
             }
             Reuse::Nothing => {
                 // The old version must be free to unload while the new one loads.
                 drop(served);
-                Handover::default()
+                SchedulerHandover::default()
             }
         };
         let model = self.load_with_retries(version, folder, &files, &handover)?;
@@ -177,12 +178,12 @@ impl VersionLoader<'_> {
         let resize = running.keeping(kept);
         let model = reuse::with_new_config(Arc::clone(&served), files).sharing_scheduler();
         let model = Model { instances: Some(resize.running.clone()), ..model };
-        self.add_resized(&served, model, resize, Alive::default());
+        self.add_resized(&served, model, resize, ModelLease::default());
     }
 
     /// Adds a served version that gets new instances. `model` comes with only those instances' memory
     /// and files.
-    fn add_instances(&mut self, served: &Model, mut model: Model, resize: Resize) {
+    fn add_instances(&mut self, served: &Model, mut model: Model, resize: PendingResize) {
         let added = std::mem::replace(&mut model.alive, served.alive.clone());
         if let (Some(files), Some(served_files)) = (&mut model.files, &served.files) {
             files.late.extend(served_files.late.iter().cloned());
@@ -191,7 +192,13 @@ impl VersionLoader<'_> {
     }
 
     /// Adds a version whose instances change when the load is committed.
-    fn add_resized(&mut self, served: &Model, model: Model, resize: Resize, added: Alive) {
+    fn add_resized(
+        &mut self,
+        served: &Model,
+        model: Model,
+        resize: PendingResize,
+        added: ModelLease,
+    ) {
         let old_ids = served.instances.as_ref().map_or(&[][..], |running| running.ids());
         let kept_count = old_ids.iter().filter(|id| resize.running.ids().contains(id)).count();
         let bytes_per_instance = served.alive.0.counted_bytes() / old_ids.len().max(1);
@@ -216,7 +223,7 @@ impl VersionLoader<'_> {
         version: u64,
         folder: &Path,
         files: &LoadedFiles,
-        handover: &Handover,
+        handover: &SchedulerHandover,
     ) -> Result<Model> {
         let mut retries_left = self.loader.retries;
         loop {
@@ -241,7 +248,7 @@ impl VersionLoader<'_> {
         version: u64,
         folder: &Path,
         mut files: LoadedFiles,
-        handover: &Handover,
+        handover: &SchedulerHandover,
     ) -> Result<Model> {
         let began = Instant::now();
         // The folder is hashed before the model's own code can add to it.
@@ -253,7 +260,7 @@ impl VersionLoader<'_> {
             version_folder: folder,
             may_download: true,
             find_step: &|name, version| {
-                ensemble::resolve(self.models, name, version).map(Found::Served)
+                ensemble::resolve(self.models, name, version).map(StepModel::Served)
             },
             make_signature: &|config| Signature::new(config, &self.source.folder),
         };
@@ -269,7 +276,7 @@ impl VersionLoader<'_> {
         let planned = report_findings(planned, findings)?;
         self.hash_if_wanted(&files);
 
-        let no_handover = Handover::default();
+        let no_handover = SchedulerHandover::default();
         let handover = match &handover.earlier {
             Some(served) if !can_share_instances(&served.config, &planned, &files) => &no_handover,
             _ => handover,
@@ -281,7 +288,7 @@ impl VersionLoader<'_> {
             models: self.models,
             folder: &self.source.folder,
             version,
-            alive: Alive::with_files(self.source.temporary.clone()),
+            alive: ModelLease::with_files(self.source.temporary.clone()),
             handover,
             began,
         };
@@ -317,8 +324,8 @@ fn can_share_instances(
 }
 
 /// Estimates the memory that starting a version adds, which leaves out the instances that are kept.
-fn estimate_new_bytes(planned: &PlannedVersion, handover: &Handover) -> usize {
-    let total_bytes = planned.plan.likely_bytes(&planned.config);
+fn estimate_new_bytes(planned: &PlannedVersion, handover: &SchedulerHandover) -> usize {
+    let total_bytes = planned.plan.estimated_bytes(&planned.config);
     let bytes_per_instance = total_bytes / handover.kept.len().max(1);
     let kept_count = handover.kept.iter().flatten().count();
     total_bytes - bytes_per_instance * kept_count

@@ -15,7 +15,7 @@ use despina_tensor::{Error, ErrorKind, Quoted, Result};
 
 pub(super) use self::waiting::WaitingRequests;
 use super::{
-    ControlMode, Repository, Root,
+    ControlMode, Repository, RepositoryRoot,
     active_load::{self, ActiveLoad, LoadCause},
     folder,
 };
@@ -165,7 +165,7 @@ impl Repository {
         let has_text = |name: &Name| match &locations[name][..] {
             // A model with no folder is always a text model.
             [] => true,
-            [Root::Folder(_)] => {
+            [RepositoryRoot::Folder(_)] => {
                 let source = self.roots.locate(name, &locations);
                 source.is_ok_and(|source| self.loader.has_text(name, &source))
             }

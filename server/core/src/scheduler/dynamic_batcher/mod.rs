@@ -32,14 +32,14 @@ use std::sync::{Arc, Weak};
 
 use despina_tensor::Result;
 
-pub use self::tuner::{Latitude, Narrow};
+pub use self::tuner::{AutoTune, SingleThreadInstances};
 use self::{policy::BatchPolicy, pool::InstancePool, state::PoolState};
 use super::{
     handover::Resizable,
     instance::{IdentifiedInstances, InstanceId},
 };
 use crate::{
-    backend::{Alive, Context, Job, Scheduler},
+    backend::{Job, ModelLease, Scheduler, StartContext},
     channel::Withdraw,
 };
 
@@ -48,14 +48,14 @@ use crate::{
 pub(super) struct DynamicBatcher {
     pool: Arc<InstancePool>,
     /// The model's lease, of which each thread holds a clone.
-    lease: Alive,
+    lease: ModelLease,
 }
 
 impl DynamicBatcher {
     pub fn start(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         instances: IdentifiedInstances,
-        auto_tune: Latitude,
+        auto_tune: AutoTune,
     ) -> Result<Self> {
         let policy = BatchPolicy::new(context.config, context.limits);
         let instance_count = instances.len();
@@ -102,7 +102,7 @@ impl Scheduler for DynamicBatcher {
         let earlier_deadline = state.queue.next_deadline();
         match state.queue.push(job, arrived) {
             Ok((ticket, job)) => {
-                job.reply.set_place(Arc::downgrade(pool) as Weak<dyn Withdraw>, ticket)
+                job.reply.set_queue(Arc::downgrade(pool) as Weak<dyn Withdraw>, ticket)
             }
             Err((job, error)) => {
                 drop(state);

@@ -15,9 +15,9 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::{
     queue::NextBatch,
     state::{PoolState, PooledInstance},
-    tuner::Narrow,
+    tuner::SingleThreadInstances,
 };
-use crate::{backend::Alive, channel::Withdraw, scheduler::ticket::Ticket};
+use crate::{backend::ModelLease, channel::Withdraw, scheduler::ticket::QueueTicket};
 
 /// What a dynamic batcher shares with its threads.
 pub(super) struct InstancePool {
@@ -49,7 +49,7 @@ impl InstancePool {
     /// Starts a thread that runs `body`. The model counts as in memory until the thread ends.
     pub fn spawn(
         self: &Arc<Self>,
-        lease: &Alive,
+        lease: &ModelLease,
         body: impl FnOnce(&Arc<Self>) + Send + 'static,
     ) -> Result<()> {
         let pool = Arc::clone(self);
@@ -140,7 +140,11 @@ impl InstancePool {
 
     /// Loads the single-threaded instances, starts the further threads that they need, and then
     /// serves as one of those threads. If loading fails, the model goes on as it was.
-    fn load_single_threaded_and_serve(self: &Arc<Self>, single_threaded: Narrow, lease: &Alive) {
+    fn load_single_threaded_and_serve(
+        self: &Arc<Self>,
+        single_threaded: SingleThreadInstances,
+        lease: &ModelLease,
+    ) {
         let instances = match (single_threaded.load)() {
             Ok(instances) => instances,
             Err(error) => {
@@ -201,7 +205,7 @@ impl InstancePool {
 }
 
 impl Withdraw for InstancePool {
-    fn withdraw(&self, ticket: Ticket) {
+    fn withdraw(&self, ticket: QueueTicket) {
         let job = self.state.lock().queue.withdraw(ticket);
         if let Some(job) = job {
             job.reply.abandon();

@@ -12,15 +12,15 @@ use despina_tensor::Error;
 use super::policy::BatchPolicy;
 use crate::scheduler::{
     batchable::Batchable,
-    ticket::{QueueTier, Ticket},
+    ticket::{QueueTicket, QueueTier},
 };
 
 /// The requests that wait for an instance, in the order in which they will run.
 pub(super) struct BatchQueue<T> {
     policy: BatchPolicy,
-    requests: BTreeMap<Ticket, QueuedRequest<T>>,
+    requests: BTreeMap<QueueTicket, QueuedRequest<T>>,
     /// The deadline of each request that has one, from the earliest.
-    deadlines: BTreeSet<(Instant, Ticket)>,
+    deadlines: BTreeSet<(Instant, QueueTicket)>,
     /// How many requests each priority level has. A level that has none is not listed.
     counts_by_priority: BTreeMap<u64, usize>,
     /// The total size of the requests.
@@ -83,7 +83,7 @@ impl<T: Batchable> BatchQueue<T> {
 
     /// Queues a request and returns its ticket. If the queue is full, this hands the request back
     /// with the error for its caller.
-    pub fn push(&mut self, request: T, now: Instant) -> Result<(Ticket, &T), (T, Error)> {
+    pub fn push(&mut self, request: T, now: Instant) -> Result<(QueueTicket, &T), (T, Error)> {
         let priority = self.policy.priority(request.priority());
         let byte_size = request.byte_size();
         if let Some(limit) = self.exceeded_limit(priority, byte_size) {
@@ -92,7 +92,7 @@ impl<T: Batchable> BatchQueue<T> {
             return Err((request, Error::unavailable(message)));
         }
         self.last_serial += 1;
-        let ticket = Ticket { priority, tier: QueueTier::Normal, serial: self.last_serial };
+        let ticket = QueueTicket { priority, tier: QueueTier::Normal, serial: self.last_serial };
         let timeout = self.policy.queue_policy(priority).timeout(request.timeout());
         let deadline = timeout.map(|timeout| now + timeout);
         if let Some(deadline) = deadline {
@@ -122,11 +122,11 @@ impl<T: Batchable> BatchQueue<T> {
     }
 
     /// Takes a request out, if it is still queued.
-    pub fn withdraw(&mut self, ticket: Ticket) -> Option<T> {
+    pub fn withdraw(&mut self, ticket: QueueTicket) -> Option<T> {
         // The request may have moved to another tier since it got its ticket.
         [QueueTier::Normal, QueueTier::LikelyAbandoned, QueueTier::Delayed]
             .into_iter()
-            .find_map(|tier| self.remove(Ticket { tier, ..ticket }))
+            .find_map(|tier| self.remove(QueueTicket { tier, ..ticket }))
             .map(|queued| queued.request)
     }
 
@@ -169,16 +169,16 @@ impl<T: Batchable> BatchQueue<T> {
         priority: u64,
         tier: QueueTier,
         now: Instant,
-    ) -> impl Iterator<Item = (Ticket, Duration)> {
-        let front = Ticket { priority, tier, serial: 0 };
-        let back = Ticket { priority, tier, serial: u64::MAX };
+    ) -> impl Iterator<Item = (QueueTicket, Duration)> {
+        let front = QueueTicket { priority, tier, serial: 0 };
+        let back = QueueTicket { priority, tier, serial: u64::MAX };
         self.requests
             .range(front..back)
             .map(move |(&ticket, queued)| (ticket, now - queued.arrived))
     }
 
-    fn move_to_tier(&mut self, ticket: Ticket, tier: QueueTier) {
-        let new_ticket = Ticket { tier, ..ticket };
+    fn move_to_tier(&mut self, ticket: QueueTicket, tier: QueueTier) {
+        let new_ticket = QueueTicket { tier, ..ticket };
         let queued = self.requests.remove(&ticket).expect("only a queued request is moved");
         if let Some(deadline) = queued.deadline {
             self.deadlines.remove(&(deadline, ticket));
@@ -202,7 +202,8 @@ impl<T: Batchable> BatchQueue<T> {
             if self.policy.queue_policy(ticket.priority).delays_on_timeout {
                 if let Some(mut queued) = self.requests.remove(&ticket) {
                     queued.deadline = None;
-                    self.requests.insert(Ticket { tier: QueueTier::Delayed, ..ticket }, queued);
+                    self.requests
+                        .insert(QueueTicket { tier: QueueTier::Delayed, ..ticket }, queued);
                 }
             } else if let Some(queued) = self.remove(ticket) {
                 refused.push((queued.request, deadline - queued.arrived));
@@ -263,7 +264,7 @@ impl<T: Batchable> BatchQueue<T> {
     }
 
     /// Takes a request out of the queue, the deadlines and the counts.
-    fn remove(&mut self, ticket: Ticket) -> Option<QueuedRequest<T>> {
+    fn remove(&mut self, ticket: QueueTicket) -> Option<QueuedRequest<T>> {
         let queued = self.requests.remove(&ticket)?;
         if let Some(deadline) = queued.deadline {
             self.deadlines.remove(&(deadline, ticket));

@@ -5,7 +5,7 @@
 //! path*: it runs on the thread that submits it.
 //!
 //! "Known" is strict, because that thread also serves other connections, and they wait meanwhile.
-//! The model's cost must [follow from shapes alone](crate::scheduler::Cost::FollowsShapes), and a
+//! The model's cost must [follow from shapes alone](crate::scheduler::ExecutionCost::FollowsShapes), and a
 //! request that is at least as large in every dimension must have been timed as quick.
 //!
 //! Inputs in shared memory earn a request an *allowance* of extra time, which is far less than the

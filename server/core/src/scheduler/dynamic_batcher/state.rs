@@ -16,14 +16,14 @@ use super::{
     policy::BatchPolicy,
     queue::BatchQueue,
     quick_path::{self, QuickPath, RequestTiming},
-    tuner::{Latitude, Narrow, Tuner},
+    tuner::{AutoTune, SingleThreadInstances, Tuner},
 };
 use crate::{
-    backend::{Alive, Job},
+    backend::{Job, ModelLease},
     channel::Hold,
     scheduler::{
         batchable::Batchable,
-        instance::{Cost, IdentifiedInstances, Instance, InstanceId, Instances},
+        instance::{ExecutionCost, IdentifiedInstances, Instance, InstanceId, Instances},
     },
 };
 
@@ -44,7 +44,7 @@ pub(super) struct PoolState {
     /// The tuner, or `None` if the config leaves nothing to tune.
     tuner: Option<Tuner>,
     /// The means to load the single-threaded instances, until the tuner first wants them.
-    unloaded_single_threaded: Option<(Narrow, Alive)>,
+    unloaded_single_threaded: Option<(SingleThreadInstances, ModelLease)>,
     has_single_threaded: bool,
     /// The number of batches that are running on configured instances.
     running_configured: usize,
@@ -88,8 +88,8 @@ impl PoolState {
     pub fn new(
         policy: BatchPolicy,
         instances: IdentifiedInstances,
-        auto_tune: Latitude,
-        lease: &Alive,
+        auto_tune: AutoTune,
+        lease: &ModelLease,
         waker: Waker,
     ) -> Self {
         let instance_count = instances.len();
@@ -235,7 +235,7 @@ impl PoolState {
 
     /// Returns the means to load the single-threaded instances, the first time that the tuner wants
     /// them.
-    pub fn take_single_threaded_to_load(&mut self) -> Option<(Narrow, Alive)> {
+    pub fn take_single_threaded_to_load(&mut self) -> Option<(SingleThreadInstances, ModelLease)> {
         if self.wants_single_threaded() { self.unloaded_single_threaded.take() } else { None }
     }
 
@@ -251,7 +251,9 @@ impl PoolState {
 
     /// Takes out the idle instances and the means to load more, so that the caller can free them
     /// after it has released the lock.
-    pub fn take_all_instances(&mut self) -> (Vec<PooledInstance>, Option<(Narrow, Alive)>) {
+    pub fn take_all_instances(
+        &mut self,
+    ) -> (Vec<PooledInstance>, Option<(SingleThreadInstances, ModelLease)>) {
         (mem::take(&mut self.idle), self.unloaded_single_threaded.take())
     }
 
@@ -310,7 +312,9 @@ impl PooledInstance {
         // A panic may leave jobs in the list. Dropping them answers them with an error.
         self.jobs.clear();
         match cost {
-            Ok(Cost::FollowsShapes(duration)) => dims.map(|dims| RequestTiming { dims, duration }),
+            Ok(ExecutionCost::FollowsShapes(duration)) => {
+                dims.map(|dims| RequestTiming { dims, duration })
+            }
             _ => None,
         }
     }

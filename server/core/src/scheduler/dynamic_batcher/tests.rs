@@ -12,7 +12,7 @@ use despina_tensor::{Error, ErrorKind};
 use super::{state::MAX_HELD_BATCHES, *};
 use crate::{
     Model,
-    scheduler::{Cost, Instance},
+    scheduler::{ExecutionCost, Instance},
     testing::{self, answer, request, response},
 };
 
@@ -27,7 +27,7 @@ struct BlockedRun {
 struct BlockingEcho(Sender<BlockedRun>);
 
 impl Instance for BlockingEcho {
-    fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+    fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
         let values: Vec<u8> =
             jobs.iter().map(|job| job.request.inputs[0].tensor.buffer().to_bytes()[0]).collect();
         assert!(!values.contains(&255));
@@ -37,7 +37,7 @@ impl Instance for BlockingEcho {
         for (job, value) in jobs.drain(..).zip(values) {
             job.reply.finish(Ok(Some(response(&[value]))));
         }
-        Cost::Unknown
+        ExecutionCost::Unknown
     }
 }
 
@@ -129,17 +129,19 @@ fn instances_wait_once_too_many_finished_batches_are_held() {
 fn a_request_runs_on_its_callers_thread_only_once_it_is_known_to_be_quick() {
     /// Answers 1 if it runs on the caller's thread, and otherwise 0.
     struct ThreadProbe {
-        cost: Cost,
+        cost: ExecutionCost,
         caller: thread::ThreadId,
     }
     impl Instance for ThreadProbe {
-        fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+        fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
             let on_caller = u8::from(thread::current().id() == self.caller);
             jobs.remove(0).reply.finish(Ok(Some(response(&[on_caller]))));
             self.cost
         }
     }
-    for (cost, learns) in [(Cost::FollowsShapes(Duration::ZERO), true), (Cost::Unknown, false)] {
+    for (cost, learns) in
+        [(ExecutionCost::FollowsShapes(Duration::ZERO), true), (ExecutionCost::Unknown, false)]
+    {
         let model = testing::model(
             "max_batch_size: 1",
             vec![Box::new(ThreadProbe { cost, caller: thread::current().id() })],
@@ -159,10 +161,10 @@ fn concurrent_requests_move_to_single_threaded_instances_and_a_lone_request_come
     /// Answers with its label, which is 1 for a single-threaded instance and otherwise 0.
     struct LabelledInstance(u8);
     impl Instance for LabelledInstance {
-        fn execute(&mut self, jobs: &mut Vec<Job>) -> Cost {
+        fn execute(&mut self, jobs: &mut Vec<Job>) -> ExecutionCost {
             thread::sleep(Duration::from_millis(1));
             jobs.remove(0).reply.finish(Ok(Some(response(&[self.0]))));
-            Cost::Unknown
+            ExecutionCost::Unknown
         }
     }
     for can_load in [true, false] {
@@ -173,7 +175,8 @@ fn concurrent_requests_move_to_single_threaded_instances_and_a_lone_request_come
             let instances = (0..3).map(|_| Box::new(LabelledInstance(1)) as _).collect();
             if can_load { Ok(instances) } else { Err(Error::internal("no")) }
         });
-        let auto_tune = Latitude { batches: false, narrow: Some(Narrow { count: 3, load }) };
+        let auto_tune =
+            AutoTune { batches: false, narrow: Some(SingleThreadInstances { count: 3, load }) };
         let configured = Box::new(LabelledInstance(0));
         let model = testing::tuned_model("max_batch_size: 1", vec![configured], auto_tune);
         // Submits this many requests at once, and counts those that a single-threaded instance

@@ -38,15 +38,15 @@ const AVERAGE_WINDOW: f64 = 8.0;
 
 /// What a model's config leaves for the scheduler to choose. The default leaves nothing.
 #[derive(Default)]
-pub struct Latitude {
+pub struct AutoTune {
     /// Whether the scheduler may make a batch smaller than the queue would allow.
     pub batches: bool,
     /// The instances that the scheduler may switch to under load.
-    pub narrow: Option<Narrow>,
+    pub narrow: Option<SingleThreadInstances>,
 }
 
 /// Instances that have about one thread each, and that replace the configured instances under load.
-pub struct Narrow {
+pub struct SingleThreadInstances {
     pub count: usize,
     /// Loads the instances. It is called on a thread of its own, when they are first wanted.
     pub load: Box<dyn FnOnce() -> Result<Instances> + Send>,

@@ -7,7 +7,7 @@ use despina_proto::{
 use despina_tensor::{DataType, Error, Result, Shape, Tensor};
 
 use super::implicit_state::zeros;
-use crate::{Name, Named, Sequence, SequenceId, backend::Context, config};
+use crate::{Name, NamedTensor, Sequence, SequenceId, backend::StartContext, config};
 
 /// The control inputs of one model.
 pub(in crate::scheduler) struct ControlInputs {
@@ -17,7 +17,7 @@ pub(in crate::scheduler) struct ControlInputs {
 }
 
 impl ControlInputs {
-    pub(super) fn new(context: &Context<'_>, batching: &ModelSequenceBatching) -> Self {
+    pub(super) fn new(context: &StartContext<'_>, batching: &ModelSequenceBatching) -> Self {
         let controls = batching.control_input.iter().flat_map(|input| {
             input.control.iter().map(|control| (input.name.as_str().into(), control.clone()))
         });
@@ -26,7 +26,7 @@ impl ControlInputs {
 
     /// Returns the control tensors for a step, or for a row of padding if `sequence` has no id.
     /// It fails if the id does not fit the type in which the model takes it.
-    pub fn tensors(&self, sequence: &Sequence) -> Result<Vec<Named>> {
+    pub fn tensors(&self, sequence: &Sequence) -> Result<Vec<NamedTensor>> {
         let dims: &[usize] = if self.has_batch_dimension { &[1, 1] } else { &[1] };
         let make_input = |(name, control): &(Name, Control)| {
             let mut tensor = match control.kind() {
@@ -36,7 +36,7 @@ impl ControlInputs {
                 Kind::ControlSequenceCorrid => id_tensor(control, sequence.id.as_ref()),
             }?;
             tensor.reshape(Shape::new(dims.iter().copied())?)?;
-            Ok(Named { name: name.clone(), tensor })
+            Ok(NamedTensor { name: name.clone(), tensor })
         };
         self.controls.iter().map(make_input).collect()
     }

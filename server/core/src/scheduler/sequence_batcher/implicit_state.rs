@@ -14,8 +14,8 @@ use despina_tensor::{DataType, Error, Result, Shape, Tensor, strings};
 use parking_lot::Mutex;
 
 use crate::{
-    Name, Named, RequestedOutput, Response,
-    backend::{Context, Job},
+    Name, NamedTensor, RequestedOutput, Response,
+    backend::{Job, StartContext},
     config,
     reply::Tap,
 };
@@ -25,7 +25,7 @@ const MAX_STATE_BYTES: usize = 2 << 30;
 /// The states that a config declares.
 pub(in crate::scheduler) struct ImplicitStates {
     /// The first value of each state, under the name of its input.
-    initial: Vec<Named>,
+    initial: Vec<NamedTensor>,
     /// For each state, the name of the output that gives its next value.
     output_names: Vec<Name>,
     /// For each of those outputs, the indices of the states that it feeds.
@@ -36,7 +36,7 @@ pub(in crate::scheduler) struct ImplicitStates {
 #[derive(Default)]
 pub(super) struct SequenceMemory {
     /// The current value of each state. The list is empty until the first step runs.
-    pub states: Vec<Named>,
+    pub states: Vec<NamedTensor>,
     /// Whether any state has ever had another shape than its initial one.
     pub has_changed_shape: bool,
     /// Whether a step has ended with no answer, so that the state may lack that step.
@@ -51,7 +51,10 @@ struct StateTap {
 }
 
 impl ImplicitStates {
-    pub(super) fn new(context: &Context<'_>, batching: &ModelSequenceBatching) -> Result<Self> {
+    pub(super) fn new(
+        context: &StartContext<'_>,
+        batching: &ModelSequenceBatching,
+    ) -> Result<Self> {
         let mut initial = Vec::new();
         let mut output_names = Vec::new();
         let mut states_by_output = HashMap::<Name, Vec<usize>>::new();
@@ -59,7 +62,7 @@ impl ImplicitStates {
             let input_name = &state.input_name;
             let tensor = initial_value(context, state)
                 .map_err(|error| error.context(format_args!("state '{input_name}'")))?;
-            initial.push(Named { name: input_name.into(), tensor });
+            initial.push(NamedTensor { name: input_name.into(), tensor });
             let output_name = Name::from(&state.output_name);
             states_by_output.entry(output_name.clone()).or_default().push(index);
             output_names.push(output_name);
@@ -72,7 +75,7 @@ impl ImplicitStates {
     }
 
     /// Returns the first value of each state, under the name of its input.
-    pub fn initial(&self) -> &[Named] {
+    pub fn initial(&self) -> &[NamedTensor] {
         &self.initial
     }
 
@@ -138,7 +141,7 @@ pub(super) fn zeros(data_type: DataType, shape: Shape) -> Result<Tensor> {
 }
 
 /// Returns the value that a state has in a sequence's first step: zeros, or the contents of a file.
-fn initial_value(context: &Context<'_>, state: &State) -> Result<Tensor> {
+fn initial_value(context: &StartContext<'_>, state: &State) -> Result<Tensor> {
     let data_type = config::data_type(state.data_type())
         .ok_or_else(|| Error::invalid("it needs a data_type"))?;
     let initial_state = state.initial_state.first();

@@ -11,8 +11,8 @@ use super::{
     implicit_state::{ImplicitStates, SequenceMemory, zeros},
 };
 use crate::{
-    Named, Request, Responses, Sequence,
-    backend::{Context, Job},
+    NamedTensor, Request, Responses, Sequence,
+    backend::{Job, StartContext},
 };
 
 /// The inputs that the sequence batcher adds to each step.
@@ -22,7 +22,7 @@ pub(in crate::scheduler) struct ImplicitInputs {
 }
 
 impl ImplicitInputs {
-    pub fn new(context: &Context<'_>, batching: &ModelSequenceBatching) -> Result<Self> {
+    pub fn new(context: &StartContext<'_>, batching: &ModelSequenceBatching) -> Result<Self> {
         Ok(Self {
             controls: ControlInputs::new(context, batching),
             states: ImplicitStates::new(context, batching)?,
@@ -63,12 +63,12 @@ impl ImplicitInputs {
     /// its controls tell the model that the row is not ready.
     fn make_filler(&self, template: &Job) -> Option<(Job, Responses)> {
         let controls = self.controls.tensors(&Sequence::default()).ok()?;
-        let blank_input = |Named { name, tensor }: &Named| {
+        let blank_input = |NamedTensor { name, tensor }: &NamedTensor| {
             let tensor = match controls.iter().find(|control| control.name == *name) {
                 Some(control) => control.tensor.clone(),
                 None => zeros(tensor.data_type(), tensor.shape().clone()).ok()?,
             };
-            Some(Named { name: name.clone(), tensor })
+            Some(NamedTensor { name: name.clone(), tensor })
         };
         let inputs = template.request.inputs.iter().map(blank_input).collect::<Option<_>>()?;
         let (reply, responses) = template.reply.filler();

@@ -42,7 +42,7 @@ use super::{
 };
 use crate::{
     Sequence, SequenceKey,
-    backend::{Alive, Context, Job, Scheduler},
+    backend::{Job, ModelLease, Scheduler, StartContext},
     channel::Withdraw,
     sequence::Statefulness,
 };
@@ -52,12 +52,12 @@ use crate::{
 pub(super) struct SequenceBatcher {
     runner: Arc<SequenceRunner>,
     /// The model's lease, of which each instance's thread holds a clone.
-    lease: Alive,
+    lease: ModelLease,
 }
 
 impl SequenceBatcher {
     pub fn start(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         batching: &ModelSequenceBatching,
         implicit_inputs: ImplicitInputs,
         instances: IdentifiedInstances,
@@ -118,7 +118,7 @@ impl Scheduler for SequenceBatcher {
         };
         let key = SequenceKey { tenant: job.request.tenant, id };
         if let Some((ticket, job)) = state.table.push(key, sequence, job) {
-            job.reply.set_place(Arc::downgrade(&self.runner) as Weak<dyn Withdraw>, ticket);
+            job.reply.set_queue(Arc::downgrade(&self.runner) as Weak<dyn Withdraw>, ticket);
         }
         self.runner.apply_effects(&mut state);
     }

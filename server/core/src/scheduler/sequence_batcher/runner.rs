@@ -22,11 +22,11 @@ use super::{
 };
 use crate::{
     Name, Sequence, SequenceId,
-    backend::{Context, Job},
+    backend::{Job, StartContext},
     channel::Withdraw,
     scheduler::{
         instance::{Instance, InstanceId},
-        ticket::Ticket,
+        ticket::QueueTicket,
     },
     sequence::SequenceLanes,
 };
@@ -81,7 +81,7 @@ struct InstanceWaker {
 impl SequenceRunner {
     /// Makes a runner with no instances and no threads.
     pub fn new(
-        context: &Context<'_>,
+        context: &StartContext<'_>,
         batching: &ModelSequenceBatching,
         implicit_inputs: ImplicitInputs,
     ) -> Self {
@@ -267,7 +267,7 @@ impl RunningStep {
 }
 
 impl Withdraw for SequenceRunner {
-    fn withdraw(&self, ticket: Ticket) {
+    fn withdraw(&self, ticket: QueueTicket) {
         let mut state = self.state.lock();
         state.table.withdraw(ticket);
         self.apply_effects(&mut state);

@@ -28,7 +28,7 @@ use crate::{
         duration::capped_micros,
         instance::InstanceId,
         quota::{QueueLimits, QueuePermit, SequenceHoldings, SequenceQuota},
-        ticket::Ticket,
+        ticket::QueueTicket,
     },
 };
 
@@ -163,7 +163,7 @@ impl SequenceTable {
         key: SequenceKey,
         mut sequence: Sequence,
         mut job: Job,
-    ) -> Option<(Ticket, &Job)> {
+    ) -> Option<(QueueTicket, &Job)> {
         // A decoupled model may fail a step long after its execution, when `finish` has already
         // looked.
         if let Some(&serial) = self.serials_by_key.get(&key) {
@@ -197,7 +197,7 @@ impl SequenceTable {
         live.queue.push_back(step);
         self.reindex(serial);
         let step = self.sequences[&serial].queue.back()?;
-        Some((Ticket::for_step(serial, step.serial), &step.job))
+        Some((QueueTicket::for_step(serial, step.serial), &step.job))
     }
 
     /// Returns a permit for a step, if the step starts its sequence or that is open, and there is
@@ -317,7 +317,7 @@ impl SequenceTable {
     }
 
     /// Ends a sequence at a step whose caller has gone, since the later steps would miss that one.
-    pub fn withdraw(&mut self, ticket: Ticket) {
+    pub fn withdraw(&mut self, ticket: QueueTicket) {
         let (serial, step_serial) = ticket.sequence_and_step();
         let Some(live) = self.sequences.get(&serial) else { return };
         // A step that is not found may have been rescheduled, which puts it at the front.

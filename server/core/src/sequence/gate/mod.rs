@@ -3,10 +3,10 @@
 //! A model that takes time to pass a step on, and may fail to, uses a [`SequenceGate`] like this:
 //!
 //! 1. While the step is being submitted, the model [joins](SequenceGate::join) the gate and gets a
-//!    [`Turn`]. The turns of one sequence at one gate form a queue, which is called a *lane*.
-//! 2. The model does whatever comes first, and then [waits](Turn::wait) until the turn is at the
+//!    [`GateTurn`]. The turns of one sequence at one gate form a queue, which is called a *lane*.
+//! 2. The model does whatever comes first, and then [waits](GateTurn::wait) until the turn is at the
 //!    front.
-//! 3. It submits the step to the next model, and [passes](Turn::pass) the turn as soon as no later
+//! 3. It submits the step to the next model, and [passes](GateTurn::pass) the turn as soon as no later
 //!    step could overtake this one.
 //!
 //! A turn that is dropped without being passed is a *missed* step. So every error path and every
@@ -14,8 +14,8 @@
 //! in the lane. When it reaches the front, the gate ends the sequence: the steps before it have
 //! gone through, and those after it are refused until the sequence starts again.
 //!
-//! If the gate has a [`Destination`], that ends the sequence in the stateful model, which frees its
-//! batch slot and does the refusing. A [`Fence`] holds the lane shut meanwhile. A gate with no
+//! If the gate has a [`GateDestination`], that ends the sequence in the stateful model, which frees its
+//! batch slot and does the refusing. A [`AbortFence`] holds the lane shut meanwhile. A gate with no
 //! destination [remembers](super::registry) the sequence as aborted, and refuses its steps itself.
 //!
 //! One lock guards all the lanes. It is released before a waker or a destination is called.
@@ -49,17 +49,17 @@ pub struct SequenceGate {
     /// The name of the model, and then a slash and a label if the gate has a destination. Gates
     /// that have the same name share their lanes, as those of a model before and after a reload do.
     name: Name,
-    destination: Option<Box<dyn Destination>>,
+    destination: Option<Box<dyn GateDestination>>,
 }
 
 /// What lies behind a gate, if that can be told to end a sequence.
-pub trait Destination: Send + Sync {
+pub trait GateDestination: Send + Sync {
     /// Ends the fence's sequence. No later step gets through the gate until the fence is dropped.
-    fn abort(&self, fence: Fence);
+    fn abort(&self, fence: AbortFence);
 }
 
 /// A step's position in its lane. Dropping it without [passing](Self::pass) it ends the sequence.
-pub struct Turn {
+pub struct GateTurn {
     gate: Arc<SequenceGate>,
     key: LaneKey,
     /// A number that no other turn has, and that rises in the order of joining.
@@ -72,7 +72,7 @@ pub struct Turn {
 }
 
 /// A step that has passed its gate, and that may yet be lost on another server.
-pub struct Passed {
+pub struct ForwardedStep {
     gate: Arc<SequenceGate>,
     sequence: SequenceKey,
     /// The serial number of the step's turn.
@@ -80,7 +80,7 @@ pub struct Passed {
 }
 
 /// Holds a lane shut while its sequence is being ended. Dropping it lets the next step go.
-pub struct Fence {
+pub struct AbortFence {
     gate: Arc<SequenceGate>,
     key: LaneKey,
 }
@@ -102,17 +102,17 @@ struct LaneKey {
 }
 
 enum LaneEntry {
-    /// The entry of a [`Turn`] that has been neither passed nor dropped.
+    /// The entry of a [`GateTurn`] that has been neither passed nor dropped.
     Pending { serial: u64, waker: Option<Waker> },
     /// A missed step. When it reaches the front, this gate ends the sequence.
     Missed(Arc<SequenceGate>),
-    /// A missed step at the front, for which a [`Fence`] is held.
+    /// A missed step at the front, for which a [`AbortFence`] is held.
     Aborting,
 }
 
 impl SequenceGate {
     /// Makes the gate of a model that cannot tell what lies behind it to end a sequence. A missed
-    /// step ends its sequence there only after [`Self::note_state`] or [`Turn::note_start`].
+    /// step ends its sequence there only after [`Self::mark_stateful`] or [`GateTurn::note_start`].
     pub fn new(lanes: &Arc<SequenceLanes>, model: &str) -> Arc<Self> {
         let lanes = Arc::clone(lanes);
         Arc::new(Self { lanes, model: model.into(), name: model.into(), destination: None })
@@ -120,11 +120,11 @@ impl SequenceGate {
 
     /// Makes a gate of `model` that stands before a destination. `label` tells the gate from the
     /// model's others, and gates with the same model and label share their lanes.
-    pub fn before(
+    pub fn with_destination(
         lanes: &Arc<SequenceLanes>,
         model: &str,
         label: &str,
-        destination: impl Destination + 'static,
+        destination: impl GateDestination + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             lanes: Arc::clone(lanes),
@@ -135,12 +135,12 @@ impl SequenceGate {
     }
 
     /// Notes that some model behind this gate's model keeps state for sequences.
-    pub fn note_state(&self) {
+    pub fn mark_stateful(&self) {
         self.lanes.0.lock().registry.stateful_models.insert(self.model.clone());
     }
 
-    /// Returns whether [`Self::note_state`] has been called on any gate of this model.
-    pub fn has_state(&self) -> bool {
+    /// Returns whether [`Self::mark_stateful`] has been called on any gate of this model.
+    pub fn is_stateful(&self) -> bool {
         self.lanes.0.lock().registry.stateful_models.contains(&self.model)
     }
 
@@ -155,7 +155,7 @@ impl SequenceGate {
 
     /// Returns a turn for the request, or `None` if it is in no sequence. A sequence's turns come
     /// in the order in which this method was called.
-    pub fn join(self: &Arc<Self>, request: &Request) -> Option<Turn> {
+    pub fn join(self: &Arc<Self>, request: &Request) -> Option<GateTurn> {
         let sequence = SequenceKey::of(request)?;
         let Sequence { starts, ends, .. } = Sequence::read(&request.parameters).unwrap_or_default();
         Some(self.take_turn(sequence, StepFlags { starts, ends }))
@@ -168,11 +168,11 @@ impl SequenceGate {
 
     /// Ends a sequence because a step has failed after it had passed the gate. The steps that are
     /// waiting in the lane are refused too.
-    pub fn end_now(&self, sequence: &SequenceKey) {
-        self.lanes.remember_end(&self.model, sequence);
+    pub fn abort_now(&self, sequence: &SequenceKey) {
+        self.lanes.remember_abort(&self.model, sequence);
     }
 
-    fn take_turn(self: &Arc<Self>, sequence: SequenceKey, flags: StepFlags) -> Turn {
+    fn take_turn(self: &Arc<Self>, sequence: SequenceKey, flags: StepFlags) -> GateTurn {
         let StepFlags { starts, ends } = flags;
         let key = LaneKey { gate_name: self.name.clone(), sequence };
         let state = &mut *self.lanes.0.lock();
@@ -182,7 +182,7 @@ impl SequenceGate {
         let lane = state.lanes.entry(key.clone()).or_default();
         lane.push_back(LaneEntry::Pending { serial, waker: None });
         let gate = Arc::clone(self);
-        Turn { gate, key, serial, starts, ends, has_passed: false, announced_to: None }
+        GateTurn { gate, key, serial, starts, ends, has_passed: false, announced_to: None }
     }
 }
 
@@ -193,7 +193,7 @@ struct StepFlags {
     ends: bool,
 }
 
-impl Turn {
+impl GateTurn {
     pub fn sequence(&self) -> &SequenceKey {
         &self.key.sequence
     }
@@ -264,9 +264,9 @@ impl Turn {
     }
 
     /// Does what [`Self::pass`] does, for a step that goes to another server.
-    pub fn pass_on(self) -> Passed {
+    pub fn pass_on(self) -> ForwardedStep {
         let gate = Arc::clone(&self.gate);
-        let passed = Passed { gate, sequence: self.sequence().clone(), serial: self.serial };
+        let passed = ForwardedStep { gate, sequence: self.sequence().clone(), serial: self.serial };
         self.pass();
         passed
     }
@@ -300,7 +300,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for GateTurn {
     fn drop(&mut self) {
         let model = &self.gate.model;
         let sequence = &self.key.sequence;
@@ -330,7 +330,7 @@ impl Drop for Turn {
     }
 }
 
-impl Passed {
+impl ForwardedStep {
     /// Notes that the step has failed in a way that ended its sequence. Its caller will send no
     /// further step, so a stopping server does not wait for one.
     pub fn note_loss(&self) {
@@ -339,13 +339,13 @@ impl Passed {
     }
 }
 
-impl Fence {
+impl AbortFence {
     pub fn sequence(&self) -> &SequenceKey {
         &self.key.sequence
     }
 
     /// Returns whether the destination may know the sequence by another id. See
-    /// [`Turn::note_id_change`].
+    /// [`GateTurn::note_id_change`].
     pub(crate) fn may_have_changed_id(&self) -> bool {
         self.gate.lanes.0.lock().registry.id_changing_models.contains(&self.gate.model)
     }
@@ -353,11 +353,11 @@ impl Fence {
     /// Makes the gate's model refuse the sequence itself. A destination calls this if it may have
     /// failed to end the sequence.
     pub fn remember(&self) {
-        self.gate.lanes.remember_end(&self.gate.model, self.sequence());
+        self.gate.lanes.remember_abort(&self.gate.model, self.sequence());
     }
 }
 
-impl Drop for Fence {
+impl Drop for AbortFence {
     fn drop(&mut self) {
         let mut state = self.gate.lanes.0.lock();
         if let Some(lane) = state.lanes.get_mut(&self.key) {
@@ -378,7 +378,7 @@ impl Default for SequenceLanes {
 impl SequenceLanes {
     /// Makes the gates of `model` refuse the sequence until it starts again, if there may be state
     /// for it.
-    pub(crate) fn remember_end(&self, model: &Name, sequence: &SequenceKey) {
+    pub(crate) fn remember_abort(&self, model: &Name, sequence: &SequenceKey) {
         self.0.lock().registry.note_abort(model, sequence);
     }
 
@@ -388,7 +388,7 @@ impl SequenceLanes {
         self.0.lock().registry.open.contains(model, sequence)
     }
 
-    /// Returns whether a step of the sequence has been [announced](Turn::announce) to the model,
+    /// Returns whether a step of the sequence has been [announced](GateTurn::announce) to the model,
     /// and still has its turn.
     pub(crate) fn is_in_transit(&self, model: &Name, sequence: &SequenceKey) -> bool {
         self.0.lock().registry.is_in_transit(model, sequence)
@@ -436,7 +436,7 @@ fn advance_lane(mut state: MutexGuard<'_, LanesState>, key: &LaneKey) {
             // The destination takes over from whatever was remembered, and may remember it again.
             state.registry.forget_abort(&gate.model, &key.sequence);
             drop(state);
-            let fence = Fence { gate: Arc::clone(&gate), key: key.clone() };
+            let fence = AbortFence { gate: Arc::clone(&gate), key: key.clone() };
             match &gate.destination {
                 Some(destination) => destination.abort(fence),
                 None => fence.remember(),

@@ -8,10 +8,10 @@ const MIDDLE: StepFlags = StepFlags { starts: false, ends: false };
 
 /// A destination that keeps each fence until the test drops it.
 #[derive(Clone, Default)]
-struct HeldFences(Arc<Mutex<Vec<Fence>>>);
+struct HeldFences(Arc<Mutex<Vec<AbortFence>>>);
 
-impl Destination for HeldFences {
-    fn abort(&self, fence: Fence) {
+impl GateDestination for HeldFences {
+    fn abort(&self, fence: AbortFence) {
         self.0.lock().push(fence);
     }
 }
@@ -21,11 +21,11 @@ fn key(id: usize) -> SequenceKey {
 }
 
 /// Returns a turn for a step of sequence 1.
-fn join(gate: &Arc<SequenceGate>, flags: StepFlags) -> Turn {
+fn join(gate: &Arc<SequenceGate>, flags: StepFlags) -> GateTurn {
     gate.take_turn(key(1), flags)
 }
 
-fn status(turn: &Turn) -> &'static str {
+fn status(turn: &GateTurn) -> &'static str {
     match turn.poll(&Context::from_waker(Waker::noop())) {
         Poll::Pending => "waits",
         Poll::Ready(Ok(())) => "goes",
@@ -37,7 +37,7 @@ fn status(turn: &Turn) -> &'static str {
 fn a_missed_step_ends_its_sequence_after_the_earlier_steps_and_before_the_later() {
     let lanes = Arc::<SequenceLanes>::default();
     let fences = HeldFences::default();
-    let gate = SequenceGate::before(&lanes, "m", "", fences.clone());
+    let gate = SequenceGate::with_destination(&lanes, "m", "", fences.clone());
     let [first, second, third, fourth] =
         [START, MIDDLE, MIDDLE, MIDDLE].map(|flags| join(&gate, flags));
     drop(second);
@@ -80,9 +80,9 @@ fn the_sequence_that_was_called_longest_ago_is_forgotten() {
     }
     assert_eq!([0, 1].map(|id| lanes.is_open("m", &key(id))), [false, true]);
     assert_eq!(lanes.0.lock().registry.started_count(), MAX_REMEMBERED);
-    gate.note_state();
+    gate.mark_stateful();
     for id in 0..=MAX_REMEMBERED {
-        gate.end_now(&key(id));
+        gate.abort_now(&key(id));
     }
     let next = [0, 1].map(|id| gate.take_turn(key(id), MIDDLE));
     assert_eq!(next.each_ref().map(status), ["goes", "refused"]);
@@ -96,7 +96,7 @@ fn a_gate_that_cannot_end_a_sequence_refuses_it_until_it_starts_again() {
     assert_eq!(status(&join(&gate, MIDDLE)), "goes", "a stateless model misses nothing");
     let first = join(&gate, START);
     drop(join(&gate, MIDDLE));
-    gate.note_state();
+    gate.mark_stateful();
     first.pass();
     let reloaded = SequenceGate::new(&lanes, "m");
     assert_eq!(status(&join(&reloaded, MIDDLE)), "refused");

@@ -12,5 +12,5 @@ mod weights;
 
 pub use self::{
     dense::apply_dense,
-    pass::{CpuEncoder, EncoderInput, EncoderOutput},
+    pass::{CpuEncoder, EncoderOutput, EncoderTokens},
 };

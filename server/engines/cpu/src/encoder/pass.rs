@@ -43,7 +43,7 @@ pub struct CpuEncoder {
 }
 
 /// One text. It must have 1 to `max_context` tokens, all of them in the vocabulary.
-pub struct EncoderInput<'a> {
+pub struct EncoderTokens<'a> {
     pub tokens: &'a [Token],
     /// Each token's segment. If this is empty, all are in the first.
     pub token_types: &'a [u8],
@@ -103,7 +103,7 @@ impl CpuEncoder {
     /// Returns the wanted last states of each text in turn, one for each token.
     pub fn run(
         &mut self,
-        texts: &[EncoderInput<'_>],
+        texts: &[EncoderTokens<'_>],
         output: EncoderOutput,
     ) -> Result<impl Iterator<Item = &[f32]>> {
         let rows = catch_panic(|| self.compute(texts, output))?;
@@ -112,7 +112,7 @@ impl CpuEncoder {
     }
 
     /// Returns the number of rows that it leaves in `states`.
-    fn compute(&mut self, texts: &[EncoderInput<'_>], output: EncoderOutput) -> usize {
+    fn compute(&mut self, texts: &[EncoderTokens<'_>], output: EncoderOutput) -> usize {
         let ids: Vec<_> = texts.iter().flat_map(|text| embedding_ids(&self.spec, text)).collect();
         let mut rows = ids.len();
         self.run_stage(&ids, rows, None);
@@ -129,7 +129,7 @@ impl CpuEncoder {
         rows
     }
 
-    fn keep_first_tokens(&mut self, texts: &[EncoderInput<'_>]) {
+    fn keep_first_tokens(&mut self, texts: &[EncoderTokens<'_>]) {
         let width = self.width;
         let mut from = 0;
         for (to, text) in texts.iter().enumerate() {
@@ -139,7 +139,7 @@ impl CpuEncoder {
     }
 
     /// Computes attention for the `wanted` tokens. Each head of each text is one task.
-    fn attend(&mut self, texts: &[EncoderInput<'_>], rows: usize, wanted: EncoderOutput) {
+    fn attend(&mut self, texts: &[EncoderTokens<'_>], rows: usize, wanted: EncoderOutput) {
         const HAS_ROOM: &str = "the buffers have every row";
         let isa = self.shared.pool.isa;
         let width = self.width;
@@ -212,7 +212,7 @@ impl CpuEncoder {
 
 fn embedding_ids<'a>(
     spec: &'a EncoderSpec,
-    text: &'a EncoderInput<'_>,
+    text: &'a EncoderTokens<'_>,
 ) -> impl Iterator<Item = EmbeddingIds> {
     let token_types = if spec.type_vocab_size > 1 { text.token_types } else { &[] };
     spec.position_ids(text.tokens).enumerate().map(move |(index, position)| EmbeddingIds {

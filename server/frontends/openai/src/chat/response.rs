@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use despina_chat::{ChatEvent, ChatStream, ContentDelta};
-use despina_text::{Scored, Token, Tokenizer};
+use despina_text::{Token, TokenLogprobs, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::{
@@ -104,12 +104,12 @@ fn append(member: &mut Value, text: &str) {
     }
 }
 
-fn write_logprobs(out: &mut String, tokenizer: &Tokenizer, positions: &[Scored]) {
+fn write_logprobs(out: &mut String, tokenizer: &Tokenizer, positions: &[TokenLogprobs]) {
     let entry = |(token, logprob): (Token, f32)| {
         let bytes = tokenizer.piece(token);
         json!({"token": token_text(bytes, ""), "logprob": logprob, "bytes": bytes})
     };
-    let position = |position: &Scored| {
+    let position = |position: &TokenLogprobs| {
         let mut chosen = entry((position.token, position.logprob));
         chosen["top_logprobs"] = position.top.iter().copied().map(entry).collect();
         chosen

@@ -5,7 +5,7 @@ use std::{fmt::Write, mem::take, sync::Arc};
 use bytes::Bytes;
 use despina_chat::{ChatStream, ContentDelta, FinishReason, ModelOutput};
 use despina_tensor::{Error, Result};
-use despina_web::{Body, EVENT_STREAM, JSON, Offload, Received, respond};
+use despina_web::{Body, EVENT_STREAM, JSON, Offload, ReceivedBody, respond};
 use futures_util::{StreamExt, stream};
 use http::{Response, StatusCode};
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ const BYTES_PER_TOKEN: usize = 16;
 pub struct ResponseWriter {
     stream: ChatStream,
     /// The request's body, which stands for the prompt in the server's count of memory.
-    _body: Received,
+    _body: ReceivedBody,
     /// The members of the response that never change, as JSON without its braces.
     constant_members: String,
     /// The items of `output` that are complete.
@@ -61,7 +61,7 @@ enum ResponseStatus {
 
 impl ResponseWriter {
     /// `settings` is the JSON object of the request's settings, which the response repeats.
-    pub fn new(stream: ChatStream, settings: String, body: Received) -> Self {
+    pub fn new(stream: ChatStream, settings: String, body: ReceivedBody) -> Self {
         let identity = json!({
             "id": new_id("resp"),
             "object": "response",

@@ -8,9 +8,9 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::Parameter;
-use despina_plane::{Outlet, REFERENCE, THRESHOLD};
+use despina_plane::{OfferAllocator, REFERENCE_PARAMETER, REFERENCE_THRESHOLD_PARAMETER};
 use despina_proto::InferParameter;
-use despina_tensor::{Lease, Outbox, Result};
+use despina_tensor::{Lease, OutputAllocator, Result};
 use despina_web::{Peer, RequestBody, coding::Coding};
 use http::HeaderMap;
 use tonic::Status;
@@ -19,7 +19,7 @@ use super::{
     inbound::{self, MessageReader},
     outbound, wire_parameter,
 };
-use crate::{Server, Source};
+use crate::{ReferenceSource, Server};
 
 /// One gRPC connection, as its calls see it.
 pub struct GrpcConnection {
@@ -28,7 +28,7 @@ pub struct GrpcConnection {
     /// This is set when the first request asks for its outputs by reference.
     pub offer_origin: OnceLock<OfferOrigin>,
     /// A host from which this connection alone may name references.
-    pub source: Option<Source>,
+    pub source: Option<ReferenceSource>,
     pub max_message_bytes: usize,
     pub compresses_responses: bool,
 }
@@ -60,11 +60,11 @@ impl GrpcConnection {
 
     /// Returns the allocator for a request's outputs by reference. `threshold` is the request's
     /// parameter that says from which size on an output goes there.
-    pub fn outbox(&self, threshold: InferParameter) -> Result<Arc<dyn Outbox>> {
-        let threshold =
-            wire_parameter::decode(THRESHOLD, threshold)?.to_unsigned(THRESHOLD)? as usize;
+    pub fn output_allocator(&self, threshold: InferParameter) -> Result<Arc<dyn OutputAllocator>> {
+        let threshold = wire_parameter::decode(REFERENCE_THRESHOLD_PARAMETER, threshold)?
+            .to_unsigned(REFERENCE_THRESHOLD_PARAMETER)? as usize;
         let owner = Arc::clone(&self.server.references.owner);
-        Ok(Arc::new(Outlet { owner, id: self.offer_origin().id, threshold }))
+        Ok(Arc::new(OfferAllocator { owner, id: self.offer_origin().id, threshold }))
     }
 
     /// Offers an output by reference, and returns the parameter that stands for it. Returns `None`
@@ -73,7 +73,7 @@ impl GrpcConnection {
         let descriptor =
             self.server.references.owner.offer(lease, &self.offer_origin.get()?.address)?;
         Some((
-            REFERENCE.to_owned(),
+            REFERENCE_PARAMETER.to_owned(),
             wire_parameter::encode(Parameter::Text(descriptor.to_string())),
         ))
     }

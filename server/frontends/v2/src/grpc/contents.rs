@@ -1,7 +1,7 @@
 //! Converts an input's typed `contents`, such as `fp32_contents`, to the bytes of a tensor.
 
 use bytes::Bytes;
-use despina_plane::REFERENCE;
+use despina_plane::REFERENCE_PARAMETER;
 use despina_proto::{
     InferTensorContents, ModelInferRequest, model_infer_request::InferInputTensor,
 };
@@ -27,7 +27,9 @@ pub fn make_raw(message: &mut ModelInferRequest) -> Result<()> {
 
 /// Returns whether an input's bytes are outside the message: in shared memory, or by reference.
 pub fn is_out_of_band(input: &InferInputTensor) -> bool {
-    [REFERENCE, "shared_memory_region"].iter().any(|key| input.parameters.contains_key(*key))
+    [REFERENCE_PARAMETER, "shared_memory_region"]
+        .iter()
+        .any(|key| input.parameters.contains_key(*key))
 }
 
 pub fn is_empty(contents: &InferTensorContents) -> bool {

@@ -10,7 +10,7 @@ use despina_proto::{
     model_infer_request::{InferInputTensor, InferRequestedOutputTensor},
 };
 use despina_tensor::{Error, Result};
-use despina_web::{Charge, Offload, Received};
+use despina_web::{Charge, Offload, ReceivedBody};
 use prost::{
     DecodeError, Message,
     encoding::{self, DecodeContext, WireType},
@@ -46,13 +46,13 @@ impl From<ModelInferRequest> for DecodedRequest {
 
 /// Decodes an inference message. A large message's typed contents are converted to raw contents
 /// too.
-pub async fn inference(offload: &Offload, received: Received) -> Result<DecodedRequest> {
+pub async fn inference(offload: &Offload, received: ReceivedBody) -> Result<DecodedRequest> {
     if received.len() <= SMALL_BYTES {
         return ModelInferRequest::decode(&received[..])
             .map(DecodedRequest::from)
             .map_err(malformed);
     }
-    let Received { bytes, mut charge } = received;
+    let ReceivedBody { bytes, mut charge } = received;
     let raw_bytes = raw_bytes(&bytes)?;
     let structured_bytes = bytes.len() - raw_bytes;
     if structured_bytes > MAX_STRUCTURED_BYTES {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use despina_tensor::{Error, ErrorKind};
-use despina_web::{Offload, Received, RequestBody, body::BodyBuffer, coding::Coding};
+use despina_web::{Offload, ReceivedBody, RequestBody, body::BodyBuffer, coding::Coding};
 use http::HeaderMap;
 use http_body_util::BodyExt;
 use tonic::Status;
@@ -57,7 +57,7 @@ impl<B: RequestBody> MessageReader<B> {
     }
 
     /// Returns the message of a call that takes exactly one.
-    pub async fn only(&mut self) -> Result<Received, Status> {
+    pub async fn only(&mut self) -> Result<ReceivedBody, Status> {
         let message = self.next().await?;
         let message = message.ok_or_else(|| Status::internal("the call has no message"))?;
         if self.fill().await.map_err(to_status)? {
@@ -70,7 +70,7 @@ impl<B: RequestBody> MessageReader<B> {
 
     /// Returns the next message, or `None` at the end of the body. The status is `CANCELLED` if the
     /// client goes away between two messages.
-    pub async fn next(&mut self) -> Result<Option<Received>, Status> {
+    pub async fn next(&mut self) -> Result<Option<ReceivedBody>, Status> {
         match self.fill().await {
             Ok(true) => {}
             Ok(false) => return Ok(None),
@@ -97,7 +97,7 @@ impl<B: RequestBody> MessageReader<B> {
             }
         };
         let bytes = self.take(byte_size).await?;
-        let mut message = Received { bytes, charge: self.body.take_charge() };
+        let mut message = ReceivedBody { bytes, charge: self.body.take_charge() };
         message.charge.force(byte_size);
         let Some(coding) = coding else { return Ok(Some(message)) };
         match Box::pin(coding.decompress(&self.offload, message, max_bytes)).await {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-use despina_core::{CallContext, Model, Name, Named, Request, Response, Responses};
-use despina_plane::{REFERENCE, THRESHOLD};
+use despina_core::{CallContext, Model, Name, NamedTensor, Request, Response, Responses};
+use despina_plane::{REFERENCE_PARAMETER, REFERENCE_THRESHOLD_PARAMETER};
 use despina_proto::{
     InferParameter, ModelInferRequest, ModelInferResponse, model_infer_request::InferInputTensor,
     model_infer_response::InferOutputTensor,
@@ -110,7 +110,9 @@ fn to_request(
     };
     for (key, value) in message.parameters {
         match key.as_str() {
-            THRESHOLD => request.outbox = Some(connection.outbox(value)?),
+            REFERENCE_THRESHOLD_PARAMETER => {
+                request.output_allocator = Some(connection.output_allocator(value)?)
+            }
             _ => parameters::apply(&mut request, &key, wire_parameter::decode(&key, value)?)?,
         }
     }
@@ -120,7 +122,7 @@ fn to_request(
     let has_placeholders = raw_count == message.inputs.len();
     for mut input in message.inputs {
         let name = Name::from(std::mem::take(&mut input.name));
-        let has_reference = input.parameters.contains_key(REFERENCE);
+        let has_reference = input.parameters.contains_key(REFERENCE_PARAMETER);
         let referenced = if has_reference { referenced_inputs.next() } else { None };
         let is_out_of_band = contents::is_out_of_band(&input);
         let tensor = input_tensor(regions, input, referenced, raw.as_mut())
@@ -131,7 +133,7 @@ fn to_request(
         {
             raw.next();
         }
-        request.inputs.push(Named { name, tensor });
+        request.inputs.push(NamedTensor { name, tensor });
     }
     if let Some(extra @ 1..) = raw.map(Iterator::count) {
         let expected = raw_count - extra;
@@ -221,7 +223,7 @@ pub fn encode(
         Buffer::Shared(_) => Bytes::new(),
     });
     let raw_output_contents: Vec<_> = raw.collect();
-    let outputs = response.outputs.iter().map(|Named { name, tensor }| InferOutputTensor {
+    let outputs = response.outputs.iter().map(|NamedTensor { name, tensor }| InferOutputTensor {
         name: name.as_str().to_owned(),
         datatype: tensor.data_type().name().to_owned(),
         shape: tensor.shape().signed().collect(),

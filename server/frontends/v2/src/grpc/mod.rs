@@ -29,7 +29,7 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::CallContext;
-use despina_plane::Service as Plane;
+use despina_plane::DataPlaneService;
 use despina_proto::grpc_inference_service_server::GrpcInferenceServiceServer;
 use despina_tensor::Error;
 use despina_web::{IncomingBudget, MeteredBody, Peer, Refusal, RequestBody};
@@ -42,13 +42,13 @@ use tonic::{
 };
 use tonic_health::pb::health_server::HealthServer;
 
-pub use self::stream::StreamBacklog;
+pub use self::stream::StreamFlowState;
 use self::{
     connection::{GrpcConnection, OfferOrigin},
     health::HealthService,
     service::{CallExtension, InferenceService},
 };
-use crate::{Principal, Server, Source};
+use crate::{Principal, ReferenceSource, Server};
 
 /// Clients drop a call whose metadata passes 8 KiB, and a status message may triple as it is encoded.
 const MAX_STATUS_BYTES: usize = 2400;
@@ -90,11 +90,11 @@ pub struct GrpcCall {
     pub context: CallContext,
     /// For [`GrpcEndpoint::StreamInfer`], the counters that the connection shares with the stream,
     /// if it keeps any.
-    pub backlog: Option<Arc<StreamBacklog>>,
+    pub flow_state: Option<Arc<StreamFlowState>>,
 }
 
 /// The frontend that answers the gRPC calls of one connection.
-pub struct Grpc {
+pub struct GrpcFrontend {
     server: Arc<Server>,
     connection: Arc<GrpcConnection>,
     inference: GrpcInferenceServiceServer<InferenceService>,
@@ -102,7 +102,7 @@ pub struct Grpc {
     options: GrpcOptions,
 }
 
-impl Grpc {
+impl GrpcFrontend {
     pub fn new(server: Arc<Server>, options: &GrpcOptions, peer: Arc<Peer>) -> Self {
         Self::build(server, options, peer, OnceLock::new(), None)
     }
@@ -123,7 +123,7 @@ impl Grpc {
         options: &GrpcOptions,
         peer: Arc<Peer>,
         offer_origin: OnceLock<OfferOrigin>,
-        source: Option<Source>,
+        source: Option<ReferenceSource>,
     ) -> Self {
         let connection = Arc::new(GrpcConnection {
             server: Arc::clone(&server),
@@ -167,7 +167,7 @@ impl Grpc {
             + Send
             + 'static,
     {
-        let GrpcCall { endpoint, principal, context, backlog } = call;
+        let GrpcCall { endpoint, principal, context, flow_state } = call;
         let mut request = request.map(|body| self.options.incoming.meter(body));
         let connection = || Arc::clone(&self.connection);
         // tonic's services are always ready, so none is polled for that first.
@@ -178,7 +178,7 @@ impl Grpc {
             GrpcEndpoint::LoadModel => Box::pin(unary::load(connection(), principal, request)),
             GrpcEndpoint::StreamInfer => {
                 let request = request.map(MeteredBody::with_grpc_framing);
-                let response = stream::start(connection(), principal, context, backlog, request);
+                let response = stream::start(connection(), principal, context, flow_state, request);
                 Box::pin(ready(Ok(response.unwrap_or_else(Status::into_http))))
             }
             GrpcEndpoint::Admin => {
@@ -187,7 +187,7 @@ impl Grpc {
             }
             GrpcEndpoint::DataPlane => {
                 let owner = Arc::clone(&self.server.references.owner);
-                Plane::server(owner).call(for_tonic(request))
+                DataPlaneService::server(owner).call(for_tonic(request))
             }
             GrpcEndpoint::Health => self.health.clone().call(for_tonic(request)),
             GrpcEndpoint::Reflection => {

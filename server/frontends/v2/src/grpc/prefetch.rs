@@ -4,7 +4,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use despina_core::{CallContext, Model, Name};
-use despina_plane::{Descriptor, REFERENCE};
+use despina_plane::{Descriptor, REFERENCE_PARAMETER};
 use despina_proto::{InferParameter, ModelInferRequest, model_infer_request::InferInputTensor};
 use despina_tensor::{Buffer, DataType, Error, Result, Shape};
 use futures_util::future::try_join_all;
@@ -48,7 +48,7 @@ pub async fn run(
 
     let mut descriptors = Vec::new();
     for input in &message.inputs {
-        let Some(reference) = input.parameters.get(REFERENCE) else { continue };
+        let Some(reference) = input.parameters.get(REFERENCE_PARAMETER) else { continue };
         let descriptor = checked_descriptor(input, reference, &input_types)
             .map_err(about_tensor("input", &input.name))?;
         if descriptors.len() == input_types.len() {
@@ -67,7 +67,7 @@ pub async fn run(
 }
 
 fn has_references(message: &ModelInferRequest) -> bool {
-    message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE))
+    message.inputs.iter().any(|input| input.parameters.contains_key(REFERENCE_PARAMETER))
 }
 
 /// Parses an input's reference. Checks that the model has such an input, and that the reference has
@@ -77,8 +77,9 @@ fn checked_descriptor(
     reference: &InferParameter,
     input_types: &BTreeMap<Name, DataType>,
 ) -> Result<Descriptor> {
-    let descriptor: Descriptor =
-        wire_parameter::decode(REFERENCE, reference.clone())?.to_text(REFERENCE)?.parse()?;
+    let descriptor: Descriptor = wire_parameter::decode(REFERENCE_PARAMETER, reference.clone())?
+        .to_text(REFERENCE_PARAMETER)?
+        .parse()?;
     let data_type: DataType = input.datatype.parse()?;
     let shape = Shape::from_signed(&input.shape)?;
     if input_types.get(input.name.as_str()) != Some(&data_type) {

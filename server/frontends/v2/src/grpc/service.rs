@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use despina_core::{CallContext, Parameter, State};
+use despina_core::{CallContext, ModelState, Parameter};
 use despina_proto::{grpc_inference_service_server::GrpcInferenceService, *};
 use despina_tensor::{Error, Quoted};
 use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
-use super::{Grpc, connection::GrpcConnection, to_status};
+use super::{GrpcFrontend, connection::GrpcConnection, to_status};
 use crate::{Principal, Server, describe, load::LoadParameter, regions::RegionKind};
 
-/// The error of the inference methods. tonic's trait requires them, but [`super::Grpc`] never
+/// The error of the inference methods. tonic's trait requires them, but [`super::GrpcFrontend`] never
 /// passes those calls to tonic.
 const ROUTED_ELSEWHERE: &str = "an inference call reached the wrong handler";
 
@@ -125,7 +125,7 @@ impl GrpcInferenceService for InferenceService {
         let models = index.into_iter().map(|entry| repository_index_response::ModelIndex {
             name: entry.name.into(),
             version: entry.version.map(|version| version.to_string()).unwrap_or_default(),
-            state: entry.state.map_or("", State::name).to_owned(),
+            state: entry.state.map_or("", ModelState::name).to_owned(),
             reason: entry.reason,
         });
         reply(Ok(RepositoryIndexResponse { models: models.collect() }))
@@ -146,7 +146,7 @@ impl GrpcInferenceService for InferenceService {
                 _ => (key, LoadParameter::Other),
             });
         let loaded = self.server().load(principal, request.model_name, parameters.collect());
-        loaded.await.map_err(to_status)?.map_err(Grpc::refusal)?;
+        loaded.await.map_err(to_status)?.map_err(GrpcFrontend::refusal)?;
         reply(Ok(Default::default()))
     }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Map, Value, json};
 
 use super::{
-    Body, Http, HttpCall, JSON, failure,
+    Body, HttpCall, HttpFrontend, JSON, failure,
     json::{JsonReader, write_list},
     respond,
     response::write_member,
@@ -114,7 +114,7 @@ impl AdminEndpoint {
                     server.offload.run(body.len(), move || load_parameters(&body)).await?;
                 match server.load(principal, name.to_owned(), parameters).await? {
                     Ok(()) => empty_response(),
-                    Err(refusal) => Ok(Http::refusal(&refusal)),
+                    Err(refusal) => Ok(HttpFrontend::refusal(&refusal)),
                 }
             }
             Self::UnloadModel => {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_core::{
-    Event, Model, Name, Named, Parameter, Request, Response, Responses, TensorSpec,
+    Event, Model, Name, NamedTensor, Parameter, Request, Response, Responses, TensorSpec,
 };
 use despina_tensor::{Error, Quoted, Result, Shape, Tensor};
-use despina_web::{Body, EVENT_STREAM, JSON, Received, respond};
+use despina_web::{Body, EVENT_STREAM, JSON, ReceivedBody, respond};
 use futures_util::{StreamExt, stream};
 use http::StatusCode;
 
@@ -45,9 +45,9 @@ struct SseEvent {
 pub async fn generate(
     pending: PendingRequest<'_>,
     is_streamed: bool,
-    body: Received,
+    body: ReceivedBody,
 ) -> Result<http::Response<Body>> {
-    let Received { bytes: body, charge } = body;
+    let ReceivedBody { bytes: body, charge } = body;
     let server = pending.server;
     let model = pending.model().await?;
     let shared_model = Arc::clone(&model);
@@ -165,7 +165,7 @@ fn read_member(
         Tensor::new(spec.data_type, shape, bytes)
     };
     let tensor = read().map_err(about_tensor("input", key))?;
-    request.inputs.push(Named { name: spec.name.clone(), tensor });
+    request.inputs.push(NamedTensor { name: spec.name.clone(), tensor });
     Ok(())
 }
 
@@ -250,7 +250,7 @@ impl GenerateEncoder {
             write_member(&mut json, key, value);
             json.push(b',');
         }
-        for Named { name, tensor } in &response.outputs {
+        for NamedTensor { name, tensor } in &response.outputs {
             write_string(&mut json, name);
             json.push(b':');
             let start = json.len();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use despina_web::{Body, Received, coding::Coding};
+use despina_web::{Body, ReceivedBody, coding::Coding};
 use http::{HeaderMap, Response};
 
 use super::{
@@ -23,9 +23,9 @@ const SMALL_JSON_BYTES: usize = 4096;
 pub async fn infer(
     pending: PendingRequest<'_>,
     headers: &HeaderMap,
-    body: Received,
+    body: ReceivedBody,
 ) -> Result<Response<Body>> {
-    let Received { bytes: mut body, charge } = body;
+    let ReceivedBody { bytes: mut body, charge } = body;
     let server = pending.server;
     let principal = pending.principal;
     let model = pending.model().await?;

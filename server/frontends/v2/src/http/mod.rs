@@ -1,6 +1,6 @@
 //! The v2 protocol over HTTP: its endpoints, and the statuses of its errors.
 //!
-//! [`Http::handle`] reads a call's body, and passes it to [`infer`], [`generate`] or [`admin`].
+//! [`HttpFrontend::handle`] reads a call's body, and passes it to [`infer`], [`generate`] or [`admin`].
 //! Inference bodies are parsed by [`request`] and written by [`response`], on top of [`json`] and,
 //! for a tensor's `data`, [`elements`].
 
@@ -23,8 +23,8 @@ use bytes::Bytes;
 use despina_core::CallContext;
 use despina_tensor::{Error, ErrorKind, Result};
 use despina_web::{
-    Body, JSON, Peer, Received, Refusal, RequestBody,
-    body::{self, Limit},
+    Body, JSON, Peer, ReceivedBody, Refusal, RequestBody,
+    body::{self, BodyLimit},
     coding, respond,
 };
 use http::{Method, Response, StatusCode, header::CONTENT_ENCODING, request::Parts};
@@ -41,9 +41,9 @@ const HEADER_LENGTH: http::HeaderName =
     http::HeaderName::from_static("inference-header-content-length");
 
 /// The frontend that answers the v2 protocol's HTTP routes.
-pub struct Http {
+pub struct HttpFrontend {
     server: Arc<Server>,
-    limit: Limit,
+    limit: BodyLimit,
 }
 
 /// What a request to one of this frontend's routes asks for.
@@ -68,14 +68,14 @@ pub struct HttpCall<'a> {
     pub context: &'a CallContext,
 }
 
-impl Http {
+impl HttpFrontend {
     pub fn new(server: Arc<Server>, max_body_bytes: usize) -> Self {
         let advice = "raise --http-max-input-size, or use shared memory";
-        Self { server, limit: Limit { byte_size: max_body_bytes, advice } }
+        Self { server, limit: BodyLimit { byte_size: max_body_bytes, advice } }
     }
 
     /// Returns the limit on the size of a request's body.
-    pub fn body_limit(&self) -> Limit {
+    pub fn body_limit(&self) -> BodyLimit {
         self.limit
     }
 
@@ -124,7 +124,7 @@ impl Http {
     }
 
     /// Decompresses a body and answers its call. Only uncompressed inference takes a shorter path.
-    async fn dispatch(&self, call: &HttpCall<'_>, body: Received) -> Result<Response<Body>> {
+    async fn dispatch(&self, call: &HttpCall<'_>, body: ReceivedBody) -> Result<Response<Body>> {
         let headers = &call.head.headers;
         let body = coding::decompress(&self.server.offload, headers, body, self.limit).await?;
         match call.endpoint {
@@ -137,7 +137,7 @@ impl Http {
             }
             HttpEndpoint::Admin(endpoint) => {
                 // The body stays counted until the answer, since a load keeps the files in it.
-                let Received { bytes, charge: _charge } = body;
+                let ReceivedBody { bytes, charge: _charge } = body;
                 let bytes = if call.head.method == Method::POST { bytes } else { Bytes::new() };
                 endpoint.answer(&self.server, call, bytes).await
             }

@@ -2,7 +2,7 @@
 //! travel as bytes.
 
 use bytes::Bytes;
-use despina_core::{Name, Named, Request, Signature};
+use despina_core::{Name, NamedTensor, Request, Signature};
 use despina_tensor::{Buffer, BufferMut, DataType, Error, Quoted, Result, Shape, Tensor, strings};
 use smallvec::SmallVec;
 
@@ -176,7 +176,7 @@ fn read_input(
     regions: ReachableRegions<'_>,
     reader: &mut JsonReader<'_>,
     tail: &mut Bytes,
-) -> Result<Named> {
+) -> Result<NamedTensor> {
     let mut input = InputFields::default();
     let read = reader.object(|reader, key| match key {
         "parameters" => each_parameter(reader, |key, value| input.parameters.set(key, &value)),
@@ -184,7 +184,7 @@ fn read_input(
     });
     let name = require_name("input", input.name.take(), read)?;
     let tensor = input.into_tensor(regions, tail).map_err(about_tensor("input", &name))?;
-    Ok(Named { name, tensor })
+    Ok(NamedTensor { name, tensor })
 }
 
 impl<'a> InputFields<'a> {
@@ -295,7 +295,9 @@ pub fn decode_raw(signature: &Signature, body: Bytes) -> Result<(Request, Binary
     }
     let tensor = Tensor::new(spec.data_type, Shape::from_signed(&dims)?, bytes)
         .map_err(about_tensor("input", &spec.name))?;
-    let request =
-        Request { inputs: vec![Named { name: spec.name.clone(), tensor }], ..Default::default() };
+    let request = Request {
+        inputs: vec![NamedTensor { name: spec.name.clone(), tensor }],
+        ..Default::default()
+    };
     Ok((request, BinaryOutputs { by_default: true, ..Default::default() }))
 }

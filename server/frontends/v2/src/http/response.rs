@@ -2,7 +2,7 @@
 //! bytes.
 
 use bytes::Bytes;
-use despina_core::{Name, Named, Parameter, Response};
+use despina_core::{Name, NamedTensor, Parameter, Response};
 use despina_tensor::{Buffer, Result};
 use http::{HeaderValue, StatusCode};
 use smallvec::SmallVec;
@@ -26,7 +26,7 @@ pub struct ResponseLayout {
 impl ResponseLayout {
     /// Returns the size of the outputs that will be written as JSON text, which is the costly part.
     pub fn text_bytes(&self, response: &Response) -> usize {
-        let is_text = |output: &&Named| {
+        let is_text = |output: &&NamedTensor| {
             matches!(output.tensor.buffer(), Buffer::Host(_)) && !self.binary.includes(&output.name)
         };
         response.outputs.iter().filter(is_text).map(|output| output.tensor.buffer().len()).sum()
@@ -85,7 +85,7 @@ pub fn encode(layout: &ResponseLayout, response: &Response) -> Result<http::Resp
 /// Writes an output's JSON object. For a binary output, returns the bytes to send after the JSON.
 fn write_output(
     json: &mut Vec<u8>,
-    Named { name, tensor }: &Named,
+    NamedTensor { name, tensor }: &NamedTensor,
     is_binary: bool,
 ) -> Result<Option<Bytes>> {
     json.extend_from_slice(br#"{"name":"#);

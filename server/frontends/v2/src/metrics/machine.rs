@@ -3,9 +3,10 @@
 use std::mem;
 
 use parking_lot::Mutex;
-use procfs_core::{CpuTime, ExplicitSystemInfo, FromRead, FromReadSI, KernelStats, VmStat};
+use procfs_core::{CpuTime, ExplicitSystemInfo, FromReadSI, KernelStats};
 
 use super::text_format::MetricsPage;
+use despina_base::memory::meminfo_bytes;
 
 /// The parser of `/proc/stat` asks for this, but only ratios of its ticks are used here.
 const SYSTEM_INFO: ExplicitSystemInfo = ExplicitSystemInfo {
@@ -27,7 +28,6 @@ struct CpuTicks {
     total: u64,
 }
 
-#[derive(Debug, PartialEq)]
 struct MemoryUsage {
     total_bytes: u64,
     used_bytes: u64,
@@ -64,27 +64,9 @@ impl CpuTicks {
 }
 
 impl MemoryUsage {
-    /// Reads `/proc/meminfo` with the parser of `/proc/vmstat`, which takes any lines of a name and
-    /// a number. `Meminfo` would fail in a sandbox such as gVisor, which lacks fields that it needs.
     fn read() -> Option<Self> {
-        Self::from_meminfo(&VmStat::from_file("/proc/meminfo").ok()?)
-    }
-
-    fn from_meminfo(VmStat(kibibytes): &VmStat) -> Option<Self> {
-        let bytes = |name| Some(u64::try_from(*kibibytes.get(name)?).ok()? * 1024);
-        let total_bytes = bytes("MemTotal:")?;
-        Some(Self { total_bytes, used_bytes: total_bytes.saturating_sub(bytes("MemAvailable:")?) })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn memory_is_reported_from_a_meminfo_with_few_fields() {
-        let meminfo = "MemTotal:       8 kB\nMemFree:        2 kB\nMemAvailable:   3 kB\n";
-        let usage = MemoryUsage::from_meminfo(&VmStat::from_read(meminfo.as_bytes()).unwrap());
-        assert_eq!(usage, Some(MemoryUsage { total_bytes: 8 << 10, used_bytes: 5 << 10 }));
+        let total_bytes = meminfo_bytes("MemTotal")?;
+        let used_bytes = total_bytes.saturating_sub(meminfo_bytes("MemAvailable")?);
+        Some(Self { total_bytes, used_bytes })
     }
 }

@@ -70,7 +70,7 @@ const REASONS: [(Failure, &str); 4] = [
 ];
 
 /// The frontend that answers on the metrics port.
-pub struct Metrics {
+pub struct MetricsFrontend {
     server: Arc<Server>,
     /// This is `None` if `--allow-cpu-metrics` is false.
     machine: Option<MachineMetrics>,
@@ -84,7 +84,7 @@ struct ScrapeSnapshot<'a> {
     totals: Totals,
 }
 
-impl Metrics {
+impl MetricsFrontend {
     pub fn new(server: Arc<Server>, with_cpu: bool) -> Self {
         Self { server, machine: with_cpu.then(MachineMetrics::new) }
     }

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write};
 
 use despina_core::metrics::{
-    Histogram, Metric, Reading,
+    Histogram, Metric, MetricValue,
     custom::{Family, Kind, Value},
 };
 
@@ -46,16 +46,16 @@ impl MetricsPage {
             if name != current_family {
                 current_family = name;
                 let kind = match reading {
-                    Reading::Counter(_) => Kind::Counter,
-                    Reading::Gauge(_) => Kind::Gauge,
-                    Reading::Histogram(_) => Kind::Histogram,
+                    MetricValue::Counter(_) => Kind::Counter,
+                    MetricValue::Gauge(_) => Kind::Gauge,
+                    MetricValue::Histogram(_) => Kind::Histogram,
                 };
                 self.heading(name, &kind, help);
             }
             match reading {
-                Reading::Counter(value) => self.sample(name, labels, value),
-                Reading::Gauge(value) => self.sample(name, labels, value),
-                Reading::Histogram(histogram) => self.histogram(name, labels, &histogram),
+                MetricValue::Counter(value) => self.sample(name, labels, value),
+                MetricValue::Gauge(value) => self.sample(name, labels, value),
+                MetricValue::Histogram(histogram) => self.histogram(name, labels, &histogram),
             }
         }
     }

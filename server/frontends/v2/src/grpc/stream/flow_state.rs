@@ -9,13 +9,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 /// when the client reads while that [is awaited](Self::is_awaited). The stream itself then decides
 /// how much may pile up.
 #[derive(Default)]
-pub struct StreamBacklog {
+pub struct StreamFlowState {
     read_bytes: AtomicUsize,
     withheld_bytes: AtomicUsize,
     is_awaited: AtomicBool,
 }
 
-impl StreamBacklog {
+impl StreamFlowState {
     /// Records that `byte_size` more bytes of the body have gone to the client.
     pub fn note_read(&self, byte_size: usize) {
         self.read_bytes.fetch_add(byte_size, Relaxed);

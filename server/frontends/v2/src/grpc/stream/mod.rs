@@ -62,7 +62,7 @@ use http_body::Frame;
 use tokio::task::coop;
 use tonic::{Code, Status, body::Body};
 
-pub use self::flow_state::StreamBacklog;
+pub use self::flow_state::StreamFlowState;
 use self::{
     admission::{Admission, AdmittedRequest, FreeMemory},
     order::AnswerOrder,
@@ -147,13 +147,13 @@ pub fn start(
     connection: Arc<GrpcConnection>,
     principal: Principal,
     context: CallContext,
-    backlog: Option<Arc<StreamBacklog>>,
+    flow_state: Option<Arc<StreamFlowState>>,
     request: Request<impl RequestBody + Send + 'static>,
 ) -> Result<Response<Body>, Status> {
     let (parts, mut body) = request.into_parts();
     let charge = body.take_charge();
     let inbound = connection.inbound(&parts.headers, body, Bytes::new())?;
-    let writer = AnswerWriter::new(Arc::clone(&connection), &parts.headers, backlog);
+    let writer = AnswerWriter::new(Arc::clone(&connection), &parts.headers, flow_state);
     let coding = writer.coding;
     let mut closed = connection.server.closed.subscribe();
     let stream = InferStream {

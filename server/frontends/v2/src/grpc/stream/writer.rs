@@ -8,14 +8,14 @@ use std::{
 
 use bytes::Bytes;
 use despina_core::{Parameter, Response};
-use despina_plane::STATUS_CODE;
+use despina_plane::STATUS_CODE_PARAMETER;
 use despina_tensor::Result;
 use despina_web::coding::Coding;
 use futures_util::{FutureExt, future::BoxFuture};
 use http::HeaderMap;
 use tonic::Status;
 
-use super::StreamBacklog;
+use super::StreamFlowState;
 use crate::grpc::{
     connection::GrpcConnection,
     infer::{self, RequestIdentity},
@@ -53,7 +53,7 @@ pub struct AnswerWriter {
     /// How many bytes have been put into frames since the stream began.
     written_bytes: usize,
     /// If this is `None`, the body is polled only as the client reads, so nothing counts as unread.
-    backlog: Option<Arc<StreamBacklog>>,
+    flow_state: Option<Arc<StreamFlowState>>,
 }
 
 impl StreamAnswer {
@@ -70,19 +70,27 @@ impl AnswerWriter {
     pub fn new(
         connection: Arc<GrpcConnection>,
         headers: &HeaderMap,
-        backlog: Option<Arc<StreamBacklog>>,
+        flow_state: Option<Arc<StreamFlowState>>,
     ) -> Self {
         let asks = |name| headers.get(name).is_some_and(|value| value == "true");
         let on_error = if asks("triton_grpc_error") {
             OnError::End
-        } else if asks(STATUS_CODE) {
+        } else if asks(STATUS_CODE_PARAMETER) {
             OnError::MessageWithCode
         } else {
             OnError::Message
         };
         let coding = connection.response_coding(headers);
         let frames = VecDeque::new();
-        Self { connection, on_error, coding, compressing: None, frames, written_bytes: 0, backlog }
+        Self {
+            connection,
+            on_error,
+            coding,
+            compressing: None,
+            frames,
+            written_bytes: 0,
+            flow_state,
+        }
     }
 
     pub fn written_bytes(&self) -> usize {
@@ -90,7 +98,7 @@ impl AnswerWriter {
     }
 
     pub fn read_bytes(&self) -> usize {
-        self.backlog.as_ref().map_or(self.written_bytes, |backlog| backlog.read_bytes())
+        self.flow_state.as_ref().map_or(self.written_bytes, |flow_state| flow_state.read_bytes())
     }
 
     pub fn unread_bytes(&self) -> usize {
@@ -99,8 +107,8 @@ impl AnswerWriter {
 
     /// Tells the connection how much the stream holds back, and whether it waits for the client.
     pub fn report(&self, withheld_bytes: usize, is_waiting: bool) {
-        if let Some(backlog) = &self.backlog {
-            backlog.report(withheld_bytes, is_waiting);
+        if let Some(flow_state) = &self.flow_state {
+            flow_state.report(withheld_bytes, is_waiting);
         }
     }
 
@@ -127,7 +135,7 @@ impl AnswerWriter {
                 let mut response = Response::default();
                 if self.on_error == OnError::MessageWithCode {
                     let code = i32::from(despina_plane::code_of(error.kind())).into();
-                    response.parameters.push((STATUS_CODE.into(), Parameter::Int(code)));
+                    response.parameters.push((STATUS_CODE_PARAMETER.into(), Parameter::Int(code)));
                 }
                 (response, error.to_string())
             }

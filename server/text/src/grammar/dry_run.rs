@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     compiler::{self, Compiler},
-    matcher::Guide,
+    matcher::GrammarMatcher,
 };
 use crate::Language;
 
@@ -39,7 +39,7 @@ static IS_ENABLED: AtomicBool = AtomicBool::new(false);
 
 /// Enables dry runs. Only a program that answers to [`SUBCOMMAND`] calls this, so a program that
 /// embeds the server as a library has none.
-pub fn allow() {
+pub fn enable() {
     IS_ENABLED.store(true, Relaxed);
 }
 
@@ -154,7 +154,7 @@ fn own_program() -> io::Result<PathBuf> {
 /// Runs the child's side of a dry run.
 pub fn run_for_parent() -> Result<()> {
     // A grammar that fits in this stack leaves room to spare in those of the parent's threads.
-    let builder = thread::Builder::new().stack_size(Guide::STACK_BYTES / 2);
+    let builder = thread::Builder::new().stack_size(GrammarMatcher::STACK_BYTES / 2);
     let joined = builder
         .spawn(answer_parent)
         .and_then(|thread| thread.join().unwrap_or_else(|_| Err(io::Error::other("it panicked"))));

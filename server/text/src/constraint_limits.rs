@@ -23,7 +23,7 @@ const SCHEMA_KEYWORDS: [&str; 6] =
     ["items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf"];
 
 /// Checks a JSON schema and all the schemas inside it.
-pub(crate) fn schema(root: &Value) -> Result<()> {
+pub(crate) fn check_schema(root: &Value) -> Result<()> {
     let mut pending = vec![root];
     let mut total_properties = 0;
     while let Some(schema) = pending.pop() {
@@ -91,7 +91,7 @@ fn has_huge_integer(value: &Value) -> bool {
 }
 
 /// Checks how deeply the terminals of a Lark grammar nest. Its syntax is left to the compiler.
-pub(crate) fn lark(grammar: &str) -> Result<()> {
+pub(crate) fn check_lark(grammar: &str) -> Result<()> {
     let mut terminals = words_by_terminal(grammar);
     // Each round removes the terminals that use none of those that are left.
     for _ in 0..MAX_TERMINAL_DEPTH {

@@ -6,30 +6,32 @@ use std::{
     time::Instant,
 };
 
-use despina_tensor::{Device, DeviceMemory, Error, Lease, Memory, Outbox, Region, Result, Segment};
+use despina_tensor::{
+    Device, DeviceMemory, Error, Lease, Memory, OutputAllocator, Region, Result, Segment,
+};
 
-use super::{Allocation, Owner, PooledSegment};
+use super::{Allocation, PooledSegment, ReferenceOwner};
 use crate::random_id;
 
-/// Allocates tensors from an [`Owner`]'s budget for one receiver, such as one gRPC connection.
+/// Allocates tensors from a [`ReferenceOwner`]'s budget for one receiver, such as one gRPC connection.
 ///
 /// A receiver that has mapped a segment can read whatever the segment holds later. A segment is
-/// therefore reused only by outlets with the id of the one that created it.
+/// therefore reused only by allocators with the id of the one that created it.
 #[derive(Clone)]
-pub struct Outlet {
-    pub owner: Arc<Owner>,
+pub struct OfferAllocator {
+    pub owner: Arc<ReferenceOwner>,
     /// Identifies the receiver. It comes from [`random_id`].
     pub id: u128,
     /// The size in bytes from which a tensor goes by reference. Smaller ones go in the message.
     pub threshold: usize,
 }
 
-impl Outlet {
-    /// Takes an idle segment of this outlet that holds `byte_size` bytes and at most twice that.
+impl OfferAllocator {
+    /// Takes an idle segment of this allocator that holds `byte_size` bytes and at most twice that.
     /// The most recently used one is preferred, since it is the likeliest to be in a CPU cache.
     fn reuse_segment(&self, byte_size: usize) -> Option<Allocation> {
         let fits = |pooled: &PooledSegment| {
-            pooled.outlet_id == self.id
+            pooled.allocator_id == self.id
                 && (byte_size..=2 * byte_size).contains(&pooled.segment.capacity())
         };
         let mut state = self.owner.state.lock();
@@ -44,7 +46,7 @@ impl Outlet {
     }
 }
 
-impl Outbox for Outlet {
+impl OutputAllocator for OfferAllocator {
     fn allocate(&self, byte_size: usize, device: Option<Device>) -> Result<Option<Lease>> {
         if byte_size < self.threshold.max(1) {
             return Ok(None);
@@ -70,7 +72,7 @@ impl Outbox for Outlet {
             (None, None) => {
                 let segment = Arc::new(Segment::create(byte_size)?);
                 allocation.pooled = Some(PooledSegment {
-                    outlet_id: self.id,
+                    allocator_id: self.id,
                     serial: random_id(),
                     turn: random_turn(),
                     segment: Arc::clone(&segment),
@@ -78,7 +80,7 @@ impl Outbox for Outlet {
                 Memory::Segment(segment)
             }
         };
-        Ok(Some(Region::new("reference", memory).kept_by(allocation).slice(0..byte_size)))
+        Ok(Some(Region::new("reference", memory).into_lease(allocation).slice(0..byte_size)))
     }
 
     fn holds(&self, lease: &Lease) -> bool {
@@ -93,7 +95,7 @@ fn random_turn() -> u64 {
     (random_id() as u64 >> 2).max(1)
 }
 
-impl fmt::Debug for Outlet {
+impl fmt::Debug for OfferAllocator {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Outlet from {} bytes", self.threshold)
     }

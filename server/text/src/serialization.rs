@@ -8,10 +8,10 @@ use std::sync::Arc;
 use despina_tensor::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-pub use crate::identity::Identity;
 use crate::{
-    Encoding, Language, Sampling, Templates, TextInterface, Token, Tokenizer,
-    encoding::{Purpose, Similarity},
+    Encoding, Language, SamplingParams, Templates, TextInterface, Token, Tokenizer,
+    encoding::{EncoderPurpose, Similarity},
+    identity::ModelIdentity,
 };
 
 const IS_PLAIN_DATA: &str = "it is plain data";
@@ -24,7 +24,7 @@ pub fn identity(text: &TextInterface) -> [u8; 32] {
         .expect(IS_PLAIN_DATA);
     // A tokenizer that only llama.cpp has is a part of the GGUF file, which `computation` covers.
     let tokenizer = tokenizer.to_json().unwrap_or_default();
-    Identity::of("text").with(&rules).with(&tokenizer).0
+    ModelIdentity::of("text").with(&rules).with(&tokenizer).0
 }
 
 /// The settings that two workers must agree on in order to answer alike. The fields are those of
@@ -34,12 +34,12 @@ enum AnswerSettings {
     Language {
         templates: Templates,
         end_tokens: Vec<Token>,
-        defaults: Box<Sampling>,
+        defaults: Box<SamplingParams>,
         default_max_tokens: Option<usize>,
         takes_token_ids: bool,
     },
     Encoding {
-        purpose: Purpose,
+        purpose: EncoderPurpose,
         dimensions: usize,
         is_normalized: bool,
         similarity: Similarity,
@@ -61,7 +61,7 @@ struct TextSettings {
 
 /// A serialised [`TextInterface`].
 #[derive(Default)]
-pub struct Packed {
+pub struct PackedInterface {
     /// The content of a tokenizer.json.
     pub tokenizer: Vec<u8>,
     /// The model's other settings, as JSON.
@@ -70,8 +70,8 @@ pub struct Packed {
     pub context: usize,
 }
 
-/// A parsed [`Packed`], which lacks only a context length to be a [`TextInterface`] again.
-pub struct Unpacked {
+/// A parsed [`PackedInterface`], which lacks only a context length to be a [`TextInterface`] again.
+pub struct UnpackedInterface {
     tokenizer: Tokenizer,
     settings: TextSettings,
 }
@@ -82,7 +82,7 @@ struct InterfaceSummary {
     tokenizer: Tokenizer,
     context: usize,
     /// The hash of the backend's engine and weights.
-    computation: Option<Identity>,
+    computation: Option<ModelIdentity>,
 }
 
 impl InterfaceSummary {
@@ -138,14 +138,14 @@ impl InterfaceSummary {
 }
 
 /// Serialises a text interface. This fails for a tokenizer that only llama.cpp has.
-pub fn pack(text: &TextInterface) -> Result<Packed> {
+pub fn pack(text: &TextInterface) -> Result<PackedInterface> {
     let InterfaceSummary { settings, tokenizer, context, .. } = InterfaceSummary::new(text);
     let traits = serde_json::to_vec(&settings).expect(IS_PLAIN_DATA);
-    Ok(Packed { tokenizer: tokenizer.to_json()?, traits, context })
+    Ok(PackedInterface { tokenizer: tokenizer.to_json()?, traits, context })
 }
 
-impl Unpacked {
-    /// Parses the two fields of a [`Packed`] that have these names.
+impl UnpackedInterface {
+    /// Parses the two fields of a [`PackedInterface`] that have these names.
     pub fn read(tokenizer: &[u8], traits: &[u8]) -> Result<Self> {
         let settings = serde_json::from_slice(traits).map_err(|error| {
             Error::unsupported(format!("{error}; run the same release on every member"))
