@@ -69,7 +69,7 @@ fn load(variant: &str, context: usize) -> Result<impl Engine + use<>> {
     let [kv_cache_dtype, quantize, file] = fields[..] else {
         return Err("a variant is FILE,QUANTIZE,KV_CACHE_DTYPE".into());
     };
-    let model = Checkpoint::open(file.as_ref())?.resolve(context)?;
+    let model = Checkpoint::open(file.as_ref())?.resolve()?;
     let program = Program::lower(&model.spec, KvFormat::parse(kv_cache_dtype)?);
     let options = CpuOptions {
         isa: Isa::best(),
@@ -84,7 +84,7 @@ fn load(variant: &str, context: usize) -> Result<impl Engine + use<>> {
 /// the last position.
 fn log_probabilities(engine: &mut impl Engine, text: &[Token]) -> Result<Vec<Vec<f32>>> {
     let first_scored = text.len() / 2;
-    let prompt = Prompt { tokens: &text[..text.len() - 1], salt: b"" };
+    let prompt = Prompt::new(&text[..text.len() - 1], b"");
     let rows = Mutex::new(vec![Vec::new(); prompt.tokens.len() - first_scored]);
     let sequence = engine.admit(prompt, 0).expect("KV memory holds the context");
     engine.add_chunk(sequence, prompt, first_scored);

@@ -53,7 +53,6 @@ pub fn gguf(data: &[u8]) {
     if let Ok(checkpoint) = Checkpoint::open(file.path()) {
         assert!(Metadata::read_gguf(file.path()).is_ok());
         assert!(checkpoint.tensors.digest(&checkpoint.spec).is_ok());
-        let context = checkpoint.spec.max_context;
-        drop(checkpoint.resolve(context));
+        drop(checkpoint.resolve());
     }
 }

@@ -90,8 +90,10 @@ IN_GGUF = [name for name in ARCHITECTURES if name not in NOT_IN_GGUF and "-defau
 PERMUTED_IN_GGUF = ["llama", "granite", "smollm3"]
 # Long enough for three spans of attention.
 PROMPT = [int(token) for token in np.random.RandomState(0).randint(0, 270, 300)]
-# Within the original context of phi3-longrope, where transformers takes the short factors.
-SHORT_PROMPT = PROMPT[:127]
+# The original context of phi3-longrope. Beyond it, transformers takes the long factors.
+LONGROPE_SWITCH = STRETCHED["original_max_position_embeddings"]
+# The first is the longest prompt that has the short factors, and the second has one token more.
+AROUND_SWITCH = {"short": PROMPT[:LONGROPE_SWITCH], "long": PROMPT[: LONGROPE_SWITCH + 1]}
 
 
 def seeded(config, dtype="float32"):

@@ -22,7 +22,7 @@ from pathlib import Path
 import torch
 import transformers
 from encoders import ENCODERS, QUERY, REAL, TEXTS, write_encoder
-from llms import ARCHITECTURES, PROMPT, SHORT_PROMPT, architecture, write_folder
+from llms import ARCHITECTURES, AROUND_SWITCH, PROMPT, architecture, write_folder
 
 GOLDENS = Path(__file__).with_name("goldens.json")
 
@@ -57,7 +57,8 @@ def seeded_outputs(name):
 
 if __name__ == "__main__":
     makers = {name: partial(logprobs, name) for name in ARCHITECTURES}
-    makers["phi3-longrope-short"] = partial(logprobs, "phi3-longrope", SHORT_PROMPT)
+    for side, prompt in AROUND_SWITCH.items():
+        makers[f"phi3-longrope-{side}"] = partial(logprobs, "phi3-longrope", prompt)
     makers |= {name: partial(seeded_outputs, name) for name in ENCODERS}
     makers |= {name: partial(outputs, source, name) for name, source in REAL.items()}
     known = json.loads(GOLDENS.read_text()) if GOLDENS.exists() else {}

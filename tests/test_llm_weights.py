@@ -8,13 +8,14 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from clusters import await_workers, post
+from clusters import await_workers, metric
 from harness import despina
 from llms import (
     ARCHITECTURES,
     IN_GGUF,
     LONGROPE,
-    SHORT_PROMPT,
+    AROUND_SWITCH,
+    LONGROPE_SWITCH,
     SMALL,
     architecture,
     byte_level_vocabulary,
@@ -37,6 +38,8 @@ def version_folder(repository, name):
     (repository / name / "1").mkdir(parents=True)
     return repository / name / "1"
 
+REPEATED = ord("a")
+
 
 def populate(repository):
     for at, name in enumerate(ARCHITECTURES):
@@ -57,28 +60,56 @@ def test_every_key_of_the_seeded_models_is_known(server):
     assert "not known" not in server.log()
 
 
-def test_the_served_context_chooses_longropes_factors(server, start):
-    short = start("--max-model-len=128", repository=server.repository)
-    warning = "every sequence uses longrope's long factors"
-    assert warning in server.log()
-    assert warning not in short.log()
-    expected = GOLDENS["phi3-longrope-short"]
-    for name in ("phi3-longrope", "phi3-longrope-gguf"):
-        assert abs(prompt_logprobs(short, name, SHORT_PROMPT) - expected).max() < 0.02
-        # With the longer context, a short prompt scores as it does at the start of a long one.
-        scores = prompt_logprobs(server, name, SHORT_PROMPT)
-        np.testing.assert_array_equal(scores, prompt_logprobs(server, name)[: len(scores)])
-        assert abs(scores - expected).max() > 0.5
+@pytest.mark.parametrize("name", ["phi3-longrope", "phi3-longrope-gguf"])
+def test_the_length_of_a_prompt_chooses_longropes_factors(server, name):
+    for side, prompt in AROUND_SWITCH.items():
+        errors = abs(prompt_logprobs(server, name, prompt) - GOLDENS[f"phi3-longrope-{side}"])
+        assert errors.max() < 0.02, side
+    short = np.array(GOLDENS["phi3-longrope-short"])
+    assert abs(short - GOLDENS["phi3-longrope-long"][:-1]).max() > 0.5
 
 
-def test_workers_with_other_longrope_factors_do_not_stand_in_for_each_other(cluster, repository):
+def greedy_scores(server, model, prompt, max_tokens, **options):
+    """Returns the log-probabilities of a generation that is made to repeat one token."""
+    body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+    body |= {"logprobs": 0, "logit_bias": {REPEATED: 100}} | options
+    status, answer = server.call("/v1/completions", body)
+    assert status == 200, answer
+    return answer["choices"][0]["logprobs"]["token_logprobs"]
+
+
+def check_generation_across_the_switch(server, model):
+    """Each token must score as it does after a prompt of its own, which shares no page."""
+    # The repeats make the proposer draft tokens up to the switch.
+    prompt = PROMPT[: LONGROPE_SWITCH - 30] + [REPEATED] * 18
+    alone = [
+        greedy_scores(server, model, prompt + [REPEATED] * count, 1, cache_salt=f"s{count}")[0]
+        for count in range(24)
+    ]
+    # The second run finds the pages of both kinds that the first has left in the cache.
+    for _ in range(2):
+        assert greedy_scores(server, model, prompt, len(alone)) == alone
+
+
+def test_a_sequence_that_outgrows_longropes_short_factors_is_computed_again(server):
+    check_generation_across_the_switch(server, "phi3-longrope")
+    assert metric(server, "llm_speculated_tokens_accepted_total", "phi3-longrope") > 0
+
+
+def test_longropes_pages_are_found_and_moved_on_both_sides_of_the_switch(cluster, repository):
     write_folder(repository / "m/1", *architecture("phi3-longrope"))
-    for worker, context in [("a", 512), ("b", 256), ("c", 128)]:
-        cluster.worker(worker, f"--max-model-len={context}", repository=repository)
-    gateway = cluster.gateway("--router=round-robin")
+    cluster.worker("prefill", role="prefill")
+    decoder = cluster.worker("decode", role="decode")
+    gateway = cluster.gateway("--prefill-threshold=32")
     await_workers(gateway, 2, "m")
-    body = {"model": "m", "prompt": "a", "max_tokens": 1}
-    assert {post(gateway, "/v1/completions", body)[1] for _ in range(6)} == {"a", "b"}
+    imported = 0
+    for length in (LONGROPE_SWITCH - 20, LONGROPE_SWITCH + 20):
+        prompt = PROMPT[:length]
+        scores = greedy_scores(gateway, "m", prompt, 4)
+        assert scores == greedy_scores(decoder, "m", prompt, 4, cache_salt="alone")
+        imported += length // 16 * 16
+        assert metric(decoder, "llm_kv_imported_tokens_total") == imported
+    check_generation_across_the_switch(gateway, "m")
 
 
 def test_a_granite_file_can_switch_rope_off(start, tmp_path):

@@ -39,7 +39,7 @@ pub fn downsample(tokens: &[Token]) -> Vec<Token> {
 
 /// Returns the key of the page that stands for each whole block of `tokens`.
 pub fn block_keys(tokens: &[Token]) -> Vec<PrefixKey> {
-    Prompt { tokens: &downsample(tokens), salt: b"" }.prefix_keys()
+    Prompt::new(&downsample(tokens), b"").prefix_keys()
 }
 
 /// Merges `count` copies of a trace, for a larger cluster. Each copy is rotated in time by another

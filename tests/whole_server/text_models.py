@@ -13,6 +13,7 @@ from .call import Question
 from .model import Model
 
 DEFAULTS = {"none": {}, "greedy": {"do_sample": False}, "narrow": {"temperature": 0.6, "top_k": 5}}
+FAMILIES = ["llama", "granite", "phi3-longrope", "smollm3"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
@@ -50,9 +51,13 @@ class LanguageModel(TextModel):
     def __init__(self, dice, site):
         super().__init__(dice, site)
         self.defaults = DEFAULTS[dice.pick("sampling defaults", DEFAULTS)]
+        self.family = dice.pick("family", FAMILIES)
 
     def write_folder(self, folder):
-        config, weights = llms.architecture("llama")
+        config, weights = llms.architecture(self.family)
+        if self.family == "phi3-longrope":
+            # Some prompts are longer than this, and some answers grow past it.
+            config |= {"original_max_position_embeddings": 56}
         llms.write_folder(folder, config, weights, template=TEMPLATE, generation=self.defaults)
 
     def question(self, dice):

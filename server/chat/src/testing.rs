@@ -42,6 +42,7 @@ pub fn language() -> Language {
         aliases: Vec::new(),
         grammars: Default::default(),
         takes_token_ids: true,
+        long_rope_after: None,
         identity: None,
     }
 }

@@ -42,6 +42,10 @@ impl Relay {
         &self.answer.request
     }
 
+    pub fn language(&self) -> &Language {
+        &self.language
+    }
+
     /// Returns how much of a worker's context the generation may fill.
     pub fn max_length(&self) -> usize {
         self.request().prompt.len() + self.request().max_tokens

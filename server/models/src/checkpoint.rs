@@ -37,13 +37,13 @@ impl Checkpoint {
         self.tensors.loaded_bytes(quantization)
     }
 
-    /// Checks the weights against the spec, and settles what depends on the files or on the served
-    /// `context`: which biases exist, whether the embeddings are tied, and LongRoPE's frequencies.
-    pub fn resolve(self, context: usize) -> Result<ResolvedModel> {
+    /// Checks the weights against the spec, and settles what depends on the files: which biases
+    /// exist, and whether the embeddings are tied.
+    pub fn resolve(self) -> Result<ResolvedModel> {
         let Self { mut spec, tensors, .. } = self;
         refuse_headless(&spec, &tensors)?;
         for layer in &mut spec.layers {
-            resolve_layer(layer, &tensors, context)?;
+            resolve_layer(layer, &tensors)?;
         }
         let stored_head = format!("{}.weight", spec.lm_head.name);
         tie_embeddings(&mut spec, &tensors)?;
@@ -111,7 +111,7 @@ fn tie_embeddings(spec: &mut ModelSpec, tensors: &Tensors) -> Result<()> {
     Ok(())
 }
 
-fn resolve_layer(layer: &mut LayerSpec, tensors: &Tensors, context: usize) -> Result<()> {
+fn resolve_layer(layer: &mut LayerSpec, tensors: &Tensors) -> Result<()> {
     match &mut layer.mixer {
         Mixer::Attention(attention) => {
             attention.q_proj.resolve(tensors)?;
@@ -120,9 +120,6 @@ fn resolve_layer(layer: &mut LayerSpec, tensors: &Tensors, context: usize) -> Re
             attention.o_proj.resolve(tensors)?;
             for norm in attention.q_norm.iter().chain(&attention.k_norm) {
                 norm.find_weight(tensors)?;
-            }
-            if let Some(rope) = &mut attention.rope {
-                choose_frequencies(rope, context);
             }
         }
     }
@@ -136,12 +133,4 @@ fn resolve_layer(layer: &mut LayerSpec, tensors: &Tensors, context: usize) -> Re
     layer.mixer_norm.find_weight(tensors)?;
     layer.feed_forward_norm.find_weight(tensors)?;
     Ok(())
-}
-
-fn choose_frequencies(rope: &mut Rope, context: usize) {
-    if let Some(long) = rope.long_context.take()
-        && context > long.original_context
-    {
-        rope.frequencies = long.frequencies;
-    }
 }

@@ -147,21 +147,31 @@ pub struct Rope {
     pub frequencies: Vec<f32>,
     /// The factor on each cosine and sine.
     pub attention_factor: f32,
-    /// LongRoPE's other frequencies. [`Checkpoint::resolve`](crate::Checkpoint::resolve) chooses
-    /// one set, and leaves `None` here.
+    /// LongRoPE's frequencies for long sequences.
     pub long_context: Option<LongContextRope>,
 }
 
-/// The frequencies that replace the usual ones if a model is served with a long context.
+/// The frequencies that replace the usual ones at every position of a long sequence.
 ///
-/// `transformers` switches to them when a sequence grows past `original_context`. That would make a
-/// token's keys depend on what follows it, which breaks batch invariance and the prefix cache. So,
-/// as in vLLM and llama.cpp, the served context chooses once for all sequences.
+/// As in `transformers`, a sequence that grows past `original_context` is computed again from its
+/// start with these.
 #[derive(Clone, PartialEq, Serialize)]
 pub struct LongContextRope {
-    /// The longest served context that keeps the usual frequencies.
+    /// The length of the longest sequence that keeps the usual frequencies.
     pub original_context: usize,
     pub frequencies: Vec<f32>,
+}
+
+impl Rope {
+    /// Returns the frequencies for a sequence, which `is_long` if it has more tokens than
+    /// [`ModelSpec::long_rope_after`] allows.
+    #[inline]
+    pub fn frequencies_for(&self, is_long: bool) -> &[f32] {
+        match &self.long_context {
+            Some(long) if is_long => &long.frequencies,
+            _ => &self.frequencies,
+        }
+    }
 }
 
 impl ModelSpec {
@@ -172,16 +182,11 @@ impl ModelSpec {
         })
     }
 
-    /// Returns a warning if serving `context` tokens changes the answers to shorter sequences.
-    pub fn long_context_warning(&self, context: usize) -> Option<String> {
-        let ropes = self.attentions().filter_map(|attention| attention.rope.as_ref());
-        let mut long_ropes = ropes.filter_map(|rope| rope.long_context.as_ref());
-        let original = long_ropes.find(|long| context > long.original_context)?.original_context;
-        Some(format!(
-            "with a context of {context} tokens, every sequence uses longrope's long factors, which \
-             transformers uses only beyond {original} tokens; for the short factors, set \
-             --max-model-len to {original} or less"
-        ))
+    /// Returns the length beyond which a sequence takes LongRoPE's other frequencies, if the model
+    /// has any. All of its layers switch at the same length.
+    pub fn long_rope_after(&self) -> Option<usize> {
+        let mut ropes = self.attentions().filter_map(|attention| attention.rope.as_ref());
+        ropes.find_map(|rope| Some(rope.long_context.as_ref()?.original_context))
     }
 }
 

@@ -34,6 +34,9 @@ pub struct Language {
     /// Whether the model takes token ids and every sampling option, as our own backend does. Any
     /// other model takes text, and one request for each choice.
     pub takes_token_ids: bool,
+    /// The length beyond which a sequence is computed with LongRoPE's other frequencies, if the
+    /// model has any. Shorter and longer sequences cannot share pages of the prefix cache.
+    pub long_rope_after: Option<usize>,
     /// The model's identity in a cluster, or `None` if no worker of a cluster computes the model.
     pub identity: Option<ModelIdentity>,
 }

@@ -37,6 +37,7 @@ enum AnswerSettings {
         defaults: Box<SamplingParams>,
         default_max_tokens: Option<usize>,
         takes_token_ids: bool,
+        long_rope_after: Option<usize>,
     },
     Encoding {
         purpose: EncoderPurpose,
@@ -100,6 +101,7 @@ impl InterfaceSummary {
             defaults: Box::new(language.defaults.clone()),
             default_max_tokens: language.default_max_tokens,
             takes_token_ids: language.takes_token_ids,
+            long_rope_after: language.long_rope_after,
         };
         Self {
             settings: TextSettings {
@@ -165,6 +167,7 @@ impl UnpackedInterface {
                 defaults,
                 default_max_tokens,
                 takes_token_ids,
+                long_rope_after,
             } => TextInterface::Language(Arc::new(Language {
                 tokenizer,
                 templates,
@@ -176,6 +179,7 @@ impl UnpackedInterface {
                 aliases,
                 grammars: Default::default(),
                 takes_token_ids,
+                long_rope_after,
                 identity: None,
             })),
             AnswerSettings::Encoding {

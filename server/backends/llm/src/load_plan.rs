@@ -92,7 +92,7 @@ fn warm_up(engine: &mut dyn Engine, isa: Isa, language: &Language) -> Result<()>
     // The prompt is shorter than a page, so it leaves no page in the prefix cache.
     let length = language.context.min(PAGE_TOKENS - 1);
     let tokens: Vec<_> = (0..length).map(|index| (index % language.vocabulary) as Token).collect();
-    let prompt = Prompt { tokens: &tokens, salt: b"" };
+    let prompt = Prompt::new(&tokens, b"");
     let sequence = engine.admit(prompt, 0).expect("KV memory holds the context");
     let is_finite = AtomicBool::new(false);
     engine.add_chunk(sequence, prompt, length - 1);

@@ -33,6 +33,8 @@ pub struct PagePool {
 pub struct PageTable {
     pub pages: Vec<PageId>,
     pub computed_tokens: usize,
+    /// The [`Prompt::uses_long_rope`] that every one of these pages is computed with.
+    pub uses_long_rope: bool,
     /// The key of the last page that is wholly computed, or the prompt's root key.
     last_key: PrefixKey,
 }
@@ -167,7 +169,7 @@ impl PagePool {
         mut fill: impl FnMut(usize, PageId),
     ) {
         // The table holds the chain's earlier pages, so that the later ones cannot evict them.
-        let mut table = PageTable::new(Prompt { tokens: &[], salt: b"" });
+        let mut table = PageTable::new(Prompt::new(&[], b""));
         for (index, &key) in chain.iter().enumerate() {
             if let Some(&page) = self.by_key.get(&key) {
                 self.share(&mut table, CachedPage { page, key });
@@ -268,7 +270,7 @@ impl PagePool {
 
 impl PageTable {
     fn new(prompt: Prompt<'_>) -> Self {
-        Self { pages: Vec::new(), computed_tokens: 0, last_key: prompt.root_key() }
+        Self { pages: Vec::new(), computed_tokens: 0, uses_long_rope: prompt.uses_long_rope, last_key: prompt.root_key() }
     }
 
     fn computed_pages(&self) -> usize {
@@ -284,13 +286,13 @@ mod tests {
     use crate::Token;
 
     fn unsalted(tokens: &[Token]) -> Prompt<'_> {
-        Prompt { tokens, salt: b"" }
+        Prompt::new(tokens, b"")
     }
 
     /// Computes and frees a prompt. Returns how many of its tokens were found in the cache.
     fn serve(pool: &mut PagePool, tokens: Range<Token>, salt: &str) -> usize {
         let tokens: Vec<_> = tokens.collect();
-        let prompt = Prompt { tokens: &tokens, salt: salt.as_bytes() };
+        let prompt = Prompt::new(&tokens, salt.as_bytes());
         let mut table = pool.admit(prompt, tokens.len() - 1).unwrap();
         let found = table.computed_tokens;
         pool.mark_computed(&mut table, prompt);

@@ -15,6 +15,9 @@ pub struct Prompt<'a> {
     pub tokens: &'a [Token],
     /// Only sequences with the same salt share pages.
     pub salt: &'a [u8],
+    /// Whether the whole sequence is long enough for LongRoPE's other frequencies, which change
+    /// every one of its keys. This must not change while the sequence holds KV memory.
+    pub uses_long_rope: bool,
 }
 
 /// Identifies a page by a prompt's salt and all of its tokens up to the end of that page.
@@ -24,7 +27,16 @@ pub struct Prompt<'a> {
 #[repr(transparent)]
 pub struct PrefixKey([u8; 16]);
 
-impl Prompt<'_> {
+impl<'a> Prompt<'a> {
+    pub fn new(tokens: &'a [Token], salt: &'a [u8]) -> Self {
+        Self { tokens, salt, uses_long_rope: false }
+    }
+
+    /// Sets [`Self::uses_long_rope`] for a model that switches after `length` tokens, if it does.
+    pub fn with_long_rope_after(self, length: Option<usize>) -> Self {
+        Self { uses_long_rope: length.is_some_and(|length| self.tokens.len() > length), ..self }
+    }
+
     /// Returns the prompt's first `length` tokens as a prompt.
     pub fn prefix(self, length: usize) -> Self {
         Self { tokens: &self.tokens[..length], ..self }
@@ -48,7 +60,8 @@ impl Prompt<'_> {
     /// Returns the key that comes before that of the first page.
     pub(crate) fn root_key(self) -> PrefixKey {
         // This label is longer than what is hashed for a page, so no salt can pass for a page.
-        PrefixKey::hash(&[PAGE_TOKENS as u8; 96], self.salt)
+        let label = [PAGE_TOKENS as u8 + u8::from(self.uses_long_rope); 96];
+        PrefixKey::hash(&label, self.salt)
     }
 
     /// Returns the key of page number `page`, given the key of the page before it.
@@ -80,7 +93,7 @@ mod tests {
     #[test]
     fn keys_keep_their_bytes() {
         let tokens: Vec<Token> = (0..40).collect();
-        let keys = Prompt { tokens: &tokens, salt: b"salt" }.prefix_keys();
+        let keys = Prompt::new(&tokens, b"salt").prefix_keys();
         let keys: Vec<_> = keys.iter().map(|key| u128::from_be_bytes(key.0)).collect();
         assert_eq!(keys, [0xcc7c70ea5c1d2ed1c971a106f7f28dca, 0x08a025340d3674bfe6e1a0f08315e701]);
     }

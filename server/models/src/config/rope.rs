@@ -90,7 +90,7 @@ impl RopeConfig {
     }
 
     /// Builds LongRoPE, which divides each frequency by a factor of its own. It has one list of
-    /// factors for contexts up to `original_context`, and one for longer contexts.
+    /// factors for sequences up to `original_context`, and one for longer sequences.
     pub fn longrope(
         &self,
         short_factor: &[f32],

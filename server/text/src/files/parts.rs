@@ -134,6 +134,7 @@ impl LanguageParts {
         let default_max_tokens = fields.count("max_new_tokens", 1..=usize::MAX).map_err(in_file)?;
         Ok(Language {
             takes_token_ids: false,
+            long_rope_after: None,
             tokenizer,
             templates,
             context,

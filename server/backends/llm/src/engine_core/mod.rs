@@ -176,8 +176,9 @@ impl EngineCore {
                 _ => return,
             };
             if let Some(active) = self.active.get_mut(&id)
-                && let Some(sequence) = active.next_sequence(id)
+                && let Some(mut sequence) = active.next_sequence(id)
             {
+                sequence.long_rope_after = self.language.long_rope_after;
                 groups.add(sequence.group);
                 self.scheduler.add(sequence);
             }

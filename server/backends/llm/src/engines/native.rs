@@ -5,7 +5,7 @@ use despina_cpu::{CpuExecutor, CpuOptions, Isa};
 use despina_engine::{KvLayout, PAGE_TOKENS, PagedEngine, Program};
 use despina_models::Checkpoint;
 use despina_tensor::Result;
-use despina_text::{LanguageParts, ModelIdentity};
+use despina_text::{Language, LanguageParts, ModelIdentity};
 
 use super::{
     kv_budget::{self, KvBudget, KvDemand},
@@ -28,8 +28,8 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<Prepa
     let weight_bytes = checkpoint.estimated_bytes(settings.quantize);
     let max_default_bytes = kv_budget::max_default_host_bytes(weight_bytes);
     let KvBudget { pages, context } = KvBudget::new(demand, max_default_bytes, settings, draft)?;
-    parts.warnings.extend(spec.long_context_warning(context));
     let language = language::finish(parts, files, spec.vocab_size, context, draft)?;
+    let language = Language { long_rope_after: spec.long_rope_after(), ..language };
 
     let options = CpuOptions {
         isa: kernels.unwrap_or_else(Isa::best),
@@ -41,7 +41,7 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<Prepa
     let shares_pages = settings.enable_prefix_caching;
     let estimated_bytes = weight_bytes + pages * page_bytes;
     let load = move || {
-        let model = checkpoint.resolve(context)?;
+        let model = checkpoint.resolve()?;
         let program = Program::lower(&model.spec, kv_format);
         let executor = CpuExecutor::load(program, &model.tensors, &options)?;
         let fingerprint =

@@ -118,6 +118,7 @@ impl<T> Scheduler<T> {
     /// sequence in `running`.
     pub fn schedule(&mut self, engine: &mut dyn Engine) -> Vec<usize> {
         self.scheduled_tokens = 0;
+        self.restart_stale_sequences(engine);
         // After a pre-emption for lack of memory, a newly admitted sequence would only take that
         // memory back.
         let is_short_of_memory = self.grow_running(engine) || self.rebalance_groups(engine);
@@ -164,6 +165,16 @@ impl<T> Scheduler<T> {
             return 0;
         }
         self.limits.token_budget.saturating_sub(self.scheduled_tokens)
+    }
+
+    /// Sends each sequence whose keys are stale back to the front of the waiting ones, from where it
+    /// is computed again like one that was pre-empted.
+    fn restart_stale_sequences(&mut self, engine: &mut dyn Engine) {
+        for mut sequence in self.running.extract_if(.., |sequence| sequence.has_stale_keys) {
+            sequence.free(engine);
+            self.departures += 1;
+            self.waiting.push_front(sequence);
+        }
     }
 
     /// Adds a chunk of the running sequence at `index` to the step, after skipping what the prefix

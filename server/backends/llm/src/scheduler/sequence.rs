@@ -22,6 +22,8 @@ pub struct ScheduledSequence<T> {
     /// Whether another thread is still sampling from the sequence's last logits. The sequence then
     /// keeps its KV memory, and is not scheduled.
     pub is_sampling: bool,
+    /// The length beyond which the model's RoPE has other frequencies, if there is one.
+    pub long_rope_after: Option<usize>,
     /// The sequence's number in the order in which the scheduler got its sequences.
     pub(super) arrival: u64,
     /// The first position whose logits are still wanted. It cannot come from the prefix cache.
@@ -34,6 +36,9 @@ pub struct ScheduledSequence<T> {
     pub(super) handle: Option<SequenceHandle>,
     /// The number of tokens that are computed, or that the scheduled step will compute.
     pub(super) computed_tokens: usize,
+    /// Whether the sequence has grown past `long_rope_after` while it was running, so that all
+    /// that it has computed is of no more use.
+    pub(super) has_stale_keys: bool,
     salt: Arc<[u8]>,
 }
 
@@ -49,12 +54,14 @@ impl<T> ScheduledSequence<T> {
             reused_tokens: 0,
             is_paused: false,
             is_sampling: false,
+            long_rope_after: None,
             arrival: 0,
             logits_from,
             shareable_tokens: logits_from,
             preempted_in_vain_at: None,
             handle: None,
             computed_tokens: 0,
+            has_stale_keys: false,
             salt,
         }
     }
@@ -66,6 +73,9 @@ impl<T> ScheduledSequence<T> {
 
     /// Adds draft tokens to the sequence's `chunk` of the scheduled step, if there is memory for them.
     pub fn add_drafts(&mut self, engine: &mut dyn Engine, chunk: usize, draft_tokens: &[Token]) {
+        // A draft that made the sequence long would be verified with the wrong frequencies.
+        let room = self.long_rope_after.and_then(|length| length.checked_sub(self.tokens.len()));
+        let draft_tokens = &draft_tokens[..draft_tokens.len().min(room.unwrap_or(usize::MAX))];
         if !draft_tokens.is_empty() && engine.add_drafts(chunk, draft_tokens) {
             self.tokens.extend_from_slice(draft_tokens);
             self.draft_count = draft_tokens.len();
@@ -89,6 +99,7 @@ impl<T> ScheduledSequence<T> {
         self.tokens.push(token);
         self.draft_count = 0;
         self.logits_from = position;
+        self.has_stale_keys |= self.handle.is_some() && self.long_rope_after == Some(position);
         false
     }
 
@@ -98,7 +109,7 @@ impl<T> ScheduledSequence<T> {
     }
 
     pub(super) fn prompt(&self) -> Prompt<'_> {
-        Prompt { tokens: &self.tokens, salt: &self.salt }
+        Prompt::new(&self.tokens, &self.salt).with_long_rope_after(self.long_rope_after)
     }
 
     /// Returns the number of tokens that a step could compute now. It is 1 for a decoding sequence.
@@ -122,5 +133,6 @@ impl<T> ScheduledSequence<T> {
             engine.free(handle);
         }
         self.computed_tokens = 0;
+        self.has_stale_keys = false;
     }
 }

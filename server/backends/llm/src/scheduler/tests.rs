@@ -89,7 +89,7 @@ struct TestEngine {
 impl TestEngine {
     fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: SchedulerLimits) -> Self {
         let checkpoint = Checkpoint::open(model.path()).unwrap();
-        let model = checkpoint.resolve(limits.kv_tokens).unwrap();
+        let model = checkpoint.resolve().unwrap();
         let executor = CpuExecutor::load(Program::lower(&model.spec, kv), &model.tensors, options);
         Self {
             isa: options.isa,

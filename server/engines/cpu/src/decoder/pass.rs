@@ -98,7 +98,8 @@ impl Pass<'_> {
         let width = 2 * rope.frequencies.len();
         let angles = grow_to(&mut self.buffers.angles[id.0], self.rows.len() * width);
         self.pool.for_each_row(angles, width, |_, index, angles| {
-            kernels::rope_angles(rope, self.rows[index].position, angles);
+            let row = &self.rows[index];
+            kernels::rope_angles(rope, row.sequence.uses_long_rope, row.position, angles);
         });
     }
 

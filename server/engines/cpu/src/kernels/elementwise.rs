@@ -86,10 +86,12 @@ fn tanh_gelu<S: Simd>(s: S, x: S::F) -> S::F {
     s.div(x, s.add(s.splat(1.0), exp(s, s.mul(x, slope))))
 }
 
-/// Fills `angles` with the cosines for a position, and then with its sines.
-pub fn rope_angles(rope: &Rope, position: usize, angles: &mut [f32]) {
-    let (cosines, sines) = angles.split_at_mut(rope.frequencies.len());
-    for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(&rope.frequencies) {
+/// Fills `angles` with the cosines for a position, and then with its sines. `is_long` is as for
+/// [`Rope::frequencies_for`].
+pub fn rope_angles(rope: &Rope, is_long: bool, position: usize, angles: &mut [f32]) {
+    let frequencies = rope.frequencies_for(is_long);
+    let (cosines, sines) = angles.split_at_mut(frequencies.len());
+    for ((cosine, sine), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
         let (y, x) = (position as f32 * frequency).sin_cos();
         *cosine = x * rope.attention_factor;
         *sine = y * rope.attention_factor;

@@ -203,7 +203,7 @@ impl<M: SlotMemory> LlamaCpp<M> {
 
 impl<M: SlotMemory> Engine for LlamaCpp<M> {
     fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<SequenceHandle> {
-        let Prompt { tokens, salt } = prompt;
+        let Prompt { tokens, salt, .. } = prompt;
         let running = self.slots.iter().filter(|slot| slot.is_running()).count();
         let prefix = self.find_prefix(&tokens[..reusable], salt, 0);
         let already_pinned = prefix.map_or(0, |prefix| prefix.length - self.cells_to_pin(prefix));

@@ -96,7 +96,7 @@ fn serve(
     let started = prompts.iter().map(|(tokens, salt)| {
         let tokens: Vec<_> = tokens.clone().collect();
         let last = tokens.len() - 1;
-        let prompt = Prompt { tokens: &tokens, salt: salt.as_bytes() };
+        let prompt = Prompt::new(&tokens, salt.as_bytes());
         let sequence = engine.admit(prompt, last).unwrap();
         let reused = engine.reuse_prefix(sequence, prompt.prefix(last));
         engine.add_chunk(sequence, prompt, last);
@@ -166,12 +166,12 @@ fn random_step(
             let branch = rng.u32(..2);
             let token = |position| position + branch * u32::from(position >= fork);
             let tokens: Vec<_> = (0..rng.u32(1..150)).map(token).collect();
-            let prompt = Prompt { tokens: &tokens, salt: b"" };
+            let prompt = Prompt::new(&tokens, b"");
             let Some(sequence) = engine.admit(prompt, tokens.len() - 1) else { break };
             running.push(RunningSequence { sequence, tokens });
         }
         let RunningSequence { sequence, tokens } = &running[index];
-        let prompt = Prompt { tokens, salt: b"" };
+        let prompt = Prompt::new(tokens, b"");
         let start = engine.reuse_prefix(*sequence, prompt.prefix(tokens.len() - 1));
         let end = tokens.len().min(start + rng.usize(1..60));
         engine.add_chunk(*sequence, prompt.prefix(end), end - 1);
