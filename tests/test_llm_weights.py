@@ -12,10 +12,11 @@ from clusters import await_workers, metric
 from harness import despina
 from llms import (
     ARCHITECTURES,
+    AROUND_SWITCH,
     IN_GGUF,
     LONGROPE,
-    AROUND_SWITCH,
     LONGROPE_SWITCH,
+    PROMPT,
     SMALL,
     architecture,
     byte_level_vocabulary,
@@ -37,6 +38,7 @@ WIDE |= {"num_attention_heads": 4, "num_hidden_layers": 2}
 def version_folder(repository, name):
     (repository / name / "1").mkdir(parents=True)
     return repository / name / "1"
+
 
 REPEATED = ord("a")
 

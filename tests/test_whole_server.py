@@ -9,7 +9,7 @@ from whole_server.seed import play
 from whole_server.tensor_model import TensorModel
 
 # `python tests/whole_server --choose` prints these seeds.
-COVERING_SEEDS = [18, 20, 75, 105, 135, 196, 348]
+COVERING_SEEDS = [2, 4, 5, 108, 116, 133, 224, 248, 320]
 # The other seeds bring the time to about two minutes.
 SEEDS = sorted({*range(1, 11), *COVERING_SEEDS})
 

@@ -8,7 +8,7 @@ use despina_tensor::{Error, Quoted, Result};
 use crate::{
     Metadata, ModelSpec, Quantization, families,
     files::{GgufHeader, Tensors, safetensors},
-    spec::{FeedForward, LayerSpec, Mixer, Projection, Rope},
+    spec::{FeedForward, LayerSpec, Mixer, Projection},
 };
 
 /// A model whose headers have been read and checked. No matrix has been read yet.

@@ -83,7 +83,7 @@ impl Cors {
         let is_name_suspect =
             head.headers.contains_key(ORIGIN) || peer.local.ip().to_canonical().is_loopback();
         is_name_suspect
-            && peer.tls_name.is_none()
+            && !peer.is_tls()
             && !is_local_name(host)
             && !self.allowed_origins.iter().any(|allowed| has_host(allowed, host))
     }

@@ -28,7 +28,7 @@ use crate::{
 
 type ResponseFuture = BoxFuture<Response<Body>, Infallible>;
 
-/// What the gRPC port's connections share with the gRPC calls that arrive over NATS.
+/// The state that all gRPC calls share, whether they come over a socket or over NATS.
 pub struct GrpcService {
     pub server: Arc<Server>,
     pub options: GrpcOptions,
@@ -111,7 +111,7 @@ impl GrpcService {
         // Over TLS a browser speaks HTTP/2, so a web page could reach this port. But a page cannot
         // give a request gRPC's content type without a preflight, which this port never allows.
         let is_grpc = |value: &HeaderValue| value.as_bytes().starts_with(b"application/grpc");
-        if peer.tls_name.is_some() && !headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
+        if peer.is_tls() && !headers.get(CONTENT_TYPE).is_some_and(is_grpc) {
             return Err(Status::invalid_argument("the content type must be application/grpc"));
         }
         // The receiver of a reference needs no key, since it proves itself with the tensor's id.

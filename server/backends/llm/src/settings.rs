@@ -1,5 +1,6 @@
 //! The settings of a language model. They come from the flags, the model's `model.json` and its
-//! config's `parameters`, each of which overrides the one before. The keys are vLLM's where it has them.
+//! config's `parameters`, each of which overrides the one before. Only `max_model_len` differs:
+//! a model can lower the flag's value, and cannot raise it. The keys are vLLM's where it has them.
 
 use std::path::Path;
 
@@ -88,11 +89,11 @@ impl Settings {
     pub(crate) fn for_model(&self, draft: &mut ConfigDraft, version_folder: &Path) -> Result<Self> {
         // The config's file name is that of either the settings or the weights.
         let name = draft.config.default_model_filename.clone();
-        let names_settings = name.ends_with(".json");
-        let settings_file = if names_settings { name.as_str() } else { "" };
+        let is_settings_file = name.ends_with(".json");
+        let settings_file = if is_settings_file { name.as_str() } else { "" };
         let mut settings =
             read_settings(draft, version_folder, settings_file, |fields| self.read(fields))?;
-        if !names_settings {
+        if !is_settings_file {
             settings.model.get_or_insert(name);
         }
         Ok(settings)
@@ -102,6 +103,7 @@ impl Settings {
     /// config that asks for something that the sampler cannot do.
     pub(crate) fn apply_generation_overrides(&self, parts: &mut LanguageParts) -> Result<()> {
         let overrides = self.override_generation_config.clone().unwrap_or_default();
+        // The end tokens were collected from several files already, so these are added to them.
         if let Some(ids) = overrides.get("eos_token_id") {
             parts.end_tokens.extend(LanguageParts::listed_tokens(ids));
         }
@@ -110,6 +112,7 @@ impl Settings {
     }
 
     /// Takes the known keys out of `fields`, with `self` as the default for each that is absent.
+    /// `model`, `revision`, `tokenizer` and `override_generation_config` have no flag, and no default.
     pub fn read(&self, fields: &mut Fields) -> Result<Self> {
         let quantize = fields.text("quantize")?.map(|name| {
             Quantization::parse(&name)

@@ -18,7 +18,7 @@ use crate::{
     limits::BACKEND_NAME,
     options::{OnnxOptions, SessionOptions},
     plan::OnnxPlan,
-    reference,
+    ref_file,
 };
 
 /// Triton's `onnxruntime` backend. Clones share their engines.
@@ -128,7 +128,7 @@ fn read_model(
         path.push("model.onnx");
     } else if !path.exists() {
         if reference.exists() {
-            return reference::read(draft, &reference, may_download);
+            return ref_file::read(draft, &reference, may_download);
         }
         return Err(Error::invalid(format!(
             "{} does not exist; put the model there, or name it with default_model_filename",

@@ -1,7 +1,7 @@
 //! Finds the pieces of a conversation that a template leaves out.
 //!
-//! What a template shows can depend on the whole conversation, so each request is tried. Each piece
-//! gets a unique tag, and the tags are looked for in the text that the template renders.
+//! What a template shows can depend on the whole conversation, so each request is rendered a
+//! second time with a unique tag in each piece. A piece whose tag is missing has been left out.
 
 use despina_tensor::Result;
 use serde_json::{Map, Value, json};
@@ -41,6 +41,8 @@ pub fn find(variables: &Variables, prompt: &str, render: Render<'_>) -> Vec<Omis
     if is_plainly_complete(variables, prompt) {
         return Vec::new();
     }
+    // A template may refuse the tagged copy for what a tag has changed. That shows no omission, and
+    // must not fail a request whose own text has been rendered.
     find_by_tagging(variables, render).unwrap_or_default()
 }
 
@@ -58,14 +60,16 @@ fn is_plainly_complete(variables: &Variables, prompt: &str) -> bool {
     };
     let has_any = |name: &str| variables.get(name).is_some_and(|list| items(list).next().is_some());
     let messages = &variables["messages"];
+    let has_at_most_one_message = messages[1].is_null();
     !has_any("tools")
         && !has_any("documents")
-        && messages[1].is_null()
+        && has_at_most_one_message
         && items(messages).all(is_shown)
 }
 
 /// Renders a tagged copy of `variables`, and returns the pieces that are missing, in their order.
 pub fn find_by_tagging(variables: &Variables, render: Render<'_>) -> Result<Vec<Omission>> {
+    // With at least 19 random digits, no tag is in the caller's text by chance.
     let prefix = fastrand::u64(10u64.pow(18)..).to_string();
     let mut tagger = Tagger { prefix, pieces: Vec::new() };
     let mut tagged = variables.clone();

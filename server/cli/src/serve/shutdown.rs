@@ -11,9 +11,9 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
-/// How long a stopping server waits for its references to be taken.
+/// How long a stopping server waits for callers to take the tensors that it returned by reference.
 const REFERENCE_GRACE: Duration = Duration::from_secs(5);
-/// Even with an exit timeout of zero, idle models get this long to see that they are done.
+/// Even with an exit timeout of zero, idle models get this long to finish unloading.
 const MIN_EXIT_TIMEOUT: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 

@@ -1,4 +1,4 @@
-//! The KV-aware router, which chooses a worker for a request. It has no lock, thread or clock.
+//! The KV-aware router, which chooses a worker for a request. It has no lock, thread or timer.
 //!
 //! The router keeps an index of the blocks that each worker has cached, which the workers' KV
 //! events update, and counts each worker's in-flight load. For one request, its user:
@@ -23,11 +23,11 @@ use self::block_index::BlockIndex;
 /// The request's own uncached tokens count more than those queued before it, since they also delay
 /// every request that follows.
 const UNCACHED_WEIGHT: f32 = 4.0;
-/// Those tokens also stall each stream that is running on the worker.
+/// A request's uncached tokens also stall each stream that is running on the worker.
 const CONCURRENCY_WEIGHT: f32 = 0.5;
-/// Their weight rises without bound, but slowly, on a worker whose cache has had more than its
-/// share of new prompts. Otherwise a prefix that all prompts share would draw them all to one idle
-/// worker.
+/// The weight of uncached tokens rises without bound, but slowly, on a worker whose cache has had
+/// more than its share of new prompts. Otherwise a prefix that all prompts share would draw them
+/// all to one idle worker.
 const CHURN_WEIGHT: f32 = 1.0;
 /// The cost of each running request, which slows every step.
 const REQUEST_COST: f32 = 128.0;
@@ -183,13 +183,18 @@ impl Router {
 
     /// Returns the number of the prompt's tokens that a worker lacks now, ignoring predicted
     /// blocks.
-    pub fn unstored_tokens(&self, prompt: PromptBlocks<'_>, index: WorkerIndex) -> usize {
+    pub fn uncached_tokens_without_predictions(
+        &self,
+        prompt: PromptBlocks<'_>,
+        index: WorkerIndex,
+    ) -> usize {
         let mut overlaps = vec![0; self.workers.len()];
         self.stored.overlaps(prompt.block_hashes, &mut overlaps);
         prompt.tokens.saturating_sub(overlaps[index.get()] * self.block_tokens)
     }
 
-    /// Returns the worker with the highest score, of those that get one.
+    /// Returns the worker with the highest score, of those that get one. The steps of a sequence
+    /// are routed this way, by rendezvous hashing, and not by cost.
     pub fn choose_by_score(
         &self,
         score: impl Fn(WorkerIndex) -> Option<u64>,
@@ -214,6 +219,7 @@ impl Router {
         let cost = |&(index, worker): &(WorkerIndex, &WorkerState)| match self.policy {
             RoutingPolicy::Kv => {
                 let cost = worker.cost(uncached[index.get()] as f32, most_uncached, least_churn);
+                // A cost is never negative, so its bits sort as its value does.
                 u64::from(cost.to_bits())
             }
             RoutingPolicy::RoundRobin => worker.last_reserved,
@@ -250,8 +256,8 @@ impl Router {
         // Predicted blocks let prompts that arrive together share what none of them has computed
         // yet.
         let length = if worker.has_cache { prompt.block_hashes.len() } else { 0 };
-        let uncached_depths = sampled_depths(length)
-            .filter(|depth| depth * self.block_tokens + uncached > prompt.tokens);
+        let is_uncached = |depth: &usize| depth * self.block_tokens + uncached > prompt.tokens;
+        let uncached_depths = sampled_depths(length).filter(is_uncached);
         let predicted_blocks: Vec<_> =
             uncached_depths.map(|depth| prompt.block_hashes[depth - 1]).collect();
         for &block in &predicted_blocks {
@@ -288,19 +294,19 @@ impl Router {
 
 impl WorkerState {
     /// Returns the cost of giving this worker the request. `most_uncached` and `least_churn` are
-    /// over all the candidates. The cost is never negative, so costs can be compared by their bits.
+    /// over all the candidates. The cost is never negative.
     fn cost(&self, uncached: f32, most_uncached: f32, least_churn: u64) -> f32 {
         let total =
             |field: fn(&Load) -> u64| field(&self.own_load) as f32 + field(&self.other_load) as f32;
         let excess = if self.has_cache { (self.churn - least_churn) as f32 } else { 0.0 };
         let requests = total(|load| load.requests);
-        let churn = (excess / (uncached + 1.0)).ln_1p();
+        let churn_pressure = (excess / (uncached + 1.0)).ln_1p();
         // Churn may undo what the cache saves, and break a tie, but never outweighs a running
         // request.
-        let cap =
-            UNCACHED_WEIGHT * (most_uncached - uncached) + REQUEST_COST * churn / (1.0 + churn);
+        let cap = UNCACHED_WEIGHT * (most_uncached - uncached)
+            + REQUEST_COST * churn_pressure / (1.0 + churn_pressure);
         uncached * (UNCACHED_WEIGHT + CONCURRENCY_WEIGHT * requests)
-            + cap.min(uncached * CHURN_WEIGHT * churn)
+            + cap.min(uncached * CHURN_WEIGHT * churn_pressure)
             + total(|load| load.prefill_tokens)
             + REQUEST_COST * requests
             + CONTEXT_WEIGHT * total(|load| load.prompt_tokens)

@@ -8,13 +8,13 @@
 //! Most backends need no scheduler of their own. They hand their instances to
 //! [`crate::scheduler::start`].
 
+mod declarations;
 mod job;
 mod model_source;
 mod plan;
 mod provider;
 mod registry;
 mod scheduler;
-mod traits;
 
 use std::path::Path;
 
@@ -23,6 +23,7 @@ use despina_tensor::{Error, Result};
 
 pub(crate) use self::registry::BackendChoice;
 pub use self::{
+    declarations::{BackendTraits, OptionalField},
     job::Job,
     model_source::{REFERENCE_SUFFIX, config_for, source_of},
     plan::{LoadPlan, StartContext, StartedModel, instance_placements},
@@ -31,7 +32,6 @@ pub use self::{
     },
     registry::BackendRegistry,
     scheduler::{Health, Scheduler},
-    traits::{BackendTraits, OptionalField},
 };
 use crate::config::ConfigDraft;
 pub use crate::{

@@ -61,7 +61,7 @@ struct RateLimitedInstance {
     id: u64,
 }
 
-const REGISTERED: &str = "an instance stays registered until it is dropped";
+const EXPECT_REGISTERED: &str = "an instance stays registered until it is dropped";
 
 impl RateLimiter {
     /// Starts a limiter. Each of `resources` is `NAME:COUNT` or `NAME:COUNT:DEVICE`.
@@ -145,7 +145,7 @@ impl RateLimiter {
                 claimed + u64::from(count) <= u64::from(self.total_count(state, resource))
             });
 
-        let consumer = state.consumers.get_mut(&id).expect(REGISTERED);
+        let consumer = state.consumers.get_mut(&id).expect(EXPECT_REGISTERED);
         consumer.is_holding = is_holding;
         consumer.waker = if is_holding { None } else { Some(waker.clone()) };
         if !is_holding {
@@ -170,7 +170,7 @@ impl RateLimiter {
     /// With a `waker`, the instance stays in line for its next execution.
     fn release(&self, id: u64, waker: Option<Waker>) {
         let mut state = self.state.lock();
-        let consumer = state.consumers.get_mut(&id).expect(REGISTERED);
+        let consumer = state.consumers.get_mut(&id).expect(EXPECT_REGISTERED);
         let was_waiting = mem::replace(&mut consumer.waker, waker).is_some();
         let was_holding = mem::take(&mut consumer.is_holding);
         if !was_holding && !was_waiting {

@@ -270,7 +270,12 @@ impl PagePool {
 
 impl PageTable {
     fn new(prompt: Prompt<'_>) -> Self {
-        Self { pages: Vec::new(), computed_tokens: 0, uses_long_rope: prompt.uses_long_rope, last_key: prompt.root_key() }
+        Self {
+            pages: Vec::new(),
+            computed_tokens: 0,
+            uses_long_rope: prompt.uses_long_rope,
+            last_key: prompt.root_key(),
+        }
     }
 
     fn computed_pages(&self) -> usize {

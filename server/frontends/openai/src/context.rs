@@ -38,7 +38,7 @@ impl ApiState {
 pub struct DecodeContext {
     pub state: Arc<ApiState>,
     pub tenant: Tenant,
-    /// The model that the body names, if that had to be waited for before the body was parsed.
+    /// In on-demand mode, the model that the body names. It is loaded before the body is parsed.
     pub loaded_model: Option<Arc<Model>>,
 }
 
@@ -68,7 +68,7 @@ impl DecodeContext {
     }
 
     /// Does the same as [`Self::chat_model`], but a server's only language model need not be named.
-    pub fn chat_model_or_only(&self, fields: &mut Fields) -> Result<ChatModel> {
+    pub fn chat_model_or_default(&self, fields: &mut Fields) -> Result<ChatModel> {
         if fields.peek("model").is_none()
             && let [only] = &self.state.catalog.capable_of(Capability::Generate)[..]
         {
@@ -77,8 +77,8 @@ impl DecodeContext {
         self.chat_model(fields)
     }
 
-    /// Warns of each field that nothing has taken. Clients add fields all the time, so only those
-    /// that are known to change an answer are refused, as in `foreign_options`.
+    /// Warns of each field that nothing has taken. This only warns, since clients add fields all
+    /// the time. `foreign_options` refuses the fields that are known to change an answer.
     pub fn warn_of_unknown(&self, fields: &Fields) {
         let unknown = fields.unknown().filter(|name| !HARMLESS_FIELDS.contains(name));
         for name in unknown.take(WarningLog::MAX_WARNINGS) {

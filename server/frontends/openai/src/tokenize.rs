@@ -22,14 +22,14 @@ const TOKEN_FORMS: &str = "an array of token ids";
 /// Returns the text of a chat's prompt. The body may be a whole chat request, so the fields that this
 /// endpoint has no use for get no warning.
 pub fn apply_template(context: &DecodeContext, fields: &mut Fields) -> Result<String> {
-    let model = context.chat_model_or_only(fields)?;
+    let model = context.chat_model_or_default(fields)?;
     let prompt = read_conversation(context, &model, fields)?.apply_template(&model, "messages")?;
     Ok(json!({"prompt": prompt}).to_string())
 }
 
 /// Returns the tokens of a text or of a chat. The fields may have vLLM's names or llama-server's.
 pub fn tokenize(context: &DecodeContext, fields: &mut Fields) -> Result<String> {
-    let model = context.chat_model_or_only(fields)?;
+    let model = context.chat_model_or_default(fields)?;
     let Language { tokenizer, context: max_model_len, .. } = &*model.language;
     fields.alias("content", "prompt");
     fields.alias("add_special", "add_special_tokens");
@@ -60,7 +60,7 @@ pub fn tokenize(context: &DecodeContext, fields: &mut Fields) -> Result<String> 
 
 /// Returns the text of some tokens, under both vLLM's name and llama-server's.
 pub fn detokenize(context: &DecodeContext, fields: &mut Fields) -> Result<String> {
-    let model = context.chat_model_or_only(fields)?;
+    let model = context.chat_model_or_default(fields)?;
     let Language { tokenizer, vocabulary, .. } = &*model.language;
     let tokens = read_tokens(fields, tokenizer.size().max(*vocabulary))?;
     let too_large = |problem: String| {

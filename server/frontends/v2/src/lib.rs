@@ -15,8 +15,8 @@ mod parameters;
 mod principal;
 mod references;
 mod regions;
+mod sequence_abort;
 mod server;
-mod step;
 
 pub use self::{
     grpc::{GrpcCall, GrpcEndpoint, GrpcFrontend, GrpcOptions, StreamFlowState},

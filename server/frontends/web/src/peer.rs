@@ -33,6 +33,11 @@ impl Peer {
         Self { local, remote, tls_name, client_pid: OnceLock::new() }
     }
 
+    /// Returns whether the caller's connection is encrypted.
+    pub fn is_tls(&self) -> bool {
+        self.tls_name.is_some()
+    }
+
     /// Returns whether a call with these headers began on this machine. A call through a proxy on
     /// loopback does not count, since the proxy calls on behalf of other machines.
     pub fn is_local(&self, headers: &HeaderMap) -> bool {

@@ -22,7 +22,7 @@ pub struct Compilation(pub(super) Arc<CompileJob>);
 pub(super) struct CompileJob {
     pub lark: Arc<str>,
     outcome: OnceLock<Result<Arc<Grammar>>>,
-    /// The asynchronous tasks that wait. Its lock also goes with `finished`.
+    /// The wakers of the asynchronous tasks that wait. `finished` waits on this mutex too.
     wakers: Mutex<Vec<Waker>>,
     /// Wakes the threads that wait.
     finished: Condvar,

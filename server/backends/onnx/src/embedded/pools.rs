@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rten::ThreadPool;
 
-/// A pool that is returned while this many are idle ends its threads.
+/// The most idle pools that are kept. Any further pool that is returned ends its threads.
 const MAX_IDLE_POOLS: usize = 8;
 
 /// The pools that no model is using.

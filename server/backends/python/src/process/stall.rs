@@ -7,7 +7,8 @@
 use std::time::{Duration, Instant};
 
 const MIN_STALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// A caller that plays 16-bit sound at 8 kHz needs a little less than this for a burst of 4 MiB.
+/// This allows for the slowest reader that we expect. One that plays sound at 16 kB/s takes 262 s
+/// to read the 4 MiB that a stream may hold.
 const MAX_STALL_TIMEOUT: Duration = Duration::from_secs(300);
 /// A pause may be this many times as long as the longest pause before it.
 const PAUSE_RATIO: u32 = 3;
@@ -15,7 +16,8 @@ const PAUSE_RATIO: u32 = 3;
 /// Follows the progress of one request's caller.
 #[derive(Default)]
 pub struct StallDetector {
-    /// When the caller was last seen to read. It is `None` while the stream has room.
+    /// The start of the current pause, when the caller was last seen to read. It is
+    /// `None` while the stream has room.
     paused_at: Option<Instant>,
     last_unread: UnreadCounts,
     longest_pause: Duration,

@@ -30,7 +30,8 @@ pub struct ForwardedGeneration {
 impl ForwardedRequest {
     pub fn generation(relay: Relay) -> Self {
         let salt = relay.request().prefix_salt();
-        let prompt = despina_engine::Prompt::new(&relay.request().prompt, &salt).with_long_rope_after(relay.language().long_rope_after);
+        let prompt = despina_engine::Prompt::new(&relay.request().prompt, &salt)
+            .with_long_rope_after(relay.language().long_rope_after);
         let keys = prompt.prefix_keys();
         let block_hashes = keys.iter().map(|key| key.short()).collect();
         let page_keys = bytemuck::cast_slice(&keys).to_vec().into();

@@ -131,7 +131,8 @@ impl WorkerSelector {
         // prefill worker, so the blocks that it has stored are checked too.
         let is_long = request.prefill_threshold.is_some_and(|threshold| {
             own_uncached >= threshold
-                || self.router.unstored_tokens(request.prompt, index) >= threshold
+                || self.router.uncached_tokens_without_predictions(request.prompt, index)
+                    >= threshold
         });
         let prefill = if is_long {
             self.choose_prefill_worker(&worker, &uncached, request, model)

@@ -37,7 +37,7 @@ pub fn is_empty(contents: &InferTensorContents) -> bool {
 }
 
 /// Returns the most memory that the elements can take, apart from the text of strings.
-pub fn held_bytes(contents: &InferTensorContents) -> usize {
+pub fn max_held_bytes(contents: &InferTensorContents) -> usize {
     element_count(contents) * size_of::<u64>() + size_of_val(&contents.bytes_contents[..])
 }
 
@@ -110,6 +110,7 @@ pub fn to_bytes(
             .bytes_contents
             .iter()
             .try_for_each(|element| strings::push(&mut buffer, element)),
+        // The protocol has no typed field for these, so only an empty tensor gets here.
         DataType::Fp16 | DataType::Bf16 => Ok(()),
     }?;
     Ok(buffer.freeze())

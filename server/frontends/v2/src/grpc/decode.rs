@@ -99,7 +99,7 @@ pub async fn load(offload: &Offload, wire: Bytes) -> Result<RepositoryModelLoadR
 /// Returns about how much memory a request holds while it is still a message.
 pub fn held_bytes(message: &ModelInferRequest) -> usize {
     let inputs = message.inputs.iter().map(|input| {
-        let contents = input.contents.as_ref().map_or(0, contents::held_bytes);
+        let contents = input.contents.as_ref().map_or(0, contents::max_held_bytes);
         let parameters = input.parameters.len() * PARAMETER_BYTES;
         size_of_val(input) + size_of_val(&input.shape[..]) + parameters + contents
     });

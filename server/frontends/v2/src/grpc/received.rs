@@ -7,7 +7,7 @@ use despina_tensor::Error;
 use despina_web::Charge;
 
 use super::{decode::DecodedRequest, wire_parameter};
-use crate::{Principal, Server, step::PendingStep};
+use crate::{Principal, Server, sequence_abort::PendingStep};
 
 /// A request that has been read, and that no model has yet. If it is a step of a sequence, dropping
 /// it aborts the sequence.

@@ -7,7 +7,7 @@ use despina_core::{CallContext, Model, Parameter, Request, Responses};
 use despina_tensor::Result;
 
 use super::{HttpCall, json::JsonReader};
-use crate::{Principal, Server, server::names_version, step::PendingStep};
+use crate::{Principal, Server, sequence_abort::PendingStep, server::names_version};
 
 /// The most occurrences of `"sequence_id"` that are tried in a refused body.
 const MAX_CANDIDATES: usize = 16;

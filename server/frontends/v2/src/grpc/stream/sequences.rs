@@ -9,7 +9,7 @@ use despina_core::Models;
 use lru::LruCache;
 
 use super::target::{RequestNumber, RequestTarget};
-use crate::step::{PendingStep, SequenceAddress};
+use crate::sequence_abort::{PendingStep, SequenceAddress};
 
 /// The most unfinished sequences that a stream remembers. The least recently used is forgotten.
 const MAX_SEQUENCES: usize = 4096;

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::{
     grpc::{decode::DecodedRequest, infer::RequestIdentity, received::ReceivedRequest},
-    step::SequenceAddress,
+    sequence_abort::SequenceAddress,
 };
 
 /// The period of a stream's timer, which runs only while something on the stream waits.
