@@ -9,7 +9,7 @@ import signal
 import subprocess
 import uuid
 
-from harness import PATIENCE, Server, eventually
+from harness import WAIT_SECONDS, Server, eventually
 from llms import architecture, write_folder
 
 PATH = os.environ["PATH"] + ":/usr/sbin"
@@ -102,7 +102,7 @@ def await_workers(gateway, count, model="m"):
     eventually(lambda: metric(gateway, "cluster_workers", model) == count)
 
 
-def post(member, path, body, pin=None, seconds=PATIENCE):
+def post(member, path, body, pin=None, seconds=WAIT_SECONDS):
     """Returns the status, the name of the worker that answers, and the unread response.
 
     `pin` names the worker that must take the request.

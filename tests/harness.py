@@ -28,13 +28,13 @@ DESPINA = os.environ.get("DESPINA", str(ROOT / "target/debug/despina"))
 EXAMPLES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"
 PROGRAMS = ROOT / "target/programs/bin"
 # The seconds that a test waits for something that must happen. Only a hang should reach them.
-PATIENCE = 60
+WAIT_SECONDS = 60
 # Each shared-memory object that a `Region` makes has a name that begins with this prefix.
 REGION_PREFIX = "test_"
 ONE_INSTANCE = "instance_group { count: 1 }\n"
 
 
-def eventually(check, seconds=PATIENCE):
+def eventually(check, seconds=WAIT_SECONDS):
     """Calls `check` until it returns a true value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (value := check()):
@@ -131,8 +131,6 @@ class Server:
 
     # A test sets this to an SSL context if its server takes TLS.
     tls = None
-    # The seconds for which an HTTP request waits for its answer.
-    http_timeout = PATIENCE
 
     def __init__(self, folder, repository, flags=(), env=None, launcher=()):
         self.repository = repository
@@ -174,12 +172,12 @@ class Server:
     def connect(self, service="HTTP"):
         address = self.address[service]
         if self.tls:
-            return http.client.HTTPSConnection(address, timeout=self.http_timeout, context=self.tls)
-        return http.client.HTTPConnection(address, timeout=self.http_timeout)
+            return http.client.HTTPSConnection(address, timeout=WAIT_SECONDS, context=self.tls)
+        return http.client.HTTPConnection(address, timeout=WAIT_SECONDS)
 
     def socket(self, service="HTTP"):
         host, port = self.address[service].rsplit(":", 1)
-        return self.cleanup.enter_context(socket.create_connection((host, int(port)), PATIENCE))
+        return self.cleanup.enter_context(socket.create_connection((host, int(port)), WAIT_SECONDS))
 
     def request(self, method, path, body=None, headers=None, service="HTTP"):
         """Sends one HTTP request on a new connection, and returns the status and the body."""
@@ -223,7 +221,7 @@ class Server:
         client.start_stream(lambda result, error: arrivals.put((result, error)))
         client.async_stream_infer(model, client.tensors(inputs), **options)
         while True:
-            result, error = arrivals.get(timeout=PATIENCE)
+            result, error = arrivals.get(timeout=WAIT_SECONDS)
             if error:
                 raise error
             message = result.get_response()

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
-from harness import PATIENCE
+from harness import WAIT_SECONDS
 
 PRELUDE = """\
 import asyncio, json, os, subprocess, sys, threading, time
@@ -119,7 +119,7 @@ def streaming(server):
     """A client with an open stream, and a function that gives its next result or error."""
     client, arrivals = server.client("grpc"), queue.Queue()
     client.start_stream(lambda result, error: arrivals.put(error or result))
-    yield client, lambda: arrivals.get(timeout=PATIENCE)
+    yield client, lambda: arrivals.get(timeout=WAIT_SECONDS)
     client.stop_stream(cancel_requests=True)
 
 

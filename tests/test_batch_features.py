@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import PATIENCE, despina, eventually, floats, write_model
+from harness import WAIT_SECONDS, despina, eventually, floats, write_model
 from pythons import reported, tensors, texts, write_python
 from tritonclient.utils import InferenceServerException
 
@@ -87,7 +87,7 @@ def test_a_ragged_batch_goes_end_to_end_with_its_description(start, repository, 
         eventually(lambda: server.pending("m") == len(futures))
         futures.append(server.grpc.submit("m", {"X": x}))
     for x, future in zip(inputs, futures, strict=True):
-        result = future.result(PATIENCE)
+        result = future.result(WAIT_SECONDS)
         assert np.array_equal(result.as_numpy("Y"), -x)
         assert result.as_numpy("SEEN").tolist() == [expected] * len(x)
     assert np.array_equal(server.grpc.y("m", np.ones((4, 3), np.float32)), -np.ones((4, 3)))
@@ -121,7 +121,7 @@ def test_instances_take_turns_at_a_resource_by_their_priorities(start, repositor
     futures = [(name, server.grpc.submit(name, inputs)) for name in ["often", "seldom"] * 12]
     eventually(lambda: server.pending("often") + server.pending("seldom") == 23)
     (tmp_path / "go").touch()
-    runs = sorted((*reported(future.result(PATIENCE)), name) for name, future in futures)
+    runs = sorted((*reported(future.result(WAIT_SECONDS)), name) for name, future in futures)
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(runs))
     assert 8 <= [run[2] for run in runs[:12]].count("often") <= 10
 
@@ -139,7 +139,7 @@ def test_a_stated_amount_lets_more_run_and_a_cancelled_waiter_blocks_no_one(
     eventually(lambda: server.pending("whole"))
     time.sleep(0.1)
     whole.call.cancel()
-    server.grpc.infer("b", {"X": texts(tmp_path)}, client_timeout=PATIENCE)
+    server.grpc.infer("b", {"X": texts(tmp_path)}, client_timeout=WAIT_SECONDS)
     assert not (tmp_path / "whole.waiting").exists()
     assert "no effect without --rate-limit=" in despina("check", repository).stdout
     short = start(flags[0], "--rate-limit-resource=R:1", "--exit-on-error=false")

@@ -6,7 +6,7 @@ import os
 import threading
 
 import pytest
-from harness import PATIENCE, eventually
+from harness import WAIT_SECONDS, eventually
 from limits import exceeds
 
 LONG_PATH = "/v2/" + "x" * 290
@@ -34,7 +34,7 @@ def test_a_signal_stops_a_server_whose_log_is_full(start, pipe, is_flag):
     server = start("--log-requests", *flags, launcher=launcher)
     flood(server, 500)
     server.process.terminate()
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 @exceeds("Log entries")

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from clusters import await_workers, complete, frozen, metric, post, read_stream, write_llm
-from harness import PATIENCE, eventually, json_body
+from harness import WAIT_SECONDS, eventually, json_body
 from pythons import write_python
 
 STREAMS = 500
@@ -25,7 +25,7 @@ def body(seed, max_tokens=300):
 
 def stream(server, request):
     # The last in a queue waits for all the others, which takes over a minute on two slow cores.
-    status, _, response = post(server, "/v1/completions", request, seconds=5 * PATIENCE)
+    status, _, response = post(server, "/v1/completions", request, seconds=5 * WAIT_SECONDS)
     with contextlib.closing(response):
         lines = response.read().splitlines()
     response.hang_up()

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from clusters import await_workers, metric, post
-from harness import PATIENCE, eventually, floats, json_body
+from harness import WAIT_SECONDS, eventually, floats, json_body
 from limits import exceeds
 from pythons import parameter, write_config, write_ensemble, write_python
 
@@ -85,10 +85,10 @@ def test_queued_requests_leave_a_stalled_worker_and_running_ones_finish(cluster,
         eventually(lambda: slow.pending("m") == 1)
         assert gateway.grpc.is_model_ready(model)
         cluster.worker("good")
-        assert queued.result(PATIENCE) == "good"
+        assert queued.result(WAIT_SECONDS) == "good"
     assert {ask(gateway, model) for _ in range(4)} == {"good"}
     release()
-    assert running.result(PATIENCE).as_numpy("Y") == -1
+    assert running.result(WAIT_SECONDS).as_numpy("Y") == -1
     eventually(lambda: ask(gateway, model) == "slow")
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from clusters import await_workers
-from harness import PATIENCE, eventually, floats, json_body
+from harness import WAIT_SECONDS, eventually, floats, json_body
 from pythons import parameter, reported, streaming, write_config, write_python
 from test_sequence_paths import DECLINE, HISTORY, HOLD, SEQUENCES, populate
 from tritonclient.utils import InferenceServerException
@@ -48,7 +48,7 @@ def test_a_stopping_worker_keeps_its_sequences_and_new_ones_go_elsewhere(cluster
     for id, model in enumerate(MODELS, 1):
         assert step(other_gateway, model, id, 4) == [0, 2, 4]
         assert step(gateway, model, id, 6, sequence_end=True) == [0, 2, 4, 6]
-    assert old.process.wait(PATIENCE) == 0
+    assert old.process.wait(WAIT_SECONDS) == 0
     assert [step(gateway, "direct", id, 2) for id in range(10, 18)] == [[0, 2]] * 8
 
 
@@ -66,7 +66,7 @@ def test_a_sequence_outlives_a_rollout_of_other_files(cluster, repository, tmp_p
     eventually(lambda: gateway.request("POST", "/v2/models/m/infer", start_body(2))[0] == 200)
     assert step(gateway, "m", 2, 4) == [-2, -4]
     assert step(gateway, "m", 1, 4, sequence_end=True) == [2, 4]
-    assert old.process.wait(PATIENCE) == 0
+    assert old.process.wait(WAIT_SECONDS) == 0
 
 
 def pending(server):
@@ -89,7 +89,7 @@ def test_a_stopping_gateway_waits_for_no_sequence_that_lost_its_worker(cluster, 
         worker.process.kill()
         assert all("its worker was lost" in str(receive()) for _ in range(2))
     gateway.process.terminate()
-    assert gateway.process.wait(PATIENCE) == 0
+    assert gateway.process.wait(WAIT_SECONDS) == 0
 
 
 def test_a_stopping_gateway_waits_for_a_sequence_whose_model_declined_a_step(cluster, repository):
@@ -102,7 +102,7 @@ def test_a_stopping_gateway_waits_for_a_sequence_whose_model_declined_a_step(clu
         step(gateway, "m", 1, DECLINE)
     stop(gateway)
     assert step(gateway, "m", 1, 2, sequence_end=True) == [0, 2]
-    assert gateway.process.wait(PATIENCE) == 0
+    assert gateway.process.wait(WAIT_SECONDS) == 0
 
 
 def start_body(id):
@@ -137,7 +137,7 @@ def test_a_stream_of_sequences_ends_whole(cluster, repository, start, tmp_path, 
         assert_starts_are_refused(front, "direct")
         assert list(steps(2)) == [[0, 2]] * 2
         assert list(steps(4, sequence_end=True)) == [[0, 2, 4]] * 2
-        assert [server.process.wait(PATIENCE) for server in stopping] == [0] * len(stopping)
+        assert [server.process.wait(WAIT_SECONDS) for server in stopping] == [0] * len(stopping)
 
 
 def test_a_sequence_over_nats_stays_with_a_member_that_stops(cluster, repository, start, tmp_path):
@@ -151,7 +151,7 @@ def test_a_sequence_over_nats_stays_with_a_member_that_stops(cluster, repository
     stop(old)
     assert step(front, "direct", 1, 2) == [0, 2]
     assert step(front, "direct", 1, 4, sequence_end=True) == [0, 2, 4]
-    assert old.process.wait(PATIENCE) == 0
+    assert old.process.wait(WAIT_SECONDS) == 0
 
 
 def test_an_abandoned_sequence_holds_a_gateway_only_until_its_idle_limit(cluster, repository):
@@ -161,4 +161,4 @@ def test_an_abandoned_sequence_holds_a_gateway_only_until_its_idle_limit(cluster
     gateway = cluster.gateway(PATIENT)
     step(gateway, "m", 1, 0, sequence_start=True)
     gateway.process.terminate()
-    assert gateway.process.wait(PATIENCE) == 0
+    assert gateway.process.wait(WAIT_SECONDS) == 0

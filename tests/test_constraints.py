@@ -34,16 +34,6 @@ def as_format(own):
     return {"type": "json_schema", "json_schema": {"name": "n", "schema": own}}
 
 
-# A costly constraint takes seconds of CPU time, and the server may lower its priority. Beside
-# other tests, it can therefore take minutes.
-COSTLY_SECONDS = 600
-
-
-@pytest.fixture(autouse=True)
-def wait_for_costly_constraints(server):
-    server.http_timeout = COSTLY_SECONDS
-
-
 def call(server, **body):
     return server.call("/v1/chat/completions", {"model": "m", "messages": user("a"), **body})
 
@@ -206,12 +196,14 @@ def with_many_states(opening=""):
     return f"start: {opening} /(a{{1000}}){{1000}}/ end\nend: {terminals}"
 
 
-@exceeds("Memory of one request's constraint", megabytes=450, seconds=COSTLY_SECONDS)
+@pytest.mark.alone
+@exceeds("Memory of one request's constraint", megabytes=450)
 def test_a_constraint_that_grows_too_large_after_its_first_token_fails(server):
     status, answer = call(server, guided_grammar=with_many_states("/[bc]/"))
     assert (status, "too many states" in answer["error"]["message"]) == (400, True), answer
 
 
+@pytest.mark.alone
 def test_tokens_that_come_late_are_the_same_through_pre_emption(server):
     # Each token makes the next one costlier to find, so that soon no step waits for it.
     grammar = 'start: e "!"\ne: e e | "ab" | "ab-ab" | "c"'
@@ -226,7 +218,8 @@ def test_tokens_that_come_late_are_the_same_through_pre_emption(server):
     assert server.llm_metric("preemptions_total", "m") > before
 
 
-@exceeds("Compiling a constraint", megabytes=768, seconds=COSTLY_SECONDS)
+@pytest.mark.alone
+@exceeds("Compiling a constraint", megabytes=768, seconds=240)
 @pytest.mark.parametrize("cost", ["time", "memory"])
 def test_a_constraint_that_is_too_costly_to_compile_is_refused(server, cost):
     body = {"time": {"guided_json": costly("k")}, "memory": {"guided_grammar": with_many_states()}}

@@ -15,9 +15,9 @@ from harness import (
     EXAMPLES,
     GATED,
     ONE_INSTANCE,
-    PATIENCE,
     ROOT,
     UNBATCHED,
+    WAIT_SECONDS,
     Region,
     Server,
     despina,
@@ -112,7 +112,7 @@ def test_requests_join_a_batch_and_unregistering_waits_for_them(server, allocate
         busy.release()
         assert connection.getresponse().status == 200
     assert (opened(server), memory.read(4, 32).tolist()) == (0, [0, -1, -2, -3])
-    assert all(future.result(PATIENCE) for future in futures)
+    assert all(future.result(WAIT_SECONDS) for future in futures)
 
 
 def test_status_and_names(server, allocate):
@@ -205,7 +205,7 @@ def test_a_killed_clients_regions_go_and_no_others(server, env, allocate, protoc
 
 def test_the_rust_clients_region_works_and_unregisters_itself(server, env):
     command = [EXAMPLES / "regions", server.address["gRPC"], "cuda"]
-    output = subprocess.check_output(command, env=os.environ | env, text=True, timeout=PATIENCE)
+    output = subprocess.check_output(command, env=os.environ | env, text=True, timeout=WAIT_SECONDS)
     assert (output, opened(server)) == ("SUM = [[2, 3, 4, 5]], on GPU Some(0)\n", 0)
 
 
@@ -214,7 +214,9 @@ def test_a_tensor_on_a_gpu_goes_by_handle_or_else_by_stream(start, repository, e
     for own_env in [env, {}]:
         server = start("--allow-reference-from=127.0.0.1", env=own_env)
         command = [EXAMPLES / "offer_from_gpu", server.address["gRPC"]]
-        output = subprocess.check_output(command, env=os.environ | env, text=True, timeout=PATIENCE)
+        output = subprocess.check_output(
+            command, env=os.environ | env, text=True, timeout=WAIT_SECONDS
+        )
         assert output == "[2, 4]\n"
         has_opened = Path(env["STAND_IN_CUDA"], f"opener-{server.process.pid}-0").exists()
         assert has_opened == (own_env is env)

@@ -123,7 +123,7 @@ def test_a_long_text_is_cut_only_if_asked(server):
     np.testing.assert_array_equal(cut, embed(server, "bert", "a"))
 
 
-@exceeds("What is read of each")
+@exceeds("Bytes that are read of each")
 def test_what_is_beyond_the_part_that_is_read_is_left_out_only_if_asked(start):
     server = start(f"embed={REAL['minilm']}", f"cross={REAL['minilm-cross']}")
     # One long word makes one token.

@@ -5,7 +5,16 @@ import re
 
 import numpy as np
 import pytest
-from harness import PATIENCE, UNBATCHED, despina, eventually, floats, identity, times, write_model
+from harness import (
+    UNBATCHED,
+    WAIT_SECONDS,
+    despina,
+    eventually,
+    floats,
+    identity,
+    times,
+    write_model,
+)
 from pythons import COUNT, DECOUPLED, reported, texts, write_ensemble, write_python
 from tritonclient.utils import InferenceServerException
 
@@ -152,7 +161,7 @@ def test_an_output_that_a_model_keeps_and_changes_is_not_changed_for_the_next_st
     eventually(lambda: server.metric("count", "keep"))
     assert server.grpc.y("keep", x)[0] == 1
     (tmp_path / "go").touch()
-    assert not future.result(PATIENCE).as_numpy("Y").any()
+    assert not future.result(WAIT_SECONDS).as_numpy("Y").any()
 
 
 def test_an_ensemble_follows_its_steps(start, repository):

@@ -18,7 +18,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from harness import PATIENCE, UNBATCHED, eventually, floats, graph, times
+from harness import UNBATCHED, WAIT_SECONDS, eventually, floats, graph, times
 from huggingface_hub import _CACHED_NO_EXIST, scan_cache_dir, try_to_load_from_cache
 from limits import exceeds
 from llms import architecture, write_folder
@@ -140,7 +140,7 @@ def llm_hub(hub, tmp_path):
 
 def failure(start, env, *flags):
     server = start(*flags, env=env, wait=False)
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(WAIT_SECONDS) == 1
     return server.log()
 
 
@@ -224,7 +224,7 @@ def test_a_busy_hub_is_asked_again_when_it_says(start, onnx_hub):
     ]
 
 
-@exceeds("Further tries of a busy hub")
+@exceeds("Retries when the hub is busy")
 def test_a_hub_that_stays_busy_fails_the_load(start, onnx_hub):
     onnx_hub.interfere = lambda request: (429, {"Retry-After": 0})
     assert "429" in failure(start, onnx_hub.env)
@@ -244,7 +244,7 @@ def test_every_wait_for_a_download_ends(start, onnx_hub):
 
     def fall_silent(request):
         if request.headers["Authorization"]:
-            is_over.wait(PATIENCE)
+            is_over.wait(WAIT_SECONDS)
             return 500, {}
 
     hub.interfere = fall_silent
@@ -253,7 +253,7 @@ def test_every_wait_for_a_download_ends(start, onnx_hub):
         fcntl.flock(held, fcntl.LOCK_EX)
         waiting = start(env=env | {"HF_HUB_CACHE": str(locked)}, wait=False)
         assert "timeout" in failure(start, env | {"HF_TOKEN": "silence"})
-        assert waiting.process.wait(PATIENCE) == 1
+        assert waiting.process.wait(WAIT_SECONDS) == 1
         assert "has downloaded nothing for 10s" in waiting.log()
         patient = start(env=hub.env | {"HF_HUB_CACHE": str(locked)}, wait=False)
         eventually(lambda: "waiting for another download" in patient.log())
@@ -294,7 +294,7 @@ def test_an_unload_ends_a_download(start, onnx_hub, wait):
         loading = pool.submit(server.grpc.load_model, "m")
         eventually(lambda: hub.seen and load_threads())
         server.grpc.unload_model("m")
-        assert "unloaded" in str(loading.exception(PATIENCE))
+        assert "unloaded" in str(loading.exception(WAIT_SECONDS))
         eventually(lambda: not load_threads())
 
 

@@ -7,7 +7,7 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE, UNBATCHED, eventually, floats, json_body, times, write_model
+from harness import UNBATCHED, WAIT_SECONDS, eventually, floats, json_body, times, write_model
 from limits import exceeds
 from pythons import ECHO, write_ensemble, write_python
 
@@ -64,7 +64,7 @@ def test_an_unload_gives_up_a_hung_load(start, repository, background, loads, un
     eventually(mark.exists)
     assert (call(server, "other")[0], server.states("hung")) == (200, {None: "LOADING"})
     assert call(server, unloads, "unload", unload_dependents=True)[0] == 200
-    status, answer = waiting[0].result(PATIENCE)
+    status, answer = waiting[0].result(WAIT_SECONDS)
     assert (status != 200, "LOADING" in server.states("hung").values()) == (True, False), answer
     assert "unloaded" in answer or loads != unloads
     assert server.grpc.y("other", floats(1)) == [2]
@@ -77,8 +77,8 @@ def test_a_hung_load_begins_again_when_its_files_change_or_are_sent(start, repos
     eventually(lambda: all(mark.exists() for mark in marks))
     write_python(repository, "edited")
     assert call(server, "sent", config=tagged("mended"))[0] == 200
-    assert replaced.result(PATIENCE)[0] == 200
-    assert edited.result(PATIENCE)[0] == 200
+    assert replaced.result(WAIT_SECONDS)[0] == 200
+    assert edited.result(WAIT_SECONDS)[0] == 200
     assert [server.grpc.y(name, floats(3)) for name in ("edited", "sent")] == [3, 3]
 
 
@@ -103,8 +103,8 @@ def test_no_caller_fails_because_a_later_call_replaces_its_load(start, repositor
     for name in ("again", "step", "asked"):
         calls.append(background(call, server, name, config=tagged("mended")))
     calls.append(background(call, server, "again"))
-    assert [call.result(PATIENCE)[0] for call in calls] == [200] * 8
-    assert "AssertionError" in faulty.result(PATIENCE)[1]
+    assert [call.result(WAIT_SECONDS)[0] for call in calls] == [200] * 8
+    assert "AssertionError" in faulty.result(WAIT_SECONDS)[1]
     assert [server.grpc.y(name, floats(3)) for name in ("again", "broken", "all")] == [3, 3, 3]
 
 
@@ -150,8 +150,8 @@ def test_a_hung_load_on_demand_keeps_no_other_model_waiting(start, repository):
     eventually(mark.exists)
     assert server.post("other", json_body([1]))[0] == 200
     server.process.terminate()
-    assert "UNAVAILABLE" in str(waiting.exception(PATIENCE))
-    assert server.process.wait(PATIENCE) == 0
+    assert "UNAVAILABLE" in str(waiting.exception(WAIT_SECONDS))
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 @exceeds("Time for a load")
@@ -164,7 +164,7 @@ def test_a_load_ends_at_its_time_limit(start, repository):
     assert not server.http.is_server_ready()
     for status, answer in [call(server, "hung"), server.post("all", json_body([1]))]:
         assert (status, "raise --model-load-timeout-secs" in str(answer)) == (503, True)
-    assert (failed.process.wait(PATIENCE), "did not end in 1s" in failed.log()) == (1, True)
+    assert (failed.process.wait(WAIT_SECONDS), "did not end in 1s" in failed.log()) == (1, True)
 
 
 def test_a_slow_load_that_writes_into_its_own_folder_is_not_given_up(start, repository):

@@ -13,8 +13,8 @@ import pytest
 from harness import (
     GATED,
     ONE_INSTANCE,
-    PATIENCE,
     UNBATCHED,
+    WAIT_SECONDS,
     despina,
     eventually,
     floats,
@@ -35,12 +35,12 @@ def test_sigterm_finishes_what_was_accepted_and_tells_latecomers(start, reposito
     eventually(lambda: server.pending("gated") == 3)
     server.process.terminate()
     eventually(lambda: not server.http.is_server_ready())
-    late = server.grpc.submit("gated", ZERO).exception(PATIENCE)
+    late = server.grpc.submit("gated", ZERO).exception(WAIT_SECONDS)
     assert (late.status(), "shutting down" in late.message()) == ("StatusCode.UNAVAILABLE", True)
     assert server.post("gated", json_body([0], shape=[1, 1]))[0] == 503
     busy.release()
-    assert all(future.exception(PATIENCE) is None for future in [busy, *queued])
-    assert server.process.wait(PATIENCE) == 0
+    assert all(future.exception(WAIT_SECONDS) is None for future in [busy, *queued])
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_sigterm_ends_a_hung_model_when_the_exit_timeout_does(start, repository):
@@ -64,14 +64,14 @@ def test_sigterm_waits_for_neither_a_batch_delay_nor_idle_clients(start, reposit
     streaming = server.client("grpc")
     streaming.start_stream(lambda result, error: endings.put(error))
     streaming.async_stream_infer("absent", streaming.tensors(ZERO))
-    assert "absent" in endings.get(timeout=PATIENCE).message()
+    assert "absent" in endings.get(timeout=WAIT_SECONDS).message()
     for address in server.address.values():
         host, port = address.split(":")
         server.cleanup.enter_context(socket.create_connection((host, port)))
     server.process.terminate()
-    assert waiting.exception(PATIENCE) is None
-    assert "shutting down" in endings.get(timeout=PATIENCE).message()
-    assert server.process.wait(PATIENCE) == 0
+    assert waiting.exception(WAIT_SECONDS) is None
+    assert "shutting down" in endings.get(timeout=WAIT_SECONDS).message()
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_sigterm_lets_a_slow_reader_finish_its_response(start, repository):
@@ -85,7 +85,7 @@ def test_sigterm_lets_a_slow_reader_finish_its_response(start, repository):
         time.sleep(3)
         body = response.read()
     assert body.endswith(x)
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_a_grpc_call_that_races_with_a_stop_cuts_off_no_other_answer(start, repository):
@@ -120,7 +120,7 @@ def test_a_grpc_call_that_races_with_a_stop_cuts_off_no_other_answer(start, repo
             make_room.cancel()
             pytest.fail("the connection was closed before the answer's trailers")
     assert answer.endswith(x)
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_start_up_prints_each_state_and_listens_on_loopback(start, repository):
@@ -173,7 +173,7 @@ def test_a_triton_command_line_works_and_hears_what_has_no_effect(start):
 )
 def test_a_flag_that_cannot_work_stops_the_start(start, flag, expected):
     server = start(flag, wait=False)
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(WAIT_SECONDS) == 1
     assert expected in server.log()
 
 

@@ -12,8 +12,8 @@ import http2
 import numpy as np
 import pytest
 from harness import (
-    PATIENCE,
     UNBATCHED,
+    WAIT_SECONDS,
     eventually,
     floats,
     identity,
@@ -171,7 +171,7 @@ def test_slow_and_idle_clients_are_let_go_and_a_slow_model_is_not(capped):
 def grpc_refusal(server, wire, method="ModelInfer", **options):
     with grpc.insecure_channel(server.address["gRPC"]) as channel:
         call = channel.unary_unary(f"/inference.GRPCInferenceService/{method}")
-        error = call.future(wire, PATIENCE, **options).exception()
+        error = call.future(wire, WAIT_SECONDS, **options).exception()
         return f"{error.code().name} {error.details()}"
 
 
@@ -193,7 +193,7 @@ def test_grpc_messages_that_are_too_large(capped):
     assert "65536" in grpc_refusal(server, field(1, bytes(70_000)), "ModelMetadata")
 
 
-@exceeds("Its bytes outside")
+@exceeds("A gRPC message's bytes outside")
 def test_small_grpc_fields_that_would_decode_to_much_are_refused_first(capped):
     server = capped()
     for wire, expected in [
@@ -273,11 +273,11 @@ def ask_without_reading(server, size):
     reader.connect((host, int(port)))
     headers = b"Inference-Header-Content-Length: 0\r\nConnection: close\r\n\r\n"
     reader.sendall(head(size)[:-2] + headers + bytes(size))
-    assert select.select([reader], [], [], PATIENCE)[0]
+    assert select.select([reader], [], [], WAIT_SECONDS)[0]
     return reader
 
 
-@exceeds("Answers that wait to be read", "Of those, answers")
+@exceeds("Answers that wait to be read", "Unread answers")
 @pytest.mark.parametrize(("limit", "kept"), [(10 << 20, 1), (320 << 20, 2)])
 def test_connections_that_leave_too_much_unread_are_closed(capped, limit, kept):
     server = capped(f"--max-outgoing-bytes={limit}")

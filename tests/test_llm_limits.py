@@ -43,7 +43,7 @@ def test_a_body_that_is_too_large_or_too_deep(server):
         assert "recursion limit" in refusal(server, "/v1/completions", deep)
 
 
-@exceeds("Values in that JSON")
+@exceeds("Values in an OpenAI JSON")
 def test_json_with_too_many_values(server):
     words = "over 400000 JSON values"
     assert words in refusal(server, "/v1/completions", {"prompt": "a", "other": ZEROS})

@@ -10,7 +10,7 @@ import tarfile
 import numpy as np
 import pytest
 from clusters import write_llm
-from harness import PATIENCE, UNBATCHED, eventually, floats, graph, times, write_model
+from harness import UNBATCHED, WAIT_SECONDS, eventually, floats, graph, times, write_model
 from limits import exceeds
 from pythons import parameter, workers, write_ensemble, write_python
 from test_onnx_files import write_table
@@ -409,4 +409,4 @@ def test_temporary_files_are_private_and_do_not_outlast_the_next_server(
     start(EXPLICIT, env=env)
     assert (root.exists(), len(list(scratch.iterdir()))) == (False, 1)
     living.process.terminate()
-    assert (living.process.wait(PATIENCE), list(scratch.iterdir())) == (0, [])
+    assert (living.process.wait(WAIT_SECONDS), list(scratch.iterdir())) == (0, [])

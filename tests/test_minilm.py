@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
-from harness import PATIENCE, ROOT, Server, despina, floats
+from harness import ROOT, WAIT_SECONDS, Server, despina, floats
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import Tokenizer
 
@@ -65,7 +65,7 @@ def test_concurrent_requests_form_batches_and_keep_their_own_rows(server, tokens
     singles = [{name: array[[row]] for name, array in tokens.items()} for row in rows]
     futures = [server.grpc.submit(MODEL, single) for single in singles]
     for row, future in zip(rows, futures, strict=True):
-        hidden = future.result(PATIENCE).as_numpy(OUTPUT)
+        hidden = future.result(WAIT_SECONDS).as_numpy(OUTPUT)
         np.testing.assert_allclose(hidden, expected[[row]], atol=1e-4)
     assert server.statistics(MODEL)["execution_count"] - before < len(rows)
 

@@ -7,7 +7,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from harness import PATIENCE, floats, identity, write_model
+from harness import WAIT_SECONDS, floats, identity, write_model
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
@@ -26,7 +26,7 @@ def test_grpc_health_follows_readiness(start):
     with grpc.insecure_channel(server.address["gRPC"]) as channel:
         health = health_pb2_grpc.HealthStub(channel)
         assert health.Check(health_pb2.HealthCheckRequest()).status == Status.SERVING
-        changes = health.Watch(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
+        changes = health.Watch(health_pb2.HealthCheckRequest(), timeout=WAIT_SECONDS)
         assert next(changes).status == Status.SERVING
         server.process.terminate()
         assert next(changes).status == Status.NOT_SERVING

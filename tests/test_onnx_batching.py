@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from harness import PATIENCE, graph, write_model
+from harness import WAIT_SECONDS, graph, write_model
 from huggingface_hub import hf_hub_download
 from onnx_models import resnet
 
@@ -135,7 +135,7 @@ def test_callers_of_an_unproven_graph_get_what_they_would_alone(server, name):
     content, requests = model(DEPENDENT[name]), [rows(2, seed) for seed in range(40)]
     futures = [server.grpc.submit(name, request) for request in requests]
     for request, future in zip(requests, futures, strict=True):
-        answer = future.result(PATIENCE).as_numpy("Y")
+        answer = future.result(WAIT_SECONDS).as_numpy("Y")
         np.testing.assert_allclose(answer, run(content, request), atol=1e-5)
     assert server.statistics(name)["execution_count"] == len(requests)
 

@@ -4,7 +4,7 @@ import signal
 
 import numpy as np
 import pytest
-from harness import GATED, ONE_INSTANCE, PATIENCE, UNBATCHED, eventually, floats, write_model
+from harness import GATED, ONE_INSTANCE, UNBATCHED, WAIT_SECONDS, eventually, floats, write_model
 from tritonclient.utils import InferenceServerException
 
 ENDLESS, BRIEF = floats([1]), floats([0])
@@ -27,7 +27,7 @@ def populate(repository):
 
 def test_a_loop_ends_when_its_caller_cancels(server):
     server.occupy("gated").call.cancel()
-    assert server.grpc.y("gated", BRIEF, client_timeout=PATIENCE) == 0
+    assert server.grpc.y("gated", BRIEF, client_timeout=WAIT_SECONDS) == 0
 
 
 def test_a_loop_ends_when_its_caller_hangs_up(server):
@@ -37,7 +37,7 @@ def test_a_loop_ends_when_its_caller_hangs_up(server):
     connection.request("POST", "/v2/models/gated/infer", body)
     eventually(lambda: server.cpu_ticks() > before + 5)
     connection.close()
-    assert server.grpc.y("gated", BRIEF, client_timeout=PATIENCE) == 0
+    assert server.grpc.y("gated", BRIEF, client_timeout=WAIT_SECONDS) == 0
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_loop_ends_when_its_caller_hangs_up(server):
 def test_a_loop_ends_at_its_callers_deadline(server, model, endless, brief):
     with pytest.raises(InferenceServerException):
         server.grpc.y(model, endless, client_timeout=0.3)
-    assert server.grpc.y(model, brief, client_timeout=PATIENCE) == 0
+    assert server.grpc.y(model, brief, client_timeout=WAIT_SECONDS) == 0
 
 
 def test_a_request_that_was_batched_with_an_endless_one_gets_its_answer(server):
@@ -55,7 +55,7 @@ def test_a_request_that_was_batched_with_an_endless_one_gets_its_answer(server):
     endless, brief = (server.grpc.submit("pairs", {"X": values}) for values in (ENDLESS, BRIEF))
     eventually(lambda: server.cpu_ticks() > before + 5)
     endless.call.cancel()
-    assert brief.result(PATIENCE).as_numpy("Y") == 0
+    assert brief.result(WAIT_SECONDS).as_numpy("Y") == 0
 
 
 def test_a_loop_does_not_outlast_the_exit_timeout(start, repository):
@@ -63,5 +63,5 @@ def test_a_loop_does_not_outlast_the_exit_timeout(start, repository):
     server = start("--exit-timeout-secs=1")
     endless = server.occupy("gated")
     server.process.send_signal(signal.SIGTERM)
-    server.process.wait(PATIENCE)
-    assert endless.exception(PATIENCE)
+    server.process.wait(WAIT_SECONDS)
+    assert endless.exception(WAIT_SECONDS)

@@ -140,7 +140,7 @@ def test_bad_input_is_refused_by_name_before_any_stream(server, fields, param, w
     assert words in answer["error"]["message"]
 
 
-@exceeds("Prompts times the size")
+@exceeds("The number of prompts multiplied by the size")
 def test_options_that_would_be_read_for_too_many_prompts_are_refused(server):
     body = {"model": "m", "prompt": ["a"] * 100, "bad_words": ["b" * 1000] * 20}
     status, answer = server.call("/v1/completions", body)

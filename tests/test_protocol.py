@@ -9,7 +9,7 @@ import zlib
 import grpc
 import numpy as np
 import pytest
-from harness import PATIENCE, UNBATCHED, floats, identity, json_body, message, write_model
+from harness import UNBATCHED, WAIT_SECONDS, floats, identity, json_body, message, write_model
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
@@ -213,7 +213,7 @@ def test_a_stream_answers_each_request_in_order_whatever_fails_around_it(stub):
     good, bad = {"X": floats(1)}, {"X": np.int8([1])}
     cases = [("FP32", good), ("FP32", bad), ("absent", good)] * 1000
     requests = (message(*case, id=str(at)) for at, case in enumerate(cases))
-    responses = list(stub.ModelStreamInfer(requests, PATIENCE))
+    responses = list(stub.ModelStreamInfer(requests, WAIT_SECONDS))
     assert [r.infer_response.id for r in responses] == [str(at) for at in range(len(cases))]
     assert [bool(r.error_message) for r in responses] == [False, True, True] * 1000
     assert all(r.infer_response.parameters["triton_final_response"].bool_param for r in responses)
@@ -224,6 +224,6 @@ def test_tritonclient_streams(server):
     client.start_stream(lambda result, error: inbox.put(error or result))
     inputs = client.tensors({"X": floats(4)})
     client.async_stream_infer("FP32", inputs, enable_empty_final_response=True)
-    assert inbox.get(timeout=PATIENCE).as_numpy("Y").tolist() == [4]
+    assert inbox.get(timeout=WAIT_SECONDS).as_numpy("Y").tolist() == [4]
     client.stop_stream()
     assert inbox.empty()

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import PATIENCE, eventually, floats, times, write_model
+from harness import WAIT_SECONDS, eventually, floats, times, write_model
 from prometheus_client.parser import text_string_to_metric_families
 from pythons import COUNT, DECOUPLED, RUN, reported, streaming, texts, write_python
 from tritonclient.utils import InferenceServerException
@@ -256,7 +256,7 @@ def test_streams_that_share_an_instance_do_not_wait_for_each_other(start, reposi
     """
     write_python(repository, "frames", frames, DECOUPLED)
     write_python(repository, "pairs", pairs)
-    assert start().grpc.y("pairs", floats(0), client_timeout=PATIENCE) == 21
+    assert start().grpc.y("pairs", floats(0), client_timeout=WAIT_SECONDS) == 21
 
 
 def test_strings_and_strided_arrays_may_be_reused_once_they_are_tensors(server):

@@ -8,7 +8,7 @@ import signal
 
 import pytest
 from clusters import await_workers
-from harness import PATIENCE, ROOT, eventually, floats
+from harness import ROOT, WAIT_SECONDS, eventually, floats
 from pythons import (
     DECOUPLED,
     parameter,
@@ -72,7 +72,7 @@ def test_a_batch_joins_any_orders_and_only_one_keys_requests(start, repository):
         futures.append(server.grpc.submit("m", dict.fromkeys(names, floats([value])), headers=key))
         if value == 1:
             eventually(lambda: server.pending("m") == 1)
-    errors = [future.exception(PATIENCE).message().rpartition(": ")[2] for future in futures]
+    errors = [future.exception(WAIT_SECONDS).message().rpartition(": ")[2] for future in futures]
     assert errors == ["[1]", "[2, 3]", "[2, 3]"]
 
 
@@ -107,7 +107,7 @@ def test_a_call_to_another_model_is_made_for_the_callers_key(start, repository):
         client, arrivals = server.client("grpc"), queue.Queue()
         client.start_stream(lambda result, error: arrivals.put(error or result), headers=key)
         client.async_stream_infer(model, client.tensors({"X": floats(0)}), request_id=how)
-        result = arrivals.get(timeout=PATIENCE)
+        result = arrivals.get(timeout=WAIT_SECONDS)
         return str(result) if isinstance(result, Exception) else result.as_numpy("Y").item()
 
     assert [server.grpc.y("counter", floats(0), headers=key) for key in (A, B)] == [1, 2]

@@ -7,7 +7,7 @@ import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from harness import PATIENCE, eventually, floats
+from harness import WAIT_SECONDS, eventually, floats
 from limits import exceeds
 from pythons import DECOUPLED, ECHO, is_running, parameter, workers, write_python
 from tritonclient.utils import InferenceServerException
@@ -73,9 +73,9 @@ def test_an_unload_ends_a_hung_load_and_leaves_nothing(start, repository, tmp_pa
     (tmp_path / "tmp").mkdir()
     server = start(EXPLICIT, env={"PIDS": str(pids), "TMPDIR": str(tmp_path / "tmp")})
     with ThreadPoolExecutor() as pool:
-        load = pool.submit(server.client("grpc").load_model, "m", client_timeout=PATIENCE)
+        load = pool.submit(server.client("grpc").load_model, "m", client_timeout=WAIT_SECONDS)
         eventually(pids.exists)
-        server.grpc.unload_model("m", client_timeout=PATIENCE)
+        server.grpc.unload_model("m", client_timeout=WAIT_SECONDS)
         assert isinstance(load.exception(), InferenceServerException)
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
     eventually(lambda: (workers(server), os.listdir(tmp_path / "tmp")) == ([], []))
@@ -91,10 +91,10 @@ def test_a_hung_finalize_ends_and_holds_up_no_load(start, repository, tmp_path):
         limit = f"--backend-config=python,finalize-timeout-seconds={seconds}"
         server = start(EXPLICIT, "--load-model=m", limit, env={"PIDS": str(pids)})
         pids.unlink(missing_ok=True)
-        server.grpc.unload_model("m", client_timeout=PATIENCE)
+        server.grpc.unload_model("m", client_timeout=WAIT_SECONDS)
         eventually(pids.exists)
         for name in ("other", "m"):
-            server.grpc.load_model(name, client_timeout=PATIENCE)
+            server.grpc.load_model(name, client_timeout=WAIT_SECONDS)
             assert server.grpc.y(name, floats(1)) == 1
     eventually(lambda: not any(map(is_running, pids.read_text().split())))
     eventually(lambda: "did not finalize" in server.log())
@@ -118,9 +118,9 @@ def test_a_stuck_caller_does_not_stop_the_model_that_answers_it(start, repositor
     pid = int(eventually(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     os.kill(pid, signal.SIGSTOP)
     (tmp_path / "go").touch()
-    assert server.grpc.y("callee", floats(7), client_timeout=PATIENCE) == 7
+    assert server.grpc.y("callee", floats(7), client_timeout=WAIT_SECONDS) == 7
     os.kill(pid, signal.SIGCONT)
-    assert held.result(PATIENCE).as_numpy("Y") == 400 * 4000
+    assert held.result(WAIT_SECONDS).as_numpy("Y") == 400 * 4000
 
 
 PRINTS = """
@@ -134,7 +134,7 @@ def finalize(self):
 """
 
 
-@exceeds("What a worker has printed", megabytes=128)
+@exceeds("Output that a worker has printed", megabytes=128)
 def test_a_model_goes_on_printing_while_nothing_reads(start, repository, tmp_path):
     write_python(repository, "m", PRINTS)
     os.mkfifo(tmp_path / "pipe")
@@ -142,11 +142,11 @@ def test_a_model_goes_on_printing_while_nothing_reads(start, repository, tmp_pat
         os.set_blocking(pipe.fileno(), True)
         launcher = ["sh", "-c", 'exec "$@" 2>"$0"', tmp_path / "pipe"]
         server = start(f"--log-file={tmp_path}/log", launcher=launcher)
-        assert server.grpc.y("m", floats(150_000), client_timeout=PATIENCE) == 150_000
+        assert server.grpc.y("m", floats(150_000), client_timeout=WAIT_SECONDS) == 150_000
         assert [int(pipe.readline()) for _ in range(900)] == list(range(900))
         eventually(lambda: "bytes that Python models printed" in (tmp_path / "log").read_text())
         server.process.terminate()
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_all_that_a_model_prints_reaches_a_reader_up_to_the_servers_exit(start, repository):
@@ -154,7 +154,7 @@ def test_all_that_a_model_prints_reaches_a_reader_up_to_the_servers_exit(start, 
     server = start("--log-info=false", launcher=["bash", "-c", 'exec "$@" &> >(cat)', "-"])
     server.grpc.y("m", floats(900))
     server.process.terminate()
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0
     eventually(lambda: "finalized" in server.log())
     lines = [line.strip() for line in server.log().splitlines()]
     assert lines[-902:] == [*map(str, range(900)), "from a child", "finalized"]

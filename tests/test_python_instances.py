@@ -1,7 +1,7 @@
 """A reload that changes only `instance_group` keeps the Python instances that remain."""
 
 import pytest
-from harness import PATIENCE, eventually, floats
+from harness import WAIT_SECONDS, eventually, floats
 from pythons import reported, workers, write_python
 from test_reloads import EXPLICIT, SEQUENCES, START, Model, add, instances
 from tritonclient.utils import InferenceServerException
@@ -20,7 +20,7 @@ def test_the_instances_that_remain_are_not_started_again(start, repository, tmp_
         eventually(lambda count=count: len(list(tmp_path.glob("holds-*"))) == count)
     model.reload(server, scheduling + instances(1))
     (tmp_path / "go").touch()
-    assert len({reported(call.result(PATIENCE))[0] for call in calls}) == 3
+    assert len({reported(call.result(WAIT_SECONDS))[0] for call in calls}) == 3
     eventually(lambda: workers(server) == [first])
     assert (add(server, 0)[0], server.grpc.is_model_ready("m")) == (first, True)
 
@@ -52,4 +52,4 @@ def test_a_model_that_is_left_with_one_instance_cannot_call_itself(start, reposi
     server.grpc.load_model("m")
     eventually(lambda: len(workers(server)) == 1)
     with pytest.raises(InferenceServerException, match="cannot call itself"):
-        server.grpc.y("m", floats(1), client_timeout=PATIENCE)
+        server.grpc.y("m", floats(1), client_timeout=WAIT_SECONDS)

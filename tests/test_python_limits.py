@@ -8,7 +8,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from harness import PATIENCE, eventually, floats
+from harness import WAIT_SECONDS, eventually, floats
 from limits import exceeds
 from pythons import COUNT, DECOUPLED, RUN, parameter, reported, texts, workers, write_python
 from tritonclient.utils import InferenceServerException
@@ -112,7 +112,7 @@ def check_restart_is_refused(server, changed):
     os.kill(*workers(server), signal.SIGKILL)
     eventually(lambda: "cannot be restarted" in str(server.http.get_model_repository_index()))
     with pytest.raises(InferenceServerException, match=f"{changed.name} has changed"):
-        server.grpc.y("m", floats(1), client_timeout=PATIENCE)
+        server.grpc.y("m", floats(1), client_timeout=WAIT_SECONDS)
 
 
 @exceeds("A Python model's private copy of its files")
@@ -125,7 +125,7 @@ def test_a_file_beyond_the_private_copy_must_not_change(start, repository, count
     check_restart_is_refused(start(), folder / "last")
 
 
-@exceeds("Modules from outside its folder")
+@exceeds("Modules from outside a Python model's folder")
 @pytest.mark.parametrize(("count", "byte_size"), [(17, 1 << 20), (1, (1 << 20) + 1)])
 def test_a_module_beyond_those_that_are_kept_must_not_change(
     start, repository, tmp_path, count, byte_size

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, REGION_PREFIX, ROOT, despina, eventually, floats
+from harness import REGION_PREFIX, ROOT, WAIT_SECONDS, despina, eventually, floats
 from limits import exceeds
 from pythons import (
     DECOUPLED,
@@ -75,7 +75,7 @@ def test_each_way_of_naming_an_interpreter(start, repository, tmp_path):
             assert reported(result) == [*expected, (x > 0).tolist()]
             assert np.array_equal(result.as_numpy("Y"), x + 1)
         server.process.terminate()
-        assert (server.process.wait(PATIENCE), os.listdir(tmp_path / "tmp")) == (0, [])
+        assert (server.process.wait(WAIT_SECONDS), os.listdir(tmp_path / "tmp")) == (0, [])
 
 
 def test_what_is_missing_is_named_with_what_to_install(repository, tmp_path):
@@ -146,13 +146,13 @@ def test_a_worker_that_exits_fails_only_what_it_held_and_is_replaced(start, repo
     (first,) = workers(server)
     (folder / "slow").touch()
     fatal = server.grpc.submit("m", {"X": floats(-1)})
-    assert "exited with status 0" in str(fatal.exception(PATIENCE))
+    assert "exited with status 0" in str(fatal.exception(WAIT_SECONDS))
     assert (server.grpc.is_model_ready("m"), server.http.is_server_ready()) == (False, False)
     queued = server.grpc.submit("m", {"X": floats(2)})
     eventually((folder / "go.waiting").exists)
     assert (server.states("m"), first in workers(server)) == ({"1": "UNAVAILABLE"}, False)
     (folder / "go").touch()
-    assert queued.result(PATIENCE).as_numpy("Y") == 2
+    assert queued.result(WAIT_SECONDS).as_numpy("Y") == 2
     assert server.grpc.is_model_ready("m")
     for _ in range(5):
         os.kill(*workers(server), signal.SIGKILL)
@@ -186,7 +186,7 @@ def test_a_hundred_kills_under_load_hang_nothing_and_leak_nothing(start, reposit
         while not enough.wait(0.01):
             x = np.full(rng.choice([1, 50_000]), rng.random(), np.float32)
             try:
-                assert np.array_equal(clients[at].y("m", x, client_timeout=PATIENCE), x)
+                assert np.array_equal(clients[at].y("m", x, client_timeout=WAIT_SECONDS), x)
                 served.append(at)
             except InferenceServerException as error:
                 failures += 1
@@ -272,7 +272,7 @@ def test_a_stopping_server_lets_calls_and_streams_finish_before_finalize(
         assert not (tmp_path / "finalized").exists()
         (tmp_path / "go").touch()
         assert stream.result() == [{"Y": [5]}]
-    assert (server.process.wait(PATIENCE), (tmp_path / "finalized").exists()) == (0, True)
+    assert (server.process.wait(WAIT_SECONDS), (tmp_path / "finalized").exists()) == (0, True)
 
 
 def test_a_process_that_a_model_spawns_can_import_its_modules(start, repository):

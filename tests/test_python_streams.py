@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from harness import PATIENCE, eventually, floats, message
+from harness import WAIT_SECONDS, eventually, floats, message
 from limits import exceeds
 from pythons import DECOUPLED, arenas, reported, streaming, write_python
 from tritonclient.utils import InferenceServerException
@@ -55,7 +55,7 @@ def unread(server, model, x):
     requests = queue.Queue()
     requests.put(message(model, {"X": x}))
     call = server.client("grpc").inner._client_stub.ModelStreamInfer(
-        iter(requests.get, None), timeout=2 * PATIENCE
+        iter(requests.get, None), timeout=2 * WAIT_SECONDS
     )
     try:
         yield call
@@ -118,7 +118,7 @@ def test_a_step_whose_caller_has_gone_takes_no_place_and_is_not_kept_for_ever(st
     eventually(lambda: server.metric("request_failure", "m", 'reason="CANCELED"') == 1040 - 1024)
 
 
-@exceeds("A stream that is sent ahead of its reader", megabytes=400)
+@exceeds("Responses that a decoupled model sends ahead of their reader", megabytes=400)
 @pytest.mark.parametrize("thread", THREADS)
 def test_an_unread_stream_holds_up_no_other_and_gives_all_that_it_held(start, repository, thread):
     write_flood(repository, thread)
@@ -136,7 +136,7 @@ def test_an_unread_stream_holds_up_no_other_and_gives_all_that_it_held(start, re
     assert (len(values) >= 250, "read faster" in error) == (True, True)
 
 
-@exceeds("A stream that is sent ahead of its reader", megabytes=400)
+@exceeds("Responses that a decoupled model sends ahead of their reader", megabytes=400)
 @pytest.mark.parametrize("thread", ["execute", "loop"])
 def test_a_stream_that_holds_up_nothing_waits_at_its_limit_and_loses_nothing(
     start, repository, thread
@@ -148,7 +148,7 @@ def test_a_stream_that_holds_up_nothing_waits_at_its_limit_and_loses_nothing(
         assert first_values(call, 450) == list(range(450))
 
 
-@exceeds("A stream that is sent ahead of its reader", megabytes=1400)
+@exceeds("Responses that a decoupled model sends ahead of their reader", megabytes=1400)
 def test_a_models_unread_streams_have_a_limit_together_even_once_they_have_ended(start, repository):
     code = """
     def answer(self, request):
@@ -158,7 +158,7 @@ def test_a_models_unread_streams_have_a_limit_together_even_once_they_have_ended
     """
     write_flood(repository, "execute")
     write_python(repository, "reader", code, outputs="JSON")
-    result = start().grpc.infer("reader", {"X": floats(200, MEBIBYTE)}, client_timeout=PATIENCE)
+    result = start().grpc.infer("reader", {"X": floats(200, MEBIBYTE)}, client_timeout=WAIT_SECONDS)
     *whole, cut = reported(result)
     assert (whole, 4 <= cut < 60) == ([200] * 5, True)
 
@@ -173,7 +173,7 @@ def execute(self, requests): threading.Thread(target=self.flood, args=requests).
     server = start()
     requests = [message("m", {"X": floats(24, MEBIBYTE // 16)})] * 500
     call = server.client("grpc").inner._client_stub.ModelStreamInfer(
-        iter(requests), timeout=2 * PATIENCE
+        iter(requests), timeout=2 * WAIT_SECONDS
     )
     eventually(lambda: sent.stat().st_size >= 128 * 16)
     # The senders get time to pass the limit, which they must not use.
@@ -182,7 +182,7 @@ def execute(self, requests): threading.Thread(target=self.flood, args=requests).
     assert [answer.error_message for answer in call] == [""] * (500 * 24)
 
 
-@exceeds("A stream that is sent ahead of its reader", megabytes=400)
+@exceeds("Responses that a decoupled model sends ahead of their reader", megabytes=400)
 def test_a_caller_that_reads_in_slow_bursts_is_not_taken_to_have_stopped(start, repository):
     sent = write_flood(repository, "execute")
     server = start()
@@ -237,5 +237,5 @@ def test_a_stream_that_is_no_longer_awaited_is_cancelled(start, repository):
     write_python(repository, "m", caller)
     server = start()
     with pytest.raises(InferenceServerException, match="TimeoutError"):
-        server.grpc.y("m", floats(1), client_timeout=PATIENCE)
+        server.grpc.y("m", floats(1), client_timeout=WAIT_SECONDS)
     eventually(lambda: server.metric("request_failure", "silent", 'reason="CANCELED"') == 1)

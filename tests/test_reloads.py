@@ -5,7 +5,7 @@ import os
 import shutil
 
 import pytest
-from harness import PATIENCE, UNBATCHED, eventually, floats, times, write_model
+from harness import UNBATCHED, WAIT_SECONDS, eventually, floats, times, write_model
 from pythons import parameter, reported, workers, write_ensemble, write_python
 from tritonclient.utils import InferenceServerException
 
@@ -51,7 +51,7 @@ def instances(count):
 
 def add(server, key, x=1, model="m", **options):
     call = server.grpc.submit(model, {"X": floats(x)}, sequence_id=key, **options)
-    return reported(call.result(PATIENCE))
+    return reported(call.result(WAIT_SECONDS))
 
 
 def test_an_edit_that_changes_no_meaning_reloads_nothing(start, repository):
@@ -115,7 +115,7 @@ def test_sequences_outlast_changes_to_the_instances(start, repository):
     backlogged = server.grpc.submit("m", {"X": floats(1)}, sequence_id=3, **START)
     eventually(lambda: server.pending("m") == 1)
     model.reload(server, SEQUENCES + instances(3))
-    pids[3] = reported(backlogged.result(PATIENCE))[0]
+    pids[3] = reported(backlogged.result(WAIT_SECONDS))[0]
     model.reload(server, SEQUENCES + instances(1))
     assert server.http.get_model_config("m")["instance_group"][0]["count"] == 1
     assert {key: add(server, key, **END) for key in pids} == {k: [v, 2] for k, v in pids.items()}

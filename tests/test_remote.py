@@ -18,8 +18,8 @@ import pytest
 from google.protobuf import text_format
 from harness import (
     EXAMPLES,
-    PATIENCE,
     ROOT,
+    WAIT_SECONDS,
     despina,
     eventually,
     floats,
@@ -92,7 +92,7 @@ class Other(service_pb2_grpc.GRPCInferenceServiceServicer):
                 response.outputs.add(name="text_output", datatype="BYTES", shape=[1])
                 response.outputs[0].contents.bytes_contents.append(text.encode())
             elif b"hang" in self.request.raw_input_contents[0]:
-                self.gone.wait(PATIENCE)
+                self.gone.wait(WAIT_SECONDS)
             elif b"fail" in self.request.raw_input_contents[0]:
                 yield service_pb2.ModelStreamInferResponse(error_message="out of luck")
             yield service_pb2.ModelStreamInferResponse(infer_response=response)
@@ -276,7 +276,7 @@ def test_a_structured_parameter_reaches_the_model_decoded(server):
 )
 def test_the_examples(server, example, ending):
     command = [EXAMPLES / example[0], server.address["gRPC"], *example[1:]]
-    assert subprocess.check_output(command, text=True, timeout=PATIENCE).endswith(ending)
+    assert subprocess.check_output(command, text=True, timeout=WAIT_SECONDS).endswith(ending)
     assert server.http.get_system_shared_memory_status() == []
 
 

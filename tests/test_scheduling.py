@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from harness import GATED, ONE_INSTANCE, PATIENCE, eventually, floats, write_model
+from harness import GATED, ONE_INSTANCE, WAIT_SECONDS, eventually, floats, write_model
 from limits import exceeds
 
 ZERO = {"X": floats([0])}
@@ -21,7 +21,7 @@ def gated(start, repository, batching, *flags):
 
 
 def is_unavailable(future):
-    return future.exception(PATIENCE).status() == "StatusCode.UNAVAILABLE"
+    return future.exception(WAIT_SECONDS).status() == "StatusCode.UNAVAILABLE"
 
 
 def test_a_queue_timeout_fires_while_the_instance_is_still_busy(start, repository):
@@ -41,7 +41,7 @@ def test_exactly_max_queue_size_requests_wait(start, repository):
     assert all(is_unavailable(future) for future in futures if future.done())
     assert server.pending("gated") == 2
     busy.release()
-    assert sum(future.exception(PATIENCE) is None for future in futures) == 2
+    assert sum(future.exception(WAIT_SECONDS) is None for future in futures) == 2
     assert server.metric("request_failure", "gated", 'reason="REJECTED"') == 3
 
 
@@ -65,7 +65,7 @@ def test_requests_in_one_batch_each_get_the_outputs_that_they_named(start, repos
     a = server.grpc.submit("two", {"X": floats([1])}, outputs=server.grpc.wanted("A"))
     b = server.grpc.submit("two", {"X": floats([5])}, outputs=server.grpc.wanted("B"))
     for future, name, value in [(a, "A", -1), (b, "B", 10)]:
-        result = future.result(PATIENCE)
+        result = future.result(WAIT_SECONDS)
         assert [output.name for output in result.get_response().outputs] == [name]
         assert result.as_numpy(name).tolist() == [[value]]
     assert server.statistics("two")["execution_count"] == 1
@@ -78,7 +78,7 @@ def test_an_output_with_the_wrong_number_of_rows_fails_its_whole_batch(start, re
     server = start()
     futures = [server.grpc.submit("squash", {"X": floats([value])}) for value in (1, 2)]
     for future in futures:
-        assert "has shape [1, 1] for a batch of 2" in str(future.exception(PATIENCE))
+        assert "has shape [1, 1] for a batch of 2" in str(future.exception(WAIT_SECONDS))
 
 
 def test_values_that_fail_the_model_do_not_fail_the_rest_of_their_batch(start, repository):
@@ -86,13 +86,13 @@ def test_values_that_fail_the_model_do_not_fail_the_rest_of_their_batch(start, r
     write_model(repository, "lookup", text, PAIRS)
     server = start()
     bad, good = (server.grpc.submit("lookup", {"X": np.int64([[at]])}) for at in (9, 1))
-    assert "out of data bounds" in str(bad.exception(PATIENCE))
-    assert good.result(PATIENCE).as_numpy("Y").tolist() == [[20]]
+    assert "out of data bounds" in str(bad.exception(WAIT_SECONDS))
+    assert good.result(WAIT_SECONDS).as_numpy("Y").tolist() == [[20]]
 
 
 def abandon_by_deadline(server, x):
     futures = [server.grpc.submit("gated", {"X": x}, client_timeout=0.3) for _ in range(100)]
-    assert {f.exception(PATIENCE).status() for f in futures} == {"StatusCode.DEADLINE_EXCEEDED"}
+    assert {f.exception(WAIT_SECONDS).status() for f in futures} == {"StatusCode.DEADLINE_EXCEEDED"}
 
 
 def abandon_by_hanging_up(server, x):
@@ -117,7 +117,7 @@ def test_abandoned_requests_never_run_and_hold_no_memory(start, repository, batc
         eventually(lambda: server.pending("gated") == 0)
         assert server.resources()["megabytes"] < 300
     busy.release()
-    busy.result(PATIENCE)
+    busy.result(WAIT_SECONDS)
     assert server.grpc.y("gated", floats([-1])).tolist() == [[-1]]
     assert server.statistics("gated")["execution_count"] == 2
     assert server.metric("request_failure", "gated", 'reason="CANCELED"') > 0
@@ -147,5 +147,5 @@ def test_instances_run_side_by_side(start, repository):
     write_model(repository, "gated", GATED, "instance_group [{ count: 1 }, { count: 1 }]")
     server = start()
     busy = server.occupy("gated")
-    assert server.grpc.y("gated", floats([-2]), client_timeout=PATIENCE).tolist() == [[-2]]
+    assert server.grpc.y("gated", floats([-2]), client_timeout=WAIT_SECONDS).tolist() == [[-2]]
     assert not busy.done()

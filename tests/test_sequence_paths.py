@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 from clusters import Cluster, await_workers, frozen
-from harness import PATIENCE, Server, eventually, floats, json_body
+from harness import WAIT_SECONDS, Server, eventually, floats, json_body
 from pythons import (
     COUNT,
     DECOUPLED,
@@ -105,7 +105,7 @@ class Sequence:
         return self.server.grpc.submit(self.model, {"X": floats(*x)}, **options)
 
     def step(self, *x, **options):
-        return reported(self.submit(*x, **options).result(PATIENCE))
+        return reported(self.submit(*x, **options).result(WAIT_SECONDS))
 
     def post(self, x, verb="infer"):
         body = {"X": x} if verb == "generate" else {"inputs": [x]}
@@ -148,9 +148,9 @@ def test_a_step_that_fails_ends_its_sequence(sequence, fault):
     elif fault == "generate":
         assert sequence.post("x", "generate") == 400
     elif fault == "parameter":
-        assert sequence.submit(4, parameters={"a": "JSON:{"}).exception(PATIENCE)
+        assert sequence.submit(4, parameters={"a": "JSON:{"}).exception(WAIT_SECONDS)
     else:
-        assert sequence.submit(*[4, 4] if fault == "shape" else [RAISE]).exception(PATIENCE)
+        assert sequence.submit(*[4, 4] if fault == "shape" else [RAISE]).exception(WAIT_SECONDS)
     sequence.assert_ended()
 
 
@@ -167,7 +167,7 @@ def test_a_step_that_is_cancelled_on_its_way_ends_its_sequence(sequence):
     client.stop_stream(cancel_requests=True)
     eventually(lambda: sequence.failures() == before + 2)
     sequence.gate.touch()
-    assert reported(held.result(PATIENCE)) == [2, HOLD]
+    assert reported(held.result(WAIT_SECONDS)) == [2, HOLD]
     sequence.assert_ended()
 
 
@@ -178,7 +178,7 @@ def test_a_step_that_meets_a_full_queue_ends_its_sequence(servers):
     calls += [sequence.submit(4) for _ in range(65)]
     eventually(lambda: any(call.done() for call in calls))
     sequence.gate.touch()
-    wait(calls, PATIENCE)
+    wait(calls, WAIT_SECONDS)
     assert ["queue is full" in str(call.exception()) for call in calls if call.exception()] == [
         True
     ]
@@ -189,7 +189,7 @@ def test_a_step_that_meets_a_full_queue_ends_its_sequence(servers):
 def test_a_sequence_goes_on_after_its_model_has_declined_a_step(servers, path):
     sequence = Sequence(servers, path)
     sequence.step(2, sequence_start=True)
-    assert "declined" in str(sequence.submit(DECLINE).exception(PATIENCE))
+    assert "declined" in str(sequence.submit(DECLINE).exception(WAIT_SECONDS))
     assert sequence.step(4) == [2, 4]
 
 
@@ -207,7 +207,7 @@ def test_a_step_that_finds_its_model_unloaded_ends_its_sequence(servers, path):
     sequence = Sequence(servers, path)
     sequence.step(2, sequence_start=True)
     sequence.server.grpc.unload_model(sequence.model, headers=sequence.headers)
-    assert "unloaded" in str(sequence.submit(4).exception(PATIENCE))
+    assert "unloaded" in str(sequence.submit(4).exception(WAIT_SECONDS))
     sequence.server.grpc.load_model(sequence.model, headers=sequence.headers)
     sequence.assert_ended()
 
@@ -231,10 +231,10 @@ def test_a_step_that_a_gateway_refuses_during_a_reload_ends_its_sequence(
     with ThreadPoolExecutor(1) as pool:
         reload = pool.submit(worker.grpc.load_model, "direct")
         for sequence in sequences:
-            assert sequence.submit(4, 4).exception(PATIENCE)
-            assert sequence.submit(6).exception(PATIENCE)
+            assert sequence.submit(4, 4).exception(WAIT_SECONDS)
+            assert sequence.submit(6).exception(WAIT_SECONDS)
             wait([reload], 0.01)
-        reload.result(PATIENCE)
+        reload.result(WAIT_SECONDS)
     sequences[0].assert_ended()
 
 
@@ -261,7 +261,7 @@ def test_a_step_that_fails_ends_the_sequence_that_it_would_have_been_moved_to(
             config.write(parameter("edition", 2))
         server.grpc.load_model("moved")
     assert Sequence({"worker": server}, "worker/direct", id=sequence.id + 1000).step(4) == [2, 4]
-    assert sequence.submit(4, 4).exception(PATIENCE)
+    assert sequence.submit(4, 4).exception(WAIT_SECONDS)
     sequence.assert_ended()
 
 
@@ -310,7 +310,7 @@ def test_a_step_that_cannot_reach_its_worker_ends_its_sequence(cluster, reposito
     (home,) = (worker for worker in workers.values() if worker.metric("request_success", "direct"))
     with frozen(home):
         await_workers(gateway, 1, "direct")
-        assert sequence.submit(4).exception(PATIENCE)
+        assert sequence.submit(4).exception(WAIT_SECONDS)
     await_workers(gateway, 2, "direct")
     sequence.assert_ended()
 
@@ -322,7 +322,9 @@ def test_a_step_runs_though_its_output_is_not_asked_for(start, repository):
     server = start()
     sequence = Sequence({"worker": server}, "worker/forked")
     sequence.step(2, sequence_start=True)
-    assert sequence.submit(4, outputs=server.grpc.wanted("Y")).result(PATIENCE).as_numpy("Y") == 4
+    assert (
+        sequence.submit(4, outputs=server.grpc.wanted("Y")).result(WAIT_SECONDS).as_numpy("Y") == 4
+    )
     assert sequence.step(6) == [2, 4, 6]
 
 
@@ -344,7 +346,9 @@ def test_a_correlation_id_on_stateless_models_outlasts_an_error(start, repositor
         server.grpc.y("count", floats(0), sequence_id=1, sequence_start=True)
         for _ in range(2):
             assert server.grpc.y("count", floats(2), sequence_id=2) == 0
-            assert server.grpc.submit("count", {"X": floats(-1)}, sequence_id=2).exception(PATIENCE)
+            assert server.grpc.submit("count", {"X": floats(-1)}, sequence_id=2).exception(
+                WAIT_SECONDS
+            )
 
 
 def test_a_remote_model_may_answer_its_steps_only_once_the_last_has_come(
@@ -384,7 +388,7 @@ def test_steps_that_wait_at_a_gateway_end_when_their_model_has_no_worker(cluster
     sequence.step(2, sequence_start=True)
     with frozen(worker):
         calls = [sequence.submit(4) for _ in range(20)]
-        assert not wait(calls, PATIENCE).not_done
+        assert not wait(calls, WAIT_SECONDS).not_done
     assert all(call.exception() for call in calls)
 
 

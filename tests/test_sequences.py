@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from clusters import await_workers
-from harness import PATIENCE, despina, eventually, floats, write_model
+from harness import WAIT_SECONDS, despina, eventually, floats, write_model
 from limits import exceeds
 from pythons import DECOUPLED, reported, streaming, workers, write_ensemble, write_python
 
@@ -41,11 +41,11 @@ def submit(server, key, x, **flags):
 
 
 def add(server, key, x, **flags):
-    return reported(submit(server, key, x, **flags).result(PATIENCE))
+    return reported(submit(server, key, x, **flags).result(WAIT_SECONDS))
 
 
 def refusal(server, key, x=1, **flags):
-    return str(submit(server, key, x, **flags).exception(PATIENCE))
+    return str(submit(server, key, x, **flags).exception(WAIT_SECONDS))
 
 
 def test_direct_keeps_each_sequence_in_its_row(start, repository):
@@ -101,7 +101,7 @@ def test_the_backlog_is_bounded_and_never_keeps_out_an_end(start, repository):
     waiting[0].call.cancel()
     eventually(lambda: server.pending("m") == 1)
     assert add(server, "first", 1, **END)[0] == 2
-    assert reported(waiting[1].result(PATIENCE))[0] == 2
+    assert reported(waiting[1].result(WAIT_SECONDS))[0] == 2
     assert "sequence_id" in refusal(server, 0)
 
 
@@ -120,7 +120,7 @@ def test_a_sequence_that_fills_the_queue_keeps_out_no_other(
         return server.grpc.submit(model, {"X": floats([x])}, sequence_id=key, **flags)
 
     for key in ("calm", "seated"):
-        step(key, **START).result(PATIENCE)
+        step(key, **START).result(WAIT_SECONDS)
     flood = [step(flooder, **START) if flooder == "backlogged" else step(flooder, -1)]
     eventually(lambda: server.pending("m") == 1 or (folder / "go.waiting").exists())
     while not any(call.done() for call in flood):
@@ -128,7 +128,7 @@ def test_a_sequence_that_fills_the_queue_keeps_out_no_other(
         flood.append(step(flooder))
         eventually(lambda before=before: flood[-1].done() or server.pending("m") > before)
     assert "queue is full" in str(flood[-1].exception())
-    assert reported(step("calm").result(PATIENCE))[0] == 2
+    assert reported(step("calm").result(WAIT_SECONDS))[0] == 2
 
 
 def test_a_sequence_is_not_idle_while_its_step_is_on_its_way(start, repository, tmp_path):
@@ -165,9 +165,12 @@ def test_a_sequence_that_would_miss_a_step_or_its_state_is_ended(start, reposito
         queued.append(submit(server, "a", 1))
         eventually(lambda: server.pending("m") == len(queued))
     queued[0].call.cancel()
-    assert "earlier request of the sequence was cancelled" in str(queued[1].exception(PATIENCE))
+    assert "earlier request of the sequence was cancelled" in str(queued[1].exception(WAIT_SECONDS))
     (folder / "go").touch()
-    assert (reported(running.result(PATIENCE))[0], "not open" in refusal(server, "a")) == (-1, True)
+    assert (reported(running.result(WAIT_SECONDS))[0], "not open" in refusal(server, "a")) == (
+        -1,
+        True,
+    )
 
     add(server, "b", 1, **START)
     os.kill(*workers(server), signal.SIGKILL)
@@ -205,7 +208,7 @@ def test_implicit_state_begins_from_a_file_and_may_grow(
             assert arrival().as_numpy("Y").tolist() == [
                 [factor * key * count for factor in [7, 8, *[key] * count]]
             ]
-    assert submit(server, 1, 1, **START).result(PATIENCE).as_numpy("Y").tolist() == [[7, 8, 1]]
+    assert submit(server, 1, 1, **START).result(WAIT_SECONDS).as_numpy("Y").tolist() == [[7, 8, 1]]
 
 
 def test_an_iterative_request_comes_again_until_the_model_has_done(start, repository):

@@ -12,8 +12,8 @@ import pytest
 from harness import (
     GATED,
     ONE_INSTANCE,
-    PATIENCE,
     UNBATCHED,
+    WAIT_SECONDS,
     eventually,
     floats,
     identity,
@@ -114,8 +114,8 @@ def test_a_region_that_shrinks_under_a_running_model_fails_only_its_request(serv
     source.truncate(0)
     target.truncate(0)
     busy.release()
-    assert all("has shrunk" in str(future.exception(PATIENCE)) for future in futures[:2])
-    np.testing.assert_array_equal(futures[2].result(PATIENCE).as_numpy("Y"), zeros - 1)
+    assert all("has shrunk" in str(future.exception(WAIT_SECONDS)) for future in futures[:2])
+    np.testing.assert_array_equal(futures[2].result(WAIT_SECONDS).as_numpy("Y"), zeros - 1)
 
 
 def test_a_region_can_be_unregistered_the_moment_its_response_arrives(server, client):
@@ -141,7 +141,7 @@ def test_unregistering_waits_for_the_requests_that_use_the_region(server):
         busy.release()
         unregistering.result(), repeated.result()
     assert region.read(1, 32).tolist() == [-7]
-    assert future.exception(PATIENCE) is None
+    assert future.exception(WAIT_SECONDS) is None
 
 
 def test_an_input_that_is_passed_on_survives_an_output_that_overwrites_it(start, repository):

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from harness import PATIENCE, eventually, floats, json_body
+from harness import WAIT_SECONDS, eventually, floats, json_body
 from pythons import reported, streaming, write_python
 from test_sequence_paths import HISTORY, LOCAL, populate
 from tritonclient.utils import InferenceServerException
@@ -48,7 +48,7 @@ def test_sequences_go_on_over_every_path_and_the_server_exits_with_the_last(
         assert server.post("uneven", json_body([2], parameters={"sequence_id": 98}))[0] == 503
         for id, model in sequences:
             assert step(server.http, model, id, 12, sequence_end=True)[4:] == [8, 10, 12]
-        assert server.process.wait(PATIENCE) == 0
+        assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def write_history(repository, idle_seconds):
@@ -61,7 +61,7 @@ def test_an_abandoned_sequence_holds_the_server_only_until_its_idle_limit(reposi
     server = start("--exit-timeout-secs=600")
     step(server.grpc, "m", 1, 0, sequence_start=True)
     server.process.send_signal(signal.SIGTERM)
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0
 
 
 def test_an_open_sequence_holds_the_server_only_until_the_exit_timeout(repository, start):
@@ -69,5 +69,5 @@ def test_an_open_sequence_holds_the_server_only_until_the_exit_timeout(repositor
     server = start("--exit-timeout-secs=1")
     step(server.grpc, "m", 1, 0, sequence_start=True)
     server.process.send_signal(signal.SIGTERM)
-    assert server.process.wait(PATIENCE) != 0
+    assert server.process.wait(WAIT_SECONDS) != 0
     assert "model 'm' was still busy" in server.log()

@@ -10,7 +10,7 @@ import threading
 import uuid
 
 import pytest
-from harness import PATIENCE, PROGRAMS, UNBATCHED, eventually, floats, free_ports, graph, times
+from harness import PROGRAMS, UNBATCHED, WAIT_SECONDS, eventually, floats, free_ports, graph, times
 from limits import exceeds
 from pythons import write_ensemble
 from tritonclient.utils import InferenceServerException
@@ -182,7 +182,7 @@ def test_too_many_objects_or_a_silent_store_fail_the_load(start):
         def do_GET(self):
             if "list-type" not in self.path:
                 asked.append(self.path)
-                return is_over.wait(PATIENCE)
+                return is_over.wait(WAIT_SECONDS)
             fields = "<Size>1</Size><LastModified>2026-01-01T00:00:00Z</LastModified>"
             name, count = ("many", 100_001) if "many" in self.path else ("silent", 1)
             entries = [

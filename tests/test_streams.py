@@ -7,7 +7,7 @@ import time
 import grpc
 import numpy as np
 import pytest
-from harness import PATIENCE, UNBATCHED, eventually, floats, identity, message, write_model
+from harness import UNBATCHED, WAIT_SECONDS, eventually, floats, identity, message, write_model
 from limits import exceeds, held_megabytes
 from pythons import DECOUPLED, write_python
 from tritonclient.grpc import service_pb2_grpc
@@ -57,7 +57,7 @@ class Stream:
         """Returns once the server has taken all but what fits in its window."""
         self.write(requests)
         self.outbox.put(None)
-        assert self.is_written.wait(PATIENCE)
+        assert self.is_written.wait(WAIT_SECONDS)
 
     def read_all(self):
         """Returns each answer's id with its size or error, and the call's status."""
@@ -100,7 +100,7 @@ def test_a_sequence_without_a_slot_waits_in_order_and_starves_no_other(ear):
 
 
 def test_answers_with_ids_pass_a_sequence_that_waits_for_their_slot(ear):
-    stream = Stream(ear, timeout=PATIENCE)
+    stream = Stream(ear, timeout=WAIT_SECONDS)
     stream.write([step(key, 0, 9, id=f"{key}/0") for key in (1, 2, 3)])
     assert [next(stream.call).infer_response.id for _ in range(2)] == ["1/0", "2/0"]
     for at in range(1, 9):
@@ -111,7 +111,7 @@ def test_answers_with_ids_pass_a_sequence_that_waits_for_their_slot(ear):
     assert [value(response) for response in stream.call] == list(range(1, 10))
 
 
-@exceeds("What a gRPC stream holds", megabytes=900)
+@exceeds("Data that a gRPC stream holds", megabytes=900)
 @pytest.mark.parametrize("unread_floats", [1, 2 * MEBIBYTE])
 def test_a_sequence_that_fills_the_stream_while_it_has_no_slot_is_refused(ear, unread_floats):
     stream = Stream(ear)
@@ -157,7 +157,7 @@ def test_a_model_that_is_loading_holds_up_no_other_on_its_stream(start, reposito
     assert stream.read_all() == ([("slow", 4), ("echo", 4)], grpc.StatusCode.OK)
 
 
-@exceeds("What a gRPC stream holds", megabytes=450)
+@exceeds("Data that a gRPC stream holds", megabytes=450)
 @pytest.mark.parametrize("count", [230, 1000])
 def test_a_client_that_writes_before_it_reads_is_answered_or_refused(start, repository, count):
     write_model(repository, "echo", identity(), UNBATCHED)
@@ -184,7 +184,7 @@ def settled(read):
     return counts[-1]
 
 
-@exceeds("What a gRPC stream holds", megabytes=450)
+@exceeds("Data that a gRPC stream holds", megabytes=450)
 def test_requests_wait_while_their_large_answers_would_go_unread(start, repository):
     write_model(repository, "expand", EXPAND, UNBATCHED)
     server = start()
@@ -196,7 +196,7 @@ def test_requests_wait_while_their_large_answers_would_go_unread(start, reposito
     assert stream.read_all() == ([("", 16 * MEBIBYTE)] * 60, grpc.StatusCode.OK)
 
 
-@exceeds("What a gRPC stream holds", megabytes=500)
+@exceeds("Data that a gRPC stream holds", megabytes=500)
 def test_answers_that_are_larger_than_expected_and_unread_become_errors(
     start, repository, tmp_path
 ):
@@ -266,7 +266,7 @@ def answer(self, request):
     requests[1].model_version = "9"
     with grpc.insecure_channel(start().address["gRPC"]) as channel:
         stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        responses = stub.ModelStreamInfer(iter(requests), PATIENCE)
+        responses = stub.ModelStreamInfer(iter(requests), WAIT_SECONDS)
         eventually(gates[1].with_suffix(".waiting").exists)
         for gate in gates:
             gate.touch()

@@ -5,7 +5,16 @@ import json
 
 import pytest
 from clusters import await_workers
-from harness import PATIENCE, UNBATCHED, eventually, floats, graph, identity, json_body, write_model
+from harness import (
+    UNBATCHED,
+    WAIT_SECONDS,
+    eventually,
+    floats,
+    graph,
+    identity,
+    json_body,
+    write_model,
+)
 from pythons import write_python
 from tritonclient.utils import InferenceServerException
 
@@ -131,4 +140,4 @@ def test_what_a_model_gives_after_a_cancellation_is_not_cached(start, repository
     eventually((folder / "1/asked").exists)
     first.call.cancel()
     eventually(lambda: server.metric("request_failure", "partial"))
-    assert server.grpc.submit("partial", {"X": floats(7)}).result(PATIENCE).as_numpy("Y") == [7]
+    assert server.grpc.submit("partial", {"X": floats(7)}).result(WAIT_SECONDS).as_numpy("Y") == [7]

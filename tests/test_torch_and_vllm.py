@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PATIENCE, ROOT, eventually, floats
+from harness import ROOT, WAIT_SECONDS, eventually, floats
 from huggingface_hub import hf_hub_download
 from llms import user
 from pythons import parameter, streaming, texts, workers, write_config, write_ensemble, write_python
@@ -95,7 +95,7 @@ def test_pytorch_takes_each_format_and_naming_and_batches(start, repository, tmp
             {name: floats([x if name == a else 1]) for name in inputs.split()} for x in (5, 9)
         ]
         futures = [server.grpc.submit(name, request) for request in requests]
-        assert [future.result(PATIENCE).as_numpy(difference).item() for future in futures] == [
+        assert [future.result(WAIT_SECONDS).as_numpy(difference).item() for future in futures] == [
             4,
             8,
         ], name
@@ -244,4 +244,4 @@ def test_vllm_serves_its_own_tensors_and_openais_api(start, repository):
     eventually(lambda: server.grpc.is_model_ready("m"), 600)
     assert client.chat.completions.create(**chat).choices[0].message.content.endswith("Paris.")
     server.process.terminate()
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(WAIT_SECONDS) == 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import ONE_INSTANCE, PATIENCE, eventually, write_model
+from harness import ONE_INSTANCE, WAIT_SECONDS, eventually, write_model
 
 # This model does some milliseconds of work, and answers k times its input.
 SLOW = """(float[n, 1] X) => (float[n, 1] Y) <int64[2] size = {900, 900}, float k = {%d}> {
@@ -25,7 +25,9 @@ SETTLED = {
 def crowd(server, model):
     inputs = [np.full((1, 1), at, np.float32) for at in range(40)]
     futures = [server.grpc.submit(model, {"X": x}) for x in inputs]
-    assert [future.result(PATIENCE).as_numpy("Y")[0, 0] for future in futures] == [*range(0, 80, 2)]
+    assert [future.result(WAIT_SECONDS).as_numpy("Y")[0, 0] for future in futures] == [
+        *range(0, 80, 2)
+    ]
     return server.log()
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from clusters import Nats, metric, write_llm
-from harness import PATIENCE, Server
+from harness import WAIT_SECONDS, Server
 
 from .call import CallError, Violation
 from .connection import Connection, credentials
@@ -20,7 +20,7 @@ from .remote_models import REMOTE_KEY
 ADMIN_KEY = "key-of-the-administrator"
 QUEUE_SIZE = 64
 # Seconds after which a start or a load is taken to hang.
-LOAD_PATIENCE = 4 * PATIENCE
+LOAD_WAIT_SECONDS = 4 * WAIT_SECONDS
 # Two models of which an on-demand site can hold only one. Their KV memory is never touched.
 FILLERS = ("filler0", "filler1")
 MEMORY_BUDGET = "1500M"
@@ -38,7 +38,7 @@ class Editions:
 
 async def until(check, what):
     """Waits until a check holds. The check may block."""
-    deadline = time.monotonic() + LOAD_PATIENCE
+    deadline = time.monotonic() + LOAD_WAIT_SECONDS
     while not await asyncio.to_thread(check):
         if time.monotonic() > deadline:
             raise Violation("a wait without an end", f"waiting for {what}")
@@ -159,7 +159,7 @@ class Deployment:
 
     def common_flags(self):
         flags = ["--threads=2", f"--max-queue-size={QUEUE_SIZE}"]
-        flags.append(f"--exit-timeout-secs={PATIENCE}")
+        flags.append(f"--exit-timeout-secs={WAIT_SECONDS}")
         if any(self.scenario.keys):
             flags += [f"--api-key={key}" for key in [*self.scenario.keys, REMOTE_KEY]]
             flags.append(f"--admin-key={ADMIN_KEY}")

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import time
 
-from harness import PATIENCE
+from harness import WAIT_SECONDS
 
 from .call import CallError, ConnectionLost, Violation
-from .deployment import LOAD_PATIENCE, QUEUE_SIZE, Deployment
+from .deployment import LOAD_WAIT_SECONDS, QUEUE_SIZE, Deployment
 from .reference import Reference
 
 # Ordinary callers together stay well within every queue, so that only a flood can fill one.
 MAX_WEIGHT = QUEUE_SIZE // 2
 # Seconds within which every request must end, even while others do. A whole round takes a few, so
 # a request that needs more is starving.
-TIME_LIMIT = 2 * PATIENCE
+TIME_LIMIT = 2 * WAIT_SECONDS
 
 
 class Run:
@@ -73,13 +73,13 @@ class Run:
             async with self.patience("a stream to end"):
                 await connection.end_streams()
         for fault in this.faults:
-            async with self.patience(f"the recovery from {fault}", LOAD_PATIENCE):
+            async with self.patience(f"the recovery from {fault}", LOAD_WAIT_SECONDS):
                 await fault.recover(self)
         if this.faults and this is not self.scenario.rounds[-1]:
             await self.deployment.settle()
 
     @contextlib.asynccontextmanager
-    async def patience(self, what, seconds=PATIENCE):
+    async def patience(self, what, seconds=WAIT_SECONDS):
         """Times out only when no call at all has ended for a long time. Slowness is no fault."""
         try:
             async with asyncio.timeout(seconds) as timeout:
@@ -91,7 +91,7 @@ class Run:
             self.timeouts.discard(timeout)
 
     def renew_patience(self):
-        deadline = asyncio.get_running_loop().time() + PATIENCE
+        deadline = asyncio.get_running_loop().time() + WAIT_SECONDS
         for timeout in self.timeouts:
             if not timeout.expired() and timeout.when() < deadline:
                 timeout.reschedule(deadline)
@@ -103,7 +103,7 @@ class Run:
         self.note(f"{fault} begins")
         self.striking += 1
         try:
-            async with self.patience(str(fault), LOAD_PATIENCE):
+            async with self.patience(str(fault), LOAD_WAIT_SECONDS):
                 await fault.strike(self)
         except CallError as error:
             raise Violation("an error that nothing allows", f"in {fault}: {error}") from None

@@ -3,6 +3,7 @@
 //! This crate must never know of models, requests or protocols.
 
 pub mod byte_size;
+pub mod child_call;
 pub mod installation;
 pub mod memory;
 pub mod spelling;

@@ -16,6 +16,7 @@ use async_nats::{
     jetstream::{self, ErrorCode, context::RequestErrorKind, response::Response},
 };
 use despina_tensor::{Error, Result};
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use tokio::{
@@ -44,40 +45,42 @@ pub struct Bus {
 impl NatsOptions {
     /// Connects to NATS, and checks that the account may use JetStream. The error's kind is
     /// `Unavailable` if another attempt may succeed.
-    pub async fn connect(&self) -> Result<Bus> {
-        let (servers, options) = self.parse()?;
-        let (reconnections, reconnected) = watch::channel(None);
-        let was_lost = AtomicBool::new(false);
-        let options = options.event_callback(move |event| {
-            match event {
-                Event::Connected => {
-                    tracing::info!("connected to NATS");
-                    if was_lost.load(Relaxed) {
-                        reconnections.send_replace(Some(Instant::now()));
+    pub fn connect(&self) -> BoxFuture<'_, Result<Bus>> {
+        Box::pin(async move {
+            let (servers, options) = self.parse()?;
+            let (reconnections, reconnected) = watch::channel(None);
+            let was_lost = AtomicBool::new(false);
+            let options = options.event_callback(move |event| {
+                match event {
+                    Event::Connected => {
+                        tracing::info!("connected to NATS");
+                        if was_lost.load(Relaxed) {
+                            reconnections.send_replace(Some(Instant::now()));
+                        }
                     }
+                    Event::Disconnected => {
+                        tracing::warn!("lost NATS; going on with the known members");
+                        was_lost.store(true, Relaxed);
+                    }
+                    Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
+                    other => tracing::debug!("NATS: {other}"),
                 }
-                Event::Disconnected => {
-                    tracing::warn!("lost NATS; going on with the known members");
-                    was_lost.store(true, Relaxed);
-                }
-                Event::ServerError(error) => tracing::warn!("NATS says: {error}"),
-                other => tracing::debug!("NATS: {other}"),
+                std::future::ready(())
+            });
+            let client =
+                options.connect(&servers[..]).await.map_err(|error| self.connect_error(&error))?;
+            if lacks_jetstream(&client).await {
+                return Err(Error::unsupported(format!(
+                    "NATS at {self} has no JetStream for this account; start nats-server with --jetstream, enable it for the account, or give a leaf node the default_js_domain of a hub that has it"
+                )));
             }
-            std::future::ready(())
-        });
-        let client =
-            options.connect(&servers[..]).await.map_err(|error| self.connect_error(&error))?;
-        if lacks_jetstream(&client).await {
-            return Err(Error::unsupported(format!(
-                "NATS at {self} has no JetStream for this account; start nats-server with --jetstream, enable it for the account, or give a leaf node the default_js_domain of a hub that has it"
-            )));
-        }
-        Ok(Bus {
-            client,
-            namespace: self.namespace.clone(),
-            servers: servers.into(),
-            reconnected,
-            replica_attempts: Arc::default(),
+            Ok(Bus {
+                client,
+                namespace: self.namespace.clone(),
+                servers: servers.into(),
+                reconnected,
+                replica_attempts: Arc::default(),
+            })
         })
     }
 

@@ -3,6 +3,9 @@
 //!
 //! The server and the client both use this crate. It must never know what a model is or what a call
 //! carries: it treats models as names, and calls as bytes.
+//!
+//! Connecting and the calls to JetStream return boxed futures. Otherwise each crate that awaits them
+//! would compile their `async_nats` code again.
 
 mod buckets;
 mod connection;

@@ -8,7 +8,10 @@ use std::time::Duration;
 use async_nats::jetstream::stream::{Config, StorageType};
 use bytes::Bytes;
 use despina_tensor::{Error, Result};
-use futures_util::{Stream, StreamExt, TryStreamExt, future::try_join_all};
+use futures_util::{
+    Stream, StreamExt, TryStreamExt,
+    future::{BoxFuture, try_join_all},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Bus, connection::with_timeout};
@@ -79,40 +82,58 @@ impl Bus {
     }
 
     /// Stores or renews a card in the members' bucket, where it expires after [`Card::LIFETIME`].
-    pub async fn register(&self, card: &Card) -> Result<()> {
-        let config =
-            Config { max_age: Card::LIFETIME, storage: StorageType::Memory, ..Config::default() };
-        let bucket = self.open_or_create_bucket("members", config).await?;
-        with_timeout(bucket.put(card.id.to_string(), card.encode())).await.map(drop)
+    pub fn register(&self, card: Card) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let config = Config {
+                max_age: Card::LIFETIME,
+                storage: StorageType::Memory,
+                ..Config::default()
+            };
+            let bucket = self.open_or_create_bucket("members", config).await?;
+            with_timeout(bucket.put(card.id.to_string(), card.encode())).await.map(drop)
+        })
     }
 
     /// Deletes a member's card from the bucket.
-    pub async fn deregister(&self, id: u64) -> Result<()> {
-        let bucket = with_timeout(self.open_bucket("members")).await?;
-        with_timeout(bucket.delete(id.to_string())).await
+    pub fn deregister(&self, id: u64) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            let bucket = with_timeout(self.open_bucket("members")).await?;
+            with_timeout(bucket.delete(id.to_string())).await
+        })
     }
 
     /// Returns the cards in the members' bucket, skipping any that cannot be parsed.
-    pub async fn members(&self) -> Result<Vec<Card>> {
-        let bucket = with_timeout(self.open_bucket("members")).await.map_err(|error| {
-            error.context(format_args!("no member of namespace '{}' was found", self.namespace))
-        })?;
-        let keys = with_timeout(bucket.keys()).await?;
-        let keys: Vec<String> = with_timeout(keys.try_collect()).await?;
-        let cards = with_timeout(try_join_all(keys.into_iter().map(|key| bucket.get(key)))).await?;
-        Ok(cards.iter().flatten().filter_map(|card| serde_json::from_slice(card).ok()).collect())
+    pub fn members(&self) -> BoxFuture<'_, Result<Vec<Card>>> {
+        Box::pin(async move {
+            let bucket = with_timeout(self.open_bucket("members")).await.map_err(|error| {
+                error.context(format_args!("no member of namespace '{}' was found", self.namespace))
+            })?;
+            let keys = with_timeout(bucket.keys()).await?;
+            let keys: Vec<String> = with_timeout(keys.try_collect()).await?;
+            let cards =
+                with_timeout(try_join_all(keys.into_iter().map(|key| bucket.get(key)))).await?;
+            Ok(cards
+                .iter()
+                .flatten()
+                .filter_map(|card| serde_json::from_slice(card).ok())
+                .collect())
+        })
     }
 
     /// Returns the cluster's secret as NATS holds it. If NATS holds none, `ours` becomes the
     /// secret.
-    pub async fn share_secret(&self, ours: &[u8]) -> Result<Bytes> {
-        let bucket = self.open_or_create_bucket("secret", Config::default()).await?;
-        if let Some(stored) = with_timeout(bucket.get(SECRET_KEY)).await? {
-            return Ok(stored);
-        }
-        // Of several members that start together, only one can create the key. All read it back.
-        let created = with_timeout(bucket.create(SECRET_KEY, Bytes::copy_from_slice(ours))).await;
-        let stored = with_timeout(bucket.get(SECRET_KEY)).await?;
-        stored.ok_or_else(|| created.err().unwrap_or(Error::unavailable("NATS lost the secret")))
+    pub fn share_secret<'a>(&'a self, ours: &'a [u8]) -> BoxFuture<'a, Result<Bytes>> {
+        Box::pin(async move {
+            let bucket = self.open_or_create_bucket("secret", Config::default()).await?;
+            if let Some(stored) = with_timeout(bucket.get(SECRET_KEY)).await? {
+                return Ok(stored);
+            }
+            // Of several members that start together, only one can create the key. All read it back.
+            let created =
+                with_timeout(bucket.create(SECRET_KEY, Bytes::copy_from_slice(ours))).await;
+            let stored = with_timeout(bucket.get(SECRET_KEY)).await?;
+            stored
+                .ok_or_else(|| created.err().unwrap_or(Error::unavailable("NATS lost the secret")))
+        })
     }
 }

@@ -3,11 +3,15 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use despina_bus::{Bus, Card, NatsOptions, Role, tunnel::Listener};
+use despina_bus::{
+    Bus, Card, NatsOptions, Role,
+    tunnel::{CallHandler, Listener},
+};
 use despina_core::Models;
 use despina_plane::{DataPlaneService, Receiver, ReferenceOwner};
 use despina_proto::cluster::worker_server::{SERVICE_NAME, WorkerServer};
 use despina_tensor::{ErrorKind, Result};
+use futures_util::future::LocalBoxFuture;
 use http::{Request, Response};
 use tokio::{
     task::JoinSet,
@@ -117,11 +121,20 @@ impl ClusterMember {
             tasks: Default::default(),
             listener: Default::default(),
         };
-        match &member.kind {
-            MemberKind::Gateway(gateway) => gateway.start(&member.bus, GRACE_PERIOD).await?,
-            MemberKind::Worker(worker) => worker.start().await,
-        }
+        member.start().await?;
         Ok(Arc::new(member))
+    }
+
+    /// Starts the tasks of the member's role. The future is boxed so that those tasks are compiled
+    /// in this crate, and not in `despina-cli`, which is optimised for size.
+    fn start(&self) -> LocalBoxFuture<'_, Result<()>> {
+        Box::pin(async move {
+            match &self.kind {
+                MemberKind::Gateway(gateway) => gateway.start(&self.bus, GRACE_PERIOD).await?,
+                MemberKind::Worker(worker) => worker.start().await,
+            }
+            Ok(())
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -136,12 +149,9 @@ impl ClusterMember {
     }
 
     /// Joins the cluster. `handle` answers the gRPC calls that clients send over NATS.
-    pub async fn announce<F: Future<Output = Response<Body>> + Send + 'static>(
-        self: &Arc<Self>,
-        handle: impl Fn(Request<http_body_util::Full<Bytes>>) -> F + Send + 'static,
-    ) -> Result<()> {
+    pub async fn announce(self: &Arc<Self>, handle: CallHandler) -> Result<()> {
         let _ = self.listener.set(Listener::start(&self.bus, self.card.id, handle).await?);
-        if let Err(error) = self.bus.register(&self.card()).await {
+        if let Err(error) = self.bus.register(self.card()).await {
             tracing::warn!("clients that use NATS cannot find this member yet: {error}");
         }
         let mut tasks = self.tasks.lock();
@@ -169,7 +179,7 @@ impl ClusterMember {
                 Err(error) => shared = Err(error),
             }
         }
-        self.bus.register(&self.card()).await.and(shared)
+        self.bus.register(self.card()).await.and(shared)
     }
 
     /// After a load or an unload, returns once requests through a gateway can no longer reach the

@@ -8,6 +8,7 @@ use despina_v2::{
     GrpcCall, GrpcEndpoint, GrpcFrontend, GrpcOptions, Principal, Server, StreamFlowState,
 };
 use despina_web::Peer;
+use futures_util::future;
 use http_body_util::Full;
 use hyper::{
     HeaderMap, Request, Response,
@@ -44,16 +45,16 @@ impl GrpcService {
         &self,
         data_plane_address: &str,
         request: Request<Full<Bytes>>,
-    ) -> impl Future<Output = Response<Body>> + use<> {
+    ) -> future::BoxFuture<'static, Response<Body>> {
         let frontend =
             GrpcFrontend::detached(Arc::clone(&self.server), &self.options, data_plane_address);
         let route = routes::find(request.uri().path());
         let observed = self.observe(route, &request);
         let response = self.dispatch(&frontend, route, &observed, None, request);
-        async move {
+        Box::pin(async move {
             let Ok(response) = observed.answer(response).await;
             response.map(Body::new)
-        }
+        })
     }
 
     /// Returns the frontend for the calls of one connection.

@@ -7,6 +7,7 @@
 use std::{future::pending, io, sync::Arc, thread};
 
 use despina_tensor::{Error, Result};
+use futures_util::future::LocalBoxFuture;
 use tokio::{
     runtime::{Builder, Handle, Runtime},
     sync::watch,
@@ -30,8 +31,17 @@ struct NetworkThread {
 /// these has been dropped.
 pub(crate) struct ShutdownSignal(watch::Receiver<bool>);
 
+/// Runs a command's main future on this thread, with the tasks that it spawns. This does not wait
+/// for blocking work, such as a load, that is still under way when the future ends.
+pub fn run_on_this_thread(main: LocalBoxFuture<'_, Result<()>>) -> Result<()> {
+    let runtime = new_runtime()?;
+    let outcome = runtime.block_on(main);
+    runtime.shutdown_background();
+    outcome
+}
+
 /// Makes a runtime that runs on the thread that calls it.
-pub fn new_runtime() -> Result<Runtime> {
+fn new_runtime() -> Result<Runtime> {
     Builder::new_current_thread().enable_all().build().map_err(cannot_start)
 }
 

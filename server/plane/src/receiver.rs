@@ -11,6 +11,7 @@ use bytes::Bytes;
 use despina_tensor::{
     Buffer, BufferMut, Device, DeviceMemory, Error, Lease, Memory, Region, Result, Segment,
 };
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -173,52 +174,64 @@ impl Receiver {
     }
 
     /// Copies a tensor over a gRPC stream, into memory that counts against the budget.
-    async fn fetch(&self, descriptor: &Descriptor, owner: &Connection) -> Result<Bytes> {
-        let byte_size = descriptor.byte_size;
-        let limit = self.max_bytes;
-        let pages =
-            u32::try_from(byte_size.div_ceil(PAGE_BYTES)).ok().filter(|_| byte_size <= limit);
-        let pages = pages.ok_or_else(|| {
+    fn fetch<'a>(
+        &'a self,
+        descriptor: &'a Descriptor,
+        owner: &'a Connection,
+    ) -> BoxFuture<'a, Result<Bytes>> {
+        Box::pin(async move {
+            let byte_size = descriptor.byte_size;
+            let limit = self.max_bytes;
+            let pages =
+                u32::try_from(byte_size.div_ceil(PAGE_BYTES)).ok().filter(|_| byte_size <= limit);
+            let pages = pages.ok_or_else(|| {
             Error::invalid(format!("the tensor has {byte_size} bytes, over the limit of {limit}; raise --max-reference-bytes"))
         })?;
-        let permit = Arc::clone(&self.budget).try_acquire_many_owned(pages).map_err(|_| {
+            let permit = Arc::clone(&self.budget).try_acquire_many_owned(pages).map_err(|_| {
             Error::unavailable(format!(
                 "other tensors take up the limit of {limit} bytes for references; try again later, or raise --max-reference-bytes"
             ))
         })?;
-        let mut chunks = owner.fetch(descriptor).await?;
-        let mut copy = BufferMut::try_with_capacity(byte_size)?;
-        let mut received = 0;
-        while let Some(chunk) = await_owner(descriptor, chunks.message()).await? {
-            received += chunk.data.len();
-            // An owner that sends too much, or empty chunks without end, must not keep us here.
-            if received > byte_size || chunk.data.is_empty() {
-                break;
+            let mut chunks = owner.fetch(descriptor).await?;
+            let mut copy = BufferMut::try_with_capacity(byte_size)?;
+            let mut received = 0;
+            while let Some(chunk) = await_owner(descriptor, chunks.message()).await? {
+                received += chunk.data.len();
+                // An owner that sends too much, or empty chunks without end, must not keep us here.
+                if received > byte_size || chunk.data.is_empty() {
+                    break;
+                }
+                copy.extend_from_slice(&chunk.data);
             }
-            copy.extend_from_slice(&chunk.data);
-        }
-        if received != byte_size {
-            return Err(wrong_size(descriptor, received));
-        }
-        Ok(Bytes::from_owner(BudgetedBytes { bytes: copy.freeze(), _permit: permit }))
+            if received != byte_size {
+                return Err(wrong_size(descriptor, received));
+            }
+            Ok(Bytes::from_owner(BudgetedBytes { bytes: copy.freeze(), _permit: permit }))
+        })
     }
 }
 
 /// Opens a tensor on its owner's GPU through CUDA IPC. Returns `None` if this process cannot use
 /// that GPU, or if any step fails, so that the caller falls back on a stream.
-async fn import_from_gpu(descriptor: &Descriptor, uuid: u128, owner: &Connection) -> Option<Lease> {
-    let device = spawn_blocking(move || Device::find(uuid)).await.ok()?.ok()?;
-    let mut hold = owner.hold(descriptor).await.ok()?;
-    let message = await_owner(descriptor, hold.message()).await.ok()??;
-    let handle = message.raw_handle[..].try_into().ok()?;
-    let byte_size = descriptor.byte_size as u64;
-    let import = move || DeviceMemory::import(device, &handle, byte_size);
-    let memory = spawn_blocking(import).await.ok()?.ok()?;
-    // From here on it is the open `Hold` call, and not the offer, that keeps the memory alive.
-    owner.release(descriptor).await.ok()?;
-    // The region closes the IPC handle first and then the call, upon which the owner frees the
-    // memory. The mutex only makes the stream `Sync`.
-    Some(Region::new("reference", Memory::Device(memory)).into_lease(Mutex::new(hold)))
+fn import_from_gpu<'a>(
+    descriptor: &'a Descriptor,
+    uuid: u128,
+    owner: &'a Connection,
+) -> BoxFuture<'a, Option<Lease>> {
+    Box::pin(async move {
+        let device = spawn_blocking(move || Device::find(uuid)).await.ok()?.ok()?;
+        let mut hold = owner.hold(descriptor).await.ok()?;
+        let message = await_owner(descriptor, hold.message()).await.ok()??;
+        let handle = message.raw_handle[..].try_into().ok()?;
+        let byte_size = descriptor.byte_size as u64;
+        let import = move || DeviceMemory::import(device, &handle, byte_size);
+        let memory = spawn_blocking(import).await.ok()?.ok()?;
+        // From here on it is the open `Hold` call, and not the offer, that keeps the memory alive.
+        owner.release(descriptor).await.ok()?;
+        // The region closes the IPC handle first and then the call, upon which the owner frees the
+        // memory. The mutex only makes the stream `Sync`.
+        Some(Region::new("reference", Memory::Device(memory)).into_lease(Mutex::new(hold)))
+    })
 }
 
 /// Unmaps segments that have not been used lately, until none is left or the receiver is dropped.

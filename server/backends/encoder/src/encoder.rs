@@ -102,10 +102,16 @@ fn run_native(
 
 /// Checks that a vector has the model's number of dimensions, and no value that is NaN or infinite.
 pub fn check_vector(vector: &[f32], encoding: &Encoding) -> Result<()> {
-    if vector.len() == encoding.dimensions && vector.iter().all(|value| value.is_finite()) {
-        return Ok(());
+    let (actual, expected) = (vector.len(), encoding.dimensions);
+    if actual != expected {
+        return Err(Error::internal(format!(
+            "the model's output has {actual} values, not {expected}"
+        )));
     }
-    Err(Error::internal(
-        "the model's output is not finite; its weights may be damaged, so download them again",
-    ))
+    if !vector.iter().all(|value| value.is_finite()) {
+        return Err(Error::internal(
+            "the model's output is not finite; its weights may be damaged, so download them again",
+        ));
+    }
+    Ok(())
 }

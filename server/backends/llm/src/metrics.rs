@@ -90,7 +90,7 @@ impl Metrics {
             ),
             (
                 "despina_llm_speculated_tokens_total",
-                "Tokens that were guessed, or forced by a grammar",
+                "Draft tokens that were proposed, or forced by a grammar",
                 Counter(self.draft_tokens),
             ),
             (

@@ -15,7 +15,7 @@ use despina_proto::cluster::{Header, Piece};
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 pub(crate) use self::caller::{CallError, call};
-pub use self::server::Listener;
+pub use self::server::{CallHandler, Listener};
 use crate::Bus;
 
 /// Marks the response to a call that the member did not take, so that the client tries another.

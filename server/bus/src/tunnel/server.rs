@@ -9,11 +9,11 @@ use std::{
     },
 };
 
-use async_nats::Client;
+use async_nats::{Client, Subscriber};
 use bytes::Bytes;
 use despina_proto::cluster::{Parcel, Piece};
 use despina_tensor::{Error, Result};
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::BoxFuture};
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
@@ -33,6 +33,10 @@ use crate::{Bus, connection::with_timeout};
 /// The number of calls that may be open at once. Further calls are refused.
 const MAX_CALLS: usize = 8192;
 const MAX_PIECE_BYTES: usize = 128 << 10;
+
+/// The function that answers a gRPC call.
+pub type CallHandler =
+    Box<dyn Fn(Request<Full<Bytes>>) -> BoxFuture<'static, Response<Body>> + Send>;
 
 /// The open calls by their reply subjects. Removing a call's sender cancels the call.
 type OpenCalls = Mutex<HashMap<String, watch::Sender<Acknowledgement>>>;
@@ -54,12 +58,13 @@ pub struct Listener {
 impl Listener {
     /// Subscribes to the member's subject, and passes each call to `handle`. This goes on for as
     /// long as the runtime lasts, even if the listener is dropped.
-    pub async fn start<F: Future<Output = Response<Body>> + Send + 'static>(
-        bus: &Bus,
-        member: u64,
-        handle: impl Fn(Request<Full<Bytes>>) -> F + Send + 'static,
-    ) -> Result<Self> {
-        let mut messages = with_timeout(bus.client.subscribe(subject(bus, member))).await?;
+    pub async fn start(bus: &Bus, member: u64, handle: CallHandler) -> Result<Self> {
+        let messages = with_timeout(bus.client.subscribe(subject(bus, member))).await?;
+        Ok(Self::spawn(bus, messages, handle))
+    }
+
+    /// Starts the task that answers the calls in `messages`.
+    fn spawn(bus: &Bus, mut messages: Subscriber, handle: CallHandler) -> Self {
         let client = bus.client.clone();
         let calls = Arc::<OpenCalls>::default();
         let is_accepting = Arc::new(AtomicBool::new(true));
@@ -114,7 +119,7 @@ impl Listener {
                 });
             }
         });
-        Ok(listener)
+        listener
     }
 
     /// Refuses new calls from now on, so that their clients go to another member. The steps of

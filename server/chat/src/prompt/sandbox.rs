@@ -2,13 +2,12 @@
 //! harm. A limit on steps is not enough: it cannot stop a template that doubles a string forty times.
 
 use std::{
-    io::{self, Read, Write},
-    process::{Command, Stdio},
-    sync::mpsc,
-    thread,
+    io::{self, Write},
+    process::Command,
     time::Duration,
 };
 
+use despina_base::child_call::ChildCall;
 use despina_tensor::{Error, Result};
 use despina_text::template;
 
@@ -35,9 +34,10 @@ impl Sandbox {
             )));
         }
         let input = serde_json::to_vec(&(source, variables)).expect("the variables are JSON");
-        let output = self.run_child(input).map_err(|error| {
+        let child = ChildCall::start(&mut self.0(), input).map_err(|error| {
             Error::unavailable(format!("cannot start a process for the chat template: {error}"))
         })?;
+        let output = child.wait(Self::TIME).unwrap_or_default();
         match serde_json::from_slice::<Result<String, String>>(&output) {
             Ok(outcome) => outcome.map_err(Error::invalid),
             Err(_) => Err(Error::invalid(format!(
@@ -46,29 +46,6 @@ impl Sandbox {
                 Self::MEMORY_BYTES >> 20
             ))),
         }
-    }
-
-    /// Runs a child process on `input`, and returns its output. The output is empty or cut short if
-    /// the child died or ran out of time.
-    fn run_child(&self, input: Vec<u8>) -> io::Result<Vec<u8>> {
-        let mut child =
-            self.0().stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
-        let pipes = child.stdin.take().zip(child.stdout.take());
-        let (sender, receiver) = mpsc::channel();
-        // A pipe has no timeout, so another thread uses the pipes while this one keeps the time.
-        let exchange = move || {
-            let (mut stdin, mut stdout) = pipes?;
-            stdin.write_all(&input).ok()?;
-            drop(stdin);
-            let mut output = Vec::new();
-            stdout.read_to_end(&mut output).ok()?;
-            sender.send(output).ok()
-        };
-        let spawned = thread::Builder::new().spawn(exchange);
-        let output = spawned.map(|_| receiver.recv_timeout(Self::TIME).unwrap_or_default());
-        let _ = child.kill();
-        let _ = child.wait();
-        output
     }
 }
 

@@ -5,7 +5,7 @@ use std::{path::PathBuf, time::Duration};
 use clap::Args;
 use despina_base::text_file;
 use despina_client::{Builder, Client};
-use despina_net::threads::new_runtime;
+use despina_net::threads::run_on_this_thread;
 use despina_plane::Credentials;
 use despina_tensor::{Error, Result};
 
@@ -40,13 +40,13 @@ impl ConnectionFlags {
     /// Connects to the server, and runs `work` with the client until it is done.
     pub fn with_client(&self, work: impl AsyncFnOnce(&Client) -> Result<()>) -> Result<()> {
         let builder = self.client_builder()?;
-        new_runtime()?.block_on(async {
+        run_on_this_thread(Box::pin(async {
             let client = builder.connect().await.map_err(|error| {
                 Error::unavailable(error.to_string())
                     .with_advice("--url takes a server's gRPC port, or a cluster's NATS")
             })?;
             work(&client).await
-        })
+        }))
     }
 
     fn client_builder(&self) -> Result<Builder> {

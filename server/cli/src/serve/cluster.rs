@@ -114,7 +114,8 @@ impl ClusterMembership {
     /// Tells the cluster of this member, and begins to answer gRPC calls over NATS.
     pub async fn announce(&self, grpc: Arc<GrpcService>) -> Result<()> {
         let address = self.advertised_address.clone();
-        self.member.announce(move |request| grpc.handle_from_nats(&address, request)).await?;
+        let handle = move |request| grpc.handle_from_nats(&address, request);
+        self.member.announce(Box::new(handle)).await?;
         print_line(format_args!("Joined the cluster as {}", self.member.name()));
         Ok(())
     }

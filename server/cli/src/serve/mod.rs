@@ -11,7 +11,7 @@ use std::{sync::Arc, thread, time::Duration};
 
 use despina_cluster::ChangeNotifier;
 use despina_core::{Models, repository::Repository, settings::LogSettings, trace::TraceSettings};
-use despina_net::threads::{NetworkThreads, new_runtime};
+use despina_net::threads::{NetworkThreads, run_on_this_thread};
 use despina_telemetry::log;
 use despina_tensor::{Error, Result};
 use despina_v2::{References, Server};
@@ -36,18 +36,14 @@ pub fn run(flags: ServeFlags) -> Result<()> {
     let _ = Arc::unwrap_or_clone(despina_plane::pem::provider()).install_default();
     despina_core::after_unload(allocator::return_memory_soon);
     let cpu_budget = flags.threads.map_or_else(available_threads, usize::from);
-    let runtime = new_runtime()?;
-    let outcome = runtime.block_on(async {
+    run_on_this_thread(Box::pin(async {
         let changes = ChangeNotifier::default();
         let traces = flags.traces.start_exporters(&flags.id)?;
         let server = build_server(&flags, log, Arc::clone(&traces.settings), cpu_budget, &changes)?;
         let outcome = serve(&flags, Arc::new(server), cpu_budget, changes).await;
         traces.shut_down().await;
         outcome
-    });
-    // A load that is still under way must not hold up the exit.
-    runtime.shutdown_background();
-    outcome
+    }))
 }
 
 /// Opens the repositories, and builds the state that the frontends act on. No model is loaded yet.

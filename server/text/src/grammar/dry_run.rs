@@ -5,17 +5,15 @@
 //! itself is thrown away.
 
 use std::{
-    io::{self, Read, Write},
+    io::{self, Write},
     path::PathBuf,
-    process::{Child, Command, Stdio},
-    sync::{
-        atomic::{AtomicBool, Ordering::Relaxed},
-        mpsc,
-    },
+    process::Command,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
 
+use despina_base::child_call::ChildCall;
 use despina_tensor::{Error, Result};
 use llguidance::toktrie::TokTrie;
 use procfs_core::{FromRead, process::Stat};
@@ -67,10 +65,8 @@ impl ReducedVocabulary {
 
 /// A child process that is compiling a grammar. Dropping this kills the child.
 pub(super) struct DryRun {
-    child: Child,
+    child: ChildCall,
     started: Instant,
-    /// Receives all of the child's standard output, once the child has closed it.
-    output: mpsc::Receiver<Vec<u8>>,
 }
 
 impl DryRun {
@@ -79,39 +75,16 @@ impl DryRun {
         let cannot_start = |error: io::Error| {
             Error::unavailable(format!("cannot start a process to compile it in: {error}"))
         };
-        let mut child = Command::new(own_program().map_err(cannot_start)?)
-            .arg(SUBCOMMAND)
-            // The allocator's usual first reservation would be over the child's limit.
-            .env("MIMALLOC_ARENA_RESERVE", "32MiB")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .map_err(cannot_start)?;
-        let pipes = child.stdin.take().zip(child.stdout.take());
-        let (sender, receiver) = mpsc::channel();
-        // From here on, an early return drops `run` and so kills the child.
-        let run = Self { child, started: Instant::now(), output: receiver };
-        // The pipes block, so they get a thread of their own while the caller watches the clock.
-        let exchange = move || {
-            let (mut stdin, mut stdout) = pipes?;
-            stdin.write_all(&input).ok()?;
-            drop(stdin);
-            let mut output = Vec::new();
-            stdout.read_to_end(&mut output).ok()?;
-            sender.send(output).ok()
-        };
-        thread::Builder::new().name("grammar".to_owned()).spawn(exchange).map_err(cannot_start)?;
-        Ok(run)
+        let mut command = Command::new(own_program().map_err(cannot_start)?);
+        // The allocator's usual first reservation would be over the child's limit.
+        command.arg(SUBCOMMAND).env("MIMALLOC_ARENA_RESERVE", "32MiB");
+        let child = ChildCall::start(&mut command, input).map_err(cannot_start)?;
+        Ok(Self { child, started: Instant::now() })
     }
 
     /// Returns whether the grammar compiled, or `None` if the child still runs after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<()>> {
-        let output = match self.output.recv_timeout(timeout) {
-            Ok(output) => output,
-            Err(mpsc::RecvTimeoutError::Timeout) => return None,
-            Err(mpsc::RecvTimeoutError::Disconnected) => Vec::new(),
-        };
+        let output = self.child.wait(timeout)?;
         Some(match serde_json::from_slice::<Result<(), String>>(&output) {
             Ok(result) => result.map_err(Error::invalid),
             // A child that went over a limit was ended before it wrote a result.
@@ -123,17 +96,10 @@ impl DryRun {
     pub fn cpu_time(&self) -> Duration {
         /// Linux reports CPU time in ticks of this length on every machine.
         const TICK_MILLISECONDS: u64 = 10;
-        match Stat::from_file(format!("/proc/{}/stat", self.child.id())) {
+        match Stat::from_file(format!("/proc/{}/stat", self.child.process_id())) {
             Ok(stat) => Duration::from_millis((stat.utime + stat.stime) * TICK_MILLISECONDS),
             Err(_) => self.started.elapsed(),
         }
-    }
-}
-
-impl Drop for DryRun {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
     }
 }
 

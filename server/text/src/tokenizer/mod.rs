@@ -54,7 +54,8 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// Parses the content of a tokenizer.json, and turns off its padding and truncation.
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let mut inner = catch_panic(|| tokenizers::Tokenizer::from_bytes(json))?;
+        // `from_bytes` is generic, and would compile the whole parser again in this crate.
+        let mut inner = catch_panic(|| str::from_utf8(json)?.parse::<tokenizers::Tokenizer>())?;
         catch_panic(|| inner.with_padding(None).with_truncation(None).map(drop))?;
         Ok(Self {
             pieces: Pieces::from_tokenizer(&inner)?.into(),
@@ -79,9 +80,7 @@ impl Tokenizer {
     /// Returns the tokenizer as a tokenizer.json. An external tokenizer has no such form.
     pub fn to_json(&self) -> Result<Vec<u8>> {
         match &*self.implementation {
-            TokenizerImpl::HuggingFace(inner) => {
-                catch_panic(|| inner.to_string(false)).map(String::into_bytes)
-            }
+            TokenizerImpl::HuggingFace(inner) => catch_panic(|| Ok(serde_json::to_vec(inner)?)),
             TokenizerImpl::External(_) => Err(Error::unsupported(
                 "only llama.cpp has its tokenizer's rules; put a tokenizer.json beside the file",
             )),

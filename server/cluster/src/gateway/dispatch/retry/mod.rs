@@ -120,9 +120,9 @@ impl RetryPolicy {
     pub fn after_attempt(&mut self, outcome: CallOutcome, facts: AttemptFacts) -> RetryDecision {
         match outcome {
             CallOutcome::Finished(last) => RetryDecision::Finish(last),
-            CallOutcome::Prefilled => {
-                RetryDecision::Fail(Error::internal("the worker ended before each choice had"))
-            }
+            CallOutcome::Prefilled => RetryDecision::Fail(Error::internal(
+                "the worker ended its stream before each choice had finished",
+            )),
             CallOutcome::Refused(error) => self.after_refusal(error, facts),
             CallOutcome::Lost(error) => self.after_loss(error, facts),
             CallOutcome::SequenceNotFound(error) if facts.has_passed_gate => {

@@ -81,7 +81,11 @@ fn check(position: SequencePosition, history: &[Happening], expected: &[&str]) {
 #[test]
 fn a_worker_must_end_the_whole_request() {
     check(Outside, &[Accepted, Finished], &["finish"]);
-    check(Outside, &[Accepted, EndedEarly], &["the worker ended before each choice had"]);
+    check(
+        Outside,
+        &[Accepted, EndedEarly],
+        &["the worker ended its stream before each choice had finished"],
+    );
 }
 
 #[test]
