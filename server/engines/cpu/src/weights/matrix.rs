@@ -57,9 +57,10 @@ impl PackedMatrix {
         let input = &input[..outputs.len() * self.input_row_length()];
         let prefetch = prefetch.map(|location| arena.strip(location));
         matmul::multiply(isa, arena.strip(*location), input, outputs, prefetch);
-        if let Some(bias) = bias {
+        // The compiler can see that a copy of the bias overlaps no row, and so it adds in vectors.
+        if let Some(bias) = bias.as_deref().copied() {
             for row in outputs {
-                kernels::add(row, &**bias);
+                kernels::add(row, &bias);
             }
         }
     }
