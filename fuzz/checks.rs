@@ -17,12 +17,12 @@ pub fn config_text(data: &[u8]) {
     let from_json = ConfigDraft::from_json("", &String::from_utf8_lossy(data));
     let from_text = ConfigDraft::from_text("", data);
     for mut draft in [from_text, from_json].into_iter().flatten() {
-        assert!(config::as_written(&draft.config).is_object());
+        assert!(config::to_written_json(&draft.config).is_object());
         config::check_as_written(&mut draft);
         if !draft.has_errors() {
             config::check_completed(&mut draft);
         }
-        assert!(config::as_served(&draft.config).is_object());
+        assert!(config::to_served_json(&draft.config).is_object());
     }
 }
 

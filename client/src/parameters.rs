@@ -12,7 +12,7 @@ pub(crate) const FINAL_RESPONSE: &str = "triton_final_response";
 /// and then the value's JSON.
 const JSON_PREFIX: &str = "JSON:";
 
-pub(crate) fn encode(
+pub(crate) fn encode_all(
     values: impl IntoIterator<Item = (String, Value)>,
 ) -> BTreeMap<String, InferParameter> {
     values
@@ -24,7 +24,8 @@ pub(crate) fn encode(
 fn encode_value(value: Value) -> ParameterChoice {
     match value {
         Value::Bool(value) => ParameterChoice::BoolParam(value),
-        // A string that begins with the prefix is sent as JSON, so that it arrives unchanged.
+        // A string that begins with the prefix goes to the next arm, which wraps it so that it
+        // arrives unchanged.
         Value::String(text) if !text.starts_with(JSON_PREFIX) => ParameterChoice::StringParam(text),
         other => {
             if let Some(number) = other.as_i64() {

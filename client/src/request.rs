@@ -171,7 +171,7 @@ impl Request {
             match input {
                 Input::Reference(reference) => {
                     let descriptor = reference.descriptor.to_string().into();
-                    parameters = parameters::encode([(
+                    parameters = parameters::encode_all([(
                         despina_plane::REFERENCE_PARAMETER.to_owned(),
                         descriptor,
                     )]);
@@ -218,7 +218,7 @@ impl Request {
         message.model_name = self.model;
         message.model_version = version_string(self.version);
         message.id = self.id;
-        message.parameters = parameters::encode(self.parameters);
+        message.parameters = parameters::encode_all(self.parameters);
         Ok((message, memory))
     }
 }
@@ -230,7 +230,7 @@ fn shared_memory_parameters(lease: &Lease) -> BTreeMap<String, InferParameter> {
         ("offset", lease.offset().into()),
         ("byte_size", lease.byte_size().into()),
     ];
-    parameters::encode(values.map(|(key, value)| (format!("shared_memory_{key}"), value)))
+    parameters::encode_all(values.map(|(key, value)| (format!("shared_memory_{key}"), value)))
 }
 
 /// Writes a version as the protocol does, where an empty string leaves the choice to the server.

@@ -32,7 +32,10 @@ pub struct CheckFlags {
 pub fn run(flags: &CheckFlags) -> Result<()> {
     let path = &flags.path;
     if flags.json {
-        print_line(format_args!("{:#}", config::as_written(&ConfigDraft::from_file(path)?.config)));
+        print_line(format_args!(
+            "{:#}",
+            config::to_written_json(&ConfigDraft::from_file(path)?.config)
+        ));
         return Ok(());
     }
     log::start_blocking(log::default_options())?;

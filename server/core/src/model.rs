@@ -37,7 +37,7 @@ pub struct Model {
     /// The instances behind the scheduler, if the backend uses [`crate::scheduler::start`].
     pub(crate) instances: Option<SchedulerHandle>,
     pub(crate) text: Option<TextInterface>,
-    pub(crate) alive: ModelLease,
+    pub(crate) lease: ModelLease,
     pub(crate) cache: Option<Arc<ModelCache>>,
     /// The files that the model was loaded from, or `None` for a proxy model.
     pub(crate) files: Option<LoadedFiles>,
@@ -106,7 +106,7 @@ impl Model {
             scheduler: Arc::clone(&self.scheduler),
             instances: self.instances.clone(),
             text: self.text.clone(),
-            alive: self.alive.clone(),
+            lease: self.lease.clone(),
             cache: self.cache.clone(),
             files: self.files.clone(),
         }
@@ -114,7 +114,7 @@ impl Model {
 
     /// Returns whether the two are one running model, with at most another config.
     pub(crate) fn is_continued_by(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.alive.0, &other.alive.0)
+        Arc::ptr_eq(&self.lease.0, &other.lease.0)
     }
 
     pub fn statefulness(&self) -> Statefulness {
@@ -208,7 +208,7 @@ impl Model {
 
     /// Returns the memory that the model's backend has reported.
     pub fn byte_size(&self) -> usize {
-        self.alive.0.byte_size()
+        self.lease.0.byte_size()
     }
 
     /// Returns whether only the table of models holds it, and unloading it would take nothing from a caller.

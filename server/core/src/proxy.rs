@@ -54,8 +54,8 @@ impl Model {
         signature.takes_batch_of_one = takes_batch_of_one;
         signature.keeps_order = keeps_order;
         let signature = Arc::new(signature);
-        let alive = ModelLease::default();
-        let StartedModel { engine, scheduler, text } = start(alive.clone());
+        let lease = ModelLease::default();
+        let StartedModel { engine, scheduler, text } = start(lease.clone());
         let load_duration = Duration::ZERO;
         Ok(Self {
             version,
@@ -67,7 +67,7 @@ impl Model {
             scheduler: scheduler.into(),
             instances: None,
             text,
-            alive,
+            lease,
             cache: None,
             files: None,
         })

@@ -79,7 +79,7 @@ impl Signature {
         let spec = |name: &str, data_type, dims, reshape: &Option<ModelTensorReshape>| {
             Ok::<_, Error>(TensorSpec {
                 name: name.into(),
-                data_type: config::data_type(data_type)
+                data_type: config::tensor_data_type(data_type)
                     .ok_or_else(|| Error::invalid(format!("'{name}' has no data_type")))?,
                 dims: with_batch(dims),
                 reshape: reshape.as_ref().map(|reshape| with_batch(&reshape.shape)),

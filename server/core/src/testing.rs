@@ -34,7 +34,7 @@ pub fn tuned_model(
 ) -> Model {
     let config = config(more);
     let folder = Path::new("");
-    let alive = ModelLease::default();
+    let lease = ModelLease::default();
     let signature = Arc::new(Signature::new(&config, folder).unwrap());
     let limits = QueueLimits { requests: 100, bytes: 1 << 20 };
     let context = StartContext {
@@ -44,8 +44,8 @@ pub fn tuned_model(
         version: 1,
         limits,
         limiter: None,
-        alive: &alive,
-        lanes: &Arc::default(),
+        lease: &lease,
+        sequence_lanes: &Arc::default(),
         cancellation: &Default::default(),
         handover: &Default::default(),
     };
@@ -60,7 +60,7 @@ pub fn tuned_model(
         scheduler: scheduler.into(),
         instances: None,
         text: None,
-        alive,
+        lease,
         cache: None,
         files: None,
     }

@@ -141,7 +141,7 @@ impl LoadPlan for EncoderPlan {
         }
         let (engine_name, mut encoder) =
             LoadedEncoder::load(checkpoint, head, backend.isa, backend.threads, settings.quantize)?;
-        context.alive.add_bytes(encoder.weight_bytes());
+        context.lease.add_bytes(encoder.weight_bytes());
         warm_up(&mut encoder, &encoding)?;
 
         let max_batch_tokens =

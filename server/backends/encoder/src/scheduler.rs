@@ -41,7 +41,7 @@ impl EncoderScheduler {
         threads::spawn("tokenizer", move || {
             tokenizer_loop::run(&jobs, &to_batch_loop, &tokenizer_encoding);
         })?;
-        let model_lease = context.alive.clone();
+        let model_lease = context.lease.clone();
         threads::spawn(context.signature.name(), move || {
             BatchLoop::new(encoder, encoding, max_batch_tokens).run(&tokenized_requests);
             // The model counts as in memory until the loop has ended and freed the weights.

@@ -51,7 +51,7 @@ impl EngineClient {
         let language = Arc::clone(&core.language);
         let metrics = Arc::clone(&core.metrics);
         let kv_events = core.kv_events.clone();
-        let lease = context.alive.clone();
+        let lease = context.lease.clone();
         let (sender, messages) = mpsc::channel();
         let thread = threads.spawn(context.signature.name(), move || {
             engine_loop::run(core, &messages);

@@ -56,7 +56,7 @@ impl LoadPlan for LlmPlan {
             identity,
             reservation,
         } = load()?;
-        context.alive.add_bytes(weight_bytes + kv_bytes);
+        context.lease.add_bytes(weight_bytes + kv_bytes);
         warm_up(&mut *engine, isa, &language)?;
 
         let description = format!(

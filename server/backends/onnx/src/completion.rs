@@ -139,7 +139,7 @@ fn check_implicit(
 ) {
     for ImplicitTensor { name, data_type, path } in implicit {
         let problem = match ports.find(name) {
-            Some(port) if port.data_type().ok() == config::data_type(*data_type) => continue,
+            Some(port) if port.data_type().ok() == config::tensor_data_type(*data_type) => continue,
             Some(port) => {
                 format!("is {} in the config, but {port} in the graph", data_type.as_str_name())
             }
@@ -248,7 +248,7 @@ impl DeclaredTensor<'_> {
             return draft.error(&self.path("name"), message);
         };
         match port.data_type() {
-            Ok(actual) => self.reconcile_data_type(draft, port, config::written_data_type(actual)),
+            Ok(actual) => self.reconcile_data_type(draft, port, config::config_data_type(actual)),
             Err(description) => {
                 let message = format!(
                     "{kind} '{name}' is {description}, which the v2 protocol cannot carry; export the model with a plain tensor there"
@@ -270,7 +270,7 @@ impl DeclaredTensor<'_> {
         actual: despina_proto::DataType,
     ) {
         let stated = despina_proto::DataType::try_from(*self.data_type).unwrap_or_default();
-        if config::data_type(stated).is_none() {
+        if config::tensor_data_type(stated).is_none() {
             if draft.may_complete {
                 *self.data_type = actual.into();
             }

@@ -67,7 +67,7 @@ impl LoadPlan for OnnxPlan {
                 (RtenEngine::NAME.to_owned(), with_batching(config, vec![opened; gpus.len()]))
             }
         };
-        context.alive.add_bytes(self.estimated_bytes(config));
+        context.lease.add_bytes(self.estimated_bytes(config));
 
         // On the CPU, the scheduler may tune what the config has left open.
         let is_on_cpu = gpus.iter().all(Option::is_none);
@@ -116,7 +116,7 @@ impl OnnxPlan {
         // Keeping the snapshot would double the memory of every model, though few are ever that busy.
         // So the files are read again, and the digest shows whether they still hold the same model.
         let digest = loaded.digest().ok()?;
-        let alive = context.alive.clone();
+        let lease = context.lease.clone();
         let load = move || {
             let changed = || Error::unavailable("its files have changed since it was loaded");
             let file = ModelFile::read(&path).map_err(|_| changed())?;
@@ -127,7 +127,7 @@ impl OnnxPlan {
             }
             let on_cpu = vec![None; count];
             let opened = OrtInstance::open_all(runtime, &snapshot, &graph, &options, &on_cpu)?;
-            alive.add_bytes(snapshot.byte_size() as usize);
+            lease.add_bytes(snapshot.byte_size() as usize);
             Ok(with_batching(&config, opened))
         };
         Some(SingleThreadInstances { count, load: Box::new(load) })

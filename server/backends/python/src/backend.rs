@@ -191,7 +191,7 @@ impl Backend for PythonBackend {
             &draft.config,
             &version_folder,
         )?;
-        let joins_batches = script.is_built_in_pytorch();
+        let is_built_in_pytorch = script.is_built_in_pytorch();
         let execution_timeout = match parameter(&draft.config, TIMEOUT_PARAMETER) {
             Some(seconds) => parse_timeout(seconds)?,
             None => self.options.execution_timeout,
@@ -243,7 +243,7 @@ impl Backend for PythonBackend {
         for file in downloaded_files.values() {
             draft.track_file(Path::new(file));
         }
-        draft.runs_own_code = !joins_batches;
+        draft.runs_own_code = !is_built_in_pytorch;
         draft.late_files = launcher.services.modules.lock().files.clone();
         launcher.import_model(&worker, FileView::Original, None)?;
         if draft.may_complete {
@@ -257,7 +257,7 @@ impl Backend for PythonBackend {
             import_time: started_at.elapsed(),
             engine,
             execution_timeout,
-            joins_batches,
+            is_built_in_pytorch,
             downloaded_files,
         })))
     }
@@ -314,7 +314,7 @@ fn check_script(draft: &mut ConfigDraft, worker: &WorkerGuard, script: &Script) 
 
 /// Replaces the config with what the model's `auto_complete_config` returns, if it has that method.
 fn auto_complete_config(draft: &mut ConfigDraft, worker: &WorkerGuard) -> Result<()> {
-    let written = config::as_served(&draft.config).to_string();
+    let written = config::to_served_json(&draft.config).to_string();
     let completed: Option<String> = worker.run_command("complete", [written], None)?;
     if let Some(json) = completed {
         draft.config = ConfigDraft::from_json("what auto_complete_config gave", &json)?.config;

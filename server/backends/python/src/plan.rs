@@ -37,8 +37,9 @@ pub struct PythonPlan {
     /// The interpreter's version and path, for the log.
     pub engine: String,
     pub execution_timeout: Option<Duration>,
-    /// Whether the model takes a batch as concatenated tensors, rather than as a list of requests.
-    pub joins_batches: bool,
+    /// Whether this is the built-in PyTorch backend. It takes a batch as concatenated tensors,
+    /// rather than as a list of requests, and makes no BLS requests.
+    pub is_built_in_pytorch: bool,
     /// Further entries for the `args` of `initialize`: the paths of the files that were downloaded.
     pub downloaded_files: BTreeMap<String, String>,
 }
@@ -57,7 +58,7 @@ struct InstanceStarter<'a, 'load> {
     viable_instances: &'a Arc<AtomicUsize>,
     import_time: Duration,
     execution_timeout: Option<Duration>,
-    joins_batches: bool,
+    is_built_in_pytorch: bool,
 }
 
 impl LoadPlan for PythonPlan {
@@ -66,13 +67,13 @@ impl LoadPlan for PythonPlan {
     }
 
     fn keeps_order(&self) -> bool {
-        !self.joins_batches
+        !self.is_built_in_pytorch
     }
 
-    /// Tenants must not share a batch, since an exception fails the whole batch, and a BLS request
-    /// is made on behalf of the whole batch.
+    /// Tenants must not share a batch of a `model.py`, since an exception fails the whole batch, and
+    /// a BLS request is made on behalf of the whole batch.
     fn separates_tenants(&self) -> bool {
-        !self.joins_batches
+        !self.is_built_in_pytorch
     }
 
     fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
@@ -82,7 +83,7 @@ impl LoadPlan for PythonPlan {
             import_time,
             engine,
             execution_timeout,
-            joins_batches,
+            is_built_in_pytorch,
             downloaded_files,
         } = *self;
         // After a change to `instance_group`, the new instances join those that are running.
@@ -95,7 +96,7 @@ impl LoadPlan for PythonPlan {
             viable_instances: &viable_instances,
             import_time,
             execution_timeout,
-            joins_batches,
+            is_built_in_pytorch,
         };
         let mut first_worker = Some(first_worker);
         let outcomes =
@@ -108,6 +109,7 @@ impl LoadPlan for PythonPlan {
             let started = outcome?;
             instances.push(Box::new(started.instance));
             supervisors.push(Arc::downgrade(&started.supervisor));
+            // The instances run the same code, so any one's tokenizer stands for them all.
             tokenizer = started.tokenizer;
         }
         if let Some(earlier) = earlier {
@@ -121,15 +123,15 @@ impl LoadPlan for PythonPlan {
                 None
             });
         let services = &launcher.services;
-        let inner = if joins_batches {
+        let inner = if is_built_in_pytorch {
             // A PyTorch module makes no BLS requests, so it needs no gate.
             scheduler::start(context, instances, Default::default())?
         } else {
-            let gate = SequenceGate::new(context.lanes, model_name);
+            let gate = SequenceGate::new(context.sequence_lanes, model_name);
             let _ = services.gate.set(Arc::clone(&gate));
             scheduler::start_gated(context, instances, gate)?
         };
-        // The warm-up's requests came from no tenant.
+        // Starting the scheduler ran the warm-up, whose requests must not count as a tenant's.
         *services.seen_tenants.lock() = SeenTenants::None;
         let callees = callees::candidates(context.config, &launcher.version_folder);
         let scheduler = PythonScheduler { inner, supervisors, viable_instances, callees };
@@ -153,7 +155,7 @@ impl InstanceStarter<'_, '_> {
                     threads.push(scope.spawn(move || self.start(worker, arguments)));
                 }
             }
-            let panicked = |_| Err(Error::internal("a start panicked"));
+            let panicked = |_| Err(Error::internal("the thread that starts an instance panicked"));
             threads.into_iter().map(|thread| thread.join().unwrap_or_else(panicked)).collect()
         })
     }
@@ -176,7 +178,7 @@ impl InstanceStarter<'_, '_> {
         };
         let tokenizer = self.launcher.initialize(&worker, &arguments, FileView::Original, None)?;
         worker.wait_for_first_readiness();
-        self.context.alive.add_bytes(worker.anonymous_bytes());
+        self.context.lease.add_bytes(worker.anonymous_bytes());
         let supervisor = InstanceSupervisor::start(
             worker,
             self.import_time + started_at.elapsed(),
@@ -188,7 +190,7 @@ impl InstanceStarter<'_, '_> {
             self.context,
             Arc::clone(&supervisor),
             self.execution_timeout,
-            self.joins_batches,
+            self.is_built_in_pytorch,
         );
         Ok(StartedInstance { instance, supervisor, tokenizer })
     }
@@ -217,7 +219,7 @@ fn initialize_arguments(
             _ => "CPU",
         };
         let triton_args = [
-            ("model_config", config::as_served(&shown_config).to_string()),
+            ("model_config", config::to_served_json(&shown_config).to_string()),
             ("model_instance_kind", kind.to_owned()),
             ("model_instance_name", format!("{}_{index_in_group}", group.name)),
             ("model_instance_device_id", gpu.unwrap_or(0).to_string()),

@@ -220,7 +220,7 @@ impl<'a> FrameBuilder<'a> {
         }
         Ok(WireTensor {
             name: name.to_string(),
-            data_type: config::written_data_type(tensor.data_type()).into(),
+            data_type: config::config_data_type(tensor.data_type()).into(),
             shape: tensor.shape().to_vec(),
             is_in_arena,
             offset,
@@ -327,7 +327,7 @@ impl<'a> ReceivedFrame<'a> {
             bytes.map(|bytes| self.blob.slice_ref(bytes).into())
         };
         let data_type =
-            despina_proto::DataType::try_from(data_type).ok().and_then(config::data_type);
+            despina_proto::DataType::try_from(data_type).ok().and_then(config::tensor_data_type);
         let (Some(data_type), Some(buffer)) = (data_type, buffer) else {
             return Err(Error::internal("the worker sent a broken tensor"));
         };

@@ -76,7 +76,7 @@ impl Forwarder {
             connection;
         let is_decoupled =
             context.config.model_transaction_policy.is_some_and(|policy| policy.decoupled);
-        let gate = SequenceGate::new(context.lanes, &context.config.name);
+        let gate = SequenceGate::new(context.sequence_lanes, &context.config.name);
         if max_sequence_idle.is_some() {
             gate.mark_stateful();
         }
@@ -94,7 +94,7 @@ impl Forwarder {
             lists_all_tensors: OnceCell::new_with(is_config_checked.then_some(())),
             separates_tenants: OnceCell::new(),
             thread,
-            _lease: context.alive.clone(),
+            _lease: context.lease.clone(),
         };
         Self {
             backlog: ProxyQuota::new(context.limits),

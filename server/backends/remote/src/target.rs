@@ -24,8 +24,8 @@ pub struct Target {
     pub url: String,
     /// The model's name on that server.
     pub model: String,
-    /// The version to call. With `None`, the other server chooses for a request that names no
-    /// version.
+    /// The version to call. With `None`, the other server chooses the version, unless the request
+    /// names one.
     pub version: Option<u64>,
     pub max_model_len: Option<usize>,
     /// A builder that has the server's address and the credentials.
@@ -52,7 +52,10 @@ impl Target {
             {
                 draft.error(
                     &path,
-                    format_args!("parameter '{key}' must be a whole number, not '{value}'"),
+                    format_args!(
+                        "parameter '{key}' must be a whole number up to {}, not '{value}'",
+                        u32::MAX
+                    ),
                 );
             }
         }
@@ -74,6 +77,8 @@ impl Target {
             |key: &str| config.parameters.get(key).map(|parameter| parameter.string_value.as_str());
         let read_file = |key: &str| -> Result<Option<Vec<u8>>> {
             let Some(path) = value(key) else { return Ok(None) };
+            // The path may leave the folder, so a client needs the right to send files before it may
+            // set one.
             let content = text_file::read(&version_folder.join(path));
             content.map(Some).map_err(|error| error.context(key))
         };
@@ -103,7 +108,7 @@ impl Target {
 fn remote_version(parameter: Option<&str>, version_folder: &Path) -> Result<Option<u64>> {
     let number = |folder: &Path| folder.file_name()?.to_str()?.parse::<u64>().ok();
     let entries = version_folder.parent().and_then(|model_folder| model_folder.read_dir().ok());
-    let paths = entries.into_iter().flatten().flatten().map(|entry| entry.path());
+    let paths = entries.into_iter().flatten().filter_map(|entry| Some(entry.ok()?.path()));
     let version_count = paths.filter(|path| path.is_dir() && number(path).is_some()).count();
     let has_several = version_count > 1;
     match parameter {

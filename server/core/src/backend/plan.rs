@@ -61,16 +61,16 @@ pub struct StartContext<'a> {
     /// The rate limiter, if the server has one.
     pub limiter: Option<&'a Arc<RateLimiter>>,
     /// The scheduler keeps a clone of this for as long as it holds work or memory.
-    pub alive: &'a ModelLease,
+    pub lease: &'a ModelLease,
     /// The server's state of the sequences that models pass on to others.
-    pub lanes: &'a Arc<SequenceLanes>,
+    pub sequence_lanes: &'a Arc<SequenceLanes>,
     /// The same cancellation as that of the draft from which the plan was made.
     pub cancellation: &'a Cancellation,
     pub(crate) handover: &'a SchedulerHandover,
 }
 
 impl StartContext<'_> {
-    /// Returns whether the instance with this index among the config's [placements](places) is running
+    /// Returns whether the instance with this index among the config's [placements](super::instance_placements) is running
     /// already, and must not be started. That is never so unless the backend
     /// [keeps instances](super::BackendTraits::keeps_instances).
     pub fn is_kept(&self, index: usize) -> bool {

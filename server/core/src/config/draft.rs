@@ -47,7 +47,7 @@ pub struct ConfigDraft {
     pub cancellation: Cancellation,
     /// The optional fields that the model's backend honours.
     pub(crate) field_support: FieldSupport,
-    /// The files that the backend has named with [`Self::reads`] and [`Self::track_environment`].
+    /// The files that the backend has named with [`Self::track_file`] and [`Self::track_environment`].
     pub(crate) external_files: Vec<Arc<TreeFingerprint>>,
     /// Where the config came from, such as its file's path. Each finding begins with it.
     origin: String,

@@ -7,14 +7,14 @@ use serde_json::Value;
 use super::{schema, text};
 
 /// Returns protobuf's own JSON form of a config, with the original field names.
-pub fn as_written(config: &ModelConfig) -> Value {
+pub fn to_written_json(config: &ModelConfig) -> Value {
     let mut json = to_json(config, SerializeOptions::new());
     json.sort_all_objects();
     json
 }
 
 /// Returns a config as Triton's HTTP route does: defaults are shown, and 64-bit integers are numbers.
-pub fn as_served(config: &ModelConfig) -> Value {
+pub fn to_served_json(config: &ModelConfig) -> Value {
     let options =
         SerializeOptions::new().skip_default_fields(false).stringify_64_bit_integers(false);
     to_json(config, options)

@@ -4,11 +4,12 @@
 //!
 //! | Stage | Files |
 //! |---|---|
-//! | Parsing `config.pbtxt`, or JSON | [`text`] on [`lexer`], or [`json`] |
+//! | Parsing `config.pbtxt`, or JSON | [`text`], which uses [`lexer`], or [`json`] |
 //! | Checking what was written | [`validate`], and [`support`] for the fields that a backend may lack |
 //! | Filling in Triton's defaults | [`defaults`] |
 //! | Auto-completion from the model's files | The backend's, with [`model_settings`] |
 //! | Checking the completed config | [`validate`] and [`scheduling`] |
+//! | Filling in the batchers' defaults | [`defaults`] |
 
 pub(crate) mod defaults;
 mod draft;
@@ -21,22 +22,16 @@ pub(crate) mod support;
 mod text;
 pub(crate) mod validate;
 
-use std::{
-    fs,
-    io::{self, Read},
-    path::Path,
-    sync::LazyLock,
-};
+use std::sync::LazyLock;
 
-use despina_base::text_file;
 use despina_proto as proto;
-use despina_tensor::{DataType, Result};
+use despina_tensor::DataType;
 use prost_reflect::{DescriptorPool, MessageDescriptor};
 
 pub(crate) use self::support::FieldSupport;
 pub use self::{
     draft::{ConfigDraft, Finding, Severity},
-    json::{as_served, as_written},
+    json::{to_served_json, to_written_json},
     model_settings::read_settings,
     paths::stays_inside,
     scheduling::{
@@ -69,12 +64,12 @@ const DATA_TYPES: [(proto::DataType, DataType); 14] = {
 
 /// Returns the tensor's data type for a config's. The result is `None` for TYPE_INVALID, which is what an
 /// omitted `data_type` reads as.
-pub fn data_type(written: proto::DataType) -> Option<DataType> {
+pub fn tensor_data_type(written: proto::DataType) -> Option<DataType> {
     DATA_TYPES.iter().find(|(in_config, _)| *in_config == written).map(|(_, in_tensor)| *in_tensor)
 }
 
 /// Returns the config's data type for a tensor's.
-pub fn written_data_type(data_type: DataType) -> proto::DataType {
+pub fn config_data_type(data_type: DataType) -> proto::DataType {
     let entry = DATA_TYPES.iter().find(|(_, in_tensor)| *in_tensor == data_type);
     let (in_config, _) = entry.expect("every data type is listed");
     *in_config
@@ -88,19 +83,6 @@ fn schema() -> MessageDescriptor {
         pool.get_message_by_name("inference.ModelConfig").expect("model_config.proto declares it")
     });
     SCHEMA.clone()
-}
-
-/// Reads at most the first `byte_size` bytes of a file. A pipe or a device, which may never end, is refused.
-pub(crate) fn read_start(path: &Path, byte_size: usize) -> Result<Vec<u8>> {
-    let read = || {
-        if !fs::metadata(path)?.is_file() {
-            return Err(io::Error::other("it is not a regular file"));
-        }
-        let mut bytes = Vec::new();
-        fs::File::open(path)?.take(byte_size as u64).read_to_end(&mut bytes)?;
-        Ok(bytes)
-    };
-    read().map_err(|error| text_file::unreadable(path, &error))
 }
 
 /// Returns whether a config asks that a failure to load leave the server running and ready.

@@ -91,7 +91,7 @@ pub fn completed(draft: &mut ConfigDraft) {
     let config = draft.config.clone();
     for tensor in tensors(&config) {
         let TensorFields { side, name, .. } = tensor;
-        if super::data_type(tensor.data_type).is_none() {
+        if super::tensor_data_type(tensor.data_type).is_none() {
             draft.error(&tensor.path(), format_args!("{side} '{name}' needs a data_type"));
         }
         if tensor.dims.is_empty() {

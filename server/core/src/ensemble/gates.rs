@@ -49,7 +49,7 @@ impl StepGates {
             let label = format!("{}/{occurrence}", model.name());
             let destination = StepDestination { model: Arc::clone(model) };
             Some(SequenceGate::with_destination(
-                context.lanes,
+                context.sequence_lanes,
                 &context.config.name,
                 &label,
                 destination,

@@ -34,7 +34,7 @@ impl EnsembleScheduler {
         let gates = StepGates::new(context, &models, state_holders);
         Ok(Self {
             nesting_depth: 1 + models.iter().map(|model| nesting_depth(model)).max().unwrap_or(0),
-            pipeline: Arc::new(Pipeline { graph, models, gates, _lease: context.alive.clone() }),
+            pipeline: Arc::new(Pipeline { graph, models, gates, _lease: context.lease.clone() }),
             quota: ProxyQuota::new(context.limits),
             tasks: Tasks::start(&context.config.name)?,
         })

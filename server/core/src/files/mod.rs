@@ -8,6 +8,7 @@
 //! | [`fingerprint`] | Has anything under this path changed? |
 //! | [`writers`], with [`lease`] and [`extents`] | Is this file still being written? |
 //! | [`loaded`], with [`late`] | What was this version loaded from? |
+//! | [`prefix`] | What are the first bytes of this data file? |
 
 mod extents;
 mod fingerprint;
@@ -16,11 +17,13 @@ pub(crate) mod layout;
 mod lease;
 mod listing;
 mod loaded;
+mod prefix;
 mod writers;
 
 pub(crate) use self::{
     fingerprint::{TreeFingerprint, TreeOrigin, TreeScope},
     loaded::{LoadedFiles, WrittenConfig},
+    prefix::read_prefix,
     writers::UnwrittenParts,
 };
 pub use self::{

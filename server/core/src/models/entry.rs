@@ -52,7 +52,7 @@ impl ModelEntry {
 
     /// Returns a number that is higher for a model that was used more recently.
     pub fn last_used(&self) -> Option<u64> {
-        self.served.values().map(|model| model.alive.0.last_used()).max()
+        self.served.values().map(|model| model.lease.0.last_used()).max()
     }
 
     /// Serves `versions`, and retires the old ones that these do not continue. Returns all the old
@@ -74,9 +74,9 @@ impl ModelEntry {
         self.retired
             .retain(|retired| retired.is_in_memory() || !leaving.contains_key(&retired.version));
         for (&version, model) in &leaving {
-            model.alive.0.retire();
+            model.lease.0.retire();
             model.scheduler.stop_delaying();
-            let footprint = Arc::downgrade(&model.alive.0);
+            let footprint = Arc::downgrade(&model.lease.0);
             self.retired.push(RetiredVersion { version, model: Arc::downgrade(model), footprint });
         }
         leaving.into_iter().chain(continued).collect()

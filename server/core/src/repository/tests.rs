@@ -63,7 +63,7 @@ impl LoadPlan for BlockingBackend {
     }
 
     fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
-        context.alive.add_bytes(MODEL_BYTES);
+        context.lease.add_bytes(MODEL_BYTES);
         Ok(StartedModel { engine: String::new(), scheduler: self, text: None })
     }
 }

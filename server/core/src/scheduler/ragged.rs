@@ -143,7 +143,7 @@ fn make_batch_input(input: &BatchInput, shapes: &[&Shape]) -> Result<Tensor> {
         Kind::BatchItemShape | Kind::BatchItemShapeFlatten => item_shapes.collect(),
     };
     let values = values.into_iter();
-    let mut tensor = match config::data_type(input.data_type()) {
+    let mut tensor = match config::tensor_data_type(input.data_type()) {
         Some(DataType::Fp32) => {
             Tensor::of_elements(DataType::Fp32, values.map(|value| (value as f32).to_le_bytes()))
         }

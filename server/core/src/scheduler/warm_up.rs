@@ -108,7 +108,7 @@ fn is_batch_input(config: &ModelConfig, name: &str) -> bool {
 /// Makes one of a sample's inputs. The config describes one row, which is repeated `rows` times.
 /// `rows` is `None` for a model that has no batch dimension.
 fn make_input(context: &StartContext<'_>, input: &Input, rows: Option<usize>) -> Result<Tensor> {
-    let data_type = config::data_type(input.data_type())
+    let data_type = config::tensor_data_type(input.data_type())
         .ok_or_else(|| Error::invalid("data_type is missing"))?;
     let row_shape = Shape::from_signed(&input.dims)?;
     let shape = Shape::new(rows.into_iter().chain(row_shape.iter().copied()))?;
@@ -127,7 +127,7 @@ fn make_input(context: &StartContext<'_>, input: &Input, rows: Option<usize>) ->
             // As in Triton, a file of numbers may be longer than needed.
             let max_bytes =
                 if data_type == DataType::Bytes { MAX_INPUT_BYTES / row_count } else { row.len() };
-            row = config::read_start(&path, max_bytes)?;
+            row = crate::files::read_prefix(&path, max_bytes)?;
         }
         Some(InputDataType::RandomData(_)) => randomise(data_type, &mut row),
         Some(InputDataType::ZeroData(_)) | None => {}

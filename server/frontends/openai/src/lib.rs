@@ -13,6 +13,7 @@ mod context;
 mod conversation;
 mod embeddings;
 mod encoder;
+mod entry;
 mod error;
 mod foreign_options;
 mod in_process;
@@ -22,7 +23,6 @@ mod options;
 mod peek;
 mod rerank;
 mod responses;
-mod routes;
 mod tokenize;
 mod tools;
 

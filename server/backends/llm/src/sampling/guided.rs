@@ -166,7 +166,8 @@ impl SamplingThread {
                 outputs: Vec::new(),
                 forced_tokens: Vec::new(),
             };
-            if let Err(error) = priority.measure(|| self.sample(input, &mut output)) {
+            if let Err(error) = priority.run_and_lower_if_costly(|| self.sample(input, &mut output))
+            {
                 output.outputs.push(PositionOutput::Failure(error));
             }
             deliver(output);
@@ -178,8 +179,9 @@ impl SamplingThread {
     fn prepare_mask(&mut self, choice: usize, priority: &mut ThreadPriority) {
         if let Some(matcher) = &mut self.matchers[choice] {
             // The matcher keeps a failure, and returns it again when its mask is needed.
-            let _ =
-                priority.measure(|| call_matcher(&self.activity, matcher, GrammarMatcher::prepare));
+            let _ = priority.run_and_lower_if_costly(|| {
+                call_matcher(&self.activity, matcher, GrammarMatcher::prepare)
+            });
         }
     }
 

@@ -41,7 +41,7 @@ pub(super) struct StartOptions<'a> {
     /// The model's folder, which holds the version folders.
     pub folder: &'a Path,
     pub version: u64,
-    pub alive: ModelLease,
+    pub lease: ModelLease,
     /// The running instances that the new version takes over, if any.
     pub handover: &'a SchedulerHandover,
     /// When the version's load began.
@@ -119,7 +119,7 @@ impl Loader {
         options: StartOptions<'_>,
     ) -> Result<Model> {
         let PlannedVersion { config, signature, plan, cancellation } = planned;
-        let StartOptions { models, folder, version, alive, handover, began } = options;
+        let StartOptions { models, folder, version, lease, handover, began } = options;
         let signature = Arc::new(signature);
         let context = StartContext {
             config: &config,
@@ -128,8 +128,8 @@ impl Loader {
             version,
             limits: self.limits,
             limiter: self.limiter.as_ref(),
-            alive: &alive,
-            lanes: models.lanes(),
+            lease: &lease,
+            sequence_lanes: models.lanes(),
             cancellation: &cancellation,
             handover,
         };
@@ -153,7 +153,7 @@ impl Loader {
             scheduler: started.scheduler.into(),
             instances: handover.outcome.lock().as_ref().map(|resize| resize.running.clone()),
             text: started.text,
-            alive,
+            lease,
             files: None,
         })
     }

@@ -77,7 +77,7 @@ impl Loader {
             models,
             folder: no_folder,
             version: saved.version,
-            alive: ModelLease::with_files(None),
+            lease: ModelLease::with_files(None),
             handover: &SchedulerHandover::default(),
             began,
         };

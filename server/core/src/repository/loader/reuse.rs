@@ -152,7 +152,7 @@ impl LoadedVersions {
         let mut byte_size: usize = self.versions.values().map(|model| model.byte_size()).sum();
         for update in &self.updates {
             byte_size += update.kept_bytes + update.added.0.counted_bytes();
-            byte_size -= self.versions[&update.version].alive.0.counted_bytes();
+            byte_size -= self.versions[&update.version].lease.0.counted_bytes();
         }
         byte_size
     }
@@ -161,7 +161,7 @@ impl LoadedVersions {
     pub fn commit(self) -> Versions {
         for InstanceUpdate { version, resize, kept_bytes, added } in self.updates {
             let model = &self.versions[&version];
-            model.alive.0.absorb(kept_bytes, &added.0);
+            model.lease.0.absorb(kept_bytes, &added.0);
             let count = backend::instance_placements(&model.config).len();
             match resize.apply() {
                 Ok(()) => tracing::info!(

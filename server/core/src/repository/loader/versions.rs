@@ -184,7 +184,7 @@ impl VersionLoader<'_> {
     /// Adds a served version that gets new instances. `model` comes with only those instances' memory
     /// and files.
     fn add_instances(&mut self, served: &Model, mut model: Model, resize: PendingResize) {
-        let added = std::mem::replace(&mut model.alive, served.alive.clone());
+        let added = std::mem::replace(&mut model.lease, served.lease.clone());
         if let (Some(files), Some(served_files)) = (&mut model.files, &served.files) {
             files.late.extend(served_files.late.iter().cloned());
         }
@@ -201,7 +201,7 @@ impl VersionLoader<'_> {
     ) {
         let old_ids = served.instances.as_ref().map_or(&[][..], |running| running.ids());
         let kept_count = old_ids.iter().filter(|id| resize.running.ids().contains(id)).count();
-        let bytes_per_instance = served.alive.0.counted_bytes() / old_ids.len().max(1);
+        let bytes_per_instance = served.lease.0.counted_bytes() / old_ids.len().max(1);
         let kept_bytes = bytes_per_instance * kept_count;
         let version = model.version;
         self.loaded.updates.push(InstanceUpdate { version, resize, kept_bytes, added });
@@ -288,7 +288,7 @@ impl VersionLoader<'_> {
             models: self.models,
             folder: &self.source.folder,
             version,
-            alive: ModelLease::with_files(self.source.temporary.clone()),
+            lease: ModelLease::with_files(self.source.temporary.clone()),
             handover,
             began,
         };

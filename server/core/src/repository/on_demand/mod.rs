@@ -66,7 +66,7 @@ impl Repository {
     /// Returns a model's highest version if it is served, and marks it as recently used.
     fn use_served(&self, name: &str) -> Option<Arc<Model>> {
         let model = self.models.highest_version(name)?;
-        model.alive.0.touch();
+        model.lease.0.touch();
         Some(model)
     }
 

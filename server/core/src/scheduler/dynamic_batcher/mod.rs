@@ -61,16 +61,16 @@ impl DynamicBatcher {
         let instance_count = instances.len();
         let has_timeouts = policy.has_timeouts();
         let pool = InstancePool::new(&context.config.name, |waker| {
-            PoolState::new(policy, instances, auto_tune, context.alive, waker)
+            PoolState::new(policy, instances, auto_tune, context.lease, waker)
         });
         // If a thread fails to start, dropping this value ends those that have started.
-        let batcher = Self { pool, lease: context.alive.clone() };
+        let batcher = Self { pool, lease: context.lease.clone() };
         for _ in 0..instance_count {
-            batcher.pool.spawn(context.alive, InstancePool::serve)?;
+            batcher.pool.spawn(context.lease, InstancePool::serve)?;
         }
         if has_timeouts {
             // Timeouts get their own thread, because one must fire while every instance is busy.
-            batcher.pool.spawn(context.alive, InstancePool::watch_deadlines)?;
+            batcher.pool.spawn(context.lease, InstancePool::watch_deadlines)?;
         }
         Ok(batcher)
     }

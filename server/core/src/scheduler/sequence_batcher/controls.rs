@@ -56,7 +56,7 @@ fn flag_tensor(control: &Control, flag: bool) -> Result<Tensor> {
 
 /// Returns a sequence's id in the control's data type. Triton calls it the correlation id.
 fn id_tensor(control: &Control, id: Option<&SequenceId>) -> Result<Tensor> {
-    let data_type = config::data_type(control.data_type()).unwrap_or(DataType::Uint64);
+    let data_type = config::tensor_data_type(control.data_type()).unwrap_or(DataType::Uint64);
     let Some(id) = id else { return zeros(data_type, Shape::new([1])?) };
     let max_id = match data_type {
         DataType::Int32 => i32::MAX as u64,

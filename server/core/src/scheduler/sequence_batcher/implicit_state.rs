@@ -142,7 +142,7 @@ pub(super) fn zeros(data_type: DataType, shape: Shape) -> Result<Tensor> {
 
 /// Returns the value that a state has in a sequence's first step: zeros, or the contents of a file.
 fn initial_value(context: &StartContext<'_>, state: &State) -> Result<Tensor> {
-    let data_type = config::data_type(state.data_type())
+    let data_type = config::tensor_data_type(state.data_type())
         .ok_or_else(|| Error::invalid("it needs a data_type"))?;
     let initial_state = state.initial_state.first();
     let dims = initial_state.map_or(&state.dims, |initial_state| &initial_state.dims);
@@ -157,6 +157,6 @@ fn initial_value(context: &StartContext<'_>, state: &State) -> Result<Tensor> {
     // As in Triton, a file of numbers may be longer than needed.
     let max_bytes =
         if data_type == DataType::Bytes { MAX_STATE_BYTES } else { zeros.buffer().len() };
-    let bytes = config::read_start(&path, max_bytes)?;
+    let bytes = crate::files::read_prefix(&path, max_bytes)?;
     Tensor::new(data_type, shape, bytes).map_err(|error| error.context(path.display()))
 }

@@ -64,7 +64,7 @@ impl SequenceBatcher {
     ) -> Result<Self> {
         let runner = Arc::new(SequenceRunner::new(context, batching, implicit_inputs));
         // If a thread fails to start, dropping this value ends those that have started.
-        let batcher = Self { runner: Arc::clone(&runner), lease: context.alive.clone() };
+        let batcher = Self { runner: Arc::clone(&runner), lease: context.lease.clone() };
         let ids: Vec<InstanceId> = instances.iter().map(|(id, _)| *id).collect();
         batcher.resize(&ids, instances)?;
         threads::spawn(&context.config.name, move || runner.watch_deadlines())?;

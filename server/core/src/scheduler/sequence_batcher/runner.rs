@@ -94,7 +94,7 @@ impl SequenceRunner {
         };
         Self {
             model_name: context.config.name.as_str().into(),
-            lanes: Arc::clone(context.lanes),
+            lanes: Arc::clone(context.sequence_lanes),
             implicit_inputs,
             is_iterative: batching.iterative_sequence,
             state: Mutex::new(state),

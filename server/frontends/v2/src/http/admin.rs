@@ -105,7 +105,7 @@ impl AdminEndpoint {
             }
             Self::ModelConfig => {
                 let model = server.get(name, version, 0, context).await?;
-                json_response(&config::as_served(model.config()))
+                json_response(&config::to_served_json(model.config()))
             }
             Self::ModelStatistics => json_response(&describe::statistics(server, name, version)?),
             Self::RepositoryIndex => index(server, parse(&body)?).await,
