@@ -141,12 +141,12 @@ class Encoder(TextModel):
 
     def read(self, call):
         if call.route.is_openai:
-            return [read_vectors(response) for response in call.responses]
+            return [read_valuess(response) for response in call.responses]
         return [response["embedding"].tolist() for response in call.responses]
 
     def expected(self, call, version, earlier, editions, reference):
-        return [read_vectors(reference.ask(self, editions[self], call.question))]
+        return [read_valuess(reference.ask(self, editions[self], call.question))]
 
 
-def read_vectors(answer):
+def read_valuess(answer):
     return np.float32([entry["embedding"] for entry in answer["data"]]).tolist()

@@ -7,7 +7,7 @@ use despina_tensor::{Error, Quoted, Result};
 
 use crate::{
     Metadata, ModelSpec, Quantization, families,
-    files::{GgufHeader, Tensors, safetensors},
+    files::{GgufHeader, StoredQuantization, Tensors, safetensors},
     spec::{FeedForward, LayerSpec, Mixer, Projection},
 };
 
@@ -67,9 +67,11 @@ impl Checkpoint {
 
     fn open_folder(folder: &Path) -> Result<Self> {
         let file = folder.join("config.json");
-        let spec = ModelSpec::from_config(&text_file::read(&file)?)
-            .map_err(|error| error.context(file.display()))?;
-        Ok(Self { spec, metadata: None, tensors: safetensors::open(folder)? })
+        let in_file = |error: Error| error.context(file.display());
+        let config = text_file::read(&file)?;
+        let spec = ModelSpec::from_config(&config).map_err(in_file)?;
+        let quantization = StoredQuantization::of_model(&config).map_err(in_file)?;
+        Ok(Self { spec, metadata: None, tensors: safetensors::open(folder, quantization)? })
     }
 
     fn open_gguf(path: &Path) -> Result<Self> {

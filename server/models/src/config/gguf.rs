@@ -52,7 +52,7 @@ impl GgufConfig<'_> {
         if !self.tensors.contains(name) {
             return Ok(None);
         }
-        self.tensors.get(name, &[length])?.read_vector().map(Some)
+        self.tensors.get(name, &[length])?.read_values().map(Some)
     }
 
     /// Reads the settings that every decoder has.

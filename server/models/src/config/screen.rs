@@ -1,9 +1,13 @@
 //! The keys that `transformers` reads from the config.json of any model, decoder or encoder.
 
-use despina_tensor::{Error, Quoted, Result};
+use despina_tensor::Result;
 use serde_json::Value;
 
-use crate::{Metadata, is_falsy};
+use crate::{
+    Metadata,
+    files::{StoredQuantization, stored_quantization},
+    is_falsy,
+};
 
 /// Keys that bear only on training, on bookkeeping, or on how PyTorch runs the model.
 const HARMLESS: [&str; 34] = [
@@ -54,14 +58,13 @@ pub fn screen(config: &Metadata, upstreamed_module: Option<&str>) -> Result<()> 
             || key.ends_with("_token_id")
             || key.contains("dropout")
     });
-    for key in ["quantization_config", "quantization"] {
-        if let Some(quantization) = config.get::<Value>(key)? {
-            return Err(Error::unsupported(format!(
-                "weights quantised with {} are not supported; use the original ones with \
-                 'quantize' set to q8_0, or a GGUF file",
-                Quoted(quantization["quant_method"].as_str().unwrap_or(key))
-            )));
-        }
+    if let Some(quantization) = config.get::<Value>("quantization_config")? {
+        StoredQuantization::from_config(&quantization)?;
+    }
+    // MLX writes this key.
+    if let Some(quantization) = config.get::<Value>("quantization")? {
+        let method = quantization["quant_method"].as_str().unwrap_or("quantization");
+        return Err(stored_quantization::refusal(method));
     }
     let needs_no_custom_code = |auto_map: &Value| {
         let entries = auto_map.as_object().into_iter().flatten();

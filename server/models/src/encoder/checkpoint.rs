@@ -7,7 +7,7 @@ use despina_tensor::{Error, Quoted, Result};
 use super::{DenseWeights, EncoderLayerWeights, EncoderSpec, EncoderWeights, LayerNormWeights};
 use crate::{
     Quantization,
-    files::{Tensors, safetensors},
+    files::{StoredQuantization, Tensors, safetensors},
     spec::Projection,
 };
 
@@ -24,7 +24,7 @@ pub struct EncoderCheckpoint {
 impl EncoderCheckpoint {
     pub fn open(folder: &Path, spec: EncoderSpec) -> Result<Self> {
         const WORD_EMBEDDINGS: &str = "embeddings.word_embeddings.weight";
-        let tensors = safetensors::open(folder)?;
+        let tensors = safetensors::open(folder, StoredQuantization::None)?;
         let prefix = tensors.names().find_map(|name| name.strip_suffix(WORD_EMBEDDINGS));
         let prefix = prefix.unwrap_or_default().to_owned();
         Ok(Self { spec, tensors, prefix, ignores_head: false })
@@ -117,7 +117,7 @@ impl EncoderCheckpoint {
             let older = format!("{name}.{older_suffix}");
             let name =
                 if self.tensors.contains(&older) { older } else { format!("{name}.{suffix}") };
-            self.tensors.get(&name, &[self.spec.hidden_size])?.read_vector()
+            self.tensors.get(&name, &[self.spec.hidden_size])?.read_values()
         };
         Ok(LayerNormWeights { weight: read("weight", "gamma")?, bias: read("bias", "beta")? })
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use despina_tensor::{Error, Quoted, Result};
 
 use super::LookupTable;
-use crate::files::{Tensors, safetensors};
+use crate::files::{StoredQuantization, Tensors, safetensors};
 
 /// A layer of a classifier, or one of sentence-transformers' `Dense` modules.
 pub struct DenseWeights {
@@ -19,7 +19,7 @@ impl DenseWeights {
     /// Reads the folder of one of sentence-transformers' `Dense` modules.
     pub fn open(folder: &Path, inputs: usize, has_bias: bool) -> Result<Self> {
         const BIAS: &str = "linear.bias";
-        let tensors = safetensors::open(folder)?;
+        let tensors = safetensors::open(folder, StoredQuantization::None)?;
         let dense = Self::read(&tensors, "linear", inputs)?;
         if has_bias {
             tensors.get(BIAS, &[dense.outputs()])?;
@@ -51,7 +51,7 @@ impl DenseWeights {
         }
         let bias_name = format!("{name}.bias");
         let biases = if tensors.contains(&bias_name) {
-            tensors.get(&bias_name, &[outputs])?.read_vector()?
+            tensors.get(&bias_name, &[outputs])?.read_values()?
         } else {
             vec![0.0; outputs]
         };

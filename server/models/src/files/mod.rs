@@ -5,8 +5,10 @@
 mod blocks;
 mod format;
 mod gguf;
+mod gguf_parts;
 mod metadata;
 pub(crate) mod safetensors;
+pub(crate) mod stored_quantization;
 mod tensors;
 mod weight_file;
 
@@ -14,7 +16,9 @@ pub(crate) use self::gguf::GgufHeader;
 pub use self::{
     blocks::{QuantBlock, dequantize_row},
     format::{BLOCK, BlockScheme, Quantization, SUPER_BLOCK, StorageUnit, WeightFormat},
+    gguf_parts::gguf_part_names,
     metadata::{Metadata, is_falsy},
     safetensors::shard_names,
+    stored_quantization::StoredQuantization,
     tensors::{StoredTensor, Tensors},
 };

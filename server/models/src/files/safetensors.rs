@@ -12,7 +12,7 @@ use despina_tensor::{Error, Quoted, Result};
 use serde::Deserialize;
 
 use super::{
-    StoredTensor, Tensors, WeightFormat,
+    StoredQuantization, StoredTensor, Tensors, WeightFormat,
     weight_file::{WeightFile, invalid_file},
 };
 
@@ -29,7 +29,7 @@ struct TensorInfo {
 }
 
 /// Lists the tensors of a folder, which are in one file or in the shards that an index names.
-pub fn open(folder: &Path) -> Result<Tensors> {
+pub fn open(folder: &Path, _quantization: StoredQuantization) -> Result<Tensors> {
     const SINGLE_FILE: &str = "model.safetensors";
     let index = folder.join("model.safetensors.index.json");
     let names = if folder.join(SINGLE_FILE).exists() {
@@ -85,7 +85,8 @@ fn add_tensors(file: &Arc<WeightFile>, tensors: &mut Tensors) -> Result<()> {
                 let dtype = Quoted(&dtype);
                 let problem =
                     format!("{quoted} is {dtype}; the types that work are F32, F16 and BF16");
-                return Err(invalid_file(&file.path, problem));
+                tensors.insert_unreadable(name, invalid_file(&file.path, problem));
+                continue;
             }
         };
         let weight_bytes = format.storage_unit().byte_size as u64;

@@ -22,6 +22,8 @@ use super::{
 #[derive(Default)]
 pub struct Tensors {
     by_name: BTreeMap<String, StoredTensor>,
+    /// The tensors of a type that we lack, each with the error for whoever asks for it.
+    unreadable: BTreeMap<String, Error>,
 }
 
 /// A row-major tensor in a file.
@@ -36,6 +38,9 @@ pub struct StoredTensor {
 impl Tensors {
     /// Returns a tensor that must exist with these dimensions, and marks it as used.
     pub fn get(&self, name: &str, dims: &[usize]) -> Result<&StoredTensor> {
+        if let Some(error) = self.unreadable.get(name) {
+            return Err(error.clone());
+        }
         let Some(tensor) = self.find(name) else {
             return Err(Error::invalid(format!(
                 "the weights lack '{name}'; check that they are whole, and belong to the config"
@@ -51,13 +56,19 @@ impl Tensors {
         Ok(tensor)
     }
 
-    /// Returns a tensor if it exists, without marking it as used.
+    /// Returns a tensor if it exists and can be read, without marking it as used.
     pub fn find(&self, name: &str) -> Option<&StoredTensor> {
         self.by_name.get(name)
     }
 
     pub fn contains(&self, name: &str) -> bool {
-        self.by_name.contains_key(name)
+        self.by_name.contains_key(name) || self.unreadable.contains_key(name)
+    }
+
+    /// Forgets the tensors that the model has no use for, such as those of a vision tower.
+    pub fn discard(&mut self, is_unused: impl Fn(&str) -> bool) {
+        self.by_name.retain(|name, _| !is_unused(name));
+        self.unreadable.retain(|name, _| !is_unused(name));
     }
 
     /// Returns a hash of `settings` and of every tensor. It reads all of the weights.
@@ -79,14 +90,14 @@ impl Tensors {
         Ok(hasher.finalize().into())
     }
 
-    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
-        self.by_name.keys().map(String::as_str)
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.by_name.keys().chain(self.unreadable.keys()).map(String::as_str)
     }
 
     /// Returns the names of the tensors that [`Self::get`] has not been asked for.
     pub(crate) fn unused(&self) -> impl Iterator<Item = &str> {
         let unused = self.by_name.iter().filter(|(_, tensor)| !tensor.is_used.load(Relaxed));
-        unused.map(|(name, _)| name.as_str())
+        unused.map(|(name, _)| name).chain(self.unreadable.keys()).map(String::as_str)
     }
 
     /// Estimates the bytes that the tensors take in memory. Quantisation never widens a tensor.
@@ -97,6 +108,11 @@ impl Tensors {
             tensor.byte_size().min((weights / 8).saturating_mul(max_bits))
         };
         self.by_name.values().map(loaded_size).sum()
+    }
+
+    /// Adds a tensor that gives `error` if it is asked for.
+    pub(super) fn insert_unreadable(&mut self, name: String, error: Error) {
+        self.unreadable.insert(name, error);
     }
 
     /// Adds a tensor, after checking that it lies inside its file.
@@ -142,11 +158,11 @@ impl StoredTensor {
         self.file.read_at(self.offset + (first_row * self.row_bytes()) as u64, rows)
     }
 
-    /// Reads and decodes the whole of a tensor that has one dimension.
-    pub fn read_vector(&self) -> Result<Vec<f32>> {
-        let mut bytes = vec![0; self.row_bytes()];
+    /// Reads and decodes the whole of a tensor of any rank.
+    pub fn read_values(&self) -> Result<Vec<f32>> {
+        let mut bytes = vec![0; self.byte_size()];
         self.read_rows(0, &mut bytes)?;
-        let mut values = vec![0.0; self.dims[0]];
+        let mut values = vec![0.0; self.dims.iter().product()];
         dequantize_row(self.format, &bytes, &mut values);
         Ok(values)
     }

@@ -46,7 +46,7 @@ impl DecoderWeights {
                 }
             }?);
         }
-        let norms = program.norms.iter().map(|norm| norm.find_weight(tensors)?.read_vector());
+        let norms = program.norms.iter().map(|norm| norm.find_weight(tensors)?.read_values());
         Ok(Self {
             norms: norms.collect::<Result<_>>()?,
             arena: loader.load(threads, 0)?,

@@ -98,7 +98,7 @@ impl<'a> MatrixLoader<'a> {
     fn find<'p>(&self, projections: &[&'p Projection]) -> Result<Vec<StoredProjection<'a, 'p>>> {
         let find_one = |&projection: &&'p Projection| {
             let weight = projection.find_weight(self.tensors)?;
-            let bias = projection.find_bias(self.tensors)?.map(StoredTensor::read_vector);
+            let bias = projection.find_bias(self.tensors)?.map(StoredTensor::read_values);
             Ok(StoredProjection { projection, weight, bias: bias.transpose()? })
         };
         projections.iter().map(find_one).collect()
