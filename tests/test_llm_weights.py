@@ -256,9 +256,9 @@ def test_a_bad_model_fails_alone_and_says_why(start, repository):
         write_folder(repository / name / "1", own_config, own_weights)
     short = repository / "short/1/model.safetensors"
     short.write_bytes(short.read_bytes()[:-1])
-    q2 = gguf.GGMLQuantizationType.Q2_K, np.zeros((270, 84), np.uint8)
+    q2 = gguf.GGMLQuantizationType.TQ1_0, np.zeros((270, 54), np.uint8)
     write_gguf(version_folder(repository, "q2") / "m.gguf", WIDE, {"lm_head.weight": q2})
-    cases["q2"] = (None, None, "is Q2_K; the types that work are F32")
+    cases["q2"] = (None, None, "is TQ1_0; the types that work are F32")
 
     server = start("--exit-on-error=false")
     reasons = {e["name"]: e.get("reason", "") for e in server.http.get_model_repository_index()}

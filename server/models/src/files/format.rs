@@ -1,37 +1,71 @@
 //! The formats in which files store weights.
 
+use super::BlockScheme;
+
 /// The number of weights in a quantised block, which share a scale.
 pub const BLOCK: usize = 32;
 /// The number of blocks that share an outer scale in the K formats.
 pub const SUPER_BLOCK: usize = 8;
 
-/// A format of weights, under GGUF's name for it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(non_camel_case_types)]
-pub enum WeightFormat {
-    F32,
-    F16,
-    BF16,
-    Q8_0,
-    Q4_0,
-    Q4_1,
-    Q5_0,
-    Q5_1,
-    Q4_K,
-    Q5_K,
-    Q6_K,
+/// Defines [`WeightFormat`] from a table. A line has a format's number in GGUF, and then the number
+/// of weights and of bytes in its [`StorageUnit`].
+macro_rules! weight_formats {
+    ($($(#[$doc:meta])* $name:ident: $gguf_type:expr, $weights:literal, $byte_size:literal;)*) => {
+        /// A format of weights, under GGUF's name for it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[allow(non_camel_case_types)]
+        pub enum WeightFormat {
+            $($(#[$doc])* $name,)*
+        }
+
+        impl WeightFormat {
+            pub const ALL: [Self; [$(Self::$name),*].len()] = [$(Self::$name),*];
+
+            /// Returns the number that stands for the format in a GGUF file, if one does.
+            pub const fn gguf_type(self) -> Option<u32> {
+                match self {
+                    $(Self::$name => $gguf_type,)*
+                }
+            }
+
+            #[inline]
+            pub const fn storage_unit(self) -> StorageUnit {
+                match self {
+                    $(Self::$name => StorageUnit { weights: $weights, byte_size: $byte_size },)*
+                }
+            }
+        }
+    };
 }
 
-/// How a quantised format encodes a block. A weight is `scale * (value - zero_point) - minimum`.
-#[derive(Clone, Copy)]
-pub struct BlockScheme {
-    /// The number of bits in each value.
-    pub bits: usize,
-    /// Whether a block has a minimum. If it has, its zero point is 0.
-    pub has_minimum: bool,
-    /// Whether the F16 scale and minimum belong to a super-block, and each block multiplies them by
-    /// two small integers of its own. With no minimum, those are the scales of the block's halves.
-    pub has_super_blocks: bool,
+weight_formats! {
+    F32: Some(0), 1, 4;
+    F16: Some(1), 1, 2;
+    BF16: Some(30), 1, 2;
+    Q8_0: Some(8), 32, 34;
+    Q4_0: Some(2), 32, 18;
+    Q4_1: Some(3), 32, 20;
+    Q5_0: Some(6), 32, 22;
+    Q5_1: Some(7), 32, 24;
+    Q2_K: Some(10), 256, 84;
+    Q3_K: Some(11), 256, 110;
+    Q4_K: Some(12), 256, 144;
+    Q5_K: Some(13), 256, 176;
+    Q6_K: Some(14), 256, 210;
+    IQ1_S: Some(19), 256, 50;
+    IQ1_M: Some(29), 256, 56;
+    IQ2_XXS: Some(16), 256, 66;
+    IQ2_XS: Some(17), 256, 74;
+    IQ2_S: Some(22), 256, 82;
+    IQ3_XXS: Some(18), 256, 98;
+    IQ3_S: Some(21), 256, 110;
+    IQ4_NL: Some(20), 32, 18;
+    IQ4_XS: Some(23), 256, 136;
+    MXFP4: Some(39), 32, 17;
+    /// Eight-bit floats from a safetensors file. A unit has 128 of them and then their F32 scale,
+    /// and a row's last unit is padded with zeros. GGUF's type of this name has no scales, and is
+    /// another format.
+    F8_E4M3: None, 128, 132;
 }
 
 /// The smallest run of weights that a file stores together.
@@ -49,82 +83,15 @@ pub enum Quantization {
 }
 
 impl WeightFormat {
-    pub const ALL: [Self; 11] = [
-        Self::F32,
-        Self::F16,
-        Self::BF16,
-        Self::Q8_0,
-        Self::Q4_0,
-        Self::Q4_1,
-        Self::Q5_0,
-        Self::Q5_1,
-        Self::Q4_K,
-        Self::Q5_K,
-        Self::Q6_K,
-    ];
-
-    /// Returns the number that stands for the format in a GGUF file.
-    pub const fn gguf_type(self) -> u32 {
-        match self {
-            Self::F32 => 0,
-            Self::F16 => 1,
-            Self::BF16 => 30,
-            Self::Q8_0 => 8,
-            Self::Q4_0 => 2,
-            Self::Q4_1 => 3,
-            Self::Q5_0 => 6,
-            Self::Q5_1 => 7,
-            Self::Q4_K => 12,
-            Self::Q5_K => 13,
-            Self::Q6_K => 14,
-        }
-    }
-
     /// Returns how the format encodes a block, or `None` for a float format.
     #[inline]
     pub const fn block_scheme(self) -> Option<BlockScheme> {
-        let bits = match self {
-            Self::F32 | Self::F16 | Self::BF16 => return None,
-            Self::Q4_0 | Self::Q4_1 | Self::Q4_K => 4,
-            Self::Q5_0 | Self::Q5_1 | Self::Q5_K => 5,
-            Self::Q6_K => 6,
-            Self::Q8_0 => 8,
-        };
-        Some(BlockScheme {
-            bits,
-            has_minimum: matches!(self, Self::Q4_1 | Self::Q5_1 | Self::Q4_K | Self::Q5_K),
-            has_super_blocks: matches!(self, Self::Q4_K | Self::Q5_K | Self::Q6_K),
-        })
+        BlockScheme::of(self)
     }
 
     #[inline]
     pub const fn is_float(self) -> bool {
         self.block_scheme().is_none()
-    }
-
-    #[inline]
-    pub const fn storage_unit(self) -> StorageUnit {
-        let (weights, byte_size) = match self {
-            Self::F32 => (1, 4),
-            Self::F16 | Self::BF16 => (1, 2),
-            Self::Q8_0 => (32, 34),
-            Self::Q4_0 => (32, 18),
-            Self::Q4_1 => (32, 20),
-            Self::Q5_0 => (32, 22),
-            Self::Q5_1 => (32, 24),
-            Self::Q4_K => (256, 144),
-            Self::Q5_K => (256, 176),
-            Self::Q6_K => (256, 210),
-        };
-        StorageUnit { weights, byte_size }
-    }
-}
-
-impl BlockScheme {
-    /// Returns the stored value that stands for a weight of zero, before any minimum.
-    #[inline]
-    pub const fn zero_point(self) -> u8 {
-        if self.has_minimum { 0 } else { 1 << (self.bits - 1) }
     }
 }
 

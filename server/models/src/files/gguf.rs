@@ -12,6 +12,8 @@ use serde_json::Value;
 
 use super::{
     Metadata, StoredTensor, Tensors, WeightFormat,
+    gguf_parts::Part,
+    stored_tensor::checked_byte_size,
     weight_file::{WeightFile, invalid_file},
 };
 
@@ -19,26 +21,25 @@ const MAX_HEADER_BYTES: u64 = 256 << 20;
 /// The limit on the elements of all arrays together. The largest vocabularies take about a million.
 const MAX_ELEMENTS: u64 = 8 << 20;
 /// The limit on the number of keys, and on the number of tensors.
-const MAX_ENTRIES: u64 = 65_536;
+pub(super) const MAX_ENTRIES: u64 = 65_536;
 /// The limit on how deeply arrays may be nested.
 const MAX_DEPTH: usize = 4;
 
-/// Formats that people download and that we lack, by GGUF's numbers.
-const UNSUPPORTED_FORMATS: [(u32, &str); 14] = [
-    (10, "Q2_K"),
-    (11, "Q3_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (20, "IQ4_NL"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (23, "IQ4_XS"),
-    (29, "IQ1_M"),
+/// The types that we lack, by GGUF's numbers.
+const UNSUPPORTED_FORMATS: [(u32, &str); 13] = [
+    (9, "Q8_1"),
+    (15, "Q8_K"),
+    (24, "I8"),
+    (25, "I16"),
+    (26, "I32"),
+    (27, "I64"),
+    (28, "F64"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
-    (39, "MXFP4"),
+    (40, "NVFP4"),
+    (41, "Q1_0"),
+    (42, "Q2_0"),
+    (43, "F8_E4M3"),
 ];
 
 /// The header of any GGUF file, whether or not we support its architecture and its formats.
@@ -66,7 +67,14 @@ impl Metadata {
 }
 
 impl GgufHeader {
+    /// Reads the header of a whole file, or of the first part of a split one.
     pub fn read(path: &Path) -> Result<Self> {
+        let header = Self::read_any_part(path)?;
+        header.part()?.require_first(path)?;
+        Ok(header)
+    }
+
+    fn read_any_part(path: &Path) -> Result<Self> {
         let file = WeightFile::open(path)?;
         let input = BufReader::new(&file.file).take(MAX_HEADER_BYTES);
         let mut reader = HeaderReader { input, elements_left: MAX_ELEMENTS };
@@ -90,39 +98,71 @@ impl GgufHeader {
         Ok(Self { metadata, file, tensor_infos, byte_size })
     }
 
-    /// Lists the file's tensors. It refuses a format that we lack, and one part of a split model.
+    /// Lists the tensors of the file and of its other parts. It refuses a format that we lack.
     pub fn tensors(&self) -> Result<Tensors> {
-        let in_file = |error: Error| error.context(self.file.path.display());
-        let parts: Option<u64> = self.metadata.get("split.count").map_err(in_file)?;
-        if parts.is_some_and(|count| count > 1) {
-            let error = Error::unsupported("it is one part of a model");
-            return Err(in_file(error.with_advice("join them with llama-gguf-split --merge")));
-        }
-        let alignment: u32 = self.metadata.get("general.alignment").map_err(in_file)?.unwrap_or(32);
-        let data_start = self.byte_size.next_multiple_of(alignment.max(1).into());
         let mut tensors = Tensors::default();
-        for info in &self.tensor_infos {
-            let format = info.format().map_err(in_file)?;
-            let offset = data_start.saturating_add(info.offset);
-            let tensor = StoredTensor::new(&self.file, offset, info.dims.clone(), format);
-            tensors.insert(info.name.clone(), tensor)?;
+        self.add_tensors(&mut tensors)?;
+        let first = self.part()?;
+        if first.count <= 1 {
+            return Ok(tensors);
+        }
+        let mut tensor_count = self.tensor_infos.len();
+        for (index, path) in first.later_paths(&self.file.path)? {
+            let header = Self::read_any_part(&path)?;
+            tensor_count += header.tensor_infos.len();
+            if header.part()? != (Part { index, ..first }) || tensor_count > first.all_tensors {
+                return Err(first.foreign(index, &path));
+            }
+            header.add_tensors(&mut tensors)?;
+        }
+        if tensor_count != first.all_tensors {
+            let problem = format!(
+                "its parts hold {tensor_count} tensors and not {}; download all of them again",
+                first.all_tensors
+            );
+            return Err(invalid_file(&self.file.path, problem));
         }
         Ok(tensors)
+    }
+
+    fn part(&self) -> Result<Part> {
+        Part::read(&self.metadata).map_err(|error| error.context(self.file.path.display()))
+    }
+
+    fn add_tensors(&self, tensors: &mut Tensors) -> Result<()> {
+        let file = &self.file;
+        let in_file = |error: Error| error.context(file.path.display());
+        let alignment: u32 = self.metadata.get("general.alignment").map_err(in_file)?.unwrap_or(32);
+        let data_start = self.byte_size.next_multiple_of(alignment.max(1).into());
+        for info in &self.tensor_infos {
+            let TensorInfo { name, dims, .. } = info;
+            let format = info.format().map_err(in_file)?;
+            let unit = format.storage_unit();
+            let Some(byte_size) = checked_byte_size(dims, unit.weights, unit.byte_size) else {
+                return Err(file.damaged(format!("{} has shape {dims:?}", Quoted(name))));
+            };
+            if tensors.contains(name) {
+                return Err(file.damaged(format!("it holds a second {}", Quoted(name))));
+            }
+            let data = file.range(name, data_start.saturating_add(info.offset), byte_size)?;
+            tensors.insert(name.clone(), StoredTensor::new(data, dims.clone(), format));
+        }
+        Ok(())
     }
 }
 
 impl TensorInfo {
     fn format(&self) -> Result<WeightFormat> {
         let number = self.gguf_type;
-        if let Some(&format) = WeightFormat::ALL.iter().find(|format| format.gguf_type() == number)
-        {
+        let supported = WeightFormat::ALL.into_iter().filter(|format| format.gguf_type().is_some());
+        if let Some(format) = supported.clone().find(|format| format.gguf_type() == Some(number)) {
             return Ok(format);
         }
         let known = UNSUPPORTED_FORMATS.iter().find(|(known, _)| *known == number);
         let format = known.map_or(format!("of type {number}"), |(_, name)| (*name).to_owned());
-        let supported = WeightFormat::ALL.map(|format| format!("{format:?}")).join(", ");
+        let supported: Vec<_> = supported.map(|format| format!("{format:?}")).collect();
         Err(Error::unsupported(format!("{} is {format}", Quoted(&self.name)))
-            .with_advice(format_args!("the types that work are {supported}")))
+            .with_advice(format_args!("the types that work are {}", supported.join(", "))))
     }
 }
 

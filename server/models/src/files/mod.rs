@@ -8,17 +8,20 @@ mod gguf;
 mod gguf_parts;
 mod metadata;
 pub(crate) mod safetensors;
+mod scaled;
 pub(crate) mod stored_quantization;
+mod stored_tensor;
 mod tensors;
 mod weight_file;
 
 pub(crate) use self::gguf::GgufHeader;
 pub use self::{
-    blocks::{QuantBlock, dequantize_row},
-    format::{BLOCK, BlockScheme, Quantization, SUPER_BLOCK, StorageUnit, WeightFormat},
+    blocks::{BlockScheme, QuantBlock, Scaling, dequantize_row},
+    format::{BLOCK, Quantization, SUPER_BLOCK, StorageUnit, WeightFormat},
     gguf_parts::gguf_part_names,
     metadata::{Metadata, is_falsy},
     safetensors::shard_names,
     stored_quantization::StoredQuantization,
-    tensors::{StoredTensor, Tensors},
+    stored_tensor::StoredTensor,
+    tensors::Tensors,
 };

@@ -12,8 +12,9 @@ use despina_tensor::{Error, Quoted, Result};
 use serde::Deserialize;
 
 use super::{
-    StoredQuantization, StoredTensor, Tensors, WeightFormat,
-    weight_file::{WeightFile, invalid_file},
+    StoredQuantization, StoredTensor, Tensors, WeightFormat, scaled,
+    stored_tensor::checked_byte_size,
+    weight_file::{FileRange, WeightFile, invalid_file},
 };
 
 /// The format's own limit on a header.
@@ -28,8 +29,42 @@ struct TensorInfo {
     data_offsets: [u64; 2],
 }
 
+/// A tensor as a file stores it, which may be only the weights or the scales of a quantised one.
+pub(super) struct Entry {
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    /// If the type is one that we read, the size of this range fits the shape.
+    pub data: FileRange,
+}
+
+pub(super) type Entries = BTreeMap<String, Entry>;
+
+impl Entry {
+    pub fn float_format(&self) -> Option<WeightFormat> {
+        match self.dtype.as_str() {
+            "F32" => Some(WeightFormat::F32),
+            "F16" => Some(WeightFormat::F16),
+            "BF16" => Some(WeightFormat::BF16),
+            _ => None,
+        }
+    }
+
+    /// Returns whether the type is one in which files store the exponents of powers of two.
+    pub fn holds_exponents(&self) -> bool {
+        matches!(self.dtype.as_str(), "U8" | "F8_E8M0")
+    }
+
+    /// Returns the size of an element, if the type is one that we read.
+    fn element_bytes(&self) -> Option<usize> {
+        if self.holds_exponents() || self.dtype == "F8_E4M3" {
+            return Some(1);
+        }
+        self.float_format().map(|format| format.storage_unit().byte_size)
+    }
+}
+
 /// Lists the tensors of a folder, which are in one file or in the shards that an index names.
-pub fn open(folder: &Path, _quantization: StoredQuantization) -> Result<Tensors> {
+pub fn open(folder: &Path, quantization: StoredQuantization) -> Result<Tensors> {
     const SINGLE_FILE: &str = "model.safetensors";
     let index = folder.join("model.safetensors.index.json");
     let names = if folder.join(SINGLE_FILE).exists() {
@@ -41,9 +76,22 @@ pub fn open(folder: &Path, _quantization: StoredQuantization) -> Result<Tensors>
                        save the model with save_pretrained, or give a GGUF file";
         return Err(invalid_file(folder, problem));
     };
-    let mut tensors = Tensors::default();
+    // A tensor's scales may be in another shard, so all headers are read first.
+    let mut entries = Entries::new();
     for name in names {
-        add_tensors(&WeightFile::open(&folder.join(name))?, &mut tensors)?;
+        add_entries(&WeightFile::open(&folder.join(name))?, &mut entries)?;
+    }
+    let mut tensors = Tensors::default();
+    let pairs = scaled::take_pairs(&mut entries, quantization);
+    let floats = entries.into_iter().map(|(name, entry)| {
+        let tensor = float_tensor(&name, entry);
+        (name, tensor)
+    });
+    for (name, tensor) in floats.chain(pairs) {
+        match tensor {
+            Ok(tensor) => tensors.insert(name, tensor),
+            Err(error) => tensors.insert_unreadable(name, error),
+        }
     }
     Ok(tensors)
 }
@@ -63,42 +111,45 @@ pub fn shard_names(index: &[u8]) -> Result<BTreeSet<String>> {
     Ok(names)
 }
 
-fn add_tensors(file: &Arc<WeightFile>, tensors: &mut Tensors) -> Result<()> {
+fn add_entries(file: &Arc<WeightFile>, entries: &mut Entries) -> Result<()> {
     let header = read_header(file)?;
     let data_start = 8 + header.len() as u64;
     let unreadable = |error| file.damaged(format!("its header is not valid: {error}"));
-    let mut entries: BTreeMap<String, serde_json::Value> =
+    let mut infos: BTreeMap<String, serde_json::Value> =
         serde_json::from_slice(&header).map_err(unreadable)?;
     // Older encoders saved these counters, which are not weights.
     let is_counter =
         |name: &str| name.ends_with(".position_ids") || name.ends_with(".token_type_ids");
-    entries.retain(|name, _| name != "__metadata__" && !is_counter(name));
-    for (name, entry) in entries {
+    infos.retain(|name, _| name != "__metadata__" && !is_counter(name));
+    for (name, info) in infos {
         let TensorInfo { dtype, shape, data_offsets: [start, end] } =
-            TensorInfo::deserialize(entry).map_err(unreadable)?;
-        let quoted = Quoted(&name);
-        let format = match dtype.as_str() {
-            "F32" => WeightFormat::F32,
-            "F16" => WeightFormat::F16,
-            "BF16" => WeightFormat::BF16,
-            _ => {
-                let dtype = Quoted(&dtype);
-                let problem =
-                    format!("{quoted} is {dtype}; the types that work are F32, F16 and BF16");
-                tensors.insert_unreadable(name, invalid_file(&file.path, problem));
-                continue;
-            }
-        };
-        let weight_bytes = format.storage_unit().byte_size as u64;
-        let byte_size =
-            shape.iter().try_fold(weight_bytes, |size, &dim| size.checked_mul(dim as u64));
-        if byte_size.is_none() || byte_size != end.checked_sub(start) {
+            TensorInfo::deserialize(info).map_err(unreadable)?;
+        let byte_size = end.saturating_sub(start) as usize;
+        let data = file.range(&name, start.saturating_add(data_start), byte_size)?;
+        let entry = Entry { dtype, shape, data };
+        let shape = &entry.shape;
+        let is_wrong =
+            |element_bytes| checked_byte_size(shape, 1, element_bytes) != Some(byte_size);
+        if entry.element_bytes().is_some_and(is_wrong) {
+            let quoted = Quoted(&name);
             return Err(file.damaged(format!("{quoted} of shape {shape:?} has the wrong size")));
         }
-        let offset = start.saturating_add(data_start);
-        tensors.insert(name, StoredTensor::new(file, offset, shape, format))?;
+        entries.insert(name, entry);
     }
     Ok(())
+}
+
+fn float_tensor(name: &str, entry: Entry) -> Result<StoredTensor> {
+    let Some(format) = entry.float_format() else {
+        let problem = format!(
+            "{} is {}; the types that work are F32, F16 and BF16, and a language model's FP8 or \
+             MXFP4 if config.json has their 'quantization_config'",
+            Quoted(name),
+            Quoted(&entry.dtype)
+        );
+        return Err(invalid_file(&entry.data.file.path, problem));
+    };
+    Ok(StoredTensor::new(entry.data, entry.shape, format))
 }
 
 /// Returns the text of the JSON header.

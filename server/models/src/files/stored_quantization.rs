@@ -3,7 +3,7 @@
 use despina_tensor::{Error, Quoted, Result};
 use serde_json::Value;
 
-use super::{BLOCK, Metadata, is_falsy};
+use super::{Metadata, is_falsy};
 
 /// Settings that say which tensors are quantised, which the tensors' own types also say, or that
 /// bear only on how PyTorch computes. We never round activations to FP8.
@@ -26,8 +26,8 @@ pub enum StoredQuantization {
     None,
     /// `X_blocks` holds 4-bit floats, and `X_scales` a power of two for each 32 of them.
     Mxfp4,
-    /// `X` holds 8-bit floats. `X_scale_inv` holds a scale for each block of `[rows, columns]`, or
-    /// one for the whole matrix.
+    /// `X` holds 8-bit floats. `X_scale_inv` holds a scale for each block of `[rows, columns]`, for
+    /// each row, or for the whole matrix.
     Fp8 { block_size: [usize; 2] },
 }
 
@@ -66,10 +66,9 @@ impl StoredQuantization {
         settings.refuse_unless("fmt", |format| format == "e4m3", "FP8 weights must be e4m3")?;
         settings.refuse_unless("expert_dtype", |dtype| dtype == "fp8", "experts must be fp8")?;
         let block_size: [usize; 2] = settings.get("weight_block_size")?.unwrap_or([128, 128]);
-        if block_size.contains(&0) || !block_size[1].is_multiple_of(BLOCK) {
-            let problem = format!("a 'weight_block_size' of {block_size:?} is not supported");
-            return Err(Error::unsupported(problem)
-                .with_advice(format_args!("a block's width must be a multiple of {BLOCK}")));
+        if block_size.contains(&0) {
+            let problem = format!("a 'weight_block_size' of {block_size:?} is not valid");
+            return Err(Error::invalid(problem).with_advice("a block must hold some weights"));
         }
         Ok(Self::Fp8 { block_size })
     }

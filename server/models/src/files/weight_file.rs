@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Error, Quoted, Result};
 
 /// One safetensors or GGUF file. Each tensor in it keeps it open.
 pub struct WeightFile {
@@ -16,6 +16,13 @@ pub struct WeightFile {
     pub file: File,
     /// The length of the file when it was opened.
     pub byte_size: u64,
+}
+
+/// The bytes of one tensor, which lay inside their file when it was opened.
+pub struct FileRange {
+    pub file: Arc<WeightFile>,
+    offset: u64,
+    pub byte_size: usize,
 }
 
 impl WeightFile {
@@ -34,10 +41,31 @@ impl WeightFile {
         self.file.read_exact_at(bytes, offset).map_err(|error| self.damaged(error))
     }
 
+    /// Returns the range of the tensor `name`, after checking that it lies inside the file.
+    pub fn range(self: &Arc<Self>, name: &str, offset: u64, byte_size: usize) -> Result<FileRange> {
+        let end = offset.saturating_add(byte_size as u64);
+        if end > self.byte_size {
+            return Err(self.damaged(format!(
+                "it is cut off: {} ends at byte {end}, and the file has {}",
+                Quoted(name),
+                self.byte_size
+            )));
+        }
+        Ok(FileRange { file: Arc::clone(self), offset, byte_size })
+    }
+
     /// Returns the error for a file that breaks the rules of its format.
     pub fn damaged(&self, finding: impl Display) -> Error {
         let problem = format!("{finding}; the file is damaged, so download or convert it again");
         invalid_file(&self.path, problem)
+    }
+}
+
+impl FileRange {
+    /// Fills `bytes` with the range's bytes from `start` on.
+    pub fn read_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
+        assert!(start + bytes.len() <= self.byte_size, "a read must stay inside its tensor");
+        self.file.read_at(self.offset + start as u64, bytes)
     }
 }
 

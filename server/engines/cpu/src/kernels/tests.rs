@@ -1,4 +1,4 @@
-//! Tests each instruction set against the portable kernels, and those against plain arithmetic.
+//! Tests each instruction set against plain arithmetic.
 
 use despina_engine::{KvFormat, PAGE_TOKENS};
 use despina_models::files::{BLOCK, WeightFormat, dequantize_row};
@@ -16,9 +16,6 @@ use crate::{
     simd::{CacheLine, Isa, LANES},
 };
 
-/// The number of inputs of the matrices here.
-const INPUTS: usize = 512;
-
 fn noise(rng: &mut Rng, count: usize) -> Vec<f32> {
     (0..count).map(|_| rng.f32() * 2.0 - 1.0).collect()
 }
@@ -28,7 +25,7 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 /// Returns a stored row of random bytes, except that its floats and scales have a sensible size.
-fn stored_row(rng: &mut Rng, format: WeightFormat) -> Vec<u8> {
+fn stored_row(rng: &mut Rng, format: WeightFormat, inputs: usize) -> Vec<u8> {
     let unit = format.storage_unit();
     let random_unit = |_| {
         let value = rng.f32() - 0.5;
@@ -39,26 +36,49 @@ fn stored_row(rng: &mut Rng, format: WeightFormat) -> Vec<u8> {
             WeightFormat::F32 => bytes.copy_from_slice(&value.to_le_bytes()),
             WeightFormat::BF16 => bytes.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
             WeightFormat::F16 => bytes.copy_from_slice(&small),
+            WeightFormat::F8_E4M3 => {
+                bytes.iter_mut().filter(|byte| **byte & 0x7f == 0x7f).for_each(|nan| *nan -= 1);
+                bytes[128..].copy_from_slice(&value.to_le_bytes());
+            }
+            WeightFormat::MXFP4 => bytes[0] = rng.u8(126..131),
+            // The top nibble of this byte is the top of the scale.
+            WeightFormat::IQ1_M => bytes[55] = bytes[55] & 0x8f | 0x20,
+            WeightFormat::Q2_K => bytes[80..].copy_from_slice(&[small, small].concat()),
+            WeightFormat::Q3_K => bytes[108..].copy_from_slice(&small),
             WeightFormat::Q6_K => bytes[208..].copy_from_slice(&small),
-            _ => bytes[..4].copy_from_slice(&[small, small].concat()),
+            _ if format.block_scheme().unwrap().has_minimum => {
+                bytes[..4].copy_from_slice(&[small, small].concat());
+            }
+            _ => bytes[..2].copy_from_slice(&small),
         }
         bytes
     };
-    (0..INPUTS / unit.weights).flat_map(random_unit).collect()
+    (0..inputs.div_ceil(unit.weights)).flat_map(random_unit).collect()
 }
 
-fn standalone_strip(format: WeightFormat, lines: &[CacheLine]) -> Strip<'_> {
-    Strip { format, lines, strides: Strides::standalone(format, INPUTS / BLOCK) }
+fn standalone_strip(format: WeightFormat, lines: &[CacheLine], inputs: usize) -> Strip<'_> {
+    Strip { format, lines, strides: Strides::standalone(format, inputs / BLOCK) }
 }
 
-fn product(isa: Isa, strip: Strip<'_>, rows: &[f32]) -> Vec<StripOutputs> {
+fn product(isa: Isa, strip: Strip<'_>, rows: &[f32], inputs: usize) -> Vec<StripOutputs> {
     let kernel =
         if strip.format.is_float() { MatmulKernel::Floats } else { MatmulKernel::Integers };
     let mut input = vec![0.0; rows.len() / BLOCK * kernel.block_length()];
     kernel.write_input(isa, rows, &mut input);
-    let mut outputs = vec![[0.0; STRIP]; rows.len() / INPUTS];
+    let mut outputs = vec![[f32::NAN; STRIP]; rows.len() / inputs];
     matmul::multiply(isa, strip, &input, &mut outputs, Some(strip));
     outputs
+}
+
+/// Returns inputs that lose nothing when their blocks are quantised, and whose scales differ.
+fn exact_inputs(rng: &mut Rng, count: usize) -> Vec<f32> {
+    let mut inputs = Vec::new();
+    for _ in 0..count / BLOCK {
+        let step = 1.0 / (64 << rng.u8(..3)) as f32;
+        let bytes = (0..BLOCK).map(|index| if index == 3 { 127 } else { rng.i8(-127..) });
+        inputs.extend(bytes.map(|byte| f32::from(byte) * step));
+    }
+    inputs
 }
 
 /// Asserts that no error is more than `tolerance` times the largest expected value.
@@ -74,39 +94,56 @@ fn assert_close(ours: &[f32], expected: &[f32], tolerance: f32, case: &str) {
 #[test]
 fn products_are_right_and_a_row_does_not_depend_on_its_neighbours() {
     let rng = &mut Rng::with_seed(1);
-    let portable = Isa::available().last().unwrap();
     for format in WeightFormat::ALL {
-        let mut lines = vec![[0; 64]; format.strip_lines(INPUTS / BLOCK)];
-        let mut columns = vec![vec![0.0; INPUTS]; STRIP];
-        for (column, weights) in columns.iter_mut().enumerate() {
-            let row = stored_row(rng, format);
-            dequantize_row(format, &row, weights);
-            let mut unpacked = vec![0.0; INPUTS];
-            pack(format, &row, format, &mut lines, column, &mut unpacked);
-            unpack(standalone_strip(format, &lines), column, &mut unpacked);
-            assert_eq!(&unpacked, weights, "{format:?}");
+        check_products(rng, format, 512);
+        // These rows end inside a super-block of MXFP4 and of FP8.
+        if format.storage_unit().weights < 256 {
+            check_products(rng, format, 160);
         }
-        let strip = standalone_strip(format, &lines);
-        let mut rows = noise(rng, 13 * INPUTS);
-        // The first block is all zeros, and the second gives the largest products.
-        rows[..BLOCK].fill(0.0);
-        rows[BLOCK..2 * BLOCK].fill(-1.0);
-        let plain: Vec<f32> = rows
-            .chunks(INPUTS)
-            .flat_map(|row| columns.iter().map(|weights| dot(row, weights)))
-            .collect();
-        let reference = product(portable, strip, &rows);
-        let tolerance = if format.is_float() { 1e-5 } else { 1e-2 };
-        assert_close(reference.as_flattened(), &plain, tolerance, &format!("{format:?}"));
-        for isa in Isa::available() {
-            let case = format!("{format:?} {}", isa.name());
-            let all = product(isa, strip, &rows);
-            assert_close(all.as_flattened(), reference.as_flattened(), 1e-5, &case);
-            for count in 1..13 {
-                let some = product(isa, strip, &rows[INPUTS..][..count * INPUTS]);
-                assert_eq!(some, all[1..=count], "{case}");
-            }
+    }
+}
+
+fn check_products(rng: &mut Rng, format: WeightFormat, inputs: usize) {
+    let mut lines = vec![[0; 64]; format.strip_lines(inputs / BLOCK)];
+    let mut columns = vec![vec![0.0; inputs]; STRIP];
+    for (column, weights) in columns.iter_mut().enumerate() {
+        let row = stored_row(rng, format, inputs);
+        dequantize_row(format, &row, weights);
+        let mut unpacked = vec![0.0; inputs];
+        pack(format, &row, format, &mut lines, column, &mut unpacked);
+        unpack(standalone_strip(format, &lines, inputs), column, &mut unpacked);
+        assert_eq!(&unpacked, weights, "{format:?}");
+    }
+    let strip = standalone_strip(format, &lines, inputs);
+    let mut rows = exact_inputs(rng, 13 * inputs);
+    // The first block is all zeros, and the second gives the largest products.
+    rows[..BLOCK].fill(0.0);
+    rows[BLOCK..2 * BLOCK].fill(-1.0);
+    let plain: Vec<f32> = rows
+        .chunks(inputs)
+        .flat_map(|row| columns.iter().map(|weights| dot(row, weights)))
+        .collect();
+    for isa in Isa::available() {
+        let case = format!("{format:?} {}", isa.name());
+        let all = product(isa, strip, &rows, inputs);
+        assert_close(all.as_flattened(), &plain, 1e-5, &case);
+        for count in 1..13 {
+            let some = product(isa, strip, &rows[inputs..][..count * inputs], inputs);
+            assert_eq!(some, all[1..=count], "{case}");
         }
+    }
+}
+
+#[test]
+fn an_fp8_weight_that_is_nan_spoils_its_output() {
+    let format = WeightFormat::F8_E4M3;
+    let mut row = stored_row(&mut Rng::with_seed(3), format, BLOCK);
+    row[7] = 0xff;
+    let mut lines = vec![[0; 64]; format.strip_lines(1)];
+    pack(format, &row, format, &mut lines, 5, &mut [0.0; BLOCK]);
+    for isa in Isa::available() {
+        let outputs = product(isa, standalone_strip(format, &lines, BLOCK), &[1.0; BLOCK], BLOCK);
+        assert_eq!(outputs[0].map(f32::is_nan), std::array::from_fn(|column| column == 5));
     }
 }
 

@@ -10,9 +10,13 @@
 //! The parts of a record do not lie together. Each lies in a *plane* of its own, and a plane runs
 //! through all of a model's strips of that format. So a kernel reads 8 to 17 long streams at once.
 //! A core keeps more reads in flight that way, and gets a third more bandwidth than from one
-//! stream. In the K formats, the scales of the super-blocks lie after the last plane.
+//! stream.
+//!
+//! What several blocks share, or what is too small to fill a line of each record, lies after the
+//! last plane, and is grouped by *super-block*. A format with a codebook has no planes at all: each
+//! of its super-blocks lies there as the file stores it, one column after another.
 
-use despina_models::files::{BLOCK, BlockScheme, SUPER_BLOCK, WeightFormat};
+use despina_models::files::{BLOCK, BlockScheme, SUPER_BLOCK, Scaling, WeightFormat};
 
 use crate::simd::CacheLine;
 
@@ -47,6 +51,14 @@ impl Strides {
     }
 }
 
+/// The blocks of a strip whose scales lie together after the planes.
+#[derive(Clone, Copy)]
+pub struct SuperBlock {
+    pub blocks: usize,
+    /// The cache lines that they take there.
+    pub lines: usize,
+}
+
 /// The space that a format takes once it is packed.
 pub trait FormatLayout: Copy {
     fn planes(self) -> usize;
@@ -54,8 +66,14 @@ pub trait FormatLayout: Copy {
     /// Returns the cache lines that `blocks` blocks of a strip take in each plane.
     fn plane_lines(self, blocks: usize) -> usize;
 
-    /// Returns the cache lines that the scales of their super-blocks take.
-    fn super_scale_lines(self, blocks: usize) -> usize;
+    fn super_block(self) -> SuperBlock;
+
+    /// Returns the cache lines that `blocks` blocks of a strip take after the planes.
+    #[inline]
+    fn super_scale_lines(self, blocks: usize) -> usize {
+        let super_block = self.super_block();
+        blocks.div_ceil(super_block.blocks) * super_block.lines
+    }
 
     /// Returns all the cache lines that a strip of `blocks` blocks takes.
     fn strip_lines(self, blocks: usize) -> usize {
@@ -67,6 +85,7 @@ impl FormatLayout for WeightFormat {
     #[inline(always)]
     fn planes(self) -> usize {
         match self.block_scheme() {
+            Some(scheme) if scheme.has_codebook => 0,
             Some(scheme) => scheme.record_lines(),
             None => FLOAT_PLANES,
         }
@@ -74,20 +93,51 @@ impl FormatLayout for WeightFormat {
 
     #[inline]
     fn plane_lines(self, blocks: usize) -> usize {
-        if self.is_float() {
-            let records = blocks * BLOCK / FLOAT_PLANES;
-            records * STRIP * self.storage_unit().byte_size / size_of::<CacheLine>()
-        } else {
-            blocks
+        match self.block_scheme() {
+            Some(scheme) if scheme.has_codebook => 0,
+            Some(_) => blocks,
+            None => {
+                let records = blocks * BLOCK / FLOAT_PLANES;
+                records * STRIP * float_size(self) / size_of::<CacheLine>()
+            }
         }
     }
 
-    #[inline]
-    fn super_scale_lines(self, blocks: usize) -> usize {
-        match self.block_scheme() {
-            Some(scheme) if scheme.has_super_blocks => blocks / SUPER_BLOCK * scheme.scale_lines(),
-            _ => 0,
-        }
+    #[inline(always)]
+    fn super_block(self) -> SuperBlock {
+        let unit = self.storage_unit();
+        let bytes_per_column = match self.block_scheme() {
+            Some(scheme) if scheme.has_codebook => unit.byte_size,
+            Some(scheme) => return scheme.super_block(),
+            None if self == Self::F8_E4M3 => size_of::<f32>(),
+            None => 0,
+        };
+        let lines = STRIP * bytes_per_column / size_of::<CacheLine>();
+        SuperBlock { blocks: unit.weights.div_ceil(BLOCK), lines }
+    }
+}
+
+/// Returns the bytes of one weight in a float format.
+#[inline]
+pub fn float_size(format: WeightFormat) -> usize {
+    if format == WeightFormat::F8_E4M3 { 1 } else { format.storage_unit().byte_size }
+}
+
+/// Some of the bits of each value of a *quad*, which is four consecutive inputs. They are at the
+/// same place in each of a lane's four bytes.
+#[derive(Clone, Copy)]
+pub struct BitField {
+    /// The line, counted from the first of the panel's values.
+    pub line: usize,
+    pub shift: usize,
+    pub bits: usize,
+}
+
+impl BitField {
+    /// Returns the bits that the field takes in a lane once it has been shifted down.
+    #[inline(always)]
+    pub fn mask(self) -> u32 {
+        ((1 << self.bits) - 1) * 0x0101_0101
     }
 }
 
@@ -96,8 +146,17 @@ pub trait BlockLayout: Copy {
     /// Returns the lines of F16 scales: one, and a second for the minimums if there are any.
     fn scale_lines(self) -> usize;
 
+    /// Returns how many byte factors a block has. Two fill the first line of its record. One is
+    /// only half a line, and so lies with its super-block, after the F16 scales.
+    fn factor_count(self) -> usize;
+
+    fn super_block(self) -> SuperBlock;
+
     /// Returns the line of a record at which a panel's values begin.
     fn values_line(self, panel: usize) -> usize;
+
+    /// Returns where the low bits of a quad's values are, and where the rest are, if there are any.
+    fn bit_fields(self, quad: usize) -> (BitField, Option<BitField>);
 
     /// Returns the number of lines in a record.
     #[inline(always)]
@@ -105,28 +164,73 @@ pub trait BlockLayout: Copy {
         self.values_line(2)
     }
 
-    /// Returns the line within a panel, and the shift, of the high bits of one *quad*, which is
-    /// four consecutive inputs. With fewer than 8 bits, the low four of each value lie two to a
-    /// byte in a panel's first four lines, and the high bits lie in the lines after those.
-    fn high_bits(self, quad: usize) -> (usize, usize);
+    /// Returns the first line of the super-block that `block` is in.
+    #[inline(always)]
+    fn super_block_line(self, strides: Strides, block: usize) -> usize {
+        let SuperBlock { blocks, lines } = self.super_block();
+        strides.super_scales + block / blocks * lines
+    }
+
+    /// Returns the line of a block's lone factor. An even block has the first half of it.
+    #[inline(always)]
+    fn lone_factor_line(self, strides: Strides, block: usize) -> usize {
+        let in_super_block = block % self.super_block().blocks;
+        self.super_block_line(strides, block) + self.scale_lines() + in_super_block / 2
+    }
 }
 
 impl BlockLayout for BlockScheme {
     #[inline(always)]
     fn scale_lines(self) -> usize {
-        1 + usize::from(self.has_minimum)
+        usize::from(self.scaling != Scaling::PowerOfTwo) + usize::from(self.has_minimum)
+    }
+
+    #[inline(always)]
+    fn factor_count(self) -> usize {
+        match self.scaling {
+            Scaling::PerBlock => 0,
+            Scaling::PowerOfTwo => 1,
+            Scaling::BlockFactors => 1 + usize::from(self.has_minimum),
+            Scaling::HalfFactors => 2,
+        }
+    }
+
+    #[inline(always)]
+    fn super_block(self) -> SuperBlock {
+        let blocks = match self.scaling {
+            Scaling::PerBlock => return SuperBlock { blocks: 1, lines: 0 },
+            Scaling::PowerOfTwo => 2,
+            Scaling::BlockFactors | Scaling::HalfFactors => SUPER_BLOCK,
+        };
+        let factor_lines = if self.factor_count() == 1 { blocks / 2 } else { 0 };
+        SuperBlock { blocks, lines: self.scale_lines() + factor_lines }
     }
 
     #[inline(always)]
     fn values_line(self, panel: usize) -> usize {
-        // In a super-block, a record begins with one line of byte factors and has no F16 scales.
-        let header_lines = if self.has_super_blocks { 1 } else { self.scale_lines() };
+        let header_lines = match self.scaling {
+            Scaling::PerBlock => self.scale_lines(),
+            _ => self.factor_count() / 2,
+        };
         header_lines + panel * self.bits
     }
 
     #[inline(always)]
-    fn high_bits(self, quad: usize) -> (usize, usize) {
-        let bit = quad * (self.bits - 4);
-        (4 + bit / 8, bit % 8)
+    fn bit_fields(self, quad: usize) -> (BitField, Option<BitField>) {
+        // A field of `bits` among others like it, which fill the lines from `first_line` on.
+        let in_order = |first_line: usize, bits: usize| {
+            let per_line = 8 / bits;
+            BitField { line: first_line + quad / per_line, shift: quad % per_line * bits, bits }
+        };
+        match self.bits {
+            // Six quads lie whole, two to a line, and so are quick to unpack. The last two take the
+            // top bits that those leave.
+            3 if quad >= 6 => {
+                let low = BitField { line: quad - 6, shift: 6, bits: 2 };
+                (low, Some(BitField { line: 2, shift: quad, bits: 1 }))
+            }
+            5 | 6 => (in_order(0, 4), Some(in_order(4, self.bits - 4))),
+            bits => (in_order(0, bits), None),
+        }
     }
 }

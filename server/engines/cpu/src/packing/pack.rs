@@ -1,16 +1,14 @@
 //! Writes one output's weights into a strip, and reads them back. An output is a *column* of its
 //! strip.
 
-use despina_models::files::{
-    BLOCK, BlockScheme, QuantBlock, SUPER_BLOCK, WeightFormat, dequantize_row,
-};
-use half::f16;
+use despina_models::files::{BLOCK, QuantBlock, WeightFormat, dequantize_row};
 
 use super::{
-    layout::{BlockLayout, FLOAT_PLANES, STRIP, Strides, Strip},
+    block_location::BlockLocation,
+    layout::{FLOAT_PLANES, FormatLayout, STRIP, Strides, Strip, float_size},
     quantize,
 };
-use crate::simd::{CacheLine, LANES};
+use crate::simd::CacheLine;
 
 /// Writes a stored row as one column of a standalone strip, which must begin as zeros.
 ///
@@ -28,15 +26,24 @@ pub fn pack(
     if is_converted {
         dequantize_row(stored, row, scratch);
     }
+    let blocks = scratch.as_chunks().0;
+    let strides = Strides::standalone(packed, blocks.len());
     let Some(scheme) = packed.block_scheme() else {
         let row = if is_converted { bytemuck::cast_slice(scratch) } else { row };
         return match packed {
             WeightFormat::F32 => scatter_floats::<4>(row, strip, column),
+            WeightFormat::F8_E4M3 => scatter_fp8(row, scratch.len(), strip, strides, column),
             _ => scatter_floats::<2>(row, strip, column),
         };
     };
-    let blocks = scratch.as_chunks().0;
-    let strides = Strides::standalone(packed, blocks.len());
+    if scheme.has_codebook {
+        let byte_size = packed.storage_unit().byte_size;
+        for (index, unit) in row.chunks(byte_size).enumerate() {
+            let offset = super_block_offset(packed, strides, index, column);
+            strip.as_flattened_mut()[offset..][..byte_size].copy_from_slice(unit);
+        }
+        return;
+    }
     for (index, weights) in blocks.iter().enumerate() {
         let block = match packed {
             _ if !is_converted => QuantBlock::read(stored, row, index),
@@ -50,14 +57,25 @@ pub fn pack(
 /// Decodes one column of a strip into `weights`, which holds whole blocks.
 pub fn unpack(strip: Strip<'_>, column: usize, weights: &mut [f32]) {
     let Strip { format, lines, strides } = strip;
+    let unit = format.storage_unit();
+    let bytes = lines.as_flattened();
+    if format == WeightFormat::F8_E4M3 {
+        return unpack_fp8(strip, column, weights);
+    }
     let Some(scheme) = format.block_scheme() else {
-        let size = format.storage_unit().byte_size;
         for (input, weight) in weights.chunks_mut(1).enumerate() {
-            let offset = float_offset(strides.plane, size, input, column);
-            dequantize_row(format, &lines.as_flattened()[offset..][..size], weight);
+            let offset = float_offset(strides.plane, unit.byte_size, input, column);
+            dequantize_row(format, &bytes[offset..][..unit.byte_size], weight);
         }
         return;
     };
+    if scheme.has_codebook {
+        for (index, weights) in weights.chunks_mut(unit.weights).enumerate() {
+            let offset = super_block_offset(format, strides, index, column);
+            dequantize_row(format, &bytes[offset..][..unit.byte_size], weights);
+        }
+        return;
+    }
     for (index, block) in weights.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
         *block = BlockLocation::new(scheme, strides, index, column).read(lines).dequantize(scheme);
     }
@@ -72,100 +90,60 @@ fn scatter_floats<const SIZE: usize>(row: &[u8], strip: &mut [CacheLine], column
     }
 }
 
+/// Copies the first `inputs` weights of an FP8 row, and its scales, into a column of a strip.
+fn scatter_fp8(
+    row: &[u8],
+    inputs: usize,
+    strip: &mut [CacheLine],
+    strides: Strides,
+    column: usize,
+) {
+    const FORMAT: WeightFormat = WeightFormat::F8_E4M3;
+    let unit = FORMAT.storage_unit();
+    let bytes = strip.as_flattened_mut();
+    for (index, stored) in row.chunks(unit.byte_size).enumerate() {
+        let (weights, scale) = stored.split_at(unit.weights);
+        for (input, &weight) in (index * unit.weights..inputs).zip(weights) {
+            bytes[float_offset(strides.plane, float_size(FORMAT), input, column)] = weight;
+        }
+        // The kernel would take a NaN weight for 480, so the scale is made NaN in its place.
+        let has_nan = weights.iter().fold(false, |any, weight| any | (weight & 0x7f == 0x7f));
+        let scale = if has_nan { &f32::NAN.to_le_bytes() } else { scale };
+        let offset = super_block_offset(FORMAT, strides, index, column);
+        bytes[offset..][..scale.len()].copy_from_slice(scale);
+    }
+}
+
+fn unpack_fp8(strip: Strip<'_>, column: usize, weights: &mut [f32]) {
+    const FORMAT: WeightFormat = WeightFormat::F8_E4M3;
+    let unit = FORMAT.storage_unit();
+    let bytes = strip.lines.as_flattened();
+    for (index, weights) in weights.chunks_mut(unit.weights).enumerate() {
+        let mut stored = [0; FORMAT.storage_unit().byte_size];
+        for (input, byte) in (index * unit.weights..).zip(&mut stored[..weights.len()]) {
+            *byte = bytes[float_offset(strip.strides.plane, float_size(FORMAT), input, column)];
+        }
+        let offset = super_block_offset(FORMAT, strip.strides, index, column);
+        stored[unit.weights..].copy_from_slice(&bytes[offset..][..size_of::<f32>()]);
+        dequantize_row(FORMAT, &stored, weights);
+    }
+}
+
+/// Returns the offset in bytes of a column's share of super-block number `index`, in a format whose
+/// columns lie one after another there.
+fn super_block_offset(
+    format: WeightFormat,
+    strides: Strides,
+    index: usize,
+    column: usize,
+) -> usize {
+    let bytes_per_column = format.super_block().lines * size_of::<CacheLine>() / STRIP;
+    strides.super_scales * size_of::<CacheLine>() + (index * STRIP + column) * bytes_per_column
+}
+
 /// Returns the offset in bytes of one float weight in its strip. A weight is `size` bytes long.
 fn float_offset(plane_stride: usize, size: usize, input: usize, column: usize) -> usize {
     let plane = input % FLOAT_PLANES;
     let record = input / FLOAT_PLANES;
     plane * plane_stride * size_of::<CacheLine>() + (record * STRIP + column) * size
-}
-
-/// The cache lines of a strip that hold one block of one column.
-struct BlockLocation {
-    scheme: BlockScheme,
-    column: usize,
-    /// The lines of the block's scale and of its minimum.
-    scale_lines: [usize; 2],
-    /// The first line of the block's record, which in a super-block holds the factors.
-    record_line: usize,
-    /// The first line of the values of the column's panel.
-    values_line: usize,
-    plane_stride: usize,
-}
-
-impl BlockLocation {
-    fn new(scheme: BlockScheme, strides: Strides, block: usize, column: usize) -> Self {
-        let scale_lines = [0, 1].map(|which| {
-            if scheme.has_super_blocks {
-                strides.super_scales + block / SUPER_BLOCK * scheme.scale_lines() + which
-            } else {
-                block + which * strides.plane
-            }
-        });
-        Self {
-            scheme,
-            column,
-            scale_lines,
-            record_line: block,
-            values_line: block + scheme.values_line(column / LANES) * strides.plane,
-            plane_stride: strides.plane,
-        }
-    }
-
-    fn write(&self, strip: &mut [CacheLine], block: &QuantBlock) {
-        const LOW_NIBBLES: u32 = 0x0f0f_0f0f;
-        let &Self { scheme, column, .. } = self;
-        let scales = &[block.scale, block.minimum][..scheme.scale_lines()];
-        for (&line, scale) in self.scale_lines.iter().zip(scales) {
-            strip[line].as_chunks_mut().0[column] = scale.to_le_bytes();
-        }
-        if scheme.has_super_blocks {
-            strip[self.record_line][column] = block.factors[0] as u8;
-            strip[self.record_line][STRIP + column] = block.factors[1] as u8;
-        }
-        let mut set_bits = |line: usize, bits: u32| {
-            let lanes = strip[self.values_line + line * self.plane_stride].as_chunks_mut().0;
-            let lane = &mut lanes[column % LANES];
-            *lane = (u32::from_le_bytes(*lane) | bits).to_le_bytes();
-        };
-        for (quad, &values) in block.values.as_chunks().0.iter().enumerate() {
-            let values = u32::from_le_bytes(values);
-            if scheme.bits == 8 {
-                set_bits(quad, values);
-                continue;
-            }
-            set_bits(quad / 2, (values & LOW_NIBBLES) << (quad % 2 * 4));
-            if scheme.bits > 4 {
-                let (line, shift) = scheme.high_bits(quad);
-                set_bits(line, (values >> 4 & LOW_NIBBLES) << shift);
-            }
-        }
-    }
-
-    fn read(&self, strip: &[CacheLine]) -> QuantBlock {
-        let &Self { scheme, column, .. } = self;
-        let read_scale = |line: usize| f16::from_le_bytes(strip[line].as_chunks().0[column]);
-        let read_value = |input: usize| {
-            let quad = input / 4;
-            let byte = column % LANES * 4 + input % 4;
-            let read_bits = |line: usize, shift: usize, count: usize| {
-                let mask = u8::MAX >> (8 - count);
-                strip[self.values_line + line * self.plane_stride][byte] >> shift & mask
-            };
-            if scheme.bits == 8 {
-                return read_bits(quad, 0, 8);
-            }
-            let low = read_bits(quad / 2, quad % 2 * 4, 4);
-            if scheme.bits == 4 {
-                return low;
-            }
-            let (line, shift) = scheme.high_bits(quad);
-            low | read_bits(line, shift, scheme.bits - 4) << 4
-        };
-        QuantBlock {
-            values: std::array::from_fn(read_value),
-            scale: read_scale(self.scale_lines[0]),
-            minimum: if scheme.has_minimum { read_scale(self.scale_lines[1]) } else { f16::ZERO },
-            factors: [column, STRIP + column].map(|byte| strip[self.record_line][byte] as i8),
-        }
-    }
 }

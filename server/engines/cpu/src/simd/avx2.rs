@@ -75,6 +75,15 @@ impl Simd for Avx2 {
                 _mm256_castsi256_ps(_mm256_slli_epi32::<16>(words))
             })
         }
+        fn load_e4m3(from: &[u8; LANES]) -> F {
+            // Widening copies the sign into the top bit of the F16's exponent too, so it is cleared.
+            let words = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.as_ptr().cast()));
+            let halves = _mm256_and_si256(_mm256_slli_epi16::<7>(words), _mm256_set1_epi16(!0x4000));
+            [
+                _mm256_cvtph_ps(_mm256_castsi256_si128(halves)),
+                _mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)),
+            ]
+        }
         fn store(to: &mut [f32; LANES], a: F) {
             halves!(|h| _mm256_storeu_ps(to[8 * h..].as_mut_ptr(), a[h]));
         }
@@ -112,6 +121,7 @@ impl Simd for Avx2 {
         }
         fn round(a: F) -> I { halves!(|h| _mm256_cvtps_epi32(a[h])) }
         fn to_float(a: I) -> F { halves!(|h| _mm256_cvtepi32_ps(a[h])) }
+        fn as_float(a: I) -> F { halves!(|h| _mm256_castsi256_ps(a[h])) }
         fn shift_right(a: I, bits: usize) -> I {
             halves!(|h| _mm256_srl_epi32(a[h], _mm_cvtsi32_si128(bits as i32)))
         }
@@ -120,6 +130,10 @@ impl Simd for Avx2 {
         }
         fn and(a: I, b: I) -> I { halves!(|h| _mm256_and_si256(a[h], b[h])) }
         fn or(a: I, b: I) -> I { halves!(|h| _mm256_or_si256(a[h], b[h])) }
+        fn look_up(table: &[u8; 16], indices: I) -> I {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            halves!(|h| _mm256_shuffle_epi8(table, indices[h]))
+        }
         fn dot_small(sum: I, weights: I, inputs: I) -> I {
             halves!(|h| add_products(sum[h], weights[h], inputs[h]))
         }

@@ -61,6 +61,12 @@ impl Simd for Avx512 {
             let words = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.as_ptr().cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(words))
         }
+        fn load_e4m3(from: &[u8; LANES]) -> F {
+            // Widening copies the sign into the top bit of the F16's exponent too, so it is cleared.
+            let words = _mm256_cvtepi8_epi16(_mm_loadu_si128(from.as_ptr().cast()));
+            let halves = _mm256_and_si256(_mm256_slli_epi16::<7>(words), _mm256_set1_epi16(!0x4000));
+            _mm512_cvtph_ps(halves)
+        }
         fn store(to: &mut [f32; LANES], a: F) { _mm512_storeu_ps(to.as_mut_ptr(), a) }
         fn store_f16(to: &mut [f16; LANES], a: F) {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
@@ -93,6 +99,7 @@ impl Simd for Avx512 {
         }
         fn round(a: F) -> I { _mm512_cvtps_epi32(a) }
         fn to_float(a: I) -> F { _mm512_cvtepi32_ps(a) }
+        fn as_float(a: I) -> F { _mm512_castsi512_ps(a) }
         fn shift_right(a: I, bits: usize) -> I {
             _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
@@ -101,6 +108,10 @@ impl Simd for Avx512 {
         }
         fn and(a: I, b: I) -> I { _mm512_and_si512(a, b) }
         fn or(a: I, b: I) -> I { _mm512_or_si512(a, b) }
+        fn look_up(table: &[u8; 16], indices: I) -> I {
+            let table = _mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast()));
+            _mm512_shuffle_epi8(table, indices)
+        }
         fn dot_small(sum: I, weights: I, inputs: I) -> I {
             _mm512_dpbusd_epi32(sum, weights, inputs)
         }

@@ -32,6 +32,9 @@ pub(crate) trait Simd: Copy {
     type I: Copy;
     /// Whether 32 vectors fit in registers. If not, about 8 do.
     const HAS_32_REGISTERS: bool;
+    /// Whether the operations are plain loops. Tall tiles of those gain little, and take long to
+    /// compile.
+    const IS_PORTABLE: bool = false;
     /// Whether [`Self::dot_bytes`] itself subtracts the zero point of 128 from each weight.
     const DOT_BYTES_SUBTRACTS_128: bool;
 
@@ -57,6 +60,9 @@ pub(crate) trait Simd: Copy {
     fn load(self, from: &[f32; LANES]) -> Self::F;
     fn load_f16(self, from: &[f16; LANES]) -> Self::F;
     fn load_bf16(self, from: &[bf16; LANES]) -> Self::F;
+    /// Loads 8-bit floats in the format E4M3, and gives each value divided by 256, as an F16 with
+    /// the same bits of exponent and fraction has it. None of them may be NaN.
+    fn load_e4m3(self, from: &[u8; LANES]) -> Self::F;
     fn store(self, to: &mut [f32; LANES], a: Self::F);
     fn store_f16(self, to: &mut [f16; LANES], a: Self::F);
     fn add(self, a: Self::F, b: Self::F) -> Self::F;
@@ -82,10 +88,14 @@ pub(crate) trait Simd: Copy {
     /// Rounds each lane to the nearest integer, with ties to even.
     fn round(self, a: Self::F) -> Self::I;
     fn to_float(self, a: Self::I) -> Self::F;
+    /// Takes the bits of each lane for those of a float.
+    fn as_float(self, a: Self::I) -> Self::F;
     fn shift_right(self, a: Self::I, bits: usize) -> Self::I;
     fn shift_left(self, a: Self::I, bits: usize) -> Self::I;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    /// Replaces each byte of `indices`, which must be under 16, with that entry of `table`.
+    fn look_up(self, table: &[u8; 16], indices: Self::I) -> Self::I;
     /// Adds to each lane the products of its four unsigned `weights`, each under 128, with the
     /// four signed `inputs`, none of which is -128.
     fn dot_small(self, sum: Self::I, weights: Self::I, inputs: Self::I) -> Self::I;

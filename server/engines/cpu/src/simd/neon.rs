@@ -59,6 +59,19 @@ impl Simd for Neon {
                 vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from[4 * q..].as_ptr().cast())))
             })
         }
+        fn load_e4m3(from: &[u8; LANES]) -> F {
+            // Widening copies the sign into the top bit of the F16's exponent too, so it is cleared.
+            let bytes = vld1q_s8(from.as_ptr().cast());
+            let mask = vdupq_n_u16(!0x4000);
+            let low = vandq_u16(vreinterpretq_u16_s16(vshll_n_s8::<7>(vget_low_s8(bytes))), mask);
+            let high = vandq_u16(vreinterpretq_u16_s16(vshll_high_n_s8::<7>(bytes)), mask);
+            [
+                widen(vget_low_u16(low)),
+                widen(vget_high_u16(low)),
+                widen(vget_low_u16(high)),
+                widen(vget_high_u16(high)),
+            ]
+        }
         fn store(to: &mut [f32; LANES], a: F) {
             quarters!(|q| vst1q_f32(to[4 * q..].as_mut_ptr(), a[q]));
         }
@@ -100,6 +113,7 @@ impl Simd for Neon {
         }
         fn round(a: F) -> I { quarters!(|q| vcvtnq_s32_f32(a[q])) }
         fn to_float(a: I) -> F { quarters!(|q| vcvtq_f32_s32(a[q])) }
+        fn as_float(a: I) -> F { quarters!(|q| vreinterpretq_f32_s32(a[q])) }
         fn shift_right(a: I, bits: usize) -> I {
             let by = vdupq_n_s32(-(bits as i32));
             quarters!(|q| vreinterpretq_s32_u32(vshlq_u32(vreinterpretq_u32_s32(a[q]), by)))
@@ -109,6 +123,10 @@ impl Simd for Neon {
         }
         fn and(a: I, b: I) -> I { quarters!(|q| vandq_s32(a[q], b[q])) }
         fn or(a: I, b: I) -> I { quarters!(|q| vorrq_s32(a[q], b[q])) }
+        fn look_up(table: &[u8; 16], indices: I) -> I {
+            let table = vld1q_u8(table.as_ptr());
+            quarters!(|q| vreinterpretq_s32_u8(vqtbl1q_u8(table, vreinterpretq_u8_s32(indices[q]))))
+        }
         fn dot_small(sum: I, weights: I, inputs: I) -> I {
             quarters!(|q| add_products(sum[q], weights[q], inputs[q]))
         }

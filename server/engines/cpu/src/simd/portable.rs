@@ -27,6 +27,7 @@ impl Simd for Portable {
     type F = F;
     type I = I;
     const HAS_32_REGISTERS: bool = false;
+    const IS_PORTABLE: bool = true;
     const DOT_BYTES_SUBTRACTS_128: bool = false;
 
     #[inline(never)]
@@ -61,6 +62,7 @@ impl Simd for Portable {
         fn load_i8(from: &[i8; LANES]) -> I { from[i].into() }
         fn round(a: F) -> I { a[i].round_ties_even() as i32 }
         fn to_float(a: I) -> F { a[i] as f32 }
+        fn as_float(a: I) -> F { f32::from_bits(a[i] as u32) }
         fn shift_right(a: I, bits: usize) -> I { (a[i] as u32 >> bits) as i32 }
         fn shift_left(a: I, bits: usize) -> I { a[i] << bits }
         fn and(a: I, b: I) -> I { a[i] & b[i] }
@@ -83,6 +85,20 @@ impl Simd for Portable {
         let mut to = [0.0; LANES];
         from.convert_to_f32_slice(&mut to);
         to
+    }
+
+    fn load_e4m3(self, from: &[u8; LANES]) -> F {
+        let widen = |byte: u8| u16::from(byte & 0x80) << 8 | u16::from(byte & 0x7f) << 7;
+        self.load_f16(&from.map(|byte| f16::from_bits(widen(byte))))
+    }
+
+    // Sixty-four lookups gain nothing from being inlined, and would be slow to compile.
+    #[inline(never)]
+    fn look_up(self, table: &[u8; 16], indices: I) -> I {
+        indices.map(|lane| {
+            let entry = |shift: i32| i32::from(table[(lane >> shift & 15) as usize]) << shift;
+            entry(0) | entry(8) | entry(16) | entry(24)
+        })
     }
 
     fn store(self, to: &mut F, a: F) {

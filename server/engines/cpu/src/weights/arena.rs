@@ -37,32 +37,61 @@ pub struct StripLocation {
 struct FormatRegion {
     start: usize,
     plane_stride: usize,
+    /// The number of blocks for which a super-block's lines are set aside. It is that of a whole
+    /// super-block, unless some strip ends inside one.
+    blocks_per_super_block: usize,
+}
+
+impl FormatRegion {
+    /// Returns the line at which the super-blocks of a strip begin, given the blocks before it.
+    fn super_block_line(self, format: WeightFormat, first_block: usize) -> usize {
+        let super_blocks = first_block / self.blocks_per_super_block;
+        self.start + format.planes() * self.plane_stride + super_blocks * format.super_block().lines
+    }
+}
+
+/// What the strips of one format add up to.
+#[derive(Clone, Copy, Default)]
+struct FormatTotals {
+    strips: usize,
+    blocks: usize,
+    /// The bits that are set in any strip's number of blocks.
+    length_bits: usize,
 }
 
 impl WeightArena {
     /// Allocates room for `strips`. The model keeps `other_bytes` of weights outside the arena, and
     /// those are reserved with it.
     pub fn new(strips: &[StripLocation], other_bytes: usize) -> Result<Self> {
-        let strips_of = |format| strips.iter().filter(move |strip| strip.format == format);
-        let mut regions = [FormatRegion::default(); WeightFormat::ALL.len()];
+        let mut totals = [FormatTotals::default(); WeightFormat::ALL.len()];
+        for strip in strips {
+            let total = &mut totals[strip.format as usize];
+            total.strips += 1;
+            total.blocks += strip.blocks;
+            total.length_bits |= strip.blocks;
+        }
         let mut end = 0;
-        for format in WeightFormat::ALL {
-            let blocks = strips_of(format).map(|strip| strip.blocks).sum();
+        let regions = WeightFormat::ALL.map(|format| {
+            let FormatTotals { blocks, length_bits, .. } = totals[format as usize];
             // Planes that are a power of two apart would compete for the same sets of a cache.
             let plane_stride = match format.plane_lines(blocks) {
                 short @ ..8192 => short,
                 long => long.next_multiple_of(1024) + 122,
             };
-            regions[format as usize] = FormatRegion { start: end, plane_stride };
-            end += format.planes() * plane_stride + format.super_scale_lines(blocks);
-        }
+            // This is the largest power of two that divides every strip and a super-block.
+            let blocks_per_super_block =
+                1 << (length_bits | format.super_block().blocks).trailing_zeros();
+            let region = FormatRegion { start: end, plane_stride, blocks_per_super_block };
+            end = region.super_block_line(format, blocks);
+            region
+        });
         let byte_size = end * size_of::<CacheLine>();
         let reservation = MemoryReservation::new(byte_size + other_bytes)?;
         let memory = map_zeroed(byte_size).map_err(|error| {
             Error::unavailable(format!("cannot allocate memory for the weights: {error}"))
         })?;
         let formats = WeightFormat::ALL.into_iter();
-        let main_format = formats.max_by_key(|&format| strips_of(format).count());
+        let main_format = formats.max_by_key(|&format| totals[format as usize].strips);
         let main_format = main_format.expect("there are formats");
         Ok(Self { memory, regions, main_format, _reservation: reservation })
     }
@@ -77,42 +106,104 @@ impl WeightArena {
     }
 
     /// Splits the memory, so that threads can fill different strips at once. For each strip it
-    /// returns its lines in each plane, and then those of its super-blocks' scales.
+    /// returns its lines in each plane, and then those of its super-blocks. The strips of a format
+    /// must be in the order of their places.
     pub fn split_mut(&mut self, strips: &[StripLocation]) -> Vec<Vec<&mut [CacheLine]>> {
-        struct Segment {
-            start: usize,
-            length: usize,
-            strip: usize,
-        }
-        let mut segments = Vec::new();
-        for (strip, &location) in strips.iter().enumerate() {
-            let StripLocation { format, blocks, .. } = location;
-            let (start, strides) = self.locate(location);
-            for plane in 0..format.planes() {
-                let start = start + plane * strides.plane;
-                segments.push(Segment { start, length: format.plane_lines(blocks), strip });
+        // Each format's planes and its super-blocks are cut apart, and each strip then takes its
+        // lines from the front of what is left of them.
+        let mut memory: &mut [CacheLine] = cast_slice_mut(&mut self.memory);
+        let mut remainders = WeightFormat::ALL.map(|_| Vec::new());
+        for format in WeightFormat::ALL.into_iter().rev() {
+            let FormatRegion { start, plane_stride, .. } = self.regions[format as usize];
+            for plane in (0..=format.planes()).rev() {
+                let lines = memory.split_off_mut(start + plane * plane_stride..);
+                remainders[format as usize].insert(0, lines.expect("the arena holds every plane"));
             }
-            let length = format.super_scale_lines(blocks);
-            segments.push(Segment { start: start + strides.super_scales, length, strip });
         }
-        segments.retain(|segment| segment.length > 0);
-        segments.sort_unstable_by_key(|segment| segment.start);
-
-        let mut parts: Vec<_> = strips.iter().map(|_| Vec::new()).collect();
-        let mut rest: &mut [CacheLine] = cast_slice_mut(&mut self.memory);
-        for Segment { start, length, strip } in segments.into_iter().rev() {
-            let tail = rest.split_off_mut(start..).expect("the arena holds every strip");
-            parts[strip].insert(0, &mut tail[..length]);
-        }
-        parts
+        let mut next_blocks = [0; WeightFormat::ALL.len()];
+        let split_strip = |&StripLocation { format, first_block, blocks }: &StripLocation| {
+            assert_eq!(first_block, next_blocks[format as usize], "strips must be in order");
+            next_blocks[format as usize] += blocks;
+            let region = self.regions[format as usize];
+            let room = blocks / region.blocks_per_super_block * format.super_block().lines;
+            let mut segments = Vec::with_capacity(format.planes() + 1);
+            for (plane, remainder) in remainders[format as usize].iter_mut().enumerate() {
+                let (taken, used) = if plane < format.planes() {
+                    (format.plane_lines(blocks), format.plane_lines(blocks))
+                } else {
+                    (room, format.super_scale_lines(blocks))
+                };
+                let lines = remainder.split_off_mut(..taken).expect("the arena holds every strip");
+                segments.push(&mut lines[..used]);
+            }
+            segments
+        };
+        strips.iter().map(split_strip).collect()
     }
 
     /// Returns the cache line of a strip's first record, and the strides from there.
     fn locate(&self, location: StripLocation) -> (usize, Strides) {
         let StripLocation { format, first_block, .. } = location;
-        let FormatRegion { start, plane_stride } = self.regions[format as usize];
-        let offset = format.plane_lines(first_block);
-        let super_scales = format.planes() * plane_stride + format.super_scale_lines(first_block);
-        (start + offset, Strides { plane: plane_stride, super_scales: super_scales - offset })
+        let region = self.regions[format as usize];
+        let start = region.start + format.plane_lines(first_block);
+        let super_scales = region.super_block_line(format, first_block) - start;
+        (start, Strides { plane: region.plane_stride, super_scales })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns the places of strips of these lengths, in every format in which they are possible.
+    fn locations(lengths: &[usize]) -> Vec<StripLocation> {
+        let mut next_blocks = [0; WeightFormat::ALL.len()];
+        let mut strips = Vec::new();
+        for &blocks in lengths {
+            for format in WeightFormat::ALL {
+                if format.storage_unit().weights < 256 || blocks % 8 == 0 {
+                    let first_block = next_blocks[format as usize];
+                    strips.push(StripLocation { format, first_block, blocks });
+                    next_blocks[format as usize] += blocks;
+                }
+            }
+        }
+        strips
+    }
+
+    #[test]
+    fn a_strip_is_read_where_it_was_written_even_if_others_end_inside_a_super_block() {
+        for lengths in [[8, 16, 8, 24], [90, 2, 8, 6], [3, 8, 1, 5]] {
+            let strips = locations(&lengths);
+            let mut arena = WeightArena::new(&strips, 0).unwrap();
+            let mark = |strip: usize, line: usize| [strip as u32, line as u32].repeat(8);
+            for (strip, segments) in arena.split_mut(&strips).into_iter().enumerate() {
+                for (index, line) in segments.into_iter().flatten().enumerate() {
+                    line.copy_from_slice(cast_slice(&mark(strip, index)));
+                }
+            }
+            for (strip, &location) in strips.iter().enumerate() {
+                let Strip { format, lines, strides } = arena.strip(location);
+                let planes = (0..format.planes()).flat_map(|plane| {
+                    &lines[plane * strides.plane..][..format.plane_lines(location.blocks)]
+                });
+                let super_blocks =
+                    &lines[strides.super_scales..][..format.super_scale_lines(location.blocks)];
+                for (index, line) in planes.chain(super_blocks).enumerate() {
+                    assert_eq!(line, cast_slice::<_, u8>(&mark(strip, index)), "{format:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn every_format_stays_near_its_size_in_a_file() {
+        for format in WeightFormat::ALL {
+            let strips = [0, 8].map(|first_block| StripLocation { format, first_block, blocks: 8 });
+            let unit = format.storage_unit();
+            let stored_bytes = 2 * 32 * 256 / unit.weights * unit.byte_size;
+            let packed_bytes = WeightArena::new(&strips, 0).unwrap().byte_size();
+            assert!(packed_bytes * 100 <= stored_bytes * 104, "{format:?}: {packed_bytes}");
+        }
     }
 }

@@ -1,17 +1,18 @@
-//! Products with F32, F16 and BF16 weights, computed in F32.
+//! Products with F32, F16, BF16 and FP8 weights, computed in F32.
 //!
 //! A plane has both panels' weights for every eighth input. Weights are widened as they are loaded,
 //! and each input is broadcast to all lanes, so a lane sums one output from first input to last.
+//! An FP8 weight is multiplied by its scale as it is loaded, so the sums are those of its F32 value.
 
 use bytemuck::{Pod, cast_slice};
-use despina_models::files::WeightFormat;
+use despina_models::files::{BLOCK, WeightFormat};
 use half::{bf16, f16};
 
 use super::{StripOutputs, prefetch::Prefetcher};
 use crate::{
     kernels::tiling::{tiles, with_height},
-    packing::{FLOAT_PLANES, Strip},
-    simd::{Isa, LANES, Simd, StridedRows, dispatch},
+    packing::{FLOAT_PLANES, FormatLayout, Strip},
+    simd::{CacheLine, Isa, LANES, Simd, StridedRows, dispatch},
 };
 
 pub fn multiply(
@@ -26,11 +27,14 @@ pub fn multiply(
         WeightFormat::BF16 => {
             dispatch!(isa, |s| by_tiles::<_, bf16>(s, strip, input, outputs, next))
         }
+        WeightFormat::F8_E4M3 => {
+            dispatch!(isa, |s| by_tiles::<_, u8>(s, strip, input, outputs, next))
+        }
         _ => dispatch!(isa, |s| by_tiles::<_, f32>(s, strip, input, outputs, next)),
     }
 }
 
-/// A type of weight that can be widened to F32 as it is loaded.
+/// A type of weight that can be widened to F32 as it is loaded. A `u8` is an FP8 weight.
 trait FloatWeight: Pod {
     fn load<S: Simd>(s: S, weights: &[Self; LANES]) -> S::F;
 }
@@ -45,7 +49,15 @@ macro_rules! float_weights {
         }
     )*};
 }
-float_weights!(f32: load, f16: load_f16, bf16: load_bf16);
+float_weights!(f32: load, f16: load_f16, bf16: load_bf16, u8: load_e4m3);
+
+const fn max_height<S: Simd>() -> usize {
+    match (S::HAS_32_REGISTERS, S::IS_PORTABLE) {
+        (true, _) => 10,
+        (_, false) => 6,
+        (_, true) => 3,
+    }
+}
 
 /// Cuts the rows into tiles whose sums fit in registers. With few registers, a tall tile takes the
 /// two panels one after the other.
@@ -59,17 +71,19 @@ fn by_tiles<S: Simd, W: FloatWeight>(
 ) {
     let (input, _) = input.as_chunks();
     let records = input.len() / outputs.len();
-    let tiles = tiles(outputs.len(), if S::HAS_32_REGISTERS { 10 } else { 6 });
+    let tiles = tiles(outputs.len(), max_height::<S>());
     let tile_count = tiles.len();
     for (index, (first_row, height)) in tiles.enumerate() {
         let input = &input[first_row * records..];
         let outputs = &mut outputs[first_row..];
-        // The test of `R` in the second branch only keeps unreachable heights from being compiled.
         with_height!(height, [1, 2, 3, 4, 5, 6, 7, 8, 9, 10], |R| {
-            if S::HAS_32_REGISTERS || R <= 2 {
+            if const { R > max_height::<S>() } {
+                // This branch keeps such heights from being compiled.
+                unreachable!("no tile is that high");
+            } else if const { S::HAS_32_REGISTERS || R <= 2 && !S::IS_PORTABLE } {
                 let prefetcher = Prefetcher::new(strip, next, index, tile_count);
                 tile::<S, W, R, 2>(s, strip, records, 0, input, outputs, prefetcher);
-            } else if R <= 6 {
+            } else {
                 for panel in 0..2 {
                     let prefetcher =
                         Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
@@ -92,21 +106,39 @@ fn tile<S: Simd, W: FloatWeight, const R: usize, const P: usize>(
     prefetcher: Prefetcher<'_>,
 ) {
     let rows = StridedRows::new(input, R, records, records);
-    // In each plane, a record's 32 weights take one cache line, or two in F32.
-    let record_lines = size_of::<W>() / 2;
+    let is_fp8 = size_of::<W>() == 1;
+    // In each plane, a record's 32 weights take one cache line, two in F32, or half of one in FP8.
+    let lines_before = |record: usize| record * size_of::<W>() / 2;
     let weights: &[[[W; LANES]; 2]] =
-        cast_slice(&lines[..(FLOAT_PLANES - 1) * strides.plane + records * record_lines]);
-    let planes = StridedRows::new(weights, FLOAT_PLANES, records, strides.plane / record_lines);
+        cast_slice(&lines[..(FLOAT_PLANES - 1) * strides.plane + lines_before(records)]);
+    let stride = strides.plane * 2 / size_of::<W>();
+    let planes = StridedRows::new(weights, FLOAT_PLANES, records, stride);
     let outputs = &mut outputs[..R];
     let mut totals = [[s.splat(0.0); P]; R];
+    let mut scales = [s.splat(0.0); P];
     for record in 0..records {
-        for line in 0..record_lines {
-            prefetcher.fetch(s, record * record_lines + line);
+        if !is_fp8 {
+            for line in 0..size_of::<W>() / 2 {
+                prefetcher.fetch(s, lines_before(record) + line);
+            }
+        } else if record % 2 == 0 {
+            prefetcher.fetch(s, record / 2);
+            let super_block = WeightFormat::F8_E4M3.super_block();
+            let records_per_scale = super_block.blocks * BLOCK / FLOAT_PLANES;
+            if record % records_per_scale == 0 {
+                let first = strides.super_scales + record / records_per_scale * super_block.lines;
+                for p in 0..P {
+                    scales[p] = load_fp8_scales(s, &lines[first + first_panel + p]);
+                }
+            }
         }
         for plane in 0..FLOAT_PLANES {
             let mut weights = [s.splat(0.0); P];
             for p in 0..P {
                 weights[p] = W::load(s, &planes.get(plane, record)[first_panel + p]);
+                if is_fp8 {
+                    weights[p] = s.mul(weights[p], scales[p]);
+                }
             }
             for r in 0..R {
                 let input = s.splat(rows.get(r, record)[plane]);
@@ -121,4 +153,10 @@ fn tile<S: Simd, W: FloatWeight, const R: usize, const P: usize>(
             s.store(&mut outputs[r].as_chunks_mut().0[first_panel + p], totals[r][p]);
         }
     }
+}
+
+/// Loads a panel's scales, and makes up for the division in [`Simd::load_e4m3`].
+#[inline(always)]
+fn load_fp8_scales<S: Simd>(s: S, line: &CacheLine) -> S::F {
+    s.mul(s.as_float(s.load_line(line)), s.splat(256.0))
 }

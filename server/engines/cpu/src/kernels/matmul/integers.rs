@@ -2,18 +2,22 @@
 //!
 //! A lane holds a *quad*, which is four weights of one output, as a dot product instruction takes
 //! them. A row's four inputs are broadcast to all lanes. With fewer than 8 bits, a cache line holds
-//! two such vectors, in its low and its high nibbles. They are unpacked once for all rows of a
+//! several such vectors, in different bits of its bytes. They are unpacked once for all rows of a
 //! tile.
 
-use bytemuck::{cast_slice, must_cast_ref};
-use despina_models::files::{BlockScheme, SUPER_BLOCK, WeightFormat};
-use half::f16;
+use bytemuck::cast_slice;
+use despina_models::files::{BlockScheme, SUPER_BLOCK, Scaling, WeightFormat};
 
-use super::{StripOutputs, input_block::InputBlock, prefetch::Prefetcher};
+use super::{
+    StripOutputs,
+    block_header::{BlockHeader, ConstFormat, has_half_minimums},
+    input_block::InputBlock,
+    prefetch::Prefetcher,
+};
 use crate::{
     kernels::tiling::{tiles, unrolled, with_height},
-    packing::{BlockLayout, Strip},
-    simd::{CacheLine, Isa, LANES, Simd, StridedRows, dispatch},
+    packing::{BlockLayout, ExpandedSuperBlock, FormatLayout, Strip},
+    simd::{CacheLine, Isa, Simd, StridedRows, dispatch},
 };
 
 pub fn multiply(
@@ -23,7 +27,9 @@ pub fn multiply(
     outputs: &mut [StripOutputs],
     next: Option<Strip<'_>>,
 ) {
-    let input = cast_slice(input);
+    let blocks = cast_slice(input);
+    let row_length = blocks.len() / outputs.len();
+    let input = Input { blocks, length: row_length, stride: row_length };
     macro_rules! for_formats {
         ($($name:ident)*) => {
             match strip.format {
@@ -34,19 +40,57 @@ pub fn multiply(
                     }
                     dispatch!(isa, |s| by_tiles::<_, This>(s, strip, input, outputs, next))
                 })*
-                WeightFormat::F32 | WeightFormat::F16 | WeightFormat::BF16 => {
-                    unreachable!("these are floats")
-                }
+                _ => multiply_with_codebook(isa, strip, input, outputs),
             }
         };
     }
-    for_formats!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q4_K Q5_K Q6_K);
+    for_formats!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
 }
 
-/// Carries a format as a type, so that the kernel is compiled for each with no branch on its
-/// scheme.
-trait ConstFormat {
-    const SCHEME: BlockScheme;
+/// Expands one super-block at a time, and adds its products to `outputs`.
+fn multiply_with_codebook(
+    isa: Isa,
+    strip: Strip<'_>,
+    input: Input<'_>,
+    outputs: &mut [StripOutputs],
+) {
+    struct Expanded;
+    impl ConstFormat for Expanded {
+        const SCHEME: BlockScheme = BlockScheme::CODEBOOK;
+    }
+    let stored_lines = strip.format.super_block().lines;
+    let mut buffer = ExpandedSuperBlock::new();
+    outputs.fill([0.0; _]);
+    for index in 0..input.length / SUPER_BLOCK {
+        let expanded = buffer.expand(strip, index);
+        let blocks = &input.blocks[index * SUPER_BLOCK..];
+        let input = Input { blocks, length: SUPER_BLOCK, ..input };
+        dispatch!(isa, |s| {
+            for line in (index + 1) * stored_lines..(index + 2) * stored_lines {
+                s.prefetch(strip.lines, strip.strides.super_scales + line);
+            }
+            by_tiles::<_, Expanded>(s, expanded, input, outputs, None)
+        });
+    }
+    for output in outputs.as_flattened_mut() {
+        *output *= BlockScheme::CODEBOOK_STEP;
+    }
+}
+
+/// Rows of input that have `length` blocks, and whose starts are `stride` blocks apart.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    blocks: &'a [InputBlock],
+    length: usize,
+    stride: usize,
+}
+
+const fn max_height<S: Simd>() -> usize {
+    match (S::HAS_32_REGISTERS, S::IS_PORTABLE) {
+        (true, _) => 6,
+        (_, false) => 4,
+        (_, true) => 1,
+    }
 }
 
 /// Cuts the rows into tiles whose sums fit in registers. With few registers, a tile of several rows
@@ -55,26 +99,27 @@ trait ConstFormat {
 fn by_tiles<S: Simd, F: ConstFormat>(
     s: S,
     strip: Strip<'_>,
-    input: &[InputBlock],
+    input: Input<'_>,
     outputs: &mut [StripOutputs],
     next: Option<Strip<'_>>,
 ) {
-    let blocks = input.len() / outputs.len();
-    let tiles = tiles(outputs.len(), if S::HAS_32_REGISTERS { 6 } else { 4 });
+    let tiles = tiles(outputs.len(), max_height::<S>());
     let tile_count = tiles.len();
     for (index, (first_row, height)) in tiles.enumerate() {
-        let input = &input[first_row * blocks..];
+        let input = Input { blocks: &input.blocks[first_row * input.stride..], ..input };
         let outputs = &mut outputs[first_row..];
-        // The test of `R` in the second branch only keeps unreachable heights from being compiled.
         with_height!(height, |R| {
-            if S::HAS_32_REGISTERS || R == 1 {
+            if const { R > max_height::<S>() } {
+                // This branch keeps such heights from being compiled.
+                unreachable!("no tile is that high");
+            } else if const { S::HAS_32_REGISTERS || R == 1 && !S::IS_PORTABLE } {
                 let prefetcher = Prefetcher::new(strip, next, index, tile_count);
-                tile::<S, F, R, 2>(s, strip, blocks, 0, input, outputs, prefetcher);
-            } else if R <= 4 {
+                tile::<S, F, R, 2>(s, strip, 0, input, outputs, prefetcher);
+            } else {
                 for panel in 0..2 {
                     let prefetcher =
                         Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
-                    tile::<S, F, R, 1>(s, strip, blocks, panel, input, outputs, prefetcher);
+                    tile::<S, F, R, 1>(s, strip, panel, input, outputs, prefetcher);
                 }
             }
         });
@@ -85,36 +130,40 @@ fn by_tiles<S: Simd, F: ConstFormat>(
 #[inline(always)]
 fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
     s: S,
-    Strip { lines, strides, .. }: Strip<'_>,
-    blocks: usize,
+    strip: Strip<'_>,
     first_panel: usize,
-    input: &[InputBlock],
+    input: Input<'_>,
     outputs: &mut [StripOutputs],
     prefetcher: Prefetcher<'_>,
 ) {
     let scheme = F::SCHEME;
-    let rows = StridedRows::new(input, R, blocks, blocks);
-    let planes = StridedRows::new(lines, scheme.record_lines(), blocks, strides.plane);
-    // In Q6_K each half of a block has its own scale, and so is summed as a part of its own.
-    let parts = if scheme.has_super_blocks && !scheme.has_minimum { 2 } else { 1 };
+    let blocks = input.length;
+    let rows = StridedRows::new(input.blocks, R, blocks, input.stride);
+    let planes = StridedRows::new(strip.lines, scheme.record_lines(), blocks, strip.strides.plane);
+    // If each half of a block has its own scale, it is summed as a part of its own.
+    let parts = const { if matches!(F::SCHEME.scaling, Scaling::HalfFactors) { 2 } else { 1 } };
+    let has_byte_levels = const { F::SCHEME.zero_point == 128 };
     let outputs = &mut outputs[..R];
     let mut totals = [[s.splat(0.0); P]; R];
+    if const { F::SCHEME.has_codebook } {
+        // The strip is one super-block, and the outputs hold the sums of those before it.
+        for r in 0..R {
+            for p in 0..P {
+                totals[r][p] = s.load(&outputs[r].as_chunks().0[first_panel + p]);
+            }
+        }
+    }
     for block in 0..blocks {
         prefetcher.fetch(s, block);
-        let [scales, minimums] = if scheme.has_super_blocks {
-            let first = strides.super_scales + block / SUPER_BLOCK * scheme.scale_lines();
-            [&lines[first], &lines[first + scheme.scale_lines() - 1]]
-        } else {
-            [planes.get(0, block), planes.get(1, block)]
-        };
+        let header = BlockHeader::find::<S, F>(s, strip, planes, block);
         unrolled!(part in [0, 1] { if part < parts {
             // Starting below zero takes the weights' zero point out of the sum.
             let mut sums = [[s.splat_int(0); P]; R];
-            if scheme.zero_point() != 0 && !(scheme.bits == 8 && S::DOT_BYTES_SUBTRACTS_128) {
+            if scheme.zero_point != 0 && !(has_byte_levels && S::DOT_BYTES_SUBTRACTS_128) {
                 for r in 0..R {
                     let which = if parts == 2 { 1 + part } else { 0 };
                     let offset = rows.get(r, block).zero_point_offsets[which];
-                    sums[r] = [s.splat_int(offset >> (8 - scheme.bits)); P];
+                    sums[r] = [s.splat_int(offset >> scheme.zero_point.leading_zeros()); P];
                 }
             }
             unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] { if quad * parts / 8 == part {
@@ -125,26 +174,38 @@ fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
                 for r in 0..R {
                     let inputs = s.splat_int(rows.get(r, block).quads[quad]);
                     for p in 0..P {
-                        sums[r][p] = s.barrier_int(match scheme.bits {
-                            8 => s.dot_bytes(sums[r][p], weights[p], inputs),
-                            _ => s.dot_small(sums[r][p], weights[p], inputs),
+                        sums[r][p] = s.barrier_int(if const { F::SCHEME.zero_point == 128 } {
+                            s.dot_bytes(sums[r][p], weights[p], inputs)
+                        } else {
+                            s.dot_small(sums[r][p], weights[p], inputs)
                         });
                     }
                 }
             }});
             for p in 0..P {
-                let factors = planes.get(0, block);
-                let scale = load_scales::<S, F>(s, scales, factors, part, first_panel + p);
+                let scale = header.scales::<S, F>(s, part, first_panel + p);
+                let minimum = if const { has_half_minimums(F::SCHEME) } {
+                    header.minimums::<S, F>(s, part, first_panel + p)
+                } else {
+                    s.splat(0.0)
+                };
                 for r in 0..R {
-                    let scale = s.mul(scale, s.splat(rows.get(r, block).scale));
-                    totals[r][p] = s.barrier(s.fma(s.to_float(sums[r][p]), scale, totals[r][p]));
+                    let input = rows.get(r, block);
+                    let sum = s.to_float(sums[r][p]);
+                    totals[r][p] = s.barrier(if const { has_half_minimums(F::SCHEME) } {
+                        // The offset is -128 times the sum of the half's inputs.
+                        let offset = s.to_float(s.splat_int(input.zero_point_offsets[1 + part]));
+                        let unscaled = s.fma(minimum, offset, s.mul(sum, scale));
+                        s.fma(unscaled, s.splat(input.scale), totals[r][p])
+                    } else {
+                        s.fma(sum, s.mul(scale, s.splat(input.scale)), totals[r][p])
+                    });
                 }
             }
         }});
-        if scheme.has_minimum {
+        if const { F::SCHEME.has_minimum && !has_half_minimums(F::SCHEME) } {
             for p in 0..P {
-                let factors = planes.get(0, block);
-                let minimum = load_scales::<S, F>(s, minimums, factors, 1, first_panel + p);
+                let minimum = header.minimums::<S, F>(s, 0, first_panel + p);
                 for r in 0..R {
                     let negated_sum = s.splat(rows.get(r, block).negated_sum);
                     totals[r][p] = s.fma(minimum, negated_sum, totals[r][p]);
@@ -159,7 +220,7 @@ fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
     }
 }
 
-/// Loads one quad of each of a panel's outputs, with each weight in a byte of its own.
+/// Loads one quad of each of a panel's outputs, with each weight's level in a byte of its own.
 #[inline(always)]
 fn load_quads<S: Simd, F: ConstFormat>(
     s: S,
@@ -168,40 +229,25 @@ fn load_quads<S: Simd, F: ConstFormat>(
     panel: usize,
     quad: usize,
 ) -> S::I {
-    const EACH_BYTE: i32 = 0x0101_0101;
-    let bits = F::SCHEME.bits;
     let first_line = F::SCHEME.values_line(panel);
-    if bits == 8 {
-        return s.load_line(planes.get(first_line + quad, block));
+    let (low, high) = F::SCHEME.bit_fields(quad);
+    let line = s.load_line(planes.get(first_line + low.line, block));
+    if const { F::SCHEME.bits == 8 } {
+        return line;
     }
-    let low = s.shift_right(s.load_line(planes.get(first_line + quad / 2, block)), quad % 2 * 4);
-    let low = s.and(low, s.splat_int(15 * EACH_BYTE));
-    if bits == 4 {
-        return low;
+    let values = s.and(s.shift_right(line, low.shift), s.splat_int(low.mask() as i32));
+    if let Some(levels) = const { F::SCHEME.levels } {
+        return s.look_up(levels, values);
     }
-    // The high bits are moved to just above the low four.
-    let (line, shift) = F::SCHEME.high_bits(quad);
-    let high = s.load_line(planes.get(first_line + line, block));
-    let high =
-        if shift < 4 { s.shift_left(high, 4 - shift) } else { s.shift_right(high, shift - 4) };
-    s.or(low, s.and(high, s.splat_int(((1 << bits) - 16) * EACH_BYTE)))
-}
-
-/// Loads a panel's scales or minimums from `scales`. In a super-block they are multiplied by the
-/// block's first or second `factors`, as `which_factor` says.
-#[inline(always)]
-fn load_scales<S: Simd, F: ConstFormat>(
-    s: S,
-    scales: &CacheLine,
-    factors: &CacheLine,
-    which_factor: usize,
-    panel: usize,
-) -> S::F {
-    let scales: &[[f16; LANES]] = cast_slice(scales);
-    let scales = s.load_f16(&scales[panel]);
-    if !F::SCHEME.has_super_blocks {
-        return scales;
+    if const { F::SCHEME.bits.is_power_of_two() } {
+        return values;
     }
-    let factors: &[[i8; LANES]; 4] = must_cast_ref(factors);
-    s.mul(scales, s.to_float(s.load_i8(&factors[2 * which_factor + panel])))
+    let Some(high) = high else { return values };
+    // The high bits are moved to just above the low ones.
+    let line = s.load_line(planes.get(first_line + high.line, block));
+    let moved = match high.shift.checked_sub(low.bits) {
+        Some(distance) => s.shift_right(line, distance),
+        None => s.shift_left(line, low.bits - high.shift),
+    };
+    s.or(values, s.and(moved, s.splat_int((high.mask() << low.bits) as i32)))
 }

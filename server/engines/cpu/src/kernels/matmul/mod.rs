@@ -1,6 +1,7 @@
 //! The kernels for matrix products. Each has its own packing, its own form of input, and an id for
 //! its numerics.
 
+mod block_header;
 mod floats;
 mod input_block;
 mod integers;
