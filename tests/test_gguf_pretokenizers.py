@@ -1,10 +1,12 @@
-"""The tokenizers of Granite 3, Phi-3, Phi-4 and SmolLM3, from a GGUF file and from a folder.
+"""Each family's rules for splitting words, from a GGUF file and from a folder.
 
 The weights are always a small Llama's, since a tokenizer does not depend on them.
 """
 
 import json
+import re
 import shutil
+import string
 
 import gguf
 import pytest
@@ -21,7 +23,7 @@ from tokenizers import (
     pre_tokenizers,
     trainers,
 )
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -36,9 +38,19 @@ NOT_WORDS = [r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"]
 WITH_CONTRACTIONS = [word + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in CASED_WORDS]
 O200K = "|".join([*WITH_CONTRACTIONS, r"\p{N}{1,3}", *NOT_WORDS])
 TEKKEN = "|".join([*CASED_WORDS, r"\p{N}", *NOT_WORDS])
+KIMI_WORDS = [word.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]") for word in WITH_CONTRACTIONS]
+KIMI = "|".join(
+    [r"[\p{Han}]+", *KIMI_WORDS, r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", *NOT_WORDS[1:]]
+)
+DEEPSEEK_WORDS = [
+    f"[{re.escape(string.punctuation)}][A-Za-z]+",
+    r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+",
+    r" ?[\p{P}\p{S}]+[\r\n]*",
+]
+DEEPSEEK = [r"\p{N}{1,3}", "[一-龥\u3040-\u30ff]+", "|".join([*DEEPSEEK_WORDS, *NOT_WORDS[1:]])]
 
 # Each pre-tokenizer splits this text in its own way.
-TELLING = "He'LL say camelCase isn't   1234567;\n//path"
+TELLING = "He'LL say camelCase isn't   1234567;\n//path 東京のTower नमस्ते"
 PHI_3_TEXTS = [
     "<|user|>\nthe sea<|end|>\n<|assistant|>\n",
     "<|user|>  \t\n the harbour <|end|> ",
@@ -47,10 +59,10 @@ PHI_3_TEXTS = [
 ]
 
 
-def split_by(pattern):
-    words = pre_tokenizers.Split(Regex(pattern), "isolated")
+def split_by(*patterns):
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return pre_tokenizers.Sequence([words, as_bytes])
+    return pre_tokenizers.Sequence([*splits, as_bytes])
 
 
 def split_digits():
@@ -64,12 +76,21 @@ PRE_TOKENIZERS = {
     "dbrx": split_by(CL100K),
     "gpt-4o": split_by(O200K),
     "tekken": split_by(TEKKEN),
+    "pixtral": split_by(TEKKEN),
+    "lfm2": split_by(CL100K),
+    "glm4": split_by(CL100K),
+    "qwen35": Qwen3_5Tokenizer().backend_tokenizer.pre_tokenizer,
+    "deepseek-v3": split_by(*DEEPSEEK),
+    "kimi-k2": split_by(KIMI),
 }
+IGNORING_MERGES = {"tekken", "pixtral", "lfm2", "glm4", "kimi-k2"}
+# If a file does not say whether a text gets BOS, llama.cpp adds it only for these.
+ADDING_BOS = {"tekken", "pixtral", "lfm2"}
 
 
 def byte_level(pre):
     """Its merges are learnt across words, so that a missing or extra split changes the ids."""
-    tokenizer = Tokenizer(models.BPE(ignore_merges=pre == "tekken"))
+    tokenizer = Tokenizer(models.BPE(ignore_merges=pre in IGNORING_MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -78,6 +99,8 @@ def byte_level(pre):
     )
     tokenizer.train_from_iterator([*texts(), *[TELLING] * 20], trainer)
     tokenizer.pre_tokenizer = PRE_TOKENIZERS[pre]
+    if pre == "qwen35":
+        tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
@@ -114,10 +137,11 @@ def test_a_gguf_file_splits_words_by_the_rules_that_it_names(start, tmp_path, pr
     def vocabulary(writer):
         byte_level_vocabulary(writer, original, pre)
         writer.add_bos_token_id(0)
+        if original.normalizer:
+            writer.add_bool("tokenizer.ggml.normalizer.nfc", True)
 
     server = serve(start, tmp_path, original.get_vocab_size(), vocabulary)
-    # The file does not say whether a text gets BOS, and llama.cpp then adds it only for Tekken.
-    bos = [0] if pre == "tekken" else []
+    bos = [0] if pre in ADDING_BOS else []
     check(server, lambda text: bos + original.encode(text).ids, original.decode)
     assert tokenize(server, prompt=TELLING) == bos + original.encode(TELLING).ids
 
@@ -159,6 +183,31 @@ FOLDERS = {
         {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": None, "fast": False},
     ),
     "smollm3-no-class": ("smollm3", lambda: byte_level("smaug-bpe"), {"add_prefix_space": True}),
+    # Qwen's classes put their own rules in place of the file's.
+    "qwen3.5": (
+        "qwen3_5",
+        lambda: byte_level("dbrx"),
+        {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": "unused"},
+    ),
+    "qwen3.5-text": ("qwen3_5_text", lambda: byte_level("dbrx"), {}),
+    "qwen3-next": ("qwen3_next", lambda: byte_level("qwen35"), {}),
+    # Gemma's class drops the space that this file puts before a text.
+    "gemma-3": ("gemma3", phi_3, {"extra_special_tokens": {"image_token": "<|user|>"}}),
+    "gemma-4": ("gemma4", phi_3, {"tokenizer_class": "GemmaTokenizer"}),
+    "gemma-4-no-class": ("gemma4", phi_3, {}),
+    "mixtral": ("mixtral", phi_3, {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
+    "mistral-3": ("mistral3", lambda: byte_level("tekken"), {"tokenizer_class": "LlamaTokenizer"}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        lambda: byte_level("deepseek-v3"),
+        {"tokenizer_class": "LlamaTokenizerFast", "add_bos_token": True, "legacy": True},
+    ),
+    "glm-4.5": (
+        "glm4_moe",
+        lambda: byte_level("glm4"),
+        {"tokenizer_class": "PreTrainedTokenizer", "do_lower_case": False, "remove_space": False},
+    ),
+    "gpt-oss": ("gpt_oss", lambda: byte_level("gpt-4o"), {"add_prefix_space": True}),
 }
 
 

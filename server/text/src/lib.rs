@@ -38,5 +38,5 @@ pub use self::{
     scores::TokenLogprobs,
     template::Templates,
     token::Token,
-    tokenizer::{Escaper, ExternalTokenizer, GgufVocabulary, Tokenizer},
+    tokenizer::{Escaper, ExternalTokenizer, GgufVocabulary, TokenType, Tokenizer},
 };

@@ -1,21 +1,19 @@
 //! Gathers a language model's tokenizer, chat templates, end tokens and sampling defaults.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use despina_base::text_file;
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value};
 
 use super::{
+    chat_templates::read_templates,
     config_file::{read_object, unknown_keys},
+    end_tokens::find_end_tokens,
     generation_config,
-    tokenizer::{ConfiguredTokenizer, load_tokenizer},
+    tokenizer::{ConfiguredTokenizer, VOCABULARY_FILES, load_tokenizer},
 };
 use crate::{Fields, Language, SamplingParams, Templates, Token, Tokenizer, template};
-
-/// The name of each chat template that can have a file of its own, and that file.
-const TEMPLATE_FILES: [(&str, &str); 2] =
-    [("default", "chat_template.jinja"), ("tool_use", "additional_chat_templates/tool_use.jinja")];
 
 /// The parts of a [`Language`] that are known before the model's weights are loaded.
 pub struct LanguageParts {
@@ -30,14 +28,18 @@ pub struct LanguageParts {
 }
 
 impl LanguageParts {
-    /// The files that are read from a folder besides tokenizer.json. A model may lack any of them.
-    pub const OPTIONAL_FILES: [&str; 7] = [
+    /// The files that can hold a folder's vocabulary. Only the first that exists is read.
+    pub const VOCABULARY_FILES: [&str; 3] = VOCABULARY_FILES;
+    /// The files that are read from a folder besides its vocabulary. A model may lack any of them.
+    pub const OPTIONAL_FILES: [&str; 9] = [
         "config.json",
         "tokenizer_config.json",
         "special_tokens_map.json",
         "added_tokens.json",
         "generation_config.json",
         "chat_template.jinja",
+        "chat_template.json",
+        "processor_config.json",
         "additional_chat_templates/tool_use.jinja",
     ];
 
@@ -56,15 +58,9 @@ impl LanguageParts {
             generation.retain(|key, _| generation_config::is_known(key));
         }
 
-        let mut end_tokens = Vec::new();
-        for file in [&generation, &config] {
-            if let Some(ids) = file.get("eos_token_id") {
-                end_tokens.extend(Self::listed_tokens(ids));
-            }
-        }
-        if let Some(eos) = templates.special_tokens.get("eos_token").and_then(Value::as_str) {
-            end_tokens.extend(tokenizer.find(eos));
-        }
+        let eos_token = templates.special_tokens.get("eos_token").and_then(Value::as_str);
+        let end_tokens =
+            find_end_tokens(&[&generation, &config, text_config(&config)], &tokenizer, eos_token);
         Ok(Self { tokenizer, templates, end_tokens, generation, warnings })
     }
 
@@ -149,6 +145,12 @@ impl LanguageParts {
     }
 }
 
+/// Returns the part of config.json that describes the text model. A checkpoint that wraps that model
+/// with a vision tower keeps it under `text_config`.
+fn text_config(config: &Map<String, Value>) -> &Map<String, Value> {
+    config.get("text_config").and_then(Value::as_object).unwrap_or(config)
+}
+
 fn read_sampling_defaults(generation: &mut Fields) -> Result<SamplingParams> {
     let mut defaults = SamplingParams::default().read_distribution(generation)?;
     if generation.flag("do_sample")? == Some(false) {
@@ -161,6 +163,7 @@ fn read_sampling_defaults(generation: &mut Fields) -> Result<SamplingParams> {
 /// for a model whose weights the server does not load itself.
 pub fn stated_sizes(folder: &Path) -> Result<(Option<usize>, Option<usize>)> {
     let config = read_object(folder, "config.json")?;
+    let config = text_config(&config);
     let tokenizer_config = read_object(folder, "tokenizer_config.json")?;
     // `transformers` writes a huge number for "not known".
     let plausible_size = |value: Option<&Value>| {
@@ -169,37 +172,4 @@ pub fn stated_sizes(folder: &Path) -> Result<(Option<usize>, Option<usize>)> {
     let context = plausible_size(config.get("max_position_embeddings"))
         .or(plausible_size(tokenizer_config.get("model_max_length")));
     Ok((context, plausible_size(config.get("vocab_size"))))
-}
-
-/// Returns the source of each chat template by its name. A template's own file wins over the
-/// template of that name in tokenizer_config.json, and a chat_template.jinja replaces them all.
-fn read_templates(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let mut from_files = BTreeMap::new();
-    for (name, file) in TEMPLATE_FILES {
-        let file = folder.join(file);
-        if file.exists() {
-            from_files.insert(name.to_owned(), LanguageParts::read_template(&file)?);
-        }
-    }
-    if from_files.contains_key("default") {
-        return Ok(from_files);
-    }
-    let mut templates = BTreeMap::new();
-    match read_object(folder, "tokenizer_config.json")?.get("chat_template") {
-        Some(Value::String(source)) => {
-            templates.insert("default".to_owned(), source.clone());
-        }
-        Some(Value::Array(entries)) => {
-            for entry in entries {
-                if let Some(name) = entry["name"].as_str()
-                    && let Some(source) = entry["template"].as_str()
-                {
-                    templates.insert(name.to_owned(), source.to_owned());
-                }
-            }
-        }
-        _ => {}
-    }
-    templates.extend(from_files);
-    Ok(templates)
 }

@@ -1,17 +1,23 @@
 //! Builds a folder's tokenizer as `transformers` does, by amending tokenizer.json with what the
 //! files beside it say.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use despina_tensor::{Error, Result};
 use serde_json::{Map, Value, json};
 
 use super::{
     added_tokens::{AddedTokens, token_text},
+    class_rules::pre_tokenizer_steps_mut,
     config_file::{read_object, unknown_keys},
-    tokenizer_class::{TokenizerClass, pre_tokenizer_steps_mut},
+    tiktoken,
+    tokenizer_class::TokenizerClass,
 };
 use crate::{Fields, Tokenizer, mismatch, tokenizer::PreTokenizer};
+
+/// The files that can hold a vocabulary. The first that exists is read.
+pub const VOCABULARY_FILES: [&str; 3] =
+    ["tokenizer.json", tiktoken::KIMI_FILE, tiktoken::TEKKEN_FILE];
 
 const ADDITIONAL_TOKENS_KEY: &str = "additional_special_tokens";
 /// The names of the special tokens that every class knows, in the order in which they get new ids.
@@ -20,7 +26,7 @@ const STANDARD_TOKENS: [&str; 7] =
 
 /// The keys of tokenizer_config.json that change no token where there is a tokenizer.json. They are
 /// about padding, paths, decoding or a slow tokenizer, or they are read elsewhere.
-const HARMLESS_KEYS: [&str; 38] = [
+const HARMLESS_KEYS: [&str; 39] = [
     "add_bos_token",
     "add_eos_token",
     "backend",
@@ -43,6 +49,7 @@ const HARMLESS_KEYS: [&str; 38] = [
     "pad_token_type_id",
     "padding",
     "padding_side",
+    "pretokenize_regex",
     "processor_class",
     "response_schema",
     "response_template",
@@ -84,16 +91,9 @@ struct SpecialTokens {
 /// Loads the tokenizer in a folder. With `lowercases`, all of a text but its special tokens is first
 /// made lower case, as `do_lower_case` of sentence-transformers asks.
 pub fn load_tokenizer(folder: &Path, lowercases: bool) -> Result<ConfiguredTokenizer> {
-    let file = folder.join("tokenizer.json");
-    if !file.exists() {
-        return Err(Error::invalid(format!(
-            "{} does not exist; write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)",
-            file.display()
-        )));
-    }
-    let mut tokenizer_json = Value::Object(read_object(folder, "tokenizer.json")?);
     let model_config = Value::Object(read_object(folder, "config.json")?);
     let mut config = read_object(folder, "tokenizer_config.json")?;
+    let (file, mut tokenizer_json) = read_tokenizer_json(folder, &mut config)?;
     // Only a folder from before there was an `added_tokens_decoder` has its tokens in other files.
     let mut legacy_added_tokens = Map::new();
     if !config.contains_key("added_tokens_decoder") {
@@ -123,10 +123,29 @@ pub fn load_tokenizer(folder: &Path, lowercases: bool) -> Result<ConfiguredToken
         Some(names) => names.iter().any(|name| name == "token_type_ids"),
         None => class != TokenizerClass::Plain,
     };
-    let tokenizer = Tokenizer::from_json(tokenizer_json.to_string().as_bytes())
-        .map_err(|error| error.context(file.display()))?;
+    let tokenizer =
+        Tokenizer::from_value(tokenizer_json).map_err(|error| error.context(file.display()))?;
     let warnings = unknown_keys("tokenizer_config.json", settings.unknown()).into_iter().collect();
     Ok(ConfiguredTokenizer { tokenizer, special_tokens, truncates_left, has_segments, warnings })
+}
+
+/// Returns the file that holds the folder's vocabulary, and its content as a tokenizer.json. `config`
+/// is the content of tokenizer_config.json.
+fn read_tokenizer_json(folder: &Path, config: &mut Map<String, Value>) -> Result<(PathBuf, Value)> {
+    let Some(name) = VOCABULARY_FILES.into_iter().find(|name| folder.join(name).exists()) else {
+        return Err(Error::invalid(format!(
+            "{} does not exist; write it with AutoTokenizer.from_pretrained(...).save_pretrained(...)",
+            folder.join("tokenizer.json").display()
+        )));
+    };
+    let file = folder.join(name);
+    let in_file = |error: Error| error.context(file.display());
+    let tokenizer_json = match name {
+        tiktoken::KIMI_FILE => tiktoken::read_kimi(&file, config).map_err(in_file)?,
+        tiktoken::TEKKEN_FILE => tiktoken::read_tekken(&file, config).map_err(in_file)?,
+        _ => Value::Object(read_object(folder, name)?),
+    };
+    Ok((file, tokenizer_json))
 }
 
 /// Puts a `Lowercase` step first in a normalizer that has none.
@@ -246,13 +265,13 @@ fn apply_settings(
         "name the file to use tokenizer.json, and remove the key",
     )?;
     // Some of Mistral's models were published with the wrong pattern for words.
-    let is_mistral = ["mistral", "ministral"].contains(&model_type);
+    let is_mistral = ["mistral", "ministral", "mistral3"].contains(&model_type);
     if settings.flag("fix_mistral_regex")? == Some(true)
         && is_mistral
         && let [first, ..] = pre_tokenizer_steps_mut(tokenizer_json)
         && first["type"] == "Split"
     {
-        first["pattern"] = json!({"Regex": PreTokenizer::Tekken.pattern()});
+        first["pattern"] = json!({"Regex": PreTokenizer::Tekken.patterns()[0]});
     }
     // Dropout is for training. It would give one text different tokens each time.
     if let Some(dropout) = tokenizer_json.pointer_mut("/model/dropout") {

@@ -4,7 +4,11 @@
 use despina_tensor::{Error, Result};
 use serde_json::{Value, json};
 
-use crate::Fields;
+use super::class_rules::{
+    apply_bert, apply_gemma, apply_gpt2, apply_llama, apply_qwen, apply_xlm_roberta, contradicts,
+    pre_tokenizer_steps,
+};
+use crate::{Fields, tokenizer::PreTokenizer};
 
 /// A tokenizer class of `transformers`, or several that behave alike.
 #[derive(Clone, Copy, PartialEq)]
@@ -17,15 +21,40 @@ pub enum TokenizerClass {
     XlmRoberta,
     Gpt2,
     Qwen2,
+    Qwen35,
     Llama,
     CodeLlama,
+    Gemma,
     /// A class whose rules we do not know, so that its settings get a warning or an error.
     Other,
 }
 
 /// The settings that only some classes read.
-const CLASS_SETTINGS: [&str; 5] =
-    ["add_prefix_space", "do_lower_case", "legacy", "strip_accents", "tokenize_chinese_chars"];
+const CLASS_SETTINGS: [&str; 6] = [
+    "add_prefix_space",
+    "do_lower_case",
+    "legacy",
+    "remove_space",
+    "strip_accents",
+    "tokenize_chinese_chars",
+];
+
+/// The model types that get the plain class, whichever class their files name.
+const ALWAYS_PLAIN: [&str; 10] = [
+    "glm4_moe",
+    "glm4_moe_lite",
+    "granite",
+    "granitemoe",
+    "ministral",
+    "ministral3",
+    "mistral",
+    "mistral3",
+    "mixtral",
+    "phi3",
+];
+/// The model types that get the plain class if their files name none.
+const PLAIN_BY_DEFAULT: [&str; 7] =
+    ["deepseek_v3", "gemma4", "gemma4_text", "gpt_oss", "lfm2", "llama", "smollm3"];
 
 impl TokenizerClass {
     /// Chooses a class as `AutoTokenizer` does, from the `tokenizer_class` and the `model_type` that
@@ -47,8 +76,13 @@ impl TokenizerClass {
             class_name.map(|name| name.trim_end_matches("Fast").trim_end_matches("Tokenizer"));
         match (model_type, class_name) {
             // For these families, `AutoTokenizer` ignores the class that the files name.
-            ("mistral" | "ministral" | "granite" | "granitemoe" | "phi3", _) => Self::Plain,
-            ("qwen2", _) | ("qwen3", None) | (_, Some("Qwen2")) => Self::Qwen2,
+            _ if ALWAYS_PLAIN.contains(&model_type) => Self::Plain,
+            ("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text", _) => Self::Qwen35,
+            ("qwen2", _) => Self::Qwen2,
+            // For the others, the model type counts only if the files name no class.
+            ("qwen3" | "qwen3_moe" | "qwen3_next", None) | (_, Some("Qwen2")) => Self::Qwen2,
+            ("qwen3_5_text", None) | (_, Some("Qwen3_5")) => Self::Qwen35,
+            ("gemma3" | "gemma3_text", None) | (_, Some("Gemma")) => Self::Gemma,
             (_, Some("PreTrained" | "TokenizersBackend")) => Self::Plain,
             ("bert" | "distilbert" | "electra" | "nomic_bert", None)
             | (_, Some("Bert" | "DistilBert" | "Electra")) => Self::Bert,
@@ -60,7 +94,7 @@ impl TokenizerClass {
             ("gpt2", None) | (_, Some("GPT2")) => Self::Gpt2,
             (_, Some("Llama")) => Self::Llama,
             (_, Some("CodeLlama")) => Self::CodeLlama,
-            ("llama" | "smollm3", None) => Self::Plain,
+            (_, None) if PLAIN_BY_DEFAULT.contains(&model_type) => Self::Plain,
             _ => Self::Other,
         }
     }
@@ -77,8 +111,8 @@ impl TokenizerClass {
         match self {
             Self::Bert | Self::Mpnet => is_word_piece,
             Self::XlmRoberta => is_unigram,
-            Self::Roberta | Self::Gpt2 | Self::Qwen2 => is_bpe && is_byte_level,
-            Self::Llama | Self::CodeLlama => is_bpe && !is_byte_level,
+            Self::Roberta | Self::Gpt2 | Self::Qwen2 | Self::Qwen35 => is_bpe && is_byte_level,
+            Self::Llama | Self::CodeLlama | Self::Gemma => is_bpe && !is_byte_level,
             Self::Plain | Self::Other => true,
         }
     }
@@ -104,7 +138,16 @@ impl TokenizerClass {
                 ("mask_token", "<mask>"),
             ],
             Self::Gpt2 => &[("bos_token", END), ("eos_token", END), ("unk_token", END)],
-            Self::Qwen2 => &[("eos_token", END), ("unk_token", END), ("pad_token", END)],
+            Self::Gemma => &[
+                ("bos_token", "<bos>"),
+                ("eos_token", "<eos>"),
+                ("unk_token", "<unk>"),
+                ("pad_token", "<pad>"),
+                ("mask_token", "<mask>"),
+            ],
+            Self::Qwen2 | Self::Qwen35 => {
+                &[("eos_token", END), ("unk_token", END), ("pad_token", END)]
+            }
             Self::Llama | Self::CodeLlama => {
                 &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")]
             }
@@ -140,10 +183,16 @@ impl TokenizerClass {
         match self {
             Self::Bert | Self::Mpnet => apply_bert(settings, tokenizer_json)?,
             Self::XlmRoberta => apply_xlm_roberta(settings, tokenizer_json)?,
-            Self::Roberta | Self::Gpt2 | Self::Qwen2 => {
-                self.apply_byte_level(settings, tokenizer_json)?;
+            Self::Roberta | Self::Gpt2 => apply_gpt2(settings, tokenizer_json)?,
+            Self::Qwen2 => apply_qwen(PreTokenizer::Qwen2, settings, tokenizer_json)?,
+            Self::Qwen35 => apply_qwen(PreTokenizer::Qwen35, settings, tokenizer_json)?,
+            Self::Llama => apply_llama(settings, tokenizer_json)?,
+            Self::CodeLlama => {
+                // This class has no legacy form.
+                settings.take("legacy");
+                apply_llama(settings, tokenizer_json)?;
             }
-            Self::Llama | Self::CodeLlama => self.apply_llama(settings, tokenizer_json)?,
+            Self::Gemma => apply_gemma(tokenizer_json),
             Self::Plain | Self::Other => {}
         }
         if settings.take("auto_map").is_some_and(|map| map.to_string().contains("Tokenizer")) {
@@ -165,104 +214,4 @@ impl TokenizerClass {
         }
         Ok(())
     }
-
-    fn apply_byte_level(self, settings: &mut Fields, tokenizer_json: &mut Value) -> Result<()> {
-        let adds_space = settings.flag("add_prefix_space")?.unwrap_or(false);
-        // RoBERTa and GPT-2 split a text only once, so that only its beginning gets the space.
-        if adds_space && self != Self::Qwen2 {
-            tokenizer_json["pre_tokenizer"] = json!({"type": "ByteLevel", "trim_offsets": true});
-        }
-        for step in pre_tokenizer_steps_mut(tokenizer_json) {
-            if step["type"] == "ByteLevel" {
-                step["add_prefix_space"] = adds_space.into();
-            }
-        }
-        Ok(())
-    }
-
-    fn apply_llama(self, settings: &mut Fields, tokenizer_json: &mut Value) -> Result<()> {
-        let adds_space = settings.flag("add_prefix_space")?.unwrap_or(true);
-        // The legacy form puts a space after every special token, and not only at the start.
-        let is_legacy = self == Self::Llama && settings.flag("legacy")? == Some(true);
-        let prepend_scheme = if !adds_space {
-            "never"
-        } else if is_legacy {
-            "always"
-        } else {
-            "first"
-        };
-        let splits_words = false;
-        tokenizer_json["normalizer"] = Value::Null;
-        tokenizer_json["pre_tokenizer"] = metaspace(prepend_scheme, splits_words);
-        let mut decoders = vec![
-            json!({"type": "Replace", "pattern": {"String": "▁"}, "content": " "}),
-            json!({"type": "ByteFallback"}),
-            json!({"type": "Fuse"}),
-        ];
-        if adds_space {
-            decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
-        }
-        tokenizer_json["decoder"] = json!({"type": "Sequence", "decoders": decoders});
-        Ok(())
-    }
-}
-
-fn apply_bert(settings: &mut Fields, tokenizer_json: &mut Value) -> Result<()> {
-    tokenizer_json["normalizer"] = json!({
-        "type": "BertNormalizer",
-        "clean_text": true,
-        "handle_chinese_chars": settings.flag("tokenize_chinese_chars")?.unwrap_or(true),
-        "strip_accents": settings.flag("strip_accents")?,
-        "lowercase": settings.flag("do_lower_case")?.unwrap_or(true),
-    });
-    Ok(())
-}
-
-fn apply_xlm_roberta(settings: &mut Fields, tokenizer_json: &mut Value) -> Result<()> {
-    let adds_space = settings.flag("add_prefix_space")?.unwrap_or(true);
-    let prepend_scheme = if adds_space { "always" } else { "never" };
-    let splits_words = true;
-    let steps = [json!({"type": "WhitespaceSplit"}), metaspace(prepend_scheme, splits_words)];
-    tokenizer_json["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": steps});
-    Ok(())
-}
-
-/// Returns whether a tokenizer.json plainly does not do what a setting asks for when it is true.
-fn contradicts(tokenizer_json: &Value, setting: &str) -> bool {
-    match setting {
-        "add_prefix_space" => pre_tokenizer_steps(tokenizer_json)
-            .iter()
-            .any(|step| step["add_prefix_space"] == false || step["prepend_scheme"] == "never"),
-        "do_lower_case" => !steps(&tokenizer_json["normalizer"], "normalizers")
-            .iter()
-            .any(|step| step["type"] == "Lowercase" || step["lowercase"] == true),
-        _ => false,
-    }
-}
-
-/// Returns the pre-tokenizer that writes each space as `▁`, as SentencePiece does.
-fn metaspace(prepend_scheme: &str, splits_words: bool) -> Value {
-    json!({
-        "type": "Metaspace",
-        "replacement": "▁",
-        "prepend_scheme": prepend_scheme,
-        "split": splits_words,
-    })
-}
-
-/// Returns the steps of a stage, which is one step or a `Sequence` that lists them under `key`.
-fn steps<'a>(stage: &'a Value, key: &str) -> &'a [Value] {
-    stage[key].as_array().map_or(std::slice::from_ref(stage), Vec::as_slice)
-}
-
-fn pre_tokenizer_steps(tokenizer_json: &Value) -> &[Value] {
-    steps(&tokenizer_json["pre_tokenizer"], "pretokenizers")
-}
-
-pub fn pre_tokenizer_steps_mut(tokenizer_json: &mut Value) -> &mut [Value] {
-    let pre_tokenizer = &mut tokenizer_json["pre_tokenizer"];
-    if pre_tokenizer["pretokenizers"].is_array() {
-        return pre_tokenizer["pretokenizers"].as_array_mut().expect("it is an array");
-    }
-    std::slice::from_mut(pre_tokenizer)
 }

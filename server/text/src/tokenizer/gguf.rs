@@ -1,25 +1,29 @@
 //! Rebuilds a tokenizer.json from the vocabulary in a GGUF file, so that the `tokenizers` crate gives
 //! a text the ids that llama.cpp does.
 
-use std::collections::HashMap;
-
 use despina_base::spelling;
 use despina_tensor::{Error, Quoted, Result};
 use serde_json::{Value, json};
+use tokenizers::models::bpe::{Merges, Vocab};
 
-use super::pre_tokenizer::PreTokenizer;
+use super::{
+    bpe_tables::BpeTables,
+    pre_tokenizer::{PreTokenizer, split_step},
+};
 use crate::Token;
 
 /// The values of a GGUF file's `tokenizer.ggml` keys.
+#[derive(Default)]
 pub struct GgufVocabulary {
-    /// The kind of tokenizer: `gpt2` for byte-level BPE, or `llama` for SentencePiece.
+    /// The kind of tokenizer: `gpt2` for byte-level BPE, `llama` for SentencePiece, or `gemma4` for
+    /// SentencePiece's alphabet with a list of merges.
     pub model: String,
     /// The name of the pre-tokenizer, which splits a text into words.
     pub pre: String,
     pub tokens: Vec<String>,
     /// Each token's type, as llama.cpp numbers them.
     pub types: Vec<i32>,
-    /// The merges of byte-level BPE, in order. Each is two tokens with a space between them.
+    /// The merges of BPE, in order. Each is two tokens with a space between them.
     pub merges: Vec<String>,
     /// Each token's SentencePiece score.
     pub scores: Vec<f32>,
@@ -36,11 +40,16 @@ pub struct GgufVocabulary {
     pub strips_after_special: bool,
 }
 
-// These are the values of `tokenizer.ggml.token_type` that matter here.
-const NORMAL: i32 = 1;
-const UNKNOWN: i32 = 2;
-const CONTROL: i32 = 3;
-const USER_DEFINED: i32 = 4;
+/// The values of `tokenizer.ggml.token_type` that matter here.
+#[derive(Clone, Copy)]
+pub enum TokenType {
+    Normal = 1,
+    Unknown = 2,
+    /// An added token that is special, so that answers do not show it.
+    Control = 3,
+    /// An added token that is not special.
+    UserDefined = 4,
+}
 
 /// The added tokens of Phi-3 that do not swallow the white space after them.
 const NEVER_STRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
@@ -54,76 +63,90 @@ impl GgufVocabulary {
             || PreTokenizer::from_gguf_name(pre).is_some_and(PreTokenizer::adds_bos_by_default)
     }
 
-    /// Makes a token a control token, which answers do not show, whatever type the file gave it.
-    pub fn make_control(&mut self, token: Token) {
+    /// Returns the id of the token with this spelling.
+    pub fn find(&self, spelling: &str) -> Option<Token> {
+        self.tokens.iter().position(|token| token == spelling).map(|id| id as Token)
+    }
+
+    /// Returns whether a token has this type. A token whose type the file lacks is normal.
+    pub fn has_type(&self, token: Token, token_type: TokenType) -> bool {
+        let stated = self.types.get(token as usize).copied();
+        stated.unwrap_or(TokenType::Normal as i32) == token_type as i32
+    }
+
+    /// Gives a token a type, whatever type the file gave it.
+    pub fn set_type(&mut self, token: Token, token_type: TokenType) {
         if self.types.len() < self.tokens.len() {
-            self.types.resize(self.tokens.len(), NORMAL);
+            self.types.resize(self.tokens.len(), TokenType::Normal as i32);
         }
-        if let Some(token_type) = self.types.get_mut(token as usize) {
-            *token_type = CONTROL;
+        if let Some(stated) = self.types.get_mut(token as usize) {
+            *stated = token_type as i32;
         }
     }
 
     /// Returns the content of the tokenizer.json.
-    pub(super) fn to_json(&self) -> Result<Vec<u8>> {
+    pub(crate) fn to_json(&self) -> Result<Value> {
+        let (mut tokenizer_json, BpeTables { vocab, merges }) = self.rules_and_tables()?;
+        tokenizer_json["model"]["vocab"] = json!(vocab);
+        tokenizer_json["model"]["merges"] = json!(merges);
+        Ok(tokenizer_json)
+    }
+
+    /// Returns the content of the tokenizer.json, with its vocabulary and merges apart.
+    pub(super) fn rules_and_tables(&self) -> Result<(Value, BpeTables)> {
         // The order is reversed so that, of two tokens that are spelt alike, a text gets the first.
-        let ids: HashMap<&str, Token> =
-            self.tokens.iter().enumerate().rev().map(|(id, name)| (&**name, id as Token)).collect();
-        let mut tokenizer = match self.model.as_str() {
-            "gpt2" => self.byte_level_rules()?,
-            "llama" => self.sentence_piece_rules(&ids),
-            other => return Err(unsupported("tokenizer", other, ["gpt2", "llama"])),
+        let vocab: Vocab = self
+            .tokens
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(id, name)| (name.clone(), id as Token))
+            .collect();
+        let (mut rules, merges) = match self.model.as_str() {
+            "gpt2" => {
+                let pre_tokenizer = self.pre_tokenizer()?;
+                let needs_merges = self.merges.is_empty() && pre_tokenizer.ranks_merges_by_id();
+                let merges = if needs_merges {
+                    self.merges_from_scores(&vocab)
+                } else {
+                    self.listed_merges()
+                };
+                (self.byte_level_rules(pre_tokenizer), merges)
+            }
+            "llama" => (self.sentence_piece_rules(), self.merges_from_scores(&vocab)),
+            "gemma4" => (self.gemma4_rules(), self.listed_merges_within(&vocab)),
+            other => return Err(unsupported("tokenizer", other, ["gpt2", "llama", "gemma4"])),
         };
-        tokenizer["model"]["type"] = "BPE".into();
-        tokenizer["model"]["vocab"] = json!(ids);
-        tokenizer["added_tokens"] = self.added_tokens().into();
-        tokenizer["post_processor"] = self.post_processor()?;
-        Ok(tokenizer.to_string().into_bytes())
+        rules["model"]["type"] = "BPE".into();
+        rules["added_tokens"] = self.added_tokens().into();
+        rules["post_processor"] = self.post_processor()?;
+        Ok((rules, BpeTables { vocab, merges }))
+    }
+
+    fn pre_tokenizer(&self) -> Result<PreTokenizer> {
+        PreTokenizer::from_gguf_name(&self.pre)
+            .ok_or_else(|| unsupported("pre-tokenizer", &self.pre, PreTokenizer::gguf_names()))
     }
 
     /// Returns the parts of a tokenizer.json that are particular to byte-level BPE.
-    fn byte_level_rules(&self) -> Result<Value> {
-        let Some(pre_tokenizer) = PreTokenizer::from_gguf_name(&self.pre) else {
-            return Err(unsupported("pre-tokenizer", &self.pre, PreTokenizer::gguf_names()));
-        };
-        let pattern = pre_tokenizer.pattern();
-        let uses_gpt2_pattern = pattern.is_none();
-        let mut steps = Vec::new();
-        if let Some(pattern) = pattern {
-            steps.push(json!({
-                "type": "Split",
-                "pattern": {"Regex": pattern},
-                "behavior": "Isolated",
-                "invert": false,
-            }));
-        }
-        if pre_tokenizer == PreTokenizer::Gpt2SingleDigits {
-            steps.push(json!({"type": "Digits", "individual_digits": true}));
-        }
-        steps.push(json!({
-            "type": "ByteLevel",
-            "add_prefix_space": false,
-            "trim_offsets": false,
-            "use_regex": uses_gpt2_pattern,
-        }));
+    fn byte_level_rules(&self, pre_tokenizer: PreTokenizer) -> Value {
         let is_nfc = self.is_nfc.unwrap_or(pre_tokenizer == PreTokenizer::Qwen2);
         let normalizer = if is_nfc { json!({"type": "NFC"}) } else { Value::Null };
-        let merges: Vec<_> = self.merges.iter().filter_map(|pair| pair.split_once(' ')).collect();
-        Ok(json!({
+        json!({
             "normalizer": normalizer,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "pre_tokenizer": pre_tokenizer.to_json(),
             "decoder": {
                 "type": "ByteLevel",
                 "add_prefix_space": false,
                 "trim_offsets": false,
                 "use_regex": true,
             },
-            "model": {"merges": merges, "ignore_merges": pre_tokenizer.ignores_merges()},
-        }))
+            "model": {"ignore_merges": pre_tokenizer.ignores_merges()},
+        })
     }
 
     /// Returns the parts of a tokenizer.json that are particular to SentencePiece.
-    fn sentence_piece_rules(&self, ids: &HashMap<&str, Token>) -> Value {
+    fn sentence_piece_rules(&self) -> Value {
         let replace =
             |from, to| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
         let mut normalizers = vec![replace(" ", "▁")];
@@ -137,7 +160,6 @@ impl GgufVocabulary {
             "normalizer": {"type": "Sequence", "normalizers": normalizers},
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {
-                "merges": self.sentence_piece_merges(ids),
                 "unk_token": self.tokens.get(self.unknown.unwrap_or(0) as usize),
                 "byte_fallback": true,
                 "fuse_unk": true,
@@ -145,42 +167,68 @@ impl GgufVocabulary {
         })
     }
 
-    /// Returns the BPE merges that tokenise as SentencePiece does. SentencePiece keeps no merges, but
-    /// joins the two neighbours that make the token with the highest score. So each way of cutting a
-    /// token into two others is a merge, and the merges are ranked by that token's score.
-    fn sentence_piece_merges(&self, ids: &HashMap<&str, Token>) -> Vec<(&str, &str)> {
-        // A file that was converted from tokenizer.json has no scores, and its ids follow the merges.
+    /// Gemma 4 has SentencePiece's rules, but no merge crosses the end of a line.
+    fn gemma4_rules(&self) -> Value {
+        let mut rules = self.sentence_piece_rules();
+        rules["pre_tokenizer"] = split_step(r"\n+");
+        rules
+    }
+
+    fn listed_merges(&self) -> Merges {
+        let pairs = self.merges.iter().filter_map(|pair| pair.split_once(' '));
+        pairs.map(|(left, right)| (left.to_owned(), right.to_owned())).collect()
+    }
+
+    /// Returns the listed merges whose tokens all exist. The converter respells the `▁` of an added
+    /// token as a space, but keeps the merges that name the token.
+    fn listed_merges_within(&self, vocab: &Vocab) -> Merges {
+        let mut merges = self.listed_merges();
+        merges.retain(|(left, right)| {
+            let joined = format!("{left}{right}");
+            [left, right, &joined].into_iter().all(|token| vocab.contains_key(token))
+        });
+        merges
+    }
+
+    /// Returns the BPE merges that tokenise as SentencePiece and tiktoken do. Those keep no merges,
+    /// but join the two neighbours that make the token with the highest score. So each way of cutting
+    /// a token into two others is a merge, and the merges are ranked by that token's score.
+    fn merges_from_scores(&self, vocab: &Vocab) -> Merges {
+        // A vocabulary from tiktoken or tokenizer.json has no scores, and its ids follow the merges.
         let is_unscored = self.scores.windows(2).all(|pair| pair[0] == pair[1]);
         let mut merges = Vec::new();
-        for (id, (token, &score)) in self.tokens.iter().zip(&self.scores).enumerate() {
-            if self.types.get(id).is_some_and(|&token_type| token_type != NORMAL) {
+        for (id, token) in self.tokens.iter().enumerate() {
+            if !self.has_type(id as Token, TokenType::Normal) {
                 continue;
             }
-            let score = if is_unscored { -(id as f32) } else { score };
+            let stated_score = self.scores.get(id).filter(|_| !is_unscored);
+            let score = stated_score.copied().unwrap_or(-(id as f32));
             for (offset, _) in token.char_indices().skip(1).take(MAX_CUTS_OF_A_TOKEN) {
                 let (left, right) = token.split_at(offset);
-                if ids.contains_key(left) && ids.contains_key(right) {
+                if vocab.contains_key(left) && vocab.contains_key(right) {
                     merges.push(ScoredMerge { score, left, right });
                 }
             }
         }
         // The highest score comes first, and of equals the merge with the longer left side.
         merges.sort_by(|a, b| b.score.total_cmp(&a.score).then(b.left.len().cmp(&a.left.len())));
-        merges.into_iter().map(|merge| (merge.left, merge.right)).collect()
+        merges.into_iter().map(|merge| (merge.left.to_owned(), merge.right.to_owned())).collect()
     }
 
     /// Returns the tokens that are found in a text before it is split into words.
     fn added_tokens(&self) -> Vec<Value> {
         let mut added = Vec::new();
-        for (id, (content, &token_type)) in self.tokens.iter().zip(&self.types).enumerate() {
-            if ![UNKNOWN, CONTROL, USER_DEFINED].contains(&token_type) {
+        for (id, content) in (0..).zip(&self.tokens) {
+            let is_special =
+                self.has_type(id, TokenType::Control) || self.has_type(id, TokenType::Unknown);
+            if !is_special && !self.has_type(id, TokenType::UserDefined) {
                 continue;
             }
             let rstrip = self.strips_after_special && !NEVER_STRIPPING.contains(&content.as_str());
             added.push(json!({
                 "id": id,
                 "content": content,
-                "special": token_type != USER_DEFINED,
+                "special": is_special,
                 "single_word": false,
                 "lstrip": false,
                 "rstrip": rstrip,

@@ -11,12 +11,14 @@
 //! | `implementation.rs` | The two libraries that can tokenise, and the guards around calls to them |
 //! | `external.rs` | The trait through which llama.cpp lends its own tokenizer |
 //! | `gguf.rs` | Rebuilds a tokenizer.json from a GGUF file's vocabulary |
+//! | `bpe_tables.rs` | Builds a large BPE model without parsing it from text |
 //! | `pre_tokenizer.rs` | The rules for splitting text into words that a GGUF file can name |
 //! | `pieces.rs` | Each token's bytes, for decoding a stream |
 //! | `special_token_layout.rs` | The special tokens around an encoder's text or pair |
 //! | `control_index.rs` | Finds the spellings of control tokens in a text |
 //! | `escape.rs` | Hides those spellings from the tokenizer |
 
+mod bpe_tables;
 mod control_index;
 mod escape;
 mod external;
@@ -29,14 +31,21 @@ mod special_token_layout;
 use std::sync::{Arc, OnceLock};
 
 use despina_tensor::{Error, Result};
+use serde_json::Value;
 
 use self::{
+    bpe_tables::BpeTables,
     control_index::ControlTokenIndex,
     implementation::{TokenizerImpl, catch_panic, ids_with_single_bos, lock_if_long},
     pieces::Pieces,
 };
-pub use self::{escape::Escaper, external::ExternalTokenizer, gguf::GgufVocabulary};
+pub use self::{
+    escape::Escaper,
+    external::ExternalTokenizer,
+    gguf::{GgufVocabulary, TokenType},
+};
 pub(crate) use self::{
+    pieces::byte_level_alphabet,
     pre_tokenizer::PreTokenizer,
     special_token_layout::{InputShape, SpecialTokenLayout},
 };
@@ -55,17 +64,29 @@ impl Tokenizer {
     /// Parses the content of a tokenizer.json, and turns off its padding and truncation.
     pub fn from_json(json: &[u8]) -> Result<Self> {
         // `from_bytes` is generic, and would compile the whole parser again in this crate.
-        let mut inner = catch_panic(|| str::from_utf8(json)?.parse::<tokenizers::Tokenizer>())?;
+        Self::from_hugging_face(catch_panic(|| str::from_utf8(json)?.parse())?)
+    }
+
+    /// Works like [`Self::from_json`], for content that has been parsed as JSON already.
+    pub(crate) fn from_value(tokenizer_json: Value) -> Result<Self> {
+        match BpeTables::from_model(&tokenizer_json["model"]) {
+            Some(tables) => Self::from_hugging_face(catch_panic(|| tables.build(tokenizer_json))?),
+            None => Self::from_json(tokenizer_json.to_string().as_bytes()),
+        }
+    }
+
+    pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
+        let (rules, tables) = vocabulary.rules_and_tables()?;
+        Self::from_hugging_face(catch_panic(|| tables.build(rules))?)
+    }
+
+    fn from_hugging_face(mut inner: tokenizers::Tokenizer) -> Result<Self> {
         catch_panic(|| inner.with_padding(None).with_truncation(None).map(drop))?;
         Ok(Self {
             pieces: Pieces::from_tokenizer(&inner)?.into(),
             implementation: TokenizerImpl::HuggingFace(Box::new(inner)).into(),
             control_index: Arc::default(),
         })
-    }
-
-    pub fn from_gguf(vocabulary: &GgufVocabulary) -> Result<Self> {
-        Self::from_json(&vocabulary.to_json()?)
     }
 
     /// Wraps a tokenizer that another library implements.

@@ -104,7 +104,7 @@ fn fallback_byte(name: &str) -> Option<u8> {
 
 /// Returns the byte that each character of a byte-level vocabulary stands for. A visible Latin-1
 /// byte is spelt as itself, and the others are spelt with the characters from U+0100 on.
-fn byte_level_alphabet() -> HashMap<char, u8> {
+pub fn byte_level_alphabet() -> HashMap<char, u8> {
     let is_visible = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff);
     let (visible, others): (Vec<u8>, Vec<u8>) = (0..=255).partition(is_visible);
     let as_themselves = visible.into_iter().map(|byte| (char::from(byte), byte));

@@ -3,6 +3,7 @@
 
 mod keys;
 mod special;
+mod vocabulary;
 
 use despina_models::{Metadata, is_falsy};
 use despina_tensor::{Error, ErrorKind, Quoted, Result};
@@ -132,7 +133,8 @@ fn parts_in_file(
     metadata: &Metadata,
     external_tokenizer: Option<Box<dyn ExternalTokenizer>>,
 ) -> Result<LanguageParts> {
-    let mut vocabulary = read_vocabulary(metadata)?;
+    let mut vocabulary = vocabulary::read(metadata)?;
+    special::restore_marker_types(&mut vocabulary);
     let known_end_tokens = special::mark_control_tokens(metadata, &mut vocabulary)?;
     let end_tokens = external_tokenizer
         .as_ref()
@@ -163,37 +165,6 @@ fn parts_in_file(
         end_tokens,
         generation: Map::new(),
         warnings: Vec::new(),
-    })
-}
-
-fn read_vocabulary(metadata: &Metadata) -> Result<GgufVocabulary> {
-    let model: String = metadata.require(&tokenizer_key("model"))?;
-    let pre: String = metadata.get(&tokenizer_key("pre"))?.unwrap_or("default".to_owned());
-    let adds_bos = metadata.get(&tokenizer_key("add_bos_token"))?;
-    let adds_bos = adds_bos.unwrap_or(GgufVocabulary::adds_bos_by_default(&model, &pre));
-    let adds_eos = metadata.get(&tokenizer_key("add_eos_token"))?.unwrap_or(false);
-    let name = metadata.get::<String>("general.name")?.unwrap_or_default().to_lowercase();
-    Ok(GgufVocabulary {
-        tokens: metadata.require(&tokenizer_key("tokens"))?,
-        types: metadata.get(&tokenizer_key("token_type"))?.unwrap_or_default(),
-        merges: if model == "gpt2" {
-            metadata.require(&tokenizer_key("merges"))?
-        } else {
-            Vec::new()
-        },
-        scores: if model == "llama" {
-            metadata.require(&tokenizer_key("scores"))?
-        } else {
-            Vec::new()
-        },
-        unknown: token_id(metadata, "unknown")?,
-        bos: token_id(metadata, "bos")?.filter(|_| adds_bos),
-        eos: token_id(metadata, "eos")?.filter(|_| adds_eos),
-        add_space_prefix: metadata.get(&tokenizer_key("add_space_prefix"))?.unwrap_or(true),
-        is_nfc: metadata.get(&tokenizer_key("normalizer.nfc"))?,
-        strips_after_special: name.contains("phi-3") || name.contains("phi3"),
-        model,
-        pre,
     })
 }
 
