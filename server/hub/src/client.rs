@@ -1,6 +1,6 @@
 //! Makes one HTTP request to the hub, following its redirects and retrying where that may help.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::Range, sync::Arc, time::Duration};
 
 use ureq::{
     Agent, Body,
@@ -70,10 +70,26 @@ impl<'a> HubClient<'a> {
 
     /// Requests `path`, which is relative to the endpoint, from the byte `offset` on.
     pub fn call(&self, method: &Method, path: &str, offset: u64) -> Result<HubResponse> {
+        let range = (offset > 0).then(|| format!("bytes={offset}-"));
+        self.call_with_retries(method, path, range.as_deref())
+    }
+
+    /// Requests some bytes of `path`. `range` must not be empty.
+    pub fn get_range(&self, path: &str, range: &Range<u64>) -> Result<HubResponse> {
+        let range = format!("bytes={}-{}", range.start, range.end - 1);
+        self.call_with_retries(&Method::GET, path, Some(&range))
+    }
+
+    fn call_with_retries(
+        &self,
+        method: &Method,
+        path: &str,
+        range: Option<&str>,
+    ) -> Result<HubResponse> {
         let mut retries = 0;
         loop {
             self.settings.cancellation.check()?;
-            let error = match self.call_once(method, path, offset) {
+            let error = match self.call_once(method, path, range) {
                 Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
@@ -96,7 +112,7 @@ impl<'a> HubClient<'a> {
     }
 
     /// Follows redirects itself, so that it can read their headers and choose who gets the token.
-    fn call_once(&self, method: &Method, path: &str, offset: u64) -> Result<HubResponse> {
+    fn call_once(&self, method: &Method, path: &str, range: Option<&str>) -> Result<HubResponse> {
         let mut url = Url::parse(&format!("{}/{path}", self.settings.endpoint))
             .ok()
             .filter(|url| ["http", "https"].contains(&url.scheme()))
@@ -117,8 +133,8 @@ impl<'a> HubClient<'a> {
             if let Some(token) = self.settings.token.as_ref().filter(|_| is_hub(&url)) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             let response =
                 request.header("accept-encoding", "identity").call().map_err(HubError::network)?;

@@ -11,6 +11,7 @@ mod client;
 mod download;
 mod error;
 mod lock;
+mod preview;
 mod repo;
 mod settings;
 
@@ -22,7 +23,7 @@ use std::{
 
 use ureq::http::Method;
 
-pub use self::{address::HubFile, repo::Repo, settings::user_cache};
+pub use self::{address::HubFile, preview::FileExcerpt, repo::Repo, settings::user_cache};
 use self::{
     cache::RepoCache,
     cancellation::CancellationCheck,

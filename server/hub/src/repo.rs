@@ -2,13 +2,16 @@
 
 use std::{
     io::{Error, Result},
+    ops::Range,
     path::{Path, PathBuf},
 };
 
 use serde_json::Value;
 use ureq::http::Method;
 
-use crate::{Hub, HubFile, address::escape, cache::RepoCache, client::HubClient};
+use crate::{
+    FileExcerpt, Hub, HubFile, address::escape, cache::RepoCache, client::HubClient, preview,
+};
 
 /// A repository on the hub. The first file that is found pins it to that file's commit, so a branch
 /// that moves during a load cannot mix two versions of a model.
@@ -55,6 +58,17 @@ impl<'a> Repo<'a> {
             self.pin_commit(found, path);
         }
         Ok(found)
+    }
+
+    /// Asks the hub for a file's size. Returns `None` if the hub does not tell it.
+    pub fn byte_size(&self, path: &str) -> Option<u64> {
+        preview::byte_size(&self.hub.settings, &self.file(path).ok()?)
+    }
+
+    /// Reads some bytes of a file from the hub, and keeps nothing in the cache. Returns `None` if the
+    /// hub does not send them.
+    pub fn read_range(&self, path: &str, range: Range<u64>) -> Option<FileExcerpt> {
+        preview::read_range(&self.hub.settings, &self.file(path).ok()?, range)
     }
 
     /// Returns the paths, inside the repository, of the files that have been downloaded.

@@ -1,15 +1,17 @@
 //! Fetches a model's files from the Hugging Face hub, or finds them in the hub's cache.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use despina_base::{spelling, text_file};
+use despina_base::text_file;
 use despina_hub::{Hub, Repo};
 use despina_models::{ModelSpec, shard_names};
 use despina_tensor::{Error, Quoted, Result};
 use despina_text::{LanguageParts, companion_files};
 
-use super::local::refuse_other_kinds;
-use crate::settings::Settings;
+use super::{gguf_names, gguf_preview, local::refuse_other_kinds, memory};
+use crate::settings::{EngineChoice, Settings};
+
+const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// Opens the repository `id`. `source` is what the user wrote, for the error if that is no hub id.
 pub fn open_repo<'a>(hub: &'a Hub, id: &str, source: &str) -> Result<Repo<'a>> {
@@ -32,15 +34,21 @@ pub fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf>
         }
         result => result.map_err(unavailable)?,
     };
-    ModelSpec::from_config(&text_file::read(&config)?)?;
+    let config_json = text_file::read(&config)?;
+    ModelSpec::from_config(&config_json)?;
     refuse_other_kinds(|name| repo.get_if_present(name).map_err(unavailable))?;
-    let folder = fetch_tokenizer(repo)?;
-    let has_weights = repo.cached_paths().iter().any(|path| path.ends_with(".safetensors"));
-    if !has_weights && settings.tokenizer.is_none() {
-        settings.apply_generation_overrides(&mut LanguageParts::from_folder(&folder, &folder)?)?;
+    if settings.tokenizer.is_none() {
+        fetch_vocabulary(repo)?;
     }
+    fetch_optional_files(repo)?;
+    let folder = parent(config);
+    if !repo.cached_paths().iter().any(|path| path.ends_with(".safetensors")) {
+        check_before_weights(repo, &folder, &config_json, settings)?;
+    }
+    // Only the files that the index names are fetched. A repository may hold the same weights in
+    // other forms too, such as Mistral's consolidated.safetensors.
     if repo.get_if_present("model.safetensors").map_err(unavailable)?.is_none() {
-        let index = repo.get("model.safetensors.index.json").map_err(unavailable)?;
+        let index = repo.get(INDEX_FILE).map_err(unavailable)?;
         for shard in shard_names(&text_file::read(&index)?)? {
             repo.get(&shard).map_err(unavailable)?;
         }
@@ -48,41 +56,69 @@ pub fn fetch_folder(repo: &mut Repo<'_>, settings: &Settings) -> Result<PathBuf>
     Ok(folder)
 }
 
+/// Checks the model's language and its size. `folder` holds all of its files but the weights.
+fn check_before_weights(
+    repo: &mut Repo<'_>,
+    folder: &Path,
+    config_json: &[u8],
+    settings: &Settings,
+) -> Result<()> {
+    if settings.tokenizer.is_none() {
+        settings.apply_generation_overrides(&mut LanguageParts::from_folder(folder, folder)?)?;
+    }
+    let config = serde_json::from_slice(config_json).unwrap_or_default();
+    let index = repo.get_if_present(INDEX_FILE).map_err(unavailable)?;
+    let index = index.map(|file| text_file::read(&file)).transpose()?;
+    memory::check_safetensors(repo, &config, index.as_deref(), settings.quantize)
+}
+
 /// Fetches the tokenizer and the templates, and returns their folder.
 pub fn fetch_tokenizer(repo: &mut Repo<'_>) -> Result<PathBuf> {
-    let mut folder = repo.get("tokenizer.json").map_err(unavailable)?;
+    let vocabulary = fetch_vocabulary(repo)?;
+    fetch_optional_files(repo)?;
+    Ok(parent(vocabulary))
+}
+
+fn fetch_vocabulary(repo: &mut Repo<'_>) -> Result<PathBuf> {
+    for name in LanguageParts::VOCABULARY_FILES {
+        if let Some(file) = repo.get_if_present(name).map_err(unavailable)? {
+            return Ok(file);
+        }
+    }
+    // Asking for the usual file gives the error that says why it cannot be had.
+    repo.get("tokenizer.json").map_err(unavailable)
+}
+
+fn fetch_optional_files(repo: &mut Repo<'_>) -> Result<()> {
     for name in LanguageParts::OPTIONAL_FILES {
         repo.get_if_present(name).map_err(unavailable)?;
     }
-    folder.pop();
-    Ok(folder)
+    Ok(())
 }
 
-/// Fetches the GGUF file of a type such as `Q4_K_M`. The hub is asked only if the cache has none.
-pub fn fetch_gguf(repo: &mut Repo<'_>, gguf_type: &str) -> Result<PathBuf> {
-    let path = match pick_gguf(repo.cached_paths(), gguf_type) {
-        Ok(path) => path,
-        Err(_) => pick_gguf(repo.paths().map_err(unavailable)?, gguf_type)?,
+/// Fetches all the parts of the GGUF model of a type such as `Q4_K_M`, and returns the first. The hub
+/// is asked only for what the cache lacks.
+pub fn fetch_gguf(repo: &mut Repo<'_>, gguf_type: &str, settings: &Settings) -> Result<PathBuf> {
+    let cached = repo.cached_paths();
+    let parts = match gguf_names::pick(cached.clone(), gguf_type) {
+        Ok(parts) => parts,
+        Err(_) => gguf_names::pick(repo.paths().map_err(unavailable)?, gguf_type)?,
     };
-    repo.get(&path).map_err(unavailable)
+    // llama.cpp runs files that the native engine refuses, and may keep them in a GPU's memory.
+    let may_use_llama_cpp = cfg!(feature = "llama-cpp") && settings.engine != EngineChoice::Native;
+    if !may_use_llama_cpp && parts.iter().any(|part| !cached.contains(part)) {
+        gguf_preview::check(repo, &parts, settings)?;
+    }
+    let mut files = Vec::new();
+    for part in &parts {
+        files.push(repo.get(part).map_err(unavailable)?);
+    }
+    Ok(files.swap_remove(0))
 }
 
-/// Picks the shortest of the paths that end in the type, as `model-Q4_K_M.gguf` does.
-fn pick_gguf(mut paths: Vec<String>, gguf_type: &str) -> Result<String> {
-    // An `mmproj` file holds a multimodal model's projector, and not the model.
-    paths.retain(|path| path.ends_with(".gguf") && !path.contains("mmproj"));
-    let ending = format!("{}.gguf", gguf_type.to_lowercase().trim_end_matches(".gguf"));
-    let has_type = |path: &&String| {
-        let start = path.to_lowercase().strip_suffix(&ending).map(str::to_owned);
-        start.is_some_and(|start| start.is_empty() || start.ends_with(['-', '.', '_', '/']))
-    };
-    paths.iter().filter(has_type).min_by_key(|path| (path.len(), *path)).cloned().ok_or_else(|| {
-        let files = spelling::list(paths.iter().map(String::as_str));
-        Error::invalid(format!(
-            "no GGUF file there ends in {}; they are {files}",
-            Quoted(gguf_type)
-        ))
-    })
+fn parent(mut file: PathBuf) -> PathBuf {
+    file.pop();
+    file
 }
 
 fn unavailable(error: impl ToString) -> Error {

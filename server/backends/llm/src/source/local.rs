@@ -1,17 +1,22 @@
 //! Finds a model's weights in a folder on this machine.
 
 use std::{
+    collections::BTreeSet,
+    ffi::OsStr,
     fs,
     path::{Path, PathBuf},
 };
 
 use despina_base::text_file;
+use despina_models::files::gguf_part_names;
 use despina_tensor::{Error, Result};
 use despina_text::companion_files;
 
+use super::gguf_names::is_model_file;
+
 /// Returns whether a folder holds safetensors or a GGUF file.
 pub fn holds_weights(folder: &Path) -> bool {
-    holds_safetensors(folder) || !gguf_files(folder).is_empty()
+    holds_safetensors(folder) || !gguf_models(folder).is_empty()
 }
 
 fn holds_safetensors(folder: &Path) -> bool {
@@ -19,7 +24,8 @@ fn holds_safetensors(folder: &Path) -> bool {
     has("model.safetensors") || has("model.safetensors.index.json")
 }
 
-/// Returns the path of the weights in `folder`: the folder itself, or its only GGUF file.
+/// Returns the path of the weights in `folder`: the folder itself, or the first file of its only
+/// GGUF model.
 pub fn weights_in(folder: &Path) -> Result<PathBuf> {
     let has = |name| folder.join(name).exists();
     let whole_folder = || -> Result<PathBuf> {
@@ -27,7 +33,7 @@ pub fn weights_in(folder: &Path) -> Result<PathBuf> {
             .map_err(|error| error.context(folder.display()))?;
         Ok(folder.to_owned())
     };
-    match &gguf_files(folder)[..] {
+    match &gguf_models(folder)[..] {
         _ if holds_safetensors(folder) => whole_folder(),
         // A folder without weights gets a more precise error from whatever reads these files.
         [] if has("config.json") || has(companion_files::ADAPTER_FILE) => whole_folder(),
@@ -63,21 +69,21 @@ pub fn refuse_other_kinds(
     Ok(())
 }
 
-/// Returns all the files of a split model whose `first` is named like `m-00001-of-00003.gguf`. For any
-/// other path, it returns only that path.
-pub fn gguf_parts(first: &Path) -> Vec<PathBuf> {
-    let numbered = || {
-        let name = first.file_name()?.to_str()?.strip_suffix(".gguf")?;
-        let (stem, count) = name.rsplit_once("-00001-of-")?;
-        let numbers = 1..=count.parse::<u16>().ok().filter(|&count| count > 0)?;
-        let part = |number| first.with_file_name(format!("{stem}-{number:05}-of-{count}.gguf"));
-        Some(numbers.map(part).collect())
-    };
-    numbered().unwrap_or_else(|| vec![first.to_owned()])
+/// Returns all the files of a split model, of which `path` is one, such as `m-00001-of-00003.gguf`.
+/// For any other path, it returns only that path.
+pub fn gguf_parts(path: &Path) -> Vec<PathBuf> {
+    let Some(name) = path.file_name().and_then(OsStr::to_str) else { return vec![path.to_owned()] };
+    gguf_part_names(name).into_iter().map(|part| path.with_file_name(part)).collect()
 }
 
-fn gguf_files(folder: &Path) -> Vec<PathBuf> {
+/// Returns the first file of each GGUF model in a folder.
+fn gguf_models(folder: &Path) -> Vec<PathBuf> {
     let Ok(entries) = fs::read_dir(folder) else { return Vec::new() };
-    let paths = entries.flatten().map(|entry| entry.path());
-    paths.filter(|path| path.extension().is_some_and(|extension| extension == "gguf")).collect()
+    let mut models = BTreeSet::new();
+    for entry in entries.flatten() {
+        if is_model_file(&entry.file_name().to_string_lossy()) {
+            models.insert(gguf_parts(&entry.path()).swap_remove(0));
+        }
+    }
+    models.into_iter().collect()
 }

@@ -1,10 +1,14 @@
 //! Finds the files that a model's settings name. A source is a folder, a GGUF file, a hub id, or
 //! `hub-id:TYPE` for a GGUF file on the hub.
 //!
-//! `local` looks into folders on this machine, and `download` fetches from the hub.
+//! `local` looks into folders on this machine, and `download` fetches from the hub. Before it
+//! fetches any weights, `gguf_preview` and `memory` refuse what could not be served.
 
 mod download;
+mod gguf_names;
+mod gguf_preview;
 mod local;
+mod memory;
 
 use std::path::{Path, PathBuf};
 
@@ -122,7 +126,7 @@ impl SourceLocator<'_> {
         let repo = &mut download::open_repo(&self.hub, &id, source)?;
         self.hub_references.push(repo.ref_path());
         let fetched = match gguf_type {
-            Some(gguf_type) => download::fetch_gguf(repo, gguf_type),
+            Some(gguf_type) => download::fetch_gguf(repo, gguf_type, settings),
             None => download::fetch_folder(repo, settings),
         };
         self.unless_offline(fetched.map_err(|error| {
