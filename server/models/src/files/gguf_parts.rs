@@ -115,6 +115,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn too_many_parts_or_tensors_are_refused() {
+        for (key, limit) in [("split.count", 1024), ("split.tensors.count", 65_536)] {
+            let read = |number: u32| Part::read(&Metadata::new([(key.to_owned(), number.into())]));
+            assert!(read(limit).is_ok());
+            let error = read(limit + 1).err().unwrap().to_string();
+            assert!(error.contains(&format!("the limit is {limit}")), "{error}");
+        }
+    }
+
+    #[test]
     fn any_part_names_all_parts() {
         let parts = ["Q4/a-of-b-00001-of-00002.gguf", "Q4/a-of-b-00002-of-00002.gguf"];
         for part in parts {

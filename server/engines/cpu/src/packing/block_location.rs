@@ -1,6 +1,6 @@
 //! Writes one quantised block into its column of a strip, and reads it back.
 
-use despina_models::files::{BLOCK, BlockScheme, QuantBlock, Scaling};
+use despina_models::files::{BlockScheme, QuantBlock, Scaling};
 use half::f16;
 
 use super::layout::{BitField, BlockLayout, STRIP, Strides};
@@ -21,7 +21,8 @@ impl BlockLocation {
         Self { scheme, strides, block, column }
     }
 
-    /// Writes a block. Unless its values have 8 bits, its place must hold zeros.
+    /// Writes a block. Unless its values have 8 bits, its place must hold zeros. It is
+    /// quick only where the scheme is a constant.
     #[inline(always)]
     pub fn write(self, strip: &mut [CacheLine], block: &QuantBlock) {
         let Self { scheme, column, .. } = self;
@@ -34,14 +35,13 @@ impl BlockLocation {
             let (line, byte) = self.factor_place(which);
             strip[line][byte] = factor as u8;
         }
-        // With a constant number of bits, the loop over the quads unrolls.
-        match scheme.bits {
-            2 => self.write_values::<2>(strip, &block.values),
-            3 => self.write_values::<3>(strip, &block.values),
-            4 => self.write_values::<4>(strip, &block.values),
-            5 => self.write_values::<5>(strip, &block.values),
-            6 => self.write_values::<6>(strip, &block.values),
-            _ => self.write_values::<8>(strip, &block.values),
+        for (quad, &values) in block.values.as_chunks().0.iter().enumerate() {
+            let values = u32::from_le_bytes(values);
+            let (low, high) = scheme.bit_fields(quad);
+            self.write_field(strip, low, values);
+            if let Some(high) = high {
+                self.write_field(strip, high, values >> low.bits);
+            }
         }
     }
 
@@ -68,20 +68,10 @@ impl BlockLocation {
     }
 
     #[inline(always)]
-    fn write_values<const BITS: usize>(self, strip: &mut [CacheLine], values: &[u8; BLOCK]) {
-        let mut write_field = |field: BitField, values: u32| {
-            let lane = &mut strip[self.field_line(field)].as_chunks_mut().0[self.column % LANES];
-            let other_fields = if BITS == 8 { 0 } else { u32::from_le_bytes(*lane) };
-            *lane = (other_fields | (values & field.mask()) << field.shift).to_le_bytes();
-        };
-        for (quad, &values) in values.as_chunks().0.iter().enumerate() {
-            let values = u32::from_le_bytes(values);
-            let (low, high) = BlockScheme { bits: BITS, ..self.scheme }.bit_fields(quad);
-            write_field(low, values);
-            if let Some(high) = high {
-                write_field(high, values >> low.bits);
-            }
-        }
+    fn write_field(self, strip: &mut [CacheLine], field: BitField, values: u32) {
+        let lane = &mut strip[self.field_line(field)].as_chunks_mut().0[self.column % LANES];
+        let other_fields = if field.bits == 8 { 0 } else { u32::from_le_bytes(*lane) };
+        *lane = (other_fields | (values & field.mask()) << field.shift).to_le_bytes();
     }
 
     /// Returns the line of the block's scale if `which` is 0, and of its minimum if it is 1.

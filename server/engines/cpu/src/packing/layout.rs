@@ -134,6 +134,13 @@ pub struct BitField {
 }
 
 impl BitField {
+    /// Returns a quad's field, where all quads' fields fill the lines from `first_line` on.
+    #[inline(always)]
+    fn in_order(quad: usize, first_line: usize, bits: usize) -> Self {
+        let per_line = 8 / bits;
+        Self { line: first_line + quad / per_line, shift: quad % per_line * bits, bits }
+    }
+
     /// Returns the bits that the field takes in a lane once it has been shifted down.
     #[inline(always)]
     pub fn mask(self) -> u32 {
@@ -217,11 +224,6 @@ impl BlockLayout for BlockScheme {
 
     #[inline(always)]
     fn bit_fields(self, quad: usize) -> (BitField, Option<BitField>) {
-        // A field of `bits` among others like it, which fill the lines from `first_line` on.
-        let in_order = |first_line: usize, bits: usize| {
-            let per_line = 8 / bits;
-            BitField { line: first_line + quad / per_line, shift: quad % per_line * bits, bits }
-        };
         match self.bits {
             // Six quads lie whole, two to a line, and so are quick to unpack. The last two take the
             // top bits that those leave.
@@ -229,8 +231,10 @@ impl BlockLayout for BlockScheme {
                 let low = BitField { line: quad - 6, shift: 6, bits: 2 };
                 (low, Some(BitField { line: 2, shift: quad, bits: 1 }))
             }
-            5 | 6 => (in_order(0, 4), Some(in_order(4, self.bits - 4))),
-            bits => (in_order(0, bits), None),
+            5 | 6 => {
+                (BitField::in_order(quad, 0, 4), Some(BitField::in_order(quad, 4, self.bits - 4)))
+            }
+            bits => (BitField::in_order(quad, 0, bits), None),
         }
     }
 }

@@ -44,14 +44,31 @@ pub fn pack(
         }
         return;
     }
-    for (index, weights) in blocks.iter().enumerate() {
-        let block = match packed {
-            _ if !is_converted => QuantBlock::read(stored, row, index),
-            WeightFormat::Q4_0 => quantize::to_q4_0(weights),
-            _ => quantize::to_q8_0(weights),
+    let count = blocks.len();
+    // Each format gets a loop of its own, with no branch inside it.
+    macro_rules! write_blocks {
+        ($format:ident, |$index:ident| $block:expr) => {
+            for $index in 0..count {
+                let scheme = const { WeightFormat::$format.block_scheme().unwrap() };
+                BlockLocation::new(scheme, strides, $index, column).write(strip, &$block);
+            }
         };
-        BlockLocation::new(scheme, strides, index, column).write(strip, &block);
     }
+    macro_rules! for_formats {
+        ($($name:ident)*) => {
+            match packed {
+                WeightFormat::Q4_0 if is_converted => {
+                    write_blocks!(Q4_0, |index| quantize::to_q4_0(&blocks[index]))
+                }
+                _ if is_converted => write_blocks!(Q8_0, |index| quantize::to_q8_0(&blocks[index])),
+                $(WeightFormat::$name => {
+                    write_blocks!($name, |index| QuantBlock::read(WeightFormat::$name, row, index))
+                })*
+                _ => unreachable!("floats and codebooks are packed above"),
+            }
+        };
+    }
+    for_formats!(Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4);
 }
 
 /// Decodes one column of a strip into `weights`, which holds whole blocks.

@@ -70,7 +70,9 @@ impl Simd for Portable {
         fn dot_small(sum: I, weights: I, inputs: I) -> I {
             sum[i].wrapping_add(dot(weights[i], inputs[i]))
         }
-        fn dot_bytes(sum: I, weights: I, inputs: I) -> I { sum[i] + dot(weights[i], inputs[i]) }
+        fn dot_bytes(sum: I, weights: I, inputs: I) -> I {
+            sum[i].wrapping_add(dot(weights[i], inputs[i]))
+        }
     }
 
     fn splat(self, value: f32) -> F {

@@ -25,12 +25,21 @@ static SIGN_MASKS: [u64; 256] = sign_masks();
 /// The same for seven sign bits. The eighth makes the number of negative weights even.
 static EVEN_SIGN_MASKS: [u64; 128] = sign_masks();
 
+/// Joins the four runs that an expression gives. With a closure or a loop, the compiler would not
+/// always make each run's offsets and shifts constants, and a product would be four times slower.
+macro_rules! from_runs {
+    (|$run:ident| $body:expr) => { from_runs!($run, $body, 0 1 2 3) };
+    ($run:ident, $body:expr, $($index:literal)*) => {
+        join_runs([$({ let $run: usize = $index; $body }),*])
+    };
+}
+
 /// The super-block has a scale, a byte of each index, and 16 bits for each block. Those hold three
 /// more bits of each of its indices, a factor of three bits, and the sign of its offset.
 #[inline(always)]
 pub fn read_iq1_s(unit: &[u8], block: usize) -> QuantBlock {
     let bits = usize::from(read_u16(unit, 34 + 2 * block));
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let index = usize::from(unit[2 + 4 * block + run]) | (bits >> (3 * run) & 7) << 8;
         with_offset(IQ1[index], bits >> 15)
     });
@@ -43,7 +52,7 @@ pub fn read_iq1_s(unit: &[u8], block: usize) -> QuantBlock {
 #[inline(always)]
 pub fn read_iq1_m(unit: &[u8], block: usize) -> QuantBlock {
     let nibbles = usize::from(read_u16(unit, 32 + 2 * block));
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let nibble = nibbles >> (4 * run) & 15;
         with_offset(IQ1[usize::from(unit[4 * block + run]) | (nibble & 7) << 8], nibble >> 3)
     });
@@ -58,7 +67,7 @@ pub fn read_iq1_m(unit: &[u8], block: usize) -> QuantBlock {
 #[inline(always)]
 pub fn read_iq2_xxs(unit: &[u8], block: usize) -> QuantBlock {
     let word = read_u32(unit, 6 + 8 * block) as usize;
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let magnitudes = IQ2_XXS[usize::from(unit[2 + 8 * block + run])];
         with_signs(magnitudes, EVEN_SIGN_MASKS[word >> (7 * run) & 127])
     });
@@ -69,7 +78,7 @@ pub fn read_iq2_xxs(unit: &[u8], block: usize) -> QuantBlock {
 /// then a nibble for each factor.
 #[inline(always)]
 pub fn read_iq2_xs(unit: &[u8], block: usize) -> QuantBlock {
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let bits = usize::from(read_u16(unit, 2 + 8 * block + 2 * run));
         with_signs(IQ2_XS[bits & 511], EVEN_SIGN_MASKS[bits >> 9])
     });
@@ -82,7 +91,7 @@ pub fn read_iq2_xs(unit: &[u8], block: usize) -> QuantBlock {
 #[inline(always)]
 pub fn read_iq2_s(unit: &[u8], block: usize) -> QuantBlock {
     let high_bits = usize::from(unit[66 + block]);
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let index = usize::from(unit[2 + 4 * block + run]) | (high_bits >> (2 * run) & 3) << 8;
         with_signs(IQ2_S[index], SIGN_MASKS[usize::from(unit[34 + 4 * block + run])])
     });
@@ -96,7 +105,7 @@ pub fn read_iq2_s(unit: &[u8], block: usize) -> QuantBlock {
 pub fn read_iq3_xxs(unit: &[u8], block: usize) -> QuantBlock {
     let word = read_u32(unit, 66 + 4 * block) as usize;
     let four = |index: usize| IQ3_XXS[usize::from(unit[2 + 8 * block + index])];
-    let values = from_runs(|run| {
+    let values = from_runs!(|run| {
         let magnitudes = four(2 * run) | four(2 * run + 1) << 32;
         with_signs(magnitudes, EVEN_SIGN_MASKS[word >> (7 * run) & 127])
     });
@@ -111,21 +120,16 @@ pub fn read_iq3_s(unit: &[u8], block: usize) -> QuantBlock {
     let indices = &unit[2 + 8 * block..][..8];
     let signs = &unit[74 + 4 * block..][..4];
     let four = |index: usize| IQ3_S[usize::from(indices[index]) | (ninth_bits >> index & 1) << 8];
-    let magnitudes = [
-        four(0) | four(1) << 32,
-        four(2) | four(3) << 32,
-        four(4) | four(5) << 32,
-        four(6) | four(7) << 32,
-    ];
-    let values = from_runs(|run| with_signs(magnitudes[run], SIGN_MASKS[usize::from(signs[run])]));
+    let values = from_runs!(|run| {
+        let magnitudes = four(2 * run) | four(2 * run + 1) << 32;
+        with_signs(magnitudes, SIGN_MASKS[usize::from(signs[run])])
+    });
     let factor = usize::from(unit[106 + block / 2]) >> (block % 2 * 4) & 15;
     finish(values, read_f16(unit, 0), [2 * odd(factor); 2])
 }
 
 #[inline(always)]
-fn from_runs(read_run: impl Fn(usize) -> u64) -> [u8; BLOCK] {
-    // The calls are written out so that each run's offsets and shifts are constants.
-    let runs = [read_run(0), read_run(1), read_run(2), read_run(3)];
+fn join_runs(runs: [u64; 4]) -> [u8; BLOCK] {
     let mut values = [0; BLOCK];
     for (bytes, run) in values.as_chunks_mut().0.iter_mut().zip(runs) {
         *bytes = run.to_le_bytes();

@@ -143,6 +143,17 @@ fn widen<const SIZE: usize>(row: &[u8], weights: &mut [f32], decode: impl Fn([u8
     }
 }
 
+/// The low nibbles of 16 bytes are the first 16 values, and their high nibbles the rest.
+#[inline(always)]
+fn split_nibbles(bytes: &[u8]) -> [u8; BLOCK] {
+    let mut values = [0; BLOCK];
+    for (index, byte) in bytes[..16].iter().enumerate() {
+        values[index] = byte & 15;
+        values[16 + index] = byte >> 4;
+    }
+    values
+}
+
 #[inline(always)]
 fn read_u16(unit: &[u8], offset: usize) -> u16 {
     u16::from_le_bytes([unit[offset], unit[offset + 1]])

@@ -1,24 +1,25 @@
 //! Reads a block of a 4-bit format whose values choose among 16 unevenly spaced levels.
 
-use std::array::from_fn;
-
-use super::{QuantBlock, read_f16, read_u16};
-use crate::files::BLOCK;
+use super::{QuantBlock, read_f16, read_u16, split_nibbles};
 
 /// The block has a scale, and then its nibbles.
-#[inline]
+#[inline(always)]
 pub fn read_iq4_nl(unit: &[u8]) -> QuantBlock {
-    QuantBlock { values: nibbles(&unit[2..]), scale: read_f16(unit, 0), ..QuantBlock::default() }
+    QuantBlock {
+        values: split_nibbles(&unit[2..]),
+        scale: read_f16(unit, 0),
+        ..QuantBlock::default()
+    }
 }
 
 /// The super-block has a scale, two bytes with the factors' high bit pairs, four bytes with their
 /// low nibbles, and then each block's nibbles.
-#[inline]
+#[inline(always)]
 pub fn read_iq4_xs(unit: &[u8], block: usize) -> QuantBlock {
     let low = unit[4 + block / 2] >> (block % 2 * 4) & 15;
     let high = (read_u16(unit, 2) >> (2 * block) & 3) as u8;
     QuantBlock {
-        values: nibbles(&unit[8 + 16 * block..]),
+        values: split_nibbles(&unit[8 + 16 * block..]),
         scale: read_f16(unit, 0),
         factors: [(low | high << 4) as i8 - 32, 0],
         ..QuantBlock::default()
@@ -26,14 +27,11 @@ pub fn read_iq4_xs(unit: &[u8], block: usize) -> QuantBlock {
 }
 
 /// The block has an exponent, and then its nibbles.
-#[inline]
+#[inline(always)]
 pub fn read_mxfp4(unit: &[u8]) -> QuantBlock {
-    QuantBlock { values: nibbles(&unit[1..]), factors: [unit[0] as i8, 0], ..QuantBlock::default() }
-}
-
-/// The low nibbles of 16 bytes are the first 16 values, and their high nibbles the rest.
-#[inline]
-fn nibbles(bytes: &[u8]) -> [u8; BLOCK] {
-    let bytes = &bytes[..16];
-    from_fn(|i| bytes[i % 16] >> (i / 16 * 4) & 15)
+    QuantBlock {
+        values: split_nibbles(&unit[1..]),
+        factors: [unit[0] as i8, 0],
+        ..QuantBlock::default()
+    }
 }
