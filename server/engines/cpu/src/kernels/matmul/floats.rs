@@ -2,13 +2,13 @@
 //!
 //! A plane has both panels' weights for every eighth input. Weights are widened as they are loaded,
 //! and each input is broadcast to all lanes, so a lane sums one output from first input to last.
-//! An FP8 weight is multiplied by its scale as it is loaded, so the sums are those of its F32 value.
+//! An FP8 weight is multiplied by its scale as it is loaded, so it counts as its F32 value would.
 
 use bytemuck::{Pod, cast_slice};
 use despina_models::files::{BLOCK, WeightFormat};
 use half::{bf16, f16};
 
-use super::{StripOutputs, prefetch::Prefetcher};
+use super::{StripOutputs, apart, prefetch::Prefetcher};
 use crate::{
     kernels::tiling::{tiles, with_height},
     packing::{FLOAT_PLANES, FormatLayout, Strip},
@@ -82,12 +82,15 @@ fn by_tiles<S: Simd, W: FloatWeight>(
                 unreachable!("no tile is that high");
             } else if const { S::HAS_32_REGISTERS || R <= 2 && !S::IS_PORTABLE } {
                 let prefetcher = Prefetcher::new(strip, next, index, tile_count);
-                tile::<S, W, R, 2>(s, strip, records, 0, input, outputs, prefetcher);
+                apart!(s, tile::<S, W, R, 2>(s, strip, records, 0, input, outputs, prefetcher));
             } else {
                 for panel in 0..2 {
                     let prefetcher =
                         Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
-                    tile::<S, W, R, 1>(s, strip, records, panel, input, outputs, prefetcher);
+                    apart!(
+                        s,
+                        tile::<S, W, R, 1>(s, strip, records, panel, input, outputs, prefetcher)
+                    );
                 }
             }
         });

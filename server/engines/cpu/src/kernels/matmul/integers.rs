@@ -9,7 +9,7 @@ use bytemuck::cast_slice;
 use despina_models::files::{BlockScheme, SUPER_BLOCK, Scaling, WeightFormat};
 
 use super::{
-    StripOutputs,
+    StripOutputs, apart,
     block_header::{BlockHeader, ConstFormat, has_half_minimums},
     input_block::InputBlock,
     prefetch::Prefetcher,
@@ -114,12 +114,12 @@ fn by_tiles<S: Simd, F: ConstFormat>(
                 unreachable!("no tile is that high");
             } else if const { S::HAS_32_REGISTERS || R == 1 && !S::IS_PORTABLE } {
                 let prefetcher = Prefetcher::new(strip, next, index, tile_count);
-                tile::<S, F, R, 2>(s, strip, 0, input, outputs, prefetcher);
+                apart!(s, tile::<S, F, R, 2>(s, strip, 0, input, outputs, prefetcher));
             } else {
                 for panel in 0..2 {
                     let prefetcher =
                         Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
-                    tile::<S, F, R, 1>(s, strip, panel, input, outputs, prefetcher);
+                    apart!(s, tile::<S, F, R, 1>(s, strip, panel, input, outputs, prefetcher));
                 }
             }
         });
@@ -141,8 +141,7 @@ fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
     let rows = StridedRows::new(input.blocks, R, blocks, input.stride);
     let planes = StridedRows::new(strip.lines, scheme.record_lines(), blocks, strip.strides.plane);
     // If each half of a block has its own scale, it is summed as a part of its own.
-    let parts = const { if matches!(F::SCHEME.scaling, Scaling::HalfFactors) { 2 } else { 1 } };
-    let has_byte_levels = const { F::SCHEME.zero_point == 128 };
+    let has_half_scales = const { matches!(F::SCHEME.scaling, Scaling::HalfFactors) };
     let outputs = &mut outputs[..R];
     let mut totals = [[s.splat(0.0); P]; R];
     if const { F::SCHEME.has_codebook } {
@@ -156,17 +155,24 @@ fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
     for block in 0..blocks {
         prefetcher.fetch(s, block);
         let header = BlockHeader::find::<S, F>(s, strip, planes, block);
-        unrolled!(part in [0, 1] { if part < parts {
-            // Starting below zero takes the weights' zero point out of the sum.
-            let mut sums = [[s.splat_int(0); P]; R];
-            if scheme.zero_point != 0 && !(has_byte_levels && S::DOT_BYTES_SUBTRACTS_128) {
+        let mut sums = [[s.splat_int(0); P]; R];
+        unrolled!(half in [0, 1] {
+            let part = if has_half_scales { half } else { 0 };
+            if half == 0 || has_half_scales {
+                // Starting below zero takes the weights' zero point out of the sum.
+                let which = if has_half_scales { 1 + half } else { 0 };
                 for r in 0..R {
-                    let which = if parts == 2 { 1 + part } else { 0 };
-                    let offset = rows.get(r, block).zero_point_offsets[which];
-                    sums[r] = [s.splat_int(offset >> scheme.zero_point.leading_zeros()); P];
+                    let offsets = &rows.get(r, block).zero_point_offsets;
+                    let offset = match scheme.zero_point {
+                        0 => 0,
+                        128 if S::DOT_BYTES_SUBTRACTS_128 => 0,
+                        point => offsets[which] >> point.leading_zeros(),
+                    };
+                    sums[r] = [s.splat_int(offset); P];
                 }
             }
-            unrolled!(quad in [0, 1, 2, 3, 4, 5, 6, 7] { if quad * parts / 8 == part {
+            unrolled!(quad_in_half in [0, 1, 2, 3] {
+                let quad = 4 * half + quad_in_half;
                 let mut weights = [s.splat_int(0); P];
                 for p in 0..P {
                     weights[p] = load_quads::<S, F>(s, planes, block, first_panel + p, quad);
@@ -181,28 +187,30 @@ fn tile<S: Simd, F: ConstFormat, const R: usize, const P: usize>(
                         });
                     }
                 }
-            }});
-            for p in 0..P {
-                let scale = header.scales::<S, F>(s, part, first_panel + p);
-                let minimum = if const { has_half_minimums(F::SCHEME) } {
-                    header.minimums::<S, F>(s, part, first_panel + p)
-                } else {
-                    s.splat(0.0)
-                };
-                for r in 0..R {
-                    let input = rows.get(r, block);
-                    let sum = s.to_float(sums[r][p]);
-                    totals[r][p] = s.barrier(if const { has_half_minimums(F::SCHEME) } {
-                        // The offset is -128 times the sum of the half's inputs.
-                        let offset = s.to_float(s.splat_int(input.zero_point_offsets[1 + part]));
-                        let unscaled = s.fma(minimum, offset, s.mul(sum, scale));
-                        s.fma(unscaled, s.splat(input.scale), totals[r][p])
+            });
+            if half == 1 || has_half_scales {
+                for p in 0..P {
+                    let scale = header.scales::<S, F>(s, part, first_panel + p);
+                    let minimum = if const { has_half_minimums(F::SCHEME) } {
+                        header.minimums::<S, F>(s, part, first_panel + p)
                     } else {
-                        s.fma(sum, s.mul(scale, s.splat(input.scale)), totals[r][p])
-                    });
+                        s.splat(0.0)
+                    };
+                    for r in 0..R {
+                        let input = rows.get(r, block);
+                        let sum = s.to_float(sums[r][p]);
+                        totals[r][p] = s.barrier(if const { has_half_minimums(F::SCHEME) } {
+                            // The offset is -128 times the sum of the half's inputs.
+                            let offset = s.splat_int(input.zero_point_offsets[1 + part]);
+                            let unscaled = s.fma(minimum, s.to_float(offset), s.mul(sum, scale));
+                            s.fma(unscaled, s.splat(input.scale), totals[r][p])
+                        } else {
+                            s.fma(sum, s.mul(scale, s.splat(input.scale)), totals[r][p])
+                        });
+                    }
                 }
             }
-        }});
+        });
         if const { F::SCHEME.has_minimum && !has_half_minimums(F::SCHEME) } {
             for p in 0..P {
                 let minimum = header.minimums::<S, F>(s, 0, first_panel + p);

@@ -19,6 +19,18 @@ use crate::{
     simd::{Isa, Simd, dispatch},
 };
 
+/// Runs a tile in a function of its own. The compiler takes far longer over one function that holds
+/// the tiles of every height.
+macro_rules! apart {
+    ($s:ident, $tile:expr) => {
+        $s.enable(
+            #[inline(always)]
+            || $tile,
+        )
+    };
+}
+use apart;
+
 /// One row's outputs from one strip.
 pub type StripOutputs = [f32; STRIP];
 
