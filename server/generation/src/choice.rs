@@ -59,7 +59,7 @@ impl Choice {
             score.append_to(&mut self.unsent.scores, tokenizer);
         }
         let is_hidden = (is_end && !sampling.include_stop_str_in_output)
-            || (sampling.skip_special_tokens && tokenizer.is_special(token));
+            || (tokenizer.is_special(token) && sampling.skips_special_token(token));
         let stops = if self.generated >= sampling.min_tokens { &sampling.stop[..] } else { &[] };
         let piece = if is_hidden { &[] } else { tokenizer.piece(token) };
         let is_stopped = self.append(piece, stops, sampling.include_stop_str_in_output);

@@ -56,6 +56,10 @@ pub struct SamplingParams {
     pub max_tokens: Option<usize>,
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
+    /// If special tokens are not skipped and this is not empty, only these stay in the text. The chat
+    /// layer lists the markers of reasoning and of tool calls here.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shown_special_tokens: Vec<Token>,
     /// Only requests with the same salt share pages of the prefix cache.
     pub cache_salt: String,
     #[serde(rename = "structured_outputs")]
@@ -85,6 +89,7 @@ impl Default for SamplingParams {
             max_tokens: None,
             ignore_eos: false,
             skip_special_tokens: true,
+            shown_special_tokens: Vec::new(),
             cache_salt: String::new(),
             constraint: None,
         }
@@ -129,12 +134,21 @@ impl SamplingParams {
             max_tokens: fields.count("max_tokens", 0..=usize::MAX)?,
             ignore_eos: fields.flag("ignore_eos")?.unwrap_or(false),
             skip_special_tokens: fields.flag("skip_special_tokens")?.unwrap_or(true),
+            shown_special_tokens: fields
+                .tokens("shown_special_tokens", vocabulary)?
+                .unwrap_or_default(),
             cache_salt: fields.text("cache_salt")?.unwrap_or_default(),
             constraint: Constraint::read(fields)?.map(|(_, constraint)| constraint),
             ..self.read_distribution(fields)?
         };
         sampling.check_lengths("max_tokens")?;
         at_most("stop_token_ids", sampling.stop_token_ids.len(), MAX_STOP_TOKENS, "ids")?;
+        at_most(
+            "shown_special_tokens",
+            sampling.shown_special_tokens.len(),
+            MAX_STOP_TOKENS,
+            "ids",
+        )?;
         at_most("cache_salt", sampling.cache_salt.len(), MAX_STRING_BYTES, "bytes")?;
         fields.refuse_unless("best_of", |count| *count == 1 || *count == sampling.n, "use n")?;
         for name in ["beam_width", "length_penalty"] {
@@ -150,6 +164,12 @@ impl SamplingParams {
             fields.refuse_unless(name, is_off, "leave it out")?;
         }
         Ok(sampling)
+    }
+
+    /// Returns whether a special token is left out of the answer's text.
+    pub fn skips_special_token(&self, token: Token) -> bool {
+        let shown = &self.shown_special_tokens;
+        self.skip_special_tokens || !(shown.is_empty() || shown.contains(&token))
     }
 
     /// Checks `min_tokens` against `max_tokens`, which the caller knows as `max_tokens_name`.
