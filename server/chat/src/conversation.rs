@@ -123,6 +123,8 @@ impl MessageRole {
 /// One part of a message's content.
 pub enum ContentPart {
     Text(String),
+    /// Reasoning, as Mistral's API and templates have it among a message's parts.
+    Thinking(String),
 }
 
 /// A call that the assistant made in an earlier turn, in the form that templates read.

@@ -15,6 +15,7 @@ mod event;
 #[doc(hidden)]
 pub mod fuzzing;
 mod grammar;
+mod harmony;
 mod inputs;
 mod model;
 mod parser;

@@ -17,7 +17,7 @@ use crate::{
     inputs::{RequestBuilder, TokenizedPrompt},
     parser::ParserConfig,
     prompt::ChatPrompt,
-    tools::ToolCallFormat,
+    tools::families,
 };
 
 /// The most choices in one request, which is its number of prompts times `n`.
@@ -177,8 +177,8 @@ impl GenerationPlan {
             response_format.map(|format| (format.constraint, format.field)).unzip();
         sampling.constraint = constraint;
         let caller_skips_special_tokens = sampling.skip_special_tokens;
-        if parser.as_ref().is_some_and(|parser| needs_special_tokens(parser, language)) {
-            sampling.skip_special_tokens = false;
+        if let Some(parser) = &parser {
+            adjust_for_parser(&mut sampling, parser, language);
         }
         let builder = RequestBuilder {
             model: &model.model,
@@ -215,22 +215,28 @@ impl GenerationPlan {
 /// Returns what to look for in the answer to `prompt`. A model with no format of its own can still
 /// be forced to call a tool, in the plain format.
 fn parser_config(prompt: &ChatPrompt, tools: &ToolSet) -> ParserConfig {
-    let call_format = prompt.call_format.or(tools.is_forced.then_some(ToolCallFormat::Plain));
-    ParserConfig {
-        call_format: call_format.filter(|_| !tools.functions.is_empty()),
-        function_names: tools.functions.iter().map(|function| function.name.clone()).collect(),
-        allows_parallel_calls: tools.allows_parallel_calls,
-        is_json_or_calls: false,
-        reasoning: prompt.reasoning,
-    }
+    let call_format = prompt.call_format.or(tools.is_forced.then_some(&families::PLAIN));
+    let config = ParserConfig::new(call_format, tools, prompt.reasoning);
+    ParserConfig { earlier_call_count: prompt.call_count, ..config }
 }
 
-/// Returns whether a marker that the parser must find is a special token, which must then stay in
-/// the model's text.
-fn needs_special_tokens(parser: &ParserConfig, language: &Language) -> bool {
-    let tokenizer = &language.tokenizer;
-    let mut markers = parser.required_markers();
-    markers.any(|marker| tokenizer.find(marker).is_some_and(|token| tokenizer.is_special(token)))
+/// Keeps in the model's text the special tokens that the parser must find, and has the model stop
+/// where its format ends an answer. Another kind of server can only be asked to keep all of them.
+fn adjust_for_parser(sampling: &mut SamplingParams, parser: &ParserConfig, language: &Language) {
+    let is_in_model = |token: &Token| (*token as usize) < language.vocabulary;
+    let mut markers: Vec<_> = parser.marker_tokens(&language.tokenizer).into_values().collect();
+    markers.retain(|&token| language.tokenizer.is_special(token));
+    if sampling.skip_special_tokens && !markers.is_empty() {
+        sampling.skip_special_tokens = false;
+        if language.takes_token_ids {
+            sampling.shown_special_tokens = markers.into_iter().filter(is_in_model).collect();
+        }
+    }
+    if language.takes_token_ids && !sampling.ignore_eos {
+        let is_missing = |token: &Token| is_in_model(token) && !language.end_tokens.contains(token);
+        let end_tokens = parser.end_tokens(&language.tokenizer);
+        sampling.stop_token_ids.extend(end_tokens.into_iter().filter(is_missing));
+    }
 }
 
 /// Refuses a constraint for a model that takes text, since only our own backend enforces one.

@@ -351,8 +351,9 @@ impl UnparsedEvent {
             None => ContentDelta::Text(text).append_to(&mut content),
             Some(parser) if finish_reason.is_none() => content = parser.read(&text),
             Some(parser) => {
-                content = parser.finish(&text);
-                if finish_reason == Some(FinishReason::Stop) && parser.has_complete_calls() {
+                let has_stopped = finish_reason == Some(FinishReason::Stop);
+                content = parser.finish(&text, has_stopped);
+                if has_stopped && parser.has_complete_calls() {
                     finish_reason = Some(FinishReason::ToolCalls);
                 }
             }

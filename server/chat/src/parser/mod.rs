@@ -1,287 +1,207 @@
 //! Splits a model's text into reasoning, prose and tool calls, as the text arrives.
 //!
 //! The parser takes one character at a time, so it cannot matter how the text was cut into chunks.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `blocks.rs` | Reads an answer that has a block of reasoning, and then prose and calls |
+//! | `channels.rs` | Reads an answer that is a series of Harmony messages |
+//! | `pattern.rs` | Matches the text around a call's arguments against its format |
+//! | `call.rs` | Reads one call's arguments, with the reader for their syntax |
+//! | `json.rs`, `tagged.rs`, `literal.rs` | Those readers, each of which writes JSON |
+//! | `python_string.rs` | Finds the end of a string in Python's quotes, and undoes its escapes |
+//! | `value.rs` | Gives a value the type that the tool's schema asks for |
+//! | `output.rs` | Collects the deltas |
 
+mod blocks;
 mod call;
+mod channels;
+mod json;
+mod literal;
+mod output;
+mod pattern;
+mod python_string;
+mod tagged;
 #[cfg(test)]
 mod tests;
+mod value;
 
-use std::{mem::take, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
+use despina_text::{Token, Tokenizer};
 use serde_json::Value;
 
-use self::call::{CallParser, CallProgress};
+use self::{blocks::BlockParser, channels::ChannelParser, output::Output};
 use crate::{
-    ContentDelta,
-    reasoning::{ReasoningMode, THINK_CLOSE, THINK_OPEN},
-    tools::ToolCallFormat,
+    ContentDelta, ToolSet, harmony,
+    reasoning::{Reasoning, ReasoningFormat, ReasoningMode},
+    tools::CallFormat,
 };
-
-/// The longest text between an opener and a call's object, such as Mistral's `NAME[ARGS]`.
-const MAX_HEADER_BYTES: usize = 256;
 
 /// What the parser looks for in the answers to one request.
 pub struct ParserConfig {
     /// The format of tool calls, or `None` if no call is looked for.
-    pub call_format: Option<ToolCallFormat>,
+    pub call_format: Option<&'static CallFormat>,
     /// The names of the functions that may be called.
     pub function_names: Vec<String>,
+    /// The schema of each of those functions' arguments.
+    pub schemas: Vec<Arc<Value>>,
     /// Whether the calls after the first are passed on.
     pub allows_parallel_calls: bool,
-    /// Whether the answer is either JSON or calls, so that an opener inside the JSON begins no call.
-    pub is_json_or_calls: bool,
-    pub reasoning: ReasoningMode,
+    /// The number of calls in the conversation before this answer.
+    pub earlier_call_count: usize,
+    /// Whether a grammar governs the calls. It does not know the format's variants, so those are
+    /// not read as calls.
+    pub are_calls_constrained: bool,
+    /// Whether the answer is either calls or a text that the caller has constrained, in which a
+    /// marker means nothing.
+    pub is_content_constrained: bool,
+    /// The reasoning that an answer may have, or `None` if none is looked for.
+    pub reasoning: Option<Reasoning>,
 }
 
 impl ParserConfig {
-    /// Returns whether an answer can hold only prose, and so needs no parser.
-    pub fn is_prose_only(&self) -> bool {
-        self.call_format.is_none() && self.reasoning == ReasoningMode::Off
+    pub fn new(
+        call_format: Option<&'static CallFormat>,
+        tools: &ToolSet,
+        reasoning: Option<Reasoning>,
+    ) -> Self {
+        let functions = tools.functions.iter();
+        Self {
+            call_format: call_format.filter(|_| !tools.functions.is_empty()),
+            function_names: functions.clone().map(|function| function.name.clone()).collect(),
+            schemas: functions.map(|function| Arc::new(function.parameters.clone())).collect(),
+            allows_parallel_calls: tools.allows_parallel_calls,
+            earlier_call_count: 0,
+            are_calls_constrained: false,
+            is_content_constrained: false,
+            reasoning: reasoning.filter(|reasoning| match reasoning.format {
+                ReasoningFormat::Block(block) => {
+                    reasoning.mode != ReasoningMode::Closed || block.may_reopen
+                }
+                ReasoningFormat::Channels => true,
+            }),
+        }
     }
 
-    /// Returns the markers that the parser must find in the text.
-    pub fn required_markers(&self) -> impl Iterator<Item = &'static str> {
-        let opener =
-            self.call_format.filter(|format| !format.is_bare()).map(ToolCallFormat::opener);
-        let think_close = (self.reasoning != ReasoningMode::Off).then_some(THINK_CLOSE);
-        opener.into_iter().chain(think_close)
+    /// Returns whether an answer can hold only prose, and so needs no parser.
+    pub fn is_prose_only(&self) -> bool {
+        self.call_format.is_none() && self.reasoning.is_none()
+    }
+
+    /// Returns whether an answer is a series of Harmony messages.
+    pub fn has_channels(&self) -> bool {
+        self.reasoning.is_some_and(|reasoning| reasoning.format == ReasoningFormat::Channels)
+    }
+
+    /// Returns the token of each marker that the parser looks for, and that is a single token.
+    pub fn marker_tokens(&self, tokenizer: &Tokenizer) -> HashMap<&'static str, Token> {
+        let mut markers = self.call_format.map(CallFormat::markers).unwrap_or_default();
+        markers.extend(self.reasoning.iter().flat_map(|reasoning| reasoning.format.markers()));
+        // A lone bracket is a token too, but models write it as a part of longer ones.
+        markers.retain(|marker| marker.len() > 1);
+        markers.sort_unstable();
+        markers.dedup();
+        markers.into_iter().filter_map(|marker| Some((marker, tokenizer.find(marker)?))).collect()
+    }
+
+    /// Returns the special tokens after which the model has nothing more to say. Some checkpoints do
+    /// not list them among their end tokens.
+    pub fn end_tokens(&self, tokenizer: &Tokenizer) -> Vec<Token> {
+        let markers = if self.has_channels() {
+            vec![harmony::CALL, harmony::RETURN]
+        } else {
+            self.call_format.and_then(|format| format.end_token).into_iter().collect()
+        };
+        let tokens = markers.into_iter().filter_map(|marker| tokenizer.find(marker));
+        tokens.filter(|&token| tokenizer.is_special(token)).collect()
+    }
+
+    fn knows_function(&self, name: &str) -> bool {
+        self.function_names.iter().any(|known| known == name)
+    }
+
+    /// Returns the schema of a function's arguments, which says nothing for an unknown function.
+    fn schema_of(&self, name: &str) -> Arc<Value> {
+        let index = self.function_names.iter().position(|known| known == name);
+        index.and_then(|index| self.schemas.get(index)).cloned().unwrap_or_default()
     }
 }
 
 /// The parser of one choice's text.
 pub struct AnswerParser {
-    config: Arc<ParserConfig>,
-    state: ParserState,
-    /// Whitespace that is held back, because it is dropped if a marker follows it.
-    whitespace: String,
-    /// The text after `whitespace`, which is held back while it could be a marker or a call.
-    held: String,
-    /// Whether the whitespace before the next text is dropped, as it is after a reasoning marker.
-    trims_start: bool,
-    /// The number of calls that have begun, including any that are not passed on.
-    call_count: usize,
-    /// The arguments so far of each call that is passed on.
-    arguments: Vec<String>,
-    /// The deltas that have not been returned yet.
-    output: Vec<ContentDelta>,
+    layout: Layout,
+    output: Output,
 }
 
-enum ParserState {
-    /// The text has not begun, and may open a reasoning block.
-    Start,
-    Reasoning,
-    /// The answer proper has not begun. Only here can a call begin without an opener.
-    AnswerStart,
-    Prose,
-    /// An opener has been read, and ends at this offset in `held`.
-    AfterOpener(usize),
-    InCall(Box<CallParser>),
-    AfterCall,
+enum Layout {
+    Blocks(BlockParser),
+    Channels(ChannelParser),
 }
 
 impl AnswerParser {
     pub fn new(config: Arc<ParserConfig>) -> Self {
-        let state = match config.reasoning {
-            ReasoningMode::Off => ParserState::AnswerStart,
-            ReasoningMode::Optional => ParserState::Start,
-            ReasoningMode::Open => ParserState::Reasoning,
+        let output = Output::new(Arc::clone(&config));
+        let layout = match config.reasoning {
+            Some(Reasoning { format: ReasoningFormat::Channels, mode }) => {
+                Layout::Channels(ChannelParser::new(config, mode))
+            }
+            Some(Reasoning { format: ReasoningFormat::Block(block), mode }) => {
+                Layout::Blocks(BlockParser::new(config, Some((block, mode))))
+            }
+            None => Layout::Blocks(BlockParser::new(config, None)),
         };
-        Self {
-            trims_start: config.reasoning == ReasoningMode::Open,
-            config,
-            state,
-            whitespace: String::new(),
-            held: String::new(),
-            call_count: 0,
-            arguments: Vec::new(),
-            output: Vec::new(),
-        }
+        Self { layout, output }
     }
 
     /// Returns whether there are calls, and the arguments of each are complete JSON.
     pub fn has_complete_calls(&self) -> bool {
-        let is_json = |text: &String| serde_json::from_str::<Value>(text).is_ok();
-        !self.arguments.is_empty() && self.arguments.iter().all(is_json)
+        self.output.has_complete_calls()
     }
 
     /// Reads more text, and returns the content that is now certain.
     pub fn read(&mut self, text: &str) -> Vec<ContentDelta> {
         self.push_str(text);
-        take(&mut self.output)
+        self.output.take_deltas()
     }
 
-    /// Reads the last text of the answer, and returns all the content that is left.
-    pub fn finish(&mut self, text: &str) -> Vec<ContentDelta> {
+    /// Reads the last text of the answer, and returns all the content that is left. `has_stopped`
+    /// says that the answer was not cut off by a limit on its length.
+    pub fn finish(&mut self, text: &str, has_stopped: bool) -> Vec<ContentDelta> {
         self.push_str(text);
-        match &self.state {
-            ParserState::InCall(call) if call.is_announced() => {}
-            ParserState::Reasoning | ParserState::AfterCall if self.held.is_empty() => {}
-            // The held text is a closing marker that was cut off.
-            ParserState::AfterCall if self.held.len() > 1 => {}
-            _ => self.emit_held(),
+        match &mut self.layout {
+            Layout::Blocks(parser) => parser.finish(has_stopped, &mut self.output),
+            Layout::Channels(parser) => parser.finish(has_stopped, &mut self.output),
         }
-        take(&mut self.output)
+        self.output.take_deltas()
     }
 
     fn push_str(&mut self, text: &str) {
-        for character in text.chars() {
-            self.push(character);
+        match &mut self.layout {
+            Layout::Blocks(parser) => parser.push_str(text, &mut self.output),
+            Layout::Channels(parser) => parser.push_str(text, &mut self.output),
         }
     }
+}
 
-    /// Reads one character. An empty arm below holds the text back, since it may become a marker.
-    fn push(&mut self, character: char) {
-        use ParserState::*;
-        if let InCall(_) = self.state {
-            self.continue_call(character);
-            return;
-        }
-        if character.is_whitespace() && self.held.is_empty() {
-            self.whitespace.push(character);
-            return;
-        }
-        self.held.push(character);
-        let format = self.config.call_format;
-        let opener = format.map_or("", ToolCallFormat::opener);
-        match self.state {
-            Start if self.held == THINK_OPEN => self.skip_marker(Reasoning),
-            Start if THINK_OPEN.starts_with(&self.held) => {}
-            Start => self.reread_held(AnswerStart),
-            Reasoning if self.held == THINK_CLOSE => self.skip_marker(AnswerStart),
-            Reasoning if THINK_CLOSE.starts_with(&self.held) => {}
-            AnswerStart if self.held == "{" && format.is_some_and(ToolCallFormat::is_bare) => {
-                self.begin_call(CallParser::default());
-            }
-            Prose if format.is_none_or(ToolCallFormat::is_bare) || self.config.is_json_or_calls => {
-                self.emit_held();
-            }
-            AnswerStart | Prose | AfterCall if self.held == opener => {
-                self.state = AfterOpener(opener.len());
-            }
-            AnswerStart | Prose | AfterCall if opener.starts_with(&self.held) => {}
-            AnswerStart => self.reread_held(Prose),
-            Reasoning | Prose => {
-                // No marker begins at the first held character, but one may begin after it.
-                let rest = self.held.split_off(self.held.ceil_char_boundary(1));
-                self.emit_held();
-                self.push_str(&rest);
-            }
-            AfterOpener(opener_end) => self.continue_header(opener_end, character),
-            AfterCall => match self.held.as_str() {
-                "{" => self.begin_call(CallParser::default()),
-                "," | ";" | "]" | "}" | ToolCallFormat::HERMES_CLOSER => self.discard_held(),
-                held if ToolCallFormat::HERMES_CLOSER.starts_with(held) => {}
-                _ => self.reread_held(Prose),
-            },
-            InCall(_) => unreachable!("a call's characters were handled first"),
-        }
+/// The characters that a parser has yet to read. A parser that has looked ahead puts text back.
+#[derive(Default)]
+struct Unread(Vec<char>);
+
+impl Unread {
+    /// Makes `text` the next to be read.
+    fn put_back(&mut self, text: &str) {
+        self.0.extend(text.chars().rev());
     }
 
-    /// Reads a character between an opener and the call's object. Only whitespace, the bracket of a
-    /// list, or Mistral's `NAME[ARGS]` may stand there.
-    fn continue_header(&mut self, opener_end: usize, character: char) {
-        let is_mistral = self.config.call_format.is_some_and(ToolCallFormat::is_mistral);
-        let since_opener = &self.held[opener_end..self.held.len() - character.len_utf8()];
-        let header =
-            since_opener.trim_start_matches(|first: char| first.is_whitespace() || first == '[');
-        match character {
-            '{' if header.is_empty() => self.begin_call(CallParser::default()),
-            '{' => {
-                let name = header.split('[').next().unwrap_or_default();
-                self.begin_call(CallParser::with_name(name));
-            }
-            _ if since_opener.len() > MAX_HEADER_BYTES => self.abandon_call(),
-            _ if character.is_whitespace() && header.is_empty() => {}
-            _ if is_mistral && (character.is_alphanumeric() || "_-.:/[]".contains(character)) => {}
-            _ => self.abandon_call(),
-        }
+    /// Empties `held`, returns its first character, and puts the others back. No marker begins at that
+    /// character, but one may begin after it.
+    fn release_first(&mut self, held: &mut String) -> String {
+        self.put_back(&held.split_off(held.ceil_char_boundary(1)));
+        std::mem::take(held)
     }
 
-    /// Begins a call at the brace that is the last held character.
-    fn begin_call(&mut self, call: CallParser) {
-        self.held.pop();
-        self.state = ParserState::InCall(Box::new(call));
-        self.continue_call('{');
-    }
-
-    fn continue_call(&mut self, character: char) {
-        let ParserState::InCall(call) = &mut self.state else { return };
-        // Without an opener, only a known name tells a call from an answer in JSON.
-        let is_bare = self.config.call_format.is_some_and(ToolCallFormat::is_bare);
-        let known_names = is_bare.then_some(&self.config.function_names[..]);
-        let progress = call.push(character, known_names);
-        let name = call.announce();
-        let arguments = call.take_arguments();
-        let is_announced = call.is_announced();
-        self.emit_call(name, arguments);
-        if !is_announced {
-            self.held.push(character);
-            if progress != CallProgress::Incomplete {
-                self.abandon_call();
-            }
-            return;
-        }
-        self.discard_held();
-        if progress != CallProgress::Incomplete {
-            self.state = ParserState::AfterCall;
-        }
-        if progress == CallProgress::Invalid {
-            self.push(character);
-        }
-    }
-
-    /// Passes on the start of a new call, if there is a `name`, and more of the latest call's arguments.
-    fn emit_call(&mut self, name: Option<String>, arguments: String) {
-        self.call_count += usize::from(name.is_some());
-        let Some(index) = self.call_count.checked_sub(1) else { return };
-        if index > 0 && !self.config.allows_parallel_calls {
-            return;
-        }
-        if let Some(name) = name {
-            let id = self.config.call_format.map(ToolCallFormat::new_call_id).unwrap_or_default();
-            self.output.push(ContentDelta::ToolCallStart { index, id, name });
-        }
-        self.arguments.resize(index + 1, String::new());
-        self.arguments[index] += &arguments;
-        if !arguments.is_empty() {
-            ContentDelta::ToolCallArguments { index, text: arguments }.append_to(&mut self.output);
-        }
-    }
-
-    /// Drops the reasoning marker that is held, with the whitespace on both sides of it.
-    fn skip_marker(&mut self, next: ParserState) {
-        self.discard_held();
-        self.state = next;
-        self.trims_start = true;
-    }
-
-    /// Reads the held text again, in another state.
-    fn reread_held(&mut self, next: ParserState) {
-        let held = take(&mut self.held);
-        self.state = next;
-        self.push_str(&held);
-    }
-
-    /// Passes on as prose the text that had looked like the start of a call.
-    fn abandon_call(&mut self) {
-        self.state = ParserState::Prose;
-        self.emit_held();
-    }
-
-    fn discard_held(&mut self) {
-        self.whitespace.clear();
-        self.held.clear();
-    }
-
-    /// Passes on the held text, as reasoning or as prose.
-    fn emit_held(&mut self) {
-        let whitespace = take(&mut self.whitespace);
-        let held = take(&mut self.held);
-        let text = if take(&mut self.trims_start) { held } else { whitespace + &held };
-        let delta = match self.state {
-            ParserState::Reasoning => ContentDelta::Reasoning(text),
-            _ => ContentDelta::Text(text),
-        };
-        delta.append_to(&mut self.output);
+    fn pop(&mut self) -> Option<char> {
+        self.0.pop()
     }
 }

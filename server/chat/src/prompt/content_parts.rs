@@ -12,6 +12,7 @@ use super::{
     omissions::{Omission, find_by_tagging},
     variables::{Render, Variables, items, messages_mut, role},
 };
+use crate::ContentPart;
 
 /// What is needed to turn a request's messages from strings into lists of parts.
 #[derive(Default)]
@@ -19,17 +20,32 @@ pub struct ContentParts {
     /// The roles whose messages the template gets as parts.
     roles: BTreeSet<String>,
     /// The parts of each message that came in several, by the string that they were joined into.
-    original_parts: HashMap<String, Vec<String>>,
+    original_parts: HashMap<String, Vec<Value>>,
+    /// Whether any of those parts is reasoning, which a string has no place for.
+    has_thinking: bool,
 }
 
 impl ContentParts {
     /// Joins a message's parts into one string, and remembers them for [`Self::apply`].
-    pub fn join(&mut self, mut texts: Vec<String>) -> String {
-        if texts.len() <= 1 {
-            return texts.pop().unwrap_or_default();
+    pub fn join(&mut self, mut parts: Vec<ContentPart>) -> String {
+        if let [ContentPart::Text(text)] = &mut parts[..] {
+            return std::mem::take(text);
+        }
+        let mut texts = Vec::new();
+        let mut objects = Vec::new();
+        for part in &parts {
+            let (kind, text) = match part {
+                ContentPart::Text(text) => ("text", text),
+                ContentPart::Thinking(text) => ("thinking", text),
+            };
+            texts.push(text.as_str());
+            objects.push(json!({"type": kind, kind: text}));
         }
         let joined = texts.join("\n");
-        self.original_parts.insert(joined.clone(), texts);
+        if !objects.is_empty() {
+            self.has_thinking |= objects.iter().any(is_thinking);
+            self.original_parts.insert(joined.clone(), objects);
+        }
         joined
     }
 
@@ -61,24 +77,26 @@ impl ContentParts {
 
     /// Returns whether [`Self::apply`] can change anything.
     pub fn is_needed(&self) -> bool {
-        !self.roles.is_empty()
+        !self.roles.is_empty() || self.has_thinking
     }
 
-    /// Turns the content of each message that has one of the roles into a list of parts.
+    /// Turns the content of each message that has one of the roles, or reasoning, into a list of parts.
     pub fn apply(&self, variables: &mut Variables) {
-        let part = |text: &str| json!({"type": "text", "text": text});
         for message in messages_mut(variables) {
+            let Some(text) = message["content"].as_str() else { continue };
+            let original = self.original_parts.get(text);
             if self.roles.contains(role(message))
-                && let Some(text) = message["content"].as_str()
+                || original.is_some_and(|parts| parts.iter().any(is_thinking))
             {
-                let parts: Value = match self.original_parts.get(text) {
-                    Some(texts) => texts.iter().map(|text| part(text)).collect(),
-                    None => json!([part(text)]),
-                };
-                message["content"] = parts;
+                let one_part = || vec![json!({"type": "text", "text": text})];
+                message["content"] = original.cloned().unwrap_or_else(one_part).into();
             }
         }
     }
+}
+
+fn is_thinking(part: &Value) -> bool {
+    part["type"] == "thinking"
 }
 
 /// Returns the indices of the messages whose text the template leaves out, when it gets those of

@@ -5,13 +5,14 @@ use despina_text::{Escaper, Language};
 use serde_json::Value;
 
 use super::variables::{Variables, role};
-use crate::reasoning::THINK_MARKERS;
+use crate::reasoning::{ReasoningFormat, THINK};
 
 /// Marks each string and each key that came from the caller. `field` is the caller's name for the
 /// messages, which errors use.
 pub fn mark_variables(
     escaper: &Escaper<'_>,
     language: &Language,
+    reasoning: Option<ReasoningFormat>,
     field: &str,
     variables: &mut Variables,
 ) -> Result<()> {
@@ -20,6 +21,11 @@ pub fn mark_variables(
         language.check_bytes(field, text)?;
         escaper.escape(text, allowed)
     };
+    let block = match reasoning {
+        Some(ReasoningFormat::Block(block)) => block,
+        _ => &THINK,
+    };
+    let block_markers = [block.opener(), block.close];
     for (name, value) in variables {
         // A request may choose another token as `bos_token` or the like, but only a single one.
         let is_single_token = name.ends_with("_token")
@@ -33,7 +39,7 @@ pub fn mark_variables(
         };
         for message in messages {
             // Templates look for the reasoning block in the model's own turns.
-            let allowed = if role(message) == "assistant" { &THINK_MARKERS[..] } else { &[] };
+            let allowed = if role(message) == "assistant" { &block_markers[..] } else { &[] };
             for_each_string(message, &|text| mark(text, allowed))?;
         }
     }

@@ -9,10 +9,11 @@ use despina_tensor::{Error, Result};
 use serde_json::{Value, json};
 
 use super::{
+    earlier_calls::{CallStyle, inline_calls, split_parallel_calls},
     omissions::{self, Omission},
     variables::{Render, Variables, append_paragraph, content, items, messages_mut, role},
 };
-use crate::{reasoning::THINK_CLOSE, tools::ToolCallFormat};
+use crate::reasoning::THINK;
 
 const TOOLS_HEADING: &str = "You can call these tools:";
 const HOW_TO_CALL: &str = "To call one, answer only with ";
@@ -35,10 +36,10 @@ impl Rendering {
 }
 
 /// Which parts of earlier tool use become plain text.
-#[derive(Clone, Copy, PartialEq)]
-enum ToolUseAsText {
+#[derive(Clone, Copy)]
+enum ToolUseAsText<'a> {
     Results,
-    CallsAndResults,
+    CallsAndResults(&'a CallStyle<'a>),
 }
 
 /// Where the text of a message that also has calls is moved to.
@@ -49,22 +50,21 @@ enum TextDestination {
 }
 
 /// Renders the conversation, after rewriting `variables` until the template leaves nothing out.
-///
-/// If the tools have to be described in a message, a `call_format` of `None` becomes the plain
-/// format. `field` is the caller's name for the messages.
+/// `field` is the caller's name for the messages.
 pub fn render_all(
     variables: &mut Variables,
-    call_format: &mut Option<ToolCallFormat>,
+    calls: &mut CallStyle<'_>,
     field: &str,
     render: Render<'_>,
 ) -> Result<String> {
     let prompt = render(variables).or_else(|refusal| {
         // Many templates refuse a role that they do not know, or two calls in one turn.
-        if !inline_tool_use(messages_mut(variables), ToolUseAsText::CallsAndResults) {
+        if !inline_tool_use(messages_mut(variables), ToolUseAsText::CallsAndResults(calls)) {
             return Err(refusal);
         }
         render(variables).map_err(|_| refusal)
     })?;
+    let prompt = without_printed_nulls(prompt, variables, render);
     let mut latest = Rendering::checked(prompt, variables, render);
 
     if latest.omissions.iter().any(|piece| matches!(piece, Omission::SpeakerName(_))) {
@@ -75,8 +75,14 @@ pub fn render_all(
         }
         latest = Rendering::of(variables, render)?;
     }
+    if latest.omissions.contains(&Omission::ToolCall)
+        && let Some((rewritten, rendering)) = keep_results(variables, calls, render)
+    {
+        *variables = rewritten;
+        latest = rendering;
+    }
     if latest.omissions.contains(&Omission::ToolCall) {
-        inline_tool_use(messages_mut(variables), ToolUseAsText::CallsAndResults);
+        inline_tool_use(messages_mut(variables), ToolUseAsText::CallsAndResults(calls));
         latest = Rendering::of(variables, render)?;
     } else if latest.omissions.iter().any(|piece| matches!(piece, Omission::ToolResult(_))) {
         inline_tool_use(messages_mut(variables), ToolUseAsText::Results);
@@ -98,7 +104,7 @@ pub fn render_all(
         latest = Rendering::of(variables, render)?;
     }
     if latest.omissions.iter().any(|piece| matches!(piece, Omission::TurnText(_))) {
-        merge_into_transcript(messages_mut(variables));
+        merge_into_transcript(messages_mut(variables), calls);
         latest = Rendering::of(variables, render)?;
     }
     if latest.omissions.is_empty() {
@@ -106,7 +112,7 @@ pub fn render_all(
     }
 
     inline_system_messages(messages_mut(variables), &latest.omissions);
-    inline_tools_and_documents(variables, &latest.omissions, call_format);
+    inline_tools_and_documents(variables, &latest.omissions, calls);
     latest = Rendering::of(variables, render)?;
     if !latest.omissions.is_empty() {
         let error =
@@ -114,6 +120,55 @@ pub fn render_all(
         return Err(error.with_advice("use another template, or /v1/completions"));
     }
     Ok(latest.prompt)
+}
+
+/// Returns the prompt, after making each null content empty if the template prints it as `None`.
+/// GLM's would show the model that it has said that word before each of its calls.
+fn without_printed_nulls(prompt: String, variables: &mut Variables, render: Render<'_>) -> String {
+    let null_count = |text: &str| text.matches("None").count();
+    let is_null = |message: &Value| message.get("content").is_some_and(Value::is_null);
+    if !items(&variables["messages"]).any(is_null) || null_count(&prompt) == 0 {
+        return prompt;
+    }
+    let mut emptied = variables.clone();
+    for message in messages_mut(&mut emptied).iter_mut().filter(|message| is_null(message)) {
+        message["content"] = "".into();
+    }
+    // Some templates show a turn's calls, with any nulls in them, only if its content is null.
+    match Rendering::of(&emptied, render) {
+        Ok(other)
+            if null_count(&other.prompt) < null_count(&prompt)
+                && !other.omissions.contains(&Omission::ToolCall) =>
+        {
+            *variables = emptied;
+            other.prompt
+        }
+        _ => prompt,
+    }
+}
+
+/// Rewrites the calls that a template leaves out, in a way that keeps their results in messages of
+/// their own. Returns the variables and their rendering, if the template then shows calls and results.
+fn keep_results(
+    variables: &Variables,
+    calls: &CallStyle<'_>,
+    render: Render<'_>,
+) -> Option<(Variables, Rendering)> {
+    let attempt = |rewrite: &dyn Fn(&mut Vec<Value>) -> bool| {
+        let mut rewritten = variables.clone();
+        rewrite(messages_mut(&mut rewritten)).then_some(())?;
+        let rendering = Rendering::of(&rewritten, render).ok()?;
+        let is_tool_use =
+            |piece: &Omission| matches!(piece, Omission::ToolCall | Omission::ToolResult(_));
+        (!rendering.omissions.iter().any(is_tool_use)).then_some((rewritten, rendering))
+    };
+    let inline_own_calls = |messages: &mut Vec<Value>| {
+        for message in messages {
+            inline_calls(message, calls);
+        }
+        calls.own_format().is_some()
+    };
+    attempt(&split_parallel_calls).or_else(|| attempt(&inline_own_calls))
 }
 
 /// Moves the speaker's name to the start of a message's text. It goes after any reasoning, since
@@ -124,14 +179,14 @@ fn inline_name(message: &mut Value) {
         return;
     };
     let text = content(message);
-    let think_close = text.rfind(THINK_CLOSE).filter(|_| role(message) == "assistant");
-    let (reasoning, answer) = text.split_at(think_close.map_or(0, |at| at + THINK_CLOSE.len()));
+    let think_close = text.rfind(THINK.close).filter(|_| role(message) == "assistant");
+    let (reasoning, answer) = text.split_at(think_close.map_or(0, |at| at + THINK.close.len()));
     message["content"] = format!("{reasoning}{name}: {answer}").into();
 }
 
 /// Replaces the whole conversation with one message of the user's, which quotes each turn.
-fn merge_into_transcript(messages: &mut Vec<Value>) {
-    inline_tool_use(messages, ToolUseAsText::CallsAndResults);
+fn merge_into_transcript(messages: &mut Vec<Value>, calls: &CallStyle<'_>) {
+    inline_tool_use(messages, ToolUseAsText::CallsAndResults(calls));
     let mut transcript = json!({"role": "user", "content": ""});
     for mut message in take(messages) {
         inline_name(&mut message);
@@ -142,7 +197,7 @@ fn merge_into_transcript(messages: &mut Vec<Value>) {
 
 /// Turns tool results into text of the user's, and perhaps calls into text of the assistant's.
 /// Returns whether anything changed.
-fn inline_tool_use(messages: &mut Vec<Value>, as_text: ToolUseAsText) -> bool {
+fn inline_tool_use(messages: &mut Vec<Value>, as_text: ToolUseAsText<'_>) -> bool {
     let mut names_by_call_id = HashMap::new();
     let mut has_changed = false;
     let mut follows_result = false;
@@ -150,13 +205,8 @@ fn inline_tool_use(messages: &mut Vec<Value>, as_text: ToolUseAsText) -> bool {
         for call in items(&message["tool_calls"]) {
             names_by_call_id.insert(call["id"].to_string(), call["function"]["name"].clone());
         }
-        if as_text == ToolUseAsText::CallsAndResults
-            && let Some(members) = message.as_object_mut()
-            && let Some(calls) = members.shift_remove("tool_calls")
-        {
-            let lines: Vec<_> = items(&calls).map(call_as_text).collect();
-            append_paragraph(&mut message, &lines.join("\n"));
-            has_changed = true;
+        if let ToolUseAsText::CallsAndResults(style) = as_text {
+            has_changed |= inline_calls(&mut message, style);
         }
         let is_result = matches!(role(&message), "tool" | "function");
         if is_result {
@@ -238,15 +288,14 @@ fn inline_system_messages(messages: &mut Vec<Value>, omissions: &[Omission]) {
 fn inline_tools_and_documents(
     variables: &mut Variables,
     omissions: &[Omission],
-    call_format: &mut Option<ToolCallFormat>,
+    calls: &mut CallStyle<'_>,
 ) {
     let mut sections = Vec::new();
     if omissions.contains(&Omission::ToolDefinition) {
         let tools = variables.insert("tools".to_owned(), Value::Null).unwrap_or_default();
         let mut lines = vec![TOOLS_HEADING.to_owned()];
         lines.extend(items(&tools).map(|tool| tool.get("function").unwrap_or(tool).to_string()));
-        let format = call_format.get_or_insert(ToolCallFormat::Plain);
-        lines.push(HOW_TO_CALL.to_owned() + &format.example());
+        lines.push(HOW_TO_CALL.to_owned() + &calls.example());
         sections.push(lines.join("\n"));
     }
     if omissions.contains(&Omission::Document) {
@@ -271,16 +320,6 @@ fn insert_preamble(messages: &mut Vec<Value>, preamble: &str) {
         user["content"] = format!("{preamble}\n\n{}", content(user)).into();
     } else {
         messages.insert(0, json!({"role": "user", "content": preamble}));
-    }
-}
-
-/// Writes a call in the plain format, as the model is asked to write its own.
-fn call_as_text(call: &Value) -> String {
-    match call.get("function").filter(|function| function.is_object()) {
-        Some(function) => {
-            format!(r#"{{"name": {}, "arguments": {}}}"#, function["name"], function["arguments"])
-        }
-        None => call.to_string(),
     }
 }
 

@@ -5,9 +5,12 @@
 //! conversation, and `escape` that only the template writes control tokens.
 
 mod content_parts;
+mod earlier_calls;
+mod earlier_reasoning;
 mod escape;
 mod fallback;
 mod omissions;
+mod own_markers;
 mod renderer;
 mod sandbox;
 mod template;
@@ -18,15 +21,19 @@ mod variables;
 use despina_tensor::Result;
 use despina_text::{Escaper, Language, Token};
 
-use self::{renderer::Renderer, variables::Variables};
+use self::{
+    earlier_calls::CallStyle,
+    renderer::Renderer,
+    variables::{Variables, content, items},
+};
 pub use self::{
     sandbox::{Sandbox, render_for_parent},
     template::ChatTemplate,
 };
 use crate::{
-    ChatModel, Conversation,
-    reasoning::{ReasoningMode, THINK_MARKERS},
-    tools::ToolCallFormat,
+    ChatModel, Conversation, PromptEnding,
+    reasoning::{Reasoning, ReasoningFormat},
+    tools::{CallFormat, families},
 };
 
 /// A chat's prompt, with what its template shows about the form of the answer.
@@ -36,8 +43,11 @@ pub struct ChatPrompt {
     /// Whether `text` spells out control tokens that are ordinary text in `tokens`.
     pub has_escapes: bool,
     /// The format in which the model has been told to write calls, if it is one that we know.
-    pub call_format: Option<ToolCallFormat>,
-    pub reasoning: ReasoningMode,
+    pub call_format: Option<&'static CallFormat>,
+    /// The number of calls in the conversation.
+    pub call_count: usize,
+    /// The reasoning that the answer may have, or `None` if the model does not reason.
+    pub reasoning: Option<Reasoning>,
 }
 
 /// In each of these methods, `field` is the caller's name for the messages, which errors use.
@@ -82,11 +92,18 @@ impl Conversation {
         add_special_tokens: bool,
         check_size: impl Fn(&str) -> Result<()>,
     ) -> Result<ChatPrompt> {
-        let (renderer, mut variables) = Renderer::new(language, template, self, field)?;
+        let continues = self.ending == PromptEnding::InsideLastMessage;
+        let call_count = self.messages.iter().map(|message| message.tool_calls.len()).sum();
+        let (mut renderer, mut variables) = Renderer::new(language, template, self, field)?;
+        let last_message = items(&variables["messages"]).last().filter(|_| continues);
+        let continued_text = last_message.map(|message| content(message).to_owned());
+        let reasoning_format = ReasoningFormat::of_model(template.source, &language.tokenizer);
+        let format = families::of_template(template.source);
+        renderer.prepare_for_model(format);
 
-        let mut call_format = ToolCallFormat::of_template(template.source);
+        let mut calls = CallStyle { format, markers: &renderer.own_markers };
         let render = |variables: &Variables| renderer.render(variables);
-        let mut text = fallback::render_all(&mut variables, &mut call_format, field, &render)?;
+        let mut text = fallback::render_all(&mut variables, &mut calls, field, &render)?;
         check_size(&text)?;
 
         // If the caller's text could spell a control token, the prompt is rendered again with marks
@@ -94,7 +111,7 @@ impl Conversation {
         let samples = || renderer.render_samples();
         let escaper = Escaper::new(language, template.source, &samples);
         renderer.content_parts.apply(&mut variables);
-        escape::mark_variables(&escaper, language, field, &mut variables)?;
+        escape::mark_variables(&escaper, language, reasoning_format, field, &mut variables)?;
         let marked = escaper.has_marked().then(|| renderer.render(&variables)).transpose()?;
         let marked = marked.filter(|marked| escaper.hides_control_token(marked));
         let tokens = match &marked {
@@ -106,10 +123,14 @@ impl Conversation {
             None => language.tokenizer.encode(&text, add_special_tokens)?,
         };
 
-        let can_reason = THINK_MARKERS.iter().any(|marker| {
-            template.source.contains(marker) || language.tokenizer.is_single_token(marker)
-        });
-        let reasoning = if can_reason { ReasoningMode::after(&text) } else { ReasoningMode::Off };
-        Ok(ChatPrompt { text, tokens, has_escapes: marked.is_some(), call_format, reasoning })
+        Ok(ChatPrompt {
+            reasoning: reasoning_format
+                .map(|format| format.after(&text, continued_text.as_deref())),
+            text,
+            tokens,
+            has_escapes: marked.is_some(),
+            call_format: calls.format,
+            call_count,
+        })
     }
 }

@@ -9,9 +9,13 @@ use serde_json::{Value, json};
 use super::{
     ChatTemplate,
     content_parts::ContentParts,
-    variables::{Variables, append_paragraph, items, items_mut, messages_mut},
+    earlier_reasoning,
+    own_markers::OwnMarkers,
+    variables::{Variables, append_paragraph, content, items, items_mut, messages_mut},
 };
-use crate::{ChatMessage, ContentPart, Conversation, MessageRole, PromptEnding, ToolCall};
+use crate::{
+    ChatMessage, ContentPart, Conversation, MessageRole, PromptEnding, ToolCall, tools::CallFormat,
+};
 
 /// A template, with everything about one request that each rendering of it needs.
 pub struct Renderer<'a> {
@@ -21,6 +25,13 @@ pub struct Renderer<'a> {
     /// The field that is blamed if the template fails.
     blamed_field: &'a str,
     pub content_parts: ContentParts,
+    pub own_markers: OwnMarkers,
+    /// Whether earlier reasoning becomes a part of its message's content.
+    has_reasoning_as_part: bool,
+    /// Whether the template gets the arguments of calls as JSON text, and not as an object.
+    has_arguments_as_text: bool,
+    /// See [`CallFormat::turn_boundary`].
+    turn_boundary: Option<[&'static str; 2]>,
 }
 
 /// The text of an assistant's turn that has only tool calls, for a template that needs some text.
@@ -46,6 +57,10 @@ impl<'a> Renderer<'a> {
             ending: conversation.ending,
             blamed_field: if template.sandbox.is_some() { "chat_template" } else { messages_field },
             content_parts: ContentParts::default(),
+            own_markers: OwnMarkers::default(),
+            has_reasoning_as_part: false,
+            has_arguments_as_text: false,
+            turn_boundary: None,
         };
         let variables = renderer.write_variables(conversation)?;
         // A template cannot read the text of a part without this word.
@@ -56,8 +71,20 @@ impl<'a> Renderer<'a> {
         Ok((renderer, variables))
     }
 
+    /// Turns on what a model's prompt has beyond what `transformers` renders: the markers of `format`
+    /// in a message's text, an open turn after a tool's result, and earlier reasoning for a template
+    /// that reads it only as a part.
+    pub fn prepare_for_model(&mut self, format: Option<&CallFormat>) {
+        self.own_markers = OwnMarkers::new(format.map(CallFormat::markers).unwrap_or_default());
+        self.turn_boundary = format.and_then(|format| format.turn_boundary);
+        self.has_reasoning_as_part = self.template.reads_thinking_parts()
+            && !self.template.source.contains("reasoning_content");
+    }
+
     fn write_variables(&mut self, conversation: Conversation) -> Result<Variables> {
         let knows_developer = self.template.knows_developer_role();
+        let has_calls = conversation.messages.iter().any(|message| !message.tool_calls.is_empty());
+        self.has_arguments_as_text = has_calls && self.needs_arguments_as_text();
         // The arguments of all calls share one limit, as the values of a request's body do.
         let budget = JsonBudget::default();
         let mut messages = Vec::with_capacity(conversation.messages.len());
@@ -83,15 +110,28 @@ impl<'a> Renderer<'a> {
     }
 
     /// Returns a message as the template sees it. A key that is there already keeps its position.
-    fn write_message(&mut self, message: ChatMessage, budget: &JsonBudget) -> Result<Value> {
+    fn write_message(&mut self, mut message: ChatMessage, budget: &JsonBudget) -> Result<Value> {
         let mut object = Value::Object(message.template_keys);
         object["role"] = message.role.name().into();
         if let Some(id) = message.tool_call_id {
             object["tool_call_id"] = id.into();
         }
         if let Some(parts) = message.content {
-            let texts = parts.into_iter().map(|ContentPart::Text(text)| text).collect();
-            object["content"] = self.content_parts.join(texts).into();
+            let mut kept = Vec::new();
+            for part in parts {
+                match part {
+                    ContentPart::Thinking(text) if !self.template.reads_thinking_parts() => {
+                        match message.role {
+                            MessageRole::Assistant => {
+                                *message.reasoning.get_or_insert_default() += &text
+                            }
+                            _ => kept.push(ContentPart::Text(text)),
+                        }
+                    }
+                    part => kept.push(part),
+                }
+            }
+            object["content"] = self.content_parts.join(kept).into();
         }
         if let Some(reasoning) = message.reasoning {
             object["reasoning_content"] = reasoning.into();
@@ -100,12 +140,19 @@ impl<'a> Renderer<'a> {
             object["name"] = name.into();
         }
         if !message.tool_calls.is_empty() {
-            let calls = message.tool_calls.into_iter().map(|call| write_call(call, budget));
+            let calls = message.tool_calls.into_iter().map(|call| {
+                if self.has_arguments_as_text {
+                    Ok(write_call_with_text(call))
+                } else {
+                    write_call(call, budget)
+                }
+            });
             object["tool_calls"] = calls.collect::<Result<_>>()?;
         }
         if let Some(refusal) = message.refusal.filter(|refusal| !refusal.is_empty()) {
             append_paragraph(&mut object, &refusal);
         }
+        earlier_reasoning::copy_to_usual_keys(&mut object);
         Ok(object)
     }
 
@@ -126,17 +173,46 @@ impl<'a> Renderer<'a> {
         if self.content_parts.is_needed() {
             self.content_parts.apply(variables.to_mut());
         }
+        if self.has_reasoning_as_part {
+            earlier_reasoning::copy_to_parts(variables.to_mut());
+        }
         let continues = self.ending == PromptEnding::InsideLastMessage;
         let end_mark = continues.then(|| mark_end_of_last_message(variables.to_mut()));
         let mut outcome = self.template.run(&variables);
-        if outcome.is_err() && simplify(variables.to_mut(), missing) {
+        if outcome.is_err() && simplify(variables.to_mut(), missing, self.has_arguments_as_text) {
             outcome = self.template.run(&variables);
         }
         let mut prompt = outcome.map_err(|error| error.with_field(self.blamed_field))?;
         if let Some(mark) = end_mark {
             cut_at_end_mark(&mut prompt, &mark)?;
         }
-        Ok(prompt)
+        if let Some([turn_end, turn_start]) = self.turn_boundary
+            && self.ending == PromptEnding::NewTurn
+            && prompt.ends_with(turn_end)
+        {
+            prompt += turn_start;
+        }
+        Ok(self.own_markers.reveal(prompt))
+    }
+
+    /// Returns whether the template fails on arguments that are an object, and shows their JSON text.
+    /// DeepSeek's templates add the arguments to a string.
+    fn needs_arguments_as_text(&self) -> bool {
+        let render = |arguments: Value, content: &Value| {
+            let ToolCall(call) = ToolCall::new("a00000000".into(), "a".into(), arguments);
+            let turn = json!({"role": "assistant", "content": content, "tool_calls": [call]});
+            let mut variables = self.language.templates.special_tokens.clone();
+            variables.insert("messages".into(), json!([{"role": "user", "content": "a"}, turn]));
+            self.template.run(&variables)
+        };
+        let text = r#"{"key": 1}"#;
+        let needs_text = |content: &Value| {
+            render(json!({"key": 1}), content).is_err()
+                && render(text.into(), content).is_ok_and(|prompt| prompt.contains(text))
+        };
+        // Some of these templates show calls only beside a null content, and others fail on one.
+        self.template.source.contains("arguments")
+            && [Value::Null, "".into()].iter().any(needs_text)
     }
 
     /// Renders small conversations that have each kind of message and none of the caller's text. They
@@ -185,11 +261,42 @@ fn write_call(ToolCall(mut call): ToolCall, budget: &JsonBudget) -> Result<Value
     Ok(call)
 }
 
-/// Replaces what the APIs allow and many templates fail on: content that is null, and arguments
-/// that are not an object. Returns whether anything changed.
-fn simplify(variables: &mut Variables, missing: MissingContent) -> bool {
+/// Returns a call with its arguments as JSON text.
+fn write_call_with_text(ToolCall(mut call): ToolCall) -> Value {
+    if let Some(arguments) = call.pointer_mut("/function/arguments")
+        && !arguments.is_string()
+    {
+        *arguments = arguments.to_string().into();
+    }
+    call
+}
+
+/// Replaces what the APIs allow and many templates fail on: content that is null, arguments that
+/// are not an object, and a tool without a description or parameters. Returns whether anything changed.
+/// With `keeps_text`, arguments stay as they are.
+fn simplify(variables: &mut Variables, missing: MissingContent, keeps_text: bool) -> bool {
     let mut has_changed = false;
+    for tool in items_mut(variables.get_mut("tools")) {
+        let Some(function) = tool.get_mut("function").filter(|function| function.is_object())
+        else {
+            continue;
+        };
+        let no_parameters = json!({"type": "object", "properties": {}});
+        for (key, empty) in [("description", "".into()), ("parameters", no_parameters)] {
+            if function[key].is_null() {
+                function[key] = empty;
+                has_changed = true;
+            }
+        }
+    }
     for message in messages_mut(variables) {
+        // The template of gpt-oss shows the text beside a call as reasoning, and refuses to have both.
+        if message["tool_calls"].is_array()
+            && !content(message).is_empty()
+            && let Some(members) = message.as_object_mut()
+        {
+            has_changed |= members.shift_remove("thinking").is_some();
+        }
         if message["content"].is_null() {
             let mut lines = Vec::new();
             if missing == MissingContent::SpellCalls {
@@ -202,6 +309,7 @@ fn simplify(variables: &mut Variables, missing: MissingContent) -> bool {
         for call in items_mut(message.get_mut("tool_calls")) {
             if let Some(arguments) = call.pointer_mut("/function/arguments")
                 && !arguments.is_object()
+                && !keeps_text
             {
                 *arguments = json!({"arguments": arguments.take()});
                 has_changed = true;

@@ -45,6 +45,11 @@ impl<'a> ChatTemplate<'a> {
         self.source.contains("'developer'") || self.source.contains("\"developer\"")
     }
 
+    /// Returns whether the template takes reasoning as a part of a message's content, as Mistral's do.
+    pub(crate) fn reads_thinking_parts(&self) -> bool {
+        self.source.contains("== 'thinking'") || self.source.contains("== \"thinking\"")
+    }
+
     pub(crate) fn run(&self, variables: &Variables) -> Result<String> {
         match self.sandbox {
             Some(sandbox) => sandbox.render(self.source, variables),

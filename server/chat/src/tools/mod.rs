@@ -1,13 +1,19 @@
 //! The tools that a model may call, and the request's choice among them.
 
+pub mod families;
 mod format;
+mod schema;
+mod writer;
 
 use despina_base::spelling;
 use despina_tensor::{Error, Quoted, Result};
-use despina_text::Constraint;
 use serde_json::Value;
 
-pub use self::format::ToolCallFormat;
+pub use self::{
+    format::{ArgumentSyntax, CallFormat, CallIds, Literal, Piece, Placement, Strings, Tags},
+    schema::{Case, JsonType, PathStep, Schema, ValueTypes},
+    writer::{CallWriter, python_string},
+};
 
 /// A function that the caller offers to the model.
 pub struct ToolFunction {
@@ -86,9 +92,9 @@ impl ToolSet {
 }
 
 impl ToolFunction {
-    /// Returns the constraint on the arguments. Unless the schema says otherwise, they are an object
-    /// that has only the properties that the schema lists.
-    pub(crate) fn arguments_constraint(&self) -> Constraint {
+    /// Returns the schema that a grammar holds the arguments to. Unless the caller's says otherwise, they
+    /// are an object that has only the properties that the schema lists.
+    pub(crate) fn arguments_schema(&self) -> Value {
         /// With any of these keywords, a schema may mean to allow properties that it does not list.
         const OPEN_KEYWORDS: [&str; 7] = [
             "additionalProperties",
@@ -111,8 +117,7 @@ impl ToolFunction {
         if schema["type"].is_null() {
             schema["type"] = "object".into();
         }
-        let constraint = Constraint::Json(schema);
-        if self.is_strict { constraint } else { constraint.lenient() }
+        schema
     }
 }
 
@@ -151,10 +156,10 @@ mod tests {
 
     #[test]
     fn arguments_are_closed_unless_the_schema_needs_more() {
-        let constraint = |schema| function("f", schema).arguments_constraint();
+        let enforced = |schema| function("f", schema).arguments_schema();
         let closed = json!({"additionalProperties": false, "type": "object"});
-        assert_eq!(constraint(json!({})), Constraint::Json(closed));
+        assert_eq!(enforced(json!({})), closed);
         let open = json!({"required": ["unlisted"], "type": "object"});
-        assert_eq!(constraint(open.clone()), Constraint::Json(open));
+        assert_eq!(enforced(open.clone()), open);
     }
 }

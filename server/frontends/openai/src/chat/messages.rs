@@ -87,6 +87,7 @@ fn read_part(path: &str, mut part: Value) -> Result<ContentPart> {
     let key = match part["type"].as_str() {
         Some("text") => "text",
         Some("refusal") => "refusal",
+        Some("thinking") => return read_thinking(path, &part["thinking"]),
         Some(kind) => {
             let problem =
                 format!("has type {}, but this model takes only 'text' parts", Quoted(kind));
@@ -98,6 +99,17 @@ fn read_part(path: &str, mut part: Value) -> Result<ContentPart> {
         Value::String(text) => Ok(ContentPart::Text(text)),
         other => Err(mismatch(&format!("{path}.{key}"), "a string", &other)),
     }
+}
+
+/// Reads a part that holds reasoning, which Mistral's API has as a string or as parts of text.
+fn read_thinking(path: &str, given: &Value) -> Result<ContentPart> {
+    let text = match given {
+        Value::Array(parts) => parts.iter().map(|part| part["text"].as_str()).collect(),
+        other => other.as_str().map(str::to_owned),
+    };
+    let expected = "a string or an array of text parts";
+    text.map(ContentPart::Thinking)
+        .ok_or_else(|| mismatch(&format!("{path}.thinking"), expected, given))
 }
 
 fn read_tool_calls(path: &str, given: Value) -> Result<Vec<ToolCall>> {
