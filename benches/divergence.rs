@@ -12,7 +12,7 @@ use std::{
 
 use clap::Parser;
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
-use despina_engine::{Engine, KvFormat, PAGE_TOKENS, PagedEngine, Program, Prompt, Token};
+use despina_engine::{Engine, KvFormat, PagedEngine, Program, Prompt, Token};
 use despina_models::{Checkpoint, Quantization};
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -75,9 +75,9 @@ fn load(variant: &str, context: usize) -> Result<impl Engine + use<>> {
         isa: Isa::best(),
         threads: thread::available_parallelism()?.get(),
         quantization: Quantization::parse(quantize)?,
-        pages: context.div_ceil(PAGE_TOKENS),
+        pages: CpuExecutor::kv_geometry_for(&program.kv_layout).pages_to_run(context, context),
     };
-    Ok(PagedEngine::new(CpuExecutor::load(program, &model.tensors, &options)?))
+    Ok(PagedEngine::new(CpuExecutor::load(program, &model.tensors, &options)?, context))
 }
 
 /// Returns every token's log-probability after each position in the second half of a text, except

@@ -11,7 +11,6 @@ mod worker;
 use std::{error::Error, fs, path::PathBuf};
 
 use clap::Parser;
-use despina_engine::PagePool;
 
 use self::{
     rules::RoutingRule,
@@ -81,14 +80,14 @@ fn print_row(requests: &[TraceRequest], workers: usize, kv_tokens: usize, rule: 
 /// Returns the share of prompt tokens that one cache of `kv_tokens` finds, if each prompt is stored
 /// as it arrives.
 fn pooled_hit_rate(requests: &[TraceRequest], kv_tokens: usize) -> f64 {
-    let mut pool = PagePool::new(kv_tokens / BLOCK_TOKENS);
+    let mut pool = worker::kv_manager(kv_tokens);
     let mut cached_tokens = 0;
     let mut prompt_tokens = 0;
     for request in requests {
         let chain = trace::block_keys(&request.tokens()[..request.input_length - 1]);
-        cached_tokens += pool.lookup(&chain).count() * BLOCK_TOKENS;
+        cached_tokens += pool.pages_to_export(&chain, usize::MAX).len() * BLOCK_TOKENS;
         prompt_tokens += request.input_length;
-        pool.import(&chain, 0, |_, _| ());
+        pool.import(&chain, &chain, chain.len(), |_, _| ());
     }
     cached_tokens as f64 / prompt_tokens as f64
 }

@@ -1,7 +1,9 @@
-//! A simulated worker. It has the real scheduler and the real page pool, over a model of what a
+//! A simulated worker. It has the real scheduler and the real KV manager, over a model of what a
 //! step costs.
 
-use despina_engine::{Engine, OnLogits, PagePool, PageTable, Prompt, SequenceHandle, Token};
+use despina_engine::{
+    Engine, KvGeometry, KvManager, OnLogits, PageTable, Prompt, SequenceHandle, Token,
+};
 use despina_llm::scheduler::{Scheduler, SchedulerLimits};
 use despina_tensor::Result;
 
@@ -32,7 +34,7 @@ pub struct SimulatedWorker {
 
 /// An engine that manages pages and adds up costs, and computes nothing.
 pub struct SimulatedEngine {
-    pub pool: PagePool,
+    pub pool: KvManager,
     sequences: Vec<Option<SimulatedSequence>>,
     /// The cost of the chunks that have been added to the current step.
     step_ms: f64,
@@ -48,13 +50,21 @@ struct SimulatedSequence {
     computed_tokens: usize,
 }
 
+/// Makes the pages of a cache that holds `kv_tokens` of the trace's tokens.
+pub fn kv_manager(kv_tokens: usize) -> KvManager {
+    KvManager::new(KvGeometry::plain(1), kv_tokens / BLOCK_TOKENS, STEP_TOKENS)
+}
+
 impl SimulatedWorker {
     pub fn new(kv_tokens: usize) -> Self {
-        let mut pool = PagePool::new(kv_tokens / BLOCK_TOKENS);
+        let mut pool = kv_manager(kv_tokens);
         // The first call starts the recording of events.
         pool.take_events();
-        let limits =
-            SchedulerLimits { sequences: MAX_SEQUENCES, token_budget: STEP_TOKENS, kv_tokens };
+        let limits = SchedulerLimits {
+            sequences: MAX_SEQUENCES,
+            token_budget: STEP_TOKENS,
+            kv_slots: kv_tokens,
+        };
         let engine = SimulatedEngine {
             pool,
             sequences: Vec::new(),

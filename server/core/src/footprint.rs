@@ -13,12 +13,19 @@ use crate::scratch::Scratch;
 /// The memory that every model is taken to use, for its threads, its config and its runtime's tables.
 pub(crate) const BASE_BYTES: usize = 256 << 10;
 
-static AFTER_UNLOAD: OnceLock<fn()> = OnceLock::new();
+static RETURN_MEMORY: OnceLock<fn()> = OnceLock::new();
 
-/// Sets a function to be called whenever a model has been freed, so that the process's allocator can
-/// return memory to the system. `hook` must not wait.
-pub fn after_unload(hook: fn()) {
-    AFTER_UNLOAD.get_or_init(|| hook);
+/// Sets the function that has the process's allocator return freed memory to the system. `hook` must
+/// not wait.
+pub fn set_return_memory_hook(hook: fn()) {
+    RETURN_MEMORY.get_or_init(|| hook);
+}
+
+/// Asks for freed memory to be returned to the system, after much of it has been freed at once.
+pub fn return_memory() {
+    if let Some(hook) = RETURN_MEMORY.get() {
+        hook();
+    }
 }
 
 /// A lease on a model's footprint. An unloaded model counts as being in memory, and its temporary files
@@ -94,8 +101,6 @@ impl Footprint {
 
 impl Drop for Footprint {
     fn drop(&mut self) {
-        if let Some(hook) = AFTER_UNLOAD.get() {
-            hook();
-        }
+        return_memory();
     }
 }

@@ -3,6 +3,7 @@
 
 use std::{
     collections::{HashSet, VecDeque},
+    num::NonZeroUsize,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -24,7 +25,9 @@ pub type OnChange = Arc<dyn Fn() + Send + Sync>;
 pub struct KvEventLog {
     /// Equal for engines whose pages are alike, and `None` if the pages cannot be shared.
     pub fingerprint: Option<[u8; 32]>,
-    pub page_bytes: usize,
+    /// How many consecutive pages of those in the log a sequence needs in order to resume after
+    /// them. It is `None` if it needs all from its start, as without windows or recurrent state.
+    pub blocks_to_resume: Option<NonZeroUsize>,
     on_change: OnChange,
     pages: Mutex<Pages>,
     step_began: Mutex<Option<Instant>>,
@@ -47,10 +50,14 @@ pub struct KvEvents {
 }
 
 impl KvEventLog {
-    pub fn new(fingerprint: Option<[u8; 32]>, page_bytes: usize, on_change: OnChange) -> Self {
+    pub fn new(
+        fingerprint: Option<[u8; 32]>,
+        blocks_to_resume: Option<NonZeroUsize>,
+        on_change: OnChange,
+    ) -> Self {
         Self {
             fingerprint,
-            page_bytes,
+            blocks_to_resume,
             on_change,
             pages: Mutex::default(),
             step_began: Mutex::default(),
@@ -122,7 +129,7 @@ mod tests {
     fn a_reader_that_is_new_or_far_behind_gets_a_snapshot() {
         const A: u64 = 10;
         const B: u64 = 20;
-        let log = KvEventLog::new(Some([0; 32]), 1, Arc::new(|| ()));
+        let log = KvEventLog::new(Some([0; 32]), None, Arc::new(|| ()));
         let cursor = &mut None;
         log.record([(A, true), (B, true), (B, false)].into_iter());
         assert_eq!(log.read(cursor), snapshot(&[A | 1]));

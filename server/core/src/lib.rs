@@ -46,7 +46,7 @@ pub use call_context::CallContext;
 pub use channel::{Event, Responses, UnreadBytes};
 pub use despina_base::Tenant;
 pub use ensemble::EnsembleBackend;
-pub use footprint::after_unload;
+pub use footprint::{return_memory, set_return_memory_hook};
 pub use labels::Labels;
 pub use model::Model;
 pub use models::{IndexEntry, ModelState, Models};

@@ -22,8 +22,8 @@ pub trait Resumable: Sync {
     /// cache or has stopped. The caller bounds the number of tasks that wait.
     fn with_cache(&self, task: CacheTask);
 
-    /// Counts pages that came from another worker, and their bytes if those crossed the network.
-    fn count_transfer(&self, pages: usize, streamed_bytes: usize);
+    /// Counts tokens whose pages came from another worker, and their bytes if those crossed the network.
+    fn count_transfer(&self, tokens: usize, streamed_bytes: usize);
 
     /// Counts a transfer that failed, and returns how many have failed so far.
     fn count_failed_transfer(&self) -> u64;
@@ -102,15 +102,26 @@ pub type PageKey = [u8; 16];
 
 pub type CacheTask = Box<dyn FnOnce(&mut dyn KvCache) + Send>;
 
-/// A model's prefix cache, as another process sees it. A `chain` lists a prompt's pages in order.
+/// A model's prefix cache, as another process sees it.
+///
+/// A `chain` has the key of each 16 tokens of a prompt. What the cache holds for those are `blocks`,
+/// which have keys of their own. A batch of them has at most `max_bytes`, unless one alone is larger.
 pub trait KvCache {
-    /// Returns how many of these pages the cache holds, from the first on.
-    fn count(&self, chain: &[PageKey]) -> usize;
+    /// Returns the next batch of blocks that the cache lacks for a sequence to resume after `chain`.
+    fn missing(&self, chain: &[PageKey], max_bytes: usize) -> Vec<PageKey>;
 
-    /// Returns the bytes of as many pages as [`Self::count`] finds.
-    fn export(&self, chain: &[PageKey]) -> Vec<u8>;
+    /// Returns the bytes of a batch of blocks, up to the first that the cache lacks.
+    fn export(&self, blocks: &[PageKey], max_bytes: usize) -> Vec<u8>;
 
-    /// Stores `pages` as those of the chain from `first` on, as far as the cache holds those before
-    /// them and has memory that no sequence needs. Returns how many of the chain's it then holds.
-    fn import(&mut self, chain: &[PageKey], first: usize, pages: &[u8]) -> usize;
+    /// Stores the `bytes` that were exported for some `blocks` of a chain, as far as the cache has
+    /// memory that no sequence needs.
+    fn import(&mut self, chain: &[PageKey], blocks: &[PageKey], bytes: &[u8]) -> Imported;
+}
+
+/// What came of [`KvCache::import`].
+pub struct Imported {
+    /// The number of tokens whose keys and values were stored.
+    pub tokens: usize,
+    /// Whether there was memory for all that came.
+    pub had_room: bool,
 }

@@ -6,9 +6,10 @@ use despina_base::text_file;
 use despina_tensor::{Error, Quoted, Result};
 
 use crate::{
-    Metadata, ModelSpec, Quantization, families,
+    Metadata, ModelSpec, Quantization,
+    families::{self, TextModel},
     files::{GgufHeader, StoredQuantization, Tensors, safetensors},
-    spec::{FeedForward, LayerSpec, Mixer, Projection},
+    spec::{Projection, Resolve},
 };
 
 /// A model whose headers have been read and checked. No matrix has been read yet.
@@ -42,18 +43,21 @@ impl Checkpoint {
     pub fn resolve(self) -> Result<ResolvedModel> {
         let Self { mut spec, tensors, .. } = self;
         refuse_headless(&spec, &tensors)?;
-        for layer in &mut spec.layers {
-            resolve_layer(layer, &tensors)?;
-        }
-        let stored_head = format!("{}.weight", spec.lm_head.name);
+        spec.layers.resolve(&tensors)?;
+        spec.per_layer_embeddings.resolve(&tensors)?;
+        let stored_head = spec.lm_head.weight.clone();
         tie_embeddings(&mut spec, &tensors)?;
         spec.embed_tokens.resolve(&tensors)?;
         spec.lm_head.resolve(&tensors)?;
-        spec.final_norm.find_weight(&tensors)?;
+        spec.final_norm.resolve(&tensors)?;
 
         // A weight that we would leave out, or a bias that `transformers` would, means a model that
         // we would get wrong. A tied head and PyTorch's saved RoPE frequencies only repeat others.
-        let is_redundant = |name: &str| name == stored_head || name.ends_with(".inv_freq");
+        // A model with no shared expert is saved with an empty one.
+        let is_empty =
+            |name: &str| tensors.find(name).is_some_and(|tensor| tensor.dims.contains(&0));
+        let is_redundant =
+            |name: &str| name == stored_head || name.ends_with(".inv_freq") || is_empty(name);
         if let Some(name) = tensors.unused().find(|name| !is_redundant(name)) {
             return Err(Error::invalid(format!(
                 "the weights hold {}, which has no place in a {} model of {} layers with this config",
@@ -69,9 +73,12 @@ impl Checkpoint {
         let file = folder.join("config.json");
         let in_file = |error: Error| error.context(file.display());
         let config = text_file::read(&file)?;
-        let spec = ModelSpec::from_config(&config).map_err(in_file)?;
+        // A setting that we lack is more useful to hear of than any fault in the weights.
+        ModelSpec::from_config(&config).map_err(in_file)?;
         let quantization = StoredQuantization::of_model(&config).map_err(in_file)?;
-        Ok(Self { spec, metadata: None, tensors: safetensors::open(folder, quantization)? })
+        let tensors = safetensors::open(folder, quantization)?;
+        let model = families::describe_folder(&config, Some(&tensors)).map_err(in_file)?;
+        Ok(Self::new(model, None, tensors))
     }
 
     fn open_gguf(path: &Path) -> Result<Self> {
@@ -81,15 +88,21 @@ impl Checkpoint {
         // of than a weight format that we lack.
         let family = families::find_for_gguf(&header.metadata).map_err(in_file)?;
         let tensors = header.tensors()?;
-        let spec = family.spec_from_gguf(&header.metadata, &tensors).map_err(in_file)?;
-        Ok(Self { spec, metadata: Some(header.metadata), tensors })
+        let model = family.describe_gguf(&header.metadata, &tensors).map_err(in_file)?;
+        Ok(Self::new(model, Some(header.metadata), tensors))
+    }
+
+    fn new(model: TextModel, metadata: Option<Metadata>, mut tensors: Tensors) -> Self {
+        let TextModel { spec, discarded_prefixes } = model;
+        tensors.discard(|name| discarded_prefixes.iter().any(|prefix| name.starts_with(prefix)));
+        Self { spec, metadata, tensors }
     }
 }
 
 /// An embedding model may name the class of a generator, and hold only the layers under its head.
 fn refuse_headless(spec: &ModelSpec, tensors: &Tensors) -> Result<()> {
-    let bare_name = spec.embed_tokens.name.strip_prefix("model.");
-    if bare_name.is_some_and(|name| tensors.contains(&format!("{name}.weight"))) {
+    let bare_name = spec.embed_tokens.weight.strip_prefix("model.");
+    if bare_name.is_some_and(|name| tensors.contains(name)) {
         return Err(Error::unsupported(
             "the weights are those of an embedding model or another one without a head, since \
              their names lack 'model.'; to generate text, use the model that it was made from",
@@ -104,35 +117,11 @@ fn tie_embeddings(spec: &mut ModelSpec, tensors: &Tensors) -> Result<()> {
     if !spec.tie_word_embeddings {
         return Ok(());
     }
-    let stored = |table: &Projection| tensors.find(&format!("{}.weight", table.name));
+    let stored = |table: &Projection| tensors.find(&table.weight);
     match (stored(&spec.embed_tokens), stored(&spec.lm_head)) {
         (Some(embeddings), Some(head)) if !embeddings.equals(head)? => {}
         (None, Some(_)) => spec.embed_tokens = spec.lm_head.clone(),
         _ => spec.lm_head = spec.embed_tokens.clone(),
     }
-    Ok(())
-}
-
-fn resolve_layer(layer: &mut LayerSpec, tensors: &Tensors) -> Result<()> {
-    match &mut layer.mixer {
-        Mixer::Attention(attention) => {
-            attention.q_proj.resolve(tensors)?;
-            attention.k_proj.resolve(tensors)?;
-            attention.v_proj.resolve(tensors)?;
-            attention.o_proj.resolve(tensors)?;
-            for norm in attention.q_norm.iter().chain(&attention.k_norm) {
-                norm.find_weight(tensors)?;
-            }
-        }
-    }
-    match &mut layer.feed_forward {
-        FeedForward::Dense(mlp) => {
-            mlp.gate_proj.resolve(tensors)?;
-            mlp.up_proj.resolve(tensors)?;
-            mlp.down_proj.resolve(tensors)?;
-        }
-    }
-    layer.mixer_norm.find_weight(tensors)?;
-    layer.feed_forward_norm.find_weight(tensors)?;
     Ok(())
 }

@@ -10,7 +10,7 @@ use despina_core::{
     resume::{CacheTask, Resumable, ResumeRequest},
     scheduler::QueueQuota,
 };
-use despina_engine::{MemoryReservation, PAGE_TOKENS};
+use despina_engine::MemoryReservation;
 use despina_tensor::Result;
 use parking_lot::Mutex;
 
@@ -116,9 +116,9 @@ impl Resumable for EngineClient {
         self.engine.send(EngineMessage::CacheTask(task));
     }
 
-    fn count_transfer(&self, pages: usize, streamed_bytes: usize) {
+    fn count_transfer(&self, tokens: usize, streamed_bytes: usize) {
         let mut metrics = self.metrics.lock();
-        metrics.imported_tokens += (pages * PAGE_TOKENS) as u64;
+        metrics.imported_tokens += tokens as u64;
         metrics.streamed_bytes += streamed_bytes as u64;
     }
 

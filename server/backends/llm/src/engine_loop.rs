@@ -6,8 +6,9 @@ use std::{
     time::Duration,
 };
 
-use despina_core::resume::{CacheTask, KvCache, PageKey};
-use despina_engine::PrefixCache;
+use bytemuck::must_cast_slice;
+use despina_core::resume::{CacheTask, Imported, KvCache, PageKey};
+use despina_engine::{Import, PrefixCache};
 
 use crate::engine_core::{EngineCore, WaitingRequest};
 
@@ -70,15 +71,17 @@ pub fn run(mut core: EngineCore, messages: &mpsc::Receiver<EngineMessage>) {
 struct PrefixCacheAdapter<'a>(&'a mut dyn PrefixCache);
 
 impl KvCache for PrefixCacheAdapter<'_> {
-    fn count(&self, chain: &[PageKey]) -> usize {
-        self.0.count_cached(bytemuck::must_cast_slice(chain))
+    fn missing(&self, chain: &[PageKey], max_bytes: usize) -> Vec<PageKey> {
+        must_cast_slice(&self.0.missing_blocks(must_cast_slice(chain), max_bytes)).to_vec()
     }
 
-    fn export(&self, chain: &[PageKey]) -> Vec<u8> {
-        self.0.export_pages(bytemuck::must_cast_slice(chain))
+    fn export(&self, blocks: &[PageKey], max_bytes: usize) -> Vec<u8> {
+        self.0.export_blocks(must_cast_slice(blocks), max_bytes)
     }
 
-    fn import(&mut self, chain: &[PageKey], first: usize, pages: &[u8]) -> usize {
-        self.0.import_pages(bytemuck::must_cast_slice(chain), first, pages)
+    fn import(&mut self, chain: &[PageKey], blocks: &[PageKey], bytes: &[u8]) -> Imported {
+        let Import { tokens, had_room } =
+            self.0.import_blocks(must_cast_slice(chain), must_cast_slice(blocks), bytes);
+        Imported { tokens, had_room }
     }
 }

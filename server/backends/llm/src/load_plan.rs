@@ -51,6 +51,8 @@ impl LoadPlan for LlmPlan {
             weight_bytes,
             kv_bytes,
             kv_tokens,
+            kv_slots,
+            blocks_to_resume,
             sequences,
             fingerprint,
             identity,
@@ -65,15 +67,14 @@ impl LoadPlan for LlmPlan {
             kv_bytes.div_ceil(1 << 20),
         );
         let limits =
-            SchedulerLimits { sequences, token_budget: settings.max_num_batched_tokens, kv_tokens };
+            SchedulerLimits { sequences, token_budget: settings.max_num_batched_tokens, kv_slots };
         let language = Arc::new(Language { identity, takes_token_ids: true, ..language });
         let max_draft_tokens =
             if engine.supports_drafts() { settings.num_speculative_tokens } else { 0 };
-        let page_bytes = kv_bytes / kv_tokens.div_ceil(PAGE_TOKENS);
 
         let mut core = EngineCore::new(engine, isa, Arc::clone(&language), limits, threads.clone());
         core.kv_events = on_change
-            .map(|on_change| Arc::new(KvEventLog::new(fingerprint, page_bytes, on_change)));
+            .map(|on_change| Arc::new(KvEventLog::new(fingerprint, blocks_to_resume, on_change)));
         core.max_draft_tokens = max_draft_tokens;
         // The engine records KV events only from the first time that it is asked for them.
         core.publish_kv_events();

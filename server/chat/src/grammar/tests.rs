@@ -279,6 +279,7 @@ fn what_cannot_be_enforced_is_refused_only_for_a_strict_tool() {
     }
 }
 
+// Exceeds the limit "Cases of the tools' schemas".
 #[test]
 fn a_schema_with_too_many_cases_is_refused() {
     let choice = json!({"anyOf": [{"minimum": 1}, {"minimum": 2}]});

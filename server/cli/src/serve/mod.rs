@@ -34,7 +34,7 @@ pub fn run(flags: ServeFlags) -> Result<()> {
     flags.access.refuse_stray_keys(&flags.sources)?;
     // The clients of object stores and of trace collectors use rustls's default provider.
     let _ = Arc::unwrap_or_clone(despina_plane::pem::provider()).install_default();
-    despina_core::after_unload(allocator::return_memory_soon);
+    despina_core::set_return_memory_hook(allocator::return_memory_soon);
     let cpu_budget = flags.threads.map_or_else(available_threads, usize::from);
     run_on_this_thread(Box::pin(async {
         let changes = ChangeNotifier::default();

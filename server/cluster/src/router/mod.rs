@@ -144,6 +144,12 @@ impl Router {
         }
     }
 
+    /// Says how many consecutive blocks a worker needs in order to resume after them. With 0, it
+    /// needs all from a prompt's start, as a model without windows or recurrent state does.
+    pub fn set_blocks_to_resume(&mut self, blocks: usize) {
+        self.stored.blocks_to_resume = blocks;
+    }
+
     /// Applies a worker's report. Each KV event is a block's hash, whose lowest bit is 1 if the
     /// block was stored and 0 if it was evicted.
     pub fn update(&mut self, index: WorkerIndex, other_load: Load, kv_events: &[u64]) {

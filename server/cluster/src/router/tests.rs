@@ -138,3 +138,17 @@ fn the_other_policies_ignore_the_cache() {
         assert!(shares(&reservations, &workers).iter().all(|&share| share >= least), "{policy:?}");
     }
 }
+
+#[test]
+fn a_worker_counts_as_far_as_the_last_run_of_blocks_that_it_can_resume_after() {
+    let (mut router, workers) = router(RoutingPolicy::Kv, 3);
+    let chain = chain(0, 0, 40);
+    for (worker, held) in workers.into_iter().zip([&[0, 1, 15][..], &[9, 10, 11, 30, 31], &[]]) {
+        let events: Vec<_> = held.iter().map(|&index: &usize| chain[index] | 1).collect();
+        router.update(worker, Load::default(), &events);
+    }
+    router.set_blocks_to_resume(1);
+    assert_eq!(router.uncached_tokens(prompt(&chain)), [389, 133, 645]);
+    router.set_blocks_to_resume(3);
+    assert_eq!(router.uncached_tokens(prompt(&chain)), [613, 453, 645]);
+}

@@ -83,6 +83,7 @@ impl Reporter {
             None => KvEvents { events: Vec::new(), is_snapshot: is_new },
         };
         let fingerprint = offered.kv_events.as_ref().and_then(|log| log.fingerprint);
+        let blocks_to_resume = offered.kv_events.as_ref().and_then(|log| log.blocks_to_resume);
         let status = offered.stall_detector.status();
         ModelReport {
             key: Some(offered.key.clone()),
@@ -94,6 +95,7 @@ impl Reporter {
             abandoned: status.abandoned,
             is_stalled: status.is_stalled,
             is_leaving: false,
+            blocks_to_resume: blocks_to_resume.map_or(0, |blocks| blocks.get() as u64),
         }
     }
 }

@@ -5,10 +5,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use despina_core::{
-    kv_events::KvEventLog,
-    resume::{KvCache, PageKey, Resumable},
-};
+use despina_core::resume::{KvCache, PageKey, Resumable};
 use despina_plane::{Connection, Descriptor, OfferAllocator, Receiver, ReferenceOwner, Route};
 use despina_proto::cluster::{ExportRequest, KvSource};
 use despina_tensor::{Buffer, Error, OutputAllocator, Result};
@@ -60,23 +57,23 @@ impl KvTransfers {
         }
     }
 
-    /// Offers as many of the leading pages as the prefix cache has, up to one batch.
+    /// Offers as many of the leading blocks as the prefix cache has, up to one batch.
     pub async fn export(
         &self,
         offered: &OfferedModel,
         ExportRequest { kv_fingerprint, page_keys, .. }: ExportRequest,
     ) -> Result<ExportedPages> {
-        let (kv_events, own_fingerprint) = shareable_cache(offered)?;
-        if kv_fingerprint != own_fingerprint[..] {
+        if kv_fingerprint != shareable_fingerprint(offered)?[..] {
             return Err(Error::invalid("its weights or its layout of KV memory differ from ours"));
         }
-        let mut page_keys = read_page_keys(&page_keys)?;
-        page_keys.truncate(pages_per_batch(kv_events));
+        let blocks = read_page_keys(&page_keys)?;
         let permit = Arc::clone(&offered.transfer_permits.exports)
             .acquire_owned()
             .await
             .expect("it is never closed");
-        let pages = Buffer::from(with_cache(offered, move |cache| cache.export(&page_keys)).await?);
+        let pages = Buffer::from(
+            with_cache(offered, move |cache| cache.export(&blocks, MAX_BATCH_BYTES)).await?,
+        );
         let outlet = self.outlet.clone();
         let address = self.address.clone();
         let write = move || {
@@ -128,11 +125,10 @@ impl KvTransfers {
         link: &WorkerLink,
         page_keys: &Arc<[PageKey]>,
     ) -> Result<bool> {
-        let (kv_events, kv_fingerprint) = shareable_cache(offered)?;
+        let kv_fingerprint = shareable_fingerprint(offered)?;
         let keys = Arc::clone(page_keys);
-        let cached_before = with_cache(offered, move |cache| cache.count(&keys)).await?;
-        let batch_end = page_keys.len().min(cached_before + pages_per_batch(kv_events));
-        let missing = &page_keys[cached_before..batch_end];
+        let missing =
+            with_cache(offered, move |cache| cache.missing(&keys, MAX_BATCH_BYTES)).await?;
         if missing.is_empty() {
             return Ok(true);
         }
@@ -145,7 +141,7 @@ impl KvTransfers {
         let request = ExportRequest {
             key: Some(offered.key.clone()),
             kv_fingerprint: kv_fingerprint.to_vec().into(),
-            page_keys: bytemuck::cast_slice(missing).to_vec().into(),
+            page_keys: bytemuck::cast_slice(&missing).to_vec().into(),
         };
         let mut call =
             link.client().export(link.request(request)).await.map_err(root_cause)?.into_inner();
@@ -157,19 +153,24 @@ impl KvTransfers {
         let may_share = true;
         let (pages, route) =
             self.receiver.take(&reference.parse()?, &connection, may_share).await?;
-        let byte_size = pages.len();
-        let network_bytes = if route == Route::Stream { byte_size } else { 0 };
+        let network_bytes = if route == Route::Stream { pages.len() } else { 0 };
         let copy = spawn_blocking(move || pages.to_bytes()).await;
         let pages = copy.map_err(|error| Error::internal(error.to_string()))?;
         drop(call);
         let keys = Arc::clone(page_keys);
-        let cached_after =
-            with_cache(offered, move |cache| cache.import(&keys, cached_before, &pages)).await?;
-        resumable.count_transfer(cached_after.saturating_sub(cached_before), network_bytes);
-        if cached_after < cached_before + byte_size / kv_events.page_bytes {
+        let import = move |cache: &mut dyn KvCache| {
+            let imported = cache.import(&keys, &missing, &pages);
+            (imported, cache.missing(&keys, 0).pop(), missing[0])
+        };
+        let (imported, next_missing, first_asked) = with_cache(offered, import).await?;
+        resumable.count_transfer(imported.tokens, network_bytes);
+        if !imported.had_room {
             return Err(Error::unavailable("running requests hold our KV memory"));
         }
-        Ok(cached_after == page_keys.len())
+        if next_missing == Some(first_asked) {
+            return Err(Error::invalid("it sent less than a block"));
+        }
+        Ok(next_missing.is_none())
     }
 
     fn pull_lock(&self, first: PageKey) -> Arc<tokio::sync::Mutex<()>> {
@@ -207,18 +208,10 @@ impl Drop for ExportedPages {
     }
 }
 
-/// Returns the model's log of KV events and its KV fingerprint, if its pages can be shared.
-fn shareable_cache(offered: &OfferedModel) -> Result<(&KvEventLog, [u8; 32])> {
-    if let Some(log) = offered.kv_events.as_deref()
-        && let Some(fingerprint) = log.fingerprint
-    {
-        return Ok((log, fingerprint));
-    }
-    Err(Error::unsupported("the model cannot share its KV memory"))
-}
-
-fn pages_per_batch(kv_events: &KvEventLog) -> usize {
-    (MAX_BATCH_BYTES / kv_events.page_bytes).max(1)
+/// Returns the model's KV fingerprint, if its pages can be shared.
+fn shareable_fingerprint(offered: &OfferedModel) -> Result<[u8; 32]> {
+    let fingerprint = offered.kv_events.as_ref().and_then(|log| log.fingerprint);
+    fingerprint.ok_or_else(|| Error::unsupported("the model cannot share its KV memory"))
 }
 
 fn read_page_keys(bytes: &[u8]) -> Result<Vec<PageKey>> {

@@ -43,6 +43,11 @@ pub enum RowOutput {
 }
 
 impl Row<'_> {
+    #[inline]
+    pub fn is_draft(&self) -> bool {
+        self.output == RowOutput::DraftLogits
+    }
+
     /// Returns whether the row must go through the whole model, and not only store its keys and
     /// values.
     #[inline]

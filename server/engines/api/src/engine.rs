@@ -2,7 +2,7 @@
 
 use despina_tensor::Result;
 
-use crate::{KvEvent, PrefixKey, Prompt, Token};
+use crate::{Import, KvEvent, PAGE_TOKENS, PrefixKey, Prompt, Token};
 
 /// Computes a language model's logits, and owns its KV memory.
 ///
@@ -21,6 +21,12 @@ pub trait Engine: Send {
     /// Reserves KV memory for `length` tokens in all. Returns whether there was enough.
     fn grow(&mut self, sequence: SequenceHandle, length: usize) -> bool;
 
+    /// Returns the most tokens that the sequence's next chunk may have. That is 0 if it should
+    /// wait, since a chunk that has been added already is computing its prefix.
+    fn max_chunk_tokens(&self, _sequence: SequenceHandle) -> usize {
+        usize::MAX
+    }
+
     /// Adds a chunk to the next step, with those tokens of `prompt` that are not yet computed. The
     /// positions from `logits_from` on get logits. No sequence may be freed until that step.
     fn add_chunk(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>, logits_from: usize);
@@ -37,8 +43,14 @@ pub trait Engine: Send {
         false
     }
 
+    /// Returns whether a draft token that was right counts as computed. If not, the sequence's next
+    /// chunk computes it again, since the step left the recurrent state as it was before the drafts.
+    fn keeps_drafts(&self) -> bool {
+        true
+    }
+
     /// Counts all of `prompt` as computed. It ends in a draft token of the last step that was
-    /// right.
+    /// right, and the engine [keeps drafts](Self::keeps_drafts).
     fn accept_draft(&mut self, _sequence: SequenceHandle, _prompt: Prompt<'_>) {}
 
     /// Computes the chunks that were added. After an error, every sequence must be freed.
@@ -49,6 +61,12 @@ pub trait Engine: Send {
 
     /// Returns the share of KV memory that sequences hold, from 0 to 1.
     fn kv_usage(&self) -> f64;
+
+    /// Returns the most KV memory that a sequence of `length` tokens holds, in slots. A page has
+    /// [`PAGE_TOKENS`] slots.
+    fn slots_to_run(&self, length: usize) -> usize {
+        length.next_multiple_of(PAGE_TOKENS)
+    }
 
     /// Returns the prefix cache, or `None` if the engine does not keep KV memory in keyed pages.
     fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
@@ -64,23 +82,24 @@ pub struct SequenceHandle(pub usize);
 /// the logits of the next token. It is called from several threads at once.
 pub type OnLogits<'a> = &'a (dyn Fn(usize, usize, &mut [f32]) + Sync);
 
-/// An engine's KV memory as another process sees it: pages that are found by their keys. It is used
-/// only between steps.
+/// An engine's KV memory as another process sees it: blocks that are found by their hashes. It is
+/// used only between steps.
 ///
-/// Each `chain` holds the keys of consecutive pages of one prompt.
+/// A `chain` holds the key of each 16 tokens of one prompt. A batch of blocks has at most
+/// `max_bytes`, unless one block alone is larger.
 pub trait PrefixCache {
-    /// Returns the pages that were stored or evicted since the last call. Nothing is recorded until
-    /// the first call.
+    /// Returns what was stored or evicted since the last call. Nothing is recorded until the first
+    /// call.
     fn take_events(&mut self) -> Vec<KvEvent>;
 
-    /// Returns how many of the chain's pages are cached, up to the first that is not.
-    fn count_cached(&self, chain: &[PrefixKey]) -> usize;
+    /// Returns the hashes of the next batch of blocks that the cache lacks for a sequence to resume
+    /// at the end of the chain.
+    fn missing_blocks(&self, chain: &[PrefixKey], max_bytes: usize) -> Vec<PrefixKey>;
 
-    /// Returns the bytes of the pages that [`count_cached`](Self::count_cached) counts.
-    fn export_pages(&self, chain: &[PrefixKey]) -> Vec<u8>;
+    /// Returns the bytes of a batch of blocks, up to the first that is not cached.
+    fn export_blocks(&self, hashes: &[PrefixKey], max_bytes: usize) -> Vec<u8>;
 
-    /// Stores `pages`, which are the bytes of a whole prompt's chain from page `first` on. It stops
-    /// if an earlier page is missing, or if sequences hold all the memory. Returns how many of the
-    /// chain's pages are then cached.
-    fn import_pages(&mut self, chain: &[PrefixKey], first: usize, pages: &[u8]) -> usize;
+    /// Stores the `bytes` that were exported for the `hashes` of some of a chain's blocks. It stops
+    /// if sequences hold all the memory.
+    fn import_blocks(&mut self, chain: &[PrefixKey], hashes: &[PrefixKey], bytes: &[u8]) -> Import;
 }

@@ -3,7 +3,7 @@
 use despina_models::ResolvedModel;
 use despina_tensor::Result;
 
-use crate::{Batch, OnLogits, PAGE_TOKENS, PageId, Program};
+use crate::{Batch, KvGeometry, OnLogits, PAGE_TOKENS, PageId, Program};
 
 /// Runs a [`Program`] on one device, and holds the model's weights and the bytes of its KV pages.
 /// It knows no model family, and never decides which page holds what.
@@ -25,14 +25,15 @@ pub trait Executor: Send {
     /// before the next op begins, so a row may attend to a page that another row of the batch
     /// fills.
     ///
+    /// A draft row must leave its sequence's recurrent state as it was.
+    ///
     /// After an error, the contents of the pages are unknown.
     fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()>;
 
     /// Returns the number of KV pages.
     fn page_count(&self) -> usize;
 
-    /// Returns the size of one page, which holds all layers.
-    fn page_bytes(&self) -> usize;
+    fn kv_geometry(&self) -> &KvGeometry;
 
     /// Appends the bytes of a page to `bytes`.
     fn read_page(&self, page: PageId, bytes: &mut Vec<u8>);
@@ -45,5 +46,6 @@ pub trait Executor: Send {
 /// the same fingerprint can stand in for each other. It reads every weight.
 pub fn fingerprint(model: &ResolvedModel, executor: &impl Executor) -> Result<[u8; 32]> {
     let kv_format = executor.program().kv_layout.format.name();
-    model.tensors.digest(&(&model.spec, PAGE_TOKENS, kv_format, executor.numerics_id()))
+    let windows = executor.program().kv_layout.group_windows();
+    model.tensors.digest(&(&model.spec, PAGE_TOKENS, kv_format, windows, executor.numerics_id()))
 }

@@ -15,11 +15,10 @@
 mod batch;
 mod engine;
 mod executor;
-mod kv_layout;
+mod kv;
 mod lowering;
 mod memory;
 mod paged_engine;
-mod pages;
 pub mod program;
 mod prompt;
 
@@ -27,10 +26,12 @@ pub use self::{
     batch::{Batch, Row, RowInput, RowOutput},
     engine::{Engine, OnLogits, PrefixCache, SequenceHandle},
     executor::{Executor, fingerprint},
-    kv_layout::{KvFormat, KvLayout},
+    kv::{
+        CHECKPOINT_TOKENS, Checkpoint, GroupPages, Import, KvEvent, KvFormat, KvGeometry, KvGroup,
+        KvLayer, KvLayout, KvManager, KvShape, PageId, PageTable, StatePages, StateShape,
+    },
     memory::{MemoryReservation, check_weights_fit},
     paged_engine::PagedEngine,
-    pages::{KvEvent, PageId, PagePool, PageTable},
     program::Program,
     prompt::{PAGE_TOKENS, PrefixKey, Prompt, Token},
 };

@@ -3,14 +3,14 @@
 use despina_tensor::Result;
 
 use crate::{
-    Batch, Engine, Executor, KvEvent, OnLogits, PagePool, PageTable, PrefixCache, PrefixKey,
-    Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
+    Batch, Engine, Executor, Import, KvEvent, KvManager, OnLogits, PAGE_TOKENS, PageTable,
+    PrefixCache, PrefixKey, Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
 };
 
 /// Gives KV pages to sequences, and turns each step's chunks into a [`Batch`] for its executor.
 pub struct PagedEngine<E> {
     executor: E,
-    pool: PagePool,
+    manager: KvManager,
     sequences: Sequences,
     /// The chunks of the next step.
     chunks: Vec<Chunk>,
@@ -35,32 +35,52 @@ struct Chunk {
 }
 
 impl<E: Executor> PagedEngine<E> {
-    pub fn new(executor: E) -> Self {
-        let pool = PagePool::new(executor.page_count());
-        Self { executor, pool, sequences: Sequences::default(), chunks: Vec::new() }
+    /// `chunk_tokens` is the most tokens of one sequence that a step is sure to have room for.
+    pub fn new(executor: E, chunk_tokens: usize) -> Self {
+        let geometry = executor.kv_geometry().clone();
+        let manager = KvManager::new(geometry, executor.page_count(), chunk_tokens);
+        Self { executor, manager, sequences: Sequences::default(), chunks: Vec::new() }
+    }
+
+    /// See [`KvManager::evict_early`].
+    pub fn evict_early(&mut self) {
+        self.manager.evict_early();
     }
 }
 
 impl<E: Executor> Engine for PagedEngine<E> {
     fn admit(&mut self, prompt: Prompt<'_>, reusable: usize) -> Option<SequenceHandle> {
-        let table = self.pool.admit(prompt, reusable)?;
+        let table = self.manager.admit(prompt, reusable)?;
         Some(self.sequences.insert(table))
     }
 
     fn reuse_prefix(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>) -> usize {
         let table = self.sequences.get_mut(sequence);
-        self.pool.reuse_prefix(table, prompt);
+        self.manager.reuse_prefix(table, prompt);
         table.computed_tokens
     }
 
     fn grow(&mut self, sequence: SequenceHandle, length: usize) -> bool {
-        self.pool.grow(self.sequences.get_mut(sequence), length)
+        self.manager.grow(self.sequences.get_mut(sequence), length)
+    }
+
+    fn max_chunk_tokens(&self, sequence: SequenceHandle) -> usize {
+        let table = self.sequences.get(sequence);
+        let computes_prefix = |chunk: &Chunk| {
+            let other = self.sequences.get(chunk.sequence);
+            self.manager.is_about_to_share(table, other, chunk.first_slot)
+        };
+        if table.could_reuse_more() && self.chunks.iter().any(computes_prefix) {
+            return 0;
+        }
+        table.end_slot() - table.computed_tokens
     }
 
     fn add_chunk(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>, logits_from: usize) {
         let table = self.sequences.get_mut(sequence);
         let first_slot = table.computed_tokens;
-        self.pool.mark_computed(table, prompt);
+        self.manager.mark_computed(table, prompt);
+        self.manager.add_checkpoints(table, first_slot);
         self.chunks.push(Chunk {
             number: self.chunks.len(),
             sequence,
@@ -82,41 +102,53 @@ impl<E: Executor> Engine for PagedEngine<E> {
         // A grammar can force an end token of its own, which the model does not have.
         let vocab_size = self.executor.program().vocab_size;
         let all_exist = drafts.iter().all(|&token| (token as usize) < vocab_size);
-        let can_add = all_exist && self.grow(sequence, first_draft_slot + drafts.len());
+        let end = first_draft_slot + drafts.len();
+        let can_add =
+            all_exist && self.grow(sequence, end) && end <= self.sequences.get(sequence).end_slot();
         if can_add {
             self.chunks[chunk].tokens.extend_from_slice(drafts);
         }
         can_add
     }
 
+    fn keeps_drafts(&self) -> bool {
+        self.executor.kv_geometry().state.is_none()
+    }
+
     fn accept_draft(&mut self, sequence: SequenceHandle, prompt: Prompt<'_>) {
-        self.pool.mark_computed(self.sequences.get_mut(sequence), prompt);
+        self.manager.mark_computed(self.sequences.get_mut(sequence), prompt);
     }
 
     fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()> {
         let sequences = &self.sequences;
         // Sequences with a common prefix become neighbours, so that they read it together.
-        self.chunks.sort_by_key(|chunk| &sequences.get(chunk.sequence).pages);
+        self.chunks.sort_by_key(|chunk| &sequences.get(chunk.sequence).groups);
         let mut rows = Vec::with_capacity(self.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
-        for chunk in self.chunks.drain(..) {
+        for chunk in &self.chunks {
             rows.extend(chunk.rows(sequences.get(chunk.sequence)));
         }
-        if rows.is_empty() {
-            return Ok(());
-        }
-        let result = self.executor.run(Batch { rows }, on_logits);
+        let result =
+            if rows.is_empty() { Ok(()) } else { self.executor.run(Batch { rows }, on_logits) };
         if result.is_err() {
-            self.pool.clear_cache();
+            self.chunks.clear();
+            self.manager.clear_cache();
+        }
+        for chunk in self.chunks.drain(..) {
+            self.manager.finish_step(self.sequences.get_mut(chunk.sequence));
         }
         result
     }
 
     fn free(&mut self, sequence: SequenceHandle) {
-        self.pool.free(self.sequences.remove(sequence));
+        self.manager.free(self.sequences.remove(sequence));
     }
 
     fn kv_usage(&self) -> f64 {
-        self.pool.usage()
+        self.manager.usage()
+    }
+
+    fn slots_to_run(&self, length: usize) -> usize {
+        self.manager.pages_to_run(length) * PAGE_TOKENS
     }
 
     fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
@@ -126,28 +158,27 @@ impl<E: Executor> Engine for PagedEngine<E> {
 
 impl<E: Executor> PrefixCache for PagedEngine<E> {
     fn take_events(&mut self) -> Vec<KvEvent> {
-        self.pool.take_events()
+        self.manager.take_events()
     }
 
-    fn count_cached(&self, chain: &[PrefixKey]) -> usize {
-        self.pool.lookup(chain).count()
+    fn missing_blocks(&self, chain: &[PrefixKey], max_bytes: usize) -> Vec<PrefixKey> {
+        self.manager.missing(chain, max_bytes)
     }
 
-    fn export_pages(&self, chain: &[PrefixKey]) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.count_cached(chain) * self.executor.page_bytes());
-        for page in self.pool.lookup(chain) {
+    fn export_blocks(&self, hashes: &[PrefixKey], max_bytes: usize) -> Vec<u8> {
+        let pages = self.manager.pages_to_export(hashes, max_bytes);
+        let mut bytes = Vec::with_capacity(pages.len() * self.executor.kv_geometry().page_bytes);
+        for page in pages {
             self.executor.read_page(page, &mut bytes);
         }
         bytes
     }
 
-    fn import_pages(&mut self, chain: &[PrefixKey], first: usize, pages: &[u8]) -> usize {
-        let page_bytes = self.executor.page_bytes();
-        let end = chain.len().min(first + pages.len() / page_bytes);
-        self.pool.import(&chain[..end], first, |index, page| {
-            self.executor.write_page(page, &pages[(index - first) * page_bytes..][..page_bytes]);
-        });
-        self.count_cached(chain)
+    fn import_blocks(&mut self, chain: &[PrefixKey], hashes: &[PrefixKey], bytes: &[u8]) -> Import {
+        let page_bytes = self.executor.kv_geometry().page_bytes;
+        self.manager.import(chain, hashes, bytes.len() / page_bytes, |index, page| {
+            self.executor.write_page(page, &bytes[index * page_bytes..][..page_bytes]);
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use sha2::{Digest, Sha256};
 
 pub type Token = u32;
 
-/// The number of tokens whose keys and values one KV page holds. vLLM calls this the block size.
+/// The number of tokens whose keys and values one block of KV memory holds. vLLM calls this the block size.
 pub const PAGE_TOKENS: usize = 16;
 
 /// Everything about a sequence that its keys and values depend on, and the salt that says who may
@@ -76,6 +76,11 @@ impl PrefixKey {
     /// free for a flag.
     pub fn short(self) -> u64 {
         u128::from_le_bytes(self.0) as u64 & !1
+    }
+
+    /// Returns the hash of these tokens' block in a group. That of the first group is the key itself.
+    pub(crate) fn in_group(self, group: usize) -> Self {
+        Self((u128::from_le_bytes(self.0) ^ (group as u128) << 64).to_le_bytes())
     }
 
     fn hash(head: &[u8], tail: &[u8]) -> Self {

@@ -19,7 +19,8 @@
 //! sum has one order. A matrix product sums along its inputs with one output in each lane, so rows
 //! never meet. Attention takes keys in spans that are fixed by position, and merges the spans from
 //! first to last, whichever threads computed them. Keys and values are always read back from their
-//! pages, even by the step that wrote them.
+//! pages, even by the step that wrote them. A token's experts are added in the order of their
+//! numbers, and a recurrent state takes one token after another, in a prompt too.
 
 mod compute_pool;
 mod decoder;

@@ -1,6 +1,6 @@
 //! Memory for weights and KV pages, and scratch buffers that are reused from step to step.
 
-use std::io;
+use std::{io, ops::Range};
 
 use memmap2::MmapMut;
 
@@ -19,4 +19,18 @@ pub fn grow_to<T: Copy + Default>(buffer: &mut Vec<T>, length: usize) -> &mut [T
         buffer.resize(length, T::default());
     }
     &mut buffer[..length]
+}
+
+/// Returns these `ranges` of `memory`, of which no two may overlap, in the order in which they are
+/// given.
+pub fn split_disjoint<'a, T>(mut memory: &'a mut [T], ranges: &[Range<usize>]) -> Vec<&'a mut [T]> {
+    let mut order: Vec<_> = (0..ranges.len()).collect();
+    order.sort_unstable_by_key(|&index| ranges[index].start);
+    let mut parts: Vec<&mut [T]> = ranges.iter().map(|_| Default::default()).collect();
+    for index in order.into_iter().rev() {
+        let tail =
+            memory.split_off_mut(ranges[index].start..).expect("the memory holds each range");
+        parts[index] = &mut tail[..ranges[index].len()];
+    }
+    parts
 }

@@ -12,7 +12,12 @@ use crate::{
     spec::{LongContextRope, Rope},
 };
 
+/// A frequency below this turns by nothing within any context. GGUF marks a pair that is not rotated
+/// with a huge divisor, whose quotient would make the kernels compute with subnormal numbers.
+const NEGLIGIBLE_FREQUENCY: f32 = 1e-25;
+
 /// What a model's files say about its RoPE.
+#[derive(Clone)]
 pub struct RopeConfig {
     pub theta: f32,
     pub head_dim: usize,
@@ -27,7 +32,7 @@ pub struct RopeConfig {
 }
 
 /// The parameters of the scaling rules, as `rope_parameters` names them in config.json.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct RopeScaling {
     pub rope_type: Option<String>,
     pub factor: Option<f32>,
@@ -55,6 +60,9 @@ impl RopeConfig {
 
     /// Builds the RoPE of a family that rotates the whole of each head.
     pub fn full(&self) -> Result<Rope> {
+        if self.scaling.rope_type.as_deref() == Some("proportional") {
+            return self.proportional();
+        }
         if self.rotary_dim != self.head_dim {
             return Err(Error::unsupported(
                 "rotating only a part of each head ('partial_rotary_factor', or GGUF's \
@@ -81,12 +89,20 @@ impl RopeConfig {
                 .with_advice("linear, dynamic, llama3 and yarn are"));
             }
         }
-        check_finite(&rope.frequencies, rope.attention_factor)?;
         rope.attention_factor *= self.gguf_attention_factor;
         if let Some(divisors) = &self.gguf_frequency_divisors {
             rope.frequencies = divide(&rope.frequencies, divisors);
         }
+        check_finite(&rope.frequencies, rope.attention_factor)?;
         Ok(rope)
+    }
+
+    /// Returns the factor by which DeepSeek's attention raises its scores under a scaled RoPE.
+    pub fn score_gain(&self) -> f32 {
+        match (self.scaling.rope_type.as_deref(), self.scaling.mscale_all_dim) {
+            (None | Some("default" | "none"), _) | (_, None) => 1.0,
+            (_, Some(mscale_all_dim)) => self.yarn_gain(mscale_all_dim).powi(2),
+        }
     }
 
     /// Builds LongRoPE, which divides each frequency by a factor of its own. It has one list of
@@ -115,6 +131,19 @@ impl RopeConfig {
         let long =
             LongContextRope { original_context, frequencies: scaled("long_factor", long_factor)? };
         Ok(Rope { frequencies, attention_factor, long_context: Some(long) })
+    }
+
+    /// Builds Gemma 4's RoPE. It has the frequencies of a whole head, but only the first pairs turn.
+    fn proportional(&self) -> Result<Rope> {
+        if self.rotary_dim > self.head_dim {
+            return Err(Error::invalid("'partial_rotary_factor' must be at most 1"));
+        }
+        let mut rope = Self { rotary_dim: self.head_dim, ..self.clone() }.unscaled()?;
+        rope.frequencies[self.rotary_dim / 2..].fill(0.0);
+        let factor = self.scaling.factor.unwrap_or(1.0);
+        rope.frequencies.iter_mut().for_each(|frequency| *frequency /= factor);
+        check_finite(&rope.frequencies, rope.attention_factor)?;
+        Ok(rope)
     }
 
     fn unscaled(&self) -> Result<Rope> {
@@ -176,7 +205,7 @@ impl RopeConfig {
         let ramp_width = if high == low { 0.001 } else { high - low };
         self.slow_down(rope, |pair, _| 1.0 - (pair as f32 - low) / ramp_width);
 
-        let gain = |mscale: f32| 0.1 * mscale * self.factor().max(1.0).ln() + 1.0;
+        let gain = |mscale: f32| self.yarn_gain(mscale);
         rope.attention_factor =
             match (scaling.attention_factor, scaling.mscale, scaling.mscale_all_dim) {
                 (Some(stated), ..) => stated,
@@ -184,10 +213,16 @@ impl RopeConfig {
                 _ => gain(1.0),
             };
     }
+
+    fn yarn_gain(&self, mscale: f32) -> f32 {
+        0.1 * mscale * self.factor().max(1.0).ln() + 1.0
+    }
 }
 
 fn divide(frequencies: &[f32], divisors: &[f32]) -> Vec<f32> {
-    frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / divisor).collect()
+    let quotients =
+        frequencies.iter().zip(divisors).map(|(frequency, divisor)| frequency / divisor);
+    quotients.map(|value| if value.abs() < NEGLIGIBLE_FREQUENCY { 0.0 } else { value }).collect()
 }
 
 fn check_finite(frequencies: &[f32], attention_factor: f32) -> Result<()> {

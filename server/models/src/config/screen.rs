@@ -47,6 +47,8 @@ const HARMLESS: [&str; 34] = [
     "use_flash_attention_2",
 ];
 
+const SAME_SHAPE: &str = "all layers must have the same shape";
+
 /// Refuses the keys that would change any model's meaning, and marks as read those that change
 /// none.
 ///
@@ -56,6 +58,7 @@ pub fn screen(config: &Metadata, upstreamed_module: Option<&str>) -> Result<()> 
         HARMLESS.contains(&key)
             || key.starts_with('_')
             || key.ends_with("_token_id")
+            || key.ends_with("_token_index")
             || key.contains("dropout")
     });
     if let Some(quantization) = config.get::<Value>("quantization_config")? {
@@ -84,14 +87,17 @@ pub fn screen(config: &Metadata, upstreamed_module: Option<&str>) -> Result<()> 
         "name the weights model.safetensors, and remove the key",
     )?;
     config.refuse_unless("configuration_files", is_falsy, "put the one to use in config.json")?;
-    for key in ["per_layer_config", "pruned_heads"] {
-        config.refuse_unless(key, is_falsy, "all layers must have the same shape")?;
-    }
+    config.refuse_unless("pruned_heads", is_falsy, SAME_SHAPE)?;
     for key in ["is_encoder_decoder", "add_cross_attention"] {
         config.refuse_unless(key, is_falsy, "the engine has no cross-attention")?;
     }
     config.ignore(|key| key == "cross_attention_hidden_size");
     Ok(())
+}
+
+/// Refuses settings for single layers, in a family that reads none.
+pub fn refuse_per_layer_config(config: &Metadata) -> Result<()> {
+    config.refuse_unless("per_layer_config", is_falsy, SAME_SHAPE)
 }
 
 /// Returns the module of a class that `auto_map` names, as `module.Class` or `repo--module.Class`.

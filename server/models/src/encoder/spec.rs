@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::families::{EncoderFamily, FAMILIES, RelativeBias};
 use crate::{
     Metadata,
-    config::screen::screen,
+    config::screen::{refuse_per_layer_config, screen},
     is_falsy,
     limits::{MAX_LAYERS, MAX_SIZE, within},
 };
@@ -155,6 +155,7 @@ fn screen_encoder(config: &Metadata) -> Result<()> {
         "sbert_ce_default_activation_function",
     ];
     screen(config, None)?;
+    refuse_per_layer_config(config)?;
     config.refuse_unless("position_embedding_type", |kind| kind == "absolute", USE_ONNX)?;
     for key in ["is_decoder", "is_causal"] {
         config.refuse_unless(key, is_falsy, USE_ONNX)?;

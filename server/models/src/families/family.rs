@@ -4,9 +4,9 @@ use despina_tensor::Result;
 
 use crate::{
     Metadata, ModelSpec,
-    config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, screen::screen},
+    config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, WeightLayout, screen::screen},
     files::Tensors,
-    limits::within,
+    limits::{positive, within},
 };
 
 /// A family of decoders that share one `modeling_*.py` file in `transformers`.
@@ -27,21 +27,40 @@ pub struct Family {
     pub from_gguf: fn(&DecoderConfig, &GgufConfig<'_>) -> Result<ModelSpec>,
 }
 
+/// The part of a checkpoint that generates text.
+pub struct TextModel {
+    pub spec: ModelSpec,
+    /// How the names of the other parts' tensors begin, such as those of a vision tower.
+    pub discarded_prefixes: Vec<String>,
+}
+
 impl Family {
-    pub fn spec_from_config(&self, keys: Metadata) -> Result<ModelSpec> {
+    pub fn spec_from_config(&self, keys: Metadata, layout: &WeightLayout) -> Result<ModelSpec> {
         screen(&keys, self.upstreamed_module)?;
-        let json = JsonConfig::new(keys)?;
-        let config = json.decoder(self.model_type, &self.defaults)?;
-        let spec = (self.from_config)(&config, &json)?;
-        for window in spec.attentions().filter_map(|attention| attention.sliding_window) {
-            within("sliding_window", window, usize::MAX)?;
-        }
-        json.refuse_unread_windows(spec.max_context)?;
+        let json = JsonConfig::new(keys, self.defaults)?;
+        let spec = (self.from_config)(&json.decoder(self.model_type, layout)?, &json)?;
+        check(&spec)?;
+        json.refuse_unread(spec.max_context)?;
         Ok(ModelSpec { unknown_keys: json.unknown_keys(), ..spec })
     }
 
-    pub fn spec_from_gguf(&self, metadata: &Metadata, tensors: &Tensors) -> Result<ModelSpec> {
+    pub fn describe_gguf(&self, metadata: &Metadata, tensors: &Tensors) -> Result<TextModel> {
         let gguf = GgufConfig { architecture: self.gguf_architecture, metadata, tensors };
-        (self.from_gguf)(&gguf.decoder(self.model_type)?, &gguf)
+        let layout = WeightLayout::of_gguf(tensors);
+        let spec = (self.from_gguf)(&gguf.decoder(self.model_type, &layout)?, &gguf)?;
+        check(&spec)?;
+        gguf.refuse_unread()?;
+        Ok(TextModel { spec, discarded_prefixes: layout.discarded_prefixes() })
     }
+}
+
+/// Checks the settings that many families pass straight into their spec.
+fn check(spec: &ModelSpec) -> Result<()> {
+    for window in spec.attentions().filter_map(|attention| attention.sliding_window) {
+        within("sliding_window", window, usize::MAX)?;
+    }
+    if let Some(cap) = spec.logits_cap {
+        positive("final_logit_softcapping", cap)?;
+    }
+    Ok(())
 }

@@ -2,11 +2,15 @@
 //! built from the parts in this file.
 
 use despina_tensor::Result;
+use serde_json::Value;
 
-use super::family::Family;
+use super::{family::Family, mixtral};
 use crate::{
-    config::{DecoderConfig, Defaults, JsonConfig, WeightName},
-    spec::{Attention, FeedForward, GatedMlp, LayerSpec, Mixer, ModelSpec, RowOrder},
+    config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, WeightName},
+    spec::{
+        Attention, FeedForward, GatedMlp, KvProjections, KvSource, LayerSpec, Mixer, ModelSpec,
+        Projection, Rope, RowOrder,
+    },
 };
 
 pub const LLAMA: Family = Family {
@@ -15,27 +19,38 @@ pub const LLAMA: Family = Family {
     gguf_architecture: "llama",
     upstreamed_module: None,
     defaults: Defaults {
-        max_position_embeddings: 2048,
+        vocab_size: None,
+        hidden_size: None,
+        intermediate_size: None,
+        num_hidden_layers: None,
+        num_attention_heads: None,
         num_key_value_heads: None,
         head_dim: None,
+        max_position_embeddings: 2048,
         rms_norm_eps: 1e-6,
-        rope_theta: 10_000.0,
         tie_word_embeddings: false,
+        rope_theta: 10_000.0,
+        partial_rotary_factor: 1.0,
+        rope_parameters: || Value::Null,
+        has_rope_by_layer_type: false,
+        aliases: &[],
     },
     from_config: |config, json| build(config, Biases::from_config(json)?),
-    from_gguf: |config, _| build(config, Biases::NONE),
+    from_gguf,
 };
 
-const EMBED_TOKENS: WeightName = ["model.embed_tokens", "token_embd"];
-const FINAL_NORM: WeightName = ["model.norm", "output_norm"];
-const LM_HEAD: WeightName = ["lm_head", "output"];
+const EMBED_TOKENS: WeightName = ["embed_tokens", "token_embd"];
+const FINAL_NORM: WeightName = ["norm", "output_norm"];
 const INPUT_LAYERNORM: WeightName = ["input_layernorm", "attn_norm"];
 const POST_ATTENTION_LAYERNORM: WeightName = ["post_attention_layernorm", "ffn_norm"];
-const Q_PROJ: WeightName = ["self_attn.q_proj", "attn_q"];
-const K_PROJ: WeightName = ["self_attn.k_proj", "attn_k"];
-const V_PROJ: WeightName = ["self_attn.v_proj", "attn_v"];
+/// The name that later architectures have in GGUF for the norm after attention.
+pub const POST_ATTENTION_NORM: WeightName = ["post_attention_layernorm", "post_attention_norm"];
+pub const Q_PROJ: WeightName = ["self_attn.q_proj", "attn_q"];
+pub const K_PROJ: WeightName = ["self_attn.k_proj", "attn_k"];
+pub const V_PROJ: WeightName = ["self_attn.v_proj", "attn_v"];
+pub const QKV_PROJ: WeightName = ["self_attn.qkv_proj", "attn_qkv"];
 pub const O_PROJ: WeightName = ["self_attn.o_proj", "attn_output"];
-const GATE_PROJ: WeightName = ["mlp.gate_proj", "ffn_gate"];
+pub const GATE_PROJ: WeightName = ["mlp.gate_proj", "ffn_gate"];
 const UP_PROJ: WeightName = ["mlp.up_proj", "ffn_up"];
 pub const DOWN_PROJ: WeightName = ["mlp.down_proj", "ffn_down"];
 
@@ -50,9 +65,21 @@ pub struct Biases {
 impl Biases {
     pub const NONE: Self = Self { qkv: false, o_proj: false, mlp: false };
 
+    /// Puts a bias on all four projections of attention, or on none.
+    pub fn of_attention(bias: bool) -> Self {
+        Self { qkv: bias, o_proj: bias, mlp: false }
+    }
+
     pub fn from_config(json: &JsonConfig) -> Result<Self> {
-        let attention_bias = json.flag("attention_bias")?;
-        Ok(Self { qkv: attention_bias, o_proj: attention_bias, mlp: json.flag("mlp_bias")? })
+        Ok(Self { mlp: json.flag("mlp_bias")?, ..Self::of_attention(json.flag("attention_bias")?) })
+    }
+}
+
+/// GGUF files also give this architecture's name to Mixtral.
+fn from_gguf(config: &DecoderConfig, gguf: &GgufConfig<'_>) -> Result<ModelSpec> {
+    match gguf.nonzero::<usize>("expert_count")? {
+        Some(_) => (mixtral::MIXTRAL.from_gguf)(config, gguf),
+        None => build(config, Biases::NONE),
     }
 }
 
@@ -68,19 +95,21 @@ pub fn model(
     config: &DecoderConfig,
     build_layer: impl Fn(usize) -> Result<LayerSpec>,
 ) -> Result<ModelSpec> {
-    let &DecoderConfig { vocab_size, hidden_size, .. } = config;
-    let table = |name| config.linear(config.weight(name), hidden_size, vocab_size, false);
+    let &DecoderConfig { vocab_size, hidden_size, layout, .. } = config;
+    let table = |name, bias| Projection::new(name, hidden_size, vocab_size, bias);
     Ok(ModelSpec {
         model_type: config.model_type,
         vocab_size,
         hidden_size,
         max_context: config.rope.max_context(),
-        embed_tokens: table(EMBED_TOKENS),
+        embed_tokens: table(layout.name(EMBED_TOKENS), false),
         embedding_scale: 1.0,
+        per_layer_embeddings: None,
         layers: (0..config.num_hidden_layers).map(build_layer).collect::<Result<_>>()?,
-        final_norm: config.rms_norm(config.weight(FINAL_NORM), hidden_size),
-        lm_head: table(LM_HEAD),
+        final_norm: config.rms_norm(&layout.name(FINAL_NORM), hidden_size),
+        lm_head: table(layout.head_name().to_owned(), config.is_gguf()),
         logits_scale: 1.0,
+        logits_cap: None,
         tie_word_embeddings: config.tie_word_embeddings,
         unknown_keys: Vec::new(),
     })
@@ -90,55 +119,98 @@ pub fn model(
 pub fn decoder_layer(
     config: &DecoderConfig,
     layer: usize,
-    attention: Attention,
-    mlp: GatedMlp,
+    mixer: impl Into<Mixer>,
+    feed_forward: impl Into<FeedForward>,
 ) -> LayerSpec {
-    let norm = |name| config.rms_norm(config.layer_weight(layer, name), config.hidden_size);
     LayerSpec {
-        mixer_norm: norm(INPUT_LAYERNORM),
-        mixer: Mixer::Attention(attention),
-        feed_forward_norm: norm(POST_ATTENTION_LAYERNORM),
-        feed_forward: FeedForward::Dense(mlp),
+        mixer_norm: config.hidden_norm(layer, INPUT_LAYERNORM),
+        mixer: mixer.into(),
+        post_mixer_norm: None,
+        feed_forward_norm: config.hidden_norm(layer, POST_ATTENTION_LAYERNORM),
+        feed_forward: feed_forward.into(),
+        post_feed_forward_norm: None,
         residual_scale: 1.0,
+        per_layer_input: None,
+        output_scale: None,
     }
 }
 
 /// Describes `LlamaAttention`.
 pub fn attention(config: &DecoderConfig, layer: usize, biases: Biases) -> Result<Attention> {
+    let qkv = qkv_projections(config, layer, config.heads.query_size(), biases);
+    Ok(attention_from(config, layer, qkv, biases, config.rope.full()?))
+}
+
+/// Describes the projections of the queries, the keys and the values. llama.cpp's converter can be
+/// asked to store them as one matrix.
+pub fn qkv_projections(
+    config: &DecoderConfig,
+    layer: usize,
+    query_size: usize,
+    biases: Biases,
+) -> [Projection; 3] {
+    let linear = |name, size| config.linear(layer, name, config.hidden_size, size, biases.qkv);
+    let kv_size = config.heads.kv_size();
+    if config.is_gguf() && config.layout.has_module(layer, QKV_PROJ) {
+        return linear(QKV_PROJ, query_size + 2 * kv_size).split([query_size, kv_size, kv_size]);
+    }
+    [linear(Q_PROJ, query_size), linear(K_PROJ, kv_size), linear(V_PROJ, kv_size)]
+}
+
+/// Describes `LlamaAttention` with a family's own projections and RoPE.
+pub fn attention_from(
+    config: &DecoderConfig,
+    layer: usize,
+    [q_proj, k_proj, v_proj]: [Projection; 3],
+    biases: Biases,
+    rope: Rope,
+) -> Attention {
     let &DecoderConfig { hidden_size, heads, .. } = config;
-    let name = |weight| config.layer_weight(layer, weight);
-    Ok(Attention {
+    Attention {
         heads,
-        q_proj: config.linear(name(Q_PROJ), hidden_size, heads.query_size(), biases.qkv),
-        k_proj: config.linear(name(K_PROJ), hidden_size, heads.kv_size(), biases.qkv),
-        v_proj: config.linear(name(V_PROJ), hidden_size, heads.kv_size(), biases.qkv),
-        o_proj: config.linear(name(O_PROJ), heads.query_size(), hidden_size, biases.o_proj),
+        q_proj,
         q_norm: None,
-        k_norm: None,
-        rope: Some(config.rope.full()?),
+        kv: KvSource::Own(Box::new(KvProjections { k_proj, v_proj, k_norm: None, v_norm: None })),
+        rope: Some(rope),
         scale: heads.default_scale(),
+        position_scale: None,
         sliding_window: None,
-    })
+        sinks: None,
+        output_gate: None,
+        o_proj: config.linear(layer, O_PROJ, heads.query_size(), hidden_size, biases.o_proj),
+    }
 }
 
 /// Describes `LlamaMLP`.
 pub fn mlp(config: &DecoderConfig, layer: usize, biases: Biases) -> GatedMlp {
-    let &DecoderConfig { hidden_size, intermediate_size, .. } = config;
-    let name = |weight| config.layer_weight(layer, weight);
+    let names = [GATE_PROJ, UP_PROJ, DOWN_PROJ];
+    named_mlp(config, layer, names, config.intermediate_size, biases.mlp)
+}
+
+/// Describes `LlamaMLP` with another inner size, or with other names for its three projections.
+pub fn named_mlp(
+    config: &DecoderConfig,
+    layer: usize,
+    [gate, up, down]: [WeightName; 3],
+    size: usize,
+    bias: bool,
+) -> GatedMlp {
+    let &DecoderConfig { hidden_size, activation, .. } = config;
     GatedMlp {
-        gate_proj: config.linear(name(GATE_PROJ), hidden_size, intermediate_size, biases.mlp),
-        up_proj: config.linear(name(UP_PROJ), hidden_size, intermediate_size, biases.mlp),
-        down_proj: config.linear(name(DOWN_PROJ), intermediate_size, hidden_size, biases.mlp),
+        gate_proj: config.linear(layer, gate, hidden_size, size, bias),
+        up_proj: config.linear(layer, up, hidden_size, size, bias),
+        down_proj: config.linear(layer, down, size, hidden_size, bias),
+        activation,
     }
 }
 
 /// States that a GGUF file has the rows of the query and key matrices permuted. llama.cpp's
 /// converter does that for each class that it derives from its `LlamaModel`.
 pub fn permuted_in_gguf(config: &DecoderConfig, mut attention: Attention) -> Attention {
-    if config.is_gguf() {
+    if let (true, KvSource::Own(kv)) = (config.is_gguf(), &mut attention.kv) {
         let row_order = RowOrder::InterleavedHalves { head_dim: attention.heads.head_dim };
         attention.q_proj.row_order = row_order;
-        attention.k_proj.row_order = row_order;
+        kv.k_proj.row_order = row_order;
     }
     attention
 }

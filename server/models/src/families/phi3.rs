@@ -5,7 +5,7 @@ use despina_tensor::{Error, Quoted, Result};
 
 use super::{
     family::Family,
-    llama::{self, DOWN_PROJ, LLAMA, O_PROJ},
+    llama::{self, Biases, DOWN_PROJ, LLAMA, QKV_PROJ},
 };
 use crate::{
     config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, RopeConfig, WeightName},
@@ -22,7 +22,6 @@ pub const PHI3: Family = Family {
     from_gguf,
 };
 
-const QKV_PROJ: WeightName = ["self_attn.qkv_proj", "attn_qkv"];
 const GATE_UP_PROJ: WeightName = ["mlp.gate_up_proj", "ffn_up"];
 
 fn from_config(config: &DecoderConfig, json: &JsonConfig) -> Result<ModelSpec> {
@@ -71,28 +70,15 @@ fn from_gguf(config: &DecoderConfig, gguf: &GgufConfig<'_>) -> Result<ModelSpec>
 fn build(config: &DecoderConfig, rope: &Rope, sliding_window: Option<usize>) -> Result<ModelSpec> {
     let &DecoderConfig { hidden_size, intermediate_size, heads, .. } = config;
     llama::model(config, |layer| {
-        let linear = |name, inputs, outputs| {
-            config.linear(config.layer_weight(layer, name), inputs, outputs, false)
-        };
+        let linear = |name, inputs, outputs| config.linear(layer, name, inputs, outputs, false);
         let qkv_sizes = [heads.query_size(), heads.kv_size(), heads.kv_size()];
-        let qkv_proj = linear(QKV_PROJ, hidden_size, qkv_sizes.iter().sum());
-        let [q_proj, k_proj, v_proj] = qkv_proj.split(qkv_sizes);
-        let attention = Attention {
-            heads,
-            q_proj,
-            k_proj,
-            v_proj,
-            o_proj: linear(O_PROJ, heads.query_size(), hidden_size),
-            q_norm: None,
-            k_norm: None,
-            rope: Some(rope.clone()),
-            scale: heads.default_scale(),
-            sliding_window,
-        };
+        let qkv = linear(QKV_PROJ, hidden_size, qkv_sizes.iter().sum()).split(qkv_sizes);
+        let attention = llama::attention_from(config, layer, qkv, Biases::NONE, rope.clone());
+        let attention = Attention { sliding_window, ..attention };
         let gate_up_proj = linear(GATE_UP_PROJ, hidden_size, 2 * intermediate_size);
         let [gate_proj, up_proj] = gate_up_proj.split([intermediate_size; 2]);
         let down_proj = linear(DOWN_PROJ, intermediate_size, hidden_size);
-        let mlp = GatedMlp { gate_proj, up_proj, down_proj };
+        let mlp = GatedMlp { gate_proj, up_proj, down_proj, activation: config.activation };
         Ok(llama::decoder_layer(config, layer, attention, mlp))
     })
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     config::{DecoderConfig, Defaults, JsonConfig, WeightName},
-    spec::{Attention, ModelSpec},
+    spec::{Attention, KvSource, ModelSpec},
 };
 
 pub const QWEN3: Family = Family {
@@ -23,24 +23,34 @@ pub const QWEN3: Family = Family {
     from_gguf: |config, _| build(config, Biases::NONE, &vec![None; config.num_hidden_layers]),
 };
 
-const Q_NORM: WeightName = ["self_attn.q_norm", "attn_q_norm"];
-const K_NORM: WeightName = ["self_attn.k_norm", "attn_k_norm"];
+/// The names of the norm on each query head, and of that on each key head.
+pub const QK_NORMS: [WeightName; 2] =
+    [["self_attn.q_norm", "attn_q_norm"], ["self_attn.k_norm", "attn_k_norm"]];
 
 fn from_config(config: &DecoderConfig, json: &JsonConfig) -> Result<ModelSpec> {
-    let attention_bias = json.flag("attention_bias")?;
-    let biases = Biases { qkv: attention_bias, o_proj: attention_bias, mlp: false };
+    let biases = Biases::of_attention(json.flag("attention_bias")?);
     build(config, biases, &qwen2::sliding_windows(config, json)?)
 }
 
 fn build(config: &DecoderConfig, biases: Biases, windows: &[Option<usize>]) -> Result<ModelSpec> {
     llama::model(config, |layer| {
-        let norm = |name| config.rms_norm(config.layer_weight(layer, name), config.heads.head_dim);
-        let attention = Attention {
-            q_norm: Some(norm(Q_NORM)),
-            k_norm: Some(norm(K_NORM)),
-            sliding_window: windows[layer],
-            ..llama::attention(config, layer, biases)?
-        };
+        let mut attention = llama::attention(config, layer, biases)?;
+        add_qk_norms(config, layer, QK_NORMS, &mut attention);
+        attention.sliding_window = windows[layer];
         Ok(llama::decoder_layer(config, layer, attention, llama::mlp(config, layer, biases)))
     })
+}
+
+/// Gives `attention` a norm on each query head and on each key head.
+pub fn add_qk_norms(
+    config: &DecoderConfig,
+    layer: usize,
+    [q_norm, k_norm]: [WeightName; 2],
+    attention: &mut Attention,
+) {
+    let norm = |name| config.rms_norm(&config.layout.name_in(layer, name), config.heads.head_dim);
+    attention.q_norm = Some(norm(q_norm));
+    if let KvSource::Own(kv) = &mut attention.kv {
+        kv.k_norm = Some(norm(k_norm));
+    }
 }

@@ -9,7 +9,6 @@ use super::{
 };
 use crate::{
     config::{DecoderConfig, Defaults, GgufConfig, JsonConfig},
-    limits::within,
     spec::ModelSpec,
 };
 
@@ -37,12 +36,12 @@ fn from_config(config: &DecoderConfig, json: &JsonConfig) -> Result<ModelSpec> {
     // Despite its name, `no_rope_layers` holds 1 for each layer that has RoPE.
     let flags: Option<Vec<u8>> = json.get("no_rope_layers")?;
     let listed = flags.map(|flags| flags.iter().map(|&flag| flag != 0).collect());
-    let use_rope = layers_with_rope("no_rope_layers", listed, interval, layers)?;
+    let use_rope = layers_with_rope("no_rope_layers", listed, interval, config)?;
     let slides = json.flag("use_sliding_window")?;
     let window = json.get("sliding_window")?;
     let windows = json.sliding_windows(layers, window, |layer| slides && !use_rope[layer])?;
     // The published config has this key of Qwen2's, which SmolLM3's code does not read.
-    json.keys.ignore(|key| key == "max_window_layers");
+    json.ignore(&["max_window_layers"]);
     build(config, Biases::from_config(json)?, &use_rope, &windows)
 }
 
@@ -50,7 +49,7 @@ fn from_config(config: &DecoderConfig, json: &JsonConfig) -> Result<ModelSpec> {
 fn from_gguf(config: &DecoderConfig, gguf: &GgufConfig<'_>) -> Result<ModelSpec> {
     const PATTERN: &str = "attention.rope_pattern";
     let layers = config.num_hidden_layers;
-    let use_rope = layers_with_rope(PATTERN, gguf.get(PATTERN)?, NO_ROPE_LAYER_INTERVAL, layers)?;
+    let use_rope = layers_with_rope(PATTERN, gguf.get(PATTERN)?, NO_ROPE_LAYER_INTERVAL, config)?;
     build(config, Biases::NONE, &use_rope, &vec![None; layers])
 }
 
@@ -60,18 +59,16 @@ fn layers_with_rope(
     key: &str,
     listed: Option<Vec<bool>>,
     interval: usize,
-    layers: usize,
+    config: &DecoderConfig,
 ) -> Result<Vec<bool>> {
+    let layers = config.num_hidden_layers;
     match listed {
         Some(flags) if flags.len() >= layers => Ok(flags),
         Some(flags) => Err(Error::invalid(format!(
             "'{key}' has {} entries, but num_hidden_layers is {layers}",
             flags.len()
         ))),
-        None => {
-            within("no_rope_layer_interval", interval, usize::MAX)?;
-            Ok((1..=layers).map(|number| !number.is_multiple_of(interval)).collect())
-        }
+        None => config.all_but_every("no_rope_layer_interval", interval),
     }
 }
 

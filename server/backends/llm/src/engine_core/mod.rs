@@ -147,6 +147,8 @@ impl EngineCore {
 
         // This comes before the responses, so that a caller never sees metrics that trail its answer.
         self.update_sequences();
+        // A checkpoint is cached only after its step.
+        self.publish_kv_events();
         self.send_responses(ended);
         !scheduled.is_empty() || has_guided_outputs
     }
@@ -208,7 +210,8 @@ impl EngineCore {
 
     /// Spends what is left of the token budget on draft tokens. Returns how many were added.
     fn speculate(&mut self, scheduled: &[usize]) -> usize {
-        let mut budget = self.cost_model.budget(self.scheduler.scheduled_tokens);
+        let budget = self.cost_model.budget(self.scheduler.scheduled_tokens);
+        let mut budget = budget.repeating_drafts(!self.engine.keeps_drafts());
         let spare_tokens = self.scheduler.spare_tokens();
         let mut draft_count = 0;
         for (chunk, &index) in scheduled.iter().enumerate() {

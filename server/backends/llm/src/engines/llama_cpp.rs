@@ -3,7 +3,7 @@
 use std::{path::Path, sync::Arc};
 
 use despina_core::config::ConfigDraft;
-use despina_engine::{MemoryReservation, PAGE_TOKENS};
+use despina_engine::{KvGeometry, MemoryReservation, PAGE_TOKENS};
 use despina_llama::{Footprint, Gpu, LlamaCpp, LlamaCppOptions, MAX_SEQUENCES, ModelHeader};
 use despina_models::Metadata;
 use despina_proto::model_instance_group::Kind;
@@ -92,8 +92,9 @@ impl<'a> LlamaCppModel<'a> {
         let footprint = Footprint::estimate(&self.metadata)?;
         let max_default_bytes = self.max_default_kv_bytes();
         let page_bytes = (footprint.token_bytes * PAGE_TOKENS).max(1);
-        let demand = KvDemand { max_context: header.max_context(), page_bytes };
-        let KvBudget { pages, context } =
+        let geometry = &KvGeometry::plain(page_bytes);
+        let demand = KvDemand { max_context: header.max_context(), geometry };
+        let KvBudget { pages, context, .. } =
             KvBudget::new(demand, max_default_bytes, settings, draft)?;
         let state_bytes =
             settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(max_default_bytes));
@@ -136,6 +137,8 @@ impl<'a> LlamaCppModel<'a> {
                 // The engine has one slot more than it runs sequences.
                 kv_bytes: cell_bytes + (max_sequences + 1) * footprint.sequence_bytes,
                 kv_tokens: options.cells,
+                kv_slots: options.cells,
+                blocks_to_resume: None,
                 sequences: max_sequences.min(options.sequences),
             })
         };

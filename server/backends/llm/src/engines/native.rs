@@ -2,7 +2,7 @@
 
 use despina_core::config::ConfigDraft;
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
-use despina_engine::{KvLayout, PAGE_TOKENS, PagedEngine, Program};
+use despina_engine::{PAGE_TOKENS, PagedEngine, Program};
 use despina_models::Checkpoint;
 use despina_tensor::Result;
 use despina_text::{Language, LanguageParts, ModelIdentity};
@@ -23,11 +23,12 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<Prepa
     parts.warnings.extend(checkpoint.metadata.as_ref().and_then(gguf::unknown_keys));
 
     let kv_format = settings.kv_cache_dtype;
-    let page_bytes = CpuExecutor::page_bytes_for(&KvLayout::new(spec, kv_format));
-    let demand = KvDemand { max_context: spec.max_context, page_bytes };
+    let geometry = CpuExecutor::kv_geometry_for(&Program::lower(spec, kv_format).kv_layout);
+    let demand = KvDemand { max_context: spec.max_context, geometry: &geometry };
     let weight_bytes = checkpoint.estimated_bytes(settings.quantize);
     let max_default_bytes = kv_budget::max_default_host_bytes(weight_bytes);
-    let KvBudget { pages, context } = KvBudget::new(demand, max_default_bytes, settings, draft)?;
+    let KvBudget { pages, context, tokens } =
+        KvBudget::new(demand, max_default_bytes, settings, draft)?;
     let language = language::finish(parts, files, spec.vocab_size, context, draft)?;
     let language = Language { long_rope_after: spec.long_rope_after(), ..language };
 
@@ -39,9 +40,13 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<Prepa
     };
     let sequences = settings.max_num_seqs;
     let shares_pages = settings.enable_prefix_caching;
-    let estimated_bytes = weight_bytes + pages * page_bytes;
+    let chunk_tokens = settings.max_num_batched_tokens;
+    let kv_bytes = pages * geometry.page_bytes;
+    let estimated_bytes = weight_bytes + kv_bytes;
     let load = move || {
         let model = checkpoint.resolve()?;
+        // Reading a large tokenizer has left as much freed memory behind as a small model takes.
+        despina_core::return_memory();
         let program = Program::lower(&model.spec, kv_format);
         let executor = CpuExecutor::load(program, &model.tensors, &options)?;
         let fingerprint =
@@ -54,9 +59,17 @@ pub fn prepare(setup: &EngineSetup<'_>, draft: &mut ConfigDraft) -> Result<Prepa
                 options.isa.name()
             ),
             weight_bytes: executor.weight_bytes(),
-            engine: Box::new(PagedEngine::new(executor)),
-            kv_bytes: pages * page_bytes,
-            kv_tokens: pages * PAGE_TOKENS,
+            engine: {
+                let mut engine = PagedEngine::new(executor, chunk_tokens);
+                if !shares_pages {
+                    engine.evict_early();
+                }
+                Box::new(engine)
+            },
+            kv_bytes,
+            kv_tokens: tokens,
+            kv_slots: pages * PAGE_TOKENS,
+            blocks_to_resume: geometry.blocks_to_resume(),
             sequences,
             reservation: None,
             fingerprint: fingerprint.filter(|_| shares_pages),

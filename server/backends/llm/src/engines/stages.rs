@@ -1,5 +1,7 @@
 //! The stages that a model goes through on any engine: it is set up, then prepared, then loaded.
 
+use std::num::NonZeroUsize;
+
 use despina_core::config::ConfigDraft;
 use despina_cpu::Isa;
 use despina_engine::{Engine, MemoryReservation};
@@ -42,7 +44,12 @@ pub struct LoadedEngine {
     pub description: String,
     pub weight_bytes: usize,
     pub kv_bytes: usize,
+    /// The number of tokens that KV memory has room for, as people are told it.
     pub kv_tokens: usize,
+    /// The size of KV memory, in the unit of [`Engine::slots_to_run`].
+    pub kv_slots: usize,
+    /// See [`KvGeometry::blocks_to_resume`](despina_engine::KvGeometry::blocks_to_resume).
+    pub blocks_to_resume: Option<NonZeroUsize>,
     /// The most sequences that can run at once.
     pub sequences: usize,
     /// What another process must match to exchange KV pages with this one, or `None` if the pages

@@ -160,7 +160,7 @@ impl<T> Scheduler<T> {
         let next = &self.waiting[index];
         let kept_per_group = GroupCounts::of(&self.running).count(next.group) + 1;
         let free_share = 1.0 - engine.kv_usage();
-        let mut free_tokens = (free_share * self.limits.kv_tokens as f64).ceil() as usize;
+        let mut free_slots = (free_share * self.limits.kv_slots as f64).ceil() as usize;
         let mut groups = HashMap::new();
         for sequence in &self.running {
             let Some(group) = sequence.group else { continue };
@@ -168,12 +168,16 @@ impl<T> Scheduler<T> {
             *count += 1;
             if *count > kept_per_group {
                 // The pages that it shares with the oldest of its group would stay in use.
-                let shared_tokens = sequence.common_prefix(oldest, sequence.shareable_tokens);
-                let pages = sequence.tokens.len().div_ceil(PAGE_TOKENS);
-                free_tokens += (pages - shared_tokens / PAGE_TOKENS) * PAGE_TOKENS;
+                let computed_by_both = sequence.computed_tokens.min(oldest.computed_tokens);
+                let shared_tokens = sequence.common_prefix(oldest, computed_by_both);
+                // A window's pages are shared for a short while only.
+                let slots = engine.slots_to_run(sequence.tokens.len());
+                let shared_slots = shared_tokens / PAGE_TOKENS * PAGE_TOKENS;
+                free_slots += slots.checked_sub(shared_slots).unwrap_or(slots);
             }
         }
         let prefixes = self.running.iter().map(|other| next.common_prefix(other, next.logits_from));
-        next.tokens.len() - prefixes.max().unwrap_or(0) <= free_tokens
+        let own_tokens = next.tokens.len() - prefixes.max().unwrap_or(0);
+        own_tokens.min(engine.slots_to_run(own_tokens)) <= free_slots
     }
 }

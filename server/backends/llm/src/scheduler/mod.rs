@@ -29,8 +29,8 @@ pub struct SchedulerLimits {
     pub sequences: usize,
     /// The number of tokens that a step aims to compute at most (`max_num_batched_tokens`).
     pub token_budget: usize,
-    /// The number of tokens that the engine's KV memory holds.
-    pub kv_tokens: usize,
+    /// The size of the engine's KV memory, in the unit of [`Engine::slots_to_run`].
+    pub kv_slots: usize,
 }
 
 /// A continuous-batching scheduler for one engine.
@@ -124,17 +124,20 @@ impl<T> Scheduler<T> {
         let is_short_of_memory = self.grow_running(engine) || self.rebalance_groups(engine);
 
         // Each decoding sequence gets its one token.
-        let is_decoding = |&index: &usize| self.running[index].uncomputed_tokens() == 1;
-        let mut scheduled: Vec<_> = (0..self.running.len()).filter(is_decoding).collect();
-        for &index in &scheduled {
-            self.schedule_chunk(engine, index, 1);
+        let mut scheduled = Vec::new();
+        for index in 0..self.running.len() {
+            if self.running[index].is_decoding()
+                && self.schedule_chunk(engine, index, usize::MAX) > 0
+            {
+                scheduled.push(index);
+            }
         }
 
         // Prompts get the rest of the budget, and at least a quarter, so that they make progress
         // however many sequences are decoding.
         let token_budget = self.limits.token_budget;
         let mut tokens_left =
-            token_budget.saturating_sub(scheduled.len()).max(token_budget.div_ceil(4));
+            token_budget.saturating_sub(self.scheduled_tokens).max(token_budget.div_ceil(4));
         let mut has_long_prompt = false;
         let mut index = 0;
         while tokens_left > 0 {
@@ -146,12 +149,15 @@ impl<T> Scheduler<T> {
             // A long prompt leaves a quarter of the tokens to the prompts behind it, and a second
             // long one gives way to a short one. So no short prompt is held up for long.
             let gives_way = is_long && has_long_prompt && self.has_short_prompt_after(index);
-            if uncomputed_tokens > 0 && !gives_way {
+            if uncomputed_tokens > 0 && !gives_way && !scheduled.contains(&index) {
                 let is_last = index + 1 == self.running.len() && self.waiting.is_empty();
                 let held_back = if is_long && !is_last { tokens_left / 4 } else { 0 };
-                tokens_left -= self.schedule_chunk(engine, index, tokens_left - held_back);
-                scheduled.push(index);
-                has_long_prompt |= is_long;
+                let length = self.schedule_chunk(engine, index, tokens_left - held_back);
+                if length > 0 {
+                    tokens_left -= length;
+                    scheduled.push(index);
+                    has_long_prompt |= is_long;
+                }
             }
             index += 1;
         }
@@ -178,7 +184,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Adds a chunk of the running sequence at `index` to the step, after skipping what the prefix
-    /// cache has. Returns the chunk's length, which is from 1 to `max_tokens`.
+    /// cache has. Returns the chunk's length, which is at most `max_tokens`. If it is 0, the sequence
+    /// waits for another that is computing its prefix, and no chunk was added.
     fn schedule_chunk(
         &mut self,
         engine: &mut dyn Engine,
@@ -189,8 +196,16 @@ impl<T> Scheduler<T> {
         let handle = sequence.handle.expect("a running sequence has been admitted");
         let logits_from = sequence.logits_from;
         let start = engine.reuse_prefix(handle, sequence.prompt().prefix(logits_from));
-        let end = sequence.tokens.len().min(start + max_tokens).min(logits_from + MAX_LOGIT_ROWS);
-        engine.add_chunk(handle, sequence.prompt().prefix(end), logits_from);
+        let max_tokens = max_tokens.min(engine.max_chunk_tokens(handle));
+        let end = sequence
+            .tokens
+            .len()
+            .min(logits_from + MAX_LOGIT_ROWS)
+            .min(start.saturating_add(max_tokens));
+        if end > start {
+            engine.add_chunk(handle, sequence.prompt().prefix(end), logits_from);
+            sequence.unkept_drafts = 0;
+        }
         sequence.reused_tokens += start - sequence.computed_tokens;
         sequence.computed_tokens = end;
         sequence.logits_from = logits_from.max(end);

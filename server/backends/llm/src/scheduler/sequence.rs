@@ -28,14 +28,14 @@ pub struct ScheduledSequence<T> {
     pub(super) arrival: u64,
     /// The first position whose logits are still wanted. It cannot come from the prefix cache.
     pub(super) logits_from: usize,
-    /// The number of the prompt's tokens that the sequence may share with others.
-    pub(super) shareable_tokens: usize,
     /// The scheduler's count of departures when it last pre-empted others for this sequence in vain.
     pub(super) preempted_in_vain_at: Option<u64>,
     /// The engine's name for the sequence, while it is running.
     pub(super) handle: Option<SequenceHandle>,
     /// The number of tokens that are computed, or that the scheduled step will compute.
     pub(super) computed_tokens: usize,
+    /// The number of accepted draft tokens that the engine has not kept, and must compute again.
+    pub(super) unkept_drafts: usize,
     /// Whether the sequence has grown past `long_rope_after` while it was running, so that all
     /// that it has computed is of no more use.
     pub(super) has_stale_keys: bool,
@@ -57,10 +57,10 @@ impl<T> ScheduledSequence<T> {
             long_rope_after: None,
             arrival: 0,
             logits_from,
-            shareable_tokens: logits_from,
             preempted_in_vain_at: None,
             handle: None,
             computed_tokens: 0,
+            unkept_drafts: 0,
             has_stale_keys: false,
             salt,
         }
@@ -90,9 +90,13 @@ impl<T> ScheduledSequence<T> {
             && self.tokens.get(position) == Some(&token)
         {
             self.draft_count -= 1;
-            self.computed_tokens = position + 1;
             self.logits_from = position + 1;
-            engine.accept_draft(handle, self.prompt().prefix(position + 1));
+            if engine.keeps_drafts() {
+                self.computed_tokens = position + 1;
+                engine.accept_draft(handle, self.prompt().prefix(position + 1));
+            } else {
+                self.unkept_drafts += 1;
+            }
             return true;
         }
         self.tokens.truncate(position);
@@ -112,9 +116,14 @@ impl<T> ScheduledSequence<T> {
         Prompt::new(&self.tokens, &self.salt).with_long_rope_after(self.long_rope_after)
     }
 
-    /// Returns the number of tokens that a step could compute now. It is 1 for a decoding sequence.
+    /// Returns the number of tokens that a step could compute now.
     pub(super) fn uncomputed_tokens(&self) -> usize {
         if self.is_sampling { 0 } else { self.tokens.len() - self.computed_tokens }
+    }
+
+    /// Returns whether the sequence lacks only its newest token, and any drafts just before that.
+    pub(super) fn is_decoding(&self) -> bool {
+        (1..=1 + self.unkept_drafts).contains(&self.uncomputed_tokens())
     }
 
     pub(super) fn can_be_admitted(&self) -> bool {
@@ -133,6 +142,7 @@ impl<T> ScheduledSequence<T> {
             engine.free(handle);
         }
         self.computed_tokens = 0;
+        self.unkept_drafts = 0;
         self.has_stale_keys = false;
     }
 }

@@ -20,6 +20,8 @@ pub struct SpeculationBudget {
     expected_tokens: f32,
     /// The step's cost, in units of one row.
     cost: f32,
+    /// Whether an accepted draft token takes a row of the next step too.
+    repeats_drafts: bool,
 }
 
 impl Default for StepCostModel {
@@ -49,19 +51,29 @@ impl StepCostModel {
 
     /// Returns the budget of a step that has so many rows before any draft token is added.
     pub fn budget(&self, rows: usize) -> SpeculationBudget {
-        SpeculationBudget { expected_tokens: rows as f32, cost: self.fixed_cost + rows as f32 }
+        SpeculationBudget {
+            expected_tokens: rows as f32,
+            cost: self.fixed_cost + rows as f32,
+            repeats_drafts: false,
+        }
     }
 }
 
 impl SpeculationBudget {
+    /// Makes the budget one for an engine that computes each accepted draft token again.
+    pub fn repeating_drafts(self, repeats_drafts: bool) -> Self {
+        Self { repeats_drafts, ..self }
+    }
+
     /// Counts a draft token that is accepted with this `probability`, if it is certain or clearly
     /// raises the step's tokens for each unit of time. Returns whether it was counted.
     pub fn try_add(&mut self, probability: f32) -> bool {
-        let threshold = (REQUIRED_GAIN * self.expected_tokens / self.cost).min(1.0);
+        let rows = if self.repeats_drafts { 1.0 + probability } else { 1.0 };
+        let threshold = (REQUIRED_GAIN * rows * self.expected_tokens / self.cost).min(1.0);
         let pays = probability >= threshold;
         if pays {
             self.expected_tokens += probability;
-            self.cost += 1.0;
+            self.cost += rows;
         }
         pays
     }

@@ -221,6 +221,9 @@ impl FleetRegistration {
             worker.context_length = report.context_length as usize;
             let has_cache = !report.kv_fingerprint.is_empty();
             selector.router.reset_cache(self.index, has_cache);
+            if has_cache {
+                selector.router.set_blocks_to_resume(report.blocks_to_resume as usize);
+            }
             self.fleet.worker_joined.notify_waiters();
         }
         let mut load = report.load.unwrap_or_default();

@@ -1,11 +1,17 @@
 //! The executor of a decoder's ops.
 
 mod attention;
+mod buffers;
+mod experts;
 mod kv_memory;
+mod kv_plan;
+mod latent;
 mod pass;
+mod recurrent;
+mod spans;
 mod weights;
 
-use despina_engine::{Batch, Executor, KvLayout, OnLogits, PageId, Program};
+use despina_engine::{Batch, Executor, KvGeometry, KvLayout, OnLogits, PageId, Program};
 use despina_models::{
     Quantization,
     files::{Tensors, WeightFormat},
@@ -13,9 +19,7 @@ use despina_models::{
 use despina_tensor::Result;
 
 use self::{
-    kv_memory::KvMemory,
-    pass::{Buffers, Pass},
-    weights::DecoderWeights,
+    buffers::Buffers, kv_memory::KvMemory, kv_plan::KvPlan, pass::Pass, weights::DecoderWeights,
 };
 use crate::{
     compute_pool::{ComputePool, catch_panic},
@@ -38,6 +42,7 @@ pub struct CpuExecutor {
     program: Program,
     weights: DecoderWeights,
     quantization: Option<Quantization>,
+    kv_plan: KvPlan,
     kv_memory: KvMemory,
     pool: ComputePool,
     buffers: Buffers,
@@ -49,9 +54,11 @@ impl CpuExecutor {
     pub fn load(program: Program, tensors: &Tensors, options: &CpuOptions) -> Result<Self> {
         let &CpuOptions { isa, threads, quantization, pages } = options;
         let mut pool = ComputePool::start(isa, threads)?;
+        let kv_plan = KvPlan::new(&program.kv_layout);
         Ok(Self {
             weights: DecoderWeights::load(&program, tensors, quantization, &mut pool.threads)?,
-            kv_memory: KvMemory::new(&program.kv_layout, pages)?,
+            kv_memory: KvMemory::new(&kv_plan, pages)?,
+            kv_plan,
             buffers: Buffers::new(&program),
             program,
             quantization,
@@ -59,9 +66,9 @@ impl CpuExecutor {
         })
     }
 
-    /// Returns the size that a page will have, so that pages can be budgeted before a model loads.
-    pub fn page_bytes_for(layout: &KvLayout) -> usize {
-        kv_memory::page_bytes(layout)
+    /// Returns how KV memory will be cut up, so that it can be budgeted before a model loads.
+    pub fn kv_geometry_for(layout: &KvLayout) -> KvGeometry {
+        KvPlan::new(layout).geometry
     }
 
     pub fn weight_bytes(&self) -> usize {
@@ -91,8 +98,8 @@ impl Executor for CpuExecutor {
     }
 
     fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()> {
-        let Self { program, weights, kv_memory, pool, buffers, .. } = self;
-        let pass = Pass { program, weights, kv_memory, pool, buffers, rows: batch.rows };
+        let Self { program, weights, kv_plan, kv_memory, pool, buffers, .. } = self;
+        let pass = Pass { program, weights, kv_plan, kv_memory, pool, buffers, rows: batch.rows };
         catch_panic(|| pass.run(on_logits))
     }
 
@@ -100,8 +107,8 @@ impl Executor for CpuExecutor {
         self.kv_memory.page_count()
     }
 
-    fn page_bytes(&self) -> usize {
-        self.kv_memory.page_bytes()
+    fn kv_geometry(&self) -> &KvGeometry {
+        &self.kv_plan.geometry
     }
 
     fn read_page(&self, page: PageId, bytes: &mut Vec<u8>) {

@@ -25,7 +25,7 @@ pub const MAX_TILE_QUERIES: usize = 6;
 /// One vector's values in memory.
 pub type Vector = [f32; LANES];
 
-/// One KV head's part of each page of a span. Past the end of a sequence, any page may stand.
+/// One KV head's part of each page of a span. Where no query attends, any page may stand.
 pub type KvSpan<'a> = [&'a [CacheLine]; SPAN_PAGES];
 
 /// One query's scores in a span, with a vector for each page.
@@ -79,6 +79,12 @@ pub fn merge(isa: Isa, total: &mut [Vector], next: &[Vector]) {
 pub fn finish(total: &[Vector], output: &mut [f32]) {
     let weight_sum = total[total.len() - 1][1];
     copy_scaled(output, total.as_flattened(), 1.0 / weight_sum);
+}
+
+/// Makes a partial cover one more key, which has this `score` and a value of zero.
+pub fn add_sink(total: &mut [Vector], score: f32) {
+    let [max, weight_sum, ..] = &mut total[total.len() - 1];
+    *weight_sum += (score - *max).exp();
 }
 
 /// Prefetches the whole of a span at once.
@@ -168,7 +174,11 @@ fn tile<S: Simd, E: KvElement, const R: usize>(
     prefetcher: &mut SpanPrefetcher<'_>,
 ) {
     let tokens = queries.iter().map(|query| query.keys.end).max().unwrap_or(0);
-    let pages = &pages[..tokens.div_ceil(PAGE_TOKENS)];
+    // A page that lies behind every query's window may have been released, and hold anything.
+    let first_key = queries.iter().map(|query| query.keys.start).min().unwrap_or(0);
+    let skipped = first_key / PAGE_TOKENS * PAGE_TOKENS;
+    let pages = &pages[skipped / PAGE_TOKENS..tokens.div_ceil(PAGE_TOKENS)];
+    let tokens = tokens - skipped;
     let mut scores = [[[0.0; LANES]; SPAN_PAGES]; R];
     for first in (0..pages.len()).step_by(if S::HAS_32_REGISTERS { 4 } else { 1 }) {
         if S::HAS_32_REGISTERS {
@@ -178,7 +188,8 @@ fn tile<S: Simd, E: KvElement, const R: usize>(
         }
     }
     for r in 0..R {
-        let max_and_sum = softmax_weights(s, &mut scores[r][..pages.len()], &queries[r].keys);
+        let keys = queries[r].keys.start - skipped..queries[r].keys.end - skipped;
+        let max_and_sum = softmax_weights(s, &mut scores[r][..pages.len()], &keys);
         partials[(r + 1) * length - 1][..2].copy_from_slice(&max_and_sum);
         if E::SCALE_LINES > 0 {
             // Each token's weight takes on the scale of its value.

@@ -1,6 +1,10 @@
 //! The operations on one row at a time, between the matrix products: norms, RoPE and activations.
 
-use despina_models::{encoder::EncoderActivation, files::BLOCK, spec::Rope};
+use despina_models::{
+    encoder::EncoderActivation,
+    files::BLOCK,
+    spec::{Activation, Rope},
+};
 
 use super::matmul::MatmulKernel;
 use crate::simd::{Isa, LANES, Simd, dispatch};
@@ -117,16 +121,59 @@ pub fn rope(isa: Isa, heads: &mut [f32], head_dim: usize, angles: &[f32], factor
     });
 }
 
-/// Replaces each gate with `silu(gate) * up`. Both slices hold whole vectors.
-pub fn swiglu(isa: Isa, gates: &mut [f32], ups: &[f32]) {
+/// Replaces each gate with its activation times its `up`. Both slices hold whole vectors.
+pub fn gate(isa: Isa, activation: Activation, gates: &mut [f32], ups: &[f32]) {
     let gates = gates.as_chunks_mut().0;
     dispatch!(isa, |s| {
         for (gates, ups) in gates.iter_mut().zip(ups.as_chunks().0) {
             let gate = s.load(gates);
-            let denominator = s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), gate)));
-            s.store(gates, s.mul(s.div(gate, denominator), s.load(ups)));
+            let up = s.load(ups);
+            let result = match activation {
+                Activation::Silu => s.mul(times_sigmoid(s, gate, gate), up),
+                Activation::Gelu => s.mul(gelu(s, gate), up),
+                Activation::TanhGelu => s.mul(tanh_gelu(s, gate), up),
+                Activation::ClampedSwiGlu { alpha, limit } => {
+                    let gate = s.min(s.splat(limit), gate);
+                    let up = s.max(s.splat(-limit), s.min(s.splat(limit), up));
+                    let activated = times_sigmoid(s, gate, s.mul(gate, s.splat(alpha)));
+                    s.mul(activated, s.add(up, s.splat(1.0)))
+                }
+            };
+            s.store(gates, result);
         }
     });
+}
+
+/// Multiplies each value by the sigmoid of its gate. Both slices hold whole vectors.
+pub fn scale_by_sigmoid(isa: Isa, values: &mut [f32], gates: &[f32]) {
+    let values = values.as_chunks_mut().0;
+    dispatch!(isa, |s| {
+        for (values, gates) in values.iter_mut().zip(gates.as_chunks().0) {
+            s.store(values, times_sigmoid(s, s.load(values), s.load(gates)));
+        }
+    });
+}
+
+/// Sets each result to `cap * tanh(value * factor / cap)`. Both slices hold whole vectors.
+pub fn copy_capped(isa: Isa, results: &mut [f32], values: &[f32], factor: f32, cap: f32) {
+    let results = results.as_chunks_mut().0;
+    dispatch!(isa, |s| {
+        for (results, values) in results.iter_mut().zip(values.as_chunks().0) {
+            // tanh(x) is 2 * sigmoid(2 * x) - 1.
+            let doubled = s.mul(s.load(values), s.splat(2.0 * factor / cap));
+            s.store(results, s.sub(times_sigmoid(s, s.splat(2.0 * cap), doubled), s.splat(cap)));
+        }
+    });
+}
+
+/// Returns `factor * sigmoid(x)`.
+#[inline(always)]
+pub(super) fn times_sigmoid<S: Simd>(s: S, factor: S::F, x: S::F) -> S::F {
+    s.div(factor, s.add(s.splat(1.0), exp(s, s.sub(s.splat(0.0), x))))
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }
 
 #[inline(always)]

@@ -4,6 +4,8 @@
 //! with a dimension in each lane. So neither of attention's products needs a sum across lanes. In 8
 //! bits, a line of the keys' scales and a line of the values' scales come before both, with a token
 //! in each lane.
+//!
+//! A page of latents has only the keys, in F16. A token's value is the beginning of its key.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use despina_engine::{KvFormat, PAGE_TOKENS};
@@ -13,7 +15,7 @@ use crate::simd::{CacheLine, Isa, LANES, Simd, dispatch};
 
 /// Names this layout in a model's fingerprint. Change it when a page's bytes change their order or
 /// their meaning.
-pub const LAYOUT_ID: &str = "cpu-kv-layout-2";
+pub const LAYOUT_ID: &str = "cpu-kv-layout-3";
 
 /// Returns the number of cache lines in one head's part of a page.
 pub fn lines(format: KvFormat, head_dim: usize) -> usize {
@@ -25,6 +27,50 @@ pub fn lines(format: KvFormat, head_dim: usize) -> usize {
     };
     let byte_size = (key_vectors + value_vectors) * LANES * element_bytes;
     scale_lines + byte_size.div_ceil(size_of::<CacheLine>())
+}
+
+/// Returns the number of cache lines in a page of latents whose keys have `key_dim` dimensions.
+pub fn latent_lines(key_dim: usize) -> usize {
+    (key_dim * size_of::<[f16; LANES]>()).div_ceil(size_of::<CacheLine>())
+}
+
+/// Returns the number of cache lines that [`expand_latents`] writes.
+pub fn expanded_lines(key_dim: usize, value_dim: usize) -> usize {
+    latent_lines(key_dim + PAGE_TOKENS * value_dim.div_ceil(LANES))
+}
+
+/// Writes the key of token number `token` of a page of latents.
+pub fn store_latent(isa: Isa, page: &mut [CacheLine], token: usize, key: &[f32]) {
+    let vectors = &mut cast_slice_mut::<_, [f16; LANES]>(page)[..key.len()];
+    dispatch!(isa, |s| {
+        for (index, vectors) in vectors.chunks_mut(LANES).enumerate() {
+            let mut part = [f16::ZERO; LANES];
+            f16::store(s, &mut part, s.load(&padded(key, index)));
+            for (vector, element) in vectors.iter_mut().zip(part) {
+                vector[token] = element;
+            }
+        }
+    });
+}
+
+/// Copies a page of latents to the layout that has keys and values.
+pub fn expand_latents(
+    page: &[CacheLine],
+    key_dim: usize,
+    value_dim: usize,
+    expanded: &mut [CacheLine],
+) {
+    let stored = &vectors::<f16>(page)[..key_dim];
+    let (keys, values) = cast_slice_mut::<_, [f16; LANES]>(expanded).split_at_mut(key_dim);
+    keys.copy_from_slice(stored);
+    let width = value_dim.div_ceil(LANES);
+    for (index, dims) in stored[..value_dim].chunks(LANES).enumerate() {
+        let mut square = [[f16::ZERO; LANES]; LANES];
+        square[..dims.len()].copy_from_slice(dims);
+        for token in 0..PAGE_TOKENS {
+            values[token * width + index] = std::array::from_fn(|dim| square[dim][token]);
+        }
+    }
 }
 
 /// The type in which one element of a key or a value is stored.
@@ -124,7 +170,7 @@ fn store_as<S: Simd, E: KvElement>(
 
 /// Returns vector number `index` of `values`, with zeros past their end.
 #[inline(always)]
-fn padded(values: &[f32], index: usize) -> [f32; LANES] {
+pub(super) fn padded(values: &[f32], index: usize) -> [f32; LANES] {
     let rest = &values[index * LANES..];
     let pad = || std::array::from_fn(|lane| rest.get(lane).copied().unwrap_or(0.0));
     rest.first_chunk().copied().unwrap_or_else(pad)

@@ -6,15 +6,18 @@
 #![allow(clippy::needless_range_loop)]
 
 pub mod attention;
+pub mod conv;
+pub mod delta_rule;
 mod elementwise;
 pub mod kv_page;
 pub mod matmul;
 pub mod peaks;
+pub mod routing;
 #[cfg(test)]
 mod tests;
 mod tiling;
 
 pub use self::elementwise::{
-    activate, add, add_scaled, copy_scaled, exponentiate, layer_norm, maximum, rms_norm, rope,
-    rope_angles, scale, swiglu,
+    activate, add, add_scaled, copy_capped, copy_scaled, exponentiate, gate, layer_norm, maximum,
+    rms_norm, rope, rope_angles, scale, scale_by_sigmoid, sigmoid,
 };

@@ -33,6 +33,12 @@ impl Simd for Avx512 {
     const HAS_32_REGISTERS: bool = true;
     const DOT_BYTES_SUBTRACTS_128: bool = false;
 
+    /// Only AMD's CPUs have SSE4a. On Zen 5, such prefetches make a step of one row up to 40% slower.
+    #[inline(always)]
+    fn follows_streams(self) -> bool {
+        is_x86_feature_detected!("sse4a")
+    }
+
     #[inline(always)]
     fn enable<T>(self, work: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]

@@ -43,6 +43,12 @@ pub(crate) trait Simd: Copy {
     /// Asks for a line to be brought into the cache. `index` may lie past the end of `lines`.
     fn prefetch(self, lines: &[CacheLine], index: usize);
 
+    /// Returns whether the CPU reads many streams faster by itself than with prefetches just ahead.
+    #[inline(always)]
+    fn follows_streams(self) -> bool {
+        false
+    }
+
     /// An optimisation barrier, which costs no instruction: the compiler must finish this sum
     /// before it starts the next. It would otherwise load all of an unrolled loop's operands first,
     /// and run out of registers.

@@ -1,6 +1,8 @@
-//! A packed matrix, and how its strips are shared among threads.
+//! A packed matrix, or a stack of them, as a list of strips.
 
 use std::ops::Range;
+
+use despina_models::spec::Activation;
 
 use super::{WeightArena, arena::StripLocation};
 use crate::{
@@ -15,11 +17,17 @@ use crate::{
 
 /// The strips of one matrix product. Their weights are in a [`WeightArena`].
 pub struct PackedMatrix {
+    /// The kernel whose form the input has.
     pub kernel: MatmulKernel,
+    /// Whether some strips are floats and others are quantised. The input is then floats.
+    pub is_mixed: bool,
     /// The number of inputs, in whole blocks.
     pub blocks: usize,
-    /// The number of strips that one task computes: 1, or 2 for a gate and its up projection.
-    pub strips_per_task: usize,
+    /// If there is one, a task computes two strips: one of a gate and one of its up projection.
+    pub activation: Option<Activation>,
+    /// The outputs of each projection. Each part begins a strip.
+    pub parts: Vec<Range<usize>>,
+    /// The strips of one matrix of the stack after another.
     pub(super) strips: Vec<MatrixStrip>,
 }
 
@@ -29,8 +37,30 @@ pub(super) struct MatrixStrip {
 }
 
 impl PackedMatrix {
+    /// Returns the number of tasks for one matrix of the stack.
     pub fn tasks(&self) -> usize {
-        self.strips.len() / self.strips_per_task
+        self.parts.last().map_or(0, |part| part.end.div_ceil(STRIP))
+    }
+
+    pub fn strips_per_task(&self) -> usize {
+        1 + usize::from(self.activation.is_some())
+    }
+
+    /// Returns the first strip of a task of the stack's matrix number `matrix`.
+    pub fn first_strip(&self, matrix: usize, task: usize) -> usize {
+        (matrix * self.tasks() + task) * self.strips_per_task()
+    }
+
+    pub fn location(&self, strip: usize) -> StripLocation {
+        self.strips[strip].location
+    }
+
+    pub fn strip_kernel(&self, strip: usize) -> MatmulKernel {
+        if self.location(strip).format.is_float() {
+            MatmulKernel::Floats
+        } else {
+            MatmulKernel::Integers
+        }
     }
 
     /// Returns the number of elements that one row takes in the buffer of the product's input.
@@ -43,7 +73,7 @@ impl PackedMatrix {
         self.tasks() * STRIP
     }
 
-    /// Computes one strip for `outputs.len()` rows of `input`, and meanwhile fetches `prefetch`.
+    /// Computes one strip for the rows of `input`, and meanwhile fetches `prefetch`.
     pub fn multiply_strip(
         &self,
         isa: Isa,
@@ -54,7 +84,6 @@ impl PackedMatrix {
         prefetch: Option<StripLocation>,
     ) {
         let MatrixStrip { location, bias } = &self.strips[strip];
-        let input = &input[..outputs.len() * self.input_row_length()];
         let prefetch = prefetch.map(|location| arena.strip(location));
         matmul::multiply(isa, arena.strip(*location), input, outputs, prefetch);
         // The compiler can see that a copy of the bias overlaps no row, and so it adds in vectors.
@@ -65,36 +94,15 @@ impl PackedMatrix {
         }
     }
 
-    /// Returns the strip that a thread is likely to compute after `strip`: the next in its share of
-    /// this matrix, or else the first in its share of `next_matrix`.
-    pub fn strip_after(
-        &self,
-        strip: usize,
-        next_matrix: &Self,
-        thread: usize,
-        threads: usize,
-    ) -> Option<StripLocation> {
-        let own_strips = self.share(thread, threads);
-        if !own_strips.contains(&strip) {
-            // The thread is helping another, so there is no telling what it does next.
-            None
-        } else if strip + 1 < own_strips.end {
-            Some(self.strips[strip + 1].location)
-        } else {
-            let first = next_matrix.share(thread, threads).next()?;
-            Some(next_matrix.strips[first].location)
-        }
+    /// Returns the strip that a thread starts this matrix with.
+    pub fn first_of_thread(&self, thread: usize, threads: usize) -> Option<StripLocation> {
+        let task = initial_share(self.tasks(), thread, threads).next()?;
+        Some(self.location(self.first_strip(0, task)))
     }
 
     /// Decodes the weights of one output, such as a token's embedding. `weights` holds whole
     /// blocks.
     pub fn read_output(&self, arena: &WeightArena, output: usize, weights: &mut [f32]) {
         unpack(arena.strip(self.strips[output / STRIP].location), output % STRIP, weights);
-    }
-
-    /// Returns the strips that a thread starts with.
-    fn share(&self, thread: usize, threads: usize) -> Range<usize> {
-        let tasks = initial_share(self.tasks(), thread, threads);
-        tasks.start * self.strips_per_task..tasks.end * self.strips_per_task
     }
 }

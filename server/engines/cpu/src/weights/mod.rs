@@ -6,5 +6,6 @@
 mod arena;
 mod loader;
 mod matrix;
+mod reader;
 
 pub use self::{arena::WeightArena, loader::MatrixLoader, matrix::PackedMatrix};

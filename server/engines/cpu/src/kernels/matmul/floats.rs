@@ -81,12 +81,12 @@ fn by_tiles<S: Simd, W: FloatWeight>(
                 // This branch keeps such heights from being compiled.
                 unreachable!("no tile is that high");
             } else if const { S::HAS_32_REGISTERS || R <= 2 && !S::IS_PORTABLE } {
-                let prefetcher = Prefetcher::new(strip, next, index, tile_count);
+                let prefetcher = Prefetcher::new(s, strip, next, index, tile_count);
                 apart!(s, tile::<S, W, R, 2>(s, strip, records, 0, input, outputs, prefetcher));
             } else {
                 for panel in 0..2 {
                     let prefetcher =
-                        Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
+                        Prefetcher::new(s, strip, next, 2 * index + panel, 2 * tile_count);
                     apart!(
                         s,
                         tile::<S, W, R, 1>(s, strip, records, panel, input, outputs, prefetcher)

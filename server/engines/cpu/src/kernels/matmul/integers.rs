@@ -113,12 +113,12 @@ fn by_tiles<S: Simd, F: ConstFormat>(
                 // This branch keeps such heights from being compiled.
                 unreachable!("no tile is that high");
             } else if const { S::HAS_32_REGISTERS || R == 1 && !S::IS_PORTABLE } {
-                let prefetcher = Prefetcher::new(strip, next, index, tile_count);
+                let prefetcher = Prefetcher::new(s, strip, next, index, tile_count);
                 apart!(s, tile::<S, F, R, 2>(s, strip, 0, input, outputs, prefetcher));
             } else {
                 for panel in 0..2 {
                     let prefetcher =
-                        Prefetcher::new(strip, next, 2 * index + panel, 2 * tile_count);
+                        Prefetcher::new(s, strip, next, 2 * index + panel, 2 * tile_count);
                     apart!(s, tile::<S, F, R, 1>(s, strip, panel, input, outputs, prefetcher));
                 }
             }

@@ -19,16 +19,18 @@ pub struct Prefetcher<'a> {
 }
 
 impl<'a> Prefetcher<'a> {
-    /// A lone pass stays a little ahead of itself in `strip`. With several, the strip is in the
-    /// cache after the first, so the passes share out the planes of `next_strip`.
+    /// A lone pass stays a little ahead of itself in `strip`, unless the CPU does that better. With
+    /// several, the strip is in the cache after the first, so they share out the planes of `next_strip`.
     #[inline(always)]
-    pub fn new(
+    pub fn new<S: Simd>(
+        s: S,
         strip: Strip<'a>,
         next_strip: Option<Strip<'a>>,
         pass: usize,
         passes: usize,
     ) -> Self {
         let (Strip { format, lines, strides }, lead) = match next_strip {
+            _ if passes == 1 && s.follows_streams() => return Self::default(),
             _ if passes == 1 => (strip, LEAD_LINES),
             Some(next_strip) => (next_strip, 0),
             None => return Self::default(),

@@ -1,13 +1,14 @@
-//! A pool of spinning threads, and safe ways for them to write parts of one buffer.
+//! A pool of spinning threads.
 //!
 //! A forward pass is hundreds of short *phases*, each a set of tasks that may run in parallel. So
 //! between phases the workers spin. They yield if the wait goes on, and then sleep. A phase never
 //! waits for a worker that has not joined it, so a core that is taken away costs only its share.
 
+mod partition;
+
 use std::{
     cell::UnsafeCell,
     hint, io,
-    marker::PhantomData,
     ops::Range,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
@@ -20,6 +21,8 @@ use std::{
     thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
+
+pub use self::partition::Tiling;
 
 const SPINS_BETWEEN_YIELDS: u32 = 512;
 /// A worker that has had nothing to do for this long goes to sleep.
@@ -86,56 +89,6 @@ impl ThreadPool {
 
     pub fn count(&self) -> usize {
         self.shared.cursors.len()
-    }
-
-    /// Takes `buffer` as rows of `row_length`, cuts `columns` into blocks of `block_width`, and
-    /// runs a task for each block. A task is given its thread's element of `scratch`, its own
-    /// number, and its block.
-    pub fn for_each_column_block<S: Send, T: Send>(
-        &mut self,
-        scratch: &mut [S],
-        buffer: &mut [T],
-        row_length: usize,
-        columns: Range<usize>,
-        block_width: usize,
-        task: impl Fn(&mut S, usize, ColumnBlock<'_, T>) + Sync,
-    ) {
-        assert!(scratch.len() >= self.count() && columns.end <= row_length);
-        let rows = buffer.len().checked_div(row_length).unwrap_or(0);
-        let scratch = SharedPointer(scratch.as_mut_ptr());
-        let buffer = SharedPointer(buffer.as_mut_ptr());
-        self.run_phase(columns.len().div_ceil(block_width), &|thread, number| {
-            let first = columns.start + number * block_width;
-            let block = ColumnBlock {
-                buffer: buffer.get(),
-                rows,
-                row_length,
-                columns: first..first + block_width.min(columns.end - first),
-                _borrow: PhantomData,
-            };
-            // SAFETY: `scratch` is borrowed for this call, and no two threads have the same number.
-            task(unsafe { &mut *scratch.get().add(thread) }, number, block);
-        });
-    }
-
-    /// Runs a task for each `chunk_length` elements of `buffer`. A task is given its thread's
-    /// element of `scratch`, its own number, and its chunk.
-    pub fn for_each_chunk<S: Send, T: Send>(
-        &mut self,
-        scratch: &mut [S],
-        buffer: &mut [T],
-        chunk_length: usize,
-        task: impl Fn(&mut S, usize, &mut [T]) + Sync,
-    ) {
-        let length = buffer.len();
-        self.for_each_column_block(
-            scratch,
-            buffer,
-            length,
-            0..length,
-            chunk_length,
-            |scratch, number, mut block| task(scratch, number, block.row(0)),
-        );
     }
 
     /// Runs each task exactly once, with the numbers of its thread and of itself. A thread takes
@@ -266,40 +219,6 @@ fn spin_or_yield(spins: &mut u32) -> bool {
     yields
 }
 
-/// A pointer to the start of a slice whose elements are divided among threads.
-struct SharedPointer<T>(*mut T);
-
-// SAFETY: each thread uses the pointer only to reach elements that no other thread reaches.
-unsafe impl<T: Send> Sync for SharedPointer<T> {}
-
-impl<T> SharedPointer<T> {
-    /// A closure that calls this captures the whole wrapper, and not the bare pointer in it.
-    fn get(&self) -> *mut T {
-        self.0
-    }
-}
-
-/// The same columns of every row of a buffer, which one task may write.
-pub struct ColumnBlock<'a, T> {
-    buffer: *mut T,
-    rows: usize,
-    row_length: usize,
-    columns: Range<usize>,
-    _borrow: PhantomData<&'a mut [T]>,
-}
-
-impl<T> ColumnBlock<'_, T> {
-    /// Returns the block's columns of one row.
-    #[inline(always)]
-    pub fn row(&mut self, row: usize) -> &mut [T] {
-        assert!(row < self.rows);
-        let first = row * self.row_length + self.columns.start;
-        // SAFETY: the row and the columns lie inside the buffer, and no other task has these
-        // columns.
-        unsafe { std::slice::from_raw_parts_mut(self.buffer.add(first), self.columns.len()) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -334,6 +253,28 @@ mod tests {
             assert_eq!(buffer, expected);
             assert_eq!(tasks_by_thread.iter().sum::<usize>(), (length - start).div_ceil(width));
         }
+    }
+
+    #[test]
+    fn each_tile_and_each_item_goes_to_one_task() {
+        let mut pool = ThreadPool::start(3).unwrap();
+        let mut buffer = [0; 12];
+        let mut items = [0; 4];
+        let tiling = Tiling { row_length: 3, bands: &[0..1, 2..4], block_width: 2 };
+        pool.for_each_tile(
+            &mut [(); 3],
+            &mut buffer,
+            tiling,
+            &mut items,
+            |(), task, mut tile, item| {
+                *item += task + 1;
+                for row in 0..=task / 2 {
+                    tile.row(row).fill(task + 1);
+                }
+            },
+        );
+        assert_eq!(buffer, [1, 1, 2, 0, 0, 0, 3, 3, 4, 3, 3, 4]);
+        assert_eq!(items, [1, 2, 3, 4]);
     }
 
     #[test]

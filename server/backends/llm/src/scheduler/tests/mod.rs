@@ -1,6 +1,9 @@
-//! Tests the scheduler, the sampler and the real engine together, on a small model with seeded weights.
+//! Tests the scheduler, the sampler and the real engine together, on small models with seeded weights.
 
-use std::{collections::BTreeMap, fs, sync::Arc};
+mod invariance;
+mod models;
+
+use std::{collections::BTreeMap, sync::Arc};
 
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
 use despina_engine::{KvFormat, PAGE_TOKENS, PagedEngine, Program};
@@ -8,59 +11,39 @@ use despina_generation::GenerateRequest;
 use despina_models::{Checkpoint, Quantization};
 use despina_text::{SamplingParams, Token};
 use fastrand::Rng;
-use serde_json::json;
 use tempfile::TempDir;
 
+use self::models::VOCABULARY;
 use super::*;
 use crate::{forward_pass, sampling::PositionOutput, sequence_state::SequenceState};
 
-const VOCABULARY: usize = 97;
+/// How a test's engine and scheduler are made.
+#[derive(Clone, Copy)]
+struct Setup {
+    isa: Isa,
+    threads: usize,
+    kv: KvFormat,
+    quantization: Option<Quantization>,
+    sequences: usize,
+    token_budget: usize,
+    /// KV memory has the pages to run one sequence of this length, and `spare_pages` more.
+    context: usize,
+    spare_pages: usize,
+}
 
-/// Writes a model in which no size is a whole number of vectors, and whose second layer has a sliding window.
-fn write_model() -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    let mut rng = Rng::with_seed(1);
-    let config = json!({
-        "model_type": "qwen2", "vocab_size": VOCABULARY, "hidden_size": 40, "intermediate_size": 72,
-        "num_hidden_layers": 3, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 20,
-        "tie_word_embeddings": true, "use_sliding_window": true, "sliding_window": 150,
-        "layer_types": ["full_attention", "sliding_attention", "full_attention"],
-    });
-    let each_layer: [(&str, &[usize]); 10] = [
-        ("input_layernorm.weight", &[40]),
-        ("post_attention_layernorm.weight", &[40]),
-        ("self_attn.q_proj.weight", &[120, 40]),
-        ("self_attn.q_proj.bias", &[120]),
-        ("self_attn.k_proj.weight", &[40, 40]),
-        ("self_attn.v_proj.weight", &[40, 40]),
-        ("self_attn.o_proj.weight", &[40, 120]),
-        ("mlp.gate_proj.weight", &[72, 40]),
-        ("mlp.up_proj.weight", &[72, 40]),
-        ("mlp.down_proj.weight", &[40, 72]),
-    ];
-    let layers = (0..3)
-        .flat_map(|index| each_layer.map(|(name, dims)| (format!("layers.{index}.{name}"), dims)));
-    let others = [
-        ("embed_tokens.weight".to_owned(), &[VOCABULARY, 40][..]),
-        ("norm.weight".to_owned(), &[40]),
-    ];
-    let mut header = json!({});
-    let mut data = Vec::new();
-    for (name, dims) in layers.chain(others) {
-        let start = data.len();
-        let middle = if dims.len() == 1 { 1.0 } else { 0.0 };
-        data.extend(
-            (0..dims.iter().product())
-                .flat_map(|_: usize| (middle + rng.f32() - 0.5).to_le_bytes()),
-        );
-        header[format!("model.{name}")] =
-            json!({"dtype": "F32", "shape": dims, "data_offsets": [start, data.len()]});
+impl Default for Setup {
+    fn default() -> Self {
+        Self {
+            isa: Isa::best(),
+            threads: 1,
+            kv: KvFormat::F16,
+            quantization: None,
+            sequences: 8,
+            token_budget: 64,
+            context: 0,
+            spare_pages: 0,
+        }
     }
-    let header = header.to_string().into_bytes();
-    let file = [&header.len().to_le_bytes()[..], &header, &data].concat();
-    fs::write(folder.path().join("model.safetensors"), file).unwrap();
-    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    folder
 }
 
 /// A request's id, and the index of one of its choices.
@@ -82,36 +65,38 @@ struct TestEngine {
     oracle: BTreeMap<ChoiceKey, Vec<PositionOutput>>,
     rng: Rng,
     accepted_drafts: usize,
+    rejected_drafts: usize,
     /// The last step's outputs for the sequences that were made to sit this step out.
     delayed: Vec<(ChoiceKey, PositionOutput)>,
 }
 
 impl TestEngine {
-    fn new(model: &TempDir, options: &CpuOptions, kv: KvFormat, limits: SchedulerLimits) -> Self {
-        let checkpoint = Checkpoint::open(model.path()).unwrap();
-        let model = checkpoint.resolve().unwrap();
-        let executor = CpuExecutor::load(Program::lower(&model.spec, kv), &model.tensors, options);
+    fn new(model: &TempDir, setup: Setup) -> Self {
+        let Setup { isa, threads, quantization, sequences, token_budget, .. } = setup;
+        let model = Checkpoint::open(model.path()).unwrap().resolve().unwrap();
+        let program = Program::lower(&model.spec, setup.kv);
+        let geometry = CpuExecutor::kv_geometry_for(&program.kv_layout);
+        let pages = geometry.pages_to_run(setup.context, token_budget) + setup.spare_pages;
+        let options = CpuOptions { isa, threads, quantization, pages };
+        let executor = CpuExecutor::load(program, &model.tensors, &options).unwrap();
+        let limits = SchedulerLimits { sequences, token_budget, kv_slots: pages * PAGE_TOKENS };
         Self {
-            isa: options.isa,
-            engine: PagedEngine::new(executor.unwrap()),
+            isa,
+            engine: PagedEngine::new(executor, token_budget),
             scheduler: Scheduler::new(limits),
             outputs: BTreeMap::new(),
             cache_hits: BTreeMap::new(),
             oracle: BTreeMap::new(),
             rng: Rng::with_seed(1),
             accepted_drafts: 0,
+            rejected_drafts: 0,
             delayed: Vec::new(),
         }
     }
 
     fn plain(pages: usize, token_budget: usize) -> Self {
-        let options = CpuOptions { isa: Isa::best(), threads: 1, quantization: None, pages };
-        Self::new(
-            &write_model(),
-            &options,
-            KvFormat::F16,
-            SchedulerLimits { sequences: 8, token_budget, kv_tokens: pages * PAGE_TOKENS },
-        )
+        let setup = Setup { token_budget, spare_pages: pages, ..Setup::default() };
+        Self::new(&models::write(models::plain()), setup)
     }
 
     fn add(&mut self, request_id: u64, request: &Arc<GenerateRequest>, choice: usize, salt: &[u8]) {
@@ -159,8 +144,10 @@ impl TestEngine {
             let sequence = self.scheduler.sequence_mut(index);
             sequence.is_sampling &= self.delayed.iter().any(|(delayed, _)| *delayed == key);
             if let PositionOutput::Token(sampled) = &output {
+                let had_drafts = sequence.draft_count > 0;
                 let was_drafted = sequence.append_token(&mut self.engine, sampled.token);
                 self.accepted_drafts += usize::from(was_drafted);
+                self.rejected_drafts += usize::from(had_drafts && !was_drafted);
             }
             self.outputs.entry(key).or_default().push(output);
             self.cache_hits.insert(key, sequence.reused_tokens);
@@ -193,101 +180,29 @@ fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Ge
     ))
 }
 
-/// Makes a request whose prompt begins as one of `stems` does.
-fn random_request(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
-    let mut prompt = stems[rng.usize(..stems.len())].clone();
-    prompt.truncate(rng.usize(..prompt.len()));
-    prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
-    let sampling = SamplingParams {
-        n: rng.usize(1..3),
-        max_tokens: Some(rng.usize(1..50)),
-        temperature: [0.0, 1.0, 3.0][rng.usize(..3)],
-        top_p: [1.0, 0.9][rng.usize(..2)],
-        repetition_penalty: [1.0, 1.3][rng.usize(..2)],
-        seed: Some(rng.u64(..)),
-        logprobs: Some(3),
-        prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
-        ..SamplingParams::default()
-    };
-    Arc::new(GenerateRequest { group: Some(rng.u64(..3)), ..GenerateRequest::of(prompt, sampling) })
-}
-
-#[test]
-fn tokens_and_scores_do_not_depend_on_the_batch_the_chunks_the_cache_drafts_delays_or_preemption() {
-    let model = write_model();
-    let isas: Vec<_> = Isa::available().collect();
-    let mut preemptions = 0;
-    let mut cache_hits = 0;
-    let mut accepted_drafts = 0;
-    for seed in 0..36 {
-        let rng = &mut Rng::with_seed(seed);
-        let stems: [Vec<Token>; 2] =
-            std::array::from_fn(|_| (0..330).map(|_| rng.u32(..VOCABULARY as u32)).collect());
-        let requests: Vec<_> = (0..rng.usize(2..8)).map(|_| random_request(rng, &stems)).collect();
-        let choices = (0..).zip(&requests).flat_map(|(index, request)| {
-            (0..request.sampling.n).map(move |choice| (index, request, choice))
-        });
-        let isa = isas[seed as usize % isas.len()];
-        let kv = [KvFormat::F16, KvFormat::Int8][rng.usize(..2)];
-        let quantization =
-            [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0)][rng.usize(..3)];
-
-        // The reference runs each choice alone, on one thread, in one chunk, with nothing to reuse.
-        let options = CpuOptions { isa, threads: 1, quantization, pages: 32 };
-        let mut alone = TestEngine::new(
-            &model,
-            &options,
-            kv,
-            SchedulerLimits { sequences: 1, token_budget: 1024, kv_tokens: 32 * PAGE_TOKENS },
-        );
-        for (request_id, request, choice) in choices.clone() {
-            alone.add(request_id, request, choice, &[request_id as u8, choice as u8]);
-            alone.finish();
-        }
-
-        let longest =
-            requests.iter().map(|request| request.prompt.len() + request.max_tokens).max().unwrap();
-        let pages = longest.div_ceil(16) + [0, 3, 200][rng.usize(..3)];
-        let options = CpuOptions { threads: rng.usize(1..5), pages, ..options };
-        let limits = SchedulerLimits {
-            sequences: rng.usize(2..12),
-            token_budget: [1, 7, 16, 45, 256][rng.usize(..5)],
-            kv_tokens: pages * PAGE_TOKENS,
-        };
-        let mut mixed = TestEngine::new(&model, &options, kv, limits);
-        if seed % 2 == 0 {
-            mixed.oracle.clone_from(&alone.outputs);
-        }
-        for (request_id, request, choice) in choices {
-            mixed.add(request_id, request, choice, b"");
-            for _ in 0..[0, 0, 3, 40][rng.usize(..4)] {
-                mixed.step(|| rng.u8(..30) == 0);
-            }
-        }
-        mixed.finish();
-
-        // Debug output tells every two floats apart, even the zeros.
-        assert_eq!(format!("{:?}", mixed.outputs), format!("{:?}", alone.outputs), "seed {seed}");
-        assert_eq!(alone.cache_hits.values().sum::<usize>(), 0);
-        preemptions += mixed.scheduler.preemptions;
-        accepted_drafts += mixed.accepted_drafts;
-        cache_hits += mixed.cache_hits.values().sum::<usize>();
-    }
-    assert!(
-        preemptions > 10 && cache_hits > 1000 && accepted_drafts > 500,
-        "too easy: {preemptions} pre-emptions, {cache_hits} cached tokens, {accepted_drafts} accepted drafts"
-    );
-}
-
 #[test]
 fn prompts_that_arrive_together_compute_their_common_beginning_once() {
-    let mut test = TestEngine::plain(200, 64);
-    for index in 0..4 {
-        test.add(index.into(), &request((0..320).chain([index]), 1), 0, b"");
+    // With recurrent state, a second prompt computes from the last checkpoint to where they part.
+    for settings in [models::plain(), models::gpt_oss(), models::qwen3_5()] {
+        let setup = Setup { spare_pages: 3000, ..Setup::default() };
+        let mut test = TestEngine::new(&models::write(settings), setup);
+        for index in 0..8 {
+            test.add(index.into(), &request((0..592).chain([index]), 1), 0, b"");
+        }
+        test.finish();
+        let computed = 8 * 593 - test.cache_hits.values().sum::<usize>();
+        assert!(computed < 593 + 256, "{computed}");
     }
-    test.finish();
-    let computed = 4 * 321 - test.cache_hits.values().sum::<usize>();
-    assert!(computed < 321 + 120, "{computed}");
+}
+
+#[test]
+fn a_request_with_many_choices_gives_up_recurrent_state_to_a_later_one() {
+    let setup = Setup { context: 32, spare_pages: 40, ..Setup::default() };
+    let mut test = TestEngine::new(&models::write(models::qwen3_5()), setup);
+    add_group(&mut test, 0, vec![1; 3], 20, 12);
+    test.run_steps(2);
+    assert!((2..8).contains(&test.scheduler.running.len()), "memory is not what limits the batch");
+    check_prompt_start(&mut test);
 }
 
 #[test]

@@ -1,0 +1,146 @@
+//! The property test of batch invariance. A request's tokens and scores must not depend on the
+//! batch, the chunks, the cache, drafts, delays, pre-emption, or the engine that computed its prompt.
+
+use despina_engine::{PrefixCache, Prompt};
+use despina_models::Quantization;
+use serde_json::Value;
+
+use super::*;
+
+/// How often each hard case came up.
+#[derive(Debug, Default)]
+struct Coverage {
+    preemptions: u64,
+    cached_tokens: usize,
+    accepted_drafts: usize,
+    rejected_drafts: usize,
+    split_prompts: usize,
+}
+
+/// Makes a request whose prompt begins as one of `stems` does.
+fn random_request(rng: &mut Rng, stems: &[Vec<Token>]) -> Arc<GenerateRequest> {
+    let mut prompt = stems[rng.usize(..stems.len())].clone();
+    prompt.truncate(rng.usize(..prompt.len()));
+    prompt.extend((0..rng.usize(1..40)).map(|_| rng.u32(..VOCABULARY as u32)));
+    let sampling = SamplingParams {
+        n: rng.usize(1..3),
+        max_tokens: Some(rng.usize(1..50)),
+        temperature: [0.0, 1.0, 3.0][rng.usize(..3)],
+        top_p: [1.0, 0.9][rng.usize(..2)],
+        repetition_penalty: [1.0, 1.3][rng.usize(..2)],
+        seed: Some(rng.u64(..)),
+        logprobs: Some(3),
+        prompt_logprobs: (rng.u8(..4) == 0).then_some(1),
+        ..SamplingParams::default()
+    };
+    Arc::new(GenerateRequest { group: Some(rng.u64(..3)), ..GenerateRequest::of(prompt, sampling) })
+}
+
+/// Has `sender` compute a request's prompt, and moves what that needs to `receiver`. Returns whether
+/// all of it came.
+fn split_prompt(sender: &mut TestEngine, receiver: &mut TestEngine, prompt: &[Token]) -> bool {
+    sender.add(0, &request(prompt.iter().copied(), 1), 0, b"");
+    sender.finish();
+    let chain = Prompt::new(prompt, b"").prefix_keys();
+    let max_bytes = 20_000;
+    loop {
+        let missing = receiver.engine.missing_blocks(&chain, max_bytes);
+        if missing.is_empty() {
+            return !chain.is_empty();
+        }
+        let bytes = sender.engine.export_blocks(&missing, max_bytes);
+        assert!(!bytes.is_empty(), "the sender has room for every prompt");
+        if !receiver.engine.import_blocks(&chain, &missing, &bytes).had_room {
+            return false;
+        }
+    }
+}
+
+fn play(model: &TempDir, seed: u64, coverage: &mut Coverage) {
+    let rng = &mut Rng::with_seed(seed);
+    let stems: [Vec<Token>; 2] =
+        std::array::from_fn(|_| (0..330).map(|_| rng.u32(..VOCABULARY as u32)).collect());
+    let requests: Vec<_> = (0..rng.usize(2..8)).map(|_| random_request(rng, &stems)).collect();
+    let choices = (0..).zip(&requests).flat_map(|(index, request)| {
+        (0..request.sampling.n).map(move |choice| (index, request, choice))
+    });
+    let isas: Vec<_> = Isa::available().collect();
+    let roomy = Setup {
+        isa: isas[seed as usize % isas.len()],
+        kv: [KvFormat::F16, KvFormat::Int8][rng.usize(..2)],
+        quantization: [None, Some(Quantization::Q8_0), Some(Quantization::Q4_0)][rng.usize(..3)],
+        sequences: 1,
+        token_budget: 1024,
+        spare_pages: 3000,
+        ..Setup::default()
+    };
+
+    // The reference runs each choice alone, on one thread, in one chunk, with nothing to reuse.
+    let mut alone = TestEngine::new(model, roomy);
+    for (request_id, request, choice) in choices.clone() {
+        alone.add(request_id, request, choice, &[request_id as u8, choice as u8]);
+        alone.finish();
+    }
+
+    let lengths = requests.iter().map(|request| request.prompt.len() + request.max_tokens);
+    let setup = Setup {
+        threads: rng.usize(1..5),
+        sequences: rng.usize(2..12),
+        token_budget: [1, 7, 16, 45, 256][rng.usize(..5)],
+        context: lengths.max().unwrap(),
+        spare_pages: [0, 3, 20, 3000][seed as usize / 2 % 4],
+        ..roomy
+    };
+    let mut mixed = TestEngine::new(model, setup);
+    let mut prefill = TestEngine::new(model, Setup { token_budget: 100, ..roomy });
+    if seed.is_multiple_of(2) {
+        mixed.oracle.clone_from(&alone.outputs);
+    }
+    for (request_id, request, choice) in choices {
+        if rng.u8(..4) == 0 {
+            coverage.split_prompts +=
+                usize::from(split_prompt(&mut prefill, &mut mixed, &request.prompt));
+        }
+        mixed.add(request_id, request, choice, b"");
+        for _ in 0..[0, 0, 3, 40][rng.usize(..4)] {
+            mixed.step(|| rng.u8(..30) == 0);
+        }
+    }
+    mixed.finish();
+
+    // Debug output tells every two floats apart, even the zeros.
+    assert!(format!("{:?}", mixed.outputs) == format!("{:?}", alone.outputs), "seed {seed}");
+    assert_eq!(alone.cache_hits.values().sum::<usize>(), 0);
+    coverage.preemptions += mixed.scheduler.preemptions;
+    coverage.cached_tokens += mixed.cache_hits.values().sum::<usize>();
+    coverage.accepted_drafts += mixed.accepted_drafts;
+    coverage.rejected_drafts += mixed.rejected_drafts;
+}
+
+fn check(settings: Value) {
+    let model = models::write(settings);
+    let mut coverage = Coverage::default();
+    for seed in 0..24 {
+        play(&model, seed, &mut coverage);
+    }
+    let Coverage { preemptions, cached_tokens, accepted_drafts, rejected_drafts, split_prompts } =
+        coverage;
+    assert!(
+        preemptions >= 3
+            && cached_tokens > 1000
+            && accepted_drafts > 200
+            && rejected_drafts > 50
+            && split_prompts > 5,
+        "too easy: {coverage:?}"
+    );
+}
+
+macro_rules! check_models {
+    ($($model:ident),*) => {$(
+        #[test]
+        fn $model() {
+            check(models::$model());
+        }
+    )*};
+}
+check_models!(plain, long_window, only_windows, gpt_oss, deepseek, gemma4, lfm2, qwen3_5);
