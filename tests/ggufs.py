@@ -2,7 +2,7 @@
 
 import gguf
 import numpy as np
-from llms import BOS, EOS, TEMPLATE, byte_level_vocabulary, byte_tokenizer
+from llms import BOS, EOS, TEMPLATE, byte_level_vocabulary, byte_tokenizer, finish_gguf
 
 VOCABULARY, HIDDEN, WIDE, HEAD, WINDOW = 270, 64, 96, 16, 32
 ATTENTION = {
@@ -10,10 +10,10 @@ ATTENTION = {
     "attn_q.weight": [HIDDEN, HIDDEN],
     "attn_k.weight": [2 * HEAD, HIDDEN],
     "attn_v.weight": [2 * HEAD, HIDDEN],
-    "attn_q_norm.weight": [HEAD],
-    "attn_k_norm.weight": [HEAD],
     "attn_output.weight": [HIDDEN, HIDDEN],
 }
+# With a KV head for each query head, one layer takes as much KV memory as two of the others.
+UNGROUPED = {"attn_k.weight": [HIDDEN, HIDDEN], "attn_v.weight": [HIDDEN, HIDDEN]}
 FEED = {
     "ffn_norm.weight": [HIDDEN],
     "ffn_gate.weight": [WIDE, HIDDEN],
@@ -21,12 +21,6 @@ FEED = {
     "ffn_down.weight": [HIDDEN, WIDE],
 }
 AFTER = {"post_attention_norm.weight": [HIDDEN], "post_ffw_norm.weight": [HIDDEN]}
-CONVOLUTION = {
-    "attn_norm.weight": [HIDDEN],
-    "shortconv.conv.weight": [HIDDEN, 3],
-    "shortconv.in_proj.weight": [3 * HIDDEN, HIDDEN],
-    "shortconv.out_proj.weight": [HIDDEN, HIDDEN],
-}
 STATE_SPACE = {
     "attn_norm.weight": [HIDDEN],
     "ssm_in.weight": [4 * HIDDEN, HIDDEN],
@@ -39,22 +33,24 @@ STATE_SPACE = {
     "ssm_d": [2 * HIDDEN],
     "ssm_out.weight": [HIDDEN, 2 * HIDDEN],
 }
+STATE_NORMS = {"ssm_dt_norm.weight": [8], "ssm_b_norm.weight": [16], "ssm_c_norm.weight": [16]}
 HEADS = {"attention.head_count": 4, "attention.head_count_kv": 2, "feed_forward_length": WIDE}
 SSM = {"conv_kernel": 4, "inner_size": 2 * HIDDEN, "state_size": 16, "time_step_rank": 8}
+SSM = {f"ssm.{key}": size for key, size in SSM.items()}
 
 # Each is an architecture, its metadata, and the tensors of each layer.
 MODELS = {
-    "full": ("gemma3", HEADS, [ATTENTION | FEED | AFTER] * 2),
+    "full": ("gemma", HEADS, [ATTENTION | FEED] * 2),
     "sliding": (
-        "gemma3",
+        "gemma2",
         HEADS | {"attention.sliding_window": WINDOW, "attention.sliding_window_pattern": 2},
         [ATTENTION | FEED | AFTER] * 2,
     ),
-    "recurrent": ("mamba", {f"ssm.{key}": size for key, size in SSM.items()}, [STATE_SPACE] * 2),
+    "recurrent": ("mamba", SSM, [STATE_SPACE] * 2),
     "hybrid": (
-        "lfm2",
-        HEADS | {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3},
-        [CONVOLUTION | FEED, ATTENTION | FEED],
+        "jamba",
+        HEADS | SSM | {"attention.head_count_kv": [0, 4]},
+        [STATE_SPACE | STATE_NORMS | FEED, ATTENTION | UNGROUPED | FEED],
     ),
 }
 
@@ -74,8 +70,7 @@ def write_model(path, name, changes=None, tokenizer=None, pre="gpt-2", **options
     writer.add_bos_token_id(BOS)
     writer.add_eos_token_id(EOS)
     writer.add_chat_template(TEMPLATE)
-    norm = "token_embd_norm" if architecture == "lfm2" else "output_norm"
-    shapes = {"token_embd.weight": [size, HIDDEN], f"{norm}.weight": [HIDDEN]}
+    shapes = {"token_embd.weight": [size, HIDDEN], "output_norm.weight": [HIDDEN]}
     for at, layer in enumerate(layers):
         shapes |= {f"blk.{at}.{key}": shape for key, shape in layer.items()}
     for key, shape in shapes.items():
@@ -87,8 +82,5 @@ def write_model(path, name, changes=None, tokenizer=None, pre="gpt-2", **options
         else:
             weight = rng.normal(0, 1.3 / shape[1] ** 0.5, shape)
         writer.add_tensor(key, weight.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path

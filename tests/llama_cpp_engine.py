@@ -6,6 +6,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import families
 import gguf
 import numpy as np
 import pytest
@@ -79,12 +80,30 @@ def test_llama_cpp_reads_the_seeded_files_as_the_native_engine_does(start, repos
     assert errors.mean() < 0.01
 
 
+BEYOND_LLAMA_CPP = {
+    "deepseek_v3-direct": "it accepts queries without a latent only with 26 or 27 layers",
+    "gpt_oss-mxfp4": "it ignores rope.scaling.yarn_truncate",
+    "qwen3_5": "this version is older than the converter that joins the projections",
+}
+
+
+@pytest.mark.parametrize("name", sorted(set(families.IN_GGUF) - set(BEYOND_LLAMA_CPP)))
+def test_llama_cpp_agrees_with_transformers_on_each_familys_file(start, tmp_path, name):
+    """This checks that each family's `to_gguf` keeps to llama.cpp's conventions."""
+    file = families.write_model(tmp_path / "m.gguf", name)
+    server = start(file, "--engine=llama-cpp", repository=None)
+    prompt = families.changed_prompt(GOLDENS[name]["changed"])
+    errors = abs(prompt_logprobs(server, "m", prompt) - GOLDENS[name]["logprobs"])
+    # llama.cpp's coarser sums may choose another expert for a few tokens.
+    assert np.quantile(errors, 0.9) < TOLERANCE
+
+
 def test_the_log_says_what_was_chosen_and_why(server):
     for line in [
         "'asked' takes llama.cpp on the CPU, because 'engine' is llama-cpp and no GPU was found",
         "'auto' takes the native engine on the CPU, because no GPU was found",
         "'hybrid' takes llama.cpp on the CPU, because the native engine refused it",
-        "(architecture 'lfm2' is not supported)",
+        "(architecture 'jamba' is not supported)",
         "READY on llama.cpp, mamba",
     ]:
         assert line in server.log()
@@ -146,7 +165,7 @@ def test_an_idle_server_uses_no_cpu(server):
     assert server.cpu_ticks() <= before + 1
 
 
-def test_auto_takes_a_type_and_a_split_file_that_the_native_engine_lacks(start, tmp_path):
+def test_auto_takes_an_unknown_type_and_a_split_file_of_an_unknown_architecture(start, tmp_path):
     weights, kind = seeded(WIDE), gguf.GGMLQuantizationType.TQ2_0
     packed = gguf.quantize(weights["lm_head.weight"].astype(np.float32), kind)
     heads = {"packed": (kind, packed), "floats": gguf.dequantize(packed, kind)}
@@ -154,7 +173,7 @@ def test_auto_takes_a_type_and_a_split_file_that_the_native_engine_lacks(start, 
         write_gguf(tmp_path / f"{name}.gguf", WIDE, weights | {"lm_head.weight": head})
         for name, head in heads.items()
     ]
-    write_model(tmp_path / "part.gguf", "full", split_max_tensors=20)
+    write_model(tmp_path / "part.gguf", "full", split_max_tensors=12)
     files += [
         f"split={tmp_path}/part-00001-of-00002.gguf",
         write_model(tmp_path / "a.gguf", "full"),
@@ -170,8 +189,8 @@ def test_auto_takes_a_type_and_a_split_file_that_the_native_engine_lacks(start, 
 
 def test_word_rules_that_we_lack_come_from_llama_cpp(start, tmp_path):
     original = trained("llama-bpe")
-    # GLM-4 splits words as Llama 3 does.
-    write_model(tmp_path / "m.gguf", "full", tokenizer=original, pre="glm4")
+    # ChatGLM splits words as Llama 3 does.
+    write_model(tmp_path / "m.gguf", "full", tokenizer=original, pre="chatglm-bpe")
     server = start(tmp_path / "m.gguf", repository=None)
     check(server, lambda text: original.encode(text).ids, original.decode)
     marked = server.call("/tokenize", {"content": "a<|im_end|> b"})[1]["tokens"]
@@ -208,7 +227,7 @@ def test_a_bad_model_fails_alone_and_says_why(start, repository):
     write("native", engine="native")
     short, alien = write("short"), write("alien")
     short.write_bytes(short.read_bytes()[:-100])
-    alien.write_bytes(alien.read_bytes().replace(b"gemma3", b"gemma0"))
+    alien.write_bytes(alien.read_bytes().replace(b"gemma", b"gemmo"))
     folder = write_folder(repository / "folder/1", *architecture("llama"))
     (folder / "model.json").write_text('{"engine": "llama-cpp"}')
     server = start("--exit-on-error=false")
@@ -216,9 +235,9 @@ def test_a_bad_model_fails_alone_and_says_why(start, repository):
     for name, reason in {
         "deeper": "tensor 'blk.2.attn_norm.weight' not found",
         "asserts": "llama.cpp crashed on it in a trial",
-        "native": "architecture 'gemma3' is not supported",
+        "native": "architecture 'gemma' is not supported",
         "short": "not within the file bounds",
-        "alien": "unknown model architecture: 'gemma0'",
+        "alien": "unknown model architecture: 'gemmo'",
         "folder": "engine 'llama-cpp' reads only GGUF files",
     }.items():
         assert reason in reasons[name]

@@ -136,9 +136,10 @@ def seeded(config, dtype="float32"):
     return {name: weight.astype(dtype) for name, weight in weights.items()}
 
 
-def architecture(name):
-    kind, dtype, changes = ARCHITECTURES[name]
-    config = SMALL | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]} | changes
+def architecture(name, changes=None):
+    kind, dtype, own = ARCHITECTURES[name]
+    config = SMALL | {"model_type": kind, "architectures": [f"{kind.title()}ForCausalLM"]} | own
+    config |= changes or {}
     weights = seeded(config, dtype)
     if name.endswith("-defaults"):
         omitted = [*OPTIONAL_KEYS, *["num_key_value_heads"] * (kind == "smollm3")]
@@ -218,6 +219,20 @@ def byte_level_vocabulary(writer, tokenizer, pre, size=0):
     writer.add_token_merges([" ".join(pair) for pair in spec["model"]["merges"]] or ["[PAD]"])
 
 
+def add_test_vocabulary(writer, size):
+    byte_level_vocabulary(writer, byte_tokenizer(), "gpt-2", size)
+    writer.add_bos_token_id(BOS)
+    writer.add_eos_token_id(EOS)
+    writer.add_chat_template(TEMPLATE)
+
+
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(path, config, weights, vocabulary=None):
     """A weight is an array of floats, or a type and its bytes."""
     kind = {"mistral": "llama"}.get(config["model_type"], config["model_type"])
@@ -246,10 +261,7 @@ def write_gguf(path, config, weights, vocabulary=None):
     if vocabulary:
         vocabulary(writer)
     else:
-        byte_level_vocabulary(writer, byte_tokenizer(), "gpt-2", config["vocab_size"])
-        writer.add_bos_token_id(BOS)
-        writer.add_eos_token_id(EOS)
-        writer.add_chat_template(TEMPLATE)
+        add_test_vocabulary(writer, config["vocab_size"])
     (own_arch,) = (arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == kind)
     names = gguf.get_tensor_name_map(own_arch, config["num_hidden_layers"])
     for name, weight in weights.items():
@@ -258,10 +270,7 @@ def write_gguf(path, config, weights, vocabulary=None):
             rows = np.arange(len(weight)).reshape(-1, 2, size // 2).swapaxes(1, 2)
             weight = weight[rows.ravel()]
         writer.add_tensor(names.get_name(name, (".weight", ".bias")), weight, raw_dtype=raw)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

@@ -14,7 +14,7 @@ def test_a_refusal_names_the_build_that_would_work(start, repository):
     write_model(repository / "empty/1/m.gguf", "full").write_bytes(b"")
     server = start("--exit-on-error=false")
     reasons = {e["name"]: e["reason"] for e in server.http.get_model_repository_index()}
-    assert "architecture 'gemma3' is not supported" in reasons["foreign"]
+    assert "architecture 'gemma' is not supported" in reasons["foreign"]
     assert "engine 'llama-cpp' is not in this build" in reasons["asked"]
     assert "auto, native or llama-cpp" in reasons["wrong"]
     assert {name for name, reason in reasons.items() if BUILD in reason} == {"foreign", "asked"}

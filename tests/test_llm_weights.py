@@ -5,10 +5,12 @@ import random
 import re
 from pathlib import Path
 
+import families
 import gguf
 import numpy as np
 import pytest
 from clusters import await_workers, metric
+from families.model import WINDOW
 from harness import despina
 from llms import (
     ARCHITECTURES,
@@ -56,6 +58,84 @@ def test_logits_match_transformers(server, name):
     # Keys and values are kept in F16.
     assert errors.max() < 0.02
     assert errors.mean() < 0.002
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [(name, "folder") for name in families.MODELS] + [(name, "gguf") for name in families.IN_GGUF],
+)
+def test_a_family_matches_transformers(start, tmp_path, name, source):
+    path = families.write_model(tmp_path / ("m.gguf" if source == "gguf" else "m"), name)
+    server = start(f"m={path}", repository=None)
+    prompt = families.changed_prompt(GOLDENS[name]["changed"])
+    errors = abs(prompt_logprobs(server, "m", prompt) - GOLDENS[name]["logprobs"])
+    assert errors.max() < 0.02
+    assert errors.mean() < 0.003
+    assert "not known" not in server.log()
+    # Tokens that are generated one at a time pass a window's length, and read the kept state.
+    head, count = prompt[:50], WINDOW + 3
+    generated = greedy_scores(server, "m", head, count)
+    scored = prompt_logprobs(server, "m", head + [REPEATED] * count)[-count:]
+    np.testing.assert_allclose(generated, scored, atol=1e-5)
+
+
+def failures_by_model(start):
+    index = start("--exit-on-error=false").http.get_model_repository_index()
+    return {entry["name"]: entry.get("reason", "") for entry in index}
+
+
+# Each is a model, a change to its text model's config, and what the refusal must name.
+UNKNOWN_SETTINGS = [
+    ("mixtral", {"hidden_act": "mish"}, "mish"),
+    ("mixtral", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+    ("qwen3_moe", {"rope_scaling": {"rope_type": "spiral", "factor": 2.0}}, "spiral"),
+    ("qwen3_moe", {"decoder_sparse_step": 0}, "decoder_sparse_step"),
+    ("granitemoe", {"num_experts_per_tok": 0}, "num_experts_per_tok"),
+    ("glm4_moe", {"n_group": 5}, "n_group"),
+    ("gpt_oss", {"layer_types": ["chunked_attention"] * 3}, "chunked_attention"),
+    ("gpt_oss-mxfp4", {"quantization_config": {"quant_method": "nvfp4"}}, "nvfp4"),
+    ("deepseek_v3", {"scoring_func": "tanh"}, "scoring_func"),
+    ("deepseek_v3", {"topk_method": "sinkhorn"}, "topk_method"),
+    ("gemma3", {"hidden_activation": "mish"}, "mish"),
+    ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+    ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+    ("gemma4", {"num_kv_shared_layers": 6}, "num_kv_shared_layers"),
+    ("ministral", {"layer_types": ["full_attention"]}, "layer_types"),
+    ("mistral3", {"model_type": "mistral9"}, "mistral9"),
+    ("lfm2-custom", {"layer_types": ["mamba"] * 4}, "mamba"),
+    ("qwen3_next", {"linear_num_key_heads": 4}, "linear_num_key_heads"),
+    ("qwen3_5", {"layer_types": ["sparse_attention"] * 4}, "sparse_attention"),
+]
+
+
+def test_a_setting_that_a_family_lacks_is_refused_by_name(start, repository):
+    for number, (name, changes, _) in enumerate(UNKNOWN_SETTINGS):
+        config, weights = families.text_model(name)
+        wrapped = families.MODELS[name].wrap(config | changes, weights)
+        write_folder(repository / f"m{number}/1", *wrapped)
+    reasons = failures_by_model(start)
+    unnamed = [
+        (name, word, reasons[f"m{number}"])
+        for number, (name, _, word) in enumerate(UNKNOWN_SETTINGS)
+        if word not in reasons[f"m{number}"]
+    ]
+    assert not unnamed
+
+
+def test_a_gguf_file_with_an_unknown_router_or_block_is_refused_by_name(start, repository):
+    stray = {"blk.0.attn_sinks.weight": np.ones(6)}
+    cases = {
+        "expert_gating_func": ("glm4_moe", {"expert_gating_func": 9}, {}),
+        "spiral": ("gpt_oss", {"rope.scaling.type": "spiral"}, {}),
+        "blk.0.attn_sinks.weight": ("gemma3", {}, stray),
+    }
+    for number, (name, keys, tensors) in enumerate(cases.values()):
+        kind, metadata, own = families.FAMILIES[name].to_gguf(*families.text_model(name))
+        file = version_folder(repository, f"m{number}") / "m.gguf"
+        families.write_gguf(file, kind, metadata | keys, own | tensors)
+    reasons = failures_by_model(start)
+    for number, word in enumerate(cases):
+        assert word in reasons[f"m{number}"]
 
 
 def test_every_key_of_the_seeded_models_is_known(server):
@@ -152,8 +232,7 @@ def test_a_familys_own_settings_are_checked(start, repository):
     for number, (name, changes) in enumerate(cases.values()):
         config, weights = architecture(name)
         write_folder(repository / f"m{number}/1", config | changes, weights)
-    index = start("--exit-on-error=false").http.get_model_repository_index()
-    reasons = {entry["name"]: entry.get("reason", "") for entry in index}
+    reasons = failures_by_model(start)
     for number, words in enumerate(cases):
         assert words in reasons[f"m{number}"]
 

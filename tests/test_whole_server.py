@@ -9,9 +9,9 @@ from whole_server.seed import play
 from whole_server.tensor_model import TensorModel
 
 # `python tests/whole_server --choose` prints these seeds.
-COVERING_SEEDS = [2, 4, 5, 108, 116, 133, 224, 248, 320]
+COVERING_SEEDS = [1, 12, 23, 66, 108, 116, 133, 224, 322, 351]
 # The other seeds bring the time to about two minutes.
-SEEDS = sorted({*range(1, 11), *COVERING_SEEDS})
+SEEDS = sorted({*range(1, 8), *COVERING_SEEDS})
 
 
 @pytest.fixture(scope="module")

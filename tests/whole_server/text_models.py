@@ -5,6 +5,7 @@ import shutil
 import string
 
 import encoders
+import families
 import llms
 import numpy as np
 from safetensors.numpy import load_file, save
@@ -14,6 +15,8 @@ from .model import Model
 
 DEFAULTS = {"none": {}, "greedy": {"do_sample": False}, "narrow": {"temperature": 0.6, "top_k": 5}}
 FAMILIES = ["llama", "granite", "phi3-longrope", "smollm3"]
+# These have experts, windows, latents or recurrent state.
+FAMILIES += ["gpt_oss", "deepseek_v3", "gemma4_text", "lfm2", "qwen3_5_moe_text"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
 
 
@@ -45,20 +48,20 @@ class TextModel(Model):
 class LanguageModel(TextModel):
     kind = "language model"
     is_decoupled = True
-    varied_weight = "model.norm.weight"
     weight = 2
 
     def __init__(self, dice, site):
         super().__init__(dice, site)
         self.defaults = DEFAULTS[dice.pick("sampling defaults", DEFAULTS)]
         self.family = dice.pick("family", FAMILIES)
+        final_norm = "embedding_norm" if self.family == "lfm2" else "norm"
+        self.varied_weight = f"model.{final_norm}.weight"
 
     def write_folder(self, folder):
-        config, weights = llms.architecture(self.family)
-        if self.family == "phi3-longrope":
-            # Some prompts are longer than this, and some answers grow past it.
-            config |= {"original_max_position_embeddings": 56}
-        llms.write_folder(folder, config, weights, template=TEMPLATE, generation=self.defaults)
+        # Some prompts are longer than this, and some answers grow past it.
+        changes = {"original_max_position_embeddings": 56} if self.family == "phi3-longrope" else {}
+        options = {"template": TEMPLATE, "generation": self.defaults}
+        families.write_model(folder, self.family, changes, **options)
 
     def question(self, dice):
         # It is long enough to fill pages of the prefix cache.
