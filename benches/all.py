@@ -14,6 +14,8 @@ from huggingface_hub import snapshot_download
 MANUAL, PLOT = Path("docs/performance.md"), Path("docs/targets.svg")
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLM = "llm.py --llama-server {llama_server} --load {load}"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+FAMILY = "llm_families.py --llama-server {llama_server} --load {load}"
 TRITON = "--triton {triton} --perf-analyzer {perf_analyzer} --rounds 3"
 # By the name of its place in the manual. One that is not a Python script is a built example.
 PARTS = {
@@ -24,6 +26,9 @@ PARTS = {
     "1b-q8": LLM + " {1b-Q8_0} --workloads single",
     "1b-q4k": LLM + " {1b-Q4_K_M} --workloads single batch",
     "1b-q4": LLM + " {1b-Q4_0} --workloads single",
+    "granite": FAMILY + " {granite-Q8_0}",
+    "gemma3": FAMILY + " {gemma3-Q8_0}",
+    "qwen35": FAMILY + " {qwen35-Q8_0}",
     "speculation": "speculation.py {135m-Q8_0}",
     "cores": "cores.py {135m-Q8_0} --rounds 3",
     "divergence": "divergence.py {135m} --llama-perplexity {llama_perplexity}",
@@ -44,6 +49,7 @@ PEERS = {
     "llama_server": "llama.cpp's",
     "llama_quantize": "llama.cpp's",
     "llama_perplexity": "llama.cpp's",
+    "llama_convert": "llama.cpp's convert_hf_to_gguf.py",
     "make_gguf": "takes a Hugging Face folder and a path, and writes a GGUF file in F16 there",
     "load": "as for llm.py",
     "vllm": f"serves {SMALL} in 16 bits",
@@ -78,8 +84,14 @@ class Inputs(dict[str, str]):
             return file
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_suffix(".partial")
-        if kind == "F16":
-            folder = Path(snapshot_download(SMALL, allow_patterns=["*.json", "*.safetensors"]))
+        if size in ("gemma3", "qwen35"):
+            seeded.write_gguf(partial, size, download(SMALL))
+            return partial.rename(file)
+        arguments: list[str | Path]
+        if size == "granite":
+            arguments = ["llama_convert", download(GRANITE), "--outtype=q8_0", "--outfile", partial]
+        elif kind == "F16":
+            folder = download(SMALL)
             if size == "1b":
                 seeded.write(file.with_name(size), folder)
             arguments = ["make_gguf", folder if size == "135m" else file.with_name(size), partial]
@@ -89,6 +101,10 @@ class Inputs(dict[str, str]):
             [*shlex.split(self.peer(str(arguments[0]))), *map(str, arguments[1:])], check=True
         )
         return partial.rename(file)
+
+
+def download(hub_id: str) -> Path:
+    return Path(snapshot_download(hub_id, allow_patterns=["*.json", "*.safetensors"]))
 
 
 def place(name: str) -> re.Pattern[str]:
