@@ -57,7 +57,7 @@ def main(source=GRANITE):
             errors = [abs(ours.logprob - theirs) for ours, theirs in pairs]
             print(f"mean {mean(errors):.4f}, most {max(errors):.4f}: {choice.message.content!r}")
             assert (answer.usage.prompt_tokens, choice.message.content) == (length, text)
-            # Rounding decides between experts that are nearly tied, so one token may be further off.
+            # Rounding decides between nearly tied experts, so one token may be further off.
             assert mean(errors) < TOLERANCE
 
 
