@@ -182,8 +182,19 @@ fn request(prompt: impl IntoIterator<Item = Token>, max_tokens: usize) -> Arc<Ge
 
 #[test]
 fn prompts_that_arrive_together_compute_their_common_beginning_once() {
+    let mut test = TestEngine::plain(200, 64);
+    for index in 0..4 {
+        test.add(index.into(), &request((0..320).chain([index]), 1), 0, b"");
+    }
+    test.finish();
+    let computed = 4 * 321 - test.cache_hits.values().sum::<usize>();
+    assert!(computed < 321 + 120, "{computed}");
+}
+
+#[test]
+fn prompts_that_arrive_together_share_windows_and_recurrent_state() {
     // With recurrent state, a second prompt computes from the last checkpoint to where they part.
-    for settings in [models::plain(), models::gpt_oss(), models::qwen3_5()] {
+    for settings in [models::gpt_oss(), models::qwen3_5()] {
         let setup = Setup { spare_pages: 3000, ..Setup::default() };
         let mut test = TestEngine::new(&models::write(settings), setup);
         for index in 0..8 {
