@@ -15,6 +15,8 @@ pub mod strings;
 mod tensor;
 
 pub use buffer::{Buffer, BufferMut};
+/// What [`cuda_call`] is made of, and the types of its arguments.
+pub use cuda::driver as cuda_driver;
 pub use cuda::{Device, DeviceMemory, HANDLE_BYTES};
 pub use data_type::DataType;
 pub use error::{Error, ErrorCode, ErrorKind, Quoted, Result};

@@ -1,8 +1,8 @@
 //! A model in memory, which turns a batch of inputs into their vectors.
 
 use despina_core::scheduler::TensorFunction;
-use despina_cpu::{CpuEncoder, EncoderOutput, Isa};
-use despina_engine::MemoryReservation;
+use despina_cpu::{CpuEncoder, Isa};
+use despina_engine::{EncoderOutput, EncoderTokens, MemoryReservation};
 use despina_models::Quantization;
 use despina_tensor::{Error, Result};
 use despina_text::{Encoding, encoding::EncoderInput};
@@ -83,10 +83,7 @@ fn run_native(
 ) -> Result<Vec<Vec<f32>>> {
     let batch: Vec<_> = inputs
         .iter()
-        .map(|input| despina_cpu::EncoderTokens {
-            tokens: &input.tokens,
-            token_types: &input.types,
-        })
+        .map(|input| EncoderTokens { tokens: &input.tokens, token_types: &input.types })
         .collect();
     let first_token_only = head.reads_only_first_token();
     let output =

@@ -1,6 +1,6 @@
 //! One step's work, as a plain value that any executor can run.
 
-use crate::{PageTable, Token};
+use crate::{DeviceDraws, PageTable, Token};
 
 /// The tokens that one step computes.
 ///
@@ -8,6 +8,8 @@ use crate::{PageTable, Token};
 /// neighbours, so that an executor can read their shared pages once.
 pub struct Batch<'a> {
     pub rows: Vec<Row<'a>>,
+    /// An executor that does not draw tokens ignores this, and reports every row's logits.
+    pub draws: Option<&'a dyn DeviceDraws>,
 }
 
 /// One token of a batch.

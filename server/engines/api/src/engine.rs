@@ -1,8 +1,8 @@
 //! The interface that a token scheduler drives.
 
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 
-use crate::{Import, KvEvent, PAGE_TOKENS, PrefixKey, Prompt, Token};
+use crate::{DeviceDraws, Import, KvEvent, PAGE_TOKENS, PrefixKey, Prompt, Token};
 
 /// Computes a language model's logits, and owns its KV memory.
 ///
@@ -55,6 +55,16 @@ pub trait Engine: Send {
 
     /// Computes the chunks that were added. After an error, every sequence must be freed.
     fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()>;
+
+    /// Does what [`step`](Self::step) does, and lets the device draw tokens if it can.
+    fn step_with_draws(&mut self, _draws: &dyn DeviceDraws, on_logits: OnLogits<'_>) -> Result<()> {
+        self.step(on_logits)
+    }
+
+    /// Returns why the engine can compute nothing more, once its device has failed for good.
+    fn failure(&self) -> Option<&Error> {
+        None
+    }
 
     /// Ends a sequence. What it has computed may stay in the prefix cache.
     fn free(&mut self, sequence: SequenceHandle);

@@ -1,7 +1,7 @@
 //! The interface that each kind of device implements.
 
 use despina_models::ResolvedModel;
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 
 use crate::{Batch, KvGeometry, OnLogits, PAGE_TOKENS, PageId, Program};
 
@@ -29,6 +29,11 @@ pub trait Executor: Send {
     ///
     /// After an error, the contents of the pages are unknown.
     fn run(&mut self, batch: Batch<'_>, on_logits: OnLogits<'_>) -> Result<()>;
+
+    /// Returns why every further run will fail, once the device has failed for good.
+    fn failure(&self) -> Option<&Error> {
+        None
+    }
 
     /// Returns the number of KV pages.
     fn page_count(&self) -> usize;

@@ -1,7 +1,7 @@
 //! The seams between a token scheduler, a model and the hardware that computes it.
 //!
 //! ```text
-//! scheduler --Engine--> PagedEngine --Executor--> a CPU's kernels
+//! scheduler --Engine--> PagedEngine --Executor--> a CPU's or a GPU's kernels
 //!                       (KV pages)                (runs a Program on each Batch)
 //! ```
 //!
@@ -13,6 +13,8 @@
 //! This crate must never know a device, a kernel, text, a request or an async runtime.
 
 mod batch;
+mod draw;
+mod encoder;
 mod engine;
 mod executor;
 mod kv;
@@ -24,11 +26,14 @@ mod prompt;
 
 pub use self::{
     batch::{Batch, Row, RowInput, RowOutput},
+    draw::{DeviceDraws, Draw},
+    encoder::{EmbeddingIds, EncoderOutput, EncoderTokens},
     engine::{Engine, OnLogits, PrefixCache, SequenceHandle},
     executor::{Executor, fingerprint},
     kv::{
         CHECKPOINT_TOKENS, Checkpoint, GroupPages, Import, KvEvent, KvFormat, KvGeometry, KvGroup,
-        KvLayer, KvLayout, KvManager, KvShape, PageId, PageTable, StatePages, StateShape,
+        KvLayer, KvLayout, KvManager, KvShape, LINE_BYTES, PageId, PagePlan, PageTable, Place,
+        StatePages, StatePiece, StateShape,
     },
     memory::{MemoryReservation, check_weights_fit},
     paged_engine::PagedEngine,

@@ -1,10 +1,10 @@
 //! The one KV manager. With any executor, it makes an engine.
 
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 
 use crate::{
-    Batch, Engine, Executor, Import, KvEvent, KvManager, OnLogits, PAGE_TOKENS, PageTable,
-    PrefixCache, PrefixKey, Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
+    Batch, DeviceDraws, Engine, Executor, Import, KvEvent, KvManager, OnLogits, PAGE_TOKENS,
+    PageTable, PrefixCache, PrefixKey, Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
 };
 
 /// Gives KV pages to sequences, and turns each step's chunks into a [`Batch`] for its executor.
@@ -45,6 +45,33 @@ impl<E: Executor> PagedEngine<E> {
     /// See [`KvManager::evict_early`].
     pub fn evict_early(&mut self) {
         self.manager.evict_early();
+    }
+
+    fn run_chunks(
+        &mut self,
+        draws: Option<&dyn DeviceDraws>,
+        on_logits: OnLogits<'_>,
+    ) -> Result<()> {
+        let sequences = &self.sequences;
+        // Sequences with a common prefix become neighbours, so that they read it together.
+        self.chunks.sort_by_key(|chunk| &sequences.get(chunk.sequence).groups);
+        let mut rows = Vec::with_capacity(self.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
+        for chunk in &self.chunks {
+            rows.extend(chunk.rows(sequences.get(chunk.sequence)));
+        }
+        let result = if rows.is_empty() {
+            Ok(())
+        } else {
+            self.executor.run(Batch { rows, draws }, on_logits)
+        };
+        if result.is_err() {
+            self.chunks.clear();
+            self.manager.clear_cache();
+        }
+        for chunk in self.chunks.drain(..) {
+            self.manager.finish_step(self.sequences.get_mut(chunk.sequence));
+        }
+        result
     }
 }
 
@@ -120,23 +147,15 @@ impl<E: Executor> Engine for PagedEngine<E> {
     }
 
     fn step(&mut self, on_logits: OnLogits<'_>) -> Result<()> {
-        let sequences = &self.sequences;
-        // Sequences with a common prefix become neighbours, so that they read it together.
-        self.chunks.sort_by_key(|chunk| &sequences.get(chunk.sequence).groups);
-        let mut rows = Vec::with_capacity(self.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
-        for chunk in &self.chunks {
-            rows.extend(chunk.rows(sequences.get(chunk.sequence)));
-        }
-        let result =
-            if rows.is_empty() { Ok(()) } else { self.executor.run(Batch { rows }, on_logits) };
-        if result.is_err() {
-            self.chunks.clear();
-            self.manager.clear_cache();
-        }
-        for chunk in self.chunks.drain(..) {
-            self.manager.finish_step(self.sequences.get_mut(chunk.sequence));
-        }
-        result
+        self.run_chunks(None, on_logits)
+    }
+
+    fn step_with_draws(&mut self, draws: &dyn DeviceDraws, on_logits: OnLogits<'_>) -> Result<()> {
+        self.run_chunks(Some(draws), on_logits)
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        self.executor.failure()
     }
 
     fn free(&mut self, sequence: SequenceHandle) {

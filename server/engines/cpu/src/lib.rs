@@ -36,7 +36,7 @@ mod weights;
 
 pub use self::{
     decoder::{CpuExecutor, CpuOptions},
-    encoder::{CpuEncoder, EncoderOutput, EncoderTokens, apply_dense},
+    encoder::{CpuEncoder, apply_dense},
     kernels::{exponentiate, maximum, peaks},
     simd::Isa,
 };

@@ -2,6 +2,7 @@
 
 use despina_tensor::Result;
 
+use super::EncoderSpec;
 use crate::{
     files::{StoredTensor, WeightFormat, dequantize_row},
     spec::Projection,
@@ -46,6 +47,27 @@ pub struct LookupTable {
     bytes: Vec<u8>,
     row_bytes: usize,
     format: WeightFormat,
+}
+
+impl EncoderWeights<'_> {
+    /// Returns each head's bias for each distance from a query to a key, from `1 - max_context` on,
+    /// if the model has a relative bias. The stored table has them by bucket.
+    pub fn distance_biases(&self, spec: &EncoderSpec) -> Result<Option<Vec<Vec<f32>>>> {
+        let Some((rule, table)) = spec.relative_bias().zip(self.relative_bias) else {
+            return Ok(None);
+        };
+        let table = LookupTable::read(table)?;
+        let mut heads = vec![Vec::new(); spec.num_attention_heads];
+        let mut biases = vec![0.0; spec.num_attention_heads];
+        let context = spec.max_context as isize;
+        for distance in 1 - context..context {
+            table.copy_row(rule.bucket(distance), &mut biases);
+            for (head, &bias) in heads.iter_mut().zip(&biases) {
+                head.push(bias);
+            }
+        }
+        Ok(Some(heads))
+    }
 }
 
 impl LookupTable {

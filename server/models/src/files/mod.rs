@@ -16,7 +16,7 @@ mod weight_file;
 
 pub(crate) use self::gguf::GgufHeader;
 pub use self::{
-    blocks::{BlockScheme, QuantBlock, Scaling, dequantize_row},
+    blocks::{BlockScheme, QuantBlock, Scaling, dequantize_row, quantize},
     format::{BLOCK, Quantization, SUPER_BLOCK, StorageUnit, WeightFormat},
     gguf_parts::gguf_part_names,
     metadata::{Metadata, is_falsy},

@@ -6,6 +6,7 @@
 
 mod attention;
 mod feed_forward;
+mod reader;
 mod recurrent;
 mod resolve;
 mod rope;
@@ -23,6 +24,7 @@ pub use self::{
         Activation, ExpertGroups, FeedForward, GatedMlp, MixtureOfExperts, Router, RouterScoring,
         SharedExpert,
     },
+    reader::{ProjectionReader, StoredProjection},
     recurrent::{CausalConv, DeltaHeads, GatedDeltaRule, ShortConv, ValueHeadOrder},
     rope::{LongContextRope, Rope},
     weights::{Parameter, Projection, RmsNorm, RowOrder, Transform},

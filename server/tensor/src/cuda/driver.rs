@@ -3,25 +3,26 @@
 
 use std::{collections::BTreeMap, ffi::CStr, fmt, ptr, sync::OnceLock};
 
-use cudarc::driver::sys;
+pub use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use crate::{Error, ErrorKind, Result};
 
 /// Calls a function of the driver and converts its result, or fails if the driver is too old to
-/// have the function. [`start`] must have succeeded.
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {{
+/// have the function. A [`Device`] must have been counted or opened, which loads the driver.
+#[macro_export]
+macro_rules! cuda_call {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        use $crate::cuda_driver::{check, driver_too_old, has_function, sys};
         static IS_PRESENT: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         let name = stringify!($function);
-        if *IS_PRESENT.get_or_init(|| $crate::cuda::driver::has_function(name)) {
-            $crate::cuda::driver::check(name, sys::$function($($argument),*))
+        if *IS_PRESENT.get_or_init(|| has_function(name)) {
+            check(name, sys::$function($($argument),*))
         } else {
-            Err($crate::cuda::driver::driver_too_old(name))
+            Err(driver_too_old(name))
         }
     }};
 }
-pub(super) use call;
 
 /// A GPU, with its primary context, which the CUDA runtime and ONNX Runtime use too.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,7 +40,7 @@ impl Device {
         let mut count = 0;
         start()?;
         // SAFETY: the driver only writes `count`.
-        unsafe { call!(cuDeviceGetCount(&mut count)) }?;
+        unsafe { cuda_call!(cuDeviceGetCount(&mut count)) }?;
         Ok(count.unsigned_abs())
     }
 
@@ -57,14 +58,14 @@ impl Device {
         start()?;
         // SAFETY: each function only writes its first argument.
         unsafe {
-            call!(cuDeviceGet(&mut handle, number)).map_err(|error| {
+            cuda_call!(cuDeviceGet(&mut handle, number)).map_err(|error| {
                 let count =
                     Self::count().map(|count| format!(" of the {count}")).unwrap_or_default();
                 Error::invalid(format!(
                     "{error}; it is not one{count} GPUs that this process sees, counted from 0"
                 ))
             })?;
-            call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
+            cuda_call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
         }
         let device =
             Self { ordinal: number.unsigned_abs(), handle, context: context.expose_provenance() };
@@ -77,7 +78,7 @@ impl Device {
         let has_uuid = |&ordinal: &u32| {
             let mut handle = 0;
             // SAFETY: the driver only writes `handle`.
-            let found = unsafe { call!(cuDeviceGet(&mut handle, ordinal as i32)) };
+            let found = unsafe { cuda_call!(cuDeviceGet(&mut handle, ordinal as i32)) };
             found.and_then(|()| uuid_of(handle)) == Ok(uuid)
         };
         let ordinal = (0..Self::count()?).find(has_uuid);
@@ -90,22 +91,27 @@ impl Device {
         self.ordinal
     }
 
+    /// Returns the driver's own name for the GPU.
+    pub fn handle(self) -> sys::CUdevice {
+        self.handle
+    }
+
     pub fn uuid(self) -> Result<u128> {
         uuid_of(self.handle)
     }
 
     /// Runs `work` with this GPU's context current. If the thread had another context, that is
     /// restored afterwards.
-    pub(super) fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let ours = ptr::with_exposed_provenance_mut(self.context);
         let mut previous = ptr::null_mut();
         // SAFETY: both contexts come from the driver, and ours is never released.
         unsafe {
-            let _ = call!(cuCtxGetCurrent(&mut previous));
-            call!(cuCtxSetCurrent(ours))?;
+            let _ = cuda_call!(cuCtxGetCurrent(&mut previous));
+            cuda_call!(cuCtxSetCurrent(ours))?;
             let result = work();
             if !previous.is_null() && previous != ours {
-                call!(cuCtxSetCurrent(previous))?;
+                cuda_call!(cuCtxSetCurrent(previous))?;
             }
             result
         }
@@ -121,7 +127,7 @@ impl fmt::Display for Device {
 fn uuid_of(handle: sys::CUdevice) -> Result<u128> {
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: the driver only writes `uuid`.
-    unsafe { call!(cuDeviceGetUuid(&mut uuid, handle))? };
+    unsafe { cuda_call!(cuDeviceGetUuid(&mut uuid, handle))? };
     Ok(u128::from_be_bytes(uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
 }
 
@@ -140,7 +146,7 @@ fn load_and_initialise() -> Result<()> {
         ));
     }
     // SAFETY: `cuInit` takes no pointer.
-    unsafe { call!(cuInit(0)) }.map_err(|error| {
+    unsafe { cuda_call!(cuInit(0)) }.map_err(|error| {
         Error::unsupported(format!(
             "the CUDA driver cannot start: {error}; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         ))
@@ -148,12 +154,12 @@ fn load_and_initialise() -> Result<()> {
 }
 
 /// Returns whether the driver's library exports a function.
-pub(super) fn has_function(function: &str) -> bool {
+pub fn has_function(function: &str) -> bool {
     // SAFETY: `start` found the library, and the symbol is not used here.
     unsafe { sys::culib().get::<*const ()>(function.as_bytes()).is_ok() }
 }
 
-pub(super) fn driver_too_old(function: &str) -> Error {
+pub fn driver_too_old(function: &str) -> Error {
     Error::unsupported(format!(
         "the CUDA driver is too old to have {function}; install one for CUDA 11.4 or later"
     ))
@@ -161,7 +167,7 @@ pub(super) fn driver_too_old(function: &str) -> Error {
 
 /// Converts a driver function's result. Running out of memory is `Unavailable`, since it may pass,
 /// and any other failure is `Internal`.
-pub(super) fn check(function: &str, result: sys::CUresult) -> Result<()> {
+pub fn check(function: &str, result: sys::CUresult) -> Result<()> {
     let code = result as u32;
     if code == 0 {
         return Ok(());

@@ -5,8 +5,8 @@ use std::{ops::Range, ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use super::driver::{Device, call};
-use crate::{Error, Result};
+use super::driver::Device;
+use crate::{Error, Result, cuda_call};
 
 /// The size of a CUDA IPC handle.
 pub const HANDLE_BYTES: usize = 64;
@@ -46,7 +46,7 @@ impl DeviceMemory {
         let mut address = 0;
         let allocated_bytes = Self::footprint(byte_size);
         // SAFETY: the driver only writes `address`.
-        let allocate = || unsafe { call!(cuMemAlloc_v2(&mut address, allocated_bytes)) };
+        let allocate = || unsafe { cuda_call!(cuMemAlloc_v2(&mut address, allocated_bytes)) };
         device.enter(allocate)?;
         Ok(Self::owned(DeviceAllocation { device, address, origin: Origin::Allocated }, byte_size))
     }
@@ -58,7 +58,7 @@ impl DeviceMemory {
         let mut address = 0;
         // SAFETY: the driver checks the handle, and only writes `address`.
         let opened = device.enter(|| unsafe {
-            call!(cuIpcOpenMemHandle_v2(&mut address, handle, lazy_peer_access))
+            cuda_call!(cuIpcOpenMemHandle_v2(&mut address, handle, lazy_peer_access))
         });
         opened.map_err(|error| match error.kind() {
             crate::ErrorKind::Internal => Error::invalid(format!(
@@ -75,8 +75,9 @@ impl DeviceMemory {
         let mut base = 0;
         let mut allocated_bytes = 0;
         // SAFETY: the driver only writes `base` and `allocated_bytes`.
-        let measure =
-            || unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut allocated_bytes, address)) };
+        let measure = || unsafe {
+            cuda_call!(cuMemGetAddressRange_v2(&mut base, &mut allocated_bytes, address))
+        };
         device.enter(measure)?;
         let held = (base + allocated_bytes as u64).saturating_sub(address);
         if held < byte_size {
@@ -111,7 +112,8 @@ impl DeviceMemory {
     pub fn export(&self) -> Result<[u8; HANDLE_BYTES]> {
         let mut handle = sys::CUipcMemHandle { reserved: [0; HANDLE_BYTES] };
         // SAFETY: the driver only writes `handle`.
-        self.device.enter(|| unsafe { call!(cuIpcGetMemHandle(&mut handle, self.address)) })?;
+        let export = || unsafe { cuda_call!(cuIpcGetMemHandle(&mut handle, self.address)) };
+        self.device.enter(export)?;
         Ok(handle.reserved.map(|byte| byte.to_ne_bytes()[0]))
     }
 
@@ -124,31 +126,33 @@ impl DeviceMemory {
     }
 
     /// Returns the device address of a range's first byte. Panics if the range is out of bounds.
-    pub(crate) fn address_of(&self, range: &Range<usize>) -> u64 {
+    pub fn address_of(&self, range: &Range<usize>) -> u64 {
         assert!(range.start <= range.end && range.end <= self.byte_size);
         self.address + range.start as u64
     }
 
     /// Copies a range to the end of `bytes`. If the copy fails, nothing is appended.
-    pub(crate) fn append_to(&self, range: &Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
+    pub fn append_to(&self, range: &Range<usize>, bytes: &mut Vec<u8>) -> Result<()> {
         let source = self.address_of(range);
         let count = range.len();
         bytes.reserve(count);
         // SAFETY: the room was just reserved, and a copy that succeeds initialises all of it.
         unsafe {
             let target = bytes.as_mut_ptr().add(bytes.len());
-            self.copy(count, || call!(cuMemcpyDtoH_v2(target.cast(), source, count)))?;
+            self.copy(count, || cuda_call!(cuMemcpyDtoH_v2(target.cast(), source, count)))?;
             bytes.set_len(bytes.len() + count);
         }
         Ok(())
     }
 
     /// Copies bytes from the host to `offset`.
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let count = bytes.len();
         let target = self.address_of(&(offset..offset + count));
         // SAFETY: `address_of` checked the target's range, and the source slice has `count` bytes.
-        self.copy(count, || unsafe { call!(cuMemcpyHtoD_v2(target, bytes.as_ptr().cast(), count)) })
+        self.copy(count, || unsafe {
+            cuda_call!(cuMemcpyHtoD_v2(target, bytes.as_ptr().cast(), count))
+        })
     }
 
     /// Copies a range of `source` to `offset`. The two must be on the same GPU, and must not
@@ -163,7 +167,7 @@ impl DeviceMemory {
         let target = self.address_of(&(offset..offset + count));
         // SAFETY: `address_of` checks both ranges, and neither is in our address space.
         self.copy(count, || unsafe {
-            call!(cuMemcpyDtoD_v2(target, source.address_of(range), count))
+            cuda_call!(cuMemcpyDtoD_v2(target, source.address_of(range), count))
         })
     }
 
@@ -171,7 +175,7 @@ impl DeviceMemory {
     /// the GPU while that is still under way.
     fn copy(&self, count: usize, copy: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: null is the default stream, which the copies use.
-        let wait = || unsafe { call!(cuStreamSynchronize(ptr::null_mut())) };
+        let wait = || unsafe { cuda_call!(cuStreamSynchronize(ptr::null_mut())) };
         if count == 0 {
             return Ok(());
         }
@@ -187,8 +191,8 @@ impl Drop for DeviceAllocation {
         // SAFETY: the driver gave us this address, and no lease on the memory is left.
         let _ = self.device.enter(|| unsafe {
             match self.origin {
-                Origin::Allocated => call!(cuMemFree_v2(self.address)),
-                Origin::Imported => call!(cuIpcCloseMemHandle(self.address)),
+                Origin::Allocated => cuda_call!(cuMemFree_v2(self.address)),
+                Origin::Imported => cuda_call!(cuIpcCloseMemHandle(self.address)),
             }
         });
     }

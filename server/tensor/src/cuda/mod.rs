@@ -2,7 +2,7 @@
 //! absent.
 
 #[allow(unsafe_code)]
-mod driver;
+pub mod driver;
 #[allow(unsafe_code)]
 mod memory;
 

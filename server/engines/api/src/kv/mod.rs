@@ -15,6 +15,7 @@ mod checkpoints;
 mod geometry;
 mod layout;
 mod manager;
+mod page_plan;
 mod page_table;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ pub use self::{
     geometry::{KvGeometry, KvGroup, StatePages},
     layout::{KvFormat, KvLayer, KvLayout, KvShape, StateShape},
     manager::KvManager,
+    page_plan::{LINE_BYTES, PagePlan, Place, StatePiece},
     page_table::{Checkpoint, GroupPages, PageTable},
     transfer::Import,
 };

@@ -113,6 +113,12 @@ impl GroupPages {
         self.pages[(block - self.first_block) * self.block_pages + page]
     }
 
+    /// Returns the number of the first block that the sequence holds, and the pages of one block
+    /// after another from there.
+    pub fn held_pages(&self) -> (usize, &[PageId]) {
+        (self.first_block, &self.pages)
+    }
+
     pub(super) fn blocks(&self) -> Range<usize> {
         self.first_block..self.first_block + self.pages.len() / self.block_pages
     }

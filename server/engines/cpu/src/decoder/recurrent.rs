@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use despina_engine::{
-    PAGE_TOKENS, Row, StateShape,
+    PAGE_TOKENS, Row, StatePiece, StateShape,
     program::{ConvKind, Convolve, DeltaRule, Part, StateId},
 };
 use despina_models::spec::Activation;
@@ -12,7 +12,7 @@ use despina_models::spec::Activation;
 use super::{
     buffers::Buffers,
     kv_memory::KvMemory,
-    kv_plan::{CONV_PIECE_CHANNELS, StatePiece, conv_width},
+    kv_plan::{CONV_PIECE_CHANNELS, conv_width},
     pass::Pass,
 };
 use crate::{

@@ -10,7 +10,4 @@ mod pass;
 mod stage;
 mod weights;
 
-pub use self::{
-    dense::apply_dense,
-    pass::{CpuEncoder, EncoderOutput, EncoderTokens},
-};
+pub use self::{dense::apply_dense, pass::CpuEncoder};

@@ -5,7 +5,7 @@
 //! block stays in its cache. With few rows, the threads share each product, so that the weights are
 //! read only once.
 
-use despina_engine::Token;
+use despina_engine::{EmbeddingIds, EncoderOutput, EncoderTokens};
 use despina_models::{
     Quantization,
     encoder::{EncoderCheckpoint, EncoderSpec},
@@ -15,7 +15,7 @@ use despina_tensor::Result;
 
 use super::{
     attention::HeadAttention,
-    stage::{EmbeddingIds, RowBlock, Stage, Workspace},
+    stage::{RowBlock, Stage, Workspace},
     weights::PackedEncoder,
 };
 use crate::{compute_pool::catch_panic, kernels::matmul::MatmulKernel, memory::grow_to, simd::Isa};
@@ -40,21 +40,6 @@ pub struct CpuEncoder {
     qkv: Vec<f32>,
     /// The results of attention, by head and then by row.
     attended: Vec<f32>,
-}
-
-/// One text. It must have 1 to `max_context` tokens, all of them in the vocabulary.
-pub struct EncoderTokens<'a> {
-    pub tokens: &'a [Token],
-    /// Each token's segment. If this is empty, all are in the first.
-    pub token_types: &'a [u8],
-}
-
-/// Which of a text's last states are wanted.
-#[derive(Clone, Copy, PartialEq)]
-pub enum EncoderOutput {
-    EveryToken,
-    /// Only the first token's, which lets the last layer skip the others.
-    FirstToken,
 }
 
 impl CpuEncoder {
@@ -113,7 +98,7 @@ impl CpuEncoder {
 
     /// Returns the number of rows that it leaves in `states`.
     fn compute(&mut self, texts: &[EncoderTokens<'_>], output: EncoderOutput) -> usize {
-        let ids: Vec<_> = texts.iter().flat_map(|text| embedding_ids(&self.spec, text)).collect();
+        let ids: Vec<_> = texts.iter().flat_map(|text| text.embedding_ids(&self.spec)).collect();
         let mut rows = ids.len();
         self.run_stage(&ids, rows, None);
         for layer in 0..self.spec.num_hidden_layers {
@@ -208,16 +193,4 @@ impl CpuEncoder {
             }
         }
     }
-}
-
-fn embedding_ids<'a>(
-    spec: &'a EncoderSpec,
-    text: &'a EncoderTokens<'_>,
-) -> impl Iterator<Item = EmbeddingIds> {
-    let token_types = if spec.type_vocab_size > 1 { text.token_types } else { &[] };
-    spec.position_ids(text.tokens).enumerate().map(move |(index, position)| EmbeddingIds {
-        word: text.tokens[index] as usize,
-        position,
-        token_type: token_types.get(index).map_or(0, |&token_type| token_type.into()),
-    })
 }

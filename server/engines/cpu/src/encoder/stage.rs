@@ -1,6 +1,7 @@
 //! All that an encoder computes between one attention and the next. There, no row depends on
 //! another.
 
+use despina_engine::EmbeddingIds;
 use despina_models::encoder::{EncoderSpec, LayerNormWeights};
 use despina_tensor::Result;
 
@@ -29,14 +30,6 @@ pub struct Stage<'a> {
     pub attended: &'a [f32],
     /// The layer to finish, or `None` for the embeddings.
     pub layer: Option<usize>,
-}
-
-/// The row that one token takes from each table of embeddings.
-#[derive(Clone, Copy)]
-pub struct EmbeddingIds {
-    pub word: usize,
-    pub position: usize,
-    pub token_type: usize,
 }
 
 /// Consecutive rows of a step, which go through a stage together.

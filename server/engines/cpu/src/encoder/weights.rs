@@ -2,7 +2,7 @@
 
 use despina_models::{
     Quantization,
-    encoder::{EncoderCheckpoint, EncoderSpec, LayerNormWeights, LookupTable, RelativeBias},
+    encoder::{EncoderCheckpoint, LayerNormWeights, LookupTable},
 };
 use despina_tensor::Result;
 
@@ -18,7 +18,7 @@ pub struct PackedEncoder {
     pub token_type_embeddings: Option<LookupTable>,
     pub embedding_norm: LayerNormWeights,
     pub layers: Vec<PackedLayer>,
-    /// For each head, the bias for each distance from a query to a key, from `1 - max_context` on.
+    /// See [`EncoderWeights::distance_biases`](despina_models::encoder::EncoderWeights::distance_biases).
     pub distance_biases: Option<Vec<Vec<f32>>>,
 }
 
@@ -39,6 +39,7 @@ impl PackedEncoder {
         threads: &mut ThreadPool,
     ) -> Result<Self> {
         let stored = checkpoint.weights()?;
+        let distance_biases = stored.distance_biases(&checkpoint.spec)?;
         let mut loader = MatrixLoader::new(&checkpoint.tensors);
         let mut layers = Vec::new();
         for layer in stored.layers {
@@ -55,12 +56,6 @@ impl PackedEncoder {
         }
         // The arena comes first, since it reserves memory for the word embeddings too.
         let arena = loader.load(threads, stored.word_embeddings.byte_size())?;
-        let distance_biases = match checkpoint.spec.relative_bias().zip(stored.relative_bias) {
-            Some((rule, table)) => {
-                Some(by_distance(&checkpoint.spec, rule, &LookupTable::read(table)?))
-            }
-            None => None,
-        };
         Ok(Self {
             arena,
             word_embeddings: LookupTable::read(stored.word_embeddings)?,
@@ -74,18 +69,4 @@ impl PackedEncoder {
             distance_biases,
         })
     }
-}
-
-/// Spreads a table of biases by bucket out by distance, so that a query's biases are one slice.
-fn by_distance(spec: &EncoderSpec, rule: RelativeBias, table: &LookupTable) -> Vec<Vec<f32>> {
-    let mut heads = vec![Vec::new(); spec.num_attention_heads];
-    let mut biases = vec![0.0; spec.num_attention_heads];
-    let context = spec.max_context as isize;
-    for distance in 1 - context..context {
-        table.copy_row(rule.bucket(distance), &mut biases);
-        for (head, &bias) in heads.iter_mut().zip(&biases) {
-            head.push(bias);
-        }
-    }
-    heads
 }

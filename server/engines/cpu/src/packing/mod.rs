@@ -4,7 +4,6 @@ mod block_location;
 mod expand;
 mod layout;
 mod pack;
-mod quantize;
 
 pub use self::{
     expand::ExpandedSuperBlock,

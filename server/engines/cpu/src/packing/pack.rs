@@ -1,12 +1,11 @@
 //! Writes one output's weights into a strip, and reads them back. An output is a *column* of its
 //! strip.
 
-use despina_models::files::{BLOCK, QuantBlock, WeightFormat, dequantize_row};
+use despina_models::files::{BLOCK, QuantBlock, WeightFormat, dequantize_row, quantize};
 
 use super::{
     block_location::BlockLocation,
     layout::{FLOAT_PLANES, FormatLayout, STRIP, Strides, Strip, float_size},
-    quantize,
 };
 use crate::simd::CacheLine;
 

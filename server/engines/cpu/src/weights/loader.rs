@@ -5,16 +5,11 @@ use std::{collections::HashMap, sync::Arc};
 use despina_models::{
     Quantization,
     files::{BLOCK, Tensors, WeightFormat},
-    spec::{Activation, Projection},
+    spec::{Activation, Projection, ProjectionReader, StoredProjection},
 };
 use despina_tensor::Result;
 
-use super::{
-    PackedMatrix, WeightArena,
-    arena::StripLocation,
-    matrix::MatrixStrip,
-    reader::{StoredProjection, StripReader},
-};
+use super::{PackedMatrix, WeightArena, arena::StripLocation, matrix::MatrixStrip};
 use crate::{
     kernels::matmul::MatmulKernel,
     packing::{FormatLayout, STRIP, pack},
@@ -90,7 +85,7 @@ impl<'a> MatrixLoader<'a> {
         let mut arena = WeightArena::new(&locations, other_bytes)?;
         let mut destinations = arena.split_mut(&locations);
         let mut states: Vec<_> =
-            (0..threads.count()).map(|_| (StripReader::default(), Ok(()))).collect();
+            (0..threads.count()).map(|_| (ProjectionReader::default(), Ok(()))).collect();
         threads.for_each_chunk(
             &mut states,
             &mut destinations,
@@ -196,7 +191,11 @@ fn empty_matrix(parts: &[&Projection], activation: Option<Activation>) -> Packed
 impl<'a> PendingStrip<'a> {
     /// Reads the strip's outputs, packs them as a standalone strip, and copies that to its
     /// `segments` in the arena.
-    fn fill(&self, reader: &mut StripReader<'a>, segments: &mut [&mut [CacheLine]]) -> Result<()> {
+    fn fill(
+        &self,
+        reader: &mut ProjectionReader<'a>,
+        segments: &mut [&mut [CacheLine]],
+    ) -> Result<()> {
         let StripLocation { format, blocks, .. } = self.location;
         let first = self.number * STRIP;
         let outputs = first..self.stored.projection.outputs().min(first + STRIP);

@@ -6,6 +6,5 @@
 mod arena;
 mod loader;
 mod matrix;
-mod reader;
 
 pub use self::{arena::WeightArena, loader::MatrixLoader, matrix::PackedMatrix};

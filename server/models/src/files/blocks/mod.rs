@@ -7,6 +7,7 @@ mod codebook_points;
 mod codebooks;
 mod linear;
 mod nonlinear;
+pub mod quantize;
 mod scheme;
 
 use std::array::from_fn;
@@ -71,9 +72,9 @@ impl QuantBlock {
         })
     }
 
-    /// Returns the scale and the minimum of one half of the block.
+    /// Returns the scale and the minimum of the half of the block whose factor is `half_factor`.
     #[inline]
-    fn scale_and_minimum(&self, scheme: BlockScheme, half_factor: i8) -> (f32, f32) {
+    pub fn scale_and_minimum(&self, scheme: BlockScheme, half_factor: i8) -> (f32, f32) {
         let step = if scheme.has_codebook { BlockScheme::CODEBOOK_STEP } else { 1.0 };
         let scale = self.scale.to_f32() * step;
         let minimum = self.minimum.to_f32();

@@ -3,11 +3,10 @@
 use std::{ops::Range, ptr};
 
 use bytemuck::cast_slice_mut;
-use despina_models::{
-    files::{StoredTensor, WeightFormat},
-    spec::Projection,
-};
 use despina_tensor::Result;
+
+use super::Projection;
+use crate::files::{StoredTensor, WeightFormat};
 
 /// Rows that are at most this far apart are read with one call.
 const MAX_ROW_GAP: usize = 2;
@@ -19,9 +18,9 @@ pub struct StoredProjection<'a> {
 }
 
 /// One thread's buffer for reading. Each output of a transposed matrix needs all of its rows, so the
-/// last such matrix is kept for the strips that follow.
+/// last such matrix is kept for the outputs that follow.
 #[derive(Default)]
-pub struct StripReader<'a> {
+pub struct ProjectionReader<'a> {
     /// The tensor and the rows that `matrix` holds.
     held: Option<(&'a StoredTensor, Range<usize>)>,
     /// The bytes of those rows. They are held as `f32` only for their alignment.
@@ -31,6 +30,7 @@ pub struct StripReader<'a> {
 impl StoredProjection<'_> {
     /// Returns the format in which an output's weights are read. A stored column cuts across blocks
     /// and their scales, so it is widened unless it is plain floats.
+    #[inline]
     pub fn format(&self) -> WeightFormat {
         let stored = self.weight.format;
         let is_plain = matches!(stored, WeightFormat::F16 | WeightFormat::BF16);
@@ -42,7 +42,7 @@ impl StoredProjection<'_> {
     }
 }
 
-impl<'a> StripReader<'a> {
+impl<'a> ProjectionReader<'a> {
     /// Calls `take` with each of `outputs` and the bytes of its weights.
     pub fn read(
         &mut self,

@@ -1,9 +1,11 @@
 //! Rounds a block of float weights to integers and a scale, for the `quantize` setting.
 
-use despina_models::files::{BLOCK, QuantBlock};
 use half::f16;
 
+use crate::files::{BLOCK, QuantBlock};
+
 /// Quantises to Q8_0, with the rounding that GGUF files are made with.
+#[inline]
 pub fn to_q8_0(weights: &[f32; BLOCK]) -> QuantBlock {
     let scale = weights.iter().fold(0.0, |max: f32, weight| max.max(weight.abs())) / 127.0;
     let inverse = if scale == 0.0 { 0.0 } else { 1.0 / scale };
@@ -17,6 +19,7 @@ pub fn to_q8_0(weights: &[f32; BLOCK]) -> QuantBlock {
 /// Quantises to Q4_0. llama.cpp maps the weight of the largest magnitude to -8. This tries several
 /// levels around that, fits the scale to each by least squares, and keeps the one with the least
 /// error.
+#[inline]
 pub fn to_q4_0(weights: &[f32; BLOCK]) -> QuantBlock {
     const TRIALS: [f32; 8] = [-8.0, -6.8, -7.1, -7.4, -7.7, -8.3, -8.6, -9.0];
     // Adding this constant pushes the fraction out of a float, and so rounds it.
@@ -51,6 +54,7 @@ pub fn to_q4_0(weights: &[f32; BLOCK]) -> QuantBlock {
 
 /// A weight that is not finite makes the scale NaN, so that it spoils the result as it would have
 /// without quantisation.
+#[inline]
 fn finish_block(weights: &[f32; BLOCK], scale: f32, values: [u8; BLOCK]) -> QuantBlock {
     let scale = if weights.iter().all(|weight| weight.is_finite()) { scale } else { f32::NAN };
     QuantBlock { values, scale: f16::from_f32(scale), ..QuantBlock::default() }
@@ -58,9 +62,8 @@ fn finish_block(weights: &[f32; BLOCK], scale: f32, values: [u8; BLOCK]) -> Quan
 
 #[cfg(test)]
 mod tests {
-    use despina_models::files::WeightFormat;
-
     use super::*;
+    use crate::files::WeightFormat;
 
     fn round_trip(weights: [f32; BLOCK]) -> [f32; BLOCK] {
         to_q4_0(&weights).dequantize(WeightFormat::Q4_0.block_scheme().unwrap())
