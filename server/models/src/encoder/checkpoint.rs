@@ -30,6 +30,52 @@ impl EncoderCheckpoint {
         Ok(Self { spec, tensors, prefix, ignores_head: false })
     }
 
+    /// Makes an encoder that has no files. `add_tensor` is called with the name and the dimensions
+    /// of each of its weights, and must add that tensor.
+    pub fn generate(
+        spec: EncoderSpec,
+        mut add_tensor: impl FnMut(&mut Tensors, &str, &[usize]),
+    ) -> Self {
+        let EncoderSpec { hidden_size, intermediate_size, family, .. } = spec;
+        let mut tensors = Tensors::default();
+        let mut add_module = |name: &str, dims: &[usize], has_bias: bool| {
+            add_tensor(&mut tensors, &format!("{name}.weight"), dims);
+            if has_bias {
+                add_tensor(&mut tensors, &format!("{name}.bias"), &dims[..1]);
+            }
+        };
+        let tables = [
+            ("word", spec.vocab_size),
+            ("position", spec.max_position_embeddings),
+            ("token_type", spec.type_vocab_size),
+        ];
+        for (kind, rows) in tables.into_iter().filter(|&(_, rows)| rows > 0) {
+            add_module(&format!("embeddings.{kind}_embeddings"), &[rows, hidden_size], false);
+        }
+        add_module("embeddings.LayerNorm", &[hidden_size], true);
+        if let Some(bias) = spec.relative_bias() {
+            add_module(bias.name, &[bias.buckets, spec.num_attention_heads], false);
+        }
+        let names = &family.names;
+        let square = [hidden_size; 2];
+        let modules: [(&str, &[usize]); 8] = [
+            (names.query, &square),
+            (names.key, &square),
+            (names.value, &square),
+            (names.attention_output, &square),
+            (names.attention_norm, &[hidden_size]),
+            (names.intermediate, &[intermediate_size, hidden_size]),
+            (names.output, &[hidden_size, intermediate_size]),
+            (names.output_norm, &[hidden_size]),
+        ];
+        for layer in 0..spec.num_hidden_layers {
+            for (name, dims) in modules {
+                add_module(&format!("encoder.layer.{layer}.{name}"), dims, true);
+            }
+        }
+        Self { spec, tensors, prefix: String::new(), ignores_head: false }
+    }
+
     /// Lets a task's head stay unused. This is for a model whose files or settings say that its
     /// states are to be pooled.
     pub fn ignore_head(&mut self) {

@@ -147,7 +147,7 @@ fn float_tensor(name: &str, entry: Entry) -> Result<StoredTensor> {
             Quoted(name),
             Quoted(&entry.dtype)
         );
-        return Err(invalid_file(&entry.data.file.path, problem));
+        return Err(invalid_file(entry.data.path(), problem));
     };
     Ok(StoredTensor::new(entry.data, entry.shape, format))
 }

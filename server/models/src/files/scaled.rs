@@ -134,7 +134,7 @@ fn missing_scales(name: &str, weights: &Entry, ending: &str) -> Error {
     let scales = format!("{name}{ending}");
     let problem =
         format!("the weights lack the scales {}; check that they are whole", Quoted(&scales));
-    invalid_file(&weights.data.file.path, problem)
+    invalid_file(weights.data.path(), problem)
 }
 
 fn mismatch(name: &str, weights: &Entry, scales: &Entry, rule: &str) -> Error {
@@ -145,7 +145,7 @@ fn mismatch(name: &str, weights: &Entry, scales: &Entry, rule: &str) -> Error {
         describe(weights),
         describe(scales)
     );
-    invalid_file(&weights.data.file.path, problem)
+    invalid_file(weights.data.path(), problem)
 }
 
 impl SeparateScales {

@@ -6,7 +6,10 @@ use despina_tensor::{Error, Result};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{Quantization, StoredTensor, weight_file::invalid_file};
+use super::{
+    Quantization, StoredTensor, WeightFormat,
+    weight_file::{FileRange, invalid_file},
+};
 
 /// A model's tensors by name. It remembers which were asked for, so that a weight that the model's
 /// code would leave out can be refused.
@@ -30,7 +33,7 @@ impl Tensors {
         };
         if tensor.dims != dims {
             return Err(invalid_file(
-                &tensor.data.file.path,
+                tensor.data.path(),
                 format!("'{name}' has shape {:?}, but the config calls for {dims:?}", tensor.dims),
             ));
         }
@@ -45,6 +48,19 @@ impl Tensors {
 
     pub fn contains(&self, name: &str) -> bool {
         self.by_name.contains_key(name) || self.unreadable.contains_key(name)
+    }
+
+    /// Adds a tensor that has no file. `bytes` must hold exactly its rows, in `format`.
+    pub fn insert_bytes(
+        &mut self,
+        name: &str,
+        dims: &[usize],
+        format: WeightFormat,
+        bytes: Vec<u8>,
+    ) {
+        let tensor = StoredTensor::new(FileRange::in_memory(bytes), dims.to_vec(), format);
+        assert_eq!(tensor.data.byte_size, tensor.byte_size(), "the bytes must fit '{name}'");
+        self.insert(name.to_owned(), tensor);
     }
 
     /// Forgets the tensors that the model has no use for, such as those of a vision tower.

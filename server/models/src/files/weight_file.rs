@@ -20,9 +20,17 @@ pub struct WeightFile {
 
 /// The bytes of one tensor, which lay inside their file when it was opened.
 pub struct FileRange {
-    pub file: Arc<WeightFile>,
-    offset: u64,
+    source: Source,
     pub byte_size: usize,
+}
+
+enum Source {
+    File {
+        file: Arc<WeightFile>,
+        offset: u64,
+    },
+    /// The tensor was made by the program, and has no file.
+    Memory(Vec<u8>),
 }
 
 impl WeightFile {
@@ -51,7 +59,7 @@ impl WeightFile {
                 self.byte_size
             )));
         }
-        Ok(FileRange { file: Arc::clone(self), offset, byte_size })
+        Ok(FileRange { source: Source::File { file: Arc::clone(self), offset }, byte_size })
     }
 
     /// Returns the error for a file that breaks the rules of its format.
@@ -62,10 +70,28 @@ impl WeightFile {
 }
 
 impl FileRange {
+    pub fn in_memory(bytes: Vec<u8>) -> Self {
+        Self { byte_size: bytes.len(), source: Source::Memory(bytes) }
+    }
+
+    /// Returns the path by which an error names the range's file.
+    pub fn path(&self) -> &Path {
+        match &self.source {
+            Source::File { file, .. } => &file.path,
+            Source::Memory(_) => Path::new("memory"),
+        }
+    }
+
     /// Fills `bytes` with the range's bytes from `start` on.
     pub fn read_at(&self, start: usize, bytes: &mut [u8]) -> Result<()> {
         assert!(start + bytes.len() <= self.byte_size, "a read must stay inside its tensor");
-        self.file.read_at(self.offset + start as u64, bytes)
+        match &self.source {
+            Source::File { file, offset } => file.read_at(offset + start as u64, bytes),
+            Source::Memory(all) => {
+                bytes.copy_from_slice(&all[start..][..bytes.len()]);
+                Ok(())
+            }
+        }
     }
 }
 
