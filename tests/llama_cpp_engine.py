@@ -29,8 +29,11 @@ def version_folder(repository, name, **settings):
 
 def populate(repository):
     for name in MODELS:
-        write_model(version_folder(repository, name) / "m.gguf", name)
+        # The native engine would take this one, which is a Gemma 2.
+        chosen = {"engine": "llama-cpp"} if name == "sliding" else {}
+        write_model(version_folder(repository, name, **chosen) / "m.gguf", name)
         small = {"max_model_len": 200, "kv_cache_memory_bytes": "80K", "max_num_batched_tokens": 40}
+        small |= chosen
         write_model(version_folder(repository, f"{name}-small", **small) / "m.gguf", name)
     for name, engine in [("asked", "llama-cpp"), ("auto", "auto")]:
         folder = version_folder(repository, name, engine=engine)

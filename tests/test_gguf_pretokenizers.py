@@ -192,6 +192,7 @@ FOLDERS = {
     "qwen3.5-text": ("qwen3_5_text", lambda: byte_level("dbrx"), {}),
     "qwen3-next": ("qwen3_next", lambda: byte_level("qwen35"), {}),
     # Gemma's class drops the space that this file puts before a text.
+    "gemma-2": ("gemma2", phi_3, {}),
     "gemma-3": ("gemma3", phi_3, {"extra_special_tokens": {"image_token": "<|user|>"}}),
     "gemma-4": ("gemma4", phi_3, {"tokenizer_class": "GemmaTokenizer"}),
     "gemma-4-no-class": ("gemma4", phi_3, {}),

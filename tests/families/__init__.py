@@ -14,6 +14,7 @@ import ml_dtypes
 
 from . import (
     deepseek,
+    gemma2,
     gemma3,
     gemma4,
     glm4_moe,
@@ -29,7 +30,7 @@ from . import (
 from .conversion import write_gguf
 
 EXPERTS = [mixtral, qwen3_moe, granitemoe, glm4_moe, gpt_oss, deepseek]
-WINDOWS = [gemma3, gemma4, ministral]
+WINDOWS = [gemma2, gemma3, gemma4, ministral]
 HYBRIDS = [lfm2, qwen3_5]
 FAMILIES = {name: family for family in EXPERTS + WINDOWS + HYBRIDS for name in family.MODELS}
 MODELS = {name: family.MODELS[name] for name, family in FAMILIES.items()}

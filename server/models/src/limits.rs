@@ -17,6 +17,8 @@ pub const MAX_EXPERTS: usize = 1024;
 /// The limit on the layers times the experts in each, or times the heads of latent attention. A
 /// spec describes each of those apart.
 pub const MAX_PARTS: usize = 1 << 16;
+/// The limit on the cap of attention scores. A capped score's rounding error grows with the cap.
+pub const MAX_SCORE_CAP: f32 = 1000.0;
 
 /// Returns `value` if it is from 1 to `limit`, and otherwise an error that names the setting.
 pub fn within(name: &str, value: usize, limit: usize) -> Result<usize> {

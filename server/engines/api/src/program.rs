@@ -185,6 +185,8 @@ pub struct NormedHeads {
 pub struct Attend {
     pub layer: KvLayerId,
     pub queries: Part,
+    /// With a cap, the score `x` of each key becomes `cap * tanh(x / cap)`. A sink is not capped.
+    pub score_cap: Option<f32>,
     /// One more score for each query head, which has no value.
     pub sinks: Option<ParameterId>,
     /// The values whose sigmoid multiplies the result.

@@ -1,12 +1,12 @@
 //! What a family's file provides, and the steps around it that are the same for every family.
 
-use despina_tensor::Result;
+use despina_tensor::{Error, Result};
 
 use crate::{
     Metadata, ModelSpec,
     config::{DecoderConfig, Defaults, GgufConfig, JsonConfig, WeightLayout, screen::screen},
     files::Tensors,
-    limits::{positive, within},
+    limits::{MAX_SCORE_CAP, positive, within},
 };
 
 /// A family of decoders that share one `modeling_*.py` file in `transformers`.
@@ -58,6 +58,13 @@ impl Family {
 fn check(spec: &ModelSpec) -> Result<()> {
     for window in spec.attentions().filter_map(|attention| attention.sliding_window) {
         within("sliding_window", window, usize::MAX)?;
+    }
+    for cap in spec.attentions().filter_map(|attention| attention.score_cap) {
+        if positive("attn_logit_softcapping", cap)? > MAX_SCORE_CAP {
+            return Err(Error::unsupported(format!(
+                "attn_logit_softcapping is {cap}, but must be at most {MAX_SCORE_CAP}, or null"
+            )));
+        }
     }
     if let Some(cap) = spec.logits_cap {
         positive("final_logit_softcapping", cap)?;

@@ -75,8 +75,8 @@ struct Gemma3Config {
 }
 
 fn from_config(config: &DecoderConfig, json: &JsonConfig) -> Result<ModelSpec> {
-    let advice = "a model whose tokens see later ones makes embeddings, and generates no text";
-    json.keys.refuse_unless("use_bidirectional_attention", is_falsy, advice)?;
+    refuse_bidirectional(json)?;
+    refuse_score_cap(json)?;
     let config = &with_activation(config, json)?;
     let pattern = json.or("sliding_window_pattern", WINDOW_PATTERN)?;
     let listed = json.sliding_layers(config.num_hidden_layers)?;
@@ -143,13 +143,22 @@ pub fn decoder_layer(
     }
 }
 
-/// Returns `config` with the activation that Gemma's own key names, and screens the other keys that
-/// its configs have kept from Gemma 2.
+pub fn refuse_bidirectional(json: &JsonConfig) -> Result<()> {
+    let advice = "a model whose tokens see later ones makes embeddings, and generates no text";
+    json.keys.refuse_unless("use_bidirectional_attention", is_falsy, advice)
+}
+
+/// Refuses a key that the configs of later generations have kept from Gemma 2.
+pub fn refuse_score_cap(json: &JsonConfig) -> Result<()> {
+    let advice = "transformers caps attention scores only in Gemma 2";
+    json.keys.refuse_unless("attn_logit_softcapping", is_falsy, advice)
+}
+
+/// Returns `config` with the activation that Gemma's own key names.
 pub fn with_activation<'a>(
     config: &DecoderConfig<'a>,
     json: &JsonConfig,
 ) -> Result<DecoderConfig<'a>> {
-    json.keys.refuse_unless("attn_logit_softcapping", is_falsy, "only the logits can be capped")?;
     json.ignore(&["cache_implementation", "hidden_act"]);
     let activation = match json.get::<String>("hidden_activation")?.as_deref() {
         None | Some("gelu_pytorch_tanh" | "gelu_new") => Activation::TanhGelu,

@@ -174,6 +174,7 @@ pub fn attention_from(
         rope: Some(rope),
         scale: heads.default_scale(),
         position_scale: None,
+        score_cap: None,
         sliding_window: None,
         sinks: None,
         output_gate: None,

@@ -3,6 +3,7 @@
 mod blocks;
 mod deepseek_v3;
 mod family;
+mod gemma2;
 mod gemma3;
 mod gemma4;
 mod glm4_moe;
@@ -45,6 +46,7 @@ const FAMILIES: &[&Family] = &[
     &qwen3_next::QWEN3_NEXT,
     &qwen3_5::QWEN3_5_TEXT,
     &qwen3_5::QWEN3_5_MOE_TEXT,
+    &gemma2::GEMMA2,
     &gemma3::GEMMA3_TEXT,
     &gemma4::GEMMA4_TEXT,
     &gpt_oss::GPT_OSS,

@@ -63,10 +63,12 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ("deepseek_v3", "scoring_func", json!("softmax")),
         ("deepseek_v3", "topk_method", json!("greedy")),
         ("deepseek_v3", "moe_layer_freq", json!(2)),
+        ("gemma2", "use_bidirectional_attention", json!(true)),
         ("gemma3_text", "attn_logit_softcapping", json!(50)),
         ("gemma3_text", "use_bidirectional_attention", json!(true)),
         ("gemma3_text", "hidden_activation", json!("relu")),
         ("gemma3_text", "per_layer_config", json!({"0": {"head_dim": 8}})),
+        ("gemma4_text", "attn_logit_softcapping", json!(50)),
         ("gemma4_text", "use_bidirectional_attention", json!("all")),
         ("gemma4_text", "per_layer_config", json!({"0": {"skip": ["mlp"]}})),
         ("gemma4_text", "per_layer_config", json!({"6": {"head_dim": 8}})),
@@ -98,6 +100,8 @@ fn sizes_that_an_engine_cannot_run_are_refused() {
         ("deepseek_v3", json!({"qk_rope_head_dim": 7}), "must be even"),
         ("qwen3_next", json!({"linear_num_key_heads": 5}), "must divide"),
         ("qwen3_next", json!({"linear_conv_kernel_dim": 17}), "must be 1 to 16"),
+        ("gemma2", json!({"attn_logit_softcapping": 0}), "must be above 0"),
+        ("gemma2", json!({"attn_logit_softcapping": 1001}), "must be at most 1000"),
         ("gemma4_text", json!({"num_kv_shared_layers": 6}), "must be less than"),
         ("gemma4_text", json!({"num_kv_shared_layers": 1}), "makes layer 5 share"),
         ("gemma4_text", json!({"vocab_size_per_layer_input": 99}), "is 99"),
@@ -127,6 +131,16 @@ fn no_family_takes_a_size_of_zero_or_overflows_on_a_huge_one() {
             }
         }
     }
+}
+
+#[test]
+fn gemma_2_has_both_caps_unless_its_config_makes_them_null() {
+    let caps = |spec: &ModelSpec| (spec.attentions().last().unwrap().score_cap, spec.logits_cap);
+    let spec = build("gemma2", json!({}));
+    assert_eq!(caps(&spec), (Some(50.0), Some(30.0)));
+    assert_eq!(windows(&spec), [Some(4096), None].repeat(3));
+    let nulls = json!({"attn_logit_softcapping": null, "final_logit_softcapping": null});
+    assert_eq!(caps(&build("gemma2", nulls)), (None, None));
 }
 
 #[test]

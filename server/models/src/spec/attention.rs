@@ -17,6 +17,9 @@ pub struct Attention {
     /// The factor on the product of a query and a key.
     pub scale: f32,
     pub position_scale: Option<PositionScale>,
+    /// With a cap, each scaled score `x` becomes `cap * tanh(x / cap)`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub score_cap: Option<f32>,
     /// How many tokens a token attends to, itself included. With `None` it attends to all before
     /// it.
     pub sliding_window: Option<usize>,

@@ -9,7 +9,7 @@ use crate::{Token, Tokenizer};
 /// lists them all, and many copies of a model lack that file or have an early version of it. A
 /// vocabulary is taken to be a family's if all of that family's tokens are special in it.
 const TURN_END_TOKENS: [&[&str]; 4] = [
-    // Gemma 3.
+    // Gemma 2 and 3.
     &["<end_of_turn>"],
     // Gemma 4.
     &["<turn|>", "<|tool_response>"],

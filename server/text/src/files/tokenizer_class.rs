@@ -82,7 +82,7 @@ impl TokenizerClass {
             // For the others, the model type counts only if the files name no class.
             ("qwen3" | "qwen3_moe" | "qwen3_next", None) | (_, Some("Qwen2")) => Self::Qwen2,
             ("qwen3_5_text", None) | (_, Some("Qwen3_5")) => Self::Qwen35,
-            ("gemma3" | "gemma3_text", None) | (_, Some("Gemma")) => Self::Gemma,
+            ("gemma2" | "gemma3" | "gemma3_text", None) | (_, Some("Gemma")) => Self::Gemma,
             (_, Some("PreTrained" | "TokenizersBackend")) => Self::Plain,
             ("bert" | "distilbert" | "electra" | "nomic_bert", None)
             | (_, Some("Bert" | "DistilBert" | "Electra")) => Self::Bert,

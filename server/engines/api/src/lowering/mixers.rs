@@ -63,7 +63,14 @@ impl Lowering {
         }
         let sinks = self.add_optional_parameter(attention.sinks.as_ref());
         let feeds = self.add_projection(&attention.o_proj);
-        self.push(Op::Attend(Attend { layer, queries: queries.part, sinks, gate, feeds }));
+        self.push(Op::Attend(Attend {
+            layer,
+            queries: queries.part,
+            score_cap: attention.score_cap,
+            sinks,
+            gate,
+            feeds,
+        }));
         self.multiply_and_join(MatmulInput::Prepared, feeds, join);
     }
 

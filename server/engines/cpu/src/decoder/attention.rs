@@ -99,6 +99,7 @@ impl Pass<'_> {
             rows: &self.rows,
             queries: projected,
             first_query: projected.parts[op.queries.0].start,
+            score_cap: op.score_cap,
             sinks: op.sinks.map(|sinks| self.weights.parameter(sinks)),
         };
         let split = attention.compute_partials(self.pool, partials);

@@ -94,6 +94,7 @@ impl Pass<'_> {
             rows: &self.rows,
             queries: latents,
             first_query: 0,
+            score_cap: None,
             sinks: None,
         };
         let split = attention.compute_partials(self.pool, attention_partials);

@@ -39,6 +39,7 @@ pub struct LayerAttention<'a> {
     /// The buffer with each row's query heads, which begin at the column `first_query`.
     pub queries: &'a RowBuffer,
     pub first_query: usize,
+    pub score_cap: Option<f32>,
     /// One more score for each query head.
     pub sinks: Option<&'a [f32]>,
 }
@@ -274,6 +275,7 @@ impl<'a> LayerAttention<'a> {
         let start = self.first_query + kv_head * group_size * heads.head_dim;
         let keys = self.visible_keys(span, row);
         let vectors = self.queries.row(row)[start..].chunks_exact(heads.head_dim).take(group_size);
-        vectors.map(move |vector| Query { vector, keys: keys.clone() })
+        let score_cap = self.score_cap;
+        vectors.map(move |vector| Query { vector, keys: keys.clone(), score_cap })
     }
 }

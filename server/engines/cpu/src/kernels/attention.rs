@@ -11,7 +11,7 @@ use despina_engine::{KvFormat, PAGE_TOKENS};
 use half::f16;
 
 use super::{
-    elementwise::{copy_scaled, exp},
+    elementwise::{capped, copy_scaled, exp},
     kv_page::{self, KvElement},
     tiling::{tiles, with_height},
 };
@@ -36,6 +36,8 @@ pub struct Query<'a> {
     pub vector: &'a [f32],
     /// The tokens of the span that the query attends to. The range is not empty.
     pub keys: Range<usize>,
+    /// With a cap, each score `x` becomes `cap * tanh(x / cap)`.
+    pub score_cap: Option<f32>,
 }
 
 /// Returns the number of vectors in a partial.
@@ -188,6 +190,11 @@ fn tile<S: Simd, E: KvElement, const R: usize>(
         }
     }
     for r in 0..R {
+        if let Some(cap) = queries[r].score_cap {
+            for vector in &mut scores[r][..pages.len()] {
+                s.store(vector, capped(s, s.load(vector), 1.0, cap));
+            }
+        }
         let keys = queries[r].keys.start - skipped..queries[r].keys.end - skipped;
         let max_and_sum = softmax_weights(s, &mut scores[r][..pages.len()], &keys);
         partials[(r + 1) * length - 1][..2].copy_from_slice(&max_and_sum);

@@ -159,11 +159,17 @@ pub fn copy_capped(isa: Isa, results: &mut [f32], values: &[f32], factor: f32, c
     let results = results.as_chunks_mut().0;
     dispatch!(isa, |s| {
         for (results, values) in results.iter_mut().zip(values.as_chunks().0) {
-            // tanh(x) is 2 * sigmoid(2 * x) - 1.
-            let doubled = s.mul(s.load(values), s.splat(2.0 * factor / cap));
-            s.store(results, s.sub(times_sigmoid(s, s.splat(2.0 * cap), doubled), s.splat(cap)));
+            s.store(results, capped(s, s.load(values), factor, cap));
         }
     });
+}
+
+/// Returns `cap * tanh(x * factor / cap)`.
+#[inline(always)]
+pub(super) fn capped<S: Simd>(s: S, x: S::F, factor: f32, cap: f32) -> S::F {
+    // tanh(x) is 2 * sigmoid(2 * x) - 1.
+    let doubled = s.mul(x, s.splat(2.0 * factor / cap));
+    s.sub(times_sigmoid(s, s.splat(2.0 * cap), doubled), s.splat(cap))
 }
 
 /// Returns `factor * sigmoid(x)`.

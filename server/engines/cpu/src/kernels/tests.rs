@@ -197,7 +197,8 @@ fn check_attention(rng: &mut Rng, isa: Isa, format: KvFormat, head_dim: usize) {
     let queries: Vec<_> = transformed
         .chunks(head_dim)
         .zip(ranges)
-        .map(|(vector, keys)| Query { vector, keys })
+        .zip([None, Some(1.5), None, Some(50.0)].into_iter().cycle())
+        .map(|((vector, keys), score_cap)| Query { vector, keys, score_cap })
         .collect();
     let length = attention::partial_length(head_dim);
     let mut partials = vec![[0.0; LANES]; queries.len() * length];
@@ -212,7 +213,8 @@ fn check_attention(rng: &mut Rng, isa: Isa, format: KvFormat, head_dim: usize) {
 
     for (index, query) in queries.iter().enumerate() {
         let vector = &vectors[index * head_dim..][..head_dim];
-        let weight = |token: usize| dot(vector, &keys[token * head_dim..]).exp();
+        let cap = |score: f32| query.score_cap.map_or(score, |cap| cap * (score / cap).tanh());
+        let weight = |token: usize| cap(dot(vector, &keys[token * head_dim..])).exp();
         let total: f32 = query.keys.clone().map(weight).sum();
         let weighted_mean = |dim: usize| {
             query

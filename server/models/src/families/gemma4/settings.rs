@@ -60,6 +60,7 @@ impl<'a> Gemma4Config<'a> {
             "a model whose tokens of text see later ones generates no text",
         )?;
         json.keys.refuse_unless("rope_scaling", is_falsy, "put it in 'rope_parameters'")?;
+        gemma3::refuse_score_cap(json)?;
         let config = &gemma3::with_activation(config, json)?;
         let layer_count = config.num_hidden_layers;
         let listed = json.sliding_layers(layer_count)?;
