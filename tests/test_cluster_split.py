@@ -97,7 +97,7 @@ def test_a_mismatch_is_found_before_any_transfer(cluster, repository, tmp_path, 
     decode, gateway = cluster.worker("d", role="decode"), cluster.gateway()
     assert complete(gateway, prompt(0), max_tokens=3)[0] == "d"
     assert (computed(prefill), computed(decode)) == (0, 400)
-    assert "has other weights, files, tensors or settings on 'p'" in gateway.log()
+    assert "has other weights, files, tensors, settings or hardware on 'p'" in gateway.log()
 
 
 def test_the_first_token_does_not_wait_and_a_failed_transfer_is_computed(cluster, repository):

@@ -87,7 +87,7 @@ fn pooled_hit_rate(requests: &[TraceRequest], kv_tokens: usize) -> f64 {
         let chain = trace::block_keys(&request.tokens()[..request.input_length - 1]);
         cached_tokens += pool.pages_to_export(&chain, usize::MAX).len() * BLOCK_TOKENS;
         prompt_tokens += request.input_length;
-        pool.import(&chain, &chain, chain.len(), |_, _| ());
+        pool.import(&chain, &chain, chain.len(), |_| Ok(())).expect("nothing is copied");
     }
     cached_tokens as f64 / prompt_tokens as f64
 }

@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use despina_tensor::{Buffer, Device, Lease, Result};
 use despina_text::{SamplingParams, Token, TokenLogprobs};
 
 use crate::{Name, Reply, Tenant, kv_events::KvEventLog, trace::Trace};
@@ -20,10 +21,13 @@ pub trait Resumable: Sync {
 
     /// Runs `task` on the engine's thread between two steps, or drops it if the engine has no such
     /// cache or has stopped. The caller bounds the number of tasks that wait.
-    fn with_cache(&self, task: CacheTask);
+    ///
+    /// `keys` are the chain or the blocks that the task is about. If the model has several copies,
+    /// they tell which copy's cache is meant.
+    fn with_cache(&self, keys: &[PageKey], task: CacheTask);
 
-    /// Counts tokens whose pages came from another worker, and their bytes if those crossed the network.
-    fn count_transfer(&self, tokens: usize, streamed_bytes: usize);
+    /// Counts a batch of pages that came from another worker.
+    fn count_transfer(&self, count: TransferCount);
 
     /// Counts a transfer that failed, and returns how many have failed so far.
     fn count_failed_transfer(&self) -> u64;
@@ -110,12 +114,29 @@ pub trait KvCache {
     /// Returns the next batch of blocks that the cache lacks for a sequence to resume after `chain`.
     fn missing(&self, chain: &[PageKey], max_bytes: usize) -> Vec<PageKey>;
 
-    /// Returns the bytes of a batch of blocks, up to the first that the cache lacks.
-    fn export(&self, blocks: &[PageKey], max_bytes: usize) -> Vec<u8>;
+    /// Returns the GPU that holds the cache, or `None` if it is in host memory.
+    fn gpu(&self) -> Option<Device>;
 
-    /// Stores the `bytes` that were exported for some `blocks` of a chain, as far as the cache has
-    /// memory that no sequence needs.
-    fn import(&mut self, chain: &[PageKey], blocks: &[PageKey], bytes: &[u8]) -> Imported;
+    /// Returns a copy of a batch of blocks, up to the first that the cache lacks. A cache on a GPU
+    /// asks `staging` for so many bytes of that GPU's memory, and copies to the host if it gets none.
+    fn export(
+        &self,
+        blocks: &[PageKey],
+        max_bytes: usize,
+        staging: &dyn Fn(usize, Device) -> Option<Lease>,
+    ) -> Result<Buffer>;
+
+    /// Stores the `pages` that were exported for some `blocks` of a chain, as far as the cache has
+    /// memory that no sequence needs. If they cannot be copied, or do not verify, it stores none.
+    fn import(&mut self, chain: &[PageKey], blocks: &[PageKey], pages: &Buffer)
+    -> Result<Imported>;
+}
+
+/// What one batch of pages adds to a model's metrics. Pages that were mapped count only as tokens.
+pub struct TransferCount {
+    pub tokens: usize,
+    pub streamed_bytes: usize,
+    pub cuda_ipc_bytes: usize,
 }
 
 /// What came of [`KvCache::import`].

@@ -34,6 +34,9 @@ pub(crate) enum Location {
     Segment { serial: u128, turn: u64 },
     /// The tensor is on the GPU with this UUID.
     Device(u128),
+    /// The tensor is in a staging buffer on a GPU. `serial` identifies the buffer, which begins with
+    /// `seal` for as long as it holds this tensor. A reader that lacks these keys fetches a stream.
+    Staged { serial: u128, seal: u128 },
     /// The tensor can only be fetched as a stream.
     Unknown,
 }
@@ -48,6 +51,7 @@ impl fmt::Display for Descriptor {
         match location {
             Location::Segment { serial, turn } => write!(f, " segment={serial:x} turn={turn}"),
             Location::Device(uuid) => write!(f, " gpu={uuid:x}"),
+            Location::Staged { serial, seal } => write!(f, " staging={serial:x} seal={seal:x}"),
             Location::Unknown => Ok(()),
         }
     }
@@ -66,6 +70,14 @@ impl FromStr for Descriptor {
 }
 
 impl Descriptor {
+    /// Returns the error for an owner that has only, or as many as, `found` bytes.
+    pub(crate) fn wrong_size(&self, found: usize) -> Error {
+        Error::invalid(format!(
+            "the reference claims {} bytes, but its owner has {found}",
+            self.byte_size
+        ))
+    }
+
     fn parse(text: &str) -> Option<Self> {
         if text.len() > MAX_BYTES {
             return None;
@@ -77,6 +89,8 @@ impl Descriptor {
         let segment = || {
             Some(Location::Segment { serial: hex("segment")?, turn: field("turn")?.parse().ok()? })
         };
+        let on_gpu = || hex("gpu").map(Location::Device);
+        let staged = || Some(Location::Staged { serial: hex("staging")?, seal: hex("seal")? });
         // With any other character, such as `@` or `/`, the host of a URL that is made from the
         // address could differ from the host that was checked.
         let is_plain = |address: &&str| {
@@ -88,7 +102,7 @@ impl Descriptor {
             byte_size: field("bytes")?.parse().ok()?,
             owner: hex("owner")?,
             id: hex("id")?,
-            location: segment().or(hex("gpu").map(Location::Device)).unwrap_or(Location::Unknown),
+            location: segment().or_else(on_gpu).or_else(staged).unwrap_or(Location::Unknown),
         })
     }
 }

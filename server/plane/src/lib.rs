@@ -15,6 +15,7 @@ mod owner;
 pub mod pem;
 mod receiver;
 mod service;
+mod staged;
 mod status;
 
 pub use self::{

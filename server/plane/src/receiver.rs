@@ -25,6 +25,7 @@ use crate::{
     descriptor::Location,
     dialer, handover,
     owner::{SEGMENT_IDLE_TIME, SWEEP_INTERVAL},
+    staged::OpenBuffers,
     status::tensor_gone,
 };
 
@@ -51,6 +52,7 @@ pub enum Route {
 pub struct Receiver {
     /// The mapped segments by their serials, each with the time of its last use.
     mappings: Mutex<HashMap<u128, (Arc<Segment>, Instant)>>,
+    staging_buffers: OpenBuffers,
     /// The connections to owners, by their addresses.
     connections: Mutex<HashMap<String, Connection>>,
     /// One permit for each page that fetched copies may occupy.
@@ -79,6 +81,7 @@ impl Receiver {
             Arc::new(Semaphore::new(max_bytes.div_ceil(PAGE_BYTES).min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             mappings: Mutex::default(),
+            staging_buffers: OpenBuffers::default(),
             connections: Mutex::default(),
             budget,
             max_bytes,
@@ -125,6 +128,22 @@ impl Receiver {
         }
     }
 
+    /// Opens a [staged](crate::ReferenceOwner::stage) tensor so that `gpu` can read it, or returns
+    /// `None` if the tensor is not staged. After an error, [`Self::take`] can still fetch a copy.
+    ///
+    /// The owner must be on this host. It is not told when the buffer is dropped, and may reuse the
+    /// memory, so what was read counts only if the buffer [verifies](Buffer::verify) afterwards.
+    pub async fn open_staged(
+        &self,
+        descriptor: &Descriptor,
+        owner: &Connection,
+        gpu: Device,
+    ) -> Result<Option<Buffer>> {
+        let Location::Staged { serial, seal } = descriptor.location else { return Ok(None) };
+        let lease = self.staging_buffers.lease(descriptor, [serial, seal], owner, gpu).await?;
+        Ok(Some(Buffer::Shared(lease)))
+    }
+
     /// Tells the owner that a tensor will not be taken.
     pub async fn release(&self, descriptor: &Descriptor, owner: &Connection) {
         // If the owner cannot be told, the tensor expires instead.
@@ -151,7 +170,7 @@ impl Receiver {
             },
         };
         if descriptor.byte_size > segment.capacity() {
-            return Err(wrong_size(descriptor, segment.capacity()));
+            return Err(descriptor.wrong_size(segment.capacity()));
         }
         if !segment.claim(turn) {
             return Err(tensor_gone());
@@ -204,7 +223,7 @@ impl Receiver {
                 copy.extend_from_slice(&chunk.data);
             }
             if received != byte_size {
-                return Err(wrong_size(descriptor, received));
+                return Err(descriptor.wrong_size(received));
             }
             Ok(Bytes::from_owner(BudgetedBytes { bytes: copy.freeze(), _permit: permit }))
         })
@@ -245,13 +264,6 @@ async fn evict_idle_mappings(receiver: Weak<Receiver>) {
     while !evict_and_check_empty() {
         sleep(SWEEP_INTERVAL).await;
     }
-}
-
-fn wrong_size(descriptor: &Descriptor, found: usize) -> Error {
-    Error::invalid(format!(
-        "the reference claims {} bytes, but its owner has {found}",
-        descriptor.byte_size
-    ))
 }
 
 /// A fetched copy, which holds its share of the budget until it is dropped.

@@ -90,10 +90,13 @@ impl DataPlane for DataPlaneService {
         };
         let handle = DeviceHandle { raw_handle: handle.map_err(to_status)?.to_vec().into() };
         let closed = self.0.closed();
-        // After the handle, the stream stays open and holds the lease, until the receiver drops it
+        // A receiver keeps a staging buffer open for later tensors, so it holds only the memory.
+        let staging_buffer = self.0.staging_buffer_of(&lease);
+        let lease = staging_buffer.is_none().then_some(lease);
+        // After the handle, the stream stays open and holds the memory, until the receiver drops it
         // or the owner closes.
         let holding = stream::once(async move {
-            let _lease = lease;
+            let _held = (lease, staging_buffer);
             closed.await;
             Err(Status::unavailable("the tensor's owner is shutting down"))
         });

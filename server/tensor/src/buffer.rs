@@ -55,7 +55,8 @@ impl Buffer {
     }
 
     /// Checks that what has been read from the buffer so far can be trusted. It cannot be if a
-    /// client has shrunk the shared memory, or if a copy from the GPU has failed.
+    /// client has shrunk the shared memory, if its owner has reused it, or if a copy from the GPU has
+    /// failed.
     pub fn verify(&self) -> Result<()> {
         match self {
             Self::Host(_) => Ok(()),

@@ -7,7 +7,7 @@ use despina_core::{
     backend::{Job, Scheduler, StartContext},
     kv_events::KvEventLog,
     metrics::Metric,
-    resume::{CacheTask, Resumable, ResumeRequest},
+    resume::{CacheTask, PageKey, Resumable, ResumeRequest, TransferCount},
     scheduler::QueueQuota,
 };
 use despina_engine::MemoryReservation;
@@ -112,14 +112,15 @@ impl Resumable for EngineClient {
         self.kv_events.as_ref().expect("only a model that has a log is offered as resumable")
     }
 
-    fn with_cache(&self, task: CacheTask) {
+    fn with_cache(&self, _keys: &[PageKey], task: CacheTask) {
         self.engine.send(EngineMessage::CacheTask(task));
     }
 
-    fn count_transfer(&self, tokens: usize, streamed_bytes: usize) {
+    fn count_transfer(&self, count: TransferCount) {
         let mut metrics = self.metrics.lock();
-        metrics.imported_tokens += tokens as u64;
-        metrics.streamed_bytes += streamed_bytes as u64;
+        metrics.imported_tokens += count.tokens as u64;
+        metrics.streamed_bytes += count.streamed_bytes as u64;
+        metrics.cuda_ipc_bytes += count.cuda_ipc_bytes as u64;
     }
 
     fn count_failed_transfer(&self) -> u64 {

@@ -8,7 +8,8 @@ use std::{
 
 use bytemuck::must_cast_slice;
 use despina_core::resume::{CacheTask, Imported, KvCache, PageKey};
-use despina_engine::{Import, PrefixCache};
+use despina_engine::{AllocateStaging, Import, PrefixCache};
+use despina_tensor::{Buffer, Device, Result};
 
 use crate::engine_core::{EngineCore, WaitingRequest};
 
@@ -75,13 +76,27 @@ impl KvCache for PrefixCacheAdapter<'_> {
         must_cast_slice(&self.0.missing_blocks(must_cast_slice(chain), max_bytes)).to_vec()
     }
 
-    fn export(&self, blocks: &[PageKey], max_bytes: usize) -> Vec<u8> {
-        self.0.export_blocks(must_cast_slice(blocks), max_bytes)
+    fn gpu(&self) -> Option<Device> {
+        self.0.gpu()
     }
 
-    fn import(&mut self, chain: &[PageKey], blocks: &[PageKey], bytes: &[u8]) -> Imported {
+    fn export(
+        &self,
+        blocks: &[PageKey],
+        max_bytes: usize,
+        staging: AllocateStaging<'_>,
+    ) -> Result<Buffer> {
+        self.0.export_blocks(must_cast_slice(blocks), max_bytes, staging)
+    }
+
+    fn import(
+        &mut self,
+        chain: &[PageKey],
+        blocks: &[PageKey],
+        pages: &Buffer,
+    ) -> Result<Imported> {
         let Import { tokens, had_room } =
-            self.0.import_blocks(must_cast_slice(chain), must_cast_slice(blocks), bytes);
-        Imported { tokens, had_room }
+            self.0.import_blocks(must_cast_slice(chain), must_cast_slice(blocks), pages)?;
+        Ok(Imported { tokens, had_room })
     }
 }

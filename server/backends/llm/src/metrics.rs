@@ -23,6 +23,8 @@ pub struct Metrics {
     pub preemptions: u64,
     pub imported_tokens: u64,
     pub streamed_bytes: u64,
+    /// The bytes of the imported pages that came by CUDA IPC.
+    pub cuda_ipc_bytes: u64,
     pub failed_transfers: u64,
 }
 
@@ -42,6 +44,7 @@ impl Default for Metrics {
             preemptions: 0,
             imported_tokens: 0,
             streamed_bytes: 0,
+            cuda_ipc_bytes: 0,
             failed_transfers: 0,
         }
     }
@@ -112,6 +115,11 @@ impl Metrics {
                 "despina_llm_kv_streamed_bytes_total",
                 "Bytes of those that crossed the network, and were not mapped",
                 Counter(self.streamed_bytes),
+            ),
+            (
+                "despina_llm_kv_cuda_ipc_bytes_total",
+                "Bytes of imported pages that came straight from a GPU, by CUDA IPC",
+                Counter(self.cuda_ipc_bytes),
             ),
             (
                 "despina_llm_kv_transfer_failures_total",

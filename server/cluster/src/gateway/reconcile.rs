@@ -136,7 +136,7 @@ impl Gateway {
                 && unused.size_at_last_warning.swap(unused.size(), Relaxed) != unused.size()
             {
                 tracing::warn!(
-                    "model '{name}' has other weights, files, tensors or settings on {}, so it is not used there",
+                    "model '{name}' has other weights, files, tensors, settings or hardware on {}, so it is not used there",
                     unused.worker_names()
                 );
             }

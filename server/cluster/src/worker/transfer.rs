@@ -2,13 +2,21 @@
 //!
 //! Nothing is pinned on either side. Pages are found and stored in the prefix cache, so whatever
 //! fails to come is computed like any other miss, and a cancelled request leaves nothing held.
+//!
+//! Between GPUs on one host, the sender gathers each batch in a staging buffer, which the receiver's
+//! GPU reads through CUDA IPC. In every other case a batch goes through host memory.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    fs,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use despina_core::resume::{KvCache, PageKey, Resumable};
+use despina_core::resume::{KvCache, PageKey, Resumable, TransferCount};
 use despina_plane::{Connection, Descriptor, OfferAllocator, Receiver, ReferenceOwner, Route};
 use despina_proto::cluster::{ExportRequest, KvSource};
-use despina_tensor::{Buffer, Error, OutputAllocator, Result};
+use despina_tensor::{Buffer, Device, Error, Lease, OutputAllocator, Result};
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, oneshot},
@@ -24,19 +32,30 @@ pub const BATCH_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_BATCH_BYTES: usize = 64 << 20;
 /// The most connections to prefill workers that are kept for reuse.
 const MAX_LINKS: usize = 256;
+/// How long a prefill worker's pages go through host memory after CUDA IPC has failed with it.
+const IPC_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A worker's side of KV transfers, in both directions.
 pub struct KvTransfers {
     /// The address of this worker's data plane, from which exported pages are fetched.
     address: String,
-    /// Allocates the memory of exports. They share its segments, since a member that may read one
-    /// page may read any.
+    /// Tells whether another worker is on this host. Containers on one host share it.
+    boot_id: String,
+    /// Allocates the host memory of exports. They share its segments, as they share the staging
+    /// buffers, since a member that may read one page may read any.
     outlet: OfferAllocator,
     receiver: Arc<Receiver>,
-    /// The connections to prefill workers, by token. A token is new each time that a worker starts.
-    links: Mutex<HashMap<String, WorkerLink>>,
+    /// The prefill workers, by token. A token is new each time that a worker starts.
+    senders: Mutex<HashMap<String, Arc<Sender>>>,
     /// A lock for each batch that is being pulled, by the key of its first page.
     pulls: Mutex<HashMap<PageKey, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+/// A prefill worker from which pages are pulled.
+struct Sender {
+    link: WorkerLink,
+    /// When CUDA IPC last failed with this worker.
+    ipc_failed_at: Mutex<Option<Instant>>,
 }
 
 /// A copy of some pages that another worker can fetch by reference, until this is dropped.
@@ -50,9 +69,10 @@ impl KvTransfers {
     pub fn new(address: String, owner: Arc<ReferenceOwner>, receiver: Arc<Receiver>) -> Self {
         Self {
             address,
+            boot_id: fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             outlet: OfferAllocator { owner, id: despina_plane::random_id(), threshold: 0 },
             receiver,
-            links: Mutex::default(),
+            senders: Mutex::default(),
             pulls: Mutex::default(),
         }
     }
@@ -61,26 +81,35 @@ impl KvTransfers {
     pub async fn export(
         &self,
         offered: &OfferedModel,
-        ExportRequest { kv_fingerprint, page_keys, .. }: ExportRequest,
+        request: ExportRequest,
     ) -> Result<ExportedPages> {
-        if kv_fingerprint != shareable_fingerprint(offered)?[..] {
+        if request.kv_fingerprint != shareable_fingerprint(offered)?[..] {
             return Err(Error::invalid("its weights or its layout of KV memory differ from ours"));
         }
-        let blocks = read_page_keys(&page_keys)?;
+        let keys = read_page_keys(&request.page_keys)?;
+        let blocks = keys.clone();
         let permit = Arc::clone(&offered.transfer_permits.exports)
             .acquire_owned()
             .await
             .expect("it is never closed");
-        let pages = Buffer::from(
-            with_cache(offered, move |cache| cache.export(&blocks, MAX_BATCH_BYTES)).await?,
-        );
+        let may_stage = request.reads_gpu_memory && request.boot_id == self.boot_id;
+        let owner = Arc::clone(&self.outlet.owner);
+        let staging = move |byte_size, gpu| {
+            let staged = may_stage.then(|| owner.stage(byte_size, gpu))?;
+            staged
+                .inspect_err(|error| tracing::debug!("KV pages go through host memory: {error}"))
+                .ok()
+        };
+        let export =
+            move |cache: &mut dyn KvCache| cache.export(&blocks, MAX_BATCH_BYTES, &staging);
+        let pages = with_cache(offered, &keys, export).await??;
         let outlet = self.outlet.clone();
         let address = self.address.clone();
         let write = move || {
-            let lease = outlet.allocate(pages.len(), None)?;
-            if let Some(lease) = &lease {
-                lease.write(&pages)?;
-            }
+            let lease = match pages {
+                Buffer::Shared(staged) => Some(staged),
+                Buffer::Host(_) => copy_to_segment(&outlet, &pages)?,
+            };
             let descriptor = lease.and_then(|lease| outlet.owner.offer(&lease, &address));
             Ok(ExportedPages { owner: outlet.owner, descriptor, _permit: permit })
         };
@@ -92,13 +121,13 @@ impl KvTransfers {
     pub async fn pull(&self, offered: &OfferedModel, source: KvSource) {
         let Some(resumable) = offered.model.resumable() else { return };
         let batches = async {
-            let link = self.link(&source)?;
+            let sender = self.sender(&source)?;
             let page_keys: Arc<[PageKey]> = read_page_keys(&source.page_keys)?.into();
             let mut has_all_pages = false;
             while !has_all_pages {
                 let batch = async {
                     let _permit = offered.transfer_permits.imports.acquire().await;
-                    self.pull_batch(offered, resumable, &link, &page_keys).await
+                    self.pull_batch(offered, resumable, &sender, &page_keys).await
                 };
                 let batch = timeout(BATCH_TIMEOUT, batch).await;
                 has_all_pages = batch.map_err(|_| Error::unavailable("it took too long"))??;
@@ -122,13 +151,14 @@ impl KvTransfers {
         &self,
         offered: &OfferedModel,
         resumable: &dyn Resumable,
-        link: &WorkerLink,
+        sender: &Sender,
         page_keys: &Arc<[PageKey]>,
     ) -> Result<bool> {
         let kv_fingerprint = shareable_fingerprint(offered)?;
         let keys = Arc::clone(page_keys);
-        let missing =
-            with_cache(offered, move |cache| cache.missing(&keys, MAX_BATCH_BYTES)).await?;
+        let list =
+            move |cache: &mut dyn KvCache| (cache.missing(&keys, MAX_BATCH_BYTES), cache.gpu());
+        let (missing, gpu) = with_cache(offered, page_keys, list).await?;
         if missing.is_empty() {
             return Ok(true);
         }
@@ -138,10 +168,14 @@ impl KvTransfers {
             drop(lock.lock().await);
             return Ok(false);
         };
+        let gpu = gpu.filter(|_| sender.may_try_ipc());
+        let link = &sender.link;
         let request = ExportRequest {
             key: Some(offered.key.clone()),
             kv_fingerprint: kv_fingerprint.to_vec().into(),
             page_keys: bytemuck::cast_slice(&missing).to_vec().into(),
+            reads_gpu_memory: gpu.is_some(),
+            boot_id: self.boot_id.clone(),
         };
         let mut call =
             link.client().export(link.request(request)).await.map_err(root_cause)?.into_inner();
@@ -149,21 +183,26 @@ impl KvTransfers {
         if reference.is_empty() {
             return Err(Error::unavailable("it has evicted them; give it more KV memory"));
         }
-        let connection = Connection(link.channel.clone());
-        let may_share = true;
-        let (pages, route) =
-            self.receiver.take(&reference.parse()?, &connection, may_share).await?;
-        let network_bytes = if route == Route::Stream { pages.len() } else { 0 };
-        let copy = spawn_blocking(move || pages.to_bytes()).await;
-        let pages = copy.map_err(|error| Error::internal(error.to_string()))?;
-        drop(call);
+        let (pages, route) = self.take(&reference.parse()?, sender, gpu).await?;
+        // Staged pages stay in the sender's memory, which it keeps only while the call is open.
+        let _call = (route == Route::CudaIpc).then_some(call);
+        let byte_size = pages.len();
         let keys = Arc::clone(page_keys);
         let import = move |cache: &mut dyn KvCache| {
             let imported = cache.import(&keys, &missing, &pages);
             (imported, cache.missing(&keys, 0).pop(), missing[0])
         };
-        let (imported, next_missing, first_asked) = with_cache(offered, import).await?;
-        resumable.count_transfer(imported.tokens, network_bytes);
+        let (imported, next_missing, first_asked) = with_cache(offered, page_keys, import).await?;
+        if let (Err(error), Route::CudaIpc) = (&imported, route) {
+            sender.note_ipc_failure(error);
+        }
+        let imported = imported?;
+        let bytes_by = |counted| if route == counted { byte_size } else { 0 };
+        resumable.count_transfer(TransferCount {
+            tokens: imported.tokens,
+            streamed_bytes: bytes_by(Route::Stream),
+            cuda_ipc_bytes: bytes_by(Route::CudaIpc),
+        });
         if !imported.had_room {
             return Err(Error::unavailable("running requests hold our KV memory"));
         }
@@ -173,23 +212,65 @@ impl KvTransfers {
         Ok(next_missing.is_none())
     }
 
+    /// Opens a batch in the sender's staging buffer if `gpu` can read it there, and otherwise copies
+    /// it to this process's memory.
+    async fn take(
+        &self,
+        descriptor: &Descriptor,
+        sender: &Sender,
+        gpu: Option<Device>,
+    ) -> Result<(Buffer, Route)> {
+        let connection = Connection(sender.link.channel.clone());
+        if let Some(gpu) = gpu {
+            match self.receiver.open_staged(descriptor, &connection, gpu).await {
+                Ok(Some(pages)) => return Ok((pages, Route::CudaIpc)),
+                Ok(None) => {}
+                Err(error) => sender.note_ipc_failure(&error),
+            }
+        }
+        let may_share = true;
+        let (pages, route) = self.receiver.take(descriptor, &connection, may_share).await?;
+        let copy = move || {
+            let bytes = pages.to_bytes();
+            pages.verify().map(|()| (bytes.into(), route))
+        };
+        spawn_blocking(copy).await.map_err(|error| Error::internal(error.to_string()))?
+    }
+
     fn pull_lock(&self, first: PageKey) -> Arc<tokio::sync::Mutex<()>> {
         let mut pulls = self.pulls.lock();
         pulls.retain(|_, lock| Arc::strong_count(lock) > 1);
         Arc::clone(pulls.entry(first).or_default())
     }
 
-    fn link(&self, KvSource { address, token, .. }: &KvSource) -> Result<WorkerLink> {
-        let mut links = self.links.lock();
-        if let Some(link) = links.get(token) {
-            return Ok(link.clone());
+    fn sender(&self, KvSource { address, token, .. }: &KvSource) -> Result<Arc<Sender>> {
+        let mut senders = self.senders.lock();
+        if let Some(sender) = senders.get(token) {
+            return Ok(Arc::clone(sender));
         }
-        if links.len() >= MAX_LINKS {
-            links.clear();
+        if senders.len() >= MAX_LINKS {
+            senders.clear();
         }
         let link = WorkerLink::new(address, token.clone(), &self.receiver.dialer)?;
-        links.insert(token.clone(), link.clone());
-        Ok(link)
+        let sender = Arc::new(Sender { link, ipc_failed_at: Mutex::default() });
+        senders.insert(token.clone(), Arc::clone(&sender));
+        Ok(sender)
+    }
+}
+
+impl Sender {
+    fn may_try_ipc(&self) -> bool {
+        self.ipc_failed_at.lock().is_none_or(|time| time.elapsed() > IPC_RETRY_INTERVAL)
+    }
+
+    /// Sends this worker's next pages through host memory. Only the first failure is logged.
+    fn note_ipc_failure(&self, error: &Error) {
+        if self.ipc_failed_at.lock().replace(Instant::now()).is_none() {
+            let from = &self.link.address;
+            tracing::warn!(
+                "KV pages from {from} go through host memory, because CUDA IPC failed: {error}"
+            );
+        }
     }
 }
 
@@ -208,6 +289,13 @@ impl Drop for ExportedPages {
     }
 }
 
+/// Copies pages to shared memory that can be offered, unless there are none.
+fn copy_to_segment(outlet: &OfferAllocator, pages: &Buffer) -> Result<Option<Lease>> {
+    let Some(lease) = outlet.allocate(pages.len(), None)? else { return Ok(None) };
+    lease.write(pages)?;
+    Ok(Some(lease))
+}
+
 /// Returns the model's KV fingerprint, if its pages can be shared.
 fn shareable_fingerprint(offered: &OfferedModel) -> Result<[u8; 32]> {
     let fingerprint = offered.kv_events.as_ref().and_then(|log| log.fingerprint);
@@ -223,15 +311,19 @@ fn read_page_keys(bytes: &[u8]) -> Result<Vec<PageKey>> {
 /// caller has gone by then.
 async fn with_cache<T: Send + 'static>(
     offered: &OfferedModel,
+    keys: &[PageKey],
     work: impl FnOnce(&mut dyn KvCache) -> T + Send + 'static,
 ) -> Result<T> {
     let (done, outcome) = oneshot::channel();
     if let Some(resumable) = offered.model.resumable() {
-        resumable.with_cache(Box::new(move |cache| {
-            if !done.is_closed() {
-                let _ = done.send(work(cache));
-            }
-        }));
+        resumable.with_cache(
+            keys,
+            Box::new(move |cache| {
+                if !done.is_closed() {
+                    let _ = done.send(work(cache));
+                }
+            }),
+        );
     } else {
         drop(done);
     }

@@ -1,8 +1,8 @@
 //! The interface that a token scheduler drives.
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Buffer, Device, Error, Result};
 
-use crate::{DeviceDraws, Import, KvEvent, PAGE_TOKENS, PrefixKey, Prompt, Token};
+use crate::{AllocateStaging, DeviceDraws, Import, KvEvent, PAGE_TOKENS, PrefixKey, Prompt, Token};
 
 /// Computes a language model's logits, and owns its KV memory.
 ///
@@ -106,10 +106,23 @@ pub trait PrefixCache {
     /// at the end of the chain.
     fn missing_blocks(&self, chain: &[PrefixKey], max_bytes: usize) -> Vec<PrefixKey>;
 
-    /// Returns the bytes of a batch of blocks, up to the first that is not cached.
-    fn export_blocks(&self, hashes: &[PrefixKey], max_bytes: usize) -> Vec<u8>;
+    /// Returns the GPU that holds the blocks, or `None` if they are in host memory.
+    fn gpu(&self) -> Option<Device>;
 
-    /// Stores the `bytes` that were exported for the `hashes` of some of a chain's blocks. It stops
-    /// if sequences hold all the memory.
-    fn import_blocks(&mut self, chain: &[PrefixKey], hashes: &[PrefixKey], bytes: &[u8]) -> Import;
+    /// Returns a copy of a batch of blocks, up to the first that is not cached.
+    fn export_blocks(
+        &self,
+        hashes: &[PrefixKey],
+        max_bytes: usize,
+        staging: AllocateStaging<'_>,
+    ) -> Result<Buffer>;
+
+    /// Stores the `pages` that were exported for the `hashes` of some of a chain's blocks. It stops
+    /// if sequences hold all the memory. After an error it has stored none, and the engine goes on.
+    fn import_blocks(
+        &mut self,
+        chain: &[PrefixKey],
+        hashes: &[PrefixKey],
+        pages: &Buffer,
+    ) -> Result<Import>;
 }

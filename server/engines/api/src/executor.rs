@@ -1,7 +1,7 @@
 //! The interface that each kind of device implements.
 
 use despina_models::ResolvedModel;
-use despina_tensor::{Error, Result};
+use despina_tensor::{Buffer, Device, Error, Lease, Result};
 
 use crate::{Batch, KvGeometry, OnLogits, PAGE_TOKENS, PageId, Program};
 
@@ -40,12 +40,25 @@ pub trait Executor: Send {
 
     fn kv_geometry(&self) -> &KvGeometry;
 
-    /// Appends the bytes of a page to `bytes`.
-    fn read_page(&self, page: PageId, bytes: &mut Vec<u8>);
+    /// Returns the GPU that holds the pages, or `None` if they are in host memory.
+    fn gpu(&self) -> Option<Device> {
+        None
+    }
 
-    /// Replaces the contents of a page.
-    fn write_page(&mut self, page: PageId, bytes: &[u8]);
+    /// Returns a copy of `pages`, one after another. Pages on a GPU are copied to the memory that
+    /// `staging` gives, or else to the host.
+    fn read_pages(&self, pages: &[PageId], staging: AllocateStaging<'_>) -> Result<Buffer>;
+
+    /// Copies each page of `source` to the page that `targets` has in the same place, if it has
+    /// one. The caller verifies `source` afterwards.
+    ///
+    /// After an error, the contents of the targets are unknown. No other page is harmed.
+    fn write_pages(&mut self, source: &Buffer, targets: &[Option<PageId>]) -> Result<()>;
 }
+
+/// Returns just so many bytes of a GPU's memory that another process can open, or `None` if the
+/// pages are to go through host memory.
+pub type AllocateStaging<'a> = &'a dyn Fn(usize, Device) -> Option<Lease>;
 
 /// Returns a hash of all that decides a model's logits and the bytes of its KV pages. Workers with
 /// the same fingerprint can stand in for each other. It reads every weight.

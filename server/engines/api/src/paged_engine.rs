@@ -1,10 +1,11 @@
 //! The one KV manager. With any executor, it makes an engine.
 
-use despina_tensor::{Error, Result};
+use despina_tensor::{Buffer, Device, Error, Result};
 
 use crate::{
-    Batch, DeviceDraws, Engine, Executor, Import, KvEvent, KvManager, OnLogits, PAGE_TOKENS,
-    PageTable, PrefixCache, PrefixKey, Prompt, Row, RowInput, RowOutput, SequenceHandle, Token,
+    AllocateStaging, Batch, DeviceDraws, Engine, Executor, Import, KvEvent, KvManager, OnLogits,
+    PAGE_TOKENS, PageTable, PrefixCache, PrefixKey, Prompt, Row, RowInput, RowOutput,
+    SequenceHandle, Token,
 };
 
 /// Gives KV pages to sequences, and turns each step's chunks into a [`Batch`] for its executor.
@@ -45,6 +46,10 @@ impl<E: Executor> PagedEngine<E> {
     /// See [`KvManager::evict_early`].
     pub fn evict_early(&mut self) {
         self.manager.evict_early();
+    }
+
+    fn check_device(&self) -> Result<()> {
+        self.executor.failure().cloned().map_or(Ok(()), Err)
     }
 
     fn run_chunks(
@@ -184,19 +189,31 @@ impl<E: Executor> PrefixCache for PagedEngine<E> {
         self.manager.missing(chain, max_bytes)
     }
 
-    fn export_blocks(&self, hashes: &[PrefixKey], max_bytes: usize) -> Vec<u8> {
-        let pages = self.manager.pages_to_export(hashes, max_bytes);
-        let mut bytes = Vec::with_capacity(pages.len() * self.executor.kv_geometry().page_bytes);
-        for page in pages {
-            self.executor.read_page(page, &mut bytes);
-        }
-        bytes
+    fn gpu(&self) -> Option<Device> {
+        self.executor.gpu()
     }
 
-    fn import_blocks(&mut self, chain: &[PrefixKey], hashes: &[PrefixKey], bytes: &[u8]) -> Import {
-        let page_bytes = self.executor.kv_geometry().page_bytes;
-        self.manager.import(chain, hashes, bytes.len() / page_bytes, |index, page| {
-            self.executor.write_page(page, &bytes[index * page_bytes..][..page_bytes]);
+    fn export_blocks(
+        &self,
+        hashes: &[PrefixKey],
+        max_bytes: usize,
+        staging: AllocateStaging<'_>,
+    ) -> Result<Buffer> {
+        self.check_device()?;
+        self.executor.read_pages(&self.manager.pages_to_export(hashes, max_bytes), staging)
+    }
+
+    fn import_blocks(
+        &mut self,
+        chain: &[PrefixKey],
+        hashes: &[PrefixKey],
+        pages: &Buffer,
+    ) -> Result<Import> {
+        self.check_device()?;
+        let page_count = pages.len() / self.executor.kv_geometry().page_bytes;
+        self.manager.import(chain, hashes, page_count, |targets| {
+            self.executor.write_pages(pages, targets)?;
+            pages.verify()
         })
     }
 }

@@ -41,6 +41,7 @@ impl OfferAllocator {
             owner: Arc::downgrade(&self.owner),
             capacity: pooled.segment.capacity(),
             pooled: Some(PooledSegment { turn: random_turn(), ..pooled }),
+            staged: None,
             is_taken_back: false.into(),
         })
     }

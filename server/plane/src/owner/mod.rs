@@ -6,6 +6,7 @@
 //! either side.
 
 mod allocator;
+pub(crate) mod staging;
 
 use std::{
     collections::HashMap,
@@ -16,14 +17,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use despina_tensor::{Error, Lease, Result, Segment};
+use despina_tensor::{Device, Error, Lease, Memory, Region, Result, Segment};
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
-    task::JoinSet,
+    task::{JoinSet, spawn_blocking},
 };
 
 pub use self::allocator::OfferAllocator;
+use self::staging::{HEADER_BYTES, StagingBuffer, StagingPool, StagingTurn};
 use crate::{Descriptor, descriptor::Location, dialer, handover, random_id, status::tensor_gone};
 
 /// The limit on allocations and idle segments, each of which may hold a file descriptor and a
@@ -53,6 +55,7 @@ pub struct ReferenceOwner {
     id: u128,
     limits: ReferenceLimits,
     state: Mutex<OwnerState>,
+    staging: StagingPool,
     /// Wakes the task that sweeps, which sleeps while the budget is empty.
     has_work: Arc<Notify>,
     closed: watch::Sender<bool>,
@@ -99,6 +102,8 @@ struct Allocation {
     capacity: usize,
     /// The tensor's segment, or `None` if the tensor is on a GPU.
     pooled: Option<PooledSegment>,
+    /// The tensor's staging buffer, if it is in one.
+    staged: Option<StagingTurn>,
     /// Set once [`ReferenceOwner::take`] has taken the tensor back, after which it serves only as an input.
     is_taken_back: AtomicBool,
 }
@@ -121,7 +126,7 @@ impl ReferenceOwner {
             tasks.spawn(async move {
                 loop {
                     wake_up.notified().await;
-                    while owner.upgrade().is_some_and(|owner| owner.sweep(Instant::now())) {
+                    while owner.upgrade().is_some_and(|owner| owner.sweep_all(Instant::now())) {
                         tokio::time::sleep(SWEEP_INTERVAL).await;
                     }
                 }
@@ -130,6 +135,7 @@ impl ReferenceOwner {
                 id,
                 limits,
                 state: Mutex::default(),
+                staging: StagingPool::default(),
                 has_work,
                 closed: Default::default(),
                 _tasks: tasks,
@@ -137,16 +143,29 @@ impl ReferenceOwner {
         })
     }
 
-    /// Offers a tensor that an [`OfferAllocator`] of this owner allocated, once it has been written.
-    /// `address` is where receivers reach the owner's gRPC service. Returns `None` for any other
-    /// lease.
+    /// Returns memory for a tensor in a staging buffer on `device`, or fails if the GPU has none to
+    /// spare. It may block. A receiver of the tensor can read all others that are ever staged.
+    pub fn stage(self: &Arc<Self>, byte_size: usize, device: Device) -> Result<Lease> {
+        let mut allocation = self.reserve(byte_size)?;
+        let turn = self.staging.begin_turn(byte_size, device)?;
+        let region = Region::new("reference", Memory::Device(turn.buffer.memory.alias()));
+        allocation.staged = Some(turn);
+        Ok(region.into_lease(allocation).slice(HEADER_BYTES..HEADER_BYTES + byte_size))
+    }
+
+    /// Offers a tensor that [`Self::stage`] or an [`OfferAllocator`] of this owner allocated, once it
+    /// has been written. `address` is where receivers reach the owner's gRPC service. Returns `None`
+    /// for any other lease.
     pub fn offer(&self, lease: &Lease, address: &str) -> Option<Descriptor> {
-        let location = match &self.allocation_of(lease)?.pooled {
-            Some(PooledSegment { serial, turn, segment, .. }) => {
+        let location = match self.allocation_of(lease)? {
+            Allocation { pooled: Some(PooledSegment { serial, turn, segment, .. }), .. } => {
                 segment.offer(*turn);
                 Location::Segment { serial: *serial, turn: *turn }
             }
-            None => lease
+            Allocation { staged: Some(StagingTurn { buffer, seal }), .. } => {
+                Location::Staged { serial: buffer.serial, seal: *seal }
+            }
+            _ => lease
                 .device()
                 .and_then(|device| device.uuid().ok())
                 .map_or(Location::Unknown, Location::Device),
@@ -264,11 +283,26 @@ impl ReferenceOwner {
         Some(Arc::clone(&pooled.segment))
     }
 
+    pub(crate) fn staging_buffer_of(&self, lease: &Lease) -> Option<Arc<StagingBuffer>> {
+        let turn = self.allocation_of(lease)?.staged.as_ref()?;
+        Some(Arc::clone(&turn.buffer))
+    }
+
     /// Returns the allocation behind a lease, if one of this owner's allocators made it.
     fn allocation_of<'a>(&self, lease: &'a Lease) -> Option<&'a Allocation> {
         lease
             .attachment::<Allocation>()
             .filter(|allocation| std::ptr::eq(allocation.owner.as_ptr(), self))
+    }
+
+    /// Sweeps, and frees the stale staging buffers too. Returns whether anything is still held.
+    fn sweep_all(&self, now: Instant) -> bool {
+        let is_busy = self.sweep(now);
+        let stale = self.staging.remove_stale(now);
+        if !stale.is_empty() {
+            spawn_blocking(move || drop(stale));
+        }
+        is_busy || !self.staging.is_empty()
     }
 
     /// Ends the offers that were released or have expired, and frees the segments that have been
@@ -305,6 +339,7 @@ impl ReferenceOwner {
                     owner: Arc::downgrade(self),
                     capacity,
                     pooled: None,
+                    staged: None,
                     is_taken_back: false.into(),
                 });
             } else if let Some((_, pooled)) = state.idle.pop() {

@@ -100,6 +100,15 @@ impl Device {
         uuid_of(self.handle)
     }
 
+    /// Returns how much of the GPU's memory no process has allocated.
+    pub fn free_bytes(self) -> Result<usize> {
+        let mut free_bytes = 0;
+        let mut total_bytes = 0;
+        // SAFETY: the driver only writes the two sizes.
+        self.enter(|| unsafe { cuda_call!(cuMemGetInfo_v2(&mut free_bytes, &mut total_bytes)) })?;
+        Ok(free_bytes)
+    }
+
     /// Runs `work` with this GPU's context current. If the thread had another context, that is
     /// restored afterwards.
     pub fn enter<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {

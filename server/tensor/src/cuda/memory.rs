@@ -53,6 +53,19 @@ impl DeviceMemory {
 
     /// Opens the first `byte_size` bytes of memory that another process has exported.
     pub fn import(device: Device, handle: &[u8; HANDLE_BYTES], byte_size: u64) -> Result<Self> {
+        let whole = Self::import_whole(device, handle)?;
+        let held = whole.byte_size;
+        if (held as u64) < byte_size {
+            return Err(Error::invalid(format!(
+                "the allocation holds {held} bytes, too few for {byte_size}"
+            )));
+        }
+        Ok(Self { byte_size: byte_size as usize, ..whole })
+    }
+
+    /// Opens all of an allocation that another process has exported. It may lie on another GPU, even
+    /// on one that this process does not see, if `device` has peer access to that.
+    pub fn import_whole(device: Device, handle: &[u8; HANDLE_BYTES]) -> Result<Self> {
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let lazy_peer_access = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
         let mut address = 0;
@@ -68,10 +81,7 @@ impl DeviceMemory {
             _ => error,
         })?;
         // From here on, an early return drops `memory`, which closes the handle.
-        let memory = Self::owned(
-            DeviceAllocation { device, address, origin: Origin::Imported },
-            byte_size as usize,
-        );
+        let memory = Self::owned(DeviceAllocation { device, address, origin: Origin::Imported }, 0);
         let mut base = 0;
         let mut allocated_bytes = 0;
         // SAFETY: the driver only writes `base` and `allocated_bytes`.
@@ -79,13 +89,8 @@ impl DeviceMemory {
             cuda_call!(cuMemGetAddressRange_v2(&mut base, &mut allocated_bytes, address))
         };
         device.enter(measure)?;
-        let held = (base + allocated_bytes as u64).saturating_sub(address);
-        if held < byte_size {
-            return Err(Error::invalid(format!(
-                "the allocation holds {held} bytes, too few for {byte_size}"
-            )));
-        }
-        Ok(memory)
+        let byte_size = (base + allocated_bytes as u64).saturating_sub(address) as usize;
+        Ok(Self { byte_size, ..memory })
     }
 
     fn owned(allocation: DeviceAllocation, byte_size: usize) -> Self {
@@ -153,6 +158,13 @@ impl DeviceMemory {
         self.copy(count, || unsafe {
             cuda_call!(cuMemcpyHtoD_v2(target, bytes.as_ptr().cast(), count))
         })
+    }
+
+    /// Sets every byte to zero.
+    pub fn clear(&self) -> Result<()> {
+        let count = self.byte_size;
+        // SAFETY: the range is all of this memory.
+        self.copy(count, || unsafe { cuda_call!(cuMemsetD8_v2(self.address, 0, count)) })
     }
 
     /// Copies a range of `source` to `offset`. The two must be on the same GPU, and must not

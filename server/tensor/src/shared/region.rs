@@ -31,6 +31,8 @@ pub struct Region {
     /// The first failure of a copy from the GPU. That copy yielded zeros, so from then on no lease
     /// verifies.
     failure: OnceLock<Error>,
+    /// A further test that a lease must pass to verify.
+    check: Option<Box<dyn Fn() -> Result<()> + Send + Sync>>,
     /// A value that lives as long as the region. It is declared after `memory`, so that it is
     /// dropped after it.
     attachment: Option<Box<dyn Any + Send + Sync>>,
@@ -45,7 +47,18 @@ enum MemoryView<'a> {
 
 impl Region {
     pub fn new(name: &str, memory: Memory) -> Self {
-        Self { name: name.to_owned(), memory, failure: OnceLock::new(), attachment: None }
+        Self {
+            name: name.to_owned(),
+            memory,
+            failure: OnceLock::new(),
+            check: None,
+            attachment: None,
+        }
+    }
+
+    /// Has each lease call `check` when it is verified. That is for memory whose owner may reuse it.
+    pub fn with_check(self, check: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { check: Some(Box::new(check)), ..self }
     }
 
     /// Returns a lease on the whole region, and attaches a value that is dropped when the last
@@ -197,7 +210,7 @@ impl Lease {
             let message = format!("{failure}; unregister it and register it again");
             return Err(region.add_context(Error::new(failure.kind(), message)));
         }
-        Ok(())
+        region.check.as_ref().map_or(Ok(()), |check| check())
     }
 
     /// Copies `buffer` to the start of the range, unless it is there already, and then verifies

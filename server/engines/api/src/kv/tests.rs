@@ -1,5 +1,7 @@
 use std::ops::Range;
 
+use despina_tensor::Error;
+
 use super::*;
 use crate::{PAGE_TOKENS, Prompt, Token};
 
@@ -63,6 +65,24 @@ fn the_end_of_the_oldest_prompt_is_evicted_first() {
 }
 
 #[test]
+fn a_failed_import_caches_nothing_and_holds_nothing() {
+    let manager = &mut with_windows(&[None, Some(40)], true, 60);
+    let tokens: Vec<_> = (0..96).collect();
+    let chain = unsalted(&tokens).prefix_keys();
+    serve(manager, 0..17, "");
+    manager.take_events();
+    let missing = manager.missing(&chain, usize::MAX);
+    let failure = Error::internal("the copy failed");
+    assert_eq!(manager.import(&chain, &missing, 99, |_| Err(failure.clone())), Err(failure));
+    assert_eq!(manager.missing(&chain, usize::MAX), missing);
+    assert_eq!(manager.take_events(), []);
+    assert_eq!(manager.usage(), 0.0);
+
+    assert!(manager.import(&chain, &missing, 99, |_| Ok(())).unwrap().had_room);
+    assert_eq!(serve(manager, 0..97, ""), 96);
+}
+
+#[test]
 fn an_import_fills_only_what_is_missing_and_takes_nothing_from_a_sequence() {
     let manager = &mut plain(5);
     let tokens: Vec<_> = (0..96).collect();
@@ -71,10 +91,13 @@ fn an_import_fills_only_what_is_missing_and_takes_nothing_from_a_sequence() {
     serve(manager, 0..17, "");
     assert_eq!(manager.missing(&chain, 2), chain[1..3]);
     let other = manager.admit(unsalted(&[7; 16]), 0).unwrap();
-    let mut filled = Vec::new();
-    let import = manager.import(&chain, &chain, 6, |index, _| filled.push(index));
-    assert_eq!(import, Import { tokens: 48, had_room: false });
-    assert_eq!(filled, [1, 2, 3]);
+    let mut is_filled = Vec::new();
+    let import = manager.import(&chain, &chain, 6, |targets| {
+        is_filled.extend(targets.iter().map(Option::is_some));
+        Ok(())
+    });
+    assert_eq!(import, Ok(Import { tokens: 48, had_room: false }));
+    assert_eq!(is_filled, [false, true, true, true]);
     assert_eq!(manager.usage(), 0.2);
     assert_eq!(manager.pages_to_export(&chain, 99).len(), 4);
 
@@ -152,7 +175,8 @@ fn a_transfer_moves_just_what_a_sequence_needs_to_resume() {
             break;
         }
         let pages = sender.pages_to_export(&missing, 2).len();
-        assert!(pages > 0 && receiver.import(&chain, &missing, pages, |_, _| {}).had_room);
+        assert!(pages > 0);
+        assert!(receiver.import(&chain, &missing, pages, |_| Ok(())).unwrap().had_room);
         moved_pages += pages;
     }
     assert_eq!(moved_pages, 3 + 2 * (20 + 3));

@@ -5,6 +5,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use despina_tensor::Result;
+
 use super::{KvManager, PageId, block_pool::BlockKey};
 use crate::{PAGE_TOKENS, PrefixKey};
 
@@ -37,15 +39,17 @@ impl KvManager {
     }
 
     /// Caches blocks of a chain, as if a sequence had computed them and ended. The blocks with
-    /// these `hashes` came as `page_count` pages, and may be cut short. `fill` is given the index
-    /// of one of those pages, and the page that it goes to.
+    /// these `hashes` came as `page_count` pages, and may be cut short.
+    ///
+    /// `fill` is given the page that each of those goes to, or `None` for one that is not wanted.
+    /// If it fails, nothing is cached.
     pub fn import(
         &mut self,
         chain: &[PrefixKey],
         hashes: &[PrefixKey],
         page_count: usize,
-        mut fill: impl FnMut(usize, PageId),
-    ) -> Import {
+        fill: impl FnOnce(&[Option<PageId>]) -> Result<()>,
+    ) -> Result<Import> {
         let needed = self.needed(chain);
         // The chain's other blocks are held meanwhile, so that the new ones cannot evict them.
         for (key, _) in &needed {
@@ -55,10 +59,15 @@ impl KvManager {
         }
         let by_hash: HashMap<_, _> = needed.iter().map(|block| (block.0.hash(), *block)).collect();
         let mut import = Import { tokens: 0, had_room: true };
-        let mut end = 0;
+        let mut targets = Vec::new();
+        let mut new_blocks = Vec::new();
+        let mut seen = HashSet::new();
         for &(key, pages) in hashes.iter().map_while(|hash| by_hash.get(hash)) {
-            end += pages;
-            if end > page_count || self.pool.find(key.hash()).is_some() {
+            if targets.len() + pages > page_count {
+                break;
+            }
+            if !seen.insert(key.hash()) || self.pool.find(key.hash()).is_some() {
+                targets.resize(targets.len() + pages, None);
                 continue;
             }
             if pages > self.pool.available() {
@@ -66,9 +75,17 @@ impl KvManager {
                 break;
             }
             let id = self.pool.allocate(pages);
-            (end - pages..).zip(self.pool.pages(id)).for_each(|(index, page)| fill(index, page));
-            self.pool.cache(id, key);
+            targets.extend(self.pool.pages(id).map(Some));
+            new_blocks.push((id, key));
             import.tokens += if key.group == 0 { PAGE_TOKENS } else { 0 };
+        }
+        let filled = fill(&targets);
+        for (id, key) in new_blocks {
+            if filled.is_ok() {
+                self.pool.cache(id, key);
+            } else {
+                self.pool.release(id);
+            }
         }
         // The order is that in which a sequence's blocks are freed.
         for group in needed.chunk_by(|one, next| one.0.group == next.0.group) {
@@ -78,7 +95,7 @@ impl KvManager {
                 }
             }
         }
-        import
+        filled.map(|()| import)
     }
 
     /// Lists what a sequence needs to resume at the end of a chain. The checkpoint and the narrow

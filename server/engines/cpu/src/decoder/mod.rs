@@ -11,12 +11,14 @@ mod recurrent;
 mod spans;
 mod weights;
 
-use despina_engine::{Batch, Executor, KvGeometry, KvLayout, OnLogits, PageId, Program};
+use despina_engine::{
+    AllocateStaging, Batch, Executor, KvGeometry, KvLayout, OnLogits, PageId, Program,
+};
 use despina_models::{
     Quantization,
     files::{Tensors, WeightFormat},
 };
-use despina_tensor::Result;
+use despina_tensor::{Buffer, Result};
 
 use self::{
     buffers::Buffers, kv_memory::KvMemory, kv_plan::KvPlan, pass::Pass, weights::DecoderWeights,
@@ -111,11 +113,18 @@ impl Executor for CpuExecutor {
         &self.kv_plan.geometry
     }
 
-    fn read_page(&self, page: PageId, bytes: &mut Vec<u8>) {
-        bytes.extend_from_slice(self.kv_memory.page(page));
+    fn read_pages(&self, pages: &[PageId], _staging: AllocateStaging<'_>) -> Result<Buffer> {
+        let pages: Vec<_> = pages.iter().map(|&page| self.kv_memory.page(page)).collect();
+        Ok(pages.concat().into())
     }
 
-    fn write_page(&mut self, page: PageId, bytes: &[u8]) {
-        self.kv_memory.page_mut(page).copy_from_slice(bytes);
+    fn write_pages(&mut self, source: &Buffer, targets: &[Option<PageId>]) -> Result<()> {
+        let source = source.to_bytes();
+        for (bytes, &target) in source.chunks_exact(self.kv_geometry().page_bytes).zip(targets) {
+            if let Some(page) = target {
+                self.kv_memory.page_mut(page).copy_from_slice(bytes);
+            }
+        }
+        Ok(())
     }
 }

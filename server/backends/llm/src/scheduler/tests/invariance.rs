@@ -48,9 +48,9 @@ fn split_prompt(sender: &mut TestEngine, receiver: &mut TestEngine, prompt: &[To
         if missing.is_empty() {
             return !chain.is_empty();
         }
-        let bytes = sender.engine.export_blocks(&missing, max_bytes);
+        let bytes = sender.engine.export_blocks(&missing, max_bytes, &|_, _| None).unwrap();
         assert!(!bytes.is_empty(), "the sender has room for every prompt");
-        if !receiver.engine.import_blocks(&chain, &missing, &bytes).had_room {
+        if !receiver.engine.import_blocks(&chain, &missing, &bytes).unwrap().had_room {
             return false;
         }
     }
