@@ -22,6 +22,8 @@ os.environ["ORT_DYLIB_PATH"] = str(LIBRARY)
 # No test sends its traces to a developer's collector.
 for name in [name for name in os.environ if name.startswith("OTEL_")]:
     del os.environ[name]
+# No test uses a developer's GPU. `stand_in.build` sets this again for its own.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Python models run in this environment.
 os.environ["VIRTUAL_ENV"] = sys.prefix
 

@@ -141,7 +141,7 @@ def test_a_bad_registration_names_the_cause_and_a_later_one_works(server, client
         (
             memory,
             {"device": 1},
-            "CUDA device 1: cuIpcOpenMemHandle_v2 gave CUDA_ERROR_INVALID_VALUE",
+            "CUDA device 1: cuIpcOpenMemHandle_v2 gave CUDA_ERROR_PEER_ACCESS_UNSUPPORTED",
         ),
         (memory, {"size": 65}, "holds 64 bytes, too few for 65"),
         (stale, {}, "CUDA_ERROR_INVALID_HANDLE.*--pid=host"),
@@ -228,7 +228,7 @@ def test_without_a_working_driver_only_the_call_fails(start, repository, tmp_pat
     write_model(repository, "double", times(2), UNBATCHED)
     own_env, cause = {
         "absent": ({"CUDA_VISIBLE_DEVICES": ""}, "CUDA driver"),
-        "old": (stand_in.build(tmp_path, "-DOLD"), "too old to have cuIpcOpenMemHandle_v2"),
+        "old": (stand_in.build(tmp_path, old=True), "too old to have cuIpcOpenMemHandle_v2"),
         "without a GPU": (env | {"STAND_IN_CUDA": None}, "CUDA_ERROR_NO_DEVICE"),
     }[driver]
     server = start(env=own_env)
