@@ -1,11 +1,10 @@
 """The stand-in driver must be as strict as CUDA, or the tests that rely on it would prove little.
 Its interpreter has tests of its own, in tests/driver."""
 
-import contextlib
 import ctypes
+import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 
 import numpy as np
@@ -25,7 +24,6 @@ TICKETS = """.version 8.0 .target sm_80 .address_size 64
 }"""
 POISON = 0xFFFFFFFF
 NON_BLOCKING = 1
-GLOBAL, THREAD_LOCAL = 0, 1
 MAX_DYNAMIC_SHARED_BYTES = 8
 
 
@@ -50,10 +48,14 @@ class Machine(Gpu):
         address = self.get("cuMemAllocHost_v2", 4 * count)
         return np.ctypeslib.as_array((ctypes.c_uint32 * count).from_address(address))
 
-    def end_capture(self):
-        graph = c_uint64()
-        self.call("cuStreamEndCapture", self.stream, byref(graph))
-        return self.get("cuGraphInstantiateWithFlags", graph, 0)
+    def add_node(self, graph, blocks, dependencies):
+        words = np.array([self.words], np.uint64)
+        arguments = np.array([words.ctypes.data], np.uint64)
+        node = struct.pack(
+            "P7I2P", self.tickets, blocks, 1, 1, 1, 1, 1, 0, arguments.ctypes.data, 0
+        )
+        dependencies = np.array(dependencies, np.uint64)
+        return self.get("cuGraphAddKernelNode", graph, dependencies, len(dependencies), node)
 
     def free_bytes(self):
         return self.get("cuMemGetInfo_v2", byref(c_uint64()))
@@ -144,53 +146,25 @@ def test_a_fault_shows_at_the_next_wait_and_stays_with_its_context(gpu, capfd):
         other.wait()
 
 
-def test_a_graph_replays_what_was_captured(gpu):
-    pinned = gpu.pinned(1)
-    gpu.call("cuStreamBeginCapture_v2", gpu.stream, THREAD_LOCAL)
-    gpu.start()
-    gpu.call("cuMemcpyDtoHAsync_v2", pinned, gpu.words, 4, gpu.stream)
-    graph = gpu.end_capture()
-    for count in (1, 2):
-        gpu.call("cuGraphLaunch", graph, gpu.stream)
-        gpu.wait()
-        assert pinned[0] == count
+@pytest.mark.parametrize("is_chained", [True, False])
+def test_a_graph_keeps_only_the_order_that_its_dependencies_ask_for(gpu, is_chained):
+    graph = gpu.get("cuGraphCreate", 0)
+    first = gpu.add_node(graph, 20, [])
+    gpu.add_node(graph, 1, [first] if is_chained else [])
+    executable = gpu.get("cuGraphInstantiateWithFlags", graph, 0)
+    gpu.call("cuGraphDestroy", graph)
+    for _ in range(2):
+        gpu.call("cuGraphLaunch", executable, gpu.stream)
+    gpu.wait()
+    blocks = gpu.download(gpu.words + 4, 21).tolist()
+    blocks_of_first = blocks[:20] if is_chained else blocks[1:]
+    assert (sorted(blocks_of_first), gpu.count()) == (list(range(20)), 42)
     counters = stand_in.counters(gpu.env)
-    assert [counters[name] for name in ("launch", "graph_launch", "kernel:tickets", "to_host")] == [
-        0,
-        2,
-        2,
-        8,
-    ]
+    assert [counters[name] for name in ("launch", "graph_launch", "kernel:tickets")] == [0, 2, 4]
     gpu.call("cuMemFree_v2", gpu.words)
-    gpu.call("cuGraphLaunch", graph, gpu.stream)
+    gpu.call("cuGraphLaunch", executable, gpu.stream)
     with refused("ILLEGAL_ADDRESS"):
         gpu.wait()
-
-
-def test_a_call_that_a_capture_cannot_record_invalidates_it(gpu):
-    pageable = np.zeros(1, np.uint32)
-    for call in [
-        gpu.wait,
-        gpu.count,
-        lambda: gpu.get("cuMemAlloc_v2", 4),
-        lambda: gpu.call("cuCtxSynchronize"),
-        lambda: gpu.call("cuMemcpyHtoDAsync_v2", gpu.words, pageable, 4, gpu.stream),
-    ]:
-        gpu.call("cuStreamBeginCapture_v2", gpu.stream, THREAD_LOCAL)
-        with refused("STREAM_CAPTURE_UNSUPPORTED"):
-            call()
-        with refused("STREAM_CAPTURE_INVALIDATED"):
-            gpu.end_capture()
-
-
-@pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL])
-def test_only_a_global_capture_binds_other_threads(gpu, mode):
-    gpu.call("cuStreamBeginCapture_v2", gpu.stream, mode)
-    with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(gpu.get, "cuMemAlloc_v2", 4).exception()
-    assert bool(error) == (mode == GLOBAL)
-    with refused("STREAM_CAPTURE_INVALIDATED") if error else contextlib.nullcontext():
-        gpu.end_capture()
 
 
 @pytest.mark.parametrize(

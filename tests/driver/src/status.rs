@@ -33,7 +33,6 @@ statuses! {
     InvalidPtx = 218, c"CUDA_ERROR_INVALID_PTX";
     UnsupportedPtxVersion = 222, c"CUDA_ERROR_UNSUPPORTED_PTX_VERSION";
     InvalidHandle = 400, c"CUDA_ERROR_INVALID_HANDLE";
-    IllegalState = 401, c"CUDA_ERROR_ILLEGAL_STATE";
     NotFound = 500, c"CUDA_ERROR_NOT_FOUND";
     IllegalAddress = 700, c"CUDA_ERROR_ILLEGAL_ADDRESS";
     LaunchTimeout = 702, c"CUDA_ERROR_LAUNCH_TIMEOUT";
@@ -41,10 +40,6 @@ statuses! {
     MisalignedAddress = 716, c"CUDA_ERROR_MISALIGNED_ADDRESS";
     LaunchFailed = 719, c"CUDA_ERROR_LAUNCH_FAILED";
     NotSupported = 801, c"CUDA_ERROR_NOT_SUPPORTED";
-    CaptureUnsupported = 900, c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
-    CaptureInvalidated = 901, c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED";
-    CaptureImplicit = 906, c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT";
-    CaptureWrongThread = 908, c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD";
 }
 
 impl Status {

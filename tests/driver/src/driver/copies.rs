@@ -31,12 +31,6 @@ enum Source {
     Fill(u8),
 }
 
-impl Transfer {
-    pub fn uses_pageable_memory(&self) -> bool {
-        matches!(self.target, Place::Pageable(_)) || matches!(self.source, Source::Staged(_))
-    }
-}
-
 impl Driver {
     pub fn run_transfer(&self, device: usize, transfer: &Transfer) -> Result {
         let byte_size = transfer.byte_size;
@@ -95,9 +89,6 @@ fn start(
     ends: impl FnOnce(&Driver) -> Result<(Place, Source)>,
 ) -> u32 {
     with_context(|driver, device| {
-        if stream.is_none() {
-            driver.check_no_capture("a synchronous copy")?;
-        }
         if driver.settings.switch("broken-0-0").is_some() {
             return Err(Status::IllegalAddress);
         }
@@ -111,11 +102,8 @@ fn start(
         }
         let is_host_involved = !matches!(target, Place::Device(_))
             || matches!(source, Source::Memory(Place::Pinned(_)));
-        driver.enqueue(
-            device,
-            stream.unwrap_or(NULL_STREAM),
-            Work::Transfer(Transfer { target, source, byte_size }),
-        )?;
+        let work = Work::Transfer(Transfer { target, source, byte_size });
+        driver.contexts[device].enqueue(stream.unwrap_or(NULL_STREAM), work)?;
         if stream.is_none() && is_host_involved {
             driver.finish_stream(device, NULL_STREAM)
         } else {

@@ -1,105 +1,68 @@
-//! Capturing a stream's work into a graph, and replaying it.
+//! Graphs of kernels, which are built node by node. Streams cannot be captured.
 
-use std::{
-    sync::Arc,
-    thread::{self, ThreadId},
-};
+use std::sync::Arc;
 
-use super::{
-    Driver, Handle, Out, Result, give,
-    streams::{NULL_STREAM, Work},
-    with_context,
-};
+use super::{Handle, Out, give, kernels::LaunchRequest, streams::Work, with_context};
 use crate::status::Status;
 
-/// One stream's capture is a chain.
-pub type Graph = Vec<Work>;
+/// A node depends only on nodes before it.
+pub type Graph = Vec<Node>;
 
-pub struct Capture {
-    mode: CaptureMode,
-    thread: ThreadId,
-    /// It is `None` once a call has invalidated the capture.
-    graph: Option<Graph>,
+pub struct Node {
+    handle: Handle,
+    dependencies: Vec<Handle>,
+    work: Work,
 }
 
-/// Says which threads must not make calls that a capture cannot record.
-#[derive(Clone, Copy, PartialEq)]
-enum CaptureMode {
-    Global,
-    ThreadLocal,
-    Relaxed,
-}
-
-impl Capture {
-    pub fn add(&mut self, work: Work) -> Result {
-        match work {
-            Work::Transfer(transfer) if transfer.uses_pageable_memory() => {
-                Err(self.invalidate("a copy with pageable memory"))
-            }
-            Work::Graph(_) => Err(self.invalidate("launching a graph")),
-            _ => {
-                self.graph.as_mut().map(|graph| graph.push(work)).ok_or(Status::CaptureInvalidated)
-            }
-        }
+/// Always takes the newest node that may run, so that a missing dependency shows.
+fn in_running_order(graph: &Graph) -> Arc<[Work]> {
+    let mut waiting = Vec::from_iter(graph);
+    let mut order = Vec::new();
+    let mut done = std::collections::HashSet::new();
+    while let Some(index) =
+        waiting.iter().rposition(|node| node.dependencies.iter().all(|other| done.contains(other)))
+    {
+        let node = waiting.remove(index);
+        done.insert(node.handle);
+        order.push(node.work.clone());
     }
-
-    pub fn invalidate(&mut self, action: &str) -> Status {
-        self.graph = None;
-        Status::CaptureUnsupported.because(format!("{action} is not allowed during a capture"))
-    }
-}
-
-impl Driver {
-    /// Fails, and invalidates the captures concerned, if one forbids this thread an unsafe call.
-    pub fn check_no_capture(&mut self, action: &str) -> Result {
-        let streams = self.contexts.iter_mut().flat_map(|context| context.streams.values_mut());
-        let mut result = Ok(());
-        for capture in streams.filter_map(|stream| stream.capture.as_mut()) {
-            let forbids = match capture.mode {
-                CaptureMode::Global => true,
-                CaptureMode::ThreadLocal => capture.thread == thread::current().id(),
-                CaptureMode::Relaxed => false,
-            };
-            if forbids {
-                result = Err(capture.invalidate(action));
-            }
-        }
-        result
-    }
+    order.into()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> u32 {
+extern "C" fn cuGraphCreate(graph: Out<Handle>, flags: u32) -> u32 {
     with_context(|driver, device| {
-        let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
-        let mode = *modes.get(mode as usize).ok_or(Status::InvalidValue)?;
-        if stream == NULL_STREAM {
-            return Err(Status::CaptureUnsupported.because("the null stream cannot be captured"));
+        if flags != 0 {
+            return Err(Status::InvalidValue);
         }
-        let capture = &mut driver.contexts[device].stream(stream)?.capture;
-        if capture.is_some() {
-            return Err(Status::IllegalState.because("the stream is being captured already"));
-        }
-        *capture =
-            Some(Capture { mode, thread: thread::current().id(), graph: Some(Graph::new()) });
-        Ok(())
+        let handle = driver.new_handle();
+        driver.contexts[device].graphs.insert(handle, Graph::new());
+        give(graph, handle)
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) -> u32 {
+unsafe extern "C" fn cuGraphAddKernelNode(
+    node: Out<Handle>,
+    graph: Handle,
+    dependencies: *const Handle,
+    dependency_count: usize,
+    request: Option<&LaunchRequest>,
+) -> u32 {
     with_context(|driver, device| {
-        let graph = graph.ok_or(Status::InvalidValue)?.write(0);
-        let capture = driver.contexts[device].stream(stream)?.capture.take();
-        let capture = capture
-            .ok_or_else(|| Status::IllegalState.because("the stream is not being captured"))?;
-        if capture.mode != CaptureMode::Relaxed && capture.thread != thread::current().id() {
-            return Err(Status::CaptureWrongThread);
+        let handle = driver.new_handle();
+        let context = &mut driver.contexts[device];
+        // SAFETY: the caller's arguments fit the kernel.
+        let work = unsafe { request.ok_or(Status::InvalidValue)?.prepare(context) }?;
+        // SAFETY: the caller passes that many nodes.
+        let dependencies =
+            Vec::from_iter((0..dependency_count).map(|index| unsafe { *dependencies.add(index) }));
+        let graph = context.graphs.get_mut(&graph).ok_or(Status::InvalidValue)?;
+        if !dependencies.iter().all(|&other| graph.iter().rev().any(|node| node.handle == other)) {
+            return Err(Status::InvalidValue.because("a dependency is no node of the graph"));
         }
-        let captured = capture.graph.ok_or(Status::CaptureInvalidated)?;
-        *graph = driver.new_handle();
-        driver.contexts[device].graphs.insert(*graph, Arc::new(captured));
-        Ok(())
+        graph.push(Node { handle, dependencies, work });
+        give(node, handle)
     })
 }
 
@@ -113,7 +76,7 @@ extern "C" fn cuGraphInstantiateWithFlags(
         let handle = driver.new_handle();
         let context = &mut driver.contexts[device];
         let graph = context.graphs.get(&graph).ok_or(Status::InvalidValue)?;
-        context.executable_graphs.insert(handle, Arc::clone(graph));
+        context.executable_graphs.insert(handle, in_running_order(graph));
         driver.settings.count("graph", 1);
         give(executable, handle)
     })
@@ -122,11 +85,10 @@ extern "C" fn cuGraphInstantiateWithFlags(
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> u32 {
     with_context(|driver, device| {
-        let graph = driver.contexts[device]
-            .executable_graphs
-            .get(&executable)
-            .ok_or(Status::InvalidValue)?;
-        driver.enqueue(device, stream, Work::Graph(Arc::clone(graph)))
+        let graphs = &driver.contexts[device].executable_graphs;
+        let work = Work::Graph(Arc::clone(graphs.get(&executable).ok_or(Status::InvalidValue)?));
+        driver.settings.count("graph_launch", 1);
+        driver.contexts[device].enqueue(stream, work)
     })
 }
 
@@ -140,10 +102,7 @@ extern "C" fn cuGraphDestroy(graph: Handle) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuGraphExecDestroy(executable: Handle) -> u32 {
     with_context(|driver, device| {
-        driver.contexts[device]
-            .executable_graphs
-            .remove(&executable)
-            .map(drop)
-            .ok_or(Status::InvalidValue)
+        let graphs = &mut driver.contexts[device].executable_graphs;
+        graphs.remove(&executable).map(drop).ok_or(Status::InvalidValue)
     })
 }

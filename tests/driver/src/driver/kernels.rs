@@ -88,7 +88,6 @@ fn check_module(module: &Module, cuda: u32, capability: u32) -> Result {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("loading a module")?;
         // SAFETY: PTX is passed with a NUL at its end.
         let text = unsafe { CStr::from_ptr(image) }.to_str().map_err(|_| Status::InvalidPtx)?;
         let replacement = replacement(&driver.settings, text);
@@ -120,7 +119,6 @@ unsafe extern "C" fn cuModuleLoadData(module: Out<Handle>, image: *const c_char)
 #[unsafe(no_mangle)]
 extern "C" fn cuModuleUnload(module: Handle) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("unloading a module")?;
         driver.finish_all_work(device)?;
         let context = &mut driver.contexts[device];
         for function in context.modules.remove(&module).ok_or(Status::InvalidHandle)? {
@@ -137,8 +135,6 @@ unsafe extern "C" fn cuModuleGetFunction(
     name: *const c_char,
 ) -> u32 {
     with_context(|driver, device| {
-        // The real driver may load a function only now.
-        driver.check_no_capture("getting a function")?;
         // SAFETY: the name is a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let context = &driver.contexts[device];
@@ -204,6 +200,43 @@ impl Function {
     }
 }
 
+/// The first version of `CUDA_KERNEL_NODE_PARAMS`.
+#[repr(C)]
+pub struct LaunchRequest {
+    function: Handle,
+    grid: [u32; 3],
+    block: [u32; 3],
+    dynamic_shared_bytes: u32,
+    arguments: *const *const u8,
+    extra: *const *const u8,
+}
+
+impl LaunchRequest {
+    /// Checks the launch's shape, and copies its arguments.
+    ///
+    /// # Safety
+    /// There must be an argument for each of the kernel's parameters, of that parameter's size.
+    pub unsafe fn prepare(&self, context: &mut Context) -> Result<Work> {
+        let &Self { function, grid, block, dynamic_shared_bytes, arguments, extra } = self;
+        let found = context.function(function)?;
+        let places = &found.kernel.storage.parameters;
+        if !extra.is_null() || (arguments.is_null() && !places.is_empty()) {
+            return Err(Status::NotSupported.because("arguments must be passed in kernelParams"));
+        }
+        let mut parameters = Vec::new();
+        for (index, place) in places.iter().enumerate() {
+            // SAFETY: the caller vouches for the argument.
+            let argument =
+                unsafe { std::slice::from_raw_parts(*arguments.add(index), place.len()) };
+            parameters.resize(place.start, 0);
+            parameters.extend(argument);
+        }
+        let launch = Launch { grid, block, dynamic_shared_bytes, parameters };
+        found.check(&launch)?;
+        Ok(Work::Kernel { function, launch })
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuLaunchKernel(
     function: Handle,
@@ -218,28 +251,13 @@ unsafe extern "C" fn cuLaunchKernel(
     arguments: *const *const u8,
     extra: *const *const u8,
 ) -> u32 {
+    let grid = [grid_x, grid_y, grid_z];
+    let block = [block_x, block_y, block_z];
+    let request = LaunchRequest { function, grid, block, dynamic_shared_bytes, arguments, extra };
     with_context(|driver, device| {
-        let found = driver.contexts[device].function(function)?;
-        let places = &found.kernel.storage.parameters;
-        if !extra.is_null() || (arguments.is_null() && !places.is_empty()) {
-            return Err(
-                Status::NotSupported.because("a launch must pass its arguments in kernelParams")
-            );
-        }
-        let mut parameters = Vec::new();
-        for (index, place) in places.iter().enumerate() {
-            parameters.resize(place.start, 0);
-            // SAFETY: the caller passes a pointer to a value of each parameter's size.
-            parameters
-                .extend(unsafe { std::slice::from_raw_parts(*arguments.add(index), place.len()) });
-        }
-        let launch = Launch {
-            grid: [grid_x, grid_y, grid_z],
-            block: [block_x, block_y, block_z],
-            dynamic_shared_bytes,
-            parameters,
-        };
-        found.check(&launch)?;
-        driver.enqueue(device, stream, Work::Kernel { function, launch })
+        // SAFETY: CUDA asks the same of the caller.
+        let work = unsafe { request.prepare(&mut driver.contexts[device]) }?;
+        driver.settings.count("launch", 1);
+        driver.contexts[device].enqueue(stream, work)
     })
 }

@@ -15,7 +15,7 @@ mod streams;
 
 use std::{
     cell::Cell,
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex},
 };
 
@@ -56,12 +56,12 @@ struct Context {
     fault: Option<Status>,
     /// The work of the null stream and of the streams that order with it.
     null_queue: Vec<Work>,
-    streams: HashMap<Handle, Stream>,
+    streams: BTreeMap<Handle, Stream>,
     functions: HashMap<Handle, Function>,
     /// The functions of each module.
     modules: HashMap<Handle, Vec<Handle>>,
-    graphs: HashMap<Handle, Arc<Graph>>,
-    executable_graphs: HashMap<Handle, Arc<Graph>>,
+    graphs: HashMap<Handle, Graph>,
+    executable_graphs: HashMap<Handle, Arc<[Work]>>,
 }
 
 impl Driver {

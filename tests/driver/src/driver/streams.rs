@@ -2,82 +2,53 @@
 
 use std::{mem, sync::Arc};
 
-use super::{
-    Context, Driver, Handle, Out, Result,
-    copies::Transfer,
-    give,
-    graphs::{Capture, Graph},
-    with_context,
-};
+use super::{Context, Driver, Handle, Out, Result, copies::Transfer, give, with_context};
 use crate::{ptx::Launch, status::Status};
 
 pub const NULL_STREAM: Handle = 0;
 
-pub struct Stream {
-    /// A stream that orders with the null stream shares that stream's queue, and has none here.
-    pub own_queue: Option<Vec<Work>>,
-    pub capture: Option<Capture>,
+pub enum Stream {
+    /// It orders with the null stream, and so shares that stream's queue.
+    Blocking,
+    NonBlocking(Vec<Work>),
 }
 
 #[derive(Clone)]
 pub enum Work {
     Transfer(Transfer),
     Kernel { function: Handle, launch: Launch },
-    Graph(Arc<Graph>),
+    Graph(Arc<[Work]>),
 }
 
 impl Context {
-    pub fn stream(&mut self, stream: Handle) -> Result<&mut Stream> {
-        let unknown = || Status::InvalidHandle.because("the current context has no such stream");
-        self.streams.get_mut(&stream).ok_or_else(unknown)
-    }
-
-    pub fn capture(&mut self, stream: Handle) -> Option<&mut Capture> {
-        self.streams.get_mut(&stream)?.capture.as_mut()
+    pub fn enqueue(&mut self, stream: Handle, work: Work) -> Result {
+        self.queue(stream)?.push(work);
+        Ok(())
     }
 
     fn queue(&mut self, stream: Handle) -> Result<&mut Vec<Work>> {
-        if stream == NULL_STREAM {
-            let blocking = self.streams.values_mut().filter(|stream| stream.own_queue.is_none());
-            if let Some(capture) = blocking.filter_map(|stream| stream.capture.as_mut()).next() {
-                capture.invalidate("using the null stream");
-                return Err(Status::CaptureImplicit);
+        match self.streams.get_mut(&stream) {
+            Some(Stream::NonBlocking(queue)) => Ok(queue),
+            None if stream != NULL_STREAM => {
+                Err(Status::InvalidHandle.because("the current context has no such stream"))
             }
-        } else {
-            self.stream(stream)?;
+            _ => Ok(&mut self.null_queue),
         }
-        let own_queue = self.streams.get_mut(&stream).and_then(|stream| stream.own_queue.as_mut());
-        Ok(own_queue.unwrap_or(&mut self.null_queue))
     }
 }
 
 impl Driver {
-    pub fn enqueue(&mut self, device: usize, stream: Handle, work: Work) -> Result {
-        let context = &mut self.contexts[device];
-        if let Some(capture) = context.capture(stream) {
-            return capture.add(work);
-        }
-        match work {
-            Work::Kernel { .. } => self.settings.count("launch", 1),
-            Work::Graph(_) => self.settings.count("graph_launch", 1),
-            Work::Transfer(_) => {}
-        }
-        context.queue(stream)?.push(work);
-        Ok(())
-    }
-
     pub fn finish_stream(&mut self, device: usize, stream: Handle) -> Result {
         let queue = mem::take(self.contexts[device].queue(stream)?);
         self.run(device, &queue)
     }
 
-    /// Runs the null stream's work last, since no other stream's may rely on it.
+    /// Runs the null stream's work last, since a non-blocking stream must not rely on it.
     pub fn finish_all_work(&mut self, device: usize) -> Result {
-        let context = &mut self.contexts[device];
-        let own_queues =
-            context.streams.values_mut().filter_map(|stream| stream.own_queue.as_mut());
-        let queues: Vec<_> = own_queues.chain([&mut context.null_queue]).map(mem::take).collect();
-        queues.iter().try_for_each(|queue| self.run(device, queue))
+        let streams = self.contexts[device].streams.keys().copied().chain([NULL_STREAM]);
+        Vec::from_iter(streams)
+            .into_iter()
+            .try_for_each(|stream| self.finish_stream(device, stream))
     }
 
     /// A failure drops the rest of the work, and stays with the context.
@@ -93,14 +64,14 @@ impl Driver {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> u32 {
-    const NON_BLOCKING: u32 = 1;
     with_context(|driver, device| {
-        if flags > NON_BLOCKING {
-            return Err(Status::InvalidValue);
-        }
+        let created = match flags {
+            0 => Stream::Blocking,
+            1 => Stream::NonBlocking(Vec::new()),
+            _ => return Err(Status::InvalidValue),
+        };
         let handle = driver.new_handle();
-        let own_queue = (flags == NON_BLOCKING).then(Vec::new);
-        driver.contexts[device].streams.insert(handle, Stream { own_queue, capture: None });
+        driver.contexts[device].streams.insert(handle, created);
         give(stream, handle)
     })
 }
@@ -108,35 +79,18 @@ extern "C" fn cuStreamCreate(stream: Out<Handle>, flags: u32) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamDestroy_v2(stream: Handle) -> u32 {
     with_context(|driver, device| {
-        driver.contexts[device].stream(stream)?;
         // The work that it was given still completes.
-        let result = driver.finish_stream(device, stream);
-        driver.contexts[device].streams.remove(&stream);
-        result
+        driver.finish_stream(device, stream)?;
+        driver.contexts[device].streams.remove(&stream).map(drop).ok_or(Status::InvalidHandle)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> u32 {
-    with_context(|driver, device| {
-        if let Some(capture) = driver.contexts[device].capture(stream) {
-            return Err(capture.invalidate("waiting for its stream"));
-        }
-        driver.check_no_capture("waiting for a stream")?;
-        driver.finish_stream(device, stream)
-    })
+    with_context(|driver, device| driver.finish_stream(device, stream))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuCtxSynchronize() -> u32 {
-    with_context(|driver, device| {
-        let captures = driver.contexts[device]
-            .streams
-            .values_mut()
-            .filter_map(|stream| stream.capture.as_mut());
-        match captures.map(|capture| capture.invalidate("waiting for its context")).last() {
-            Some(status) => Err(status),
-            None => driver.finish_all_work(device),
-        }
-    })
+    with_context(Driver::finish_all_work)
 }

@@ -58,7 +58,6 @@ extern "C" fn cuIpcGetMemHandle(handle: Out<IpcHandle>, address: u64) -> u32 {
 extern "C" fn cuIpcOpenMemHandle_v2(address: Out<u64>, handle: IpcHandle, flags: u32) -> u32 {
     const LAZY_ENABLE_PEER_ACCESS: u32 = 1;
     with_context(|driver, device| {
-        driver.check_no_capture("opening an IPC handle")?;
         if handle.process == u64::from(process::id()) {
             return Err(Status::InvalidContext);
         }
@@ -96,7 +95,6 @@ extern "C" fn cuIpcOpenMemHandle_v2(address: Out<u64>, handle: IpcHandle, flags:
 #[unsafe(no_mangle)]
 extern "C" fn cuIpcCloseMemHandle(address: u64) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("closing an IPC handle")?;
         driver.finish_all_work(device)?;
         match &mut driver.memory.starting_at(address, device)?.origin {
             Origin::Imported { holders: 1, .. } => drop(driver.memory.allocations.remove(&address)),

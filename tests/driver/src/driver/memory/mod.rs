@@ -129,7 +129,6 @@ extern "C" fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAlloc_v2(address: Out<u64>, byte_size: usize) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("allocating memory")?;
         if byte_size == 0 {
             return Err(Status::InvalidValue);
         }
@@ -154,7 +153,6 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, byte_size: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(address: u64) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("freeing memory")?;
         driver.finish_all_work(device)?;
         let allocation = driver.memory.starting_at(address, device)?;
         match allocation.origin {
@@ -194,7 +192,6 @@ extern "C" fn cuMemHostAlloc(address: Out<u64>, byte_size: usize, _flags: u32) -
 
 fn allocate_pinned(address: Out<u64>, byte_size: usize) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("allocating pinned memory")?;
         if byte_size == 0 {
             return Err(Status::InvalidValue);
         }
@@ -210,7 +207,6 @@ fn allocate_pinned(address: Out<u64>, byte_size: usize) -> u32 {
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFreeHost(address: u64) -> u32 {
     with_context(|driver, device| {
-        driver.check_no_capture("freeing pinned memory")?;
         driver.finish_all_work(device)?;
         if driver.memory.starting_at(address, device)?.origin != Origin::PinnedHost {
             return Err(Status::InvalidValue);
