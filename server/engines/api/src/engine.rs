@@ -78,6 +78,12 @@ pub trait Engine: Send {
         length.next_multiple_of(PAGE_TOKENS)
     }
 
+    /// Gives KV memory so many pages, and empties the prefix cache. There must be no sequence. After
+    /// an error there may be no pages at all, until a later call succeeds.
+    fn resize_kv(&mut self, _pages: usize) -> Result<()> {
+        Err(Error::unsupported("this engine's KV memory has a fixed size"))
+    }
+
     /// Returns the prefix cache, or `None` if the engine does not keep KV memory in keyed pages.
     fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
         None

@@ -1,5 +1,7 @@
 //! The interface that each kind of device implements.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use despina_models::ResolvedModel;
 use despina_tensor::{Buffer, Device, Error, Lease, Result};
 
@@ -40,6 +42,12 @@ pub trait Executor: Send {
 
     fn kv_geometry(&self) -> &KvGeometry;
 
+    /// Replaces KV memory with so many pages, whose contents are unknown. After an error,
+    /// [`page_count`](Self::page_count) says how many there are.
+    fn resize_kv(&mut self, _pages: usize) -> Result<()> {
+        Err(Error::unsupported("this device's KV memory has a fixed size"))
+    }
+
     /// Returns the GPU that holds the pages, or `None` if they are in host memory.
     fn gpu(&self) -> Option<Device> {
         None
@@ -66,4 +74,10 @@ pub fn fingerprint(model: &ResolvedModel, executor: &impl Executor) -> Result<[u
     let kv_format = executor.program().kv_layout.format.name();
     let windows = executor.program().kv_layout.group_windows();
     model.tensors.digest(&(&model.spec, PAGE_TOKENS, kv_format, windows, executor.numerics_id()))
+}
+
+/// Runs a forward pass, and turns a panic in it into an error, so that only its requests fail.
+pub fn catch_panic<T>(pass: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(pass))
+        .map_err(|_| Error::internal("the engine panicked; the log has the details"))
 }

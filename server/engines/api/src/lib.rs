@@ -29,7 +29,7 @@ pub use self::{
     draw::{DeviceDraws, Draw},
     encoder::{EmbeddingIds, EncoderOutput, EncoderTokens},
     engine::{Engine, OnLogits, PrefixCache, SequenceHandle},
-    executor::{AllocateStaging, Executor, fingerprint},
+    executor::{AllocateStaging, Executor, catch_panic, fingerprint},
     kv::{
         CHECKPOINT_TOKENS, Checkpoint, GroupPages, Import, KvEvent, KvFormat, KvGeometry, KvGroup,
         KvLayer, KvLayout, KvManager, KvShape, LINE_BYTES, PageId, PagePlan, PageTable, Place,

@@ -175,6 +175,13 @@ impl<E: Executor> Engine for PagedEngine<E> {
         self.manager.pages_to_run(length) * PAGE_TOKENS
     }
 
+    fn resize_kv(&mut self, pages: usize) -> Result<()> {
+        assert!(self.sequences.0.iter().all(Option::is_none), "a sequence still holds pages");
+        let result = self.executor.resize_kv(pages);
+        self.manager.resize(self.executor.page_count());
+        result
+    }
+
     fn prefix_cache(&mut self) -> Option<&mut dyn PrefixCache> {
         Some(self)
     }

@@ -1,9 +1,6 @@
 //! The threads of a forward pass with their scratch memory, and how they share rows and products.
 
-use std::{
-    ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
-};
+use std::ops::Range;
 
 use despina_models::files::BLOCK;
 use despina_tensor::{Error, Result};
@@ -219,10 +216,4 @@ impl ComputePool {
         });
         self.quantized_input = quantized;
     }
-}
-
-/// Runs a forward pass, and turns a panic in it into an error, so that only its requests fail.
-pub fn catch_panic<T>(pass: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(pass))
-        .map_err(|_| Error::internal("the engine panicked; the log has the details"))
 }

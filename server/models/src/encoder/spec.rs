@@ -21,7 +21,7 @@ const USE_ONNX: &str = "use an ONNX export";
 
 /// A post-norm encoder with learned positions. As with a decoder's spec, its serialised form is
 /// part of the model's fingerprint.
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct EncoderSpec {
     #[serde(skip)]
     pub model_type: &'static str,

@@ -52,24 +52,27 @@ impl Device {
         if let Some(&device) = open.get(&ordinal) {
             return Ok(device);
         }
-        let mut handle = 0;
+        let handle = Self::handle_of(ordinal)?;
         let mut context = ptr::null_mut();
+        // SAFETY: the driver only writes `context`.
+        unsafe { cuda_call!(cuDevicePrimaryCtxRetain(&mut context, handle)) }?;
+        let device = Self { ordinal: ordinal as u32, handle, context: context.expose_provenance() };
+        Ok(*open.entry(ordinal).or_insert(device))
+    }
+
+    /// Returns the driver's own name for the GPU with this number, without opening it.
+    pub fn handle_of(ordinal: i64) -> Result<sys::CUdevice> {
+        let mut handle = 0;
         let number = i32::try_from(ordinal).unwrap_or(-1);
         start()?;
-        // SAFETY: each function only writes its first argument.
-        unsafe {
-            cuda_call!(cuDeviceGet(&mut handle, number)).map_err(|error| {
-                let count =
-                    Self::count().map(|count| format!(" of the {count}")).unwrap_or_default();
-                Error::invalid(format!(
-                    "{error}; it is not one{count} GPUs that this process sees, counted from 0"
-                ))
-            })?;
-            cuda_call!(cuDevicePrimaryCtxRetain(&mut context, handle))?;
-        }
-        let device =
-            Self { ordinal: number.unsigned_abs(), handle, context: context.expose_provenance() };
-        Ok(*open.entry(ordinal).or_insert(device))
+        // SAFETY: the driver only writes `handle`.
+        unsafe { cuda_call!(cuDeviceGet(&mut handle, number)) }.map_err(|error| {
+            let count = Self::count().map(|count| format!(" of the {count}")).unwrap_or_default();
+            Error::invalid(format!(
+                "{error}; it is not one{count} GPUs that this process sees, counted from 0"
+            ))
+        })?;
+        Ok(handle)
     }
 
     /// Opens the GPU with this UUID. Processes name a GPU to each other in this way, since they may
@@ -89,11 +92,6 @@ impl Device {
     /// Returns the GPU's number in this process, counted from 0.
     pub fn ordinal(self) -> u32 {
         self.ordinal
-    }
-
-    /// Returns the driver's own name for the GPU.
-    pub fn handle(self) -> sys::CUdevice {
-        self.handle
     }
 
     pub fn uuid(self) -> Result<u128> {

@@ -80,6 +80,17 @@ impl BlockPool {
         }
     }
 
+    /// Evicts every block, and starts again with another capacity. No block may be held.
+    pub fn resize(&mut self, capacity: usize) {
+        self.clear_cache();
+        let events = self.events.take();
+        *self = Self {
+            evicts_early: self.evicts_early,
+            events,
+            ..Self::new(capacity, self.routed_group)
+        };
+    }
+
     /// Returns the share of the pages that sequences hold, from 0 to 1.
     pub fn usage(&self) -> f64 {
         self.held_pages as f64 / self.capacity as f64

@@ -24,6 +24,11 @@ impl KvManager {
         self.pool.evicts_early = true;
     }
 
+    /// Empties the prefix cache, and starts again with so many pages. No sequence may hold any.
+    pub fn resize(&mut self, pages: usize) {
+        self.pool.resize(pages);
+    }
+
     /// Returns the share of the pages that sequences hold, from 0 to 1.
     pub fn usage(&self) -> f64 {
         self.pool.usage()

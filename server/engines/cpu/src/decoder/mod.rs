@@ -12,7 +12,7 @@ mod spans;
 mod weights;
 
 use despina_engine::{
-    AllocateStaging, Batch, Executor, KvGeometry, KvLayout, OnLogits, PageId, Program,
+    AllocateStaging, Batch, Executor, KvGeometry, KvLayout, OnLogits, PageId, Program, catch_panic,
 };
 use despina_models::{
     Quantization,
@@ -23,11 +23,7 @@ use despina_tensor::{Buffer, Result};
 use self::{
     buffers::Buffers, kv_memory::KvMemory, kv_plan::KvPlan, pass::Pass, weights::DecoderWeights,
 };
-use crate::{
-    compute_pool::{ComputePool, catch_panic},
-    kernels::kv_page,
-    simd::Isa,
-};
+use crate::{compute_pool::ComputePool, kernels::kv_page, simd::Isa};
 
 /// How a model is to run on the CPU.
 pub struct CpuOptions {

@@ -5,7 +5,7 @@
 //! block stays in its cache. With few rows, the threads share each product, so that the weights are
 //! read only once.
 
-use despina_engine::{EmbeddingIds, EncoderOutput, EncoderTokens};
+use despina_engine::{EmbeddingIds, EncoderOutput, EncoderTokens, catch_panic};
 use despina_models::{
     Quantization,
     encoder::{EncoderCheckpoint, EncoderSpec},
@@ -18,7 +18,7 @@ use super::{
     stage::{RowBlock, Stage, Workspace},
     weights::PackedEncoder,
 };
-use crate::{compute_pool::catch_panic, kernels::matmul::MatmulKernel, memory::grow_to, simd::Isa};
+use crate::{kernels::matmul::MatmulKernel, memory::grow_to, simd::Isa};
 
 /// A block with fewer rows than this does too little with each weight that it reads.
 const MIN_BLOCK_ROWS: usize = 24;

@@ -1,0 +1,466 @@
+// Attention over KV pages, on tensor cores, for prompts and for generation alike.
+//
+// Keys are taken in *spans* of 64, which are fixed by position. Each span gets a softmax of its own,
+// and the spans are *folded* together from first to last. A block either folds all spans of its
+// queries itself, or writes each span's *partial* result for `merge_spans` to fold. Both call the
+// same functions in the same order, so the host may choose between them for any batch.
+
+#include "step.cuh"
+
+constexpr u32 SPAN_KEYS = 64;
+constexpr u32 THREADS = 128;
+// Shared memory is a ring of so many *panels*, each of which has some columns of a span's keys or
+// of its values. src/kernels/attention.rs has its size.
+constexpr u32 SLOTS = 4;
+
+// The work of one block, for each KV head and for each panel of the values.
+//
+// A *query* is one of the heads that share a KV head, in one row. Queries are counted through the
+// batch, row by row. Those of a task belong to one sequence.
+struct AttentionTask {
+    u32 first_query;
+    // There are at most 64. A task with none only fills up the grid.
+    u32 queries;
+    // What is added to a row's index to give its slot. It may wrap around.
+    u32 slot_offset;
+    // The sequence's table entry for the layer's group.
+    u32 pages;
+    u32 first_span;
+    u32 end_span;
+    // The index of the task's first partial, or NONE if it folds. They go by span and then by query.
+    u32 partials;
+    // In an encoder, the length of the text, all of which every query sees. Otherwise it is 0.
+    u32 text_length;
+};
+
+// A query whose spans have partials, which are `stride` apart from `first_partial` on.
+struct SplitQuery {
+    u32 query;
+    u32 first_partial;
+    u32 stride;
+    u32 spans;
+};
+
+struct AttentionArgs {
+    KvLayer layer;
+    const AttentionTask *tasks;
+    const SplitQuery *split_queries;
+    // Each head of each row has `layer.pitch` values, which are already scaled.
+    const f16 *queries;
+    // For each KV head, a partial has the weighted values, then the highest score, and the sum.
+    float *partials;
+    f16 *output;
+    // These three may be null.
+    const float *sinks;
+    Rows gates;
+    // Each head has a bias for each distance from a query to a key, from -max_distance on.
+    const float *distance_biases;
+    u32 max_distance;
+    u32 kv_heads;
+    u32 group_size;
+    u32 value_dim;
+    u32 window;
+    // The cap on the scores, or 0.
+    float cap;
+    u32 output_stride;
+    u32 output_head_stride;
+
+    DEVICE u32 head_of(u32 query, u32 kv_head) const {
+        return kv_head * group_size + query % group_size;
+    }
+
+    DEVICE float *partial(u32 index, u32 kv_head) const {
+        return partials + ((u64)index * kv_heads + kv_head) * (value_dim + 2);
+    }
+
+    DEVICE u32 first_key_for(u32 slot) const {
+        return slot >= window ? slot + 1 - window : 0;
+    }
+};
+
+extern __shared__ uint4 shared_memory[];
+
+// The softmax of some keys. Scores are in units of ln 2, and weights are relative to the highest.
+struct Softmax {
+    float highest;
+    float sum;
+
+    // A sink is a key that has a score and no value.
+    static DEVICE Softmax of_sink(const AttentionArgs &args, u32 head) {
+        if (args.sinks) return {args.sinks[head] * LOG2_E, 1.0f};
+        return {minus_infinity(), 0.0f};
+    }
+
+    // Folds in the next span. Returns the factors on the values so far and on those of the span.
+    // They are exactly 1 and 0 for a span of which the query sees nothing, unless it has seen nothing
+    // at all, so such a span changes no bit.
+    DEVICE float2 fold(Softmax span) {
+        float before = highest;
+        highest = fmaxf(before, span.highest);
+        float2 factors = make_float2(weight_of(before), weight_of(span.highest));
+        sum = fold_value(sum, span.sum, factors);
+        return factors;
+    }
+
+    DEVICE float weight_of(float score) const {
+        return fast_exp2(score - (highest == minus_infinity() ? 0.0f : highest));
+    }
+
+    static DEVICE float fold_value(float so_far, float of_span, float2 factors) {
+        return fmaf(of_span, factors.y, so_far * factors.x);
+    }
+};
+
+// Writes the finished values of one query.
+struct Output {
+    f16 *values;
+    const float *gates;
+    float inverse_sum;
+
+    DEVICE Output(const AttentionArgs &args, u32 query, u32 kv_head, Softmax softmax) {
+        u32 row = query / args.group_size;
+        u32 head = args.head_of(query, kv_head);
+        values = args.output + (u64)row * args.output_stride + head * args.output_head_stride;
+        gates = args.gates.values ? args.gates.row(row) + head * args.value_dim : nullptr;
+        inverse_sum = fast_reciprocal(softmax.sum);
+    }
+
+    // A weighted mean of F16 values fits in F16, so the output needs no scale.
+    DEVICE void write(u32 dim, float value) const {
+        value *= inverse_sum;
+        if (gates) value *= sigmoid(gates[dim]);
+        values[dim] = to_f16(clamp_magnitude(value, F16_MAX));
+    }
+};
+
+// A panel has COLUMNS columns. A warp has 16 queries, and a lane has two of them: its *halves*.
+template <u32 COLUMNS> struct Attention {
+    // Copies are in *pieces* of 16 bytes.
+    static constexpr u32 ROW_PIECES = COLUMNS / 8;
+    static constexpr u32 PANEL_PIECES = SPAN_KEYS * ROW_PIECES;
+
+    const AttentionArgs &args;
+    AttentionTask task;
+    u32 kv_head;
+    u32 value_panel;
+    u32 key_panels;
+    u32 warp;
+    u32 lane;
+    // The keys that any of the task's queries sees. Others may not have been written.
+    u32 first_key;
+    u32 end_key;
+    // The next panel to copy, the number of panels that have been copied, and of those taken.
+    u32 next_span;
+    u32 next_panel;
+    u32 copied;
+    u32 taken;
+
+    static DEVICE void run(const AttentionArgs &args) {
+        u32 value_panels = (args.value_dim + COLUMNS - 1) / COLUMNS;
+        u32 head_and_task = blockIdx.x / value_panels;
+        Attention block = {args, args.tasks[head_and_task / args.kv_heads], head_and_task % args.kv_heads,
+                           blockIdx.x % value_panels, (args.layer.pitch + COLUMNS - 1) / COLUMNS,
+                           threadIdx.x / 32, threadIdx.x % 32};
+        if (block.task.queries > 0) block.attend();
+    }
+
+    DEVICE u32 slot_of(u32 query) const {
+        return query / args.group_size + task.slot_offset;
+    }
+
+    DEVICE u32 end_key_for(u32 slot) const {
+        return task.text_length ? task.text_length : slot + 1;
+    }
+
+    // Returns the index in the task of one of the lane's queries. It may be past the last.
+    DEVICE u32 index_of(u32 half) const {
+        return warp * 16 + half * 8 + lane / 4;
+    }
+
+    // A lane with no query of its own repeats the last, and writes nothing.
+    DEVICE u32 query_of(u32 half) const {
+        return task.first_query + min(index_of(half), task.queries - 1);
+    }
+
+    DEVICE void attend() {
+        first_key = args.first_key_for(slot_of(task.first_query));
+        end_key = end_key_for(slot_of(task.first_query + task.queries - 1));
+        next_span = task.first_span;
+#pragma unroll 1
+        for (u32 slot = 0; slot < SLOTS - 1; slot++) copy_next_panel();
+
+        bool has_queries = warp * 16 < task.queries;
+        u32 slots[2] = {slot_of(query_of(0)), slot_of(query_of(1))};
+        Softmax totals[2] = {Softmax::of_sink(args, args.head_of(query_of(0), kv_head)),
+                             Softmax::of_sink(args, args.head_of(query_of(1), kv_head))};
+        float values[COLUMNS / 8][4] = {};
+        uint4 queries[2][COLUMNS / 32] = {};
+#pragma unroll 1
+        for (u32 span = task.first_span; span < task.end_span; span++) {
+            float scores[SPAN_KEYS / 8][4] = {};
+#pragma unroll 1
+            for (u32 panel = 0; panel < key_panels; panel++) {
+                if (has_queries && (key_panels > 1 || span == task.first_span)) load_queries(panel, queries);
+                const uint4 *keys = take_panel();
+                if (has_queries) add_scores(queries, keys, scores);
+            }
+            Softmax softmaxes[2];
+            if (has_queries) {
+                softmaxes[0] = exponentiate<0>(span, slots[0], scores);
+                softmaxes[1] = exponentiate<1>(span, slots[1], scores);
+            }
+            const uint4 *panel = take_panel();
+            if (!has_queries) continue;
+            if (task.partials == NONE) {
+                float2 factors[2] = {totals[0].fold(softmaxes[0]), totals[1].fold(softmaxes[1])};
+                weigh_values(scores, panel, [&](u32 column, u32 index, float value) {
+                    float &total = values[column][index];
+                    total = Softmax::fold_value(total, value, factors[index / 2]);
+                });
+            } else {
+                write_partials(span, softmaxes, scores, panel);
+            }
+        }
+        if (task.partials == NONE) write_output(totals, values);
+    }
+
+    // Returns where a piece of a key lies in a panel. The pieces are shuffled so that different banks
+    // serve both four pieces of two keys, and one piece of eight keys.
+    static DEVICE u32 piece_at(u32 key, u32 piece) {
+        return key * ROW_PIECES + (piece ^ (key % 2 * 4 | key % 8 / 2));
+    }
+
+    // Starts to copy the next panel. A warp copies the 16 tokens of one page. Keys that no query sees
+    // become zeros, since even with no weight a NaN would spoil the sum.
+    DEVICE void copy_next_panel() {
+        const KvLayer &layer = args.layer;
+        if (next_span < task.end_span) {
+            uint4 *target = shared_memory + copied % SLOTS * PANEL_PIECES;
+            bool is_values = next_panel == key_panels;
+            u32 piece = lane % ROW_PIECES;
+            u32 column = (is_values ? value_panel : next_panel) * COLUMNS + piece * 8;
+            u32 first_slot = next_span * SPAN_KEYS + warp * PAGE_TOKENS;
+            bool is_seen = first_slot < end_key && first_slot + PAGE_TOKENS > first_key;
+            u8 *head = is_seen ? layer.head(task.pages, first_slot, kv_head) : layer.memory;
+            u32 first_vector = is_values ? layer.first_value : 0;
+            auto exists = [&](u32 token) {
+                return first_slot + token - first_key < end_key - first_key && column < layer.pitch;
+            };
+            if (layer.is_int8) {
+#pragma unroll 2
+                for (u32 token = lane / ROW_PIECES; token < PAGE_TOKENS; token += 32 / ROW_PIECES) {
+                    target[piece_at(warp * PAGE_TOKENS + token, piece)] =
+                        exists(token) ? widen(head, first_vector + token, column) : make_uint4(0, 0, 0, 0);
+                }
+            } else {
+#pragma unroll
+                for (u32 first = 0; first < PAGE_TOKENS; first += 32 / ROW_PIECES) {
+                    u32 token = first + lane / ROW_PIECES;
+                    const f16 *source = (const f16 *)head + ((first_vector + token) * layer.pitch + column);
+                    copy_async(target + piece_at(warp * PAGE_TOKENS + token, piece), source, exists(token) ? 16 : 0);
+                }
+            }
+            copied++;
+            next_span += is_values;
+            next_panel = is_values ? 0 : next_panel + 1;
+        }
+        commit_copies();
+    }
+
+    // Returns eight elements of a key or a value that is stored in 8 bits.
+    DEVICE uint4 widen(u8 *head, u32 vector, u32 column) const {
+        uint2 bytes = __ldg((const uint2 *)(head + (vector * args.layer.pitch + column)));
+        float scale = __ldg(args.layer.scales(head) + vector);
+        auto pair = [&](u32 word) { return to_f16x2((signed char)word * scale, (signed char)(word >> 8) * scale); };
+        return make_uint4(pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16));
+    }
+
+    // Waits for the next panel, and gives the slot of the one before it to a later panel.
+    DEVICE const uint4 *take_panel() {
+        wait_for_copies<SLOTS - 2>();
+        __syncthreads();
+        copy_next_panel();
+        return shared_memory + taken++ % SLOTS * PANEL_PIECES;
+    }
+
+    // As in a matrix product, a lane takes 8 neighbouring columns of each 32, for two `mma`s.
+    DEVICE void load_queries(u32 panel, uint4 (&queries)[2][COLUMNS / 32]) const {
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            u32 query = query_of(half);
+            u32 vector = query / args.group_size * args.kv_heads * args.group_size + args.head_of(query, kv_head);
+            const f16 *start = args.queries + (u64)vector * args.layer.pitch;
+#pragma unroll
+            for (u32 part = 0; part < COLUMNS / 32; part++) {
+                u32 column = panel * COLUMNS + part * 32 + lane % 4 * 8;
+                queries[half][part] =
+                    column < args.layer.pitch ? __ldg((const uint4 *)(start + column)) : make_uint4(0, 0, 0, 0);
+            }
+        }
+    }
+
+    DEVICE void add_scores(const uint4 (&queries)[2][COLUMNS / 32], const uint4 *keys,
+                           float (&scores)[SPAN_KEYS / 8][4]) const {
+#pragma unroll
+        for (u32 part = 0; part < COLUMNS / 32; part++) {
+            uint4 upper = queries[0][part];
+            uint4 lower = queries[1][part];
+#pragma unroll
+            for (u32 column = 0; column < SPAN_KEYS / 8; column++) {
+                uint4 key = keys[piece_at(column * 8 + lane / 4, part * 4 + lane % 4)];
+                mma(scores[column], make_uint4(upper.x, lower.x, upper.y, lower.y), key.x, key.y);
+                mma(scores[column], make_uint4(upper.z, lower.z, upper.w, lower.w), key.z, key.w);
+            }
+        }
+    }
+
+    // Replaces the scores of one of the lane's queries with their weights in the span.
+    template <u32 HALF> DEVICE Softmax exponentiate(u32 span, u32 slot, float (&scores)[SPAN_KEYS / 8][4]) const {
+        auto for_each_score = [&](auto visit) {
+#pragma unroll
+            for (u32 index = 0; index < SPAN_KEYS / 4; index++) {
+                u32 key = span * SPAN_KEYS + lane % 4 * 2 + index / 2 * 8 + index % 2;
+                visit(key, scores[index / 2][HALF * 2 + index % 2]);
+            }
+        };
+        if (args.cap != 0.0f) {
+            float steepness = 2.0f * fast_reciprocal(args.cap);
+            for_each_score([&](u32, float &score) { score = soft_cap(score, args.cap, steepness); });
+        }
+        if (args.distance_biases) {
+            u32 head = args.head_of(query_of(HALF), kv_head);
+            const float *biases = args.distance_biases + (head * (2 * args.max_distance + 1) + args.max_distance - slot);
+            for_each_score([&](u32 key, float &score) { score += __ldg(biases + min(key, end_key - 1)); });
+        }
+        u32 first_seen = args.first_key_for(slot);
+        u32 seen = end_key_for(slot) - first_seen;
+        Softmax softmax = {minus_infinity(), 0.0f};
+        for_each_score([&](u32 key, float &score) {
+            score = key - first_seen < seen ? score * LOG2_E : minus_infinity();
+            softmax.highest = fmaxf(softmax.highest, score);
+        });
+        softmax.highest = max_of_lanes<4>(softmax.highest);
+        for_each_score([&](u32, float &score) {
+            score = softmax.weight_of(score);
+            softmax.sum += score;
+        });
+        softmax.sum = sum_of_lanes<4>(softmax.sum);
+        return softmax;
+    }
+
+    // Multiplies the weights with a span's values. `take` gets each result, with its column of 8
+    // dimensions and its index among the sums of an `mma`.
+    template <typename Take>
+    DEVICE void weigh_values(const float (&weights)[SPAN_KEYS / 8][4], const uint4 *panel, Take take) const {
+        uint4 operands[SPAN_KEYS / 16];
+#pragma unroll
+        for (u32 step = 0; step < SPAN_KEYS / 16; step++) {
+            const float(&left)[4] = weights[2 * step];
+            const float(&right)[4] = weights[2 * step + 1];
+            operands[step] = make_uint4(to_f16x2(left[0], left[1]), to_f16x2(left[2], left[3]),
+                                        to_f16x2(right[0], right[1]), to_f16x2(right[2], right[3]));
+        }
+#pragma unroll
+        for (u32 column = 0; column < COLUMNS / 8; column += 2) {
+            float sums[2][4] = {};
+#pragma unroll
+            for (u32 step = 0; step < SPAN_KEYS / 16; step++) {
+                uint4 values = load_transposed(panel + piece_at(step * 16 + lane % 16, column + lane / 16));
+                mma(sums[0], operands[step], values.x, values.y);
+                mma(sums[1], operands[step], values.z, values.w);
+            }
+#pragma unroll
+            for (u32 index = 0; index < 8; index++) take(column + index / 4, index % 4, sums[index / 4][index % 4]);
+        }
+    }
+
+    DEVICE u32 dim_of(u32 column, u32 index) const {
+        return value_panel * COLUMNS + lane % 4 * 2 + column * 8 + index % 2;
+    }
+
+    DEVICE void write_partials(u32 span, const Softmax (&softmaxes)[2], const float (&weights)[SPAN_KEYS / 8][4],
+                               const uint4 *panel) const {
+        float *partials[2];
+        u32 dims[2];
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            partials[half] = args.partial(task.partials + (span - task.first_span) * task.queries + index_of(half), kv_head);
+            dims[half] = index_of(half) < task.queries ? args.value_dim : 0;
+            if (dims[half] && value_panel == 0 && lane % 4 == 0) {
+                partials[half][args.value_dim] = softmaxes[half].highest;
+                partials[half][args.value_dim + 1] = softmaxes[half].sum;
+            }
+        }
+        weigh_values(weights, panel, [&](u32 column, u32 index, float value) {
+            if (dim_of(column, index) < dims[index / 2]) partials[index / 2][dim_of(column, index)] = value;
+        });
+    }
+
+    // The values go through shared memory, so that a warp writes one query's together.
+    DEVICE void write_output(const Softmax (&totals)[2], const float (&values)[COLUMNS / 8][4]) const {
+        constexpr u32 STRIDE = COLUMNS + 8;
+        static_assert(64 * STRIDE * sizeof(float) <= SLOTS * PANEL_PIECES * 16, "it must fit");
+        // Some warps may still be reading the last panel.
+        __syncthreads();
+        if (warp * 16 >= task.queries) return;
+        float *rows = (float *)shared_memory;
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            float *row = rows + index_of(half) * STRIDE;
+#pragma unroll
+            for (u32 column = 0; column < COLUMNS / 8; column++) {
+                *(float2 *)(row + column * 8 + lane % 4 * 2) =
+                    make_float2(values[column][half * 2], values[column][half * 2 + 1]);
+            }
+            if (lane % 4 == 0) *(Softmax *)(row + COLUMNS) = totals[half];
+        }
+        __syncwarp();
+#pragma unroll 1
+        for (u32 index = warp * 16; index < min(warp * 16 + 16, task.queries); index++) {
+            const float *row = rows + index * STRIDE;
+            Output output(args, task.first_query + index, kv_head, *(const Softmax *)(row + COLUMNS));
+#pragma unroll
+            for (u32 first = 0; first < COLUMNS; first += 32) {
+                u32 dim = value_panel * COLUMNS + first + lane;
+                if (dim < args.value_dim) output.write(dim, row[first + lane]);
+            }
+        }
+    }
+};
+
+KERNEL(THREADS) attend_64(const __grid_constant__ AttentionArgs args) {
+    Attention<64>::run(args);
+}
+
+KERNEL(THREADS) attend_128(const __grid_constant__ AttentionArgs args) {
+    Attention<128>::run(args);
+}
+
+// Folds the partials of one query for one KV head. A thread has one dimension.
+KERNEL(THREADS) merge_spans(const __grid_constant__ AttentionArgs args) {
+    constexpr u32 BUNCH = 8;
+    SplitQuery split = args.split_queries[blockIdx.x];
+    u32 kv_head = blockIdx.y;
+    u32 dim = blockIdx.z * THREADS + threadIdx.x;
+    if (split.spans == 0 || dim >= args.value_dim) return;
+    Softmax total = Softmax::of_sink(args, args.head_of(split.query, kv_head));
+    float value = 0.0f;
+    // The partials of several spans are read together, to overlap their latencies.
+#pragma unroll 1
+    for (u32 first = 0; first < split.spans; first += BUNCH) {
+        Softmax softmaxes[BUNCH];
+        float values[BUNCH];
+#pragma unroll
+        for (u32 index = 0; index < BUNCH; index++) {
+            u32 span = min(first + index, split.spans - 1);
+            const float *partial = args.partial(split.first_partial + span * split.stride, kv_head);
+            softmaxes[index] = {partial[args.value_dim], partial[args.value_dim + 1]};
+            values[index] = partial[dim];
+        }
+#pragma unroll
+        for (u32 index = 0; index < BUNCH; index++) {
+            if (first + index < split.spans) value = Softmax::fold_value(value, values[index], total.fold(softmaxes[index]));
+        }
+    }
+    Output(args, split.query, kv_head, total).write(dim, value);
+}
