@@ -71,7 +71,7 @@ fn check_module(module: &Module, cuda: u32, capability: u32) -> Result {
             .because(format!("sm_{capability} cannot run a module for sm_{}", module.target)));
     }
     for kernel in &module.kernels {
-        let parameter_bytes = kernel.storage.parameters.last().map_or(0, |last| last.end);
+        let parameter_bytes = kernel.storage.parameter_bytes();
         if kernel.storage.static_shared_bytes > DEFAULT_SHARED_BYTES
             || parameter_bytes > MAX_PARAMETER_BYTES
         {

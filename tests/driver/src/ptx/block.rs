@@ -3,10 +3,10 @@
 
 use super::{
     Fault, Outcome, POISON,
+    address::Region,
     decode::Kernel,
     fault,
     layout::TABLES_START,
-    memory::Region,
     mma::WrongArithmetic,
     races::RaceDetector,
     registers::{ALL_LANES, LANES, Register, each_lane, lanes_where},

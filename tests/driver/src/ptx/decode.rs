@@ -71,7 +71,9 @@ pub fn action(
 pub fn kernel(entry: &Entry, variables: &[Variable]) -> Result<Kernel, String> {
     let (places, rows) = layout::assign_rows(entry);
     let (storage, addresses) = layout::place_variables(entry, variables);
-    let mut decoder = Decoder { entry, places, addresses, rows, constants: HashMap::new() };
+    let parameter_bytes = storage.parameter_bytes();
+    let mut decoder =
+        Decoder { entry, places, addresses, parameter_bytes, rows, constants: HashMap::new() };
     let mut instructions = Vec::with_capacity(entry.statements.len() + 1);
     for statement in &entry.statements {
         let Statement { line, opcode, .. } = statement;
@@ -97,6 +99,7 @@ pub struct Decoder<'a> {
     pub entry: &'a Entry<'a>,
     places: Vec<Register>,
     addresses: HashMap<&'a str, u64>,
+    parameter_bytes: usize,
     rows: u32,
     constants: HashMap<u64, Register>,
 }
@@ -204,6 +207,15 @@ impl Decoder<'_> {
 
     pub fn registers(&mut self, operands: &[Operand]) -> Option<Vec<Register>> {
         operands.iter().map(|operand| self.register(operand)).collect()
+    }
+
+    /// Returns where `[parameter+offset]` lies, if an aligned load of that size is within bounds.
+    pub fn parameter_offset(&self, operand: &Operand, byte_size: usize) -> Option<usize> {
+        let Operand::Address(base, offset) = operand else { return None };
+        let Operand::Symbol(name) = **base else { return None };
+        let start = usize::try_from(*self.addresses.get(name)? as i64 + offset).ok()?;
+        (start.is_multiple_of(byte_size) && start + byte_size <= self.parameter_bytes)
+            .then_some(start)
     }
 
     pub fn condition(&mut self, operand: &Operand) -> Option<Condition> {

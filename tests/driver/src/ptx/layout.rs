@@ -114,6 +114,12 @@ pub struct Storage {
     pub tables: Vec<u8>,
 }
 
+impl Storage {
+    pub fn parameter_bytes(&self) -> usize {
+        self.parameters.last().map_or(0, |last| last.end)
+    }
+}
+
 /// Where the tables seem to be. No allocation of the host can have this address.
 pub const TABLES_START: u64 = 0xFD00 << 48;
 

@@ -7,12 +7,13 @@
 //! once and truncates, so a GPU's last bits differ.
 
 use super::{
-    decode::{Action, Decoder, action},
+    address::Address,
+    decode::{Action, Decoder},
     float::Format,
-    memory::{Address, Extent, little_endian, take_space},
+    memory::{little_endian, take_space},
     opcode::{Opcode, Type},
     parse::Operand,
-    races::{Access, Accessor},
+    races::Access,
     registers::{ALL_LANES, LANES, Register, Row, each_lane},
     vectorised,
 };
@@ -64,28 +65,26 @@ pub fn decode(decoder: &mut Decoder, opcode: &mut Opcode, operands: &[Operand]) 
 /// Lane `8t + r` gives the address of row `r` of tile `t`.
 fn load_tiles(tiles: Vec<Register>, address: Address, transposes: bool) -> Option<Action> {
     let addressing = ALL_LANES >> (LANES - 8 * tiles.len());
-    action(move |warp, block, _| {
-        let places = address.locate(warp, block, addressing, Extent::aligned(16, false))?;
-        if block.races.is_on {
-            places.record_as(block, addressing, Access::Read, &|_| {
-                Accessor::Warp(warp.index as u16)
-            })?;
-        }
-        for (index, &tile) in tiles.iter().enumerate() {
-            let rows: [[u8; 16]; 8] = std::array::from_fn(|row| places.read(8 * index + row));
-            let element =
-                |row: usize, column: usize| little_endian(&rows[row][2 * column..][..2]) as u32;
-            let pairs = if transposes {
-                each_lane(|lane| {
-                    element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16
-                })
-            } else {
-                each_lane(|lane| little_endian(&rows[lane / 4][lane % 4 * 4..][..4]) as u32)
-            };
-            warp.registers.set_row(tile, ALL_LANES, &pairs);
-        }
-        Ok(())
-    })
+    vectorised::action(
+        #[inline(always)]
+        move |warp, block, _| {
+            let mut rows = [[0; 16]; LANES];
+            address.read_all(warp, block, addressing, Access::ReadForWarp, &mut rows)?;
+            for (rows, &tile) in rows.as_chunks::<8>().0.iter().zip(&tiles) {
+                let element =
+                    |row: usize, column: usize| little_endian(&rows[row][2 * column..][..2]) as u32;
+                let pairs = if transposes {
+                    each_lane(|lane| {
+                        element(lane % 4 * 2, lane / 4) | element(lane % 4 * 2 + 1, lane / 4) << 16
+                    })
+                } else {
+                    each_lane(|lane| little_endian(&rows[lane / 4][lane % 4 * 4..][..4]) as u32)
+                };
+                warp.registers.set_row(tile, ALL_LANES, &pairs);
+            }
+            Ok(())
+        },
+    )
 }
 
 fn product(
@@ -95,18 +94,21 @@ fn product(
     c: [Register; 4],
 ) -> Option<Action> {
     let multiply = vectorised::multiply().unwrap_or(multiply);
-    action(move |warp, block, _| {
-        let row = |register| warp.registers.row(register);
-        let fragments = Fragments { a: a.map(row), b: b.map(row), c: c.map(row) };
-        let sums = match block.wrong_arithmetic {
-            None => multiply(&fragments),
-            Some(wrong) => wrong.multiply(fragments, multiply),
-        };
-        for (&register, sums) in d.iter().zip(&sums) {
-            warp.registers.set_row(register, ALL_LANES, sums);
-        }
-        Ok(())
-    })
+    vectorised::action(
+        #[inline(always)]
+        move |warp, block, _| {
+            let row = |register| warp.registers.row(register);
+            let fragments = Fragments { a: a.map(row), b: b.map(row), c: c.map(row) };
+            let sums = match block.wrong_arithmetic {
+                None => multiply(&fragments),
+                Some(wrong) => wrong.multiply(fragments, multiply),
+            };
+            for (&register, sums) in d.iter().zip(&sums) {
+                warp.registers.set_row(register, ALL_LANES, sums);
+            }
+            Ok(())
+        },
+    )
 }
 
 pub type Multiply = fn(&Fragments) -> [Row; 4];

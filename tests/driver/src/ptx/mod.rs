@@ -4,6 +4,7 @@
 //! acts on all 32 lanes of a [warp]. The [blocks](block) of a launch run one after another. What
 //! would be undefined on a GPU is a [`Fault`] here, or gives [`POISON`].
 
+mod address;
 mod async_copy;
 mod block;
 mod collective;
@@ -24,9 +25,9 @@ mod warp;
 
 use std::sync::Arc;
 
+pub use address::Region;
 pub use block::{Launch, Processor};
 pub use decode::Kernel;
-pub use memory::Region;
 pub use mma::WrongArithmetic;
 
 use crate::status::Status;

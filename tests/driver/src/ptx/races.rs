@@ -4,8 +4,6 @@
 //! if one of them writes and no barrier that both passed lies between them. A shuffle or an `mma`
 //! is no such barrier, since it orders no memory.
 
-use std::ops::Range;
-
 use super::{
     Outcome, fault,
     registers::{LANES, Mask, lanes},
@@ -15,8 +13,8 @@ use crate::status::Status;
 #[derive(Default)]
 pub struct RaceDetector {
     pub is_on: bool,
-    bytes: Vec<History>,
-    /// Advances at each barrier and each block, so old accesses never have to be cleared.
+    cells: Vec<Cell>,
+    /// Advances at each barrier and each block, so nothing has to be cleared there.
     now: u64,
     block_start: u64,
     last_block_barrier: u64,
@@ -24,9 +22,24 @@ pub struct RaceDetector {
     last_warp_barriers: Vec<u64>,
 }
 
+/// The largest access. Every access is aligned to its size, and so lies within one cell.
+const CELL_BYTES: usize = 16;
+
+/// Keeps one history for each `unit` bytes, where that is the smallest access that the cell has had.
+#[derive(Clone, Default)]
+#[repr(C)]
+struct Cell {
+    /// The cell is empty if it was last used by an earlier block.
+    block_start: u64,
+    unit: usize,
+    histories: [History; CELL_BYTES],
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
     Read,
+    /// `ldmatrix` hands what one lane points to to other lanes.
+    ReadForWarp,
     Write,
     /// A store of the value that is there already. Several threads may store the same value.
     Rewrite,
@@ -45,7 +58,7 @@ pub enum Accessor {
     SeveralWarps,
 }
 
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default)]
 struct History {
     write_time: u64,
     read_time: u64,
@@ -59,8 +72,9 @@ impl RaceDetector {
         self.is_on = is_on;
         self.pass_block_barrier();
         self.block_start = self.now;
-        if is_on && self.bytes.len() < shared_bytes {
-            self.bytes.resize(shared_bytes, History::default());
+        let cells = shared_bytes.div_ceil(CELL_BYTES);
+        if is_on && self.cells.len() < cells {
+            self.cells.resize(cells, Cell::default());
         }
         self.last_warp_barriers.resize(LANES * LANES, 0);
     }
@@ -77,31 +91,33 @@ impl RaceDetector {
         }
     }
 
-    pub fn record(&mut self, access: Access, by: Accessor, bytes: Range<usize>) -> Outcome {
-        let mut offset = bytes.start;
-        while offset < bytes.end {
-            let before = self.bytes[offset];
-            let after = self.after(before, access, by).or_else(|earlier| {
-                let verb = if access == Access::Read { "reads" } else { "writes" };
-                fault(
-                    Status::LaunchFailed,
-                    format!("a race: {by} {verb} byte {offset} of shared memory, {earlier}"),
-                )
-            })?;
-            // Neighbouring bytes mostly have the same history.
-            while offset < bytes.end && self.bytes[offset] == before {
-                self.bytes[offset] = after;
-                offset += 1;
-            }
+    pub fn record(
+        &mut self,
+        access: Access,
+        by: Accessor,
+        offset: usize,
+        byte_size: usize,
+    ) -> Outcome {
+        let cell = offset / CELL_BYTES;
+        let shift = self.cells[cell].prepare(self.block_start, byte_size).trailing_zeros();
+        let first = (offset % CELL_BYTES) >> shift;
+        for index in first..first + (byte_size >> shift) {
+            let before = self.cells[cell].histories[index];
+            self.cells[cell].histories[index] =
+                self.after(before, access, by).or_else(|earlier| {
+                    let verb = if access == Access::Read { "reads" } else { "writes" };
+                    let byte = cell * CELL_BYTES + (index << shift);
+                    let cause =
+                        format!("a race: {by} {verb} byte {byte} of shared memory, {earlier}");
+                    fault(Status::LaunchFailed, cause)
+                })?;
         }
         Ok(())
     }
 
     /// Returns a byte's history after an access, or describes the earlier access that it races with.
     fn after(&self, mut byte: History, access: Access, by: Accessor) -> Result<History, String> {
-        let is_being_copied =
-            byte.last_write == Some(Access::StartCopy) && byte.write_time >= self.block_start;
-        if is_being_copied && access != Access::FinishCopy {
+        if byte.last_write == Some(Access::StartCopy) && access != Access::FinishCopy {
             return Err(format!("before {} has waited for its cp.async to that byte", byte.writer));
         }
         let follows_write = self.is_ordered(byte.write_time, byte.writer, by);
@@ -150,6 +166,24 @@ impl RaceDetector {
             Some(warp) if later.warp() == Some(warp) => Accessor::Warp(warp),
             _ => Accessor::SeveralWarps,
         }
+    }
+}
+
+impl Cell {
+    /// Splits the cell's units until none is larger than an access, and returns their size.
+    fn prepare(&mut self, block_start: u64, byte_size: usize) -> usize {
+        if self.block_start != block_start {
+            self.block_start = block_start;
+            self.unit = CELL_BYTES;
+            self.histories[0] = History::default();
+        }
+        while self.unit > byte_size {
+            self.unit /= 2;
+            for index in (0..CELL_BYTES / self.unit).rev() {
+                self.histories[index] = self.histories[index / 2];
+            }
+        }
+        self.unit
     }
 }
 

@@ -1,5 +1,7 @@
 //! The registers of a warp. Each is a row with one 32-bit word for each lane.
 
+use super::vectorised::sign_bits;
+
 pub const LANES: usize = 32;
 
 /// A set of lanes, with lane 0 as the lowest bit.
@@ -46,10 +48,15 @@ impl Registers {
         &self.0[register.row as usize].0
     }
 
+    /// Returns the low and the high 32 bits of each lane.
+    #[inline(always)]
+    pub fn words(&self, register: Register) -> [&Row; 2] {
+        [self.row(register), if register.is_wide { self.row(register.high()) } else { &[0; LANES] }]
+    }
+
     #[inline(always)]
     pub fn wide(&self, register: Register) -> [u64; LANES] {
-        let low = self.row(register);
-        let high = if register.is_wide { self.row(register.high()) } else { &[0; LANES] };
+        let [low, high] = self.words(register);
         each_lane(|lane| u64::from(low[lane]) | u64::from(high[lane]) << 32)
     }
 
@@ -78,8 +85,7 @@ impl Registers {
     /// Returns the lanes in which a predicate is true.
     #[inline(always)]
     pub fn mask(&self, predicate: Register) -> Mask {
-        let row = self.row(predicate);
-        lanes_where(|lane| row[lane] != 0)
+        sign_bits(self.row(predicate))
     }
 }
 
@@ -103,11 +109,7 @@ pub fn each_lane<T: Copy + Default>(mut value: impl FnMut(usize) -> T) -> [T; LA
 
 #[inline(always)]
 pub fn lanes_where(condition: impl Fn(usize) -> bool) -> Mask {
-    let mut mask = 0;
-    for (lane, bit) in LANE_BITS.iter().enumerate() {
-        mask |= if condition(lane) { *bit } else { 0 };
-    }
-    mask
+    sign_bits(&each_lane(|lane| if condition(lane) { u32::MAX } else { 0 }))
 }
 
 #[inline(always)]

@@ -99,6 +99,17 @@ fn loads_extend_by_their_type_in_every_space() {
 }
 
 #[test]
+fn the_lanes_of_one_load_may_read_different_regions() {
+    let body = "st.shared.u32 [%r2], 9; bar.sync 0; rem.u32 %r4, %r1, 3;
+        setp.eq.u32 %p1, %r4, 1; cvta.shared.u64 %rd1, dynamic; selp.b64 %rd1, %rd1, %rd0, %p1;
+        setp.eq.u32 %p2, %r4, 2; selp.b64 %rd1, table, %rd1, %p2; ld.u32 %r0, [%rd1];";
+    check(32, body, |lane| [1000, 9, 1][lane as usize % 3]);
+    // These addresses lie on both sides of a multiple of 2³².
+    let body = "mul.wide.u32 %rd1, %r1, 4; add.s64 %rd1, %rd1, %rd0; ld.global.u32 %r0, [%rd1];";
+    check(32, body, |lane| 1000 + lane);
+}
+
+#[test]
 fn an_unknown_instruction_fails_the_load_by_name() {
     for opcode in
         ["wgmma.fence.sync.aligned", "add.cc.u32", "cvt.rn.bf16.f32", "atom.shared.add.f32"]
@@ -131,7 +142,7 @@ fn each_vectorised_instruction_gives_the_bits_of_its_definition() {
             let of = Opcode::new(text).types[0];
             let bits = match text {
                 _ if text.starts_with("setp") => 32,
-                _ if text.contains("wide") => 64,
+                _ if text.contains("wide") => 2 * of.bits,
                 _ => of.bits,
             };
             let sources: Vec<_> =

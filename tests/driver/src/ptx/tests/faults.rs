@@ -130,6 +130,21 @@ fn ldmatrix_races_with_the_stores_of_its_own_warp() {
 }
 
 #[test]
+fn accesses_of_different_sizes_race_only_where_they_overlap() {
+    let body = |offset| {
+        format!(
+            "setp.eq.u32 %p1, %r1, 0; @%p1 st.shared.v2.u32 [%r2+8], {{1, 2}}; ld.shared.u8 %r0, [%r2+{offset}];"
+        )
+    };
+    for offset in [7, 16] {
+        run(2, &body(offset)).unwrap();
+    }
+    for offset in [8, 15] {
+        check_fault(2, &body(offset), Status::LaunchFailed, &format!("reads byte {offset} "));
+    }
+}
+
+#[test]
 fn threads_may_store_to_neighbouring_bytes_and_the_same_value_to_one() {
     run(64, "add.s32 %r4, %r2, %r1; st.shared.u8 [%r4], %r1; st.shared.u32 [%r2+128], 7;").unwrap();
 }

@@ -9,7 +9,7 @@ mod warps;
 use super::{Fault, Launch, Module, Processor, Region};
 
 /// Where the kernels' buffer of 256 words seems to be.
-const BUFFER: u64 = 0x7000_0000;
+const BUFFER: u64 = 0x7_0000_0000 - 64;
 const POISON: u32 = u32::MAX;
 
 /// Runs one block of a kernel, and returns the value that each thread ends with in `%r0`.

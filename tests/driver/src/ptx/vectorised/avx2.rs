@@ -5,10 +5,13 @@ use std::{arch::x86_64::*, mem::transmute};
 
 use super::float_bits;
 use crate::ptx::{
+    Outcome,
+    block::Block,
     decode::{Action, action},
     integer::{look_up, permute},
     mma::Fragments,
-    registers::{LANES, Mask, Register, Registers, Row, each_lane},
+    registers::{LANES, Mask, Register, Row, each_lane},
+    warp::Warp,
 };
 
 pub fn is_available() -> bool {
@@ -17,35 +20,60 @@ pub fn is_available() -> bool {
         && is_x86_feature_detected!("f16c")
 }
 
+#[target_feature(enable = "avx2,fma,f16c")]
+pub fn recompile(
+    work: impl Fn(&mut Warp, &mut Block, Mask) -> Outcome + Send + Sync + 'static,
+) -> Action {
+    Box::new(move |warp, block, mask| work(warp, block, mask))
+}
+
+/// The low and the high word of a lane. Some operations on 64 bits are faster in this form.
+type Words = [u32; 2];
+
 /// A type as which an instruction reads or writes a register.
-trait Lane: Copy + Default {
-    fn read(registers: &Registers, register: Register) -> [Self; LANES];
-    fn write(registers: &mut Registers, register: Register, mask: Mask, values: &[Self; LANES]);
+trait Lane {
+    const IS_WIDE: bool;
+    fn from_words(words: Words) -> Self;
+    fn into_words(self) -> Words;
 }
 
 macro_rules! lane_types {
-    ($($name:ty: $get:ident, $set:ident, $from_bits:expr, $to_bits:expr;)*) => {$(
+    ($($name:ty: |$low:pat_param, $high:pat_param| $from_words:expr, |$value:ident| $into_words:expr;)*) => {$(
         impl Lane for $name {
+            const IS_WIDE: bool = size_of::<Self>() == 8;
+
             #[inline(always)]
-            fn read(registers: &Registers, register: Register) -> [Self; LANES] {
-                let bits = registers.$get(register);
-                each_lane(|lane| $from_bits(bits[lane]))
+            fn from_words([$low, $high]: Words) -> Self {
+                $from_words
             }
 
             #[inline(always)]
-            fn write(registers: &mut Registers, register: Register, mask: Mask, values: &[Self; LANES]) {
-                registers.$set(register, mask, &each_lane(|lane| $to_bits(values[lane])));
+            fn into_words(self) -> Words {
+                let $value = self;
+                $into_words
             }
         }
     )*};
 }
 
 lane_types! {
-    u32: row, set_row, u32::from, u32::from;
-    i32: row, set_row, u32::cast_signed, i32::cast_unsigned;
-    f32: row, set_row, f32::from_bits, float_bits;
-    u64: wide, set_wide, u64::from, u64::from;
-    i64: wide, set_wide, u64::cast_signed, i64::cast_unsigned;
+    u32: |low, _| low, |value| [value, 0];
+    i32: |low, _| low as i32, |value| [value as u32, 0];
+    f32: |low, _| f32::from_bits(low), |value| [float_bits(value), 0];
+    u64: |low, high| u64::from(high) << 32 | u64::from(low), |value| [value as u32, (value >> 32) as u32];
+    i64: |low, high| u64::from_words([low, high]) as i64, |value| (value as u64).into_words();
+    Words: |low, high| [low, high], |value| value;
+}
+
+/// Computes a value in each lane, and returns the rows of its low and its high words.
+#[inline(always)]
+fn compute<T: Lane>(value: impl Fn(usize) -> T) -> (Row, Option<Row>) {
+    let mut low = [0; LANES];
+    let mut high = [0; LANES];
+    for lane in 0..LANES {
+        [low[lane], high[lane]] = value(lane).into_words();
+    }
+    (low, T::IS_WIDE.then_some(high))
 }
 
 #[inline(always)]
@@ -60,13 +88,15 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         (|$($source:ident: $type:ty),*| $value:expr) => {{
             let &[$($source),*] = sources else { return None };
             action(move |warp, _, mask| {
-                $(let $source = <$type>::read(&warp.registers, $source);)*
-                let mut values = [Default::default(); LANES];
-                for (lane, value) in values.iter_mut().enumerate() {
-                    $(let $source = $source[lane];)*
-                    *value = $value;
+                $(let $source = warp.registers.words($source);)*
+                let (low, high) = compute(#[inline(always)] |lane| {
+                    $(let $source = <$type>::from_words([$source[0][lane], $source[1][lane]]);)*
+                    $value
+                });
+                warp.registers.set_row(result, mask, &low);
+                if let Some(high) = &high {
+                    warp.registers.set_row(result.high(), mask, high);
                 }
-                Lane::write(&mut warp.registers, result, mask, &values);
                 Ok(())
             })
         }};
@@ -107,6 +137,7 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         "mul.hi.u32" => lanes!(|a: u32, b: u32| ((u64::from(a) * u64::from(b)) >> 32) as u32),
         "mul.wide.s32" => lanes!(|a: i32, b: i32| i64::from(a) * i64::from(b)),
         "mul.wide.u32" => lanes!(|a: u32, b: u32| u64::from(a) * u64::from(b)),
+        "mul.wide.u16" => lanes!(|a: u32, b: u32| (a & 0xFFFF) * (b & 0xFFFF)),
         "div.u32" => lanes!(|a: u32, b: u32| a.checked_div(b).unwrap_or(u32::MAX)),
         "rem.u32" => lanes!(|a: u32, b: u32| a.checked_rem(b).unwrap_or(u32::MAX)),
         "div.s32" => lanes!(|a: i32, b: i32| if b == 0 { -1 } else { a.wrapping_div(b) }),
@@ -115,7 +146,10 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         "max.s32" => lanes!(|a: i32, b: i32| a.max(b)),
         "min.u32" => lanes!(|a: u32, b: u32| a.min(b)),
         "max.u32" => lanes!(|a: u32, b: u32| a.max(b)),
-        "add.s64" | "add.u64" => lanes!(|a: u64, b: u64| a.wrapping_add(b)),
+        "add.s64" | "add.u64" => lanes!(|a: Words, b: Words| {
+            let low = a[0].wrapping_add(b[0]);
+            [low, a[1].wrapping_add(b[1]).wrapping_add(u32::from(low < a[0]))]
+        }),
         "sub.s64" => lanes!(|a: u64, b: u64| a.wrapping_sub(b)),
         "mul.lo.s64" => lanes!(|a: u64, b: u64| a.wrapping_mul(b)),
 
@@ -131,7 +165,12 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         "shr.u32" => lanes!(|a: u32, count: u32| a.unbounded_shr(count)),
         "shr.u16" => lanes!(|a: u32, count: u32| (a & 0xFFFF).unbounded_shr(count)),
         "shr.s32" => lanes!(|a: i32, count: u32| a >> count.min(31)),
-        "shl.b64" => lanes!(|a: u64, count: u32| a.unbounded_shl(count)),
+        "shl.b64" => lanes!(|a: Words, count: u32| {
+            let count = count.min(64);
+            let carried = a[0].unbounded_shr(32u32.wrapping_sub(count))
+                | a[0].unbounded_shl(count.wrapping_sub(32));
+            [a[0].unbounded_shl(count), a[1].unbounded_shl(count) | carried]
+        }),
         "shr.u64" => lanes!(|a: u64, count: u32| a.unbounded_shr(count)),
         "bfe.u32" => lanes!(|a: u32, start: u32, length: u32| {
             a.unbounded_shr(start & 0xFF) & !u32::MAX.unbounded_shl(length & 0xFF)
@@ -164,6 +203,8 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         "mul.f32" | "mul.rn.f32" => lanes!(|a: f32, b: f32| a * b),
         "div.rn.f32" => lanes!(|a: f32, b: f32| a / b),
         "rcp.rn.f32" => lanes!(|a: f32| 1.0 / a),
+        "rcp.approx.ftz.f32" => lanes!(|a: f32| flushed(1.0 / flushed(a))),
+        "ex2.approx.ftz.f32" => lanes!(|a: f32| flushed(f64::from(a).exp2() as f32)),
         "fma.rn.f32" => lanes!(|a: f32, b: f32, c: f32| a.mul_add(b, c)),
         "neg.f32" => lanes!(|a: f32| -a),
         "abs.f32" => lanes!(|a: f32| a.abs()),
@@ -179,19 +220,25 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         "mul.f16x2" | "mul.rn.f16x2" => halves!(|a, b| a * b),
         "fma.rn.f16x2" => halves!(|a, b, c| sum_rounded_to_odd(a * b, c)),
 
-        // `cvt` may have a register that is wider than its type, which the definition extends.
-        "cvt.s64.s32" => lanes!(|a: i32| i64::from(a)),
+        "cvt.s64.s32" => lanes!(|a: i32| [a as u32, (a >> 31) as u32]),
         "cvt.u64.u32" => lanes!(|a: u32| u64::from(a)),
+        // `cvt` may have a register that is wider than its type, which the definition extends.
         _ if result.is_wide => None,
         "cvt.u32.u64" => lanes!(|a: u32| a),
         "cvt.u16.u32" | "cvt.u32.u16" => lanes!(|a: u32| a & 0xFFFF),
         "cvt.rn.f32.s32" => lanes!(|a: i32| a as f32),
         "cvt.rn.f32.u32" => lanes!(|a: u32| a as f32),
+        "cvt.rn.f32.s16" => lanes!(|a: i32| f32::from(a as i16)),
+        "cvt.s16.s8" => lanes!(|a: i32| i32::from(a as i8)),
         "cvt.f32.f16" => {
             let &[source] = sources else { return None };
             action(move |warp, _, mask| {
                 let halves = widen(warp.registers.row(source));
-                f32::write(&mut warp.registers, result, mask, &each_lane(|lane| halves[2 * lane]));
+                warp.registers.set_row(
+                    result,
+                    mask,
+                    &each_lane(|lane| float_bits(halves[2 * lane])),
+                );
                 Ok(())
             })
         }
@@ -207,6 +254,11 @@ pub fn decode(opcode: &str, result: Register, sources: &[Register]) -> Option<Ac
         }
         _ => None,
     }
+}
+
+#[inline(always)]
+fn flushed(value: f32) -> f32 {
+    if value.abs() < f32::MIN_POSITIVE { 0f32.copysign(value) } else { value }
 }
 
 /// Adds two numbers so that rounding the sum to a half rounds only once.
@@ -276,9 +328,10 @@ pub fn multiply(fragments: &Fragments) -> [Row; 4] {
         }
         for (side, b) in b.iter().enumerate() {
             let a = widen(fragments.a[2 * side + half]);
-            // Broadcasts from memory are cheaper than the shuffles that the compiler would choose.
-            let a = std::hint::black_box(&a);
             for (k, &b) in b.iter().enumerate() {
+                // An optimisation barrier. Without it the compiler loads operands so early that the
+                // sums no longer fit in registers.
+                let a = std::hint::black_box(&a);
                 for (row, sum) in sums.iter_mut().enumerate() {
                     *sum = _mm256_fmadd_ps(_mm256_set1_ps(a[8 * row + k]), b, *sum);
                 }
