@@ -1,0 +1,30 @@
+"""NVIDIA's compilers and headers, which tests/setup installs in target/venv-cuda."""
+
+import platform
+import runpy
+import sys
+from unittest import mock
+
+import pytest
+from harness import ROOT
+
+CRATE = ROOT / "server/engines/cuda"
+SCRIPT = runpy.run_path(str(CRATE / "compile_kernels.py"))
+MODULES = list(SCRIPT["MODULES"])
+
+needs_nvrtc = pytest.mark.skipif(
+    platform.machine() != "x86_64", reason="NVRTC 12.0 was built only for x86"
+)
+
+
+def installed(path=""):
+    return next((ROOT / "target/venv-cuda/lib").glob("*/site-packages")) / path
+
+
+def read_sources():
+    return SCRIPT["read_sources"]()
+
+
+def compile_module(name, sources):
+    with mock.patch.object(sys, "path", [str(installed()), *sys.path]):
+        return SCRIPT["compile_module"](name, sources)
