@@ -131,7 +131,7 @@ def test_metrics(server):
 def test_settings_come_from_model_json_and_the_config(start, repository, tmp_path):
     weights = write_reciter(tmp_path / "weights", "1abc</s>")
     (repository / "m/1").mkdir(parents=True)
-    settings = {"model": str(weights), "max_model_len": 99, "gpu_memory_utilization": 0.5}
+    settings = {"model": str(weights), "max_model_len": 99, "enforce_eager": True}
     (repository / "m/1/model.json").write_text(json.dumps(settings))
     config = 'backend: "llm" parameters { key: "quantize" value { string_value: "q8_0" } }'
     (repository / "m/config.pbtxt").write_text(config)
@@ -139,7 +139,7 @@ def test_settings_come_from_model_json_and_the_config(start, repository, tmp_pat
     server.http.load_model("m")
     lengths = {model.id: model.max_model_len for model in server.openai().models.list()}
     assert lengths == {"m": 99, "other": 200}
-    assert "'gpu_memory_utilization' is not supported" in server.log()
+    assert "'enforce_eager' is not supported" in server.log()
     assert "'m' version 1 on llama Q8_0" in server.log()
 
     threads = server.resources()["threads"]

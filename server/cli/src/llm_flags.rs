@@ -14,7 +14,7 @@ use despina_models::Quantization;
 #[derive(Args)]
 #[command(next_help_heading = "Language models")]
 pub struct LlmFlags {
-    /// auto, native or llama-cpp; auto takes llama.cpp for a GPU, or for what the native engine lacks
+    /// auto, cuda, cpu or llama-cpp, also for encoders; auto takes a GPU if the model fits, and native is cpu
     #[arg(long, value_name = "NAME", default_value = "auto", value_parser = |name: &str| EngineChoice::parse(name).map_err(expected))]
     engine: EngineChoice,
 
@@ -34,17 +34,21 @@ pub struct LlmFlags {
     #[arg(long, value_name = "TOKENS", value_parser = between(2, u32::MAX as usize))]
     max_model_len: Option<usize>,
 
-    /// Each model's KV memory, such as 2G [default: for 32,768 tokens or one context, within a quarter of memory]
+    /// Each model's KV memory, such as 2G [default: most of a GPU's free memory; on the CPU, for 32,768 tokens or one context]
     #[arg(long, value_name = "BYTES", value_parser = |text: &str| despina_base::byte_size::parse(text).map_err(expected))]
     kv_cache_memory_bytes: Option<usize>,
+
+    /// The most that each model takes of a GPU's memory, with its weights, such as 0.5
+    #[arg(long, value_name = "SHARE", value_parser = parse_utilization)]
+    gpu_memory_utilization: Option<f32>,
 
     /// The most choices that a model generates at once
     #[arg(long, value_name = "N", default_value_t = Settings::DEFAULT.max_num_seqs, value_parser = between(1, Settings::MAX_SEQUENCES))]
     max_num_seqs: usize,
 
-    /// The tokens in one step; fewer make streams smoother while prompts are read
-    #[arg(long, value_name = "TOKENS", default_value_t = Settings::DEFAULT.max_num_batched_tokens, value_parser = between(1, Settings::MAX_STEP_TOKENS))]
-    max_num_batched_tokens: usize,
+    /// The tokens in one step; fewer make streams smoother while prompts are read [default: 2048 on a GPU, 256 on the CPU]
+    #[arg(long, value_name = "TOKENS", value_parser = between(1, Settings::MAX_STEP_TOKENS))]
+    max_num_batched_tokens: Option<usize>,
 
     /// Let requests reuse the beginning of each other's prompts
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, value_parser = BoolishValueParser::new())]
@@ -55,7 +59,7 @@ pub struct LlmFlags {
     #[arg(long, value_name = "FILE")]
     chat_template: Option<String>,
 
-    /// avx512, avx2, neon or portable [default: the fastest that this CPU has]
+    /// The CPU's kernels: avx512, avx2, neon or portable [default: the fastest that this CPU has]
     #[arg(long, value_name = "NAME", value_parser = parse_kernels)]
     kernels: Option<Isa>,
 }
@@ -70,6 +74,7 @@ impl LlmFlags {
             num_speculative_tokens: self.num_speculative_tokens,
             max_model_len: self.max_model_len,
             kv_cache_memory_bytes: self.kv_cache_memory_bytes,
+            gpu_memory_utilization: self.gpu_memory_utilization,
             max_num_seqs: self.max_num_seqs,
             max_num_batched_tokens: self.max_num_batched_tokens,
             enable_prefix_caching: self.enable_prefix_caching,
@@ -93,6 +98,12 @@ fn between(low: usize, high: usize) -> RangedU64ValueParser<usize> {
 /// Words the error of a parser that returns a description of the values that it takes.
 fn expected(valid_values: &str) -> String {
     format!("expected {valid_values}")
+}
+
+fn parse_utilization(text: &str) -> Result<f32, String> {
+    let range = Settings::GPU_UTILIZATIONS;
+    let share = text.parse().ok().filter(|share| range.contains(share));
+    share.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
 }
 
 fn parse_kernels(name: &str) -> Result<Isa, String> {

@@ -58,6 +58,11 @@ impl ModelLease {
     pub fn add_bytes(&self, byte_size: usize) {
         self.0.bytes.fetch_add(byte_size, Relaxed);
     }
+
+    /// Returns whether the model has been unloaded or replaced, and only finishes its requests.
+    pub fn is_retired(&self) -> bool {
+        self.0.is_retired()
+    }
 }
 
 impl Footprint {

@@ -48,6 +48,7 @@ pub fn tuned_model(
         sequence_lanes: &Arc::default(),
         cancellation: &Default::default(),
         handover: &Default::default(),
+        actual_groups: Default::default(),
     };
     let scheduler = scheduler::start(&context, instances, latitude).unwrap();
     Model {

@@ -67,12 +67,10 @@ pub fn check(draft: &mut ConfigDraft) {
     let outputs = config.output.iter().map(|output| (&output.name, output.data_type()));
     check_side(draft, "input", inputs, &INPUTS);
     check_side(draft, "output", outputs, &OUTPUTS);
-    let instances: i32 = config.instance_group.iter().map(|group| group.count).sum();
     let batches = "one engine batches all requests, a token at a time";
     let unused = [
         ("max_batch_size", config.max_batch_size > 0, batches),
         ("dynamic_batching", config.scheduling_choice.is_some(), batches),
-        ("instance_group", instances > 1, batches),
         ("model_warmup", !config.model_warmup.is_empty(), "the model warms itself up"),
         (
             "model_transaction_policy",

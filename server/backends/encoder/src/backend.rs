@@ -1,31 +1,24 @@
-//! The backend as the repository sees it: it recognises a model, plans its load, and starts it.
+//! The backend as the repository sees it: it recognises a model, and plans its load.
 
-use std::{path::Path, sync::Arc};
+use std::path::Path;
 
 use despina_core::{
-    backend::{
-        Backend, BackendInfo, Cancellation, LoadPlan, StartContext, StartedModel, source_of,
-    },
+    backend::{Backend, BackendInfo, Cancellation, LoadPlan, source_of},
     config::ConfigDraft,
 };
 use despina_cpu::Isa;
 use despina_onnx::OnnxBackend;
+use despina_placement::{EngineChoice, Placement};
 use despina_proto::ModelConfig;
-use despina_tensor::{ErrorKind, Result};
-use despina_text::{Encoding, TextInterface, encoding::EncoderInput};
+use despina_tensor::{Error, ErrorKind, Result};
 
 use crate::{
-    architecture::is_encoder,
-    batcher::default_max_batch_tokens,
-    definition::EncoderDefinition,
-    encoder::{LoadedEncoder, check_vector},
-    files::EncoderFiles,
-    scheduler::EncoderScheduler,
-    settings::EncoderSettings,
-    tensors,
+    architecture::is_encoder, definition::EncoderDefinition, files::EncoderFiles,
+    load_plan::EncoderPlan, settings::EncoderSettings, tensors,
 };
 
 const NAME: &str = "encoder";
+const ONNX_ON_CPU: &str = "an encoder's ONNX export runs only on the CPU";
 
 /// The backend for embedding models and cross-encoders, with the options that all of them share.
 #[derive(Clone)]
@@ -34,6 +27,8 @@ pub struct EncoderBackend {
     pub threads: usize,
     /// The instruction set of the CPU engine's kernels.
     pub isa: Isa,
+    /// The engine of a model whose settings name none. `llama-cpp` counts as `auto`.
+    pub engine: EngineChoice,
     /// The backend whose engines run ONNX exports.
     pub onnx: OnnxBackend,
     /// Whether the server is a worker in a cluster, where each model needs an identity.
@@ -59,6 +54,10 @@ impl Backend for EncoderBackend {
         EncoderFiles::find(source, revision, version_folder, may_download, &cancellation)
             .and_then(|mut files| is_encoder(&mut files))
             .unwrap_or(false)
+    }
+
+    fn gpus(&self) -> Result<u32> {
+        despina_placement::gpu_count()
     }
 
     fn has_text(&self) -> bool {
@@ -117,52 +116,20 @@ impl Backend for EncoderBackend {
             draft.warn("parameters[quantize]", "'quantize' has no effect on an ONNX export");
         }
         tensors::complete_config(draft, &definition.encoding);
-        Ok(Some(Box::new(EncoderPlan { backend: self.clone(), settings, definition })))
-    }
-}
-
-/// A model whose files have been checked, and whose transformer has not been loaded.
-struct EncoderPlan {
-    backend: EncoderBackend,
-    settings: EncoderSettings,
-    definition: EncoderDefinition,
-}
-
-impl LoadPlan for EncoderPlan {
-    fn estimated_bytes(&self, _: &ModelConfig) -> usize {
-        self.definition.checkpoint.estimated_bytes(self.settings.quantize)
-    }
-
-    fn start(self: Box<Self>, context: &StartContext<'_>) -> Result<StartedModel> {
-        let Self { backend, settings, definition } = *self;
-        let EncoderDefinition { mut encoding, checkpoint, head, .. } = definition;
-        if backend.is_worker {
-            encoding.identity = Some(head.extend_identity(checkpoint.identity(settings.quantize)?));
+        let engine = settings.engine.unwrap_or(self.engine);
+        let mut placement = Placement::read(draft, engine, !version_folder.as_os_str().is_empty())?;
+        if let Placement::Gpus(request) = &placement {
+            if !definition.checkpoint.is_onnx() {
+                request.check_required_gpus()?;
+            } else if let Some(setting) = request.required_by() {
+                return Err(Error::unsupported(format!(
+                    "{setting} needs a GPU, and {ONNX_ON_CPU}"
+                ))
+                .with_advice("serve its safetensors, or write KIND_CPU"));
+            } else {
+                placement = Placement::on_cpu(draft, ONNX_ON_CPU);
+            }
         }
-        let (engine_name, mut encoder) =
-            LoadedEncoder::load(checkpoint, head, backend.isa, backend.threads, settings.quantize)?;
-        context.lease.add_bytes(encoder.weight_bytes());
-        warm_up(&mut encoder, &encoding)?;
-
-        let max_batch_tokens =
-            settings.max_num_batched_tokens.unwrap_or(default_max_batch_tokens(backend.threads));
-        let encoding = Arc::new(encoding);
-        let scheduler =
-            EncoderScheduler::start(context, encoder, Arc::clone(&encoding), max_batch_tokens)?;
-        Ok(StartedModel {
-            engine: format!("{engine_name}, with a context of {}", encoding.context),
-            scheduler: Box::new(scheduler),
-            text: Some(TextInterface::Encoding(encoding)),
-        })
+        Ok(Some(Box::new(EncoderPlan { backend: self.clone(), settings, placement, definition })))
     }
-}
-
-/// Runs one short input. That reads every weight of the layers, and so a model with a NaN among
-/// them fails as it loads.
-fn warm_up(encoder: &mut LoadedEncoder, encoding: &Encoding) -> Result<()> {
-    let input = EncoderInput { tokens: vec![0; 2], types: vec![0; 2] };
-    for vector in encoder.run(&[&input])? {
-        check_vector(&vector, encoding)?;
-    }
-    Ok(())
 }

@@ -1,4 +1,4 @@
-//! The thread that owns a model's weights. It runs batch after batch, and answers each request once
+//! The thread that owns an instance's weights. It runs batch after batch, and answers each request once
 //! all of its inputs have their vectors.
 
 use std::{
@@ -14,8 +14,11 @@ use despina_text::{Encoding, encoding::EncoderInput};
 use crate::{
     batcher::{BatchEntry, TokenBudgetBatcher},
     encoder::{LoadedEncoder, check_vector},
+    instances::LoadTicket,
     tensors,
 };
+
+type Arrivals = mpsc::Receiver<(TokenizedRequest, LoadTicket)>;
 
 /// A loaded model, with the requests that it is working on.
 pub struct BatchLoop {
@@ -35,6 +38,8 @@ pub struct TokenizedRequest {
     vector_bytes: Vec<u8>,
     reply: Reply,
     permit: QueuePermit,
+    /// The request's part of its instance's load, once it has reached the batch loop.
+    load: Option<LoadTicket>,
 }
 
 impl BatchLoop {
@@ -50,10 +55,21 @@ impl BatchLoop {
     }
 
     /// Runs batches until the tokenizer's thread has ended and the last request has been answered.
-    pub fn run(mut self, arrivals: &mpsc::Receiver<TokenizedRequest>) {
+    /// If the device fails, this frees the encoder, and fails every request that it has or gets.
+    pub fn run(mut self, model: &str, arrivals: &Arrivals) {
+        let Err(failure) = self.run_batches(arrivals) else { return };
+        tracing::error!("model '{model}' is not ready: {failure}");
+        drop(self.encoder);
+        let later = arrivals.iter().map(|(request, _)| request);
+        for request in self.requests.into_values().chain(later) {
+            request.finish(Err(failure.clone()), &self.encoding);
+        }
+    }
+
+    fn run_batches(&mut self, arrivals: &Arrivals) -> Result<()> {
         loop {
             if self.requests.is_empty() {
-                let Ok(request) = arrivals.recv() else { return };
+                let Ok(request) = arrivals.recv() else { return Ok(()) };
                 self.add(request);
             }
             for request in arrivals.try_iter() {
@@ -63,11 +79,12 @@ impl BatchLoop {
             self.batcher
                 .defer_likely_abandoned(|id| self.requests[&id].reply.is_likely_abandoned());
             let batch = self.batcher.next_batch(self.max_batch_tokens);
-            self.run_batch(&batch);
+            self.run_batch(&batch)?;
         }
     }
 
-    fn add(&mut self, request: TokenizedRequest) {
+    fn add(&mut self, (mut request, load): (TokenizedRequest, LoadTicket)) {
+        request.load = Some(load);
         let id = self.next_request_id;
         self.next_request_id += 1;
         self.batcher.add(id, request.inputs.iter().map(|input| input.tokens.len()).collect());
@@ -82,9 +99,11 @@ impl BatchLoop {
         }
     }
 
-    /// Runs one batch, records it in the model's statistics, and hands out its vectors.
-    fn run_batch(&mut self, batch: &[BatchEntry]) {
-        let Some(first_entry) = batch.first() else { return };
+    /// Runs one batch, records it in the model's statistics, and hands out its vectors. An error
+    /// means that the device has failed for good.
+    fn run_batch(&mut self, batch: &[BatchEntry]) -> Result<()> {
+        self.encoder.check_device()?;
+        let Some(first_entry) = batch.first() else { return Ok(()) };
         let started = Instant::now();
         // A request's time in the queue ends with the batch that has its first input.
         for entry in batch {
@@ -95,6 +114,7 @@ impl BatchLoop {
             }
         }
         let vectors = self.compute_vectors(batch);
+        self.encoder.check_device()?;
         let phases = Phases { started, inputs_ready: started, computed: None };
         // Every reply leads to the same statistics, which are the model's.
         let statistics = self.requests[&first_entry.request_id].reply.statistics();
@@ -102,6 +122,7 @@ impl BatchLoop {
         for (&entry, vector) in batch.iter().zip(vectors) {
             self.deliver(entry, vector);
         }
+        Ok(())
     }
 
     /// Returns the vector or the error of each input. If the batch fails, each input runs again
@@ -141,14 +162,18 @@ impl BatchLoop {
 
 impl TokenizedRequest {
     pub fn new(inputs: Vec<EncoderInput>, reply: Reply, permit: QueuePermit) -> Self {
-        Self { inputs, vector_bytes: Vec::new(), reply, permit }
+        Self { inputs, vector_bytes: Vec::new(), reply, permit, load: None }
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.inputs.iter().map(|input| input.tokens.len()).sum()
     }
 
     /// Answers the request with its vectors, or with the error in `outcome`.
     fn finish(self, outcome: Result<()>, encoding: &Encoding) {
-        let Self { inputs, vector_bytes, reply, permit } = self;
+        let Self { inputs, vector_bytes, reply, permit, load } = self;
         // The permit goes first, so that the caller's next request finds room.
-        drop(permit);
+        drop((permit, load));
         let response = outcome.and_then(|()| tensors::response(&inputs, vector_bytes, encoding));
         reply.finish(response.map(Some));
     }

@@ -5,8 +5,11 @@
 
 use std::collections::VecDeque;
 
-/// Returns the default for `max_num_batched_tokens`. It is enough for each thread to have several
-/// blocks of rows, and little enough for a forward pass to be short.
+/// The default for `max_num_batched_tokens` on a GPU.
+pub const GPU_BATCH_TOKENS: usize = 8192;
+
+/// Returns the default for `max_num_batched_tokens` on the CPU. It is enough for each thread to have
+/// several blocks of rows, and little enough for a forward pass to be short.
 pub fn default_max_batch_tokens(threads: usize) -> usize {
     (192 * threads).max(768)
 }

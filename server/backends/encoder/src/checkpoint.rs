@@ -22,7 +22,7 @@ const DEFAULT_ONNX_PATHS: [&str; 2] = ["model.onnx", "onnx/model.onnx"];
 
 /// A transformer whose files have been checked, and that no engine has loaded yet.
 pub enum TransformerCheckpoint {
-    /// Safetensors, which our CPU engine runs.
+    /// Safetensors, which our own engine runs.
     Native(Box<EncoderCheckpoint>),
     Onnx(Box<OnnxTransformer>),
 }
@@ -103,8 +103,8 @@ impl TransformerCheckpoint {
         }
     }
 
-    /// Returns a hash of everything that the transformer's output depends on. This reads every
-    /// weight.
+    /// Returns a hash of everything that the transformer's output depends on, on the CPU. This
+    /// reads every weight.
     pub fn identity(&self, quantization: Option<Quantization>) -> Result<ModelIdentity> {
         match self {
             Self::Native(checkpoint) => {

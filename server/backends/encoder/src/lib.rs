@@ -16,13 +16,15 @@
 //! | [`checkpoint`] | Chooses between safetensors and an ONNX export. |
 //! | [`definition`] | Combines all of these into a checked model, which is not yet loaded. |
 //! | [`tensors`] | Writes the model's input and output tensors into its config. |
+//! | [`load_plan`] | Loads the transformer, on GPUs or on the CPU. |
 //!
 //! # How a request travels
 //!
 //! 1. The [`scheduler`] admits the request, if the model's queue has room.
 //! 2. On one thread, the [`tokenizer_loop`] turns the [`request`] into inputs, a text at a time.
-//! 3. On another, the [`batch_loop`] asks the [`batcher`] which inputs of all requests run next.
-//! 4. The [`encoder`] runs that batch through our CPU engine or an [`onnx`] export, and then through
+//!    It passes the request to one of the model's [`instances`].
+//! 3. On that instance's thread, the [`batch_loop`] asks the [`batcher`] which inputs run next.
+//! 4. The [`encoder`] runs that batch through our own engine or an [`onnx`] export, and then through
 //!    the [`head`], with its [`pooling`] and each [`activation`].
 //! 5. The batch loop answers the request once each of its inputs has a vector.
 //!
@@ -38,6 +40,8 @@ mod definition;
 mod encoder;
 mod files;
 mod head;
+mod instances;
+mod load_plan;
 mod modules;
 mod onnx;
 mod pooling;

@@ -1,24 +1,30 @@
-//! Admits a model's requests, and starts its two threads: one tokenises, and one runs the batches.
+//! Admits a model's requests, and starts its threads: one tokenises, and one for each instance runs
+//! the batches.
 
 use std::sync::{Arc, mpsc};
 
 use despina_base::threads;
 use despina_core::{
     Request,
-    backend::{Job, Scheduler, StartContext},
+    backend::{Health, Job, Scheduler, StartContext},
     scheduler::{QueuePermit, QueueQuota},
 };
+use despina_placement::InstanceHealth;
 use despina_tensor::Result;
 use despina_text::Encoding;
 
-use crate::{batch_loop::BatchLoop, encoder::LoadedEncoder, request::count_inputs, tokenizer_loop};
+use crate::{
+    batch_loop::BatchLoop, encoder::LoadedEncoder, instances::InstanceInbox, request::count_inputs,
+    tokenizer_loop,
+};
 
 /// The way into a running model. Once it is dropped, the threads finish their requests and end.
 pub struct EncoderScheduler {
     to_tokenizer: mpsc::Sender<(Job, QueuePermit)>,
     /// The limit on the requests that have not been answered. Each holds a permit from here, which
-    /// is what bounds the channels to both threads.
+    /// is what bounds the channels to the threads.
     quota: QueueQuota,
+    health: Vec<InstanceHealth>,
     /// The size of one input's vector.
     vector_bytes: usize,
     /// The most tokens in an input.
@@ -28,27 +34,30 @@ pub struct EncoderScheduler {
 impl EncoderScheduler {
     pub fn start(
         context: &StartContext<'_>,
-        encoder: LoadedEncoder,
+        encoders: Vec<LoadedEncoder>,
         encoding: Arc<Encoding>,
         max_batch_tokens: usize,
     ) -> Result<Self> {
         let vector_bytes = size_of::<f32>() * encoding.dimensions;
         let max_input_tokens = encoding.context;
         let (to_tokenizer, jobs) = mpsc::channel();
-        let (to_batch_loop, tokenized_requests) = mpsc::channel();
-
-        let tokenizer_encoding = Arc::clone(&encoding);
-        threads::spawn("tokenizer", move || {
-            tokenizer_loop::run(&jobs, &to_batch_loop, &tokenizer_encoding);
-        })?;
-        let model_lease = context.lease.clone();
-        threads::spawn(context.signature.name(), move || {
-            BatchLoop::new(encoder, encoding, max_batch_tokens).run(&tokenized_requests);
-            // The model counts as in memory until the loop has ended and freed the weights.
-            drop(model_lease);
-        })?;
+        let health = encoders.iter().map(LoadedEncoder::health).collect();
+        let mut inboxes = Vec::new();
+        for encoder in encoders {
+            let (to_batch_loop, arrivals) = mpsc::channel();
+            inboxes.push(InstanceInbox::new(to_batch_loop, encoder.health()));
+            let batch_loop = BatchLoop::new(encoder, Arc::clone(&encoding), max_batch_tokens);
+            let model = context.signature.name().clone();
+            let model_lease = context.lease.clone();
+            threads::spawn(context.signature.name(), move || {
+                batch_loop.run(&model, &arrivals);
+                // The model counts as in memory until the loop has ended and freed the weights.
+                drop(model_lease);
+            })?;
+        }
+        threads::spawn("tokenizer", move || tokenizer_loop::run(&jobs, &inboxes, &encoding))?;
         let quota = QueueQuota::new(context.limits);
-        Ok(Self { to_tokenizer, quota, vector_bytes, max_input_tokens })
+        Ok(Self { to_tokenizer, quota, health, vector_bytes, max_input_tokens })
     }
 
     /// Estimates the memory that a request will need beyond its own size. That is its vectors, and
@@ -69,6 +78,9 @@ impl EncoderScheduler {
 
 impl Scheduler for EncoderScheduler {
     fn submit(&self, job: Job) {
+        if let Some(failure) = InstanceHealth::failure_of_all(&self.health) {
+            return job.reply.finish(Err(failure.clone()));
+        }
         match self.quota.enter(job.request.byte_size() + self.added_bytes(&job.request)) {
             // If the threads have ended, the job comes back, and dropping it answers the request.
             Ok(permit) => drop(self.to_tokenizer.send((job, permit))),
@@ -78,4 +90,8 @@ impl Scheduler for EncoderScheduler {
 
     /// Does nothing, because no request ever waits for a batch to fill.
     fn stop_delaying(&self) {}
+
+    fn health(&self) -> Health {
+        InstanceHealth::of_model(&self.health)
+    }
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use despina_core::config::{ConfigDraft, read_settings};
 use despina_models::Quantization;
+use despina_placement::EngineChoice;
 use despina_tensor::Result;
 use despina_text::{Fields, mismatch};
 
@@ -21,6 +22,7 @@ pub struct EncoderSettings {
     pub revision: Option<String>,
     /// The path of an ONNX export among the model's files, to use in place of its safetensors.
     pub onnx_file: Option<String>,
+    pub engine: Option<EngineChoice>,
     /// The pooling mode to use in place of the model's own.
     pub pooling: Option<Pooling>,
     /// Whether to scale each embedding to a length of 1, whatever the model's files say.
@@ -54,7 +56,17 @@ impl EncoderSettings {
             Some("q8_0") => Some(Quantization::Q8_0),
             Some(other) => return Err(mismatch("quantize", "q8_0 or none", &other.into())),
         };
+        let engine = match fields.text("engine")? {
+            None => None,
+            Some(name) => match EngineChoice::parse(&name) {
+                Ok(EngineChoice::LlamaCpp) | Err(_) => {
+                    return Err(mismatch("engine", "auto, cuda, cpu or native", &name.into()));
+                }
+                Ok(engine) => Some(engine),
+            },
+        };
         Ok(Self {
+            engine,
             model: fields.text("model")?,
             revision: fields.text("revision")?,
             onnx_file: fields.text("onnx_file")?,

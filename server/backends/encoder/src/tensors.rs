@@ -45,10 +45,6 @@ pub fn warn_of_unused_fields(draft: &mut ConfigDraft) {
     if config.scheduling_choice.is_some() {
         warn("dynamic_batching", BATCHES_ITSELF);
     }
-    let instance_count: i32 = config.instance_group.iter().map(|group| group.count).sum();
-    if instance_count > 1 {
-        warn("instance_group", BATCHES_ITSELF);
-    }
     if !config.model_warmup.is_empty() {
         warn("model_warmup", "the model warms itself up");
     }

@@ -1,4 +1,4 @@
-//! The thread that tokenises a model's requests, and passes them on to the batch loop.
+//! The thread that tokenises a model's requests, and passes them on to its instances.
 //!
 //! It tokenises one input at a time, for the request that will then have had the fewest bytes
 //! tokenised. So a small request waits for only one input of a large one, and a request whose
@@ -10,15 +10,19 @@ use despina_core::{Reply, backend::Job, scheduler::QueuePermit};
 use despina_tensor::Result;
 use despina_text::Encoding;
 
-use crate::{batch_loop::TokenizedRequest, request::RequestTokenizer};
+use crate::{
+    batch_loop::TokenizedRequest,
+    instances::{InstanceInbox, send_to_least_loaded},
+    request::RequestTokenizer,
+};
 
 /// Tokenises requests until the scheduler has been dropped and the last request has been passed on.
 pub fn run(
     jobs: &mpsc::Receiver<(Job, QueuePermit)>,
-    to_batch_loop: &mpsc::Sender<TokenizedRequest>,
+    instances: &[InstanceInbox],
     encoding: &Encoding,
 ) {
-    let mut queue = TokenizerQueue { waiting: BTreeMap::new(), to_batch_loop };
+    let mut queue = TokenizerQueue { waiting: BTreeMap::new(), instances };
     let mut arrival = 0;
     loop {
         // A new request goes before any turn, and the thread blocks only if it has nothing to do.
@@ -38,7 +42,7 @@ pub fn run(
 /// The requests that are being tokenised.
 struct TokenizerQueue<'a> {
     waiting: BTreeMap<TurnPriority, TokenizingRequest<'a>>,
-    to_batch_loop: &'a mpsc::Sender<TokenizedRequest>,
+    instances: &'a [InstanceInbox],
 }
 
 /// A request's position in the queue. The fields are compared in order, and the least goes first.
@@ -70,7 +74,7 @@ impl<'a> TokenizerQueue<'a> {
     }
 
     /// Acts on the outcome of a request's arrival or turn. The request fails, waits for its next
-    /// turn, or goes to the batch loop.
+    /// turn, or goes to an instance.
     fn advance(
         &mut self,
         mut priority: TurnPriority,
@@ -91,8 +95,8 @@ impl<'a> TokenizerQueue<'a> {
             priority.tokenized_bytes += bytes;
             self.waiting.insert(priority, TokenizingRequest { tokenizer, reply, permit });
         } else {
-            // If the batch loop has ended, the request comes back, and dropping it answers it.
-            drop(self.to_batch_loop.send(TokenizedRequest::new(tokenizer.inputs, reply, permit)));
+            let request = TokenizedRequest::new(tokenizer.inputs, reply, permit);
+            send_to_least_loaded(self.instances, request);
         }
     }
 }

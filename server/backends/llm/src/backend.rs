@@ -11,7 +11,7 @@ use despina_core::{
 use despina_cpu::Isa;
 use despina_generation::tensors;
 use despina_proto::ModelConfig;
-use despina_tensor::{Error, Result};
+use despina_tensor::Result;
 
 use crate::{
     engines::{self, EngineSetup},
@@ -61,13 +61,12 @@ impl Backend for LlmBackend {
     }
 
     fn gpus(&self) -> Result<u32> {
+        let count = despina_placement::gpu_count();
         #[cfg(feature = "llama-cpp")]
-        if let count @ 1.. = despina_llama::gpus().len() {
+        if let (Err(_), count @ 1..) = (&count, despina_llama::gpus().len()) {
             return Ok(count as u32);
         }
-        Err(Error::unsupported(
-            "none was found by llama.cpp, which takes a build with the feature 'cuda' or 'metal'",
-        ))
+        count
     }
 
     fn has_text(&self) -> bool {
@@ -96,9 +95,9 @@ impl Backend for LlmBackend {
             threads: self.threads,
             kernels: self.kernels,
             is_worker: self.on_change.is_some(),
+            has_folder: !version_folder.as_os_str().is_empty(),
         };
         let prepared = engines::prepare(&setup, draft)?;
-        prepared.correct_placement(draft);
         Ok(Some(Box::new(LlmPlan {
             prepared,
             settings,

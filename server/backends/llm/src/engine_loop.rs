@@ -1,7 +1,7 @@
-//! The thread that owns a model's engine. It receives messages between steps, and sleeps when idle.
+//! The thread that owns an instance's engine. It receives messages between steps, and sleeps when idle.
 
 use std::{
-    sync::mpsc,
+    sync::{Arc, mpsc},
     thread::{self, Thread},
     time::Duration,
 };
@@ -21,17 +21,18 @@ pub enum EngineMessage {
     Request(Box<WaitingRequest>),
     /// Work on the prefix cache, such as a transfer of pages between workers.
     CacheTask(CacheTask),
+    /// The instance's GPU has failed, or its share of the GPU has changed.
+    GpuChanged,
 }
 
-/// The sending side of the engine loop's channel. The loop ends once every clone has been dropped.
-#[derive(Clone)]
+/// The sending side of the engine loop's channel. The loop ends once this has been dropped.
 pub struct EngineInbox {
-    messages: mpsc::Sender<EngineMessage>,
+    messages: Arc<mpsc::Sender<EngineMessage>>,
     thread: Thread,
 }
 
 impl EngineInbox {
-    pub fn new(messages: mpsc::Sender<EngineMessage>, thread: Thread) -> Self {
+    pub fn new(messages: Arc<mpsc::Sender<EngineMessage>>, thread: Thread) -> Self {
         Self { messages, thread }
     }
 
@@ -42,11 +43,22 @@ impl EngineInbox {
     }
 }
 
-/// Runs steps until the model has been dropped and its last request has ended.
+/// Runs steps until the model has been dropped and its last request has ended. If the device fails,
+/// this frees the engine, and refuses the requests that still come.
 pub fn run(mut core: EngineCore, messages: &mpsc::Receiver<EngineMessage>) {
+    let Err(failure) = run_steps(&mut core, messages) else { return };
+    core.shut_down(&failure);
+    for message in messages {
+        if let EngineMessage::Request(request) = message {
+            request.fail(failure.clone());
+        }
+    }
+}
+
+fn run_steps(core: &mut EngineCore, messages: &mpsc::Receiver<EngineMessage>) -> Result<()> {
     loop {
         let first = if core.is_idle() {
-            let Ok(message) = messages.recv() else { return };
+            let Ok(message) = messages.recv() else { return Ok(()) };
             Some(message)
         } else {
             None
@@ -59,9 +71,10 @@ pub fn run(mut core: EngineCore, messages: &mpsc::Receiver<EngineMessage>) {
                 EngineMessage::CacheTask(task) => {
                     core.with_prefix_cache(|cache| task(&mut PrefixCacheAdapter(cache)));
                 }
+                EngineMessage::GpuChanged => {}
             }
         }
-        let made_progress = core.step();
+        let made_progress = core.step()?;
         if !made_progress && !core.is_idle() {
             thread::park_timeout(POLL_INTERVAL);
         }

@@ -10,17 +10,13 @@ use despina_generation::GenerateRequest;
 use despina_tensor::Result;
 use despina_text::Language;
 
-use crate::{
-    engine_core::WaitingRequest,
-    engine_loop::{EngineInbox, EngineMessage},
-    threads::ModelThreads,
-};
+use crate::{engine_core::WaitingRequest, instances::Instances, threads::ModelThreads};
 
-/// Turns what callers submit into requests for the engine loop.
+/// Turns what callers submit into requests for the engine loops.
 #[derive(Clone)]
 pub struct InputProcessor {
     language: Arc<Language>,
-    engine: EngineInbox,
+    instances: Arc<Instances>,
     /// Hashes a request's id to its group. All of a model's processors have the same hasher.
     group_hasher: RandomState,
     /// Whether requests may reuse each other's pages (`enable_prefix_caching`).
@@ -43,8 +39,8 @@ pub enum Submission {
 }
 
 impl InputProcessor {
-    pub fn new(language: Arc<Language>, engine: EngineInbox, shares_prefixes: bool) -> Self {
-        Self { language, engine, group_hasher: RandomState::new(), shares_prefixes }
+    pub fn new(language: Arc<Language>, instances: Arc<Instances>, shares_prefixes: bool) -> Self {
+        Self { language, instances, group_hasher: RandomState::new(), shares_prefixes }
     }
 
     /// Starts a thread that processes requests in turn, until the returned sender is dropped.
@@ -71,8 +67,8 @@ impl InputProcessor {
         match request.and_then(|request| request.begin(&self.language, &self.group_hasher)) {
             Ok(request) => {
                 let salt = self.cache_salt(&request);
-                let waiting = WaitingRequest { request, salt, reply, permit };
-                self.engine.send(EngineMessage::Request(Box::new(waiting)));
+                let waiting = WaitingRequest { request, salt, reply, permit, load: None };
+                self.instances.send_request(waiting, self.language.long_rope_after);
             }
             Err(error) => {
                 // The permit goes first, so that a caller who retries at once finds room.

@@ -3,8 +3,9 @@
 //! # How a request travels
 //!
 //! 1. `engine_client` takes the request from the core, and counts it in the model's bounded backlog.
-//! 2. `input_processor` checks and tokenises it, on a thread of its own.
-//! 3. `engine_loop`, the thread that owns the engine, receives it between two steps.
+//! 2. `input_processor` checks and tokenises it, on a thread of its own. If the model has several
+//!    `instances`, the `balancer` then chooses one.
+//! 3. `engine_loop`, the thread that owns that instance's engine, receives it between two steps.
 //! 4. `engine_core` keeps it waiting until there is room, and then makes a sequence of each of its
 //!    choices. `sequence_state` ties each sequence to its request.
 //! 5. In each step, [`scheduler`] picks the tokens to compute, `speculation` adds draft tokens,
@@ -21,6 +22,7 @@
 //! This crate must never know a frontend or the cluster's wire format, and renders no template.
 
 mod backend;
+mod balancer;
 mod engine_client;
 mod engine_core;
 mod engine_loop;
@@ -28,6 +30,7 @@ mod engines;
 mod forward_pass;
 mod gguf;
 mod input_processor;
+mod instances;
 mod language;
 mod load_plan;
 mod metrics;
@@ -41,10 +44,8 @@ mod threads;
 
 #[cfg(feature = "llama-cpp")]
 pub use despina_llama::{DRY_RUN_SUBCOMMAND, DRY_RUN_TIME_LIMIT, dry_run_gguf, enable_dry_runs};
+pub use despina_placement::EngineChoice;
 
 pub use self::{
-    backend::LlmBackend,
-    settings::{EngineChoice, Settings},
-    source::default_name,
-    threads::ModelThreads,
+    backend::LlmBackend, settings::Settings, source::default_name, threads::ModelThreads,
 };

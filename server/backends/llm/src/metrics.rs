@@ -8,6 +8,7 @@ const LATENCY_BUCKET_SECONDS: &[f64] = &[
 ];
 
 /// The values of a model's metrics. The help texts in [`Self::read`] say what each one counts.
+#[derive(Clone)]
 pub struct Metrics {
     pub first_token: Histogram,
     pub inter_token: Histogram,
@@ -51,6 +52,37 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Adds up the metrics of a model's instances. Their use of KV memory is averaged.
+    pub fn of_model(instances: impl ExactSizeIterator<Item = Self>) -> Self {
+        let count = instances.len();
+        let mut total = Self::default();
+        for instance in instances {
+            total.first_token.merge(&instance.first_token);
+            total.inter_token.merge(&instance.inter_token);
+            total.running += instance.running;
+            total.interrupted += instance.interrupted;
+            total.kv_usage += instance.kv_usage / count as f64;
+            total.prompt_tokens += instance.prompt_tokens;
+            total.cached_tokens += instance.cached_tokens;
+            total.generated_tokens += instance.generated_tokens;
+            total.draft_tokens += instance.draft_tokens;
+            total.accepted_draft_tokens += instance.accepted_draft_tokens;
+            total.preemptions += instance.preemptions;
+            total.imported_tokens += instance.imported_tokens;
+            total.streamed_bytes += instance.streamed_bytes;
+            total.cuda_ipc_bytes += instance.cuda_ipc_bytes;
+            total.failed_transfers += instance.failed_transfers;
+        }
+        total
+    }
+
+    /// Makes these the metrics of an instance that has no request any more.
+    pub fn clear_gauges(&mut self) {
+        self.running = 0;
+        self.interrupted = 0;
+        self.kv_usage = 0.0;
+    }
+
     /// Returns every metric. `queued` is the number of requests that have not started.
     pub fn read(&self, queued: usize) -> Vec<Metric> {
         use MetricValue::{Counter, Gauge, Histogram};

@@ -2,11 +2,12 @@
 //! config's `parameters`, each of which overrides the one before. Only `max_model_len` differs:
 //! a model can lower the flag's value, and cannot raise it. The keys are vLLM's where it has them.
 
-use std::path::Path;
+use std::{ops::RangeInclusive, path::Path};
 
 use despina_core::config::{ConfigDraft, read_settings};
 use despina_engine::KvFormat;
 use despina_models::Quantization;
+use despina_placement::EngineChoice;
 use despina_tensor::Result;
 use despina_text::{Fields, LanguageParts, mismatch};
 use serde_json::{Map, Value};
@@ -34,31 +35,13 @@ pub struct Settings {
     /// The most tokens that a prompt and its answer may have together.
     pub max_model_len: Option<usize>,
     pub kv_cache_memory_bytes: Option<usize>,
+    /// The most that the model may take of a GPU's total memory, with its weights and its KV memory.
+    pub gpu_memory_utilization: Option<f32>,
     /// The most sequences that may run at once.
     pub max_num_seqs: usize,
-    /// The token budget of one step.
-    pub max_num_batched_tokens: usize,
+    /// The token budget of one step. Its default depends on the device.
+    pub max_num_batched_tokens: Option<usize>,
     pub enable_prefix_caching: bool,
-}
-
-/// The values of the setting `engine`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum EngineChoice {
-    Auto,
-    Native,
-    LlamaCpp,
-}
-
-impl EngineChoice {
-    /// Parses an engine's name. The error lists the names that would work.
-    pub fn parse(name: &str) -> Result<Self, &'static str> {
-        match name.to_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "native" => Ok(Self::Native),
-            "llama-cpp" => Ok(Self::LlamaCpp),
-            _ => Err("auto, native or llama-cpp"),
-        }
-    }
 }
 
 impl Settings {
@@ -74,8 +57,9 @@ impl Settings {
         num_speculative_tokens: 16,
         max_model_len: None,
         kv_cache_memory_bytes: None,
+        gpu_memory_utilization: None,
         max_num_seqs: 128,
-        max_num_batched_tokens: 256,
+        max_num_batched_tokens: None,
         enable_prefix_caching: true,
     };
     /// The highest value of `max_num_seqs`.
@@ -84,6 +68,17 @@ impl Settings {
     pub const MAX_DRAFT_TOKENS: usize = 64;
     /// The highest value of `max_num_batched_tokens`.
     pub const MAX_STEP_TOKENS: usize = 16_384;
+    /// The values of `gpu_memory_utilization`.
+    pub const GPU_UTILIZATIONS: RangeInclusive<f32> = 0.001..=1.0;
+
+    pub(crate) fn cpu_token_budget(&self) -> usize {
+        self.max_num_batched_tokens.unwrap_or(256)
+    }
+
+    /// A GPU needs far more rows than a CPU does before reading the weights stops being the limit.
+    pub(crate) fn gpu_token_budget(&self) -> usize {
+        self.max_num_batched_tokens.unwrap_or(2048)
+    }
 
     /// Reads one model's settings, with `self` as the defaults.
     pub(crate) fn for_model(&self, draft: &mut ConfigDraft, version_folder: &Path) -> Result<Self> {
@@ -163,12 +158,15 @@ impl Settings {
             // The flag is a ceiling, which a model can lower and cannot raise.
             max_model_len: max_model_len.into_iter().chain(self.max_model_len).min(),
             kv_cache_memory_bytes: kv_bytes.transpose()?.or(self.kv_cache_memory_bytes),
+            gpu_memory_utilization: fields
+                .number("gpu_memory_utilization", Self::GPU_UTILIZATIONS)?
+                .or(self.gpu_memory_utilization),
             max_num_seqs: fields
                 .count("max_num_seqs", 1..=Self::MAX_SEQUENCES)?
                 .unwrap_or(self.max_num_seqs),
             max_num_batched_tokens: fields
                 .count("max_num_batched_tokens", 1..=Self::MAX_STEP_TOKENS)?
-                .unwrap_or(self.max_num_batched_tokens),
+                .or(self.max_num_batched_tokens),
             enable_prefix_caching: fields
                 .flag("enable_prefix_caching")?
                 .unwrap_or(self.enable_prefix_caching),

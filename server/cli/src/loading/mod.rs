@@ -139,7 +139,13 @@ impl LoadFlags {
         let is_worker = on_change.is_some();
         let onnx = OnnxBackend::new(onnx_options);
         let llm = LlmBackend { on_change, ..self.llm.backend(threads) };
-        let encoder = EncoderBackend { threads, isa: llm.isa(), onnx: onnx.clone(), is_worker };
+        let encoder = EncoderBackend {
+            threads,
+            isa: llm.isa(),
+            engine: llm.defaults.engine,
+            onnx: onnx.clone(),
+            is_worker,
+        };
         // Where a config names no backend, the first one that recognises the files is taken.
         let mut backends: Vec<Arc<dyn Backend>> = vec![
             Arc::new(onnx),

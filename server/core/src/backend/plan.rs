@@ -1,6 +1,11 @@
 //! The second half of a version's load: a backend's plan, what it is started with, and what it returns.
 
-use std::{any::Any, iter, path::Path, sync::Arc};
+use std::{
+    any::Any,
+    iter,
+    path::Path,
+    sync::{Arc, OnceLock},
+};
 
 use despina_proto::{ModelConfig, ModelInstanceGroup};
 use despina_tensor::Result;
@@ -67,6 +72,7 @@ pub struct StartContext<'a> {
     /// The same cancellation as that of the draft from which the plan was made.
     pub cancellation: &'a Cancellation,
     pub(crate) handover: &'a SchedulerHandover,
+    pub(crate) actual_groups: OnceLock<Vec<ModelInstanceGroup>>,
 }
 
 impl StartContext<'_> {
@@ -81,6 +87,12 @@ impl StartContext<'_> {
     /// new ones and it is a `T`.
     pub fn earlier_scheduler<T: Any>(&self) -> Option<&T> {
         self.handover.earlier.as_ref()?.scheduler()
+    }
+
+    /// Replaces the instance groups of the config that clients are shown. It is for a backend that
+    /// learns only as it starts where the model runs.
+    pub fn report_instance_groups(&self, groups: Vec<ModelInstanceGroup>) {
+        self.actual_groups.get_or_init(|| groups);
     }
 
     /// Returns, for each instance, its GPU if it has one.

@@ -40,23 +40,20 @@ pub fn for_backend(draft: &mut ConfigDraft, backend: &dyn Backend, force_cpu: bo
     }
     draft.may_choose_instance_count =
         matches!(&config.instance_group[..], [group] if group.count < 1);
+    draft.written_groups.clone_from(&config.instance_group);
+    draft.force_cpu = force_cpu;
     for index in 0..config.instance_group.len() {
-        complete_instance_group(draft, index, backend, force_cpu);
+        complete_instance_group(draft, index, backend);
     }
 }
 
 /// Fills in a group's name, count, kind and GPUs.
 ///
 /// As in Triton, KIND_AUTO takes the GPUs if it can, and `count` is for each GPU.
-fn complete_instance_group(
-    draft: &mut ConfigDraft,
-    index: usize,
-    backend: &dyn Backend,
-    force_cpu: bool,
-) {
+fn complete_instance_group(draft: &mut ConfigDraft, index: usize, backend: &dyn Backend) {
     let group = &mut draft.config.instance_group[index];
     let needs_gpu = group.kind() == Kind::Gpu;
-    let may_use_gpu = matches!(group.kind(), Kind::Gpu | Kind::Auto) && !force_cpu;
+    let may_use_gpu = matches!(group.kind(), Kind::Gpu | Kind::Auto) && !draft.force_cpu;
     let gpus = may_use_gpu.then(|| usable_gpus(group, backend));
     if group.name.is_empty() {
         group.name = format!("{}_{index}", draft.config.name);

@@ -8,7 +8,7 @@ use std::{
 };
 
 use despina_base::{spelling, text_file};
-use despina_proto::ModelConfig;
+use despina_proto::{ModelConfig, ModelInstanceGroup, model_instance_group::Kind};
 use despina_tensor::{Error, Result};
 
 use super::{
@@ -36,6 +36,10 @@ pub struct ConfigDraft {
     pub is_partial: bool,
     /// Whether the config leaves the number of instances open: it has at most one group, with no count.
     pub may_choose_instance_count: bool,
+    /// Each instance group as it was before the defaults filled in its kind and its GPUs.
+    pub written_groups: Vec<ModelInstanceGroup>,
+    /// Whether the server may use no GPU (`--force-cpu`).
+    pub force_cpu: bool,
     /// Whether the model's folder is a temporary copy, which nothing else changes.
     pub has_fixed_files: bool,
     /// Whether the backend has run code of the model's own, which is free to write into the model's
@@ -116,6 +120,8 @@ impl ConfigDraft {
             may_complete: true,
             is_partial: false,
             may_choose_instance_count: false,
+            written_groups: Vec::new(),
+            force_cpu: false,
             has_fixed_files: false,
             runs_own_code: false,
             late_files: LateFiles::default(),
@@ -134,12 +140,18 @@ impl ConfigDraft {
         self.positions.contains_key(field) || self.json_fields.iter().any(|name| name == field)
     }
 
+    /// Returns whether KIND_GPU was written for an instance group, and not only filled in.
+    pub fn needs_gpu(&self) -> bool {
+        self.written_groups.iter().any(|group| group.kind() == Kind::Gpu)
+    }
+
     /// Returns the config as it is now, in the form that a later reload compares with its own.
     pub(crate) fn written_config(&self) -> WrittenConfig {
         WrittenConfig {
             config: self.config.clone(),
             has_max_batch_size: self.is_written("max_batch_size"),
             may_choose_instance_count: self.may_choose_instance_count,
+            needs_gpu: self.needs_gpu(),
         }
     }
 
@@ -199,6 +211,8 @@ impl ConfigDraft {
         Self {
             may_complete: self.may_complete,
             may_choose_instance_count: self.may_choose_instance_count,
+            written_groups: self.written_groups.clone(),
+            force_cpu: self.force_cpu,
             has_fixed_files: self.has_fixed_files,
             cancellation: self.cancellation.clone(),
             field_support: self.field_support.clone(),

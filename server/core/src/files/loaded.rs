@@ -34,6 +34,8 @@ pub(crate) struct WrittenConfig {
     pub has_max_batch_size: bool,
     /// Whether the config leaves the number of instances to the backend.
     pub may_choose_instance_count: bool,
+    /// Whether KIND_GPU was written for an instance group.
+    pub needs_gpu: bool,
 }
 
 impl LoadedFiles {

@@ -39,6 +39,14 @@ impl Histogram {
         self.sum += value;
     }
 
+    /// Adds the values of a histogram that has the same bounds.
+    pub fn merge(&mut self, other: &Self) {
+        for (count, added) in self.counts.iter_mut().zip(&other.counts) {
+            *count += added;
+        }
+        self.sum += other.sum;
+    }
+
     /// Returns each bound, ending with infinity, and how many values are no greater.
     pub fn buckets(&self) -> impl Iterator<Item = (f64, u64)> {
         let totals = self.counts.iter().scan(0, |total, count| {

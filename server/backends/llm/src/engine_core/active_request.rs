@@ -13,6 +13,7 @@ use despina_text::Tokenizer;
 
 use super::waiting::WaitingRequest;
 use crate::{
+    balancer::LoadTicket,
     sampling::{SampledToken, guided::GuidedSampler},
     scheduler::ScheduledSequence,
     sequence_state::SequenceState,
@@ -35,12 +36,13 @@ pub struct ActiveRequest {
     salt: Arc<[u8]>,
     /// The tokens that the gateway has not been sent yet, if the request came from a gateway.
     unsent_tokens: Vec<GeneratedToken>,
+    _load: Option<LoadTicket>,
 }
 
 impl ActiveRequest {
     /// Starts a request. Its choices catch up with any tokens that other workers have generated.
     pub fn new(waiting: WaitingRequest, tokenizer: &Tokenizer) -> Self {
-        let WaitingRequest { request, salt, reply, permit } = waiting;
+        let WaitingRequest { request, salt, reply, permit, load } = waiting;
         let request = Arc::new(request);
         let mut answer = Answer::new(Arc::clone(&request));
         for (index, choice) in answer.choices.iter_mut().enumerate() {
@@ -66,6 +68,7 @@ impl ActiveRequest {
             reply,
             permit: Some(permit),
             unsent_tokens: Vec::new(),
+            _load: load,
         }
     }
 

@@ -1,10 +1,12 @@
-//! One step for all of a model's requests: admit, schedule, compute, sample and respond.
+//! One step for all of an instance's requests: admit, schedule, compute, sample and respond.
 //!
 //! This file holds the step itself. `outputs` applies what a step has produced to the requests, and
-//! `constrained` exchanges logits and tokens with the threads of constrained requests.
+//! `constrained` exchanges logits and tokens with the threads of constrained requests. `device` looks
+//! after the instance's GPU.
 
 mod active_request;
 mod constrained;
+mod device;
 mod outputs;
 mod waiting;
 
@@ -16,7 +18,7 @@ use std::{
 
 use despina_core::{kv_events::KvEventLog, statistics::Phases};
 use despina_cpu::Isa;
-use despina_engine::{Engine, PrefixCache};
+use despina_engine::{Engine, MemoryReservation, PrefixCache};
 use despina_tensor::Result;
 use despina_text::Language;
 use parking_lot::Mutex;
@@ -24,6 +26,7 @@ use parking_lot::Mutex;
 pub use self::waiting::WaitingRequest;
 use self::{active_request::ActiveRequest, waiting::WaitingQueue};
 use crate::{
+    engines::{GpuKvMemory, LoadedInstance},
     forward_pass,
     metrics::Metrics,
     sampling::{
@@ -39,16 +42,35 @@ use crate::{
 /// Requests that have ended and still need their last response, each with how it ended.
 type EndedRequests = Vec<(ActiveRequest, Result<()>)>;
 
-/// A model's engine, its scheduler and its requests. Only the engine loop's thread touches it.
-pub struct EngineCore {
+/// What all the instances of a model are started with.
+pub struct InstanceSetup {
     pub language: Arc<Language>,
-    pub metrics: Arc<Mutex<Metrics>>,
+    /// The instruction set for sampling on the CPU.
+    pub isa: Isa,
+    /// See [`SchedulerLimits`].
+    pub sequences: usize,
+    pub token_budget: usize,
+    /// The most draft tokens that one sequence gets in one step, if the engine supports them.
+    pub max_draft_tokens: usize,
     /// The log of KV events, or `None` if the server is not in a cluster.
     pub kv_events: Option<Arc<KvEventLog>>,
+    pub threads: ModelThreads,
+}
+
+/// An instance's engine, its scheduler and its requests. Only the engine loop's thread touches it.
+pub struct EngineCore {
+    /// The instance's number among those of its model.
+    number: usize,
+    language: Arc<Language>,
+    pub metrics: Arc<Mutex<Metrics>>,
+    kv_events: Option<Arc<KvEventLog>>,
     /// The most draft tokens that one sequence gets in one step. Speculation is off if this is 0.
-    pub max_draft_tokens: usize,
+    max_draft_tokens: usize,
     cost_model: StepCostModel,
+    /// The engine is dropped before the two claims on its memory that follow it.
     engine: Box<dyn Engine>,
+    gpu_memory: Option<GpuKvMemory>,
+    _reservation: Option<MemoryReservation>,
     isa: Isa,
     scheduler: Scheduler<SequenceState>,
     waiting: WaitingQueue,
@@ -62,21 +84,25 @@ pub struct EngineCore {
 }
 
 impl EngineCore {
-    pub fn new(
-        engine: Box<dyn Engine>,
-        isa: Isa,
-        language: Arc<Language>,
-        limits: SchedulerLimits,
-        threads: ModelThreads,
-    ) -> Self {
+    pub fn new(number: usize, instance: LoadedInstance, setup: &InstanceSetup) -> Self {
+        let LoadedInstance { engine, kv_slots, gpu_memory, reservation } = instance;
+        let &InstanceSetup { isa, sequences, token_budget, .. } = setup;
+        let limits = SchedulerLimits { sequences, token_budget, kv_slots };
+        let threads = setup.threads.clone();
         let (outputs, guided_outputs) = mpsc::channel();
-        Self {
-            language,
+        let mut core = Self {
+            number,
+            language: Arc::clone(&setup.language),
             metrics: Arc::default(),
-            kv_events: None,
-            max_draft_tokens: 0,
-            cost_model: StepCostModel::default(),
+            kv_events: setup.kv_events.clone(),
+            max_draft_tokens: if engine.supports_drafts() { setup.max_draft_tokens } else { 0 },
+            cost_model: match gpu_memory {
+                Some(_) => StepCostModel::for_gpu(),
+                None => StepCostModel::default(),
+            },
             engine,
+            gpu_memory,
+            _reservation: reservation,
             isa,
             scheduler: Scheduler::new(limits),
             waiting: WaitingQueue::default(),
@@ -85,7 +111,10 @@ impl EngineCore {
             step_number: 0,
             guided_context: GuidedContext { isa, threads, outputs },
             guided_outputs,
-        }
+        };
+        // The engine records KV events only from the first time that it is asked for them.
+        core.publish_kv_events();
+        core
     }
 
     pub fn is_idle(&self) -> bool {
@@ -105,17 +134,24 @@ impl EngineCore {
     }
 
     /// Moves the engine's new KV events to the log, from which gateways learn what is cached here.
-    pub fn publish_kv_events(&mut self) {
+    fn publish_kv_events(&mut self) {
         if let Some(log) = &self.kv_events
             && let Some(cache) = self.engine.prefix_cache()
         {
             let events = cache.take_events();
-            log.record(events.iter().map(|event| (event.key.short(), event.is_stored)));
+            log.record(
+                self.number,
+                events.iter().map(|event| (event.key.short(), event.is_stored)),
+            );
         }
     }
 
     /// Runs one step. Returns whether any request made progress.
-    pub fn step(&mut self) -> bool {
+    ///
+    /// An error means that the device has failed for good. No token of that step has gone out, and
+    /// all that is left to do is [`Self::shut_down`].
+    pub fn step(&mut self) -> Result<bool> {
+        self.check_device()?;
         self.step_number += 1;
         self.waiting.update();
         self.update_sequences();
@@ -129,7 +165,9 @@ impl EngineCore {
         // the pages that the pass computes.
         self.publish_kv_events();
 
-        let mut ended = match self.run_forward_pass(&scheduled, draft_count, started) {
+        let outputs = self.run_forward_pass(&scheduled, draft_count, started);
+        self.check_device()?;
+        let mut ended = match outputs {
             Ok(outputs) => self.apply_outputs(
                 outputs.into_iter().map(|(chunk, output)| (scheduled[chunk], output)),
             ),
@@ -150,7 +188,8 @@ impl EngineCore {
         // A checkpoint is cached only after its step.
         self.publish_kv_events();
         self.send_responses(ended);
-        !scheduled.is_empty() || has_guided_outputs
+        self.resize_kv_memory()?;
+        Ok(!scheduled.is_empty() || has_guided_outputs)
     }
 
     /// Gives the scheduler the choices that it could run next, from the groups that have the fewest.
@@ -234,11 +273,11 @@ impl EngineCore {
         let sequences: Vec<_> =
             scheduled.iter().map(|&index| &self.scheduler.running[index]).collect();
         if let Some(log) = &self.kv_events {
-            log.set_stepping(true);
+            log.set_stepping(self.number, true);
         }
         let outputs = forward_pass::run(&mut *self.engine, self.isa, &sequences);
         if let Some(log) = &self.kv_events {
-            log.set_stepping(false);
+            log.set_stepping(self.number, false);
         }
         let is_decode_only = self.scheduler.scheduled_tokens == scheduled.len();
         if !scheduled.is_empty() && is_decode_only {

@@ -9,8 +9,9 @@ use std::{
 
 use despina_core::{Reply, scheduler::QueuePermit};
 use despina_generation::{GenerateRequest, unusable};
+use despina_tensor::Error;
 
-use crate::scheduler::GroupCounts;
+use crate::{balancer::LoadTicket, scheduler::GroupCounts};
 
 /// A tokenised request that waits for room in the scheduler.
 pub struct WaitingRequest {
@@ -19,6 +20,8 @@ pub struct WaitingRequest {
     pub salt: Arc<[u8]>,
     pub reply: Reply,
     pub permit: QueuePermit,
+    /// The request's part of its instance's load, if the model has several instances.
+    pub load: Option<LoadTicket>,
 }
 
 /// One model's waiting requests. The model's backlog bounds their number.
@@ -39,6 +42,14 @@ pub struct NextWaiting {
     pub index: usize,
 }
 
+impl WaitingRequest {
+    pub fn fail(self, error: Error) {
+        // The permit goes first, so that a caller who retries at once finds room.
+        drop(self.permit);
+        self.reply.finish(Err(error));
+    }
+}
+
 impl WaitingQueue {
     pub fn is_empty(&self) -> bool {
         self.compiling.is_empty() && self.ready.is_empty()
@@ -54,10 +65,7 @@ impl WaitingQueue {
         match compilation {
             None | Some(Poll::Ready(Ok(()))) => self.ready.push_back(waiting),
             Some(Poll::Pending) => self.compiling.push(waiting),
-            Some(Poll::Ready(Err(error))) => {
-                drop(waiting.permit);
-                waiting.reply.finish(Err(unusable(error)));
-            }
+            Some(Poll::Ready(Err(error))) => waiting.fail(unusable(error)),
         }
     }
 
@@ -104,6 +112,10 @@ impl WaitingQueue {
 
     pub fn remove(&mut self, index: usize) -> Option<WaitingRequest> {
         self.ready.remove(index)
+    }
+
+    pub fn drain(&mut self) -> impl Iterator<Item = WaitingRequest> {
+        self.ready.drain(..).chain(self.compiling.drain(..))
     }
 }
 

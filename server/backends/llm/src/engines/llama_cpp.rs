@@ -2,17 +2,19 @@
 
 use std::{path::Path, sync::Arc};
 
-use despina_core::config::ConfigDraft;
+use despina_core::{backend::StartContext, config::ConfigDraft};
 use despina_engine::{KvGeometry, MemoryReservation, PAGE_TOKENS};
 use despina_llama::{Footprint, Gpu, LlamaCpp, LlamaCppOptions, MAX_SEQUENCES, ModelHeader};
 use despina_models::Metadata;
+use despina_placement::Placement;
 use despina_proto::model_instance_group::Kind;
 use despina_tensor::Result;
 use despina_text::{ExternalTokenizer, ModelIdentity, Token};
 
 use super::{
     kv_budget::{self, KvBudget, KvDemand},
-    stages::{EngineSetup, LoadedEngine, PreparedModel},
+    stages::{EngineSetup, LoadedInstance, LoadedModel, PreparedModel},
+    warm_up::warm_up,
 };
 use crate::{language, settings::Settings, source};
 
@@ -93,9 +95,17 @@ impl<'a> LlamaCppModel<'a> {
         let max_default_bytes = self.max_default_kv_bytes();
         let page_bytes = (footprint.token_bytes * PAGE_TOKENS).max(1);
         let geometry = &KvGeometry::plain(page_bytes);
-        let demand = KvDemand { max_context: header.max_context(), geometry };
-        let KvBudget { pages, context, .. } =
-            KvBudget::new(demand, max_default_bytes, settings, draft)?;
+        let token_budget = match self.gpus {
+            Ok(_) => settings.gpu_token_budget(),
+            Err(_) => settings.cpu_token_budget(),
+        };
+        let context = kv_budget::wanted_context(header.max_context(), settings, draft);
+        let demand = KvDemand { context, geometry, chunk_tokens: token_budget };
+        let KvBudget { pages, context, warning, .. } =
+            KvBudget::new(demand, max_default_bytes, settings)?;
+        if let Some(warning) = warning {
+            draft.warn("", warning);
+        }
         let state_bytes =
             settings.kv_cache_memory_bytes.unwrap_or(DEFAULT_STATE_BYTES.min(max_default_bytes));
         let options = LlamaCppOptions {
@@ -104,7 +114,7 @@ impl<'a> LlamaCppModel<'a> {
             cells: (pages * PAGE_TOKENS).min(1 << 30),
             sequences: settings.max_num_seqs,
             max_slots: state_bytes / footprint.sequence_bytes.max(1),
-            token_budget: settings.max_num_batched_tokens,
+            token_budget,
         };
 
         let device = self.device_name();
@@ -114,44 +124,56 @@ impl<'a> LlamaCppModel<'a> {
         let cell_bytes = options.cells * footprint.token_bytes;
         // llama.cpp takes all of its KV memory as it loads.
         let host_bytes = header.weight_bytes() + cell_bytes;
-        let load = move || {
+        let reason = match self.why_no_gpu() {
+            Some(why_no_gpu) => format!("llama.cpp on {device}, because {why} and {why_no_gpu}"),
+            None => format!("llama.cpp on {device}, because {why}"),
+        };
+        if self.gpus.is_err() {
+            if draft.needs_gpu() && !draft.force_cpu {
+                let problem = format!("the model is not on a GPU: it takes {reason}");
+                draft.warn("instance_group", problem);
+            }
+            Placement::report_cpu(draft);
+        }
+        let isa = self.setup.isa();
+        let vocab_size = header.vocab_size();
+        let load = move |start: &StartContext<'_>| {
+            tracing::info!("model '{}' takes {reason}", start.signature.name());
             let is_on_cpu = options.gpus.is_empty();
             let reservation =
                 if is_on_cpu { Some(MemoryReservation::new(host_bytes)?) } else { None };
             let identity = is_worker.then(|| identify(&path));
-            let engine =
+            let mut engine =
                 LlamaCpp::load(&path, &options).map_err(|error| error.context(path.display()))?;
+            warm_up(&mut engine, isa, context, vocab_size)?;
             let max_sequences = engine.max_sequences();
             let description = if max_sequences < options.sequences {
                 format!("{description}, {max_sequences} sequences at a time")
             } else {
                 description
             };
-            Ok(LoadedEngine {
-                fingerprint: None,
-                reservation,
-                identity: identity.transpose()?,
-                weight_bytes,
-                engine: Box::new(engine),
+            // The engine has one slot more than it runs sequences.
+            let kv_bytes = cell_bytes + (max_sequences + 1) * footprint.sequence_bytes;
+            let engine = Box::new(engine);
+            let kv_slots = options.cells;
+            Ok(LoadedModel {
+                instances: vec![LoadedInstance { engine, kv_slots, gpu_memory: None, reservation }],
                 description,
-                // The engine has one slot more than it runs sequences.
-                kv_bytes: cell_bytes + (max_sequences + 1) * footprint.sequence_bytes,
+                counted_bytes: weight_bytes + kv_bytes,
+                context,
+                kv_bytes,
                 kv_tokens: options.cells,
-                kv_slots: options.cells,
                 blocks_to_resume: None,
                 sequences: max_sequences.min(options.sequences),
+                token_budget,
+                fingerprint: None,
+                identity: identity.transpose()?,
             })
         };
-        let reason = match self.why_no_gpu() {
-            Some(why_no_gpu) => format!("{why} and {why_no_gpu}"),
-            None => why.to_owned(),
-        };
         Ok(PreparedModel {
-            language: language::finish(parts, files, header.vocab_size(), context, draft)?,
+            language: language::finish(parts, files, vocab_size, context, draft)?,
             load: Box::new(load),
             estimated_bytes: weight_bytes + cell_bytes,
-            is_on_gpu: self.gpus.is_ok(),
-            engine_reason: Some(format!("llama.cpp on {device}, because {reason}")),
         })
     }
 
@@ -185,6 +207,10 @@ impl<'a> LlamaCppModel<'a> {
         if ![0, defaults.num_speculative_tokens].contains(&settings.num_speculative_tokens) {
             let problem = "'num_speculative_tokens' has no effect on llama.cpp";
             draft.warn("parameters[num_speculative_tokens]", problem);
+        }
+        if settings.gpu_memory_utilization.is_some() {
+            let problem = "'gpu_memory_utilization' has no effect on llama.cpp";
+            draft.warn("parameters[gpu_memory_utilization]", problem);
         }
         if kernels.is_some() {
             draft.warn("", "--kernels has no effect on llama.cpp, whose kernels are built in");

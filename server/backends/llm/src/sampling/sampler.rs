@@ -10,7 +10,7 @@ use despina_text::{GrammarMatcher, SamplingParams, Token};
 use super::top_k::{self, BLOCK, at_least};
 
 /// A temperature under this means greedy decoding, since dividing by it could overflow.
-const GREEDY_BELOW: f32 = 1e-5;
+pub(super) const GREEDY_BELOW: f32 = 1e-5;
 /// The most tokens that are passed over at one position because they would complete a constraint
 /// before `min_tokens`.
 const MAX_REDRAWS: usize = 64;
@@ -39,7 +39,7 @@ impl Sampler<'_> {
         let total = exponentiate(self.isa, logits, max_logit, sampling.temperature.recip());
         let weights = &*logits;
         let fraction = uniform(self.request.seed, self.choice, tokens.len());
-        if sampling.top_k == 0 && sampling.top_p == 1.0 && sampling.min_p == 0.0 {
+        if !has_filter(sampling) {
             // Drawing a block, and then a token in it, avoids a serial sum over the vocabulary.
             let block_sums: Vec<f32> = weights.chunks(BLOCK).map(sum).collect();
             let (block, fraction) = draw(block_sums.iter().copied(), fraction)?;
@@ -103,6 +103,11 @@ impl Sampler<'_> {
             }
         }
     }
+}
+
+/// Returns whether `top_k`, `top_p` or `min_p` is set.
+pub(super) fn has_filter(sampling: &SamplingParams) -> bool {
+    sampling.top_k != 0 || sampling.top_p != 1.0 || sampling.min_p != 0.0
 }
 
 /// Rules out a token, unless it is one that the model has no logit for.
@@ -172,7 +177,7 @@ fn draw(weights: impl Iterator<Item = f32> + Clone, fraction: f64) -> Option<(us
 
 /// Returns a random number from 0 up to 1. A seed gives the same answers in every release, so this
 /// function must not change.
-fn uniform(seed: u64, choice: usize, position: usize) -> f64 {
+pub(super) fn uniform(seed: u64, choice: usize, position: usize) -> f64 {
     // This is one step of SplitMix64.
     let mix = |state: u64| {
         let state = state.wrapping_add(0x9e37_79b9_7f4a_7c15);

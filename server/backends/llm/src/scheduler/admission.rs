@@ -36,6 +36,14 @@ impl<T> Scheduler<T> {
         self.preemptions > earlier_preemptions
     }
 
+    /// Pre-empts every running sequence. They are the first to be admitted again, in their order.
+    pub fn preempt_all(&mut self, engine: &mut dyn Engine) {
+        for index in (0..self.running.len()).rev() {
+            let preempted = self.preempt(engine, index);
+            self.waiting.push_front(preempted);
+        }
+    }
+
     /// Admits the sequences of groups that have far fewer running than another group, and pre-empts
     /// that group's sequences to make room.
     ///

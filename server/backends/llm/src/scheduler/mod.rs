@@ -33,6 +33,18 @@ pub struct SchedulerLimits {
     pub kv_slots: usize,
 }
 
+/// Returns the most rows in a step, draft tokens included, under these [limits](SchedulerLimits).
+/// `keeps_drafts` is the engine's [`Engine::keeps_drafts`].
+pub fn max_step_rows(sequences: usize, token_budget: usize, keeps_drafts: bool) -> usize {
+    let decoding_rows = max_decoding_rows(sequences, token_budget, keeps_drafts);
+    token_budget.max(decoding_rows + token_budget.div_ceil(4))
+}
+
+/// An engine that does not keep accepted drafts computes them again beside each sequence's new token.
+fn max_decoding_rows(sequences: usize, token_budget: usize, keeps_drafts: bool) -> usize {
+    if keeps_drafts { sequences } else { sequences.max(token_budget) }
+}
+
 /// A continuous-batching scheduler for one engine.
 pub struct Scheduler<T> {
     limits: SchedulerLimits,
@@ -65,6 +77,11 @@ impl<T> Scheduler<T> {
 
     pub fn limits(&self) -> SchedulerLimits {
         self.limits
+    }
+
+    /// Notes that the engine's KV memory has another size.
+    pub fn set_kv_slots(&mut self, kv_slots: usize) {
+        self.limits.kv_slots = kv_slots;
     }
 
     /// Counts each group's running and waiting sequences, apart from those that are paused.
@@ -124,10 +141,12 @@ impl<T> Scheduler<T> {
         let is_short_of_memory = self.grow_running(engine) || self.rebalance_groups(engine);
 
         // Each decoding sequence gets its one token.
+        let SchedulerLimits { sequences, token_budget, .. } = self.limits;
+        let decoding_rows = max_decoding_rows(sequences, token_budget, engine.keeps_drafts());
         let mut scheduled = Vec::new();
         for index in 0..self.running.len() {
             if self.running[index].is_decoding()
-                && self.schedule_chunk(engine, index, usize::MAX) > 0
+                && self.schedule_chunk(engine, index, decoding_rows - self.scheduled_tokens) > 0
             {
                 scheduled.push(index);
             }
@@ -135,7 +154,6 @@ impl<T> Scheduler<T> {
 
         // Prompts get the rest of the budget, and at least a quarter, so that they make progress
         // however many sequences are decoding.
-        let token_budget = self.limits.token_budget;
         let mut tokens_left =
             token_budget.saturating_sub(self.scheduled_tokens).max(token_budget.div_ceil(4));
         let mut has_long_prompt = false;

@@ -9,7 +9,7 @@ use despina_tensor::{Error, Quoted, Result};
 use despina_text::{LanguageParts, companion_files};
 
 use super::{gguf_names, gguf_preview, local::refuse_other_kinds, memory};
-use crate::settings::{EngineChoice, Settings};
+use crate::{EngineChoice, Settings};
 
 const INDEX_FILE: &str = "model.safetensors.index.json";
 
@@ -69,7 +69,7 @@ fn check_before_weights(
     let config = serde_json::from_slice(config_json).unwrap_or_default();
     let index = repo.get_if_present(INDEX_FILE).map_err(unavailable)?;
     let index = index.map(|file| text_file::read(&file)).transpose()?;
-    memory::check_safetensors(repo, &config, index.as_deref(), settings.quantize)
+    memory::check_safetensors(repo, &config, index.as_deref(), settings)
 }
 
 /// Fetches the tokenizer and the templates, and returns their folder.
@@ -105,7 +105,8 @@ pub fn fetch_gguf(repo: &mut Repo<'_>, gguf_type: &str, settings: &Settings) -> 
         Err(_) => gguf_names::pick(repo.paths().map_err(unavailable)?, gguf_type)?,
     };
     // llama.cpp runs files that the native engine refuses, and may keep them in a GPU's memory.
-    let may_use_llama_cpp = cfg!(feature = "llama-cpp") && settings.engine != EngineChoice::Native;
+    let may_use_llama_cpp = cfg!(feature = "llama-cpp")
+        && matches!(settings.engine, EngineChoice::Auto | EngineChoice::LlamaCpp);
     if !may_use_llama_cpp && parts.iter().any(|part| !cached.contains(part)) {
         gguf_preview::check(repo, &parts, settings)?;
     }

@@ -10,7 +10,6 @@ use std::{
 };
 
 use despina_core::scratch::Scratch;
-use despina_engine::check_weights_fit;
 use despina_hub::Repo;
 use despina_models::{Checkpoint, Metadata};
 use despina_tensor::{Error, ErrorKind, Result};
@@ -64,8 +63,12 @@ fn check_copies(first_part: &HeaderCopy, total_size: u64, settings: &Settings) -
         Err(_) => None,
     };
     match &checkpoint {
-        Some(checkpoint) => check_weights_fit(checkpoint.estimated_bytes(settings.quantize))?,
-        None if settings.quantize.is_none() => memory::check_gguf_files(total_size as usize)?,
+        Some(checkpoint) => {
+            memory::check_loaded_part(checkpoint.estimated_bytes(settings.quantize), 0, settings)?
+        }
+        None if settings.quantize.is_none() => {
+            memory::check_gguf_files(total_size as usize, settings)?
+        }
         None => {}
     }
     if settings.tokenizer.is_none() {

@@ -7,8 +7,11 @@ use despina_base::memory::machine_bytes;
 use despina_engine::check_weights_fit;
 use despina_hub::Repo;
 use despina_models::{Quantization, shard_names};
+use despina_placement::largest_gpu_bytes;
 use despina_tensor::Result;
 use serde_json::Value;
+
+use crate::{EngineChoice, Settings};
 
 /// The layers that predict draft tokens take at most a model's size divided by this.
 const DRAFT_LAYERS_DIVISOR: usize = 16;
@@ -18,8 +21,8 @@ const TOWERS_DIVISOR: usize = 4;
 const MAX_TOWER_BYTES: usize = 4 << 30;
 
 /// Checks a GGUF model by the size of its files. Its towers are in a file of their own.
-pub fn check_gguf_files(byte_size: usize) -> Result<()> {
-    check_loaded_part(byte_size, byte_size / DRAFT_LAYERS_DIVISOR)
+pub fn check_gguf_files(byte_size: usize, settings: &Settings) -> Result<()> {
+    check_loaded_part(byte_size, byte_size / DRAFT_LAYERS_DIVISOR, settings)
 }
 
 /// Checks a model in safetensors. `config` is its config.json, and `index` is the content of its
@@ -28,23 +31,30 @@ pub fn check_safetensors(
     repo: &Repo<'_>,
     config: &Value,
     index: Option<&[u8]>,
-    quantization: Option<Quantization>,
+    settings: &Settings,
 ) -> Result<()> {
     let Some(stored_bytes) = stored_bytes(repo, config, index) else { return Ok(()) };
     let stored_bits = widest_weight_bits(config);
-    let loaded_bits = quantization.map_or(stored_bits, Quantization::bits);
+    let loaded_bits = settings.quantize.map_or(stored_bits, Quantization::bits);
     let byte_size = stored_bytes as usize / stored_bits * loaded_bits;
 
     let mut unloaded_bytes = byte_size / DRAFT_LAYERS_DIVISOR;
     if config["text_config"].is_object() || config["tie_word_embeddings"] != false {
         unloaded_bytes += MAX_TOWER_BYTES.min(byte_size / TOWERS_DIVISOR);
     }
-    check_loaded_part(byte_size, unloaded_bytes)
+    check_loaded_part(byte_size, unloaded_bytes, settings)
 }
 
-/// Refuses weights of `byte_size` bytes, unless they would fit without `max_unloaded_bytes` of them.
-fn check_loaded_part(byte_size: usize, max_unloaded_bytes: usize) -> Result<()> {
-    if byte_size - max_unloaded_bytes <= machine_bytes() {
+/// Refuses weights of `byte_size` bytes, unless they would fit in the machine's memory or in a GPU's
+/// without `max_unloaded_bytes` of them.
+pub fn check_loaded_part(
+    byte_size: usize,
+    max_unloaded_bytes: usize,
+    settings: &Settings,
+) -> Result<()> {
+    let loaded_bytes = byte_size - max_unloaded_bytes;
+    let may_use_gpu = settings.engine != EngineChoice::Cpu;
+    if loaded_bytes <= machine_bytes() || (may_use_gpu && loaded_bytes <= largest_gpu_bytes()) {
         return Ok(());
     }
     check_weights_fit(byte_size)

@@ -10,6 +10,8 @@ pub struct StepCostModel {
     /// What a step costs apart from its rows, in units of one row. It is mostly the time to read
     /// the weights.
     fixed_cost: f32,
+    /// The highest `fixed_cost` that is believed, since the regression is noisy.
+    max_fixed_cost: f64,
     /// The moving averages of rows, seconds, rows squared, and rows times seconds.
     means: Option<[f64; 4]>,
 }
@@ -26,11 +28,16 @@ pub struct SpeculationBudget {
 
 impl Default for StepCostModel {
     fn default() -> Self {
-        Self { fixed_cost: 6.0, means: None }
+        Self { fixed_cost: 6.0, max_fixed_cost: 16.0, means: None }
     }
 }
 
 impl StepCostModel {
+    /// Returns the model of a GPU, which computes dozens of rows in the time that it reads the weights.
+    pub fn for_gpu() -> Self {
+        Self { fixed_cost: 16.0, max_fixed_cost: 64.0, means: None }
+    }
+
     /// Learns from the time of a step that had no prefill in it.
     pub fn observe(&mut self, rows: usize, seconds: f64) {
         let sample = [rows as f64, seconds, (rows * rows) as f64, rows as f64 * seconds];
@@ -44,7 +51,8 @@ impl StepCostModel {
         if variance >= 1.0 {
             let covariance = mean_product - mean_rows * mean_seconds;
             let seconds_per_row = (covariance / variance).max(1e-12);
-            let estimate = (mean_seconds / seconds_per_row - mean_rows).clamp(0.5, 16.0) as f32;
+            let estimate = mean_seconds / seconds_per_row - mean_rows;
+            let estimate = estimate.clamp(0.5, self.max_fixed_cost) as f32;
             self.fixed_cost += (estimate - self.fixed_cost) / 8.0;
         }
     }

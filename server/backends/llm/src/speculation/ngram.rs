@@ -52,7 +52,7 @@ impl NgramProposer {
         }
         // The search goes backwards, so it finds the latest of the longest matches.
         self.match_length = 0;
-        for index in (0..earlier.len()).rev().filter(|&index| earlier[index] == latest) {
+        for index in occurrences_from_last(earlier, latest) {
             let end = index + 1;
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev()).take(LONG_MATCH);
             let length = pairs.take_while(|(old, new)| old == new).count();
@@ -75,6 +75,17 @@ impl NgramProposer {
             Proposal { token, probability }
         })
     }
+}
+
+/// Returns each index of `token`, from the highest down. Every step searches every sequence, and a
+/// GPU's step is short, so this skips whole blocks with vector instructions.
+fn occurrences_from_last(tokens: &[Token], token: Token) -> impl Iterator<Item = usize> {
+    const BLOCK: usize = 64;
+    let blocks = tokens.chunks(BLOCK).enumerate().rev();
+    blocks.filter(move |(_, block)| block.contains(&token)).flat_map(move |(number, block)| {
+        let offsets = (0..block.len()).rev().filter(move |&offset| block[offset] == token);
+        offsets.map(move |offset| number * BLOCK + offset)
+    })
 }
 
 /// Returns the index of the acceptance rate for a match of this length.

@@ -13,6 +13,10 @@ const REFUSED: [(&str, &str); 3] = [
     ("model-namespacing", "give each model a name of its own"),
 ];
 
+/// The flags that get a warning which says what to do instead.
+const REPLACED: [(&str, &str); 1] =
+    [("model-load-gpu-limit", "limit each language model with --gpu-memory-utilization")];
+
 /// The flags that only get a warning.
 const IGNORED: &str = "\
     allow-gpu-metrics buffer-manager-thread-count cache-directory cuda-memory-pool-byte-size \
@@ -22,14 +26,14 @@ const IGNORED: &str = "\
     grpc-infer-thread-count grpc-keepalive-permit-without-calls grpc-max-connection-age \
     grpc-max-connection-age-grace grpc-max-response-pool-size \
     host-policy http-header-forward-pattern http-thread-count metrics-config \
-    metrics-interval-ms min-supported-compute-capability model-load-gpu-limit \
+    metrics-interval-ms min-supported-compute-capability \
     pinned-memory-pool-byte-size repoagent-directory response-cache-byte-size sagemaker-port \
     sagemaker-safe-port-range sagemaker-thread-count \
     vertex-ai-default-model vertex-ai-port \
     vertex-ai-thread-count";
 
 fn names() -> impl Iterator<Item = &'static str> {
-    REFUSED.iter().map(|(name, _)| *name).chain(IGNORED.split(' '))
+    REFUSED.iter().chain(&REPLACED).map(|(name, _)| *name).chain(IGNORED.split(' '))
 }
 
 /// The unsupported flags that were given, each with its last value.
@@ -45,7 +49,12 @@ impl UnsupportedFlags {
                 Some((_, advice)) => {
                     return Err(Error::unsupported(format!("--{name} is not supported; {advice}")));
                 }
-                None => tracing::warn!("--{name} is not supported, and has no effect"),
+                None => {
+                    let replaced = REPLACED.iter().find(|(replaced, _)| replaced == name);
+                    let advice =
+                        replaced.map(|(_, advice)| format!("; {advice}")).unwrap_or_default();
+                    tracing::warn!("--{name} is not supported, and has no effect{advice}");
+                }
             }
         }
         Ok(())

@@ -118,7 +118,7 @@ impl Loader {
         planned: PlannedVersion,
         options: StartOptions<'_>,
     ) -> Result<Model> {
-        let PlannedVersion { config, signature, plan, cancellation } = planned;
+        let PlannedVersion { mut config, signature, plan, cancellation } = planned;
         let StartOptions { models, folder, version, lease, handover, began } = options;
         let signature = Arc::new(signature);
         let context = StartContext {
@@ -132,10 +132,14 @@ impl Loader {
             sequence_lanes: models.lanes(),
             cancellation: &cancellation,
             handover,
+            actual_groups: Default::default(),
         };
         let started = plan
             .start(&context)
             .map_err(|error| error.context(format_args!("version {version}")))?;
+        if let Some(groups) = context.actual_groups.into_inner() {
+            config.instance_group = groups;
+        }
         let cache = match &self.cache {
             Some(cache) if asks_for_cache(&config) && is_cacheable(&config) => {
                 Some(cache.model_cache(self.limits))

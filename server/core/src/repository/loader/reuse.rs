@@ -8,7 +8,7 @@ use despina_proto::{ModelConfig, ModelInstanceGroup};
 use super::model_config::CheckedConfig;
 use crate::{
     Model, Models,
-    backend::{self, ModelLease},
+    backend::{self, Health, ModelLease},
     config, ensemble,
     files::LoadedFiles,
     models::Versions,
@@ -61,6 +61,11 @@ impl Reuse {
             return Self::Nothing;
         }
 
+        // A text model whose device has failed never recovers, but another device may take it.
+        if checked.backend.has_text() && served.health() != Health::Ready {
+            return Self::Nothing;
+        }
+
         let keeps_instances = checked.backend.traits().keeps_instances;
         let has_sequences = config::sequence_batching(&served.config).is_some();
         let resizable = served.instances.as_ref().filter(|_| keeps_instances || has_sequences);
@@ -69,7 +74,11 @@ impl Reuse {
         let may_be_tuned = served.instances.is_some() && resizable.is_none();
         let changes_tuning =
             may_be_tuned && old.may_choose_instance_count != new.may_choose_instance_count;
-        if old.config.instance_group == new.config.instance_group && !changes_tuning {
+        // A model that did not need a GPU may have been started on fewer devices than its config allows.
+        let has_same_placement = served.config.instance_group == new.config.instance_group
+            || (old.config.instance_group == new.config.instance_group
+                && (old.needs_gpu || !new.needs_gpu));
+        if has_same_placement && !changes_tuning {
             return Self::Everything;
         }
 
