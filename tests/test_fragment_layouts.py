@@ -1,7 +1,8 @@
 """Holds the stand-in's `mma` and `ldmatrix` to CuTe's tables of which lane has which element.
 
-A kernel and the stand-in could share one misreading of those layouts, and would then agree with each
-other and not with a GPU. As in CuTe's own code, a fragment's registers go in the order of its values.
+A kernel and the stand-in could share one misreading of those layouts. They would then agree with
+each other and not with a GPU. As in CuTe's own code, a fragment's registers hold its values in
+order.
 """
 
 import json

@@ -69,7 +69,7 @@ impl Driver {
         Self {
             contexts: settings.devices.iter().map(|_| Context::default()).collect(),
             memory: Memory::default(),
-            processor: Processor::new(settings.race_blocks, settings.wrong_arithmetic),
+            processor: Processor::new(settings.race_checks, settings.wrong_arithmetic),
             last_handle: 0x1000,
             settings,
         }

@@ -4,7 +4,10 @@
 use std::{env, fmt::Display, fs, io::Write, path::PathBuf, process, str::FromStr};
 
 use super::Result;
-use crate::{ptx::WrongArithmetic, status::Status};
+use crate::{
+    ptx::{RaceChecks, WrongArithmetic},
+    status::Status,
+};
 
 pub struct Settings {
     /// All processes with the same folder see the same GPUs.
@@ -14,7 +17,7 @@ pub struct Settings {
     pub visible: Vec<usize>,
     pub driver_version: u32,
     pub has_peer_access: bool,
-    pub race_blocks: usize,
+    pub race_checks: RaceChecks,
     pub wrong_arithmetic: Option<WrongArithmetic>,
     log: Option<fs::File>,
 }
@@ -62,7 +65,10 @@ impl Settings {
             visible,
             driver_version: driver_version()?,
             has_peer_access: variable("PEER_ACCESS", 0, 0)? == 1,
-            race_blocks: variable("RACE_BLOCKS", 0, 2)?,
+            race_checks: RaceChecks {
+                blocks: variable("RACE_BLOCKS", 0, 2)?,
+                covers_global_memory: variable("GLOBAL_RACES", 0, 0)? == 1,
+            },
             wrong_arithmetic,
             log: (variable("LOG", 0, 0)? == 1).then(open_log).flatten(),
             folder,

@@ -78,7 +78,9 @@ pub struct Places {
     mask: Mask,
     byte_size: usize,
     is_inverted: bool,
-    is_shared: bool,
+    space: Space,
+    /// The offset in shared memory, or else the address, that `start` stands for.
+    position: u64,
 }
 
 impl Address {
@@ -134,7 +136,8 @@ impl Address {
             },
             byte_size: extent.byte_size,
             is_inverted: region.is_inverted,
-            is_shared: space == Space::Shared,
+            space,
+            position: if space == Space::Shared { offset } else { address } - u64::from(below),
         })
     }
 
@@ -295,7 +298,9 @@ impl Places {
     /// Tells the race detector of the accesses by the lanes of a mask.
     #[inline(always)]
     pub fn record(&self, warp: &Warp, block: &mut Block, mask: Mask, access: Access) -> Outcome {
-        if block.races.is_on && self.is_shared {
+        if block.races.is_on
+            && (self.space == Space::Shared || block.races.checks.covers_global_memory)
+        {
             self.record_each(warp, block, mask, access)
         } else {
             Ok(())
@@ -305,12 +310,12 @@ impl Places {
     #[inline(never)]
     fn record_each(&self, warp: &Warp, block: &mut Block, mask: Mask, access: Access) -> Outcome {
         for lane in lanes(mask) {
-            let start = self.start + self.offsets[lane] as usize - block.shared.as_ptr().addr();
-            let (access, accessor) = match access {
-                Access::ReadForWarp => (Access::Read, Accessor::Warp(warp.index as u16)),
-                _ => (access, Accessor::Thread(warp.thread(lane) as u16)),
+            let accessor = match access {
+                Access::ReadForWarp => Accessor::Warp(warp.index as u16),
+                _ => Accessor::Thread(warp.thread(lane) as u16),
             };
-            block.races.record(access, accessor, start, self.byte_size)?;
+            let start = self.position + u64::from(self.offsets[lane]);
+            block.races.record(access, accessor, self.space, start, self.byte_size)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::{
     fault,
     layout::TABLES_START,
     mma::WrongArithmetic,
-    races::RaceDetector,
+    races::{RaceChecks, RaceDetector},
     registers::{ALL_LANES, LANES, Register, each_lane, lanes_where},
     warp::{Stop, Warp},
 };
@@ -40,8 +40,6 @@ pub struct Block {
 pub struct Processor {
     warps: Vec<Warp>,
     block: Block,
-    /// How many blocks of each launch are checked for races, which makes a block much slower.
-    race_blocks: usize,
     random: fastrand::Rng,
 }
 
@@ -54,9 +52,10 @@ const LANE_INDEX: u32 = 12;
 const DYNAMIC_SHARED_SIZE: u32 = 13;
 
 impl Processor {
-    pub fn new(race_blocks: usize, wrong_arithmetic: Option<WrongArithmetic>) -> Self {
-        let block = Block { wrong_arithmetic, ..Block::default() };
-        Self { warps: Vec::new(), block, race_blocks, random: fastrand::Rng::with_seed(0) }
+    pub fn new(checks: RaceChecks, wrong_arithmetic: Option<WrongArithmetic>) -> Self {
+        let mut block = Block { wrong_arithmetic, ..Block::default() };
+        block.races.checks = checks;
+        Self { warps: Vec::new(), block, random: fastrand::Rng::with_seed(0) }
     }
 
     /// Runs a kernel, which may use the given regions of global memory. They must be sorted.
@@ -68,6 +67,7 @@ impl Processor {
     ) -> Result<(), Fault> {
         let threads = launch.block.iter().product::<u32>() as usize;
         let block = &mut self.block;
+        block.races.start_launch();
         block.regions.clear();
         block.regions.extend(regions);
         block.regions.push(Region::read_only(TABLES_START, &kernel.storage.tables));
@@ -91,7 +91,7 @@ impl Processor {
         self.random.shuffle(&mut blocks);
         for (turn, &number) in blocks.iter().enumerate() {
             let position = coordinates(number, launch.grid);
-            self.start_block(position, threads, turn < self.race_blocks);
+            self.start_block(position, threads, turn);
             self.run_block(kernel, &mut order).map_err(|(index, fault)| {
                 let line = kernel.instructions[self.warps[index].stopped_at].line;
                 let place = format!(
@@ -104,10 +104,10 @@ impl Processor {
         Ok(())
     }
 
-    fn start_block(&mut self, position: [u32; 3], threads: usize, checks_races: bool) {
+    fn start_block(&mut self, position: [u32; 3], threads: usize, turn: usize) {
         self.block.shared.fill(POISON);
         self.block.local.fill(POISON);
-        self.block.races.start_block(checks_races, self.block.shared.len());
+        self.block.races.start_block(turn, self.block.shared.len());
         for warp in &mut self.warps[..threads.div_ceil(LANES)] {
             warp.start(lanes_where(|lane| warp.thread(lane) < threads));
             for (row, coordinate) in (BLOCK_INDEX..).zip(position) {

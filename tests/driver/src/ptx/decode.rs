@@ -133,6 +133,7 @@ impl Decoder<'_> {
                 ));
             }
             ("ld" | "st" | "atom" | "red", _) => memory::decode(self, opcode, operands),
+            ("prefetch", [address]) => memory::prefetch(self, opcode, address),
             ("cp", _) => async_copy::decode(self, opcode, operands),
             ("trap", []) => action(|_, _, _| {
                 super::fault(crate::status::Status::LaunchFailed, "it ran `trap`".into())

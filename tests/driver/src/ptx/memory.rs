@@ -44,7 +44,8 @@ pub fn decode(decoder: &mut Decoder, opcode: &mut Opcode, operands: &[Operand]) 
         _ => return None,
     };
     take_cache_hints(opcode);
-    opcode.take_one_of(&["nc", "volatile"]);
+    opcode.take("volatile");
+    let access = if opcode.take("nc") { Access::ReadNonCoherent } else { Access::Read };
     opcode.take_one_of(&["v2", "v4"]);
     let values = decoder.registers(values.items())?;
     if let Some(offset) = decoder
@@ -57,7 +58,7 @@ pub fn decode(decoder: &mut Decoder, opcode: &mut Opcode, operands: &[Operand]) 
     macro_rules! by_shape {
         ($(($element:literal, $count:literal)),*) => {
             match (of.bytes(), values.len(), opcode.name) {
-                $(($element, $count, "ld") => load::<$element, $count, { $element * $count }>(address, of, values.try_into().ok()?),
+                $(($element, $count, "ld") => load::<$element, $count, { $element * $count }>(address, of, access, values.try_into().ok()?),
                 ($element, $count, _) => store::<$element, $count, { $element * $count }>(address, values.try_into().ok()?),)*
                 _ => None,
             }
@@ -76,6 +77,18 @@ pub fn decode(decoder: &mut Decoder, opcode: &mut Opcode, operands: &[Operand]) 
         (8, 1),
         (8, 2)
     )
+}
+
+/// Only checks the address, since the ISA does not promise that a bad one is harmless.
+pub fn prefetch(decoder: &mut Decoder, opcode: &mut Opcode, address: &Operand) -> Option<Action> {
+    opcode.take_one_of(&["L1", "L2"])?;
+    let address = Address::decode(decoder, take_space(opcode), address)?;
+    action(move |warp, block, mut remaining| {
+        while remaining != 0 {
+            address.locate(warp, block, &mut remaining, Extent::aligned(1, false))?;
+        }
+        Ok(())
+    })
 }
 
 /// Loads from an offset that was checked when it was decoded, and is the same for all lanes.
@@ -98,6 +111,7 @@ fn load_parameter(offset: usize, of: Type, results: Vec<Register>) -> Option<Act
 fn load<const ELEMENT: usize, const COUNT: usize, const BYTES: usize>(
     address: Address,
     of: Type,
+    access: Access,
     results: [Register; COUNT],
 ) -> Option<Action> {
     let is_signed = of.kind == Kind::Signed;
@@ -105,7 +119,7 @@ fn load<const ELEMENT: usize, const COUNT: usize, const BYTES: usize>(
         #[inline(always)]
         move |warp, block, mask| {
             let mut loaded = [[0; BYTES]; LANES];
-            address.read_all(warp, block, mask, Access::Read, &mut loaded)?;
+            address.read_all(warp, block, mask, access, &mut loaded)?;
             for (index, &result) in results.iter().enumerate() {
                 let element =
                     |lane: usize| little_endian(&loaded[lane][index * ELEMENT..][..ELEMENT]);

@@ -29,6 +29,7 @@ pub use address::Region;
 pub use block::{Launch, Processor};
 pub use decode::Kernel;
 pub use mma::WrongArithmetic;
+pub use races::RaceChecks;
 
 use crate::status::Status;
 

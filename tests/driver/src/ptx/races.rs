@@ -1,21 +1,43 @@
-//! Finds races in shared memory, whatever order the warps happen to run in.
+//! Finds races, whatever order the warps and the blocks happen to run in.
 //!
 //! Each byte remembers its last write and its last reads. Two accesses by different threads race
 //! if one of them writes and no barrier that both passed lies between them. A shuffle or an `mma`
-//! is no such barrier, since it orders no memory.
+//! is no such barrier, since it orders no memory. Nothing orders two blocks of one launch.
+
+use std::collections::HashMap;
 
 use super::{
     Outcome, fault,
+    parse::Space,
     registers::{LANES, Mask, lanes},
 };
 use crate::status::Status;
 
+/// Which accesses are checked. A checked block runs several times slower.
+#[derive(Clone, Copy, Default)]
+pub struct RaceChecks {
+    /// How many blocks of each launch are checked.
+    pub blocks: usize,
+    /// Whether their global memory is checked as well as their shared memory.
+    pub covers_global_memory: bool,
+}
+
 #[derive(Default)]
 pub struct RaceDetector {
+    pub checks: RaceChecks,
+    /// Whether the current block is checked.
     pub is_on: bool,
-    cells: Vec<Cell>,
+    shared_cells: Vec<Cell>,
+    global_cells: HashMap<u64, Cell>,
+    clock: Clock,
+}
+
+/// The times of the barriers, which say whether two accesses are ordered.
+#[derive(Default)]
+struct Clock {
     /// Advances at each barrier and each block, so nothing has to be cleared there.
     now: u64,
+    launch_start: u64,
     block_start: u64,
     last_block_barrier: u64,
     /// The time of each thread's last `bar.warp.sync`.
@@ -27,10 +49,9 @@ const CELL_BYTES: usize = 16;
 
 /// Keeps one history for each `unit` bytes, where that is the smallest access that the cell has had.
 #[derive(Clone, Default)]
-#[repr(C)]
 struct Cell {
-    /// The cell is empty if it was last used by an earlier block.
-    block_start: u64,
+    /// When the block or the launch began that last used the cell.
+    owner: u64,
     unit: usize,
     histories: [History; CELL_BYTES],
 }
@@ -40,6 +61,8 @@ pub enum Access {
     Read,
     /// `ldmatrix` hands what one lane points to to other lanes.
     ReadForWarp,
+    /// `ld.global.nc` may see stale bytes if anything in the launch writes them.
+    ReadNonCoherent,
     Write,
     /// A store of the value that is there already. Several threads may store the same value.
     Rewrite,
@@ -56,6 +79,8 @@ pub enum Accessor {
     Warp(u16),
     #[default]
     SeveralWarps,
+    /// Several blocks, or a non-coherent read. No barrier orders anything after it.
+    WholeLaunch,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -68,66 +93,90 @@ struct History {
 }
 
 impl RaceDetector {
-    pub fn start_block(&mut self, is_on: bool, shared_bytes: usize) {
-        self.is_on = is_on;
+    pub fn start_launch(&mut self) {
+        self.clock.now += 1;
+        self.clock.launch_start = self.clock.now;
+        self.global_cells.clear();
+    }
+
+    /// `turn` is the number of the launch's blocks that have run.
+    pub fn start_block(&mut self, turn: usize, shared_bytes: usize) {
+        self.is_on = turn < self.checks.blocks;
         self.pass_block_barrier();
-        self.block_start = self.now;
+        self.clock.block_start = self.clock.now;
         let cells = shared_bytes.div_ceil(CELL_BYTES);
-        if is_on && self.cells.len() < cells {
-            self.cells.resize(cells, Cell::default());
+        if self.is_on && self.shared_cells.len() < cells {
+            self.shared_cells.resize(cells, Cell::default());
         }
-        self.last_warp_barriers.resize(LANES * LANES, 0);
+        self.clock.last_warp_barriers.resize(LANES * LANES, 0);
     }
 
     pub fn pass_block_barrier(&mut self) {
-        self.now += 1;
-        self.last_block_barrier = self.now;
+        self.clock.now += 1;
+        self.clock.last_block_barrier = self.clock.now;
     }
 
     pub fn pass_warp_barrier(&mut self, warp: usize, mask: Mask) {
         if self.is_on {
-            self.now += 1;
-            lanes(mask).for_each(|lane| self.last_warp_barriers[warp * LANES + lane] = self.now);
+            self.clock.now += 1;
+            lanes(mask).for_each(|lane| {
+                self.clock.last_warp_barriers[warp * LANES + lane] = self.clock.now
+            });
         }
     }
 
+    /// `start` is an offset in shared memory, or an address in global memory.
     pub fn record(
         &mut self,
         access: Access,
         by: Accessor,
-        offset: usize,
+        space: Space,
+        start: u64,
         byte_size: usize,
     ) -> Outcome {
-        let cell = offset / CELL_BYTES;
-        let shift = self.cells[cell].prepare(self.block_start, byte_size).trailing_zeros();
-        let first = (offset % CELL_BYTES) >> shift;
-        for index in first..first + (byte_size >> shift) {
-            let before = self.cells[cell].histories[index];
-            self.cells[cell].histories[index] =
-                self.after(before, access, by).or_else(|earlier| {
-                    let verb = if access == Access::Read { "reads" } else { "writes" };
-                    let byte = cell * CELL_BYTES + (index << shift);
-                    let cause =
-                        format!("a race: {by} {verb} byte {byte} of shared memory, {earlier}");
-                    fault(Status::LaunchFailed, cause)
-                })?;
+        let number = start / CELL_BYTES as u64;
+        let (cell, owner) = match space {
+            Space::Shared => (&mut self.shared_cells[number as usize], self.clock.block_start),
+            Space::Global if self.checks.covers_global_memory => {
+                (self.global_cells.entry(number).or_default(), self.clock.launch_start)
+            }
+            _ => return Ok(()),
+        };
+        let shift = cell.prepare(owner, 1 << byte_size.trailing_zeros()).trailing_zeros();
+        let histories = &mut cell.histories[(start as usize % CELL_BYTES) >> shift..];
+        for (index, history) in histories[..byte_size >> shift].iter_mut().enumerate() {
+            *history = self.clock.after(*history, access, by).or_else(|earlier| {
+                let verb = if access.reads() { "reads" } else { "writes" };
+                let byte = start + ((index as u64) << shift);
+                let cause =
+                    format!("a race: {by} {verb} byte {byte} of {space:?} memory, {earlier}");
+                fault(Status::LaunchFailed, cause)
+            })?;
         }
         Ok(())
     }
+}
 
+impl Clock {
     /// Returns a byte's history after an access, or describes the earlier access that it races with.
     fn after(&self, mut byte: History, access: Access, by: Accessor) -> Result<History, String> {
         if byte.last_write == Some(Access::StartCopy) && access != Access::FinishCopy {
             return Err(format!("before {} has waited for its cp.async to that byte", byte.writer));
         }
         let follows_write = self.is_ordered(byte.write_time, byte.writer, by);
+        if access == Access::ReadNonCoherent && byte.last_write.is_some() {
+            return Err("which the launch has written, with ld.global.nc".into());
+        }
         let follows_reads = self.is_ordered(byte.read_time, byte.reader, by);
         let both_are_atomic = access == Access::Atomic && byte.last_write == Some(Access::Atomic);
         if !follows_write && !both_are_atomic && access != Access::Rewrite {
-            return Err(format!("which {} wrote with no barrier between", byte.writer));
+            return Err(self.describe(byte.write_time, byte.writer, "wrote"));
         }
-        if access == Access::Read {
-            byte.reader = self.merge(byte.read_time, byte.reader, by);
+        if access.reads() {
+            byte.reader = match access {
+                Access::ReadNonCoherent => Accessor::WholeLaunch,
+                _ => self.merge(byte.read_time, byte.reader, by),
+            };
             byte.read_time = self.now;
         } else if follows_reads {
             byte.writer =
@@ -135,12 +184,27 @@ impl RaceDetector {
             byte.write_time = self.now;
             byte.last_write = Some(access);
         } else {
-            return Err(format!("which {} read with no barrier between", byte.reader));
+            return Err(self.describe(byte.read_time, byte.reader, "read"));
         }
         Ok(byte)
     }
 
+    fn describe(&self, time: u64, earlier: Accessor, verb: &str) -> String {
+        match earlier {
+            Accessor::WholeLaunch => format!("which another block {verb}, or ld.global.nc read"),
+            _ if time < self.block_start => format!("which another block {verb}"),
+            _ => format!("which {earlier} {verb} with no barrier between"),
+        }
+    }
+
+    fn is_outside_block(&self, time: u64, earlier: Accessor) -> bool {
+        earlier == Accessor::WholeLaunch || (self.launch_start..self.block_start).contains(&time)
+    }
+
     fn is_ordered(&self, time: u64, earlier: Accessor, later: Accessor) -> bool {
+        if self.is_outside_block(time, earlier) {
+            return false;
+        }
         if time < self.last_block_barrier {
             return true;
         }
@@ -153,7 +217,7 @@ impl RaceDetector {
                 let threads = &self.last_warp_barriers[usize::from(warp) * LANES..][..LANES];
                 threads.iter().any(|&barrier| time < barrier)
             }
-            Accessor::SeveralWarps => false,
+            _ => false,
         };
         let is_same_thread = earlier == later && matches!(later, Accessor::Thread(_));
         is_same_thread || (has_passed_barrier(earlier) && has_passed_barrier(later))
@@ -163,6 +227,7 @@ impl RaceDetector {
     fn merge(&self, time: u64, earlier: Accessor, later: Accessor) -> Accessor {
         match earlier.warp() {
             _ if self.is_ordered(time, earlier, later) => later,
+            _ if self.is_outside_block(time, earlier) => Accessor::WholeLaunch,
             Some(warp) if later.warp() == Some(warp) => Accessor::Warp(warp),
             _ => Accessor::SeveralWarps,
         }
@@ -171,9 +236,9 @@ impl RaceDetector {
 
 impl Cell {
     /// Splits the cell's units until none is larger than an access, and returns their size.
-    fn prepare(&mut self, block_start: u64, byte_size: usize) -> usize {
-        if self.block_start != block_start {
-            self.block_start = block_start;
+    fn prepare(&mut self, owner: u64, byte_size: usize) -> usize {
+        if self.owner != owner {
+            self.owner = owner;
             self.unit = CELL_BYTES;
             self.histories[0] = History::default();
         }
@@ -187,12 +252,18 @@ impl Cell {
     }
 }
 
+impl Access {
+    fn reads(self) -> bool {
+        matches!(self, Self::Read | Self::ReadForWarp | Self::ReadNonCoherent)
+    }
+}
+
 impl Accessor {
     fn warp(self) -> Option<u16> {
         match self {
             Self::Thread(thread) => Some(thread / LANES as u16),
             Self::Warp(warp) => Some(warp),
-            Self::SeveralWarps => None,
+            Self::SeveralWarps | Self::WholeLaunch => None,
         }
     }
 }
@@ -202,7 +273,7 @@ impl std::fmt::Display for Accessor {
         match self {
             Self::Thread(thread) => write!(f, "thread {thread}"),
             Self::Warp(warp) => write!(f, "warp {warp}"),
-            Self::SeveralWarps => write!(f, "several warps"),
+            Self::SeveralWarps | Self::WholeLaunch => write!(f, "several warps"),
         }
     }
 }

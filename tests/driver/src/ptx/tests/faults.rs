@@ -1,5 +1,5 @@
-use super::{run, run_with};
-use crate::{ptx::Processor, status::Status};
+use super::{checked, run, run_blocks, run_with, unchecked};
+use crate::status::Status;
 
 #[track_caller]
 fn check_fault(threads: u32, body: &str, status: Status, cause: &str) {
@@ -16,6 +16,7 @@ fn an_access_out_of_bounds_faults() {
         "mul.wide.u32 %rd1, %r1, 32; add.s64 %rd1, %rd1, %rd0; st.global.u32 [%rd1+32], 0;",
         "ld.shared.u32 %r0, [%r3+132];",
         "ld.shared.u32 %r0, [0];",
+        "prefetch.global.L2 [%rd0+1024];",
         "ld.param.u32 %r0, [buffer+8];",
         ".local .b32 word; st.local.u32 [word+4], 0;",
         "cvt.u64.u32 %rd1, %r2; ld.u32 %r0, [%rd1];",
@@ -150,8 +151,32 @@ fn threads_may_store_to_neighbouring_bytes_and_the_same_value_to_one() {
 }
 
 #[test]
-fn the_order_of_warps_varies_so_a_race_in_global_memory_shows() {
-    let mut processor = Processor::new(0, None);
+fn a_race_in_global_memory_faults() {
+    let write = "setp.eq.u32 %p1, %r1, 0; @%p1 st.global.u32 [%rd0], 5;";
+    let read = "ld.global.u32 %r0, [%rd0];";
+    let cached_read = "ld.global.nc.u32 %r0, [%rd0];";
+    check_fault(2, &format!("{write} {read}"), Status::LaunchFailed, "thread 0 wrote");
+    run(2, &format!("{write} bar.sync 0; {read}")).unwrap();
+    for body in
+        [format!("{write} bar.sync 0; {cached_read}"), format!("{cached_read} bar.sync 0; {write}")]
+    {
+        check_fault(1, &body, Status::LaunchFailed, "ld.global.nc");
+    }
+    // Whichever block runs first, no barrier orders the two.
+    let mut processor = checked();
+    for writer in [0, 1].repeat(4) {
+        let body = format!(
+            "{read} bar.sync 0; setp.eq.u32 %p1, %ctaid.x, {writer}; @%p1 st.global.u32 [%rd0], 5; ret;"
+        );
+        let fault = run_blocks(&mut processor, 2, 1, &body).unwrap_err();
+        assert!(fault.cause.contains("another block"), "{fault:?}");
+    }
+    run_blocks(&mut processor, 2, 2, "red.global.add.u32 [%rd0], 1; ret;").unwrap();
+}
+
+#[test]
+fn the_order_of_warps_varies_so_a_race_shows_without_the_detector_too() {
+    let mut processor = unchecked();
     let body = "setp.eq.u32 %p1, %r1, 0; @%p1 st.global.u32 [%rd0], 5; ld.global.u32 %r0, [%rd0];";
     let seen: Vec<_> = (0..20).map(|_| run_with(&mut processor, 33, body).unwrap()[32]).collect();
     assert!(seen.contains(&5) && seen.contains(&1000), "{seen:?}");

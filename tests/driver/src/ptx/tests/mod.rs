@@ -6,7 +6,7 @@ mod arithmetic;
 mod faults;
 mod warps;
 
-use super::{Fault, Launch, Module, Processor, Region};
+use super::{Fault, Launch, Module, Processor, RaceChecks, Region};
 
 /// Where the kernels' buffer of 256 words seems to be.
 const BUFFER: u64 = 0x7_0000_0000 - 64;
@@ -17,19 +17,40 @@ const POISON: u32 = u32::MAX;
 /// The body finds its thread's number in `%r1`, the address of 256 bytes of shared memory in `%r2`,
 /// and that of the thread's word there in `%r3`. `%rd0` points to a buffer whose word `i` is `1000 + i`.
 fn run(threads: u32, body: &str) -> Result<Vec<u32>, Fault> {
-    run_with(&mut Processor::new(1, None), threads, body)
+    run_with(&mut checked(), threads, body)
 }
 
 fn run_with(processor: &mut Processor, threads: u32, body: &str) -> Result<Vec<u32>, Fault> {
+    run_blocks(processor, 1, threads, body)
+}
+
+fn run_blocks(
+    processor: &mut Processor,
+    blocks: u32,
+    threads: u32,
+    body: &str,
+) -> Result<Vec<u32>, Fault> {
     let module = Module::load(&kernel(body)).unwrap();
     let mut words: Vec<u32> = (1000..1256).collect();
     // SAFETY: the words outlive the launch.
     let region = unsafe { Region::new(BUFFER, words.as_mut_ptr().cast(), 1024, false) };
     let parameters = BUFFER.to_le_bytes().to_vec();
-    let launch =
-        Launch { grid: [1; 3], block: [threads, 1, 1], dynamic_shared_bytes: 256, parameters };
+    let launch = Launch {
+        grid: [blocks, 1, 1],
+        block: [threads, 1, 1],
+        dynamic_shared_bytes: 256,
+        parameters,
+    };
     processor.run(&module.kernels[0], &launch, [region].into_iter())?;
     Ok(words[128..][..threads as usize].to_vec())
+}
+
+fn checked() -> Processor {
+    Processor::new(RaceChecks { blocks: usize::MAX, covers_global_memory: true }, None)
+}
+
+fn unchecked() -> Processor {
+    Processor::new(RaceChecks::default(), None)
 }
 
 /// The body begins on line 2.

@@ -1,5 +1,4 @@
-use super::{POISON, check, run, run_with};
-use crate::ptx::Processor;
+use super::{POISON, check, checked, run, run_with, unchecked};
 
 #[test]
 fn shuffles_keep_within_their_segments() {
@@ -78,7 +77,7 @@ fn a_barrier_orders_the_warps_and_atomics_need_none_among_themselves() {
 
 #[test]
 fn fresh_shared_memory_reads_as_poison() {
-    let mut processor = Processor::new(1, None);
+    let mut processor = checked();
     for _ in 0..2 {
         let body = "ld.shared.u32 %r0, [%r3]; st.shared.u32 [%r3], 1;";
         assert_eq!(run_with(&mut processor, 2, body).unwrap(), [POISON; 2]);
@@ -96,7 +95,7 @@ fn a_copy_lands_only_when_its_group_is_waited_for() {
         for word in 0..3 {
             let body = format!("{copies} cp.async.{wait}; ld.shared.u32 %r0, [%r2+{}];", 4 * word);
             let expected = if word < landed { 1000 + word } else { POISON };
-            assert_eq!(run_with(&mut Processor::new(0, None), 1, &body).unwrap(), [expected]);
+            assert_eq!(run_with(&mut unchecked(), 1, &body).unwrap(), [expected]);
             assert_eq!(run(1, &body).is_ok(), word < landed, "{body}");
         }
     }
@@ -106,7 +105,7 @@ fn a_copy_lands_only_when_its_group_is_waited_for() {
 fn each_lane_counts_its_own_groups_of_copies() {
     let body = "cp.async.ca.shared.global [%r3], [%rd0], 4; cp.async.commit_group;
         setp.eq.u32 %p1, %r1, 1; @%p1 cp.async.commit_group; cp.async.wait_group 1; ld.shared.u32 %r0, [%r3];";
-    assert_eq!(run_with(&mut Processor::new(0, None), 3, body).unwrap(), [POISON, 1000, POISON]);
+    assert_eq!(run_with(&mut unchecked(), 3, body).unwrap(), [POISON, 1000, POISON]);
 }
 
 #[test]
