@@ -12,6 +12,7 @@
 //! | `weights` | The layout of weights on a GPU, and how they get there |
 //! | `step` | What the kernels are told about a batch, and how attention's work is divided |
 //! | `decoder`, `encoder` | The two forward passes, each of which records a list of launches |
+//! | `product_check`, `self_check` | The checks that a GPU must pass before it serves a model |
 //!
 //! This crate must never know a model family, text, a request or an async runtime.
 //!
@@ -37,6 +38,7 @@ mod encoder;
 mod kernels;
 mod memory;
 pub mod product_check;
+pub mod self_check;
 mod step;
 mod weights;
 
