@@ -8,6 +8,9 @@ constexpr u32 ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float F16_MAX = 65504.0f;
 
+// Shares the indices below `count` among the block's threads, as the head of a loop.
+#define FOR_EACH(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
+
 DEVICE float minus_infinity() {
     return __uint_as_float(0xff800000);
 }
@@ -30,8 +33,8 @@ DEVICE float soft_cap(float x, float cap, float steepness) {
     return fmaf(2.0f * cap, sigmoid(x * steepness), -cap);
 }
 
-// Returns the power of two by which values of up to `bound` are divided, so that they fit in F16 and
-// keep all of its bits. It is NaN if the bound is not finite, and so spoils the row's results.
+// Returns the power of two by which values of up to `bound` are divided, so that they fit in F16
+// and keep all of its bits. It is NaN if the bound is not finite, and so spoils the row's results.
 DEVICE float f16_scale_for(float bound) {
     u32 exponent = max(__float_as_uint(bound) >> 23 & 0xff, 32u);
     return __uint_as_float(exponent - 14 << 23) + (bound - bound);

@@ -1,16 +1,16 @@
 // Attention over KV pages, on tensor cores, for prompts and for generation alike.
 //
-// Keys are taken in *spans* of 64, which are fixed by position. Each span gets a softmax of its own,
-// and the spans are *folded* together from first to last. A block either folds all spans of its
-// queries itself, or writes each span's *partial* result for `merge_spans` to fold. Both call the
-// same functions in the same order, so the host may choose between them for any batch.
+// Keys are taken in *spans* of 64, which are fixed by position. Each span gets a softmax of its
+// own, and the spans are *folded* together from first to last. A block either folds all spans of
+// its queries itself, or writes each span's *partial* result for `merge_spans` to fold. Both call
+// the same functions in the same order, so the host may choose between them for any batch.
 
 #include "step.cuh"
 
 constexpr u32 SPAN_KEYS = 64;
 constexpr u32 THREADS = 128;
 // Shared memory is a ring of so many *panels*, each of which has some columns of a span's keys or
-// of its values. src/kernels/attention.rs has its size.
+// of its values. One more panel follows, for the queries. src/kernels/attention.rs has the size.
 constexpr u32 SLOTS = 4;
 
 // The work of one block, for each KV head and for each panel of the values.
@@ -27,7 +27,8 @@ struct AttentionTask {
     u32 pages;
     u32 first_span;
     u32 end_span;
-    // The index of the task's first partial, or NONE if it folds. They go by span and then by query.
+    // The index of the task's first partial, or NONE if it folds. They go by span and then by
+    // query.
     u32 partials;
     // In an encoder, the length of the text, all of which every query sees. Otherwise it is 0.
     u32 text_length;
@@ -47,8 +48,8 @@ struct AttentionArgs {
     const SplitQuery *split_queries;
     // Each head of each row has `layer.pitch` values, which are already scaled.
     const f16 *queries;
-    // For each KV head, a partial has the weighted values, then the highest score, and the sum.
-    float *partials;
+    // For each KV head, a partial has the highest score and the sum, and then the weighted values.
+    float2 *partials;
     f16 *output;
     // These three may be null.
     const float *sinks;
@@ -64,13 +65,16 @@ struct AttentionArgs {
     float cap;
     u32 output_stride;
     u32 output_head_stride;
+    // So many zeros follow the values of each head from `first_padded_head` on.
+    u32 output_padding;
+    u32 first_padded_head;
 
     DEVICE u32 head_of(u32 query, u32 kv_head) const {
         return kv_head * group_size + query % group_size;
     }
 
-    DEVICE float *partial(u32 index, u32 kv_head) const {
-        return partials + ((u64)index * kv_heads + kv_head) * (value_dim + 2);
+    DEVICE float2 *partial(u32 index, u32 kv_head) const {
+        return partials + ((u64)index * kv_heads + kv_head) * (1 + (value_dim + 1) / 2);
     }
 
     DEVICE u32 first_key_for(u32 slot) const {
@@ -92,8 +96,8 @@ struct Softmax {
     }
 
     // Folds in the next span. Returns the factors on the values so far and on those of the span.
-    // They are exactly 1 and 0 for a span of which the query sees nothing, unless it has seen nothing
-    // at all, so such a span changes no bit.
+    // They are exactly 1 and 0 for a span of which the query sees nothing, unless it has seen
+    // nothing at all, so such a span changes no bit.
     DEVICE float2 fold(Softmax span) {
         float before = highest;
         highest = fmaxf(before, span.highest);
@@ -116,6 +120,8 @@ struct Output {
     f16 *values;
     const float *gates;
     float inverse_sum;
+    u32 size;
+    u32 padding;
 
     DEVICE Output(const AttentionArgs &args, u32 query, u32 kv_head, Softmax softmax) {
         u32 row = query / args.group_size;
@@ -123,6 +129,8 @@ struct Output {
         values = args.output + (u64)row * args.output_stride + head * args.output_head_stride;
         gates = args.gates.values ? args.gates.row(row) + head * args.value_dim : nullptr;
         inverse_sum = fast_reciprocal(softmax.sum);
+        size = args.value_dim;
+        padding = head >= args.first_padded_head ? args.output_padding : 0;
     }
 
     // A weighted mean of F16 values fits in F16, so the output needs no scale.
@@ -130,6 +138,8 @@ struct Output {
         value *= inverse_sum;
         if (gates) value *= sigmoid(gates[dim]);
         values[dim] = to_f16(clamp_magnitude(value, F16_MAX));
+#pragma unroll 1
+        for (u32 place = dim; place < padding; place += size) values[size + place] = 0;
     }
 };
 
@@ -158,9 +168,13 @@ template <u32 COLUMNS> struct Attention {
     static DEVICE void run(const AttentionArgs &args) {
         u32 value_panels = (args.value_dim + COLUMNS - 1) / COLUMNS;
         u32 head_and_task = blockIdx.x / value_panels;
-        Attention block = {args, args.tasks[head_and_task / args.kv_heads], head_and_task % args.kv_heads,
-                           blockIdx.x % value_panels, (args.layer.pitch + COLUMNS - 1) / COLUMNS,
-                           threadIdx.x / 32, threadIdx.x % 32};
+        Attention block = {args,
+                           args.tasks[head_and_task / args.kv_heads],
+                           head_and_task % args.kv_heads,
+                           blockIdx.x % value_panels,
+                           (args.layer.pitch + COLUMNS - 1) / COLUMNS,
+                           threadIdx.x / 32,
+                           threadIdx.x % 32};
         if (block.task.queries > 0) block.attend();
     }
 
@@ -194,15 +208,14 @@ template <u32 COLUMNS> struct Attention {
         Softmax totals[2] = {Softmax::of_sink(args, args.head_of(query_of(0), kv_head)),
                              Softmax::of_sink(args, args.head_of(query_of(1), kv_head))};
         float values[COLUMNS / 8][4] = {};
-        uint4 queries[2][COLUMNS / 32] = {};
 #pragma unroll 1
         for (u32 span = task.first_span; span < task.end_span; span++) {
             float scores[SPAN_KEYS / 8][4] = {};
 #pragma unroll 1
             for (u32 panel = 0; panel < key_panels; panel++) {
-                if (has_queries && (key_panels > 1 || span == task.first_span)) load_queries(panel, queries);
+                if (has_queries && (key_panels > 1 || span == task.first_span)) load_queries(panel);
                 const uint4 *keys = take_panel();
-                if (has_queries) add_scores(queries, keys, scores);
+                if (has_queries) add_scores(keys, scores);
             }
             Softmax softmaxes[2];
             if (has_queries) {
@@ -211,27 +224,27 @@ template <u32 COLUMNS> struct Attention {
             }
             const uint4 *panel = take_panel();
             if (!has_queries) continue;
+            // For a partial, the span's values simply replace the earlier ones.
+            float2 factors[2] = {make_float2(0.0f, 1.0f), make_float2(0.0f, 1.0f)};
             if (task.partials == NONE) {
-                float2 factors[2] = {totals[0].fold(softmaxes[0]), totals[1].fold(softmaxes[1])};
-                weigh_values(scores, panel, [&](u32 column, u32 index, float value) {
-                    float &total = values[column][index];
-                    total = Softmax::fold_value(total, value, factors[index / 2]);
-                });
-            } else {
-                write_partials(span, softmaxes, scores, panel);
+                factors[0] = totals[0].fold(softmaxes[0]);
+                factors[1] = totals[1].fold(softmaxes[1]);
             }
+            fold_values(scores, panel, factors, values);
+            if (task.partials != NONE) write_partials(span, softmaxes, values);
         }
         if (task.partials == NONE) write_output(totals, values);
     }
 
-    // Returns where a piece of a key lies in a panel. The pieces are shuffled so that different banks
-    // serve both four pieces of two keys, and one piece of eight keys.
+    // Returns where a piece of a key lies in a panel. The pieces are shuffled so that different
+    // banks serve both four pieces of two keys, and one piece of eight keys. A further 8 keys or 8
+    // pieces are always equally far away, and callers add such constants last, to save registers.
     static DEVICE u32 piece_at(u32 key, u32 piece) {
         return key * ROW_PIECES + (piece ^ (key % 2 * 4 | key % 8 / 2));
     }
 
-    // Starts to copy the next panel. A warp copies the 16 tokens of one page. Keys that no query sees
-    // become zeros, since even with no weight a NaN would spoil the sum.
+    // Starts to copy the next panel. A warp copies the 16 tokens of one page. Keys that no query
+    // sees become zeros, since even with no weight a NaN would spoil the sum.
     DEVICE void copy_next_panel() {
         const KvLayer &layer = args.layer;
         if (next_span < task.end_span) {
@@ -247,17 +260,21 @@ template <u32 COLUMNS> struct Attention {
                 return first_slot + token - first_key < end_key - first_key && column < layer.pitch;
             };
             if (layer.is_int8) {
-#pragma unroll 2
+#pragma unroll 1
                 for (u32 token = lane / ROW_PIECES; token < PAGE_TOKENS; token += 32 / ROW_PIECES) {
                     target[piece_at(warp * PAGE_TOKENS + token, piece)] =
-                        exists(token) ? widen(head, first_vector + token, column) : make_uint4(0, 0, 0, 0);
+                        exists(token) ? widen(head, first_vector + token, column)
+                                      : make_uint4(0, 0, 0, 0);
                 }
             } else {
+                u32 token = lane / ROW_PIECES;
+                const f16 *source =
+                    (const f16 *)head + ((first_vector + token) * layer.pitch + column);
 #pragma unroll
                 for (u32 first = 0; first < PAGE_TOKENS; first += 32 / ROW_PIECES) {
-                    u32 token = first + lane / ROW_PIECES;
-                    const f16 *source = (const f16 *)head + ((first_vector + token) * layer.pitch + column);
-                    copy_async(target + piece_at(warp * PAGE_TOKENS + token, piece), source, exists(token) ? 16 : 0);
+                    uint4 *place = target + piece_at(warp * PAGE_TOKENS + first % 8 + token, piece);
+                    copy_async(place + first / 8 * 8 * ROW_PIECES, source, exists(first + token));
+                    source += 32 / ROW_PIECES * layer.pitch;
                 }
             }
             copied++;
@@ -271,7 +288,9 @@ template <u32 COLUMNS> struct Attention {
     DEVICE uint4 widen(u8 *head, u32 vector, u32 column) const {
         uint2 bytes = __ldg((const uint2 *)(head + (vector * args.layer.pitch + column)));
         float scale = __ldg(args.layer.scales(head) + vector);
-        auto pair = [&](u32 word) { return to_f16x2((signed char)word * scale, (signed char)(word >> 8) * scale); };
+        auto pair = [&](u32 word) {
+            return to_f16x2((signed char)word * scale, (signed char)(word >> 8) * scale);
+        };
         return make_uint4(pair(bytes.x), pair(bytes.x >> 16), pair(bytes.y), pair(bytes.y >> 16));
     }
 
@@ -283,39 +302,49 @@ template <u32 COLUMNS> struct Attention {
         return shared_memory + taken++ % SLOTS * PANEL_PIECES;
     }
 
+    // Returns where this thread keeps the queries' operand for one `mma` of a panel. Registers are
+    // too few.
+    static DEVICE uint4 &query_operand(u32 step) {
+        return (shared_memory + threadIdx.x)[SLOTS * PANEL_PIECES + step * THREADS];
+    }
+
     // As in a matrix product, a lane takes 8 neighbouring columns of each 32, for two `mma`s.
-    DEVICE void load_queries(u32 panel, uint4 (&queries)[2][COLUMNS / 32]) const {
+    DEVICE void load_queries(u32 panel) const {
+        u32 first_column = panel * COLUMNS + lane % 4 * 8;
+        auto words_of = [&](u32 query) {
+            u32 vector = query / args.group_size * args.kv_heads * args.group_size +
+                         args.head_of(query, kv_head);
+            return (const uint4 *)(args.queries + (u64)vector * args.layer.pitch + first_column);
+        };
+        const uint4 *uppers = words_of(query_of(0));
+        const uint4 *lowers = words_of(query_of(1));
 #pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-            u32 query = query_of(half);
-            u32 vector = query / args.group_size * args.kv_heads * args.group_size + args.head_of(query, kv_head);
-            const f16 *start = args.queries + (u64)vector * args.layer.pitch;
-#pragma unroll
-            for (u32 part = 0; part < COLUMNS / 32; part++) {
-                u32 column = panel * COLUMNS + part * 32 + lane % 4 * 8;
-                queries[half][part] =
-                    column < args.layer.pitch ? __ldg((const uint4 *)(start + column)) : make_uint4(0, 0, 0, 0);
-            }
+        for (u32 part = 0; part < COLUMNS / 32; part++) {
+            bool exists = first_column + part * 32 < args.layer.pitch;
+            uint4 upper = exists ? __ldg(uppers + part * 4) : make_uint4(0, 0, 0, 0);
+            uint4 lower = exists ? __ldg(lowers + part * 4) : make_uint4(0, 0, 0, 0);
+            query_operand(2 * part) = make_uint4(upper.x, lower.x, upper.y, lower.y);
+            query_operand(2 * part + 1) = make_uint4(upper.z, lower.z, upper.w, lower.w);
         }
     }
 
-    DEVICE void add_scores(const uint4 (&queries)[2][COLUMNS / 32], const uint4 *keys,
-                           float (&scores)[SPAN_KEYS / 8][4]) const {
+    DEVICE void add_scores(const uint4 *keys, float (&scores)[SPAN_KEYS / 8][4]) const {
 #pragma unroll
         for (u32 part = 0; part < COLUMNS / 32; part++) {
-            uint4 upper = queries[0][part];
-            uint4 lower = queries[1][part];
+            uint4 queries[2] = {query_operand(2 * part), query_operand(2 * part + 1)};
+            const uint4 *first_key = keys + piece_at(lane / 4, part % 2 * 4 + lane % 4);
 #pragma unroll
             for (u32 column = 0; column < SPAN_KEYS / 8; column++) {
-                uint4 key = keys[piece_at(column * 8 + lane / 4, part * 4 + lane % 4)];
-                mma(scores[column], make_uint4(upper.x, lower.x, upper.y, lower.y), key.x, key.y);
-                mma(scores[column], make_uint4(upper.z, lower.z, upper.w, lower.w), key.z, key.w);
+                uint4 key = first_key[column * 8 * ROW_PIECES + part / 2 * 8];
+                mma(scores[column], queries[0], key.x, key.y);
+                mma(scores[column], queries[1], key.z, key.w);
             }
         }
     }
 
     // Replaces the scores of one of the lane's queries with their weights in the span.
-    template <u32 HALF> DEVICE Softmax exponentiate(u32 span, u32 slot, float (&scores)[SPAN_KEYS / 8][4]) const {
+    template <u32 HALF>
+    DEVICE Softmax exponentiate(u32 span, u32 slot, float (&scores)[SPAN_KEYS / 8][4]) const {
         auto for_each_score = [&](auto visit) {
 #pragma unroll
             for (u32 index = 0; index < SPAN_KEYS / 4; index++) {
@@ -325,18 +354,26 @@ template <u32 COLUMNS> struct Attention {
         };
         if (args.cap != 0.0f) {
             float steepness = 2.0f * fast_reciprocal(args.cap);
-            for_each_score([&](u32, float &score) { score = soft_cap(score, args.cap, steepness); });
+            for_each_score(
+                [&](u32, float &score) { score = soft_cap(score, args.cap, steepness); });
         }
         if (args.distance_biases) {
             u32 head = args.head_of(query_of(HALF), kv_head);
-            const float *biases = args.distance_biases + (head * (2 * args.max_distance + 1) + args.max_distance - slot);
-            for_each_score([&](u32 key, float &score) { score += __ldg(biases + min(key, end_key - 1)); });
+            const float *biases = args.distance_biases +
+                                  (head * (2 * args.max_distance + 1) + args.max_distance - slot);
+            for_each_score(
+                [&](u32 key, float &score) { score += __ldg(biases + min(key, end_key - 1)); });
         }
         u32 first_seen = args.first_key_for(slot);
         u32 seen = end_key_for(slot) - first_seen;
+        if (span * SPAN_KEYS < first_seen || (span + 1) * SPAN_KEYS > first_seen + seen) {
+            for_each_score([&](u32 key, float &score) {
+                if (key - first_seen >= seen) score = minus_infinity();
+            });
+        }
         Softmax softmax = {minus_infinity(), 0.0f};
-        for_each_score([&](u32 key, float &score) {
-            score = key - first_seen < seen ? score * LOG2_E : minus_infinity();
+        for_each_score([&](u32, float &score) {
+            score *= LOG2_E;
             softmax.highest = fmaxf(softmax.highest, score);
         });
         softmax.highest = max_of_lanes<4>(softmax.highest);
@@ -348,56 +385,61 @@ template <u32 COLUMNS> struct Attention {
         return softmax;
     }
 
-    // Multiplies the weights with a span's values. `take` gets each result, with its column of 8
-    // dimensions and its index among the sums of an `mma`.
-    template <typename Take>
-    DEVICE void weigh_values(const float (&weights)[SPAN_KEYS / 8][4], const uint4 *panel, Take take) const {
+    // Multiplies the weights with a span's values, and folds the products into the totals.
+    DEVICE void fold_values(const float (&weights)[SPAN_KEYS / 8][4], const uint4 *panel,
+                            const float2 (&factors)[2], float (&totals)[COLUMNS / 8][4]) const {
         uint4 operands[SPAN_KEYS / 16];
 #pragma unroll
         for (u32 step = 0; step < SPAN_KEYS / 16; step++) {
-            const float(&left)[4] = weights[2 * step];
-            const float(&right)[4] = weights[2 * step + 1];
+            const float (&left)[4] = weights[2 * step];
+            const float (&right)[4] = weights[2 * step + 1];
             operands[step] = make_uint4(to_f16x2(left[0], left[1]), to_f16x2(left[2], left[3]),
                                         to_f16x2(right[0], right[1]), to_f16x2(right[2], right[3]));
         }
 #pragma unroll
         for (u32 column = 0; column < COLUMNS / 8; column += 2) {
             float sums[2][4] = {};
+            const uint4 *first_value = panel + piece_at(lane % 16, column % 8 + lane / 16);
 #pragma unroll
             for (u32 step = 0; step < SPAN_KEYS / 16; step++) {
-                uint4 values = load_transposed(panel + piece_at(step * 16 + lane % 16, column + lane / 16));
+                uint4 values =
+                    load_transposed(first_value + (step * 16 * ROW_PIECES + column / 8 * 8));
                 mma(sums[0], operands[step], values.x, values.y);
                 mma(sums[1], operands[step], values.z, values.w);
             }
 #pragma unroll
-            for (u32 index = 0; index < 8; index++) take(column + index / 4, index % 4, sums[index / 4][index % 4]);
-        }
-    }
-
-    DEVICE u32 dim_of(u32 column, u32 index) const {
-        return value_panel * COLUMNS + lane % 4 * 2 + column * 8 + index % 2;
-    }
-
-    DEVICE void write_partials(u32 span, const Softmax (&softmaxes)[2], const float (&weights)[SPAN_KEYS / 8][4],
-                               const uint4 *panel) const {
-        float *partials[2];
-        u32 dims[2];
-#pragma unroll
-        for (u32 half = 0; half < 2; half++) {
-            partials[half] = args.partial(task.partials + (span - task.first_span) * task.queries + index_of(half), kv_head);
-            dims[half] = index_of(half) < task.queries ? args.value_dim : 0;
-            if (dims[half] && value_panel == 0 && lane % 4 == 0) {
-                partials[half][args.value_dim] = softmaxes[half].highest;
-                partials[half][args.value_dim + 1] = softmaxes[half].sum;
+            for (u32 index = 0; index < 8; index++) {
+                float &total = totals[column + index / 4][index % 4];
+                total =
+                    Softmax::fold_value(total, sums[index / 4][index % 4], factors[index / 2 % 2]);
             }
         }
-        weigh_values(weights, panel, [&](u32 column, u32 index, float value) {
-            if (dim_of(column, index) < dims[index / 2]) partials[index / 2][dim_of(column, index)] = value;
-        });
+    }
+
+    DEVICE void write_partials(u32 span, const Softmax (&softmaxes)[2],
+                               const float (&values)[COLUMNS / 8][4]) const {
+        u32 first_dim = value_panel * COLUMNS + lane % 4 * 2;
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            if (index_of(half) >= task.queries) break;
+            float2 *partial = args.partial(
+                task.partials + (span - task.first_span) * task.queries + index_of(half), kv_head);
+            if (first_dim == 0)
+                partial[0] = make_float2(softmaxes[half].highest, softmaxes[half].sum);
+            partial += 1 + first_dim / 2;
+#pragma unroll
+            for (u32 column = 0; column < COLUMNS / 8; column++) {
+                if ((int)column * 8 < (int)(args.value_dim - first_dim)) {
+                    partial[column * 4] =
+                        make_float2(values[column][half * 2], values[column][half * 2 + 1]);
+                }
+            }
+        }
     }
 
     // The values go through shared memory, so that a warp writes one query's together.
-    DEVICE void write_output(const Softmax (&totals)[2], const float (&values)[COLUMNS / 8][4]) const {
+    DEVICE void write_output(const Softmax (&totals)[2],
+                             const float (&values)[COLUMNS / 8][4]) const {
         constexpr u32 STRIDE = COLUMNS + 8;
         static_assert(64 * STRIDE * sizeof(float) <= SLOTS * PANEL_PIECES * 16, "it must fit");
         // Some warps may still be reading the last panel.
@@ -418,7 +460,8 @@ template <u32 COLUMNS> struct Attention {
 #pragma unroll 1
         for (u32 index = warp * 16; index < min(warp * 16 + 16, task.queries); index++) {
             const float *row = rows + index * STRIDE;
-            Output output(args, task.first_query + index, kv_head, *(const Softmax *)(row + COLUMNS));
+            Output output(args, task.first_query + index, kv_head,
+                          *(const Softmax *)(row + COLUMNS));
 #pragma unroll
             for (u32 first = 0; first < COLUMNS; first += 32) {
                 u32 dim = value_panel * COLUMNS + first + lane;
@@ -453,13 +496,15 @@ KERNEL(THREADS) merge_spans(const __grid_constant__ AttentionArgs args) {
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
             u32 span = min(first + index, split.spans - 1);
-            const float *partial = args.partial(split.first_partial + span * split.stride, kv_head);
-            softmaxes[index] = {partial[args.value_dim], partial[args.value_dim + 1]};
-            values[index] = partial[dim];
+            const float2 *partial =
+                args.partial(split.first_partial + span * split.stride, kv_head);
+            softmaxes[index] = {partial->x, partial->y};
+            values[index] = ((const float *)(partial + 1))[dim];
         }
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
-            if (first + index < split.spans) value = Softmax::fold_value(value, values[index], total.fold(softmaxes[index]));
+            if (first + index < split.spans)
+                value = Softmax::fold_value(value, values[index], total.fold(softmaxes[index]));
         }
     }
     Output(args, split.query, kv_head, total).write(dim, value);

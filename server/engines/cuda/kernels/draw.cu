@@ -39,7 +39,8 @@ struct DrawArgs {
 // Returns the logit of a token, or minus infinity if it must not be drawn.
 DEVICE float logit_of(const DrawArgs &args, u32 token) {
     const Draw &draw = args.draws[blockIdx.x];
-    float logit = token < args.vocab_size ? __ldg(args.logits.row(blockIdx.x) + token) : minus_infinity();
+    float logit =
+        token < args.vocab_size ? __ldg(args.logits.row(blockIdx.x) + token) : minus_infinity();
 #pragma unroll 1
     for (u32 index = 0; index < draw.excluded_count; index++) {
         if (draw.excluded[index] == token) logit = minus_infinity();
@@ -48,7 +49,9 @@ DEVICE float logit_of(const DrawArgs &args, u32 token) {
 }
 
 DEVICE float weight_of(const Draw &draw, float logit, float highest) {
-    return logit == minus_infinity() ? 0.0f : fast_exp2((logit - highest) * draw.inverse_temperature * LOG2_E);
+    return logit == minus_infinity()
+               ? 0.0f
+               : fast_exp2((logit - highest) * draw.inverse_temperature * LOG2_E);
 }
 
 // Returns to each thread the largest of the block's values.
@@ -75,7 +78,8 @@ KERNEL(THREADS) sum_slices(const __grid_constant__ DrawArgs args) {
     float logits[THREAD_TOKENS];
     float highest = minus_infinity();
 #pragma unroll
-    for (u32 index = 0; index < THREAD_TOKENS; index++) logits[index] = logit_of(args, first + index * THREADS);
+    for (u32 index = 0; index < THREAD_TOKENS; index++)
+        logits[index] = logit_of(args, first + index * THREADS);
 #pragma unroll
     for (float logit : logits) highest = fmaxf(highest, logit);
     highest = max_of_block(highest);
@@ -150,7 +154,8 @@ KERNEL(THREADS) draw_tokens(const __grid_constant__ DrawArgs args) {
     u32 first = drawn_slice * SLICE_TOKENS;
 #pragma unroll 1
     for (u32 index = threadIdx.x; index < SLICE_TOKENS; index += THREADS) {
-        weights[index] = weight_of(draw, logit_of(args, first + index), slices[drawn_slice].highest);
+        weights[index] =
+            weight_of(draw, logit_of(args, first + index), slices[drawn_slice].highest);
         float run_sum = sum_of_lanes(weights[index]);
         if (threadIdx.x % 32 == 0) run_sums[index / RUN_TOKENS] = run_sum;
     }

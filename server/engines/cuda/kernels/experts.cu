@@ -3,11 +3,9 @@
 // A *choice* is one expert of one row. Choices are counted row by row, and a row's are in the order
 // of their experts' numbers.
 
-#include "arithmetic.cuh"
+#include "step.cuh"
 
 constexpr u32 MAX_EXPERTS = 1024;
-
-#define FOR_EACH(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
 
 struct Choice {
     u32 expert;
@@ -60,7 +58,8 @@ KERNEL(256) route(const RouteArgs args) {
     float total = 0.0f;
     if (args.uses_softmax) {
         u32 lane = threadIdx.x % 32;
-        for (u32 expert = lane; expert < args.experts; expert += 32) highest = fmaxf(highest, logits[expert]);
+        for (u32 expert = lane; expert < args.experts; expert += 32)
+            highest = fmaxf(highest, logits[expert]);
         highest = max_of_lanes(highest);
         for (u32 expert = lane; expert < args.experts; expert += 32) {
             total += fast_exp2((logits[expert] - highest) * LOG2_E);
@@ -69,9 +68,11 @@ KERNEL(256) route(const RouteArgs args) {
     }
     FOR_EACH(expert, args.experts) {
         float logit = logits[expert];
-        float score = args.uses_softmax ? fast_exp2((logit - highest) * LOG2_E) / total : sigmoid(logit);
+        float score =
+            args.uses_softmax ? fast_exp2((logit - highest) * LOG2_E) / total : sigmoid(logit);
         scores[expert] = score;
-        merits[expert] = without_nan(score + (args.selection_bias ? args.selection_bias[expert] : 0.0f));
+        merits[expert] =
+            without_nan(score + (args.selection_bias ? args.selection_bias[expert] : 0.0f));
     }
     __syncthreads();
 
@@ -88,7 +89,8 @@ KERNEL(256) route(const RouteArgs args) {
         }
         __syncthreads();
         FOR_EACH(expert, args.experts) {
-            if (rank_of(group_merits, args.groups, expert / size) >= args.kept_groups) merits[expert] = minus_infinity();
+            if (rank_of(group_merits, args.groups, expert / size) >= args.kept_groups)
+                merits[expert] = minus_infinity();
         }
         __syncthreads();
     }
@@ -111,13 +113,6 @@ KERNEL(256) route(const RouteArgs args) {
         args.choices[blockIdx.x * args.top_k + place] = {expert, weight};
     }
 }
-
-// matmul.cu reads these.
-struct ExpertTile {
-    u32 expert;
-    u32 first;
-    u32 count;
-};
 
 struct SortChoicesArgs {
     const Choice *choices;
@@ -185,7 +180,8 @@ KERNEL(1024) combine_experts(const CombineExpertsArgs args) {
     float *branch = args.branch.row(blockIdx.x);
     auto weighted_sum = [&](u32 column) {
         float sum = 0.0f;
-        for (u32 choice = blockIdx.x * args.top_k; choice < (blockIdx.x + 1) * args.top_k; choice++) {
+        for (u32 choice = blockIdx.x * args.top_k; choice < (blockIdx.x + 1) * args.top_k;
+             choice++) {
             sum = fmaf(args.outputs.row(choice)[column], args.choices[choice].weight, sum);
         }
         return sum;
@@ -204,7 +200,9 @@ KERNEL(1024) combine_experts(const CombineExpertsArgs args) {
     if (args.shared_gates.values) shared_factor *= sigmoid(args.shared_gates.row(blockIdx.x)[0]);
     FOR_EACH(column, args.size) {
         float result = weighted_sum(column) * factor * args.norm.weight_at(column);
-        if (args.has_shared) result = fmaf(branch[column] * args.shared_norm.weight_at(column), shared_factor, result);
+        if (args.has_shared)
+            result =
+                fmaf(branch[column] * args.shared_norm.weight_at(column), shared_factor, result);
         branch[column] = result;
     }
 }

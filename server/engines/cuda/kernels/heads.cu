@@ -20,7 +20,8 @@ KERNEL(128) rope_angles(const RopeAnglesArgs args) {
     float *angles = args.angles.row(blockIdx.x);
     for (u32 pair = threadIdx.x; pair < args.pairs; pair += blockDim.x) {
         // The angle is rounded to F32, as in `transformers`. Its whole turns are taken off in F64.
-        float angle = (float)row.position * args.frequencies[row.uses_long_rope * args.pairs + pair];
+        float angle =
+            (float)row.position * args.frequencies[row.uses_long_rope * args.pairs + pair];
         double turns = angle * 0.15915494309189535;
         float sine;
         float cosine;
@@ -86,7 +87,8 @@ DEVICE void hadamard(float *head, u32 head_dim, u32 order, u32 lane) {
 }
 
 // Stores a key or a value as signed bytes with one scale. A NaN spoils the scale.
-DEVICE void store_int8(const KvLayer &layer, u8 *page, u32 vector, const float *head, u32 head_dim, u32 lane) {
+DEVICE void store_int8(const KvLayer &layer, u8 *page, u32 vector, const float *head, u32 head_dim,
+                       u32 lane) {
     float largest = 1e-30f;
     float zero_or_nan = 0.0f;
     for (u32 dim = lane; dim < head_dim; dim += 32) {
@@ -111,12 +113,16 @@ KERNEL(128) prepare_heads(const __grid_constant__ PrepareHeadsArgs args) {
     u32 lane = threadIdx.x % 32;
     u32 index = blockIdx.y * 4 + threadIdx.x / 32;
     if (index >= args.query_heads + 2 * args.kv_heads) return;
-    HeadKind kind = index < args.query_heads ? QUERY : index < args.query_heads + args.kv_heads ? KEY : VALUE;
+    HeadKind kind = index < args.query_heads                   ? QUERY
+                    : index < args.query_heads + args.kv_heads ? KEY
+                                                               : VALUE;
     if (kind != QUERY) index -= args.query_heads + (kind == VALUE ? args.kv_heads : 0);
     Row row = args.rows[blockIdx.x];
     u8 *page = kind == QUERY ? nullptr : layer.head_of_row(row, index);
 
-    Heads heads = kind == QUERY ? args.heads[QUERY] : kind == KEY ? args.heads[KEY] : args.heads[VALUE];
+    Heads heads = kind == QUERY ? args.heads[QUERY]
+                  : kind == KEY ? args.heads[KEY]
+                                : args.heads[VALUE];
     const float *source = heads.projected.row(blockIdx.x) + index * args.head_dim;
     float *head = scratch[threadIdx.x / 32];
     float squares = 0.0f;
@@ -150,7 +156,8 @@ KERNEL(128) prepare_heads(const __grid_constant__ PrepareHeadsArgs args) {
         target = args.queries + ((u64)blockIdx.x * args.query_heads + index) * layer.pitch;
         factor *= args.query_scale;
         if (args.position_beta != 0.0f) {
-            factor *= fmaf(args.position_beta, log1pf((float)(row.position / args.position_interval)), 1.0f);
+            factor *= fmaf(args.position_beta,
+                           log1pf((float)(row.position / args.position_interval)), 1.0f);
         }
     }
     for (u32 dim = lane; dim < layer.pitch; dim += 32) {
@@ -190,15 +197,17 @@ KERNEL(128) join_latent(const __grid_constant__ JoinLatentArgs args) {
         }
         factor = args.norm.factor(sums_of_block(squares, 0.0f).x);
     }
-    f16 *target = args.queries ? args.queries + (u64)vector * layer.pitch
-                               : (f16 *)layer.head_of_row(row, 0) + row.slot % PAGE_TOKENS * layer.pitch;
+    f16 *target = args.queries
+                      ? args.queries + (u64)vector * layer.pitch
+                      : (f16 *)layer.head_of_row(row, 0) + row.slot % PAGE_TOKENS * layer.pitch;
     const float *unrotated = args.unrotated.row(blockIdx.x) + blockIdx.y * args.rope_size;
     for (u32 dim = threadIdx.x; dim < layer.pitch; dim += blockDim.x) {
         float value = 0.0f;
         if (dim < args.latent_size) {
             value = latent[dim] * factor * args.norm.weight_at(dim);
         } else if (dim - args.latent_size < args.rope_size) {
-            value = rotated(unrotated, dim - args.latent_size, args.angles.row(row.origin), args.pairs);
+            value =
+                rotated(unrotated, dim - args.latent_size, args.angles.row(row.origin), args.pairs);
         }
         target[dim] = to_stored_f16(value * args.scale);
     }

@@ -51,6 +51,21 @@ DEVICE f16x2 fma_f16x2(f16x2 a, f16x2 b, f16x2 c) {
     return result;
 }
 
+// Returns a word with one half of `word` in both of its halves.
+DEVICE f16x2 both_halves(f16x2 word, bool takes_second) {
+    f16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(halves[takes_second]));
+    return word;
+}
+
+// Returns (bits & mask) | others. With two constants, the compiler would take two instructions.
+DEVICE u32 mask_and_join(u32 bits, u32 mask, u32 others) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+    return result;
+}
+
 // Returns 2^x to about 22 bits. It is exactly 1 at 0, and exactly 0 at minus infinity.
 DEVICE float fast_exp2(float x) {
     float result;
@@ -68,12 +83,21 @@ DEVICE u32 shared_address(const void *pointer) {
     return (u32)__cvta_generic_to_shared(pointer);
 }
 
-// Starts to copy the first `bytes` of 16 from global memory to shared memory. The rest become zeros,
-// and with no bytes the source is not read. Both addresses must be multiples of 16.
-DEVICE void copy_async(void *target, const void *source, u32 bytes) {
+DEVICE void prefetch(const void *source) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(source)));
+}
+
+// An optimisation barrier: the compiler keeps this pointer, and does not work it out again.
+template <typename T> DEVICE void keep_in_register(T *&pointer) {
+    asm("" : "+l"(pointer));
+}
+
+// Starts to copy 16 bytes from global memory to shared memory. If they do not exist, the source is
+// not read, and the target gets zeros. Both addresses must be multiples of 16.
+DEVICE void copy_async(void *target, const void *source, bool exists) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :
-                 : "r"(shared_address(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes)
+                 : "r"(shared_address(target)), "l"(source), "r"(exists ? 16 : 0)
                  : "memory");
 }
 
@@ -88,8 +112,8 @@ template <int PENDING> DEVICE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// The warp adds the product of a 16 x 16 matrix A and a 16 x 8 matrix B to `sums`. With g = lane / 4
-// and t = lane % 4, a lane holds these elements:
+// The warp adds the product of a 16 x 16 matrix A and a 16 x 8 matrix B to `sums`. With g = lane /
+// 4 and t = lane % 4, a lane holds these elements:
 //
 //   a.x  A[g][2t, 2t+1]      a.z  A[g][2t+8, 2t+9]      b_low   B[2t, 2t+1][g]
 //   a.y  A[g+8][2t, 2t+1]    a.w  A[g+8][2t+8, 2t+9]    b_high  B[2t+8, 2t+9][g]

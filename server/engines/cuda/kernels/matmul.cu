@@ -4,7 +4,7 @@
 // Each output is one chain of `mma`s over its inputs, from first to last. A block's *tile* decides
 // only which thread computes it, so the host may choose any tile for any batch.
 
-#include "arithmetic.cuh"
+#include "step.cuh"
 #include "weight_formats.cuh"
 
 typedef formats::FORMAT Weights;
@@ -20,18 +20,12 @@ enum Epilogue : u32 {
     ACTIVATE,
 };
 
-// Some rows that have chosen one expert. `first` is an index into the sorted choices.
-struct ExpertTile {
-    u32 expert;
-    u32 first;
-    u32 count;
-};
-
 struct MatmulArgs {
     // The strips of one matrix of a stack after another.
     const u8 *weights;
     // The scale and the bias of each output, in the same order.
     const float2 *affine;
+    // Each row is followed by zeros, up to a multiple of 8 values.
     const f16 *input;
     // The factor on each row of the input, or null if that is 1.
     const float *input_scales;
@@ -72,18 +66,21 @@ extern __shared__ uint4 shared_memory[];
 // than 2^15 of those. F16 has range enough for a bound that is a million times too high.
 DEVICE float output_scale(const MatmulArgs &args, float input_scale) {
     float bound = fmaf(args.max_norm, input_scale * 32768.0f, args.max_bias);
-    return f16_scale_for(args.epilogue == GATE ? bound * (bound + args.activation.up_offset) : bound);
+    return f16_scale_for(args.epilogue == GATE ? bound * (bound + args.activation.up_offset)
+                                               : bound);
 }
 
-// A warp computes WARP_STRIPS strips for WARP_COLUMNS times 8 rows. If the tile needs fewer warps
-// than there are, the others only copy. A *stage* is STAGE_UNITS units of the tile's weights and
-// rows, and shared memory is a ring of stages.
-template <u32 OUTPUTS, u32 ROWS, u32 WARP_STRIPS, u32 WARP_COLUMNS, u32 STAGE_UNITS, u32 THREADS,
-          u32 SHARED_KIB>
+// A warp computes WARP_STRIPS strips for WARP_COLUMNS times 8 rows. A *stage* is STAGE_UNITS units
+// of the tile's weights and rows, and shared memory is a ring of stages, which the first COPIERS
+// threads fill. In a large tile they also compute. A small tile is bound by the latency of its
+// chain of `mma`s, so it has further threads that do nothing else.
+template <u32 OUTPUTS, u32 ROWS, u32 WARP_STRIPS, u32 WARP_COLUMNS, u32 STAGE_UNITS, u32 COPIERS,
+          u32 THREADS, u32 SHARED_KIB>
 struct Tile {
     static constexpr u32 STRIPS = OUTPUTS / STRIP_OUTPUTS;
     static constexpr u32 WARPS_ACROSS = STRIPS / WARP_STRIPS;
     static constexpr u32 COMPUTING_WARPS = WARPS_ACROSS * (ROWS / 8 / WARP_COLUMNS);
+    static constexpr u32 FIRST_COMPUTER = THREADS - COMPUTING_WARPS * 32;
     // Copies are in *pieces* of 16 bytes.
     static constexpr u32 UNIT_PIECES = Weights::UNIT_BYTES / 16;
     static constexpr u32 STRIP_PIECES = STAGE_UNITS * UNIT_PIECES;
@@ -91,13 +88,20 @@ struct Tile {
     static constexpr u32 STAGE_PIECES = STRIPS * STRIP_PIECES + ROWS * ROW_PIECES;
     static constexpr u32 FITTING_STAGES = SHARED_KIB * 64 / STAGE_PIECES;
     static constexpr u32 STAGES = FITTING_STAGES < 8 ? FITTING_STAGES : 8;
-    static constexpr u32 ROWS_AT_ONCE = THREADS / ROW_PIECES;
+    static constexpr u32 ROWS_AT_ONCE = COPIERS / ROW_PIECES;
     static constexpr u32 ROW_COPIES = ROWS / ROWS_AT_ONCE;
-    // In the end shared memory holds the sums. The padding keeps a warp's stores in different banks.
+    // In the end shared memory holds the sums. The padding keeps a warp's stores in different
+    // banks.
     static constexpr u32 SUM_STRIDE = OUTPUTS + 4;
     static constexpr u32 QUADS = OUTPUTS / 4;
     static_assert(STAGES >= 3 && ROWS * SUM_STRIDE * 4 <= SHARED_KIB * 1024, "it must fit");
-    static_assert(COMPUTING_WARPS * 32 <= THREADS && ROWS <= THREADS, "there are too few threads");
+    static_assert(FIRST_COMPUTER == (THREADS == COPIERS ? 0 : COPIERS), "each warp needs a role");
+
+    // What a warp needs for 32 inputs, which is half a unit and two `mma`s.
+    struct Fragments {
+        uint4 weights[WARP_STRIPS][2];
+        uint4 inputs[WARP_COLUMNS];
+    };
 
     const MatmulArgs &args;
     const TileRow *rows;
@@ -112,7 +116,8 @@ struct Tile {
 
     static DEVICE void run(const MatmulArgs &args) {
         __shared__ TileRow rows[ROWS];
-        ExpertTile place = {blockIdx.z, blockIdx.x * ROWS, min(ROWS, args.rows - blockIdx.x * ROWS)};
+        ExpertTile place = {blockIdx.z, blockIdx.x * ROWS,
+                            min(ROWS, args.rows - blockIdx.x * ROWS)};
         if (args.tiles) place = args.tiles[blockIdx.x];
         if (place.count == 0) return;
 
@@ -121,26 +126,30 @@ struct Tile {
         tile.strip_count = min(STRIPS, args.strips - blockIdx.y * STRIPS);
         tile.units = (args.inputs + UNIT_INPUTS - 1) / UNIT_INPUTS;
         tile.weights = (const uint4 *)args.weights + (u64)first_strip * tile.units * UNIT_PIECES;
+        keep_in_register(tile.weights);
 #pragma unroll
         for (u32 copy = 0; copy < ROW_COPIES; copy++) {
             u32 index = min(tile.thread / ROW_PIECES + copy * ROWS_AT_ONCE, place.count - 1);
             tile.row_starts[copy] = locate(args, place.first + index).y * (args.input_stride / 8);
         }
-        tile.start_copies();
-        if (tile.thread < place.count) rows[tile.thread] = describe(args, place.first + tile.thread);
-        // These are read now, so that their latency passes during the products.
+        if (tile.is_copier()) tile.start_copies();
+        if (tile.thread < place.count)
+            rows[tile.thread] = describe(args, place.first + tile.thread);
+        // These are fetched now, so that their latency passes during the products.
         u32 quad = min(tile.thread % QUADS, tile.strip_count * 4 - 1);
-        const float4 *affine = (const float4 *)(args.affine + first_strip * STRIP_OUTPUTS) + 2 * quad;
-        float4 first_pair = __ldg(affine);
-        float4 second_pair = __ldg(affine + 1);
+        const float4 *affine =
+            (const float4 *)(args.affine + first_strip * STRIP_OUTPUTS) + 2 * quad;
+        prefetch(affine);
         tile.multiply();
         tile.share_sums();
-        if (tile.thread % QUADS == quad) tile.finish(quad, first_pair, second_pair);
+        if (tile.is_copier() && tile.thread % QUADS == quad)
+            tile.finish(quad, __ldg(affine), __ldg(affine + 1));
     }
 
     // Returns the row of the output and the row of the input for one of a matrix's rows.
     static DEVICE uint2 locate(const MatmulArgs &args, u32 index) {
-        if (!args.tiles) return make_uint2(index * gridDim.z + blockIdx.z, index * gridDim.z + blockIdx.z);
+        if (!args.tiles)
+            return make_uint2(index * gridDim.z + blockIdx.z, index * gridDim.z + blockIdx.z);
         u32 choice = args.sorted_choices[index];
         return make_uint2(choice, choice / args.choices_per_input);
     }
@@ -162,90 +171,119 @@ struct Tile {
         return STRIPS * STRIP_PIECES + row * ROW_PIECES + (piece ^ row % 2 * 4);
     }
 
-    // Starts to copy a stage. Whatever lies outside the matrix or the batch becomes zeros, which
-    // leave every sum as it is.
+    DEVICE bool is_copier() const {
+        return thread < COPIERS;
+    }
+
+    DEVICE bool is_computer() const {
+        return THREADS == COPIERS || !is_copier();
+    }
+
+    // Starts to copy a stage, as one group. Whatever lies outside the matrix or the batch becomes
+    // zeros, which leave every sum as it is.
     DEVICE void copy_stage(u32 stage, uint4 *target) const {
         u32 strip_pieces = units * UNIT_PIECES;
 #pragma unroll
-        for (u32 first = 0; first < STRIPS * STRIP_PIECES; first += THREADS) {
-            u32 index = first + thread;
+        for (u32 first = 0; first < STRIPS * STRIP_PIECES; first += COPIERS) {
+            u32 index = first + thread % COPIERS;
             u32 strip = index / STRIP_PIECES;
             u32 piece = stage * STRIP_PIECES + index % STRIP_PIECES;
-            u32 bytes = strip < strip_count && piece < strip_pieces ? 16 : 0;
-            if (strip < STRIPS) copy_async(target + index, weights + (strip * strip_pieces + piece), bytes);
+            bool exists = strip < strip_count && piece < strip_pieces;
+            if (strip < STRIPS)
+                copy_async(target + thread + first, weights + (strip * strip_pieces + piece),
+                           exists);
         }
         u32 piece = stage * ROW_PIECES + thread % ROW_PIECES;
-        u32 bytes = min(max((int)(args.inputs - piece * 8), 0), 8) * sizeof(f16);
+        u32 row = thread / ROW_PIECES;
+        target += row_piece(row, thread % ROW_PIECES);
 #pragma unroll
         for (u32 copy = 0; copy < ROW_COPIES; copy++) {
-            u32 row = thread / ROW_PIECES + copy * ROWS_AT_ONCE;
             const uint4 *source = (const uint4 *)args.input + (row_starts[copy] + piece);
-            copy_async(target + row_piece(row, thread % ROW_PIECES), source, row < row_count ? bytes : 0);
+            bool exists = piece * 8 < args.inputs && row + copy * ROWS_AT_ONCE < row_count;
+            copy_async(target + copy * ROWS_AT_ONCE * ROW_PIECES, source, exists);
         }
+        commit_copies();
     }
 
     DEVICE void start_copies() const {
 #pragma unroll 1
-        for (u32 stage = 0; stage < STAGES - 1; stage++) {
-            if (stage * STAGE_UNITS < units) copy_stage(stage, shared_memory + stage * STAGE_PIECES);
-            commit_copies();
-        }
-    }
-
-    DEVICE void multiply() {
-        u32 slot = 0;
-#pragma unroll 1
-        for (u32 stage = 0; stage * STAGE_UNITS < units; stage++) {
-            wait_for_copies<STAGES - 2>();
-            // After this barrier the stage is whole, and nobody reads the one before it any more.
-            __syncthreads();
-            const uint4 *current = shared_memory + slot * STAGE_PIECES;
-            u32 free_slot = slot == 0 ? STAGES - 1 : slot - 1;
-            slot = slot + 1 == STAGES ? 0 : slot + 1;
-            // The tensor cores get work first, and the copies are started while they do it.
-            if (is_computing()) multiply_half_unit(current, 0);
-            u32 later = stage + STAGES - 1;
-            if (later * STAGE_UNITS < units) copy_stage(later, shared_memory + free_slot * STAGE_PIECES);
-            commit_copies();
-            if (is_computing()) {
-#pragma unroll
-                for (u32 half = 1; half < 2 * STAGE_UNITS; half++) multiply_half_unit(current, half);
+        for (u32 stage = 0; stage < STAGES; stage++) {
+            if (stage * STAGE_UNITS < units) {
+                copy_stage(stage, shared_memory + stage * STAGE_PIECES);
+            } else {
+                commit_copies();
             }
         }
     }
 
-    DEVICE bool is_computing() const {
-        return thread < COMPUTING_WARPS * 32;
+    // Fragments are loaded one step ahead, so that the tensor cores have work across each barrier.
+    DEVICE void multiply() {
+        wait_for_copies<STAGES - 1>();
+        __syncthreads();
+        u32 current = 0;
+        Fragments fragments = {};
+        if (is_computer()) fragments = load_fragments(shared_memory, 0);
+#pragma unroll 1
+        for (u32 stage = 0; stage * STAGE_UNITS < units; stage++) {
+            if (is_computer()) {
+#pragma unroll
+                for (u32 half = 1; half < 2 * STAGE_UNITS; half++) {
+                    add_products(fragments);
+                    fragments = load_fragments(shared_memory + current, half);
+                }
+            }
+            wait_for_copies<STAGES - 2>();
+            // After this barrier the next stage is whole, and nobody reads the current one any
+            // more.
+            __syncthreads();
+            u32 next = current + STAGE_PIECES == STAGES * STAGE_PIECES ? 0 : current + STAGE_PIECES;
+            if (is_computer()) {
+                add_products(fragments);
+                fragments = load_fragments(shared_memory + next, 0);
+            }
+            if (is_copier()) copy_stage(stage + STAGES, shared_memory + current);
+            current = next;
+        }
     }
 
     DEVICE u32 first_strip_of_warp() const {
-        return thread / 32 % WARPS_ACROSS * WARP_STRIPS;
+        return (thread - FIRST_COMPUTER) / 32 % WARPS_ACROSS * WARP_STRIPS;
     }
 
     DEVICE u32 first_row_of_warp() const {
-        return thread / 32 / WARPS_ACROSS * WARP_COLUMNS * 8;
+        return (thread - FIRST_COMPUTER) / 32 / WARPS_ACROSS * WARP_COLUMNS * 8;
     }
 
-    // Takes the warp's sums through 32 inputs of a stage.
-    DEVICE void multiply_half_unit(const uint4 *stage, u32 half) {
+    // The constant parts of an address are added last, so that they end up inside the instruction.
+    DEVICE Fragments load_fragments(const uint4 *stage, u32 half) const {
         u32 lane = thread % 32;
-        uint4 inputs[WARP_COLUMNS];
+        const uint4 *strips = stage + first_strip_of_warp() * STRIP_PIECES;
+        const uint4 *inputs =
+            stage + row_piece(first_row_of_warp() + lane / 4, half % 2 * 4 + lane % 4);
+        Fragments fragments;
 #pragma unroll
         for (u32 column = 0; column < WARP_COLUMNS; column++) {
-            u32 row = first_row_of_warp() + column * 8 + lane / 4;
-            inputs[column] = stage[row_piece(row, half * 4 + lane % 4)];
+            fragments.inputs[column] = inputs[column * 8 * ROW_PIECES + half / 2 * 8];
         }
+#pragma unroll
+        for (u32 index = 0; index < 2 * WARP_STRIPS; index++) {
+            const uint4 *unit = strips + index / 2 * STRIP_PIECES + half / 2 * UNIT_PIECES;
+            fragments.weights[index / 2][index % 2] =
+                Weights::operand((const u8 *)unit, lane, half % 2 * 2 + index % 2);
+        }
+        return fragments;
+    }
+
+    DEVICE void add_products(const Fragments &fragments) {
 #pragma unroll
         for (u32 step = 0; step < 2; step++) {
 #pragma unroll
-            for (u32 strip = 0; strip < WARP_STRIPS; strip++) {
-                const uint4 *unit =
-                    stage + (first_strip_of_warp() + strip) * STRIP_PIECES + half / 2 * UNIT_PIECES;
-                uint4 operand = Weights::operand((const u8 *)unit, lane, half % 2 * 2 + step);
+            for (u32 column = 0; column < WARP_COLUMNS; column++) {
+                uint4 input = fragments.inputs[column];
 #pragma unroll
-                for (u32 column = 0; column < WARP_COLUMNS; column++) {
-                    uint4 input = inputs[column];
-                    mma(sums[strip][column], operand, step ? input.z : input.x, step ? input.w : input.y);
+                for (u32 strip = 0; strip < WARP_STRIPS; strip++) {
+                    mma(sums[strip][column], fragments.weights[strip][step],
+                        step ? input.z : input.x, step ? input.w : input.y);
                 }
             }
         }
@@ -253,11 +291,13 @@ struct Tile {
 
     // Puts the sums in shared memory by row, so that the epilogue can write whole lines.
     DEVICE void share_sums() const {
-        // Some warps may still be reading the last stage.
+        // Zeros may still be on their way, and some warps may still be loading fragments.
+        wait_for_copies<0>();
         __syncthreads();
-        if (is_computing()) {
+        if (is_computer()) {
             u32 lane = thread % 32;
-            float *corner = (float *)shared_memory + (first_row_of_warp() + lane % 4 * 2) * SUM_STRIDE +
+            float *corner = (float *)shared_memory +
+                            (first_row_of_warp() + lane % 4 * 2) * SUM_STRIDE +
                             first_strip_of_warp() * STRIP_OUTPUTS + lane / 4;
 #pragma unroll
             for (u32 strip = 0; strip < WARP_STRIPS; strip++) {
@@ -278,7 +318,7 @@ struct Tile {
     // Runs the epilogue on one *quad* of neighbouring outputs, in every few rows. Each of the two
     // pairs has the scale and the bias of one output, and then those of the next.
     DEVICE void finish(u32 quad, float4 first_pair, float4 second_pair) const {
-        constexpr u32 STEP = THREADS / QUADS;
+        constexpr u32 STEP = COPIERS / QUADS;
         // So many rows are taken together, to overlap their latencies.
         constexpr u32 BUNCH = ROWS >= 4 * STEP ? 4 : 1;
         u32 column = blockIdx.y * OUTPUTS + quad * 4;
@@ -296,7 +336,8 @@ struct Tile {
             float4 outputs = outputs_of(row);
             auto gated = [&](float gate, float up) {
                 up = clamp_magnitude(up, activation.limit) + activation.up_offset;
-                return activate(at_most(gate, activation.limit)) * up * rows[row].inverse_output_scale;
+                return activate(at_most(gate, activation.limit)) * up *
+                       rows[row].inverse_output_scale;
             };
             *(f16x2 *)((f16 *)args.output + start_of(row) + column / 2) =
                 to_f16x2(gated(outputs.x, outputs.y), gated(outputs.z, outputs.w));
@@ -307,7 +348,9 @@ struct Tile {
 #pragma unroll 1
             for (u32 first = first_row; first < row_count; first += BUNCH * STEP) {
                 float4 totals[BUNCH] = {};
-                auto target = [&](u32 row) { return (float4 *)((float *)args.output + start_of(row) + column); };
+                auto target = [&](u32 row) {
+                    return (float4 *)((float *)args.output + start_of(row) + column);
+                };
 #pragma unroll
                 for (u32 index = 0; index < BUNCH; index++) {
                     u32 row = first + index * STEP;
@@ -338,7 +381,9 @@ struct Tile {
 #pragma unroll 1
             for (u32 row = first_row; row < row_count; row += STEP) {
                 float4 outputs = outputs_of(row);
-                auto activated = [&](float x) { return activate(activation, x) * rows[row].inverse_output_scale; };
+                auto activated = [&](float x) {
+                    return activate(activation, x) * rows[row].inverse_output_scale;
+                };
                 *(uint2 *)((f16 *)args.output + start_of(row) + column) =
                     make_uint2(to_f16x2(activated(outputs.x), activated(outputs.y)),
                                to_f16x2(activated(outputs.z), activated(outputs.w)));
@@ -349,27 +394,26 @@ struct Tile {
 #pragma unroll 1
             for (u32 row = first_row; row < row_count; row += STEP) {
                 float4 outputs = outputs_of(row);
-                *(float4 *)((float *)args.output + start_of(row) + column) =
-                    make_float4(capped(outputs.x), capped(outputs.y), capped(outputs.z), capped(outputs.w));
+                *(float4 *)((float *)args.output + start_of(row) + column) = make_float4(
+                    capped(outputs.x), capped(outputs.y), capped(outputs.z), capped(outputs.w));
             }
         }
     }
 };
 
 // src/kernels/matmul.rs has the outputs, the rows, the threads and the shared memory of each tile.
-#define MATMUL(OUTPUTS, ROWS, WARP_STRIPS, WARP_COLUMNS, STAGE_UNITS, THREADS, SHARED_KIB)            \
-    KERNEL(THREADS) matmul_##OUTPUTS##x##ROWS(               \
-        const __grid_constant__ MatmulArgs args) {                                                    \
-        Tile<OUTPUTS, ROWS, WARP_STRIPS, WARP_COLUMNS, STAGE_UNITS, THREADS, SHARED_KIB>::run(args);  \
+#define MATMUL(OUTPUTS, ROWS, STRIPS, COLUMNS, UNITS, COPIERS, THREADS, KIB)                       \
+    KERNEL(THREADS) matmul_##OUTPUTS##x##ROWS(const __grid_constant__ MatmulArgs args) {           \
+        Tile<OUTPUTS, ROWS, STRIPS, COLUMNS, UNITS, COPIERS, THREADS, KIB>::run(args);             \
     }
 
-MATMUL(16, 8, 1, 1, 4, 128, 60)
-MATMUL(32, 32, 1, 2, 2, 128, 64)
-MATMUL(128, 64, 2, 8, 1, 128, 96)
+MATMUL(16, 8, 1, 1, 4, 128, 160, 60)
+MATMUL(32, 32, 1, 2, 2, 128, 256, 64)
+MATMUL(128, 64, 2, 8, 1, 128, 128, 96)
 #ifdef HAS_ALL_TILES
-MATMUL(32, 64, 2, 2, 2, 128, 96)
-MATMUL(128, 128, 4, 8, 1, 128, 96)
-MATMUL(256, 128, 4, 8, 1, 256, 144)
+MATMUL(32, 64, 2, 2, 2, 128, 256, 96)
+MATMUL(128, 128, 4, 8, 1, 128, 128, 96)
+MATMUL(256, 128, 4, 8, 1, 256, 256, 144)
 #endif
 
 struct LookUpArgs {

@@ -1,5 +1,5 @@
-// The kernels that advance a sequence's recurrent state. A state takes one token after another, in a
-// prompt too, and a draft token leaves it as it was.
+// The kernels that advance a sequence's recurrent state. A state takes one token after another, in
+// a prompt too, and a draft token leaves it as it was.
 
 #include "step.cuh"
 
@@ -47,7 +47,8 @@ struct States {
 struct ConvolveArgs {
     States states;
     Rows input;
-    // With gates, the result is output_gate * conv(input_gate * input). Otherwise it is silu(conv(input)).
+    // With gates, the result is output_gate * conv(input_gate * input). Otherwise it is
+    // silu(conv(input)).
     Rows input_gates;
     Rows output_gates;
     Rows output;
@@ -57,8 +58,8 @@ struct ConvolveArgs {
     u32 taps;
 };
 
-// A block has 32 channels of chunk blockIdx.y, and its warps share the rows. A channel's state is its
-// last taps - 1 inputs.
+// A block has 32 channels of chunk blockIdx.y, and its warps share the rows. A channel's state is
+// its last taps - 1 inputs.
 KERNEL(256) convolve(const ConvolveArgs args) {
     const States &states = args.states;
     Chunk chunk = states.chunks[blockIdx.y];
@@ -71,18 +72,22 @@ KERNEL(256) convolve(const ConvolveArgs args) {
         return (float *)states.find(pages, place) + channel % CONV_PIECE_CHANNELS * kept;
     };
     float *live = history_in(chunk.live_pages, piece.live);
-    const float *history = chunk.resumed_pages == NONE ? live : history_in(chunk.resumed_pages, piece.checkpoint);
+    const float *history =
+        chunk.resumed_pages == NONE ? live : history_in(chunk.resumed_pages, piece.checkpoint);
     // A negative row lies before the chunk.
     auto input_at = [&](int row) {
         if (row < 0) return chunk.first_slot == 0 ? 0.0f : history[kept + row];
         float value = args.input.row(chunk.first_row + row)[channel];
-        return args.input_gates.values ? value * args.input_gates.row(chunk.first_row + row)[channel] : value;
+        return args.input_gates.values
+                   ? value * args.input_gates.row(chunk.first_row + row)[channel]
+                   : value;
     };
 
     const float *weights = args.weights + channel * (args.taps + 1);
     for (int row = threadIdx.x / 32; has_channel && row < (int)chunk.rows; row += blockDim.x / 32) {
         float sum = weights[args.taps];
-        for (int tap = kept; tap >= 0; tap--) sum = fmaf(input_at(row - kept + tap), weights[tap], sum);
+        for (int tap = kept; tap >= 0; tap--)
+            sum = fmaf(input_at(row - kept + tap), weights[tap], sum);
         u32 index = chunk.first_row + row;
         args.output.row(index)[channel] =
             sum * (args.output_gates.values ? args.output_gates.row(index)[channel] : sigmoid(sum));
@@ -123,8 +128,8 @@ struct DeltaRuleArgs {
 // One *column* of a head's state, which is all that one dimension of its values depends on. Eight
 // neighbouring lanes share it.
 //
-// A live state has one column after another. A checkpoint has a scale for each column, and then each
-// element as a 16-bit multiple of its scale.
+// A live state has one column after another. A checkpoint has a scale for each column, and then
+// each element as a 16-bit multiple of its scale.
 struct DeltaColumn {
     static constexpr u32 LANES = 8;
     static constexpr u32 ELEMENTS = MAX_KEY_DIM / LANES;
@@ -149,7 +154,8 @@ struct DeltaColumn {
 
     DEVICE void restore(u8 *checkpoint) {
         float scale = ((float *)checkpoint)[column];
-        for_each([&](u32 place, float &element) { element = levels_in(checkpoint)[place] * scale; });
+        for_each(
+            [&](u32 place, float &element) { element = levels_in(checkpoint)[place] * scale; });
     }
 
     // Rounds the column to what a checkpoint can hold, and writes that if there is a checkpoint.
@@ -171,7 +177,8 @@ struct DeltaColumn {
     }
 
     // Advances the column by one token, and returns its output.
-    DEVICE float advance(const float *query, const float *key, float value, float decay, float beta) {
+    DEVICE float advance(const float *query, const float *key, float value, float decay,
+                         float beta) {
         constexpr float LENGTH_EPSILON = 1e-6f;
         float keys[ELEMENTS];
         float query_squares = 0.0f;
@@ -191,14 +198,17 @@ struct DeltaColumn {
             for_key = fmaf(k, elements[index], for_key);
         }
         // The query and the key count as having unit length.
-        float query_scale = rsqrtf((sum_of_lanes<LANES>(query_squares) + LENGTH_EPSILON) * args.key_dim);
+        float query_scale =
+            rsqrtf((sum_of_lanes<LANES>(query_squares) + LENGTH_EPSILON) * args.key_dim);
         float key_scale = rsqrtf(sum_of_lanes<LANES>(key_squares) + LENGTH_EPSILON);
         float delta = (value - decay * sum_of_lanes<LANES>(for_key) * key_scale) * beta * key_scale;
 #pragma unroll
         for (u32 index = 0; index < ELEMENTS; index++) {
             elements[index] = fmaf(delta, keys[index], decay * elements[index]);
         }
-        return fmaf(delta, sum_of_lanes<LANES>(query_dot_key), decay * sum_of_lanes<LANES>(for_query)) * query_scale;
+        return fmaf(delta, sum_of_lanes<LANES>(query_dot_key),
+                    decay * sum_of_lanes<LANES>(for_query)) *
+               query_scale;
     }
 };
 
@@ -207,7 +217,8 @@ KERNEL(128) delta_rule(const __grid_constant__ DeltaRuleArgs args) {
     const States &states = args.states;
     Chunk chunk = states.chunks[blockIdx.z];
     u32 head = blockIdx.y;
-    u32 key_head = args.is_tiled ? head % args.key_heads : head / (args.value_heads / args.key_heads);
+    u32 key_head =
+        args.is_tiled ? head % args.key_heads : head / (args.value_heads / args.key_heads);
     u32 own_column = (blockIdx.x * blockDim.x + threadIdx.x) / DeltaColumn::LANES;
     bool has_column = own_column < args.value_dim;
     DeltaColumn state = {args, has_column ? own_column : 0, has_column ? args.key_dim : 0};
@@ -259,7 +270,8 @@ KERNEL(32) gate_heads(const GateHeadsArgs args) {
     float *head = args.heads.row(blockIdx.x) + blockIdx.y * norm.size;
     const float *gates = args.gates.row(blockIdx.x) + blockIdx.y * norm.size;
     float squares = 0.0f;
-    for (u32 dim = threadIdx.x; dim < norm.size; dim += 32) squares = fmaf(head[dim], head[dim], squares);
+    for (u32 dim = threadIdx.x; dim < norm.size; dim += 32)
+        squares = fmaf(head[dim], head[dim], squares);
     float factor = norm.factor(sum_of_lanes(squares));
     for (u32 dim = threadIdx.x; dim < norm.size; dim += 32) {
         head[dim] = head[dim] * factor * norm.weight_at(dim) * (gates[dim] * sigmoid(gates[dim]));

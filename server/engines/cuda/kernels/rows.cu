@@ -1,9 +1,7 @@
-// The kernels that work on one row at a time between the matrix products. A block has row blockIdx.x.
+// The kernels that work on one row at a time between the matrix products. A block has row
+// blockIdx.x.
 
 #include "step.cuh"
-
-// Runs the statement after it for each of this thread's columns.
-#define FOR_EACH_COLUMN(column, size) for (u32 column = threadIdx.x; column < (size); column += blockDim.x)
 
 struct PrepareArgs {
     Rows source;
@@ -30,7 +28,7 @@ KERNEL(1024) prepare(const __grid_constant__ PrepareArgs args) {
     const float *source = args.source.row(blockIdx.x) + blockIdx.y * args.size;
     const float *ups = args.ups.values ? args.ups.row(args.rows[blockIdx.x].origin) : nullptr;
     // Reads a few columns together, to overlap their latencies. Each is a value and its weight.
-    auto read = [&](u32 first, float2 (&bunch)[BUNCH]) {
+    auto read = [&](u32 first, float2(&bunch)[BUNCH]) {
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
             u32 column = min(first + index * blockDim.x, args.size - 1);
@@ -67,6 +65,7 @@ KERNEL(1024) prepare(const __grid_constant__ PrepareArgs args) {
     u32 row = blockIdx.x * gridDim.y + blockIdx.y;
     if (threadIdx.x == 0) args.output_scales[row] = scale;
     f16 *output = args.output + (u64)row * args.output_stride;
+    if (args.size + threadIdx.x < args.output_stride) output[args.size + threadIdx.x] = 0;
 #pragma unroll 1
     for (u32 first = threadIdx.x; first < args.size; first += BUNCH * blockDim.x) {
         // Usually one bunch is all that a thread has, and it is still in registers.
@@ -74,7 +73,8 @@ KERNEL(1024) prepare(const __grid_constant__ PrepareArgs args) {
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
             u32 column = first + index * blockDim.x;
-            if (column < args.size) output[column] = to_f16(bunch[index].x * bunch[index].y * factor);
+            if (column < args.size)
+                output[column] = to_f16(bunch[index].x * bunch[index].y * factor);
         }
     }
 }
@@ -83,7 +83,7 @@ KERNEL(1024) prepare(const __grid_constant__ PrepareArgs args) {
 DEVICE float norm_factor(const Norm &norm, const float *row) {
     if (!norm.weight) return 1.0f;
     float squares = 0.0f;
-    FOR_EACH_COLUMN(column, norm.size) squares = fmaf(row[column], row[column], squares);
+    FOR_EACH(column, norm.size) squares = fmaf(row[column], row[column], squares);
     return norm.factor(sums_of_block(squares, 0.0f).x);
 }
 
@@ -99,8 +99,9 @@ KERNEL(1024) add_branch(const AddBranchArgs args) {
     const float *branch = args.branch.row(blockIdx.x);
     float *residual = args.residual.row(blockIdx.x);
     float factor = norm_factor(args.norm, branch) * args.scale;
-    FOR_EACH_COLUMN(column, args.size) {
-        residual[column] = fmaf(branch[column] * args.norm.weight_at(column), factor, residual[column]);
+    FOR_EACH(column, args.size) {
+        residual[column] =
+            fmaf(branch[column] * args.norm.weight_at(column), factor, residual[column]);
     }
 }
 
@@ -116,7 +117,7 @@ struct CopyRowsArgs {
 KERNEL(1024) copy_rows(const CopyRowsArgs args) {
     const float *source = args.source.row(args.rows ? args.rows[blockIdx.x].origin : blockIdx.x);
     float *target = args.target.row(blockIdx.x);
-    FOR_EACH_COLUMN(column, args.size) target[column] = source[column] * args.scale;
+    FOR_EACH(column, args.size) target[column] = source[column] * args.scale;
 }
 
 struct MixPerLayerArgs {
@@ -134,13 +135,14 @@ KERNEL(1024) mix_per_layer(const MixPerLayerArgs args) {
     const float *projection = args.projections.row(blockIdx.x) + blockIdx.y * norm.size;
     float *input = args.inputs.row(blockIdx.x) + blockIdx.y * norm.size;
     float squares = 0.0f;
-    FOR_EACH_COLUMN(column, norm.size) {
+    FOR_EACH(column, norm.size) {
         float value = projection[column] * args.projection_scale;
         squares = fmaf(value, value, squares);
     }
     float factor = norm.factor(sums_of_block(squares, 0.0f).x) * args.projection_scale;
-    FOR_EACH_COLUMN(column, norm.size) {
-        input[column] = fmaf(projection[column] * norm.weight_at(column), factor, input[column]) * 0.70710678f;
+    FOR_EACH(column, norm.size) {
+        input[column] =
+            fmaf(projection[column] * norm.weight_at(column), factor, input[column]) * 0.70710678f;
     }
 }
 
@@ -154,11 +156,11 @@ KERNEL(1024) layer_norm(const LayerNormArgs args) {
     const Norm &norm = args.norm;
     float *state = args.states.row(blockIdx.x);
     float sum = 0.0f;
-    FOR_EACH_COLUMN(column, norm.size) sum += state[column];
+    FOR_EACH(column, norm.size) sum += state[column];
     float mean = sums_of_block(sum, 0.0f).x / norm.size;
-    FOR_EACH_COLUMN(column, norm.size) state[column] -= mean;
+    FOR_EACH(column, norm.size) state[column] -= mean;
     float factor = norm_factor(norm, state);
-    FOR_EACH_COLUMN(column, norm.size) {
+    FOR_EACH(column, norm.size) {
         state[column] = fmaf(state[column] * factor, norm.weight_at(column), args.bias[column]);
     }
 }

@@ -1,4 +1,4 @@
-// What the host tells the kernels about a step, and how they find KV memory.
+// What the kernels are told about a step, and how they find KV memory.
 #pragma once
 
 #include "arithmetic.cuh"
@@ -19,10 +19,17 @@ struct Row {
     u32 uses_long_rope;
 };
 
+// Some rows that have chosen one expert. `first` is an index into the sorted choices.
+struct ExpertTile {
+    u32 expert;
+    u32 first;
+    u32 count;
+};
+
 // One attention layer's part of KV memory.
 //
-// In a page, each KV head has the keys of 16 tokens and then their values. In 8 bits, the F32 scales
-// of the 16 keys and of the 16 values follow. A latent is both a key and a value.
+// In a page, each KV head has the keys of 16 tokens and then their values. In 8 bits, the F32
+// scales of the 16 keys and of the 16 values follow. A latent is both a key and a value.
 struct KvLayer {
     // The layer's place in page 0.
     u8 *memory;

@@ -1,7 +1,7 @@
 // How a lane reads packed weights as the A operand of `mma`. src/weights/format.rs writes them.
 //
-// A *strip* is 16 outputs of a matrix, and a *unit* is 64 inputs of a strip. A lane holds 16 *pairs*
-// of a unit, which are the registers of four `mma`s in order. Pair p of lane 4g + t has
+// A *strip* is 16 outputs of a matrix, and a *unit* is 64 inputs of a strip. A lane holds 16
+// *pairs* of a unit, which are the registers of four `mma`s in order. Pair p of lane 4g + t has
 //
 //   output  g + 8 * (p % 2)
 //   inputs  32 * (p / 8) + 8 * t + 2 * (p / 2 % 4), and the one after it.
@@ -20,22 +20,27 @@ struct F16Weights {
     static constexpr u32 UNIT_BYTES = 2048;
 
     static DEVICE uint4 operand(const u8 *unit, u32 lane, u32 step) {
-        return ((const uint4 *)unit)[step * 32 + lane];
+        return ((const uint4 *)unit + lane)[step * 32];
     }
 };
 
-// The ways in which BITS bits stand for a level. Each turns a pair's codes into F16 exactly.
+// The ways in which BITS bits stand for a level. Each turns a pair's codes, which have been joined
+// with its BASE, into F16 exactly.
 
 template <u32 ZERO_POINT> struct Integers {
     // In F16, 0x6400 + n is 1024 + n.
+    static constexpr u32 BASE = 0x64006400;
+
     static DEVICE f16x2 levels(u32 codes) {
-        return subtract_f16x2(codes | 0x64006400, 0x64006400 + ZERO_POINT * 0x10001);
+        return subtract_f16x2(codes, BASE + ZERO_POINT * 0x10001);
     }
 };
 
 // A float of a few bits becomes F16 when its exponent ends where F16's does. That covers subnormal
 // numbers too. The product then makes up for the difference between the exponents' biases.
 template <u32 BITS, u32 FRACTION_BITS, u32 BIAS> struct SmallFloats {
+    static constexpr u32 BASE = 0;
+
     static DEVICE f16x2 levels(u32 codes) {
         constexpr u32 SIGNS = 0x10001 << BITS - 1;
         f16x2 small = (codes & SIGNS) << 16 - BITS | (codes & ~SIGNS) << 10 - FRACTION_BITS;
@@ -56,15 +61,15 @@ template <u32 BITS, u32 GROUP, bool HAS_OFFSETS, typename Codes> struct Quantize
 
     static DEVICE uint4 operand(const u8 *unit, u32 lane, u32 step) {
         const u32 *words = (const u32 *)unit;
-        u32 group = (step / 2 * 32 + lane % 4 * 8) / GROUP;
-        const u32 *scales = words + BITS * 32 + group * 8 + lane / 4;
+        const u32 *scales = words + (lane % 4 * 8 / GROUP * 8 + lane / 4) +
+                            (BITS * 32 + step / 2 * SCALE_WORDS / 2);
         f16x2 pairs[4];
 #pragma unroll
         for (u32 index = 0; index < 4; index++) {
             u32 pair = step * 4 + index;
-            u32 codes = plane<LOW_BITS>(words + lane, pair);
+            u32 codes = join<LOW_BITS, 0>(Codes::BASE, words + lane, pair);
             if constexpr (BITS > LOW_BITS) {
-                codes |= plane<BITS - LOW_BITS>(words + LOW_BITS * 32 + lane, pair) << LOW_BITS;
+                codes = join<BITS - LOW_BITS, LOW_BITS>(codes, words + lane + LOW_BITS * 32, pair);
             }
             f16x2 scale = both_halves(scales[0], index % 2);
             if constexpr (HAS_OFFSETS) {
@@ -77,13 +82,12 @@ template <u32 BITS, u32 GROUP, bool HAS_OFFSETS, typename Codes> struct Quantize
         return make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
 
-    template <u32 WIDTH> static DEVICE u32 plane(const u32 *words, u32 pair) {
-        u32 bit = pair * WIDTH;
-        return words[bit / 16 * 32] >> bit % 16 & ((1 << WIDTH) - 1) * 0x10001;
-    }
-
-    static DEVICE f16x2 both_halves(f16x2 word, u32 half) {
-        return __byte_perm(word, word, half ? 0x3232 : 0x1010);
+    // Adds a pair's WIDTH bits of one plane to its codes, above their first BELOW bits.
+    template <u32 WIDTH, int BELOW> static DEVICE u32 join(u32 codes, const u32 *plane, u32 pair) {
+        u32 word = plane[pair * WIDTH / 16 * 32];
+        int bit = pair * WIDTH % 16;
+        u32 moved = bit >= BELOW ? word >> bit - BELOW : word << BELOW - bit;
+        return mask_and_join(moved, ((1 << WIDTH) - 1) * 0x10001 << BELOW, codes);
     }
 };
 

@@ -9,8 +9,8 @@ pub const SPAN_KEYS: usize = 64;
 /// The most queries in one task.
 pub const TASK_QUERIES: usize = 64;
 const THREADS: usize = 128;
-/// The number of panels that shared memory holds.
-const SLOTS: usize = 4;
+/// The number of panels that shared memory holds, with that of the queries.
+const PANELS: usize = 5;
 
 kernel_structs! {
     struct AttentionTask {
@@ -49,6 +49,8 @@ kernel_structs! {
         cap: f32,
         output_stride: u32,
         output_head_stride: u32,
+        output_padding: u32,
+        first_padded_head: u32,
     }
 }
 
@@ -62,7 +64,7 @@ impl AttentionKernels {
     pub fn load(gpu: &Gpu) -> Result<Self> {
         let ptx = ptx!("attention");
         let attend = |columns: usize| {
-            let shared_bytes = SLOTS * SPAN_KEYS * columns * size_of::<half::f16>();
+            let shared_bytes = PANELS * SPAN_KEYS * columns * size_of::<half::f16>();
             Kernel::with_shared_memory(gpu, ptx, &format!("attend_{columns}"), shared_bytes)
         };
         Ok(Self {
@@ -85,7 +87,7 @@ pub fn blocks_per_task(kv_heads: usize, value_dim: usize) -> usize {
 
 /// Returns the number of F32 values in one partial.
 pub fn partial_length(kv_heads: usize, value_dim: usize) -> usize {
-    kv_heads * (value_dim + 2)
+    kv_heads * (2 + value_dim.next_multiple_of(2))
 }
 
 impl Recorder<'_> {

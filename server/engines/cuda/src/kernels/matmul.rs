@@ -25,10 +25,10 @@ pub struct Tile {
 
 /// The tiles that every format has, from the smallest up, and then those that only F16 has.
 const TILES: [Tile; 6] = [
-    Tile { outputs: 16, rows: 8, threads: 128, shared_kib: 60 },
-    Tile { outputs: 32, rows: 32, threads: 128, shared_kib: 64 },
+    Tile { outputs: 16, rows: 8, threads: 160, shared_kib: 60 },
+    Tile { outputs: 32, rows: 32, threads: 256, shared_kib: 64 },
     Tile { outputs: 128, rows: 64, threads: 128, shared_kib: 96 },
-    Tile { outputs: 32, rows: 64, threads: 128, shared_kib: 96 },
+    Tile { outputs: 32, rows: 64, threads: 256, shared_kib: 96 },
     Tile { outputs: 128, rows: 128, threads: 128, shared_kib: 96 },
     Tile { outputs: 256, rows: 128, threads: 256, shared_kib: 144 },
 ];
@@ -169,9 +169,9 @@ fn ptx_of(format: PackedFormat) -> Ptx {
 }
 
 impl Input {
-    /// Returns the distance between rows of `size` values, each of which begins a 16-byte copy.
+    /// Returns the distance between rows of `size` values. An epilogue may write whole strips.
     pub fn stride_for(size: usize) -> usize {
-        size.next_multiple_of(8)
+        size.next_multiple_of(STRIP_OUTPUTS)
     }
 
     /// Returns the same input from row `row` on, given that its rows have `size` values.

@@ -57,7 +57,7 @@ impl AttentionLayer {
 
     /// Returns the number of elements that a query, a key or a value takes in memory.
     pub fn pitch(&self) -> usize {
-        Input::stride_for(self.heads.head_dim)
+        self.heads.head_dim.next_multiple_of(8)
     }
 
     /// Returns the length of the layer's part of a page.
@@ -128,6 +128,8 @@ impl AttentionLayer {
     ) -> AttentionArgs {
         let head_stride =
             if self.is_latent { Input::stride_for(self.value_dim) } else { self.value_dim };
+        let heads = self.heads.query_heads;
+        let stride = Input::stride_for(heads * head_stride);
         AttentionArgs {
             layer,
             tasks: data.address(work.tasks),
@@ -136,8 +138,10 @@ impl AttentionLayer {
             group_size: self.heads.group_size() as u32,
             value_dim: self.value_dim as u32,
             window: self.window.map_or(NONE, |window| window as u32),
-            output_stride: Input::stride_for(self.heads.query_heads * head_stride) as u32,
+            output_stride: stride as u32,
             output_head_stride: head_stride as u32,
+            output_padding: (stride - (heads - 1) * head_stride - self.value_dim) as u32,
+            first_padded_head: if self.is_latent { 0 } else { heads as u32 - 1 },
             ..AttentionArgs::default()
         }
     }
