@@ -64,9 +64,9 @@ class Cluster:
     def other_nats(self, *flags, **options):
         return self.cleanup.enter_context(contextlib.closing(Nats(self.folder, *flags, **options)))
 
-    def start(self, *flags, repository=None, url=None, wait=True, launcher=()):
+    def start(self, *flags, repository=None, url=None, wait=True, launcher=(), env=None):
         flags = [f"--nats-url={url or self.nats.url}", "--threads=1", *flags]
-        member = Server(self.folder, repository, flags, launcher=launcher)
+        member = Server(self.folder, repository, flags, env, launcher)
         self.members.append(self.cleanup.enter_context(contextlib.closing(member)))
         return member.wait_until_listening() if wait else member
 

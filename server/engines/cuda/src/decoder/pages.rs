@@ -1,7 +1,7 @@
 //! The GPU's pool of KV pages, and the copies out of it and into it for a transfer between workers.
 //!
-//! A transfer runs between steps, when the executor's stream is idle. The copies of a batch are queued on
-//! the default stream, and are waited for once.
+//! A transfer runs between steps, when the executor's stream is idle. The copies of a batch are
+//! queued on the default stream, and are waited for once.
 
 use std::{ops::Range, ptr};
 
