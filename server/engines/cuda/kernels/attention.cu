@@ -82,7 +82,7 @@ struct AttentionArgs {
     }
 };
 
-extern __shared__ uint4 shared_memory[];
+extern __shared__ __align__(128) uint4 shared_memory[];
 
 // The softmax of some keys. Scores are in units of ln 2, and weights are relative to the highest.
 struct Softmax {

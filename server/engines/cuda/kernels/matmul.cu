@@ -59,7 +59,7 @@ struct TileRow {
     float inverse_output_scale;
 };
 
-extern __shared__ uint4 shared_memory[];
+extern __shared__ __align__(128) uint4 shared_memory[];
 
 // Returns the scale of a row that GATE or ACTIVATE writes. No block sees all of that row, so its
 // bound comes from the Cauchy-Schwarz inequality: the input's own scale says that it is no longer
