@@ -48,21 +48,61 @@ template <u32 BITS, u32 FRACTION_BITS, u32 BIAS> struct SmallFloats {
     }
 };
 
-// A weight is scale * level + offset, where GROUP neighbouring inputs have one scale and offset.
+// The ways in which a unit stores its scales and offsets. They are in *tables* of 8 words, and a
+// lane reads word g of a table. The low half of a word is for output g, and the high half for g
+// + 8.
+
+struct Scaling {
+    f16x2 scales;
+    f16x2 offsets;
+};
+
+// Each *block* of 32 inputs has a table of scales. Any tables of offsets follow both of those.
+template <bool WITH_OFFSETS> struct BlockScales {
+    static constexpr bool HAS_OFFSETS = WITH_OFFSETS;
+    static constexpr u32 TABLES = HAS_OFFSETS ? 4 : 2;
+
+    static DEVICE Scaling read(const u32 *words, u32, u32 block) {
+        return {words[block * 8], HAS_OFFSETS ? words[(2 + block) * 8] : 0};
+    }
+};
+
+// Each block has a table with a byte for each 16 inputs. The unit's one table of scales follows,
+// and then any of offsets. The byte less 128 is a factor on the scale. With offsets, its low nibble
+// is that factor instead, and its high nibble is a factor on the offset.
+template <bool WITH_OFFSETS> struct FactorScales {
+    static constexpr bool HAS_OFFSETS = WITH_OFFSETS;
+    static constexpr u32 TABLES = HAS_OFFSETS ? 4 : 3;
+
+    static DEVICE Scaling read(const u32 *words, u32 lane, u32 block) {
+        u32 bytes = words[block * 8] >> lane % 4 / 2 * 8;
+        if constexpr (HAS_OFFSETS) {
+            return {times<0>(words[16], bytes, 0x000f000f),
+                    times<0>(words[24], bytes >> 4, 0x000f000f)};
+        } else {
+            return {times<128>(words[16], bytes, 0x00ff00ff), 0};
+        }
+    }
+
+    template <u32 ZERO_POINT> static DEVICE f16x2 times(f16x2 values, u32 factors, u32 mask) {
+        typedef Integers<ZERO_POINT> Codes;
+        return multiply_f16x2(values, Codes::levels(mask_and_join(factors, mask, Codes::BASE)));
+    }
+};
+
+// A weight is scale * level + offset.
 //
-// A unit has BITS words for each lane, with word w of all lanes together. The words are a plane of
-// each code's low bits, and then a plane of the one or two bits that are left. In a word, the first
-// weights of some pairs fill the low half, and their second weights the high half. After the words
-// come the scales and then any offsets, by group and then by g, with outputs g and g + 8 in a word.
-template <u32 BITS, u32 GROUP, bool HAS_OFFSETS, typename Codes> struct QuantizedWeights {
+// A unit has BITS words for each lane, with word w of all lanes together, and then the tables of
+// its scales. The words are a plane of each code's low bits, and then a plane of the one or two
+// bits that are left. In a word, the first weights of some pairs fill the low half, and their
+// second weights the high half.
+template <u32 BITS, typename Codes, typename Scales> struct QuantizedWeights {
     static constexpr u32 LOW_BITS = BITS == 8 ? 8 : BITS >= 4 ? 4 : 2;
-    static constexpr u32 SCALE_WORDS = UNIT_INPUTS / GROUP * 8;
-    static constexpr u32 UNIT_BYTES = 4 * (BITS * 32 + SCALE_WORDS * (1 + HAS_OFFSETS));
+    static constexpr u32 UNIT_BYTES = 4 * (BITS * 32 + Scales::TABLES * 8);
 
     static DEVICE uint4 operand(const u8 *unit, u32 lane, u32 step) {
         const u32 *words = (const u32 *)unit;
-        const u32 *scales = words + (lane % 4 * 8 / GROUP * 8 + lane / 4) +
-                            (BITS * 32 + step / 2 * SCALE_WORDS / 2);
+        Scaling scaling = Scales::read(words + lane / 4 + BITS * 32, lane, step / 2);
         f16x2 pairs[4];
 #pragma unroll
         for (u32 index = 0; index < 4; index++) {
@@ -71,9 +111,9 @@ template <u32 BITS, u32 GROUP, bool HAS_OFFSETS, typename Codes> struct Quantize
             if constexpr (BITS > LOW_BITS) {
                 codes = join<BITS - LOW_BITS, LOW_BITS>(codes, words + lane + LOW_BITS * 32, pair);
             }
-            f16x2 scale = both_halves(scales[0], index % 2);
-            if constexpr (HAS_OFFSETS) {
-                f16x2 offset = both_halves(scales[SCALE_WORDS], index % 2);
+            f16x2 scale = both_halves(scaling.scales, index % 2);
+            if constexpr (Scales::HAS_OFFSETS) {
+                f16x2 offset = both_halves(scaling.offsets, index % 2);
                 pairs[index] = fma_f16x2(Codes::levels(codes), scale, offset);
             } else {
                 pairs[index] = multiply_f16x2(Codes::levels(codes), scale);
@@ -94,13 +134,13 @@ template <u32 BITS, u32 GROUP, bool HAS_OFFSETS, typename Codes> struct Quantize
 // The formats, under the names of their modules.
 namespace formats {
 typedef F16Weights f16;
-typedef QuantizedWeights<8, 32, false, Integers<128>> int8;
-typedef QuantizedWeights<6, 16, false, Integers<32>> int6;
-typedef QuantizedWeights<5, 32, true, Integers<0>> uint5;
-typedef QuantizedWeights<4, 32, false, Integers<8>> int4;
-typedef QuantizedWeights<4, 32, true, Integers<0>> uint4;
-typedef QuantizedWeights<3, 16, false, Integers<4>> int3;
-typedef QuantizedWeights<2, 16, true, Integers<0>> uint2;
-typedef QuantizedWeights<8, 32, false, SmallFloats<8, 3, 7>> fp8;
-typedef QuantizedWeights<4, 32, false, SmallFloats<4, 1, 1>> fp4;
+typedef QuantizedWeights<8, Integers<128>, BlockScales<false>> int8;
+typedef QuantizedWeights<6, Integers<32>, FactorScales<false>> int6;
+typedef QuantizedWeights<5, Integers<0>, BlockScales<true>> uint5;
+typedef QuantizedWeights<4, Integers<8>, BlockScales<false>> int4;
+typedef QuantizedWeights<4, Integers<0>, BlockScales<true>> uint4;
+typedef QuantizedWeights<3, Integers<4>, FactorScales<false>> int3;
+typedef QuantizedWeights<2, Integers<0>, FactorScales<true>> uint2;
+typedef QuantizedWeights<8, SmallFloats<8, 3, 7>, BlockScales<false>> fp8;
+typedef QuantizedWeights<4, SmallFloats<4, 1, 1>, BlockScales<false>> fp4;
 } // namespace formats

@@ -6,9 +6,11 @@ use half::f16;
 pub const STRIP_OUTPUTS: usize = 16;
 pub const UNIT_INPUTS: usize = 64;
 const LANES: usize = 32;
+/// The number of words in one of a unit's tables of scales, offsets or factors.
+const TABLE_WORDS: usize = STRIP_OUTPUTS / 2;
 
 /// How the weights of a strip are encoded. All but F16 have a code of a few bits for each weight, and
-/// an F16 scale for each group of weights. The unsigned ones have an F16 offset too.
+/// an F16 scale for each block of weights. The unsigned ones have an F16 offset too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum PackedFormat {
     F16,
@@ -23,11 +25,13 @@ pub enum PackedFormat {
     Fp4,
 }
 
-/// The scale and the offset of a group of weights, each of which is `scale * level + offset`.
+/// What turns the levels of one block into weights, each of which is `scale * level + offset`.
 #[derive(Clone, Copy, Default)]
-pub struct Group {
+pub struct Scaling {
     pub scale: f32,
     pub offset: f32,
+    /// In a format that [has factors](PackedFormat::has_factors), the byte for each half of the block.
+    pub factors: [u8; 2],
 }
 
 impl PackedFormat {
@@ -62,35 +66,34 @@ impl PackedFormat {
         }
     }
 
-    /// Returns the number of weights that share a scale.
-    pub fn group_size(self) -> usize {
-        if matches!(self, Self::Int6 | Self::Int3 | Self::Uint2) { 16 } else { 32 }
+    /// Returns whether a unit has one scale, which each half of a block multiplies by a small integer.
+    pub fn has_factors(self) -> bool {
+        matches!(self, Self::Int6 | Self::Int3 | Self::Uint2)
     }
 
     pub fn has_offsets(self) -> bool {
         matches!(self, Self::Uint5 | Self::Uint4 | Self::Uint2)
     }
 
-    /// Returns a bound on the magnitude of a code's level.
-    pub fn max_level(self) -> f32 {
-        match self {
-            Self::Fp8 => 448.0,
-            _ => (1u32 << self.bits()) as f32,
-        }
+    /// Returns a bound on the magnitudes of a block's weights.
+    pub fn bound(self, scaling: &Scaling) -> f32 {
+        let max_level = if self == Self::Fp8 { 448.0 } else { (1u32 << self.bits()) as f32 };
+        let max_factor = if self.has_factors() { 128.0 } else { 1.0 };
+        (scaling.scale.abs() * max_level + scaling.offset.abs()) * max_factor
     }
 
     pub fn unit_bytes(self) -> usize {
-        let tables = if self == Self::F16 { 0 } else { 1 + usize::from(self.has_offsets()) };
-        (self.bits() * LANES + tables * self.scale_words()) * size_of::<u32>()
+        let tables = match self {
+            Self::F16 => 0,
+            _ if self.has_offsets() => 4,
+            _ => 2 + usize::from(self.has_factors()),
+        };
+        (self.bits() * LANES + tables * TABLE_WORDS) * size_of::<u32>()
     }
 
-    fn scale_words(self) -> usize {
-        UNIT_INPUTS / self.group_size() * STRIP_OUTPUTS / 2
-    }
-
-    /// Writes one output's codes and groups to a unit that began as zeros.
+    /// Writes one output's codes, and the scaling of its two blocks, to a unit that began as zeros.
     #[inline]
-    pub fn write_codes(self, unit: &mut [u32], output: usize, codes: &[u8], groups: &[Group]) {
+    pub fn write_codes(self, unit: &mut [u32], output: usize, codes: &[u8], blocks: &[Scaling]) {
         let bits = self.bits();
         let low_bits = 1 << bits.ilog2();
         for (first_word, shift, width) in [(0, 0, low_bits), (low_bits, low_bits, bits - low_bits)]
@@ -105,12 +108,22 @@ impl PackedFormat {
                 unit[(first_word + bit / 16) * LANES + lane] |= both << (bit % 16);
             }
         }
-        let in_half = |value: f32| u32::from(f16::from_f32(value).to_bits()) << (output / 8 * 16);
-        for (index, group) in groups.iter().enumerate() {
-            let word = bits * LANES + index * 8 + output % 8;
-            unit[word] |= in_half(group.scale);
+        let mut write = |table: usize, half: u16| {
+            unit[bits * LANES + table * TABLE_WORDS + output % 8] |=
+                u32::from(half) << (output / 8 * 16);
+        };
+        for (index, block) in blocks.iter().enumerate() {
+            let [scale, offset] =
+                [block.scale, block.offset].map(|value| f16::from_f32(value).to_bits());
+            // With factors, both blocks lie in one stored super-block, and so write the same scale.
+            let (scale_table, offset_table) =
+                if self.has_factors() { (2, 3) } else { (index, 2 + index) };
+            write(scale_table, scale);
             if self.has_offsets() {
-                unit[word + self.scale_words()] |= in_half(group.offset);
+                write(offset_table, offset);
+            }
+            if self.has_factors() {
+                write(index, u16::from_le_bytes(block.factors));
             }
         }
     }

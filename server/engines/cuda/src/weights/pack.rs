@@ -1,7 +1,7 @@
 //! Converts the stored weights of one output to their format on a GPU.
 //!
 //! Each output gets a scale that is a power of two, which puts its largest weight near the top of
-//! F16's range. So neither a weight nor a group's scale overflows, and small ones keep their bits.
+//! F16's range. So neither a weight nor a block's scale overflows, and small ones keep their bits.
 
 use despina_models::{
     Quantization,
@@ -9,7 +9,7 @@ use despina_models::{
 };
 use half::{f16, slice::HalfFloatSliceExt};
 
-use super::format::{Group, PackedFormat, UNIT_INPUTS, write_floats};
+use super::format::{PackedFormat, Scaling, UNIT_INPUTS, write_floats};
 
 /// One thread's memory for packing rows of one length. Each buffer is padded to whole units.
 pub struct RowPacker {
@@ -17,7 +17,7 @@ pub struct RowPacker {
     values: Vec<f32>,
     halves: Vec<f16>,
     codes: Vec<u8>,
-    groups: Vec<Group>,
+    blocks: Vec<Scaling>,
 }
 
 /// What is done to the rows of one stored tensor.
@@ -54,7 +54,7 @@ impl RowPacker {
             values: vec![0.0; padded],
             halves: vec![f16::ZERO; padded],
             codes: vec![0; padded],
-            groups: Vec::new(),
+            blocks: Vec::new(),
         }
     }
 
@@ -94,14 +94,14 @@ impl RowPacker {
         }
 
         self.read_codes(conversion, row);
-        let bound = |group: &Group| group.scale.abs() * format.max_level() + group.offset.abs();
-        let scale = scale_for(self.groups.iter().map(bound));
-        for group in &mut self.groups {
-            *group = Group { scale: group.scale / scale, offset: group.offset / scale };
+        let scale = scale_for(self.blocks.iter().map(|block| format.bound(block)));
+        for block in &mut self.blocks {
+            block.scale /= scale;
+            block.offset /= scale;
         }
-        let groups = self.groups.chunks(UNIT_INPUTS / format.group_size());
-        for (unit, (codes, groups)) in units.zip(self.codes.chunks(UNIT_INPUTS).zip(groups)) {
-            format.write_codes(unit, output, codes, groups);
+        let blocks = self.blocks.chunks(UNIT_INPUTS / BLOCK);
+        for (unit, (codes, blocks)) in units.zip(self.codes.chunks(UNIT_INPUTS).zip(blocks)) {
+            format.write_codes(unit, output, codes, blocks);
         }
         scale
     }
@@ -110,9 +110,9 @@ impl RowPacker {
         dequantize_row(stored, row, &mut self.values[..self.inputs]);
     }
 
-    /// Fills `codes` and `groups`. A group that is only padding is left out, so its scale stays zero.
+    /// Fills `codes` and `blocks`. A block that is only padding is left out, so its scale stays zero.
     fn read_codes(&mut self, conversion: Conversion, row: &[u8]) {
-        self.groups.clear();
+        self.blocks.clear();
         let Some(scheme) = conversion.source().block_scheme() else { return self.read_fp8(row) };
         if conversion.quantization.is_some() {
             self.decode(conversion.stored, row);
@@ -141,17 +141,23 @@ impl RowPacker {
             }
             _ => block.values,
         };
-        for &factor in &block.factors[..BLOCK / format.group_size()] {
-            let (scale, minimum) = block.scale_and_minimum(scheme, factor);
-            self.groups.push(match format {
-                // The scheme's levels are twice the 4-bit floats that the kernel decodes.
-                PackedFormat::Fp4 => Group { scale: 2.0 * scale, offset: 0.0 },
-                _ if format.has_offsets() => {
-                    Group { scale, offset: -scale * f32::from(scheme.zero_point) - minimum }
-                }
-                _ => Group { scale, offset: 0.0 },
-            });
+        if format.has_factors() {
+            // A signed factor gets the zero point of 128.
+            let factors = block
+                .factors
+                .map(|factor| factor as u8 ^ if format.has_offsets() { 0 } else { 0x80 });
+            let (scale, offset) = (block.scale.to_f32(), -block.minimum.to_f32());
+            return self.blocks.push(Scaling { scale, offset, factors });
         }
+        let (scale, minimum) = block.scale_and_minimum(scheme, block.factors[0]);
+        let mut scaling = Scaling { scale, ..Scaling::default() };
+        if format.has_offsets() {
+            scaling.offset = -scale * f32::from(scheme.zero_point) - minimum;
+        } else if format == PackedFormat::Fp4 {
+            // The scheme's levels are twice the 4-bit floats that the kernel decodes.
+            scaling.scale *= 2.0;
+        }
+        self.blocks.push(scaling);
     }
 
     fn read_fp8(&mut self, row: &[u8]) {
@@ -159,11 +165,11 @@ impl RowPacker {
         for (bytes, codes) in row.chunks(unit.byte_size).zip(self.codes.chunks_mut(unit.weights)) {
             let (bytes, scale) = bytes.split_last_chunk().expect("a unit ends with its scale");
             codes.copy_from_slice(&bytes[..codes.len()]);
-            for codes in codes.chunks(PackedFormat::Fp8.group_size()) {
+            for codes in codes.chunks(BLOCK) {
                 // The kernel would take a NaN weight for 480, so the scale is made NaN in its place.
                 let has_nan = codes.iter().any(|code| code & 0x7f == 0x7f);
                 let scale = if has_nan { f32::NAN } else { f32::from_le_bytes(*scale) };
-                self.groups.push(Group { scale, offset: 0.0 });
+                self.blocks.push(Scaling { scale, ..Scaling::default() });
             }
         }
     }
