@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 
 import onnxruntime
+import stand_in
 from clusters import Cluster
 from harness import Server
 from limits import memory_cap
@@ -112,6 +114,17 @@ def without_onnxruntime(tmp_path):
         "XDG_CACHE_HOME": str(tmp_path / "cache"),
         "PATH": str(tmp_path / "empty"),
     }
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """machine(**settings) returns the environment of a new machine with stand-in GPUs."""
+
+    def machine(**settings):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        return stand_in.build(folder, **{"devices": 1, "log": 1} | settings)
+
+    return machine
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use despina_cpu::Isa;
-use despina_tensor::{Device, Error, Result};
+use despina_cuda::{Gpu, self_check};
+use despina_tensor::{Device, Error, ErrorKind, Result};
 
 use crate::{loading::available_threads, print_line};
 
@@ -15,13 +16,14 @@ pub struct Flags {
     python: Option<PathBuf>,
 }
 
-/// Prints one line for each subject. All of them are optional, so the command succeeds even if one
-/// is missing.
+/// Prints one line for each subject, and then for each GPU. All of them are optional, so the command
+/// succeeds even if one is missing. It fails only if a GPU fails its self-check.
 pub fn run(flags: &Flags) -> Result<()> {
     const NO_ONNX_RUNTIME: &str = "none; the built-in engine serves the models that it can run \
         exactly, and `despina install onnxruntime` gets the rest";
     let onnx_runtime = despina_onnx::installed();
     let gpus = Device::count();
+    let gpu_count = gpus.clone().unwrap_or(0);
     let has_cuda_provider = matches!(&onnx_runtime, Ok(Some(library)) if library.has_cuda);
     let onnx_runtime = onnx_runtime.map(|installed| match installed {
         Some(library) => format!("{} at {}", library.name, library.path.display()),
@@ -44,7 +46,40 @@ pub fn run(flags: &Flags) -> Result<()> {
             finding.unwrap_or_else(|error| error.to_string())
         ));
     }
+    let failed = (0..gpu_count).filter(|&ordinal| !report_gpu(ordinal)).count();
+    if failed > 0 {
+        return Err(Error::internal(format!("{failed} of {gpu_count} GPUs failed the self-check")));
+    }
     Ok(())
+}
+
+/// Prints what the CUDA engine makes of a GPU. Returns false if the GPU fails the self-check.
+fn report_gpu(ordinal: u32) -> bool {
+    let subject = format!("GPU {ordinal}");
+    let opened = Gpu::open(ordinal).and_then(|gpu| Ok((gpu.memory()?, gpu)));
+    let (memory, gpu) = match opened {
+        Ok(opened) => opened,
+        Err(error) => {
+            print_line(format_args!(
+                "{subject:15}language models and encoders cannot use it: {error}"
+            ));
+            return true;
+        }
+    };
+    let outcome = self_check::everything(&gpu);
+    let verdict = match &outcome {
+        Ok(()) => "the self-check passed".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    print_line(format_args!(
+        "{subject:15}{}, {}, {:.1} of {:.1} GiB free; {verdict}",
+        gpu.name(),
+        gpu.architecture(),
+        gibibytes(memory.free_bytes as u64),
+        gibibytes(memory.total_bytes as u64),
+    ));
+    // A GPU that others have filled cannot run the check, and is not at fault.
+    outcome.err().is_none_or(|error| error.kind() == ErrorKind::Unavailable)
 }
 
 fn cpu() -> String {
@@ -84,7 +119,7 @@ fn llama_cpp() -> String {
     ];
     match features.into_iter().find(|&(_, is_built)| is_built) {
         Some((device, _)) => format!("built in, for {device}"),
-        None => "not built in; for language models on a GPU, install with --features cuda or metal"
+        None => "not built in; for Apple's GPUs or NVIDIA's before Ampere, install with --features metal or cuda"
             .to_owned(),
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use despina_core::backend::{LoadPlan, StartContext, StartedModel};
-use despina_cuda::CudaEncoder;
+use despina_cuda::{CudaEncoder, self_check};
 use despina_models::encoder::EncoderCheckpoint;
 use despina_placement::{GpuLease, Instance, KvDemand, MemoryDemand, Placement, Started};
 use despina_proto::ModelConfig;
@@ -116,6 +116,7 @@ impl TransformerLoader<'_> {
             Ok(MemoryDemand { fixed_bytes, kv: KvDemand::default() })
         };
         let load = |lease: &GpuLease| {
+            self_check::encoder(lease.gpu(), checkpoint, quantize)?;
             let engine = CudaEncoder::load(lease.gpu(), checkpoint, threads, quantize, max_rows)?;
             let weight_format = engine.weight_format();
             let mut encoder = LoadedEncoder::on_gpu(engine, Arc::clone(&self.head));

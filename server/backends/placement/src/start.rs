@@ -216,7 +216,7 @@ impl GpuRequest {
         let names: Vec<_> = gpus.iter().map(ToString::to_string).collect();
         let why = match self.required_by {
             Some(setting) => format!("{setting} asks for it"),
-            None => "it fits there".to_owned(),
+            None => "it fits there and the self-check has passed".to_owned(),
         };
         let model = context.signature.name();
         tracing::info!(

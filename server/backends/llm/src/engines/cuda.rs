@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use despina_core::backend::StartContext;
-use despina_cuda::{CudaExecutor, CudaOptions};
+use despina_cuda::{CudaExecutor, CudaOptions, self_check};
 use despina_engine::{Engine, KvGeometry, PAGE_TOKENS, Program};
 use despina_models::ResolvedModel;
 use despina_placement::{GpuLease, Instance, MemoryDemand, Placement, Started};
@@ -92,6 +92,8 @@ impl<'a> CudaModel<'a> {
         let Self { model, options, .. } = *self;
         let settings = &options.settings;
         let quantization = settings.quantize;
+        self_check::decoder(lease.gpu(), &self.program, &model.tensors, quantization)?;
+
         let pages = lease.guaranteed_kv_bytes() / self.geometry.page_bytes;
         let budget = KvBudget::of_pages(self.kv_demand(), pages, settings)?;
         let cuda_options = CudaOptions {

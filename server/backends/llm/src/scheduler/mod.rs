@@ -179,6 +179,10 @@ impl<T> Scheduler<T> {
             }
             index += 1;
         }
+        // A GPU's buffers have room for no more.
+        debug_assert!(
+            self.scheduled_tokens <= max_step_rows(sequences, token_budget, engine.keeps_drafts())
+        );
         scheduled
     }
 
