@@ -32,8 +32,8 @@ MODULES = {
         name: Module(f"{name}.cu")
         for name in ("attention", "draw", "experts", "heads", "recurrent", "rows")
     },
-    "matmul_f16": Module("matmul.cu", ("FORMAT=f16", "HAS_ALL_TILES")),
-    **{f"matmul_{name}": Module("matmul.cu", (f"FORMAT={name}",)) for name in QUANTIZED_FORMATS},
+    "matmul_f16": Module("matmul.cu", ("FORMAT=f16",)),
+    **{f"matmul_{name}": Module("matmul.cu", (f"FORMAT={name}", "IS_QUANTIZED")) for name in QUANTIZED_FORMATS},
 }
 
 

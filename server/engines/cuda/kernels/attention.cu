@@ -1,17 +1,20 @@
 // Attention over KV pages, on tensor cores, for prompts and for generation alike.
 //
-// Keys are taken in *spans* of 64, which are fixed by position. Each span gets a softmax of its
-// own, and the spans are *folded* together from first to last. A block either folds all spans of
-// its queries itself, or writes each span's *partial* result for `merge_spans` to fold. Both call
-// the same functions in the same order, so the host may choose between them for any batch.
+// Keys are taken in *spans* of 64 and *sections* of 16 spans, both of which are fixed by position.
+// Each span gets a softmax of its own. A section's spans are *folded* together from first to last,
+// and then so are the sections. A block either does all of that for its queries, or writes a
+// *partial* result for each span or for each section, and leaves the rest to `merge_partials`. All
+// three ways call the same functions in the same order, so the host may choose any for any batch.
 
 #include "step.cuh"
 
 constexpr u32 SPAN_KEYS = 64;
+constexpr u32 SECTION_SPANS = 16;
 constexpr u32 THREADS = 128;
-// Shared memory is a ring of so many *panels*, each of which has some columns of a span's keys or
-// of its values. One more panel follows, for the queries. src/kernels/attention.rs has the size.
-constexpr u32 SLOTS = 4;
+// Shared memory has a ring of so many *panels*, each of which has some columns of a span's keys or
+// of its values. A panel for the queries follows, and then their totals over the sections so far.
+// src/kernels/attention.rs has the size.
+constexpr u32 SLOTS = 3;
 
 // The work of one block, for each KV head and for each panel of the values.
 //
@@ -27,19 +30,22 @@ struct AttentionTask {
     u32 pages;
     u32 first_span;
     u32 end_span;
-    // The index of the task's first partial, or NONE if it folds. They go by span and then by
-    // query.
+    // The index of the task's first partial, or NONE if it has none. The queries take turns.
     u32 partials;
+    // The number of spans that are folded into one result: 1, or those of a section.
+    u32 unit_spans;
     // In an encoder, the length of the text, all of which every query sees. Otherwise it is 0.
     u32 text_length;
 };
 
-// A query whose spans have partials, which are `stride` apart from `first_partial` on.
+// A query that has `count` partials, which are `stride` apart from `first_partial` on.
 struct SplitQuery {
     u32 query;
     u32 first_partial;
     u32 stride;
-    u32 spans;
+    u32 count;
+    // The first partial's span, or NONE if each partial is a section.
+    u32 first_span;
 };
 
 struct AttentionArgs {
@@ -89,20 +95,23 @@ struct Softmax {
     float highest;
     float sum;
 
-    // A sink is a key that has a score and no value.
-    static DEVICE Softmax of_sink(const AttentionArgs &args, u32 head) {
-        if (args.sinks) return {args.sinks[head] * LOG2_E, 1.0f};
+    static DEVICE Softmax of_nothing() {
         return {minus_infinity(), 0.0f};
     }
 
-    // Folds in the next span. Returns the factors on the values so far and on those of the span.
-    // They are exactly 1 and 0 for a span of which the query sees nothing, unless it has seen
-    // nothing at all, so such a span changes no bit.
-    DEVICE float2 fold(Softmax span) {
+    // A sink is a key that has a score and no value.
+    static DEVICE Softmax of_sink(const AttentionArgs &args, u32 head) {
+        if (args.sinks) return {args.sinks[head] * LOG2_E, 1.0f};
+        return of_nothing();
+    }
+
+    // Folds in the next keys. Returns the factors on the values so far and on those of these keys.
+    // Keys that the query does not see change no bit, and neither does folding into nothing.
+    DEVICE float2 fold(Softmax next) {
         float before = highest;
-        highest = fmaxf(before, span.highest);
-        float2 factors = make_float2(weight_of(before), weight_of(span.highest));
-        sum = fold_value(sum, span.sum, factors);
+        highest = fmaxf(before, next.highest);
+        float2 factors = make_float2(weight_of(before), weight_of(next.highest));
+        sum = fold_value(sum, next.sum, factors);
         return factors;
     }
 
@@ -110,8 +119,8 @@ struct Softmax {
         return fast_exp2(score - (highest == minus_infinity() ? 0.0f : highest));
     }
 
-    static DEVICE float fold_value(float so_far, float of_span, float2 factors) {
-        return fmaf(of_span, factors.y, so_far * factors.x);
+    static DEVICE float fold_value(float so_far, float next, float2 factors) {
+        return fmaf(next, factors.y, so_far * factors.x);
     }
 };
 
@@ -121,7 +130,7 @@ struct Output {
     const float *gates;
     float inverse_sum;
     u32 size;
-    u32 padding;
+    u32 trailing_zeros;
 
     DEVICE Output(const AttentionArgs &args, u32 query, u32 kv_head, Softmax softmax) {
         u32 row = query / args.group_size;
@@ -130,7 +139,7 @@ struct Output {
         gates = args.gates.values ? args.gates.row(row) + head * args.value_dim : nullptr;
         inverse_sum = fast_reciprocal(softmax.sum);
         size = args.value_dim;
-        padding = head >= args.first_padded_head ? args.output_padding : 0;
+        trailing_zeros = head >= args.first_padded_head ? args.output_padding : 0;
     }
 
     // A weighted mean of F16 values fits in F16, so the output needs no scale.
@@ -139,7 +148,7 @@ struct Output {
         if (gates) value *= sigmoid(gates[dim]);
         values[dim] = to_f16(clamp_magnitude(value, F16_MAX));
 #pragma unroll 1
-        for (u32 place = dim; place < padding; place += size) values[size + place] = 0;
+        for (u32 place = dim; place < trailing_zeros; place += size) values[size + place] = 0;
     }
 };
 
@@ -148,6 +157,9 @@ template <u32 COLUMNS> struct Attention {
     // Copies are in *pieces* of 16 bytes.
     static constexpr u32 ROW_PIECES = COLUMNS / 8;
     static constexpr u32 PANEL_PIECES = SPAN_KEYS * ROW_PIECES;
+    // A query's totals are its values and then its softmax. The padding spreads them over the
+    // banks.
+    static constexpr u32 TOTALS_STRIDE = COLUMNS + 8;
 
     const AttentionArgs &args;
     AttentionTask task;
@@ -205,8 +217,9 @@ template <u32 COLUMNS> struct Attention {
 
         bool has_queries = warp * 16 < task.queries;
         u32 slots[2] = {slot_of(query_of(0)), slot_of(query_of(1))};
-        Softmax totals[2] = {Softmax::of_sink(args, args.head_of(query_of(0), kv_head)),
-                             Softmax::of_sink(args, args.head_of(query_of(1), kv_head))};
+        if (has_queries && task.partials == NONE) clear_totals();
+        // These are for the spans since the last result.
+        Softmax unit[2] = {Softmax::of_nothing(), Softmax::of_nothing()};
         float values[COLUMNS / 8][4] = {};
 #pragma unroll 1
         for (u32 span = task.first_span; span < task.end_span; span++) {
@@ -224,16 +237,19 @@ template <u32 COLUMNS> struct Attention {
             }
             const uint4 *panel = take_panel();
             if (!has_queries) continue;
-            // For a partial, the span's values simply replace the earlier ones.
-            float2 factors[2] = {make_float2(0.0f, 1.0f), make_float2(0.0f, 1.0f)};
-            if (task.partials == NONE) {
-                factors[0] = totals[0].fold(softmaxes[0]);
-                factors[1] = totals[1].fold(softmaxes[1]);
-            }
+            float2 factors[2] = {unit[0].fold(softmaxes[0]), unit[1].fold(softmaxes[1])};
             fold_values(scores, panel, factors, values);
-            if (task.partials != NONE) write_partials(span, softmaxes, values);
+            if (((span + 1) & task.unit_spans - 1) > 0 && span + 1 < task.end_span) continue;
+            if (task.partials == NONE) {
+                fold_into_totals(unit, values);
+            } else {
+                write_partials(unit, values);
+                task.partials += task.queries;
+            }
+            // The next fold gives the values a factor of 0.
+            unit[0] = unit[1] = Softmax::of_nothing();
         }
-        if (task.partials == NONE) write_output(totals, values);
+        if (has_queries && task.partials == NONE) write_output();
     }
 
     // Returns where a piece of a key lies in a panel. The pieces are shuffled so that different
@@ -260,11 +276,22 @@ template <u32 COLUMNS> struct Attention {
                 return first_slot + token - first_key < end_key - first_key && column < layer.pitch;
             };
             if (layer.is_int8) {
-#pragma unroll 1
-                for (u32 token = lane / ROW_PIECES; token < PAGE_TOKENS; token += 32 / ROW_PIECES) {
-                    target[piece_at(warp * PAGE_TOKENS + token, piece)] =
-                        exists(token) ? widen(head, first_vector + token, column)
-                                      : make_uint4(0, 0, 0, 0);
+                // All loads are issued before any is waited for.
+                constexpr u32 STEP = 32 / ROW_PIECES;
+                uint2 bytes[PAGE_TOKENS / STEP] = {};
+                float scales[PAGE_TOKENS / STEP] = {};
+#pragma unroll
+                for (u32 index = 0; index < PAGE_TOKENS / STEP; index++) {
+                    u32 token = index * STEP + lane / ROW_PIECES;
+                    if (!exists(token)) continue;
+                    u32 vector = first_vector + token;
+                    bytes[index] = __ldg((const uint2 *)(head + (vector * layer.pitch + column)));
+                    scales[index] = __ldg(layer.scales(head) + vector);
+                }
+#pragma unroll
+                for (u32 index = 0; index < PAGE_TOKENS / STEP; index++) {
+                    u32 key = warp * PAGE_TOKENS + index * STEP + lane / ROW_PIECES;
+                    target[piece_at(key, piece)] = widen(bytes[index], scales[index]);
                 }
             } else {
                 u32 token = lane / ROW_PIECES;
@@ -285,9 +312,7 @@ template <u32 COLUMNS> struct Attention {
     }
 
     // Returns eight elements of a key or a value that is stored in 8 bits.
-    DEVICE uint4 widen(u8 *head, u32 vector, u32 column) const {
-        uint2 bytes = __ldg((const uint2 *)(head + (vector * args.layer.pitch + column)));
-        float scale = __ldg(args.layer.scales(head) + vector);
+    static DEVICE uint4 widen(uint2 bytes, float scale) {
         auto pair = [&](u32 word) {
             return to_f16x2((signed char)word * scale, (signed char)(word >> 8) * scale);
         };
@@ -371,7 +396,7 @@ template <u32 COLUMNS> struct Attention {
                 if (key - first_seen >= seen) score = minus_infinity();
             });
         }
-        Softmax softmax = {minus_infinity(), 0.0f};
+        Softmax softmax = Softmax::of_nothing();
         for_each_score([&](u32, float &score) {
             score *= LOG2_E;
             softmax.highest = fmaxf(softmax.highest, score);
@@ -416,14 +441,13 @@ template <u32 COLUMNS> struct Attention {
         }
     }
 
-    DEVICE void write_partials(u32 span, const Softmax (&softmaxes)[2],
+    DEVICE void write_partials(const Softmax (&softmaxes)[2],
                                const float (&values)[COLUMNS / 8][4]) const {
         u32 first_dim = value_panel * COLUMNS + lane % 4 * 2;
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
             if (index_of(half) >= task.queries) break;
-            float2 *partial = args.partial(
-                task.partials + (span - task.first_span) * task.queries + index_of(half), kv_head);
+            float2 *partial = args.partial(task.partials + index_of(half), kv_head);
             if (first_dim == 0)
                 partial[0] = make_float2(softmaxes[half].highest, softmaxes[half].sum);
             partial += 1 + first_dim / 2;
@@ -437,29 +461,50 @@ template <u32 COLUMNS> struct Attention {
         }
     }
 
-    // The values go through shared memory, so that a warp writes one query's together.
-    DEVICE void write_output(const Softmax (&totals)[2],
-                             const float (&values)[COLUMNS / 8][4]) const {
-        constexpr u32 STRIDE = COLUMNS + 8;
-        static_assert(64 * STRIDE * sizeof(float) <= SLOTS * PANEL_PIECES * 16, "it must fit");
-        // Some warps may still be reading the last panel.
-        __syncthreads();
-        if (warp * 16 >= task.queries) return;
-        float *rows = (float *)shared_memory;
+    static DEVICE float *totals_of(u32 index) {
+        return (float *)(shared_memory + (SLOTS + 1) * PANEL_PIECES) + index * TOTALS_STRIDE;
+    }
+
+    // Each of a query's four lanes keeps a copy of its softmax, and so needs no barrier.
+    DEVICE Softmax &total_softmax(u32 half) const {
+        return ((Softmax *)(totals_of(index_of(half)) + COLUMNS))[lane % 4];
+    }
+
+    DEVICE float2 &total_values(u32 half, u32 column) const {
+        return ((float2 *)totals_of(index_of(half)) + lane % 4)[column * 4];
+    }
+
+    DEVICE void clear_totals() const {
 #pragma unroll
         for (u32 half = 0; half < 2; half++) {
-            float *row = rows + index_of(half) * STRIDE;
+            total_softmax(half) = Softmax::of_sink(args, args.head_of(query_of(half), kv_head));
+#pragma unroll
+            for (u32 column = 0; column < COLUMNS / 8; column++)
+                total_values(half, column) = make_float2(0.0f, 0.0f);
+        }
+    }
+
+    DEVICE void fold_into_totals(const Softmax (&section)[2],
+                                 const float (&values)[COLUMNS / 8][4]) const {
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            float2 factors = total_softmax(half).fold(section[half]);
 #pragma unroll
             for (u32 column = 0; column < COLUMNS / 8; column++) {
-                *(float2 *)(row + column * 8 + lane % 4 * 2) =
-                    make_float2(values[column][half * 2], values[column][half * 2 + 1]);
+                float2 &total = total_values(half, column);
+                total = make_float2(
+                    Softmax::fold_value(total.x, values[column][half * 2], factors),
+                    Softmax::fold_value(total.y, values[column][half * 2 + 1], factors));
             }
-            if (lane % 4 == 0) *(Softmax *)(row + COLUMNS) = totals[half];
         }
+    }
+
+    // The warp's lanes now share each query, so that they write its values together.
+    DEVICE void write_output() const {
         __syncwarp();
 #pragma unroll 1
         for (u32 index = warp * 16; index < min(warp * 16 + 16, task.queries); index++) {
-            const float *row = rows + index * STRIDE;
+            const float *row = totals_of(index);
             Output output(args, task.first_query + index, kv_head,
                           *(const Softmax *)(row + COLUMNS));
 #pragma unroll
@@ -480,31 +525,40 @@ KERNEL(THREADS) attend_128(const __grid_constant__ AttentionArgs args) {
 }
 
 // Folds the partials of one query for one KV head. A thread has one dimension.
-KERNEL(THREADS) merge_spans(const __grid_constant__ AttentionArgs args) {
+KERNEL(THREADS) merge_partials(const __grid_constant__ AttentionArgs args) {
     constexpr u32 BUNCH = 8;
     SplitQuery split = args.split_queries[blockIdx.x];
     u32 kv_head = blockIdx.y;
     u32 dim = blockIdx.z * THREADS + threadIdx.x;
-    if (split.spans == 0 || dim >= args.value_dim) return;
+    if (split.count == 0 || dim >= args.value_dim) return;
     Softmax total = Softmax::of_sink(args, args.head_of(split.query, kv_head));
     float value = 0.0f;
-    // The partials of several spans are read together, to overlap their latencies.
+    Softmax section = Softmax::of_nothing();
+    float section_value = 0.0f;
+    // Several partials are read together, to overlap their latencies.
 #pragma unroll 1
-    for (u32 first = 0; first < split.spans; first += BUNCH) {
+    for (u32 first = 0; first < split.count; first += BUNCH) {
         Softmax softmaxes[BUNCH];
         float values[BUNCH];
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
-            u32 span = min(first + index, split.spans - 1);
+            u32 number = min(first + index, split.count - 1);
             const float2 *partial =
-                args.partial(split.first_partial + span * split.stride, kv_head);
+                args.partial(split.first_partial + number * split.stride, kv_head);
             softmaxes[index] = {partial->x, partial->y};
             values[index] = ((const float *)(partial + 1))[dim];
         }
 #pragma unroll
         for (u32 index = 0; index < BUNCH; index++) {
-            if (first + index < split.spans)
-                value = Softmax::fold_value(value, values[index], total.fold(softmaxes[index]));
+            u32 done = first + index + 1;
+            if (done > split.count) break;
+            section_value =
+                Softmax::fold_value(section_value, values[index], section.fold(softmaxes[index]));
+            if (split.first_span == NONE || (split.first_span + done) % SECTION_SPANS == 0 ||
+                done == split.count) {
+                value = Softmax::fold_value(value, section_value, total.fold(section));
+                section = Softmax::of_nothing();
+            }
         }
     }
     Output(args, split.query, kv_head, total).write(dim, value);

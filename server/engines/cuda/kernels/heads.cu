@@ -43,6 +43,16 @@ DEVICE f16 to_stored_f16(float value) {
     return to_f16(clamp_magnitude(value, F16_MAX));
 }
 
+// A NaN would do the same. So a value that is NaN is stored as 0, and its token's key becomes NaN
+// in its place. That spoils only the rows that see the token, since a masked score is replaced.
+DEVICE float without_nan(float value) {
+    return value == value ? value : 0.0f;
+}
+
+DEVICE float zero_if_finite(float value) {
+    return value - value;
+}
+
 // The queries, the keys or the values in the projected buffer.
 struct Heads {
     Rows projected;
@@ -94,7 +104,7 @@ DEVICE void store_int8(const KvLayer &layer, u8 *page, u32 vector, const float *
     for (u32 dim = lane; dim < head_dim; dim += 32) {
         float value = clamp_magnitude(head[dim], F16_MAX);
         largest = fmaxf(largest, fabsf(value));
-        zero_or_nan += value - value;
+        zero_or_nan += zero_if_finite(value);
     }
     float scale = max_of_lanes(largest) / 127.0f + sum_of_lanes(zero_or_nan);
     float inverse = 1.0f / scale;
@@ -132,6 +142,15 @@ KERNEL(128) prepare_heads(const __grid_constant__ PrepareHeadsArgs args) {
         head[dim] = value * heads.norm.weight_at(dim);
     }
     float factor = heads.norm.factor(sum_of_lanes(squares));
+    if (kind == KEY) {
+        const Heads &values = args.heads[VALUE];
+        const float *value = values.projected.row(blockIdx.x) + index * args.head_dim;
+        float zero_or_nan = 0.0f;
+        for (u32 dim = lane; dim < args.head_dim; dim += 32) {
+            zero_or_nan += zero_if_finite(__ldg(value + dim) * values.norm.weight_at(dim));
+        }
+        factor += sum_of_lanes(zero_or_nan);
+    }
     __syncwarp();
 
     if (kind != VALUE) {
@@ -146,8 +165,11 @@ KERNEL(128) prepare_heads(const __grid_constant__ PrepareHeadsArgs args) {
     }
 
     u32 vector = (kind == VALUE ? PAGE_TOKENS : 0) + row.slot % PAGE_TOKENS;
+    auto element = [&](u32 dim) {
+        return kind == VALUE ? without_nan(head[dim] * factor) : head[dim] * factor;
+    };
     if (kind != QUERY && layer.is_int8) {
-        for (u32 dim = lane; dim < args.head_dim; dim += 32) head[dim] *= factor;
+        for (u32 dim = lane; dim < args.head_dim; dim += 32) head[dim] = element(dim);
         store_int8(layer, page, vector, head, args.head_dim, lane);
         return;
     }
@@ -161,7 +183,7 @@ KERNEL(128) prepare_heads(const __grid_constant__ PrepareHeadsArgs args) {
         }
     }
     for (u32 dim = lane; dim < layer.pitch; dim += 32) {
-        target[dim] = to_stored_f16(dim < args.head_dim ? head[dim] * factor : 0.0f);
+        target[dim] = to_stored_f16(dim < args.head_dim ? element(dim) : 0.0f);
     }
 }
 
@@ -189,14 +211,14 @@ KERNEL(128) join_latent(const __grid_constant__ JoinLatentArgs args) {
     Row row = args.rows[blockIdx.x];
     u32 vector = blockIdx.x * gridDim.y + blockIdx.y;
     const float *latent = args.latents.row(vector);
-    float factor = 1.0f;
-    if (args.norm.weight) {
-        float squares = 0.0f;
-        for (u32 dim = threadIdx.x; dim < args.latent_size; dim += blockDim.x) {
-            squares = fmaf(latent[dim], latent[dim], squares);
-        }
-        factor = args.norm.factor(sums_of_block(squares, 0.0f).x);
+    // These are the latent's sum of squares, and a NaN if any of its weighted values is not finite.
+    float2 sums = make_float2(0.0f, 0.0f);
+    FOR_EACH(dim, args.latent_size) {
+        sums.x = fmaf(latent[dim], latent[dim], sums.x);
+        sums.y += zero_if_finite(latent[dim] * args.norm.weight_at(dim));
     }
+    sums = sums_of_block(sums.x, sums.y);
+    float factor = args.norm.factor(sums.x);
     f16 *target = args.queries
                       ? args.queries + (u64)vector * layer.pitch
                       : (f16 *)layer.head_of_row(row, 0) + row.slot % PAGE_TOKENS * layer.pitch;
@@ -204,10 +226,11 @@ KERNEL(128) join_latent(const __grid_constant__ JoinLatentArgs args) {
     for (u32 dim = threadIdx.x; dim < layer.pitch; dim += blockDim.x) {
         float value = 0.0f;
         if (dim < args.latent_size) {
-            value = latent[dim] * factor * args.norm.weight_at(dim);
+            value = without_nan(latent[dim] * factor * args.norm.weight_at(dim));
         } else if (dim - args.latent_size < args.rope_size) {
-            value =
-                rotated(unrotated, dim - args.latent_size, args.angles.row(row.origin), args.pairs);
+            value = rotated(unrotated, dim - args.latent_size, args.angles.row(row.origin),
+                            args.pairs) +
+                    sums.y;
         }
         target[dim] = to_stored_f16(value * args.scale);
     }

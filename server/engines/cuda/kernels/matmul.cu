@@ -66,8 +66,8 @@ extern __shared__ __align__(128) uint4 shared_memory[];
 // than 2^15 of those. F16 has range enough for a bound that is a million times too high.
 DEVICE float output_scale(const MatmulArgs &args, float input_scale) {
     float bound = fmaf(args.max_norm, input_scale * 32768.0f, args.max_bias);
-    return f16_scale_for(args.epilogue == GATE ? bound * (bound + args.activation.up_offset)
-                                               : bound);
+    float up_bound = fminf(bound, args.activation.limit) + args.activation.up_offset;
+    return f16_scale_for(args.epilogue == GATE ? bound * up_bound : bound);
 }
 
 // A warp computes WARP_STRIPS strips for WARP_COLUMNS times 8 rows. A *stage* is STAGE_UNITS units
@@ -80,7 +80,7 @@ struct Tile {
     static constexpr u32 STRIPS = OUTPUTS / STRIP_OUTPUTS;
     static constexpr u32 WARPS_ACROSS = STRIPS / WARP_STRIPS;
     static constexpr u32 COMPUTING_WARPS = WARPS_ACROSS * (ROWS / 8 / WARP_COLUMNS);
-    static constexpr u32 FIRST_COMPUTER = THREADS - COMPUTING_WARPS * 32;
+    static constexpr u32 FIRST_COMPUTING_THREAD = THREADS - COMPUTING_WARPS * 32;
     // Copies are in *pieces* of 16 bytes.
     static constexpr u32 UNIT_PIECES = Weights::UNIT_BYTES / 16;
     static constexpr u32 STRIP_PIECES = STAGE_UNITS * UNIT_PIECES;
@@ -95,7 +95,8 @@ struct Tile {
     static constexpr u32 SUM_STRIDE = OUTPUTS + 4;
     static constexpr u32 QUADS = OUTPUTS / 4;
     static_assert(STAGES >= 3 && ROWS * SUM_STRIDE * 4 <= SHARED_KIB * 1024, "it must fit");
-    static_assert(FIRST_COMPUTER == (THREADS == COPIERS ? 0 : COPIERS), "each warp needs a role");
+    static_assert(FIRST_COMPUTING_THREAD == (THREADS == COPIERS ? 0 : COPIERS),
+                  "each warp needs a role");
 
     // What a warp needs for 32 inputs, which is half a unit and two `mma`s.
     struct Fragments {
@@ -132,7 +133,7 @@ struct Tile {
             u32 index = min(tile.thread / ROW_PIECES + copy * ROWS_AT_ONCE, place.count - 1);
             tile.row_starts[copy] = locate(args, place.first + index).y * (args.input_stride / 8);
         }
-        if (tile.is_copier()) tile.start_copies();
+        if (tile.copies()) tile.start_copies();
         if (tile.thread < place.count)
             rows[tile.thread] = describe(args, place.first + tile.thread);
         // These are fetched now, so that their latency passes during the products.
@@ -142,7 +143,7 @@ struct Tile {
         prefetch(affine);
         tile.multiply();
         tile.share_sums();
-        if (tile.is_copier() && tile.thread % QUADS == quad)
+        if (tile.copies() && tile.thread % QUADS == quad)
             tile.finish(quad, __ldg(affine), __ldg(affine + 1));
     }
 
@@ -171,12 +172,12 @@ struct Tile {
         return STRIPS * STRIP_PIECES + row * ROW_PIECES + (piece ^ row % 2 * 4);
     }
 
-    DEVICE bool is_copier() const {
+    DEVICE bool copies() const {
         return thread < COPIERS;
     }
 
-    DEVICE bool is_computer() const {
-        return THREADS == COPIERS || !is_copier();
+    DEVICE bool computes() const {
+        return THREADS == COPIERS || !copies();
     }
 
     // Starts to copy a stage, as one group. Whatever lies outside the matrix or the batch becomes
@@ -216,16 +217,17 @@ struct Tile {
         }
     }
 
-    // Fragments are loaded one step ahead, so that the tensor cores have work across each barrier.
+    // A stage's last fragments are loaded before its barrier, and keep the tensor cores busy after
+    // it.
     DEVICE void multiply() {
         wait_for_copies<STAGES - 1>();
         __syncthreads();
         u32 current = 0;
         Fragments fragments = {};
-        if (is_computer()) fragments = load_fragments(shared_memory, 0);
+        if (computes()) fragments = load_fragments(shared_memory, 0);
 #pragma unroll 1
         for (u32 stage = 0; stage * STAGE_UNITS < units; stage++) {
-            if (is_computer()) {
+            if (computes()) {
 #pragma unroll
                 for (u32 half = 1; half < 2 * STAGE_UNITS; half++) {
                     add_products(fragments);
@@ -237,21 +239,21 @@ struct Tile {
             // more.
             __syncthreads();
             u32 next = current + STAGE_PIECES == STAGES * STAGE_PIECES ? 0 : current + STAGE_PIECES;
-            if (is_computer()) {
+            if (computes()) {
                 add_products(fragments);
                 fragments = load_fragments(shared_memory + next, 0);
             }
-            if (is_copier()) copy_stage(stage + STAGES, shared_memory + current);
+            if (copies()) copy_stage(stage + STAGES, shared_memory + current);
             current = next;
         }
     }
 
     DEVICE u32 first_strip_of_warp() const {
-        return (thread - FIRST_COMPUTER) / 32 % WARPS_ACROSS * WARP_STRIPS;
+        return (thread - FIRST_COMPUTING_THREAD) / 32 % WARPS_ACROSS * WARP_STRIPS;
     }
 
     DEVICE u32 first_row_of_warp() const {
-        return (thread - FIRST_COMPUTER) / 32 / WARPS_ACROSS * WARP_COLUMNS * 8;
+        return (thread - FIRST_COMPUTING_THREAD) / 32 / WARPS_ACROSS * WARP_COLUMNS * 8;
     }
 
     // The constant parts of an address are added last, so that they end up inside the instruction.
@@ -294,7 +296,7 @@ struct Tile {
         // Zeros may still be on their way, and some warps may still be loading fragments.
         wait_for_copies<0>();
         __syncthreads();
-        if (is_computer()) {
+        if (computes()) {
             u32 lane = thread % 32;
             float *corner = (float *)shared_memory +
                             (first_row_of_warp() + lane % 4 * 2) * SUM_STRIDE +
@@ -407,10 +409,13 @@ struct Tile {
         Tile<OUTPUTS, ROWS, STRIPS, COLUMNS, UNITS, COPIERS, THREADS, KIB>::run(args);             \
     }
 
-MATMUL(16, 8, 1, 1, 4, 128, 160, 60)
 MATMUL(32, 32, 1, 2, 2, 128, 256, 64)
 MATMUL(128, 64, 2, 8, 1, 128, 128, 96)
-#ifdef HAS_ALL_TILES
+#ifdef IS_QUANTIZED
+// One warp decodes a block's weights, so a multiprocessor should have room for many such blocks.
+MATMUL(16, 8, 1, 1, 4, 128, 160, 32)
+#else
+MATMUL(16, 8, 1, 1, 4, 128, 160, 60)
 MATMUL(32, 64, 2, 2, 2, 128, 256, 96)
 MATMUL(128, 128, 4, 8, 1, 128, 128, 96)
 MATMUL(256, 128, 4, 8, 1, 256, 256, 144)

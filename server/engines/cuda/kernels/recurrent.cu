@@ -176,11 +176,37 @@ struct DeltaColumn {
         });
     }
 
-    // Advances the column by one token, and returns its output.
-    DEVICE float advance(const float *query, const float *key, float value, float decay,
-                         float beta) {
-        constexpr float LENGTH_EPSILON = 1e-6f;
+    // What a lane needs of one token.
+    struct Token {
+        float queries[ELEMENTS];
         float keys[ELEMENTS];
+        float value;
+        float a;
+        float b;
+    };
+
+    DEVICE Token load(u32 row, u32 head, u32 key_head) const {
+        Token token;
+        u32 first = key_head * args.key_dim + threadIdx.x % LANES;
+#pragma unroll
+        for (u32 index = 0; index < ELEMENTS; index++) {
+            bool exists = index * LANES + threadIdx.x % LANES < size;
+            token.queries[index] =
+                exists ? __ldg(args.queries.row(row) + first + index * LANES) : 0.0f;
+            token.keys[index] = exists ? __ldg(args.keys.row(row) + first + index * LANES) : 0.0f;
+        }
+        token.value = __ldg(args.values.row(row) + head * args.value_dim + column);
+        token.a = __ldg(args.a.row(row) + head);
+        token.b = __ldg(args.b.row(row) + head);
+        return token;
+    }
+
+    // Advances the column by one token, and returns its output.
+    DEVICE float advance(const Token &token, float decay_rate, float dt_bias) {
+        constexpr float LENGTH_EPSILON = 1e-6f;
+        float rate = token.a + dt_bias;
+        float softplus = (rate + fabsf(rate)) * 0.5f + log1pf(fast_exp2(fabsf(rate) * -LOG2_E));
+        float decay = expf(decay_rate * softplus);
         float query_squares = 0.0f;
         float key_squares = 0.0f;
         float query_dot_key = 0.0f;
@@ -188,9 +214,8 @@ struct DeltaColumn {
         float for_key = 0.0f;
 #pragma unroll
         for (u32 index = 0; index < ELEMENTS; index++) {
-            u32 dim = index * LANES + threadIdx.x % LANES;
-            float q = dim < size ? __ldg(query + dim) : 0.0f;
-            float k = keys[index] = dim < size ? __ldg(key + dim) : 0.0f;
+            float q = token.queries[index];
+            float k = token.keys[index];
             query_squares = fmaf(q, q, query_squares);
             key_squares = fmaf(k, k, key_squares);
             query_dot_key = fmaf(q, k, query_dot_key);
@@ -201,10 +226,11 @@ struct DeltaColumn {
         float query_scale =
             rsqrtf((sum_of_lanes<LANES>(query_squares) + LENGTH_EPSILON) * args.key_dim);
         float key_scale = rsqrtf(sum_of_lanes<LANES>(key_squares) + LENGTH_EPSILON);
-        float delta = (value - decay * sum_of_lanes<LANES>(for_key) * key_scale) * beta * key_scale;
+        float error = token.value - decay * sum_of_lanes<LANES>(for_key) * key_scale;
+        float delta = error * sigmoid(token.b) * key_scale;
 #pragma unroll
         for (u32 index = 0; index < ELEMENTS; index++) {
-            elements[index] = fmaf(delta, keys[index], decay * elements[index]);
+            elements[index] = fmaf(delta, token.keys[index], decay * elements[index]);
         }
         return fmaf(delta, sum_of_lanes<LANES>(query_dot_key),
                     decay * sum_of_lanes<LANES>(for_query)) *
@@ -230,17 +256,17 @@ KERNEL(128) delta_rule(const __grid_constant__ DeltaRuleArgs args) {
         state.for_each([&](u32 place, float &element) { element = live[place]; });
     }
 
+    float decay_rate = args.decay_rates[head];
+    float dt_bias = args.dt_biases[head];
+    DeltaColumn::Token next = state.load(chunk.first_row, head, key_head);
 #pragma unroll 1
     for (u32 index = 0; index < chunk.rows; index++) {
         u32 row = chunk.first_row + index;
         u32 dim = head * args.value_dim + state.column;
-        float rate = __ldg(args.a.row(row) + head) + __ldg(args.dt_biases + head);
-        float softplus = (rate + fabsf(rate)) * 0.5f + log1pf(fast_exp2(fabsf(rate) * -LOG2_E));
-        float output = state.advance(args.queries.row(row) + key_head * args.key_dim,
-                                     args.keys.row(row) + key_head * args.key_dim,
-                                     __ldg(args.values.row(row) + dim),
-                                     expf(__ldg(args.decay_rates + head) * softplus),
-                                     sigmoid(__ldg(args.b.row(row) + head)));
+        // The next token is on its way while this one is computed.
+        DeltaColumn::Token token = next;
+        if (index + 1 < chunk.rows) next = state.load(row + 1, head, key_head);
+        float output = state.advance(token, decay_rate, dt_bias);
         if (has_column && threadIdx.x % DeltaColumn::LANES == 0) args.output.row(row)[dim] = output;
 
         u32 tokens = chunk.first_slot + index + 1;

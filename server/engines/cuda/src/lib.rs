@@ -26,7 +26,7 @@
 //!
 //! A token's logits depend on the tokens before it and on nothing else, bit for bit, because every
 //! sum has one order. An output of a product is one chain of `mma` instructions, whatever the tile.
-//! Attention folds spans that are fixed by position, from first to last, whichever blocks computed
+//! Attention folds spans of keys that are fixed by position, from first to last, whichever blocks computed
 //! them. A block that sums a row has a size that depends on the row's length alone. No float is ever
 //! added atomically. The hardware's `mma` is not the same in every architecture, so that is part of
 //! a model's fingerprint.

@@ -11,6 +11,8 @@ pub struct Stream {
     device: Device,
     /// The address of the driver's stream.
     handle: usize,
+    /// The source of the last upload, which the driver may read until that has ended.
+    uploaded: Vec<u32>,
 }
 
 /// Host memory that the GPU can write directly, which is several times faster than other memory.
@@ -26,17 +28,20 @@ impl Stream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver only writes `stream`.
         device.enter(|| unsafe { cuda_call!(cuStreamCreate(&mut stream, flags)) })?;
-        Ok(Self { device, handle: stream.expose_provenance() })
+        Ok(Self { device, handle: stream.expose_provenance(), uploaded: Vec::new() })
     }
 
-    /// Queues a copy to the start of `target`.
-    pub fn upload(&self, target: &DeviceMemory, words: &[u32]) -> Result<()> {
+    /// Waits for all queued work, and then queues a copy of `words` to the start of `target`.
+    pub fn upload(&mut self, target: &DeviceMemory, words: &[u32]) -> Result<()> {
+        self.wait()?;
+        words.clone_into(&mut self.uploaded);
+        let source = self.uploaded.as_ptr().cast();
         let count = size_of_val(words);
         let address = target.address_of(&(0..count));
-        // SAFETY: `address_of` has checked the range. The source is not pinned, so the driver has
-        // read all of it by the time that the call returns.
+        // SAFETY: `address_of` has checked the range, and the source stays as it is until the stream
+        // has been waited for.
         self.device.enter(|| unsafe {
-            cuda_call!(cuMemcpyHtoDAsync_v2(address, words.as_ptr().cast(), count, self.handle()))
+            cuda_call!(cuMemcpyHtoDAsync_v2(address, source, count, self.handle()))
         })
     }
 

@@ -172,7 +172,7 @@ impl CudaEncoder {
     /// Runs the pass that `self.data` describes, and keeps its states. Every error comes from the driver.
     fn compute(&mut self, lists: &TextLists) -> Result<()> {
         let Model { spec, buffers, buffer_memory, .. } = &self.model;
-        self.data.upload(&self.stream)?;
+        self.data.upload(&mut self.stream)?;
         self.stream.launch(&lists.record(&self.model, &self.data))?;
         let range =
             buffers.results().range_in::<f32>(buffer_memory, lists.wanted.count * spec.hidden_size);

@@ -6,11 +6,12 @@ use super::{Kernel, KvLayer, Recorder, Rows};
 use crate::{driver::Gpu, memory::Address};
 
 pub const SPAN_KEYS: usize = 64;
+pub const SECTION_SPANS: u32 = 16;
 /// The most queries in one task.
 pub const TASK_QUERIES: usize = 64;
 const THREADS: usize = 128;
 /// The number of panels that shared memory holds, with that of the queries.
-const PANELS: usize = 5;
+const PANELS: usize = 4;
 
 kernel_structs! {
     struct AttentionTask {
@@ -21,6 +22,7 @@ kernel_structs! {
         first_span: u32,
         end_span: u32,
         partials: u32,
+        unit_spans: u32,
         text_length: u32,
     }
 
@@ -28,7 +30,8 @@ kernel_structs! {
         query: u32,
         first_partial: u32,
         stride: u32,
-        spans: u32,
+        count: u32,
+        first_span: u32,
     }
 
     struct AttentionArgs {
@@ -57,20 +60,21 @@ kernel_structs! {
 pub struct AttentionKernels {
     attend_64: Kernel<AttentionArgs>,
     attend_128: Kernel<AttentionArgs>,
-    merge_spans: Kernel<AttentionArgs>,
+    merge_partials: Kernel<AttentionArgs>,
 }
 
 impl AttentionKernels {
     pub fn load(gpu: &Gpu) -> Result<Self> {
         let ptx = ptx!("attention");
         let attend = |columns: usize| {
-            let shared_bytes = PANELS * SPAN_KEYS * columns * size_of::<half::f16>();
+            let totals_bytes = TASK_QUERIES * (columns + 8) * size_of::<f32>();
+            let shared_bytes = PANELS * SPAN_KEYS * columns * size_of::<half::f16>() + totals_bytes;
             Kernel::with_shared_memory(gpu, ptx, &format!("attend_{columns}"), shared_bytes)
         };
         Ok(Self {
             attend_64: attend(64)?,
             attend_128: attend(128)?,
-            merge_spans: Kernel::load(gpu, ptx, "merge_spans")?,
+            merge_partials: Kernel::load(gpu, ptx, "merge_partials")?,
         })
     }
 }
@@ -100,7 +104,7 @@ impl Recorder<'_> {
         self.launch(kernel, [tasks * blocks_per_task(kv_heads, value_dim), 1, 1], THREADS, args);
         if split_queries > 0 {
             let grid = [split_queries, kv_heads, value_dim.div_ceil(THREADS)];
-            self.launch(&kernels.merge_spans, grid, THREADS, args);
+            self.launch(&kernels.merge_partials, grid, THREADS, args);
         }
     }
 }

@@ -33,6 +33,8 @@ const TILES: [Tile; 6] = [
     Tile { outputs: 256, rows: 128, threads: 256, shared_kib: 144 },
 ];
 const COMMON_TILES: usize = 3;
+/// The shared memory that the smallest tile has instead if its weights are quantised.
+const QUANTIZED_SMALL_KIB: usize = 32;
 
 kernel_structs! {
     struct MatmulArgs {
@@ -137,7 +139,9 @@ impl MatmulKernels {
         let fits = |tile: &&Tile| (tile.shared_kib << 10) + STATIC_SHARED_BYTES <= gpu.shared_bytes;
         let load = |&tile: &Tile| {
             let name = format!("matmul_{}x{}", tile.outputs, tile.rows);
-            Ok((tile, Kernel::with_shared_memory(gpu, ptx, &name, tile.shared_kib << 10)?))
+            let is_smaller = tile == TILES[0] && format != PackedFormat::F16;
+            let shared_kib = if is_smaller { QUANTIZED_SMALL_KIB } else { tile.shared_kib };
+            Ok((tile, Kernel::with_shared_memory(gpu, ptx, &name, shared_kib << 10)?))
         };
         // Every GPU since Ampere has room for the common tiles. If one had not, its driver would say so.
         let usable =
@@ -203,7 +207,7 @@ impl Tile {
 
     /// Estimates the cycles that the busiest multiprocessor takes for each unit of the inputs.
     fn cycles(self, product: ProductSize, multiprocessors: usize) -> usize {
-        // These are about what one multiprocessor can do in a cycle.
+        // These are about what one multiprocessor of an H100 can do in a cycle.
         const BYTES_FROM_CACHE: usize = 32;
         const MULTIPLY_ADDS: usize = 2048;
         let ProductSize { outputs, rows, matrices, unit_bytes } = product;

@@ -6,14 +6,16 @@
 use super::{Section, StepData};
 use crate::kernels::{
     NONE,
-    attention::{AttentionTask, SPAN_KEYS, SplitQuery, TASK_QUERIES},
+    attention::{AttentionTask, SECTION_SPANS, SPAN_KEYS, SplitQuery, TASK_QUERIES},
 };
 
 /// Each multiprocessor should get about so many blocks.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-/// There is room for the partials of so many spans of a row, unless they take more than
+/// Up to this share of the spans for a task, each span gets a partial. Above it, each section does.
+const MAX_SPANS_APART: u32 = 2;
+/// There is room for so many partials of a whole row, unless they take more than
 /// [`MAX_PARTIALS_LENGTH`]. Queries for whose partials there is no room are not split.
-const PARTIAL_SPANS: usize = 4096;
+const ROW_PARTIALS: usize = 8192;
 const MAX_PARTIALS_LENGTH: usize = 32 << 20;
 
 /// All that the division depends on. Layers of one class share their tasks.
@@ -71,7 +73,7 @@ impl AttentionClass {
     }
 
     fn max_partials(&self) -> usize {
-        (PARTIAL_SPANS * self.group_size).min(MAX_PARTIALS_LENGTH / self.partial_length)
+        (ROW_PARTIALS * self.group_size).min(MAX_PARTIALS_LENGTH / self.partial_length)
     }
 
     fn divide(
@@ -95,25 +97,31 @@ impl AttentionClass {
         for whole in whole_tasks {
             // The more queries a task has, the more its partials cost.
             let part_spans = (fair_spans as u32).max(whole.queries.div_ceil(16));
-            let spans = spans_of(&whole);
-            let partials = spans as usize * whole.queries as usize;
-            if spans <= 2 * part_spans || used_partials + partials > self.max_partials() {
+            let is_by_span = part_spans <= MAX_SPANS_APART;
+            let unit_spans = if is_by_span { 1 } else { SECTION_SPANS };
+            let units = whole.first_span / unit_spans..whole.end_span.div_ceil(unit_spans);
+            let part_units = (part_spans / unit_spans).max(1);
+            let partials = units.len() * whole.queries as usize;
+            let is_long = spans_of(&whole) > (2 * part_spans).max(unit_spans);
+            if !is_long || used_partials + partials > self.max_partials() {
                 tasks.push(whole);
                 continue;
             }
             let first_partial = used_partials as u32;
             used_partials += partials;
-            tasks.extend((0..spans).step_by(part_spans as usize).map(|skipped| AttentionTask {
-                first_span: whole.first_span + skipped,
-                end_span: whole.end_span.min(whole.first_span + skipped + part_spans),
-                partials: first_partial + skipped * whole.queries,
+            tasks.extend(units.clone().step_by(part_units as usize).map(|unit| AttentionTask {
+                first_span: whole.first_span.max(unit * unit_spans),
+                end_span: whole.end_span.min((unit + part_units) * unit_spans),
+                partials: first_partial + (unit - units.start) * whole.queries,
+                unit_spans,
                 ..whole
             }));
             split_queries.extend((0..whole.queries).map(|index| SplitQuery {
                 query: whole.first_query + index,
                 first_partial: first_partial + index,
                 stride: whole.queries,
-                spans,
+                count: units.len() as u32,
+                first_span: if is_by_span { whole.first_span } else { NONE },
             }));
         }
         (tasks, split_queries)
@@ -136,6 +144,7 @@ impl AttentionClass {
                 first_span: (first_key / SPAN_KEYS) as u32,
                 end_span: end_key.div_ceil(SPAN_KEYS) as u32,
                 partials: NONE,
+                unit_spans: SECTION_SPANS,
                 text_length: text_length as u32,
             }
         })
@@ -176,18 +185,20 @@ mod tests {
         assert_eq!(counts(&[(1023, 1)]), (16, 4));
         assert_eq!(counts(&[(1023, 1); 64]), (64, 0));
         assert_eq!(counts(&[(0, 2048)]), (128, 0));
+        // A long conversation stays split, even with 15 draft tokens.
+        assert_eq!(counts(&[(131_000, 16)]), (128, 64));
     }
 
     #[test]
     fn each_query_gets_each_span_that_it_sees_once_and_partials_stay_apart() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..100 {
-            let window = [5, 200, usize::MAX][rng.usize(..3)];
+            let window = [5, 1500, usize::MAX][rng.usize(..3)];
             let partial_length = [66, MAX_PARTIALS_LENGTH / 300][rng.usize(..2)];
             let class =
                 AttentionClass { group_size: rng.usize(1..80), window, partial_length, ..CLASS };
             let chunks: Vec<_> =
-                (0..rng.usize(1..4)).map(|_| (rng.usize(..900), rng.usize(1..5))).collect();
+                (0..rng.usize(1..4)).map(|_| (rng.usize(..5000), rng.usize(1..5))).collect();
             let (tasks, split_queries) = class.divide(&runs(&chunks), &[0], rng.usize(1..200));
 
             let mut spans = BTreeMap::<_, Vec<_>>::new();
@@ -200,7 +211,10 @@ mod tests {
                     spans.entry(query).or_default().push(span as usize);
                     if task.partials != NONE {
                         written.insert((
-                            task.partials + (span - task.first_span) * task.queries + index,
+                            task.partials
+                                + (span / task.unit_spans - task.first_span / task.unit_spans)
+                                    * task.queries
+                                + index,
                             query,
                         ));
                     }
@@ -214,7 +228,7 @@ mod tests {
                 assert!(own.contains(&(slot / SPAN_KEYS)));
             }
             let reads_of = |split: SplitQuery| {
-                (0..split.spans)
+                (0..split.count)
                     .map(move |span| (split.first_partial + span * split.stride, split.query))
             };
             assert_eq!(written, split_queries.into_iter().flat_map(reads_of).collect());

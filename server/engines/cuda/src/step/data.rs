@@ -53,7 +53,7 @@ impl StepData {
     }
 
     /// Queues the copy of the lists, for which there must be room.
-    pub fn upload(&self, stream: &Stream) -> Result<()> {
+    pub fn upload(&self, stream: &mut Stream) -> Result<()> {
         stream.upload(&self.memory, &self.words)
     }
 
