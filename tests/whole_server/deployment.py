@@ -10,6 +10,7 @@ import uuid
 from dataclasses import dataclass
 from functools import partial
 
+import stand_in
 from clusters import Nats, metric, write_llm
 from harness import WAIT_SECONDS, Server
 
@@ -48,7 +49,7 @@ async def until(check, what):
 class Member(Server):
     """A server that the test calls from its event loop."""
 
-    def __init__(self, name, folder, repository, flags, has_log_reader):
+    def __init__(self, name, folder, repository, flags, env, has_log_reader):
         """A log reader is a process that copies the server's stderr from a pipe to a file."""
         self.stderr_path = folder / f"{name}-{uuid.uuid4().hex}.stderr"
         self.stderr_path.touch()
@@ -56,7 +57,7 @@ class Member(Server):
         if has_log_reader:
             os.mkfifo(pipe := self.stderr_path.with_suffix(".pipe"))
             launcher = ["sh", "-c", 'exec "$@" 2>"$0"', pipe]
-        super().__init__(folder, repository, flags, {"TMPDIR": str(folder)}, launcher)
+        super().__init__(folder, repository, flags, env | {"TMPDIR": str(folder)}, launcher)
         if has_log_reader:
             with self.stderr_path.open("wb") as copy:
                 self.log_reader = subprocess.Popen(["cat", pipe], stdout=copy)
@@ -89,6 +90,7 @@ class Deployment:
         self.signals.mkdir()
         self.editions = {model: Editions() for model in scenario.models if model.has_editions}
         self.members = []
+        self.env = self.new_machine("machine")
         self.has_log_readers = False
         # For each site, the servers that hold its models, and the one that callers use.
         self.holders = {}
@@ -97,6 +99,13 @@ class Deployment:
         # Faults take turns to change files and processes, so that each knows what it has done.
         self.lock = asyncio.Lock()
         self.cleanup = contextlib.AsyncExitStack()
+
+    def new_machine(self, name):
+        """Returns the environment of a machine that has the scenario's GPUs."""
+        if not self.scenario.gpus:
+            return {}
+        (self.folder / name).mkdir()
+        return stand_in.build(self.folder / name, devices=self.scenario.gpus, race_blocks=0)
 
     def repository(self, site):
         return self.folder / site.name
@@ -167,7 +176,11 @@ class Deployment:
 
     def holder_flags(self, site):
         flags = [*self.common_flags(), "--cache-config=local,size=1048576"]
-        flags.append("--kv-cache-memory-bytes=4M")
+        # The scenario's own text models ask for their GPUs, and those that faults bring take none.
+        flags.append("--engine=cpu")
+        # On a lone server's GPUs, KV memory has its default size, which changes at each reload.
+        if site.is_cluster or not self.scenario.gpus:
+            flags.append("--kv-cache-memory-bytes=4M")
         if site.is_on_demand:
             return [
                 *flags,
@@ -177,7 +190,7 @@ class Deployment:
         return [*flags, "--model-control-mode=explicit", "--load-model=*"]
 
     async def launch(self, name, repository, flags):
-        member = Member(name, self.folder, repository, flags, self.has_log_readers)
+        member = Member(name, self.folder, repository, flags, self.env, self.has_log_readers)
         self.cleanup.callback(member.close)
         self.members.append(member)
         await member.listening()

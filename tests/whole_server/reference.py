@@ -40,7 +40,8 @@ class Reference:
                 "--enable-prefix-caching=false",
                 "--threads=1",
             ]
-            self.server = Server(self.deployment.folder, self.repository, flags)
+            env = self.deployment.new_machine("reference-machine")
+            self.server = Server(self.deployment.folder, self.repository, flags, env)
             self.server.wait_until_listening()
         return self.server
 

@@ -87,6 +87,9 @@ class Scenario:
         self.rounds = [self.draw_round([])]
         self.rounds += [self.draw_round(self.draw_faults()) for _ in range(ROUNDS_WITH_FAULTS)]
         self.rounds += [self.draw_round([]), self.draw_round([Stop(self)])]
+        # The stand-in GPUs of the text models, which have an instance on each. They are slow, and
+        # so most scenarios have none.
+        self.gpus = dice.pick("GPUs", 7 * [0] + [1, 2])
 
     def draw_models(self, site):
         for least, most, classes in MODELS[site.name]:

@@ -37,6 +37,9 @@ class TextModel(Model):
 
     def write(self, deployment):
         self.write_folder(deployment.folder / self.name)
+        if deployment.scenario.gpus:
+            settings = {"engine": "cuda", "max_num_batched_tokens": 256}
+            (deployment.folder / self.name / "model.json").write_text(json.dumps(settings))
         shutil.copytree(deployment.folder / self.name, self.folder(deployment) / "1")
 
     def file(self, deployment, version, edition):
