@@ -21,6 +21,10 @@ def installed(path=""):
     return next((ROOT / "target/venv-cuda/lib").glob("*/site-packages")) / path
 
 
+def committed_ptx(module):
+    return (CRATE / f"ptx/{module}.ptx").read_text()
+
+
 def read_sources():
     return SCRIPT["read_sources"]()
 

@@ -23,6 +23,9 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
+# Outside pytest too, as in tests/soak, servers keep to the CPU unless the caller names a GPU.
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+
 ROOT = Path(__file__).parent.parent
 DESPINA = os.environ.get("DESPINA", str(ROOT / "target/debug/despina"))
 EXAMPLES = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug/examples"

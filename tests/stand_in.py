@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 import time
+import zlib
 from collections import Counter
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from pathlib import Path
@@ -53,10 +54,11 @@ def fail_launches(env, device=""):
     written.rename(switch(env, "fail-launches"))
 
 
-def replace_module(env, ptx):
-    """Has `ptx` loaded in place of the module whose first kernel has the same name."""
-    kernel = ptx.split(".entry")[1].split("(")[0].strip()
-    switch(env, f"{kernel}.ptx").write_text(ptx)
+def replace_module(env, original, replacement):
+    """Has one text of PTX loaded in place of another."""
+    name = zlib.crc32(original.encode())
+    switch(env, f"{name}.replacement").write_text(replacement)
+    switch(env, f"{name}.original").write_text(original)
 
 
 def counters(env, pid=None):

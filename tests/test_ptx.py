@@ -4,7 +4,15 @@ import re
 import subprocess
 
 import pytest
-from cuda_tools import CRATE, MODULES, compile_module, installed, needs_nvrtc, read_sources
+from cuda_tools import (
+    CRATE,
+    MODULES,
+    committed_ptx,
+    compile_module,
+    installed,
+    needs_nvrtc,
+    read_sources,
+)
 
 ARCHITECTURES = ["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
 
@@ -27,7 +35,7 @@ def test_the_script_makes_every_committed_module():
 @pytest.mark.parametrize("module", MODULES)
 def test_the_ptx_is_what_its_source_compiles_to(module):
     # pytest would take minutes to describe the difference between two such texts.
-    is_current = compile_module(module, read_sources()) == (CRATE / f"ptx/{module}.ptx").read_text()
+    is_current = compile_module(module, read_sources()) == committed_ptx(module)
     assert is_current, "run target/venv-cuda/bin/python server/engines/cuda/compile_kernels.py"
 
 
@@ -43,8 +51,6 @@ def test_each_kernel_assembles_for_each_architecture_without_spills(tmp_path, mo
 
 
 def test_a_spill_would_be_noticed(tmp_path):
-    starved = (
-        (CRATE / "ptx/attention.ptx").read_text().replace(".minnctapersm 1", ".minnctapersm 8")
-    )
+    starved = committed_ptx("attention").replace(".minnctapersm 1", ".minnctapersm 8")
     (tmp_path / "starved.ptx").write_text(starved)
     assert spilled_bytes(tmp_path / "starved.ptx", "sm_80", tmp_path)["attend_128"] > 0

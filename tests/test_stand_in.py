@@ -180,7 +180,7 @@ def test_an_old_driver_or_card_refuses_a_module(tmp_path, settings, error):
 
 
 def test_a_module_can_be_replaced_and_an_unknown_instruction_is_named(gpu, capfd):
-    stand_in.replace_module(gpu.env, TICKETS.replace("atom.global.add", "atom.global.inc"))
+    stand_in.replace_module(gpu.env, TICKETS, TICKETS.replace("atom.global.add", "atom.global.inc"))
     with refused("INVALID_PTX"):
         gpu.function(TICKETS, "tickets")
     assert "line 5: `atom.global.inc.u32`" in capfd.readouterr().err

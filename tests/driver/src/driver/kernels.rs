@@ -49,16 +49,14 @@ impl Driver {
     }
 }
 
-/// Returns the text of a `.ptx` file in the test's folder that has the same first kernel.
+/// Returns the text of `NAME.replacement` in the test's folder, if `NAME.original` there holds `text`.
 fn replacement(settings: &Settings, text: &str) -> Option<String> {
-    fn first_kernel(text: &str) -> Option<&str> {
-        text.split_once(".entry")?.1.split('(').next()
-    }
-    let paths = fs::read_dir(&settings.folder).ok()?.flatten().map(|file| file.path());
-    let modules = paths.filter(|path| path.extension().is_some_and(|extension| extension == "ptx"));
-    modules
-        .filter_map(|path| fs::read_to_string(path).ok())
-        .find(|other| first_kernel(other) == first_kernel(text))
+    let mut paths = fs::read_dir(&settings.folder).ok()?.flatten().map(|file| file.path());
+    let original = paths.find(|path| {
+        path.extension().is_some_and(|extension| extension == "original")
+            && fs::read_to_string(path).is_ok_and(|original| original == text)
+    })?;
+    fs::read_to_string(original.with_extension("replacement")).ok()
 }
 
 fn check_module(module: &Module, cuda: u32, capability: u32) -> Result {

@@ -5,6 +5,7 @@ use super::{
     opcode::{Kind, Opcode, predicate},
     parse::Operand,
     registers::{LANES, Register, contains, each_lane, lanes},
+    vectorised,
 };
 
 pub fn decode(decoder: &mut Decoder, opcode: &mut Opcode, operands: &[Operand]) -> Option<Step> {
@@ -47,37 +48,40 @@ fn shuffle(
         "bfly" => Mode::Butterfly,
         _ => Mode::Index,
     };
-    action(move |warp, _, mask| {
-        let [values, operands, limits] = sources.map(|source| warp.registers.row(source));
-        let members = warp.registers.row(members);
-        let mut in_range = [0; LANES];
-        let origins = each_lane(|index| {
-            let lane = index as i32;
-            let operand = operands[index] as i32 & 31;
-            let segment = limits[index] as i32 >> 8 & 31;
-            let bound = lane & segment | limits[index] as i32 & 31 & !segment;
-            let (origin, is_in_range) = match mode {
-                Mode::Up => (lane - operand, lane - operand >= bound),
-                Mode::Down => (lane + operand, lane + operand <= bound),
-                Mode::Butterfly => (lane ^ operand, lane ^ operand <= bound),
-                Mode::Index => {
-                    let origin = lane & segment | operand & !segment;
-                    (origin, origin <= bound)
-                }
-            };
-            in_range[index] = predicate(is_in_range) as u32;
-            if is_in_range { origin } else { lane }
-        });
-        // The value of a lane that does not take part is undefined.
-        let shuffled = each_lane(|lane| {
-            let origin = origins[lane] as usize % LANES;
-            if contains(mask & members[lane], origin) { values[origin] } else { u32::MAX }
-        });
-        for (&result, values) in results.iter().zip([&shuffled, &in_range]) {
-            warp.registers.set_row(result, mask, values);
-        }
-        Ok(())
-    })
+    vectorised::action(
+        #[inline(always)]
+        move |warp, _, mask| {
+            let [values, operands, limits] = sources.map(|source| warp.registers.row(source));
+            let members = warp.registers.row(members);
+            let mut in_range = [0; LANES];
+            let origins = each_lane(|index| {
+                let lane = index as i32;
+                let operand = operands[index] as i32 & 31;
+                let segment = limits[index] as i32 >> 8 & 31;
+                let bound = lane & segment | limits[index] as i32 & 31 & !segment;
+                let (origin, is_in_range) = match mode {
+                    Mode::Up => (lane - operand, lane - operand >= bound),
+                    Mode::Down => (lane + operand, lane + operand <= bound),
+                    Mode::Butterfly => (lane ^ operand, lane ^ operand <= bound),
+                    Mode::Index => {
+                        let origin = lane & segment | operand & !segment;
+                        (origin, origin <= bound)
+                    }
+                };
+                in_range[index] = predicate(is_in_range) as u32;
+                if is_in_range { origin } else { lane }
+            });
+            // The value of a lane that does not take part is undefined.
+            let shuffled = each_lane(|lane| {
+                let origin = origins[lane] as usize % LANES;
+                if contains(mask & members[lane], origin) { values[origin] } else { u32::MAX }
+            });
+            for (&result, values) in results.iter().zip([&shuffled, &in_range]) {
+                warp.registers.set_row(result, mask, values);
+            }
+            Ok(())
+        },
+    )
 }
 
 fn vote(

@@ -28,7 +28,7 @@ pub struct RaceDetector {
     /// Whether the current block is checked.
     pub is_on: bool,
     shared_cells: Vec<Cell>,
-    global_cells: HashMap<u64, Cell>,
+    global_cells: GlobalCells,
     clock: Clock,
 }
 
@@ -49,12 +49,26 @@ const CELL_BYTES: usize = 16;
 
 /// Keeps one history for each `unit` bytes, where that is the smallest access that the cell has had.
 #[derive(Clone, Default)]
+#[repr(C, align(64))]
 struct Cell {
     /// When the block or the launch began that last used the cell.
     owner: u64,
     unit: usize,
     histories: [History; CELL_BYTES],
 }
+
+/// The cells of the global memory that a launch has used, in groups of neighbours.
+#[derive(Default)]
+struct GlobalCells {
+    /// Later launches use the same cells for other addresses.
+    groups: Vec<[Cell; GROUP_CELLS]>,
+    /// The index in `groups` for each group's number.
+    places: HashMap<u64, usize>,
+    /// The entry of `places` that was used last.
+    recent: Option<(u64, usize)>,
+}
+
+const GROUP_CELLS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -96,7 +110,8 @@ impl RaceDetector {
     pub fn start_launch(&mut self) {
         self.clock.now += 1;
         self.clock.launch_start = self.clock.now;
-        self.global_cells.clear();
+        self.global_cells.places.clear();
+        self.global_cells.recent = None;
     }
 
     /// `turn` is the number of the launch's blocks that have run.
@@ -126,6 +141,7 @@ impl RaceDetector {
     }
 
     /// `start` is an offset in shared memory, or an address in global memory.
+    #[inline(always)]
     pub fn record(
         &mut self,
         access: Access,
@@ -138,58 +154,78 @@ impl RaceDetector {
         let (cell, owner) = match space {
             Space::Shared => (&mut self.shared_cells[number as usize], self.clock.block_start),
             Space::Global if self.checks.covers_global_memory => {
-                (self.global_cells.entry(number).or_default(), self.clock.launch_start)
+                (self.global_cells.get(number), self.clock.launch_start)
             }
             _ => return Ok(()),
         };
         let shift = cell.prepare(owner, 1 << byte_size.trailing_zeros()).trailing_zeros();
         let histories = &mut cell.histories[(start as usize % CELL_BYTES) >> shift..];
         for (index, history) in histories[..byte_size >> shift].iter_mut().enumerate() {
-            *history = self.clock.after(*history, access, by).or_else(|earlier| {
+            if let Err(conflict) = self.clock.update(history, access, by) {
                 let verb = if access.reads() { "reads" } else { "writes" };
                 let byte = start + ((index as u64) << shift);
+                let earlier = self.clock.describe(conflict, history);
                 let cause =
                     format!("a race: {by} {verb} byte {byte} of {space:?} memory, {earlier}");
-                fault(Status::LaunchFailed, cause)
-            })?;
+                return fault(Status::LaunchFailed, cause);
+            }
         }
         Ok(())
     }
 }
 
+/// The earlier access that a later one races with.
+enum Conflict {
+    Read,
+    Write,
+    UnfinishedCopy,
+    WriteBeforeNonCoherentRead,
+}
+
 impl Clock {
-    /// Returns a byte's history after an access, or describes the earlier access that it races with.
-    fn after(&self, mut byte: History, access: Access, by: Accessor) -> Result<History, String> {
-        if byte.last_write == Some(Access::StartCopy) && access != Access::FinishCopy {
-            return Err(format!("before {} has waited for its cp.async to that byte", byte.writer));
+    /// Adds an access to the history of some bytes.
+    #[inline(always)]
+    fn update(&self, bytes: &mut History, access: Access, by: Accessor) -> Result<(), Conflict> {
+        if bytes.last_write == Some(Access::StartCopy) && access != Access::FinishCopy {
+            return Err(Conflict::UnfinishedCopy);
         }
-        let follows_write = self.is_ordered(byte.write_time, byte.writer, by);
-        if access == Access::ReadNonCoherent && byte.last_write.is_some() {
-            return Err("which the launch has written, with ld.global.nc".into());
+        if access == Access::ReadNonCoherent && bytes.last_write.is_some() {
+            return Err(Conflict::WriteBeforeNonCoherentRead);
         }
-        let follows_reads = self.is_ordered(byte.read_time, byte.reader, by);
-        let both_are_atomic = access == Access::Atomic && byte.last_write == Some(Access::Atomic);
-        if !follows_write && !both_are_atomic && access != Access::Rewrite {
-            return Err(self.describe(byte.write_time, byte.writer, "wrote"));
+        let both_are_atomic = access == Access::Atomic && bytes.last_write == Some(Access::Atomic);
+        let may_overlap = both_are_atomic || access == Access::Rewrite;
+        if !may_overlap && !self.is_ordered(bytes.write_time, bytes.writer, by) {
+            return Err(Conflict::Write);
         }
         if access.reads() {
-            byte.reader = match access {
+            bytes.reader = match access {
                 Access::ReadNonCoherent => Accessor::WholeLaunch,
-                _ => self.merge(byte.read_time, byte.reader, by),
+                _ => self.merge(bytes.read_time, bytes.reader, by),
             };
-            byte.read_time = self.now;
-        } else if follows_reads {
-            byte.writer =
-                if follows_write { by } else { self.merge(byte.write_time, byte.writer, by) };
-            byte.write_time = self.now;
-            byte.last_write = Some(access);
+            bytes.read_time = self.now;
+        } else if self.is_ordered(bytes.read_time, bytes.reader, by) {
+            bytes.writer =
+                if may_overlap { self.merge(bytes.write_time, bytes.writer, by) } else { by };
+            bytes.write_time = self.now;
+            bytes.last_write = Some(access);
         } else {
-            return Err(self.describe(byte.read_time, byte.reader, "read"));
+            return Err(Conflict::Read);
         }
-        Ok(byte)
+        Ok(())
     }
 
-    fn describe(&self, time: u64, earlier: Accessor, verb: &str) -> String {
+    #[cold]
+    fn describe(&self, conflict: Conflict, bytes: &History) -> String {
+        let (time, earlier, verb) = match conflict {
+            Conflict::Read => (bytes.read_time, bytes.reader, "read"),
+            Conflict::Write => (bytes.write_time, bytes.writer, "wrote"),
+            Conflict::UnfinishedCopy => {
+                return format!("before {} has waited for its cp.async to that byte", bytes.writer);
+            }
+            Conflict::WriteBeforeNonCoherentRead => {
+                return "which the launch has written, with ld.global.nc".into();
+            }
+        };
         match earlier {
             Accessor::WholeLaunch => format!("which another block {verb}, or ld.global.nc read"),
             _ if time < self.block_start => format!("which another block {verb}"),
@@ -201,6 +237,7 @@ impl Clock {
         earlier == Accessor::WholeLaunch || (self.launch_start..self.block_start).contains(&time)
     }
 
+    #[inline(always)]
     fn is_ordered(&self, time: u64, earlier: Accessor, later: Accessor) -> bool {
         if self.is_outside_block(time, earlier) {
             return false;
@@ -224,6 +261,7 @@ impl Clock {
     }
 
     /// Returns an accessor that stands for both, unless the later access makes the earlier one moot.
+    #[inline(always)]
     fn merge(&self, time: u64, earlier: Accessor, later: Accessor) -> Accessor {
         match earlier.warp() {
             _ if self.is_ordered(time, earlier, later) => later,
@@ -231,6 +269,22 @@ impl Clock {
             Some(warp) if later.warp() == Some(warp) => Accessor::Warp(warp),
             _ => Accessor::SeveralWarps,
         }
+    }
+}
+
+impl GlobalCells {
+    fn get(&mut self, cell: u64) -> &mut Cell {
+        let group = cell / GROUP_CELLS as u64;
+        let next = self.places.len();
+        let index = match self.recent {
+            Some((recent, index)) if recent == group => index,
+            _ => *self.places.entry(group).or_insert(next),
+        };
+        self.recent = Some((group, index));
+        if index == self.groups.len() {
+            self.groups.push(Default::default());
+        }
+        &mut self.groups[index][cell as usize % GROUP_CELLS]
     }
 }
 
