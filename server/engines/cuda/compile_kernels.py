@@ -33,7 +33,10 @@ MODULES = {
         for name in ("attention", "draw", "experts", "heads", "recurrent", "rows")
     },
     "matmul_f16": Module("matmul.cu", ("FORMAT=f16",)),
-    **{f"matmul_{name}": Module("matmul.cu", (f"FORMAT={name}", "IS_QUANTIZED")) for name in QUANTIZED_FORMATS},
+    **{
+        f"matmul_{name}": Module("matmul.cu", (f"FORMAT={name}", "IS_QUANTIZED"))
+        for name in QUANTIZED_FORMATS
+    },
 }
 
 

@@ -20,6 +20,12 @@ enum Epilogue : u32 {
     ACTIVATE,
 };
 
+// No output's weights are longer than `norm`, and no bias is larger than `bias`.
+struct OutputBound {
+    float norm;
+    float bias;
+};
+
 struct MatmulArgs {
     // The strips of one matrix of a stack after another.
     const u8 *weights;
@@ -47,9 +53,8 @@ struct MatmulArgs {
     float scale;
     float cap;
     Activation activation;
-    // No output's weights are longer than `max_norm`, and no bias is larger than `max_bias`.
-    float max_norm;
-    float max_bias;
+    // For GATE, the first is for the gates and the second for the ups.
+    OutputBound bounds[2];
 };
 
 // What a block keeps about each of its rows.
@@ -65,9 +70,12 @@ extern __shared__ __align__(128) uint4 shared_memory[];
 // bound comes from the Cauchy-Schwarz inequality: the input's own scale says that it is no longer
 // than 2^15 of those. F16 has range enough for a bound that is a million times too high.
 DEVICE float output_scale(const MatmulArgs &args, float input_scale) {
-    float bound = fmaf(args.max_norm, input_scale * 32768.0f, args.max_bias);
-    float up_bound = fminf(bound, args.activation.limit) + args.activation.up_offset;
-    return f16_scale_for(args.epilogue == GATE ? bound * up_bound : bound);
+    auto largest = [&](OutputBound bound) {
+        return fmaf(bound.norm, input_scale * 32768.0f, bound.bias);
+    };
+    float largest_up =
+        fminf(largest(args.bounds[1]), args.activation.limit) + args.activation.up_offset;
+    return f16_scale_for(largest(args.bounds[0]) * (args.epilogue == GATE ? largest_up : 1.0f));
 }
 
 // A warp computes WARP_STRIPS strips for WARP_COLUMNS times 8 rows. A *stage* is STAGE_UNITS units

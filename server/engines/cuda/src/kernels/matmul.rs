@@ -37,6 +37,12 @@ const COMMON_TILES: usize = 3;
 const QUANTIZED_SMALL_KIB: usize = 32;
 
 kernel_structs! {
+    /// The greatest length of some outputs' weights, and the greatest magnitude of their biases.
+    struct OutputBound {
+        norm: f32,
+        bias: f32,
+    }
+
     struct MatmulArgs {
         weights: Address,
         affine: Address,
@@ -56,8 +62,7 @@ kernel_structs! {
         scale: f32,
         cap: f32,
         activation: Activation,
-        max_norm: f32,
-        max_bias: f32,
+        bounds: [OutputBound; 2],
     }
 
     struct LookUpArgs {
@@ -185,6 +190,12 @@ impl Input {
     }
 }
 
+impl OutputBound {
+    pub fn raise_to(&mut self, other: Self) {
+        *self = Self { norm: self.norm.max(other.norm), bias: self.bias.max(other.bias) };
+    }
+}
+
 impl Epilogue {
     pub fn store(target: Rows) -> Self {
         Self::Store { target, scale: 1.0, cap: None }
@@ -282,8 +293,7 @@ impl Recorder<'_> {
             inputs: matrix.inputs as u32,
             strips: segment.strips as u32,
             input_stride: Input::stride_for(matrix.inputs) as u32,
-            max_norm: matrix.max_norm,
-            max_bias: matrix.max_bias,
+            bounds: matrix.bounds,
             ..epilogue_args(matrix, segment, then)
         };
         let output_tiles = (segment.strips * STRIP_OUTPUTS).div_ceil(tile.outputs);

@@ -3,7 +3,10 @@
 use std::{ops::Range, sync::Arc};
 
 use super::{PackedFormat, STRIP_OUTPUTS};
-use crate::{kernels::matmul::MatmulKernels, memory::Address};
+use crate::{
+    kernels::matmul::{MatmulKernels, OutputBound},
+    memory::Address,
+};
 
 /// The weights of one matrix product.
 #[derive(Default)]
@@ -17,10 +20,8 @@ pub struct Matrix {
     /// There is more than one only if the projections have different formats. A model that is only
     /// being measured has none.
     pub segments: Vec<Segment>,
-    /// The greatest length of an output's weights, in a matrix that feeds an activation.
-    pub max_norm: f32,
-    /// The greatest magnitude of a bias.
-    pub max_bias: f32,
+    /// In a matrix that feeds an activation, the bound on its outputs: its gates, and then any ups.
+    pub bounds: [OutputBound; 2],
 }
 
 /// Consecutive strips of one format, which one launch computes.

@@ -22,7 +22,7 @@ use super::{
 use crate::{
     driver::Gpu,
     kernels::{
-        matmul::{MAX_OUTPUTS, MatmulKernels},
+        matmul::{MAX_OUTPUTS, MatmulKernels, OutputBound},
         within_limit,
     },
     memory::{self, Address, Partition},
@@ -72,7 +72,7 @@ struct Job<'a> {
     strips: Range<usize>,
     weights: Address,
     affine: Address,
-    needs_norm: bool,
+    needs_bounds: bool,
 }
 
 /// Starts the threads that pack weights, and later sample from logits.
@@ -110,13 +110,14 @@ impl<'a> WeightPlan<'a> {
         }
         let jobs = &plan.jobs;
         let fill = |job: &Job<'_>| job.fill(&memory);
-        let norms: Vec<f32> =
+        let bounds: Vec<_> =
             threads.install(|| jobs.par_iter().map(fill).collect::<Result<_>>())?;
 
         let mut weights_by_format = [0; WeightFormat::ALL.len()];
-        for (job, norm) in jobs.iter().zip(norms) {
+        for (job, [first, second]) in jobs.iter().zip(bounds) {
             let matrix = &mut plan.matrices[job.matrix];
-            matrix.max_norm = matrix.max_norm.max(norm);
+            matrix.bounds[0].raise_to(first);
+            matrix.bounds[1].raise_to(second);
             let format = job.sources[0].conversion.source();
             weights_by_format[format as usize] += job.strips.len() * matrix.inputs;
         }
@@ -243,7 +244,7 @@ impl<'a> WeightPlan<'a> {
         partition: &mut Partition,
         runs: Vec<Arc<[Source<'a>]>>,
         first_output: usize,
-        needs_norm: bool,
+        needs_bounds: bool,
     ) -> Result<()> {
         let number = self.matrices.len() - 1;
         let matrix = &mut self.matrices[number];
@@ -261,8 +262,6 @@ impl<'a> WeightPlan<'a> {
 
         let mut first_strip = 0;
         for sources in runs {
-            let biases = sources.iter().flat_map(|source| source.bias.iter().flatten());
-            matrix.max_bias = biases.fold(matrix.max_bias, |max, bias| max.max(bias.abs()));
             let count = strips_of(&sources);
             // A transposed matrix is read whole for any of its outputs, so it is one job.
             let is_transposed = sources[0].stored.projection.transposed_from_row.is_some();
@@ -274,7 +273,7 @@ impl<'a> WeightPlan<'a> {
                     strips: first..count.min(first + job_strips),
                     weights: weights.at::<u8>((first_strip + first) * strip_bytes),
                     affine: affine.at::<[f32; 2]>((first_strip + first) * STRIP_OUTPUTS),
-                    needs_norm,
+                    needs_bounds,
                 });
             }
             first_strip += count;
@@ -309,9 +308,9 @@ impl<'a> WeightPlan<'a> {
 }
 
 impl Job<'_> {
-    /// Reads and packs the strips, and copies them to the GPU. Returns the greatest length of an
-    /// output's weights, or 0 if that is not needed.
-    fn fill(&self, memory: &DeviceMemory) -> Result<f32> {
+    /// Reads and packs the strips, and copies them to the GPU. Returns the bound on the outputs
+    /// of each source, if those are needed.
+    fn fill(&self, memory: &DeviceMemory) -> Result<[OutputBound; 2]> {
         let projection = &self.sources[0].stored.projection;
         let unit_words = self.sources[0].conversion.packed.unit_bytes() / size_of::<u32>();
         let strip_words = projection.inputs.div_ceil(UNIT_INPUTS) * unit_words;
@@ -319,7 +318,7 @@ impl Job<'_> {
         let mut affine = vec![[0.0f32; 2]; self.strips.len() * STRIP_OUTPUTS];
         let mut packer = RowPacker::new(projection.inputs);
         let mut reader = ProjectionReader::default();
-        let mut max_norm: f32 = 0.0;
+        let mut bounds = [OutputBound::default(); 2];
 
         let turns = self.sources.len();
         let first = self.strips.start * STRIP_OUTPUTS / turns;
@@ -329,15 +328,17 @@ impl Job<'_> {
                 let place = (output - first) * turns + turn;
                 let strip = &mut words[place / STRIP_OUTPUTS * strip_words..][..strip_words];
                 let scale = packer.pack(*conversion, row, strip, place % STRIP_OUTPUTS);
-                affine[place] = [scale, bias.as_ref().map_or(0.0, |bias| bias[output])];
-                if self.needs_norm {
-                    max_norm = max_norm.max(packer.norm(conversion.stored, row));
+                let bias = bias.as_ref().map_or(0.0, |bias| bias[output]);
+                affine[place] = [scale, bias];
+                if self.needs_bounds {
+                    // Rounding, above all to 4 bits, may make the weights a little longer.
+                    let norm = 1.25 * packer.norm(conversion.stored, row);
+                    bounds[turn].raise_to(OutputBound { norm, bias: bias.abs() });
                 }
             })?;
         }
         memory::write(memory, self.weights, &words)?;
         memory::write(memory, self.affine, &affine)?;
-        // Rounding, above all to 4 bits, may have made the weights a little longer.
-        Ok(max_norm * 1.25)
+        Ok(bounds)
     }
 }
