@@ -1,12 +1,16 @@
 """Small language models for the tests: with seeded weights, or with a script to recite."""
 
+import contextlib
 import json
 
-import gguf
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+# tests/gpu writes no GGUF file, and runs on machines that lack this package.
+with contextlib.suppress(ModuleNotFoundError):
+    import gguf
 
 SPECIAL = ["<s>", "</s>", "<eot>"]
 BOS, EOS, EOT = 256, 257, 258

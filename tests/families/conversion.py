@@ -1,12 +1,16 @@
 """The steps from a checkpoint to a GGUF file that several families share."""
 
+import contextlib
 import re
 
-import gguf
 import numpy as np
 from llms import add_test_vocabulary, finish_gguf
 
 from .weights import head_size
+
+# tests/gpu writes no GGUF file, and runs on machines that lack this package.
+with contextlib.suppress(ModuleNotFoundError):
+    import gguf
 
 # Mixtral numbers the matrices of an expert.
 EXPERT_ROLES = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -95,9 +99,10 @@ def add_one_to_norms(weights):
 
 
 def write_gguf(path, architecture, metadata, tensors, vocabulary=None):
-    """A tensor is an array of floats, or a type and its bytes. A key that is None is left out.
+    """A tensor is an array of floats, or the name of a type and its bytes.
 
-    A tensor that still has its checkpoint's name gets the name that the gguf package knows for it.
+    A key that is None is left out. A tensor that still has its checkpoint's name gets the name
+    that the gguf package knows for it.
     """
     writer = gguf.GGUFWriter(path, architecture)
     adders = {
@@ -120,6 +125,7 @@ def write_gguf(path, architecture, metadata, tensors, vocabulary=None):
         if name.startswith(("model.", "lm_head.")):
             name = names.get_name(name, (".weight", ".bias")) or name
         kind, data = tensor if isinstance(tensor, tuple) else (None, tensor.astype(np.float32))
-        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=kind)
+        raw_dtype = gguf.GGMLQuantizationType[kind] if kind else None
+        writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=raw_dtype)
     finish_gguf(writer)
     return path

@@ -2,7 +2,7 @@
 
 from .conversion import common_metadata, rename, take
 from .model import BASE, FULL, SLIDING, WINDOW, YARN, Model, named
-from .quantization import MXFP4, mxfp4_for_gguf
+from .quantization import mxfp4_for_gguf
 from .weights import Weights
 
 GPT_OSS = BASE | named("gpt_oss", "GptOssForCausalLM")
@@ -75,7 +75,7 @@ def expert_rows(weights, name):
         yield block, None, weight.astype("float32").swapaxes(1, 2)
     scales = dict(take(weights, f"{name}_scales"))
     for block, codes in take(weights, f"{name}_blocks"):
-        yield block, MXFP4, mxfp4_for_gguf(codes, scales[block])
+        yield block, "MXFP4", mxfp4_for_gguf(codes, scales[block])
 
 
 def to_gguf(config, weights):

@@ -1,10 +1,10 @@
 """Safetensors in MXFP4, as gpt-oss is published, and in block-scaled FP8, as DeepSeek is."""
 
-import gguf
 import ml_dtypes
 import numpy as np
 
-MXFP4 = gguf.GGMLQuantizationType.MXFP4
+# The value of each code of MXFP4.
+FP4_VALUES = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 # The largest value of FP8 with four bits of exponent.
 FP8_MAX = 448
 
@@ -31,7 +31,7 @@ def dequantize(config, stored):
     for name, tensor in stored.items():
         if name.endswith("_blocks"):
             plain = name.removesuffix("_blocks")
-            rows = gguf.dequantize(mxfp4_for_gguf(tensor, stored[f"{plain}_scales"]), MXFP4)
+            rows = from_mxfp4(tensor, stored[f"{plain}_scales"])
             weights[plain] = np.ascontiguousarray(rows.swapaxes(1, 2))
         elif f"{name}_scale_inv" in stored:
             block = config["quantization_config"]["weight_block_size"]
@@ -44,14 +44,27 @@ def dequantize(config, stored):
 
 def to_mxfp4(rows):
     """Returns blocks of 16 bytes, which each hold two neighbouring weights, and their exponents."""
-    packed = gguf.quantize(rows.astype(np.float32), MXFP4).reshape(*rows.shape[:-1], -1, 17)
-    codes = np.concatenate([packed[..., 1:] & 15, packed[..., 1:] >> 4], axis=-1)
-    return codes[..., 0::2] | codes[..., 1::2] << 4, packed[..., 0].copy()
+    blocks = rows.astype(np.float32).reshape(*rows.shape[:-1], -1, 32)
+    # A block's largest weight is scaled to between 4 and 8, and each takes the nearest value.
+    exponents = np.floor(np.log2(abs(blocks).max(axis=-1))).astype(int) - 2
+    scaled = np.ldexp(blocks, -exponents[..., None])
+    codes = abs(scaled[..., None] - FP4_VALUES).argmin(axis=-1).astype(np.uint8)
+    packed = codes[..., 0::2] | codes[..., 1::2] << 4
+    return np.ascontiguousarray(packed), (exponents + 127).astype(np.uint8, order="C")
+
+
+def from_mxfp4(blocks, scales):
+    values = np.ldexp(FP4_VALUES[mxfp4_codes(blocks)], scales[..., None].astype(int) - 127)
+    return values.reshape(*scales.shape[:-1], -1)
+
+
+def mxfp4_codes(blocks):
+    return np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(*blocks.shape[:-1], 32)
 
 
 def mxfp4_for_gguf(blocks, scales):
     """In GGUF a block begins with its exponent, and its byte n holds weights n and n + 16."""
-    codes = np.stack([blocks & 15, blocks >> 4], axis=-1).reshape(*scales.shape, 32)
+    codes = mxfp4_codes(blocks)
     packed = np.concatenate([scales[..., None], codes[..., :16] | codes[..., 16:] << 4], axis=-1)
     return packed.reshape(*scales.shape[:-1], -1)
 
