@@ -1,7 +1,9 @@
 """Sets up the environment of the tests, spreads them over processes, and holds shared fixtures."""
 
 import contextlib
+import json
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +17,7 @@ os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
 import onnxruntime
 import stand_in
 from clusters import Cluster
-from harness import Server
+from harness import ROOT, Server
 from limits import memory_cap
 
 # The server runs the same library that gives the expected answers.
@@ -39,6 +41,8 @@ SLOWEST_FILES = [
     "test_cluster_nats.py",
     "test_onnx_operators.py",
     "test_python_processes.py",
+    "test_gpu_answers.py",
+    "test_gpu_command.py",
     "test_constraints.py",
     "test_model_growth.py",
     "test_smollm.py",
@@ -96,6 +100,23 @@ def server(request, tmp_path_factory):
         yield server.wait_until_listening()
         assert server.process.poll() is None, server.log()
         assert "panicked" not in server.log()
+
+
+@pytest.fixture(scope="session")
+def unit_test_programs():
+    """Maps each crate's source folder to its unit-test program.
+
+    `tests/run` has already built the programs with the same command.
+    """
+    command = "cargo build --workspace --locked --all-targets --message-format=json"
+    lines = subprocess.check_output(command.split(), cwd=ROOT, text=True).splitlines()
+    return {
+        Path(artifact["target"]["src_path"]).parent: artifact["executable"]
+        for artifact in map(json.loads, lines)
+        if artifact.get("executable")
+        and artifact["profile"]["test"]
+        and "lib" in artifact["target"]["kind"]
+    }
 
 
 @pytest.fixture(params=["grpc", "http"])

@@ -1,10 +1,8 @@
 """Each row of docs/limits.md has a test that exceeds it, and each such test has its row."""
 
 import importlib
-import json
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from harness import ROOT
@@ -49,23 +47,6 @@ def test_each_limit_has_a_test_that_exceeds_it():
 def test_each_claim_names_exactly_one_row():
     page = rows()
     assert [claim for claim in claims() if sum(row.startswith(claim) for row in page) != 1] == []
-
-
-@pytest.fixture(scope="module")
-def unit_test_programs():
-    """Maps each crate's source folder to its unit-test program.
-
-    `tests/run` has already built the programs with the same command.
-    """
-    command = "cargo build --workspace --locked --all-targets --message-format=json"
-    lines = subprocess.check_output(command.split(), cwd=ROOT, text=True).splitlines()
-    return {
-        Path(artifact["target"]["src_path"]).parent: artifact["executable"]
-        for artifact in map(json.loads, lines)
-        if artifact.get("executable")
-        and artifact["profile"]["test"]
-        and "lib" in artifact["target"]["kind"]
-    }
 
 
 @exceeds()

@@ -6,7 +6,8 @@ mod models;
 use std::{collections::BTreeMap, sync::Arc};
 
 use despina_cpu::{CpuExecutor, CpuOptions, Isa};
-use despina_engine::{KvFormat, PAGE_TOKENS, PagedEngine, Program};
+use despina_cuda::{CudaExecutor, CudaOptions, Gpu};
+use despina_engine::{KvFormat, PAGE_TOKENS, PagedEngine, PrefixCache, Program};
 use despina_generation::GenerateRequest;
 use despina_models::{Checkpoint, Quantization};
 use despina_text::{SamplingParams, Token};
@@ -17,9 +18,14 @@ use self::models::VOCABULARY;
 use super::*;
 use crate::{forward_pass, sampling::PositionOutput, sequence_state::SequenceState};
 
+/// The most draft tokens that a test gives one sequence in a step.
+const MAX_DRAFTS: usize = 19;
+
 /// How a test's engine and scheduler are made.
 #[derive(Clone, Copy)]
 struct Setup {
+    /// Whether the first GPU computes in place of the CPU.
+    is_on_gpu: bool,
     isa: Isa,
     threads: usize,
     kv: KvFormat,
@@ -34,6 +40,7 @@ struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         Self {
+            is_on_gpu: false,
             isa: Isa::best(),
             threads: 1,
             kv: KvFormat::F16,
@@ -56,7 +63,7 @@ fn key_of(state: &SequenceState) -> ChoiceKey {
 /// Drives a scheduler and an engine as the engine core does, and records every output.
 struct TestEngine {
     isa: Isa,
-    engine: PagedEngine<CpuExecutor>,
+    engine: Box<dyn Engine>,
     scheduler: Scheduler<SequenceState>,
     outputs: BTreeMap<ChoiceKey, Vec<PositionOutput>>,
     cache_hits: BTreeMap<ChoiceKey, usize>,
@@ -75,14 +82,27 @@ impl TestEngine {
         let Setup { isa, threads, quantization, sequences, token_budget, .. } = setup;
         let model = Checkpoint::open(model.path()).unwrap().resolve().unwrap();
         let program = Program::lower(&model.spec, setup.kv);
-        let geometry = CpuExecutor::kv_geometry_for(&program.kv_layout);
+        let geometry = if setup.is_on_gpu {
+            CudaExecutor::kv_geometry_for(&program.kv_layout)
+        } else {
+            CpuExecutor::kv_geometry_for(&program.kv_layout)
+        };
         let pages = geometry.pages_to_run(setup.context, token_budget) + setup.spare_pages;
-        let options = CpuOptions { isa, threads, quantization, pages };
-        let executor = CpuExecutor::load(program, &model.tensors, &options).unwrap();
+        let engine: Box<dyn Engine> = if setup.is_on_gpu {
+            let max_rows = token_budget + sequences * (1 + MAX_DRAFTS);
+            let options = CudaOptions { threads, quantization, pages, max_rows };
+            let gpu = Gpu::open(0).unwrap();
+            let executor = CudaExecutor::load(&gpu, program, &model.tensors, &options).unwrap();
+            Box::new(PagedEngine::new(executor, token_budget))
+        } else {
+            let options = CpuOptions { isa, threads, quantization, pages };
+            let executor = CpuExecutor::load(program, &model.tensors, &options).unwrap();
+            Box::new(PagedEngine::new(executor, token_budget))
+        };
         let limits = SchedulerLimits { sequences, token_budget, kv_slots: pages * PAGE_TOKENS };
         Self {
             isa,
-            engine: PagedEngine::new(executor, token_budget),
+            engine,
             scheduler: Scheduler::new(limits),
             outputs: BTreeMap::new(),
             cache_hits: BTreeMap::new(),
@@ -99,6 +119,10 @@ impl TestEngine {
         Self::new(&models::write(models::plain()), setup)
     }
 
+    fn cache(&mut self) -> &mut dyn PrefixCache {
+        self.engine.prefix_cache().unwrap()
+    }
+
     fn add(&mut self, request_id: u64, request: &Arc<GenerateRequest>, choice: usize, salt: &[u8]) {
         let state = SequenceState::new(request_id, choice, Arc::clone(request));
         self.scheduler.add(state.into_sequence(salt.into()));
@@ -111,13 +135,14 @@ impl TestEngine {
             let Some(all) = self.oracle.get(&key) else { continue };
             let Some(done) = self.outputs.get(&key) else { continue };
             let mut draft_tokens = Vec::new();
-            for output in all[done.len()..all.len() - 1].iter().take(self.rng.usize(..20)) {
+            for output in all[done.len()..all.len() - 1].iter().take(self.rng.usize(..=MAX_DRAFTS))
+            {
                 let PositionOutput::Token(sampled) = output else { break };
                 let is_mistake = self.rng.u8(..6) == 0;
                 draft_tokens.push(if is_mistake { 0 } else { sampled.token });
             }
             if sequence.is_fully_scheduled() {
-                sequence.add_drafts(&mut self.engine, chunk, &draft_tokens);
+                sequence.add_drafts(&mut *self.engine, chunk, &draft_tokens);
             }
         }
     }
@@ -125,13 +150,13 @@ impl TestEngine {
     /// Runs a step, and then pauses each sequence for which `pauses` returns true. Returns whether
     /// any sequence is left.
     fn step(&mut self, mut pauses: impl FnMut() -> bool) -> bool {
-        let scheduled = self.scheduler.schedule(&mut self.engine);
+        let scheduled = self.scheduler.schedule(&mut *self.engine);
         self.add_drafts_from_oracle(&scheduled);
         let sequences: Vec<_> =
             scheduled.iter().map(|&index| &self.scheduler.running[index]).collect();
         let is_delayed: Vec<_> =
             scheduled.iter().map(|_| !self.oracle.is_empty() && self.rng.u8(..4) == 0).collect();
-        let outputs = forward_pass::run(&mut self.engine, self.isa, &sequences).unwrap();
+        let outputs = forward_pass::run(&mut *self.engine, self.isa, &sequences).unwrap();
         let mut due = std::mem::take(&mut self.delayed);
         for (chunk, output) in outputs {
             let sequence = &mut self.scheduler.running[scheduled[chunk]];
@@ -145,14 +170,14 @@ impl TestEngine {
             sequence.is_sampling &= self.delayed.iter().any(|(delayed, _)| *delayed == key);
             if let PositionOutput::Token(sampled) = &output {
                 let had_drafts = sequence.draft_count > 0;
-                let was_drafted = sequence.append_token(&mut self.engine, sampled.token);
+                let was_drafted = sequence.append_token(&mut *self.engine, sampled.token);
                 self.accepted_drafts += usize::from(was_drafted);
                 self.rejected_drafts += usize::from(had_drafts && !was_drafted);
             }
             self.outputs.entry(key).or_default().push(output);
             self.cache_hits.insert(key, sequence.reused_tokens);
         }
-        self.scheduler.retain_sequences(&mut self.engine, |sequence| {
+        self.scheduler.retain_sequences(&mut *self.engine, |sequence| {
             sequence.is_paused = pauses();
             let request = &sequence.state.request;
             sequence.known_tokens().len() < request.prompt.len() + request.max_tokens
@@ -273,7 +298,7 @@ fn a_short_prompt_does_not_wait_for_any_number_of_long_ones() {
     test.run_steps(2);
     let admitted = test.scheduler.running.len() as u64;
     test.scheduler
-        .retain_sequences(&mut test.engine, |sequence| sequence.state.request_id < admitted);
+        .retain_sequences(&mut *test.engine, |sequence| sequence.state.request_id < admitted);
     check_prompt_start(&mut test);
 }
 

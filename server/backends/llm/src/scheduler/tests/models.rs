@@ -35,6 +35,14 @@ pub fn only_windows() -> Value {
     json!({"model_type": "mistral", "sliding_window": 11})
 }
 
+/// Attention's scores are capped.
+pub fn gemma2() -> Value {
+    json!({
+        "model_type": "gemma2", "sliding_window": 37, "query_pre_attn_scalar": 9,
+        "attn_logit_softcapping": 1.5,
+    })
+}
+
 /// There are experts with biases, attention sinks and windows.
 pub fn gpt_oss() -> Value {
     json!({
