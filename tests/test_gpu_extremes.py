@@ -1,4 +1,4 @@
-"""The CUDA engine beyond what a small prompt reaches: long contexts, many logits, extreme values."""
+"""The CUDA engine beyond a small prompt: long contexts, many logits and extreme values."""
 
 import families
 import numpy as np
