@@ -242,7 +242,7 @@ def test_workers_with_another_template_are_not_mixed_with_the_rest(cluster, repo
     gateway = cluster.gateway("--router=round-robin")
     assert {complete(gateway, "a")[0] for _ in range(4)} == {"a", "b"}
     assert json.loads(gateway.request("GET", "/v1/models/m")[1])["max_model_len"] == 100
-    assert "settings on 'c'" in gateway.log()
+    assert "settings or hardware on 'c'" in gateway.log()
     for worker in first:
         worker.process.terminate()
         worker.process.wait()

@@ -102,6 +102,6 @@ def test_of_two_workers_that_differ_the_one_that_has_not_stalled_is_used(cluster
     cluster.worker("good", repository=other)
     eventually(lambda: "so it is not used there" in gateway.log())
     call.call.cancel()
-    eventually(lambda: "settings on 'stuck'" in gateway.log())
+    eventually(lambda: "settings or hardware on 'stuck'" in gateway.log())
     assert ask(gateway, "m") == "good"
     release()

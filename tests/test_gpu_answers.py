@@ -35,7 +35,12 @@ def on_gpu(server, tmp_path_factory):
     """Serves the same repository as `server`, which computes on the CPU."""
     folder = tmp_path_factory.mktemp("gpu")
     with contextlib.closing(
-        Server(folder, server.repository, ON_GPU, stand_in.build(folder))
+        Server(
+            folder,
+            server.repository,
+            ON_GPU,
+            stand_in.build(folder, devices=1, memory_bytes=4 << 30),
+        )
     ) as gpu:
         yield gpu.wait_until_listening()
         assert "stand-in CUDA driver:" not in gpu.log()

@@ -74,7 +74,9 @@ def populate(repository):
 def on_gpu(server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpu")
     flags = ["--engine=cuda", "--kv-cache-memory-bytes=2M", "--max-num-batched-tokens=32"]
-    gpu = Server(folder, server.repository.with_name("packed"), flags, stand_in.build(folder))
+    gpu = Server(
+        folder, server.repository.with_name("packed"), flags, stand_in.build(folder, devices=1)
+    )
     with contextlib.closing(gpu):
         yield gpu.wait_until_listening()
         assert "stand-in CUDA driver:" not in gpu.log()

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 
 import pytest
+import stand_in
 from gpus import (
     EXPLICIT,
     MIB,
@@ -19,7 +21,7 @@ from gpus import (
     write_bert,
     write_llama,
 )
-from harness import eventually
+from harness import despina, eventually
 from tritonclient.utils import InferenceServerException
 
 TOTAL = 256
@@ -103,6 +105,53 @@ def test_a_reload_that_has_no_room_fails_and_the_old_copy_goes_on(start, reposit
     server.http.unload_model("m")
     server.http.load_model("m")
     assert placement(server) == on_gpus(0)
+
+
+def test_a_reload_never_shortens_the_context_to_fit_beside_its_old_copy(start, repository, env):
+    folder = write_llama(repository, context=150_000, gpu_memory_utilization=0.9)
+    server = start(*SMALL_STEPS, EXPLICIT, "--load-model=m", env=env)
+    assert context_of(server) == 150_000
+    os.utime(folder / "model.safetensors")
+    with pytest.raises(InferenceServerException, match="still being served from the GPU"):
+        server.http.load_model("m")
+    assert context_of(server) == 150_000
+
+
+def test_a_reload_gives_up_none_of_a_models_gpus(start, repository, machine):
+    folder = write_llama(repository, kv_cache_memory_bytes="70M")
+    on_second = 'backend: "llm" instance_group [{ kind: KIND_GPU gpus: [1] }]'
+    write_llama(repository, "other", on_second, kv_cache_memory_bytes="110M")
+    env = machine(devices=2, memory_bytes=TOTAL * MIB)
+    server = start(*SMALL_STEPS, EXPLICIT, "--load-model=m", env=env)
+    server.http.load_model("other")
+    os.utime(folder / "model.safetensors")
+    with pytest.raises(InferenceServerException, match="still being served from the GPU"):
+        server.http.load_model("m")
+    assert placement(server) == on_gpus(0, 1)
+
+
+def test_a_second_version_that_has_no_room_takes_the_cpu(start, repository, env):
+    config = 'backend: "llm" version_policy { all {} }'
+    folder = write_llama(repository, config=config, kv_cache_memory_bytes="150M")
+    shutil.copytree(folder, folder.with_name("2"))
+    server = start(*SMALL_STEPS, env=env)
+    assert server.states("m") == {"1": "READY", "2": "READY"}
+    assert server.log().count("takes the CUDA engine") == 1
+    assert server.log().count("takes the native engine on the CPU") == 1
+
+
+def test_a_model_takes_the_next_gpu_if_the_best_one_fails(start, repository, machine):
+    env = machine(devices=2, memory_bytes=TOTAL * MIB)
+    stand_in.fail_launches(env, 0)
+    server = start(f"m={write_llama(repository)}", *SMALL_STEPS, env=env, repository=None)
+    assert placement(server) == on_gpus(1)
+    assert generate(server)
+
+
+def test_check_refuses_kv_memory_that_is_too_small_for_any_device(repository, env):
+    write_llama(repository, kv_cache_memory_bytes=5)
+    done = despina("check", repository, env=os.environ | env)
+    assert (done.returncode, "there is room for 0 tokens" in done.stdout) == (1, True)
 
 
 def test_kv_memory_on_a_gpu_is_outside_the_budget_of_loads_on_demand(start, repository, env):

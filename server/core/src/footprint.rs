@@ -42,6 +42,7 @@ pub(crate) struct Footprint {
     bytes: AtomicUsize,
     /// A logical time, which is higher for a model that was asked for later.
     last_used: AtomicU64,
+    is_published: AtomicBool,
     is_retired: AtomicBool,
 }
 
@@ -59,6 +60,11 @@ impl ModelLease {
         self.0.bytes.fetch_add(byte_size, Relaxed);
     }
 
+    /// Returns whether clients can reach the model: its load has succeeded, and it is not retired.
+    pub fn is_served(&self) -> bool {
+        self.0.is_published.load(Relaxed) && !self.is_retired()
+    }
+
     /// Returns whether the model has been unloaded or replaced, and only finishes its requests.
     pub fn is_retired(&self) -> bool {
         self.0.is_retired()
@@ -69,6 +75,10 @@ impl Footprint {
     /// Returns whether the model has left the table, so that no client can reach it any more.
     pub fn is_retired(&self) -> bool {
         self.is_retired.load(Relaxed)
+    }
+
+    pub fn publish(&self) {
+        self.is_published.store(true, Relaxed);
     }
 
     pub fn retire(&self) {

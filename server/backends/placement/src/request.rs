@@ -150,10 +150,14 @@ impl Placement {
 
     /// Makes the config of a model that runs on the CPU say so.
     pub fn report_cpu(draft: &mut ConfigDraft) {
-        let groups = &mut draft.config.instance_group;
-        move_to_cpu(groups);
-        if groups.iter().map(|group| group.count).sum::<i32>() > 1 {
-            let problem = "'instance_group' has no effect, because one engine on the CPU batches all requests";
+        move_to_cpu(&mut draft.config.instance_group);
+        Self::report_one_engine(draft);
+    }
+
+    /// Warns if the config asks for several instances of a model that gets only one.
+    pub fn report_one_engine(draft: &mut ConfigDraft) {
+        if draft.config.instance_group.iter().map(|group| group.count).sum::<i32>() > 1 {
+            let problem = "'instance_group' has no effect, because one engine batches all requests";
             draft.warn("instance_group", problem);
         }
     }

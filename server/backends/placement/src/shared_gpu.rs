@@ -69,9 +69,8 @@ impl SharedGpu {
 
     /// Returns the KV memory that is guaranteed to a served copy of `model` here, if there is one.
     pub fn guarantee_of(&self, model: &Name) -> Option<usize> {
-        let is_served = |account: &&Account| {
-            account.model == *model && !account.is_loading() && !account.model_lease.is_retired()
-        };
+        let is_served =
+            |account: &&Account| account.model == *model && account.model_lease.is_served();
         self.accounts.lock().iter().find(is_served).map(|account| account.bounds.guaranteed_bytes)
     }
 

@@ -33,13 +33,27 @@ pub(crate) struct KvBounds {
 }
 
 impl MemoryDemand {
+    /// Returns the demand of a reload, whose old copy is guaranteed `kept_bytes`. The context must not
+    /// get shorter only because that copy is still there.
+    pub(crate) fn keeping(mut self, kept_bytes: usize, total_bytes: usize) -> Self {
+        let allowed_bytes = match self.kv.utilization {
+            Some(utilization) => {
+                share_of(total_bytes, utilization).saturating_sub(self.fixed_bytes)
+            }
+            None => usize::MAX,
+        };
+        let kept_bytes = kept_bytes.min(self.kv.context_bytes).min(allowed_bytes);
+        self.kv.least_bytes = self.kv.least_bytes.max(kept_bytes);
+        self
+    }
+
     /// Returns the bounds of an instance for which a GPU has `room_bytes`, or says what is missing.
     pub(crate) fn bounds(&self, room_bytes: usize, total_bytes: usize) -> Result<KvBounds> {
         let KvDemand { least_bytes, context_bytes, mut max_bytes, utilization } = self.kv;
         let needed_bytes = self.fixed_bytes.saturating_add(least_bytes);
         let need = format!("the model needs {} MiB of GPU memory", needed_bytes.div_ceil(1 << 20));
         if let Some(utilization) = utilization {
-            let allowed_bytes = (total_bytes as f64 * f64::from(utilization)) as usize;
+            let allowed_bytes = share_of(total_bytes, utilization);
             if allowed_bytes < needed_bytes {
                 let allowed = allowed_bytes >> 20;
                 return Err(Error::invalid(format!(
@@ -67,6 +81,10 @@ impl MemoryDemand {
         };
         Ok(KvBounds { guaranteed_bytes, max_bytes, is_chosen: utilization.is_some() })
     }
+}
+
+fn share_of(total_bytes: usize, utilization: f32) -> usize {
+    (total_bytes as f64 * f64::from(utilization)) as usize
 }
 
 /// Returns how much of the spare memory KV caches take by default. The rest is for other backends

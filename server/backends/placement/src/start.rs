@@ -55,17 +55,10 @@ impl Placement {
                 return Ok(Started::OnCpu);
             }
         };
-        let served_guarantee = (0..gpu_count()?)
-            .filter_map(|ordinal| SharedGpu::get(ordinal).guarantee_of(model))
-            .min();
-        let outcome = demand().and_then(|mut demand| {
-            // A reload must not shorten the context only because the old copy is still there.
-            let kv = &mut demand.kv;
-            let kept_bytes = served_guarantee.unwrap_or(0).min(kv.context_bytes);
-            if kv.utilization.is_none() {
-                kv.least_bytes = kv.least_bytes.max(kept_bytes);
-            }
-            request.load_instances(context, &demand, load)
+        let is_reload = served_guarantee(model).is_some();
+        let outcome = demand().and_then(|demand| match request.takes_one_gpu {
+            true => request.load_on_one_gpu(context, &demand, &load),
+            false => request.load_on_each_gpu(context, &demand, &load),
         });
         context.cancellation.check()?;
         match outcome {
@@ -73,11 +66,10 @@ impl Placement {
                 request.report(context, &instances);
                 Ok(Started::OnGpus(instances))
             }
-            Err(error) if served_guarantee.is_some() && error.kind() == ErrorKind::Unavailable => {
-                Err(error.with_advice(
+            Err(error) if is_reload && error.kind() == ErrorKind::Unavailable => Err(error
+                .with_advice(
                     "a copy of the model is still being served from the GPU, so unload it first",
-                ))
-            }
+                )),
             Err(error) => {
                 if let Some(setting) = request.required_by {
                     return Err(error.context(format_args!("{setting} needs a GPU")));
@@ -104,20 +96,41 @@ impl GpuRequest {
         demand.bounds(total_bytes, total_bytes).map(drop)
     }
 
-    /// Returns at least one instance, and all that are required.
-    fn load_instances<T: Send>(
+    /// Loads the instances on the best GPU. If that one fails, as by its self-check, it tries the next.
+    fn load_on_one_gpu<T: Send>(
         &self,
         context: &StartContext<'_>,
         demand: &MemoryDemand,
         load: impl Fn(&GpuLease) -> Result<T> + Sync,
     ) -> Result<Vec<Instance<T>>> {
+        let mut candidates: Vec<_> = self.gpus.keys().copied().collect();
+        let mut first_failure = None;
+        while !candidates.is_empty() {
+            let leases = match self.reserve_best_gpu(context, demand, &candidates) {
+                Ok(leases) => leases,
+                Err(error) => return Err(first_failure.unwrap_or(error)),
+            };
+            candidates.retain(|&ordinal| ordinal != leases[0].gpu().ordinal());
+            match load_side_by_side(leases, &load).into_iter().map(|(_, outcome)| outcome).collect()
+            {
+                Err(error) if is_the_gpus_fault(&error) => drop(first_failure.get_or_insert(error)),
+                outcome => return outcome,
+            }
+        }
+        Err(first_failure.expect("a request has a GPU"))
+    }
+
+    /// Returns at least one instance, and all that are required.
+    fn load_on_each_gpu<T: Send>(
+        &self,
+        context: &StartContext<'_>,
+        demand: &MemoryDemand,
+        load: impl Fn(&GpuLease) -> Result<T> + Sync,
+    ) -> Result<Vec<Instance<T>>> {
+        let model = context.signature.name();
         let mut failures = BTreeMap::new();
-        let leases = if self.takes_one_gpu {
-            self.reserve_best_gpu(context, demand)?
-        } else {
-            self.reserve_each_gpu(context, demand, &mut failures)
-        };
-        self.check_required(&failures)?;
+        let leases = self.reserve_each_gpu(context, demand, &mut failures);
+        self.check_required(model, &failures)?;
         let mut instances = Vec::new();
         for (ordinal, outcome) in load_side_by_side(leases, load) {
             match outcome {
@@ -125,21 +138,26 @@ impl GpuRequest {
                 Err(error) => drop(failures.insert(ordinal, error)),
             }
         }
-        self.check_required(&failures)?;
+        self.check_required(model, &failures)?;
         // A config cannot say that a GPU has only some of its group's instances.
         instances.retain(|instance| !failures.contains_key(&instance.lease.gpu().ordinal()));
         if instances.is_empty() {
             return Err(failures.into_values().next().expect("a request has a GPU"));
         }
         for (ordinal, error) in failures {
-            let model = context.signature.name();
             tracing::warn!("model '{model}' has no instance on GPU {ordinal}: {error}");
         }
         Ok(instances)
     }
 
-    fn check_required(&self, failures: &BTreeMap<u32, Error>) -> Result<()> {
-        match failures.iter().find(|(ordinal, _)| self.gpus[ordinal].is_required) {
+    /// Fails if a GPU is required, or if a reload would give one up for lack of room.
+    fn check_required(&self, model: &Name, failures: &BTreeMap<u32, Error>) -> Result<()> {
+        let is_fatal = |&(&ordinal, error): &(&u32, &Error)| {
+            let has_served_copy = SharedGpu::get(ordinal).guarantee_of(model).is_some();
+            self.gpus[&ordinal].is_required
+                || (has_served_copy && error.kind() == ErrorKind::Unavailable)
+        };
+        match failures.iter().find(is_fatal) {
             Some((_, error)) => Err(error.clone()),
             None => Ok(()),
         }
@@ -175,8 +193,9 @@ impl GpuRequest {
         &self,
         context: &StartContext<'_>,
         demand: &MemoryDemand,
+        candidates: &[u32],
     ) -> Result<Vec<GpuLease>> {
-        let ordinals = self.claim_best_gpu(context.signature.name());
+        let ordinals = Self::claim_best_gpu(context.signature.name(), candidates);
         let mut whole = *demand;
         whole.kv.least_bytes = demand.kv.context_bytes;
         let demands = if ordinals.len() > 1 { vec![&whole, demand] } else { vec![demand] };
@@ -197,9 +216,9 @@ impl GpuRequest {
 
     /// Sorts the GPUs from the best down, and claims the first, so that models which load at once
     /// take different ones. A reload stays where its model is.
-    fn claim_best_gpu(&self, model: &Name) -> Vec<u32> {
+    fn claim_best_gpu(model: &Name, candidates: &[u32]) -> Vec<u32> {
         let mut claims = CLAIMS.lock();
-        let mut ordinals: Vec<_> = self.gpus.keys().copied().collect();
+        let mut ordinals = candidates.to_vec();
         ordinals.sort_by_cached_key(|&ordinal| {
             let shared = SharedGpu::get(ordinal);
             let instances = shared.accounts.lock().len() + claims.get(&ordinal).unwrap_or(&0);
@@ -250,7 +269,21 @@ fn reserve(
     demand: &MemoryDemand,
     count: usize,
 ) -> Result<Vec<GpuLease>> {
-    GpuLease::reserve(gpu, context, demand, count).map_err(|error| error.context(gpu))
+    let kept_bytes = served_guarantee(context.signature.name()).unwrap_or(0);
+    let demand = gpu.memory().map(|memory| demand.keeping(kept_bytes, memory.total_bytes));
+    let leases = demand.and_then(|demand| GpuLease::reserve(gpu, context, &demand, count));
+    leases.map_err(|error| error.context(gpu))
+}
+
+/// Returns the least KV memory that is guaranteed to a copy of `model` that is being served from a GPU.
+fn served_guarantee(model: &Name) -> Option<usize> {
+    let ordinals = 0..gpu_count().unwrap_or(0);
+    ordinals.filter_map(|ordinal| SharedGpu::get(ordinal).guarantee_of(model)).min()
+}
+
+/// Returns whether another GPU might do better. Any other error lies in the model's files or settings.
+fn is_the_gpus_fault(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Internal | ErrorKind::Unavailable)
 }
 
 /// An answer must not depend on which instance gives it, and its bits depend on the architecture.

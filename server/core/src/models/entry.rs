@@ -58,6 +58,7 @@ impl ModelEntry {
     /// Serves `versions`, and retires the old ones that these do not continue. Returns all the old
     /// versions, which the caller drops outside the table's lock.
     pub fn replace_served(&mut self, versions: Versions) -> Versions {
+        versions.values().for_each(|model| model.lease.0.publish());
         let old_versions = std::mem::replace(&mut self.served, versions);
         // A sequence's steps that name no version have been going to a higher version, so the one that
         // is now the highest has missed them.

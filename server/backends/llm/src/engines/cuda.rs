@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use despina_core::backend::StartContext;
 use despina_cuda::{CudaExecutor, CudaOptions, self_check};
 use despina_engine::{Engine, KvGeometry, PAGE_TOKENS, Program};
-use despina_models::ResolvedModel;
+use despina_models::{ModelSpec, ResolvedModel};
 use despina_placement::{GpuLease, Instance, MemoryDemand, Placement, Started};
 use despina_tensor::Result;
 
@@ -52,6 +52,21 @@ pub fn load(
     }
 }
 
+/// Refuses settings that leave a model too little KV memory on any GPU.
+pub fn check_kv_settings(spec: &ModelSpec, options: &NativeOptions) -> Result<()> {
+    let program = Program::lower(spec, options.settings.kv_cache_dtype);
+    let geometry = CudaExecutor::kv_geometry_for(&program.kv_layout);
+    kv_demand(&geometry, options).on_gpu(&options.settings).map(drop)
+}
+
+fn kv_demand<'a>(geometry: &'a KvGeometry, options: &NativeOptions) -> KvDemand<'a> {
+    KvDemand {
+        context: options.context,
+        geometry,
+        chunk_tokens: options.settings.gpu_token_budget(),
+    }
+}
+
 impl<'a> CudaModel<'a> {
     pub fn new(model: &'a ResolvedModel, options: &'a NativeOptions) -> Self {
         let program = Program::lower(&model.spec, options.settings.kv_cache_dtype);
@@ -72,8 +87,7 @@ impl<'a> CudaModel<'a> {
     }
 
     fn kv_demand(&self) -> KvDemand<'_> {
-        let chunk_tokens = self.options.settings.gpu_token_budget();
-        KvDemand { context: self.options.context, geometry: &self.geometry, chunk_tokens }
+        kv_demand(&self.geometry, self.options)
     }
 
     fn max_rows(&self) -> usize {

@@ -134,6 +134,8 @@ impl<'a> LlamaCppModel<'a> {
                 draft.warn("instance_group", problem);
             }
             Placement::report_cpu(draft);
+        } else {
+            Placement::report_one_engine(draft);
         }
         let isa = self.setup.isa();
         let vocab_size = header.vocab_size();

@@ -44,7 +44,13 @@ pub fn prepare(
     let weight_bytes = checkpoint.estimated_bytes(settings.quantize);
     let mut estimated_bytes = weight_bytes;
     match &placement {
-        Placement::Gpus(request) => request.check_required_gpus()?,
+        Placement::Gpus(request) => {
+            request.check_required_gpus()?;
+            // A size of KV memory that is too small for either device needs no measurement to refuse.
+            if let Err(error) = cuda::check_kv_settings(spec, &options) {
+                options.cpu_budget(spec, weight_bytes).map_err(|_| error)?;
+            }
+        }
         Placement::Cpu(_) => {
             let (geometry, budget) = options.cpu_budget(spec, weight_bytes)?;
             if let Some(warning) = &budget.warning {

@@ -243,7 +243,9 @@ impl Tile {
         let rank = |tile: &Self| {
             (tile.cycles(product, multiprocessors), std::cmp::Reverse(tile.outputs * tile.rows))
         };
-        tiles.min_by_key(rank).expect("every format has the common tiles")
+        // A large tile that would be half empty is left out.
+        let is_filled = |tile: &Self| tile.rows <= TILES[1].rows || tile.rows < 2 * product.rows;
+        tiles.filter(is_filled).min_by_key(rank).expect("every format has the common tiles")
     }
 }
 

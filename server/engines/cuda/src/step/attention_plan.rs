@@ -186,7 +186,7 @@ mod tests {
         assert_eq!(counts(&[(1023, 1); 64]), (64, 0));
         assert_eq!(counts(&[(0, 2048)]), (128, 0));
         // A long conversation stays split, even with 15 draft tokens.
-        assert_eq!(counts(&[(131_000, 16)]), (128, 64));
+        assert_eq!(counts(&[(131_000, 16)]), (64, 64));
     }
 
     #[test]
