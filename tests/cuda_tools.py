@@ -3,6 +3,7 @@
 import platform
 import runpy
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -30,5 +31,9 @@ def read_sources():
 
 
 def compile_module(name, sources):
-    with mock.patch.object(sys, "path", [str(installed()), *sys.path]):
-        return SCRIPT["compile_module"](name, sources)
+    # NVRTC leaves its thread in the C locale, in which Python reads and writes files as ASCII.
+    with (
+        mock.patch.object(sys, "path", [str(installed()), *sys.path]),
+        ThreadPoolExecutor() as pool,
+    ):
+        return pool.submit(SCRIPT["compile_module"], name, sources).result()

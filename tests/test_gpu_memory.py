@@ -108,13 +108,13 @@ def test_a_reload_that_has_no_room_fails_and_the_old_copy_goes_on(start, reposit
 
 
 def test_a_reload_never_shortens_the_context_to_fit_beside_its_old_copy(start, repository, env):
-    folder = write_llama(repository, context=150_000, gpu_memory_utilization=0.9)
+    folder = write_llama(repository, context=500_000, gpu_memory_utilization=0.9)
     server = start(*SMALL_STEPS, EXPLICIT, "--load-model=m", env=env)
-    assert context_of(server) == 150_000
+    assert context_of(server) == 500_000
     os.utime(folder / "model.safetensors")
     with pytest.raises(InferenceServerException, match="still being served from the GPU"):
         server.http.load_model("m")
-    assert context_of(server) == 150_000
+    assert context_of(server) == 500_000
 
 
 def test_a_reload_gives_up_none_of_a_models_gpus(start, repository, machine):

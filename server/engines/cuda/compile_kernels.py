@@ -6,7 +6,6 @@ That version writes PTX 8.0, which is the newest that driver 525 takes.
 """
 
 import ctypes
-import locale
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import distribution
@@ -64,8 +63,6 @@ def c_strings(texts: list[str]) -> ctypes.Array[ctypes.c_char_p]:
 
 def compile_module(name: str, sources: Mapping[str, str]) -> str:
     """Returns the PTX of one of MODULES. A warning counts as an error."""
-    # NVRTC sets the locale to C, after which Python would read and write files as ASCII.
-    own_locale = locale.setlocale(locale.LC_ALL)
     nvrtc = load_nvrtc()
     module = MODULES[name]
     headers = [header for header in sources if header.endswith(".cuh")]
@@ -97,7 +94,6 @@ def compile_module(name: str, sources: Mapping[str, str]) -> str:
         return "".join(f"{line}\n" for line in lines if line and not line.startswith("//"))
     finally:
         nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-        locale.setlocale(locale.LC_ALL, own_locale)
 
 
 def main() -> None:
