@@ -87,6 +87,8 @@ def frozen(member):
     """Stops a process with SIGSTOP for the duration of the block."""
     member.process.send_signal(signal.SIGSTOP)
     try:
+        # The signal is asynchronous: until its last thread has stopped, the process may answer.
+        os.waitid(os.P_PID, member.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
         yield
     finally:
         member.process.send_signal(signal.SIGCONT)

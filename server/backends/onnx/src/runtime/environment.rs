@@ -72,6 +72,7 @@ impl OrtRuntime {
                 path: path.clone(),
             };
             allocator::register(&runtime.environment, &runtime.working_memory)?;
+            runtime.register_guard_domain().map_err(from_ort_error)?;
             tracing::info!("using {} from {}", runtime.name, path.display());
             RUNTIME.get_or_init(|| runtime);
         }
@@ -91,6 +92,19 @@ impl OrtRuntime {
     /// Returns the custom operator that a session needs if its graph has guards.
     pub(super) fn guard_operator(&self) -> ort::Result<OperatorDomain> {
         guard_op::domain(self.minor_version, self.limits)
+    }
+
+    /// Enters the guard operator's domain into ONNX Runtime's process-wide table of domains.
+    ///
+    /// The first session that uses a domain does this, with no lock between its check and its
+    /// insertion, so of two models that load at once, one could fail. A session registers its
+    /// domains before it reads its model, so one whose model is unreadable is enough.
+    fn register_guard_domain(&self) -> ort::Result<()> {
+        let mut builder = ort::session::Session::builder(&self.environment)?
+            .with_intra_threads(1)?
+            .with_operators(self.guard_operator()?)?;
+        let _unreadable = builder.commit_from_memory(b"\0");
+        Ok(())
     }
 }
 
